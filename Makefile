@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The switch is part of the stamp's name, so that changing it installs again.
+INSTALLED := .venv/installed$(CPP_AVAILABLE)
+
+.PHONY: install demo test lint benchmark gpu-check gpu-check-kernels
+
+install: $(INSTALLED)
+
+demo: install
+	$(BIN)/oslo demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: install
+	$(BIN)/python benchmarks/train_step.py
+	$(BIN)/python benchmarks/decode.py
+
+# Installs nothing: it uses the torch and pybind11 that $(PYTHON) has, and nvcc.
+gpu-check-kernels:
+	$(PYTHON) -m tests.gpu_check
+	PYTHONPATH=. $(PYTHON) benchmarks/each_kernel.py --device cuda
+
+gpu-check: install
+	$(MAKE) gpu-check-kernels PYTHON=$(BIN)/python
+	OSLO_TEST_DEVICE=cuda $(BIN)/pytest -k 'not sharded and not 2x2' tests/kernels tests/fusion/test_devices.py \
+		tests/fusion/test_compile.py tests/modeling/test_real_models.py
+	$(BIN)/python benchmarks/train_step.py --device cuda --batch-size 8 --length 1024 --scale 1
+	$(BIN)/python benchmarks/decode.py --device cuda
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*) | $(BIN)/python
+	rm -f .venv/installed* oslo/kernels/*.so
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,66 @@
+"""Tensor, pipeline and data parallelism, and fused kernels, for unmodified Hugging Face models.
+
+The public names are the ones that import from here. Besides `__all__`, those are transformers' other model classes,
+its configs and tokenizers, and the layer classes of the supported families.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_OWN = {
+    "empty_cache": "oslo.kernels.buffers",
+    "forward_backward": "oslo.modeling.step",
+    "parallelize": "oslo.modeling.classes",
+}
+
+__all__ = [
+    "AutoConfig",
+    "AutoModel",
+    "AutoModelForCausalLM",
+    "AutoModelForQuestionAnswering",
+    "AutoModelForSequenceClassification",
+    "AutoModelForTokenClassification",
+    "AutoTokenizer",
+    "GPT2DoubleHeadsModel",
+    "GPT2ForQuestionAnswering",
+    "GPT2ForSequenceClassification",
+    "GPT2ForTokenClassification",
+    "GPT2LMHeadModel",
+    "GPT2Model",
+    "GPTJForCausalLM",
+    "GPTJForQuestionAnswering",
+    "GPTJForSequenceClassification",
+    "GPTJModel",
+    "GPTNeoForCausalLM",
+    "GPTNeoForQuestionAnswering",
+    "GPTNeoForSequenceClassification",
+    "GPTNeoForTokenClassification",
+    "GPTNeoModel",
+    "LlamaForCausalLM",
+    "LlamaForQuestionAnswering",
+    "LlamaForSequenceClassification",
+    "LlamaForTokenClassification",
+    "LlamaModel",
+    "empty_cache",
+    "forward_backward",
+    "parallelize",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `import oslo` loads neither torch nor a model."""
+    found = None
+    if name in _OWN:
+        found = getattr(importlib.import_module(_OWN[name]), name)
+    elif name[:1].isupper():
+        found = importlib.import_module("oslo.modeling.classes").lookup(name)
+    if found is None:
+        raise AttributeError(f"module 'oslo' has no attribute {name!r}")
+    globals()[name] = found
+    return found
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

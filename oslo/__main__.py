@@ -1,0 +1,3 @@
+from oslo.cli import main
+
+main()
