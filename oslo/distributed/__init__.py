@@ -1,0 +1,1 @@
+"""The mesh of ranks, collectives with gradients, shard records and random streams."""

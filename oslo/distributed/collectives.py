@@ -1,0 +1,98 @@
+"""Collectives along an axis of the mesh, with the gradients that tensor parallelism needs."""
+
+import builtins
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from oslo.distributed.mesh import Axis
+
+
+def all_gather(x: Tensor, axis: Axis) -> Tensor:
+    """(...) on each rank -> (ranks, ...)."""
+    if axis.size == 1:
+        return x[None]
+    gathered = x.new_empty(axis.size, *x.shape)
+    dist.all_gather(list(gathered), x.contiguous(), group=axis.group)
+    return gathered
+
+
+def all_gather_objects(value: Any, axis: Axis) -> list[Any]:
+    values = [value] * axis.size
+    if axis.size > 1:
+        dist.all_gather_object(values, value, group=axis.group)
+    return values
+
+
+@contextmanager
+def failing_together(axis: Axis) -> Iterator[None]:
+    """Raises on every rank if the body, which must not communicate, raised on any."""
+    try:
+        yield
+    except Exception as error:
+        kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
+        all_gather_objects((kind.__name__, str(error)), axis)
+        raise
+    for rank, failure in zip(axis.ranks, all_gather_objects(None, axis), strict=True):
+        if failure:
+            name, message = failure
+            # Unicode errors cannot be built from a message alone.
+            raise getattr(builtins, "ValueError" if "Unicode" in name else name)(f"On rank {rank}: {message}")
+
+
+class _SumGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis) -> Tensor:
+        ctx.axis = axis
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        # Autograd may have handed the same tensor to another node.
+        total = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.axis.group)
+        return total, None
+
+
+class _SumParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, axis: Axis) -> Tensor:
+        ctx.mark_dirty(part)
+        dist.all_reduce(part, group=axis.group)
+        return part
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _JoinParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, widths: Sequence[int], axis: Axis) -> Tensor:
+        ctx.start, ctx.width = sum(widths[: axis.rank]), widths[axis.rank]
+        padded = all_gather(F.pad(part, (0, max(widths) - ctx.width)), axis)
+        return torch.cat([piece[..., :width] for piece, width in zip(padded, widths, strict=True)], dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.narrow(-1, ctx.start, ctx.width), None, None
+
+
+def sum_gradients(x: Tensor, axis: Axis) -> Tensor:
+    """For a tensor that every rank has and uses for its own part of the work: `x` forward, an all-reduce backward."""
+    return _SumGradients.apply(x, axis) if x.requires_grad and axis.size > 1 else x
+
+
+def sum_parts(part: Tensor, axis: Axis) -> Tensor:
+    """Adds up the ranks' partial results, overwriting `part`."""
+    return _SumParts.apply(part.contiguous(), axis)
+
+
+def join_parts(part: Tensor, widths: Sequence[int], axis: Axis) -> Tensor:
+    """(..., widths[rank]) -> (..., sum(widths))."""
+    return _JoinParts.apply(part, widths, axis)

@@ -1,0 +1,152 @@
+"""How each kind of head scores a batch, so that the losses of its micro-batches can add up to transformers' loss.
+
+Every loss here is a mean over targets. A micro-batch's share is its own mean, weighted by its part of those targets.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from oslo.modules.mixins import original_classes
+
+Batch = Mapping[str, Any]
+IGNORED = -100
+
+
+def share(mean: Tensor, part: Tensor | int, whole: Tensor | int) -> Tensor:
+    """A mean over `part` of `whole` targets, as its term of the mean over them all."""
+    part = torch.as_tensor(part, device=mean.device)
+    # The mean of no targets is NaN.
+    return torch.where(part > 0, mean.float() * (part / whole), 0)
+
+
+class Task:
+    """A model without a head, and the base of those with one."""
+
+    labels: ClassVar[dict[str, str]] = {}  # the arguments that hold labels, and the output that each is scored in
+
+    def losses(self, batch: Batch) -> list[str]:
+        """The outputs that will hold a loss for this batch."""
+        given = {name for name in self.labels if batch.get(name) is not None}
+        scored = dict.fromkeys(self.labels.values())
+        return [loss for loss in scored if all(name in given for name in self.labels if self.labels[name] == loss)]
+
+    def without_labels(self, batch: Batch) -> dict[str, Any]:
+        return {name: value for name, value in batch.items() if name not in self.labels}
+
+    def settle(self, batch: Batch, config: PreTrainedConfig) -> None:
+        """Makes the changes to the config that the head makes on seeing labels, on ranks without the head too."""
+
+    def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
+        """For the arguments that hold class indices, how many classes there are."""
+        return {}
+
+    def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
+        """How many targets the loss is a mean over."""
+        return (batch["labels"] != IGNORED).sum()
+
+    def shares(self, output: Any, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
+        """The micro-batch's terms of the whole batch's losses."""
+        return {
+            loss: share(output[loss], self.count(micro, loss, config), self.count(whole, loss, config))
+            for loss in self.losses(whole)
+        }
+
+
+class CausalLm(Task):
+    labels: ClassVar = {"labels": "loss"}
+
+    def targets(self, batch: Batch) -> Tensor:
+        """The token that each position must predict."""
+        if batch.get("shift_labels") is not None:
+            return batch["shift_labels"]
+        return F.pad(batch["labels"][..., 1:], (0, 1), value=batch.get("ignore_index", IGNORED))
+
+    def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
+        return {"labels": config.vocab_size, "shift_labels": config.vocab_size}
+
+    def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
+        return (self.targets(batch) != batch.get("ignore_index", IGNORED)).sum()
+
+    def shares(self, output: Any, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
+        if whole.get("num_items_in_batch") is not None:
+            return {"loss": output["loss"]}  # already a sum over a count that the caller chose
+        return super().shares(output, micro, whole, config)
+
+
+class DoubleHeads(Task):
+    labels: ClassVar = {"labels": "loss", "mc_labels": "mc_loss"}
+
+    def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
+        tokens = batch.get("input_ids")
+        choices = {"mc_labels": tokens.shape[-2]} if tokens is not None and tokens.ndim > 1 else {}
+        return {"labels": config.vocab_size, **choices}
+
+    def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
+        return ((batch["labels"][..., 1:] if loss == "loss" else batch["mc_labels"]) != IGNORED).sum()
+
+
+class TokenClassification(Task):
+    labels: ClassVar = {"labels": "loss"}
+
+    def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
+        return {"labels": config.num_labels}
+
+
+class SequenceClassification(Task):
+    labels: ClassVar = {"labels": "loss"}
+
+    def settle(self, batch: Batch, config: PreTrainedConfig) -> None:
+        if config.problem_type is not None or batch.get("labels") is None:
+            return
+        if config.num_labels == 1:
+            config.problem_type = "regression"
+        elif batch["labels"].dtype in (torch.long, torch.int):
+            config.problem_type = "single_label_classification"
+        else:
+            config.problem_type = "multi_label_classification"
+
+    def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
+        return {"labels": config.num_labels} if config.problem_type == "single_label_classification" else {}
+
+    def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
+        return super().count(batch, loss, config) if self.classes(batch, config) else len(batch["labels"])
+
+
+class QuestionAnswering(Task):
+    labels: ClassVar = {"start_positions": "loss", "end_positions": "loss"}
+
+    def shares(self, output: Any, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
+        # Positions past the end are ignored, so starts and ends have counts of their own and no one weight serves.
+        halves = []
+        for end in ("start", "end"):
+            logits = output[f"{end}_logits"].float()
+            length = logits.shape[1]
+            positions = micro[f"{end}_positions"].flatten().clamp(0, length)
+            total = F.cross_entropy(logits, positions, ignore_index=length, reduction="sum")
+            halves.append(total / (whole[f"{end}_positions"] < length).sum())
+        return {"loss": (halves[0] + halves[1]) / 2}
+
+
+_BY_SUFFIX = {
+    "LMHeadModel": CausalLm(),
+    "ForCausalLM": CausalLm(),
+    "DoubleHeadsModel": DoubleHeads(),
+    "ForTokenClassification": TokenClassification(),
+    "ForSequenceClassification": SequenceClassification(),
+    "ForQuestionAnswering": QuestionAnswering(),
+}
+
+
+def task_of(model: PreTrainedModel) -> Task | None:
+    """None for a class with a `forward` of someone's own, about whose loss nothing is known."""
+    author = next(cls for cls in original_classes(type(model)) if "forward" in vars(cls))
+    if not author.__module__.startswith("transformers."):
+        return None
+    if model.base_model is model:
+        return Task()
+    return next((task for suffix, task in _BY_SUFFIX.items() if author.__name__.endswith(suffix)), None)

@@ -1,0 +1,1 @@
+"""Working with modules that other libraries define: extending one instance, and their private attributes."""

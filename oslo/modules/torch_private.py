@@ -1,0 +1,81 @@
+"""Every use of torch's private attributes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+
+def child(module: Any, path: str) -> Any:
+    """`get_submodule` in a tenth of the time, which counts when decoding."""
+    for name in path.split("."):
+        module = module._modules[name]
+    return module
+
+
+def is_output_watched(module: nn.Module) -> bool:
+    """Whether a hook or a wrapper around `forward` would see what the module returns."""
+    return bool(
+        module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+        or "forward" in vars(module)
+    )
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether someone would notice if the module were not called."""
+    return bool(module._forward_pre_hooks or torch_module._global_forward_pre_hooks) or is_output_watched(module)
+
+
+class Snapshot:
+    """The modules inside one module, and their classes."""
+
+    def __init__(self, root: nn.Module) -> None:
+        inside = list(root.modules())
+        self._entries = [
+            (None if parent is root else parent, name, module, type(module))
+            for parent in inside
+            for name, module in parent.named_children()
+        ]
+
+    def is_idle_and_unchanged(self, root: nn.Module) -> bool:
+        """Whether they are all still in place, in evaluation mode, and with nothing around their `forward`."""
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            return False
+        for parent, name, module, cls in self._entries:
+            state = module.__dict__
+            if (root if parent is None else parent)._modules.get(name) is not module or type(module) is not cls:
+                return False
+            if state["training"] or state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
+                return False
+        return True
+
+
+def weights_and_biases(layers: list[nn.Module]) -> list[tuple[Tensor, Tensor | None]] | None:
+    """None unless every layer has a weight, and all are plain parameters on the CPU."""
+    found: list[Any] = []
+    for layer in layers:
+        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+        if type(weight) is not nn.Parameter or not weight.is_cpu or layer._buffers or "bias" in layer.__dict__:
+            return None
+        if bias is not None and (type(bias) is not nn.Parameter or not bias.is_cpu):
+            return None
+        found.append((weight, bias))
+    return found
+
+
+@contextmanager
+def substituted(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
+    """Makes the module compute with `value`, which may have a history, in place of a parameter."""
+    parameters: dict[str, Any] = module._parameters
+    original, parameters[name] = parameters[name], value
+    try:
+        yield
+    finally:
+        parameters[name] = original

@@ -1,0 +1,60 @@
+"""Every use of transformers' private attributes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import auto_factory
+
+
+def build_on_meta(cls: Any, config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
+    with torch.device("meta"):
+        return cls._from_config(config, **kwargs)
+
+
+def run_initializer(model: PreTrainedModel, module: nn.Module) -> None:
+    """Runs the model's own initialisation of one module."""
+    model._init_weights(module)
+
+
+def has_custom_loss(model: PreTrainedModel) -> bool:
+    """Whether someone has assigned `model.loss_function`."""
+    return hasattr(model, "_loss_function")
+
+
+def is_auto_model(cls: type) -> bool:
+    return issubclass(cls, auto_factory._BaseAutoModelClass)
+
+
+def auto_model_class(auto: Any, config: PreTrainedConfig) -> type | None:
+    """The class that an `AutoModel*` class would build for the config."""
+    known = type(config) in auto._model_mapping
+    return auto_factory._get_model_class(config, auto._model_mapping) if known else None
+
+
+def harmless_keys(model: PreTrainedModel) -> set[str]:
+    """Patterns for checkpoint entries that the model is expected not to use."""
+    return {*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"}
+
+
+def attention_implementation(config: PreTrainedConfig) -> str:
+    return config._attn_implementation or "eager"
+
+
+class EditedProcessors(LogitsProcessorList):
+    """A `logits_processor` argument that also swaps processors in the list that `generate` makes."""
+
+    def __init__(self, processors: Iterable[LogitsProcessor], edit: Callable[[LogitsProcessor], Any]) -> None:
+        super().__init__(processors)
+        self.edit = edit
+
+
+class HonoursEditedProcessors:
+    """Mixin for a model with `generate`."""
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
+        made = super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]
+        given = kwargs.get("logits_processor")
+        return LogitsProcessorList(map(given.edit, made)) if isinstance(given, EditedProcessors) else made
