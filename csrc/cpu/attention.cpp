@@ -1,0 +1,250 @@
+// Attention that never stores the score matrix. A thread holds the scores of one strip of queries, for the keys that
+// they can reach. The backward pass computes them again, so the forward pass keeps nothing but its inputs.
+#include <atomic>
+
+#include "matvec.h"
+#include "products.h"
+#include "scores.h"
+
+namespace oslo {
+namespace {
+
+constexpr int64_t kStrip = 48;  // queries: a multiple of kTileRows and of kLanes
+
+// One head's (length, width) matrix, with its positions as the lines or, if `by_feature`, its features.
+template <class T>
+Operand<T> head_of(const View& view, int64_t batch, int64_t head, bool by_feature = false) {
+  const int64_t length = view.size[2], width = view.cols;
+  return {view.at<T>(batch, head, 0), by_feature ? width : length, by_feature ? length : width, view.stride[2],
+          by_feature};
+}
+
+// (batch, length, heads, width) as (batch, heads, length, width).
+View by_head(View view) {
+  std::swap(view.size[1], view.size[2]);
+  std::swap(view.stride[1], view.stride[2]);
+  return view;
+}
+
+struct Problem {
+  View q, k, v, mask;
+  float scale;
+  Band band;
+  Dropout dropout;
+
+  int64_t heads() const { return q.size[1]; }
+  int64_t key_head(int64_t head) const { return head / (heads() / k.size[1]); }
+  int64_t elements() const { return 2 * q.rows * band.keys * q.cols; }
+  int64_t score_pitch() const { return padded(round_up(band.keys, kTileCols) + 2 * kTileRows); }
+  int64_t feature_pitch() const { return round_up(q.cols, kTileCols); }
+};
+
+// Some neighbouring queries of one head.
+struct Strip {
+  const Problem& problem;
+  int64_t batch, head, first, rows;
+  Span keys;  // that any of them reaches, from the start of a panel
+
+  Strip(const Problem& problem, int64_t batch, int64_t head, int64_t first)
+      : problem(problem), batch(batch), head(head), first(first), rows(std::min(kStrip, problem.band.queries - first)) {
+    keys = {problem.band.keys, 0};
+    for (int64_t row = 0; row < rows; ++row) {
+      const Span reach = visible(row).reach();
+      if (reach.begin < reach.end) keys = {std::min(keys.begin, reach.begin), std::max(keys.end, reach.end)};
+    }
+    keys.begin = std::min(keys.begin, keys.end) / kTileCols * kTileCols;
+  }
+
+  int64_t count() const { return keys.end - keys.begin; }
+  QueryMask visible(int64_t row) const { return {problem.mask, problem.band, batch, head, first + row}; }
+  RowMask kept(int64_t row) const {
+    return {problem.dropout, (batch * problem.heads() + head) * problem.band.queries + first + row};
+  }
+
+  // These rows of `queries` against every key in reach: (rows, count).
+  template <class T>
+  float* score(const View& queries, Right by_key, Scratch& packed, Scratch& result) const {
+    const Operand<T> source = head_of<T>(queries, batch, head).part(first, rows, 0, queries.cols);
+    float* scores = result.get(kStrip * problem.score_pitch());
+    multiply<T>(pack_left(source, packed), rows, by_key.from(keys.begin, 0), count(), words_in<T>(queries.cols), scores,
+                problem.score_pitch(), false);
+    return scores;
+  }
+
+  // Sets these rows of `out` to weights (rows, count) times the keys' vectors, each row times its factor.
+  template <class T>
+  void mix(const Packed<T>* weights, Right by_feature, const float* factors, const View& out, Scratch& scratch) const {
+    const int64_t pitch = problem.feature_pitch();
+    float* sums = scratch.get(kStrip * pitch);
+    const Left left{reinterpret_cast<const Word*>(weights), problem.score_pitch() / kPerWord<T>, 1};
+    multiply<T>(left, rows, by_feature.from(0, keys.begin / kPerWord<T>), out.cols, words_in<T>(count()), sums, pitch,
+                false);
+    for (int64_t row = 0; row < rows; ++row)
+      convert(sums + row * pitch, out.cols, out.at<T>(batch, head, first + row), factors ? factors[row] : 1);
+  }
+
+  // The other way: adds weights' (count, rows) times these rows of `queries` to the keys' sums.
+  template <class T>
+  void spread(const Packed<T>* weights, const View& queries, float* sums, Scratch (&scratch)[2]) const {
+    const int64_t pitch = problem.score_pitch();
+    Left left{reinterpret_cast<const Word*>(weights), 1, pitch};
+    if constexpr (kPerWord<T> == 2) {
+      Word* paired = scratch[0].get<Word>(kStrip * pitch);
+      pack<true>(Operand<T>{weights, round_up(count(), kTileRows), rows, pitch, true}, paired, pitch, kTileCols);
+      left.data = paired;
+    }
+    const Operand<T> source = head_of<T>(queries, batch, head, true).part(0, queries.cols, first, rows);
+    // The last tile's rows past `count` would add rubbish to other keys' sums, were the weights not zero there.
+    multiply<T>(left, count(), pack_right(source, scratch[1]), queries.cols, words_in<T>(rows),
+                sums + keys.begin * problem.feature_pitch(), problem.feature_pitch(), true);
+  }
+};
+
+// In decoding, packing the keys would cost more than using them.
+template <class T>
+void attend_one_query(const Problem& problem, int64_t batch, int64_t head, const View& out) {
+  static thread_local Scratch scratch[3];
+  const Strip strip(problem, batch, head, 0);
+  const int64_t width = out.cols, count = strip.count(), begin = strip.keys.begin, source = problem.key_head(head);
+  float *query = scratch[0].get(width), *scores = scratch[1].get(count + kLanes), *sums = scratch[2].get(width);
+  convert(problem.q.at<T>(batch, head, 0), width, query);
+  std::fill_n(scores, count, 0.f);
+  std::fill_n(sums, width, 0.f);
+  add_matvec(head_of<T>(problem.k, batch, source).part(begin, count, 0, width), query, scores);
+  const float share = strip.visible(0).exponentiate(scores, problem.scale, strip.keys, scores);
+  const RowMask kept = strip.kept(0);
+  for (int64_t i = 0; i < count; i += kLanes) store(scores + i, kLanes, load(scores + i, kLanes) * kept.at(begin + i));
+  add_matvec(head_of<T>(problem.v, batch, source, true).part(0, width, begin, count), scores, sums);
+  convert(sums, width, out.at<T>(batch, head, 0), share);
+}
+
+template <class T>
+void attend(const Strip& strip, Right keys, Right values, const View& out) {
+  static thread_local Scratch scratch[4];
+  const int64_t pitch = strip.problem.score_pitch(), count = strip.count(), begin = strip.keys.begin;
+  float* scores = strip.score<T>(strip.problem.q, keys, scratch[0], scratch[1]);
+  Packed<T>* weights = scratch[2].get<Packed<T>>(kStrip * pitch);
+  float shares[kStrip];
+  for (int64_t row = 0; row < strip.rows; ++row) {
+    float* line = scores + row * pitch;
+    shares[row] = strip.visible(row).exponentiate(line, strip.problem.scale, strip.keys, line);
+    const RowMask kept = strip.kept(row);
+    for (int64_t i = 0; i < count; i += kLanes)
+      store(weights + row * pitch + i, kLanes, load(line + i, kLanes) * kept.at(begin + i));
+  }
+  strip.mix<T>(weights, values, shares, out, scratch[3]);
+}
+
+struct KeysAndValues {
+  Right keys, values, keys_by_feature;
+  float *key_sums, *value_sums;  // their gradients
+};
+
+template <class T>
+void attend_backward(const Strip& strip, const KeysAndValues& held, const View& dout, const View& dq) {
+  static thread_local Scratch scratch[6], for_spread[2];
+  const Problem& problem = strip.problem;
+  const int64_t pitch = problem.score_pitch(), count = strip.count(), begin = strip.keys.begin;
+  float* scores = strip.score<T>(problem.q, held.keys, scratch[0], scratch[1]);
+  float* dweights = strip.score<T>(dout, held.values, scratch[0], scratch[2]);
+  Packed<T>*weights = scratch[3].get<Packed<T>>(kStrip * pitch), *dscores = scratch[4].get<Packed<T>>(kStrip * pitch);
+
+  for (int64_t row = 0; row < strip.rows; ++row) {
+    float *line = scores + row * pitch, *dline = dweights + row * pitch;
+    Packed<T>*weight_line = weights + row * pitch, *dscore_line = dscores + row * pitch;
+    const QueryMask visible = strip.visible(row);
+    const RowMask kept = strip.kept(row);
+    const float share = visible.exponentiate(line, problem.scale, strip.keys, line);
+    Vec along{};
+    for_vectors(count, [&](int64_t i, int n) OSLO_INLINE {
+      const Vec weight = load(line + i, kLanes) * share * kept.at(begin + i), term = weight * load(dline + i, n);
+      along += term;
+      store(weight_line + i, kLanes, weight);
+      store(dline + i, kLanes, term);
+    });
+    const float level = sum(along) * share, scale = problem.scale;
+    const Span band = visible.band();
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Vec dscore = (load(dline + i, kLanes) - load(line + i, kLanes) * level) * scale;
+      store(dscore_line + i, kLanes, within(band, begin + i, dscore, 0));
+    }
+    for (int64_t i = round_up(count, kLanes); i < count + kTileRows; i += kLanes) {
+      store(weight_line + i, kLanes, Vec{});
+      store(dscore_line + i, kLanes, Vec{});
+    }
+  }
+  strip.mix<T>(dscores, held.keys_by_feature, nullptr, dq, scratch[5]);
+  strip.spread<T>(dscores, problem.q, held.key_sums, for_spread);
+  strip.spread<T>(weights, dout, held.value_sums, for_spread);
+}
+
+}  // namespace
+
+void attention_forward(View q, View k, View v, View mask, View seed, View out, float scale, bool is_causal, int window,
+                       double p) {
+  if (!q.rows) return;
+  out = by_head(out);
+  const Problem problem{q, k, v, mask, scale, {is_causal, window, q.size[2], k.size[2]}, {p, seed}};
+  const int64_t heads = problem.heads(), all_heads = q.size[0] * heads, strips = ceil_div(q.size[2], kStrip);
+  const int runs = threads_for(all_heads * strips, problem.elements());
+  // Where heads do not share out evenly, each is cut into parts that take every n-th strip, and so cost about the same.
+  const int64_t parts = all_heads % runs ? std::min<int64_t>(strips, runs) : 1, items = all_heads * parts;
+  std::atomic<int64_t> next = 0;
+  with_type(q, [&](auto type) {
+    using T = decltype(type);
+    in_parallel(runs, [&](int) {
+      static thread_local Scratch scratch[2];
+      int64_t packed = -1;
+      Right keys{}, values{};
+      for (int64_t item; (item = next++) < items;) {
+        const int64_t batch = item / parts / heads, head = item / parts % heads, source = problem.key_head(head);
+        if (q.size[2] == 1) {
+          attend_one_query<T>(problem, batch, head, out);
+          continue;
+        }
+        if (const int64_t wanted = batch * heads + source; wanted != packed) {
+          keys = pack_right(head_of<T>(k, batch, source), scratch[0]);
+          values = pack_right(head_of<T>(v, batch, source, true), scratch[1]);
+          packed = wanted;
+        }
+        for (int64_t strip = item % parts; strip < strips; strip += parts)
+          attend<T>({problem, batch, head, strip * kStrip}, keys, values, out);
+      }
+    });
+  });
+}
+
+void attention_backward(View dout, View q, View k, View v, View mask, View seed, View dq, View dk, View dv, float scale,
+                        bool is_causal, int window, double p) {
+  const Problem problem{q, k, v, mask, scale, {is_causal, window, q.size[2], k.size[2]}, {p, seed}};
+  for (View* view : {&dout, &dq, &dk, &dv}) *view = by_head(*view);
+  const int64_t groups = dk.size[1], group_size = problem.heads() / groups, items = q.size[0] * groups;
+  const int64_t pitch = problem.feature_pitch(), sums = (k.size[2] + kTileRows) * pitch;
+  const int runs = threads_for(items, problem.elements());
+  std::atomic<int64_t> next = 0;
+  with_type(q, [&](auto type) {
+    using T = decltype(type);
+    in_parallel(runs, [&](int) {
+      static thread_local Scratch scratch[5];
+      for (int64_t item; (item = next++) < items;) {
+        const int64_t batch = item / groups, group = item % groups, source = problem.key_head(group * group_size);
+        const KeysAndValues held{pack_right(head_of<T>(k, batch, source), scratch[0]),
+                                 pack_right(head_of<T>(v, batch, source), scratch[1]),
+                                 pack_right(head_of<T>(k, batch, source, true), scratch[2]), scratch[3].get(sums),
+                                 scratch[4].get(sums)};
+        std::fill_n(held.key_sums, sums, 0.f);
+        std::fill_n(held.value_sums, sums, 0.f);
+        for (int64_t head = group * group_size; head < (group + 1) * group_size; ++head) {
+          for (int64_t first = 0; first < q.size[2]; first += kStrip)
+            attend_backward<T>({problem, batch, head, first}, held, dout, dq);
+        }
+        for (int64_t key = 0; key < k.size[2]; ++key) {
+          convert(held.key_sums + key * pitch, k.cols, dk.at<T>(batch, group, key));
+          convert(held.value_sums + key * pitch, k.cols, dv.at<T>(batch, group, key));
+        }
+      }
+    });
+  });
+}
+
+}  // namespace oslo

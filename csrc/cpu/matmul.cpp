@@ -1,0 +1,175 @@
+// Matrix products. Each thread packs the operands of its own parts of the result, so none waits for another.
+#include <unistd.h>
+
+#include <atomic>
+#include <cmath>
+
+#include "matvec.h"
+#include "products.h"
+
+namespace oslo {
+namespace {
+
+template <class T>
+Operand<T> operand(const View& view) {
+  const bool is_transposed = view.stride[3] > 1;
+  return {view.row<T>(0), view.rows, view.cols, is_transposed ? view.stride[3] : view.pitch, is_transposed};
+}
+
+template <class T>
+struct Result {
+  View out;
+  const float* bias;
+  bool adds;
+
+  OSLO_INLINE void put(int64_t row, int64_t col, const float* values, int64_t count) const {
+    T* target = out.row<T>(row) + col;
+    for_vectors(count, [=, shift = bias ? bias + col : nullptr, adds = adds](int64_t i, int n) OSLO_INLINE {
+      Vec v = load(values + i, n);
+      if (shift) v += load(shift + i, n);
+      store(target + i, n, adds ? v + load(target + i, n) : v);
+    });
+  }
+};
+
+// For a few rows, as in decoding. Each thread streams one stretch of the memory of `b`.
+template <class T>
+void multiply_vectors(Operand<T> a, Operand<T> b, Result<T> result) {
+  static thread_local Scratch scratch[2];
+  const int64_t rows = a.lines, stored_rows = b.is_transposed ? b.depth : b.lines, pitch = round_up(b.lines, 16);
+  float* x = scratch[0].get(rows * a.depth);
+  for (int64_t row = 0; row < rows; ++row) convert(a.data + row * a.pitch, a.depth, x + row * a.depth);
+
+  // When `b` is transposed the threads divide the depth, and each has sums of its own.
+  constexpr int64_t kChunk = 16;
+  const int64_t chunks = ceil_div(stored_rows, kChunk);
+  const int runs = threads_for(chunks, b.lines * b.depth), copies = b.is_transposed ? runs : 1;
+  float* sums = scratch[1].get(copies * rows * pitch);
+  std::fill_n(sums, copies * rows * pitch, 0.f);
+  in_parallel(runs, [=](int run) {
+    const int64_t begin = chunks * run / runs * kChunk, count = chunks * (run + 1) / runs * kChunk - begin;
+    if (b.is_transposed) {
+      add_matvec(b.part(0, b.lines, begin, count), x + begin, sums + run * rows * pitch, rows, a.depth, pitch);
+    } else {
+      add_matvec(b.part(begin, count, 0, b.depth), x, sums + begin, rows, a.depth, pitch);
+    }
+  });
+  for (int64_t row = 0; row < rows; ++row) {
+    float* total = sums + row * pitch;
+    for (int copy = 1; copy < copies; ++copy) {
+      const float* part = total + copy * rows * pitch;
+      for_vectors(b.lines, [=](int64_t i, int n) OSLO_INLINE { add_to(total, i, n, load(part + i, n)); });
+    }
+    result.put(row, 0, total, b.lines);
+  }
+}
+
+constexpr int64_t kBlockWords = 384, kStripRows = 96, kBlockRows = 11 * kStripRows;
+
+// As many panels of `b` as fill a little over half of the L2 cache, which strips of `a` pass through too.
+int64_t panels_in_cache() {
+  int64_t bytes = 512 << 10;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), bytes, 2 << 20);
+#endif
+  return bytes * 9 / 16 / (4 * kBlockWords * kTileCols);
+}
+
+// A block of `b` stays in L2 while the rows of `a` pass over it, each tile's rows from L1.
+template <class T>
+void multiply_block(Operand<T> a, Operand<T> b, Result<T> result, int64_t first_row, int64_t first_col) {
+  static thread_local Scratch scratch[3];
+  const int64_t steps = std::max<int64_t>(ceil_div(words_in<T>(a.depth), kBlockWords), 1);
+  const int64_t step = round_up(ceil_div(a.depth, steps), kLanes * kPerWord<T>);
+  const int64_t panels = ceil_div(b.lines, kTileCols);
+  constexpr int64_t kTile = kTileRows * kTileCols;
+  // Between steps along the depth the sums stay in fp32, tile after tile.
+  float* sums = scratch[0].get(steps > 1 ? ceil_div(a.lines, kTileRows) * panels * kTile : kTile);
+
+  for (int64_t start = 0; start == 0 || start < a.depth; start += std::max<int64_t>(step, 1)) {
+    const bool is_last = start + step >= a.depth;
+    const Right right = pack_right(b.part(0, b.lines, start, step), scratch[1]);
+    float* tile = sums;
+    for (int64_t strip = 0; strip < a.lines; strip += kStripRows) {
+      const Operand<T> source = a.part(strip, kStripRows, start, step);
+      const Left left = pack_left(source, scratch[2]);
+      for (int64_t row = 0; row < source.lines; row += kTileRows) {
+        const int64_t height = std::min<int64_t>(kTileRows, source.lines - row), out_row = first_row + strip + row;
+        for (int64_t col = 0; col < b.lines; col += kTileCols, tile += steps > 1 ? kTile : 0) {
+          const int64_t width = std::min<int64_t>(kTileCols, b.lines - col);
+          for (int64_t i = 0; steps > 1 && i < kTile; i += 16) __builtin_prefetch(tile + i, 1, 2);
+          for (int64_t i = 0; is_last && i < height; ++i) {
+            const T* target = result.out.template row<T>(out_row + i) + first_col + col;
+            for (int64_t j = 0; j < width; j += 64 / sizeof(T)) __builtin_prefetch(target + j, 1, 2);
+          }
+          multiply_tile<T>({left.data + row * left.line_step, left.line_step, 1}, right.from(col, 0).data,
+                           words_in<T>(source.depth), tile, kTileCols, start > 0);
+          for (int64_t i = 0; is_last && i < height; ++i)
+            result.put(out_row + i, first_col + col, tile + i * kTileCols, width);
+        }
+      }
+    }
+  }
+}
+
+template <class T>
+void multiply_matrices(Operand<T> a, Operand<T> b, Result<T> result) {
+  static const int64_t most_panels = panels_in_cache();
+  const int64_t tiles = ceil_div(a.lines, kTileRows), panels = ceil_div(b.lines, kTileCols);
+  const int runs = threads_for(tiles * panels, (a.lines + b.lines) * a.depth + a.lines * b.lines);
+  // Packing costs least when a thread's part of the result is square.
+  const int64_t square = std::sqrt(double(a.lines) * b.lines / runs) / kTileCols + 1;
+  const int64_t blocks = ceil_div(panels, std::min(most_panels, square));
+
+  // The result is cut into blocks of columns, laid end to end. Threads take ever shorter stretches of their rows, so
+  // that they finish together even if one core is slower. An element's value does not depend on who computes it.
+  std::atomic<int64_t> next = 0;
+  in_parallel(runs, [&](int) {
+    for (int64_t at = next; at < blocks * tiles;) {
+      const int64_t block = at / tiles, first = at % tiles;
+      const int64_t share = runs == 1 ? tiles : (blocks * tiles - at) * 2 / (3 * runs);
+      const int64_t most = std::clamp(share, kStripRows / kTileRows, kBlockRows / kTileRows);
+      const int64_t count = ceil_div(tiles - first, ceil_div(tiles - first, most));
+      if (!next.compare_exchange_weak(at, at + count)) continue;
+      const int64_t row = first * kTileRows, col = panels * block / blocks * kTileCols;
+      const int64_t width = panels * (block + 1) / blocks * kTileCols - col;
+      multiply_block(a.part(row, count * kTileRows, 0, a.depth), b.part(col, width, 0, b.depth), result, row, col);
+      at = next;
+    }
+  });
+}
+
+}  // namespace
+
+bool matvec(View a, const std::vector<View>& bs, View bias, View out) {
+  int64_t width = 0;
+  for (const View& b : bs) {
+    if (b.dtype != a.dtype || b.cols != a.cols || !is_operand(b)) return false;
+    width += b.rows;
+  }
+  if (!has_plain_rows(a) || out.cols != width || (bias && (bias.rows != 1 || bias.cols != width))) return false;
+  if (bias && !has_plain_rows(bias)) return false;
+  static thread_local Scratch scratch;
+  const float* shift = bias ? columns(scratch, bias, width) : nullptr;
+  with_type(out, [&](auto type) {
+    using T = decltype(type);
+    for (const View& b : bs) {
+      multiply_vectors<T>(operand<T>(a), operand<T>(b), {out, shift, false});
+      out.data = out.row<T>(0) + b.rows;
+      if (shift) shift += b.rows;
+    }
+  });
+  return true;
+}
+
+void matmul(View a, View b, View bias, View out, bool adds) {
+  if (!out.rows || !out.cols) return;
+  static thread_local Scratch scratch;
+  with_type(out, [&](auto type) {
+    using T = decltype(type);
+    const Result<T> result{out, bias ? columns(scratch, bias, out.cols) : nullptr, adds};
+    multiply_matrices(operand<T>(a), operand<T>(b), result);
+  });
+}
+
+}  // namespace oslo

@@ -1,0 +1,30 @@
+// The kernels that only the CPU has. On CUDA, cuBLAS and PyTorch's flash attention do their work.
+#pragma once
+
+#include <vector>
+
+#include "../common/view.h"
+
+namespace oslo {
+
+inline bool has_plain_rows(const View& view) { return view.cols == 1 || view.stride[3] == 1; }
+inline bool is_operand(const View& view) {
+  return has_plain_rows(view) || ((view.pitch == 1 || view.rows == 1) && view.stride[3]);
+}
+
+// out = a b' + bias, plus what `out` holds if `adds`. a: (m, depth); b: (n, depth); either may be stored transposed.
+void matmul(View a, View b, View bias, View out, bool adds);
+
+// The same, without `adds`, for a few rows and several `bs` side by side. It checks its own arguments, since that
+// would take Python longer than the product takes. Returns false, having done nothing, if they do not fit.
+bool matvec(View a, const std::vector<View>& bs, View bias, View out);
+
+// out = dropout(softmax(masked(q k' * scale))) v. The inputs are (batch, heads, length, width), and `k` and `v` may
+// have fewer heads than `q`. `out` and all gradients are (batch, length, heads, width). masking.h defines the mask.
+void attention_forward(View q, View k, View v, View mask, View seed, View out, float scale, bool is_causal, int window,
+                       double p);
+// `dk` and `dv` have the heads of `k`, or those of `q`: that gives more threads work, and leaves a sum to the caller.
+void attention_backward(View dout, View q, View k, View v, View mask, View seed, View dq, View dk, View dv, float scale,
+                        bool is_causal, int window, double p);
+
+}  // namespace oslo

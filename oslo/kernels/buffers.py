@@ -1,0 +1,106 @@
+"""Reuses the memory of the kernels' large CPU tensors, as torch does on a GPU.
+
+malloc hands large blocks back to the system when they are freed, so each training step pays a page fault for every
+page of every activation. This pool keeps them. It changes nothing for other tensors in the process.
+"""
+
+import bisect
+import collections
+import math
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_SMALLEST = 256 << 10  # below this, malloc reuses memory itself
+_SEGMENT = 1 << 30  # address space; a page takes memory once it is used
+
+
+class _Segment:
+    def __init__(self, size: int) -> None:
+        self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(AttributeError, OSError):  # not every system has huge pages
+            self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.gaps = [(0, size)]  # free (start, stop), in order
+
+    def take(self, size: int) -> int | None:
+        """From the first gap that is large enough, which keeps the used pages few."""
+        for index, (start, stop) in enumerate(self.gaps):
+            if stop - start >= size:
+                self.gaps[index : index + 1] = [(start + size, stop)] if stop - start > size else []
+                return start
+        return None
+
+    def give_back(self, start: int, stop: int) -> None:
+        low = high = bisect.bisect(self.gaps, (start, stop))
+        if low and self.gaps[low - 1][1] == start:
+            low -= 1
+            start = self.gaps[low][0]
+        if high < len(self.gaps) and self.gaps[high][0] == stop:
+            stop = self.gaps[high][1]
+            high += 1
+        self.gaps[low:high] = [(start, stop)]
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.segments: list[_Segment] = []
+        self.lock = threading.Lock()
+        # A tensor may die on any thread, even one that holds the lock, so its block only joins a queue.
+        self.returned: collections.deque[tuple[_Segment, int, int]] = collections.deque()
+
+    def take(self, size: int) -> memoryview:
+        size += -size % mmap.PAGESIZE
+        with self.lock:
+            self._collect()
+            for segment in self.segments:
+                if (start := segment.take(size)) is not None:
+                    break
+            else:
+                self.segments.append(segment := _Segment(max(size, _SEGMENT)))
+                start = segment.take(size) or 0
+        block = memoryview(segment.memory)[start : start + size]
+        weakref.finalize(block, self.returned.append, (segment, start, start + size))
+        return block
+
+    def release(self) -> None:
+        with self.lock:
+            self._collect()
+            self.segments = [segment for segment in self.segments if segment.gaps != [(0, len(segment.memory))]]
+            for segment in self.segments:
+                for start, stop in segment.gaps:
+                    segment.memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+    def _collect(self) -> None:
+        while self.returned:
+            segment, start, stop = self.returned.popleft()
+            segment.give_back(start, stop)
+
+
+_pool = _Pool()
+_IS_USABLE = sys.platform != "win32"
+if _IS_USABLE:
+    os.register_at_fork(
+        before=_pool.lock.acquire, after_in_parent=_pool.lock.release, after_in_child=_pool.lock.release
+    )
+
+
+def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous tensor on the device of `like`, by default with its shape and dtype."""
+    shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
+    if not torch.compiler.is_compiling():
+        count = math.prod(shape)
+        if count * dtype.itemsize >= _SMALLEST and like.is_cpu and _IS_USABLE:
+            return torch.frombuffer(_pool.take(count * dtype.itemsize), dtype=dtype, count=count).resize_(shape)
+    return like.new_empty(shape, dtype=dtype)
+
+
+def empty_cache() -> None:
+    """Hands back to the system the CPU memory that fused models keep for their next step."""
+    _pool.release()
