@@ -1,0 +1,1 @@
+"""The fuse pass, and the modules that it swaps in."""

@@ -1,0 +1,1 @@
+"""The pipeline pass, and what runs a model across its stages."""

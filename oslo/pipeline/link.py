@@ -1,0 +1,33 @@
+"""Sends and receives between neighbouring stages."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+
+from oslo.distributed.mesh import Axis
+
+PREVIOUS, NEXT = -1, 1
+
+
+class Link:
+    """Both sides know every shape beforehand, so nothing but the tensors travels and no GPU waits for the host."""
+
+    def __init__(self, axis: Axis) -> None:
+        self._axis = axis
+        self._held: list[dist.P2POp] = []
+
+    def send(self, tensors: Sequence[Tensor], side: int, hold: bool = False) -> None:
+        """With `hold`, the tensors leave with the next receive."""
+        self._held += self._operations(dist.isend, [tensor.detach().contiguous() for tensor in tensors], side)
+        if not hold:
+            self.receive([], side)
+
+    def receive(self, tensors: Sequence[Tensor], side: int) -> None:
+        operations, self._held = self._held + self._operations(dist.irecv, tensors, side), []
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+
+    def _operations(self, kind: object, tensors: Sequence[Tensor], side: int) -> list[dist.P2POp]:
+        peer = self._axis.ranks[self._axis.rank + side]
+        return [dist.P2POp(kind, tensor, peer, self._axis.group) for tensor in tensors]  # type: ignore[arg-type]

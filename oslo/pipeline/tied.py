@@ -1,0 +1,56 @@
+"""Keeps the two copies of a tied weight equal: the first stage's embedding and the last stage's head."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oslo.modules.torch_private import substituted
+from oslo.pipeline.stage import Stage
+
+
+class _SumBothEnds(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, stand_in: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+        ctx.stand_in, ctx.group = stand_in, group
+        return weight.detach(), weight.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+        earlier, ctx.stand_in.grad = ctx.stand_in.grad, None
+        total = grad.clone(memory_format=torch.contiguous_format) if earlier is None else earlier.add_(grad)
+        dist.all_reduce(total, group=ctx.group)
+        return total, None, None
+
+
+class TiedGradient:
+    """Gives the weight one gradient for the batch, summed over micro-batches and over both stages.
+
+    The sum happens inside the last backward pass, since ZeRO and DDP take each gradient as soon as it is written.
+    Until then the micro-batches compute with a stand-in, which collects their gradients.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        layer: Any = stage.tied_layer
+        self._layer = layer if layer is not None and layer.weight.requires_grad else None
+        if self._layer is not None:
+            self._stand_in = layer.weight.detach().requires_grad_()
+
+    @contextmanager
+    def micro_batch(self, is_final: bool) -> Iterator[Tensor]:
+        """Yields an anchor, a scalar that requires a gradient. Whatever takes it as an input runs backward before
+        the sum does: the other end cannot join the sum until it has had this stage's gradient.
+        """
+        anchor = torch.zeros((), device=self._stage.mesh.device, requires_grad=True)
+        if self._layer is None or self._stage.mesh.ends is None:
+            yield anchor
+            return
+        weight = self._stand_in
+        if is_final:
+            weight, anchor = _SumBothEnds.apply(self._layer.weight, self._stand_in, self._stage.mesh.ends.group)
+        with substituted(self._layer, "weight", weight):
+            yield anchor

@@ -1,0 +1,1 @@
+"""The tensor pass, and the layers that it swaps in."""
