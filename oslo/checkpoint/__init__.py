@@ -1,0 +1,1 @@
+"""Slices of weights, to and from disk."""

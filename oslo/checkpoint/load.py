@@ -1,0 +1,96 @@
+"""Fills a sharded model on the meta device with this rank's slices of a checkpoint, or with fresh weights."""
+
+import re
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from oslo.checkpoint.initialize import Initializer
+from oslo.checkpoint.reader import Reader
+from oslo.distributed.shard import Shard, local_shards, replace_parameters
+from oslo.modules.transformers_private import harmless_keys
+
+
+@dataclass
+class Matching:
+    """Which checkpoint entry each of the whole model's parameters comes from."""
+
+    reader: Reader
+    sources: dict[str, str] = field(default_factory=dict)
+    resized: set[str] = field(default_factory=set)  # parameters with another number of tokens than their entry
+    missing: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+
+
+def _entries(model: PreTrainedModel, reader: Reader) -> dict[nn.Parameter, list[str]]:
+    """Each parameter's entries. A base model's checkpoint fits a model with a head, and the other way round."""
+    prefix = f"{model.base_model_prefix}."
+    found: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        spellings = (name, name.removeprefix(prefix), prefix + name)
+        found.setdefault(parameter, []).extend([key for key in spellings if key in reader.shapes][:1])
+    return found
+
+
+def contradicts_tying(model: PreTrainedModel, reader: Reader) -> bool:
+    """Whether the checkpoint has different values for weights that the config ties."""
+    return any(not reader.are_equal(keys[0], key) for keys in _entries(model, reader).values() for key in keys[1:])
+
+
+def match(model: PreTrainedModel, reader: Reader, resizable: set[nn.Parameter], ignore_mismatch: bool) -> Matching:
+    """Takes the model before it is sharded, so that every rank finds the same faults."""
+    matching, entries = Matching(reader), _entries(model, reader)
+    for name, parameter in model.named_parameters():
+        keys, wanted = entries[parameter], tuple(parameter.shape)
+        stored = reader.shapes[keys[0]] if keys else None
+        if stored == wanted:
+            matching.sources[name] = keys[0]
+        elif stored and parameter in resizable and stored[1:] == wanted[1:]:
+            matching.sources[name] = keys[0]
+            matching.resized.add(name)
+        elif stored is None or ignore_mismatch:
+            matching.missing.append(name)
+        else:
+            raise ValueError(
+                f"{name} has the shape {stored} in the checkpoint and {wanted} in the model. Check the config, pass "
+                "resize_token_embeddings for a new vocabulary, or ignore_mismatched_sizes=True to start it afresh."
+            )
+    used = {key for keys in entries.values() for key in keys}
+    buffers = (name.removeprefix(f"{model.base_model_prefix}.") for name, _ in model.named_buffers())
+    harmless = re.compile("|".join([*harmless_keys(model), *map(re.escape, buffers)]))
+    matching.unused = [key for key in reader.shapes if key not in used and not harmless.search(key)]
+    return matching
+
+
+def fill(model: PreTrainedModel, matching: Matching | None, initializer: Initializer, device: torch.device) -> None:
+    values = {}
+    for parameter, shard in local_shards(model).items():
+        values[parameter] = torch.empty_like(parameter, device=device)
+        if matching is None or shard.name not in matching.sources:
+            shard.take(initializer.tensor(shard.name), values[parameter])
+        elif shard.name in matching.resized:
+            _read_resized(matching.reader, matching.sources[shard.name], shard, values[parameter])
+        else:
+            with matching.reader.open(matching.sources[shard.name]) as stored:
+                shard.take(stored, values[parameter])
+    replace_parameters(model, values)
+
+    # Buffers, such as rotary tables and causal masks, follow from the config.
+    for name, _ in list(model.named_buffers()):
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, initializer.tensor(name).to(device))
+
+
+def _read_resized(reader: Reader, key: str, shard: Shard, out: Tensor) -> None:
+    """New tokens start at the mean of the old ones, which leaves the model's predictions almost as they were."""
+    stored_rows = reader.shapes[key][0]
+    (rows,) = shard.ranges or (range(shard.shape[0]),)
+    kept = range(rows.start, min(rows.stop, stored_rows))
+    if kept:
+        with reader.open(key) as stored:
+            out[: len(kept)] = stored[kept.start : kept.stop]
+    if len(kept) < len(rows):
+        total = torch.stack([block.double().sum(0) for block in reader.blocks_of_rows(key)]).sum(0)
+        out[len(kept) :] = total / stored_rows

@@ -1,0 +1,44 @@
+"""Stock DistributedDataParallel around a sharded model."""
+
+import weakref
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from oslo.distributed.mesh import Mesh
+
+# Wrappers whose reduction is switched off until their loop begins, which it never does if the caller drops it.
+_paused: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+class DdpReplicas:
+    """DDP reduces gradients in the first backward pass after a call. With stages it has to be the last."""
+
+    def __init__(self, ddp: DistributedDataParallel, mesh: Mesh) -> None:
+        if tuple(dist.get_process_group_ranks(ddp.process_group)) != mesh.data.ranks:
+            raise ValueError(
+                "DistributedDataParallel is running over ranks that hold different parts of the model, and has "
+                "overwritten their weights with rank 0's. Load the model again, and wrap it with "
+                "process_group=model.mpu.get_data_parallel_group(). A stock transformers.Trainer cannot do that."
+            )
+        if mesh.pipeline.size > 1 and (ddp.find_unused_parameters or ddp.static_graph):
+            raise ValueError("With pipeline stages, turn off DDP's find_unused_parameters and static_graph.")
+        self._ddp = ddp
+
+    def expect_micro_batches(self) -> None:
+        self._reduces = self._ddp.require_backward_grad_sync or self._ddp in _paused  # False under no_sync()
+        if self._reduces:
+            self._ddp.require_backward_grad_sync = False
+            _paused.add(self._ddp)
+
+    def begin(self) -> None:
+        if self._reduces:
+            self._ddp.require_backward_grad_sync = True
+            _paused.discard(self._ddp)
+
+    def before_backward(self, losses: list[Tensor], is_final: bool) -> None:
+        if is_final and self._reduces:
+            self._ddp.reducer.prepare_for_backward([])
+
+    def end(self) -> None: ...

@@ -1,0 +1,103 @@
+"""DeepSpeed around a sharded model, and every use of its private attributes. Nothing here imports it."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.shard import local_shards
+
+
+@dataclass
+class Echo:
+    """Given to the model in place of a batch, it comes straight back."""
+
+    losses: list[Tensor]
+
+
+def is_engine(module: Any) -> bool:
+    return "deepspeed" in sys.modules and isinstance(module, sys.modules["deepspeed"].DeepSpeedEngine)
+
+
+def mark_parameters(model: nn.Module) -> None:
+    """Tells DeepSpeed which parameters count towards the gradient norm: each element of the model, once."""
+    for parameter, shard in local_shards(model).items():
+        vars(parameter).update(model_parallel=shard.is_primary, ds_pipe_replicated=shard.stage_copy)
+
+
+def prepare_process(mesh: Mesh) -> None:
+    """Supplies what `deepspeed.initialize` expects from its own launcher, whichever one started this process."""
+    if "deepspeed" not in sys.modules:
+        return
+    os.environ.setdefault("LOCAL_RANK", str(mesh.device.index or 0))
+    os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    # DeepSpeed builds its operators on first use, with the ninja of an environment that may not be activated.
+    if not shutil.which("ninja"):
+        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        skip_inference_all_reduce()
+
+
+def skip_inference_all_reduce() -> None:
+    """On a CPU, `deepspeed.initialize` compiles a shared-memory all-reduce that training never calls."""
+    sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def is_partitioned(parameter: nn.Parameter) -> bool:
+    """Whether ZeRO 3 has spread the parameter over the replicas."""
+    return hasattr(parameter, "ds_id")
+
+
+def local_value(parameter: nn.Parameter) -> Tensor:
+    """This rank's whole shard. Call on every replica."""
+    if not is_partitioned(parameter):
+        return parameter.detach()
+    with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
+        return parameter.detach().clone()
+
+
+def _mark_gradient(parameter: Any) -> None:
+    if parameter.grad is not None:
+        vars(parameter.grad).update(
+            model_parallel=parameter.model_parallel, ds_pipe_replicated=parameter.ds_pipe_replicated
+        )
+
+
+class DeepSpeedReplicas:
+    """Makes the micro-batches of one call count as one batch for the engine."""
+
+    def __init__(self, engine: Any, mesh: Mesh) -> None:
+        if not isinstance(engine.mpu, Mesh) or engine.mpu.data.ranks != mesh.data.ranks:
+            raise ValueError(
+                "deepspeed.initialize was not given this model's mpu, so it has overwritten every rank's weights "
+                "with rank 0's. Load the model again, and pass mpu=model.mpu."
+            )
+        if mesh.pipeline.size > 1 and engine.zero_optimization_stage() == 3:
+            raise ValueError("ZeRO stage 3 does not work with pipeline stages. Use stage 0, 1 or 2, or one stage.")
+        self._engine = engine
+        if not engine.zero_optimization() and not vars(engine).get("_marks_gradients"):
+            # Without ZeRO, the 16-bit optimizers look for the marks on the gradients.
+            vars(engine)["_marks_gradients"] = True
+            for parameter in engine.module.parameters():
+                if parameter.requires_grad:
+                    parameter.register_post_accumulate_grad_hook(_mark_gradient)
+
+    def expect_micro_batches(self) -> None: ...
+
+    def begin(self) -> None:
+        self._callers_choice = self._engine._is_gradient_accumulation_boundary
+        self._is_boundary = self._engine.is_gradient_accumulation_boundary()
+
+    def before_backward(self, losses: list[Tensor], is_final: bool) -> None:
+        # The engine starts its backward bookkeeping from hooks on what its `forward` returned.
+        self._engine(Echo(losses))
+        if self._engine.managed_gradient_accumulation():
+            self._engine.set_gradient_accumulation_boundary(self._is_boundary and is_final)
+
+    def end(self) -> None:
+        self._engine._is_gradient_accumulation_boundary = self._callers_choice

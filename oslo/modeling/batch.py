@@ -1,0 +1,79 @@
+"""A call's arguments: naming them, moving them, checking them and cutting them into micro-batches."""
+
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oslo.families.tasks import IGNORED, Batch
+
+_NOT_BY_ROW = ("logits_to_keep", "num_items_in_batch")
+
+
+@functools.cache
+def _positional_names(forward: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+
+def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`forward` is the class's function."""
+    names = _positional_names(forward) if args else []
+    if len(args) > len(names):
+        raise TypeError(f"forward takes at most {len(names)} positional arguments, but was given {len(args)}.")
+    return dict(**dict(zip(names, args, strict=False)), **kwargs)
+
+
+def to_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+
+
+def main_input(batch: Batch) -> Tensor:
+    given = [batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None]
+    if len(given) != 1 or not isinstance(given[0], Tensor):
+        raise ValueError("Pass either input_ids or inputs_embeds, as a tensor.")
+    if not given[0].numel():
+        raise ValueError(f"The batch is empty: its shape is {tuple(given[0].shape)}.")
+    return given[0]
+
+
+def check_indices(batch: Batch, vocabulary: int, classes: dict[str, int]) -> None:
+    """Checked up front on every rank, since only some ranks hold the layers that would object."""
+    for name, count in {"input_ids": vocabulary, "token_type_ids": vocabulary, **classes}.items():
+        if (indices := batch.get(name)) is None:
+            continue
+        if name in classes:
+            indices = indices[indices != batch.get("ignore_index", IGNORED)]
+        wrong = indices[(indices < 0) | (indices >= count)]
+        if wrong.numel():
+            raise IndexError(f"{name} contains {wrong[0].item()}, but this model takes only 0 to {count - 1}.")
+
+
+def checksum(batch: Batch) -> Tensor:
+    """An int64 scalar. Floating-point inputs count by shape alone, as a stage may have computed them from stubs."""
+    tensors = {name: value for name, value in sorted(batch.items()) if isinstance(value, Tensor)}
+    outline = repr([(name, tuple(value.shape)) for name, value in tensors.items()])
+    total = torch.tensor(zlib.crc32(outline.encode()))
+    for value in tensors.values():
+        if not value.is_floating_point():
+            places = torch.arange(1, value.numel() + 1, device=value.device)
+            total = total * 1_000_003 + (value.flatten() * places * places).sum()
+    return total
+
+
+def split(batch: Batch, size: int) -> list[dict[str, Any]]:
+    """Micro-batches of `size` rows; the last may have fewer. What has no row for each example goes to them all."""
+    rows = len(main_input(batch))
+    by_row = {
+        name
+        for name, value in batch.items()
+        if isinstance(value, Tensor) and value.ndim and len(value) == rows and name not in _NOT_BY_ROW
+    }
+    return [
+        {name: value[start : start + size] if name in by_row else value for name, value in batch.items()}
+        for start in range(0, rows, size)
+    ]

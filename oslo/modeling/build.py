@@ -1,0 +1,183 @@
+"""Runs the passes in order: meta device, pipeline, tensor, then this rank's weights."""
+
+import copy
+import os
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from oslo.checkpoint import load
+from oslo.checkpoint.initialize import Initializer
+from oslo.checkpoint.reader import Reader, find_weight_files, refuse_old_split_files
+from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.random import draw_seed
+from oslo.distributed.shard import record_whole
+from oslo.families import family_of
+from oslo.families.tasks import task_of
+from oslo.integrations.deepspeed import mark_parameters, prepare_process
+from oslo.modeling.layout import Layout
+from oslo.modeling.state import Placement
+from oslo.modules.transformers_private import build_on_meta
+from oslo.pipeline.stage import keep_stage
+from oslo.tensor.split import split_tensors
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_NO_EFFECT = ("low_cpu_mem_usage", "trust_remote_code", "weights_only")
+_REFUSED = {
+    "device_map": "the layout decides where each weight goes",
+    "distributed_config": "pass tensor_parallel_size instead",
+    "tp_plan": "pass tensor_parallel_size instead",
+    "quantization_config": "oslo cannot shard a quantized model",
+    "gguf_file": "oslo reads safetensors and .bin files",
+    "state_dict": "load it with from_pretrained, then call oslo.parallelize",
+}
+
+
+def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict[str, Any]) -> PreTrainedModel:
+    """`class_for(config)` gives the class to build."""
+    source, layout = os.fspath(source), Layout.take_from(kwargs)
+    for name, reason in _REFUSED.items():
+        if kwargs.pop(name, None) is not None:
+            raise ValueError(f"from_pretrained_with_parallel does not take {name}: {reason}.")
+    for name in _NO_EFFECT:
+        kwargs.pop(name, None)
+    hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
+    files = (kwargs.pop("variant", None), kwargs.pop("use_safetensors", None))
+    ignore_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
+    generation_config = kwargs.pop("generation_config", None)
+    dtypes = (kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
+    attention = {name: kwargs.pop(name) for name in ("attn_implementation",) if name in kwargs}
+
+    refuse_old_split_files(source)
+    config = kwargs.pop("config", None) or source
+    if not isinstance(config, PreTrainedConfig):
+        options = {**hub, **kwargs, "trust_remote_code": False}
+        config, kwargs = AutoConfig.from_pretrained(config, return_unused_kwargs=True, **options)
+        kwargs = {name: value for name, value in kwargs.items() if name != "name_or_path" and name not in hub}
+    if kwargs:
+        raise TypeError(f"from_pretrained_with_parallel got unexpected arguments: {', '.join(kwargs)}.")
+    cls, config = _checked(class_for, config, layout)
+    config.name_or_path = source
+
+    mesh = layout.mesh()
+    seed = _agree_on_seed(layout, mesh)
+    with failing_together(mesh.world):
+        reader = Reader(find_weight_files(source, hub, *files))
+        dtype = next((dtype for dtype in (*dtypes, config.dtype) if dtype not in (None, "auto")), None)
+        model = build_on_meta(cls, config, dtype=dtype or reader.dtype(), **attention)
+        if load.contradicts_tying(model, reader):
+            _warn(mesh, f"{source} has different values for its tied weights, so they are loaded untied.")
+            config.tie_word_embeddings = False
+            model = build_on_meta(cls, config)
+
+        layers = (model.get_input_embeddings(), model.get_output_embeddings()) if layout.resize_token_embeddings else ()
+        resizable = {parameter for layer in filter(None, layers) for parameter in layer.parameters()}
+        matching = load.match(model, reader, resizable, ignore_mismatch)
+        if matching.missing:
+            _warn(mesh, f"These weights are not in {source} and start at random: {_listed(matching.missing)}.")
+        if matching.unused:
+            _warn(mesh, f"These weights in {source} are not used by {cls.__name__}: {_listed(matching.unused)}.")
+        if model.can_generate():
+            model.generation_config = copy.deepcopy(generation_config) or _generation_config(model, source, hub)
+        _shard_and_fill(model.eval(), layout, mesh, seed, matching)
+    return model
+
+
+def from_config(class_for: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> PreTrainedModel:
+    layout = Layout.take_from(kwargs)
+    cls, config = _checked(class_for, config, layout)
+    model = build_on_meta(cls, config, **kwargs)
+    mesh = layout.mesh()
+    _shard_and_fill(model, layout, mesh, _agree_on_seed(layout, mesh), None)
+    return model
+
+
+def in_place(model: PreTrainedModel, layout: Layout) -> None:
+    """Shards a model that is in memory."""
+    _checked(lambda config: None, model.config, layout)
+    _check_task(model, layout)
+    if any(tensor.is_meta for tensor in model.state_dict().values()):
+        raise ValueError("The model has no weights, or has offloaded some. Use from_pretrained_with_parallel.")
+    mesh = layout.mesh()
+    _agree_on_seed(layout, mesh)
+    if layout.resize_token_embeddings:
+        model.resize_token_embeddings(layout.resize_token_embeddings)
+    if mesh.world.size > 1:
+        # Ranks may have drawn different weights, for a new head at least.
+        for parameter in model.parameters():
+            value = parameter.detach().to(mesh.device).contiguous()
+            dist.broadcast(value, 0, group=mesh.world.group)
+            parameter.detach().copy_(value)
+    _shard(model, layout, mesh)
+    model.to(mesh.device)
+    _offer_to_deepspeed(model, mesh)
+
+
+def _checked(class_for: Any, config: PreTrainedConfig, layout: Layout) -> tuple[Any, PreTrainedConfig]:
+    """Finds every fault that the config shows, before any rank waits for another or downloads weights."""
+    config = copy.deepcopy(config)
+    family_of(config)
+    if layout.resize_token_embeddings:
+        config.vocab_size = layout.resize_token_embeddings
+    cls = class_for(config)
+    layout.check_model(config)
+    return cls, config
+
+
+def _check_task(model: PreTrainedModel, layout: Layout) -> None:
+    if layout.pipeline_parallel_size > 1 and task_of(model) is None:
+        raise ValueError(
+            f"{type(model).__name__} has a forward of its own, so oslo cannot tell how to add up its loss over "
+            "micro-batches. Use tensor_parallel_size, or transformers' class with forward_backward(loss_fn=...)."
+        )
+
+
+def _agree_on_seed(layout: Layout, mesh: Mesh) -> int:
+    """Seeds torch with rank 0's seed as well, so that the ranks of a replica shuffle their data alike."""
+    seed = all_gather_objects(draw_seed() if layout.seed is None else layout.seed, mesh.world)[0]
+    torch.manual_seed(seed)
+    return seed
+
+
+def _shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    family = family_of(model.config)
+    record_whole(model)
+    stage = keep_stage(model, family, mesh, layout.pipeline_split) if mesh.pipeline.size > 1 else None
+    if mesh.tensor.size > 1:
+        split_tensors(model, family, mesh.tensor)
+    model._placement = Placement(mesh, stage, layout.micro_batch_size)
+
+
+def _shard_and_fill(
+    model: PreTrainedModel, layout: Layout, mesh: Mesh, seed: int, matching: load.Matching | None
+) -> None:
+    _check_task(model, layout)
+    initializer = Initializer(model, seed)
+    _shard(model, layout, mesh)
+    load.fill(model, matching, initializer, mesh.device)
+    _offer_to_deepspeed(model, mesh)
+
+
+def _offer_to_deepspeed(model: PreTrainedModel, mesh: Mesh) -> None:
+    mark_parameters(model)
+    prepare_process(mesh)
+
+
+def _generation_config(model: PreTrainedModel, source: str, hub: dict[str, Any]) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(source, **hub)
+    except OSError:
+        return model.generation_config  # the checkpoint has none, and this one follows from the config
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _warn(mesh: Mesh, message: str) -> None:
+    if mesh.world.rank == 0:
+        warnings.warn(message, stacklevel=4)

@@ -1,0 +1,143 @@
+"""One call of a sharded or fused model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from oslo.distributed.random import derive_seed, seeded
+from oslo.families.tasks import Batch, CausalLm, Task, share, task_of
+from oslo.integrations import calling_engine
+from oslo.modeling import batch as batches
+from oslo.modeling.agreement import agree
+from oslo.modeling.lm_loss import edited, forward_without_logits
+from oslo.modeling.state import Placement
+from oslo.modules.transformers_private import has_custom_loss
+from oslo.pipeline.inference import infer
+from oslo.pipeline.stage import Stage
+from oslo.pipeline.training import MicroBatches, check_last_loop_ended
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+class Call:
+    """`forward` is transformers' own, bound to the model."""
+
+    def __init__(self, model: PreTrainedModel, forward: Callable[..., Any], batch: dict[str, Any]) -> None:
+        self.model, self.forward = model, forward
+        self.placement: Placement | None = model._placement
+        self.task = task_of(model) or Task()
+        self.loss_fn: LossFunction | None = batch.pop("loss_fn", None)
+        wants_logits, return_dict = batch.pop("output_logits", False), batch.get("return_dict")
+        self.wants_tuple = not (model.config.return_dict if return_dict is None else return_dict)
+        batch["return_dict"] = True
+        self.batch = batches.to_device(batch, self.placement.mesh.device) if self.placement else batch
+        self.losses = self.task.losses(batch)
+        self.skips_logits = (
+            isinstance(self.task, CausalLm)
+            and model.training
+            and bool(self.losses)
+            and (model._fuses_head or (self.placement is not None and self.placement.is_sharded))
+            and not (wants_logits or self.loss_fn or has_custom_loss(model))
+        )
+        self.seed: int | None = None
+        if self.loss_fn and (batch.get("labels") is None or "labels" not in self.task.labels):
+            raise ValueError("loss_fn needs labels, and a model with a head that takes them.")
+
+    def run(self) -> Any:
+        placement = self.placement
+        if placement is None or placement.mesh.world.size == 1:
+            return self._finish(self._score(self.batch))
+
+        stage = placement.stage
+        trains_stages = stage is not None and bool(self.losses) and torch.is_grad_enabled()
+        if placement.is_sharded:
+            self._refuse_unsupported(placement, trains_stages)
+        if stage is not None:
+            check_last_loop_ended(stage)
+        if not placement.is_generating and (placement.is_sharded or self.model.training):
+            seed = agree(placement, self.batch, trains_stages=trains_stages, needs_seed=self.model.training)
+            self.seed = seed if self.model.training else None
+        if placement.is_sharded and not placement.is_generating:
+            self._check_batch()
+            replicas = calling_engine(self.model, placement.mesh)
+            if stage is not None and trains_stages:
+                replicas.expect_micro_batches()
+                return self._train_stages(stage, placement.micro_batch_size, replicas)
+
+        with self._dropout_stream():
+            if stage is None:
+                return self._finish(self._score(self.batch))
+            compute = self._score if stage.is_last else self._pass_through
+            return self._finish(infer(stage, lambda: compute(self.batch), self.losses))
+
+    def _train_stages(self, stage: Stage, micro_batch_size: int, replicas: Any) -> MicroBatches:
+        micro_batches = batches.split(self.batch, micro_batch_size)
+        # The iterator computes later, when the caller's or DeepSpeed's autocast block has ended.
+        device = stage.mesh.device.type
+        autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+        def compute(index: int) -> ModelOutput:
+            micro, config = micro_batches[index], self.model.config
+            with torch.autocast(device, *autocast), self._dropout_stream(index):
+                if not stage.is_last:
+                    output, shares = self._pass_through(micro), {}
+                elif self.loss_fn:
+                    output = self._score(micro)
+                    counts = (self.task.count(batch, "loss", config) for batch in (micro, self.batch))
+                    shares = {"loss": share(output.loss, *counts)}
+                else:
+                    output = self._score(micro)
+                    shares = self.task.shares(output, micro, self.batch, config)
+            caches = {name: None for name, value in output.items() if isinstance(value, Cache)}
+            return edited(output, **shares, **caches)
+
+        losses = ["loss"] if self.loss_fn else self.losses
+        return MicroBatches(stage, compute, len(micro_batches), losses, replicas, self._finish)
+
+    def _score(self, batch: Batch) -> ModelOutput:
+        """The forward pass on a rank that has the head."""
+        if self.skips_logits:
+            return forward_without_logits(self.model, self.forward, batch, self.model._fuses_head)
+        if self.loss_fn:
+            output = self.forward(**self.task.without_labels(batch))
+            return edited(output, loss=self.loss_fn(output.logits, batch["labels"]))
+        return self.forward(**batch)
+
+    def _pass_through(self, batch: Batch) -> ModelOutput:
+        """The forward pass on an earlier stage. Its output has the last stage's shapes, and no losses."""
+        output = self.forward(**self.task.without_labels(batch))
+        return edited(output, logits=None) if self.skips_logits else output
+
+    def _finish(self, output: Any) -> Any:
+        return output.to_tuple() if self.wants_tuple and isinstance(output, ModelOutput) else output
+
+    def _dropout_stream(self, micro_batch: int = 0) -> AbstractContextManager[None]:
+        """One stream for the tensor ranks of a stage, however their own generators stand; another for each replica."""
+        if self.seed is None or self.placement is None:
+            return nullcontext()
+        mesh = self.placement.mesh
+        return seeded(derive_seed(self.seed, mesh.data.rank, mesh.pipeline.rank, micro_batch), mesh.device)
+
+    def _check_batch(self) -> None:
+        config = self.model.config
+        rows = len(batches.main_input(self.batch))
+        for name in self.task.labels:
+            if (labels := self.batch.get(name)) is not None and labels.shape[:1] != (rows,):
+                raise ValueError(f"{name} has the shape {tuple(labels.shape)}, but the batch has {rows} rows.")
+        self.task.settle(self.batch, config)
+        batches.check_indices(
+            self.batch, config.vocab_size, {} if self.loss_fn else self.task.classes(self.batch, config)
+        )
+
+    def _refuse_unsupported(self, placement: Placement, trains_stages: bool) -> None:
+        for name in ("output_attentions", *(("output_hidden_states",) if placement.stage else ())):
+            asked = self.batch.get(name)
+            if getattr(self.model.config, name) if asked is None else asked is not False:
+                raise ValueError(f"{name} is not available at this layout: no rank has them all. Leave it out.")
+        if trains_stages and any(isinstance(value, Cache) for value in self.batch.values()):
+            raise ValueError("With pipeline stages, a training call cannot take a cache. Leave it out.")

@@ -1,0 +1,99 @@
+"""The drop-in classes: transformers' own, with the mixin in front."""
+
+import importlib
+import os
+from typing import Any, TypeVar
+
+import transformers
+from torch import nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+
+from oslo.families import FAMILIES, family_of
+from oslo.fusion.fuse import fused_classes
+from oslo.modeling import build
+from oslo.modeling.layout import Layout
+from oslo.modeling.mixin import GeneratingMixin, ParallelMixin
+from oslo.modules.mixins import with_mixin
+from oslo.modules.transformers_private import auto_model_class, is_auto_model
+
+Model = TypeVar("Model", bound=PreTrainedModel)
+
+
+def drop_in(cls: type) -> Any:
+    if issubclass(cls, ParallelMixin):
+        return cls
+    return with_mixin(GeneratingMixin if issubclass(cls, GenerationMixin) else ParallelMixin, cls)
+
+
+def _adopt(model: Any) -> Any:
+    model.__class__ = drop_in(type(model))
+    return model
+
+
+def parallelize(model: Model, **layout: Any) -> Model:
+    """Shards a transformers model that is already in memory, in place, and returns it. Call it on every rank.
+
+    Takes the layout arguments of `from_pretrained_with_parallel`. All ranks start from rank 0's weights.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"parallelize takes a transformers model, not {type(model).__name__}.")
+    if getattr(model, "_placement", None) is not None:
+        raise ValueError("This model is parallel already. Load it again to change its layout.")
+    chosen = Layout(**layout)
+    family_of(model.config)
+    _adopt(model)
+    fused = None if model._fuses_head else fused_classes(model)
+    model.unfuse()
+    try:
+        build.in_place(model, chosen)
+    finally:
+        if fused is None or fused:
+            model.fuse(fused)
+    return model
+
+
+class AutoMixin:
+    """For `AutoModel*`, whose methods then give drop-in classes."""
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+        _adopt(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
+
+    @classmethod
+    def from_config(cls, *args: Any, **kwargs: Any) -> Any:
+        return _adopt(super().from_config(*args, **kwargs))  # type: ignore[misc]
+
+    @classmethod
+    def from_pretrained_with_parallel(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
+        """See the method of that name on any model class."""
+        return build.from_pretrained(cls._class_for, pretrained_model_name_or_path, kwargs)
+
+    @classmethod
+    def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
+        """See the method of that name on any model class."""
+        return build.from_config(cls._class_for, config, kwargs)
+
+    @classmethod
+    def _class_for(cls, config: PreTrainedConfig) -> type:
+        found = auto_model_class(cls, config)
+        if found is None:
+            raise ValueError(f"transformers has no {cls.__name__} for {config.model_type!r}. Choose another head.")
+        return drop_in(found)
+
+
+def lookup(name: str) -> type | None:
+    """What `from oslo import <name>` gives for one of transformers' classes."""
+    found = getattr(transformers, name, None)
+    if isinstance(found, type):
+        if issubclass(found, PreTrainedModel):
+            return drop_in(found)
+        if is_auto_model(found):
+            return with_mixin(AutoMixin, found)
+        return found if name.endswith(("Config", "Tokenizer", "TokenizerFast")) else None
+    for model_type in (model_type for family in FAMILIES for model_type in family.model_types):
+        layers = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+        if isinstance(found := getattr(layers, name, None), type) and issubclass(found, nn.Module):
+            return found
+    return None

@@ -1,0 +1,212 @@
+"""The methods that oslo adds to a transformers model."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from oslo.checkpoint import merge
+from oslo.distributed.collectives import all_gather, failing_together
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.random import follow_first_rank
+from oslo.distributed.shard import local_shards
+from oslo.families import family_of
+from oslo.fusion.fuse import fuse, fuse_vocabulary, unfuse
+from oslo.fusion.ngrams import with_fused_ngram_blocking
+from oslo.integrations import deepspeed
+from oslo.modeling import build
+from oslo.modeling.agreement import agree
+from oslo.modeling.batch import by_name, check_indices, to_device
+from oslo.modeling.call import Call
+from oslo.modeling.layout import check_positive
+from oslo.modeling.state import Placement
+from oslo.modules.mixins import original_classes
+from oslo.modules.transformers_private import HonoursEditedProcessors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel as _Model
+else:
+    _Model = object
+
+
+class ParallelMixin(_Model):
+    """Leaves the model exactly as transformers made it until it is sharded or fused."""
+
+    _placement: Placement | None = None
+    _fuses_head = False
+
+    @classmethod
+    def from_pretrained_with_parallel(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
+    ) -> Self:
+        """Loads this rank's part of a checkpoint, and reads nothing else. Call it on every rank.
+
+        Args:
+            pretrained_model_name_or_path: a hub name or a Hugging Face folder.
+            tensor_parallel_size: ranks that share each layer, up to the number of attention heads.
+            pipeline_parallel_size: stages, up to the number of blocks.
+            micro_batch_size: rows in each pipeline micro-batch.
+            pipeline_split: blocks in each stage; by default balanced by cost, head included.
+            resize_token_embeddings: a new vocabulary size.
+            seed: for new weights and for torch's generators; by default rank 0 draws one for all.
+            timeout: seconds, for every process group.
+            **kwargs: `from_pretrained`'s own, such as `dtype`, `revision` and config overrides.
+        """
+        return build.from_pretrained(cls._class_for, pretrained_model_name_or_path, kwargs)
+
+    @classmethod
+    def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Self:
+        """Like `from_pretrained_with_parallel`, with new weights. One `seed` gives the same ones at every layout."""
+        return build.from_config(cls._class_for, config, kwargs)
+
+    @classmethod
+    def _class_for(cls, config: PreTrainedConfig) -> type:
+        if not isinstance(config, cls.config_class):
+            raise ValueError(
+                f"{cls.__name__} cannot load a model of type {config.model_type!r}. "
+                "Use that model's own class, or an AutoModel class."
+            )
+        return cls
+
+    def _placed(self) -> Placement:
+        if self._placement is None:
+            raise ValueError("This model is not parallel. Use from_pretrained_with_parallel or oslo.parallelize.")
+        return self._placement
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._placement is not None and self._placement.is_sharded
+
+    @property
+    def mpu(self) -> Mesh | None:
+        """This rank's groups and its place in each. None until the model is parallelized."""
+        return self._placement.mesh if self._placement else None
+
+    def gpu_modules(self) -> Self:
+        """This rank's module, for `deepspeed.initialize` or `DistributedDataParallel`."""
+        if self._placement is not None:
+            deepspeed.mark_parameters(self)
+            deepspeed.prepare_process(self._placement.mesh)
+        return self
+
+    def gpu_parameters(self) -> list[nn.Parameter]:
+        """This rank's parameters."""
+        return list(self.parameters())
+
+    def set_micro_batch_size(self, micro_batch_size: int) -> None:
+        check_positive("micro_batch_size", micro_batch_size)
+        self._placed().micro_batch_size = micro_batch_size
+
+    def fuse(self, modules: Iterable[type] | None = None) -> Self:
+        """Swaps in the fused kernels: everywhere, or in modules of the given classes. Parameters stay as they are."""
+        classes = None if modules is None else [modules] if isinstance(modules, type) else list(modules)
+        fuse(self, family_of(self.config), classes)
+        if classes is None or any(isinstance(self, cls) for cls in classes):
+            self._fuses_head = True
+            fuse_vocabulary(self)
+        return self
+
+    def unfuse(self) -> Self:
+        unfuse(self)
+        self._fuses_head = False
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], deepspeed.Echo):
+            return args[0].losses
+        if self._placement is None and not self._fuses_head and "loss_fn" not in kwargs:
+            kwargs.pop("output_logits", None)
+            return super().forward(*args, **kwargs)
+        return Call(self, super().forward, by_name(type(self).forward, args, kwargs)).run()
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clips the gradients by the whole model's norm, and returns that norm. Call it on every rank."""
+        placement = self._placement if self._is_sharded else None
+        counted = [p for p, shard in local_shards(self).items() if shard.is_primary] if placement else self.parameters()
+        norms = [torch.linalg.vector_norm(p.grad, dtype=_wide(p.grad)) for p in counted if p.grad is not None]
+        norm = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros((), device=self.device)
+        if placement:
+            norm = torch.linalg.vector_norm(all_gather(norm.float(), placement.mesh.model))
+        nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
+        return norm
+
+    def save_pretrained_with_parallel(
+        self, save_directory: str | os.PathLike[str], save_with_merging: bool = False, **kwargs: Any
+    ) -> None:
+        """With merging, writes a plain Hugging Face folder. Call it on every rank; rank 0 writes."""
+        if not save_with_merging:
+            raise NotImplementedError("This version of oslo has no split checkpoints. Pass save_with_merging=True.")
+        if self._placement is None:
+            super().save_pretrained(save_directory, **kwargs)
+            return
+        if kwargs.pop("state_dict", None) is not None:
+            raise ValueError("A parallel model saves its own weights, gathered from all ranks. Leave state_dict out.")
+        kwargs.pop("is_main_process", None)
+        mesh = self._placement.mesh
+        weights = merge.gather(self, mesh, deepspeed.local_value)
+        with failing_together(mesh.world):
+            if mesh.world.rank == 0:
+                merge.write(self, original_classes(type(self))[0], weights, Path(save_directory), kwargs)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Always the whole model. If it is sharded, call this on every rank."""
+        is_partitioned = kwargs.get("state_dict") is None and any(map(deepspeed.is_partitioned, self.parameters()))
+        if self._is_sharded or (self._placement is not None and is_partitioned):
+            options = by_name(super().save_pretrained.__func__, (save_directory, *args), kwargs)
+            self.save_pretrained_with_parallel(save_with_merging=True, **options)
+        else:
+            super().save_pretrained(save_directory, *args, **kwargs)
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_sharded:  # a sharded model is tied already, and may hold only one of the layers
+            super().tie_weights(*args, **kwargs)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        if self._placement is not None:
+            raise ValueError("Resize the vocabulary while loading: pass resize_token_embeddings=N with the layout.")
+        return super().resize_token_embeddings(*args, **kwargs)
+
+
+class GeneratingMixin(ParallelMixin, HonoursEditedProcessors):
+    """For the classes that have `generate`."""
+
+    def generate(
+        self, inputs: Tensor | None = None, *args: Any, fused_no_repeat_ngram_blocking: bool = False, **kwargs: Any
+    ) -> Any:
+        """As in transformers. Every rank of a replica gets the same result.
+
+        With `fused_no_repeat_ngram_blocking`, `no_repeat_ngram_size` runs in the native kernel.
+        """
+        if fused_no_repeat_ngram_blocking:
+            kwargs, args = by_name(super().generate.__func__, (inputs, *args), kwargs), ()
+            inputs = kwargs.pop("inputs")
+            kwargs["logits_processor"] = with_fused_ngram_blocking(kwargs.get("logits_processor"))
+        placement = self._placement
+        if placement is None:
+            return super().generate(inputs, *args, **kwargs)
+        mesh = placement.mesh
+        batch = to_device({"inputs": inputs, **kwargs}, mesh.device)
+        inputs = batch.pop("inputs")
+        if not placement.is_sharded:
+            return super().generate(inputs, *args, **batch)
+
+        configs = (batch.get("generation_config"), *args[:1], self.generation_config)
+        if batch.get("max_time") or any(getattr(config, "max_time", None) for config in configs):
+            raise ValueError("max_time would stop the ranks at different tokens. Use max_new_tokens.")
+        prompt = batch if inputs is None else {**batch, "input_ids": inputs}
+        agree(placement, prompt)
+        check_indices(prompt, self.config.vocab_size, {})
+        follow_first_rank(mesh.model, mesh.device)
+        placement.is_generating = True
+        try:
+            return super().generate(inputs, *args, **batch)
+        finally:
+            placement.is_generating = False
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

@@ -1,0 +1,20 @@
+"""What oslo remembers about a model."""
+
+from dataclasses import dataclass
+
+from oslo.distributed.mesh import Mesh
+from oslo.pipeline.stage import Stage
+
+
+@dataclass
+class Placement:
+    """Where a parallelized model stands."""
+
+    mesh: Mesh
+    stage: Stage | None  # None without pipeline stages
+    micro_batch_size: int
+    is_generating: bool = False
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.mesh.model.size > 1

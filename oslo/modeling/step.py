@@ -1,0 +1,62 @@
+"""Forward and backward in one call, the same at every layout."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oslo.integrations.deepspeed import is_engine
+from oslo.modeling.call import LossFunction
+from oslo.modeling.mixin import ParallelMixin
+from oslo.pipeline.training import MicroBatches
+
+
+def forward_backward(
+    wrapped: Any,
+    *,
+    loss_fn: LossFunction | None = None,
+    loss_weight: float = 1.0,
+    scaler: torch.amp.GradScaler | None = None,
+    **batch: Any,
+) -> Tensor:
+    """Adds the batch's gradients to the model's, and returns its loss, detached and unweighted.
+
+    Args:
+        wrapped: the model, its `DistributedDataParallel` wrapper or its DeepSpeed engine.
+        loss_fn: replaces the head's loss. `loss_fn(logits, labels)` gets whole logits and unshifted labels, and
+            returns a mean over the labelled targets. With stages it is called on each micro-batch.
+        loss_weight: multiplies the gradients, as accumulation needs.
+        scaler: scales the loss before each backward pass. DeepSpeed has its own.
+    """
+    if not isinstance(wrapped, nn.Module) or not any(isinstance(part, ParallelMixin) for part in wrapped.modules()):
+        raise TypeError("forward_backward takes a model from oslo, its DDP wrapper or its DeepSpeed engine.")
+    if scaler is not None and is_engine(wrapped):
+        raise ValueError("DeepSpeed scales the loss itself. Leave scaler out, and set fp16 in its config.")
+    if not torch.is_grad_enabled():
+        raise RuntimeError("forward_backward needs gradients, but was called under torch.no_grad().")
+
+    result = wrapped(**{**batch, "return_dict": True}, **({"loss_fn": loss_fn} if loss_fn else {}))
+    losses = []
+    for output in result if isinstance(result, MicroBatches) else [result]:
+        loss = _loss_of(output)
+        weighted = loss * loss_weight
+        if is_engine(wrapped):
+            wrapped.backward(weighted)  # type: ignore[operator]
+        else:
+            (weighted if scaler is None else scaler.scale(weighted)).backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
+
+
+def _loss_of(output: Any) -> Tensor:
+    names = [name for name in output if name.endswith("loss")]
+    if not names:
+        raise ValueError("The model returned no loss. Pass labels, to a model with a head.")
+    if len(names) > 1:
+        warnings.warn(
+            f"forward_backward trains on {names[0]} alone, not on {', '.join(names[1:])}. To train on several losses, "
+            "call the model and call backward on their sum.",
+            stacklevel=3,
+        )
+    return output[names[0]]
