@@ -1,0 +1,27 @@
+"""The `oslo` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from oslo import __version__
+from oslo.cli import demo, info
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("oslo", description="Parallelism and fused kernels for Hugging Face models.")
+    parser.add_argument("--version", action="version", version=f"oslo {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in (demo, info):
+        options = commands.add_parser(
+            command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
+        )
+        command.add_arguments(options)
+        options.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (ValueError, OSError) as error:
+        sys.exit(f"oslo: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

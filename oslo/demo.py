@@ -1,0 +1,157 @@
+"""The whole job in one file, written as a user would write it: load sharded, fuse, train, generate, save, reload."""
+
+import contextlib
+import io
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+
+import oslo
+from oslo.checkpoint.reader import find_weight_files
+from oslo.distributed.collectives import all_gather_objects
+from oslo.families import family_of
+from oslo.integrations.deepspeed import skip_inference_all_reduce
+from oslo.kernels import native
+from oslo.modeling.layout import Layout
+from oslo.workers.launch import is_launched, run_on_ranks
+
+ROWS, LENGTH, MICRO_BATCH_ROWS = 4, 64, 2
+HELD_OUT_ROWS = 8
+PROMPT = "A function definition"
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    steps: int
+    output_dir: Path
+
+
+def default_layout() -> tuple[int, int]:
+    return {1: (1, 1), 2: (2, 1), 3: (1, 3)}.get(torch.cuda.device_count(), (2, 2))
+
+
+def main(job: Job) -> None:
+    if is_launched():
+        return _run(job)
+    # Mistakes are found, and files downloaded, once and before any rank starts.
+    if job.output_dir.is_file():
+        raise NotADirectoryError(f"{job.output_dir} is a file. Give a folder for the output.")
+    config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
+    Layout(job.tensor_parallel_size, job.pipeline_parallel_size).check_model(config)
+    transformers.AutoTokenizer.from_pretrained(job.model)
+    find_weight_files(job.model, {}, None, None)
+    ranks = job.tensor_parallel_size * job.pipeline_parallel_size
+    print(f"Starting {ranks} rank{'s' * (ranks > 1)}...", flush=True)
+    run_on_ranks(ranks, _run, job)
+
+
+def _run(job: Job) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    tokenizer = oslo.AutoTokenizer.from_pretrained(job.model)
+    model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(
+        job.model,
+        tensor_parallel_size=job.tensor_parallel_size,
+        pipeline_parallel_size=job.pipeline_parallel_size,
+        micro_batch_size=MICRO_BATCH_ROWS,
+        dtype=torch.float32,
+        seed=0,
+    ).fuse()
+    is_first = model.mpu.world.rank == 0
+
+    def say(text: str) -> None:
+        if is_first:
+            print(text, flush=True)
+
+    say(f"\n{job.model}, tensor x pipeline = {job.tensor_parallel_size} x {job.pipeline_parallel_size}")
+    say(f"Kernels: {native.describe(model.device)}\n")
+    say("\n".join(all_gather_objects(_holdings(model), model.mpu.world)))
+
+    held_out, rows = _rows_of_text(tokenizer).tensor_split([HELD_OUT_ROWS])
+    before = _loss(model, held_out)
+    say(f"\nBefore: {_continuation(model, tokenizer)!r}\n")
+    say(f"Fine-tuning on Python's language reference under ZeRO 1, {ROWS} x {LENGTH} tokens a step")
+    with tqdm(total=job.steps, unit="step", disable=not is_first) as progress:
+        for loss, speed in _train(model, rows, job.steps):
+            progress.set_postfix_str(f"loss {loss:.3f}, {speed:.0f} tokens/s", refresh=False)
+            progress.update()
+    after = _loss(model, held_out)
+    say(f"\nAfter:  {_continuation(model, tokenizer)!r}\n")
+    say(f"Held-out loss: {before:.4f} -> {after:.4f}")
+
+    model.save_pretrained_with_parallel(job.output_dir, save_with_merging=True)
+    if is_first:
+        tokenizer.save_pretrained(job.output_dir)
+        reloaded = _loss(transformers.AutoModelForCausalLM.from_pretrained(job.output_dir), held_out)
+        say(f"Saved in {job.output_dir}. Reloaded by plain transformers, its held-out loss is {reloaded:.4f}.")
+        if not abs(reloaded - after) < 1e-3:
+            raise RuntimeError(f"The saved model's loss is {reloaded}, but the sharded model's is {after}.")
+
+
+def _train(model: Any, rows: Tensor, steps: int) -> Iterator[tuple[float, float]]:
+    """Yields each step's loss and tokens per second."""
+    with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed's greetings, from every rank
+        import deepspeed
+
+        deepspeed.logger.setLevel("ERROR")
+        skip_inference_all_reduce()
+        engine, *_ = deepspeed.initialize(
+            model=model.gpu_modules(),
+            optimizer=torch.optim.AdamW(model.gpu_parameters(), lr=1e-4, fused=True),
+            mpu=model.mpu,
+            config={
+                "train_micro_batch_size_per_gpu": ROWS,
+                "gradient_clipping": 1.0,
+                "zero_optimization": {"stage": 1, "reduce_bucket_size": 50_000_000},
+            },
+        )
+    engine.train()
+    replicas, replica = model.mpu.get_data_parallel_world_size(), model.mpu.get_data_parallel_rank()
+    for step in range(steps):
+        started = time.perf_counter()
+        tokens = rows[(torch.arange(ROWS) + (step * replicas + replica) * ROWS) % len(rows)]
+        loss = oslo.forward_backward(engine, input_ids=tokens, labels=tokens).item()
+        engine.step()
+        yield loss, replicas * tokens.numel() / (time.perf_counter() - started)
+
+
+def _rows_of_text(tokenizer: Any) -> Tensor:
+    """(rows, LENGTH), shuffled alike on every rank. Topics quote each other, so each paragraph is taken once."""
+    paragraphs = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+    prose = "\n".join(paragraph for paragraph in paragraphs if paragraph.endswith("."))
+    tokens = torch.tensor(tokenizer(prose)["input_ids"])
+    rows = tokens.unfold(0, LENGTH, LENGTH)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+
+
+def _holdings(model: Any) -> str:
+    family, mpu = family_of(model.config), model.mpu
+    held = [index for index, block in enumerate(family.block_list(model)) if block in family.local_blocks(model)]
+    parts = ["embeddings"] * mpu.is_pipeline_first_stage()
+    parts += [f"blocks {held[0]}-{held[-1]}"] + ["head"] * mpu.is_pipeline_last_stage()
+    return (
+        f"rank {mpu.world.rank} on {model.device}: {sum(p.numel() for p in model.gpu_parameters()) / 1e6:5.1f}M "
+        f"parameters, slice {mpu.tensor.rank + 1}/{mpu.tensor.size} of {', '.join(parts)}"
+    )
+
+
+@torch.no_grad()
+def _loss(model: Any, rows: Tensor) -> float:
+    return model.eval()(input_ids=rows, labels=rows).loss.item()
+
+
+def _continuation(model: Any, tokenizer: Any) -> str:
+    prompt = tokenizer(PROMPT, return_tensors="pt")
+    tokens = model.eval().generate(**prompt, max_new_tokens=28, no_repeat_ngram_size=2, do_sample=False)
+    return tokenizer.decode(tokens[0], skip_special_tokens=True)

@@ -1,0 +1,1 @@
+"""Rank processes that run what they are handed."""
