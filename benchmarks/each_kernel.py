@@ -1,0 +1,174 @@
+"""Each kernel on large inputs, beside PyTorch's operations and, on a GPU where it is installed, Liger-Kernel.
+
+A row's bytes are the sizes of the tensors that its kernels read and write. It needs torch, but not transformers.
+"""
+
+import argparse
+import importlib.util
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import harness
+import machine
+import torch
+from torch import Tensor
+
+from oslo.kernels import activation, attention, cross_entropy, dropout, linear, matmul, native, ngram, norm, rotary
+from oslo.kernels.activation import Activation
+from oslo.kernels.softmax import Visibility, masked_softmax, masked_softmax_reference
+
+
+@dataclass
+class Case:
+    name: str
+    ours: Callable[..., Any]
+    eager: Callable[..., Any]
+    inputs: list[Tensor]  # those that require gradients get a row for the backward pass
+    liger: Callable[..., Any] | None = None  # takes liger_kernel.transformers.functional first
+
+
+def both(name: str, ours: Any, eager: Any, *inputs: Tensor, liger: Any = None, **settings: Any) -> Case:
+    return Case(name, partial(ours, **settings), partial(eager, **settings), list(inputs), liger)
+
+
+def element_wise(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
+    for name, is_centered in (("LayerNorm", True), ("RMSNorm", False)):
+        settings = norm.Norm(new(width), new(width) if is_centered else None, 1e-5, is_centered)
+
+        def liger_norm(liger: Any, x: Tensor, settings: norm.Norm = settings) -> Tensor:
+            if settings.is_centered:
+                return liger.liger_layer_norm(x, settings.weight, settings.bias, settings.eps)
+            return liger.liger_rms_norm(x, settings.weight, settings.eps)
+
+        yield both(name, norm.normalize, norm.normalize_reference, new(rows, width), liger=liger_norm, norm=settings)
+        inputs = new(rows, width), new(width), new(rows, width)
+        yield both(
+            f"residual + {name}",
+            norm.add_and_normalize,
+            norm.add_and_normalize_reference,
+            *inputs,
+            p=0.0,
+            norm=settings,
+        )
+
+    pair = activation.bias_activation, activation.bias_activation_reference
+    for name, kind in (("bias + GELU", Activation.GELU), ("bias + tanh GELU", Activation.GELU_TANH)):
+        yield both(name, *pair, new(rows, width), new(width), kind=kind)
+    for name, kind in (("SwiGLU", Activation.SILU), ("GeGLU", Activation.GELU_TANH)):
+
+        def liger_gated(liger: Any, x: Tensor, name: str = name) -> Tensor:
+            return getattr(liger, f"liger_{name.lower()}")(*x.chunk(2, dim=-1))
+
+        yield both(name, *pair, new(rows, 2 * width), liger=liger_gated, bias=None, kind=kind, is_gated=True)
+    pair = dropout.bias_dropout_add, dropout.bias_dropout_add_reference
+    yield both("bias + dropout + residual", *pair, new(rows, width), new(width), new(rows, width), p=0.1)
+    for name, pairs in (("half", 32), ("interleaved", 32), ("interleaved, partial", 16)):
+        inputs = new(1, rows, width // 64, 64), *new(2, 1, rows, pairs).detach()
+        settings = {"heads": width // 64, "is_interleaved": name != "half"}
+        yield both(f"rotary, {name}", rotary.rotate, rotary.rotate_reference, *inputs, **settings)
+    scores = new(1, rows // 64, 64, width)
+    visibility = Visibility(new(1, 1, 64, width).detach())
+    yield both(
+        "scale + mask + softmax", masked_softmax, masked_softmax_reference, scores, scale=0.1, visibility=visibility
+    )
+
+
+def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
+    length, vocabulary = min(rows // 16, 4096), 8 * width
+    integers = partial(torch.randint, device=new(1).device)
+    targets = integers(vocabulary, (length,))
+    pair = cross_entropy.head_cross_entropy, cross_entropy.head_cross_entropy_reference
+    inputs = new(length, width // 4), new(vocabulary, width // 4)
+    case = both("head + cross entropy", *pair, *inputs, bias=None, targets=targets)
+    case.liger = lambda liger, x, weight: liger.liger_fused_linear_cross_entropy(x, weight, targets)
+    yield case
+    for p in (0.0, 0.1):
+        settings = {"scale": 0.125, "visibility": Visibility(None, True), "p": p}
+        heads = [new(1, 12, length, 64) for _ in range(3)]
+        yield both(f"attention, dropout {p}", attention.attention, attention.attention_in_torch, *heads, **settings)
+    inputs = integers(100, (16, length)), new(16, vocabulary).detach()
+    yield both("n-gram blocking", ngram.block_ngrams, ngram.block_ngrams_reference, *inputs, size=3)
+    for name, count, outputs in (("matrix product", length, width), ("matrix-vector product", 1, rows)):
+        inputs = new(count, width).detach(), new(outputs, width).detach()
+        ours = torch.no_grad()(lambda x, weight: linear.linear(x, [weight]))
+        yield Case(name, ours, torch.nn.functional.linear, list(inputs))
+
+
+GROUPS = {"element-wise": element_wise, "others": others}
+
+
+def passes(function: Callable[..., Any], inputs: list[Tensor], is_whole: bool) -> dict[str, Callable[[], Any]]:
+    def outputs() -> tuple[Tensor, ...]:
+        result = function(*inputs)
+        return result if isinstance(result, tuple) else (result,)
+
+    if not any(x.requires_grad for x in inputs):
+        return {"": outputs}
+    kept = outputs()
+    grads, wanted = [torch.randn_like(y) for y in kept], [x for x in inputs if x.requires_grad]
+    if is_whole:
+        return {", both passes": lambda: torch.autograd.grad(outputs(), wanted, grads)}
+    return {", forward": outputs, ", backward": lambda: torch.autograd.grad(kept, wanted, grads, retain_graph=True)}
+
+
+def launched_by(run: Callable[[], Any], device: torch.device) -> tuple[list[str], int]:
+    """The native kernels that run, and the bytes of their arguments."""
+    spy = mock.Mock(wraps=native.library(device.type))
+    with mock.patch.object(native, "library", lambda device_type: spy):
+        run()
+    calls = [call for call in spy.method_calls if call[0] != "set_target"]
+    tensors = [x for call in calls for x in call.args if isinstance(x, Tensor)]
+    return sorted({call[0] for call in calls}), sum(
+        x.untyped_storage().nbytes() if 0 in x.stride() else x.nbytes for x in tensors
+    )
+
+
+def measure(case: Case, is_whole: bool, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    device, functions = torch.device(options.device), {"oslo": case.ours, "eager": case.eager}
+    if case.liger and device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+        functions["Liger"] = partial(case.liger, importlib.import_module("liger_kernel.transformers.functional"))
+    sides = {side: passes(function, case.inputs, is_whole) for side, function in functions.items()}
+    for suffix, ours in sides["oslo"].items():
+        kernels, size = launched_by(ours, device)
+        runs = {side: found[suffix] for side, found in sides.items()} | {"copy": machine.copier(device, size)}
+        rounds = [
+            {side: harness.timed(run, device)[0] for side, run in runs.items()}
+            for _ in range(options.warm_up + options.rounds)
+        ][options.warm_up :]
+        ratios = {side: statistics.median(times[side] / times["oslo"] for times in rounds) for side in runs}
+        seconds = statistics.median(times["oslo"] for times in rounds)
+        row = {"kernels": kernels, "ms": 1e3 * seconds, **{f"against {side}": ratios[side] for side in list(sides)[1:]}}
+        yield (
+            case.name + suffix,
+            row if is_whole else row | {"GB/s": size / seconds / 1e9, "of bandwidth": ratios["copy"]},
+        )
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--rows", type=int, default=16384, help="a multiple of 64")
+    parser.add_argument("--width", type=int, default=4096, help="a multiple of 64")
+    parser.add_argument("--groups", nargs="+", default=list(GROUPS), choices=GROUPS, help="of kernels")
+    options = parser.parse_args()
+    if options.kept_heap:
+        parser.error(f"this benchmark runs in one process, so start it with {harness.KEPT_HEAP} in the environment")
+    torch.set_num_threads(options.threads)
+    new = partial(torch.randn, dtype=harness.DTYPES[options.dtype], device=options.device, requires_grad=True)
+    rows = {}
+    # The product's row is for the native routine, whether or not this CPU would be given it.
+    with mock.patch.object(matmul, "prefers_native", lambda dtype: True):
+        for group in options.groups:
+            for case in GROUPS[group](new, options.rows, options.width):
+                rows.update(measure(case, group == "others", options))
+    formats = {"ms": "{:.2f}", "GB/s": "{:.1f}", "of bandwidth": "{:.0%}", "against eager": "{:.2f}x"}
+    harness.report(
+        __file__, options, rows, formats | ({"against Liger": "{:.2f}x"} if options.device == "cuda" else {})
+    )
+
+
+if __name__ == "__main__":
+    main()
