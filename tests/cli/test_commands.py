@@ -1,0 +1,26 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from oslo.cli import main
+
+
+def test_info_shows_the_native_kernels(capsys):
+    main(["info"])
+    assert re.search(r"CPU kernels +native, \w+", capsys.readouterr().out)
+
+
+def test_the_demo_trains_on_native_kernels_and_transformers_reloads_it(small_gpt2, tmp_path):
+    command = [sys.executable, "-m", "oslo", "demo", "--model", small_gpt2, "--steps", "5", "--output-dir", tmp_path]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=400).stdout
+    assert "tensor x pipeline = 2 x 2" in printed and "Kernels: native" in printed and "rank 3 on cpu" in printed
+    before, after, reloaded = map(float, re.search(r"loss: (\S+) -> (\S+)\n.* is (\S+)\.", printed).groups())
+    assert after < before and reloaded == pytest.approx(after, abs=2e-4)
+
+
+def test_the_demo_refuses_a_bad_layout_before_it_starts_ranks(small_gpt2, capsys):
+    with pytest.raises(SystemExit, match="oslo: pipeline_parallel_size=3 is more than the model's 2 blocks"):
+        main(["demo", "--model", str(small_gpt2), "--pp", "3"])
+    assert "Starting" not in capsys.readouterr().out

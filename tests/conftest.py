@@ -1,0 +1,41 @@
+import os
+
+# Set before torch is imported. The references are CPU runs, and the ranks talk over gloo.
+if os.environ.get("OSLO_TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import pytest
+import torch
+import transformers
+
+# MKL sets up its vector functions on first use. If two threads get there together, one computes with an error of 5e-5.
+torch.ones(1).tanh()
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.kernels import Recorder  # noqa: E402
+from tests.support.ranks import Ranks  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pools = Ranks()
+    yield pools
+    pools.close()
+
+
+@pytest.fixture
+def launches():
+    """Counts, by name, the native kernels that run."""
+    with Recorder() as recorder:
+        yield recorder.counts
+
+
+@pytest.fixture(scope="session")
+def small_gpt2(tmp_path_factory):
+    """A folder with GPT-2's tokenizer and a narrow, random model for it."""
+    folder, sizes = tmp_path_factory.mktemp("gpt2"), {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 64}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
+    return folder

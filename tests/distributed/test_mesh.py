@@ -1,0 +1,33 @@
+import torch.distributed as dist
+
+from oslo.distributed.collectives import failing_together
+from oslo.modeling.layout import Layout
+from tests.support.compare import error_from
+
+
+def places(tensor_size, pipeline_size):
+    mpu = Layout(tensor_size, pipeline_size).mesh()
+    found = {"ends": (mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage())}
+    for kind in ("tensor", "pipeline", "data", "model"):
+        group, rank, size = (getattr(mpu, f"get_{kind}_parallel_{what}")() for what in ("group", "rank", "world_size"))
+        assert (rank, size) == (dist.get_rank(group), dist.get_world_size(group))
+        found[kind] = dist.get_process_group_ranks(group)
+    return found
+
+
+def test_tensor_ranks_are_neighbours_and_the_rest_are_replicas(ranks):
+    expected = {"tensor": [2, 3], "pipeline": [1, 3], "data": [3], "model": [0, 1, 2, 3], "ends": (False, True)}
+    assert ranks.run(4, places, 2, 2)[3] == expected
+    expected = {"tensor": [1], "pipeline": [1, 3], "data": [0, 1], "model": [1, 3], "ends": (True, False)}
+    assert ranks.run(4, places, 1, 2)[1] == expected
+
+
+def fail_on_rank_one():
+    with failing_together(Layout().mesh().world):
+        if dist.get_rank() == 1:
+            raise FileNotFoundError("no such folder")
+
+
+def test_one_ranks_error_reaches_them_all(ranks):
+    errors = ranks.run(2, error_from, fail_on_rank_one)
+    assert errors == ["FileNotFoundError: On rank 1: no such folder", "FileNotFoundError: no such folder"]

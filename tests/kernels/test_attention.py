@@ -1,0 +1,64 @@
+from unittest import mock
+
+import pytest
+import torch
+
+from oslo.kernels import buffers
+from oslo.kernels.attention import attention, attention_in_torch, attention_reference
+from oslo.kernels.softmax import Visibility
+from tests.kernels.harness import assert_matches, draw, strided
+from tests.kernels.masks import masks, visibility
+from tests.support.kernels import DEVICE
+
+# batch, heads, key heads, queries, keys, width
+SIZES = [(2, 3, 3, 5, 5, 7), (2, 4, 2, 131, 131, 64), (1, 3, 1, 50, 203, 80), (2, 6, 2, 1, 150, 33), (0, 2, 2, 4, 4, 8)]
+sizes = pytest.mark.parametrize("size", SIZES, ids=str)
+
+
+def inputs(batch, heads, key_heads, queries, keys, width, dtype=torch.float32):
+    q = draw(batch, queries, heads, width, dtype=dtype).transpose(1, 2)
+    k, v = draw(2, batch, key_heads, keys, width, dtype=dtype, seed=1)
+    return q, k, strided(v)
+
+
+def bound(function, mask, *dropout):
+    return lambda q, k, v: function(q, k, v, 0.2, visibility(mask, len(q), q.shape[2], k.shape[2], q.dtype), *dropout)
+
+
+@masks
+@sizes
+@pytest.mark.parametrize("p", [0.0, 0.25])
+def test_attention_matches_its_reference(cpu_launches, p, size, mask, dtype):
+    pair = (bound(function, mask, p, torch.tensor(3)) for function in (attention, attention_reference))
+    assert_matches(*pair, *inputs(*size, dtype))
+    assert cpu_launches == {"attention_forward": 1, "attention_backward": 1}
+
+
+@masks
+@sizes
+def test_the_path_for_gpus_gives_the_same_output(size, mask):
+    with torch.device(DEVICE):
+        ours, theirs = (bound(function, mask)(*inputs(*size)) for function in (attention_in_torch, attention_reference))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_call_with_nan_leaves_nothing_behind_for_the_next(cpu_launches, dtype):
+    q, k, v = (x.fill_(torch.nan).requires_grad_() for x in inputs(2, 4, 2, 200, 200, 80, dtype))
+    attention(q, k, v, 1.0, Visibility()).sum().backward()
+    assert q.grad.isnan().all()
+    for mask in ("window", "bool"):
+        assert_matches(bound(attention, mask), bound(attention_reference, mask), *inputs(2, 3, 3, 101, 101, 35, dtype))
+
+
+def test_no_score_matrix_is_allocated(cpu_launches):
+    q, k, v = (x.contiguous().requires_grad_() for x in inputs(1, 1, 1, 1024, 1024, 16))
+    with torch.profiler.profile(profile_memory=True) as profile, mock.patch.object(buffers, "_IS_USABLE", False):
+        attention(q, k, v, 1.0, Visibility(None, True), 0.1).sum().backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == q.nbytes
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 5, 7), (1, 3, 5, 7), (2, 3, 5, 8)])
+def test_keys_that_do_not_fit_never_reach_the_kernel(cpu_launches, shape):
+    with pytest.raises(ValueError, match="cannot attend"):
+        attention(draw(2, 3, 5, 7), draw(*shape), draw(*shape), 1.0, Visibility())
+    assert not cpu_launches

@@ -1,0 +1,65 @@
+"""Published checkpoints, downloaded on first use."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import oslo
+from tests.support.compare import assert_same, backward
+from tests.support.kernels import DEVICE
+from tests.support.models import Layout
+
+TEXTS = [
+    "The river rose all night, and by morning the lower fields were under water.",
+    "Two plus two is four.",
+    "She packed a map, a compass and a little bread before leaving.",
+]
+
+
+def score(source, layout):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = dict(tokenizer(TEXTS, padding=True, padding_side="right", return_tensors="pt"))
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    if layout:
+        load = oslo.AutoModelForCausalLM.from_pretrained_with_parallel
+        model = load(source, dtype=torch.float32, micro_batch_size=2, **layout.arguments)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    for module in model.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+
+    losses = [backward(model, batch), backward(model.fuse() if layout else model, batch)]
+    prompt = tokenizer("The capital of France", return_tensors="pt")
+    return losses, model.eval().generate(**prompt, max_new_tokens=5, do_sample=False)
+
+
+@pytest.mark.parametrize(
+    "source", ["openai-community/gpt2", "EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
+def test_the_loss_unfused_and_fused_and_the_greedy_tokens_match_at_2x2(ranks, source):
+    expected = score(source, None)
+    assert_same(ranks.run(4, score, source, Layout(2, 2)), expected)
+
+
+def loss_curve(library, steps=50):
+    source, no_dropout = "openai-community/gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    model = library.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **no_dropout).to(DEVICE).train()
+    if library is oslo:
+        model.fuse()
+    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(source)(" ".join(text.split())).input_ids)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True), []
+    for batch in tokens[: steps * 32].view(steps, 1, 32).to(DEVICE):
+        losses.append(backward(model, {"input_ids": batch, "labels": batch}))
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(losses)
+
+
+def test_fifty_steps_of_gpt2_give_the_same_losses_fused_and_not(launches):
+    torch.testing.assert_close(loss_curve(oslo), loss_curve(transformers), rtol=0, atol=1e-3)
+    assert launches["cross_entropy_gradient"] == 50

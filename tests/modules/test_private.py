@@ -1,0 +1,84 @@
+"""One test for each private attribute of another library, so that a change there fails here by name."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from oslo.modules import torch_private, transformers_private
+from tests.support import models
+
+NAME = "GPT2LMHeadModel"
+
+
+@pytest.mark.parametrize("everywhere", [False, True], ids=["module", "global"])
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_torch_keeps_hooks_where_they_are_looked_for(kind, everywhere):
+    layer = nn.Linear(1, 1)
+    register = getattr(torch_module, f"register_module_{kind}") if everywhere else getattr(layer, f"register_{kind}")
+    with register(print):
+        assert torch_private.is_intercepted(layer)
+        assert torch_private.is_output_watched(layer) == (kind != "forward_pre_hook")
+    assert not torch_private.is_intercepted(layer)
+
+
+def test_torch_module_parameters():
+    layer = nn.Linear(1, 1, bias=False)
+    weight = layer.weight
+    with torch_private.substituted(layer, "weight", torch.tensor([[3.0]])):
+        assert layer(torch.ones(1)) == 3
+    assert layer.weight is weight
+
+
+def test_transformers_from_config():
+    model = transformers_private.build_on_meta(transformers.GPT2Model, models.config_for(NAME), dtype=torch.bfloat16)
+    assert (model.device.type, model.dtype) == ("meta", torch.bfloat16)
+
+
+def test_transformers_init_weights():
+    model, norm = models.plain(NAME), nn.LayerNorm(2)
+    nn.init.zeros_(norm.weight)
+    transformers_private.run_initializer(model, norm)
+    assert norm.weight.tolist() == [1, 1]
+
+
+def test_transformers_loss_function():
+    model = models.plain(NAME)
+    assert not transformers_private.has_custom_loss(model)
+    model.loss_function = print
+    assert transformers_private.has_custom_loss(model)
+
+
+def test_transformers_auto_factory():
+    auto = transformers.AutoModelForCausalLM
+    assert transformers_private.is_auto_model(auto) and not transformers_private.is_auto_model(transformers.AutoConfig)
+    assert transformers_private.auto_model_class(auto, models.config_for(NAME)) is transformers.GPT2LMHeadModel
+    assert transformers_private.auto_model_class(auto, transformers.ViTConfig()) is None
+
+
+def test_transformers_keys_to_ignore_on_load_unexpected():
+    assert any("attn" in pattern for pattern in transformers_private.harmless_keys(models.plain(NAME)))
+
+
+def test_torch_module_modules():
+    outer = nn.Sequential(nn.Sequential(inner := nn.Linear(1, 1))).eval()
+    snapshot = torch_private.Snapshot(outer)
+    assert torch_private.child(outer, "0.0") is inner and snapshot.is_idle_and_unchanged(outer)
+    assert torch_private.weights_and_biases([inner]) == [(inner.weight, inner.bias)]
+    outer[0][0] = nn.Linear(1, 1).eval()
+    assert not snapshot.is_idle_and_unchanged(outer)
+
+
+def test_transformers_attn_implementation():
+    for name in ("eager", "sdpa"):
+        assert (
+            transformers_private.attention_implementation(models.plain(NAME, attn_implementation=name).config) == name
+        )
+
+
+def test_transformers_get_logits_processor():
+    seen = []
+    processors = transformers_private.EditedProcessors([], lambda processor: seen.append(processor) or processor)
+    models.drop_in(NAME).generate(max_new_tokens=1, no_repeat_ngram_size=2, logits_processor=processors)
+    assert list(map(type, seen)) == [transformers.NoRepeatNGramLogitsProcessor]

@@ -1,0 +1,49 @@
+"""The benchmarks run and report. Nothing here judges a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from oslo.kernels import native
+from tests.support import models
+
+
+def rows_from(script, folder, *arguments):
+    path = Path(__file__).parents[1] / "benchmarks" / script
+    command = [sys.executable, path, "--rounds", "1", "--dtype", "fp32", "--json", folder / "figures.json", *arguments]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=400).stdout
+    rows = json.loads((folder / "figures.json").read_text())["rows"]
+    assert all(name in printed for name in rows)
+    return rows
+
+
+def test_train_step_reports_both_sides_and_more_tokens(small_gpt2, tmp_path):
+    rows = rows_from("train_step.py", tmp_path, "--model", small_gpt2, "--length", "16", "--sides", "eager", "oslo")
+    assert rows["oslo"]["loss"] == pytest.approx(rows["eager"]["loss"], rel=0.01)
+    assert rows["oslo, 10x the tokens"]["floor"] == pytest.approx(10 * rows["oslo"]["floor"])
+
+
+def test_decoding_makes_as_many_tokens_on_both_sides(small_gpt2, tmp_path):
+    rows = rows_from("decode.py", tmp_path, "--model", small_gpt2, "--new-tokens", "5")
+    assert [row["tokens"] for row in rows.values()] == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("script", "peer"), [("tensor_parallel.py", "transformers"), ("pipeline_parallel.py", "torch")]
+)
+def test_a_parallel_peer_trains_the_same_model(tmp_path, script, peer):
+    models.plain("LlamaForCausalLM", num_key_value_heads=2, intermediate_size=40, vocab_size=100).save_pretrained(
+        tmp_path
+    )
+    rows = rows_from(script, tmp_path, "--model", tmp_path, "--length", "16", "--sides", peer, "oslo-fused")
+    assert rows["oslo-fused"]["loss"] == pytest.approx(rows[peer]["loss"], rel=1e-5)
+
+
+def test_every_kernel_has_a_row(tmp_path):
+    rows = rows_from("each_kernel.py", tmp_path, "--rows", "64", "--width", "64")
+    assert {kernel for row in rows.values() for kernel in row["kernels"]} == {
+        name for name in dir(native.library("cpu")) if not name.startswith(("_", "is_", "BlockStep"))
+    }
