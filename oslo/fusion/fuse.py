@@ -84,7 +84,7 @@ def _candidates(
     for module in model.modules():
         if isinstance(module, FusedNorm):
             yield module, FusedNorm, {}
-        elif type(module) is nn.LayerNorm and len(module.normalized_shape) == 1:
+        elif original_classes(type(module))[0] is nn.LayerNorm and len(module.normalized_shape) == 1:
             yield module, FusedNorm, {"eps_name": "eps", "is_centered": True}
         elif family.rms_norm and type(module).__name__ == family.rms_norm.class_name:
             yield module, FusedNorm, {"eps_name": family.rms_norm.eps, "is_centered": False}

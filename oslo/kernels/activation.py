@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype, by_rows, checked, partial_sums, summed
 from oslo.kernels.linear import linear, project, weight_gradient
+from oslo.kernels.postponed import weight_gradients
 
 
 class Activation(IntEnum):
@@ -58,7 +59,8 @@ class _BiasActivation(torch.autograd.Function):
         dx, dbias = buffers.empty(x), partial_sums(dy, ctx.needs_input_grad[1])
         y = buffers.empty(dy) if ctx.needs_input_grad[2] else None
         native.launch("activation_backward", (dy, x, bias), (dx, dbias, y), ctx.kind)
-        return dx, summed(dbias), None if y is None else weight_gradient(dout, y, weight), None, None
+        (dweight,) = [None] if y is None else weight_gradients([weight], lambda: [weight_gradient(dout, y, weight)])
+        return dx, summed(dbias), dweight, None, None
 
 
 def bias_activation(

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from oslo.kernels import buffers
 from oslo.kernels.arguments import apply, autocast_dtype, checked
 from oslo.kernels.matmul import matmul, matvec
+from oslo.kernels.postponed import HandOver, Offer, weight_gradients
 
 # With fewer rows than this, copying the weights side by side costs more than one product saves.
 _ROWS_TO_MERGE = 512
@@ -41,8 +42,9 @@ def weight_gradient(dy: Tensor, x: Tensor, like: Tensor) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, hand_over: HandOver | None, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, *weights)
+        ctx.hand_over = hand_over
         if len(weights) == 1 or torch.compiler.is_compiling() or x.shape[:-1].numel() >= _ROWS_TO_MERGE:
             return project(x, _merged(weights), bias)
         widths = [weight.shape[0] for weight in weights]
@@ -59,10 +61,14 @@ class _Linear(torch.autograd.Function):
         dy = dy.contiguous()
         dx = project(dy, _merged(weights).t()) if ctx.needs_input_grad[0] else None
         dbias = dy.sum_to_size(dy.shape[-1]) if ctx.needs_input_grad[1] else None
-        if not any(ctx.needs_input_grad[2:]):
-            return dx, dbias, *[None] * len(weights)
-        dweight = weight_gradient(dy, x, weights[0])
-        return dx, dbias, *([dweight] if len(weights) == 1 else dweight.split([len(weight) for weight in weights]))
+        if not any(ctx.needs_input_grad[3:]):
+            return dx, dbias, None, *[None] * len(weights)
+
+        def compute() -> Sequence[Tensor]:
+            dweight = weight_gradient(dy, x, weights[0])
+            return [dweight] if len(weights) == 1 else dweight.split([len(weight) for weight in weights])
+
+        return dx, dbias, None, *weight_gradients(weights, compute, ctx.hand_over)
 
 
 def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
@@ -74,8 +80,9 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> 
         bias = checked("bias", bias, (sum(weight.shape[0] for weight in weights),))
     if any(type(weight) not in (Tensor, torch.nn.Parameter) for weight in weights):
         return linear_reference(x, weights, bias)  # a quantized or distributed weight has a product of its own
+    hand_over = Offer.for_layers(x, weights)
     if dtype:
         if not torch.is_grad_enabled() and x.shape[:-1].numel() < _ROWS_TO_MERGE:
             return linear_reference(x, weights, bias)  # autocast keeps its casts of the weights from token to token
         x, weights = x.to(dtype), [weight.to(dtype) for weight in weights]
-    return apply(_Linear, x, bias, *weights)
+    return apply(_Linear, x, bias, hand_over, *weights)

@@ -22,6 +22,10 @@ def is_linear(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear | Conv1D)
 
 
+def is_stock_linear(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, Conv1D)
+
+
 def output_dim(layer: nn.Module) -> int:
     """The dimension of the weight that runs over output features."""
     return 1 if isinstance(layer, Conv1D) else 0
@@ -40,7 +44,7 @@ def refresh_sizes(layer: Any) -> None:
 
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling the layer would compute its product, add its bias and do nothing else."""
-    return (type(layer) in (nn.Linear, Conv1D) or isinstance(layer, Projection)) and not is_intercepted(layer)
+    return (is_stock_linear(layer) or isinstance(layer, Projection)) and not is_intercepted(layer)
 
 
 def finished(layer: nn.Module, product: Tensor) -> Tensor:

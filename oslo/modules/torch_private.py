@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -13,6 +15,11 @@ def child(module: Any, path: str) -> Any:
     for name in path.split("."):
         module = module._modules[name]
     return module
+
+
+def viewed(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
 
 
 def is_output_watched(module: nn.Module) -> bool:
@@ -79,3 +86,30 @@ def substituted(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
         yield
     finally:
         parameters[name] = original
+
+
+def pipeline_order(is_zero_bubble: bool, ranks: int, micro_batches: int) -> list[list[tuple[str, int, int]]]:
+    """Each rank's passes, as (kind, chunk, micro-batch), in torch's schedule for two chunks on each rank."""
+    from torch.distributed.pipelining import ScheduleInterleaved1F1B, ScheduleZBVZeroBubble
+
+    # To work out every rank's order, a schedule asks its stages for nothing but the sizes.
+    stage: Any = SimpleNamespace(num_stages=2 * ranks, group_size=ranks, group_rank=0, submod=None)
+    schedule = ScheduleZBVZeroBubble if is_zero_bubble else ScheduleInterleaved1F1B
+    order: dict[int, list[Any]] = schedule([stage, stage], micro_batches).pipeline_order
+    return [
+        [(action.computation_type.value, action.stage_index, action.microbatch_index) for action in actions if action]
+        for _, actions in sorted(order.items())
+    ]
+
+
+class SharesOverflow(torch.amp.GradScaler):
+    def share(self, overflows: Tensor) -> None:
+        """Gets a count that is zero if this rank's gradients are finite, and may add to it."""
+
+    def _unscale_grads_(
+        self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        found = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        total = sum((count.to(found_inf.device) for count in found.values()), torch.zeros_like(found_inf))
+        self.share(total)
+        return {found_inf.device: total.clamp_(max=1)}

@@ -4,46 +4,18 @@ A branch (attention or MLP) starts with column layers, which keep some output fe
 which keeps the matching input features. So it costs one all-reduce forward, at its end, and one backward, at its start.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oslo.distributed import random
 from oslo.distributed.collectives import join_parts, sum_gradients, sum_parts
 from oslo.distributed.mesh import Axis
 from oslo.distributed.shard import records
-from oslo.modules.linear import Projection, matrix
+from oslo.kernels.plain_linear import PostponingLinear
+from oslo.tensor.region import Region
 
 
-class Region:
-    """The stretch of a branch, from its input to its row layer, in which ranks compute different things."""
-
-    def __init__(self, axis: Axis, has_dropout: bool) -> None:
-        self.axis = axis
-        self.has_dropout = has_dropout
-        self._shared_stream: random.States | None = None
-
-    def enter(self, branch: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The branch's forward pre-hook."""
-        x = args[0] if args else kwargs["hidden_states"]
-        self._shared_stream = None
-        if self.has_dropout and branch.training:
-            # Heads need masks of their own, and ranks with more heads draw more numbers. Outside the region, ranks
-            # must go on drawing the same masks.
-            self._shared_stream = random.branch_off(random.derive_seed(random.draw_seed(), self.axis.rank), x.device)
-        x = sum_gradients(x, self.axis)
-        return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": x})
-
-    def leave(self, part: Tensor) -> Tensor:
-        if self._shared_stream is not None:
-            random.restore(self._shared_stream, part.device)
-            self._shared_stream = None
-        return sum_parts(part, self.axis)
-
-
-class ColumnParallel(Projection):
+class ColumnParallel(PostponingLinear):
     """Needs no code of its own: the region sums the input's gradient once for all of a branch's column layers."""
 
     name_prefix = "ColumnParallel"
@@ -70,7 +42,7 @@ class SharedColumnParallel(nn.Module):
         return sum_gradients(whole, self.axis)[held]
 
 
-class RowParallel(Projection):
+class RowParallel(PostponingLinear):
     name_prefix = "RowParallel"
     region: Region
 
@@ -78,9 +50,8 @@ class RowParallel(Projection):
         return self.region.leave(product)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Flat, since the sum overwrites the product, which must therefore not be a view.
-        y = self.finish(F.linear(x.flatten(0, -2), matrix(self))).unflatten(0, x.shape[:-1])
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        y, bias = self.finish(self.product(x, None)), self.bias
+        return y if bias is None else y + bias.to(y.dtype)
 
 
 class VocabParallel(nn.Module):

@@ -1,5 +1,6 @@
 """The tensor pass: cuts each block's attention and MLP, and the vocabulary, down to this rank's part."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,8 @@ from oslo.modules.linear import is_linear, matrix, output_dim, refresh_sizes
 from oslo.modules.mixins import add_mixin
 from oslo.tensor import layers
 from oslo.tensor.heads import deal_heads
+from oslo.tensor.region import Region
+from oslo.tensor.sequence import Tokens, split_tokens
 
 
 def check_tensor_size(config: PreTrainedConfig, size: int) -> None:
@@ -24,14 +27,15 @@ def check_tensor_size(config: PreTrainedConfig, size: int) -> None:
             )
 
 
-def split_tensors(model: PreTrainedModel, family: Family, axis: Axis) -> None:
-    """Works alike on real and on meta parameters."""
+def split_tensors(model: PreTrainedModel, family: Family, axis: Axis, sequence_runs: Sequence[range] = ()) -> None:
+    """Works alike on real and on meta parameters. Within each of `sequence_runs` of blocks, tokens are split too."""
+    tokens = Tokens(axis)
     for module in model.modules():
         held = records(module)
         held.update({name: replace(shard, tensor_copy=axis.rank > 0) for name, shard in held.items()})
     for block in family.local_blocks(model):
-        _split_attention(block.get_submodule(family.attention.path), family.attention, model.config, axis)
-        _split_mlp(block.get_submodule(family.mlp.path), family.mlp, axis)
+        _split_attention(block.get_submodule(family.attention.path), family.attention, model.config, tokens)
+        _split_mlp(block.get_submodule(family.mlp.path), family.mlp, tokens)
     _split_vocabulary(family.token_embedding(model), model.get_output_embeddings(), model.config.vocab_size, axis)
 
     slices: dict[nn.Parameter, Tensor] = {
@@ -42,6 +46,7 @@ def split_tensors(model: PreTrainedModel, family: Family, axis: Axis) -> None:
     replace_parameters(model, slices)
     for module in filter(is_linear, model.modules()):
         refresh_sizes(module)
+    split_tokens([[family.block_list(model)[index] for index in run] for run in sequence_runs], tokens)
 
 
 def _keep(module: nn.Module, name: str, dim: int, ranges: list[range], is_copy: bool = False) -> None:
@@ -60,14 +65,14 @@ def _make_column(layer: nn.Module, ranges: list[range]) -> None:
     add_mixin(layer, layers.ColumnParallel)
 
 
-def _make_row(branch: nn.Module, layer: nn.Module, features: range, region: layers.Region) -> None:
+def _make_row(branch: nn.Module, layer: nn.Module, features: range, region: Region) -> None:
     _keep(layer, "weight", 1 - output_dim(layer), [features])
     add_mixin(layer, layers.RowParallel, region=region)
     branch.register_forward_pre_hook(region.enter, with_kwargs=True)
 
 
-def _split_attention(module: nn.Module, attention: Attention, config: PreTrainedConfig, axis: Axis) -> None:
-    out = module.get_submodule(attention.out)
+def _split_attention(module: nn.Module, attention: Attention, config: PreTrainedConfig, tokens: Tokens) -> None:
+    axis, out = tokens.axis, module.get_submodule(attention.out)
     queries = config.num_attention_heads
     key_values = getattr(config, "num_key_value_heads", None) or queries
     head_width = matrix(out).shape[1] // queries
@@ -90,7 +95,7 @@ def _split_attention(module: nn.Module, attention: Attention, config: PreTrained
                 add_mixin(layer, layers.SharedColumnParallel, axis=axis)
             else:
                 add_mixin(layer, layers.ColumnParallel)
-    _make_row(module, out, features(mine.queries), layers.Region(axis, has_dropout=True))
+    _make_row(module, out, features(mine.queries), Region(tokens, attention.input_layers, has_dropout=True))
 
     sizes = {
         Size.HEADS: len(mine.queries),
@@ -101,12 +106,12 @@ def _split_attention(module: nn.Module, attention: Attention, config: PreTrained
         setattr(module, name, sizes[size])
 
 
-def _split_mlp(module: nn.Module, mlp: Mlp, axis: Axis) -> None:
-    down = module.get_submodule(mlp.down)
-    features = split_evenly(matrix(down).shape[1], axis.size)[axis.rank]
-    for path in filter(None, (mlp.gate, mlp.up)):
+def _split_mlp(module: nn.Module, mlp: Mlp, tokens: Tokens) -> None:
+    down, columns = module.get_submodule(mlp.down), tuple(filter(None, (mlp.gate, mlp.up)))
+    features = split_evenly(matrix(down).shape[1], tokens.axis.size)[tokens.axis.rank]
+    for path in columns:
         _make_column(module.get_submodule(path), [features])
-    _make_row(module, down, features, layers.Region(axis, has_dropout=False))
+    _make_row(module, down, features, Region(tokens, columns, has_dropout=False))
 
 
 def _split_vocabulary(embedding: Any, head: Any, size: int, axis: Axis) -> None:
