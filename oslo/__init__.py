@@ -10,6 +10,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _OWN = {
+    "GradScaler": "oslo.modeling.scaler",
     "empty_cache": "oslo.kernels.buffers",
     "forward_backward": "oslo.modeling.step",
     "parallelize": "oslo.modeling.classes",
@@ -38,6 +39,7 @@ __all__ = [
     "GPTNeoForSequenceClassification",
     "GPTNeoForTokenClassification",
     "GPTNeoModel",
+    "GradScaler",
     "LlamaForCausalLM",
     "LlamaForQuestionAnswering",
     "LlamaForSequenceClassification",

@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import oslo
-from oslo.checkpoint.reader import find_weight_files
+from oslo.checkpoint.source import open_weights
 from oslo.distributed.collectives import all_gather_objects
 from oslo.families import family_of
 from oslo.integrations.deepspeed import skip_inference_all_reduce
@@ -50,7 +50,7 @@ def main(job: Job) -> None:
     config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
     Layout(job.tensor_parallel_size, job.pipeline_parallel_size).check_model(config)
     transformers.AutoTokenizer.from_pretrained(job.model)
-    find_weight_files(job.model, {}, None, None)
+    open_weights(job.model, {}, None, None)
     ranks = job.tensor_parallel_size * job.pipeline_parallel_size
     print(f"Starting {ranks} rank{'s' * (ranks > 1)}...", flush=True)
     run_on_ranks(ranks, _run, job)

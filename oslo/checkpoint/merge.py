@@ -1,73 +1,84 @@
-"""Puts the ranks' shards back together as a plain Hugging Face folder."""
+"""Writes a plain Hugging Face folder, with one whole tensor in memory at a time."""
 
-import copy
-import os
-import tempfile
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from oslo.distributed.collectives import all_gather_objects
-from oslo.distributed.mesh import Mesh
-from oslo.distributed.shard import local_shards
-from oslo.modules.transformers_private import build_on_meta
+from oslo.checkpoint.folder import Names, Save, current, live_entry
+from oslo.checkpoint.source import refuse_old_split_files
+from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.tensor_file import Outline, outline_of, write_tensors
 
-
-def gather(model: nn.Module, mesh: Mesh, read: Callable[[nn.Parameter], Tensor]) -> dict[str, Tensor]:
-    """The whole of `read(parameter)` for every parameter, on the CPU of rank 0. Other ranks get nothing."""
-    primary = {parameter: shard for parameter, shard in local_shards(model).items() if shard.is_primary}
-    listings = all_gather_objects([(shard, parameter.dtype) for parameter, shard in primary.items()], mesh.model)
-    is_writer, whole = mesh.world.rank == 0, {}
-
-    def place(shard: Any, local: Tensor) -> None:
-        if shard.name not in whole:
-            whole[shard.name] = torch.empty(shard.shape, dtype=local.dtype, device="cpu")
-        shard.put(local, whole[shard.name])
-
-    for parameter, shard in primary.items():
-        local = read(parameter)  # on every replica, since ZeRO 3 has to collect it from them all
-        if is_writer:
-            place(shard, local)
-        elif mesh.data.rank == 0:
-            dist.send(local.contiguous(), 0, group=mesh.model.group)
-    if is_writer:
-        for rank, listing in zip(mesh.model.ranks[1:], listings[1:], strict=True):
-            for shard, dtype in listing:
-                local = torch.empty(shard.local_shape, dtype=dtype, device=mesh.device)
-                dist.recv(local, rank, group=mesh.model.group)
-                place(shard, local)
-    return whole
+MAX_SHARD_SIZE = "50GB"  # transformers' default
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "chat_template*", "*.model")
 
 
-def write(model: PreTrainedModel, cls: type, weights: dict[str, Tensor], folder: Path, options: dict[str, Any]) -> None:
-    """Saves with transformers' own writer, as a `cls` with the model's config and these weights."""
-    if folder.is_file():
-        raise NotADirectoryError(f"Cannot save the model in {folder}, which is a file. Give a folder.")
-    plain = build_on_meta(cls, copy.deepcopy(model.config), dtype=model.dtype)
-    if model.can_generate():
-        plain.generation_config = model.generation_config
-    if options.get("push_to_hub"):
-        options = {"repo_id": folder.name, **options}
+def size_in_bytes(size: int | str) -> int:
+    """From a number, or text such as "5GB" or "200MiB"."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", str(size).strip().upper())
+    if not found or not float(found[1]):
+        raise ValueError(f'max_shard_size must be a number of bytes, or a size such as "5GB", not {size!r}.')
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
 
-    # Written aside and then moved in, so that a failure while writing leaves an earlier save as it was.
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-        plain.save_pretrained(staging, state_dict=weights, **options)
-        written = sorted(os.listdir(staging), key=lambda name: name.endswith(".json"))
-        for name in written:
-            os.replace(Path(staging, name), folder / name)
-    # An earlier save with another number of files would otherwise be loaded in place of this one.
-    variant = f".{options['variant']}" if options.get("variant") else ""
-    number = "[0-9]" * 5
-    stale = (
-        f"model{variant}.safetensors",
-        f"model{variant}-{number}-of-{number}.safetensors",
-        f"model.safetensors.index{variant}.json",
-    )
-    for path in (path for pattern in stale for path in folder.glob(pattern) if path.name not in written):
-        path.unlink()
+
+def write_merged(save: Save, outline: Outline, values: Iterator[Tensor], max_shard_size: int | str) -> str:
+    """Returns the name of the entry file."""
+    files: list[dict[str, Tensor]] = []
+    limit, room = size_in_bytes(max_shard_size), -1
+    for name, like in outline.items():
+        if like.nbytes > room:
+            files.append({})
+            room = limit
+        files[-1][name] = like
+        room -= like.nbytes
+    if len(files) == 1:
+        write_tensors(save.path / save.names.merged, outline, values, {})
+        return save.names.merged
+
+    weight_map: dict[str, str] = {}
+    for number, tensors in enumerate(files, 1):
+        file = f"{save.names.merged.removesuffix('.safetensors')}-{number:05}-of-{len(files):05}.safetensors"
+        write_tensors(save.path / file, tensors, values, {})
+        weight_map |= dict.fromkeys(tensors, file)
+    metadata = {
+        "total_parameters": sum(like.numel() for like in outline.values()),
+        "total_size": sum(like.nbytes for like in outline.values()),
+    }
+    index = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2, sort_keys=True)
+    (save.path / save.names.index).write_text(index + "\n", encoding="utf-8")
+    return save.names.index
+
+
+def merge_folder(
+    source: Path, target: Path, max_shard_size: int | str = MAX_SHARD_SIZE, variant: str | None = None
+) -> list[str]:
+    """Turns a split checkpoint into a plain one, with the tokenizer that lies beside it. Returns the files written."""
+    names = Names(variant)
+    refuse_old_split_files(str(source))
+    entry = live_entry(source, names)
+    if not source.is_dir():
+        raise NotADirectoryError(f"{source} is not a folder.")
+    if entry != names.manifest:
+        reason = f"it is merged already, as {entry}" if entry else f"it has no {names.manifest}"
+        raise FileNotFoundError(f"{source} is not a split checkpoint: {reason}.")
+    reader = SplitReader(source / entry)
+    outline = outline_of({name: (shape, reader.dtypes[name]) for name, shape in reader.shapes.items()})
+    config, generation_config = (current(source, names, file) for file in (CONFIG_NAME, GENERATION_CONFIG_NAME))
+    optional = {generation_config, *(path for pattern in _TOKENIZER_FILES for path in source.glob(pattern))}
+
+    def whole(name: str) -> Tensor:
+        with reader.open(name) as stored:
+            return stored[...]
+
+    copied = {path.name: path.read_bytes() for path in (config, *filter(Path.is_file, optional))}
+    save = Save.begin(target, names)
+    try:
+        for name, content in copied.items():
+            (save.path / name).write_bytes(content)
+        return save.commit(write_merged(save, outline, map(whole, outline), max_shard_size))
+    finally:
+        save.close()

@@ -1,58 +1,13 @@
-"""Finds a Hugging Face checkpoint's weight files, and reads parts of their tensors."""
+"""Reads parts of the tensors in a Hugging Face checkpoint's weight files."""
 
-import json
-import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import cached_file
-
-
-def refuse_old_split_files(source: str) -> None:
-    if os.path.isdir(source) and any(Path(source).glob("pytorch_model_tp=*_pp=*.bin")):
-        raise ValueError(
-            f"{source} holds split files from OSLO 2021 (pytorch_model_tp=0_pp=0.bin), which oslo does not read. "
-            "Save the model there with save_with_merging=True, and load that merged form."
-        )
-
-
-def find_weight_files(source: str, hub: dict[str, Any], variant: str | None, safetensors: bool | None) -> list[str]:
-    """Local paths, downloaded if `source` is a hub name. `safetensors` of None prefers them to `.bin` files."""
-    forms = {True: ("model", "safetensors"), False: ("pytorch_model", "bin")}
-    names = [
-        ".".join(filter(None, parts))
-        for is_safe, (stem, suffix) in forms.items()
-        if safetensors in (None, is_safe)
-        for parts in ((stem, variant, suffix), (stem, suffix, "index", variant, "json"))
-    ]
-    for name in names:
-        try:
-            path = cached_file(source, name, **hub)
-        except OSError as error:
-            if _is_absent(error, source):
-                continue
-            raise
-        if path is None:
-            continue
-        if not name.endswith(".json"):
-            return [path]
-        try:
-            files = sorted(set(json.loads(Path(path).read_text(encoding="utf-8"))["weight_map"].values()))
-        except (ValueError, KeyError) as error:
-            raise OSError(f"{path} is not a valid index of weight files: {error!r}") from error
-        return [cached_file(source, file, **hub) for file in files]
-    raise OSError(f"{source} has no weights: none of {', '.join(names)} is there.")
-
-
-def _is_absent(error: OSError, source: str) -> bool:
-    """Whether a file is just not there, as against a failed download or a refused token."""
-    return os.path.isdir(source) or "EntryNotFound" in type(error.__cause__).__name__
 
 
 class Reader:

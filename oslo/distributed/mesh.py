@@ -65,6 +65,7 @@ class Mesh:
     """`model.mpu`. Ranks are numbered tensor first, so the busiest traffic stays within a machine, and stage last."""
 
     device: torch.device
+    timeout: timedelta
     tensor: Axis
     pipeline: Axis
     data: Axis
@@ -90,7 +91,7 @@ class Mesh:
                 "ends": grid[[0, -1]].flatten(1).t() if pipeline_size > 1 else grid[:0],
             }
             axes: dict[str, Any] = {name: _axis(ranks, timeout, device) for name, ranks in rows.items()}
-            known[key] = Mesh(device, **axes)
+            known[key] = Mesh(device, timeout, **axes)
         return known[key]
 
     def get_data_parallel_group(self) -> dist.ProcessGroup:

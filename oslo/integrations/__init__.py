@@ -1,14 +1,12 @@
 """The data-parallel engines that wrap a model: DeepSpeed and DistributedDataParallel."""
 
-import sys
-from types import FrameType
-
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oslo.distributed.mesh import Mesh
-from oslo.integrations.ddp import DdpReplicas
-from oslo.integrations.deepspeed import DeepSpeedReplicas, is_engine
+from oslo.integrations.ddp import DdpReplicas, check_ddp_group
+from oslo.integrations.deepspeed import DeepSpeedReplicas, check_engine, is_engine
+from oslo.modules.callers import callers
 
 
 class NoReplicas:
@@ -18,17 +16,20 @@ class NoReplicas:
     def end(self) -> None: ...
 
 
-def calling_engine(model: nn.Module, mesh: Mesh) -> DeepSpeedReplicas | DdpReplicas | NoReplicas:
-    """The engine whose `forward` is calling the model now. Refuses one that is set up wrongly.
+def check_new_engine(mesh: Mesh) -> None:
+    """Refuses an engine that is being built around the model now, if it is set up wrongly."""
+    for caller in callers("__init__"):
+        if isinstance(caller, DistributedDataParallel):
+            check_ddp_group(caller, mesh)
+        elif is_engine(caller):
+            check_engine(caller, mesh)
 
-    Neither engine tells its module that it exists, so the call stack is the only place to learn it.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+
+def calling_engine(model: nn.Module, mesh: Mesh) -> DeepSpeedReplicas | DdpReplicas | NoReplicas:
+    """The engine whose `forward` is calling the model now. Refuses one that is set up wrongly."""
+    for caller in callers("forward"):
         if isinstance(caller, DistributedDataParallel) and model in caller.modules():
             return DdpReplicas(caller, mesh)
-        if isinstance(caller, nn.Module) and is_engine(caller) and model in caller.modules():
+        if is_engine(caller) and model in caller.modules():
             return DeepSpeedReplicas(caller, mesh)
-        frame = frame.f_back
     return NoReplicas()

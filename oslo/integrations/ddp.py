@@ -12,16 +12,22 @@ from oslo.distributed.mesh import Mesh
 _paused: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
+def check_ddp_group(ddp: DistributedDataParallel, mesh: Mesh) -> None:
+    """Works on a wrapper that is still being built."""
+    group = vars(ddp).get("process_group")
+    if group is not None and tuple(dist.get_process_group_ranks(group)) != mesh.data.ranks:
+        raise ValueError(
+            "DistributedDataParallel spans ranks that hold different parts of the model, and would overwrite them "
+            "with rank 0's. Pass process_group=model.mpu.get_data_parallel_group(). A stock transformers.Trainer "
+            "cannot do that: write the loop with oslo.forward_backward."
+        )
+
+
 class DdpReplicas:
     """DDP reduces gradients in the first backward pass after a call. With stages it has to be the last."""
 
     def __init__(self, ddp: DistributedDataParallel, mesh: Mesh) -> None:
-        if tuple(dist.get_process_group_ranks(ddp.process_group)) != mesh.data.ranks:
-            raise ValueError(
-                "DistributedDataParallel is running over ranks that hold different parts of the model, and has "
-                "overwritten their weights with rank 0's. Load the model again, and wrap it with "
-                "process_group=model.mpu.get_data_parallel_group(). A stock transformers.Trainer cannot do that."
-            )
+        check_ddp_group(ddp, mesh)
         if mesh.pipeline.size > 1 and (ddp.find_unused_parameters or ddp.static_graph):
             raise ValueError("With pipeline stages, turn off DDP's find_unused_parameters and static_graph.")
         self._ddp = ddp

@@ -21,7 +21,19 @@ class Echo:
 
 
 def is_engine(module: Any) -> bool:
-    return "deepspeed" in sys.modules and isinstance(module, sys.modules["deepspeed"].DeepSpeedEngine)
+    return isinstance(module, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
+
+
+def check_engine(engine: Any, mesh: Mesh) -> None:
+    """Works on an engine that is still being built."""
+    mpu = vars(engine).get("mpu", mesh)
+    if not isinstance(mpu, Mesh) or mpu.data.ranks != mesh.data.ranks:
+        raise ValueError(
+            "deepspeed.initialize was not given this model's mpu, and would overwrite every rank's part of the "
+            "model with rank 0's. Pass mpu=model.mpu."
+        )
+    if mesh.pipeline.size > 1 and vars(engine).get("_config") and engine.zero_optimization_stage() == 3:
+        raise ValueError("ZeRO stage 3 does not work with pipeline stages. Use stage 0, 1 or 2, or one stage.")
 
 
 def mark_parameters(model: nn.Module) -> None:
@@ -72,13 +84,7 @@ class DeepSpeedReplicas:
     """Makes the micro-batches of one call count as one batch for the engine."""
 
     def __init__(self, engine: Any, mesh: Mesh) -> None:
-        if not isinstance(engine.mpu, Mesh) or engine.mpu.data.ranks != mesh.data.ranks:
-            raise ValueError(
-                "deepspeed.initialize was not given this model's mpu, so it has overwritten every rank's weights "
-                "with rank 0's. Load the model again, and pass mpu=model.mpu."
-            )
-        if mesh.pipeline.size > 1 and engine.zero_optimization_stage() == 3:
-            raise ValueError("ZeRO stage 3 does not work with pipeline stages. Use stage 0, 1 or 2, or one stage.")
+        check_engine(engine, mesh)
         self._engine = engine
         if not engine.zero_optimization() and not vars(engine).get("_marks_gradients"):
             # Without ZeRO, the 16-bit optimizers look for the marks on the gradients.

@@ -41,6 +41,11 @@ def main_input(batch: Batch) -> Tensor:
     return given[0]
 
 
+def token_count(batch: Batch) -> int:
+    given = main_input(batch)
+    return given.numel() if given is batch.get("input_ids") else given.shape[:-1].numel()
+
+
 def check_indices(batch: Batch, vocabulary: int, classes: dict[str, int]) -> None:
     """Checked up front on every rank, since only some ranks hold the layers that would object."""
     for name, count in {"input_ids": vocabulary, "token_type_ids": vocabulary, **classes}.items():

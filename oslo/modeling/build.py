@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from oslo.checkpoint import load
 from oslo.checkpoint.initialize import Initializer
-from oslo.checkpoint.reader import Reader, find_weight_files, refuse_old_split_files
+from oslo.checkpoint.source import open_weights, options_for_config, refuse_old_split_files
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import draw_seed
@@ -19,7 +20,9 @@ from oslo.distributed.shard import record_whole
 from oslo.families import family_of
 from oslo.families.tasks import task_of
 from oslo.integrations.deepspeed import mark_parameters, prepare_process
+from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.modeling.layout import Layout
+from oslo.modeling.scaler import watch_for_torch_scaler
 from oslo.modeling.state import Placement
 from oslo.modules.transformers_private import build_on_meta
 from oslo.pipeline.stage import keep_stage
@@ -46,7 +49,7 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
     for name in _NO_EFFECT:
         kwargs.pop(name, None)
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
-    files = (kwargs.pop("variant", None), kwargs.pop("use_safetensors", None))
+    variant, use_safetensors = kwargs.pop("variant", None), kwargs.pop("use_safetensors", None)
     ignore_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
     generation_config = kwargs.pop("generation_config", None)
     dtypes = (kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
@@ -55,9 +58,10 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
     refuse_old_split_files(source)
     config = kwargs.pop("config", None) or source
     if not isinstance(config, PreTrainedConfig):
-        options = {**hub, **kwargs, "trust_remote_code": False}
+        where = options_for_config(os.fspath(config), hub, variant, CONFIG_NAME)
+        options = {**where, **kwargs, "trust_remote_code": False}
         config, kwargs = AutoConfig.from_pretrained(config, return_unused_kwargs=True, **options)
-        kwargs = {name: value for name, value in kwargs.items() if name != "name_or_path" and name not in hub}
+        kwargs = {name: value for name, value in kwargs.items() if name != "name_or_path" and name not in where}
     if kwargs:
         raise TypeError(f"from_pretrained_with_parallel got unexpected arguments: {', '.join(kwargs)}.")
     cls, config = _checked(class_for, config, layout)
@@ -66,7 +70,7 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
     mesh = layout.mesh()
     seed = _agree_on_seed(layout, mesh)
     with failing_together(mesh.world):
-        reader = Reader(find_weight_files(source, hub, *files))
+        reader = open_weights(source, hub, variant, use_safetensors)
         dtype = next((dtype for dtype in (*dtypes, config.dtype) if dtype not in (None, "auto")), None)
         model = build_on_meta(cls, config, dtype=dtype or reader.dtype(), **attention)
         if load.contradicts_tying(model, reader):
@@ -82,7 +86,8 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
         if matching.unused:
             _warn(mesh, f"These weights in {source} are not used by {cls.__name__}: {_listed(matching.unused)}.")
         if model.can_generate():
-            model.generation_config = copy.deepcopy(generation_config) or _generation_config(model, source, hub)
+            where = options_for_config(source, hub, variant, GENERATION_CONFIG_NAME)
+            model.generation_config = copy.deepcopy(generation_config) or _generation_config(model, source, where)
         _shard_and_fill(model.eval(), layout, mesh, seed, matching)
     return model
 
@@ -146,10 +151,17 @@ def _agree_on_seed(layout: Layout, mesh: Mesh) -> int:
 def _shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     family = family_of(model.config)
     record_whole(model)
-    stage = keep_stage(model, family, mesh, layout.pipeline_split) if mesh.pipeline.size > 1 else None
+    stage = None
+    if mesh.pipeline.size > 1:
+        stage = keep_stage(model, family, mesh, layout.pipeline_schedule, layout.pipeline_split)
     if mesh.tensor.size > 1:
-        split_tensors(model, family, mesh.tensor)
-    model._placement = Placement(mesh, stage, layout.micro_batch_size)
+        runs = stage.own_chunks if stage else [range(len(family.block_list(model)))]
+        split_tensors(model, family, mesh.tensor, runs if layout.splits_tokens else ())
+    if stage and stage.schedule == "zero_bubble":
+        postpone_weight_gradients(stage.blocks)
+    model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens)
+    if mesh.model.size > 1:
+        watch_for_torch_scaler(model)
 
 
 def _shard_and_fill(

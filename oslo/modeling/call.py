@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from oslo.modeling.agreement import agree
 from oslo.modeling.lm_loss import edited, forward_without_logits
 from oslo.modeling.state import Placement
 from oslo.modules.transformers_private import has_custom_loss
+from oslo.pipeline.chunked import pending_loss
 from oslo.pipeline.inference import infer
 from oslo.pipeline.stage import Stage
 from oslo.pipeline.training import MicroBatches, check_last_loop_ended
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
+BACKWARD_FOLLOWS = "_backward_follows"  # the argument by which forward_backward makes itself known
 
 
 class Call:
@@ -32,6 +35,7 @@ class Call:
         self.placement: Placement | None = model._placement
         self.task = task_of(model) or Task()
         self.loss_fn: LossFunction | None = batch.pop("loss_fn", None)
+        self.backward_follows = batch.pop(BACKWARD_FOLLOWS, False)
         wants_logits, return_dict = batch.pop("output_logits", False), batch.get("return_dict")
         self.wants_tuple = not (model.config.return_dict if return_dict is None else return_dict)
         batch["return_dict"] = True
@@ -60,44 +64,48 @@ class Call:
         if stage is not None:
             check_last_loop_ended(stage)
         if not placement.is_generating and (placement.is_sharded or self.model.training):
-            seed = agree(placement, self.batch, trains_stages=trains_stages, needs_seed=self.model.training)
+            seed = agree(self.model, self.batch, trains_stages=trains_stages, needs_seed=self.model.training)
             self.seed = seed if self.model.training else None
         if placement.is_sharded and not placement.is_generating:
             self._check_batch()
             replicas = calling_engine(self.model, placement.mesh)
             if stage is not None and trains_stages:
-                replicas.expect_micro_batches()
                 return self._train_stages(stage, placement.micro_batch_size, replicas)
 
-        with self._dropout_stream():
+        with self._dropout_stream(placement.mesh.pipeline.rank):
             if stage is None:
                 return self._finish(self._score(self.batch))
             compute = self._score if stage.is_last else self._pass_through
             return self._finish(infer(stage, lambda: compute(self.batch), self.losses))
 
-    def _train_stages(self, stage: Stage, micro_batch_size: int, replicas: Any) -> MicroBatches:
+    def _train_stages(self, stage: Stage, micro_batch_size: int, replicas: Any) -> MicroBatches | dict[str, Tensor]:
         micro_batches = batches.split(self.batch, micro_batch_size)
-        # The iterator computes later, when the caller's or DeepSpeed's autocast block has ended.
+        losses = ["loss"] if self.loss_fn else self.losses
+        # The schedule runs later, when the caller's or DeepSpeed's autocast block has ended.
         device = stage.mesh.device.type
         autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
-        def compute(index: int) -> ModelOutput:
-            micro, config = micro_batches[index], self.model.config
-            with torch.autocast(device, *autocast), self._dropout_stream(index):
-                if not stage.is_last:
-                    output, shares = self._pass_through(micro), {}
-                elif self.loss_fn:
-                    output = self._score(micro)
-                    counts = (self.task.count(batch, "loss", config) for batch in (micro, self.batch))
-                    shares = {"loss": share(output.loss, *counts)}
-                else:
-                    output = self._score(micro)
-                    shares = self.task.shares(output, micro, self.batch, config)
-            caches = {name: None for name, value in output.items() if isinstance(value, Cache)}
-            return edited(output, **shares, **caches)
+        def compute(chunk: int, index: int) -> ModelOutput:
+            with torch.autocast(device, *autocast), self._dropout_stream(chunk, index):
+                is_last = chunk == len(stage.chunks) - 1
+                output = (self._score_share if is_last else self._pass_through)(micro_batches[index])
+            return edited(output, **{name: None for name, value in output.items() if isinstance(value, Cache)})
 
-        losses = ["loss"] if self.loss_fn else self.losses
-        return MicroBatches(stage, compute, len(micro_batches), losses, replicas, self._finish)
+        if stage.schedule == "1f1b":
+            replicas.expect_micro_batches()
+            own_chunk = partial(compute, stage.mesh.pipeline.rank)
+            return MicroBatches(stage, own_chunk, len(micro_batches), losses, replicas, self._finish)
+        sizes = [batches.token_count(micro) * self.model.config.hidden_size for micro in micro_batches]
+        loss = pending_loss(self.model, stage, lambda chunk, index: compute(chunk, index).get(losses[0]), sizes)
+        return dict.fromkeys(losses, loss)
+
+    def _score_share(self, micro: Batch) -> ModelOutput:
+        """With the micro-batch's terms of the whole batch's losses."""
+        output, config = self._score(micro), self.model.config
+        if not self.loss_fn:
+            return edited(output, **self.task.shares(output, micro, self.batch, config))
+        counts = (self.task.count(batch, "loss", config) for batch in (micro, self.batch))
+        return edited(output, loss=share(output.loss, *counts))
 
     def _score(self, batch: Batch) -> ModelOutput:
         """The forward pass on a rank that has the head."""
@@ -116,12 +124,12 @@ class Call:
     def _finish(self, output: Any) -> Any:
         return output.to_tuple() if self.wants_tuple and isinstance(output, ModelOutput) else output
 
-    def _dropout_stream(self, micro_batch: int = 0) -> AbstractContextManager[None]:
+    def _dropout_stream(self, chunk: int, micro_batch: int = 0) -> AbstractContextManager[None]:
         """One stream for the tensor ranks of a stage, however their own generators stand; another for each replica."""
         if self.seed is None or self.placement is None:
             return nullcontext()
         mesh = self.placement.mesh
-        return seeded(derive_seed(self.seed, mesh.data.rank, mesh.pipeline.rank, micro_batch), mesh.device)
+        return seeded(derive_seed(self.seed, mesh.data.rank, chunk, micro_batch), mesh.device)
 
     def _check_batch(self) -> None:
         config = self.model.config
@@ -135,9 +143,15 @@ class Call:
         )
 
     def _refuse_unsupported(self, placement: Placement, trains_stages: bool) -> None:
-        for name in ("output_attentions", *(("output_hidden_states",) if placement.stage else ())):
+        splits_tokens = placement.splits_tokens and self.model.training and torch.is_grad_enabled()
+        for name in ("output_attentions", *(("output_hidden_states",) if placement.stage or splits_tokens else ())):
             asked = self.batch.get(name)
             if getattr(self.model.config, name) if asked is None else asked is not False:
                 raise ValueError(f"{name} is not available at this layout: no rank has them all. Leave it out.")
         if trains_stages and any(isinstance(value, Cache) for value in self.batch.values()):
             raise ValueError("With pipeline stages, a training call cannot take a cache. Leave it out.")
+        if trains_stages and placement.stage and placement.stage.schedule != "1f1b" and not self.backward_follows:
+            raise ValueError(
+                f"The {placement.stage.schedule} schedule runs forward and backward passes together, so it cannot "
+                "return micro-batches. Train with oslo.forward_backward(model, **batch), or evaluate under no_grad()."
+            )

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from oslo.distributed.mesh import Mesh
 from oslo.families import family_of
 from oslo.pipeline.balance import check_stages
+from oslo.pipeline.plan import SCHEDULES, chunk_owners
 from oslo.tensor.split import check_tensor_size
 
 
@@ -45,18 +46,29 @@ class Layout:
             raise ValueError(f"seed must be a whole number or None, not {self.seed!r}.")
         if not isinstance(self.timeout, int | float) or not self.timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
-        for name in ("deployment", "sequence_parallel", "pipeline_schedule"):
-            if getattr(self, name) != getattr(Layout, name):
-                raise NotImplementedError(f"This version of oslo has no {name}={getattr(self, name)!r}. Leave it out.")
+        if self.pipeline_schedule not in SCHEDULES:
+            raise ValueError(f"pipeline_schedule must be one of {SCHEDULES}, not {self.pipeline_schedule!r}.")
+        if not isinstance(self.sequence_parallel, bool):
+            raise ValueError(f"sequence_parallel must be True or False, not {self.sequence_parallel!r}.")
+        if self.deployment:
+            raise NotImplementedError("This version of oslo has no deployment=True. Start the ranks with torchrun.")
+
+    @property
+    def splits_tokens(self) -> bool:
+        return self.sequence_parallel and self.tensor_parallel_size > 1
 
     def check_model(self, config: PreTrainedConfig) -> None:
         family_of(config)
         check_tensor_size(config, self.tensor_parallel_size)
-        check_stages(config.num_hidden_layers, self.pipeline_parallel_size, self.pipeline_split)
+        stages = self.pipeline_parallel_size
+        chunks = len(chunk_owners(self.pipeline_schedule, stages)) if stages > 1 else 1
+        check_stages(config.num_hidden_layers, stages, chunks, self.pipeline_split)
         if getattr(config, "quantization_config", None):
             raise ValueError("oslo cannot shard a quantized model. Load an unquantized checkpoint.")
         if self.pipeline_parallel_size > 1 and getattr(config, "add_cross_attention", False):
             raise ValueError("Pipeline stages do not carry cross-attention. Use tensor_parallel_size instead.")
+        if self.splits_tokens and getattr(config, "add_cross_attention", False):
+            raise ValueError("sequence_parallel does not cover cross-attention. Leave it out.")
 
     def mesh(self) -> Mesh:
         return Mesh.create(self.tensor_parallel_size, self.pipeline_parallel_size, timedelta(seconds=self.timeout))

@@ -1,31 +1,30 @@
 """The methods that oslo adds to a transformers model."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, StoppingCriteriaList
 
-from oslo.checkpoint import merge
-from oslo.distributed.collectives import all_gather, failing_together
+from oslo.checkpoint.save import save_model
+from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import follow_first_rank
 from oslo.distributed.shard import local_shards
 from oslo.families import family_of
 from oslo.fusion.fuse import fuse, fuse_vocabulary, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
-from oslo.integrations import deepspeed
+from oslo.integrations import check_new_engine, deepspeed
 from oslo.modeling import build
-from oslo.modeling.agreement import agree
+from oslo.modeling.agreement import StopTogether, agree
 from oslo.modeling.batch import by_name, check_indices, to_device
 from oslo.modeling.call import Call
 from oslo.modeling.layout import check_positive
 from oslo.modeling.state import Placement
-from oslo.modules.mixins import original_classes
-from oslo.modules.transformers_private import HonoursEditedProcessors
+from oslo.modules.transformers_private import EditsGeneration
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel as _Model
@@ -46,11 +45,13 @@ class ParallelMixin(_Model):
         """Loads this rank's part of a checkpoint, and reads nothing else. Call it on every rank.
 
         Args:
-            pretrained_model_name_or_path: a hub name or a Hugging Face folder.
+            pretrained_model_name_or_path: a hub name, a Hugging Face folder or a split checkpoint.
             tensor_parallel_size: ranks that share each layer, up to the number of attention heads.
             pipeline_parallel_size: stages, up to the number of blocks.
             micro_batch_size: rows in each pipeline micro-batch.
-            pipeline_split: blocks in each stage; by default balanced by cost, head included.
+            pipeline_schedule: "1f1b"; or "interleaved" or "zero_bubble", with two chunks of blocks on each stage.
+            pipeline_split: blocks in each stage or chunk; by default balanced by cost, head included.
+            sequence_parallel: in training, tensor ranks also divide the tokens between attention and MLP.
             resize_token_embeddings: a new vocabulary size.
             seed: for new weights and for torch's generators; by default rank 0 draws one for all.
             timeout: seconds, for every process group.
@@ -97,6 +98,12 @@ class ParallelMixin(_Model):
         """This rank's parameters."""
         return list(self.parameters())
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        # An engine lists the parameters before it overwrites them with those of its group's first rank.
+        if self._is_sharded and not torch.compiler.is_compiling():
+            check_new_engine(self._placed().mesh)
+        return super().named_modules(*args, **kwargs)
+
     def set_micro_batch_size(self, micro_batch_size: int) -> None:
         check_positive("micro_batch_size", micro_batch_size)
         self._placed().micro_batch_size = micro_batch_size
@@ -137,20 +144,17 @@ class ParallelMixin(_Model):
     def save_pretrained_with_parallel(
         self, save_directory: str | os.PathLike[str], save_with_merging: bool = False, **kwargs: Any
     ) -> None:
-        """With merging, writes a plain Hugging Face folder. Call it on every rank; rank 0 writes."""
-        if not save_with_merging:
-            raise NotImplementedError("This version of oslo has no split checkpoints. Pass save_with_merging=True.")
+        """Writes a split checkpoint or, with merging, a plain Hugging Face folder. Call it on every rank.
+
+        Either loads at any layout, and replaces the folder's checkpoint atomically. A model that is not parallel has
+        nothing to split, and saves the plain form.
+        """
         if self._placement is None:
             super().save_pretrained(save_directory, **kwargs)
             return
-        if kwargs.pop("state_dict", None) is not None:
+        if kwargs.get("state_dict") is not None:
             raise ValueError("A parallel model saves its own weights, gathered from all ranks. Leave state_dict out.")
-        kwargs.pop("is_main_process", None)
-        mesh = self._placement.mesh
-        weights = merge.gather(self, mesh, deepspeed.local_value)
-        with failing_together(mesh.world):
-            if mesh.world.rank == 0:
-                merge.write(self, original_classes(type(self))[0], weights, Path(save_directory), kwargs)
+        save_model(self, self._placement.mesh, deepspeed.local_value, Path(save_directory), save_with_merging, kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Always the whole model. If it is sharded, call this on every rank."""
@@ -171,7 +175,7 @@ class ParallelMixin(_Model):
         return super().resize_token_embeddings(*args, **kwargs)
 
 
-class GeneratingMixin(ParallelMixin, HonoursEditedProcessors):
+class GeneratingMixin(ParallelMixin, EditsGeneration):
     """For the classes that have `generate`."""
 
     def generate(
@@ -191,14 +195,13 @@ class GeneratingMixin(ParallelMixin, HonoursEditedProcessors):
         mesh = placement.mesh
         batch = to_device({"inputs": inputs, **kwargs}, mesh.device)
         inputs = batch.pop("inputs")
+        if mesh.data.size > 1 and any(map(deepspeed.is_partitioned, self.parameters())):
+            batch.setdefault("synced_gpus", True)  # a replica that has finished must go on lending its partitions
         if not placement.is_sharded:
             return super().generate(inputs, *args, **batch)
 
-        configs = (batch.get("generation_config"), *args[:1], self.generation_config)
-        if batch.get("max_time") or any(getattr(config, "max_time", None) for config in configs):
-            raise ValueError("max_time would stop the ranks at different tokens. Use max_new_tokens.")
         prompt = batch if inputs is None else {**batch, "input_ids": inputs}
-        agree(placement, prompt)
+        agree(self, prompt)
         check_indices(prompt, self.config.vocab_size, {})
         follow_first_rank(mesh.model, mesh.device)
         placement.is_generating = True
@@ -206,6 +209,9 @@ class GeneratingMixin(ParallelMixin, HonoursEditedProcessors):
             return super().generate(inputs, *args, **batch)
         finally:
             placement.is_generating = False
+
+    def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
+        return StopTogether(criteria, self._placed().mesh.model) if self._is_sharded else criteria
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

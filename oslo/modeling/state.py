@@ -13,7 +13,9 @@ class Placement:
     mesh: Mesh
     stage: Stage | None  # None without pipeline stages
     micro_batch_size: int
+    splits_tokens: bool
     is_generating: bool = False
+    took_scaled_step: bool = False  # under torch's own GradScaler, since the last call
 
     @property
     def is_sharded(self) -> bool:

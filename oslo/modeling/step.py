@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from oslo.integrations.deepspeed import is_engine
-from oslo.modeling.call import LossFunction
+from oslo.modeling.call import BACKWARD_FOLLOWS, LossFunction
 from oslo.modeling.mixin import ParallelMixin
 from oslo.pipeline.training import MicroBatches
 
@@ -29,20 +29,27 @@ def forward_backward(
         loss_weight: multiplies the gradients, as accumulation needs.
         scaler: scales the loss before each backward pass. DeepSpeed has its own.
     """
-    if not isinstance(wrapped, nn.Module) or not any(isinstance(part, ParallelMixin) for part in wrapped.modules()):
+    parts = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
+    model = next((part for part in parts if isinstance(part, ParallelMixin)), None)
+    if model is None:
         raise TypeError("forward_backward takes a model from oslo, its DDP wrapper or its DeepSpeed engine.")
     if scaler is not None and is_engine(wrapped):
         raise ValueError("DeepSpeed scales the loss itself. Leave scaler out, and set fp16 in its config.")
     if not torch.is_grad_enabled():
         raise RuntimeError("forward_backward needs gradients, but was called under torch.no_grad().")
 
-    result = wrapped(**{**batch, "return_dict": True}, **({"loss_fn": loss_fn} if loss_fn else {}))
+    batch["return_dict"] = True
+    if loss_fn:
+        batch["loss_fn"] = loss_fn
+    if model._placement is not None and model._placement.stage is not None:
+        batch[BACKWARD_FOLLOWS] = True
+    result = wrapped(**batch)
     losses = []
     for output in result if isinstance(result, MicroBatches) else [result]:
         loss = _loss_of(output)
         weighted = loss * loss_weight
         if is_engine(wrapped):
-            wrapped.backward(weighted)  # type: ignore[operator]
+            wrapped.backward(weighted)
         else:
             (weighted if scaler is None else scaler.scale(weighted)).backward()
         losses.append(loss.detach())

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedConfig, PreTrainedModel
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
 from transformers.models.auto import auto_factory
 
 
@@ -51,8 +51,14 @@ class EditedProcessors(LogitsProcessorList):
         self.edit = edit
 
 
-class HonoursEditedProcessors:
-    """Mixin for a model with `generate`."""
+class EditsGeneration:
+    """Mixin for a model with `generate`, which honours `EditedProcessors`."""
+
+    def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
+        return criteria
+
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
+        return self._edit_stopping_criteria(super()._get_stopping_criteria(*args, **kwargs))  # type: ignore[misc]
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
         made = super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]

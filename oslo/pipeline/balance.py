@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 
 
-def check_stages(blocks: int, stages: int, split: Sequence[int] | None) -> None:
-    if stages > blocks:
+def check_stages(blocks: int, stages: int, chunks: int, split: Sequence[int] | None) -> None:
+    """`chunks` is the number of runs of blocks that the schedule deals out to the stages."""
+    if chunks > blocks:
+        need = "each stage needs one" if chunks == stages else "this pipeline_schedule needs two for each stage"
         raise ValueError(
-            f"pipeline_parallel_size={stages} is more than the model's {blocks} blocks, and each stage needs one. "
-            f"Use at most {blocks}, and give the other devices to tensor_parallel_size or to replicas."
+            f"pipeline_parallel_size={stages} needs more than the model's {blocks} blocks, since {need}. "
+            f"Use at most {blocks * stages // chunks}, and give the other devices to tensor_parallel_size or replicas."
         )
     if split is not None and (
-        len(split) != stages or not all(isinstance(n, int) and n > 0 for n in split) or sum(split) != blocks
+        len(split) != chunks or not all(isinstance(n, int) and n > 0 for n in split) or sum(split) != blocks
     ):
         raise ValueError(
-            f"pipeline_split={list(split)} must give each of the {stages} stages at least one block, "
-            f"and add up to the model's {blocks}."
+            f"pipeline_split={list(split)} must give each of the {chunks} {'stages' if chunks == stages else 'chunks'} "
+            f"at least one block, and add up to the model's {blocks}."
         )
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from oslo.pipeline.link import NEXT, PREVIOUS, Link
+from oslo.pipeline.link import Link
 from oslo.pipeline.stage import Stage
 
 
@@ -36,14 +36,17 @@ def infer(stage: Stage, compute: Callable[[], ModelOutput], losses: Sequence[str
     axis = stage.mesh.pipeline
     link = Link(axis)
 
-    def enter(placeholder: Tensor) -> Tensor:
+    def side_of(block: int) -> int:
+        return stage.owners[stage.chunk_of(block)] - axis.rank
+
+    def enter(placeholder: Tensor, block: int) -> Tensor:
         hidden = stage.empty(placeholder)
-        link.receive([hidden], PREVIOUS)
+        link.receive([hidden], side_of(block))
         return hidden
 
-    with stage.connected(enter, lambda hidden: link.send([hidden.to(stage.dtype)], NEXT)):
+    with stage.connected(enter, lambda hidden, block: link.send([hidden.to(stage.dtype)], side_of(block))):
         output = compute()
     values = {name: value.contiguous() for name, value in results(output, losses, stage).items()}
     for value in values.values():
-        dist.broadcast(value, axis.ranks[-1], group=axis.group)
+        dist.broadcast(value, stage.last_rank, group=axis.group)
     return with_results(output, values)

@@ -1,4 +1,4 @@
-"""Sends and receives between neighbouring stages."""
+"""Blocking sends and receives between stages. A side is the other stage's rank less this one's."""
 
 from collections.abc import Sequence
 

@@ -4,7 +4,7 @@ transformers' `forward` runs from start to end on every stage, so that it builds
 output object as usual. The stubs give it tensors of the right shape for almost nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,10 @@ from oslo.modules.linear import is_linear, matrix
 class Boundary:
     """What happens to the hidden states where a stage's own blocks begin and end. Set for the length of a call."""
 
-    enter: Callable[[Tensor], Tensor] | None = None  # given a placeholder, returns the previous stage's output
-    leave: Callable[[Tensor], None] | None = None  # given this stage's output
+    # Both also get the index of the block on the other side.
+    enter: Callable[[Tensor, int], Tensor] | None = None  # given a placeholder, returns that block's output
+    leave: Callable[[Tensor, int], None] | None = None  # given that block's input
+    computed: Container[int] = ()  # the blocks that this call runs
     dtype: torch.dtype = torch.float32  # the model's, which may have been cast since the stubs were made
 
 
@@ -65,9 +67,9 @@ def layer_stub(layer: nn.Module, boundary: Boundary) -> Stub:
 
 
 class BlockStub(Stub):
-    def __init__(self, boundary: Boundary, index: int, owned: range, returns_tuple: bool) -> None:
+    def __init__(self, boundary: Boundary, index: int, returns_tuple: bool) -> None:
         super().__init__(boundary)
-        self.index, self.owned, self.returns_tuple = index, owned, returns_tuple
+        self.index, self.returns_tuple = index, returns_tuple
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         enter, leave = self.boundary.enter, self.boundary.leave
@@ -78,9 +80,9 @@ class BlockStub(Stub):
                 # Masks and positions are sized from cache layers that this stage may not own.
                 filler = x.new_zeros(len(x), 1, x.shape[1], 1)
                 value.update(filler, filler, self.index)
-        if self.index == self.owned.start - 1:
-            x = enter(x)
-        elif self.index == self.owned.stop:
-            leave(x)
+        if self.index - 1 in self.boundary.computed:
+            leave(x, self.index)
             x = x.detach()
+        if self.index + 1 in self.boundary.computed:
+            x = enter(x, self.index)
         return (x, None) if self.returns_tuple else x

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from oslo.distributed.roll_call import absent_ranks
 from oslo.pipeline.inference import results, with_results
 from oslo.pipeline.link import NEXT, PREVIOUS, Link
 from oslo.pipeline.schedule import Slot, one_forward_one_backward
@@ -19,6 +20,7 @@ LOOP = """
         micro_output.loss.backward()    # or engine.backward(micro_output.loss)
     optimizer.step()
 """
+_PATIENCE = 3.0  # seconds that a rank which leaves the loop waits to see the rest of its stage leave it too
 
 
 class Replicas(Protocol):
@@ -55,12 +57,12 @@ class _MicroBatch:
         self.is_done = False
 
     def forward(self, slot: Slot, compute: Callable[[int], ModelOutput], anchor: Tensor) -> None:
-        def enter(placeholder: Tensor) -> Tensor:
+        def enter(placeholder: Tensor, block: int) -> Tensor:
             self._received = self._stage.empty(placeholder)
             self._link.receive([self._received], PREVIOUS)
             return _OnBackward.apply(self._pass_back, None, anchor, self._received)[0]
 
-        def leave(hidden: Tensor) -> None:
+        def leave(hidden: Tensor, block: int) -> None:
             self._sent = hidden.to(self._stage.dtype)
             self._link.send([self._sent], NEXT, slot.holds_send)
 
@@ -119,9 +121,9 @@ class MicroBatches(Iterator[Any]):
         replicas: Replicas,
         finish: Callable[[ModelOutput], Any],
     ) -> None:
-        self._count = count
+        self._stage, self._count = stage, count
         self._outputs = _run(stage, compute, count, losses, replicas, finish)
-        stage.loop = weakref.ref(self._outputs)
+        stage.loop, stage.is_abandoned = weakref.ref(self._outputs), True  # until it starts
 
     def __next__(self) -> Any:
         return next(self._outputs)
@@ -130,9 +132,12 @@ class MicroBatches(Iterator[Any]):
         return self._count
 
     def __getitem__(self, key: Any) -> NoReturn:
+        self._stage.is_abandoned = False  # one error is enough
         raise TypeError(f"With pipeline stages, a training call returns micro-batches, one by one:\n{LOOP}")
 
     def __getattr__(self, name: str) -> NoReturn:
+        if name.endswith(("loss", "logits")):
+            self._stage.is_abandoned = False
         raise AttributeError(
             f"With pipeline stages, a training call returns micro-batches, which have no {name!r} as a whole. "
             f"Loop over them, or call the model under torch.no_grad() to evaluate:\n{LOOP}"
@@ -142,12 +147,25 @@ class MicroBatches(Iterator[Any]):
 def check_last_loop_ended(stage: Stage) -> None:
     if stage.loop is not None and (loop := stage.loop()) is not None:
         loop.close()
+    if stage.is_out_of_step:
+        raise RuntimeError(
+            "This rank left a loop over micro-batches, or skipped a backward, and other ranks did not. They are "
+            f"still waiting for it, so the job has to start again. Run the whole loop on every rank:\n{LOOP}"
+        )
     if stage.is_abandoned:
         stage.is_abandoned = False
         raise RuntimeError(
             "The loop over the last training call's micro-batches did not run to its end, so that step's gradients "
             f"are incomplete. Clear them, and finish each loop before calling the model again:\n{LOOP}"
         )
+
+
+def _whole_stage_stops(stage: Stage) -> bool:
+    """If not, as when one rank raises inside the loop, going on would hang it before its error is even printed."""
+    mesh = stage.mesh
+    size = mesh.world.size // mesh.pipeline.size
+    ranks = mesh.world.ranks[mesh.pipeline.rank * size :][:size]
+    return not absent_ranks(mesh, "loop", ranks, _PATIENCE)
 
 
 def _run(
@@ -165,6 +183,7 @@ def _run(
     # then gets the error, where otherwise its neighbours would wait for it until the timeout.
     is_skipped = is_left = False
 
+    stage.is_abandoned = False
     replicas.begin()
     try:
         for slot in one_forward_one_backward(axis.rank, axis.size, count):
@@ -184,6 +203,9 @@ def _run(
                     is_skipped = not micro.is_done
                 except GeneratorExit:
                     is_left = True
+                if (is_skipped or is_left) and not (is_final and micro.is_done) and not _whole_stage_stops(stage):
+                    stage.is_out_of_step = True
+                    break
             stage.is_abandoned = is_left and not micro.is_done
             micro.give_up()
     finally:

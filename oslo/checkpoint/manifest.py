@@ -1,0 +1,84 @@
+"""The JSON file that says which file of a split checkpoint holds which part of each tensor: docs/checkpoints.md."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oslo.checkpoint.tensor_file import DTYPE_CODES
+from oslo.distributed.shard import Shard
+
+FORMAT, VERSION = "oslo-split", 1
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+
+
+@dataclass(frozen=True)
+class Part:
+    file: str
+    shard: Shard
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Manifest:
+    file_sizes: dict[str, int]
+    tensors: dict[str, list[Part]]  # whose parts hold each element once
+
+    def write(self, path: Path) -> None:
+        tensors = {
+            name: {
+                "shape": parts[0].shard.shape,
+                "dtype": DTYPE_CODES[parts[0].dtype],
+                "dim": parts[0].shard.dim,
+                "parts": {part.file: _pairs(part.shard.ranges) for part in parts},
+            }
+            for name, parts in self.tensors.items()
+        }
+        rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in tensors.items())
+        head = json.dumps({"format": FORMAT, "version": VERSION, "files": self.file_sizes}, indent=1)
+        path.write_text(f'{head[:-2]},\n "tensors": {{\n{rows}\n }}\n}}\n', encoding="utf-8")  # a line for each tensor
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] != FORMAT:
+                raise ValueError(f"its format is {stored['format']!r}")
+            if stored["version"] != VERSION:
+                raise OSError(
+                    f"{path} has format version {stored['version']!r}, and this oslo reads version {VERSION}. "
+                    "Upgrade oslo, or run `oslo merge` with the release that saved it."
+                )
+            sizes = {name: int(size) for name, size in stored["files"].items()}
+            for name in sizes:
+                if Path(name).name != name or not name.endswith(".safetensors"):
+                    raise ValueError(f"{name!r} is not the name of a safetensors file in its folder")
+            if not stored["tensors"]:
+                raise ValueError("it lists no tensors")
+            return cls(sizes, {name: _parts(name, entry, sizes) for name, entry in stored["tensors"].items()})
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+            cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+            raise OSError(f"The manifest {path} is damaged or incomplete: {cause}.") from error
+
+
+def _pairs(ranges: tuple[range, ...] | None) -> list[list[int]] | None:
+    return None if ranges is None else [[part.start, part.stop] for part in ranges]
+
+
+def _parts(name: str, entry: dict[str, Any], files: dict[str, int]) -> list[Part]:
+    shape, dim, parts = tuple(entry["shape"]), entry["dim"], []
+    if not all(type(number) is int and number >= 0 for number in (*shape, dim)) or dim >= max(len(shape), 1):
+        raise ValueError(f"{name} has the shape {shape} and is split along dimension {dim}")
+    for file, pairs in entry["parts"].items():
+        if file not in files:
+            raise ValueError(f"{name} is in {file}, which it does not list")
+        ranges = None if pairs is None else tuple(range(start, stop) for start, stop in pairs)
+        parts.append(Part(file, Shard(name, shape, dim, ranges), _DTYPES[entry["dtype"]]))
+    if [part.shard.ranges for part in parts] != [None]:
+        spans = sorted((span.start, span.stop) for part in parts for span in part.shard.ranges or [range(-1, 0)])
+        starts, stops = ([span[end] for span in spans] for end in (0, 1))
+        if not parts or [*starts, shape[dim]] != [0, *stops]:
+            raise ValueError(f"the parts of {name} do not cover it exactly once")
+    return parts

@@ -1,0 +1,80 @@
+"""Reads a split checkpoint as if it held whole tensors, whatever layout saved it."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from oslo.checkpoint.manifest import Manifest, Part
+from oslo.checkpoint.reader import Reader
+from oslo.checkpoint.tensor_file import DTYPE_CODES
+
+
+class SplitReader(Reader):
+    def __init__(self, manifest_path: Path, locate: Callable[[str], str | None] | None = None) -> None:
+        """`locate` gives the local path of a file that the manifest lists; by default it lies beside it."""
+        super().__init__([])
+        manifest = Manifest.read(manifest_path)
+        self._manifest_path, self._parts, self._files = manifest_path, manifest.tensors, {}
+        self.shapes = {name: parts[0].shard.shape for name, parts in self._parts.items()}
+        self.dtypes = {name: parts[0].dtype for name, parts in self._parts.items()}
+        for name, size in manifest.file_sizes.items():
+            path = (locate and locate(name)) or str(manifest_path.with_name(name))
+            if not os.path.isfile(path):
+                raise FileNotFoundError(f"{path} is missing. It is part of the split checkpoint {manifest_path}.")
+            if (found := os.path.getsize(path)) != size:
+                fault = "is truncated" if found < size else "does not belong to this checkpoint"
+                raise OSError(f"{path} {fault}: it has {found} bytes, and {manifest_path.name} says {size}.")
+            self._files[name] = path
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        yield _Assembled(self._parts[name], self._open_part)
+
+    @contextmanager
+    def _open_part(self, part: Part) -> Iterator[Any]:
+        path, shard = self._files[part.file], part.shard
+        try:
+            with safe_open(path, "pt") as file:
+                # Its name holds the save's id and the rank, so this finds another save's file, or another rank's.
+                if (saved_as := (file.metadata() or {}).get("name")) != part.file:
+                    raise OSError(f"{path} does not belong to this checkpoint: it was saved as {saved_as}.")
+                stored = file.get_slice(shard.name)
+                if (tuple(stored.get_shape()), stored.get_dtype()) != (shard.local_shape, DTYPE_CODES[part.dtype]):
+                    raise OSError(f"{shard.name} in {path} does not match {self._manifest_path.name}.")
+                yield stored
+        except SafetensorError as error:
+            raise OSError(f"The weight file {path} is damaged or incomplete: {error}") from error
+
+
+class _Assembled:
+    """Gives a block of the whole tensor when it is sliced, from the parts that overlap that block."""
+
+    def __init__(self, parts: list[Part], open_part: Callable[[Part], Any]) -> None:
+        self._parts, self._open_part = parts, open_part
+
+    def __getitem__(self, index: Any) -> Tensor:
+        shape, dim = self._parts[0].shard.shape, self._parts[0].shard.dim
+        given = () if index is ... else index if isinstance(index, tuple) else (index,)
+        wanted = [range(size)[given[axis] if axis < len(given) else slice(None)] for axis, size in enumerate(shape)]
+        block = [slice(span.start, span.stop) for span in wanted]
+        out = torch.empty([len(span) for span in wanted], dtype=self._parts[0].dtype, device="cpu")
+        for part in self._parts if out.numel() else ():
+            if part.shard.ranges is None:
+                with self._open_part(part) as stored:
+                    out.copy_(stored[tuple(block) or ...])
+                continue
+            offset = 0  # of the span in the part
+            for span in part.shard.ranges:
+                start, stop = max(span.start, wanted[dim].start), min(span.stop, wanted[dim].stop)
+                if start < stop:
+                    block[dim] = slice(offset + start - span.start, offset + stop - span.start)
+                    with self._open_part(part) as stored:
+                        out.narrow(dim, start - wanted[dim].start, stop - start).copy_(stored[tuple(block)])
+                offset += len(span)
+        return out
