@@ -42,6 +42,11 @@ def test_a_parallel_peer_trains_the_same_model(tmp_path, script, peer):
     assert rows["oslo-fused"]["loss"] == pytest.approx(rows[peer]["loss"], rel=1e-5)
 
 
+def test_checkpoint_memory_has_a_row_for_loading_and_saving_each_form(small_gpt2, tmp_path):
+    rows = rows_from("checkpoint_memory.py", tmp_path, "--model", small_gpt2, "--tp", "1", "--pp", "1")
+    assert len(rows) == 4 and all(row["peak MB"] > row["share MB"] > 0 for row in rows.values())
+
+
 def test_every_kernel_has_a_row(tmp_path):
     rows = rows_from("each_kernel.py", tmp_path, "--rows", "64", "--width", "64")
     assert {kernel for row in rows.values() for kernel in row["kernels"]} == {
