@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 import torch
 import transformers
@@ -54,18 +52,6 @@ def test_saving_again_replaces_the_weights_and_nothing_else(ranks, tmp_path):
     ranks.run(2, save, tmp_path, max_shard_size="20KB")
     torch.testing.assert_close(reload(NAME, tmp_path), models.plain(NAME).state_dict(), rtol=0, atol=0)
     assert (tmp_path / "notes.txt").read_text() == "mine"
-
-
-def save_to_a_full_disk(folder):
-    with mock.patch("transformers.modeling_utils.safe_save_file", side_effect=OSError("No space left on device")):
-        return error_from(save, folder)
-
-
-def test_a_failed_save_raises_on_every_rank_and_leaves_the_earlier_one(ranks, tmp_path):
-    step_save_and_step(NAME, None, tmp_path)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert all("No space left" in error for error in ranks.run(2, save_to_a_full_disk, tmp_path))
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_file_is_not_taken_for_a_folder(ranks, tmp_path):

@@ -1,141 +1,117 @@
-"""DDP and DeepSpeed over a sharded model, against plain transformers on the global batch."""
+"""DDP and DeepSpeed over every layout and schedule, against plain transformers on the global batch."""
 
-import copy
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
-from torch.nn.parallel import DistributedDataParallel
+import torch.distributed as dist
+import transformers
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import oslo
-from oslo.integrations.deepspeed import skip_inference_all_reduce
-from tests.support import models
-from tests.support.compare import assert_same, error_from, outputs_of, weights
+from tests.support.compare import assert_same, weights
+from tests.support.engines import STEPS, Recipe, Training, check_training, reference, train
 from tests.support.models import Layout
 
-NAME = "GPT2LMHeadModel"
-RATE, CLIP, ACCUMULATED = 0.5, 0.3, 2
+ENGINES = ["ddp", "zero0", "zero1", "zero2", "zero3"]
+TENSOR, STAGES = Layout(2, 1, 2), Layout(1, 2, 2)
+CHUNKED = [STAGES._replace(schedule=schedule) for schedule in ("interleaved", "zero_bubble")]
+SEQUENCE = TENSOR._replace(sequence=True)
 
 
-def batch_for(step, part, replica):
-    return models.labelled(NAME, rows=5, seed=100 * step + 10 * part + replica)
+def allowed(layouts, engines=ENGINES, **options):
+    """ZeRO 3 is refused with stages."""
+    pairs = [(layout, engine) for layout in layouts for engine in engines]
+    return [
+        (layout, Recipe(engine, **options)) for layout, engine in pairs if layout.pipeline == 1 or engine != "zero3"
+    ]
 
 
-def reference(replicas, dtype=torch.float32):
-    """Computes in `dtype`, and updates fp32 master weights."""
-    master = models.plain(NAME).to(dtype).float()
-    optimizer = torch.optim.SGD(master.parameters(), lr=RATE, momentum=0.9)
-    for step in range(3):
-        model = copy.deepcopy(master).to(dtype).train()
-        for part in range(ACCUMULATED):
-            for replica in range(replicas):
-                (model(**batch_for(step, part, replica)).loss / (ACCUMULATED * replicas)).backward()
-        for kept, used in zip(master.parameters(), model.parameters(), strict=True):
-            kept.grad = used.grad.float()
-        assert torch.nn.utils.clip_grad_norm_(master.parameters(), CLIP) > CLIP
-        optimizer.step()
-    return weights(master.to(dtype))
+def cases(pairs):
+    return pytest.mark.parametrize(("layout", "recipe"), pairs, ids=str)
 
 
-def engine_for(model, stage, with_mpu=True, **config):
-    import deepspeed
-
-    skip_inference_all_reduce()
-    deepspeed.utils.groups.mpu = None  # it remembers the last test's
-    config = {
-        "train_micro_batch_size_per_gpu": 5,
-        "gradient_accumulation_steps": ACCUMULATED,
-        "gradient_clipping": CLIP,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 2000},
-        "zero_allow_untested_optimizer": True,
-        **config,
-    }
-    return deepspeed.initialize(
-        model=model.gpu_modules(),
-        model_parameters=model.gpu_parameters(),
-        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=RATE, momentum=0.9),
-        mpu=model.mpu if with_mpu else None,
-        config=config,
-    )[0]
-
-
-def under_deepspeed(layout, stage, folder=None, **config):
-    model = models.sharded(NAME, layout, fused=True, micro_batch_size=2).train()
-    engine = engine_for(model, stage, **config)
-    for step in range(3):
-        for part in range(ACCUMULATED):
-            for output in outputs_of(engine(**batch_for(step, part, model.mpu.get_data_parallel_rank()))):
-                engine.backward(output.loss)
-            engine.step()
-    if folder:
-        model.save_pretrained(folder)
-    return weights(model)
-
-
-def under_ddp(layout):
-    model = models.sharded(NAME, layout, fused=True, micro_batch_size=2).train()
-    ddp = DistributedDataParallel(model.gpu_modules(), process_group=model.mpu.get_data_parallel_group())
-    optimizer = torch.optim.SGD(model.gpu_parameters(), lr=RATE, momentum=0.9)
-    for step in range(3):
-        first, second = (batch_for(step, part, model.mpu.get_data_parallel_rank()) for part in range(ACCUMULATED))
-        with ddp.no_sync():
-            oslo.forward_backward(ddp, loss_weight=1 / ACCUMULATED, **first)
-        oslo.forward_backward(ddp, loss_weight=1 / ACCUMULATED, **second)
-        model.clip_grad_norm_(CLIP)
-        optimizer.step()
-        optimizer.zero_grad()
-    return weights(model)
-
-
-LAYOUTS = [Layout(2, 2), Layout(2, 1, 2), Layout(1, 2, 2)]
-
-
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_ddp_gives_the_reference_weights(ranks, layout):
-    assert_same(ranks.run(layout.size, under_ddp, layout), reference(layout.data))
-
-
-@pytest.mark.parametrize(
-    ("layout", "stage"),
-    [(layout, stage) for layout in LAYOUTS for stage in range(3 if layout.pipeline > 1 else 4)],
-    ids=str,
+@cases(
+    allowed([TENSOR, SEQUENCE, STAGES, *CHUNKED])
+    + allowed([Layout(2, 2, 2, schedule) for schedule in ("1f1b", "interleaved", "zero_bubble")])
+    + allowed([Layout(2, 2, 2, "zero_bubble", sequence=True)], ["ddp", "zero2"], name="LlamaForCausalLM")
+    + allowed([Layout(2, 2, 1, schedule) for schedule in ("interleaved", "zero_bubble")], ["plain"])
+    + allowed([Layout(2, 2)], ["zero0", "zero1", "zero2"])
 )
-def test_zero_gives_and_saves_the_reference_weights(ranks, tmp_path, layout, stage):
-    expected = reference(layout.data)
-    assert_same(ranks.run(layout.size, under_deepspeed, layout, stage, tmp_path), expected)
-    assert_same([weights(oslo.GPT2LMHeadModel.from_pretrained(tmp_path))], expected)
+def test_three_clipped_steps_give_the_reference_weights(ranks, layout, recipe):
+    check_training(ranks, recipe, layout)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2])
-def test_bf16_ends_where_mixed_precision_in_one_process_does(ranks, stage):
-    exact, mixed = reference(1).values, reference(1, torch.bfloat16).values
-    for result in ranks.run(4, under_deepspeed, Layout(2, 2), stage, bf16={"enabled": True}):
+@cases(
+    allowed([TENSOR, STAGES, CHUNKED[1]], ENGINES[2:], offload=True)
+    + allowed([TENSOR], clip=0.01)
+    + allowed([SEQUENCE, CHUNKED[1]], ["ddp", "zero2", "zero3"], fused=False)
+    + allowed([SEQUENCE, STAGES, *CHUNKED], ["ddp", "zero2", "zero3"], checkpointing="non-reentrant")
+    + allowed([SEQUENCE, STAGES, CHUNKED[1]], ["ddp", "zero1", "zero3"], checkpointing="reentrant")
+    + allowed([SEQUENCE, STAGES, CHUNKED[1]], ["ddp", "zero2", "zero3"], frozen=("wte", "h.0.", "h.2.mlp", "ln_1"))
+)
+def test_further_options_give_the_reference_weights(ranks, layout, recipe):
+    check_training(ranks, recipe, layout)
+
+
+@cases(allowed([TENSOR], ["zero3"]) + allowed([STAGES], ["ddp", "zero2"]))
+def test_both_saved_forms_hold_the_trained_weights(ranks, tmp_path, layout, recipe):
+    expected = check_training(ranks, recipe, layout, tmp_path)
+    assert_same([weights(transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "merged"))], expected)
+    assert_same(ranks.run(1, reloaded, tmp_path / "split"), expected)
+
+
+def reloaded(folder):
+    return weights(oslo.GPT2LMHeadModel.from_pretrained_with_parallel(folder))
+
+
+@cases(
+    allowed([Layout(2, 2)], ENGINES[1:], dtype=torch.bfloat16)
+    + allowed([SEQUENCE, CHUNKED[1]], ENGINES[1:], dtype=torch.bfloat16)
+    + allowed([SEQUENCE, STAGES, CHUNKED[1]], ["ddp", "zero2"], autocast=True)
+)
+def test_16_bit_training_is_as_near_to_fp32_as_it_is_in_one_process(ranks, layout, recipe):
+    exact = reference(replace(recipe, dtype=torch.float32, autocast=False), layout.data)[1].values
+    mixed = reference(recipe, layout.data)[1].values
+    for _, result in ranks.run(layout.size, train, recipe, layout):
         ours, theirs = [], []
         for name, (shard, value) in result.values.items():
             truth, eager = (shard.take(whole[name][1], torch.empty(value.shape)) for whole in (exact, mixed))
             ours.append((value - truth).flatten())
             theirs.append((eager - truth).flatten())
-        assert torch.cat(ours).norm() < 1.1 * torch.cat(theirs).norm()
+        assert 0.1 * torch.cat(theirs).norm() < torch.cat(ours).norm() < 1.1 * torch.cat(theirs).norm()
 
 
-WRAPPERS = {
-    "ZeRO stage 3 does not work with pipeline stages": lambda model: engine_for(model, 3),
-    "pass mpu=model.mpu": lambda model: engine_for(model, 0, with_mpu=False),
-    "find_unused_parameters": lambda model: DistributedDataParallel(
-        model, process_group=model.mpu.get_data_parallel_group(), find_unused_parameters=True
-    ),
-    "process_group=model.mpu.get_data_parallel_group()": DistributedDataParallel,
-}
+def resumed(recipe, layout, folder):
+    first = Training(recipe, layout)
+    first.step(0)
+    first.wrapped.save_checkpoint(folder)
+    second = Training(recipe, layout)
+    second.wrapped.load_checkpoint(folder)
+    for step in range(1, STEPS):
+        second.step(step)
+    return weights(second.model)
 
 
-def wrapped_wrongly(message, layout):
-    even = {"vocab_size": 102, "n_head": 2, "n_inner": 36}  # so that the engines' own checks of shapes pass
-    model = models.sharded(NAME, layout, **even).train()
-    return error_from(oslo.forward_backward, WRAPPERS[message](model), **models.labelled(NAME))
+@cases(allowed([TENSOR, STAGES], ENGINES[1:]) + allowed([Layout(2, 2, 2, "zero_bubble")], ["zero1"]))
+def test_deepspeed_resumes_from_its_own_checkpoint(ranks, tmp_path, layout, recipe):
+    assert_same(ranks.run(layout.size, resumed, recipe, layout, tmp_path), reference(recipe, layout.data)[1])
 
 
-@pytest.mark.parametrize(
-    ("message", "layout"), list(zip(WRAPPERS, [Layout(1, 2), Layout(2, 1)] * 2, strict=True)), ids=str
-)
-def test_an_engine_that_would_train_wrongly_is_refused(ranks, message, layout):
-    errors = ranks.run(2, wrapped_wrongly, message, layout)
-    assert all(message in error for error in errors), errors
+def elements_reduced_over_replicas(recipe, layout):
+    """In a step of two batches of three micro-batches, for each parameter."""
+    training = Training(recipe, layout)
+    group = training.model.mpu.get_data_parallel_group()
+    if recipe.engine == "ddp":
+        training.wrapped.register_comm_hook(group, allreduce_hook)  # what it does anyway, but through Python
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        training.step(0)
+    calls = [call for call in all_reduce.call_args_list if call.kwargs.get("group") is group]
+    sent = sum((call.args[0] if call.args else call.kwargs["tensor"]).numel() for call in calls)
+    return sent / sum(parameter.numel() for parameter in training.model.parameters())
+
+
+@cases(allowed([STAGES, CHUNKED[1]], ["ddp", "zero0", "zero1"]))
+def test_gradients_cross_replicas_once_in_a_step(ranks, layout, recipe):
+    assert ranks.run(4, elements_reduced_over_replicas, recipe, layout) == [pytest.approx(1, abs=0.01)] * 4

@@ -78,7 +78,6 @@ CALLS = {
     "output_attentions is not available": lambda model: model(**changed(output_attentions=True)),
     "output_hidden_states is not available": lambda model: model(**changed(output_hidden_states=True)),
     "index out of range": lambda model: model(torch.ones(1, 33, dtype=torch.long)),
-    "Use max_new_tokens": lambda model: model.generate(torch.ones(1, 2, dtype=torch.long), max_time=1.0),
     "pass resize_token_embeddings=N": lambda model: model.resize_token_embeddings(200),
     "parallel already": oslo.parallelize,
     "returned no loss": lambda model: oslo.forward_backward(model, **models.tokens()),

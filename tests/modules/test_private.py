@@ -82,3 +82,30 @@ def test_transformers_get_logits_processor():
     processors = transformers_private.EditedProcessors([], lambda processor: seen.append(processor) or processor)
     models.drop_in(NAME).generate(max_new_tokens=1, no_repeat_ngram_size=2, logits_processor=processors)
     assert list(map(type, seen)) == [transformers.NoRepeatNGramLogitsProcessor]
+
+
+def test_transformers_get_stopping_criteria():
+    model, seen = models.drop_in(NAME), []
+    model._edit_stopping_criteria = lambda criteria: seen.extend(criteria) or criteria
+    model.generate(max_new_tokens=1)
+    assert transformers.MaxLengthCriteria in map(type, seen)
+
+
+def test_torch_tensor_base():
+    weight = torch.ones(2, 3)
+    assert torch_private.viewed(weight.t()) is weight and torch_private.viewed(weight) is None
+
+
+@pytest.mark.parametrize(("is_zero_bubble", "chunks", "kinds"), [(False, {0, 2}, "BF"), (True, {0, 3}, "FIW")])
+def test_torch_pipelining_pipeline_order(is_zero_bubble, chunks, kinds):
+    first, _ = torch_private.pipeline_order(is_zero_bubble, ranks=2, micro_batches=4)
+    assert first[0] == ("F", 0, 0) and {chunk for _, chunk, _ in first} == chunks
+    assert {kind for kind, _, _ in first} == set(kinds)
+
+
+def test_torch_grad_scaler_unscale_grads():
+    weight, scaler = nn.Parameter(torch.ones(())), torch_private.SharesOverflow("cpu")
+    scaler.share = lambda overflows: overflows.add_(1)
+    scaler.scale(weight).backward()
+    scaler.step(torch.optim.SGD([weight], lr=1))
+    assert weight == 1

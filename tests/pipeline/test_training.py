@@ -65,6 +65,11 @@ def leave_the_loop(model, batch):
     model(**batch)
 
 
+def drop_the_iterator(model, batch):
+    model(**batch)
+    model(**batch)
+
+
 def ask_for_the_loss(model, batch):
     return model(**batch).loss
 
@@ -85,6 +90,7 @@ def recover_from(mistake):
     [
         (skip_backward, "backward was not called"),
         (leave_the_loop, "did not run to its end"),
+        (drop_the_iterator, "did not run to its end"),
         (ask_for_the_loss, "for micro_output in model(**batch):"),
         (call_a_part, "Call the model itself"),
     ],

@@ -47,6 +47,8 @@ class Layout(NamedTuple):
     tensor: int
     pipeline: int
     data: int = 1
+    schedule: str = "1f1b"
+    sequence: bool = False
 
     @property
     def size(self):
@@ -54,10 +56,12 @@ class Layout(NamedTuple):
 
     @property
     def arguments(self):
-        return {"tensor_parallel_size": self.tensor, "pipeline_parallel_size": self.pipeline, "timeout": 120}
+        sizes = {"tensor_parallel_size": self.tensor, "pipeline_parallel_size": self.pipeline}
+        return {**sizes, "pipeline_schedule": self.schedule, "sequence_parallel": self.sequence, "timeout": 120}
 
     def __str__(self):
-        return "x".join(map(str, self if self.data > 1 else self[:2]))
+        words = ["x".join(map(str, self[: 3 if self.data > 1 else 2])), self.schedule, self.sequence and "sequence"]
+        return "-".join(word for word in words if word not in (False, "1f1b"))
 
 
 LAYOUTS = [Layout(2, 1), Layout(1, 2), Layout(2, 2)]

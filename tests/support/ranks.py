@@ -1,11 +1,13 @@
 """Pools of rank processes that stay alive across tests."""
 
+import gc
 import multiprocessing
 import os
 import pickle
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -16,14 +18,19 @@ from oslo.distributed import startup
 
 # Ranks fork from one process that has done the slow imports.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.support.models", "oslo.modeling.classes"])
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
 TIMEOUT = 240
 
 
-def _serve(rank, size, store, connection):
+def join(rank, size, store):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    gc.freeze()  # DeepSpeed collects garbage many times as it starts, and need not look through the imports
     startup.start(timedelta(seconds=TIMEOUT), dist.FileStore(store, size))
+
+
+def _serve(rank, size, store, connection):
+    join(rank, size, store)
     while True:
         try:
             function, args, kwargs = pickle.loads(connection.recv_bytes())
@@ -34,6 +41,27 @@ def _serve(rank, size, store, connection):
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
         connection.send_bytes(reply)
+
+
+@contextmanager
+def job(size, function, *args):
+    """Ranks with no launcher to watch them, each of which calls the function once and exits. Yields the processes."""
+    with tempfile.TemporaryDirectory() as folder:
+        calls = [(rank, size, f"{folder}/store", function, args) for rank in range(size)]
+        processes = [CONTEXT.Process(target=_call_once, args=call, daemon=True) for call in calls]
+        for process in processes:
+            process.start()
+        try:
+            yield processes
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _call_once(rank, size, store, function, args):
+    join(rank, size, store)
+    function(*args)
 
 
 class _Pool:
