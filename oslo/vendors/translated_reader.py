@@ -1,0 +1,102 @@
+"""Reads a vendor's checkpoint as if it held the tensors of transformers' own model."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oslo.checkpoint.reader import Reader
+
+_BUFFERS = re.compile(r"\.(inv_freq|causal_mask)$")
+
+
+@dataclass(frozen=True)
+class PackedQkv:
+    """One layer that holds, for each of `groups` in turn, its query rows, its key rows and its value rows."""
+
+    layer: str
+    groups: int
+    query_rows: int  # of one group
+    key_rows: int
+
+    @property
+    def total_rows(self) -> int:
+        return self.groups * (self.query_rows + 2 * self.key_rows)
+
+    def spans(self) -> dict[str, list[range]]:
+        """The packed rows of each of transformers' layers."""
+        starts = range(0, self.total_rows, self.total_rows // self.groups)
+        keys, values, end = (self.query_rows + count * self.key_rows for count in range(3))
+        edges = {"q_proj": (0, keys), "k_proj": (keys, values), "v_proj": (values, end)}
+        return {name: [range(start + low, start + high) for start in starts] for name, (low, high) in edges.items()}
+
+
+@dataclass(frozen=True)
+class Weights:
+    renamed: dict[str, str] = field(default_factory=dict)  # regular expressions and replacements, applied in order
+    qkv: PackedQkv | None = None
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    spans: list[range] | None = None  # of rows; None for the whole tensor
+
+
+def translate(reader: Reader, weights: Weights) -> Reader:
+    """A tensor that `weights` does not mention keeps its name, so that loading reports it if it is not used."""
+    sources, qkv = {}, weights.qkv
+    for stored, shape in reader.shapes.items():
+        if _BUFFERS.search(stored):
+            continue
+        name = stored
+        for pattern, replacement in weights.renamed.items():
+            name = re.sub(pattern, replacement, name)
+        if qkv is None or not name.endswith((f".{qkv.layer}.weight", f".{qkv.layer}.bias")):
+            sources[name] = _Source(stored)
+            continue
+        if shape[:1] != (qkv.total_rows,):
+            raise ValueError(
+                f"{stored} has the shape {shape}, but the heads in config.json need {qkv.total_rows} rows."
+            )
+        for layer, spans in qkv.spans().items():
+            sources[name.replace(qkv.layer, layer)] = _Source(stored, spans)
+    unchanged = sources == {name: _Source(name) for name in reader.shapes}
+    return reader if unchanged else _TranslatedReader(reader, sources)
+
+
+class _TranslatedReader(Reader):
+    def __init__(self, reader: Reader, sources: dict[str, _Source]) -> None:
+        super().__init__([])
+        self._reader, self._sources = reader, sources
+        for name, source in sources.items():
+            shape = reader.shapes[source.name]
+            self.shapes[name] = shape if source.spans is None else (sum(map(len, source.spans)), *shape[1:])
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        source = self._sources[name]
+        with self._reader.open(source.name) as stored:
+            yield stored if source.spans is None else _Rows(stored, source.spans)
+
+
+class _Rows:
+    """Some spans of a stored tensor's rows, end to end. Slicing it reads only the rows asked for."""
+
+    def __init__(self, stored: Any, spans: list[range]) -> None:
+        self._stored, self._spans = stored, spans
+
+    def __getitem__(self, index: Any) -> Tensor:
+        given = () if index is ... else index if isinstance(index, tuple) else (index,)
+        rows, *others = given or (slice(None),)
+        first, last, step = rows.indices(sum(map(len, self._spans)))
+        pieces, offset = [], 0
+        for span in self._spans:
+            if wanted := span[max(first - offset, 0) : max(last - offset, 0)]:
+                pieces.append(self._stored[(slice(wanted.start, wanted.stop), *others)])
+            offset += len(span)
+        return torch.cat(pieces)[::step] if pieces else self._stored[(slice(0, 1), *others)][:0]
