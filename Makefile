@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/oslo demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

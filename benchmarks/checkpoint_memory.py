@@ -1,7 +1,7 @@
 """Each rank's peak memory while a checkpoint is loaded and saved, split and merged.
 
-The peak is counted above the bare process, and compared with the rank's own share plus the largest whole tensor. A figure is
-the highest of any rank, and every row starts in new processes. On a GPU, the host's memory and the device's are added up.
+The peak is counted above the bare process, and compared with the rank's own share plus the largest whole tensor. A
+figure is the highest of any rank, and every row starts in new processes. On a GPU, host and device memory are added up.
 """
 
 import argparse

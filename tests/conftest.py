@@ -4,6 +4,7 @@ import os
 if os.environ.get("OSLO_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # tests share the cores, so an idle thread must not spin
 
 import pytest
 import torch

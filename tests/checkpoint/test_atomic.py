@@ -150,9 +150,11 @@ def save_to_a_small_disk(folder, form, victim):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         return gather(*args, **kwargs)
 
-    with mock.patch.object(tensor_file, "_bytes", with_no_room):
-        with mock.patch.object(dist, "all_gather_object", lifting_the_limit):
-            return error_from(model.save_pretrained_with_parallel, folder, **FORMS[form])
+    with (
+        mock.patch.object(tensor_file, "_bytes", with_no_room),
+        mock.patch.object(dist, "all_gather_object", lifting_the_limit),
+    ):
+        return error_from(model.save_pretrained_with_parallel, folder, **FORMS[form])
 
 
 def contents(folder):

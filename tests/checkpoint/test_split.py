@@ -181,6 +181,21 @@ def test_variants_lie_side_by_side(ranks, folder):
     assert_same(ranks.run(1, load, folder, Layout(1, 1), variant="bf16"), weights(whole.bfloat16()), tolerance=0)
 
 
+def pushed(folder):
+    with mock.patch.object(saving, "HfApi", autospec=True) as api:
+        save(folder, Layout(2, 1), options={"push_to_hub": True, "repo_id": "someone/model"})
+    hub = api.return_value
+    return [call.args for call in hub.create_repo.mock_calls], [
+        call.kwargs["allow_patterns"] for call in hub.upload_folder.mock_calls
+    ]
+
+
+def test_rank_0_pushes_the_checkpoint_and_nothing_else_in_the_folder(ranks, tmp_path):
+    (tmp_path / "private.txt").touch()
+    results = ranks.run(2, pushed, tmp_path)
+    assert results == [([("someone/model",)], [sorted({*os.listdir(tmp_path)} - {"private.txt"})]), ([], [])]
+
+
 def save_on_rank_0_then_on_all(folder, merging):
     model, error = models.sharded(NAME, Layout(2, 1)), None
     if dist.get_rank() == 0:

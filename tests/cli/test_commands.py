@@ -21,6 +21,6 @@ def test_the_demo_trains_on_native_kernels_and_transformers_reloads_it(small_gpt
 
 
 def test_the_demo_refuses_a_bad_layout_before_it_starts_ranks(small_gpt2, capsys):
-    with pytest.raises(SystemExit, match="oslo: pipeline_parallel_size=3 is more than the model's 2 blocks"):
+    with pytest.raises(SystemExit, match="oslo: pipeline_parallel_size=3 needs more than the model's 2 blocks"):
         main(["demo", "--model", str(small_gpt2), "--pp", "3"])
     assert "Starting" not in capsys.readouterr().out

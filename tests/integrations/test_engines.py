@@ -10,6 +10,7 @@ import transformers
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import oslo
+from tests.support import models
 from tests.support.compare import assert_same, weights
 from tests.support.engines import STEPS, Recipe, Training, check_training, reference, train
 from tests.support.models import Layout
@@ -81,6 +82,24 @@ def test_16_bit_training_is_as_near_to_fp32_as_it_is_in_one_process(ranks, layou
             ours.append((value - truth).flatten())
             theirs.append((eager - truth).flatten())
         assert 0.1 * torch.cat(theirs).norm() < torch.cat(ours).norm() < 1.1 * torch.cat(theirs).norm()
+
+
+# DeepSpeed refuses fp16 on a CPU that would be slow at it.
+@mock.patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", lambda _: True)
+def with_an_overflow_on_rank_0(recipe, layout):
+    training = Training(recipe, layout)
+    factor = torch.inf if dist.get_rank() == 0 else 1
+    with next(training.model.parameters()).register_hook(lambda grad: grad * factor):
+        training.step(0)
+    skipped = weights(training.model), training.wrapped.skipped_steps
+    training.step(1)
+    return skipped, training.wrapped.skipped_steps
+
+
+@cases(allowed([Layout(2, 2), STAGES, CHUNKED[1]], ENGINES[1:], dtype=torch.float16))
+def test_under_deepspeed_an_overflow_on_one_rank_makes_all_skip_the_step(ranks, layout, recipe):
+    untouched = weights(models.plain(recipe.name).half())
+    assert_same(ranks.run(4, with_an_overflow_on_rank_0, recipe, layout), ((untouched, 1), 1), tolerance=0)
 
 
 def resumed(recipe, layout, folder):

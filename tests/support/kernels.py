@@ -11,6 +11,7 @@ from unittest import mock
 
 import ninja
 import pybind11
+from filelock import FileLock
 
 from oslo.kernels import native, selfcheck
 
@@ -25,6 +26,14 @@ def _emulated():
     """csrc/cuda, compiled for the CPU against the headers in tests/kernels/emulator."""
     folder = _ROOT / "build" / f"emulator-{sysconfig.get_config_var('SOABI')}"
     folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # against pytest's other workers
+        _build_emulated(folder)
+    spec = importlib.util.spec_from_file_location("emulated", folder / "emulated.so")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def _build_emulated(folder):
     flags = "-std=c++17 -O1 -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE -DOSLO_MODULE=emulated"
     flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error -I../../tests/kernels/emulator"
     flags += f" -isystem '{pybind11.get_include()}' -isystem '{sysconfig.get_path('include')}'"
@@ -36,9 +45,6 @@ def _emulated():
         objects = [writer.build(f"{name}.o", "compile", f"../../csrc/cuda/{name}")[0] for name in names]
         writer.build("emulated.so", "link", objects)
     subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True, timeout=600)
-    spec = importlib.util.spec_from_file_location("emulated", folder / "emulated.so")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 def library_of(backend):

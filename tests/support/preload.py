@@ -2,7 +2,7 @@
 
 import deepspeed  # noqa: F401
 
-import oslo.modeling.classes  # noqa: F401
+import oslo.modeling.classes
 from tests.support import models
 
 for name in models.LANGUAGE_MODELS:
