@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The switch is part of the stamp's name, so that changing it installs again.
 INSTALLED := .venv/installed$(CPP_AVAILABLE)
 
-.PHONY: install demo test lint benchmark gpu-check gpu-check-kernels
+.PHONY: install demo test lint benchmark sweep gpu-check gpu-check-kernels
 
 install: $(INSTALLED)
 
@@ -21,6 +21,10 @@ lint: install
 benchmark: install
 	$(BIN)/python benchmarks/train_step.py
 	$(BIN)/python benchmarks/decode.py
+
+# Rewrites oslo/families/verified.json and docs/models.md. TYPES="llama bloom" checks only those again.
+sweep: install
+	$(BIN)/python -m oslo.planning.sweep $(TYPES)
 
 # Installs nothing: it uses the torch and pybind11 that $(PYTHON) has, and nvcc.
 gpu-check-kernels:

@@ -20,7 +20,7 @@ import workload
 from torch import Tensor, nn
 
 import oslo
-from oslo.families import family_of
+from oslo.families import anatomy_of
 from oslo.pipeline.stage import balanced_split
 
 
@@ -49,9 +49,9 @@ class Block(nn.Module):
 def flattened(name: str, options: argparse.Namespace, device: torch.device) -> tuple[list[nn.Module], Tensor]:
     """A module for each stage, and the batch."""
     model = workload.load(transformers, name, options, device).train()
-    family, batch = family_of(model.config), workload.tokens(model, options, device)
-    tables = [model.base_model.get_submodule(path) for path in family.embeddings]
-    blocks = [Block(block) for block in family.block_list(model)]
+    anatomy, batch = anatomy_of(model), workload.tokens(model, options, device)
+    tables = [module for module in map(model.get_submodule, anatomy.before_blocks()) if hasattr(module, "weight")]
+    blocks = [Block(block) for block in anatomy.local_blocks]
     with torch.no_grad():
         model.base_model(batch[:1], use_cache=False)
     *_, norm = (module for module in model.base_model.children() if hasattr(module, "weight"))
@@ -133,7 +133,7 @@ def save_untied(name: str, folder: str, options: argparse.Namespace) -> None:
     head = model.get_output_embeddings()
     head.weight, model.config.tie_word_embeddings = nn.Parameter(head.weight.detach().clone()), False
     model.save_pretrained(folder)
-    options.split = options.split or balanced_split(model, family_of(model.config), options.ranks)
+    options.split = options.split or balanced_split(anatomy_of(model), options.ranks)
 
 
 def main() -> None:

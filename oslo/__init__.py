@@ -1,7 +1,7 @@
 """Tensor, pipeline and data parallelism, and fused kernels, for unmodified Hugging Face models.
 
 The public names are the ones that import from here. Besides `__all__`, those are transformers' other model classes,
-its configs and tokenizers, and the layer classes of the supported families.
+its configs and tokenizers, and its models' layer classes.
 """
 
 import importlib
@@ -10,6 +10,8 @@ from typing import Any
 __version__ = "0.1.0"
 
 _OWN = {
+    **dict.fromkeys(("Attention", "Family", "Mlp", "Packed"), "oslo.families.description"),
+    "register_family": "oslo.families",
     "GradScaler": "oslo.modeling.scaler",
     "empty_cache": "oslo.kernels.buffers",
     "forward_backward": "oslo.modeling.step",
@@ -17,6 +19,7 @@ _OWN = {
 }
 
 __all__ = [
+    "Attention",
     "AutoConfig",
     "AutoModel",
     "AutoModelForCausalLM",
@@ -24,6 +27,7 @@ __all__ = [
     "AutoModelForSequenceClassification",
     "AutoModelForTokenClassification",
     "AutoTokenizer",
+    "Family",
     "GPT2DoubleHeadsModel",
     "GPT2ForQuestionAnswering",
     "GPT2ForSequenceClassification",
@@ -45,9 +49,12 @@ __all__ = [
     "LlamaForSequenceClassification",
     "LlamaForTokenClassification",
     "LlamaModel",
+    "Mlp",
+    "Packed",
     "empty_cache",
     "forward_backward",
     "parallelize",
+    "register_family",
 ]
 
 

@@ -17,7 +17,7 @@ from tqdm import tqdm
 import oslo
 from oslo.checkpoint.source import open_weights
 from oslo.distributed.collectives import all_gather_objects
-from oslo.families import family_of
+from oslo.families import anatomy_of
 from oslo.integrations.deepspeed import skip_inference_all_reduce
 from oslo.kernels import native
 from oslo.modeling.layout import Layout
@@ -48,7 +48,9 @@ def main(job: Job) -> None:
     if job.output_dir.is_file():
         raise NotADirectoryError(f"{job.output_dir} is a file. Give a folder for the output.")
     config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
-    Layout(job.tensor_parallel_size, job.pipeline_parallel_size).check_model(config)
+    with torch.device("meta"):
+        outline = transformers.AutoModelForCausalLM.from_config(config)
+    Layout(job.tensor_parallel_size, job.pipeline_parallel_size).check_model(outline)
     transformers.AutoTokenizer.from_pretrained(job.model)
     open_weights(job.model, {}, None, None)
     ranks = job.tensor_parallel_size * job.pipeline_parallel_size
@@ -136,8 +138,8 @@ def _rows_of_text(tokenizer: Any) -> Tensor:
 
 
 def _holdings(model: Any) -> str:
-    family, mpu = family_of(model.config), model.mpu
-    held = [index for index, block in enumerate(family.block_list(model)) if block in family.local_blocks(model)]
+    anatomy, mpu = anatomy_of(model), model.mpu
+    held = [i for stack in anatomy.stacks.values() for i, block in enumerate(stack) if block in anatomy.local_blocks]
     parts = ["embeddings"] * mpu.is_pipeline_first_stage()
     parts += [f"blocks {held[0]}-{held[-1]}"] + ["head"] * mpu.is_pipeline_last_stage()
     return (

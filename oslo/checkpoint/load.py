@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.reader import Reader
-from oslo.distributed.shard import Shard, local_shards, replace_parameters
-from oslo.modules.transformers_private import harmless_keys
+from oslo.distributed.shard import Shard, local_shards, replace_parameters, stored_buffers
+from oslo.modules.transformers_private import dtypes_by_pattern, harmless_keys
 
 
 @dataclass
@@ -24,11 +24,11 @@ class Matching:
     unused: list[str] = field(default_factory=list)
 
 
-def _entries(model: PreTrainedModel, reader: Reader) -> dict[nn.Parameter, list[str]]:
-    """Each parameter's entries. A base model's checkpoint fits a model with a head, and the other way round."""
+def _entries(model: PreTrainedModel, reader: Reader) -> dict[Tensor, list[str]]:
+    """Each tensor's entries. A base model's checkpoint fits a model with a head, and the other way round."""
     prefix = f"{model.base_model_prefix}."
-    found: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    found: dict[Tensor, list[str]] = {}
+    for name, parameter in (*model.named_parameters(remove_duplicate=False), *stored_buffers(model).items()):
         spellings = (name, name.removeprefix(prefix), prefix + name)
         found.setdefault(parameter, []).extend([key for key in spellings if key in reader.shapes][:1])
     return found
@@ -47,6 +47,7 @@ def match(model: PreTrainedModel, reader: Reader, resizable: set[nn.Parameter], 
         stored = reader.shapes[keys[0]] if keys else None
         if stored == wanted:
             matching.sources[name] = keys[0]
+            parameter.requires_grad_(parameter.is_floating_point())  # as from_pretrained does, to fixed tables too
         elif stored and parameter in resizable and stored[1:] == wanted[1:]:
             matching.sources[name] = keys[0]
             matching.resized.add(name)
@@ -57,6 +58,11 @@ def match(model: PreTrainedModel, reader: Reader, resizable: set[nn.Parameter], 
                 f"{name} has the shape {stored} in the checkpoint and {wanted} in the model. Check the config, pass "
                 "resize_token_embeddings for a new vocabulary, or ignore_mismatched_sizes=True to start it afresh."
             )
+    for name, buffer in stored_buffers(model).items():
+        if entries[buffer] and reader.shapes[entries[buffer][0]] == buffer.shape:
+            matching.sources[name] = entries[buffer][0]
+        elif entries[buffer]:  # sized for another vocabulary or length. One that is absent follows from the config.
+            matching.missing.append(name)
     used = {key for keys in entries.values() for key in keys}
     buffers = (name.removeprefix(f"{model.base_model_prefix}.") for name, _ in model.named_buffers())
     harmless = re.compile("|".join([*harmless_keys(model), *map(re.escape, buffers)]))
@@ -77,10 +83,23 @@ def fill(model: PreTrainedModel, matching: Matching | None, initializer: Initial
                 shard.take(stored, values[parameter])
     replace_parameters(model, values)
 
-    # Buffers, such as rotary tables and causal masks, follow from the config.
-    for name, _ in list(model.named_buffers()):
+    # Most buffers, such as rotary tables and causal masks, follow from the config.
+    for name, buffer in list(model.named_buffers()):
+        if matching is not None and name in matching.sources:
+            with matching.reader.open(matching.sources[name]) as stored:
+                value = torch.empty_like(buffer, device=device).copy_(stored[...])
+        else:
+            value = initializer.tensor(name).to(device)
         path, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(path), attribute, initializer.tensor(name).to(device))
+        setattr(model.get_submodule(path), attribute, value)
+
+
+def keep_precise_weights(model: PreTrainedModel) -> None:
+    """Gives fp32 to the tensors of a 16-bit model that `from_pretrained` would."""
+    for pattern, dtype in dtypes_by_pattern(model, model.config.dtype).items():
+        for name, tensor in (*model.named_parameters(), *stored_buffers(model).items()):
+            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(dtype)
 
 
 def _read_resized(reader: Reader, key: str, shard: Shard, out: Tensor) -> None:

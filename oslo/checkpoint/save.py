@@ -21,7 +21,7 @@ from oslo.checkpoint.tensor_file import outline_of, write_tensors
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.roll_call import absent_ranks
-from oslo.distributed.shard import Shard, local_shards
+from oslo.distributed.shard import Shard, local_shards, stored_buffers
 
 Read = Callable[[nn.Parameter], Tensor]  # called on every replica, since ZeRO 3 collects a parameter from them all
 
@@ -32,9 +32,11 @@ def save_model(
     """`options` are `save_pretrained`'s."""
     _check_that_all_ranks_save(mesh)
     is_first, save = mesh.world.rank == 0, None
+    buffers = all_gather_objects(list(stored_buffers(model)), mesh.model)
     try:
         with failing_together(mesh.world):
-            held = {shard.name: (parameter, shard) for parameter, shard in local_shards(model).items()}
+            held: dict[str, tuple[Any, Shard]] = {shard.name: (p, shard) for p, shard in local_shards(model).items()}
+            held |= _own_buffers(model, mesh, buffers)
             if is_first:
                 save = Save.begin(folder, Names(options.get("variant")))
                 _write_configs(model, save.path)
@@ -55,6 +57,13 @@ def save_model(
     finally:
         if save is not None:
             save.close()
+
+
+def _own_buffers(model: nn.Module, mesh: Mesh, names_by_rank: list[list[str]]) -> dict[str, tuple[Tensor, Shard]]:
+    """Those that no earlier rank of the replica holds."""
+    earlier = {name for names in names_by_rank[: mesh.model.rank] for name in names}
+    own = {name: buffer for name, buffer in stored_buffers(model).items() if name not in earlier}
+    return {name: (buffer, Shard(name, tuple(buffer.shape))) for name, buffer in own.items()}
 
 
 def _check_that_all_ranks_save(mesh: Mesh) -> None:

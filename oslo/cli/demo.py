@@ -3,22 +3,16 @@
 import argparse
 from pathlib import Path
 
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
+from oslo.cli.arguments import add_layout, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="openai-community/gpt2", help="hub name or folder (default: %(default)s)")
-    parser.add_argument("--steps", type=_positive, default=30, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--steps", type=positive, default=30, help="optimizer steps (default: %(default)s)")
     parser.add_argument(
         "--output-dir", type=Path, default=Path("outputs/demo"), help="where to save (default: %(default)s)"
     )
-    layout = "default: as many GPUs as there are, up to four; without any, 2 x 2 on CPU processes"
-    parser.add_argument("--tensor-parallel-size", "--tp", type=_positive, metavar="N", help=layout)
-    parser.add_argument("--pipeline-parallel-size", "--pp", type=_positive, metavar="N", help=layout)
+    add_layout(parser, "default: as many GPUs as there are, up to four; without any, 2 x 2 on CPU processes")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -21,7 +21,7 @@ def _version(package: str) -> str:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
-    from oslo.families import FAMILIES
+    from oslo.families import verified
     from oslo.kernels import native
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         "GPUs": ", ".join(gpus) or "none",
         "CPU kernels": native.describe(torch.device("cpu")),
         "GPU kernels": native.describe(torch.device("cuda")),
-        "model types": ", ".join(model_type for family in FAMILIES for model_type in family.model_types),
+        "model types": ", ".join(f"{verified.count(feature)} {feature}" for feature in verified.FEATURES),
     }
     for name, value in rows.items():
         print(f"{name:<14}{value}")

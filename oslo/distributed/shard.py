@@ -91,6 +91,12 @@ def local_shards(model: nn.Module) -> dict[nn.Parameter, Shard]:
     return found
 
 
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a checkpoint holds, such as a router's bias. No pass cuts them."""
+    stored = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
 def replace_parameters(model: nn.Module, replacements: dict[nn.Parameter, Tensor]) -> None:
     """Swaps parameters for new values wherever they appear, so that tied weights stay tied."""
     new = {old: nn.Parameter(value, old.requires_grad) for old, value in replacements.items()}

@@ -1,23 +1,15 @@
-"""The families that oslo supports."""
+"""The written descriptions. A family needs one to correct what is derived, or to have its whole blocks fused."""
 
 from typing import Any
 
-from oslo.families.description import Attention, Core, Family, Mlp, Packed, RmsNorm, Rotary, Size
+from oslo.families.description import Attention, Core, Family, Mlp, Packed, Rotary, Size
 
 SEPARATE = ("q_proj", "k_proj", "v_proj")
 
 GPT2 = Family(
     model_types=("gpt2",),
-    embeddings=("wte", "wpe"),
-    blocks="h",
     attention=Attention(
-        "attn",
-        qkv=Packed("c_attn"),
-        out="c_proj",
-        core=Core(dropout="attn_dropout"),
-        dropout="resid_dropout",
-        norm="ln_1",
-        local_sizes={"num_heads": Size.HEADS, "split_size": Size.QUERY_WIDTH},
+        "attn", Packed("c_attn"), "c_proj", Core(dropout="attn_dropout"), dropout="resid_dropout", norm="ln_1"
     ),
     mlp=Mlp("mlp", up="c_fc", activation="act", down="c_proj", dropout="dropout", norm="ln_2"),
 )
@@ -29,8 +21,6 @@ def _gpt_neo_window(attention: Any) -> int:
 
 GPT_NEO = Family(
     model_types=("gpt_neo",),
-    embeddings=("wte", "wpe"),
-    blocks="h",
     attention=Attention(
         "attn.attention",
         qkv=SEPARATE,
@@ -38,16 +28,12 @@ GPT_NEO = Family(
         core=Core(dropout="attn_dropout", scale=None, cache_layer="layer_id", window=_gpt_neo_window),
         dropout="resid_dropout",
         norm="ln_1",
-        local_sizes={"num_heads": Size.HEADS},
     ),
-    mlp=Mlp("mlp", up="c_fc", activation="act", down="c_proj", dropout="dropout", norm="ln_2"),
-    block_returns_tuple=True,
+    mlp=GPT2.mlp,
 )
 
 GPTJ = Family(
     model_types=("gptj",),
-    embeddings=("wte",),
-    blocks="h",
     attention=Attention(
         "attn",
         qkv=SEPARATE,
@@ -55,27 +41,48 @@ GPTJ = Family(
         core=Core(dropout="attention_dropout", rotary=Rotary(is_interleaved=True, has_sin_first=True)),
         dropout="resid_dropout",
         norm="ln_1",
-        local_sizes={"num_attention_heads": Size.HEADS},
     ),
     mlp=Mlp("mlp", up="fc_in", activation="act", down="fc_out", dropout="dropout"),
 )
 
+_LLAMA_CORE = Core(dropout="attention_dropout", queries_per_key="num_key_value_groups", rotary=Rotary())
+
 LLAMA = Family(
-    model_types=("llama",),
-    embeddings=("embed_tokens",),
-    blocks="layers",
-    attention=Attention(
-        "self_attn",
-        qkv=SEPARATE,
-        out="o_proj",
-        core=Core(dropout="attention_dropout", queries_per_key="num_key_value_groups", rotary=Rotary()),
-        norm="input_layernorm",
-        local_sizes={"num_key_value_groups": Size.QUERIES_PER_KV_HEAD},
-    ),
+    model_types=("llama", "mistral", "qwen2"),
+    attention=Attention("self_attn", SEPARATE, "o_proj", _LLAMA_CORE, norm="input_layernorm"),
     mlp=Mlp(
         "mlp", gate="gate_proj", up="up_proj", activation="act_fn", down="down_proj", norm="post_attention_layernorm"
     ),
-    rms_norm=RmsNorm("LlamaRMSNorm", eps="variance_epsilon"),
 )
 
-FAMILIES = (GPT2, GPT_NEO, GPTJ, LLAMA)
+# Llama's attention, in blocks that do more than add it.
+LLAMA_ATTENTION = Family(("granite", "mixtral"), attention=Attention("self_attn", SEPARATE, "o_proj", _LLAMA_CORE))
+
+CODEGEN = Family(
+    model_types=("codegen",),
+    attention=Attention("attn", Packed("qkv_proj", "qvk", parts=4), "out_proj", local_sizes={"mp_num": Size.PARTS}),
+)
+
+GPT_BIGCODE = Family(
+    model_types=("gpt_bigcode",),
+    attention=Attention("attn", Packed("c_attn", has_part_per_key_head=True), "c_proj"),
+)
+
+
+def _bloom_refusal(config: Any) -> str | None:
+    is_sliced = config.slow_but_exact and config.pretraining_tp > 1
+    return "with slow_but_exact it slices its weights itself. Pass slow_but_exact=False" if is_sliced else None
+
+
+BLOOM = Family(
+    model_types=("bloom",),
+    attention=Attention(
+        "self_attention", Packed("query_key_value", has_part_per_key_head=True), "dense", folded_arguments=("alibi",)
+    ),
+    refuse=_bloom_refusal,
+)
+
+# Their attention reshapes its heads to the width of its input.
+BY_LAYER = Family(("big_bird", "trocr"), by_layer=("attention", "crossattention", "self_attn", "encoder_attn"))
+
+FAMILIES = (GPT2, GPT_NEO, GPTJ, LLAMA, LLAMA_ATTENTION, CODEGEN, GPT_BIGCODE, BLOOM, BY_LAYER)

@@ -3,6 +3,8 @@
 Every loss here is a mean over targets. A micro-batch's share is its own mean, weighted by its part of those targets.
 """
 
+import functools
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -10,11 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from oslo.modules import source
 from oslo.modules.mixins import original_classes
 
 Batch = Mapping[str, Any]
 IGNORED = -100
+_CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
 def share(mean: Tensor, part: Tensor | int, whole: Tensor | int) -> Tensor:
@@ -67,7 +72,7 @@ class CausalLm(Task):
         return F.pad(batch["labels"][..., 1:], (0, 1), value=batch.get("ignore_index", IGNORED))
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
-        return {"labels": config.vocab_size, "shift_labels": config.vocab_size}
+        return dict.fromkeys(("labels", "shift_labels"), config.get_text_config().vocab_size)
 
     def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
         return (self.targets(batch) != batch.get("ignore_index", IGNORED)).sum()
@@ -88,6 +93,23 @@ class DoubleHeads(Task):
 
     def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
         return ((batch["labels"][..., 1:] if loss == "loss" else batch["mc_labels"]) != IGNORED).sum()
+
+
+class MaskedLm(Task):
+    """Each position is scored against its own label, as it is in a few causal models too."""
+
+    labels: ClassVar = {"labels": "loss"}
+
+    def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
+        return {"labels": config.get_text_config().vocab_size}
+
+
+class Choice(Task):
+    labels: ClassVar = {"labels": "loss"}
+
+    def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
+        tokens = batch.get("input_ids")
+        return {} if tokens is None else {"labels": tokens.shape[1] if tokens.ndim > 2 else 2}
 
 
 class TokenClassification(Task):
@@ -133,20 +155,49 @@ class QuestionAnswering(Task):
 
 
 _BY_SUFFIX = {
-    "LMHeadModel": CausalLm(),
-    "ForCausalLM": CausalLm(),
     "DoubleHeadsModel": DoubleHeads(),
+    "ForMaskedLM": MaskedLm(),
+    "ForMultipleChoice": Choice(),
+    "ForNextSentencePrediction": Choice(),
     "ForTokenClassification": TokenClassification(),
     "ForSequenceClassification": SequenceClassification(),
+    "ForImageClassification": SequenceClassification(),
     "ForQuestionAnswering": QuestionAnswering(),
 }
+_PLAIN_STEP = re.compile(
+    r"(lm_)?logits = (self\.\w+\((?!logits).*\)(\.(float|contiguous)\(\))?|logits(\.float\(\))?)( [*/] [\w.]+)?"
+    r"|logits = torch\.tanh\(logits\)"
+    r"|loss = (None|self\.loss_function\((logits=)?(lm_)?logits, (labels=)?labels, .*)"
+    r"|loss \+= self\.router_aux_loss_coef \* aux_loss\S*"
+)
+
+
+def author_of(model: PreTrainedModel) -> type:
+    """The class whose `forward` the model runs."""
+    return next(cls for cls in original_classes(type(model)) if "forward" in vars(cls))
 
 
 def task_of(model: PreTrainedModel) -> Task | None:
-    """None for a class with a `forward` of someone's own, about whose loss nothing is known."""
-    author = next(cls for cls in original_classes(type(model)) if "forward" in vars(cls))
+    """None for a class about whose loss nothing is known, such as one with a `forward` of someone's own."""
+    author = author_of(model)
     if not author.__module__.startswith("transformers."):
         return None
+    if author.__name__ in _CAUSAL_CLASSES:
+        code = source.text(model)
+        if "z_loss" in code and getattr(model, "z_loss_coefficient", True):
+            return None  # a mean over all positions, besides the one over targets
+        return CausalLm() if "self.loss_function(" in code else MaskedLm()
     if model.base_model is model:
         return Task()
     return next((task for suffix, task in _BY_SUFFIX.items() if author.__name__.endswith(suffix)), None)
+
+
+def has_plain_loss(model: PreTrainedModel) -> bool:
+    """Whether a causal model does no more to its head's output than scale it, cap it and take the cross entropy."""
+    return _is_plain(source.text(model))
+
+
+@functools.cache
+def _is_plain(code: str) -> bool:
+    steps = re.findall(r"^ *((?:lm_)?(?:logits|loss) \+?= .*)$", code, re.MULTILINE)
+    return "z_loss" not in code and all(map(_PLAIN_STEP.fullmatch, steps))

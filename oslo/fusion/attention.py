@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers import EncoderDecoderCache
 
-from oslo.families.description import Attention
+from oslo.families.description import Attention, Core
 from oslo.fusion.base import dropout_rate, side_by_side
 from oslo.fusion.residual import FusedBranch
 from oslo.kernels import native
@@ -23,6 +23,11 @@ class FusedAttention(FusedBranch):
     argument_names: tuple[str, ...]  # of the module's own `forward`
     config: Any
 
+    @property
+    def core(self) -> Core:
+        assert self.parts.core is not None
+        return self.parts.core
+
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         given = {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
         implementation, p = attention_implementation(self.config), self._weight_dropout()
@@ -33,7 +38,7 @@ class FusedAttention(FusedBranch):
             native.warn_of_fallback("attention is given an encoder's states, or its dropout is wrapped or hooked")
             return super().forward(*args, **kwargs)
 
-        core = self.parts.core
+        core = self.core
         q, k, v = self._project(given["hidden_states"], self.tables(given))
         k, v = self.with_cached(k, v, given, kwargs)
 
@@ -59,25 +64,25 @@ class FusedAttention(FusedBranch):
         for name in ("cache", "past_key_values", "layer_past"):
             if (cache := given.get(name)) is not None:
                 cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-                return cache.update(k, v, getattr(self, self.parts.core.cache_layer), kwargs=kwargs)
+                return cache.update(k, v, getattr(self, self.core.cache_layer), kwargs=kwargs)
         return k, v
 
     def tables(self, given: dict[str, Any]) -> tuple[Tensor, ...]:
         """The cosines and the sines, if queries and keys are turned."""
-        if (rotary := self.parts.core.rotary) is None:
+        if (rotary := self.core.rotary) is None:
             return ()
         return given["position_embeddings"][:: -1 if rotary.has_sin_first else 1]
 
     def score_scale(self) -> float:
-        return float(getattr(self, self.parts.core.scale)) if self.parts.core.scale else 1.0
+        return float(getattr(self, self.core.scale)) if self.core.scale else 1.0
 
     def key_heads_among(self, heads: int) -> int:
         """From the module and not from its layers, which may be wrapped, or partitioned by ZeRO."""
-        grouping = self.parts.core.queries_per_key
+        grouping = self.core.queries_per_key
         return heads // (2 + (getattr(self, grouping) if grouping else 1))
 
     def _weight_dropout(self) -> float | None:
-        dropout = getattr(self, self.parts.core.dropout)
+        dropout = getattr(self, self.core.dropout)
         if isinstance(dropout, float | int):
             return float(dropout) if self.training else 0.0
         return dropout_rate(dropout)
@@ -87,7 +92,7 @@ class FusedAttention(FusedBranch):
 
     def _project(self, x: Tensor, tables: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """x: (batch, length, width) -> queries, keys and values, each (batch, its heads, length, head width)."""
-        core = self.parts.core
+        core = self.core
         packed = side_by_side([child(self, path) for path in self.parts.input_layers], x)
         width = getattr(self, core.head_width)
         heads = packed.shape[2] // width

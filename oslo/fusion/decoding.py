@@ -10,41 +10,45 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from oslo.families.description import Family
+from oslo.families.description import Attention, Mlp
 from oslo.fusion.attention import FusedAttention
 from oslo.fusion.base import argument_names
 from oslo.fusion.mlp import ACTIVATIONS, FusedMlp
 from oslo.fusion.residual import FusedNorm
 from oslo.kernels import native
 from oslo.kernels.matmul import FEW_ROWS
+from oslo.modules import source
 from oslo.modules.torch_private import Snapshot, weights_and_biases
 from oslo.modules.transformers_private import attention_implementation
 
 
 class Decoder:
-    def __init__(self, block: nn.Module, family: Family) -> None:
-        attention, mlp = family.attention, family.mlp
+    def __init__(self, block: nn.Module, attention: Attention, mlp: Mlp) -> None:
         paths = [attention.norm, *(f"{attention.path}.{name}" for name in (*attention.input_layers, attention.out))]
         paths += [mlp.norm, *(f"{mlp.path}.{name}" for name in (mlp.gate, mlp.up, mlp.down) if name)]
         self.layers: list[Any] = [block.get_submodule(path) for path in paths if path]
         self.norms: list[Any] = [block.get_submodule(path) for path in (attention.norm, mlp.norm) if path]
         self.attention: Any = block.get_submodule(attention.path)
-        self.argument_names, self.returns_tuple = argument_names(block), family.block_returns_tuple
+        self.argument_names, self.returns_tuple = argument_names(block), source.tuple_length(block) is not None
         self.snapshot = Snapshot(block)
 
         kinds = {type(layer) for layer in self.layers if layer not in self.norms}
-        activation = ACTIVATIONS.get(type(block.get_submodule(f"{mlp.path}.{mlp.activation}")))
+        activation = (
+            ACTIVATIONS.get(type(block.get_submodule(f"{mlp.path}.{mlp.activation}"))) if mlp.activation else None
+        )
         self.is_possible = (
-            attention.norm is not None
+            attention.core is not None
+            and not mlp.is_packed
             and activation is not None
             and kinds in ({nn.Linear}, {Conv1D})
             and isinstance(self.attention, FusedAttention)
             and isinstance(block.get_submodule(mlp.path), FusedMlp)
             and all(isinstance(norm, FusedNorm) and type(norm) is type(self.norms[0]) for norm in self.norms)
+            and not self.norms[0].formula.adds_one
         )
-        if self.is_possible:
+        if self.is_possible and attention.core:
             is_interleaved = bool(attention.core.rotary and attention.core.rotary.is_interleaved)
-            flags = bool(mlp.gate), not mlp.norm, self.norms[0].is_centered, kinds == {Conv1D}, is_interleaved
+            flags = bool(mlp.gate), not mlp.norm, self.norms[0].formula.is_centered, kinds == {Conv1D}, is_interleaved
             self.shape = len(attention.input_layers), *flags, activation  # BlockStep::Shape in csrc/cpu/decode.h
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -67,16 +71,16 @@ class Decoder:
         ):
             return None
 
-        core, first, last = attention.parts.core, self.norms[0], self.norms[-1]
+        core, first, last = attention.core, self.norms[0], self.norms[-1]
         width, (cos, sin) = getattr(attention, core.head_width), attention.tables(given) or (None, None)
         step = native.library("cpu").BlockStep(self.shape, x, layers, cos, sin, width)
         if not (heads := step.heads()):
             return None
         packed, y = x.new_empty((x.shape[0], heads, 1, width)), x.new_empty(x.shape)
         key_heads = attention.key_heads_among(heads)
-        step.project(packed, key_heads, getattr(first, first.eps_name))
+        step.project(packed, key_heads, getattr(first, first.formula.eps))
         q, k, v = packed.split_with_sizes((heads - 2 * key_heads, key_heads, key_heads), 1)
         k, v = attention.with_cached(k, v, given, kwargs)
         band = (False, 0) if core.window is None else (True, core.window(attention))
-        step.finish(q, k, v, mask, y, attention.score_scale(), *band, getattr(last, last.eps_name))
+        step.finish(q, k, v, mask, y, attention.score_scale(), *band, getattr(last, last.formula.eps))
         return (y, None) if self.returns_tuple else y

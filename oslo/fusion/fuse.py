@@ -6,21 +6,28 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from oslo.families.description import Family
+from oslo.families.anatomy import Anatomy
+from oslo.families.description import Attention, Mlp
+from oslo.families.probes import norm_formula
 from oslo.fusion.attention import FusedAttention
 from oslo.fusion.base import Fused, argument_names
 from oslo.fusion.decoding import Decoder
-from oslo.fusion.mlp import FusedMlp
-from oslo.fusion.residual import FusedBlock, FusedBranch, FusedNorm, Handover
+from oslo.fusion.layers import FusedActivation, FusedCore, FusedLinear, uses_interface
+from oslo.fusion.mlp import FusedMlp, activation_kind
+from oslo.fusion.residual import FusedBlock, FusedNorm, Handover
 from oslo.fusion.vocabulary import FusedEmbedding, FusedHead
 from oslo.kernels import buffers, native
+from oslo.kernels.plain_linear import PostponingLinear
+from oslo.modules.linear import is_stock_linear
 from oslo.modules.mixins import add_mixin, original_classes, remove_mixin
 
+Candidate = tuple[nn.Module, type, dict[str, Any]]
 
-def fuse(model: PreTrainedModel, family: Family, classes: Iterable[type] | None = None) -> None:
+
+def fuse(anatomy: Anatomy, classes: Iterable[type] | None = None) -> None:
     """Fuses all that can be or, given `classes`, the modules of those classes and what is inside them."""
-    blocks = family.local_blocks(model)
-    candidates = list(_candidates(model, family, blocks))
+    model, family, blocks = anatomy.model, anatomy.family, anatomy.local_blocks
+    candidates = [*(found for block in blocks for found in _in_block(anatomy, block)), *_norms(model)]
     if classes is not None:
         chosen = set()
         for cls in classes:
@@ -36,14 +43,17 @@ def fuse(model: PreTrainedModel, family: Family, classes: Iterable[type] | None 
 
     for module, mixin, attributes in candidates:
         add_mixin(module, mixin, handover=Handover(), **attributes)
+    if not (family.attention and family.attention.norm and family.mlp):
+        return
     branches = ((family.attention.path, family.mlp.norm), (family.mlp.path, None))
     for block in filter(_runs_stock_forward, blocks):
         if any(isinstance(block.get_submodule(path), Fused) for path, _ in branches):
-            add_mixin(block, FusedBlock, branches=branches, decoder=Decoder(block, family))
+            decoder = Decoder(block, family.attention, family.mlp)
+            add_mixin(block, FusedBlock, branches=branches, decoder=decoder)
 
 
-def fuse_vocabulary(model: PreTrainedModel) -> None:
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+def fuse_vocabulary(anatomy: Anatomy) -> None:
+    table, head = anatomy.token_embedding, anatomy.model.get_output_embeddings()
     is_plain = original_classes(type(table))[0] is nn.Embedding and not isinstance(table, FusedEmbedding)
     if is_plain and not (table.max_norm or table.scale_grad_by_freq or table.sparse):
         add_mixin(table, FusedEmbedding, is_split=hasattr(table, "own_vectors"))
@@ -61,7 +71,7 @@ def unfuse(model: nn.Module) -> None:
 
 def fused_classes(model: nn.Module) -> list[type]:
     """The classes that `fuse` would have to be given to fuse what is fused now."""
-    fused = (module for module in model.modules() if isinstance(module, FusedBranch | FusedNorm))
+    fused = (module for module in model.modules() if isinstance(module, Fused) and "handover" in vars(module))
     return list({type(module).__bases__[1]: None for module in fused})
 
 
@@ -73,18 +83,29 @@ def _runs_stock_forward(module: nn.Module) -> bool:
     return False
 
 
-def _candidates(
-    model: PreTrainedModel, family: Family, blocks: list[nn.Module]
-) -> Iterator[tuple[nn.Module, type, dict[str, Any]]]:
-    for block in blocks:
-        if _runs_stock_forward(attention := block.get_submodule(family.attention.path)):
-            yield attention, FusedAttention, {"parts": family.attention, "argument_names": argument_names(attention)}
-        if _runs_stock_forward(mlp := block.get_submodule(family.mlp.path)):
-            yield mlp, FusedMlp, {"parts": family.mlp}
+def _in_block(anatomy: Anatomy, block: nn.Module) -> Iterator[Candidate]:
+    done: set[nn.Module] = set()
+    for branch in anatomy.branches(block):
+        module = block.get_submodule(branch.path)
+        if isinstance(branch, Attention) and branch.core:
+            found: Candidate = module, FusedAttention, {"parts": branch, "argument_names": argument_names(module)}
+        elif isinstance(branch, Mlp) and branch.activation:
+            found = module, FusedMlp, {"parts": branch}
+        else:
+            continue
+        done |= {*module.modules()}
+        if _runs_stock_forward(module):
+            yield found
+    for module in (module for module in block.modules() if module not in done):
+        if isinstance(module, FusedLinear | PostponingLinear) or is_stock_linear(module):
+            yield module, FusedLinear, {}
+        elif (kind := activation_kind(module)) is not None:
+            yield module, FusedActivation, {"kind": kind}
+        elif uses_interface(module):
+            yield module, FusedCore, {}
+
+
+def _norms(model: PreTrainedModel) -> Iterator[Candidate]:
     for module in model.modules():
-        if isinstance(module, FusedNorm):
-            yield module, FusedNorm, {}
-        elif original_classes(type(module))[0] is nn.LayerNorm and len(module.normalized_shape) == 1:
-            yield module, FusedNorm, {"eps_name": "eps", "is_centered": True}
-        elif family.rms_norm and type(module).__name__ == family.rms_norm.class_name:
-            yield module, FusedNorm, {"eps_name": family.rms_norm.eps, "is_centered": False}
+        if formula := module.formula if isinstance(module, FusedNorm) else norm_formula(module):
+            yield module, FusedNorm, {"formula": formula}

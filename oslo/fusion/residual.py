@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from oslo.families.probes import NormFormula
 from oslo.fusion.base import Fused, dropout_rate
 from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.norm import Norm, add_and_normalize, normalize
@@ -26,13 +27,14 @@ class Handover(threading.local):
 
 class FusedNorm(Fused):
     weight: nn.Parameter | None
-    eps_name: str
-    is_centered: bool
+    formula: NormFormula
     handover: Handover
 
     def settings(self) -> Norm:
-        bias: Any = self.bias if self.is_centered else None
-        return Norm(self.weight, bias, getattr(self, self.eps_name), self.is_centered)
+        formula, weight = self.formula, self.weight
+        bias: Any = self.bias if formula.is_centered else None
+        scales = 1 + weight.float() if weight is not None and formula.adds_one else weight
+        return Norm(scales, bias, getattr(self, formula.eps), formula.is_centered, formula.widens)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())  # classes name it differently

@@ -14,6 +14,7 @@ _CPU_BUILDS = ("avx512_bf16", "avx512", "avx2", "portable")  # a CPU that runs o
 _CPU_DTYPES = (torch.float32, torch.bfloat16)
 _CPU_ONLY = ("matmul", "attention")  # on CUDA these are PyTorch's by design, which is no cause for a warning
 
+launched: set[str] = set()  # the kernels that have run, for a check to report
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 
@@ -118,6 +119,7 @@ def _launch(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], settings
         device = inputs[0].device
         kernels.set_target(device.index, torch.cuda.current_stream(device).cuda_stream)
     getattr(kernels, kernel)(*inputs, *outputs, *settings)
+    launched.add(kernel)
 
 
 # One operator stands for every kernel in a compiled graph. Calling it costs many times a direct call. The compiler

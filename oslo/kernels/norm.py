@@ -13,19 +13,21 @@ from oslo.kernels.dropout import bias_dropout_add, bias_dropout_add_reference, s
 
 
 class Norm(NamedTuple):
-    """weight and bias: (width). RMSNorm is not centered, has no bias, and widens its result to its weight's dtype."""
+    """weight and bias: (width). RMSNorm is not centered, and has no bias."""
 
     weight: Tensor | None
     bias: Tensor | None
     eps: float
     is_centered: bool
+    widens: bool = True  # an RMSNorm's result to its weight's dtype
 
 
 def normalize_reference(x: Tensor, norm: Norm) -> Tensor:
     if norm.is_centered:
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     y = F.rms_norm(x, x.shape[-1:], eps=norm.eps)
-    return y if norm.weight is None else norm.weight * y
+    y = y if norm.weight is None else norm.weight * y
+    return y if norm.widens else y.to(x.dtype)
 
 
 def add_and_normalize_reference(
@@ -80,7 +82,7 @@ def _widens(x: Tensor, norm: Norm) -> bool:
         return False
     if norm.is_centered:
         return x.is_cuda and torch.is_autocast_enabled("cuda")
-    return norm.weight is not None and norm.weight.dtype != x.dtype
+    return norm.widens and norm.weight is not None and norm.weight.dtype != x.dtype
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -34,21 +34,25 @@ def to_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
 
 def main_input(batch: Batch) -> Tensor:
     given = [batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None]
+    given = given or [batch[name] for name in ("pixel_values", "decoder_input_ids") if batch.get(name) is not None][:1]
     if len(given) != 1 or not isinstance(given[0], Tensor):
-        raise ValueError("Pass either input_ids or inputs_embeds, as a tensor.")
+        raise ValueError("Pass either input_ids or inputs_embeds, or an image model's pixel_values, as a tensor.")
     if not given[0].numel():
         raise ValueError(f"The batch is empty: its shape is {tuple(given[0].shape)}.")
     return given[0]
 
 
-def token_count(batch: Batch) -> int:
-    given = main_input(batch)
-    return given.numel() if given is batch.get("input_ids") else given.shape[:-1].numel()
+def media_beside_text(batch: Batch) -> str | None:
+    """The name of an image, video or audio input, if there are tokens as well."""
+    has_text = any(batch.get(name) is not None for name in ("input_ids", "inputs_embeds"))
+    media = (name for name in batch if name.startswith(("pixel_values", "input_features", "image_", "audio_")))
+    return next((name for name in media if has_text and batch[name] is not None), None)
 
 
-def check_indices(batch: Batch, vocabulary: int, classes: dict[str, int]) -> None:
+def check_indices(batch: Batch, tokens: int | None, classes: dict[str, int]) -> None:
     """Checked up front on every rank, since only some ranks hold the layers that would object."""
-    for name, count in {"input_ids": vocabulary, "token_type_ids": vocabulary, **classes}.items():
+    ids = dict.fromkeys(("input_ids", "decoder_input_ids", "token_type_ids"), tokens) if tokens else {}
+    for name, count in {**ids, **classes}.items():
         if (indices := batch.get(name)) is None:
             continue
         if name in classes:

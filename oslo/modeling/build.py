@@ -10,15 +10,17 @@ import torch.distributed as dist
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from oslo import vendors
 from oslo.checkpoint import load
+from oslo.checkpoint.converted_reader import ConvertedReader
 from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.source import open_weights, options_for_config, refuse_old_split_files
+from oslo.checkpoint.split_reader import SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import draw_seed
-from oslo.distributed.shard import record_whole
-from oslo.families import family_of
-from oslo.families.tasks import task_of
+from oslo.distributed.shard import record_whole, stored_buffers
+from oslo.families import anatomy_of
 from oslo.integrations.deepspeed import mark_parameters, prepare_process
 from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.modeling.layout import Layout
@@ -57,26 +59,29 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
 
     refuse_old_split_files(source)
     config = kwargs.pop("config", None) or source
+    stored: dict[str, Any] = {}
     if not isinstance(config, PreTrainedConfig):
-        where = options_for_config(os.fspath(config), hub, variant, CONFIG_NAME)
-        options = {**where, **kwargs, "trust_remote_code": False}
-        config, kwargs = AutoConfig.from_pretrained(config, return_unused_kwargs=True, **options)
-        kwargs = {name: value for name, value in kwargs.items() if name != "name_or_path" and name not in where}
+        config, stored, kwargs = read_config(os.fspath(config), hub, variant, kwargs)
     if kwargs:
         raise TypeError(f"from_pretrained_with_parallel got unexpected arguments: {', '.join(kwargs)}.")
-    cls, config = _checked(class_for, config, layout)
+    config = copy.deepcopy(config)
     config.name_or_path = source
+    cls, config = _class_and_config(class_for, config, layout)
+    # Every fault that the config shows is found before any rank waits for another or downloads weights.
+    layout.check_model(build_on_meta(cls, copy.deepcopy(config), **attention))
 
     mesh = layout.mesh()
     seed = _agree_on_seed(layout, mesh)
     with failing_together(mesh.world):
-        reader = open_weights(source, hub, variant, use_safetensors)
+        stored_reader = vendors.native_reader(stored, open_weights(source, hub, variant, use_safetensors))
         dtype = next((dtype for dtype in (*dtypes, config.dtype) if dtype not in (None, "auto")), None)
-        model = build_on_meta(cls, config, dtype=dtype or reader.dtype(), **attention)
+        model = build_on_meta(cls, config, dtype=dtype or stored_reader.dtype(), **attention)
+        reader = stored_reader if isinstance(stored_reader, SplitReader) else ConvertedReader(stored_reader, model)
         if load.contradicts_tying(model, reader):
             _warn(mesh, f"{source} has different values for its tied weights, so they are loaded untied.")
-            config.tie_word_embeddings = False
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
             model = build_on_meta(cls, config)
+        load.keep_precise_weights(model)
 
         layers = (model.get_input_embeddings(), model.get_output_embeddings()) if layout.resize_token_embeddings else ()
         resizable = {parameter for layer in filter(None, layers) for parameter in layer.parameters()}
@@ -92,10 +97,24 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
     return model
 
 
+def read_config(
+    source: str, hub: dict[str, Any], variant: str | None, overrides: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any], dict[str, Any]]:
+    """The config, the file's own contents, and the overrides that name no field. No checkpoint's code is run."""
+    where = options_for_config(source, hub, variant, CONFIG_NAME)
+    stored, _ = PreTrainedConfig.get_config_dict(source, **where)
+    if (native := vendors.native_config(stored)) is not None:
+        config, unused = type(native).from_dict(native.to_dict(), return_unused_kwargs=True, **overrides)
+    else:
+        options = {**where, **overrides, "trust_remote_code": False}
+        config, unused = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options)
+    return config, stored, {name: value for name, value in unused.items() if name in overrides}
+
+
 def from_config(class_for: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> PreTrainedModel:
     layout = Layout.take_from(kwargs)
-    cls, config = _checked(class_for, config, layout)
-    model = build_on_meta(cls, config, **kwargs)
+    model = build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), layout), **kwargs)
+    layout.check_model(model)
     mesh = layout.mesh()
     _shard_and_fill(model, layout, mesh, _agree_on_seed(layout, mesh), None)
     return model
@@ -103,8 +122,7 @@ def from_config(class_for: Any, config: PreTrainedConfig, kwargs: dict[str, Any]
 
 def in_place(model: PreTrainedModel, layout: Layout) -> None:
     """Shards a model that is in memory."""
-    _checked(lambda config: None, model.config, layout)
-    _check_task(model, layout)
+    layout.check_model(model)
     if any(tensor.is_meta for tensor in model.state_dict().values()):
         raise ValueError("The model has no weights, or has offloaded some. Use from_pretrained_with_parallel.")
     mesh = layout.mesh()
@@ -113,32 +131,27 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
         model.resize_token_embeddings(layout.resize_token_embeddings)
     if mesh.world.size > 1:
         # Ranks may have drawn different weights, for a new head at least.
-        for parameter in model.parameters():
-            value = parameter.detach().to(mesh.device).contiguous()
+        for tensor in (*model.parameters(), *stored_buffers(model).values()):
+            value = tensor.detach().to(mesh.device).contiguous()
             dist.broadcast(value, 0, group=mesh.world.group)
-            parameter.detach().copy_(value)
+            tensor.detach().copy_(value)
     _shard(model, layout, mesh)
     model.to(mesh.device)
     _offer_to_deepspeed(model, mesh)
 
 
-def _checked(class_for: Any, config: PreTrainedConfig, layout: Layout) -> tuple[Any, PreTrainedConfig]:
-    """Finds every fault that the config shows, before any rank waits for another or downloads weights."""
-    config = copy.deepcopy(config)
-    family_of(config)
+def _class_and_config(class_for: Any, config: PreTrainedConfig, layout: Layout) -> tuple[Any, PreTrainedConfig]:
+    """Edits the config."""
+    cls, text = class_for(config), config.get_text_config()
     if layout.resize_token_embeddings:
-        config.vocab_size = layout.resize_token_embeddings
-    cls = class_for(config)
-    layout.check_model(config)
-    return cls, config
-
-
-def _check_task(model: PreTrainedModel, layout: Layout) -> None:
-    if layout.pipeline_parallel_size > 1 and task_of(model) is None:
-        raise ValueError(
-            f"{type(model).__name__} has a forward of its own, so oslo cannot tell how to add up its loss over "
-            "micro-batches. Use tensor_parallel_size, or transformers' class with forward_backward(loss_fn=...)."
-        )
+        text.vocab_size = layout.resize_token_embeddings
+    if isinstance(config, cls.config_class) or not isinstance(text, cls.config_class):
+        return cls, config
+    # The language model of a multimodal checkpoint.
+    text.name_or_path, text.dtype = config.name_or_path, text.dtype or config.dtype
+    if quantization := getattr(config, "quantization_config", None):
+        text.quantization_config = quantization
+    return cls, text
 
 
 def _agree_on_seed(layout: Layout, mesh: Mesh) -> int:
@@ -149,17 +162,18 @@ def _agree_on_seed(layout: Layout, mesh: Mesh) -> int:
 
 
 def _shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-    family = family_of(model.config)
+    anatomy, stage = anatomy_of(model), None
+    tokens = anatomy.token_embedding.num_embeddings if anatomy.token_embedding else None
+    runs = [list(stack) for stack in anatomy.stacks.values()]
     record_whole(model)
-    stage = None
     if mesh.pipeline.size > 1:
-        stage = keep_stage(model, family, mesh, layout.pipeline_schedule, layout.pipeline_split)
+        stage = keep_stage(anatomy, mesh, layout.pipeline_schedule, layout.pipeline_split)
+        runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
     if mesh.tensor.size > 1:
-        runs = stage.own_chunks if stage else [range(len(family.block_list(model)))]
-        split_tensors(model, family, mesh.tensor, runs if layout.splits_tokens else ())
+        split_tensors(anatomy, mesh.tensor, runs if layout.splits_tokens else ())
     if stage and stage.schedule == "zero_bubble":
         postpone_weight_gradients(stage.blocks)
-    model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens)
+    model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, tokens)
     if mesh.model.size > 1:
         watch_for_torch_scaler(model)
 
@@ -167,7 +181,6 @@ def _shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
 def _shard_and_fill(
     model: PreTrainedModel, layout: Layout, mesh: Mesh, seed: int, matching: load.Matching | None
 ) -> None:
-    _check_task(model, layout)
     initializer = Initializer(model, seed)
     _shard(model, layout, mesh)
     load.fill(model, matching, initializer, mesh.device)

@@ -1,5 +1,6 @@
 """One call of a sharded or fused model."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,12 +15,14 @@ from oslo.distributed.random import derive_seed, seeded
 from oslo.families.tasks import Batch, CausalLm, Task, share, task_of
 from oslo.integrations import calling_engine
 from oslo.modeling import batch as batches
+from oslo.modeling import router_loss
 from oslo.modeling.agreement import agree
 from oslo.modeling.lm_loss import edited, forward_without_logits
+from oslo.modeling.router_loss import RouterLoss
 from oslo.modeling.state import Placement
 from oslo.modules.transformers_private import has_custom_loss
-from oslo.pipeline.chunked import pending_loss
-from oslo.pipeline.inference import infer
+from oslo.pipeline.chunked import hidden_elements, pending_loss
+from oslo.pipeline.inference import infer, relay
 from oslo.pipeline.stage import Stage
 from oslo.pipeline.training import MicroBatches, check_last_loop_ended
 
@@ -67,7 +70,7 @@ class Call:
             seed = agree(self.model, self.batch, trains_stages=trains_stages, needs_seed=self.model.training)
             self.seed = seed if self.model.training else None
         if placement.is_sharded and not placement.is_generating:
-            self._check_batch()
+            self._check_batch(placement.tokens)
             replicas = calling_engine(self.model, placement.mesh)
             if stage is not None and trains_stages:
                 return self._train_stages(stage, placement.micro_batch_size, replicas)
@@ -75,29 +78,70 @@ class Call:
         with self._dropout_stream(placement.mesh.pipeline.rank):
             if stage is None:
                 return self._finish(self._score(self.batch))
-            compute = self._score if stage.is_last else self._pass_through
-            return self._finish(infer(stage, lambda: compute(self.batch), self.losses))
+            return self._finish(self._infer(stage))
+
+    def _infer(self, stage: Stage) -> ModelOutput:
+        batch, routers = self._routers(stage)
+        run = partial(infer, stage, partial(self._score if stage.is_last else self._pass_through, batch), self.losses)
+        if routers is None:
+            return run()
+        with torch.no_grad():
+            output = routers.count(batch, run)
+        aux_loss, term = routers.settle()
+        return edited(output, aux_loss=aux_loss, **{name: output[name] + term for name in self.losses})
+
+    def _routers(self, stage: Stage) -> tuple[Batch, RouterLoss | None]:
+        """If the auxiliary loss of experts is wanted, it is computed here and not by the model."""
+        if not router_loss.is_wanted(self.model, self.batch):
+            return self.batch, None
+        batch = {**self.batch, router_loss.SWITCH: False}
+        return batch, RouterLoss(self.model, stage.mesh) if router_loss.is_used(self.model) else None
 
     def _train_stages(self, stage: Stage, micro_batch_size: int, replicas: Any) -> MicroBatches | dict[str, Tensor]:
-        micro_batches = batches.split(self.batch, micro_batch_size)
+        batch, routers = self._routers(stage)
+        micro_batches, last_chunk = batches.split(batch, micro_batch_size), len(stage.chunks) - 1
         losses = ["loss"] if self.loss_fn else self.losses
         # The schedule runs later, when the caller's or DeepSpeed's autocast block has ended.
         device = stage.mesh.device.type
         autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        router_terms: deque[Tensor] = deque()
+        if routers := None if self.loss_fn else routers:
+            for index, micro in enumerate(micro_batches):
+                with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
+                    routers.count(
+                        micro, partial(relay, stage, partial(self._pass_through, {**micro, "logits_to_keep": 1}))
+                    )
+            aux_loss, router_term = (value / len(micro_batches) for value in routers.settle())
 
         def compute(chunk: int, index: int) -> ModelOutput:
+            run = partial(self._score_share if chunk == last_chunk else self._pass_through, micro_batches[index])
             with torch.autocast(device, *autocast), self._dropout_stream(chunk, index):
-                is_last = chunk == len(stage.chunks) - 1
-                output = (self._score_share if is_last else self._pass_through)(micro_batches[index])
+                if routers is None:
+                    output = run()
+                else:
+                    output, term = routers.with_gradient(micro_batches[index], run)
+                    router_terms.append(term + router_term)
             return edited(output, **{name: None for name, value in output.items() if isinstance(value, Cache)})
+
+        def finish(output: ModelOutput) -> Any:
+            if routers is not None:
+                output = edited(output, loss=output.loss + router_terms.popleft(), aux_loss=aux_loss)
+            return self._finish(output)
+
+        def loss_of(chunk: int, index: int) -> Tensor | None:
+            loss = compute(chunk, index).get(losses[0])
+            if routers is None:
+                return loss
+            return router_terms.pop() + (-router_term if loss is None else loss)  # its value counts in one chunk
 
         if stage.schedule == "1f1b":
             replicas.expect_micro_batches()
             own_chunk = partial(compute, stage.mesh.pipeline.rank)
-            return MicroBatches(stage, own_chunk, len(micro_batches), losses, replicas, self._finish)
-        sizes = [batches.token_count(micro) * self.model.config.hidden_size for micro in micro_batches]
-        loss = pending_loss(self.model, stage, lambda chunk, index: compute(chunk, index).get(losses[0]), sizes)
-        return dict.fromkeys(losses, loss)
+            return MicroBatches(stage, own_chunk, len(micro_batches), losses, replicas, finish)
+        with self._dropout_stream(0):
+            per_row = hidden_elements(self.model, stage, partial(self._pass_through, batches.split(batch, 1)[0]))
+        sizes = [per_row * len(batches.main_input(micro)) for micro in micro_batches]
+        return dict.fromkeys(losses, pending_loss(self.model, stage, loss_of, sizes))
 
     def _score_share(self, micro: Batch) -> ModelOutput:
         """With the micro-batch's terms of the whole batch's losses."""
@@ -131,16 +175,14 @@ class Call:
         mesh = self.placement.mesh
         return seeded(derive_seed(self.seed, mesh.data.rank, chunk, micro_batch), mesh.device)
 
-    def _check_batch(self) -> None:
+    def _check_batch(self, tokens: int | None) -> None:
         config = self.model.config
         rows = len(batches.main_input(self.batch))
         for name in self.task.labels:
             if (labels := self.batch.get(name)) is not None and labels.shape[:1] != (rows,):
                 raise ValueError(f"{name} has the shape {tuple(labels.shape)}, but the batch has {rows} rows.")
         self.task.settle(self.batch, config)
-        batches.check_indices(
-            self.batch, config.vocab_size, {} if self.loss_fn else self.task.classes(self.batch, config)
-        )
+        batches.check_indices(self.batch, tokens, {} if self.loss_fn else self.task.classes(self.batch, config))
 
     def _refuse_unsupported(self, placement: Placement, trains_stages: bool) -> None:
         splits_tokens = placement.splits_tokens and self.model.training and torch.is_grad_enabled()
@@ -148,6 +190,8 @@ class Call:
             asked = self.batch.get(name)
             if getattr(self.model.config, name) if asked is None else asked is not False:
                 raise ValueError(f"{name} is not available at this layout: no rank has them all. Leave it out.")
+        if placement.stage and (media := batches.media_beside_text(self.batch)):
+            raise ValueError(f"Pipeline stages carry text alone, but were given {media}. Use tensor_parallel_size.")
         if trains_stages and any(isinstance(value, Cache) for value in self.batch.values()):
             raise ValueError("With pipeline stages, a training call cannot take a cache. Leave it out.")
         if trains_stages and placement.stage and placement.stage.schedule != "1f1b" and not self.backward_follows:

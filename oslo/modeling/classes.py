@@ -1,14 +1,15 @@
 """The drop-in classes: transformers' own, with the mixin in front."""
 
-import importlib
+import importlib.util
 import os
 from typing import Any, TypeVar
 
 import transformers
 from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
-from oslo.families import FAMILIES, family_of
+from oslo import vendors
 from oslo.fusion.fuse import fused_classes
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
@@ -40,7 +41,6 @@ def parallelize(model: Model, **layout: Any) -> Model:
     if getattr(model, "_placement", None) is not None:
         raise ValueError("This model is parallel already. Load it again to change its layout.")
     chosen = Layout(**layout)
-    family_of(model.config)
     _adopt(model)
     fused = None if model._fuses_head else fused_classes(model)
     model.unfuse()
@@ -77,7 +77,8 @@ class AutoMixin:
 
     @classmethod
     def _class_for(cls, config: PreTrainedConfig) -> type:
-        found = auto_model_class(cls, config)
+        own = vendors.model_class(config) if cls.__name__ == "AutoModelForCausalLM" else None
+        found = own or auto_model_class(cls, config)
         if found is None:
             raise ValueError(f"transformers has no {cls.__name__} for {config.model_type!r}. Choose another head.")
         return drop_in(found)
@@ -92,8 +93,12 @@ def lookup(name: str) -> type | None:
         if is_auto_model(found):
             return with_mixin(AutoMixin, found)
         return found if name.endswith(("Config", "Tokenizer", "TokenizerFast")) else None
-    for model_type in (model_type for family in FAMILIES for model_type in family.model_types):
-        layers = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
-        if isinstance(found := getattr(layers, name, None), type) and issubclass(found, nn.Module):
-            return found
+    # A layer's name starts as its family's config's does.
+    stems = {config.removesuffix("Config"): model_type for model_type, config in CONFIG_MAPPING_NAMES.items()}
+    for stem in sorted((stem for stem in stems if name.startswith(stem)), key=len, reverse=True):
+        folder = model_type_to_module_name(stems[stem])
+        if importlib.util.find_spec(path := f"transformers.models.{folder}.modeling_{folder}"):
+            found = getattr(importlib.import_module(path), name, None)
+            if isinstance(found, type) and issubclass(found, nn.Module):
+                return found
     return None

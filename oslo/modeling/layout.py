@@ -5,13 +5,15 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
 from oslo.distributed.mesh import Mesh
-from oslo.families import family_of
+from oslo.families import anatomy_of, verified
+from oslo.families.tasks import task_of
 from oslo.pipeline.balance import check_stages
 from oslo.pipeline.plan import SCHEDULES, chunk_owners
-from oslo.tensor.split import check_tensor_size
+from oslo.pipeline.stage import check_stack
+from oslo.tensor.split import check_tensors
 
 
 def check_positive(name: str, value: Any) -> None:
@@ -57,18 +59,29 @@ class Layout:
     def splits_tokens(self) -> bool:
         return self.sequence_parallel and self.tensor_parallel_size > 1
 
-    def check_model(self, config: PreTrainedConfig) -> None:
-        family_of(config)
-        check_tensor_size(config, self.tensor_parallel_size)
-        stages = self.pipeline_parallel_size
-        chunks = len(chunk_owners(self.pipeline_schedule, stages)) if stages > 1 else 1
-        check_stages(config.num_hidden_layers, stages, chunks, self.pipeline_split)
+    def check_model(self, model: PreTrainedModel) -> None:
+        """Takes the whole model, with or without weights."""
+        anatomy, config, stages = anatomy_of(model), model.config, self.pipeline_parallel_size
+        used = {"tensor": self.tensor_parallel_size > 1, "sequence": self.splits_tokens, "pipeline": stages > 1}
         if getattr(config, "quantization_config", None):
             raise ValueError("oslo cannot shard a quantized model. Load an unquantized checkpoint.")
-        if self.pipeline_parallel_size > 1 and getattr(config, "add_cross_attention", False):
-            raise ValueError("Pipeline stages do not carry cross-attention. Use tensor_parallel_size instead.")
-        if self.splits_tokens and getattr(config, "add_cross_attention", False):
+        if any(used.values()) and anatomy.family.refuse and (reason := anatomy.family.refuse(config)):
+            raise ValueError(f"This {config.model_type} model cannot be sharded: {reason}.")
+        if used["tensor"]:
+            check_tensors(anatomy, self.tensor_parallel_size, self.splits_tokens)
+        chunks = len(chunk_owners(self.pipeline_schedule, stages)) if stages > 1 else 1
+        if stages > 1 or self.pipeline_split is not None:
+            check_stages(len(check_stack(anatomy)), stages, chunks, self.pipeline_split)
+        if self.splits_tokens and (config.is_encoder_decoder or getattr(config, "add_cross_attention", False)):
             raise ValueError("sequence_parallel does not cover cross-attention. Leave it out.")
+        if self.splits_tokens and anatomy.skips_blocks:
+            raise ValueError("sequence_parallel does not work with layerdrop. Leave one of them out.")
+        if stages > 1 and task_of(model) is None:
+            raise ValueError(
+                f"{type(model).__name__} has a forward or a loss of its own, so oslo cannot tell how to add up its "
+                "loss over micro-batches. Use tensor_parallel_size, or another head and a loss_fn."
+            )
+        verified.require(anatomy, (feature for feature, is_used in used.items() if is_used))
 
     def mesh(self) -> Mesh:
         return Mesh.create(self.tensor_parallel_size, self.pipeline_parallel_size, timedelta(seconds=self.timeout))

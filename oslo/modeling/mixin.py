@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, StoppingCriteriaList
+from transformers import AutoModelForCausalLM, PreTrainedConfig, StoppingCriteriaList
 
 from oslo.checkpoint.save import save_model
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import follow_first_rank
 from oslo.distributed.shard import local_shards
-from oslo.families import family_of
+from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.integrations import check_new_engine, deepspeed
@@ -24,7 +24,7 @@ from oslo.modeling.batch import by_name, check_indices, to_device
 from oslo.modeling.call import Call
 from oslo.modeling.layout import check_positive
 from oslo.modeling.state import Placement
-from oslo.modules.transformers_private import EditsGeneration
+from oslo.modules.transformers_private import EditsGeneration, auto_model_class
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel as _Model
@@ -66,7 +66,8 @@ class ParallelMixin(_Model):
 
     @classmethod
     def _class_for(cls, config: PreTrainedConfig) -> type:
-        if not isinstance(config, cls.config_class):
+        is_own = any(isinstance(one, cls.config_class) for one in (config, config.get_text_config()))
+        if not is_own and not _borrows(cls, config):
             raise ValueError(
                 f"{cls.__name__} cannot load a model of type {config.model_type!r}. "
                 "Use that model's own class, or an AutoModel class."
@@ -111,10 +112,12 @@ class ParallelMixin(_Model):
     def fuse(self, modules: Iterable[type] | None = None) -> Self:
         """Swaps in the fused kernels: everywhere, or in modules of the given classes. Parameters stay as they are."""
         classes = None if modules is None else [modules] if isinstance(modules, type) else list(modules)
-        fuse(self, family_of(self.config), classes)
+        anatomy = anatomy_of(self)
+        verified.require(anatomy, ["fused"])
+        fuse(anatomy, classes)
         if classes is None or any(isinstance(self, cls) for cls in classes):
             self._fuses_head = True
-            fuse_vocabulary(self)
+            fuse_vocabulary(anatomy)
         return self
 
     def unfuse(self) -> Self:
@@ -200,9 +203,9 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         if not placement.is_sharded:
             return super().generate(inputs, *args, **batch)
 
-        prompt = batch if inputs is None else {**batch, "input_ids": inputs}
+        prompt = batch if inputs is None else {**batch, self.main_input_name: inputs}
         agree(self, prompt)
-        check_indices(prompt, self.config.vocab_size, {})
+        check_indices(prompt, placement.tokens, {})
         follow_first_rank(mesh.model, mesh.device)
         placement.is_generating = True
         try:
@@ -212,6 +215,12 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         return StopTogether(criteria, self._placed().mesh.model) if self._is_sharded else criteria
+
+
+def _borrows(cls: type, config: PreTrainedConfig) -> bool:
+    """Some types have a config of their own, and another family's classes."""
+    found = auto_model_class(AutoModelForCausalLM, config)
+    return found is not None and found.__module__ == cls.__module__
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

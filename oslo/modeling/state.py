@@ -14,6 +14,7 @@ class Placement:
     stage: Stage | None  # None without pipeline stages
     micro_batch_size: int
     splits_tokens: bool
+    tokens: int | None  # in the whole embedding
     is_generating: bool = False
     took_scaled_step: bool = False  # under torch's own GradScaler, since the last call
 

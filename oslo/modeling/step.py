@@ -57,7 +57,7 @@ def forward_backward(
 
 
 def _loss_of(output: Any) -> Tensor:
-    names = [name for name in output if name.endswith("loss")]
+    names = [name for name in output if name.endswith("loss") and name != "aux_loss"]  # which `loss` includes
     if not names:
         raise ValueError("The model returned no loss. Pass labels, to a model with a head.")
     if len(names) > 1:

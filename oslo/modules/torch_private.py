@@ -88,6 +88,15 @@ def substituted(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
         parameters[name] = original
 
 
+def stand_in(module: nn.Module, cls: type, **parts: Tensor | nn.Module) -> Any:
+    """An instance of the class in training mode, with the module's plain attributes and these parts, and no hooks."""
+    made: Any = object.__new__(cls)
+    nn.Module.__init__(made)
+    vars(made).update({name: value for name, value in vars(module).items() if name not in (*vars(made), "forward")})
+    vars(made).update(parts)
+    return made
+
+
 def pipeline_order(is_zero_bubble: bool, ranks: int, micro_batches: int) -> list[list[tuple[str, int, int]]]:
     """Each rank's passes, as (kind, chunk, micro-batch), in torch's schedule for two chunks on each rank."""
     from torch.distributed.pipelining import ScheduleInterleaved1F1B, ScheduleZBVZeroBubble

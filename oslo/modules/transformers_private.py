@@ -8,6 +8,8 @@ from torch import nn
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
 from transformers.models.auto import auto_factory
 
+from oslo.modules.config_view import ConfigView
+
 
 def build_on_meta(cls: Any, config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
     with torch.device("meta"):
@@ -41,6 +43,29 @@ def harmless_keys(model: PreTrainedModel) -> set[str]:
 
 def attention_implementation(config: PreTrainedConfig) -> str:
     return config._attn_implementation or "eager"
+
+
+def is_expert_stack(module: nn.Module) -> bool:
+    return hasattr(module, "_is_expert_parallel")
+
+
+def skip_experts_beyond_the_last(experts: Any) -> None:
+    """Lets the stack be given the index `num_experts`, for which it computes nothing."""
+    experts._is_expert_parallel = True
+
+
+def dtypes_by_pattern(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """For the parameters that `from_pretrained` keeps in another dtype than the model's."""
+    return model._get_dtype_plan(dtype)
+
+
+class SwitchedAttention(ConfigView):
+    """Names `replacement` as the attention implementation for as long as the model is set to sdpa."""
+
+    @property
+    def _attn_implementation(self) -> str:
+        chosen = self.whole_config._attn_implementation
+        return self.replacement if chosen == "sdpa" else chosen
 
 
 class EditedProcessors(LogitsProcessorList):

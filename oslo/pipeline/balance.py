@@ -1,6 +1,7 @@
 """Decides how many blocks each stage gets."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 
 def check_stages(blocks: int, stages: int, chunks: int, split: Sequence[int] | None) -> None:
@@ -20,11 +21,18 @@ def check_stages(blocks: int, stages: int, chunks: int, split: Sequence[int] | N
         )
 
 
-def balance(blocks: int, stages: int, head_cost: float) -> list[int]:
-    """The split whose slowest stage is fastest, where the last also computes a head worth `head_cost` blocks."""
-    counts = [1] * stages
-    extra = [0.0] * (stages - 1) + [head_cost]
-    for _ in range(blocks - stages):
+def balance(costs: Sequence[float], stages: int, head_cost: float) -> list[int]:
+    """How many of the blocks each stage gets, so that the slowest is fastest. The last also computes the head."""
+    edges = list(accumulate([*costs[:-1], costs[-1] + head_cost], initial=0))
+    # For the first so many blocks: the stages' costs, slowest first, and their counts.
+    best = {stop: ([edges[stop]], [stop]) for stop in range(1, len(edges))}
+    for stage in range(1, stages):
         # Ties go to the later stage, which holds fewer micro-batches' activations.
-        counts[min(reversed(range(stages)), key=lambda stage: counts[stage] + extra[stage])] += 1
-    return counts
+        best = {
+            stop: min(
+                (sorted([*best[start][0], edges[stop] - edges[start]], reverse=True), [*best[start][1], stop - start])
+                for start in range(stage, stop)
+            )
+            for stop in range(stage + 1, len(edges))
+        }
+    return best[len(costs)][1]

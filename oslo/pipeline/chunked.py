@@ -20,7 +20,8 @@ from oslo.modules.torch_private import substituted
 from oslo.pipeline.plan import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Message, Pass, Transfer, plan
 from oslo.pipeline.stage import Stage
 
-Compute = Callable[[int, int], Tensor | None]  # runs a chunk on a micro-batch; the last chunk gives its loss
+# Runs a chunk on a micro-batch, and gives its term of the loss: all of it in the last chunk, unless there are experts.
+Compute = Callable[[int, int], Tensor | None]
 _OPEN_SENDS = 4  # each keeps a tensor alive
 
 
@@ -37,6 +38,15 @@ class _InBackward(torch.autograd.Function):
         run, ctx.run = ctx.run, None
         with torch.enable_grad():
             return None, None, *run(factor)
+
+
+@torch.no_grad()
+def hidden_elements(model: nn.Module, stage: Stage, forward: Callable[[], Any]) -> int:
+    """How many travel between chunks, which a receive must know beforehand. The model runs on stubs alone."""
+    nothing = len(stage.chunks)
+    with stage.only(model, nothing), stage.connected(lambda x, _: x, lambda *_: None, nothing):
+        forward()
+    return stage.boundary.elements
 
 
 def pending_loss(model: nn.Module, stage: Stage, compute: Compute, sizes: Sequence[int]) -> Tensor:
@@ -76,7 +86,7 @@ class _Run:
         self._axis = stage.mesh.pipeline
         self._messages: dict[Message, tuple[Tensor, list[dist.Work]]] = {}  # with the work that will fill each
         self._sends: deque[tuple[Tensor, list[dist.Work]]] = deque()
-        self._graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}  # a chunk's input and its output
+        self._graphs: dict[tuple[int, int], tuple[Tensor | None, ...]] = {}  # a chunk's input, output and loss
         self._postponed: dict[tuple[int, int], list[Callable[[], None]]] = {}
         self._loss = torch.zeros((), dtype=torch.float32, device=stage.mesh.device)
 
@@ -131,15 +141,15 @@ class _Run:
             loss = self._compute(step.chunk, step.micro_batch)
         if loss is not None:
             self._loss += loss.detach()
-        self._graphs[step.chunk, step.micro_batch] = ends.get("input"), ends["output"] if loss is None else loss
+        self._graphs[step.chunk, step.micro_batch] = ends.get("input"), ends.get("output"), loss
 
     def _backward(self, step: Pass) -> None:
-        received, output = self._graphs.pop((step.chunk, step.micro_batch))
-        is_last = step.chunk == len(self._stage.chunks) - 1
-        grad = self._factor if is_last else self._take(step.needs).view(output.shape)
+        received, output, loss = self._graphs.pop((step.chunk, step.micro_batch))
+        roots = {} if output is None else {output: self._take(step.needs).view(output.shape)}
+        roots |= {} if loss is None else {loss: self._factor}
         with postponing() if step.kind == INPUT_GRADIENT else nullcontext() as jobs:
-            if output.requires_grad:
-                output.backward(grad)
+            if trained := [root for root in roots if root.requires_grad]:
+                torch.autograd.backward(trained, [roots[root] for root in trained])
         if jobs is not None:
             self._postponed[step.chunk, step.micro_batch] = jobs
         if received is not None:

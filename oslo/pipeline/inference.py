@@ -31,8 +31,8 @@ def with_results(output: ModelOutput, values: dict[str, Tensor]) -> ModelOutput:
 
 
 @torch.no_grad()
-def infer(stage: Stage, compute: Callable[[], ModelOutput], losses: Sequence[str]) -> ModelOutput:
-    """`compute` is the model's forward pass. The output's cache stays this stage's own."""
+def relay(stage: Stage, compute: Callable[[], ModelOutput]) -> ModelOutput:
+    """`compute` is the model's forward pass. Only the last stage's output means anything."""
     axis = stage.mesh.pipeline
     link = Link(axis)
 
@@ -45,8 +45,13 @@ def infer(stage: Stage, compute: Callable[[], ModelOutput], losses: Sequence[str
         return hidden
 
     with stage.connected(enter, lambda hidden, block: link.send([hidden.to(stage.dtype)], side_of(block))):
-        output = compute()
-    values = {name: value.contiguous() for name, value in results(output, losses, stage).items()}
+        return compute()
+
+
+def infer(stage: Stage, compute: Callable[[], ModelOutput], losses: Sequence[str]) -> ModelOutput:
+    """The output's cache stays this stage's own."""
+    output = relay(stage, compute)
+    values = {name: value.detach().contiguous() for name, value in results(output, losses, stage).items()}
     for value in values.values():
-        dist.broadcast(value, stage.last_rank, group=axis.group)
+        dist.broadcast(value, stage.last_rank, group=stage.mesh.pipeline.group)
     return with_results(output, values)

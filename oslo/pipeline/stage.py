@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import records
-from oslo.families.description import Family
+from oslo.families.anatomy import Anatomy
 from oslo.pipeline.balance import balance
 from oslo.pipeline.plan import chunk_owners
-from oslo.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub
+from oslo.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, make_hollow
 
 
 @dataclass
@@ -28,7 +27,8 @@ class Stage:
     blocks: nn.ModuleList
     chunks: list[range]  # of the whole model
     owners: list[int]  # the pipeline rank of each
-    boundary: Boundary = field(default_factory=Boundary)
+    boundary: Boundary
+    largest: Any = None  # a layer, and the name of a parameter that has the model's dtype; small ones may be in fp32
     spare_stubs: dict[str, tuple[int, Stub]] = field(default_factory=dict)  # for its own modules, with their chunks
     tied_layer: Any = None  # this stage's layer whose weight the other end of the pipeline holds too
     loop: weakref.ref[Generator[Any, None, None]] | None = None  # of the last training call
@@ -55,7 +55,7 @@ class Stage:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of everything that travels between stages, losses aside."""
-        return next(self.blocks.parameters()).dtype
+        return getattr(*self.largest).dtype
 
     def chunk_of(self, block: int) -> int:
         return next(index for index, chunk in enumerate(self.chunks) if block in chunk)
@@ -71,7 +71,7 @@ class Stage:
         """While this lasts, the model's `forward` computes this stage, or one chunk of it."""
         boundary = self.boundary
         boundary.enter, boundary.leave, boundary.dtype = enter, leave, self.dtype
-        boundary.computed = {*self.chunks[chunk]} if chunk is not None else {*chain(*self.own_chunks)}
+        boundary.computed = {*chain(*self.own_chunks)} if chunk is None else {*chain(*self.chunks[chunk : chunk + 1])}
         try:
             yield
         finally:
@@ -79,7 +79,7 @@ class Stage:
 
     @contextmanager
     def only(self, model: nn.Module, chunk: int) -> Iterator[None]:
-        """Puts stubs in place of this stage's other chunk as well."""
+        """Puts stubs in place of this stage's other chunks as well: of all, given the number of chunks."""
         others = {path: model.get_submodule(path) for path, (own, _) in self.spare_stubs.items() if own != chunk}
         for path in others:
             model.set_submodule(path, self.spare_stubs[path][1])
@@ -90,23 +90,47 @@ class Stage:
                 model.set_submodule(path, module)
 
 
-def keep_stage(model: PreTrainedModel, family: Family, mesh: Mesh, schedule: str, split: Sequence[int] | None) -> Stage:
-    blocks, owners = family.block_list(model), chunk_owners(schedule, mesh.pipeline.size)
-    edges = accumulate(split or balanced_split(model, family, len(owners)), initial=0)
-    stage = Stage(mesh, schedule, blocks, [range(*pair) for pair in pairwise(edges)], owners)
+def check_stack(anatomy: Anatomy) -> nn.ModuleList:
+    """The blocks to deal out. Takes the whole model, so that every rank finds the same faults."""
+    model = anatomy.model
+    if len(anatomy.stacks) != 1:
+        raise ValueError(
+            f"Pipeline stages need one list of blocks, and {type(model).__name__} has {len(anatomy.stacks)}"
+            f"{', as an encoder-decoder' * model.config.is_encoder_decoder}. Use tensor_parallel_size instead."
+        )
+    (blocks,) = anatomy.stacks.values()
+    if sum(len(list(block.parameters())) for block in blocks) != len(list(blocks.parameters())):
+        raise ValueError(f"The blocks of {type(model).__name__} share weights. Use tensor_parallel_size instead.")
+    obstacles = {
+        "cross-attention": getattr(model.config, "add_cross_attention", False),
+        "keys and values that blocks share": anatomy.shares_keys,
+        "layerdrop": anatomy.skips_blocks,
+    }
+    if obstacle := next((name for name, is_there in obstacles.items() if is_there), None):
+        raise ValueError(f"Pipeline stages do not work with {obstacle}. Use tensor_parallel_size instead.")
+    return blocks
 
-    first, last = _ends(model, family)
-    embedding, head = first[0], model.get_output_embeddings()
-    if head is not None and head.weight is embedding.weight and stage.is_first != stage.is_last:
+
+def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int] | None) -> Stage:
+    model, blocks, owners = anatomy.model, check_stack(anatomy), chunk_owners(schedule, mesh.pipeline.size)
+    edges = accumulate(split or balanced_split(anatomy, len(owners)), initial=0)
+    stage = Stage(mesh, schedule, blocks, [range(*pair) for pair in pairwise(edges)], owners, Boundary(mesh.device))
+    first, last = _ends(anatomy)
+    embedding, head = anatomy.token_embedding, model.get_output_embeddings()
+    if embedding and getattr(head, "weight", None) is embedding.weight and stage.is_first != stage.is_last:
         stage.tied_layer = embedding if stage.is_first else head
         for layer in (embedding, head):
             records(layer)["weight"] = replace(records(layer)["weight"], stage_copy=stage.is_last)
 
     stubs: dict[nn.Module, tuple[int, Stub]] = {}
     for index, block in enumerate(blocks):
-        stubs[block] = stage.chunk_of(index), BlockStub(stage.boundary, index, family.block_returns_tuple)
-    for layer in first + last:
-        stubs[layer] = 0 if layer in first else len(owners) - 1, layer_stub(layer, stage.boundary)
+        stubs[block] = stage.chunk_of(index), BlockStub(stage.boundary, block, index)
+    for chunk, end in ((0, first), (len(owners) - 1, last)):
+        for layer, names in end.items():
+            if stub := layer_stub(layer, stage.boundary, layer is embedding):
+                stubs[layer] = chunk, stub
+            elif owners[chunk] != mesh.pipeline.rank:
+                make_hollow(layer, names, stage.boundary)
     for path, module in [(path, module) for path, module in model.named_modules() if module in stubs]:
         chunk, stub = stubs[module]
         if owners[chunk] == mesh.pipeline.rank:
@@ -117,21 +141,24 @@ def keep_stage(model: PreTrainedModel, family: Family, mesh: Mesh, schedule: str
             # copies alike.
             stub.weight, records(stub)["weight"] = module.weight, records(module)["weight"]
         model.set_submodule(path, stub.train(model.training))
+    path, _, name = max(blocks.named_parameters(), key=lambda item: item[1].numel())[0].rpartition(".")
+    stage.largest = blocks.get_submodule(path), name
     return stage
 
 
-def _ends(model: PreTrainedModel, family: Family) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The layers with parameters that come before the blocks, and after them."""
-    first = [model.base_model.get_submodule(path) for path in family.embeddings]
-    others = {*family.block_list(model).modules(), *first}
-    return first, [module for module in model.modules() if list(module.parameters(False)) and module not in others]
+def _ends(anatomy: Anatomy) -> tuple[dict[nn.Module, list[str]], dict[nn.Module, list[str]]]:
+    """The modules whose parameters are used before the blocks, and after them, with the names of those."""
+    model, before, inside = anatomy.model, anatomy.before_blocks(), {*check_stack(anatomy).modules()}
+    embedding, head = anatomy.token_embedding, model.get_output_embeddings()
+    ends: tuple[dict[nn.Module, list[str]], ...] = {}, {}
+    for path, module in model.named_modules():
+        for name, _ in module.named_parameters(recurse=False) if module not in inside else ():
+            is_first = any(f"{path}.{name}.".lstrip(".").startswith(f"{start}.") for start in before)
+            ends[module is head or not (is_first or module is embedding)].setdefault(module, []).append(name)
+    return ends[0], ends[1]
 
 
-def balanced_split(model: PreTrainedModel, family: Family, chunks: int) -> list[int]:
-    blocks = family.block_list(model)
-    return balance(len(blocks), chunks, _size(_ends(model, family)[1]) / _size([blocks[0]]))
-
-
-def _size(modules: list[nn.Module]) -> int:
-    """The parameter count, which a layer's arithmetic is in proportion to."""
-    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+def balanced_split(anatomy: Anatomy, chunks: int) -> list[int]:
+    """By parameter counts, which a layer's arithmetic is in proportion to."""
+    head = sum(layer.get_parameter(name).numel() for layer, names in _ends(anatomy)[1].items() for name in names)
+    return balance([sum(p.numel() for p in block.parameters()) for block in check_stack(anatomy)], chunks, head)

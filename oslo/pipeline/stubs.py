@@ -11,48 +11,80 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, EncoderDecoderCache
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from oslo.distributed.shard import records
+from oslo.modules import source
 from oslo.modules.linear import is_linear, matrix
+from oslo.modules.mixins import add_mixin
 
 
 @dataclass
 class Boundary:
     """What happens to the hidden states where a stage's own blocks begin and end. Set for the length of a call."""
 
+    device: torch.device
     # Both also get the index of the block on the other side.
     enter: Callable[[Tensor, int], Tensor] | None = None  # given a placeholder, returns that block's output
     leave: Callable[[Tensor, int], None] | None = None  # given that block's input
     computed: Container[int] = ()  # the blocks that this call runs
     dtype: torch.dtype = torch.float32  # the model's, which may have been cast since the stubs were made
+    elements: int = 0  # of the hidden states that a block's stub last got
 
 
-class Stub(nn.Module):
-    """For a layer that keeps the shape of its input."""
+class Hollow(nn.Module):
+    """During a call, shows zeros that take no memory in place of parameters that another stage holds."""
 
-    def __init__(self, boundary: Boundary) -> None:
+    name_prefix = ""
+    boundary: Boundary
+    absent: dict[str, torch.Size]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in vars(self).get("absent", ()) or self.boundary.enter is None:
+                raise
+        return torch.zeros((), dtype=self.boundary.dtype, device=self.boundary.device).expand(self.absent[name])
+
+
+def make_hollow(module: nn.Module, names: list[str], boundary: Boundary) -> None:
+    """For a module that no stub imitates. Its own `forward` runs on the zeros."""
+    absent = {name: module.get_parameter(name).shape for name in names}
+    for name in names:
+        delattr(module, name)
+        del records(module)[name]
+    add_mixin(module, Hollow, boundary=boundary, absent=absent)
+
+
+class Stub(Hollow):
+    """For a layer that keeps the shape of its input. It has the settings of the module that it replaces."""
+
+    def __init__(self, boundary: Boundary, original: nn.Module) -> None:
         super().__init__()
+        for name, value in (*vars(type(original)).items(), *vars(original).items()):
+            if isinstance(value, int | float | str | None) and not name.startswith("_"):
+                vars(self)[name] = value
         self.boundary = boundary
+        self.absent = {name: parameter.shape for name, parameter in original.named_parameters(recurse=False)}
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return x
 
 
 class EmbeddingStub(Stub):
-    def __init__(self, boundary: Boundary, rows: int, width: int) -> None:
-        super().__init__(boundary)
-        self.rows, self.width = rows, width
-
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        rows, width = self.absent["weight"]
         # A real lookup, so that an index out of range fails here too and not on the first stage alone.
-        table = x.new_zeros(1, 1, dtype=self.boundary.dtype).expand(self.rows, 1)
-        return F.embedding(x, table).expand(*x.shape, self.width)
+        found = F.embedding(x, x.new_zeros(1, 1, dtype=self.boundary.dtype).expand(rows, 1))
+        return found.new_zeros(*x.shape, width)  # not a view, as some models scale it in place
 
 
 class LinearStub(Stub):
-    def __init__(self, boundary: Boundary, width: int) -> None:
-        super().__init__(boundary)
-        self.width = width
+    def __init__(self, boundary: Boundary, original: nn.Module) -> None:
+        super().__init__(boundary, original)
+        self.width = len(matrix(original))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         device = x.device.type
@@ -60,29 +92,43 @@ class LinearStub(Stub):
         return x.new_zeros((), dtype=dtype).expand(*x.shape[:-1], self.width)
 
 
-def layer_stub(layer: nn.Module, boundary: Boundary) -> Stub:
-    if isinstance(layer, nn.Embedding):
-        return EmbeddingStub(boundary, layer.num_embeddings, layer.embedding_dim)
-    return LinearStub(boundary, len(matrix(layer))) if is_linear(layer) else Stub(boundary)
+def layer_stub(layer: nn.Module, boundary: Boundary, takes_tokens: bool) -> Stub | None:
+    if list(layer.children()):
+        return None
+    if type(layer) is nn.Embedding or takes_tokens:
+        return EmbeddingStub(boundary, layer)
+    if is_linear(layer):
+        return LinearStub(boundary, layer)
+    return Stub(boundary, layer) if "Norm" in type(layer).__name__ else None
 
 
 class BlockStub(Stub):
-    def __init__(self, boundary: Boundary, index: int, returns_tuple: bool) -> None:
-        super().__init__(boundary)
-        self.index, self.returns_tuple = index, returns_tuple
+    def __init__(self, boundary: Boundary, original: nn.Module, index: int) -> None:
+        super().__init__(boundary, original)
+        self.index, self.tuple_length = index, source.tuple_length(original)
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        enter, leave = self.boundary.enter, self.boundary.leave
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        enter, leave, x = self.boundary.enter, self.boundary.leave, (*args, *kwargs.values())[0]
         if enter is None or leave is None:
             raise RuntimeError("This rank holds one stage of the model. Call the model itself, not a part of it.")
+        self.boundary.elements = x.numel()
         for value in (*args, *kwargs.values()):
             if isinstance(value, Cache):
-                # Masks and positions are sized from cache layers that this stage may not own.
-                filler = x.new_zeros(len(x), 1, x.shape[1], 1)
-                value.update(filler, filler, self.index)
+                self._count_tokens(value, x)
         if self.index - 1 in self.boundary.computed:
             leave(x, self.index)
             x = x.detach()
         if self.index + 1 in self.boundary.computed:
             x = enter(x, self.index)
-        return (x, None) if self.returns_tuple else x
+        return x if self.tuple_length is None else (x, *[None] * (self.tuple_length - 1))
+
+    def _count_tokens(self, cache: Cache, x: Tensor) -> None:
+        """Masks and positions are sized from cache layers that this stage may not own."""
+        cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+        layer = cache.layers[self.index] if self.index < len(cache.layers) else None
+        filler = x.new_zeros(len(x), 1, x.shape[1], 1)
+        if isinstance(layer, LinearAttentionCacheLayerMixin):
+            for state in range(layer.number_of_states):
+                cache.update_conv_state(filler[..., 0], self.index, state, conv_kernel_size=1)
+        if isinstance(layer, CacheLayerMixin) or (layer is None and cache.layer_class_to_replicate):
+            cache.update(filler, filler, self.index)

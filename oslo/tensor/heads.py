@@ -22,3 +22,10 @@ def deal_heads(queries: int, key_values: int, ranks: int) -> list[Heads]:
         for kv, holders in enumerate(split_evenly(ranks, key_values))
         for part in split_evenly(group, len(holders))
     ]
+
+
+def packed_places(order: str, parts: int, queries: int, key_values: int) -> dict[tuple[str, int], int]:
+    """Where each head of "q", "k" and "v" stands among a packed layer's outputs, in that order."""
+    sizes = {"q": queries // parts, "k": key_values // parts, "v": key_values // parts}
+    heads = [(kind, part * sizes[kind] + i) for part in range(parts) for kind in order for i in range(sizes[kind])]
+    return {head: place for place, head in enumerate(heads)}

@@ -16,20 +16,50 @@ from oslo.tensor.region import Region
 
 
 class ColumnParallel(PostponingLinear):
-    """Needs no code of its own: the region sums the input's gradient once for all of a branch's column layers."""
+    """The region sums the input's gradient, once for all of a branch's column layers."""
 
     name_prefix = "ColumnParallel"
+    region: Region
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product(self.region.for_column(x), self.bias)
+
+
+class GatheredColumnParallel(nn.Module):
+    """A layer outside any branch. Every rank gets its whole output."""
+
+    name_prefix = "GatheredColumnParallel"
+    axis: Axis
+    widths: list[int]  # of each rank's outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        return join_parts(super().forward(sum_gradients(x, self.axis)), self.widths, self.axis)
+
+
+class PackedColumnParallel(nn.Module):
+    """Gives this rank's queries and then its one key and value head, of which it computes only some features."""
+
+    name_prefix = "PackedColumnParallel"
+    region: Region
+    widths: list[int]  # how many features of keys and values each rank computes
+    kept: range  # of them all
+
+    def forward(self, x: Tensor) -> Tensor:
+        axis, y = self.region.axis, super().forward(self.region.for_column(x))
+        queries, part = y.tensor_split([y.shape[-1] - self.widths[axis.rank]], dim=-1)
+        whole = sum_gradients(join_parts(part, self.widths, axis), axis)
+        return torch.cat([queries, whole[..., self.kept.start : self.kept.stop]], dim=-1)
 
 
 class SharedColumnParallel(nn.Module):
     """A key or value layer whose head other ranks hold too. Each sees some of its queries, so they add gradients."""
 
     name_prefix = "SharedColumnParallel"
-    axis: Axis
+    region: Region
 
     def forward(self, x: Tensor) -> Tensor:
         shared = {name: self._share(name, value) for name, value in self.named_parameters(recurse=False)}
-        return F.linear(x, shared["weight"], shared.get("bias"))
+        return F.linear(self.region.for_column(x), shared["weight"], shared.get("bias"))
 
     def _share(self, name: str, value: Tensor) -> Tensor:
         if not (torch.is_grad_enabled() and value.requires_grad):
@@ -39,7 +69,7 @@ class SharedColumnParallel(nn.Module):
         whole = value.new_zeros(shard.shape)
         shard.put(value, whole)
         ((held, _),) = shard.pieces()
-        return sum_gradients(whole, self.axis)[held]
+        return sum_gradients(whole, self.region.axis)[held]
 
 
 class RowParallel(PostponingLinear):
@@ -68,10 +98,8 @@ class VocabParallel(nn.Module):
 
 
 class VocabParallelEmbedding(VocabParallel):
-    padding_idx: int | None
-
     def own_vectors(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight, self.padding_idx)
+        return super().forward(ids)
 
     def forward(self, ids: Tensor) -> Tensor:
         # Ids outside the whole vocabulary stay outside this part of it, to fail here as they do in nn.Embedding.
@@ -87,7 +115,7 @@ class VocabParallelHead(VocabParallel):
     bias: nn.Parameter | None
 
     def own_logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight, self.bias)
+        return super().forward(hidden)
 
     def forward(self, hidden: Tensor) -> Tensor:
         part = self.own_logits(sum_gradients(hidden, self.axis))

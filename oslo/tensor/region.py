@@ -37,28 +37,51 @@ class _Enter(torch.autograd.Function):
 
 
 class Region:
-    def __init__(self, tokens: Tokens, columns: tuple[str, ...], has_dropout: bool) -> None:
-        self.axis, self.tokens, self.columns, self.has_dropout = tokens.axis, tokens, columns, has_dropout
+    """A tensor enters where the module that holds the column layers is called, if only they read it. Otherwise, as
+    with a residual or an encoder's states, each enters at the first column layer that gets it.
+    """
+
+    def __init__(self, tokens: Tokens, columns: tuple[str, ...], input_name: str | None, has_dropout: bool) -> None:
+        self.axis, self.tokens, self.columns = tokens.axis, tokens, columns
+        self.input_name, self.has_dropout = input_name, has_dropout
+        self.is_partial = False  # whether a parameter that is used now sees only this rank's heads or features
+        self._needs_stream = False
         self._shared_stream: random.States | None = None
+        self._layers: list[Any] = []
+        self._last: tuple[Tensor, Tensor] | None = None  # an input, and what it became
 
     @torch.compiler.disable
-    def enter(self, branch: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The branch's forward pre-hook."""
-        x, split = args[0] if args else kwargs["hidden_states"], self.tokens.in_block
-        self._shared_stream = None
-        if self.has_dropout and branch.training:
+    def begin(self, holder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The holder's forward pre-hook."""
+        self.is_partial, self._shared_stream, self._last = True, None, None
+        self._layers = [child(holder, path) for path in self.columns]
+        self._needs_stream = self.has_dropout and holder.training
+        if self.input_name is None:
+            return args, kwargs
+        x = self._enter(args[0] if args else kwargs[self.input_name])
+        return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, self.input_name: x})
+
+    def for_column(self, x: Tensor) -> Tensor:
+        if self.input_name is not None:
+            return x
+        if self._last is None or self._last[0] is not x:
+            self._last = x, self._enter(x)
+        return self._last[1]
+
+    def _enter(self, x: Tensor) -> Tensor:
+        if self._needs_stream:
             # Heads need masks of their own, and ranks with more heads draw more numbers. Outside the region, ranks
             # must go on drawing the same masks.
+            self._needs_stream = False
             self._shared_stream = random.branch_off(random.derive_seed(random.draw_seed(), self.axis.rank), x.device)
+        split = self.tokens.in_block
         if x.requires_grad and torch.is_grad_enabled():
-            layers = filter(is_plain_linear, (child(branch, path) for path in self.columns))
-            weights: list[Any] = [layer.weight for layer in layers]
-            x = _Enter.apply(x, self.axis, split, *(weight for weight in weights if weight.requires_grad))
-        elif split is not None:
-            x = split.gather(x)
-        return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": x})
+            weights = [layer.weight for layer in filter(is_plain_linear, self._layers)]
+            return _Enter.apply(x, self.axis, split, *(weight for weight in weights if weight.requires_grad))
+        return x if split is None else split.gather(x)
 
     def leave(self, part: Tensor) -> Tensor:
+        self.is_partial, self._last = False, None
         if self._shared_stream is not None:
             random.restore(self._shared_stream, part.device)
             self._shared_stream = None

@@ -15,10 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oslo.distributed import random
-from oslo.distributed.collectives import sum_gradients
 from oslo.distributed.mesh import Axis
-from oslo.distributed.shard import records
 from oslo.modules.mixins import add_mixin
+from oslo.tensor.whole import sum_whole_parameters
 
 Move = Callable[[Tensor], Tensor]
 
@@ -73,6 +72,10 @@ class Tokens:
     between_blocks: TokenSplit | None = None
     in_block: TokenSplit | None = None
 
+    @property
+    def is_partial(self) -> bool:
+        return self.in_block is not None
+
 
 class SequenceParallelBlock(nn.Module):
     name_prefix = ""
@@ -107,25 +110,8 @@ class SequenceParallelBlock(nn.Module):
             self.tokens.in_block = None
 
 
-class SumsOverTokens(nn.Module):
-    """For a layer with parameters that every rank holds whole, and applies to its own tokens."""
-
-    name_prefix = ""
-    tokens: Tokens
-    whole_parameters: frozenset[str]
-
-    def __getattr__(self, name: str) -> Any:
-        # Here and not in `forward`: fused kernels read them without a call, and ZeRO 3 has them only during one.
-        value: Any = super().__getattr__(name)
-        if name in vars(self).get("whole_parameters", ()) and self.tokens.in_block and torch.is_grad_enabled():
-            return sum_gradients(value, self.tokens.axis)
-        return value
-
-
 def split_tokens(runs: Sequence[Sequence[nn.Module]], tokens: Tokens) -> None:
     for run in runs:
         for block in run:
-            for layer in block.modules():
-                if whole := frozenset(name for name, shard in records(layer).items() if shard.ranges is None):
-                    add_mixin(layer, SumsOverTokens, tokens=tokens, whole_parameters=whole)
+            sum_whole_parameters(block.modules(), tokens)
             add_mixin(block, SequenceParallelBlock, tokens=tokens, is_first=block is run[0], is_last=block is run[-1])

@@ -1,42 +1,87 @@
-"""The tensor pass: cuts each block's attention and MLP, and the vocabulary, down to this rank's part."""
+"""The tensor pass: cuts each block's branches and other layers, and the vocabulary, down to this rank's part."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo.distributed.mesh import Axis
 from oslo.distributed.shard import local_shards, records, replace_parameters, split_evenly
-from oslo.families.description import Attention, Family, Mlp, Packed, Size
-from oslo.modules.linear import is_linear, matrix, output_dim, refresh_sizes
+from oslo.families.anatomy import Anatomy
+from oslo.families.description import Attention, Experts, Mlp
+from oslo.families.probes import norm_formula
+from oslo.modules import source
+from oslo.modules.linear import is_linear, is_stock_linear, matrix, refresh_sizes
 from oslo.modules.mixins import add_mixin
 from oslo.tensor import layers
-from oslo.tensor.heads import deal_heads
-from oslo.tensor.region import Region
+from oslo.tensor.attention import split_attention
+from oslo.tensor.experts import split_experts
 from oslo.tensor.sequence import Tokens, split_tokens
+from oslo.tensor.slices import keep_outputs, make_region, takes_input
 
 
-def check_tensor_size(config: PreTrainedConfig, size: int) -> None:
-    for what, count in (("attention heads", config.num_attention_heads), ("tokens", config.vocab_size)):
-        if size > count:
-            raise ValueError(
-                f"tensor_parallel_size={size} is more than the model's {count} {what}, and each rank needs one. "
-                f"Use at most {count}, and give the other devices to pipeline_parallel_size or to replicas."
-            )
+def check_tensors(anatomy: Anatomy, size: int, splits_tokens: bool) -> None:
+    """Takes the whole model, so that every rank finds the same faults."""
+    if not anatomy.stacks:
+        raise ValueError(f"oslo finds no list of blocks in {type(anatomy.model).__name__}.")
+    counts = {"tokens": anatomy.token_embedding.num_embeddings} if anatomy.token_embedding else {}
+    for block in anatomy.local_blocks:
+        for branch in anatomy.branches(block):
+            module: Any = block.get_submodule(branch.path)
+            if isinstance(branch, Attention):
+                what, count = "attention heads", _count_heads(block, branch)[0]
+            else:
+                what = "experts" if isinstance(branch, Experts) else "MLP features"
+                count = module.num_experts if isinstance(branch, Experts) else _inner_width(module, branch)
+            counts[what] = min(count, counts.get(what, count))
+        if splits_tokens and (name := next(_needs_whole_tokens(anatomy, block), None)):
+            raise ValueError(f"sequence_parallel does not cover {name}, which needs all tokens. Leave it out.")
+    what, most = min(counts.items(), key=lambda item: item[1], default=("", size))
+    if size > most:
+        raise ValueError(
+            f"tensor_parallel_size={size} is more than the model's {most} {what}, and each rank needs one. "
+            f"Use at most {most}, and give the other devices to pipeline_parallel_size or to replicas."
+        )
 
 
-def split_tensors(model: PreTrainedModel, family: Family, axis: Axis, sequence_runs: Sequence[range] = ()) -> None:
+def _count_heads(block: nn.Module, attention: Attention) -> tuple[int, int]:
+    counts = attention.count_heads(block.get_submodule(attention.path))
+    if counts is None:
+        raise ValueError(f"The layers of {attention.path} do not come to whole heads. Check the family's description.")
+    return counts
+
+
+def _inner_width(module: nn.Module, mlp: Mlp) -> int:
+    return matrix(module.get_submodule(mlp.down)).shape[1]
+
+
+def _needs_whole_tokens(anatomy: Anatomy, block: nn.Module) -> Iterator[str]:
+    """The parts of a block that are neither norms nor branches which can gather their input."""
+    branches = [b for b in anatomy.branches(block) if not isinstance(b, Experts) and takes_input(block, b)]
+    inside = {module for branch in branches for module in block.get_submodule(branch.path).modules()}
+    for name, module in block.named_modules():
+        is_norm = isinstance(module, nn.LayerNorm) or norm_formula(module) or "LayerNorm" in type(module).__name__
+        if module not in inside and list(module.parameters(False)) and not is_norm:
+            yield name or type(block).__name__
+
+
+def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence[nn.Module]] = ()) -> None:
     """Works alike on real and on meta parameters. Within each of `sequence_runs` of blocks, tokens are split too."""
-    tokens = Tokens(axis)
+    model, tokens = anatomy.model, Tokens(axis)
     for module in model.modules():
         held = records(module)
         held.update({name: replace(shard, tensor_copy=axis.rank > 0) for name, shard in held.items()})
-    for block in family.local_blocks(model):
-        _split_attention(block.get_submodule(family.attention.path), family.attention, model.config, tokens)
-        _split_mlp(block.get_submodule(family.mlp.path), family.mlp, tokens)
-    _split_vocabulary(family.token_embedding(model), model.get_output_embeddings(), model.config.vocab_size, axis)
+    for block in anatomy.local_blocks:
+        for branch in anatomy.branches(block):
+            if isinstance(branch, Attention):
+                split_attention(block, branch, _count_heads(block, branch), tokens)
+            elif isinstance(branch, Mlp):
+                _split_mlp(block, branch, tokens)
+            else:
+                split_experts(block.get_submodule(branch.path), axis)
+        _split_other_layers(block, anatomy.width, axis)
+    _split_vocabulary(model, anatomy.token_embedding, axis)
 
     slices: dict[nn.Parameter, Tensor] = {
         parameter: shard.take(parameter, parameter.new_empty(shard.local_shape))
@@ -45,85 +90,54 @@ def split_tensors(model: PreTrainedModel, family: Family, axis: Axis, sequence_r
     }
     replace_parameters(model, slices)
     for module in filter(is_linear, model.modules()):
-        refresh_sizes(module)
-    split_tokens([[family.block_list(model)[index] for index in run] for run in sequence_runs], tokens)
+        if not isinstance(module, layers.GatheredColumnParallel | layers.VocabParallel):  # whose outputs are whole
+            refresh_sizes(module)
+    split_tokens(sequence_runs, tokens)
 
 
-def _keep(module: nn.Module, name: str, dim: int, ranges: list[range], is_copy: bool = False) -> None:
-    held = records(module)
-    if name in held:
-        held[name] = replace(held[name], dim=dim, ranges=tuple(ranges), tensor_copy=is_copy)
+def _split_mlp(block: nn.Module, mlp: Mlp, tokens: Tokens) -> None:
+    module = block.get_submodule(mlp.path)
+    width, columns = _inner_width(module, mlp), [module.get_submodule(path) for path in mlp.columns]
+    kept = split_evenly(width, tokens.axis.size)[tokens.axis.rank]
+    for layer in columns:
+        keep_outputs(layer, [kept, range(width + kept.start, width + kept.stop)] if mlp.is_packed else [kept])
+    region = make_region(block, mlp, kept, tokens)
+    for layer in columns:
+        add_mixin(layer, layers.ColumnParallel, region=region)
 
 
-def _keep_outputs(layer: nn.Module, ranges: list[range], is_copy: bool = False) -> None:
-    _keep(layer, "weight", output_dim(layer), ranges, is_copy)
-    _keep(layer, "bias", 0, ranges, is_copy)
+def _split_other_layers(block: nn.Module, width: int, axis: Axis) -> None:
+    """Right whatever surrounds the layer, at the price of an exchange each way. Small ones are not worth that."""
+    for parent in block.modules():
+        for name, layer in parent.named_children():
+            is_large = (
+                is_stock_linear(layer) and len(matrix(layer)) >= axis.size and 8 * matrix(layer).numel() > width**2
+            )
+            if is_large and not source.reads_weight_of(parent, name):
+                parts = split_evenly(len(matrix(layer)), axis.size)
+                keep_outputs(layer, [parts[axis.rank]])
+                add_mixin(layer, layers.GatheredColumnParallel, axis=axis, widths=list(map(len, parts)))
 
 
-def _make_column(layer: nn.Module, ranges: list[range]) -> None:
-    _keep_outputs(layer, ranges)
-    add_mixin(layer, layers.ColumnParallel)
-
-
-def _make_row(branch: nn.Module, layer: nn.Module, features: range, region: Region) -> None:
-    _keep(layer, "weight", 1 - output_dim(layer), [features])
-    add_mixin(layer, layers.RowParallel, region=region)
-    branch.register_forward_pre_hook(region.enter, with_kwargs=True)
-
-
-def _split_attention(module: nn.Module, attention: Attention, config: PreTrainedConfig, tokens: Tokens) -> None:
-    axis, out = tokens.axis, module.get_submodule(attention.out)
-    queries = config.num_attention_heads
-    key_values = getattr(config, "num_key_value_heads", None) or queries
-    head_width = matrix(out).shape[1] // queries
-    dealt = deal_heads(queries, key_values, axis.size)
-    mine = dealt[axis.rank]
-
-    def features(heads: range, after: int = 0) -> range:
-        return range((after + heads.start) * head_width, (after + heads.stop) * head_width)
-
-    if isinstance(attention.qkv, Packed):
-        keys, values = features(mine.key_values, queries), features(mine.key_values, queries + key_values)
-        _make_column(module.get_submodule(attention.qkv.path), [features(mine.queries), keys, values])
-    else:
-        query, *key_and_value = map(module.get_submodule, attention.qkv)
-        _make_column(query, [features(mine.queries)])
-        for layer in key_and_value:
-            is_copy = any(other.key_values == mine.key_values for other in dealt[: axis.rank])
-            _keep_outputs(layer, [features(mine.key_values)], is_copy)
-            if axis.size > key_values:
-                add_mixin(layer, layers.SharedColumnParallel, axis=axis)
-            else:
-                add_mixin(layer, layers.ColumnParallel)
-    _make_row(module, out, features(mine.queries), Region(tokens, attention.input_layers, has_dropout=True))
-
-    sizes = {
-        Size.HEADS: len(mine.queries),
-        Size.QUERY_WIDTH: len(features(mine.queries)),
-        Size.QUERIES_PER_KV_HEAD: len(mine.queries) // len(mine.key_values),
-    }
-    for name, size in attention.local_sizes.items():
-        setattr(module, name, sizes[size])
-
-
-def _split_mlp(module: nn.Module, mlp: Mlp, tokens: Tokens) -> None:
-    down, columns = module.get_submodule(mlp.down), tuple(filter(None, (mlp.gate, mlp.up)))
-    features = split_evenly(matrix(down).shape[1], tokens.axis.size)[tokens.axis.rank]
-    for path in columns:
-        _make_column(module.get_submodule(path), [features])
-    _make_row(module, down, features, Region(tokens, columns, has_dropout=False))
-
-
-def _split_vocabulary(embedding: Any, head: Any, size: int, axis: Axis) -> None:
-    """Either may be another stage's stub, which still holds the weight if it is tied to this stage's layer."""
-    token_ranges = split_evenly(size, axis.size)
-    tokens = token_ranges[axis.rank]
-    for module in filter(None, (embedding, head)):
-        _keep_outputs(module, [tokens])
-    if isinstance(embedding, nn.Embedding):
-        padding = embedding.padding_idx
-        embedding.padding_idx = padding - tokens.start if padding is not None and padding in tokens else None
-        embedding.num_embeddings = len(tokens)
-        add_mixin(embedding, layers.VocabParallelEmbedding, axis=axis, token_ranges=token_ranges)
-    if isinstance(head, nn.Linear):
-        add_mixin(head, layers.VocabParallelHead, axis=axis, token_ranges=token_ranges)
+def _split_vocabulary(model: Any, embedding: Any, axis: Axis) -> None:
+    """The embedding or the head may be another stage's stub, which still holds the weight if it is tied."""
+    ends = [end for end in (embedding, model.get_output_embeddings()) if end is not None and "weight" in records(end)]
+    # Other layers may share their parameters: an encoder's and a decoder's embeddings, or a head's wrapper.
+    shared = {parameter for end in ends for parameter in end.parameters(False)}
+    users = [module for module in model.modules() if not shared.isdisjoint(module.parameters(False))]
+    if any(
+        {*records(module)} - {"weight", "bias"} or (records(module).get("weight") and list(module.children()))
+        for module in users
+    ):
+        return  # more than a table
+    for module in users:
+        token_ranges = split_evenly(next(iter(records(module).values())).shape[0], axis.size)
+        tokens = token_ranges[axis.rank]
+        keep_outputs(module, [tokens])
+        if isinstance(module, nn.Embedding):
+            padding = module.padding_idx
+            module.padding_idx = padding - tokens.start if padding is not None and padding in tokens else None
+            module.num_embeddings = len(tokens)
+            add_mixin(module, layers.VocabParallelEmbedding, axis=axis, token_ranges=token_ranges)
+        elif isinstance(module, nn.Linear):
+            add_mixin(module, layers.VocabParallelHead, axis=axis, token_ranges=token_ranges)

@@ -28,11 +28,16 @@ def run_on_ranks(size: int, function: Callable[..., None], *arguments: Any) -> N
             raise ChildProcessError(f"Rank {error.error_index} failed: {str(error).strip()}") from None
 
 
-def _rank(rank: int, size: int, folder: str, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+def join(rank: int, size: int, folder: str) -> None:
+    """Makes this process a rank of the group that meets in the folder."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
     startup.start(timedelta(minutes=10), dist.FileStore(os.path.join(folder, "store"), size))
+
+
+def _rank(rank: int, size: int, folder: str, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    join(rank, size, folder)
     function(*arguments)
     dist.barrier()
     dist.destroy_process_group()

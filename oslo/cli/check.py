@@ -1,0 +1,53 @@
+"""Shrink a model's config, run it sharded and fused, and print how it differs from plain transformers."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from oslo.cli.arguments import add_layout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="hub name, folder or model type; only its config is read")
+    add_layout(parser, "default: 1, or 2 x 2 if neither is given")
+    parser.add_argument("--sequence-parallel", action="store_true", help="tensor ranks divide the tokens too")
+    parser.add_argument("--pipeline-schedule", default="1f1b", metavar="NAME", help="default: %(default)s")
+    parser.add_argument("--import", dest="module", help="a module of yours to import, which calls register_family")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import transformers
+
+    from oslo.planning.check import TOLERANCE, check
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if arguments.module:
+        sys.path.insert(0, os.getcwd())
+        try:
+            importlib.import_module(arguments.module)
+        except ModuleNotFoundError as error:
+            raise ValueError(
+                f"--import {arguments.module} failed: {error}. Give a module's name, not a file's."
+            ) from None
+    sizes = (arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
+    tensor, stages = (size or 1 for size in sizes) if any(sizes) else (2, 2)
+    name, (unfused, fused) = check(
+        arguments.model,
+        tensor_parallel_size=tensor,
+        pipeline_parallel_size=stages,
+        sequence_parallel=arguments.sequence_parallel,
+        pipeline_schedule=arguments.pipeline_schedule,
+    )
+
+    print(f"A tiny {name} at tensor x pipeline = {tensor} x {stages}. The largest relative differences:")
+    print(f"\n{'':<18}{'unfused':>10}{'fused':>10}")
+    for what in unfused.differences:
+        cells = (f"{side.differences[what]:.1e}" if what in side.differences else "" for side in (unfused, fused))
+        print(f"{what:<18}" + "".join(f"{cell:>10}" for cell in cells))
+    print(f"\nNo rank holds more than {unfused.share:.0%} of the blocks' parameters.")
+    print(f"Native kernels that ran: {', '.join(sorted(fused.kernels)) or 'none; see oslo info'}.")
+    if faults := dict.fromkeys(unfused.faults + fused.faults):
+        sys.exit(f"FAILED: the {', '.join(faults)} differ from plain transformers' by more than {TOLERANCE:g}.")
+    print(f"Passed: everything is within {TOLERANCE:g} of plain transformers.")

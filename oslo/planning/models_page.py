@@ -1,0 +1,41 @@
+"""docs/models.md, from the sweep's results."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import transformers
+
+from oslo.families.verified import FEATURES
+
+_HEAD = """# Models
+
+`make sweep` writes this page. Of the {total} causal-LM types in transformers {version}, **{tensor}** run over tensor
+ranks, **{pipeline}** over stages, {sequence} with `sequence_parallel`, and {fused} fused. The other cases are refused,
+with the reason given here. The last rows are types that are not among those {total}.
+
+"Yes" means that a shrunken model of the type's default config, on two CPU ranks, gives plain transformers' loss,
+gradients, logits and cached generation from padded prompts, fused and not; that transformers reloads what it saves; and
+that neither rank holds over 65% of the blocks' parameters. [families.md](families.md) has the method, says what a split
+by layers costs, and shows how to check your own config.
+
+| Type | Tensor ranks, split by | `sequence_parallel` | Stages | Fused |
+|---|---|---|---|---|
+"""
+
+
+def _row(key: str, entry: Mapping[str, Any]) -> str:
+    cells, refused = [], entry["refused"]
+    for feature in FEATURES:
+        reason = refused.get(feature, "").replace("|", "\\|").replace("<", "\\<")
+        if not reason:
+            cells.append(f"yes: {', '.join(entry['split by'])}" if feature == "tensor" else "yes")
+        else:
+            cells.append("no: the same" if f"no: {reason}" in cells else f"no: {reason}")
+    return f"| `{key}` | {' | '.join(cells)} |\n"
+
+
+def page(results: Mapping[str, Mapping[str, Any]], others: Collection[str]) -> str:
+    causal = sorted(key for key in results if key not in others)
+    counts = {feature: sum(feature not in results[key]["refused"] for key in causal) for feature in FEATURES}
+    head = _HEAD.format(total=len(causal), version=transformers.__version__, **counts)
+    return head + "".join(_row(key, results[key]) for key in (*causal, *others) if key in results)
