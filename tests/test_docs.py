@@ -29,7 +29,11 @@ def execute(example, folder):
         exec(example, {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("example", examples("USAGE.md"), ids=lambda example: example.partition("\n")[0].split()[-1])
+@pytest.mark.parametrize(
+    "example",
+    examples("USAGE.md") + examples("docs/families.md"),
+    ids=lambda example: example.partition("\n")[0].split()[-1],
+)
 def test_each_example_in_usage_runs(ranks, small_gpt2, tmp_path, example):
     launch = re.match(r"# (?:python|torchrun --nproc-per-node (\d+)) ", example)
     assert launch, "The first line must say how to start it."

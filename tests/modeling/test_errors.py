@@ -46,17 +46,16 @@ def test_a_layout_that_does_not_fit(layout, message):
         build(**layout)
 
 
-def test_an_unsupported_model(tmp_path):
+def test_a_type_that_cannot_be_sharded_is_refused_however_it_is_loaded(tmp_path):
     config = transformers.MambaConfig(vocab_size=11, hidden_size=8, num_hidden_layers=1)
     config.save_pretrained(tmp_path)
     attempts = [
-        lambda: oslo.AutoModelForCausalLM.from_pretrained_with_parallel(tmp_path),
-        lambda: oslo.AutoModelForCausalLM.from_config_with_parallel(config),
-        lambda: oslo.parallelize(transformers.MambaModel(config)),
-        lambda: oslo.AutoModel.from_config(config).fuse(),
+        lambda: oslo.AutoModelForCausalLM.from_pretrained_with_parallel(tmp_path, tensor_parallel_size=2),
+        lambda: oslo.AutoModelForCausalLM.from_config_with_parallel(config, tensor_parallel_size=2),
+        lambda: oslo.parallelize(transformers.MambaModel(config), tensor_parallel_size=2),
     ]
     for attempt in attempts:
-        with pytest.raises(ValueError, match=r"type 'mamba'.*gpt2, gpt_neo, gptj, llama.*plain from_pretrained"):
+        with pytest.raises(ValueError, match="type mamba cannot be split over tensor ranks: one of two ranks would"):
             attempt()
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import oslo
-from tests.support.compare import assert_same, backward
+from tests.support.compare import assert_same, backward, gradients
 from tests.support.kernels import DEVICE
 from tests.support.models import Layout
 
@@ -38,11 +38,54 @@ def score(source, layout):
 
 
 @pytest.mark.parametrize(
-    "source", ["openai-community/gpt2", "EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    "source",
+    [
+        "openai-community/gpt2",
+        "EleutherAI/gpt-neo-125m",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "EleutherAI/pythia-70m",
+    ],
 )
 def test_the_loss_unfused_and_fused_and_the_greedy_tokens_match_at_2x2(ranks, source):
     expected = score(source, None)
     assert_same(ranks.run(4, score, source, Layout(2, 2)), expected)
+
+
+def score_encoder(source, head, layout):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    batch = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    if layout:
+        model = getattr(oslo, head).from_pretrained_with_parallel(source, micro_batch_size=2, **layout.arguments)
+    else:
+        model = getattr(transformers, head).from_pretrained(source)
+    losses = [backward(model, batch | {"labels": labels})]
+    # Summed in fp64, as torch's fp32 norm of BERT's embedding is itself off by 2e-4.
+    counted = (grad for shard, grad in gradients(model).values.values() if shard is None or shard.is_primary)
+    squares = sum(grad.double().square().sum() for grad in counted)
+    if layout:
+        torch.distributed.all_reduce(squares)
+    norm = squares.sqrt()
+    losses.append(backward(model.fuse() if layout else model, batch | {"labels": labels}))
+    if model.can_generate():
+        prompts = tokenizer(
+            [f"translate English to German: {text}" for text in TEXTS], padding=True, return_tensors="pt"
+        )
+        return losses, norm, model.generate(**prompts, max_new_tokens=8)
+    with torch.no_grad():
+        return losses, norm, model(**tokenizer("Paris is the [MASK] of France.", return_tensors="pt")).logits.argmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("source", "head", "layout"),
+    [
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM", Layout(2, 2)),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", Layout(2, 1)),
+    ],
+    ids=str,
+)
+def test_an_encoders_loss_gradient_norm_and_tokens_match(ranks, source, head, layout):
+    assert_same(ranks.run(layout.size, score_encoder, source, head, layout), score_encoder(source, head, None))
 
 
 def loss_curve(library, steps=50):

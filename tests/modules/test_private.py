@@ -109,3 +109,33 @@ def test_torch_grad_scaler_unscale_grads():
     scaler.scale(weight).backward()
     scaler.step(torch.optim.SGD([weight], lr=1))
     assert weight == 1
+
+
+def test_torch_module_state_of_a_stand_in():
+    norm = nn.LayerNorm(2, eps=3.0).eval()
+    with norm.register_forward_hook(lambda *_: 0):
+        twin = torch_private.stand_in(norm, nn.LayerNorm, weight=torch.full((2,), 2.0), bias=torch.zeros(2))
+        assert twin.training and twin(torch.tensor([-1.0, 1.0])).tolist() == [-1, 1]
+
+
+def test_transformers_is_expert_parallel():
+    config = transformers.MixtralConfig(hidden_size=8, intermediate_size=8, num_local_experts=2, num_hidden_layers=1)
+    experts = transformers.MixtralModel(config.from_dict(config.to_dict() | {"head_dim": 2, "vocab_size": 3}))
+    experts = experts.layers[0].mlp.experts
+    assert transformers_private.is_expert_stack(experts) and not transformers_private.is_expert_stack(nn.Linear(1, 1))
+    transformers_private.skip_experts_beyond_the_last(experts)
+    y = experts(torch.ones(2, 8), torch.tensor([[1], [2]]), torch.ones(2, 1))
+    assert y[0].any() and not y[1].any()
+
+
+def test_transformers_get_dtype_plan():
+    model = transformers_private.build_on_meta(transformers.T5Model, transformers.T5Config(num_layers=1))
+    assert transformers_private.dtypes_by_pattern(model, torch.float16) == {"wo": torch.float32}
+
+
+@pytest.mark.parametrize(("chosen", "shown"), [("sdpa", "other"), ("eager", "eager")])
+def test_transformers_attn_implementation_through_a_view(chosen, shown):
+    view = transformers_private.SwitchedAttention(
+        models.plain(NAME, attn_implementation=chosen).config, replacement="other"
+    )
+    assert transformers_private.attention_implementation(view) == shown

@@ -23,4 +23,8 @@ def test_a_stage_does_each_pass_once_and_holds_few_micro_batches(stage, micro_ba
     [(12, 2, 0, [6, 6]), (12, 2, 5.4, [9, 3]), (4, 4, 9, [1, 1, 1, 1]), (5, 2, 0, [2, 3]), (12, 3, 100, [5, 6, 1])],
 )
 def test_the_last_stage_gets_fewer_blocks_for_its_head(blocks, stages, head_cost, expected):
-    assert balance(blocks, stages, head_cost) == expected
+    assert balance([1] * blocks, stages, head_cost) == expected
+
+
+def test_blocks_of_different_sizes_are_balanced_by_cost():
+    assert balance([1, 1, 1, 1, 4, 4], 3, 0) == [4, 1, 1]

@@ -73,8 +73,11 @@ def config_for(name, **overrides):
 
 
 def plain(name, **overrides):
-    """A transformers model with non-zero biases, and weights large enough that a wrong slice shows."""
-    model = getattr(transformers, name)(config_for(name, **overrides))
+    return randomized(getattr(transformers, name)(config_for(name, **overrides)))
+
+
+def randomized(model):
+    """With non-zero biases, and weights large enough that a wrong slice shows."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
@@ -113,9 +116,9 @@ def tokens(rows=7, length=9, seed=0, side="both"):
     return {"input_ids": ids.masked_fill(mask == 0, PAD), "attention_mask": mask}
 
 
-def labelled(name, rows=7, length=9, seed=0):
+def labelled(name, rows=7, length=9, seed=0, side="both"):
     """A batch for the class's head, in which rows have different numbers of targets."""
-    batch = tokens(rows, length, seed)
+    batch = tokens(rows, length, seed, side)
     draw = functools.partial(torch.randint, generator=torch.Generator().manual_seed(seed))
     padding = batch["attention_mask"] == 0
     if "SequenceClassification" in name:

@@ -1,9 +1,14 @@
 """The slow imports, done once in the process that ranks fork from."""
 
-import deepspeed  # noqa: F401
+import gc
 
-import oslo.modeling.classes
+import deepspeed  # noqa: F401
+import torch
+
+import oslo.planning.trial
 from tests.support import models
 
 for name in models.LANGUAGE_MODELS:
     getattr(oslo, name)
+torch.set_num_threads(1)
+gc.freeze()  # DeepSpeed collects garbage many times as it starts, and need not look through the imports

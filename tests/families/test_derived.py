@@ -1,0 +1,73 @@
+"""What is worked out from a module's tree, its source and its answers."""
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from oslo.families import anatomy_of
+from oslo.families.description import Attention, Experts, Mlp
+from oslo.families.probes import NormFormula, norm_formula, with_formula
+from oslo.modules import source
+from tests.families.test_verified import tiny
+
+
+def first_branches(key):
+    anatomy = anatomy_of(tiny(key))
+    return anatomy.branches(anatomy.local_blocks[0])
+
+
+def test_the_branches_of_blocks_with_no_written_description():
+    separate = ("q_proj", "k_proj", "v_proj")
+    assert first_branches("qwen3_moe") == [Attention("self_attn", separate, "o_proj"), Experts("mlp.experts")]
+    assert first_branches("olmo2")[0].wide_norms == {"q_norm": "q", "k_norm": "k"}
+    assert first_branches("phi3")[1] == Mlp("mlp", "gate_up_proj", "down_proj", "activation_fn", is_packed=True)
+    assert first_branches("opt")[0] == Mlp("", up="fc1", down="fc2")
+
+
+def test_what_runs_before_the_blocks_follows_the_forward_and_not_the_constructor():
+    before = anatomy_of(tiny("opt", word_embed_proj_dim=8)).before_blocks()
+    assert {path.rpartition(".")[2] for path in before} == {"embed_tokens", "embed_positions", "project_in"}
+
+
+class GroupedNorm(LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * nn.functional.rms_norm(x.unflatten(-1, (2, -1)), [4], eps=1e-6).flatten(-2)
+
+
+def test_a_norm_is_known_by_what_it_computes():
+    assert norm_formula(LlamaRMSNorm(8)) == NormFormula("variance_epsilon")
+    assert norm_formula(Gemma2RMSNorm(8)) == NormFormula("eps", adds_one=True, widens=False)
+    assert norm_formula(GroupedNorm(8)) is None
+
+
+class Feedforward(nn.Module):
+    def __init__(self, limit):
+        super().__init__()
+        self.up, self.act, self.down, self.limit = nn.Linear(2, 3), nn.GELU(), nn.Linear(3, 2), limit
+
+    def forward(self, x):
+        x = self.act(self.up(x).clamp(max=self.limit))
+        return self.down(x)
+
+
+@pytest.mark.parametrize(("limit", "activation"), [(torch.inf, "act"), (100, None)])
+def test_an_mlp_with_a_clamp_is_not_taken_for_the_plain_formula(limit, activation):
+    assert with_formula(Mlp("", "up", "down"), Feedforward(limit)).activation == activation
+
+
+class WithShortcuts(Feedforward):
+    def forward(self, x):
+        outputs = (x + self._fast(self.up(x.to(self.up.weight.dtype))),)
+        return outputs
+
+    def _fast(self, x):
+        return x @ self.down.weight.T
+
+
+def test_the_source_shows_residuals_tuples_and_weights_that_are_read_directly():
+    plain, other = Feedforward(1), WithShortcuts(1)
+    assert source.input_only_feeds(plain, ["up"]) and not source.input_only_feeds(other, ["up"])
+    assert source.tuple_length(plain) is None and source.tuple_length(other)
+    assert source.reads_weight_of(other, "down") and not source.reads_weight_of(other, "up")
