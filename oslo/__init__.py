@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 
 _OWN = {
     **dict.fromkeys(("Attention", "Family", "Mlp", "Packed"), "oslo.families.description"),
+    **dict.fromkeys(("DatasetBlender", "DatasetForCausalLM", "DatasetPreprocessor"), "oslo.data"),
+    **dict.fromkeys(("DistributedProxySampler", "InfiniteDataLoader"), "oslo.data"),
     "register_family": "oslo.families",
     "GradScaler": "oslo.modeling.scaler",
     "empty_cache": "oslo.kernels.buffers",
@@ -27,6 +29,10 @@ __all__ = [
     "AutoModelForSequenceClassification",
     "AutoModelForTokenClassification",
     "AutoTokenizer",
+    "DatasetBlender",
+    "DatasetForCausalLM",
+    "DatasetPreprocessor",
+    "DistributedProxySampler",
     "Family",
     "GPT2DoubleHeadsModel",
     "GPT2ForQuestionAnswering",
@@ -44,6 +50,7 @@ __all__ = [
     "GPTNeoForTokenClassification",
     "GPTNeoModel",
     "GradScaler",
+    "InfiniteDataLoader",
     "LlamaForCausalLM",
     "LlamaForQuestionAnswering",
     "LlamaForSequenceClassification",

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from oslo import __version__
-from oslo.cli import check, demo, info, merge
+from oslo.cli import check, demo, info, merge, preprocess
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("oslo", description="Parallelism and fused kernels for Hugging Face models.")
     parser.add_argument("--version", action="version", version=f"oslo {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (check, demo, info, merge):
+    for command in (check, demo, info, merge, preprocess):
         options = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )

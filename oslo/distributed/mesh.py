@@ -1,5 +1,6 @@
 """Where each rank stands in a layout, and the process groups that follow from it."""
 
+import os
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
@@ -92,6 +93,7 @@ class Mesh:
             }
             axes: dict[str, Any] = {name: _axis(ranks, timeout, device) for name, ranks in rows.items()}
             known[key] = Mesh(device, timeout, **axes)
+        _latest[dist.group.WORLD] = known[key].data.rank, known[key].data.size
         return known[key]
 
     def get_data_parallel_group(self) -> dist.ProcessGroup:
@@ -146,3 +148,11 @@ class Mesh:
 
 
 _meshes: weakref.WeakKeyDictionary[Any, dict[tuple[int, int, timedelta], Mesh]] = weakref.WeakKeyDictionary()
+_latest: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+
+def data_parallel_place() -> tuple[int, int]:
+    """This process's replica and the number of them: in the last model that it built, or else in the world."""
+    if not dist.is_initialized():
+        return int(os.environ.get("RANK", 0)), startup.world_size()
+    return _latest.get(dist.group.WORLD, (dist.get_rank(), dist.get_world_size()))

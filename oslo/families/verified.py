@@ -55,6 +55,15 @@ def checking() -> Iterator[None]:
         _is_checking = outer
 
 
+def require_isolation(config: PreTrainedConfig) -> None:
+    """For a batch whose position ids are meant to keep packed documents apart."""
+    if not (_entry(key_of(config)) or {}).get("isolates documents"):
+        raise ValueError(
+            f"The position ids restart within a row, but models of type {key_of(config)} are not known to keep packed "
+            "documents apart. Leave isolate_documents out, or pass an attention_mask to let them see each other."
+        )
+
+
 def require(anatomy: Anatomy, features: Iterable[str]) -> None:
     """Refuses what failed its check, and warns of what has had none."""
     config, features = anatomy.model.config, list(features)

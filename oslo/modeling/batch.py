@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from oslo.families.tasks import IGNORED, Batch
 
@@ -40,6 +41,14 @@ def main_input(batch: Batch) -> Tensor:
     if not given[0].numel():
         raise ValueError(f"The batch is empty: its shape is {tuple(given[0].shape)}.")
     return given[0]
+
+
+def has_packed_documents(batch: Batch) -> bool:
+    """By transformers' convention: position ids that restart, with no mask and no cache."""
+    positions = batch.get("position_ids")
+    if not isinstance(positions, Tensor) or positions.shape[-1] < 2 or batch.get("attention_mask") is not None:
+        return False
+    return not any(isinstance(value, Cache) for value in batch.values()) and bool((positions[..., 1:] == 0).any())
 
 
 def media_beside_text(batch: Batch) -> str | None:

@@ -12,6 +12,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo.distributed.random import derive_seed, seeded
+from oslo.families import verified
 from oslo.families.tasks import Batch, CausalLm, Task, share, task_of
 from oslo.integrations import calling_engine
 from oslo.modeling import batch as batches
@@ -43,6 +44,9 @@ class Call:
         self.wants_tuple = not (model.config.return_dict if return_dict is None else return_dict)
         batch["return_dict"] = True
         self.batch = batches.to_device(batch, self.placement.mesh.device) if self.placement else batch
+        if batches.has_packed_documents(self.batch):
+            verified.require_isolation(model.config)
+            self.batch["use_cache"] = False  # or transformers would not look for them
         self.losses = self.task.losses(batch)
         self.skips_logits = (
             isinstance(self.task, CausalLm)

@@ -18,8 +18,8 @@ gradients, logits and cached generation from padded prompts, fused and not; that
 that neither rank holds over 65% of the blocks' parameters. [families.md](families.md) has the method, says what a split
 by layers costs, and shows how to check your own config.
 
-| Type | Tensor ranks, split by | `sequence_parallel` | Stages | Fused |
-|---|---|---|---|---|
+| Type | Tensor ranks, split by | `sequence_parallel` | Stages | Fused | [Isolates documents](data.md#packing) |
+|---|---|---|---|---|---|
 """
 
 
@@ -31,6 +31,7 @@ def _row(key: str, entry: Mapping[str, Any]) -> str:
             cells.append(f"yes: {', '.join(entry['split by'])}" if feature == "tensor" else "yes")
         else:
             cells.append("no: the same" if f"no: {reason}" in cells else f"no: {reason}")
+    cells.append("yes" if entry.get("isolates documents") else "no")
     return f"| `{key}` | {' | '.join(cells)} |\n"
 
 

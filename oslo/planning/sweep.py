@@ -14,6 +14,7 @@ from oslo.families import anatomy_of, verified
 from oslo.planning.check import Comparison, Subject, class_for
 from oslo.planning.defaults import default_config
 from oslo.planning.models_page import page
+from oslo.planning.trial import isolates_documents
 from oslo.workers.pool import Pool, RankError
 
 MOST_SHARE = 0.65
@@ -49,14 +50,14 @@ def verdict(key: str, pool: Pool) -> dict[str, Any]:
         config = default_config(key)
         with Subject.of(class_for(config), config) as subject:
             kinds = _try_features(subject, pool, refused)
+            isolates = isolates_documents(subject.model)
             layers, alias = anatomy_of(subject.model).layer_names(), verified.key_of(subject.model.config)
     except Exception as error:
         return {"layers": [], "refused": dict.fromkeys(verified.FEATURES, _brief(str(error)))}
     ways = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
     split = [way for kind, way in ways.items() if kind in kinds]
-    return {"layers": sorted(layers), "split by": split, "refused": refused} | (
-        {"runs as": alias} if alias != key else {}
-    )
+    entry = {"layers": sorted(layers), "split by": split, "refused": refused, "isolates documents": isolates}
+    return entry | ({"runs as": alias} if alias != key else {})
 
 
 def _try_features(subject: Subject, pool: Pool, refused: dict[str, str]) -> set[str]:

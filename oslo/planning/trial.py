@@ -96,6 +96,19 @@ def observe(model: Any, is_parallel: bool) -> Outcome:
     return outcome
 
 
+@torch.no_grad()
+def isolates_documents(model: PreTrainedModel) -> bool:
+    """Whether position ids that restart give each of two packed documents the logits that it has alone."""
+    documents = _tokens("right")["input_ids"][:1].tensor_split([4], dim=1)
+    positions = torch.cat([torch.arange(document.shape[1]) for document in documents])[None]
+    try:
+        packed = model.eval()(input_ids=torch.cat(documents, 1), position_ids=positions, use_cache=False).logits
+        alone = torch.cat([model(input_ids=document, use_cache=False).logits for document in documents], 1)
+    except Exception:  # it takes no position ids, or no tokens
+        return False
+    return bool((packed - alone).abs().max() <= 1e-5 * alone.abs().max())
+
+
 def on_rank(
     cls: Any, folder: Path, layout: dict[str, Any], fusings: tuple[bool, ...], saved: Path | None, families: list[Any]
 ) -> list[Outcome]:

@@ -1,0 +1,178 @@
+"""The one reader of users' data: files of any supported format, globs and hub datasets, as a stream of records."""
+
+import codecs
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from oslo.data.json_records import json_values
+from oslo.data.lines import RECORD_LIMIT, DataError, Text, open_text, too_long
+from oslo.data.table_records import table_rows
+
+FORMATS = {"txt": "text", "text": "text", "md": "text", "json": "json", "jsonl": "json", "ndjson": "json"}
+FORMATS |= {"csv": "csv", "tsv": "csv", "tab": "csv", "parquet": "parquet"}
+DOCUMENTS = ("line", "paragraph", "file")
+_COMPRESSED = (".gz", ".zst", ".zstd")
+
+
+class Record(NamedTuple):
+    source: object
+    place: int | str  # a line's number, or words such as "row 3"
+    fields: dict[str, Any]  # those of the wanted keys that it has
+
+    def error(self, cause: str) -> DataError:
+        return DataError(self.source, self.place, cause)
+
+
+def _folded(key: object) -> str:
+    return str(key).strip().casefold()
+
+
+def format_of(path: Path) -> str | None:
+    name = path.name.lower()
+    return FORMATS.get(Path(name.rpartition(".")[0] if name.endswith(_COMPRESSED) else name).suffix[1:])
+
+
+@dataclass(frozen=True)
+class RecordReader:
+    """Keys match in any letter case. A source in which no record has one of the keys is an error."""
+
+    keys: Sequence[str] = ("text",)
+    format: str | None = None  # by default, each file's suffix says
+    encoding: str | None = None
+    documents: str = "line"  # what a record of a text file is
+    limit: int = RECORD_LIMIT
+    subset: str | None = None  # of a hub dataset
+    split: str = "train"
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS) or self.documents not in DOCUMENTS:
+            raise ValueError(
+                f"format must be one of {', '.join(FORMATS)}, and documents one of {', '.join(DOCUMENTS)}."
+            )
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"There is no encoding called {self.encoding!r}.") from None
+
+    def read(self, names: Iterable[str | os.PathLike[str]]) -> Iterator[Record]:
+        """Every name is found before the first record is read."""
+        sources = [source for name in names for source in self._find(os.fspath(name))]
+        return itertools.chain.from_iterable(map(self._from_source, sources))
+
+    def from_rows(self, source: object, rows: Iterable[Any]) -> Iterator[Record]:
+        return self._matched(source, ((f"row {number}", row) for number, row in enumerate(rows, 1)))
+
+    def _find(self, name: str) -> Sequence[Path | str]:
+        """Files, or the name of a hub dataset."""
+        if os.path.isdir(name):
+            found = sorted(path for path in Path(name).iterdir() if format_of(path) and path.name[0] != ".")
+            found = [path for path in found if path.stem.lower() != "readme"]
+        elif os.path.exists(name):
+            found = [Path(name)]
+        else:
+            found = [Path(path) for path in sorted(glob.glob(name, recursive=True)) if os.path.isfile(path)]
+            if (
+                re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+                and not format_of(Path(name))
+                and not Path(name).parent.exists()
+            ):
+                return [name]
+        if not found:
+            raise FileNotFoundError(f"There is no data file at {name}.")
+        for path in found:
+            if not (self.format or format_of(path)):
+                raise DataError(path, None, f"its suffix names no format. Give one of: {', '.join(FORMATS)}.")
+        return found
+
+    def _from_source(self, source: Path | str) -> Iterator[Record]:
+        if isinstance(source, str):
+            import datasets
+
+            yield from self.from_rows(
+                source, datasets.load_dataset(source, self.subset, split=self.split, streaming=True)
+            )
+            return
+        kind = FORMATS[self.format] if self.format else format_of(source)
+        if kind == "parquet":
+            yield from self.from_rows(source, self._parquet_rows(source))
+            return
+        with open_text(source, self.encoding, self.limit) as text:
+            if kind == "csv":
+                wanted = {*map(_folded, self.keys)}
+                yield from self._matched(source, table_rows(text, lambda names: wanted <= {*map(_folded, names)}))
+            else:
+                yield from self._matched(source, self._unwrapped(text) if kind == "json" else self._documents(text))
+
+    def _documents(self, text: Text) -> Iterator[tuple[int, str]]:
+        if self.documents == "line":
+            yield from text.lines()
+            return
+        whole_file = self.documents == "file"
+        for _, lines in itertools.groupby(text.lines(), lambda item: whole_file or bool(item[1].strip())):
+            held, size = [], 0
+            for number, line in lines:
+                held.append(line)
+                if (size := size + len(line) + 1) > self.limit:
+                    raise too_long(text.path, number + 1 - len(held), self.limit)
+            yield number + 1 - len(held), "\n".join(held).strip("\n")
+
+    def _unwrapped(self, text: Text) -> Iterator[tuple[int | str, Any]]:
+        """A file that is one object, with the records in its one list, gives those."""
+        values, wanted = json_values(text), {*map(_folded, self.keys)}
+        first = list(itertools.islice(values, 2))
+        if len(first) == 1 and isinstance(whole := first[0][1], dict) and wanted.isdisjoint(map(_folded, whole)):
+            lists = {key: value for key, value in whole.items() if value and isinstance(value, list)}
+            if len(lists) == 1:
+                ((key, rows),) = lists.items()
+                return ((f"item {number} of {key!r}", row) for number, row in enumerate(rows, 1))
+        return itertools.chain(first, values)
+
+    def _parquet_rows(self, path: Path) -> Iterator[dict[str, Any]]:
+        import pyarrow.parquet
+
+        try:
+            with pyarrow.parquet.ParquetFile(path) as file:
+                names, wanted = file.schema_arrow.names, {*map(_folded, self.keys)}
+                for batch in file.iter_batches(
+                    256, columns=[name for name in names if _folded(name) in wanted] or names
+                ):
+                    yield from batch.to_pylist()
+        except (pyarrow.ArrowException, OSError) as error:
+            raise DataError(path, None, f"it is not a whole Parquet file ({error}).") from error
+
+    def _fields(self, pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        pairs, fields = list(pairs), dict[str, Any]()
+        for key in self.keys:
+            values = [value for name, value in pairs if name == key]
+            values = values or [value for name, value in pairs if _folded(name) == _folded(key)]
+            if len(values) > 1:
+                raise ValueError(f"it has {key!r} {len(values)} times. Rename all but one.")
+            fields |= {key: values[0]} if values else {}
+        return fields
+
+    def _matched(self, source: object, rows: Iterable[tuple[int | str, Any]]) -> Iterator[Record]:
+        unseen, example = {*self.keys}, None
+        for place, row in rows:
+            is_pairs = isinstance(row, list) and row and isinstance(row[0], tuple)
+            if isinstance(row, str | None) and len(self.keys) == 1:
+                row = {self.keys[0]: row}
+            elif not (is_pairs or isinstance(row, Mapping)):
+                raise DataError(
+                    source, place, f"a record must have {', '.join(self.keys)}, but is a {type(row).__name__}."
+                )
+            try:
+                record = Record(source, place, self._fields(row if is_pairs else row.items()))
+            except ValueError as error:
+                raise DataError(source, place, str(error)) from None
+            unseen -= record.fields.keys()
+            example = example or record._replace(fields=dict(row))
+            yield record
+        if unseen and example:
+            known = ", ".join(map(repr, itertools.islice(example.fields, 20))) or "no keys"
+            raise example.error(f"no record has {', '.join(map(repr, sorted(unseen)))}. This one has {known}.")

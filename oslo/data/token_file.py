@@ -1,0 +1,128 @@
+"""A pair of `.bin` and `.idx` files: reading it, and replacing it atomically.
+
+Two files cannot be renamed at once. So a finished pair is first named `*.ready`, the index last. From then on it is the
+one that oslo reads, and the old index goes before either takes its final name.
+"""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+from types import TracebackType
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from oslo.data.token_index import read_index, write_index
+
+READING_MODES = ("mmap", "lazy", "cached")
+Prefix = str | os.PathLike[str]
+
+
+def check_reading_mode(mode: str) -> None:
+    if mode not in READING_MODES:
+        raise ValueError(f"binarization_impl must be one of {READING_MODES}, not {mode!r}.")
+
+
+def _paths(prefix: Prefix, ending: str = "") -> tuple[Path, Path]:
+    stem = os.fspath(prefix)
+    stem = stem[:-4] if stem.endswith((".bin", ".idx")) else stem
+    return Path(f"{stem}.bin{ending}"), Path(f"{stem}.idx{ending}")
+
+
+class TokenFile:
+    """It holds the `.bin` file open, so a pair that is replaced meanwhile changes nothing."""
+
+    def __init__(self, prefix: Prefix, mode: str = "mmap") -> None:
+        check_reading_mode(mode)
+        (tokens, index), ready = _paths(prefix), _paths(prefix, ".ready")
+        if ready[1].exists():
+            tokens, index = ready[0] if ready[0].exists() else tokens, ready[1]
+        for path in (index, tokens):
+            if not path.is_file():
+                raise FileNotFoundError(f"{path} is missing. `oslo preprocess` makes a .bin file and its .idx file.")
+        found = read_index(index, tokens)
+        self.dtype, self.edges = found.dtype, found.edges
+        self._file = tokens.open("rb", buffering=0)
+        self._whole: Any = None
+        if mode == "cached" or not self.edges[-1]:
+            self._whole = np.fromfile(self._file, self.dtype)
+        elif mode == "mmap" or not hasattr(os, "pread"):
+            self._whole = np.memmap(self._file, self.dtype, "r")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, document: int) -> np.ndarray:
+        document = range(len(self))[document]
+        return self.read(int(self.edges[document]), int(self.edges[document + 1]))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if self._whole is not None:
+            return self._whole[start:stop]
+        # By position, since forked workers share the file's cursor.
+        size = self.dtype.itemsize
+        return np.frombuffer(
+            os.pread(self._file.fileno(), (stop - start) * size, start * size), self.dtype, stop - start
+        )
+
+
+class TokenWriter:
+    """The pair takes effect when the `with` block ends without an error."""
+
+    def __init__(self, prefix: Prefix, vocabulary: int) -> None:
+        self._prefix, self.dtype = prefix, np.dtype("<u2" if vocabulary < 65_500 else "<i4")
+        self._partial = _paths(prefix, f".partial-{secrets.token_hex(4)}")
+        self.documents = self.tokens = 0
+
+    def __enter__(self) -> Self:
+        folder = self._partial[0].parent
+        folder.mkdir(parents=True, exist_ok=True)
+        self._complete()
+        self._lengths = tempfile.TemporaryFile(dir=folder)
+        self._tokens = self._partial[0].open("xb")
+        return self
+
+    def add(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
+        """Documents of these lengths, end to end."""
+        self._tokens.write(tokens.astype(self.dtype, copy=False).tobytes())
+        self._lengths.write(lengths.astype("<i4", copy=False).tobytes())
+        self.documents, self.tokens = self.documents + len(lengths), self.tokens + len(tokens)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            with self._tokens, self._lengths:
+                if error is None:
+                    self._commit()
+        finally:
+            for path in self._partial:
+                path.unlink(missing_ok=True)
+
+    def _commit(self) -> None:
+        _sync(self._tokens)
+        self._tokens.close()
+        self._lengths.flush()
+        with self._partial[1].open("xb") as index:
+            lengths = np.memmap(self._lengths, "<i4", "r") if self.documents else np.empty(0)
+            write_index(index, self.dtype, lengths, self._partial[0])
+            _sync(index)
+        for partial, ready in zip(self._partial, _paths(self._prefix, ".ready"), strict=True):
+            os.replace(partial, ready)
+        self._complete()
+
+    def _complete(self) -> None:
+        final, ready = _paths(self._prefix), _paths(self._prefix, ".ready")
+        if ready[1].exists():
+            final[1].unlink(missing_ok=True)
+            for source, target in zip(ready, final, strict=True):
+                if source.exists():
+                    os.replace(source, target)
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
