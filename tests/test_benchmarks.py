@@ -47,6 +47,12 @@ def test_checkpoint_memory_has_a_row_for_loading_and_saving_each_form(small_gpt2
     assert len(rows) == 4 and all(row["peak MB"] > row["share MB"] > 0 for row in rows.values())
 
 
+def test_preprocessing_gives_the_peers_tokens(small_gpt2, tmp_path):
+    options = "--megabytes", "0.05", "--documents", "1000", "--warm-up", "0", "--peers", "map-threads"
+    rows = rows_from("preprocess.py", tmp_path, "--tokenizer", small_gpt2, *options)
+    assert rows["oslo"]["tokens"] == rows["map-threads"]["tokens"] < rows["oslo, 10x the input"]["tokens"] / 9
+
+
 def test_every_kernel_has_a_row(tmp_path):
     rows = rows_from("each_kernel.py", tmp_path, "--rows", "64", "--width", "64")
     assert {kernel for row in rows.values() for kernel in row["kernels"]} == {

@@ -39,7 +39,7 @@ CONFIGS = {
 }
 LANGUAGE_MODELS = ["GPT2LMHeadModel", "GPTNeoForCausalLM", "GPTJForCausalLM", "LlamaForCausalLM"]
 OTHER_HEADS = [name for name in oslo.__all__ if "For" in name or "Heads" in name]
-OTHER_HEADS = [name for name in OTHER_HEADS if name not in LANGUAGE_MODELS and not name.startswith("Auto")]
+OTHER_HEADS = [name for name in OTHER_HEADS if name not in LANGUAGE_MODELS and not name.startswith(("Auto", "Dataset"))]
 BASE_MODELS = ["GPT2Model", "GPTNeoModel", "GPTJModel", "LlamaModel"]
 
 
