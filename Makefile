@@ -24,7 +24,7 @@ benchmark: install
 
 # Rewrites oslo/families/verified.json and docs/models.md. TYPES="llama bloom" checks only those again.
 sweep: install
-	$(BIN)/python -m oslo.planning.sweep $(TYPES)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m oslo.planning.sweep $(TYPES)
 
 # Installs nothing: it uses the torch and pybind11 that $(PYTHON) has, and nvcc.
 gpu-check-kernels:

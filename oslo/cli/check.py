@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import torch
     import transformers
 
     from oslo.planning.check import TOLERANCE, check
@@ -33,6 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
             ) from None
     sizes = (arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
     tensor, stages = (size or 1 for size in sizes) if any(sizes) else (2, 2)
+    if 0 < torch.cuda.device_count() < tensor * stages:
+        print("There are fewer GPUs than ranks, so the ranks run on the CPU.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     name, (unfused, fused) = check(
         arguments.model,
         tensor_parallel_size=tensor,

@@ -114,7 +114,8 @@ class RecordReader:
             yield from text.lines()
             return
         whole_file = self.documents == "file"
-        for _, lines in itertools.groupby(text.lines(), lambda item: whole_file or bool(item[1].strip())):
+        groups = itertools.groupby(text.lines(), lambda item: whole_file or bool(item[1].strip()))
+        for lines in (lines for has_text, lines in groups if has_text):
             held, size = [], 0
             for number, line in lines:
                 held.append(line)

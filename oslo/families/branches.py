@@ -40,7 +40,8 @@ _MLPS = (
 
 def branches_of(block: nn.Module, family: Family, plan: Mapping[str, str]) -> list[Branch]:
     """The block remembers them, since a pass changes the shapes that they are found by."""
-    if "_branches" not in vars(block):
+    description = family.attention, family.mlp, family.by_layer
+    if vars(block).get("_described_as") != description:
         found: list[Branch] = [written for written in (family.attention, family.mlp) if written]
         taken = [*family.by_layer, *(branch.path for branch in found)]
         for path, module in block.named_modules():
@@ -49,7 +50,7 @@ def branches_of(block: nn.Module, family: Family, plan: Mapping[str, str]) -> li
                 new = _experts(module, path) or _attention(module, path) or _mlp(module, path, styles)
                 found += [new] if new else []
                 taken += [path] if new and path else []
-        vars(block)["_branches"] = found
+        vars(block).update(_branches=found, _described_as=description)
     return vars(block)["_branches"]
 
 
@@ -65,7 +66,7 @@ def _layer(module: nn.Module, path: str) -> Any:
     for name in path.split("."):
         layer = dict(layer.named_children()).get(name) if layer is not None else None
     is_known = is_linear(layer) and original_classes(type(layer))[0].__module__.startswith(("torch.", "transformers."))
-    return layer if is_known else None
+    return layer if is_known and layer.weight.ndim == 2 else None  # ZeRO 3 leaves it flat and empty
 
 
 def _other_parameters(module: nn.Module, layers: tuple[str, ...]) -> Iterator[tuple[str, nn.Parameter]]:

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -83,7 +83,7 @@ class Subject:
         with verified.checking():
             Layout(**layout).check_model(self.model)
         saved = self.folder / "saved" if saves else None
-        own = list(families.registered.values())
+        own = [replace(family, refuse=None) for family in families.registered.values()]  # it may not pickle
         results = pool.run(trial.on_rank, self.cls, self.folder / "tiny", layout, fusings, saved, own)
         comparisons = [self._comparison(outcomes) for outcomes in zip(*results, strict=True)]
         if saved:

@@ -110,7 +110,7 @@ def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
 
 @pytest.mark.parametrize(("documents", "expected"), [("paragraph", ["a\nb", "c"]), ("file", ["a\nb\n\n\nc"])])
 def test_documents_of_several_lines(tmp_path, documents, expected):
-    assert list(filter(None, texts_of(tmp_path, "a.txt", "a\r\nb\r\n\r\n\r\nc\r\n", documents=documents))) == expected
+    assert texts_of(tmp_path, "a.txt", "a\r\nb\r\n\r\n\r\nc\r\n", documents=documents) == expected
 
 
 def test_a_given_encoding_is_used(tmp_path):

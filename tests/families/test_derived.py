@@ -1,16 +1,24 @@
 """What is worked out from a module's tree, its source and its answers."""
 
+import warnings
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+import oslo
+from oslo import families
 from oslo.families import anatomy_of
-from oslo.families.description import Attention, Experts, Mlp
+from oslo.families.description import Attention, Experts, Family, Mlp
 from oslo.families.probes import NormFormula, norm_formula, with_formula
 from oslo.modules import source
 from tests.families.test_verified import tiny
+from tests.support import models
+from tests.support.compare import assert_same
+from tests.support.engines import Recipe, deepspeed_engine
 
 
 def first_branches(key):
@@ -24,6 +32,28 @@ def test_the_branches_of_blocks_with_no_written_description():
     assert first_branches("olmo2")[0].wide_norms == {"q_norm": "q", "k_norm": "k"}
     assert first_branches("phi3")[1] == Mlp("mlp", "gate_up_proj", "down_proj", "activation_fn", is_packed=True)
     assert first_branches("opt")[0] == Mlp("", up="fc1", down="fc2")
+
+
+def test_a_description_that_is_registered_later_replaces_what_was_derived():
+    model = tiny("qwen3")
+    block = anatomy_of(model).local_blocks[0]
+    assert len(anatomy_of(model).branches(block)) == 2
+    with mock.patch.dict(families.registered):
+        families.register_family(Family(("qwen3",), by_layer=("self_attn",)))
+        assert [branch.path for branch in anatomy_of(model).branches(block)] == ["mlp"]
+
+
+def loss_when_fused_after_zero_3():
+    model = oslo.parallelize(models.randomized(tiny("qwen3")))
+    engine = deepspeed_engine(model, Recipe("zero3"))
+    with warnings.catch_warnings(action="ignore"):  # of the fallbacks that its hooks cause
+        model.fuse()
+        return oslo.forward_backward(engine, **models.labelled("Qwen3ForCausalLM"))
+
+
+def test_a_model_can_be_fused_after_zero_3_has_emptied_its_weights(ranks):
+    expected = models.randomized(tiny("qwen3"))(**models.labelled("Qwen3ForCausalLM")).loss.detach()
+    assert_same(ranks.run(2, loss_when_fused_after_zero_3), expected)
 
 
 def test_what_runs_before_the_blocks_follows_the_forward_and_not_the_constructor():
