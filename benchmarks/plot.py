@@ -4,16 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
+from matplotlib import pyplot
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="written by the other scripts, except each_kernel.py")
     parser.add_argument("--output", type=Path, default=Path("speed.png"), help="default: %(default)s")
     options = parser.parse_args()
-    try:
-        from matplotlib import pyplot
-    except ImportError:
-        parser.error("this script needs matplotlib: pip install '.[plot]'")
 
     columns = min(len(options.files), 2)
     lines = -(-len(options.files) // columns)

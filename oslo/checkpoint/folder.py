@@ -108,17 +108,17 @@ class Save:
         weights = list(filter(self.names.is_weights, written))
         (self.path / _SEAL).write_text(entry, encoding="utf-8")
         for path in (*self.path.iterdir(), self.path):
-            _sync(path)
+            sync(path)
         if any((self.folder / name).exists() for name in weights):
             self._rename_old_weights()
         for name in weights:
             os.replace(self.path / name, self.folder / name)
-        _sync(self.folder)
+        sync(self.folder)
 
         os.replace(self.path / entry, self.folder / entry)
         for name in reversed(self.names.entries[: self.names.entries.index(entry)]):
             (self.folder / name).unlink(missing_ok=True)
-        _sync(self.folder)
+        sync(self.folder)
 
         self.close()
         remove_stale_weights(self.folder, self.names, written)
@@ -129,7 +129,7 @@ class Save:
         if _took_effect(self.path, self.names):
             for path in sorted(self.path.glob("[!.]*")):
                 os.replace(path, self.folder / path.name)
-            _sync(self.folder)
+            sync(self.folder)
         with suppress(OSError):
             (self.path / _SEAL).unlink()  # first: without its entry, a sealed folder would seem to have taken effect
         shutil.rmtree(self.path, ignore_errors=True)
@@ -149,13 +149,13 @@ class Save:
                 os.link(self.folder / name, self.folder / alias)
             except OSError:  # a file system without hard links
                 shutil.copyfile(self.folder / name, self.path / ".copy")
-                _sync(self.path / ".copy")
+                sync(self.path / ".copy")
                 os.replace(self.path / ".copy", self.folder / alias)
         index["weight_map"] = {key: aliases.get(name, name) for key, name in index["weight_map"].items()}
         (self.path / ".index").write_text(json.dumps(index), encoding="utf-8")
-        _sync(self.path / ".index")
+        sync(self.path / ".index")
         os.replace(self.path / ".index", self.folder / self.names.index)
-        _sync(self.folder)
+        sync(self.folder)
 
 
 def remove_stale_weights(folder: Path, names: Names, kept: list[str]) -> None:
@@ -165,7 +165,7 @@ def remove_stale_weights(folder: Path, names: Names, kept: list[str]) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     except PermissionError:  # Windows cannot open a folder

@@ -24,22 +24,48 @@ from oslo.distributed.roll_call import absent_ranks
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
 
 Read = Callable[[nn.Parameter], Tensor]  # called on every replica, since ZeRO 3 collects a parameter from them all
+Held = dict[str, tuple[Any, Shard]]  # tensors with their records, by name
 
 
 def save_model(
-    model: PreTrainedModel, mesh: Mesh, read: Read, folder: Path, is_merged: bool, options: dict[str, Any]
+    model: PreTrainedModel,
+    mesh: Mesh,
+    read: Read,
+    folder: Path,
+    is_merged: bool,
+    options: dict[str, Any],
+    write_more: Callable[[Path], None] | None = None,
 ) -> None:
-    """`options` are `save_pretrained`'s."""
-    _check_that_all_ranks_save(mesh)
-    is_first, save = mesh.world.rank == 0, None
+    """`options` are `save_pretrained`'s. What `write_more` puts in a folder is replaced together with the weights."""
+    check_that_all_ranks_save(mesh)
     buffers = all_gather_objects(list(stored_buffers(model)), mesh.model)
+    with failing_together(mesh.world):
+        held: Held = {shard.name: (parameter, shard) for parameter, shard in local_shards(model).items()}
+
+    def write_files(path: Path) -> None:
+        _write_configs(model, path)
+        if write_more:
+            write_more(path)
+
+    save_shards(held | _own_buffers(model, mesh, buffers), mesh, read, folder, is_merged, options, write_files)
+
+
+def save_shards(
+    held: Held,
+    mesh: Mesh,
+    read: Read,
+    folder: Path,
+    is_merged: bool,
+    options: dict[str, Any],
+    write_files: Callable[[Path], None] | None = None,
+) -> None:
+    save = None
     try:
         with failing_together(mesh.world):
-            held: dict[str, tuple[Any, Shard]] = {shard.name: (p, shard) for p, shard in local_shards(model).items()}
-            held |= _own_buffers(model, mesh, buffers)
-            if is_first:
+            if mesh.world.rank == 0:
                 save = Save.begin(folder, Names(options.get("variant")))
-                _write_configs(model, save.path)
+                if write_files:
+                    write_files(save.path)
         begun, forms = zip(*all_gather_objects((save, is_merged), mesh.world), strict=True)
         if len(set(forms)) > 1:
             raise ValueError("Some ranks are saving with merging and some without. Make the same call on every rank.")
@@ -66,7 +92,7 @@ def _own_buffers(model: nn.Module, mesh: Mesh, names_by_rank: list[list[str]]) -
     return {name: (buffer, Shard(name, tuple(buffer.shape))) for name, buffer in own.items()}
 
 
-def _check_that_all_ranks_save(mesh: Mesh) -> None:
+def check_that_all_ranks_save(mesh: Mesh) -> None:
     # Rank 0 is often late for good reason, and is the one that calls alone by mistake. So it alone waits briefly.
     timeout = mesh.timeout.total_seconds()
     patience = min(timeout / 2, max(10, timeout / 20)) if mesh.world.rank == 0 else timeout

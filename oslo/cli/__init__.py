@@ -5,14 +5,15 @@ import sys
 from collections.abc import Sequence
 
 from oslo import __version__
-from oslo.cli import check, demo, info, merge, preprocess
+from oslo.cli import check, demo, info, merge, preprocess, train
+from oslo.extras import MissingExtra
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("oslo", description="Parallelism and fused kernels for Hugging Face models.")
     parser.add_argument("--version", action="version", version=f"oslo {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (check, demo, info, merge, preprocess):
+    for command in (check, demo, info, merge, preprocess, train):
         options = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, FloatingPointError, MissingExtra) as error:
         sys.exit(f"oslo: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

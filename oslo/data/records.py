@@ -49,6 +49,7 @@ class RecordReader:
     limit: int = RECORD_LIMIT
     subset: str | None = None  # of a hub dataset
     split: str = "train"
+    forms: Sequence[Sequence[str]] = ()  # the sets of keys of which a source needs one; by default, all of them
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS) or self.documents not in DOCUMENTS:
@@ -104,10 +105,13 @@ class RecordReader:
             return
         with open_text(source, self.encoding, self.limit) as text:
             if kind == "csv":
-                wanted = {*map(_folded, self.keys)}
-                yield from self._matched(source, table_rows(text, lambda names: wanted <= {*map(_folded, names)}))
+                yield from self._matched(source, table_rows(text, self._has_a_form))
             else:
                 yield from self._matched(source, self._unwrapped(text) if kind == "json" else self._documents(text))
+
+    def _has_a_form(self, names: Iterable[str]) -> bool:
+        present = {*map(_folded, names)}
+        return any(present.issuperset(map(_folded, form)) for form in self.forms or [self.keys])
 
     def _documents(self, text: Text) -> Iterator[tuple[int, str]]:
         if self.documents == "line":
@@ -161,7 +165,7 @@ class RecordReader:
         unseen, example = {*self.keys}, None
         for place, row in rows:
             is_pairs = isinstance(row, list) and row and isinstance(row[0], tuple)
-            if isinstance(row, str | None) and len(self.keys) == 1:
+            if isinstance(row, str | None) and self._has_a_form(self.keys[:1]):
                 row = {self.keys[0]: row}
             elif not (is_pairs or isinstance(row, Mapping)):
                 raise DataError(
@@ -174,6 +178,7 @@ class RecordReader:
             unseen -= record.fields.keys()
             example = example or record._replace(fields=dict(row))
             yield record
-        if unseen and example:
+        if example and not self._has_a_form({*self.keys} - unseen):
             known = ", ".join(map(repr, itertools.islice(example.fields, 20))) or "no keys"
-            raise example.error(f"no record has {', '.join(map(repr, sorted(unseen)))}. This one has {known}.")
+            wanted = "; or ".join(", ".join(map(repr, form)) for form in self.forms or [sorted(unseen)])
+            raise example.error(f"no record has {wanted}. This one has {known}.")

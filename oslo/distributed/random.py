@@ -27,12 +27,16 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
 
 
+def states(device: torch.device) -> States:
+    return [generator.get_state() for generator in _generators(device)]
+
+
 def branch_off(seed: int, device: torch.device) -> States:
     """Seeds the generators of the CPU and the device, and returns what `restore` needs to undo that."""
-    states = [generator.get_state() for generator in _generators(device)]
+    before = states(device)
     for generator in _generators(device):
         generator.manual_seed(seed)
-    return states
+    return before
 
 
 def restore(states: States, device: torch.device) -> None:

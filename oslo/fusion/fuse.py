@@ -1,6 +1,6 @@
 """The fuse pass: moves the modules that a family describes to their fused classes, and back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -24,10 +24,13 @@ from oslo.modules.mixins import add_mixin, original_classes, remove_mixin
 Candidate = tuple[nn.Module, type, dict[str, Any]]
 
 
-def fuse(anatomy: Anatomy, classes: Iterable[type] | None = None) -> None:
-    """Fuses all that can be or, given `classes`, the modules of those classes and what is inside them."""
+def fuse(anatomy: Anatomy, classes: Iterable[type] | None = None, adapted: Collection[nn.Module] = ()) -> None:
+    """Fuses all that can be or, given `classes`, the modules of those classes and what is inside them.
+
+    The `adapted` layers will be called by their adapters, so each is fused by itself.
+    """
     model, family, blocks = anatomy.model, anatomy.family, anatomy.local_blocks
-    candidates = [*(found for block in blocks for found in _in_block(anatomy, block)), *_norms(model)]
+    candidates = [*(found for block in blocks for found in _in_block(anatomy, block, adapted)), *_norms(model)]
     if classes is not None:
         chosen = set()
         for cls in classes:
@@ -83,7 +86,7 @@ def _runs_stock_forward(module: nn.Module) -> bool:
     return False
 
 
-def _in_block(anatomy: Anatomy, block: nn.Module) -> Iterator[Candidate]:
+def _in_block(anatomy: Anatomy, block: nn.Module, adapted: Collection[nn.Module]) -> Iterator[Candidate]:
     done: set[nn.Module] = set()
     for branch in anatomy.branches(block):
         module = block.get_submodule(branch.path)
@@ -96,7 +99,7 @@ def _in_block(anatomy: Anatomy, block: nn.Module) -> Iterator[Candidate]:
         done |= {*module.modules()}
         if _runs_stock_forward(module):
             yield found
-    for module in (module for module in block.modules() if module not in done):
+    for module in (module for module in block.modules() if module not in done or module in adapted):
         if isinstance(module, FusedLinear | PostponingLinear) or is_stock_linear(module):
             yield module, FusedLinear, {}
         elif (kind := activation_kind(module)) is not None:

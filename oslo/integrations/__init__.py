@@ -1,4 +1,4 @@
-"""The data-parallel engines that wrap a model: DeepSpeed and DistributedDataParallel."""
+"""The libraries that wrap a model: DeepSpeed, DistributedDataParallel and peft."""
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -6,6 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oslo.distributed.mesh import Mesh
 from oslo.integrations.ddp import DdpReplicas, check_ddp_group
 from oslo.integrations.deepspeed import DeepSpeedReplicas, check_engine, is_engine
+from oslo.integrations.peft import refuse_stock_peft
 from oslo.modules.callers import callers
 
 
@@ -23,6 +24,8 @@ def check_new_engine(mesh: Mesh) -> None:
             check_ddp_group(caller, mesh)
         elif is_engine(caller):
             check_engine(caller, mesh)
+        else:
+            refuse_stock_peft(caller)
 
 
 def calling_engine(model: nn.Module, mesh: Mesh) -> DeepSpeedReplicas | DdpReplicas | NoReplicas:

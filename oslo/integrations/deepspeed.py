@@ -7,6 +7,7 @@ import sysconfig
 from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from oslo.distributed.mesh import Mesh
@@ -71,6 +72,21 @@ def local_value(parameter: nn.Parameter) -> Tensor:
         return parameter.detach()
     with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
         return parameter.detach().clone()
+
+
+def own_part(parameter: Any, whole: Tensor) -> tuple[Tensor, Tensor]:
+    """The values of a parameter that this replica stores, to change in place, and the same elements of `whole`."""
+    if not is_partitioned(parameter):
+        return parameter.detach(), whole
+    stored = parameter.ds_tensor.detach()
+    part = whole.reshape(-1)[len(stored) * dist.get_rank(parameter.ds_process_group) :][: len(stored)]
+    return stored[: len(part)], part.to(stored.device)
+
+
+def drop_gathered(engine: Any) -> None:
+    """ZeRO 3 keeps small parameters whole from step to step. Call this once their partitions have changed."""
+    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    offload.partition_all_parameters()
 
 
 def _mark_gradient(parameter: Any) -> None:

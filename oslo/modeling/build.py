@@ -30,7 +30,7 @@ from oslo.modules.transformers_private import build_on_meta
 from oslo.pipeline.stage import keep_stage
 from oslo.tensor.split import split_tensors
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _NO_EFFECT = ("low_cpu_mem_usage", "trust_remote_code", "weights_only")
 _REFUSED = {
     "device_map": "the layout decides where each weight goes",
@@ -50,7 +50,7 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
             raise ValueError(f"from_pretrained_with_parallel does not take {name}: {reason}.")
     for name in _NO_EFFECT:
         kwargs.pop(name, None)
-    hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
+    hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
     variant, use_safetensors = kwargs.pop("variant", None), kwargs.pop("use_safetensors", None)
     ignore_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
     generation_config = kwargs.pop("generation_config", None)
@@ -109,6 +109,15 @@ def read_config(
         options = {**where, **overrides, "trust_remote_code": False}
         config, unused = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options)
     return config, stored, {name: value for name, value in unused.items() if name in overrides}
+
+
+def outline(class_for: Any, source: str, kwargs: dict[str, Any]) -> PreTrainedModel:
+    """The whole model that `from_pretrained` would build, with no weights. Reads nothing but the config."""
+    hub = {name: value for name, value in kwargs.items() if name in HUB_OPTIONS}
+    others = (*HUB_OPTIONS, *_NO_EFFECT, "variant", "dtype", "torch_dtype", "attn_implementation")
+    overrides = {name: value for name, value in kwargs.items() if name not in others}
+    config = read_config(source, hub, kwargs.get("variant"), overrides)[0]
+    return build_on_meta(*_class_and_config(class_for, config, Layout()))
 
 
 def from_config(class_for: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> PreTrainedModel:

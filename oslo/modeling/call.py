@@ -29,6 +29,7 @@ from oslo.pipeline.training import MicroBatches, check_last_loop_ended
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 BACKWARD_FOLLOWS = "_backward_follows"  # the argument by which forward_backward makes itself known
+EMBED = "_embed"  # a function that turns each micro-batch's input_ids into inputs_embeds, with a graph
 
 
 class Call:
@@ -40,7 +41,9 @@ class Call:
         self.task = task_of(model) or Task()
         self.loss_fn: LossFunction | None = batch.pop("loss_fn", None)
         self.backward_follows = batch.pop(BACKWARD_FOLLOWS, False)
-        wants_logits, return_dict = batch.pop("output_logits", False), batch.get("return_dict")
+        if embed := batch.pop(EMBED, None):
+            self.forward = lambda input_ids, **rest: forward(inputs_embeds=embed(input_ids), **rest)
+        wants_logits, return_dict = batch.pop("output_logits", None), batch.get("return_dict")
         self.wants_tuple = not (model.config.return_dict if return_dict is None else return_dict)
         batch["return_dict"] = True
         self.batch = batches.to_device(batch, self.placement.mesh.device) if self.placement else batch
@@ -50,7 +53,7 @@ class Call:
         self.losses = self.task.losses(batch)
         self.skips_logits = (
             isinstance(self.task, CausalLm)
-            and model.training
+            and (model.training or wants_logits is False)
             and bool(self.losses)
             and (model._fuses_head or (self.placement is not None and self.placement.is_sharded))
             and not (wants_logits or self.loss_fn or has_custom_loss(model))

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import transformers
@@ -41,15 +43,21 @@ def parallelize(model: Model, **layout: Any) -> Model:
     if getattr(model, "_placement", None) is not None:
         raise ValueError("This model is parallel already. Load it again to change its layout.")
     chosen = Layout(**layout)
-    _adopt(model)
+    with unfused(_adopt(model)):
+        build.in_place(model, chosen)
+    return model
+
+
+@contextmanager
+def unfused(model: Any) -> Iterator[None]:
+    """For changing a model's modules. What was fused is fused again afterwards."""
     fused = None if model._fuses_head else fused_classes(model)
     model.unfuse()
     try:
-        build.in_place(model, chosen)
+        yield
     finally:
         if fused is None or fused:
             model.fuse(fused)
-    return model
 
 
 class AutoMixin:

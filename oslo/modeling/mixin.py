@@ -18,6 +18,7 @@ from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.integrations import check_new_engine, deepspeed
+from oslo.integrations.peft import without_adapters
 from oslo.modeling import build
 from oslo.modeling.agreement import StopTogether, agree
 from oslo.modeling.batch import by_name, check_indices, to_device
@@ -112,12 +113,13 @@ class ParallelMixin(_Model):
     def fuse(self, modules: Iterable[type] | None = None) -> Self:
         """Swaps in the fused kernels: everywhere, or in modules of the given classes. Parameters stay as they are."""
         classes = None if modules is None else [modules] if isinstance(modules, type) else list(modules)
-        anatomy = anatomy_of(self)
-        verified.require(anatomy, ["fused"])
-        fuse(anatomy, classes)
-        if classes is None or any(isinstance(self, cls) for cls in classes):
-            self._fuses_head = True
-            fuse_vocabulary(anatomy)
+        with without_adapters(self) as adapted:
+            anatomy = anatomy_of(self)
+            verified.require(anatomy, ["fused"])
+            fuse(anatomy, classes, adapted)
+            if classes is None or any(isinstance(self, cls) for cls in classes):
+                self._fuses_head = True
+                fuse_vocabulary(anatomy)
         return self
 
     def unfuse(self) -> Self:
@@ -215,6 +217,12 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         return StopTogether(criteria, self._placed().mesh.model) if self._is_sharded else criteria
+
+
+def model_in(wrapped: Any) -> Any:
+    """The model from oslo inside an engine or an adapter, or None."""
+    parts = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
+    return next((part for part in parts if isinstance(part, ParallelMixin)), None)
 
 
 def _borrows(cls: type, config: PreTrainedConfig) -> bool:

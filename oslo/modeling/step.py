@@ -4,11 +4,11 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from oslo.integrations.deepspeed import is_engine
 from oslo.modeling.call import BACKWARD_FOLLOWS, LossFunction
-from oslo.modeling.mixin import ParallelMixin
+from oslo.modeling.mixin import model_in
 from oslo.pipeline.training import MicroBatches
 
 
@@ -29,8 +29,7 @@ def forward_backward(
         loss_weight: multiplies the gradients, as accumulation needs.
         scaler: scales the loss before each backward pass. DeepSpeed has its own.
     """
-    parts = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
-    model = next((part for part in parts if isinstance(part, ParallelMixin)), None)
+    model = model_in(wrapped)
     if model is None:
         raise TypeError("forward_backward takes a model from oslo, its DDP wrapper or its DeepSpeed engine.")
     if scaler is not None and is_engine(wrapped):

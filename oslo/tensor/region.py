@@ -49,11 +49,12 @@ class Region:
         self._shared_stream: random.States | None = None
         self._layers: list[Any] = []
         self._last: tuple[Tensor, Tensor] | None = None  # an input, and what it became
+        self.addend: Tensor | None = None  # an adapter's part of the row layer's output, which leaves with it
 
     @torch.compiler.disable
     def begin(self, holder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The holder's forward pre-hook."""
-        self.is_partial, self._shared_stream, self._last = True, None, None
+        self.is_partial, self._shared_stream, self._last, self.addend = True, None, None, None
         self._layers = [child(holder, path) for path in self.columns]
         self._needs_stream = self.has_dropout and holder.training
         if self.input_name is None:
@@ -64,7 +65,7 @@ class Region:
     def for_column(self, x: Tensor) -> Tensor:
         if self.input_name is not None:
             return x
-        if self._last is None or self._last[0] is not x:
+        if self._last is None or not (self._last[0] is x or self._last[1] is x):
             self._last = x, self._enter(x)
         return self._last[1]
 
@@ -81,7 +82,9 @@ class Region:
         return x if split is None else split.gather(x)
 
     def leave(self, part: Tensor) -> Tensor:
-        self.is_partial, self._last = False, None
+        if self.addend is not None:
+            part = (part + self.addend).to(part.dtype)
+        self.is_partial, self._last, self.addend = False, None, None
         if self._shared_stream is not None:
             random.restore(self._shared_stream, part.device)
             self._shared_stream = None

@@ -3,9 +3,11 @@
 import gc
 
 import deepspeed  # noqa: F401
+import peft  # noqa: F401
 import torch
 
 import oslo.planning.trial
+import oslo.training.trainer
 from tests.support import models
 
 for name in models.LANGUAGE_MODELS:

@@ -1,0 +1,141 @@
+"""Lets peft wrap the layers that this rank holds, and then cuts and fills what it added."""
+
+import copy
+import os
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import peft
+from peft.tuners.lora import Linear
+from peft.utils import ModulesToSaveWrapper
+from peft.utils.constants import DUMMY_TARGET_MODULES
+from torch import Tensor
+
+from oslo.adapters import refusals
+from oslo.adapters.idle import Idle
+from oslo.adapters.lora import split_lora
+from oslo.adapters.model import AdaptedModel
+from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline
+from oslo.adapters.prompts import Prompted, place_encoder
+from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.distributed.random import draw_seed, seeded
+from oslo.distributed.shard import Shard, records
+from oslo.integrations.deepspeed import is_partitioned, mark_parameters
+from oslo.integrations.peft import inviting_peft
+from oslo.modeling.classes import unfused
+from oslo.modeling.mixin import ParallelMixin
+from oslo.modules.mixins import add_mixin
+from oslo.pipeline.stubs import Hollow
+
+
+def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") -> Any:
+    """`peft.get_peft_model`, for a sharded or fused model. Call it on every rank.
+
+    Under one seed the adapter starts the same at every layout. `save_pretrained` on the result writes one that stock
+    peft loads.
+    """
+    if not isinstance(peft_config, peft.PeftConfig):
+        raise TypeError(f"peft_config must be one of peft's configs, such as LoraConfig, not {peft_config!r}.")
+    if not isinstance(model, ParallelMixin):
+        return peft.get_peft_model(model, peft_config, adapter_name)
+    if model.mpu is None:
+        with unfused(model):
+            return peft.get_peft_model(model, peft_config, adapter_name)
+    return _attach(model, peft_config, _checked_outline(model, peft_config, adapter_name), None)
+
+
+def load_peft_model(
+    model: Any, source: str | os.PathLike[str], adapter_name: str = "default", is_trainable: bool = False, **hub: Any
+) -> Any:
+    """`peft.PeftModel.from_pretrained`, for a sharded or fused model. `source` is a folder or a hub name."""
+    source = os.fspath(source)
+    if not isinstance(model, ParallelMixin):
+        return peft.PeftModel.from_pretrained(model, source, adapter_name, is_trainable, **hub)
+    if model.mpu is None:
+        with unfused(model):
+            return peft.PeftModel.from_pretrained(model, source, adapter_name, is_trainable, **hub)
+    with failing_together(model.mpu.world):
+        config = peft.PeftConfig.from_pretrained(source, **hub)
+        if is_trainable and config.peft_type == peft.PeftType.P_TUNING:
+            raise ValueError("A saved P-tuning adapter has its prompt but no encoder. Resume from a checkpoint.")
+        config.inference_mode = not is_trainable
+        outline = _checked_outline(model, config, adapter_name)
+        values = outline.read(source, peft.load_peft_weights(source, "cpu", **hub))
+    return _attach(model, config, outline, values).train(is_trainable)
+
+
+def _checked_outline(model: Any, config: Any, name: str) -> Outline:
+    if hasattr(model, "peft_config") or hasattr(model, "has_virtual_tokens"):
+        raise ValueError("This model has an adapter already. Merge that one first, or load the model again.")
+    if any(map(is_partitioned, model.parameters())):
+        raise ValueError("ZeRO 3 has partitioned this model. Add the adapter before deepspeed.initialize.")
+    refusals.check_type(config, model._placement)
+    outline = Outline(model, config, name)
+    refusals.check_layers(outline, model._placement)
+    return outline
+
+
+def _attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] | None) -> Any:
+    placement, name = model._placement, outline.name
+    seed = all_gather_objects(draw_seed(), placement.mesh.world)[0]
+    with unfused(model):
+        adapted = _wrap(model, config, outline, seed)
+        if config.is_prompt_learning:
+            place_encoder(adapted, name, seed)
+            add_mixin(adapted, Prompted)
+            model.has_virtual_tokens = True
+        _record(adapted, outline)
+        layers = {path: module for path, module in adapted.named_modules() if isinstance(module, Linear)}
+        for layer in layers.values() if placement.mesh.tensor.size > 1 else ():
+            split_lora(layer, name)
+
+    ends = (outline.whole.get_input_embeddings(), outline.whole.get_output_embeddings())
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    changes_tied_weight = is_tied and any(isinstance(end, Linear | ModulesToSaveWrapper) for end in ends)
+    add_mixin(adapted, AdaptedModel, stored_names=frozenset(outline.stored), changes_tied_weight=changes_tied_weight)
+    if values is None:
+        is_plain = config.peft_type == peft.PeftType.LORA and config.init_lora_weights in PLAIN_STARTS
+        values = outline.fresh_values([path for path in layers if is_plain and not layers[path].lora_variant], seed)
+    for key, (parameter, shard) in adapted.by_whole_name().items():
+        if key in values:
+            shard.take(values[key], parameter)
+    if placement.stage and not config.inference_mode and not any(p.requires_grad for p in model.parameters()):
+        model.idle = Idle(placement.stage)
+    mark_parameters(model)
+    return adapted.train(model.training)
+
+
+def _wrap(model: Any, config: Any, outline: Outline, seed: int) -> Any:
+    """peft would look for its targets among this rank's layers, and start a prompt from this rank's tokens."""
+    local, changes = copy.deepcopy(outline.config if model._is_sharded else config), {}
+    local.inference_mode = config.inference_mode
+    if config.peft_type == peft.PeftType.PROMPT_TUNING:
+        changes = {"prompt_tuning_init": peft.PromptTuningInit.RANDOM}
+    elif config.peft_type == peft.PeftType.LORA and model._is_sharded:
+        held = {path for path, module in model.named_modules() if not isinstance(module, Hollow)}
+        targets = held.intersection(outline.model.targeted_module_names) or DUMMY_TARGET_MODULES
+        changes = {"target_modules": targets, "exclude_modules": None, "layers_to_transform": None}
+    original = {key: getattr(local, key) for key in changes}
+    vars(local).update(changes)
+    with inviting_peft(), seeded(seed, CPU), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the outline gave those that hold for the whole model
+        adapted: Any = peft.get_peft_model(model, local, outline.name)
+    vars(local).update(original)
+    for path, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper) and isinstance(module.original_module, Hollow):
+            model.set_submodule(path, module.original_module)  # another stage's
+    return adapted
+
+
+def _record(adapted: Any, outline: Outline) -> None:
+    """Gives each new parameter its record. A copy in `modules_to_save` is cut as its original is."""
+    is_copy = adapted.mpu.tensor.rank > 0
+    for path, module in adapted.named_modules():
+        held = records(module)
+        for attribute, _ in module.named_parameters(recurse=False):
+            name = f"{path}.{attribute}".replace("base_model.prompt_encoder.", "prompt_encoder.")
+            if attribute not in held:
+                held[attribute] = Shard(name, tuple(outline.parameters[name].shape), tensor_copy=is_copy)
+            elif ".modules_to_save." in name:
+                held[attribute] = replace(held[attribute], name=name, stage_copy=False)

@@ -1,0 +1,132 @@
+"""The methods that oslo adds to peft's model."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.distributed as dist
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor, nn
+
+from oslo.adapters.outline import Outline
+from oslo.checkpoint.folder import sync
+from oslo.checkpoint.save import check_that_all_ranks_save
+from oslo.distributed.collectives import failing_together
+from oslo.distributed.shard import Shard, local_shards, record_whole, records
+from oslo.integrations import deepspeed
+from oslo.modeling.classes import unfused
+
+
+class AdaptedModel(nn.Module):
+    """What it does not define is peft's, or else the base model's: `mpu`, `clip_grad_norm_` and `generate`."""
+
+    name_prefix = ""
+    active_adapter: str
+    base_model: Any
+    get_base_model: Any
+    peft_config: dict[str, Any]
+    stored_names: frozenset[str]  # of the parameters that the adapter consists of, in the whole model
+    changes_tied_weight: bool
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], deepspeed.Echo):
+            return args[0].losses
+        return super().forward(*args, **kwargs)
+
+    def gpu_modules(self) -> Self:
+        self.get_base_model().gpu_modules()
+        return self
+
+    def fuse(self, modules: Iterable[type] | None = None) -> Self:
+        self.get_base_model().fuse(modules)
+        return self
+
+    def unfuse(self) -> Self:
+        self.get_base_model().unfuse()
+        return self
+
+    def by_whole_name(self) -> dict[str, tuple[nn.Parameter, Shard]]:
+        """This rank's parameters, by their names in stock peft's model."""
+        shards = local_shards(self.get_base_model())
+        return {
+            name.replace("base_model.prompt_encoder.", "prompt_encoder."): (parameter, shards[parameter])
+            for name, parameter in self.named_parameters(remove_duplicate=False)
+        }
+
+    def gather_adapter(self) -> dict[str, Tensor]:
+        """Call on every rank. Rank 0 gets the adapter's whole tensors, and the others nothing."""
+        mesh, parts = self.get_base_model().mpu, []
+        for name, (parameter, shard) in self.by_whole_name().items():
+            if name in self.stored_names and shard.is_primary:
+                parts.append((name, shard, deepspeed.local_value(parameter).cpu()))
+        if mesh.data.rank:
+            return {}
+        gathered: Any = [parts] * mesh.model.size if mesh.world.rank == 0 else None
+        if mesh.model.size > 1:
+            dist.gather_object(parts, gathered, dst=0, group=mesh.model.group)
+        wholes: dict[str, Tensor] = {}
+        for name, shard, value in (part for parts in gathered or () for part in parts):
+            shard.put(value, wholes.setdefault(name, torch.empty(shard.shape, dtype=value.dtype)))
+        return wholes
+
+    def write_adapter(self, values: dict[str, Tensor], folder: Path, **options: Any) -> None:
+        """Each file is replaced whole. A README that is there already stays."""
+        config = self.peft_config[self.active_adapter]
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".oslo-adapter-") as hidden, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they were given when the adapter was made
+            Outline(self.get_base_model(), config, self.active_adapter).write(values, config, Path(hidden), **options)
+            for path in sorted(filter(Path.is_file, Path(hidden).rglob("*"))):
+                target = folder / path.relative_to(hidden)
+                if not (target.name == "README.md" and target.exists()):
+                    target.parent.mkdir(exist_ok=True)
+                    sync(path)
+                    os.replace(path, target)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], safe_serialization: bool = True) -> None:
+        """Writes the whole adapter, as stock peft would. Call it on every rank."""
+        mesh = self.get_base_model().mpu
+        check_that_all_ranks_save(mesh)
+        values = self.gather_adapter()
+        with failing_together(mesh.world):
+            if mesh.world.rank == 0:
+                self.write_adapter(values, Path(save_directory), safe_serialization=safe_serialization)
+
+    def save_pretrained_with_parallel(self, save_directory: str | os.PathLike[str], *_: Any, **__: Any) -> None:
+        """An adapter is small, and has only the one form."""
+        self.save_pretrained(save_directory)
+
+    def merge_and_unload(self, *args: Any, **kwargs: Any) -> Any:
+        """Adds the adapter to this rank's weights, and returns the base model, still sharded and fused."""
+        model = self.get_base_model()
+        if self.peft_config[self.active_adapter].is_prompt_learning:
+            raise ValueError("Virtual tokens are inputs, so there are no weights to merge them into.")
+        if any(map(deepspeed.is_partitioned, model.parameters())):
+            raise ValueError("ZeRO 3 has the weights. Save the adapter, and merge it into a freshly loaded model.")
+        if model._is_sharded and self.changes_tied_weight:
+            raise ValueError(
+                "This adapter changes one end of a tied embedding. Merge it on a model that is not sharded."
+            )
+        copies = [path for path, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper)]
+        with unfused(model):
+            self.base_model.merge_and_unload(*args, **kwargs)
+        if hasattr(model, "idle"):
+            model.idle.hook.remove()
+            del model.idle
+        if not model._is_sharded:
+            record_whole(model)
+        for path, module in (item for top in copies for item in model.get_submodule(top).named_modules(prefix=top)):
+            records(module).update(
+                {key: replace(shard, name=f"{path}.{key}") for key, shard in records(module).items()}
+            )
+        return model
+
+    def add_adapter(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("A parallel model takes one adapter. Merge this one first, or load the model again.")
+
+    load_adapter = add_weighted_adapter = add_adapter

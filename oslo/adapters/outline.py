@@ -1,0 +1,82 @@
+"""The whole model with its adapter, as stock peft builds it, but with no weights.
+
+It shows every rank the same faults and the whole shapes, and peft's own code reads and writes the files through it.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import Linear
+from torch import Tensor, nn
+
+from oslo.distributed.random import derive_seed, seeded
+from oslo.modules.mixins import original_classes
+from oslo.modules.transformers_private import build_on_meta
+
+CPU = torch.device("cpu")
+PLAIN_STARTS = (True, False, "gaussian")  # the values of init_lora_weights that do not read the layer's weight
+
+
+class Outline:
+    def __init__(self, model: Any, config: Any, name: str) -> None:
+        self.name = name
+        self.whole = build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config))
+        self.whole.name_or_path = model.name_or_path
+        config = copy.deepcopy(config)
+        config.base_model_name_or_path = None  # peft warns when it fills in another
+        if getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
+            config.init_lora_weights = True
+        # The parameters that a trainable adapter would train are the ones that any adapter stores.
+        config.inference_mode = config.inference_mode and config.is_prompt_learning
+        with seeded(0, CPU), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
+            self.model: Any = peft.get_peft_model(self.whole, config, name)
+        self.config = self.model.peft_config[name]
+        self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters(remove_duplicate=False))
+        self.stored = [
+            key for key, value in self.parameters.items() if value.requires_grad or key.startswith("prompt_encoder.")
+        ]
+
+    def fresh_values(self, layers: Iterable[str], seed: int) -> dict[str, Tensor]:
+        """The starting weights of some LoRA layers. Each depends on the seed and on its name alone."""
+        values: dict[str, Tensor] = {}
+        for path in layers:
+            layer = self.model.get_submodule(path)
+            if not isinstance(layer, Linear):
+                continue
+            with seeded(derive_seed(seed, path), CPU):
+                for half in (layer.lora_A[self.name], layer.lora_B[self.name]):
+                    half.to_empty(device=CPU).reset_parameters()
+                layer.reset_lora_parameters(self.name, self.config.init_lora_weights)
+            values |= {key: value for key, value in layer.named_parameters(path) if not value.is_meta}
+        return values
+
+    def read(self, source: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From the names in an adapter's file to the names in the model. The file may hold embeddings as well."""
+        keys = [*self.stored, *(key for key in weights if key in self.parameters)]
+        self._assign({key: torch.full(self.parameters[key].shape, torch.nan) for key in keys})
+        try:
+            unused = peft.set_peft_model_state_dict(self.model, weights, self.name).unexpected_keys
+        except (RuntimeError, KeyError) as error:
+            raise ValueError(f"The adapter {source} does not fit this model: {str(error)[:400]}") from error
+        values = {key: self.model.get_parameter(key) for key in keys}
+        if missing := [key for key, value in values.items() if value.isnan().any()]:
+            raise ValueError(f"The adapter {source} has no value, or NaN, for {missing[0]}. Is it this model's?")
+        if unused := [key for key in unused if key != "prompt_embeddings"]:
+            raise ValueError(f"The adapter {source} has {unused[0]}, which this model lacks. Is it this model's?")
+        return values
+
+    def write(self, values: Mapping[str, Tensor], config: Any, folder: Path, **options: Any) -> None:
+        self._assign(values)
+        self.model.peft_config[self.name] = copy.deepcopy(config)
+        self.model.eval().save_pretrained(str(folder), save_embedding_layers=False, **options)
+
+    def _assign(self, values: Mapping[str, Tensor]) -> None:
+        for key, value in values.items():
+            path, _, attribute = key.rpartition(".")
+            setattr(self.model.get_submodule(path), attribute, nn.Parameter(value, False))

@@ -1,0 +1,49 @@
+"""The adapters whose answer on a sharded model would not be stock peft's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from peft import PeftType, TaskType
+from peft.tuners.lora import Linear, LoraLayer
+from peft.utils import ModulesToSaveWrapper
+
+from oslo.adapters.outline import PLAIN_STARTS, Outline
+from oslo.modeling.state import Placement
+from oslo.modules.linear import is_linear
+
+_TYPES = (PeftType.LORA, PeftType.P_TUNING, PeftType.PROMPT_TUNING)
+_OPTIONS = ("ensure_weight_tying", "layer_replication", "target_parameters", "trainable_token_indices")
+
+
+def check_type(config: Any, placement: Placement) -> None:
+    if not placement.is_sharded:
+        return
+    if config.peft_type not in _TYPES:
+        _refuse(f"{config.peft_type.value} adapters", "Use LoRA, P-tuning or prompt tuning.")
+    if placement.stage and config.is_prompt_learning and config.task_type != TaskType.CAUSAL_LM:
+        _refuse(f"virtual tokens for {config.task_type} over stages", "Use tensor_parallel_size, or LoRA.")
+    if getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
+        _refuse(f"init_lora_weights={config.init_lora_weights!r}", 'Use True or "gaussian".')
+
+
+def check_layers(outline: Outline, placement: Placement) -> None:
+    if placement.is_sharded and (obstacle := next(_obstacles(outline, placement), None)):
+        _refuse(obstacle, "Leave that out of the adapter's config.")
+
+
+def _obstacles(outline: Outline, placement: Placement) -> Iterator[str]:
+    config, has_slices = outline.config, placement.mesh.tensor.size > 1
+    yield from (option for option in _OPTIONS if getattr(config, option, None))
+    if has_slices and getattr(config, "lora_bias", False):
+        yield "lora_bias over tensor ranks"
+    for path, module in outline.whole.named_modules():
+        if isinstance(module, LoraLayer) and not (isinstance(module, Linear) and is_linear(module.base_layer)):
+            yield f"LoRA on {path}, which is not a linear layer"
+        elif isinstance(module, LoraLayer) and module.lora_variant and has_slices:
+            yield "DoRA or another variant of LoRA over tensor ranks"
+        elif isinstance(module, ModulesToSaveWrapper) and has_slices and any(map(str.isdecimal, path.split("."))):
+            yield f"modules_to_save inside a block ({path}) over tensor ranks"
+
+
+def _refuse(what: str, advice: str) -> None:
+    raise ValueError(f"A sharded model cannot take {what}. {advice}")

@@ -1,0 +1,44 @@
+"""What the passes need to know of peft's wrappers. Nothing here imports it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+_is_invited = ContextVar("is_invited", default=False)
+
+
+@contextmanager
+def inviting_peft() -> Iterator[None]:
+    token = _is_invited.set(True)
+    try:
+        yield
+    finally:
+        _is_invited.reset(token)
+
+
+def refuse_stock_peft(caller: Any) -> None:
+    """`caller` is being built around a sharded model now."""
+    if type(caller).__module__.startswith("peft.") and not _is_invited.get():
+        raise ValueError(
+            "peft would take this rank's slices for whole layers, and train a different adapter on each rank. "
+            "Use oslo.get_peft_model(model, peft_config), or oslo.load_peft_model(model, source)."
+        )
+
+
+@contextmanager
+def without_adapters(model: nn.Module) -> Iterator[set[nn.Module]]:
+    """Puts each adapted layer back in its wrapper's place for a while, and yields those layers."""
+    wrappers: dict[str, Any] = {
+        path: module for path, module in model.named_modules() if hasattr(type(module), "get_base_layer")
+    }
+    wrappers = {path: module for path, module in wrappers.items() if path.rpartition(".")[0] not in wrappers}
+    for path, wrapper in wrappers.items():
+        model.set_submodule(path, wrapper.get_base_layer())
+    try:
+        yield {wrapper.get_base_layer() for wrapper in wrappers.values()}
+    finally:
+        for path, wrapper in wrappers.items():
+            model.set_submodule(path, wrapper)

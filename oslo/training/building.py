@@ -1,0 +1,119 @@
+"""The model that a config describes."""
+
+import dataclasses
+import re
+import warnings
+from typing import Any
+
+import transformers
+
+import oslo
+from oslo.distributed import startup
+from oslo.families import anatomy_of, verified
+from oslo.modeling.build import outline
+from oslo.modeling.layout import Layout
+from oslo.modules.linear import is_linear
+from oslo.training import precision
+from oslo.training.config import TrainConfig
+from oslo.training.presets import PeftType
+
+LONGEST = 4096  # tokens in a record, unless the config says
+
+
+def layout_arguments(config: TrainConfig) -> dict[str, Any]:
+    return {
+        "tensor_parallel_size": config.tp_size,
+        "pipeline_parallel_size": config.pp_size,
+        "micro_batch_size": config.pipeline_micro_batch_size,
+        "pipeline_schedule": config.pipeline_schedule,
+        "sequence_parallel": config.sequence_parallel,
+        "seed": config.seed,
+    }
+
+
+def check_process_count(config: TrainConfig) -> None:
+    needed, running = config.tp_size * config.pp_size * (config.dp_size or 0), startup.world_size()
+    if needed and needed != running:
+        raise ValueError(
+            f"tp_size x pp_size x dp_size needs {needed} processes, but there are {running}. "
+            f"Start it with `torchrun --nproc-per-node {needed}`, or leave dp_size out."
+        )
+
+
+def checked_outline(config: TrainConfig) -> transformers.PreTrainedModel:
+    """The whole model without weights, once it has shown no fault in the layout or the adapter's arguments."""
+    if not config.model:
+        raise ValueError("The config names no model. Use TrainConfig.from_pretrained(name), or set config.model.")
+    arguments = layout_arguments(config) | config.model_args
+    layout = Layout.take_from(arguments)
+    model = outline(oslo.AutoModelForCausalLM._class_for, config.model, arguments)
+    layout.check_model(model)
+    return model
+
+
+def build_model(config: TrainConfig) -> Any:
+    check_process_count(config)
+    whole = checked_outline(config)
+    adapter = None if config.adapter else adapter_config(config, whole)
+    arguments = {"dtype": precision.weight_dtype(config)} | layout_arguments(config) | config.model_args
+    model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(config.model, **arguments)
+    if config.fuse:
+        try:
+            verified.require(anatomy_of(whole), ["fused"])
+        except ValueError as error:
+            if "fuse" in config.model_fields_set:
+                raise
+            warnings.warn(f"The model trains unfused. {error}", stacklevel=3)
+        else:
+            model.fuse()
+    if config.adapter:
+        model = oslo.load_peft_model(model, config.adapter, is_trainable=True)
+    return (oslo.get_peft_model(model, adapter) if adapter else model).train()
+
+
+def adapter_config(config: TrainConfig, whole: transformers.PreTrainedModel) -> Any:
+    if config.peft_type == PeftType.ALL:
+        return None
+    import peft
+
+    kinds: dict[PeftType, tuple[Any, dict[str, Any]]] = {
+        PeftType.LoRA: (peft.LoraConfig, {"r": 16, "lora_alpha": 32, "target_modules": _block_layers(whole)}),
+        PeftType.PTuning: (peft.PromptEncoderConfig, {"num_virtual_tokens": 20, "encoder_hidden_size": 128}),
+        PeftType.PromptTuning: (peft.PromptTuningConfig, {"num_virtual_tokens": 20}),
+    }
+    cls, defaults = kinds[config.peft_type]
+    given = {key: value for key, value in (config.peft_config or {}).items() if value is not None}
+    if unknown := given.keys() - {field.name for field in dataclasses.fields(cls)}:
+        raise ValueError(f"peft_config has {min(unknown)!r}, which is no argument of peft's {cls.__name__}.")
+    return cls(**{"task_type": "CAUSAL_LM"} | defaults | given)
+
+
+def _block_layers(whole: transformers.PreTrainedModel) -> str:
+    """A pattern, since peft takes a list's `up_proj` to mean the stacked experts as well."""
+    patterns = []
+    for path, stack in anatomy_of(whole).stacks.items():
+        names = {name for block in stack for name, layer in block.named_modules() if is_linear(layer)}
+        patterns.append(
+            rf"(.*\.)?{re.escape(path.rpartition('.')[2])}\.\d+\.({'|'.join(sorted(map(re.escape, names)))})"
+        )
+    return "|".join(patterns)
+
+
+def virtual_tokens(model: Any) -> int:
+    """How many an adapter puts before each row of inputs."""
+    adapter = getattr(model, "active_peft_config", None)
+    return adapter.num_virtual_tokens if adapter is not None and adapter.is_prompt_learning else 0
+
+
+def positions(model: Any) -> int:
+    """For the tokens of a row."""
+    return (getattr(model.config.get_text_config(), "max_position_embeddings", None) or LONGEST) - virtual_tokens(model)
+
+
+def length_limit(config: TrainConfig, model: Any, reserved: int = 0) -> int:
+    """Tokens in a record. Rotary positions go on past the config's number, but a table of them ends."""
+    text, room = model.config.get_text_config(), positions(model) - reserved
+    has_table = hasattr(text, "max_position_embeddings") and not getattr(text, "rope_parameters", None)
+    if config.max_seq_len and config.max_seq_len > room and has_table:
+        raise ValueError(f"max_seq_len is {config.max_seq_len}, but this model has positions for {room} tokens.")
+    return config.max_seq_len or min(room, LONGEST)

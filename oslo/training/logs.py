@@ -1,0 +1,92 @@
+"""What rank 0 shows and writes of a run: the progress bar, the monitors' figures and the picture of them."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from oslo import extras
+from oslo.training import ds_config
+from oslo.training.config import TrainConfig
+from oslo.training.monitors import BaseMonitor
+from oslo.training.state import StepReport, TrainerState
+from oslo.training.writers import CsvWriter, TensorBoardWriter, WandbWriter, draw_curves, file_name, is_number
+
+_SECTIONS = {"csv": "csv_monitor", "tensorboard": "tensorboard", "wandb": "wandb"}
+
+
+def destinations(config: TrainConfig) -> dict[str, dict[str, Any]]:
+    """Each one's section of `monitor_config`. Raises if a library is missing."""
+    settings = ds_config.section(config.ds_config, "monitor_config")
+    if unknown := settings.keys() - {"enabled", "tag", *_SECTIONS.values()}:
+        raise ValueError(
+            f"monitor_config has {min(unknown)!r}. It takes enabled, tag, csv_monitor, tensorboard, wandb."
+        )
+    sections = {name: ds_config.section(settings, key) for name, key in _SECTIONS.items()}
+    if not settings.get("enabled", True):
+        return {}
+    chosen: Sequence[str]
+    if config.report_to is not None:
+        chosen = config.report_to
+    elif any(sections.values()):
+        chosen = [name for name, section in sections.items() if section and section.get("enabled", True)]
+    else:  # wandb sends figures off the machine, so it waits for a sign that it is wanted
+        is_set_up = any(f"WANDB_{name}" in os.environ for name in ("API_KEY", "MODE", "PROJECT"))
+        chosen = ["csv", *filter(extras.is_installed, ["tensorboard", *["wandb"] * is_set_up])]
+    for name in {*chosen} - {"csv"}:
+        extras.require(name, f"Logging to {name}")
+    return {name: sections[name] for name in chosen}
+
+
+def plain(value: Any) -> Any:
+    """As JSON holds it. Tensors and arrays become numbers and lists."""
+    if type(value) in (int, float):
+        return value
+    return json.loads(json.dumps(value, default=lambda one: one.tolist() if hasattr(one, "tolist") else str(one)))
+
+
+class Logs:
+    def __init__(self, config: TrainConfig, monitors: Sequence[BaseMonitor], state: TrainerState, steps: int) -> None:
+        self._monitors, self._state, self._output_dir = monitors, state, Path(config.output_dir)
+        self._writers: list[Any] = []
+        tag, chosen = ds_config.section(config.ds_config, "monitor_config").get("tag"), destinations(config)
+        self._draws = bool(chosen)
+        for name, section in chosen.items():
+            job = str(tag or section.get("job_name") or "")
+            folder = Path(section.get("output_path") or self._output_dir / "logs", job and file_name(job))
+            folder.mkdir(parents=True, exist_ok=True)
+            if name == "csv":
+                self._writers.append(CsvWriter(folder, state.history))
+            elif name == "tensorboard":
+                self._writers.append(TensorBoardWriter(folder, state.step))
+            else:
+                self._writers.append(WandbWriter(section, job or None, folder))
+        self._bar = tqdm(total=steps, initial=state.step, unit="step", dynamic_ncols=True)
+
+    def after_step(self, report: StepReport) -> None:
+        self._write({name: value for one in self._monitors for name, value in one.after_step(report).items()})
+        self._bar.set_postfix_str(f"loss {report.loss:.4f}, {report.tokens / report.seconds:,.0f} tokens/s", False)
+        self._bar.update()
+
+    def after_evaluation(self, results: dict[str, Any]) -> None:
+        self._write({name: value for one in self._monitors for name, value in one.after_evaluation(results).items()})
+        if figures := [f"{name} {value:.4f}" for name, value in plain(results).items() if is_number(value)]:
+            tqdm.write(f"Evaluation at step {self._state.step}: {', '.join(figures)}")
+
+    def _write(self, values: dict[str, Any]) -> None:
+        values = {name: plain(value) for name, value in values.items()}
+        for name, value in values.items():
+            self._state.history.setdefault(name, []).append((self._state.step, value))
+        for writer in self._writers:
+            writer.write(self._state.step, values)
+
+    def close(self) -> None:
+        self._bar.close()
+        for writer in self._writers:
+            writer.close()
+        if self._draws:
+            self._output_dir.mkdir(parents=True, exist_ok=True)
+            draw_curves(self._state.history, self._output_dir / "curves.png")

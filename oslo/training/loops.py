@@ -1,0 +1,101 @@
+"""For loops written by hand. All of these work without a process group, and none changes its input."""
+
+import copy
+import os
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oslo.data.loader import InfiniteDataLoader
+from oslo.distributed.collectives import all_gather, all_gather_objects
+from oslo.distributed.mesh import Axis, Mesh
+
+
+def is_rank_0() -> bool:
+    return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
+
+
+def to_device(nested: Any, device: torch.device | str | int) -> Any:
+    """A copy of the dicts, lists and tuples, with their tensors on the device."""
+    if isinstance(nested, Tensor):
+        return nested.to(device)
+    if isinstance(nested, Mapping):
+        moved = copy.copy(nested) if isinstance(nested, MutableMapping) else {}
+        for key, value in nested.items():
+            moved[key] = to_device(value, device)
+        return moved
+    if isinstance(nested, list | tuple):
+        return getattr(type(nested), "_make", type(nested))(to_device(value, device) for value in nested)
+    return nested
+
+
+def _axis(mpu: Mesh | None) -> Axis | None:
+    if mpu is not None or not dist.is_initialized():
+        return mpu.data if mpu else None
+    world: Any = dist.group.WORLD
+    return Axis(world, tuple(range(dist.get_world_size())), dist.get_rank())
+
+
+def _to_send(tensor: Tensor, axis: Axis) -> Tensor:
+    """A copy, where the backend can read it."""
+    device = "cuda" if dist.get_backend(axis.group) == "nccl" else tensor.device
+    return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def all_reduce_sum(tensor: Tensor, mpu: Mesh | None = None) -> Tensor:
+    """Over the replicas if `mpu` is given, and otherwise over all ranks. The result has no gradient."""
+    if (axis := _axis(mpu)) is None:
+        return tensor.detach().clone()
+    total = _to_send(tensor, axis)
+    dist.all_reduce(total, group=axis.group)
+    return total.to(tensor.device)
+
+
+def all_reduce_mean(tensor: Tensor, mpu: Mesh | None = None) -> Tensor:
+    """See `all_reduce_sum`."""
+    axis = _axis(mpu)
+    return all_reduce_sum(tensor, mpu) / (axis.size if axis else 1)
+
+
+def all_gather_tensors(tensors: Sequence[Tensor], mpu: Mesh | None = None) -> list[Tensor]:
+    """Each tensor, joined with its like from the other replicas or ranks. They may have different numbers of rows."""
+    tensors = [torch.atleast_1d(tensor.detach()) for tensor in tensors]
+    if (axis := _axis(mpu)) is None:
+        return [tensor.clone() for tensor in tensors]
+    outlines = all_gather_objects([(len(tensor), tensor.shape[1:], tensor.dtype) for tensor in tensors], axis)
+    if len({tuple(entry[1:] for entry in outline) for outline in outlines}) > 1:
+        raise ValueError(f"The ranks' tensors may differ in their first dimension alone, but are {outlines}.")
+    joined = []
+    for index, tensor in enumerate(tensors):
+        rows = [outline[index][0] for outline in outlines]
+        padded = torch.cat([tensor, tensor.new_zeros(max(rows) - len(tensor), *tensor.shape[1:])])
+        parts = all_gather(_to_send(padded, axis), axis)
+        joined.append(torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)]).to(tensor.device))
+    return joined
+
+
+class CycledDataLoader(InfiniteDataLoader):
+    def next(self) -> Any:
+        return next(self)
+
+
+class AnnealingScheduler:
+    """`start` through the warm-up, then a straight line to `end` at step `annealing_step`, and `end` from there on."""
+
+    def __init__(self, start: float, end: float, warmup_steps: int = 100, annealing_step: int = 2000) -> None:
+        if not 0 <= warmup_steps < annealing_step:
+            raise ValueError(
+                f"It must be that 0 <= warmup_steps < annealing_step, not {warmup_steps}, {annealing_step}."
+            )
+        self.start, self.end, self.warmup_steps, self.annealing_step = start, end, warmup_steps, annealing_step
+        self.step = 0
+
+    def get_temperature(self) -> float:
+        progress = min(max(self.step - self.warmup_steps, 0) / (self.annealing_step - self.warmup_steps), 1)
+        return self.start * (1 - progress) + self.end * progress
+
+    def step_forward(self) -> None:
+        self.step += 1

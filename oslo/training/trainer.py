@@ -1,0 +1,308 @@
+"""The training loop."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.modeling.classes import parallelize
+from oslo.modeling.mixin import model_in
+from oslo.training import building, checkpoints, ds_config, logs
+from oslo.training.callbacks import Callback
+from oslo.training.config import TrainConfig
+from oslo.training.dataset import DatasetForTraining, hold_out
+from oslo.training.engines import make_engine
+from oslo.training.evaluators import Evaluator, EvaluatorForPerplexity
+from oslo.training.loader import Collate, ParallelDataLoader, pad_token_of
+from oslo.training.loss import Targets
+from oslo.training.monitors import EVERY_MONITOR, BaseMonitor
+from oslo.training.optimizers import make_scheduler
+from oslo.training.provider import BaseProvider
+from oslo.training.state import TrainerState
+from oslo.training.stepper import Stepper, exchange
+from oslo.training.writers import is_number
+from oslo.workers.signals import TERMINATED, on_sigterm
+
+Folder = str | os.PathLike[str]
+
+
+class Trainer:
+    """Make it, and call its methods, on every rank.
+
+    Args:
+        model: from `config.build_model()`, or any model from oslo. One that is not parallel yet is sharded as the
+            config says.
+        train_dataset: has a length, and items of token ids and labels. Without `eval_dataset` or `evaluators`,
+            `config.trainset_rate` percent of it is held out.
+        loss_fn: `loss_fn(logits, labels)` gets whole logits and unshifted labels, and returns a mean over the targets.
+        optimizer: a torch optimizer, a function that makes one from the trained parameters, or a `Lomo`.
+        lr_scheduler: a torch scheduler, or a function that makes one from the optimizer.
+        monitors: by default, one of each.
+        collate_fn: makes a batch from a list of items, in place of padding them.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        config: TrainConfig,
+        train_dataset: Any = None,
+        *,
+        eval_dataset: Any = None,
+        tokenizer: Any = None,
+        loss_fn: Callable[[Tensor, Tensor], Tensor] | None = None,
+        optimizer: Any = None,
+        lr_scheduler: Any = None,
+        monitors: Sequence[BaseMonitor] | None = None,
+        evaluators: Sequence[Evaluator] | None = None,
+        callbacks: Sequence[Callback] = (),
+        data_provider: BaseProvider | None = None,
+        collate_fn: Collate | None = None,
+    ) -> None:
+        config = config.model_copy(deep=True)
+        config.ds_config = config.ds_config  # checks it again, as it may have been edited in place
+        logs.destinations(config)
+        self.model, self.config, self._base = model, config, _parallel_base(model, config)
+        self.callbacks, self.data_provider = list(callbacks), data_provider
+        self.tokenizer = getattr(train_dataset, "tokenizer", None) if tokenizer is None else tokenizer
+        self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
+        self.state, self._mesh, self._is_stopping = TrainerState(), model.mpu, False
+        self._logs: logs.Logs | None = None
+        self._take_data(train_dataset, eval_dataset, evaluators, collate_fn)
+        if config.gradient_checkpointing:
+            self._base.gradient_checkpointing_enable({"use_reentrant": False})
+
+        targets = Targets(model, self._base, loss_fn)
+        self._engine = make_engine(model, config, targets.loss_fn, optimizer)
+        rows, token = config.train_micro_batch_size, pad_token_of(model.config)
+        loader = ParallelDataLoader(
+            self.train_dataset, rows, config.shuffle, config.seed, False, token, collate_fn, model.mpu
+        )
+        self._stepper, self.optimizer = Stepper(self._engine, loader, targets), self._engine.optimizer
+        self.total_steps = config.max_steps or config.train_epochs * self._stepper.per_epoch
+        self.lr_scheduler = self._scheduler(lr_scheduler, optimizer is not None)
+        run = {"records": len(self.train_dataset), "seed": config.seed, "shuffle": config.shuffle}
+        self.global_batch_size = run["global_batch"] = rows * config.gradient_accumulation_steps * self._mesh.data.size
+        self._checkpoints = checkpoints.Checkpoints(self._engine, self._base, self.lr_scheduler, run)
+
+    def _take_data(self, train: Any, held_out: Any, evaluators: Sequence[Evaluator] | None, collate_fn: Any) -> None:
+        config, train = self.config, [] if train is None else train
+        if isinstance(train, DatasetForTraining):
+            train = train.within(building.length_limit(config, self.model))
+            self._say(f"Data: {train.summary()}.")
+        if held_out is None and evaluators is None and config.trainset_rate:
+            train, held_out = hold_out(train, config.trainset_rate, config.seed)
+            self._say(f"{len(held_out):,} are held out for evaluation (trainset_rate={config.trainset_rate:g}).")
+        self.train_dataset, self.evaluators = train, list(evaluators or ())
+        if held_out is not None and len(held_out):
+            self.evaluators.insert(0, EvaluatorForPerplexity(self.model, config, held_out, collate_fn=collate_fn))
+        self._metrics = {name: metric for one in self.evaluators for name, metric in one.metrics.items()}
+        if len(self._metrics) < sum(len(one.metrics) for one in self.evaluators):
+            raise ValueError("Two evaluators have a metric of the same name. Give each its own.")
+        if config.best_metric not in (None, *self._metrics):
+            raise ValueError(f"best_metric is {config.best_metric!r}, but the metrics are {list(self._metrics)}.")
+        if config.load_best_at_end and not self._metrics:
+            raise ValueError("load_best_at_end needs an evaluation set.")
+
+    def _scheduler(self, given: Any, has_own_optimizer: bool) -> Any:
+        if self._engine.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
+            if given is not None:
+                raise ValueError("The Trainer was given an lr_scheduler, and ds_config has one too. Leave one out.")
+            return None
+        if given is None:
+            return make_scheduler(self.optimizer, self.config, max(self.total_steps, 1), has_own_optimizer)
+        scheduler = given if hasattr(given, "step") and not isinstance(given, type) else given(self.optimizer)
+        if getattr(scheduler, "optimizer", self.optimizer) is not self.optimizer:
+            raise ValueError("lr_scheduler is of another optimizer. Give the Trainer that optimizer as well.")
+        return scheduler
+
+    def train(self, resume_from: Folder | bool | None = None) -> TrainerState:
+        """On SIGTERM, saves a checkpoint after the current step and exits with status 143.
+
+        Args:
+            resume_from: a checkpoint, or a folder of them. True is the latest in `output_dir`, if there is one.
+        """
+        self._begin(resume_from)
+        with ExitStack() as stack:
+            terminated = stack.enter_context(on_sigterm())
+            with failing_together(self._mesh.world):
+                if self.data_provider:
+                    stack.callback(self.data_provider.close)
+                    self.data_provider.open(self.model)
+                if self._mesh.world.rank == 0:
+                    self._logs = logs.Logs(self.config, self.monitors, self.state, self.total_steps)
+                    stack.callback(self._close_logs)
+            self.model.train()
+            self._tell("on_train_begin")
+            if self.config.eval_on_start and not self.state.step:
+                self._evaluate()
+            while self.state.step < self.total_steps and self._goes_on(bool(terminated)):
+                self._step()
+            self._end()
+        return self.state
+
+    def _begin(self, resume_from: Folder | bool | None) -> None:
+        output_dir, self._is_stopping = Path(self.config.output_dir), False
+        if not len(self.train_dataset):
+            raise ValueError("There is nothing to train on: train_dataset has no record with a target.")
+        with failing_together(self._mesh.world):
+            output_dir.mkdir(parents=True, exist_ok=True)
+        earlier = all_gather_objects(checkpoints.periodic(output_dir), self._mesh.world)[0]
+        if resume_from is True and earlier:
+            self.load_checkpoint(earlier[-1])
+        elif not isinstance(resume_from, bool | None):
+            self.load_checkpoint(resume_from)
+        elif earlier and self._keeps_checkpoints and not self.state.step:
+            raise ValueError(
+                f"{output_dir} has checkpoints, which this run would overwrite. Continue that run with --resume or "
+                "train(resume_from=True), or choose another output_dir."
+            )
+
+    @property
+    def _keeps_checkpoints(self) -> bool:
+        return bool(self.config.save_per_n_steps or self.config.load_best_at_end)
+
+    def _goes_on(self, is_terminated: bool) -> bool:
+        """What any rank has been asked since the last step, all do."""
+        provider = self.data_provider
+        mine = [is_terminated, self._is_stopping, bool(provider and provider.has_prompt)]
+        is_terminated, stops, has_prompt = map(any, exchange([*mine], self._mesh.world, self._mesh.device))
+        if is_terminated:
+            self._say(f"Terminated. Saved {self._save_periodic()}, from which --resume continues.")
+            raise SystemExit(TERMINATED)
+        if provider and has_prompt:
+            provider.answer(self.model, self.config, self.state.step)
+        return not stops
+
+    def _step(self) -> None:
+        config, report = self.config, self._stepper.take(self.state.step)
+        self.state.step = step = report.step
+        if self.lr_scheduler and not isinstance(self.lr_scheduler, ReduceLROnPlateau):
+            self.lr_scheduler.step()
+        if self._logs:
+            self._logs.after_step(report)
+        self._tell("on_step_end", report)
+        epochs, rest = divmod(step, self._stepper.per_epoch)
+        is_due = _is_due(step, config.eval_per_n_steps) or (not rest and _is_due(epochs, config.eval_per_n_epochs))
+        is_best = (is_due or step == self.total_steps) and self._evaluate()
+        if not rest:
+            self._tell("on_epoch_end", epochs)
+        if is_best or _is_due(step, config.save_per_n_steps):
+            self._save_periodic()
+
+    def _end(self) -> None:
+        if self._evaluate():
+            self._save_periodic()
+        if self.config.load_best_at_end and self.state.best_checkpoint:
+            self._checkpoints.load(Path(self.config.output_dir, self.state.best_checkpoint))
+            self._say(f"The model has the weights of {self.state.best_checkpoint}, the best.")
+        self._tell("on_train_end")
+
+    def _evaluate(self) -> bool:
+        """Once at a step. Returns whether it is the best so far, and must be saved."""
+        state = self.state
+        if not self.evaluators or state.evaluated_at == state.step:
+            return False
+        state.evaluated_at, results = state.step, self.eval()
+        if self._logs:
+            self._logs.after_evaluation(results)
+        self._tell("on_evaluate", results)
+        numbers = {name: number for name, value in results.items() if is_number(number := logs.plain(value))}
+        name = self.config.best_metric or next(iter(numbers), "")
+        if name not in numbers or math.isnan(value := numbers[name]) or not state.step:
+            return False
+        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
+            self.lr_scheduler.step(value)
+        sign = 1 if getattr(self._metrics.get(name), "greater_is_better", True) else -1
+        if state.best_value is not None and sign * value <= sign * state.best_value:
+            return False
+        state.best_value = value
+        state.best_checkpoint = f"checkpoint-{state.step}" if self._keeps_checkpoints else None
+        return self._keeps_checkpoints
+
+    def _save_periodic(self) -> Path:
+        state, folder = self.state, Path(self.config.output_dir, f"checkpoint-{self.state.step}")
+        saved = list(dict.fromkeys([*state.checkpoints, folder.name]))
+        state.checkpoints = [n for n in saved if n in (*saved[-self.config.keep_checkpoints :], state.best_checkpoint)]
+        self.save_checkpoint(folder)
+        for name in {*saved} - {*state.checkpoints} if self._mesh.world.rank == 0 else ():
+            checkpoints.remove(folder.with_name(name))
+        self._tell("on_save", folder)
+        return folder
+
+    def stop(self) -> None:
+        """Ends the run before its next step. Any rank may call it."""
+        self._is_stopping = True
+
+    def eval(self) -> dict[str, Any]:
+        """The metrics of all the evaluators, by name."""
+        return {name: value for evaluator in self.evaluators for name, value in evaluator.eval().items()}
+
+    def save_model(self, folder: Folder | None = None) -> None:
+        """A plain Hugging Face folder or a peft adapter, with the tokenizer; by default in `output_dir`."""
+        folder = Path(self.config.output_dir if folder is None else folder)
+        self.model.save_pretrained_with_parallel(folder, save_with_merging=True)
+        self._save_tokenizer(folder)
+
+    def save_checkpoint(self, folder: Folder) -> None:
+        """All that a run needs to go on. A kill at any moment leaves the folder's last checkpoint whole."""
+        self._checkpoints.save(Path(folder), self.state)
+        self._save_tokenizer(Path(folder))
+
+    def load_checkpoint(self, folder: Folder) -> None:
+        """From a checkpoint, or the latest in a folder of them. `train` then continues from there."""
+        with failing_together(self._mesh.world):
+            found = checkpoints.find(Path(folder))
+        state = self._checkpoints.load(found)
+        if found.resolve().parent != Path(self.config.output_dir).resolve():  # the others are another folder's
+            state.checkpoints, state.best_checkpoint, state.best_value = [], None, None
+        vars(self.state).update(vars(state))
+        self._say(f"Resuming from {found}, after step {state.step}.")
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        with failing_together(self._mesh.world):
+            if self.tokenizer is not None and self._mesh.world.rank == 0:
+                self.tokenizer.save_pretrained(folder)
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            if method := getattr(callback, event, None):
+                method(self, *arguments)
+
+    def _say(self, text: str) -> None:
+        if self._mesh.world.rank == 0:
+            tqdm.write(text)
+
+    def _close_logs(self) -> None:
+        opened, self._logs = self._logs, None
+        if opened:
+            opened.close()
+
+
+def _is_due(count: int, period: int | None) -> bool:
+    return bool(period and count % period == 0)
+
+
+def _parallel_base(model: Any, config: TrainConfig) -> Any:
+    """The transformers model itself, inside any adapter."""
+    if not isinstance(model, PreTrainedModel) and not hasattr(type(model), "gather_adapter"):
+        raise TypeError(
+            f"The Trainer takes a transformers model, or one from oslo.get_peft_model on a parallel model, not this "
+            f"{type(model).__name__}. config.build_model() makes either."
+        )
+    if getattr(model, "mpu", None) is None:
+        building.check_process_count(config)
+        parallelize(model, **building.layout_arguments(config))
+    for name, axis in (("tp_size", model.mpu.tensor), ("pp_size", model.mpu.pipeline), ("dp_size", model.mpu.data)):
+        if name in config.model_fields_set and getattr(config, name) not in (None, axis.size):
+            raise ValueError(
+                f"The config has {name}={getattr(config, name)}, but the model was built with {axis.size}."
+            )
+    return model_in(model)

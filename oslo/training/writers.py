@@ -1,0 +1,111 @@
+"""Where the monitors' figures go. Each writer takes a step and its values: numbers, or anything that JSON holds."""
+
+import itertools
+import json
+import re
+import textwrap
+from pathlib import Path
+from typing import Any, TextIO
+
+History = dict[str, list[tuple[int, Any]]]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name).lstrip(".") or "_"
+
+
+class CsvWriter:
+    """A file for each name. Text goes to JSON Lines, where no spreadsheet takes it for a formula."""
+
+    def __init__(self, folder: Path, history: History) -> None:
+        self._folder, self._files, self._continued = folder, dict[tuple[str, bool], TextIO](), {*history}
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, rows in history.items():  # in place of what ran on after the checkpoint
+            for step, value in rows:
+                self._write(step, name, value)
+
+    def _open(self, name: str, is_table: bool) -> TextIO:
+        stem, suffix = file_name(name), ".csv" if is_table else ".jsonl"
+        taken = {Path(file.name).name.casefold() for file in self._files.values()}
+        while (stem + suffix).casefold() in taken:
+            stem += "_"
+        path = self._folder / (stem + suffix)
+        if path.exists() and name not in self._continued:  # an earlier run's
+            backups = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+            path.rename(next(backup for backup in backups if not backup.exists()))
+        file = path.open("w", encoding="utf-8", errors="backslashreplace")
+        file.write("step,value\n" * is_table)
+        return file
+
+    def _write(self, step: int, name: str, value: Any) -> None:
+        if (key := (name, is_number(value))) not in self._files:
+            self._files[key] = self._open(*key)
+        line = f"{step},{value!r}" if key[1] else json.dumps({"step": step, "value": value}, ensure_ascii=False)
+        self._files[key].write(line + "\n")
+
+    def write(self, step: int, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self._write(step, name, value)
+        for file in self._files.values():
+            file.flush()
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+class TensorBoardWriter:
+    def __init__(self, folder: Path, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder), purge_step=step + 1 if step else 0, flush_secs=30)
+
+    def write(self, step: int, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if is_number(value):
+                self._writer.add_scalar(name, value, step)
+            else:  # indented, or it would be shown as Markdown
+                text = json.dumps(value, ensure_ascii=False, indent=1)
+                self._writer.add_text(name, textwrap.indent(text, "    "), step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WandbWriter:
+    def __init__(self, section: dict[str, Any], tag: str | None, folder: Path) -> None:
+        import wandb
+
+        names = {"project": section.get("project"), "group": section.get("group"), "entity": section.get("team")}
+        self._run = wandb.init(**names, name=tag, dir=str(folder))
+
+    def write(self, step: int, values: dict[str, Any]) -> None:
+        self._run.log({name: v if is_number(v) else json.dumps(v) for name, v in values.items()}, step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def draw_curves(history: History, path: Path) -> None:
+    from matplotlib.figure import Figure  # not pyplot, whose state and backend are the caller's
+    from matplotlib.ticker import MaxNLocator
+
+    curves = {name: [row for row in rows if is_number(row[1])] for name, rows in history.items()}
+    names = sorted((name for name in curves if curves[name]), key=lambda name: (name != "loss", name[:5] != "eval/"))
+    if not names:
+        return
+    across = min(len(names), 3)
+    down = -(-len(names) // across)
+    figure = Figure((4.2 * across, 2.8 * down), layout="constrained")
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(down, across, place)
+        axes.plot(*zip(*curves[name], strict=True), marker="o" if len(curves[name]) < 20 else None, markersize=3)
+        axes.set_title(name, loc="left", parse_math=False)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,55 @@
+"""Small runs of the trainer, and the same runs by plain transformers."""
+
+import torch
+
+import oslo
+from oslo.training import Callback, TrainConfig, Trainer
+from tests.support import models
+from tests.support.compare import weights
+
+GPT2 = "GPT2LMHeadModel"
+GLOBAL_BATCH = 8
+
+
+def records(count=21, seed=0):
+    """Of different lengths, with different numbers of labels."""
+    generator, rows = torch.Generator().manual_seed(seed), []
+    for index in range(count):
+        ids = torch.randint(3, models.VOCABULARY, (4 + index * 5 % 9,), generator=generator)
+        rows.append({"input_ids": ids, "labels": ids.masked_fill(torch.arange(len(ids)) < index % 4, -100)})
+    return rows
+
+
+def zero(stage, **more):
+    sizes = {"reduce_bucket_size": 2000, "allgather_bucket_size": 2000, "stage3_prefetch_bucket_size": 2000}
+    return {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 50, **sizes, **more}}
+
+
+def config_for(layout, folder, accumulated=2, **values):
+    """The global batch is the same at every layout."""
+    sizes = {"batch_size": GLOBAL_BATCH // accumulated // layout.data, "gradient_accumulation_steps": accumulated}
+    return TrainConfig(**{"output_dir": folder, "trainset_rate": 0, "report_to": [], **sizes, **values})
+
+
+def trainer_for(layout, folder, name=GPT2, overrides=None, adapter=None, arguments=None, data=None, **values):
+    model = models.sharded(name, layout, True, 2, **overrides or {})
+    if adapter is not None:
+        torch.manual_seed(0)
+        model = oslo.get_peft_model(model, adapter)
+    arguments = arguments(model) if callable(arguments) else arguments or {}
+    return Trainer(model, config_for(layout, folder, **values), records() if data is None else data, **arguments)
+
+
+def outcome(trainer):
+    """The loss of each step, and the weights."""
+    losses = [torch.tensor([loss for _, loss in trainer.state.history["loss"]])] if trainer.state.history else []
+    return losses, weights(trainer.model)
+
+
+class StopAfter(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, trainer, report):
+        if report.step == self.step and trainer.model.mpu.world.rank == 0:
+            trainer.stop()
