@@ -53,6 +53,12 @@ def test_preprocessing_gives_the_peers_tokens(small_gpt2, tmp_path):
     assert rows["oslo"]["tokens"] == rows["map-threads"]["tokens"] < rows["oslo, 10x the input"]["tokens"] / 9
 
 
+def test_the_trainer_and_the_bare_loop_train_alike(tmp_path):
+    models.plain("LlamaForCausalLM").save_pretrained(tmp_path)
+    rows = rows_from("trainer.py", tmp_path, "--model", tmp_path, "--length", "16", "--sides", "bare", "adamw")
+    assert rows["adamw"]["loss"] == pytest.approx(rows["bare"]["loss"], rel=1e-5)
+
+
 def test_every_kernel_has_a_row(tmp_path):
     rows = rows_from("each_kernel.py", tmp_path, "--rows", "64", "--width", "64")
     assert {kernel for row in rows.values() for kernel in row["kernels"]} == {

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from oslo.distributed.shard import Shard
 from oslo.integrations import deepspeed
+from oslo.kernels import buffers
 from oslo.training.lomo import Lomo, sum_of_squares
 
 
@@ -38,7 +39,7 @@ class AdaLomo(Lomo):
     def update(self, parameter: nn.Parameter, grad: Tensor, scale: float, group: dict[str, Any]) -> None:
         shard, state = self.shards.get(parameter) or Shard("", tuple(grad.shape)), self.state[parameter]
         state["step"] = state.get("step", 0) + 1
-        change = grad.float().mul_(scale)
+        change = (grad if grad.element_size() > 2 else buffers.empty(grad, dtype=torch.float32).copy_(grad)).mul_(scale)
         if grad.ndim < 2:
             change *= self._average(state, "squares", change.square()).rsqrt()
         else:
@@ -47,14 +48,15 @@ class AdaLomo(Lomo):
             for dim, factor in ((-1, rows / rows.mean(-1, keepdim=True)), (-2, columns)):
                 change *= _local(factor.rsqrt().unsqueeze(dim), shard, grad.ndim + dim)
 
-        weights, own = deepspeed.own_part(parameter, change)
+        weights, own = deepspeed.own_part(parameter, grad.copy_(change))
         sizes = torch.stack([sum_of_squares(weights).to(change), sum_of_squares(change)])
         if deepspeed.is_partitioned(parameter):
             dist.all_reduce(sizes[:1], group=self.mesh.data.group)
-        weight_size, change_size = (self._over_slices(sizes, shard) / math.prod(shard.shape)).sqrt().to(own)
-        rate = group["lr"] * weight_size.clamp(min=self.eps[1])
-        own *= rate / (change_size / self.clip_threshold).clamp(min=1)
-        weights.sub_(own.addcmul_(weights, rate * group["weight_decay"]) if group["weight_decay"] else own)
+        weight_size, change_size = (self._over_slices(sizes, shard) / math.prod(shard.shape)).sqrt().to(own.device)
+        own /= (change_size / self.clip_threshold).clamp(min=1)
+        if group["weight_decay"]:
+            own.add_(weights, alpha=group["weight_decay"])
+        weights.sub_(own.mul_(group["lr"] * weight_size.clamp(min=self.eps[1])))
 
     def _average(self, state: dict[str, Any], name: str, squares: Tensor) -> Tensor:
         old = state[name].to(squares) if name in state else torch.zeros_like(squares)

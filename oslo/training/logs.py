@@ -75,6 +75,7 @@ class Logs:
         self._write({name: value for one in self._monitors for name, value in one.after_evaluation(results).items()})
         if figures := [f"{name} {value:.4f}" for name, value in plain(results).items() if is_number(value)]:
             tqdm.write(f"Evaluation at step {self._state.step}: {', '.join(figures)}")
+        self._bar.unpause()  # or the evaluation would count as a slow step
 
     def _write(self, values: dict[str, Any]) -> None:
         values = {name: plain(value) for name, value in values.items()}

@@ -15,18 +15,22 @@ from oslo.distributed.collectives import all_gather
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
 from oslo.integrations import deepspeed
+from oslo.kernels import buffers
 from oslo.modeling.mixin import model_in
 
-CHUNK = 1 << 20  # elements that are widened to fp32 at a time
-
+_CHUNK = 1 << 18  # elements
 LOOP = "loss = optimizer.step(lambda: oslo.forward_backward(model, **batch))"
 
 
 def sum_of_squares(tensor: Tensor) -> Tensor:
-    """In fp32 or wider, without a copy of the whole tensor."""
-    parts = tensor.reshape(-1).split(CHUNK) if tensor.is_cpu else [tensor]
+    """In fp32 or wider. To widen a tensor on the CPU, torch would copy it whole."""
     dtype = torch.promote_types(tensor.dtype, torch.float32)
-    return torch.stack([torch.linalg.vector_norm(part, dtype=dtype) for part in parts]).square().sum()
+    if not tensor.is_cpu or tensor.dtype == dtype:
+        return torch.linalg.vector_norm(tensor, dtype=dtype).square()
+    wide, total = buffers.empty(tensor, (_CHUNK,), dtype), tensor.new_zeros((), dtype=dtype)
+    for part in tensor.reshape(-1).split(_CHUNK):
+        total += torch.linalg.vector_norm(wide[: len(part)].copy_(part)).square()
+    return total
 
 
 class Lomo(Optimizer):
