@@ -5,12 +5,18 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 VERSION = 1  # of config files
+Text = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+
+
+def setting(default: Any, description: str, **rules: Any) -> Any:
+    """The description is its flag's help."""
+    return Field(default, description=description, **rules)
 
 
 class Settings(BaseModel):

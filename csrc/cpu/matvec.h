@@ -19,30 +19,53 @@ OSLO_FUNCTION void stream(const T* rows, int64_t step, int64_t size, Body body) 
   for_vectors(size - i, [&](int64_t part, int n) OSLO_INLINE { body(i + part, n); });
 }
 
-// kRows rows of the matrix as it is stored, `gap` rows apart, from `first` on.
-template <int kRows, class T>
-OSLO_FUNCTION void add_rows(const Operand<T>& matrix, int64_t first, int64_t gap, const float* x, float* out) {
+// kRows rows of the matrix as it is stored, `gap` rows apart, from `first` on, against kCount vectors. A vector's
+// result does not depend on which others are with it.
+template <int kRows, int kCount, class T>
+OSLO_FUNCTION void add_rows(const Operand<T>& matrix, int64_t first, int64_t gap, const float* x, int64_t x_pitch,
+                            float* out, int64_t out_pitch) {
   const T* rows = matrix.data + first * matrix.pitch;
   const int64_t step = gap * matrix.pitch;
-  Vec held[kRows] = {};
+  Vec held[kRows * kCount] = {};
   if (matrix.is_transposed) {
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) held[row] = splat(x[first + row * gap]);
+#pragma GCC unroll 16
+    for (int j = 0; j < kRows * kCount; ++j) held[j] = splat(x[j / kRows * x_pitch + first + j % kRows * gap]);
     stream<kRows>(rows, step, matrix.lines, [&](int64_t i, int n) OSLO_INLINE {
-      Vec total = load(out + i, n);
+      Vec weights[kRows];
 #pragma GCC unroll 8
-      for (int row = 0; row < kRows; ++row) total += held[row] * load(rows + row * step + i, n);
-      store(out + i, n, total);
+      for (int row = 0; row < kRows; ++row) weights[row] = load(rows + row * step + i, n);
+#pragma GCC unroll 8
+      for (int j = 0; j < kCount; ++j) {
+        Vec total = load(out + j * out_pitch + i, n);
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; ++row) total += held[j * kRows + row] * weights[row];
+        store(out + j * out_pitch + i, n, total);
+      }
     });
   } else {
     stream<kRows>(rows, step, matrix.depth, [&](int64_t i, int n) OSLO_INLINE {
-      const Vec v = load(x + i, n);
+      Vec vectors[kCount];
 #pragma GCC unroll 8
-      for (int row = 0; row < kRows; ++row) held[row] += v * load(rows + row * step + i, n);
+      for (int j = 0; j < kCount; ++j) vectors[j] = load(x + j * x_pitch + i, n);
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const Vec weights = load(rows + row * step + i, n);
+#pragma GCC unroll 8
+        for (int j = 0; j < kCount; ++j) held[j * kRows + row] += vectors[j] * weights;
+      }
     });
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) out[first + row * gap] += sum(held[row]);
+#pragma GCC unroll 16
+    for (int j = 0; j < kRows * kCount; ++j) out[j / kRows * out_pitch + first + j % kRows * gap] += sum(held[j]);
   }
+}
+
+// Takes the vectors kCount at a time, and the rest in one go. The rows come from memory once, and then from L1.
+template <int kRows, int kCount, class T>
+OSLO_FUNCTION void add_rows_to_all(const Operand<T>& matrix, int64_t first, int64_t gap, const float* x,
+                                   int64_t x_pitch, float* out, int64_t out_pitch, int64_t count) {
+  for (; count >= kCount; count -= kCount, x += kCount * x_pitch, out += kCount * out_pitch)
+    add_rows<kRows, kCount>(matrix, first, gap, x, x_pitch, out, out_pitch);
+  if constexpr (kCount > 1) add_rows_to_all<kRows, kCount - 1>(matrix, first, gap, x, x_pitch, out, out_pitch, count);
 }
 
 // out[line] += the sum over the depth of matrix(line, i) * x[i], for each of `count` vectors.
@@ -50,12 +73,12 @@ template <class T>
 void add_matvec(Operand<T> matrix, const float* x, float* out, int64_t count = 1, int64_t x_pitch = 0,
                 int64_t out_pitch = 0) {
   // Long streams that are far apart come from memory up to twice as fast as neighbouring rows do.
-  constexpr int kStreams = 4;
+  constexpr int kStreams = 4, kAtOnce = kLanes == 16 ? 4 : 3;  // as many vectors as there are registers for
   const int64_t rows = matrix.is_transposed ? matrix.depth : matrix.lines, gap = rows / kStreams;
   for (int64_t row = 0; row < gap; ++row)
-    for (int64_t i = 0; i < count; ++i) add_rows<kStreams>(matrix, row, gap, x + i * x_pitch, out + i * out_pitch);
+    add_rows_to_all<kStreams, kAtOnce>(matrix, row, gap, x, x_pitch, out, out_pitch, count);
   for (int64_t row = kStreams * gap; row < rows; ++row)
-    for (int64_t i = 0; i < count; ++i) add_rows<1>(matrix, row, 0, x + i * x_pitch, out + i * out_pitch);
+    add_rows_to_all<1, 1>(matrix, row, 0, x, x_pitch, out, out_pitch, count);
 }
 
 template <class From, class To>

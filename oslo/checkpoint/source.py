@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
 from oslo.checkpoint import folder
@@ -46,6 +47,16 @@ def open_weights(source: str, hub: dict[str, Any], variant: str | None, safetens
             raise OSError(f"{path} is not a valid index of weight files: {error!r}") from error
         return Reader([cached_file(source, file, **hub) for file in files])
     raise OSError(f"{source} has no weights: none of {', '.join(entries)} is there.")
+
+
+def read_tokenizer(source: str, hub: dict[str, Any]) -> Any:
+    """None if it has none that loads without code of its own."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
+    except (OSError, ValueError, TypeError):
+        return None
+    # From a config alone, transformers makes one with no words.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
 def _locate(source: str, name: str, hub: dict[str, Any]) -> str | None:

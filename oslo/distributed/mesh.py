@@ -44,7 +44,7 @@ def check_process_count(tensor_size: int, pipeline_size: int) -> None:
         raise ValueError(
             f"tensor_parallel_size={tensor_size} x pipeline_parallel_size={pipeline_size} needs a multiple of "
             f"{needed} processes, but {running} {'is' if running == 1 else 'are'} running. "
-            f"Start it with `torchrun --nproc-per-node {needed} your_script.py`, or change the sizes."
+            f"Start it with `torchrun --nproc-per-node {needed} your_script.py`, or for inference pass deployment=True."
         )
 
 

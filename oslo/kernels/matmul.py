@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oslo.kernels import native
 
-FEW_ROWS = 4  # up to here, streaming a matrix as it lies beats packing it
+FEW_ROWS = 32  # up to here, streaming a matrix as it lies beats packing it
 
 
 @functools.cache

@@ -114,10 +114,13 @@ def read_config(
 def outline(class_for: Any, source: str, kwargs: dict[str, Any]) -> PreTrainedModel:
     """The whole model that `from_pretrained` would build, with no weights. Reads nothing but the config."""
     hub = {name: value for name, value in kwargs.items() if name in HUB_OPTIONS}
-    others = (*HUB_OPTIONS, *_NO_EFFECT, "variant", "dtype", "torch_dtype", "attn_implementation")
+    others = (*HUB_OPTIONS, *_NO_EFFECT, "variant", "dtype", "torch_dtype", "attn_implementation", "config")
     overrides = {name: value for name, value in kwargs.items() if name not in others}
-    config = read_config(source, hub, kwargs.get("variant"), overrides)[0]
-    return build_on_meta(*_class_and_config(class_for, config, Layout()))
+    refuse_old_split_files(source)
+    config = kwargs.get("config") or source
+    if not isinstance(config, PreTrainedConfig):
+        config = read_config(os.fspath(config), hub, kwargs.get("variant"), overrides)[0]
+    return build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), Layout()))
 
 
 def from_config(class_for: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> PreTrainedModel:

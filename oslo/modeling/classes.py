@@ -13,7 +13,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 
 from oslo import vendors
 from oslo.fusion.fuse import fused_classes
-from oslo.modeling import build
+from oslo.modeling import build, deployed
 from oslo.modeling.layout import Layout
 from oslo.modeling.mixin import GeneratingMixin, ParallelMixin
 from oslo.modules.mixins import with_mixin
@@ -76,11 +76,15 @@ class AutoMixin:
     @classmethod
     def from_pretrained_with_parallel(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
         """See the method of that name on any model class."""
+        if kwargs.pop("deployment", False):
+            return deployed.from_pretrained(cls, pretrained_model_name_or_path, kwargs)
         return build.from_pretrained(cls._class_for, pretrained_model_name_or_path, kwargs)
 
     @classmethod
     def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
         """See the method of that name on any model class."""
+        if kwargs.pop("deployment", False):
+            return deployed.from_config(cls, config, kwargs)
         return build.from_config(cls._class_for, config, kwargs)
 
     @classmethod

@@ -53,7 +53,9 @@ class Layout:
         if not isinstance(self.sequence_parallel, bool):
             raise ValueError(f"sequence_parallel must be True or False, not {self.sequence_parallel!r}.")
         if self.deployment:
-            raise NotImplementedError("This version of oslo has no deployment=True. Start the ranks with torchrun.")
+            raise ValueError(
+                "Workers load the weights themselves. Pass deployment=True to from_pretrained_with_parallel."
+            )
 
     @property
     def splits_tokens(self) -> bool:

@@ -19,7 +19,7 @@ from oslo.fusion.fuse import fuse, fuse_vocabulary, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.integrations import check_new_engine, deepspeed
 from oslo.integrations.peft import without_adapters
-from oslo.modeling import build
+from oslo.modeling import build, deployed
 from oslo.modeling.agreement import StopTogether, agree
 from oslo.modeling.batch import by_name, check_indices, to_device
 from oslo.modeling.call import Call
@@ -56,13 +56,18 @@ class ParallelMixin(_Model):
             resize_token_embeddings: a new vocabulary size.
             seed: for new weights and for torch's generators; by default rank 0 draws one for all.
             timeout: seconds, for every process group.
+            deployment: needs no launcher. Workers hold the weights, and the result passes calls on to them.
             **kwargs: `from_pretrained`'s own, such as `dtype`, `revision` and config overrides.
         """
+        if kwargs.pop("deployment", False):
+            return deployed.from_pretrained(cls, pretrained_model_name_or_path, kwargs)
         return build.from_pretrained(cls._class_for, pretrained_model_name_or_path, kwargs)
 
     @classmethod
     def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Self:
         """Like `from_pretrained_with_parallel`, with new weights. One `seed` gives the same ones at every layout."""
+        if kwargs.pop("deployment", False):
+            return deployed.from_config(cls, config, kwargs)
         return build.from_config(cls._class_for, config, kwargs)
 
     @classmethod

@@ -6,19 +6,14 @@ import os
 import warnings
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from oslo.settings import Settings, read_mapping
+from oslo.settings import Settings, Text, read_mapping, setting
 from oslo.training import ds_config as deepspeed
 from oslo.training.presets import PeftType, preset_for
 
-Text = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)]
 Schedule = Literal["linear", "cosine", "constant"]
-
-
-def _field(default: Any, description: str, **rules: Any) -> Any:
-    return Field(default, description=description, **rules)
 
 
 class TrainConfig(Settings):
@@ -32,58 +27,60 @@ class TrainConfig(Settings):
         "batch_size": "train_micro_batch_size",
     }
 
-    model: Text = _field("", "hub name or folder")
-    model_args: dict[str, Any] = _field({}, "for from_pretrained: dtype, revision, config overrides")
-    tokenizer: Text | None = _field(None, "for oslo train; by default the model's")
-    output_dir: Text = _field("outputs", "for the model, checkpoints and logs")
+    model: Text = setting("", "hub name or folder")
+    model_args: dict[str, Any] = setting({}, "for from_pretrained: dtype, revision, config overrides")
+    tokenizer: Text | None = setting(None, "for oslo train; by default the model's")
+    output_dir: Text = setting("outputs", "for the model, checkpoints and logs")
 
-    data: Files = _field([], "text, JSON, CSV or Parquet files, a hub dataset, or token files")
-    eval_data: Files = _field([], "likewise; by default, trainset_rate of the data")
-    data_format: str | None = _field(None, "txt, json, jsonl, csv, tsv or parquet; by default each file's suffix")
-    data_encoding: str | None = _field(None, "of files without a byte order mark; by default utf-8")
-    trainset_rate: float = _field(20, "percent held out when no evaluation set is given", ge=0, lt=100)
-    max_seq_len: int | None = _field(None, "tokens in a record; by default the model's limit, at most 4096", ge=2)
-    shuffle: bool = _field(True, "the records, in each epoch")
+    data: Files = setting([], "text, JSON, CSV or Parquet files, a hub dataset, or token files")
+    eval_data: Files = setting([], "likewise; by default, trainset_rate of the data")
+    data_format: str | None = setting(None, "txt, json, jsonl, csv, tsv or parquet; by default each file's suffix")
+    data_encoding: str | None = setting(None, "of files without a byte order mark; by default utf-8")
+    trainset_rate: float = setting(20, "percent held out when no evaluation set is given", ge=0, lt=100)
+    max_seq_len: int | None = setting(None, "tokens in a record; by default the model's limit, at most 4096", ge=2)
+    shuffle: bool = setting(True, "the records, in each epoch")
 
-    tp_size: PositiveInt = _field(1, "tensor ranks")
-    pp_size: PositiveInt = _field(1, "pipeline stages")
-    dp_size: PositiveInt | None = _field(None, "replicas; by default as many as there are processes or GPUs for")
-    pipeline_micro_batch_size: PositiveInt = _field(1, "rows that go through a stage at once")
-    pipeline_schedule: Literal["1f1b", "interleaved", "zero_bubble"] = _field("1f1b", "of the stages")
-    sequence_parallel: bool = _field(False, "tensor ranks divide the tokens too")
-    ds_config: dict[str, Any] | None = _field(None, "DeepSpeed's config, or its file; may hold monitor_config")
-    fuse: bool = _field(True, "use the fused kernels")
-    gradient_checkpointing: bool = _field(False, "recompute activations in the backward pass")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = _field("auto", "auto is bf16 on GPUs that have it, else fp32")
+    tp_size: PositiveInt = setting(1, "tensor ranks")
+    pp_size: PositiveInt = setting(1, "pipeline stages")
+    dp_size: PositiveInt | None = setting(None, "replicas; by default as many as there are processes or GPUs for")
+    pipeline_micro_batch_size: PositiveInt = setting(1, "rows that go through a stage at once")
+    pipeline_schedule: Literal["1f1b", "interleaved", "zero_bubble"] = setting("1f1b", "of the stages")
+    sequence_parallel: bool = setting(False, "tensor ranks divide the tokens too")
+    ds_config: dict[str, Any] | None = setting(None, "DeepSpeed's config, or its file; may hold monitor_config")
+    fuse: bool = setting(True, "use the fused kernels")
+    gradient_checkpointing: bool = setting(False, "recompute activations in the backward pass")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 on GPUs that have it, else fp32")
 
-    train_epochs: PositiveInt = _field(1, "passes over the data")
-    max_steps: PositiveInt | None = _field(None, "overrides train_epochs")
-    train_micro_batch_size: PositiveInt = _field(4, "records in one call of a replica")
-    gradient_accumulation_steps: PositiveInt = _field(1, "such calls in a step")
-    optimizer: Literal["adamw", "sgd", "lomo", "adalomo"] = _field("adamw", "unless the Trainer is given one")
-    learning_rate: float = _field(2e-5, "with an adapter the default is 2e-4", gt=0)
-    lr_scheduler_type: Schedule | None = _field(None, "by default linear, or constant if the Trainer gets an optimizer")
-    warmup_steps: NonNegativeInt = _field(0, "over which the rate rises from zero")
-    weight_decay: float = _field(0.0, "of matrices, and not of biases or norms", ge=0)
-    max_grad_norm: float = _field(1.0, "0 does not clip", ge=0)
-    seed: int = _field(42, "for new weights, the order of the data and dropout", ge=0, lt=2**63)
+    train_epochs: PositiveInt = setting(1, "passes over the data")
+    max_steps: PositiveInt | None = setting(None, "overrides train_epochs")
+    train_micro_batch_size: PositiveInt = setting(4, "records in one call of a replica")
+    gradient_accumulation_steps: PositiveInt = setting(1, "such calls in a step")
+    optimizer: Literal["adamw", "sgd", "lomo", "adalomo"] = setting("adamw", "unless the Trainer is given one")
+    learning_rate: float = setting(2e-5, "with an adapter the default is 2e-4", gt=0)
+    lr_scheduler_type: Schedule | None = setting(
+        None, "by default linear, or constant if the Trainer gets an optimizer"
+    )
+    warmup_steps: NonNegativeInt = setting(0, "over which the rate rises from zero")
+    weight_decay: float = setting(0.0, "of matrices, and not of biases or norms", ge=0)
+    max_grad_norm: float = setting(1.0, "0 does not clip", ge=0)
+    seed: int = setting(42, "for new weights, the order of the data and dropout", ge=0, lt=2**63)
 
-    peft_type: PeftType = _field(PeftType.ALL, "what is trained")
-    peft_config: dict[str, Any] | None = _field(None, "arguments of peft's config for that type")
-    adapter: Text | None = _field(None, "a saved adapter to train further")
+    peft_type: PeftType = setting(PeftType.ALL, "what is trained")
+    peft_config: dict[str, Any] | None = setting(None, "arguments of peft's config for that type")
+    adapter: Text | None = setting(None, "a saved adapter to train further")
 
-    eval_batch_size: PositiveInt | None = _field(None, "by default train_micro_batch_size")
-    eval_on_start: bool = _field(True, "evaluate before the first step, as after the last")
-    eval_per_n_steps: NonNegativeInt | None = _field(None, "steps between evaluations")
-    eval_per_n_epochs: NonNegativeInt | None = _field(1, "epochs between evaluations; 0 is never")
-    save_per_n_steps: NonNegativeInt | None = _field(None, "steps between checkpoints")
-    keep_checkpoints: PositiveInt = _field(2, "the latest ones, besides the best")
-    best_metric: str | None = _field(None, "decides which is best; by default the first that is a number")
-    load_best_at_end: bool = _field(False, "end with the best checkpoint's weights")
-    report_to: list[Literal["csv", "tensorboard", "wandb"]] | None = _field(None, "by default those that are set up")
+    eval_batch_size: PositiveInt | None = setting(None, "by default train_micro_batch_size")
+    eval_on_start: bool = setting(True, "evaluate before the first step, as after the last")
+    eval_per_n_steps: NonNegativeInt | None = setting(None, "steps between evaluations")
+    eval_per_n_epochs: NonNegativeInt | None = setting(1, "epochs between evaluations; 0 is never")
+    save_per_n_steps: NonNegativeInt | None = setting(None, "steps between checkpoints")
+    keep_checkpoints: PositiveInt = setting(2, "the latest ones, besides the best")
+    best_metric: str | None = setting(None, "decides which is best; by default the first that is a number")
+    load_best_at_end: bool = setting(False, "end with the best checkpoint's weights")
+    report_to: list[Literal["csv", "tensorboard", "wandb"]] | None = setting(None, "by default those that are set up")
 
-    strict_limits: bool = _field(False, "a value outside its advised range is an error, not a warning")
-    extras: dict[str, Any] = _field({}, "for your own code; oslo does not read it")
+    strict_limits: bool = setting(False, "a value outside its advised range is an error, not a warning")
+    extras: dict[str, Any] = setting({}, "for your own code; oslo does not read it")
 
     _advice_given: frozenset[str] = frozenset()
 

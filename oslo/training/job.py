@@ -10,7 +10,7 @@ import transformers
 from torch.utils.data import ConcatDataset
 from tqdm import tqdm
 
-from oslo.checkpoint.source import open_weights
+from oslo.checkpoint.source import open_weights, read_tokenizer
 from oslo.data.packed import DatasetForCausalLM
 from oslo.data.records import RecordReader
 from oslo.modeling.build import HUB_OPTIONS
@@ -37,7 +37,9 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     adapter = None if config.adapter else building.adapter_config(config, whole)
     limit = building.length_limit(config, whole, getattr(adapter, "num_virtual_tokens", 0))
     hub = {name: value for name, value in config.model_args.items() if name in HUB_OPTIONS}
-    tokenizer = _tokenizer(config, hub)
+    tokenizer = read_tokenizer(config.tokenizer, {}) if config.tokenizer else read_tokenizer(config.model, hub)
+    if config.tokenizer and tokenizer is None:  # the model may lack one, which token files do not need
+        raise ValueError(f"There is no tokenizer at {config.tokenizer}.")
     data = _datasets(config, tokenizer, limit)
     open_weights(config.model, hub, config.model_args.get("variant"), None)
 
@@ -53,19 +55,6 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
 def _be_quiet() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-
-
-def _tokenizer(config: TrainConfig, hub: dict[str, Any]) -> Any:
-    """None if the model comes without one, which token files do not need."""
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            config.tokenizer or config.model, trust_remote_code=False, **({} if config.tokenizer else hub)
-        )
-    except (OSError, ValueError, TypeError):
-        if config.tokenizer:
-            raise
-        return None
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None  # it makes an empty one from nothing
 
 
 def _token_prefix(name: str) -> str | None:

@@ -97,10 +97,7 @@ class RecordTokenizer:
     def _conversation(self, messages: list[Any]) -> list[Segment]:
         if not self.tokenizer.chat_template:
             raise ValueError("it has messages, but the tokenizer has no chat template. Use input and output.")
-        if not all(
-            isinstance(one, Mapping) and "role" in one and {"content", "tool_calls"} & {*one} for one in messages
-        ):
-            raise ValueError('each of its messages needs a "role" and a "content".')
+        messages = list(map(_message, messages))
         text, segments, done = self._render(messages) if messages else "", list[Segment](), 0
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and index:
@@ -124,6 +121,13 @@ class RecordTokenizer:
         rest = text[stop:].lstrip()
         marker = max(filter(rest.startswith, self.tokenizer.get_added_vocab()), key=len, default="")
         return start, len(text) - len(rest) + len(marker) if marker else stop
+
+
+def _message(given: Any) -> dict[str, Any]:
+    has_role = isinstance(given, Mapping) and isinstance(given.get("role"), str)
+    if not has_role or (given.get("content") is None and not given.get("tool_calls")):
+        raise ValueError('each of its messages needs a "role" and a "content".')
+    return {**given, "role": given["role"].strip().lower()}
 
 
 def _text(fields: Mapping[str, Any], key: str) -> str:

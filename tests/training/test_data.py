@@ -64,6 +64,11 @@ def test_a_template_that_writes_the_last_turn_differently(tokenizers):
     assert tokenizer.decode(parts({"messages": CHAT[:2] * 2}, tokenizer)[1]) == "yes<|im_end|>(thinks)yes<|im_end|>"
 
 
+def test_a_role_counts_in_any_letter_case(tokenizers):
+    typed = [{**turn, "role": f"{turn['role'].title()} "} for turn in CHAT]
+    assert parts({"messages": typed}, tokenizers["chat"]) == parts({"messages": CHAT}, tokenizers["chat"])
+
+
 def test_other_forms(tokenizers):
     tokenizer = tokenizers["gpt2"]
     before, after = parts({"instruction": "Add.", "input": "1, 2", "output": 3}, tokenizer)

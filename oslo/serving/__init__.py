@@ -1,0 +1,14 @@
+"""An OpenAI-compatible server for a sharded model."""
+
+import importlib
+
+from oslo import extras
+from oslo.serving.config import DeployConfig
+
+__all__ = ["DeployConfig", "serve"]
+
+
+def serve(config: DeployConfig) -> None:
+    """Loads the model in background workers and answers requests, until SIGTERM or Ctrl-C."""
+    extras.require("serve", "The server", "fastapi", "uvicorn", "prometheus_client")
+    importlib.import_module("oslo.serving.server").run(config)

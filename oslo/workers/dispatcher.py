@@ -1,0 +1,100 @@
+"""Lets many threads use one `Group`, in turn, and starts its ranks again when they have ended."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from oslo.workers.group import Group
+
+_WATCH_SECONDS = 0.2
+
+
+@dataclass
+class Errand:
+    """`work` runs on the dispatcher's thread, where an interrupt cannot cut a message in two."""
+
+    work: Callable[["Errand"], Any]
+    is_abandoned: bool = False
+    _for_caller: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
+    _answers: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
+
+    def tell(self, action: Callable[[], Any]) -> None:
+        """Has the caller's thread do it."""
+        self._for_caller.put(action)
+
+    def ask(self, action: Callable[[], Any]) -> Any:
+        """The same, and waits for the result. That is None if the caller has left."""
+        self.tell(lambda: self._answers.put(action()))
+        return None if self.is_abandoned else self._answers.get()
+
+    def finish(self, result: Any, error: BaseException | None = None) -> None:
+        self._for_caller.put((result, error))
+
+    def wait(self) -> Any:
+        try:
+            while callable(event := self._for_caller.get()):
+                event()
+        except BaseException:
+            self.is_abandoned = True
+            self._answers.put(None)
+            raise
+        if event[1] is not None:
+            raise event[1]
+        return event[0]
+
+
+class Dispatcher:
+    def __init__(self, group: Group) -> None:
+        self.group, self._pid = group, os.getpid()
+        self._errands: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()
+        self._lock, self._is_closed, self._calling = threading.Lock(), False, threading.local()
+        threading.Thread(target=self._serve, name="oslo-dispatcher", daemon=True).start()
+
+    def run(self, work: Callable[[Errand], Any]) -> Any:
+        if os.getpid() != self._pid:
+            raise RuntimeError("The workers belong to the process that loaded the model. Load it after the fork.")
+        if getattr(self._calling, "is_inside", False):
+            raise RuntimeError("A streamer or a stopping criterion cannot call the model that is waiting for it.")
+        with self._lock:
+            if self._is_closed:
+                raise RuntimeError("This model has been closed.")
+            self._errands.put(errand := Errand(work))
+        self._calling.is_inside = True
+        try:
+            return errand.wait()
+        finally:
+            self._calling.is_inside = False
+
+    def _serve(self) -> None:
+        may_restart = True  # by itself; after a failed start, only the next call tries again
+        while True:
+            try:
+                errand = self._errands.get(timeout=_WATCH_SECONDS)
+            except queue.Empty:
+                if may_restart and not self.group.is_running:
+                    with suppress(Exception):
+                        self.group.start()
+                    may_restart = self.group.is_running
+                continue
+            if errand is None:
+                return self.group.stop()
+            try:
+                if not self.group.is_running:
+                    may_restart = False
+                    self.group.start()
+                may_restart = True
+                errand.finish(None if errand.is_abandoned else errand.work(errand))
+            except BaseException as error:
+                errand.finish(None, RuntimeError("This model has been closed.") if self._is_closed else error)
+            del errand  # or it would keep the caller's model, and so the workers, alive
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._is_closed = True
+                self._errands.put(None)
+            self.group.close()

@@ -1,0 +1,160 @@
+"""Ranks in the background of any program. They are new interpreters, so they import nothing of its main module.
+
+Work reaches them through sockets that have no address, as bytes: there is no port, and no shared memory.
+"""
+
+import os
+import pickle
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import cloudpickle
+
+from oslo.workers.rank import BROKEN, DONE, QUESTION
+
+_PATIENCE = 5.0  # seconds that the other ranks have, at least, to fail as one has
+
+
+class WorkerError(ChildProcessError):
+    """A worker ended or hung. The call was not at fault, and may be made again."""
+
+
+def packed(function: Callable[..., Any], *arguments: Any) -> bytes:
+    """A call for `Group.run`. Functions and classes from a script or a notebook go by value."""
+    try:
+        return cloudpickle.dumps((function, arguments))
+    except Exception as error:
+        raise TypeError(f"The arguments cannot be sent to the workers: {error}") from error
+
+
+class Group:
+    """One thread uses it, and any may `close` it. `setup` is run again whenever the ranks start anew."""
+
+    def __init__(self, size: int, environment: Mapping[str, str] | None = None) -> None:
+        if os.name != "posix":
+            raise OSError("oslo's background workers need Linux or macOS.")
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        self._environment = {
+            **os.environ,
+            **(environment or {}),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        }
+        self._environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        self.size, self.setup, self.starts = size, list[bytes](), 0
+        self._ranks: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._lock, self._is_closed, self._folder = threading.Lock(), False, ""
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in list(self._ranks.values())]
+
+    @property
+    def is_running(self) -> bool:
+        processes = list(self._ranks.values())
+        return bool(processes) and all(process.poll() is None for process in processes)
+
+    def start(self) -> list[Any]:
+        """Ends any ranks that are left, and returns the first new rank's results of the setup."""
+        self.stop()
+        try:
+            with self._lock:
+                if self._is_closed:
+                    raise WorkerError("The workers have been closed.")
+                self._folder = tempfile.mkdtemp(prefix="oslo-")  # where the ranks meet; only this user can enter
+                self._ranks = {}
+                for rank in range(self.size):
+                    self._spawn(rank)
+                self.starts += 1
+            return [self.run(call)[0] for call in self.setup]
+        except BaseException:
+            self.stop()
+            raise
+
+    def _spawn(self, rank: int) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            numbers = map(str, (theirs.fileno(), os.getpid(), rank, self.size))
+            command = [sys.executable, "-Pc", "from oslo.workers.rank import run; run()", *numbers, self._folder]
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=self._environment,
+                start_new_session=True,  # so that Ctrl-C is for the parent to act on
+            )
+            ours.setblocking(True)
+            self._ranks[Connection(ours.detach())] = process
+
+    def run(
+        self, call: bytes, on_question: Callable[[Any], Any] | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        """Each rank's result. A rank's exception is raised here, and the ranks carry on if all have come back."""
+        connections, started = list(self._ranks), time.monotonic()
+        if not connections:
+            raise WorkerError("The workers are not running.")
+        results: dict[Any, Any] = {}
+        failures: list[tuple[int, Exception]] = []
+        deadline = None if timeout is None else started + timeout
+        connection: Any = None
+        try:
+            for connection in connections:
+                connection.send_bytes(call)
+            while waiting := [connection for connection in connections if connection not in results]:
+                ready = wait(waiting, None if deadline is None else max(0, deadline - time.monotonic()))
+                if not ready:
+                    break
+                for connection in ready:
+                    kind, value = pickle.loads(connection.recv_bytes())
+                    if kind == QUESTION:
+                        connection.send_bytes(pickle.dumps(on_question and on_question(value)))
+                        continue
+                    results[connection] = value
+                    if kind != DONE:
+                        value[0].add_note(f"On worker {connections.index(connection)}:\n{value[1]}")
+                        failures.append((kind, value[0]))
+                        now = time.monotonic()
+                        deadline = now + (1 if kind == BROKEN else max(_PATIENCE, now - started))
+        except (EOFError, OSError) as error:
+            process = self._ranks.get(connection)
+            self.stop()
+            status = f" with status {process.returncode}" if process else ""
+            raise WorkerError(f"Worker {connections.index(connection)} ended{status}. The workers restart.") from error
+        except BaseException:
+            self.stop()
+            raise
+        if waiting or any(kind == BROKEN for kind, _ in failures):
+            self.stop()
+            if not failures or failures[0][0] == BROKEN:
+                cause = failures[0][1] if failures else f"no answer in {timeout:g} seconds"
+                raise WorkerError(f"The workers failed, and restart: {cause}")
+        if failures:
+            raise failures[0][1]
+        return [results[connection] for connection in connections]
+
+    def stop(self) -> None:
+        self._kill()
+        ranks, self._ranks = self._ranks, {}
+        for connection in ranks:
+            connection.close()
+
+    def close(self) -> None:
+        """For good. A `run` on another thread raises."""
+        self._is_closed = True
+        self._kill()
+
+    def _kill(self) -> None:
+        with self._lock:
+            processes = list(self._ranks.values())
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.wait()
+            shutil.rmtree(self._folder, ignore_errors=True)

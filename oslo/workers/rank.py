@@ -1,0 +1,78 @@
+"""The program that a `Group` starts: it runs what comes over the socket that it inherited, until its parent ends."""
+
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any
+
+DONE, FAILED, BROKEN, QUESTION = range(4)  # the kinds of reply; after BROKEN, the ranks cannot go on together
+
+_parent: list[Connection] = []
+
+
+def ask(question: Any) -> Any:
+    """For a function that is running on a rank: the answer of the `on_question` that it was run with."""
+    _parent[0].send_bytes(pickle.dumps((QUESTION, question)))
+    return pickle.loads(_parent[0].recv_bytes())
+
+
+def _leave(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)  # at once, even from inside a collective
+
+
+def _end_with_parent(parent: int, folder: str) -> None:
+    """Not by the socket alone, which a fork of the parent would keep open and a busy rank does not read."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    _leave(folder)
+
+
+def _failure(error: Exception) -> bytes:
+    import torch
+
+    is_fatal = isinstance(error, torch.distributed.DistError | torch.AcceleratorError) or "/gloo/" in str(error)
+    details = traceback.format_exc()
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    return pickle.dumps((BROKEN if is_fatal else FAILED, (error, details)))
+
+
+def main(descriptor: int, parent: int, rank: int, size: int, folder: str) -> None:
+    threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
+    os.set_inheritable(descriptor, False)
+    _parent.append(connection := Connection(descriptor))
+    if rank:
+        warnings.simplefilter("ignore")  # the first rank gives the same ones
+
+    from oslo.workers.launch import join
+
+    has_joined = False
+    try:
+        while True:
+            message = connection.recv_bytes()
+            try:
+                if not has_joined:
+                    join(rank, size, folder)
+                    has_joined = True
+                function, arguments = pickle.loads(message)
+                reply = pickle.dumps((DONE, function(*arguments)))
+            except Exception as error:
+                reply = _failure(error)
+            connection.send_bytes(reply)
+            message = reply = arguments = b""  # which may be large
+    except (EOFError, ConnectionError):
+        _leave(folder)
+
+
+def run() -> None:
+    descriptor, parent, rank, size = map(int, sys.argv[1:5])
+    main(descriptor, parent, rank, size, sys.argv[5])

@@ -1,0 +1,47 @@
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oslo.serving.text import TextStream
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+def pieces(tokenizer, tokens, stops=(), before=()):
+    stream, found = TextStream(tokenizer, stops, before), []
+    for place, token in enumerate(tokens):
+        found.append(stream.add(token, place == len(tokens) - 1))
+        if stream.has_stopped:
+            break
+    return found
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.lists(st.integers(0, 255) | st.integers(0, 50256), min_size=1, max_size=30))
+def test_the_pieces_join_to_the_whole_text(gpt2, tokens):
+    whole = gpt2.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    assert "".join(pieces(gpt2, tokens)) == whole
+
+
+def test_no_piece_has_half_a_character(gpt2):
+    text = "奥斯陆 🙂 Осло"
+    found = pieces(gpt2, gpt2(text)["input_ids"])
+    assert "".join(found) == text and "" in found
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [(["o thr"], "one tw"), (["four", "wo"], "one t"), (["two four"], "one two three"), (["three!"], "one two three")],
+)
+def test_no_part_of_a_stop_string_is_sent(gpt2, stops, expected):
+    assert "".join(pieces(gpt2, gpt2("one two three")["input_ids"], stops)) == expected
+
+
+def test_a_sentencepiece_continuation_keeps_its_space():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    tokens = tokenizer("The house is red", add_special_tokens=False)["input_ids"]
+    assert "".join(pieces(tokenizer, tokens[2:], before=tokens[:2])) == " is red"
