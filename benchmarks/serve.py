@@ -1,4 +1,4 @@
-"""Tokens per second through /v1/chat/completions: `transformers serve` and `oslo serve`, with one client and several."""
+"""Tokens per second of streamed chat: `transformers serve` and `oslo serve`, with one client and with several."""
 
 import argparse
 import json

@@ -5,7 +5,7 @@ Every rank gets the same orders and the same logits, so all choose alike without
 
 import inspect
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from oslo.serving.cache import gathered, new_cache
 from oslo.serving.sampling import Order, Sampler
 
 PROMPT_TOKENS = 256  # read in one step, so that a long prompt does not hold up the answers under way
+_TRIED = Order(0, [3, 4, 5], 2)  # when the model has loaded, against its own `generate`
 Event = tuple[int, int | str, str | None]  # an order's id; its token, or an error; why it has ended
 
 
@@ -35,7 +36,10 @@ class Batcher:
         self._rows: dict[int, _Row] = {}
         self._shared: list[_Row] = []  # the rows of the shared cache, which may have ended
         self._cache = new_cache()
-        self.can_share = self._has_plain_cache() and self._padding_changes_nothing()
+        tokens, expected = self._reference()
+        if not self._gives(expected, lambda: self._tried_alone(tokens)):
+            raise ValueError(f"{type(model).__name__} generates in a way of its own. Use deployment=True for it.")
+        self.can_share = self._has_plain_cache() and self._gives(expected, lambda: self._tried_padded(tokens))
         if not self.can_share:
             warnings.warn(f"{type(model).__name__} cannot share a batch, so its answers take turns.", stacklevel=1)
 
@@ -151,16 +155,31 @@ class Batcher:
         kinds = {type(layer) for layer in DynamicCache(config=config).layers}
         return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not getattr(config, "num_kv_shared_layers", 0)
 
+    def _reference(self) -> tuple[list[int], Tensor]:
+        """The decoder's tokens after one step of the model's own `generate`, and its logits for the next."""
+        prompt = self._tensor([_TRIED.prompt])
+        options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1, "pad_token_id": 0}
+        made = self._model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), **options, output_logits=True, return_dict_in_generate=True
+        )
+        return made.sequences[0, :-1].tolist(), made.logits[1]
+
+    def _tried_alone(self, tokens: list[int]) -> Tensor:
+        self._alone(row := _Row(_TRIED, self._model))
+        row.tokens = tokens
+        return self._alone(row)
+
+    def _tried_padded(self, tokens: list[int]) -> Tensor:
+        rows = [_Row(Order(0, prompt, 1), self._model) for prompt in (tokens, list(range(3, 14)))]
+        for row in rows:
+            self._read(row, len(row.tokens) - 1)
+        return self._decode(rows)[:1]
+
     @torch.inference_mode()
-    def _padding_changes_nothing(self) -> bool:
-        """Tries it: a short row beside a long one, against the model's own way."""
-        short, long, alone = (_Row(Order(0, list(range(3, stop)), 1), self._model) for stop in (6, 14, 6))
-        expected = self._alone(alone).float()
+    def _gives(self, expected: Tensor, trial: Callable[[], Tensor]) -> bool:
         try:
-            for row in (short, long):
-                self._read(row, len(row.tokens) - 1)
-            found = self._decode([short, long])[:1].float()
-        except (RuntimeError, TypeError, AttributeError, IndexError, ValueError):
+            found = trial().float()
+        except (RuntimeError, TypeError, AttributeError, LookupError, ValueError, AssertionError):
             return False
         finally:
             self._shared, self._cache = [], new_cache()

@@ -12,6 +12,7 @@ from oslo.serving import batching
 from oslo.serving.batching import Batcher
 from oslo.serving.sampling import Order
 from tests.support import models
+from tests.support.compare import error_from
 from tests.support.models import Layout
 
 _SMALL = {"vocab_size": 101, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
@@ -89,6 +90,15 @@ def test_answers_join_and_leave_with_their_own_settings(ranks, kind, layout):
         assert answers == expected | {3: expected[3][: len(answers[3])]}
         assert ends[1] == 71 and ends[4] <= 13  # neither waited for the other
         assert is_shared == (kind not in ("state space", "t5"))
+
+
+def refusal():
+    config = transformers.XLNetConfig(vocab_size=101, d_model=8, n_layer=1, n_head=2, d_inner=8)
+    return error_from(Batcher, oslo.parallelize(plain(config)))
+
+
+def test_a_model_that_prepares_its_steps_otherwise_is_refused(ranks):
+    assert "generates in a way of its own" in ranks.run(1, refusal)[0]
 
 
 def with_a_broken_row():
