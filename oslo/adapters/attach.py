@@ -42,7 +42,7 @@ def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") 
     if model.mpu is None:
         with unfused(model):
             return peft.get_peft_model(model, peft_config, adapter_name)
-    return _attach(model, peft_config, _checked_outline(model, peft_config, adapter_name), None)
+    return attach(model, peft_config, _checked_outline(model, peft_config, adapter_name), None)
 
 
 def load_peft_model(
@@ -62,7 +62,7 @@ def load_peft_model(
         config.inference_mode = not is_trainable
         outline = _checked_outline(model, config, adapter_name)
         values = outline.read(source, peft.load_peft_weights(source, "cpu", **hub))
-    return _attach(model, config, outline, values).train(is_trainable)
+    return attach(model, config, outline, values).train(is_trainable)
 
 
 def _checked_outline(model: Any, config: Any, name: str) -> Outline:
@@ -76,7 +76,7 @@ def _checked_outline(model: Any, config: Any, name: str) -> Outline:
     return outline
 
 
-def _attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] | None) -> Any:
+def attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] | None) -> Any:
     placement, name = model._placement, outline.name
     seed = all_gather_objects(draw_seed(), placement.mesh.world)[0]
     with unfused(model):

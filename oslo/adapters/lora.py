@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from peft.tuners.lora import Linear
 from torch import Tensor, nn
 
 from oslo.distributed.mesh import Axis
@@ -56,9 +58,34 @@ class RowLora(nn.Module):
             return super().forward(x)
         for name in filter(self.lora_A.__contains__, self.active_adapters):
             down, up = self.lora_A[name], self.lora_B[name]
-            inputs = self.lora_dropout[name](x.to(next(down.parameters()).dtype))
+            inputs = self.lora_dropout[name](
+                x.to(next(down.parameters()).dtype) if self.cast_input_dtype_enabled else x
+            )
             self.base_layer.region.addend = up(down(inputs)) * self.scaling[name]
-        return self.base_layer(x)
+        try:
+            return self.base_layer(x)
+        finally:  # a checkpoint's second run is cut short in there, and this would keep its whole graph
+            self.base_layer.region.addend = None
+
+
+class _ReadsNarrowly(nn.Module):
+    name_prefix = ""
+    weight: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        return F.linear(x, weight.to(x.dtype)).to(weight.dtype)
+
+
+def read_inputs_as_they_are(model: nn.Module) -> None:
+    """For fp32 adapters on a 16-bit model, as under autocast. peft would have each keep an fp32 copy of its input,
+    which triples a block's activations.
+    """
+    for layer in model.modules():
+        if isinstance(layer, Linear) and not layer.lora_variant:
+            layer.cast_input_dtype_enabled = False
+            for down in layer.lora_A.values():
+                add_mixin(down, _ReadsNarrowly)
 
 
 def split_lora(layer: Any, name: str) -> None:

@@ -23,9 +23,10 @@ PLAIN_STARTS = (True, False, "gaussian")  # the values of init_lora_weights that
 
 
 class Outline:
-    def __init__(self, model: Any, config: Any, name: str) -> None:
+    def __init__(self, model: Any, config: Any, name: str, whole: Any = None) -> None:
+        """`whole` is an unsharded model on the meta device to use up, in place of a new one."""
         self.name = name
-        self.whole = build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config))
+        self.whole = whole or build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config))
         self.whole.name_or_path = model.name_or_path
         config = copy.deepcopy(config)
         config.base_model_name_or_path = None  # peft warns when it fills in another

@@ -17,11 +17,11 @@ MAX_SHARD_SIZE = "50GB"  # transformers' default
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "chat_template*", "*.model")
 
 
-def size_in_bytes(size: int | str) -> int:
+def size_in_bytes(size: int | str, name: str = "max_shard_size") -> int:
     """From a number, or text such as "5GB" or "200MiB"."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", str(size).strip().upper())
     if not found or not float(found[1]):
-        raise ValueError(f'max_shard_size must be a number of bytes, or a size such as "5GB", not {size!r}.')
+        raise ValueError(f'{name} must be a number of bytes, or a size such as "5GB", not {size!r}.')
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
 
 

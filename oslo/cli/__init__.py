@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from oslo import __version__
-from oslo.cli import check, demo, info, merge, preprocess, serve, train
+from oslo.cli import check, demo, info, merge, plan, preprocess, serve, train
 from oslo.extras import MissingExtra
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("oslo", description="Parallelism and fused kernels for Hugging Face models.")
     parser.add_argument("--version", action="version", version=f"oslo {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (check, demo, info, merge, preprocess, serve, train):
+    for command in (check, demo, info, merge, plan, preprocess, serve, train):
         options = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )

@@ -48,6 +48,11 @@ def check_process_count(tensor_size: int, pipeline_size: int) -> None:
         )
 
 
+def rank_grid(ranks: int, tensor_size: int, pipeline_size: int) -> torch.Tensor:
+    """Each rank's number, by (stage, replica, slice)."""
+    return torch.arange(ranks, device="cpu").view(pipeline_size, -1, tensor_size)
+
+
 def _axis(rows: torch.Tensor, timeout: timedelta, device: torch.device) -> Axis | None:
     """Makes a group of each row of ranks, (groups, size), and returns this rank's."""
     found = None
@@ -82,7 +87,7 @@ class Mesh:
         known = _meshes.setdefault(dist.group.WORLD, {})
         key = (tensor_size, pipeline_size, timeout)
         if key not in known:
-            grid = torch.arange(dist.get_world_size(), device="cpu").view(pipeline_size, -1, tensor_size)
+            grid = rank_grid(dist.get_world_size(), tensor_size, pipeline_size)
             rows = {
                 "tensor": grid.flatten(0, 1),
                 "pipeline": grid.flatten(1).t(),

@@ -28,6 +28,8 @@ def start(timeout: timedelta, store: dist.Store | None = None) -> torch.device:
 
 
 def _pick_device() -> torch.device:
+    if dist.is_initialized() and "fake" in dist.get_backend():  # a simulation
+        return torch.device("meta")
     # A caller's gloo group means CPUs: gloo cannot send a GPU's tensors from one rank to another.
     if not torch.cuda.is_available() or (dist.is_initialized() and dist.get_backend() == "gloo"):
         return torch.device("cpu")

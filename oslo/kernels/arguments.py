@@ -1,5 +1,6 @@
 """What the operations share in getting tensors ready for a kernel, and in taking its results."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = "cpu" if x.is_cpu else x.device.type  # the first is several times as quick
     is_cast = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return torch.get_autocast_dtype(device) if is_cast else None
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 @torch.compiler.assume_constant_result

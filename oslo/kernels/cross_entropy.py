@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers, native
-from oslo.kernels.arguments import autocast_dtype, checked
+from oslo.kernels.arguments import autocast_dtype, checked, without_autocast
 from oslo.kernels.matmul import matmul, matmul_reference
 
 # Fewer rows would leave the products waiting for memory; more chunks would add collectives and rounding.
@@ -145,7 +145,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
         if grads is None:
             inputs = ctx.saved_tensors
             scales = dloss if ctx.divisor is None else (dloss / ctx.divisor).expand(len(inputs[0]))
-            with torch.autocast(dloss.device.type, enabled=False):
+            with without_autocast(dloss):
                 _, grads = ctx.plan.run(inputs, scales, ctx.needs_input_grad[3:6])
         elif not (dloss.is_cpu and dloss == 1):  # on a GPU, asking costs more than multiplying
             grads = [grad if grad is None else grad.mul_(dloss) for grad in grads]
@@ -199,7 +199,7 @@ def head_cross_entropy(
     divisor = None if reduction == "none" else x.new_full((), len(kept) if reduction == "mean" else 1, dtype=exact)
     # fp16 gradients underflow without the loss scale, which only the backward pass knows.
     early = torch.is_grad_enabled() and divisor is not None and x.dtype != torch.float16
-    with torch.autocast(hidden.device.type, enabled=False):
+    with without_autocast(hidden):
         loss = _HeadCrossEntropy.apply(plan, divisor, early, x, weight, bias, kept)
     if reduction == "none":
         return loss.new_zeros(targets.numel()).index_copy(0, scored, loss).view(targets.shape)

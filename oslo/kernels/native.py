@@ -4,7 +4,8 @@ import functools
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _CPU_ONLY = ("matmul", "attention")  # on CUDA these are PyTorch's by design, wh
 
 launched: set[str] = set()  # the kernels that have run, for a check to report
 _verdicts: dict[tuple[Any, ...], bool] = {}
+_is_simulating = False
 
 
 def usable_builds() -> list[str]:
@@ -74,6 +76,17 @@ def warn_of_fallback(reason: str) -> None:
     _warn_once(reason)
 
 
+@contextmanager
+def simulating() -> Iterator[None]:
+    """In the body the meta device stands for a GPU, whose kernels take their outputs' memory and compute nothing."""
+    global _is_simulating
+    outer, _is_simulating = _is_simulating, True
+    try:
+        yield
+    finally:
+        _is_simulating = outer
+
+
 def forget() -> None:
     """Forgets which kernels were found fit, and which warnings were given."""
     _verdicts.clear()
@@ -110,6 +123,8 @@ def supports(operation: str, x: Tensor, *others: Tensor | None) -> bool:
         if tensor.device != device:
             raise RuntimeError(f"{operation} needs its tensors on one device, but has {device} and {tensor.device}.")
         dtypes.append(tensor.dtype)
+    if _is_simulating and x.is_meta:
+        return operation not in _CPU_ONLY
     return _is_fit(operation, device, *dtypes)
 
 
@@ -139,5 +154,5 @@ def launch(kernel: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tenso
     if torch.compiler.is_compiling():
         present = [output for output in outputs if output is not None]
         _launch_in_graph(kernel, list(inputs), present, [output is not None for output in outputs], list(settings))
-    else:
+    elif not _is_simulating:
         _launch(kernel, inputs, outputs, settings)

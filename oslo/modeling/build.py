@@ -147,7 +147,7 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
             value = tensor.detach().to(mesh.device).contiguous()
             dist.broadcast(value, 0, group=mesh.world.group)
             tensor.detach().copy_(value)
-    _shard(model, layout, mesh)
+    shard(model, layout, mesh)
     model.to(mesh.device)
     _offer_to_deepspeed(model, mesh)
 
@@ -173,7 +173,7 @@ def _agree_on_seed(layout: Layout, mesh: Mesh) -> int:
     return seed
 
 
-def _shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     anatomy, stage = anatomy_of(model), None
     tokens = anatomy.token_embedding.num_embeddings if anatomy.token_embedding else None
     runs = [list(stack) for stack in anatomy.stacks.values()]
@@ -194,7 +194,7 @@ def _shard_and_fill(
     model: PreTrainedModel, layout: Layout, mesh: Mesh, seed: int, matching: load.Matching | None
 ) -> None:
     initializer = Initializer(model, seed)
-    _shard(model, layout, mesh)
+    shard(model, layout, mesh)
     load.fill(model, matching, initializer, mesh.device)
     _offer_to_deepspeed(model, mesh)
 

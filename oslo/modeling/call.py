@@ -109,7 +109,7 @@ class Call:
         micro_batches, last_chunk = batches.split(batch, micro_batch_size), len(stage.chunks) - 1
         losses = ["loss"] if self.loss_fn else self.losses
         # The schedule runs later, when the caller's or DeepSpeed's autocast block has ended.
-        device = stage.mesh.device.type
+        device = stage.mesh.device.type.replace("meta", "cpu")  # which has no autocast
         autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         router_terms: deque[Tensor] = deque()
         if routers := None if self.loss_fn else routers:

@@ -1,13 +1,15 @@
 """Every use of torch's private attributes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def child(module: Any, path: str) -> Any:
@@ -109,6 +111,32 @@ def pipeline_order(is_zero_bubble: bool, ranks: int, micro_batches: int) -> list
         [(action.computation_type.value, action.stage_index, action.microbatch_index) for action in actions if action]
         for _, actions in sorted(order.items())
     ]
+
+
+def start_fake_world(rank: int, size: int) -> None:
+    """Makes this process one rank of a default group whose other ranks do not exist."""
+
+    def create(common: Any, options: Any) -> Any:
+        return torch._C._distributed_c10d.FakeProcessGroup._create_internal(common.group_rank, common.group_size)
+
+    if not hasattr(dist.Backend, "FAKE_META"):  # torch's own name for it leaves that device out
+        dist.Backend.register_backend("fake_meta", create, extended_api=True, devices=["cpu", "meta"])
+    dist.init_process_group("fake_meta", store=dist.HashStore(), rank=rank, world_size=size)
+
+
+class WatchesOperators(TorchDispatchMode):
+    """While it is entered, every operator goes through `run`, in the backward pass too."""
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self.run(func, args, kwargs or {})
+
+
+def group_among(arguments: Iterable[Any]) -> dist.ProcessGroup:
+    """Of a collective operator."""
+    return dist.ProcessGroup.unbox(next(one for one in arguments if isinstance(one, torch.ScriptObject)))
 
 
 class SharesOverflow(torch.amp.GradScaler):

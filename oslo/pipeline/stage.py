@@ -115,7 +115,7 @@ def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int]
     model, blocks, owners = anatomy.model, check_stack(anatomy), chunk_owners(schedule, mesh.pipeline.size)
     edges = accumulate(split or balanced_split(anatomy, len(owners)), initial=0)
     stage = Stage(mesh, schedule, blocks, [range(*pair) for pair in pairwise(edges)], owners, Boundary(mesh.device))
-    first, last = _ends(anatomy)
+    first, last = ends_of(anatomy)
     embedding, head = anatomy.token_embedding, model.get_output_embeddings()
     if embedding and getattr(head, "weight", None) is embedding.weight and stage.is_first != stage.is_last:
         stage.tied_layer = embedding if stage.is_first else head
@@ -146,7 +146,7 @@ def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int]
     return stage
 
 
-def _ends(anatomy: Anatomy) -> tuple[dict[nn.Module, list[str]], dict[nn.Module, list[str]]]:
+def ends_of(anatomy: Anatomy) -> tuple[dict[nn.Module, list[str]], dict[nn.Module, list[str]]]:
     """The modules whose parameters are used before the blocks, and after them, with the names of those."""
     model, before, inside = anatomy.model, anatomy.before_blocks(), {*check_stack(anatomy).modules()}
     embedding, head = anatomy.token_embedding, model.get_output_embeddings()
@@ -160,5 +160,5 @@ def _ends(anatomy: Anatomy) -> tuple[dict[nn.Module, list[str]], dict[nn.Module,
 
 def balanced_split(anatomy: Anatomy, chunks: int) -> list[int]:
     """By parameter counts, which a layer's arithmetic is in proportion to."""
-    head = sum(layer.get_parameter(name).numel() for layer, names in _ends(anatomy)[1].items() for name in names)
+    head = sum(layer.get_parameter(name).numel() for layer, names in ends_of(anatomy)[1].items() for name in names)
     return balance([sum(p.numel() for p in block.parameters()) for block in check_stack(anatomy)], chunks, head)

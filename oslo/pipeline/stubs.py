@@ -15,6 +15,7 @@ from transformers import Cache, EncoderDecoderCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from oslo.distributed.shard import records
+from oslo.kernels.arguments import autocast_dtype
 from oslo.modules import source
 from oslo.modules.linear import is_linear, matrix
 from oslo.modules.mixins import add_mixin
@@ -87,9 +88,7 @@ class LinearStub(Stub):
         self.width = len(matrix(original))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        device = x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        return x.new_zeros((), dtype=dtype).expand(*x.shape[:-1], self.width)
+        return x.new_zeros((), dtype=autocast_dtype(x) or x.dtype).expand(*x.shape[:-1], self.width)
 
 
 def layer_stub(layer: nn.Module, boundary: Boundary, takes_tokens: bool) -> Stub | None:

@@ -80,6 +80,7 @@ class RowParallel(PostponingLinear):
         return self.region.leave(product)
 
     def forward(self, x: Tensor) -> Tensor:
+        self.region.forget_input()
         y, bias = self.finish(self.product(x, None)), self.bias
         return y if bias is None else y + bias.to(y.dtype)
 

@@ -81,6 +81,10 @@ class Region:
             return _Enter.apply(x, self.axis, split, *(weight for weight in weights if weight.requires_grad))
         return x if split is None else split.gather(x)
 
+    def forget_input(self) -> None:
+        """Before the row layer's product, in which a checkpoint's second run may be cut short."""
+        self._last = None
+
     def leave(self, part: Tensor) -> Tensor:
         if self.addend is not None:
             part = (part + self.addend).to(part.dtype)

@@ -66,9 +66,16 @@ def build_model(config: TrainConfig) -> Any:
             warnings.warn(f"The model trains unfused. {error}", stacklevel=3)
         else:
             model.fuse()
-    if config.adapter:
-        model = oslo.load_peft_model(model, config.adapter, is_trainable=True)
-    return (oslo.get_peft_model(model, adapter) if adapter else model).train()
+    if config.adapter or adapter:
+        from oslo import adapters
+        from oslo.adapters.lora import read_inputs_as_they_are
+
+        if config.adapter:
+            model = adapters.load_peft_model(model, config.adapter, is_trainable=True)
+        else:
+            model = adapters.get_peft_model(model, adapter)
+        read_inputs_as_they_are(model)
+    return model.train()
 
 
 def adapter_config(config: TrainConfig, whole: transformers.PreTrainedModel) -> Any:

@@ -55,32 +55,36 @@ class TorchEngine(Engine):
     def __init__(self, model: Any, config: TrainConfig, loss_fn: Any, optimizer: Optimizer) -> None:
         super().__init__(model, config, loss_fn)
         self.optimizer, self._is_checked = optimizer, self.mesh.tensor.size == 1
+        model.zero_grad()
         optimizers.check_on_slices(optimizer, self.mesh.tensor.size > 1, self.mesh.pipeline.size > 1)
         if precision.chosen(config) == "fp16":
             self.scaler = GradScaler(model)
         if self.mesh.data.size > 1:
-            self.wrapped = DistributedDataParallel(
-                model.gpu_modules(), process_group=self.mesh.data.group, gradient_as_bucket_view=True
-            )
+            # Gradients live in its buckets. Those are small from the start, so that rebuilding them takes no room.
+            options: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb_list": [25]}
+            self.wrapped = DistributedDataParallel(model.gpu_modules(), process_group=self.mesh.data.group, **options)
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         if isinstance(self.optimizer, torch.optim.LBFGS):  # which evaluates the loss many times, and steers by it
-            return self.optimizer.step(lambda: all_reduce_mean(self._gradients(batches), self.mesh))
+            return self.optimizer.step(partial(self._loss_for_lbfgs, batches))
         loss = self._gradients(batches)
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
             self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.model.zero_grad(set_to_none=self.mesh.data.size == 1)
         if not self._is_checked:
             self._is_checked = True
             with failing_together(self.mesh.world):
                 optimizers.check_state(self.optimizer, local_shards(self.model))
         return loss
 
-    def _gradients(self, batches: Sequence[Weighted]) -> Tensor:
+    def _loss_for_lbfgs(self, batches: Sequence[Weighted]) -> Tensor:
         self.model.zero_grad()
+        return all_reduce_mean(self._gradients(batches), self.mesh)
+
+    def _gradients(self, batches: Sequence[Weighted]) -> Tensor:
         with self.wrapped.no_sync() if self.mesh.data.size > 1 else contextlib.nullcontext():
             losses = [self._backward(*weighted) for weighted in batches[:-1]]
         losses.append(self._backward(*batches[-1]))

@@ -1,0 +1,95 @@
+"""List the layouts on which a model fits, best first, from its config alone. Needs no GPU."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from oslo.cli.arguments import positive
+from oslo.planning.job import MODES, USABLE, Job
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="hub name or folder; only its config is read")
+    add("--gpus", type=positive, required=True, metavar="N", help="in all")
+    add("--gpu-memory", required=True, metavar="SIZE", help="of one, such as 80GB")
+    add("--mode", default="full", choices=MODES, help="full is AdamW with no offload (default: %(default)s)")
+    add("--seq-len", type=positive, metavar="L", help="tokens in a row (default: 2048, or the model's limit)")
+    add(
+        "--batch-size",
+        type=positive,
+        metavar="B",
+        help="rows in a step, over all replicas (default: 4 a GPU; 1 with lomo); for inference, on each replica (8)",
+    )
+    add("--precision", default="bf16", choices=("bf16", "fp32"), help="default: %(default)s")
+    add("--gpus-per-node", type=positive, default=8, metavar="N", help="default: %(default)s")
+    add("--top", type=positive, default=8, metavar="N", help="layouts in the table (default: %(default)s)")
+    add("--json", action="store_true", help="print every layout, with sizes in bytes")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from oslo.checkpoint.merge import size_in_bytes
+    from oslo.planning import search
+    from oslo.planning.estimate import bucket_for
+
+    if (memory := size_in_bytes(arguments.gpu_memory, "--gpu-memory")) < 10**6:
+        raise ValueError(f"--gpu-memory is {memory} bytes. Give it a unit, as in 80GB.")
+    if arguments.gpus > arguments.gpus_per_node and arguments.gpus % arguments.gpus_per_node:
+        raise ValueError(
+            f"{arguments.gpus} GPUs are not whole machines of {arguments.gpus_per_node}. Set --gpus-per-node."
+        )
+    whole = search.outline(arguments.model, arguments.precision)
+    given = {name: getattr(arguments, name) for name in ("mode", "batch_size", "precision", "gpus_per_node")}
+    job = Job(arguments.model, arguments.gpus, memory, search.checked_length(whole, arguments.seq_len), **given)
+    with search.Planner.of(whole, job.mode) as planner:
+        found, bucket = planner.plan(job), bucket_for(planner.profiler)
+        needed = None if found else planner.gpus_needed(job)
+    layouts = [_described(job, one, found[0].seconds, bucket) for one in found]
+    if arguments.json:
+        facts = {"batch_size": job.rows, "parameters": planner.profiler.elements, "gpus_needed": needed}
+        print(json.dumps(asdict(job) | facts | {"layouts": layouts}, indent=1))
+    elif layouts:
+        _print_table(job, planner.profiler.elements, layouts, arguments.top)
+    if not layouts:
+        advice = f"{needed} GPUs would do" if needed else f"Nor would {search.MOST_GPUS} GPUs do"
+        others = "lower --seq-len or --batch-size" + ", or try --mode lora or lomo" * (job.mode == "full")
+        sys.exit(f"oslo: Nothing fits on {job.gpus} x {arguments.gpu_memory}. {advice}. Or {others}.")
+
+
+def _described(job: Job, found: Any, least_seconds: float, bucket: int) -> dict[str, Any]:
+    traffic = found.traffic
+    return {
+        **asdict(found.choice),
+        "memory": asdict(found.memory) | {"total": found.memory.total},
+        "traffic": {
+            "within_nodes": round(traffic.total - traffic.between_nodes),
+            "between_nodes": round(traffic.between_nodes),
+        },
+        "bubble": found.bubble,
+        "relative_time": found.seconds / least_seconds,
+        "config": found.choice.settings(job, bucket),
+        "command": found.choice.command(job, bucket),
+    }
+
+
+def _print_table(job: Job, parameters: int, layouts: list[dict[str, Any]], top: int) -> None:
+    work = f"{job.rows} x {job.seq_len} tokens {'on each replica' if job.mode == 'inference' else 'a step'}"
+    print(f"{job.model}: {parameters / 1e9:.2f}B parameters, {job.mode}, {job.precision}, {work}.")
+    print(f"Layouts that fit in {USABLE:.0%} of {job.gpus} x {job.gpu_memory / 1e9:g} GB: {len(layouts)}.\n")
+    heads = ["#", "tensor", "pipeline", "data", "ZeRO", "micro-batch", "checkpointing", *layouts[0]["memory"]]
+    table = [[*heads, "within", "between", "bubble", "time"]]
+    for number, one in enumerate(layouts[:top], 1):
+        cells = [number, one["tensor"], one["pipeline"], one["data"], one["zero"] or "-", one["micro_batch"]]
+        cells += ["yes" if one["checkpointing"] else "no", *(f"{size / 1e9:.1f}" for size in one["memory"].values())]
+        cells += [f"{size / 1e9:.3f}" if size < 1e8 else f"{size / 1e9:.1f}" for size in one["traffic"].values()]
+        table.append([*map(str, cells), f"{one['bubble']:.0%}", f"{one['relative_time']:.2f}x"])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print(*map(str.rjust, row, widths))
+    print(
+        "\nMemory is the fullest GPU's, in GB. Within and between machines is what the busiest sends in a step, in GB."
+    )
+    print("Time is a rough guess, for putting them in order. To run the first (--json has them all):\n")
+    print(layouts[0]["command"])

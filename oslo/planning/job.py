@@ -1,0 +1,94 @@
+"""What is to be planned, and one way to run it. It imports no torch."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+MODES = ("full", "lora", "lomo", "inference")
+USABLE = 0.9  # of a GPU's memory; the rest is for its driver, NCCL and fragmentation
+BUCKET = 50_000_000  # elements that ZeRO moves at once, at most
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    gpus: int
+    gpu_memory: int  # bytes
+    seq_len: int
+    mode: str = "full"
+    batch_size: int | None = None
+    precision: str = "bf16"
+    gpus_per_node: int = 8
+
+    @property
+    def rows(self) -> int:
+        """In a step, over all replicas. For inference, on each replica."""
+        return self.batch_size or {"inference": 8, "lomo": self.gpus}.get(self.mode, 4 * self.gpus)
+
+    @property
+    def room(self) -> int:
+        return int(USABLE * self.gpu_memory)
+
+
+@dataclass(frozen=True)
+class Choice:
+    tensor: int
+    pipeline: int
+    data: int
+    zero: int | None = None  # its stage, or no DeepSpeed
+    micro_batch: int = 1  # rows that go through the model at once
+    checkpointing: bool = False
+
+    def micro_batches(self, job: Job) -> int:
+        """Of one replica, in a step."""
+        return 1 if job.mode == "inference" else job.rows // self.data // self.micro_batch
+
+    def settings(self, job: Job, bucket: int) -> dict[str, Any]:
+        """The fields of a `TrainConfig`, or for inference of a `DeployConfig`."""
+        if job.mode == "inference":
+            sizes = {
+                "tensor_parallel_size": self.tensor,
+                "pipeline_parallel_size": self.pipeline,
+                "replicas": self.data,
+            }
+            dtype = "bfloat16" if job.precision == "bf16" else "float32"
+            return {"model": job.model, **sizes, "max_batch_size": job.rows, "max_context": job.seq_len, "dtype": dtype}
+        values: dict[str, Any] = {"model": job.model, "tp": self.tensor, "pp": self.pipeline, "dp": self.data}
+        if self.pipeline > 1:
+            values |= {"batch_size": job.rows // self.data, "pipeline_micro_batch_size": self.micro_batch}
+        else:
+            values |= {"batch_size": self.micro_batch, "gradient_accumulation_steps": self.micro_batches(job)}
+        values |= {"max_seq_len": job.seq_len, "precision": job.precision}
+        values |= {"peft_type": "LoRA" if job.mode == "lora" else "ALL"}  # whatever the model's preset says
+        values |= {"optimizer": "lomo"} if job.mode == "lomo" else {}
+        values |= {"gradient_checkpointing": True} if self.checkpointing else {}
+        if self.zero is not None:
+            zero = {"stage": self.zero, "reduce_bucket_size": bucket}
+            if self.zero == 3:  # so that it keeps no weight gathered for later
+                zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_max_reuse_distance": 0}
+            values["ds_config"] = {"zero_optimization": zero}
+        return values
+
+    def command(self, job: Job, bucket: int) -> str:
+        settings = self.settings(job, bucket)
+        nodes = -(-job.gpus // job.gpus_per_node)
+        if job.mode == "inference":
+            if self.tensor * self.pipeline > job.gpus_per_node:  # which is more than the server spans
+                sizes = f"tensor_parallel_size={self.tensor}, pipeline_parallel_size={self.pipeline}"
+                call = f"from_pretrained_with_parallel({job.model!r}, {sizes}, dtype={settings['dtype']!r})"
+                return f"oslo.AutoModelForCausalLM.{call}  # under torchrun, on {nodes} machines"
+            settings["replicas"] = min(job.gpus, job.gpus_per_node) // (self.tensor * self.pipeline)
+            words = ["oslo", "serve", settings.pop("model"), *_flags(settings)]
+            return shlex.join(words) + f"  # on each of {nodes} machines" * (nodes > 1)
+        launcher = ["torchrun", "--nnodes", str(nodes), "--nproc-per-node", str(job.gpus_per_node)]
+        launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "FIRST_MACHINE:29500", "-m"]
+        return shlex.join([*launcher * (nodes > 1), "oslo", "train", "--data", "FILE", *_flags(settings)])
+
+
+def _flags(settings: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in settings.items():
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        words += [f"--{name.replace('_', '-')}", *[text] * (value is not True)]
+    return words

@@ -1,0 +1,222 @@
+"""What each part of a model holds, keeps and sends on a tensor rank, found by running the real passes on shapes.
+
+A part is what comes before the blocks, a block, or what comes after them. Only the first block, and one of each other
+kind, are run.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import Cache
+
+from oslo.distributed.mesh import Axis, Mesh
+from oslo.families import anatomy_of, verified
+from oslo.modeling import build
+from oslo.modeling.layout import Layout
+from oslo.modules.transformers_private import is_expert_stack
+from oslo.pipeline.stage import balanced_split, ends_of
+from oslo.pipeline.stubs import BlockStub, Boundary
+from oslo.planning.ledger import Ledger, tensors_in
+from oslo.planning.simulation import META, on_shapes
+from oslo.training.building import adapter_config
+from oslo.training.config import TrainConfig
+from oslo.training.presets import PeftType
+
+BEFORE, AFTER = -1, -2  # a block's part is the index of the block that stands for it
+
+
+@dataclass(frozen=True)
+class Holding:
+    weights: int  # bytes
+    trained: int  # bytes of those
+    trained_elements: int
+    largest: int  # bytes of one tensor
+    multiplied: float  # elements that a token meets in products
+
+
+@dataclass
+class Pass:
+    """Bytes above the level at which the part's pass began. A gradient is dropped as soon as it is complete."""
+
+    kept: int = 0
+    peak: int = 0
+    sent: float = 0
+    collectives: int = 0
+
+
+@dataclass
+class Trace:
+    forward: dict[int, Pass] = field(default_factory=dict)
+    backward: dict[int, Pass] = field(default_factory=dict)
+    hidden: int = 0  # bytes that go from block to block
+    cache: list[int] = field(default_factory=list)  # bytes, by block
+
+
+class Profiler:
+    def __init__(self, whole: Any, mode: str) -> None:
+        """`whole` is on the meta device. Use it within `as_rank(0, ...)`, of at least as many ranks as any size."""
+        self.whole, self._mode, anatomy = whole, mode, anatomy_of(whole)
+        if len(anatomy.stacks) != 1:
+            raise ValueError(f"oslo plans for models with one list of blocks, and this has {len(anatomy.stacks)}.")
+        ((self._path, blocks),) = anatomy.stacks.items()
+        kinds = [
+            (not index, type(b), *((n, p.shape) for n, p in b.named_parameters())) for index, b in enumerate(blocks)
+        ]
+        self.parts = [kinds.index(kind) for kind in kinds]
+        head, self.elements = whole.get_output_embeddings(), sum(map(torch.numel, whole.parameters()))
+        self.vocabulary = whole.config.get_text_config().vocab_size
+        self.is_tied = getattr(head, "weight", None) is getattr(anatomy.token_embedding, "weight", False)
+        self.can_fuse = "fused" not in verified.results().get(verified.key_of(whole.config), {}).get("refused", ())
+        self._adapter = adapter_config(TrainConfig(peft_type=PeftType.LoRA), whole) if mode == "lora" else None
+
+        boundary = Boundary(META, enter=lambda x, _: x, leave=lambda *_: None)
+        stubs = {id(b): BlockStub(boundary, b, index) for index, b in enumerate(blocks) if index not in self.parts}
+        self.sample = copy.deepcopy(whole, stubs)
+        if self.is_tied:  # so that each end has a gradient of its own, as on two stages
+            self.sample.get_output_embeddings().weight = nn.Parameter(torch.empty_like(head.weight))
+        self.embedding = cache(self._embedding)
+        self.holdings, self.trace, self.split = cache(self._holdings), cache(self._trace), cache(self._split)
+        self._sharded, self.fullest_rank = cache(self._shard), cache(self._fullest_rank)
+
+    def _split(self, stages: int) -> list[int]:
+        return balanced_split(anatomy_of(self.whole), stages) if stages > 1 else [len(self.parts)]
+
+    def _shard(self, size: int, rank: int) -> Any:
+        model = copy.deepcopy(self.sample)
+        slices = Axis(dist.new_group(list(range(size))), tuple(range(size)), rank)
+        alone = replace(slices, ranks=(rank,), rank=0)  # in every other direction, and with nobody to agree with
+        mesh = Mesh(META, timedelta(minutes=1), slices, alone, alone, slices, alone, None)
+        with verified.checking():
+            build.shard(model, Layout(tensor_parallel_size=size), mesh)
+            adapted = model.fuse() if self.can_fuse else model
+            if self._adapter:
+                from oslo.adapters.attach import attach
+                from oslo.adapters.lora import read_inputs_as_they_are
+                from oslo.adapters.outline import Outline
+
+                outline = Outline(model, self._adapter, "default", copy.deepcopy(self.sample))
+                read_inputs_as_they_are(adapted := attach(model, self._adapter, outline, {}))
+        return model, adapted.requires_grad_(False) if self._mode == "inference" else adapted
+
+    def _fullest_rank(self, size: int) -> int:
+        """Longer slices go to the first rank. With more ranks than KV heads, the last may have more queries."""
+        return max(
+            (0, size - 1),
+            key=lambda rank: sum(self.holdings(size, rank)[part].weights for part in (BEFORE, AFTER, *self.parts)),
+        )
+
+    def _holdings(self, size: int, rank: int) -> dict[int, Holding]:
+        model = self._sharded(size, rank)[0]
+        blocks, text = model.get_submodule(self._path), model.config.get_text_config()
+        chosen = getattr(text, "num_experts_per_tok", 1)
+        experts = {
+            p: chosen / (m.num_experts * size) for m in blocks.modules() if is_expert_stack(m) for p in m.parameters()
+        }
+        found = {part: _holding(blocks[part].parameters(), experts) for part in {*self.parts}}
+        for part, end in zip((BEFORE, AFTER), ends_of(anatomy_of(model)), strict=True):
+            parameters = {layer.get_parameter(name) for layer, names in end.items() for name in names}
+            found[part] = _holding(parameters, dict.fromkeys(parameters, 0.0) if part == BEFORE else {})
+        return found
+
+    def _embedding(self, size: int, rank: int) -> Holding:
+        return _holding([self._sharded(size, rank)[0].get_input_embeddings().weight], {})
+
+    def _trace(self, size: int, rank: int, rows: int, length: int, recomputes: bool, is_hooked: bool) -> Trace:
+        """`is_hooked` is as under ZeRO 3, whose hooks on every module keep some kernels from running."""
+        model, adapted = self._sharded(size, rank)
+        ids, trains = torch.ones(rows, length, dtype=torch.long), self._mode != "inference"
+        recorder = _Recorder(model.get_submodule(self._path), sorted({*self.parts}))
+        if recomputes:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        hooks = [module.register_forward_hook(lambda *_: None) for module in model.modules() if is_hooked]
+        hooks += [p.register_post_accumulate_grad_hook(_drop) for p in model.parameters() if p.requires_grad]
+        with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(trains), on_shapes(), recorder.ledger:
+            if trains:
+                loss = adapted.train()(input_ids=ids, labels=ids, use_cache=False).loss
+                recorder.turn()
+                loss.backward()
+            else:
+                recorder.trace.cache = _cache_bytes(adapted.eval()(input_ids=ids, use_cache=True, logits_to_keep=1))
+            recorder.begin(None)
+        for hook in (*hooks, *recorder.hooks):
+            hook.remove()
+        if recomputes:
+            model.gradient_checkpointing_disable()
+            model.disable_input_require_grads()
+        return recorder.trace
+
+
+def _cache_bytes(output: Any) -> list[int]:
+    layers: list[Any] = next((value.layers for value in output.values() if isinstance(value, Cache)), [])
+    return [sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(vars(layer))) for layer in layers]
+
+
+def _drop(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+def _holding(parameters: Iterable[nn.Parameter], shares: dict[Any, float]) -> Holding:
+    parameters = list(parameters)
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    return Holding(
+        weights=sum(parameter.nbytes for parameter in parameters),
+        trained=sum(parameter.nbytes for parameter in trained),
+        trained_elements=sum(map(torch.numel, trained)),
+        largest=max((parameter.nbytes for parameter in parameters), default=0),
+        multiplied=sum(parameter.numel() * shares.get(parameter, 1) for parameter in parameters),
+    )
+
+
+class _Recorder:
+    """Cuts the ledger's account where each block's pass begins."""
+
+    def __init__(self, blocks: Any, indices: list[int]) -> None:
+        self.ledger, self.trace = Ledger(), Trace()
+        self._passes, self._open, self._start = self.trace.forward, None, Pass()
+        self.hooks = [blocks[i].register_forward_pre_hook(lambda _, args, i=i: self._enter(i, args)) for i in indices]
+        self.hooks += [
+            blocks[i].register_forward_hook(lambda _, __, output, i=i: self._leave(i, output, i == indices[-1]))
+            for i in indices
+        ]
+        self.begin(BEFORE)
+
+    def begin(self, part: Any) -> None:
+        ledger, start = self.ledger, self._start
+        now = Pass(ledger.level, ledger.peak, sum(ledger.sent.values()), ledger.collectives)
+        if self._open is not None:
+            changes = (
+                now.kept - start.kept,
+                now.peak - start.kept,
+                now.sent - start.sent,
+                now.collectives - start.collectives,
+            )
+            self._passes[self._open] = Pass(*changes)
+        self._open, self._start, ledger.peak = part, now, ledger.level
+
+    def turn(self) -> None:
+        self.begin(None)
+        self._passes = self.trace.backward
+        self.begin(AFTER)
+
+    def _enter(self, index: int, args: tuple[Any, ...]) -> None:
+        if self._passes is self.trace.forward:  # and not a checkpoint's second run
+            self.begin(index)
+            if not index and args[0].requires_grad:
+                args[0].register_hook(lambda _: self.begin(BEFORE))
+
+    def _leave(self, index: int, output: Any, is_last: bool) -> None:
+        if self._passes is self.trace.forward:
+            hidden = output[0] if isinstance(output, tuple) else output
+            self.trace.hidden = hidden.nbytes
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: self.begin(index))
+            if is_last:
+                self.begin(AFTER)

@@ -1,0 +1,120 @@
+"""Goes through the layouts that oslo supports for a job, and keeps those that fit."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+import oslo
+from oslo.families.tasks import CausalLm, task_of
+from oslo.modeling import build
+from oslo.modeling.layout import Layout
+from oslo.planning.estimate import Estimate, estimate
+from oslo.planning.job import Choice, Job
+from oslo.planning.profile import Profiler
+from oslo.planning.simulation import as_rank
+from oslo.training.building import length_limit
+from oslo.training.config import TrainConfig
+
+MOST_GPUS = 4096
+_MOST_TENSOR_RANKS = 64
+_MOST_TOKENS = 16384  # in a micro-batch; more make it no faster
+
+
+def outline(model: str, precision: str) -> Any:
+    whole = build.outline(oslo.AutoModelForCausalLM._class_for, model, {})
+    if not isinstance(task_of(whole), CausalLm) or not getattr(whole.config, "is_decoder", True):
+        raise ValueError(f"oslo plans for causal language models, and {model} is of type {whole.config.model_type}.")
+    Layout().check_model(whole)
+    whole.config.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    return whole.to(whole.config.dtype)
+
+
+def checked_length(whole: Any, wanted: int | None) -> int:
+    return min(length_limit(TrainConfig(max_seq_len=wanted), whole), wanted or 2048)
+
+
+class Planner:
+    def __init__(self, whole: Any, mode: str) -> None:
+        self.profiler, self._allows = Profiler(whole, mode), cache(self._check)
+
+    @classmethod
+    @contextmanager
+    def of(cls, whole: Any, mode: str) -> Iterator["Planner"]:
+        with as_rank(0, _MOST_TENSOR_RANKS), warnings.catch_warnings(action="ignore"):
+            yield cls(whole, mode)
+
+    def _check(self, tensor: int, pipeline: int) -> bool:
+        try:
+            Layout(tensor, pipeline).check_model(self.profiler.sample if pipeline == 1 else self.profiler.whole)
+        except ValueError:
+            return False
+        return True
+
+    def _choices(self, job: Job) -> Iterator[Choice]:
+        stages_allowed = len(self.profiler.parts) if job.mode != "lomo" and self._allows(1, 2) else 1
+        for tensor in _divisors(job.gpus, _MOST_TENSOR_RANKS):
+            is_aligned = job.gpus <= job.gpus_per_node or not (
+                job.gpus_per_node % tensor and tensor % job.gpus_per_node
+            )
+            for pipeline in (
+                _divisors(job.gpus // tensor, stages_allowed) if is_aligned and self._allows(tensor, 1) else ()
+            ):
+                data = job.gpus // tensor // pipeline
+                if job.mode == "inference" or not job.rows % data:
+                    yield from (Choice(tensor, pipeline, data, zero) for zero in _zero_stages(job, pipeline, data))
+
+    def _best(self, job: Job, choice: Choice) -> Estimate | None:
+        """Over micro-batch sizes. Checkpointing costs a third more arithmetic, so it is for when nothing else fits."""
+        if job.mode == "inference":
+            return estimate(self.profiler, job, replace(choice, micro_batch=job.rows))
+        rows = job.rows // choice.data
+        sizes = (
+            [rows]
+            if job.mode == "lomo"
+            else [n for n in _divisors(rows, max(1, _MOST_TOKENS // job.seq_len)) if not n & n - 1]
+        )
+        for checkpointing in (False, True)[: 1 + self.profiler.whole.supports_gradient_checkpointing]:
+            best = None
+            for size in sizes:
+                found = estimate(self.profiler, job, replace(choice, micro_batch=size, checkpointing=checkpointing))
+                if found is None or (best and found.seconds > best.seconds):
+                    break
+                best = found
+            if best:
+                return best
+        return None
+
+    def fitting(self, job: Job) -> Iterator[Estimate]:
+        return filter(None, (self._best(job, choice) for choice in self._choices(job)))
+
+    def plan(self, job: Job) -> list[Estimate]:
+        """Fastest first. Of those within a few percent, the one with the least memory comes first."""
+        found = list(self.fitting(job))
+        least = min((one.seconds for one in found), default=1)
+        return sorted(found, key=lambda one: (int((one.seconds / least - 1) / 0.02), one.memory.total))
+
+    def gpus_needed(self, job: Job) -> int | None:
+        """The least number above the job's that would do, among those that machines come in."""
+        node = job.gpus_per_node
+        counts = sorted(
+            {*(2**n for n in range(node.bit_length())), *(node * m * 2**n for m in (1, 3) for n in range(13))}
+        )
+        larger = (count for count in counts if job.gpus < count <= MOST_GPUS)
+        return next((count for count in larger if any(self.fitting(replace(job, gpus=count)))), None)
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, most) + 1) if not number % divisor]
+
+
+def _zero_stages(job: Job, pipeline: int, data: int) -> list[int | None]:
+    """Where the weights are trained in bf16, it is DeepSpeed that keeps their fp32 copy."""
+    stages: list[int | None] = [1] if job.mode == "full" and job.precision == "bf16" else [None]
+    if data > 1 and job.mode == "full":
+        stages = list(dict.fromkeys([*stages, 1, 2]))
+    return stages + [3] * (data > 1 and pipeline == 1 and job.mode != "inference")

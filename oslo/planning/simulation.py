@@ -1,0 +1,143 @@
+"""Runs one rank of any layout on shapes alone: the meta device stands for its GPU, and a fake group for its peers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from oslo.kernels import native
+from oslo.modules.torch_private import WatchesOperators, start_fake_world
+from oslo.planning.ledger import tensors_in
+
+META = torch.device("meta")
+_MOST_KNOWN = 1 << 22  # elements of a tensor whose values are followed
+_CROSS_DEVICES = ("copy_", "index", "index_put_", "_to_copy")
+aten = torch.ops.aten
+
+
+@contextmanager
+def as_rank(rank: int, size: int) -> Iterator[None]:
+    """Build the model in the body. Its step needs `on_shapes` too."""
+    if dist.is_initialized():
+        raise ValueError("A simulation needs a process of its own, with no process group.")
+    start_fake_world(rank, size)
+    try:
+        with native.simulating():
+            yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def on_shapes() -> Iterator[None]:
+    """Raises where a GPU would find a tensor on the wrong device."""
+    # Not through the function mode, which the backward pass, and so a checkpoint's second forward, does not have.
+    with mock.patch.object(F, "scaled_dot_product_attention", _attention), _KeepsLiterals(), _KnownValues():
+        yield
+
+
+class _FlashAttention(torch.autograd.Function):
+    """Keeps what that does. On the meta device, torch would keep the scores."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+        bias = None if mask is None else mask.to(q.dtype)
+        ctx.save_for_backward(q, k, v, bias, out, q.new_empty(q.shape[:3], dtype=torch.float32))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *map(torch.empty_like, ctx.saved_tensors[:3]), None
+
+
+class _KeepsLiterals(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.tensor, torch.as_tensor) and kwargs.get("device") == META and not isinstance(args[0], Tensor):
+            return func(*args, **kwargs | {"device": "cpu"}).to(META)  # or its values would be lost unseen
+        return func(*args, **kwargs)
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    return _FlashAttention.apply(query, key, value, attn_mask)
+
+
+def _mapped(value: Any, change: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(part, change) for part in value])
+    if isinstance(value, dict):
+        return {name: _mapped(part, change) for name, part in value.items()}
+    return (
+        torch.device("cpu")
+        if isinstance(value, torch.device)
+        else change(value)
+        if isinstance(value, Tensor)
+        else value
+    )
+
+
+def _known(tensor: Tensor) -> Tensor | None:
+    return getattr(tensor, "known_values", None) if tensor.is_meta else tensor
+
+
+def _known_or_ones(tensor: Tensor) -> Tensor:
+    known = _known(tensor)
+    return torch.ones((), dtype=tensor.dtype).expand(tensor.shape) if known is None else known
+
+
+class _KnownValues(WatchesOperators):
+    """Token ids, masks and counts steer the code, so their values are computed on the CPU beside the shapes."""
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given, name = list(tensors_in((args, kwargs))), operator.__name__.partition(".")[0]
+        if operator.namespace == "c10d":
+            return self._communicate(operator, args, given)
+        if not any(tensor.is_meta for tensor in given) and kwargs.get("device") != META:
+            return operator(*args, **kwargs)
+        if (
+            name not in _CROSS_DEVICES
+            and any(tensor.is_meta for tensor in given)
+            and any(t.is_cpu and t.ndim for t in given)
+        ):
+            raise RuntimeError(f"{operator} was given tensors on the CPU and on the device.")
+
+        def on_cpu() -> Any:
+            return operator(*_mapped(args, _known_or_ones), **_mapped(kwargs, _known_or_ones))
+
+        if torch.Tag.data_dependent_output in operator.tags or str(kwargs.get("device")) == "cpu":
+            return on_cpu()
+        is_made = name.startswith("new_") or name.endswith("_like") or not given
+        is_known = is_made or all(_known(tensor) is not None for tensor in given)
+        if is_known and torch.Tag.dynamic_output_shape in operator.tags:
+            return _stand_in(on_cpu())
+        result = operator(*args, **kwargs)
+        made = list(tensors_in(result))
+        if any(one.numel() > _MOST_KNOWN or (is_made and one.is_floating_point() and one.numel() > 1) for one in made):
+            is_known = False
+        for one, values in zip(made, tensors_in(on_cpu()) if is_known else [None] * len(made), strict=True):
+            one.known_values = values.zero_() if values is not None and "empty" in name else values  # type: ignore[attr-defined]
+        if operator is aten.topk.default and not is_known:  # experts, chosen evenly
+            result[1].known_values = torch.arange(result[1].numel()).view(result[1].shape) % args[0].shape[-1]
+        return result
+
+    def _communicate(self, operator: Any, args: tuple[Any, ...], given: list[Tensor]) -> Any:
+        if not all(tensor.is_meta for tensor in given):
+            raise RuntimeError(f"{operator} was given a tensor on the CPU, which NCCL cannot send.")
+        is_known = all(_known(tensor) is not None for tensor in given)
+        result = operator(*_mapped(args, _known if is_known else lambda tensor: torch.empty(0)))
+        return (args[0], result[1]) if isinstance(result, tuple) else result
+
+
+def _stand_in(values: Tensor) -> Tensor:
+    tensor = torch.empty_like(values, device=META)
+    tensor.known_values = values  # type: ignore[attr-defined]
+    return tensor
