@@ -41,6 +41,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     found.add_argument("--warm-up", type=int, default=2, help="runs of each side before the timed ones")
     found.add_argument("--rounds", type=int, default=5, help="timed runs of each side")
     found.add_argument("--kept-heap", action="store_true", help="make malloc keep freed memory, on every side")
+    found.add_argument("--fork", action="store_true", help="start sides sooner, from shared imports; blurs memory")
     found.add_argument("--json", type=Path, help="where to write the figures; None is outputs/benchmarks")
     return found
 
@@ -72,7 +73,8 @@ def _serve(side: Side, rank: int, store: str, options: argparse.Namespace, conne
 
 @contextmanager
 def _started(side: Side, options: argparse.Namespace) -> Iterator[Run]:
-    context = multiprocessing.get_context("spawn")
+    context: Any = multiprocessing.get_context("forkserver" if options.fork else "spawn")
+    context.set_forkserver_preload(["deepspeed", "oslo.training.trainer"])
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         connections = []
         for rank in range(side.ranks):

@@ -67,7 +67,7 @@ def measured(settings: dict[str, Any], folder: str) -> tuple[float, float, float
     trainer.total_steps += 1
     with Ledger() as ledger:
         trainer.train()
-    return held, sum(ledger.sent.values()), peak
+    return held, ledger.sent, peak
 
 
 def compare(name: str, model: str, folder: str, options: argparse.Namespace) -> dict[str, float]:

@@ -13,7 +13,7 @@ _OWN = {
     **dict.fromkeys(("Attention", "Family", "Mlp", "Packed"), "oslo.families.description"),
     **dict.fromkeys(("DatasetBlender", "DatasetForCausalLM", "DatasetPreprocessor"), "oslo.data"),
     **dict.fromkeys(("DistributedProxySampler", "InfiniteDataLoader"), "oslo.data"),
-    **dict.fromkeys(("get_peft_model", "load_peft_model"), "oslo.adapters"),
+    **dict.fromkeys(("get_peft_model", "load_peft_model"), "oslo.adapters.attach"),
     "register_family": "oslo.families",
     "GradScaler": "oslo.modeling.scaler",
     "empty_cache": "oslo.kernels.buffers",

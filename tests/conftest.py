@@ -15,6 +15,7 @@ torch.ones(1).tanh()
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import models  # noqa: E402
 from tests.support.kernels import Recorder  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 
@@ -39,4 +40,18 @@ def small_gpt2(tmp_path_factory):
     folder, sizes = tmp_path_factory.mktemp("gpt2"), {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 64}
     transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chatty(tmp_path_factory):
+    """A narrow, random Llama with a chat tokenizer whose 259 tokens are mostly bytes, so that it writes any script."""
+    folder = tmp_path_factory.mktemp("chatty")
+    source = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = source.train_new_from_iterator(["a"], 259)
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    model = models.plain("LlamaForCausalLM", **sizes)
+    model.save_pretrained(folder)
     return folder

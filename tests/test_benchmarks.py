@@ -13,7 +13,18 @@ from tests.support import models
 
 def rows_from(script, folder, *arguments):
     path = Path(__file__).parents[1] / "benchmarks" / script
-    command = [sys.executable, path, "--rounds", "1", "--dtype", "fp32", "--json", folder / "figures.json", *arguments]
+    command = [
+        sys.executable,
+        path,
+        "--fork",
+        "--rounds",
+        "1",
+        "--dtype",
+        "fp32",
+        "--json",
+        folder / "figures.json",
+        *arguments,
+    ]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=400).stdout
     rows = json.loads((folder / "figures.json").read_text())["rows"]
     assert all(name in printed for name in rows)
@@ -57,6 +68,13 @@ def test_the_trainer_and_the_bare_loop_train_alike(tmp_path):
     models.plain("LlamaForCausalLM").save_pretrained(tmp_path)
     rows = rows_from("trainer.py", tmp_path, "--model", tmp_path, "--length", "16", "--sides", "bare", "adamw")
     assert rows["adamw"]["loss"] == pytest.approx(rows["bare"]["loss"], rel=1e-5)
+
+
+def test_the_plan_has_the_bytes_of_a_real_run_and_its_peak_within_15_percent(tmp_path):
+    cases = "2x2x1, checkpointing", "2x1x2, DDP", "1x2x2, ZeRO 1", "1x1x2, ZeRO 2", "2x2x1, LoRA", "2x1x2, LOMO"
+    for row in rows_from("plan_accuracy.py", tmp_path, "--tied", "--length", "32", "--cases", *cases).values():
+        assert row["parameters, predicted"] == row["sent, predicted"] == 1 and row["sent MB"] > 1
+        assert row["peak, predicted"] == pytest.approx(1, abs=0.15)
 
 
 def test_every_kernel_has_a_row(tmp_path):

@@ -1,20 +1,34 @@
-"""Runs the Python examples in the docs, on a narrow model in place of GPT-2."""
+"""Runs the examples and the commands in the docs, on narrow models."""
 
 import contextlib
+import gzip
+import json
+import math
+import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+import torch.distributed.run
 
+from oslo.cli import make_parser
+from oslo.cli.fields import given_fields
 from oslo.integrations.deepspeed import skip_inference_all_reduce
+from oslo.serving import DeployConfig
+from tests.support.commands import printed_by
+from tests.support.ranks import in_new_process
+from tests.support.serving import call, running
 
 ROOT = Path(__file__).parents[1]
+GPT2, CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def on_model(example, folder):
@@ -44,11 +58,87 @@ def test_the_readme_example_runs_under_torchrun(small_gpt2, tmp_path):
     (example,) = examples("README.md")
     (tmp_path / "train.py").write_text(on_model(example, small_gpt2))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    subprocess.run([*torchrun, *example.partition("\n")[0].split()[2:]], cwd=tmp_path, check=True, timeout=300)
-    assert (tmp_path / "outputs/tuned/model.safetensors").is_file()
+    command = [*torchrun, *example.partition("\n")[0].split()[2:]]
+    printed = subprocess.run(command, cwd=tmp_path, check=True, timeout=300, stdout=subprocess.PIPE, text=True).stdout
+    losses = re.findall(r"tensor\(([\d.]+)\)", printed)
+    assert len(losses) == 4 and len({*losses}) == 1
 
 
-def test_links_lead_to_files():
+def commands():
+    """Of the shell snippets, as bash runs them with programs that only say how they were called."""
+    snippets = [found for page in ("README.md", "USAGE.md") for found in examples(page, "bash")]
+    said = "".join(f'{name}() {{ printf "%s\\t" {name} "$@"; echo; }}\n' for name in (*RUNNERS, "curl"))
+    slurm = 'SLURM_NNODES=2 SLURM_JOB_ID=1 SLURM_JOB_NODELIST=a; scontrol() { echo a; }; srun() { shift; "$@"; }\n'
+    script = ["bash", "-euc", said + slurm + "".join(snippets)]
+    lines = subprocess.run(script, capture_output=True, text=True, check=True, env={"PATH": os.defpath}).stdout
+    return [line.split("\t")[:-1] for line in dict.fromkeys(lines.splitlines())]
+
+
+def run_oslo(words, ranks, models, folder):
+    """For real, with a narrow model and a few records."""
+    words = [str(models.get(word, word)) for word in words[1:]]
+    if words[0] == "serve":
+        return run_server(words)
+    if words[0] == "plan":
+        return in_new_process(printed_by, words)
+    chats = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]}] * 10
+    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    (folder / "config.yaml").write_text(f"model: {models[CHAT]}\ndata: chats.jsonl\n")
+    (folder / "corpus").mkdir()
+    (folder / "corpus/a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "Oslo"}'))
+    if words[0] == "check":  # which starts ranks of its own
+        return printed_by(words)
+    if words[0] == "merge":
+        ranks.run(
+            2, execute, on_model(next(one for one in examples("USAGE.md") if "save.py" in one), models[GPT2]), folder
+        )
+    words += ["--model", str(models[GPT2]), "--steps", "1"] * (words[0] == "demo")
+    size = math.prod(int(words[words.index(flag) + 1]) for flag in ("--tp", "--pp") if flag in words)
+    return ranks.run(4 if words[0] == "demo" else size, printed_by, words, folder)[0]
+
+
+def run_server(words):
+    """And the request that the docs make of it."""
+    (_, address, _, body), arguments = (
+        next(one for one in commands() if one[0] == "curl"),
+        make_parser().parse_args(words),
+    )
+    with running(DeployConfig(**given_fields(arguments, DeployConfig), port=0, max_context=200)) as server:
+        return call(server.url, urlsplit(address).path, body)[1]["choices"]
+
+
+def run_make(words, *_):
+    return subprocess.run([*words, "--dry-run"], cwd=ROOT, capture_output=True, check=True).stdout
+
+
+def run_pip(words, *_):
+    """Installing takes minutes, and is how these tests came to run."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    return words[1:] in [["install", target] for target in (".", *(f".[{extra}]" for extra in extras))]
+
+
+def run_torchrun(words, *_):
+    """There is no second machine. tests/distributed has a job on two hosts."""
+    return torch.distributed.run.parse_args(words[1:]).training_script == "train.py"
+
+
+RUNNERS = {"oslo": run_oslo, "make": run_make, "pip": run_pip, "torchrun": run_torchrun}
+
+
+@pytest.mark.parametrize(
+    "words", [one for one in commands() if one[0] != "curl"], ids=lambda words: " ".join(words[:3])
+)
+def test_each_command_runs(ranks, small_gpt2, chatty, tmp_path, words):
+    models = {GPT2: small_gpt2, CHAT: chatty, "EleutherAI/pythia-70m": small_gpt2}
+    assert RUNNERS[words[0]](words, ranks, models, tmp_path)
+
+
+def test_links_lead_to_files_and_headings():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
-    assert links and not [link for link in links if not link.exists()]
+    links = [(page, *link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text())]
+    assert links
+    for page, name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], (page, anchor)

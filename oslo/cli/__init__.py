@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
 from oslo import __version__
@@ -9,20 +10,31 @@ from oslo.cli import check, demo, info, merge, plan, preprocess, serve, train
 from oslo.extras import MissingExtra
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("oslo", description="Parallelism and fused kernels for Hugging Face models.")
     parser.add_argument("--version", action="version", version=f"oslo {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (check, demo, info, merge, plan, preprocess, serve, train):
+    for command in (demo, plan, check, preprocess, train, merge, serve, info):
         options = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )
         command.add_arguments(options)
         options.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = make_parser().parse_args(argv)
+    usual, warnings.formatwarning = warnings.formatwarning, _as_a_line
     try:
         arguments.run(arguments)
     except (ValueError, OSError, FloatingPointError, MissingExtra) as error:
         sys.exit(f"oslo: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        warnings.formatwarning = usual
+
+
+def _as_a_line(message: Warning | str, *where: object, **more: object) -> str:
+    return f"oslo: warning: {message}\n"

@@ -1,17 +1,25 @@
-"""Turn a split checkpoint into a plain Hugging Face folder. Needs no launcher, and memory for one tensor."""
+"""Turn a split checkpoint, or a LoRA adapter with its base, into a plain Hugging Face folder."""
 
 import argparse
 from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("split_dir", type=Path, metavar="SPLIT_DIR", help="saved by save_pretrained_with_parallel")
+    parser.add_argument(
+        "split_dir", type=Path, metavar="SPLIT_DIR", help="a split checkpoint, a trainer's, or an adapter"
+    )
     parser.add_argument("out_dir", type=Path, metavar="OUT_DIR", help="a checkpoint that is there is replaced")
     parser.add_argument("--max-shard-size", default="50GB", metavar="SIZE", help="of a file (default: %(default)s)")
     parser.add_argument("--variant", help="the variant that it was saved as, if any")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if (arguments.split_dir / "adapter_config.json").is_file():
+        from oslo.adapters.merging import merge_adapter
+
+        base = merge_adapter(arguments.split_dir, arguments.out_dir, arguments.max_shard_size)
+        return print(f"Merged the adapter into {base}, and wrote the model in {arguments.out_dir}")
+
     from oslo.checkpoint.merge import merge_folder
 
     files = merge_folder(arguments.split_dir, arguments.out_dir, arguments.max_shard_size, arguments.variant)

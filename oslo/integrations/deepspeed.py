@@ -61,6 +61,11 @@ def skip_inference_all_reduce() -> None:
     sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def forget_last_mpu() -> None:
+    """Or a new engine would go by that of an earlier one in this process."""
+    sys.modules["deepspeed"].utils.groups.mpu = None
+
+
 def is_partitioned(parameter: nn.Parameter) -> bool:
     """Whether ZeRO 3 has spread the parameter over the replicas."""
     return hasattr(parameter, "ds_id")

@@ -16,6 +16,7 @@ _CPU_DTYPES = (torch.float32, torch.bfloat16)
 _CPU_ONLY = ("matmul", "attention")  # on CUDA these are PyTorch's by design, which is no cause for a warning
 
 launched: set[str] = set()  # the kernels that have run, for a check to report
+checker: Any = None  # `selfcheck`, which the package sets: it needs the operations, and they need this module
 _verdicts: dict[tuple[Any, ...], bool] = {}
 _is_simulating = False
 
@@ -97,15 +98,13 @@ def forget() -> None:
 def _is_fit(*key: Any) -> bool:
     if (verdict := _verdicts.get(key)) is not None:
         return verdict
-    from oslo.kernels import selfcheck  # it imports the operations, which import this module
-
     operation, device, *dtypes = key
     is_cuda = device.type != "cpu" or getattr(library("cpu"), "is_cuda", False)
     if is_cuda and operation in _CPU_ONLY:
         return _verdicts.setdefault(key, False)
-    if selfcheck.is_running():
+    if checker.is_running():
         return True
-    reason = _obstacle(device, dtypes) or (selfcheck.fault(operation, device, dtypes) if is_cuda else None)
+    reason = _obstacle(device, dtypes) or (checker.fault(operation, device, dtypes) if is_cuda else None)
     if reason:
         warn_of_fallback(reason)
     return _verdicts.setdefault(key, not reason)

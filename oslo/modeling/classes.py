@@ -1,7 +1,6 @@
 """The drop-in classes: transformers' own, with the mixin in front."""
 
 import importlib.util
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,8 +12,9 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 
 from oslo import vendors
 from oslo.fusion.fuse import fused_classes
-from oslo.modeling import build, deployed
+from oslo.modeling import build
 from oslo.modeling.layout import Layout
+from oslo.modeling.loading import Loads
 from oslo.modeling.mixin import GeneratingMixin, ParallelMixin
 from oslo.modules.mixins import with_mixin
 from oslo.modules.transformers_private import auto_model_class, is_auto_model
@@ -60,7 +60,7 @@ def unfused(model: Any) -> Iterator[None]:
             model.fuse(fused)
 
 
-class AutoMixin:
+class AutoMixin(Loads):
     """For `AutoModel*`, whose methods then give drop-in classes."""
 
     @classmethod
@@ -72,20 +72,6 @@ class AutoMixin:
     @classmethod
     def from_config(cls, *args: Any, **kwargs: Any) -> Any:
         return _adopt(super().from_config(*args, **kwargs))  # type: ignore[misc]
-
-    @classmethod
-    def from_pretrained_with_parallel(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
-        """See the method of that name on any model class."""
-        if kwargs.pop("deployment", False):
-            return deployed.from_pretrained(cls, pretrained_model_name_or_path, kwargs)
-        return build.from_pretrained(cls._class_for, pretrained_model_name_or_path, kwargs)
-
-    @classmethod
-    def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
-        """See the method of that name on any model class."""
-        if kwargs.pop("deployment", False):
-            return deployed.from_config(cls, config, kwargs)
-        return build.from_config(cls._class_for, config, kwargs)
 
     @classmethod
     def _class_for(cls, config: PreTrainedConfig) -> type:

@@ -19,11 +19,11 @@ from oslo.fusion.fuse import fuse, fuse_vocabulary, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.integrations import check_new_engine, deepspeed
 from oslo.integrations.peft import without_adapters
-from oslo.modeling import build, deployed
 from oslo.modeling.agreement import StopTogether, agree
 from oslo.modeling.batch import by_name, check_indices, to_device
 from oslo.modeling.call import Call
 from oslo.modeling.layout import check_positive
+from oslo.modeling.loading import Loads
 from oslo.modeling.state import Placement
 from oslo.modules.transformers_private import EditsGeneration, auto_model_class
 
@@ -33,42 +33,11 @@ else:
     _Model = object
 
 
-class ParallelMixin(_Model):
+class ParallelMixin(Loads, _Model):
     """Leaves the model exactly as transformers made it until it is sharded or fused."""
 
     _placement: Placement | None = None
     _fuses_head = False
-
-    @classmethod
-    def from_pretrained_with_parallel(
-        cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
-    ) -> Self:
-        """Loads this rank's part of a checkpoint, and reads nothing else. Call it on every rank.
-
-        Args:
-            pretrained_model_name_or_path: a hub name, a Hugging Face folder or a split checkpoint.
-            tensor_parallel_size: ranks that share each layer, up to the number of attention heads.
-            pipeline_parallel_size: stages, up to the number of blocks.
-            micro_batch_size: rows in each pipeline micro-batch.
-            pipeline_schedule: "1f1b"; or "interleaved" or "zero_bubble", with two chunks of blocks on each stage.
-            pipeline_split: blocks in each stage or chunk; by default balanced by cost, head included.
-            sequence_parallel: in training, tensor ranks also divide the tokens between attention and MLP.
-            resize_token_embeddings: a new vocabulary size.
-            seed: for new weights and for torch's generators; by default rank 0 draws one for all.
-            timeout: seconds, for every process group.
-            deployment: needs no launcher. Workers hold the weights, and the result passes calls on to them.
-            **kwargs: `from_pretrained`'s own, such as `dtype`, `revision` and config overrides.
-        """
-        if kwargs.pop("deployment", False):
-            return deployed.from_pretrained(cls, pretrained_model_name_or_path, kwargs)
-        return build.from_pretrained(cls._class_for, pretrained_model_name_or_path, kwargs)
-
-    @classmethod
-    def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Self:
-        """Like `from_pretrained_with_parallel`, with new weights. One `seed` gives the same ones at every layout."""
-        if kwargs.pop("deployment", False):
-            return deployed.from_config(cls, config, kwargs)
-        return build.from_config(cls._class_for, config, kwargs)
 
     @classmethod
     def _class_for(cls, config: PreTrainedConfig) -> type:

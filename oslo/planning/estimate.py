@@ -6,7 +6,8 @@ from itertools import accumulate, pairwise
 from oslo.distributed.mesh import rank_grid
 from oslo.planning.job import BUCKET, Choice, Job
 from oslo.planning.ledger import CONTROL_BYTES, ring_share
-from oslo.planning.profile import AFTER, BEFORE, Pass, Profiler, Trace
+from oslo.planning.profile import Profiler
+from oslo.planning.trace import AFTER, BEFORE, Pass, Trace
 
 # Only for putting layouts in order: roughly an H100 with NVLink, and InfiniBand between machines.
 _FLOPS, _MEMORY_RATE, _RATE_WITHIN, _RATE_BETWEEN = 5e14, 2.5e12, 2e11, 2.5e10

@@ -1,11 +1,9 @@
 """Counts the bytes that tensors take, and the bytes that a rank sends, on any device."""
 
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from oslo.modules.torch_private import WatchesOperators, group_among
@@ -30,7 +28,7 @@ class Ledger(WatchesOperators):
     def __init__(self) -> None:
         super().__init__()
         self.level = self.peak = 0  # of the tensors made since it was entered
-        self.sent: Counter[tuple[int, ...]] = Counter()  # by the ranks of the group
+        self.sent: float = 0
         self.collectives = 0
         self._counted: set[int] = set()
 
@@ -53,9 +51,9 @@ class Ledger(WatchesOperators):
         self.level -= size
 
     def _note_traffic(self, name: str, args: tuple[Any, ...]) -> None:
-        whole = max(sum(tensor.nbytes for tensor in tensors_in(argument)) for argument in args)
-        ranks = tuple(dist.get_process_group_ranks(group_among(args)))
-        if whole >= CONTROL_BYTES and len(ranks) > 1 and not name.startswith("recv"):
+        sizes = [size for argument in args if (size := sum(tensor.nbytes for tensor in tensors_in(argument)))] or [0]
+        whole, ranks = max(sizes), group_among(args).size()
+        if min(sizes) >= CONTROL_BYTES and ranks > 1 and not name.startswith("recv"):
             passes = 2 if name.startswith("allreduce") else 1
-            self.sent[ranks] += whole * (1 if name.startswith("send") else passes * ring_share(len(ranks)))  # type: ignore[assignment]
+            self.sent += whole * (1 if name.startswith("send") else passes * ring_share(ranks))
             self.collectives += 1

@@ -7,7 +7,7 @@ kind, are run.
 import copy
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -24,13 +24,12 @@ from oslo.modeling.layout import Layout
 from oslo.modules.transformers_private import is_expert_stack
 from oslo.pipeline.stage import balanced_split, ends_of
 from oslo.pipeline.stubs import BlockStub, Boundary
-from oslo.planning.ledger import Ledger, tensors_in
+from oslo.planning.ledger import tensors_in
 from oslo.planning.simulation import META, on_shapes
+from oslo.planning.trace import AFTER, BEFORE, Recorder, Trace
 from oslo.training.building import adapter_config
 from oslo.training.config import TrainConfig
 from oslo.training.presets import PeftType
-
-BEFORE, AFTER = -1, -2  # a block's part is the index of the block that stands for it
 
 
 @dataclass(frozen=True)
@@ -40,24 +39,6 @@ class Holding:
     trained_elements: int
     largest: int  # bytes of one tensor
     multiplied: float  # elements that a token meets in products
-
-
-@dataclass
-class Pass:
-    """Bytes above the level at which the part's pass began. A gradient is dropped as soon as it is complete."""
-
-    kept: int = 0
-    peak: int = 0
-    sent: float = 0
-    collectives: int = 0
-
-
-@dataclass
-class Trace:
-    forward: dict[int, Pass] = field(default_factory=dict)
-    backward: dict[int, Pass] = field(default_factory=dict)
-    hidden: int = 0  # bytes that go from block to block
-    cache: list[int] = field(default_factory=list)  # bytes, by block
 
 
 class Profiler:
@@ -133,9 +114,9 @@ class Profiler:
         """`is_hooked` is as under ZeRO 3, whose hooks on every module keep some kernels from running."""
         model, adapted = self._sharded(size, rank)
         ids, trains = torch.ones(rows, length, dtype=torch.long), self._mode != "inference"
-        recorder = _Recorder(model.get_submodule(self._path), sorted({*self.parts}))
+        recorder = Recorder(model.get_submodule(self._path), sorted({*self.parts}))
         if recomputes:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
         hooks = [module.register_forward_hook(lambda *_: None) for module in model.modules() if is_hooked]
         hooks += [p.register_post_accumulate_grad_hook(_drop) for p in model.parameters() if p.requires_grad]
         with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(trains), on_shapes(), recorder.ledger:
@@ -149,7 +130,7 @@ class Profiler:
         for hook in (*hooks, *recorder.hooks):
             hook.remove()
         if recomputes:
-            model.gradient_checkpointing_disable()
+            model.activation_checkpointing_disable()
             model.disable_input_require_grads()
         return recorder.trace
 
@@ -173,50 +154,3 @@ def _holding(parameters: Iterable[nn.Parameter], shares: dict[Any, float]) -> Ho
         largest=max((parameter.nbytes for parameter in parameters), default=0),
         multiplied=sum(parameter.numel() * shares.get(parameter, 1) for parameter in parameters),
     )
-
-
-class _Recorder:
-    """Cuts the ledger's account where each block's pass begins."""
-
-    def __init__(self, blocks: Any, indices: list[int]) -> None:
-        self.ledger, self.trace = Ledger(), Trace()
-        self._passes, self._open, self._start = self.trace.forward, None, Pass()
-        self.hooks = [blocks[i].register_forward_pre_hook(lambda _, args, i=i: self._enter(i, args)) for i in indices]
-        self.hooks += [
-            blocks[i].register_forward_hook(lambda _, __, output, i=i: self._leave(i, output, i == indices[-1]))
-            for i in indices
-        ]
-        self.begin(BEFORE)
-
-    def begin(self, part: Any) -> None:
-        ledger, start = self.ledger, self._start
-        now = Pass(ledger.level, ledger.peak, sum(ledger.sent.values()), ledger.collectives)
-        if self._open is not None:
-            changes = (
-                now.kept - start.kept,
-                now.peak - start.kept,
-                now.sent - start.sent,
-                now.collectives - start.collectives,
-            )
-            self._passes[self._open] = Pass(*changes)
-        self._open, self._start, ledger.peak = part, now, ledger.level
-
-    def turn(self) -> None:
-        self.begin(None)
-        self._passes = self.trace.backward
-        self.begin(AFTER)
-
-    def _enter(self, index: int, args: tuple[Any, ...]) -> None:
-        if self._passes is self.trace.forward:  # and not a checkpoint's second run
-            self.begin(index)
-            if not index and args[0].requires_grad:
-                args[0].register_hook(lambda _: self.begin(BEFORE))
-
-    def _leave(self, index: int, output: Any, is_last: bool) -> None:
-        if self._passes is self.trace.forward:
-            hidden = output[0] if isinstance(output, tuple) else output
-            self.trace.hidden = hidden.nbytes
-            if hidden.requires_grad:
-                hidden.register_hook(lambda _: self.begin(index))
-            if is_last:
-                self.begin(AFTER)

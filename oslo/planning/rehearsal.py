@@ -29,7 +29,7 @@ def rehearse(
         build.shard(model, layout, layout.mesh())
         model.fuse().train()
         if recomputes:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
         ids = torch.ones(rows, length, dtype=torch.long)
         with on_shapes(), Ledger() as ledger:
             forward_backward(model, input_ids=ids, labels=ids, use_cache=False)
@@ -37,4 +37,4 @@ def rehearse(
     if lacking := [name for name, p in model.named_parameters() if p.grad is None or p.grad.shape != p.shape]:
         raise RuntimeError(f"{lacking[0]} got no gradient of its shape.")
     held = sum(parameter.nbytes for parameter in model.parameters())
-    return Rehearsal(held, ledger.peak, sum(ledger.sent.values()), ledger.collectives)
+    return Rehearsal(held, ledger.peak, ledger.sent, ledger.collectives)

@@ -116,7 +116,7 @@ class _KnownValues(WatchesOperators):
         if torch.Tag.data_dependent_output in operator.tags or str(kwargs.get("device")) == "cpu":
             return on_cpu()
         is_made = name.startswith("new_") or name.endswith("_like") or not given
-        is_known = is_made or all(_known(tensor) is not None for tensor in given)
+        is_known = is_made or (name != "histc" and all(_known(t) is not None for t in given))  # the CPU's takes no ints
         if is_known and torch.Tag.dynamic_output_shape in operator.tags:
             return _stand_in(on_cpu())
         result = operator(*args, **kwargs)

@@ -15,7 +15,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from oslo.serving import guards, protocol, replies
+from oslo.serving import guards, orders, protocol, replies
 from oslo.serving.config import DeployConfig
 from oslo.serving.errors import ApiError
 from oslo.serving.exchange import Exchange
@@ -115,12 +115,12 @@ class Api:
         )
         self._check_count(asked.n * (len(asked.prompt) if is_list else 1), self._config.max_queue, "n")
         prompts, stops = (
-            await asyncio.to_thread(served.prompts, asked),
+            await asyncio.to_thread(orders.prompts, served, asked),
             [asked.stop] if isinstance(asked.stop, str) else asked.stop,
         )
         texts = []
         for place, choice in itertools.product(range(len(prompts)), range(asked.n)):
-            order = Order(next(self._ids), **served.settings(asked, prompts[place], choice))
+            order = Order(next(self._ids), **orders.settings(served, asked, prompts[place], choice))
             before = () if is_chat or served.is_encoder_decoder else order.prompt
             exchange.add(order=order, text=TextStream(served.tokenizer, stops, before))
             given = "" if is_chat or not asked.echo else asked.prompt[place] if is_list else asked.prompt
@@ -143,7 +143,7 @@ class Api:
         served = self._served
         if isinstance(asked.input, list) and not any(isinstance(one, int) for one in asked.input[:1]):
             self._check_count(len(asked.input), _MOST_INPUTS, "input")
-        rows = await asyncio.to_thread(served.rows, asked.input, "input", served.context)
+        rows = await asyncio.to_thread(orders.rows, served, asked.input, "input", served.context)
         batches: list[list[int]] = []
         for place in sorted(range(len(rows)), key=lambda place: len(rows[place])):  # so that little is padding
             if not batches or (len(batches[-1]) + 1) * len(rows[place]) > _EMBEDDED_TOKENS:

@@ -2,18 +2,15 @@
 
 import json
 import os
-import secrets
 from pathlib import Path
 from typing import Any
 
 import transformers
-from jinja2 import TemplateError
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 import oslo
 from oslo.checkpoint.source import read_tokenizer
-from oslo.distributed.random import derive_seed
 from oslo.modeling import build, deployed
 from oslo.serving import protocol, worker
 from oslo.serving.config import DeployConfig
@@ -21,7 +18,6 @@ from oslo.serving.errors import ApiError
 from oslo.workers.group import packed
 
 _LONGEST = 4096  # tokens, for a model that states no limit
-_CHARACTERS_PER_TOKEN = 64  # no more than this, so that a huge text is refused without being read
 _POOLING = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
 
 
@@ -104,66 +100,6 @@ class Served:
     def check_name(self, request: protocol.Request) -> None:
         if request.model is not None and request.model not in self._aliases:
             raise ApiError(f"This server has only the model {self.name!r}.", "model", 404, "model_not_found")
-
-    def rows(self, texts: protocol.Texts, param: str, room: int, marks: bool = True) -> list[list[int]]:
-        """Of tokens, each checked. `marks` are the tokenizer's special tokens."""
-        given: Any = [texts] if isinstance(texts, str) or not texts or isinstance(texts[0], int) else texts
-        rows = []
-        for one in given:
-            if isinstance(one, str) and one and len(one) <= room * _CHARACTERS_PER_TOKEN:
-                one = self.tokenizer(one, add_special_tokens=marks, verbose=False)["input_ids"]
-            if len(one) > room:
-                size = f"{len(one)} {'characters' if isinstance(one, str) else 'tokens'}"
-                message = f"The {param} has {size}, and there is room for {room} tokens."
-                raise ApiError(message, param, code="context_length_exceeded")
-            if not one or min(one) < 0 or max(one) >= self.vocabulary:
-                raise ApiError(
-                    f"The {param} must have at least one token, each from 0 to {self.vocabulary - 1}.", param
-                )
-            rows.append(one)
-        return rows
-
-    def prompts(self, request: protocol.CompletionRequest | protocol.ChatRequest) -> list[list[int]]:
-        if isinstance(request, protocol.CompletionRequest):
-            return self.rows(request.prompt, "prompt", self.context - 1)
-        messages = [message.for_template() for message in request.messages]
-        try:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except TemplateError as error:
-            raise ApiError(f"The model's chat template refuses these messages: {error}", "messages") from None
-        return self.rows(text, "messages", self.context - 1, marks=False)
-
-    def settings(self, request: protocol.GenerationRequest, prompt: list[int], choice: int) -> dict[str, Any]:
-        """The fields of an `Order`."""
-        own, room = self.generation_config, self.context - (0 if self.is_encoder_decoder else len(prompt))
-        wanted = getattr(request, "max_completion_tokens", None) or request.max_tokens
-        if wanted and wanted > room:
-            message = f"The prompt's {len(prompt)} tokens and {wanted} more exceed the context of {self.context}."
-            raise ApiError(message, "max_tokens", code="context_length_exceeded")
-        if not all(key.isdecimal() and len(key) < 10 and int(key) < self.vocabulary for key in request.logit_bias):
-            raise ApiError(f"The keys of logit_bias must be tokens, from 0 to {self.vocabulary - 1}.", "logit_bias")
-
-        def chosen(name: str, default: Any) -> Any:
-            values = getattr(request, name, None), getattr(own, name)
-            return next((value for value in values if value is not None), default)
-
-        samples = own.do_sample or request.n > 1 or {"temperature", "top_p", "top_k"} & request.model_fields_set
-        temperature, ends = chosen("temperature", 1.0) if samples else 0.0, own.eos_token_id
-        seed = secrets.randbits(62) if request.seed is None else request.seed
-        return {
-            "prompt": prompt,
-            "max_tokens": wanted or (min(room, 16) if isinstance(request, protocol.CompletionRequest) else room),
-            "end_tokens": tuple(ends) if isinstance(ends, list) else () if ends is None else (ends,),
-            "seed": derive_seed(seed, choice) if choice else seed % 2**64,
-            "temperature": temperature if temperature >= 1e-5 else 0.0,
-            **{
-                name: chosen(name, off)
-                for name, off in (("top_k", 0), ("top_p", 1.0), ("min_p", 0.0), ("repetition_penalty", 1.0))
-            },
-            "presence_penalty": request.presence_penalty,
-            "frequency_penalty": request.frequency_penalty,
-            "logit_bias": {int(key): value for key, value in request.logit_bias.items()},
-        }
 
 
 def _auto_class(config: transformers.PreTrainedConfig, service_type: str | None) -> Any:

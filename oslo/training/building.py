@@ -11,16 +11,18 @@ import oslo
 from oslo.distributed import startup
 from oslo.families import anatomy_of, verified
 from oslo.modeling.build import outline
+from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
+from oslo.modeling.mixin import model_in
 from oslo.modules.linear import is_linear
 from oslo.training import precision
-from oslo.training.config import TrainConfig
+from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
 
 LONGEST = 4096  # tokens in a record, unless the config says
 
 
-def layout_arguments(config: TrainConfig) -> dict[str, Any]:
+def layout_arguments(config: TrainOptions) -> dict[str, Any]:
     return {
         "tensor_parallel_size": config.tp_size,
         "pipeline_parallel_size": config.pp_size,
@@ -31,7 +33,7 @@ def layout_arguments(config: TrainConfig) -> dict[str, Any]:
     }
 
 
-def check_process_count(config: TrainConfig) -> None:
+def check_process_count(config: TrainOptions) -> None:
     needed, running = config.tp_size * config.pp_size * (config.dp_size or 0), startup.world_size()
     if needed and needed != running:
         raise ValueError(
@@ -40,7 +42,7 @@ def check_process_count(config: TrainConfig) -> None:
         )
 
 
-def checked_outline(config: TrainConfig) -> transformers.PreTrainedModel:
+def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
     """The whole model without weights, once it has shown no fault in the layout or the adapter's arguments."""
     if not config.model:
         raise ValueError("The config names no model. Use TrainConfig.from_pretrained(name), or set config.model.")
@@ -51,7 +53,7 @@ def checked_outline(config: TrainConfig) -> transformers.PreTrainedModel:
     return model
 
 
-def build_model(config: TrainConfig) -> Any:
+def build_model(config: TrainOptions) -> Any:
     check_process_count(config)
     whole = checked_outline(config)
     adapter = None if config.adapter else adapter_config(config, whole)
@@ -67,18 +69,18 @@ def build_model(config: TrainConfig) -> Any:
         else:
             model.fuse()
     if config.adapter or adapter:
-        from oslo import adapters
+        from oslo.adapters import attach
         from oslo.adapters.lora import read_inputs_as_they_are
 
         if config.adapter:
-            model = adapters.load_peft_model(model, config.adapter, is_trainable=True)
+            model = attach.load_peft_model(model, config.adapter, is_trainable=True)
         else:
-            model = adapters.get_peft_model(model, adapter)
+            model = attach.get_peft_model(model, adapter)
         read_inputs_as_they_are(model)
     return model.train()
 
 
-def adapter_config(config: TrainConfig, whole: transformers.PreTrainedModel) -> Any:
+def adapter_config(config: TrainOptions, whole: transformers.PreTrainedModel) -> Any:
     if config.peft_type == PeftType.ALL:
         return None
     import peft
@@ -117,10 +119,28 @@ def positions(model: Any) -> int:
     return (getattr(model.config.get_text_config(), "max_position_embeddings", None) or LONGEST) - virtual_tokens(model)
 
 
-def length_limit(config: TrainConfig, model: Any, reserved: int = 0) -> int:
+def length_limit(config: TrainOptions, model: Any, reserved: int = 0) -> int:
     """Tokens in a record. Rotary positions go on past the config's number, but a table of them ends."""
     text, room = model.config.get_text_config(), positions(model) - reserved
     has_table = hasattr(text, "max_position_embeddings") and not getattr(text, "rope_parameters", None)
     if config.max_seq_len and config.max_seq_len > room and has_table:
         raise ValueError(f"max_seq_len is {config.max_seq_len}, but this model has positions for {room} tokens.")
     return config.max_seq_len or min(room, LONGEST)
+
+
+def parallel_base(model: Any, config: TrainOptions) -> Any:
+    """The transformers model itself, inside any adapter."""
+    if not isinstance(model, transformers.PreTrainedModel) and not hasattr(type(model), "gather_adapter"):
+        raise TypeError(
+            f"The Trainer takes a transformers model, or one from oslo.get_peft_model on a parallel model, not this "
+            f"{type(model).__name__}. config.build_model() makes either."
+        )
+    if getattr(model, "mpu", None) is None:
+        check_process_count(config)
+        parallelize(model, **layout_arguments(config))
+    for name, axis in (("tp_size", model.mpu.tensor), ("pp_size", model.mpu.pipeline), ("dp_size", model.mpu.data)):
+        if name in config.model_fields_set and getattr(config, name) not in (None, axis.size):
+            raise ValueError(
+                f"The config has {name}={getattr(config, name)}, but the model was built with {axis.size}."
+            )
+    return model_in(model)

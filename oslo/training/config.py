@@ -1,88 +1,14 @@
-"""Everything that a run can be told. It is checked as it is written, before torch or any model has loaded."""
+"""The options of a run, with a model's preset and the way to build that model."""
 
-import importlib
-import json
 import os
-import warnings
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, Self
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
-
-from oslo.settings import Settings, Text, read_mapping, setting
-from oslo.training import ds_config as deepspeed
-from oslo.training.presets import PeftType, preset_for
-
-Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)]
-Schedule = Literal["linear", "cosine", "constant"]
+from oslo.training.options import TrainOptions
+from oslo.training.presets import preset_for
 
 
-class TrainConfig(Settings):
-    """A step takes `train_micro_batch_size x gradient_accumulation_steps x dp_size` records: the global batch."""
-
-    aliases: ClassVar = {
-        **dict.fromkeys(("tensor_parallel_size", "tp"), "tp_size"),
-        **dict.fromkeys(("pipeline_parallel_size", "pp"), "pp_size"),
-        "dp": "dp_size",
-        "epoch": "train_epochs",
-        "batch_size": "train_micro_batch_size",
-    }
-
-    model: Text = setting("", "hub name or folder")
-    model_args: dict[str, Any] = setting({}, "for from_pretrained: dtype, revision, config overrides")
-    tokenizer: Text | None = setting(None, "for oslo train; by default the model's")
-    output_dir: Text = setting("outputs", "for the model, checkpoints and logs")
-
-    data: Files = setting([], "text, JSON, CSV or Parquet files, a hub dataset, or token files")
-    eval_data: Files = setting([], "likewise; by default, trainset_rate of the data")
-    data_format: str | None = setting(None, "txt, json, jsonl, csv, tsv or parquet; by default each file's suffix")
-    data_encoding: str | None = setting(None, "of files without a byte order mark; by default utf-8")
-    trainset_rate: float = setting(20, "percent held out when no evaluation set is given", ge=0, lt=100)
-    max_seq_len: int | None = setting(None, "tokens in a record; by default the model's limit, at most 4096", ge=2)
-    shuffle: bool = setting(True, "the records, in each epoch")
-
-    tp_size: PositiveInt = setting(1, "tensor ranks")
-    pp_size: PositiveInt = setting(1, "pipeline stages")
-    dp_size: PositiveInt | None = setting(None, "replicas; by default as many as there are processes or GPUs for")
-    pipeline_micro_batch_size: PositiveInt = setting(1, "rows that go through a stage at once")
-    pipeline_schedule: Literal["1f1b", "interleaved", "zero_bubble"] = setting("1f1b", "of the stages")
-    sequence_parallel: bool = setting(False, "tensor ranks divide the tokens too")
-    ds_config: dict[str, Any] | None = setting(None, "DeepSpeed's config, or its file; may hold monitor_config")
-    fuse: bool = setting(True, "use the fused kernels")
-    gradient_checkpointing: bool = setting(False, "recompute activations in the backward pass")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 on GPUs that have it, else fp32")
-
-    train_epochs: PositiveInt = setting(1, "passes over the data")
-    max_steps: PositiveInt | None = setting(None, "overrides train_epochs")
-    train_micro_batch_size: PositiveInt = setting(4, "records in one call of a replica")
-    gradient_accumulation_steps: PositiveInt = setting(1, "such calls in a step")
-    optimizer: Literal["adamw", "sgd", "lomo", "adalomo"] = setting("adamw", "unless the Trainer is given one")
-    learning_rate: float = setting(2e-5, "with an adapter the default is 2e-4", gt=0)
-    lr_scheduler_type: Schedule | None = setting(
-        None, "by default linear, or constant if the Trainer gets an optimizer"
-    )
-    warmup_steps: NonNegativeInt = setting(0, "over which the rate rises from zero")
-    weight_decay: float = setting(0.0, "of matrices, and not of biases or norms", ge=0)
-    max_grad_norm: float = setting(1.0, "0 does not clip", ge=0)
-    seed: int = setting(42, "for new weights, the order of the data and dropout", ge=0, lt=2**63)
-
-    peft_type: PeftType = setting(PeftType.ALL, "what is trained")
-    peft_config: dict[str, Any] | None = setting(None, "arguments of peft's config for that type")
-    adapter: Text | None = setting(None, "a saved adapter to train further")
-
-    eval_batch_size: PositiveInt | None = setting(None, "by default train_micro_batch_size")
-    eval_on_start: bool = setting(True, "evaluate before the first step, as after the last")
-    eval_per_n_steps: NonNegativeInt | None = setting(None, "steps between evaluations")
-    eval_per_n_epochs: NonNegativeInt | None = setting(1, "epochs between evaluations; 0 is never")
-    save_per_n_steps: NonNegativeInt | None = setting(None, "steps between checkpoints")
-    keep_checkpoints: PositiveInt = setting(2, "the latest ones, besides the best")
-    best_metric: str | None = setting(None, "decides which is best; by default the first that is a number")
-    load_best_at_end: bool = setting(False, "end with the best checkpoint's weights")
-    report_to: list[Literal["csv", "tensorboard", "wandb"]] | None = setting(None, "by default those that are set up")
-
-    strict_limits: bool = setting(False, "a value outside its advised range is an error, not a warning")
-    extras: dict[str, Any] = setting({}, "for your own code; oslo does not read it")
-
-    _advice_given: frozenset[str] = frozenset()
+class TrainConfig(TrainOptions):
+    """See `oslo train --help` for the fields."""
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **values: Any) -> Self:
@@ -96,82 +22,6 @@ class TrainConfig(Settings):
 
     def build_model(self) -> Any:
         """The causal language model: sharded, fused and adapted as configured. Call it on every rank."""
-        return importlib.import_module("oslo.training.building").build_model(self)
+        from oslo.training.building import build_model  # and with it, torch
 
-    @field_validator("peft_type", mode="before")
-    @classmethod
-    def _in_any_case(cls, value: Any) -> Any:
-        return PeftType._missing_(value) or value
-
-    @field_validator("ds_config", "peft_config", mode="before")
-    @classmethod
-    def _as_mapping(cls, value: Any) -> Any:
-        if hasattr(value, "peft_type") and hasattr(value, "to_dict"):
-            return json.loads(json.dumps(value.to_dict(), default=sorted))  # which has sets
-        return read_mapping(value) if isinstance(value, str | os.PathLike) else value
-
-    @model_validator(mode="after")
-    def _settle(self) -> Self:
-        self._fill_defaults()
-        self._check_engine()
-        self._advise()
-        return self
-
-    def _fill_defaults(self) -> None:
-        """Those that follow other fields, for as long as they are not given themselves."""
-        named = (self.peft_config or {}).get("peft_type")
-        if named and PeftType._missing_(named) is None:
-            raise ValueError(f"peft_config is for {named}. Build that model yourself, with oslo.get_peft_model.")
-        implied = PeftType(named) if named else PeftType.LoRA if self.peft_config or self.adapter else PeftType.ALL
-        if "peft_type" not in self.model_fields_set:
-            vars(self)["peft_type"] = implied
-        elif implied != self.peft_type and (named or self.peft_type == PeftType.ALL):
-            raise ValueError(f"peft_type is {self.peft_type}, but peft_config or adapter is for {implied}.")
-        if "learning_rate" not in self.model_fields_set:
-            vars(self)["learning_rate"] = 2e-5 if self.peft_type == PeftType.ALL else 2e-4
-
-    def _check_engine(self) -> None:
-        settings = deepspeed.engine_settings(self.ds_config)
-        deepspeed.section(self.ds_config, "monitor_config")
-        if deepspeed.zero_stage(settings) == 3 and self.pp_size > 1:
-            raise ValueError("ZeRO stage 3 does not work with pipeline stages. Use stage 0, 1 or 2, or pp_size=1.")
-        if self.precision != "auto" and deepspeed.precision(settings) not in (None, self.precision):
-            raise ValueError(f"precision is {self.precision}, but ds_config says {deepspeed.precision(settings)}.")
-        for key, name in (
-            ("train_micro_batch_size_per_gpu", "train_micro_batch_size"),
-            ("gradient_accumulation_steps", "gradient_accumulation_steps"),
-            ("gradient_clipping", "max_grad_norm"),
-        ):
-            if name not in self.model_fields_set:
-                vars(self)[name] = settings.get(key, type(self).model_fields[name].default)
-            elif settings.get(key, getattr(self, name)) != getattr(self, name):
-                raise ValueError(f"{name} is {getattr(self, name)}, but ds_config has {key}={settings[key]}.")
-        if self.optimizer.endswith("lomo"):
-            self.check_for_lomo(self.pp_size)
-
-    def check_for_lomo(self, stages: int) -> None:
-        obstacles = {
-            "pipeline stages, which add up gradients over micro-batches. Use tp_size": stages > 1,
-            "gradient accumulation. Raise the batch size instead": self.gradient_accumulation_steps > 1,
-            "fp16, whose overflow would show too late. Use bf16": "fp16"
-            in (self.precision, deepspeed.precision(self.ds_config)),
-            "offload to NVMe": deepspeed.section(self.ds_config, "zero_optimization", "offload_param").get("device")
-            == "nvme",
-        }
-        if obstacle := next((text for text, is_there in obstacles.items() if is_there), None):
-            raise ValueError(f"LOMO stores no gradient, so it does not work with {obstacle}.")
-
-    def _advise(self) -> None:
-        preset = preset_for(self.model)
-        # The advised rates are AdamW's.
-        values = vars(self) if self.optimizer == "adamw" else vars(self) | {"learning_rate": None}
-        faults = list(preset.limit_for(self.peft_type).faults(values))
-        if self.peft_type not in preset.support_peft_types:
-            faults.append(f"peft_type is not one of the advised {', '.join(preset.support_peft_types)}")
-        for fault in faults:
-            message = f"For {self.peft_type} on {preset.base_model_type}, {fault}."
-            if self.strict_limits:
-                raise ValueError(message)
-            if message not in self._advice_given and os.environ.get("RANK", "0") == "0":
-                self._advice_given |= {message}
-                warnings.warn(message, stacklevel=2)
+        return build_model(self)

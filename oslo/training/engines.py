@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
-from oslo.integrations.deepspeed import drop_gathered, skip_inference_all_reduce
+from oslo.integrations.deepspeed import drop_gathered, forget_last_mpu, skip_inference_all_reduce
 from oslo.modeling.scaler import GradScaler
 from oslo.modeling.step import forward_backward
 from oslo.training import ds_config, optimizers, precision
@@ -101,7 +101,7 @@ def _initialize(model: Any, config: TrainConfig, settings: dict[str, Any], **arg
 
         deepspeed.logger.setLevel(max(deepspeed.logger.level, logging.ERROR))
         skip_inference_all_reduce()
-        deepspeed.utils.groups.mpu = None  # or it would go by that of an earlier engine in this process
+        forget_last_mpu()
         chosen = precision.chosen(config)
         if config.precision == "auto" and ds_config.precision(settings) is None:
             chosen = next((name for name, dtype in precision.DTYPES.items() if dtype == model.dtype), chosen)

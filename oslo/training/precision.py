@@ -6,27 +6,27 @@ from typing import Any
 import torch
 
 from oslo.training import ds_config
-from oslo.training.config import TrainConfig
+from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def chosen(config: TrainConfig) -> str:
+def chosen(config: TrainOptions) -> str:
     if config.precision != "auto":
         return config.precision
     has_bf16 = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
     return ds_config.precision(config.ds_config) or ("bf16" if has_bf16 else "fp32")
 
 
-def weight_dtype(config: TrainConfig) -> torch.dtype:
+def weight_dtype(config: TrainOptions) -> torch.dtype:
     """A plain optimizer needs fp32 weights, or small updates are rounded away. DeepSpeed keeps a copy of its own."""
     has_engine = bool(ds_config.engine_settings(config.ds_config))
     is_narrow = has_engine or config.peft_type != PeftType.ALL or config.optimizer.endswith("lomo")
     return DTYPES[chosen(config)] if is_narrow else torch.float32
 
 
-def autocast(config: TrainConfig, model: Any) -> AbstractContextManager[Any]:
+def autocast(config: TrainOptions, model: Any) -> AbstractContextManager[Any]:
     """For weights that are wider than the precision."""
     dtype = DTYPES[chosen(config)]
     is_needed = dtype != torch.float32 and model.dtype == torch.float32

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,11 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from tqdm import tqdm
-from transformers import PreTrainedModel
 
-from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.modeling.classes import parallelize
-from oslo.modeling.mixin import model_in
+from oslo.distributed.collectives import failing_together
 from oslo.training import building, checkpoints, ds_config, logs
 from oslo.training.callbacks import Callback
 from oslo.training.config import TrainConfig
@@ -26,9 +22,9 @@ from oslo.training.loss import Targets
 from oslo.training.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.optimizers import make_scheduler
 from oslo.training.provider import BaseProvider
+from oslo.training.retention import Retention
 from oslo.training.state import TrainerState
 from oslo.training.stepper import Stepper, exchange
-from oslo.training.writers import is_number
 from oslo.workers.signals import TERMINATED, on_sigterm
 
 Folder = str | os.PathLike[str]
@@ -69,7 +65,7 @@ class Trainer:
         config = config.model_copy(deep=True)
         config.ds_config = config.ds_config  # checks it again, as it may have been edited in place
         logs.destinations(config)
-        self.model, self.config, self._base = model, config, _parallel_base(model, config)
+        self.model, self.config, self._base = model, config, building.parallel_base(model, config)
         self.callbacks, self.data_provider = list(callbacks), data_provider
         self.tokenizer = getattr(train_dataset, "tokenizer", None) if tokenizer is None else tokenizer
         self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
@@ -77,7 +73,7 @@ class Trainer:
         self._logs: logs.Logs | None = None
         self._take_data(train_dataset, eval_dataset, evaluators, collate_fn)
         if config.gradient_checkpointing:
-            self._base.gradient_checkpointing_enable({"use_reentrant": False})
+            self._base.activation_checkpointing_enable({"use_reentrant": False})
 
         targets = Targets(model, self._base, loss_fn)
         self._engine = make_engine(model, config, targets.loss_fn, optimizer)
@@ -103,13 +99,7 @@ class Trainer:
         self.train_dataset, self.evaluators = train, list(evaluators or ())
         if held_out is not None and len(held_out):
             self.evaluators.insert(0, EvaluatorForPerplexity(self.model, config, held_out, collate_fn=collate_fn))
-        self._metrics = {name: metric for one in self.evaluators for name, metric in one.metrics.items()}
-        if len(self._metrics) < sum(len(one.metrics) for one in self.evaluators):
-            raise ValueError("Two evaluators have a metric of the same name. Give each its own.")
-        if config.best_metric not in (None, *self._metrics):
-            raise ValueError(f"best_metric is {config.best_metric!r}, but the metrics are {list(self._metrics)}.")
-        if config.load_best_at_end and not self._metrics:
-            raise ValueError("load_best_at_end needs an evaluation set.")
+        self._retention = Retention(config, self.state, self.evaluators)
 
     def _scheduler(self, given: Any, has_own_optimizer: bool) -> Any:
         if self._engine.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
@@ -154,20 +144,10 @@ class Trainer:
             raise ValueError("There is nothing to train on: train_dataset has no record with a target.")
         with failing_together(self._mesh.world):
             output_dir.mkdir(parents=True, exist_ok=True)
-        earlier = all_gather_objects(checkpoints.periodic(output_dir), self._mesh.world)[0]
-        if resume_from is True and earlier:
-            self.load_checkpoint(earlier[-1])
-        elif not isinstance(resume_from, bool | None):
+        if isinstance(resume_from, bool | None):
+            resume_from = self._retention.starting_point(bool(resume_from), self._mesh.world)
+        if resume_from is not None:
             self.load_checkpoint(resume_from)
-        elif earlier and self._keeps_checkpoints and not self.state.step:
-            raise ValueError(
-                f"{output_dir} has checkpoints, which this run would overwrite. Continue that run with --resume or "
-                "train(resume_from=True), or choose another output_dir."
-            )
-
-    @property
-    def _keeps_checkpoints(self) -> bool:
-        return bool(self.config.save_per_n_steps or self.config.load_best_at_end)
 
     def _goes_on(self, is_terminated: bool) -> bool:
         """What any rank has been asked since the last step, all do."""
@@ -214,26 +194,16 @@ class Trainer:
         if self._logs:
             self._logs.after_evaluation(results)
         self._tell("on_evaluate", results)
-        numbers = {name: number for name, value in results.items() if is_number(number := logs.plain(value))}
-        name = self.config.best_metric or next(iter(numbers), "")
-        if name not in numbers or math.isnan(value := numbers[name]) or not state.step:
-            return False
-        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
+        value = self._retention.score(results)
+        if value is not None and isinstance(self.lr_scheduler, ReduceLROnPlateau):
             self.lr_scheduler.step(value)
-        sign = 1 if getattr(self._metrics.get(name), "greater_is_better", True) else -1
-        if state.best_value is not None and sign * value <= sign * state.best_value:
-            return False
-        state.best_value = value
-        state.best_checkpoint = f"checkpoint-{state.step}" if self._keeps_checkpoints else None
-        return self._keeps_checkpoints
+        return self._retention.is_new_best(results)
 
     def _save_periodic(self) -> Path:
-        state, folder = self.state, Path(self.config.output_dir, f"checkpoint-{self.state.step}")
-        saved = list(dict.fromkeys([*state.checkpoints, folder.name]))
-        state.checkpoints = [n for n in saved if n in (*saved[-self.config.keep_checkpoints :], state.best_checkpoint)]
+        folder, outdated = self._retention.add()
         self.save_checkpoint(folder)
-        for name in {*saved} - {*state.checkpoints} if self._mesh.world.rank == 0 else ():
-            checkpoints.remove(folder.with_name(name))
+        for old in outdated if self._mesh.world.rank == 0 else ():
+            checkpoints.remove(old)
         self._tell("on_save", folder)
         return folder
 
@@ -261,9 +231,7 @@ class Trainer:
         with failing_together(self._mesh.world):
             found = checkpoints.find(Path(folder))
         state = self._checkpoints.load(found)
-        if found.resolve().parent != Path(self.config.output_dir).resolve():  # the others are another folder's
-            state.checkpoints, state.best_checkpoint, state.best_value = [], None, None
-        vars(self.state).update(vars(state))
+        self._retention.resume(found, state)
         self._say(f"Resuming from {found}, after step {state.step}.")
 
     def _save_tokenizer(self, folder: Path) -> None:
@@ -288,21 +256,3 @@ class Trainer:
 
 def _is_due(count: int, period: int | None) -> bool:
     return bool(period and count % period == 0)
-
-
-def _parallel_base(model: Any, config: TrainConfig) -> Any:
-    """The transformers model itself, inside any adapter."""
-    if not isinstance(model, PreTrainedModel) and not hasattr(type(model), "gather_adapter"):
-        raise TypeError(
-            f"The Trainer takes a transformers model, or one from oslo.get_peft_model on a parallel model, not this "
-            f"{type(model).__name__}. config.build_model() makes either."
-        )
-    if getattr(model, "mpu", None) is None:
-        building.check_process_count(config)
-        parallelize(model, **building.layout_arguments(config))
-    for name, axis in (("tp_size", model.mpu.tensor), ("pp_size", model.mpu.pipeline), ("dp_size", model.mpu.data)):
-        if name in config.model_fields_set and getattr(config, name) not in (None, axis.size):
-            raise ValueError(
-                f"The config has {name}={getattr(config, name)}, but the model was built with {axis.size}."
-            )
-    return model_in(model)

@@ -12,8 +12,6 @@ from oslo.vendors.internlm import INTERNLM, INTERNLM2
 from oslo.vendors.moss import MOSS
 from oslo.vendors.translated_reader import translate
 
-__all__ = ["model_class", "native_config", "native_reader"]
-
 _VENDORS = {vendor.model_type: vendor for vendor in (BAICHUAN2, CHATGLM2, INTERNLM, INTERNLM2, MOSS)}
 
 

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import oslo
+from oslo.planning.ledger import Ledger
 from tests.support import models
 from tests.support.compare import assert_same, error_from
 from tests.support.kernels import Recorder
@@ -188,7 +189,7 @@ def test_a_stock_adapter_loads_and_merges(ranks, tmp_path, name, config):
 
 def copies_after_dropout():
     model = oslo.get_peft_model(build((GPT2, {"resid_pdrop": 0.2}), Layout(2, 1)), lora(lora_dropout=0.3))
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     train(model, GPT2, True)
     return [value.detach() for value, shard in model.by_whole_name().values() if shard.ranges is None]
 
@@ -196,6 +197,19 @@ def copies_after_dropout():
 def test_with_dropout_the_whole_halves_stay_equal_on_all_ranks(ranks):
     first, second = ranks.run(2, copies_after_dropout)
     assert_same([second], first, 0)
+
+
+def kept_after_backward():
+    model, batch = oslo.get_peft_model(build((LLAMA, {}), Layout(2, 1)).fuse(), lora()), models.labelled(LLAMA)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    with Ledger() as ledger:
+        oslo.forward_backward(model.train(), **batch)
+        model.zero_grad()
+    return ledger.level, ledger.peak
+
+
+def test_with_checkpointing_no_activation_outlives_the_backward_pass(ranks):
+    assert all(kept < peak / 10 for kept, peak in ranks.run(2, kept_after_backward))
 
 
 def refusal(config, attach=None):

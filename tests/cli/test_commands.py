@@ -1,10 +1,9 @@
 import re
-import subprocess
-import sys
 
 import pytest
 
 from oslo.cli import main
+from tests.support.commands import printed_by
 
 
 def test_info_shows_the_native_kernels(capsys):
@@ -12,9 +11,8 @@ def test_info_shows_the_native_kernels(capsys):
     assert re.search(r"CPU kernels +native, \w+", capsys.readouterr().out)
 
 
-def test_the_demo_trains_on_native_kernels_and_transformers_reloads_it(small_gpt2, tmp_path):
-    command = [sys.executable, "-m", "oslo", "demo", "--model", small_gpt2, "--steps", "5", "--output-dir", tmp_path]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=400).stdout
+def test_the_demo_trains_on_native_kernels_and_transformers_reloads_it(ranks, small_gpt2, tmp_path):
+    printed = ranks.run(4, printed_by, ["demo", "--model", small_gpt2, "--steps", "5", "--output-dir", tmp_path])[0]
     assert "tensor x pipeline = 2 x 2" in printed and "Kernels: native" in printed and "rank 3 on cpu" in printed
     before, after, reloaded = map(float, re.search(r"loss: (\S+) -> (\S+)\n.* is (\S+)\.", printed).groups())
     assert after < before and reloaded == pytest.approx(after, abs=2e-4)

@@ -1,5 +1,3 @@
-import contextlib
-import io
 import json
 import os
 import signal
@@ -16,6 +14,7 @@ import transformers
 import oslo
 from oslo.cli import main
 from oslo.training import TrainConfig
+from tests.support.commands import printed_by
 
 ROWS = [
     {"input": f"Double {number}:", "output": f" {2 * number}" + " again" * 70 * (number == 3)} for number in range(20)
@@ -27,12 +26,6 @@ def arguments(small_gpt2, tmp_path):
     (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     paths = {"--model": small_gpt2, "--data": tmp_path / "data.jsonl", "--output-dir": tmp_path / "out"}
     return ["train", *(str(part) for pair in paths.items() for part in pair), "--report-to", "csv"]
-
-
-def printed_by(arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        main(arguments)
-    return output.getvalue()
 
 
 def held_out_losses(folder):
@@ -65,6 +58,11 @@ def test_lora_at_two_by_two_leaves_an_adapter_that_stock_peft_loads(ranks, argum
         "attention_mask": [1],
     }
     assert TrainConfig.from_file(tmp_path / "out/train_config.yaml").max_steps == 4
+
+    ranks.run(1, printed_by, ["merge", tmp_path / "out", tmp_path / "merged"])
+    merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.tensor([[5, 6]])
+    torch.testing.assert_close(merged(ids).logits, model(ids).logits)
+    assert (tmp_path / "merged/tokenizer.json").is_file()
 
 
 @pytest.mark.parametrize("kind", ["tokens", "csv", "txt"])

@@ -34,7 +34,8 @@ def cases(pairs):
 
 
 @cases(
-    allowed([TENSOR, SEQUENCE, STAGES, *CHUNKED])
+    allowed([TENSOR, STAGES, *CHUNKED])
+    + allowed([SEQUENCE], ["ddp", "zero1"])  # and ZeRO 2 and 3 below
     + allowed([Layout(2, 2, 2, schedule) for schedule in ("1f1b", "interleaved", "zero_bubble")])
     + allowed([Layout(2, 2, 2, "zero_bubble", sequence=True)], ["ddp", "zero2"], name="LlamaForCausalLM")
     + allowed([Layout(2, 2, 1, schedule) for schedule in ("interleaved", "zero_bubble")], ["plain"])

@@ -8,6 +8,7 @@ from torch.nn.modules import module as torch_module
 
 from oslo.modules import torch_private, transformers_private
 from tests.support import models
+from tests.support.ranks import in_new_process
 
 NAME = "GPT2LMHeadModel"
 
@@ -116,6 +117,25 @@ def test_torch_module_state_of_a_stand_in():
     with norm.register_forward_hook(lambda *_: 0):
         twin = torch_private.stand_in(norm, nn.LayerNorm, weight=torch.full((2,), 2.0), bias=torch.zeros(2))
         assert twin.training and twin(torch.tensor([-1.0, 1.0])).tolist() == [-1, 1]
+
+
+def operators_of_a_fake_all_reduce():
+    seen = []
+
+    class Watcher(torch_private.WatchesOperators):
+        def run(self, operator, args, kwargs):
+            seen.append((operator.namespace, torch_private.group_among(args).size()))
+            return operator(*args, **kwargs)
+
+    torch_private.start_fake_world(3, 1024)
+    value = torch.ones(1)
+    with Watcher():
+        torch.distributed.all_reduce(value)
+    return seen
+
+
+def test_torch_fake_process_group_and_dispatch_mode():
+    assert in_new_process(operators_of_a_fake_all_reduce) == [("c10d", 1024)]
 
 
 def test_transformers_is_expert_parallel():

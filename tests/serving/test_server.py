@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -12,8 +11,7 @@ import torch
 import transformers
 
 from oslo.serving import DeployConfig
-from oslo.serving.server import Server
-from tests.support.serving import call, have_ended, send, wait_until
+from tests.support.serving import call, have_ended, running, send, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 KEY = {"Authorization": "Bearer secret"}
@@ -27,16 +25,8 @@ def server(chatty):
     config = DeployConfig(
         model=chatty, name="a/b", endpoint_prefix="team/", api_key="secret", port=0, replicas=2, **limits
     )
-    server = Server(config)
-    server.load()
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    yield server
-    pids = [pid for replica in server.scheduler.replicas for pid in replica.group.pids]
-    server.stop()
-    thread.join()
-    server.close()
-    assert have_ended(pids)
+    with running(config) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

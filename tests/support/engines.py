@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import oslo
-from oslo.integrations.deepspeed import skip_inference_all_reduce
+from oslo.integrations.deepspeed import forget_last_mpu, skip_inference_all_reduce
 from tests.support import models
 from tests.support.compare import assert_same, outputs_of, weights
 
@@ -72,7 +72,7 @@ def deepspeed_engine(model, recipe, with_mpu=True):
     import deepspeed
 
     skip_inference_all_reduce()
-    deepspeed.utils.groups.mpu = None  # it remembers the last test's
+    forget_last_mpu()
     zero = {"stage": int(recipe.engine[-1]), "reduce_bucket_size": 2000, "allgather_bucket_size": 2000}
     if recipe.engine == "zero3":
         zero |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 2000}

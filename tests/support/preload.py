@@ -6,6 +6,7 @@ import deepspeed  # noqa: F401
 import peft  # noqa: F401
 import torch
 
+import oslo.planning.search
 import oslo.planning.trial
 import oslo.training.trainer
 from tests.support import models

@@ -1,6 +1,7 @@
 """Pools of rank processes that stay alive across tests, and ranks for one job."""
 
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 from oslo.workers.launch import join
@@ -29,6 +30,12 @@ def job(size, function, *args):
 def _call_once(rank, size, folder, function, args):
     join(rank, size, folder)
     function(*args)
+
+
+def in_new_process(function, *args):
+    """With no process group."""
+    with ProcessPoolExecutor(1, CONTEXT) as process:
+        return process.submit(function, *args).result(TIMEOUT)
 
 
 class Ranks:

@@ -2,10 +2,14 @@
 
 import http.client
 import json
+import threading
 import time
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import psutil
+
+from oslo.serving.server import Server
 
 
 def wait_until(condition, seconds=120):
@@ -23,6 +27,22 @@ def have_ended(pids):
             return True
 
     return all(map(has_ended, pids))
+
+
+@contextmanager
+def running(config):
+    server = Server(config)
+    server.load()
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        yield server
+    finally:
+        pids = [pid for replica in server.scheduler.replicas for pid in replica.group.pids]
+        server.stop()
+        thread.join()
+        server.close()
+    assert have_ended(pids)
 
 
 def send(url, path, body=None, headers=None):

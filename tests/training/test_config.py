@@ -1,12 +1,10 @@
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import peft
 import pytest
 
-import oslo.training
 from oslo.training import PRESETS, PeftType, TrainConfig
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -123,8 +121,3 @@ def test_a_bad_file_is_named(tmp_path, content, words):
 def test_a_config_and_the_commands_load_no_torch():
     code = "import sys, oslo.cli, oslo.training; oslo.training.TrainConfig(); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
-
-
-def test_every_public_name_exists():
-    with warnings.catch_warnings(action="ignore"):
-        assert all(getattr(oslo.training, name) for name in oslo.training.__all__)

@@ -1,0 +1,73 @@
+"""The memory and the traffic of one step, part by part."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from oslo.planning.ledger import Ledger
+
+BEFORE, AFTER = -1, -2  # a block's part is the index of the block that stands for it
+
+
+@dataclass
+class Pass:
+    """Bytes above the level at which the part's pass began. A gradient is dropped as soon as it is complete."""
+
+    kept: int = 0
+    peak: int = 0
+    sent: float = 0
+    collectives: int = 0
+
+
+@dataclass
+class Trace:
+    forward: dict[int, Pass] = field(default_factory=dict)
+    backward: dict[int, Pass] = field(default_factory=dict)
+    hidden: int = 0  # bytes that go from block to block
+    cache: list[int] = field(default_factory=list)  # bytes, by block
+
+
+class Recorder:
+    """Cuts the ledger's account where each block's pass begins."""
+
+    def __init__(self, blocks: Any, indices: list[int]) -> None:
+        self.ledger, self.trace = Ledger(), Trace()
+        self._passes, self._open, self._start = self.trace.forward, None, Pass()
+        self.hooks = [blocks[i].register_forward_pre_hook(lambda _, args, i=i: self._enter(i, args)) for i in indices]
+        self.hooks += [
+            blocks[i].register_forward_hook(lambda _, __, output, i=i: self._leave(i, output, i == indices[-1]))
+            for i in indices
+        ]
+        self.begin(BEFORE)
+
+    def begin(self, part: Any) -> None:
+        ledger, start = self.ledger, self._start
+        now = Pass(ledger.level, ledger.peak, ledger.sent, ledger.collectives)
+        if self._open is not None:
+            changes = (
+                now.kept - start.kept,
+                now.peak - start.kept,
+                now.sent - start.sent,
+                now.collectives - start.collectives,
+            )
+            self._passes[self._open] = Pass(*changes)
+        self._open, self._start, ledger.peak = part, now, ledger.level
+
+    def turn(self) -> None:
+        self.begin(None)
+        self._passes = self.trace.backward
+        self.begin(AFTER)
+
+    def _enter(self, index: int, args: tuple[Any, ...]) -> None:
+        if self._passes is self.trace.forward:  # and not a checkpoint's second run
+            self.begin(index)
+            if not index and args[0].requires_grad:
+                args[0].register_hook(lambda _: self.begin(BEFORE))
+
+    def _leave(self, index: int, output: Any, is_last: bool) -> None:
+        if self._passes is self.trace.forward:
+            hidden = output[0] if isinstance(output, tuple) else output
+            self.trace.hidden = hidden.nbytes
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: self.begin(index))
+            if is_last:
+                self.begin(AFTER)

@@ -1,0 +1,147 @@
+"""`oslo plan` and the simulation. tests/test_benchmarks.py compares plans with real runs."""
+
+import contextlib
+import io
+import json
+import shlex
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+from oslo.cli import main, make_parser
+from oslo.cli.fields import given_fields
+from oslo.modeling.layout import Layout
+from oslo.planning import search
+from oslo.planning.estimate import stages_of
+from oslo.planning.job import Choice, Job
+from oslo.planning.rehearsal import rehearse
+from oslo.planning.simulation import as_rank, on_shapes
+from oslo.serving import DeployConfig
+from oslo.training import TrainConfig
+from tests.support import models
+from tests.support.compare import error_from
+from tests.support.ranks import in_new_process
+
+_SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """Of 8B, in a folder whose name needs quotes."""
+    folder = tmp_path_factory.mktemp("plan") / "it's $big"
+    transformers.LlamaConfig(**_SIZES, num_key_value_heads=8, vocab_size=128256).save_pretrained(folder)
+    return str(folder)
+
+
+def outcome(arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            main(["plan", *map(str, arguments)])
+        except SystemExit as error:
+            return output.getvalue(), error.code
+    return output.getvalue(), None
+
+
+def planned(model, gpus, memory, *flags):
+    text, error = in_new_process(outcome, [model, "--gpus", gpus, "--gpu-memory", memory, "--json", *flags])
+    return json.loads(text), error
+
+
+@pytest.mark.parametrize("mode", ["full", "lora", "lomo", "inference"])
+def test_every_layout_fits_is_supported_and_comes_with_a_command_that_parses(llama, mode):
+    plan, error = planned(llama, 4, "80GB", "--mode", mode, "--batch-size", 4)
+    assert error is None and plan["parameters"] == 8_030_261_248 and len(plan["layouts"]) > 2
+    assert plan["layouts"][0]["relative_time"] == 1 and min(one["relative_time"] for one in plan["layouts"]) > 0.98
+    for one in plan["layouts"]:
+        assert one["tensor"] * one["pipeline"] * one["data"] == 4 and one["traffic"]["between_nodes"] == 0
+        assert 16e9 / 4 < one["memory"]["total"] == sum(one["memory"].values()) / 2 <= 72e9
+        cls = DeployConfig if mode == "inference" else TrainConfig
+        config = cls.from_values(given_fields(make_parser().parse_args(shlex.split(one["command"])[1:]), cls))
+        assert config.model == llama and config == cls(
+            **one["config"], **({} if cls is DeployConfig else {"data": "FILE"})
+        )
+        if mode == "inference":  # 2 x 32 blocks x 8 heads x 128 x 2 bytes a token
+            cache = 4 * 2048 * 131072 / one["tensor"] / one["pipeline"]
+            assert 0.8 * cache < one["memory"]["activations"] < cache + 1e9
+        else:
+            assert config.batch_size * config.gradient_accumulation_steps * config.dp_size == 4
+
+
+def test_when_nothing_fits_it_fails_and_names_a_number_that_does(llama):
+    plan, error = planned(llama, 1, "24GB")
+    assert not plan["layouts"] and f"{plan['gpus_needed']} GPUs would do" in error
+    assert planned(llama, plan["gpus_needed"], "24GB")[0]["layouts"]
+    assert not planned(llama, plan["gpus_needed"] // 2, "24GB")[0]["layouts"]
+
+
+def traffic(model):
+    job = Job(model, 8, 0, 128, "lora", 2, gpus_per_node=4)
+    with search.Planner.of(search.outline(model, "bf16"), job.mode) as planner:
+        return [
+            stages_of(planner.profiler, job, one)[0].traffic()
+            for one in (Choice(4, 1, 2), Choice(2, 2, 2), Choice(8, 1, 1))
+        ]
+
+
+def test_traffic_between_machines_follows_the_order_of_the_ranks(llama):
+    replicas, stages, slices = in_new_process(traffic, llama)
+    assert replicas.between_nodes == replicas.data > 0 and stages.between_nodes == stages.pipeline > 0
+    assert slices.between_nodes == slices.tensor / 4  # two of a ring's eight links
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "words"),
+    [
+        (transformers.BertConfig(), [], "plans for causal language models"),
+        (transformers.GPT2Config(), ["--seq-len", 2000], "positions for 1024 tokens"),
+        (transformers.GPT2Config(), ["--gpu-memory", "80"], "Give it a unit"),
+        (transformers.GPT2Config(), ["--gpus", 12], "not whole machines of 8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_a_message(tmp_path, config, flags, words):
+    config.save_pretrained(tmp_path)
+    assert words in outcome([tmp_path, "--gpus", 1, "--gpu-memory", "8GB", *flags])[1]
+
+
+def planned_and_rehearsed(folder, choice, stage):
+    job, ranks = Job(folder, 256, 0, 32, "full", 3 * choice.data), 256
+    with search.Planner.of(search.outline(folder, "bf16"), job.mode) as planner:
+        plan = stages_of(planner.profiler, job, choice)[stage]
+        expected, slice_ = (plan.parameter_bytes, plan.traffic()), planner.profiler.fullest_rank(choice.tensor)
+    rank, layout = stage * ranks // choice.pipeline + slice_, Layout(choice.tensor, choice.pipeline)
+    found = rehearse(search.outline(folder, "bf16"), layout, rank, ranks, 3, 32, choice.checkpointing)
+    return (found.parameter_bytes, found.sent), (expected[0], expected[1].tensor + expected[1].pipeline)
+
+
+_EXPERTS = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
+
+
+@pytest.mark.parametrize(
+    ("config", "choice", "stage"),
+    [
+        (models.config_for("GPT2LMHeadModel"), Choice(2, 2, 64), 0),
+        (models.config_for("GPTNeoForCausalLM"), Choice(2, 2, 64, checkpointing=True), 1),
+        (models.config_for("LlamaForCausalLM"), Choice(4, 4, 16), 1),  # more ranks than KV heads
+        (transformers.MixtralConfig(**_EXPERTS, num_key_value_heads=2, vocab_size=101), Choice(2, 2, 64), 1),
+    ],
+    ids=["gpt2", "gpt_neo", "llama", "mixtral"],
+)
+def test_one_rank_of_256_runs_a_step_on_shapes_and_agrees_with_the_plan(tmp_path, config, choice, stage):
+    config.save_pretrained(tmp_path)
+    found, expected = in_new_process(planned_and_rehearsed, str(tmp_path), choice, stage)
+    assert found == expected and all(found)
+
+
+def misplaced():
+    with as_rank(0, 2), on_shapes():
+        return error_from(torch.mm, torch.ones(2, 2, device="meta"), torch.ones(2, 2)), error_from(
+            dist.all_reduce, torch.ones(2)
+        )
+
+
+def test_the_simulation_finds_a_tensor_on_the_wrong_device():
+    mixed, sent = in_new_process(misplaced)
+    assert "on the CPU and on the device" in mixed and "NCCL cannot send" in sent
