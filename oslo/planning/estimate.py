@@ -120,6 +120,8 @@ class Stage:
             peak, level = max(peak, level + backward.peak), level + backward.kept
             if part == AFTER and self._profiler.is_tied and not grows:  # it waits for the embedding's
                 level += self._embedding.trained
+            if part == AFTER and zero == 2 and self._count > 1:  # this pass's partition, beside the sum so far
+                level += gradients
             level += trained * (grows and not (part == BEFORE and self._has_both_ends))
             peak = max(peak, level)
         return peak

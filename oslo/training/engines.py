@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
-from oslo.distributed.shard import local_shards
+from oslo.distributed.shard import local_shards, stored_buffers
 from oslo.integrations.deepspeed import drop_gathered, forget_last_mpu, skip_inference_all_reduce
 from oslo.modeling.scaler import GradScaler
 from oslo.modeling.step import forward_backward
@@ -62,6 +62,7 @@ class TorchEngine(Engine):
         if self.mesh.data.size > 1:
             # Gradients live in its buckets. Those are small from the start, so that rebuilding them takes no room.
             options: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb_list": [25]}
+            options["forward_sync_buffers"] = bool(stored_buffers(model))  # the others follow from the config
             self.wrapped = DistributedDataParallel(model.gpu_modules(), process_group=self.mesh.data.group, **options)
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
