@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,17 @@ def refuse_old_split_files(source: str) -> None:
             f"{source} holds split files from OSLO 2021 (pytorch_model_tp=0_pp=0.bin), which oslo does not read. "
             "Save the model there with save_with_merging=True, and load that merged form."
         )
+
+
+@contextmanager
+def naming_what_is_missing(source: str) -> Iterator[None]:
+    """For a mistyped folder, the hub's own errors speak only of repositories and connections."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if os.path.exists(source):
+            raise
+        raise OSError(f"{source} is not a folder here, and could not be read from the hub. {error}") from error
 
 
 def options_for_config(source: str, hub: dict[str, Any], variant: str | None, config_file: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in (demo, plan, check, preprocess, train, merge, serve, info):
         options = commands.add_parser(
-            command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
+            command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
         command.add_arguments(options)
         options.set_defaults(run=command.run)

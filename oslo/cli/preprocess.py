@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from transformers import AutoTokenizer
 
+    from oslo.checkpoint.source import naming_what_is_missing
     from oslo.data import DatasetPreprocessor
     from oslo.data.lines import RECORD_LIMIT
     from oslo.data.records import RecordReader
@@ -38,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"The keys {keys} would share a file name. Preprocess them one by one.")
     options = arguments.format, arguments.encoding, arguments.documents, limit, arguments.subset, arguments.split
     records = RecordReader(keys, *options).read(arguments.files)
-    tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer, trust_remote_code=False)
+    with naming_what_is_missing(arguments.tokenizer):
+        tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer, trust_remote_code=False)
     preprocessor = DatasetPreprocessor(tokenizer, append_eod=not arguments.no_eod, eod_token_id=arguments.eod_token_id)
     preprocessor.write(records, prefixes, log_interval=1, limit=limit)

@@ -14,7 +14,7 @@ from oslo import vendors
 from oslo.checkpoint import load
 from oslo.checkpoint.converted_reader import ConvertedReader
 from oslo.checkpoint.initialize import Initializer
-from oslo.checkpoint.source import open_weights, options_for_config, refuse_old_split_files
+from oslo.checkpoint.source import naming_what_is_missing, open_weights, options_for_config, refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
@@ -102,7 +102,8 @@ def read_config(
 ) -> tuple[PreTrainedConfig, dict[str, Any], dict[str, Any]]:
     """The config, the file's own contents, and the overrides that name no field. No checkpoint's code is run."""
     where = options_for_config(source, hub, variant, CONFIG_NAME)
-    stored, _ = PreTrainedConfig.get_config_dict(source, **where)
+    with naming_what_is_missing(source):
+        stored, _ = PreTrainedConfig.get_config_dict(source, **where)
     if (native := vendors.native_config(stored)) is not None:
         config, unused = type(native).from_dict(native.to_dict(), return_unused_kwargs=True, **overrides)
     else:

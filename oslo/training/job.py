@@ -18,6 +18,7 @@ from oslo.training import building, checkpoints, logs
 from oslo.training.config import TrainConfig
 from oslo.training.dataset import DatasetForTraining
 from oslo.training.loops import is_rank_0
+from oslo.training.presets import PeftType
 from oslo.training.tokenizing import FORMS, KEYS
 from oslo.training.trainer import Trainer
 from oslo.workers.launch import is_launched, run_on_ranks
@@ -30,6 +31,9 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
         raise NotADirectoryError(f"{config.output_dir} is a file. Give a folder for the output.")
     if Path(config.output_dir).resolve() == Path(config.model).resolve():
         raise ValueError("output_dir is the model's own folder, which the result would replace. Choose another.")
+    other = "adapter_config.json" if config.peft_type == PeftType.ALL else "config.json"
+    if Path(config.output_dir, other).exists():  # a loader would have to choose between a model and an adapter
+        raise ValueError(f"{config.output_dir} has another kind of result, with {other}. Choose another output_dir.")
     if isinstance(resume_from, str):
         checkpoints.find(Path(resume_from))
     logs.destinations(config)

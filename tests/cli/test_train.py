@@ -79,6 +79,8 @@ def test_other_data_leaves_a_hugging_face_folder(ranks, arguments, small_gpt2, t
         transformers.AutoModel.from_pretrained(path).wte.weight for path in (tmp_path / "out", small_gpt2)
     )
     assert after < before and not torch.equal(trained, start)
+    with pytest.raises(SystemExit, match="has another kind of result"):
+        main([*arguments, "--peft-type", "LoRA"])
 
 
 @pytest.mark.parametrize(
@@ -88,6 +90,7 @@ def test_other_data_leaves_a_hugging_face_folder(ranks, arguments, small_gpt2, t
         (["--tp", "3"], None, "more than the model's 2 attention heads"),
         (["--max-seq-len", "65"], None, "has positions for 64 tokens"),
         (["--peft-config", '{"rank": 4}'], None, "peft_config has 'rank'"),
+        (["--model", "./typo"], None, "./typo is not a folder here"),
         (["--resume", "nowhere"], None, "is not a trainer's checkpoint"),
         (["--data", "missing.csv"], None, "no data file at missing.csv"),
         ([], '{"input": "a", "output": "b"}\n{"question": "a"}', "line 2: .*a record needs text"),
