@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The switch is part of the stamp's name, so that changing it installs again.
 INSTALLED := .venv/installed$(CPP_AVAILABLE)
 
-.PHONY: install demo test lint benchmark sweep gpu-check gpu-check-kernels
+.PHONY: install demo test test-core lint benchmark sweep gpu-check gpu-check-kernels
 
 install: $(INSTALLED)
 
@@ -12,6 +12,12 @@ demo: install
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# These also hold without the native kernels: CPP_AVAILABLE=0 make test-core.
+test-core: install
+	$(BIN)/pytest -n 2 tests/modeling/test_same_answer.py tests/modeling/test_generate.py tests/modeling/test_errors.py \
+		tests/modeling/test_classes.py tests/tensor/test_split.py tests/pipeline/test_training.py tests/modules \
+		tests/checkpoint/test_load.py tests/checkpoint/test_merge.py tests/adapters tests/serving/test_batching.py
 
 lint: install
 	$(BIN)/ruff check .

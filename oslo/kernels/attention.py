@@ -42,6 +42,13 @@ def attention_reference(
     return attention_with_weights(q, k, v, scale, visibility, p, seed, masked_softmax_reference)[0]
 
 
+def _may_hide_all_keys(mask: Tensor) -> bool:
+    """From some query, as padding on the left does. PyTorch's fused kernels keep a row's log-sum-exp for the backward
+    pass, and beside the lowest number that loses the count of keys, so their gradients are that many times too large.
+    """
+    return torch.compiler.is_compiling() or bool((mask.amax(-1) < torch.finfo(mask.dtype).min / 2).any())
+
+
 def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, visibility: Visibility, p: float = 0.0) -> Tensor:
     mask, is_causal, window = visibility
     heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
@@ -56,6 +63,9 @@ def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, visibility
             mask = band if mask is None else mask & band
         else:
             mask = mask.where(band, mask + torch.finfo(mask.dtype).min)
+    if torch.is_grad_enabled() and mask is not None and mask.is_floating_point() and _may_hide_all_keys(mask):
+        native.warn_of_fallback("attention stores its scores under an added mask that may hide all keys from a query")
+        return attention_with_weights(q, k, v, scale, visibility, p)[0]
     if mask is not None or q.dtype == torch.float32:  # beyond flash attention, which alone takes grouped heads
         k, v = _for_each_query_head(k, heads), _for_each_query_head(v, heads)
     out = F.scaled_dot_product_attention(q, k, v, mask, p, is_causal, scale=scale, enable_gqa=k.shape[1] != heads)

@@ -12,7 +12,7 @@ import oslo
 from oslo.planning.ledger import Ledger
 from tests.support import models
 from tests.support.compare import assert_same, error_from
-from tests.support.kernels import Recorder
+from tests.support.kernels import ARE_BUILT, Recorder
 from tests.support.models import Layout
 
 GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
@@ -65,7 +65,7 @@ def on_ranks(source, config, layout, fused, folder):
     start = model.gather_adapter()
     with Recorder() as recorder:
         figures = train(model, source[0] if isinstance(source, tuple) else LLAMA, True)
-    assert bool(recorder.counts) == fused
+    assert bool(recorder.counts) == (fused and ARE_BUILT)
     model.save_pretrained(folder)
     return start, [figures, answers(model)]
 

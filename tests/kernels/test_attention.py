@@ -36,10 +36,12 @@ def test_attention_matches_its_reference(cpu_launches, p, size, mask, dtype):
 
 @masks
 @sizes
-def test_the_path_for_gpus_gives_the_same_output(size, mask):
+def test_the_path_for_gpus_gives_the_same_output_and_gradients(size, mask):
     with torch.device(DEVICE):
-        ours, theirs = (bound(function, mask)(*inputs(*size)) for function in (attention_in_torch, attention_reference))
-    torch.testing.assert_close(ours, theirs)
+        pair = [bound(function, mask) for function in (attention_in_torch, attention_reference)]
+        with torch.no_grad():
+            torch.testing.assert_close(*(function(*inputs(*size)) for function in pair))
+        assert_matches(*pair, *inputs(*size))
 
 
 def test_a_call_with_nan_leaves_nothing_behind_for_the_next(cpu_launches, dtype):

@@ -6,7 +6,7 @@ import torch
 import oslo
 from tests.support import models
 from tests.support.compare import backward, check, gradients, outputs_of, weights
-from tests.support.kernels import Recorder
+from tests.support.kernels import ARE_BUILT, Recorder
 from tests.support.models import BASE_MODELS, LANGUAGE_MODELS, LAYOUTS, OTHER_HEADS, Layout
 
 layouts = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
@@ -33,7 +33,7 @@ def train_three_steps(name, layout, fused=False, checkpointing=None, **overrides
     expected = {"norm_forward", "norm_backward", "activation_forward", "activation_backward"} if fused else set()
     if fused and model.mpu.is_pipeline_last_stage():
         expected |= {"cross_entropy_stats", "cross_entropy_gradient"}
-    assert expected <= set(kernels.counts) and bool(kernels.counts) == fused
+    assert (expected <= set(kernels.counts) and bool(kernels.counts) == fused) if ARE_BUILT else not kernels.counts
     return steps, weights(model)
 
 

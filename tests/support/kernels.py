@@ -16,6 +16,7 @@ from filelock import FileLock
 from oslo.kernels import native, selfcheck
 
 DEVICE = os.environ.get("OSLO_TEST_DEVICE", "cpu")  # `make gpu-check` sets it to cuda
+ARE_BUILT = os.environ.get("CPP_AVAILABLE") != "0"  # by request, and never because the build has failed
 CPU_BUILDS = native.usable_builds() or ["portable"]
 BACKENDS = ["cuda"] if DEVICE == "cuda" else [*CPU_BUILDS, "emulated cuda"]
 _ROOT = Path(__file__).parents[2]
@@ -59,8 +60,8 @@ class Recorder:
     def __init__(self, library=None):
         self.counts = Counter()
         self._library = library or native.library(DEVICE)
-        assert self._library is not None, "The native kernels are not built. Run `make install`."
-        self._patch = mock.patch.object(native, "library", lambda device_type: self)
+        assert self._library is not None or not ARE_BUILT, "The native kernels are not built. Run `make install`."
+        self._patch = mock.patch.object(native, "library", lambda device_type: self._library and self)
 
     def __getattr__(self, name):
         found = getattr(self._library, name)
