@@ -64,7 +64,8 @@ def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, visibility
         else:
             mask = mask.where(band, mask + torch.finfo(mask.dtype).min)
     if torch.is_grad_enabled() and mask is not None and mask.is_floating_point() and _may_hide_all_keys(mask):
-        native.warn_of_fallback("attention stores its scores under an added mask that may hide all keys from a query")
+        if not q.is_cpu:  # which gets here only after a warning
+            native.warn_of_fallback("attention stores its scores, since its mask may hide all keys from a query")
         return attention_with_weights(q, k, v, scale, visibility, p)[0]
     if mask is not None or q.dtype == torch.float32:  # beyond flash attention, which alone takes grouped heads
         k, v = _for_each_query_head(k, heads), _for_each_query_head(v, heads)
