@@ -33,7 +33,8 @@ class Prompted(nn.Module):
     active_peft_config: Any
 
     def word_embeddings(self, ids: Tensor) -> Tensor:
-        vectors, stage = self.base_model.get_input_embeddings()(ids), self.base_model._placement.stage
+        placement = self.base_model._placement  # peft calls this before the base model has moved the inputs
+        vectors, stage = self.base_model.get_input_embeddings()(ids.to(placement.mesh.device)), placement.stage
         return vectors if stage is None else vectors.to(stage.dtype)
 
     def get_prompt(self, batch_size: int, *args: Any, **kwargs: Any) -> Any:

@@ -173,14 +173,14 @@ class LomoEngine(Engine):
 def make_engine(model: Any, config: TrainConfig, loss_fn: Any, optimizer: Any) -> Engine:
     """`optimizer` may be None, or a function of the trained parameters."""
     settings = ds_config.engine_settings(config.ds_config)
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
-        optimizer = optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
-    elif optimizer is None and ("optimizer" not in settings or config.optimizer.endswith("lomo")):
-        optimizer = optimizers.make_optimizer(model, config)
-    if optimizer is not None:
-        with failing_together(model.mpu.world):
-            if not {p for group in optimizer.param_groups for p in group["params"]} <= {*model.parameters()}:
-                raise ValueError("The optimizer has parameters that the model has not. Make it after sharding.")
+    with failing_together(model.mpu.world):
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            optimizer = optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
+        elif optimizer is None and ("optimizer" not in settings or config.optimizer.endswith("lomo")):
+            optimizer = optimizers.make_optimizer(model, config)
+        groups = optimizer.param_groups if optimizer is not None else ()
+        if not {parameter for group in groups for parameter in group["params"]} <= {*model.parameters()}:
+            raise ValueError("The optimizer has parameters that the model has not. Make it after sharding.")
     if isinstance(optimizer, Lomo):
         return LomoEngine(model, config, loss_fn, optimizer)
     if settings and optimizer is not None and "optimizer" in settings:

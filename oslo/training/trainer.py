@@ -162,6 +162,8 @@ class Trainer:
         return not stops
 
     def _step(self) -> None:
+        if not self._base.training:  # a callback may have generated
+            self.model.train()
         config, report = self.config, self._stepper.take(self.state.step)
         self.state.step = step = report.step
         if self.lr_scheduler and not isinstance(self.lr_scheduler, ReduceLROnPlateau):
