@@ -4,6 +4,7 @@ Every rank gets the same orders and the same logits, so all choose alike without
 """
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -39,7 +40,11 @@ class Batcher:
         tokens, expected = self._reference()
         if not self._gives(expected, lambda: self._tried_alone(tokens)):
             raise ValueError(f"{type(model).__name__} generates in a way of its own. Use deployment=True for it.")
-        self.can_share = self._has_plain_cache() and self._gives(expected, lambda: self._tried_padded(tokens))
+        self.can_share = (
+            self._has_plain_cache()
+            and self._gives(expected, lambda: self._tried_padded(tokens))
+            and self._masks_window()
+        )
         if not self.can_share:
             warnings.warn(f"{type(model).__name__} cannot share a batch, so its answers take turns.", stacklevel=1)
 
@@ -155,6 +160,17 @@ class Batcher:
         kinds = {type(layer) for layer in DynamicCache(config=config).layers}
         return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not getattr(config, "num_kv_shared_layers", 0)
 
+    def _masks_window(self) -> bool:
+        """The shared cache keeps every token, and some models rely on theirs to drop those beyond a sliding window.
+
+        One that has layers of both kinds cannot: their caches differ in length, so each kind has its own mask.
+        """
+        config = self._model.config.get_text_config()
+        windows = [getattr(layer, "sliding_window", math.inf) for layer in DynamicCache(config=config).layers]
+        if (window := max(windows, default=math.inf)) >= getattr(config, "max_position_embeddings", math.inf):
+            return True
+        return self._gives(self._tried_after(0, int(window)), lambda: self._tried_after(1e4, int(window)))
+
     def _reference(self) -> tuple[list[int], Tensor]:
         """The decoder's tokens after one step of the model's own `generate`, and its logits for the next."""
         prompt = self._tensor([_TRIED.prompt])
@@ -174,6 +190,15 @@ class Batcher:
         for row in rows:
             self._read(row, len(row.tokens) - 1)
         return self._decode(rows)[:1]
+
+    @torch.inference_mode()
+    def _tried_after(self, value: float, distance: int) -> Tensor:
+        """The logits of a token that has cached values of this size that far behind it, and mostly zeros between."""
+        self._read(row := _Row(_TRIED, self._model), 1)
+        cache: Any = gathered([(row.carried["cache"], [0])], distance)
+        for layer in cache.layers:
+            layer.values[:, :, 0] = value
+        return self._call(self._tensor([row.tokens[1:2]]), [distance + 1], cache=cache).logits[:, -1].float()
 
     @torch.inference_mode()
     def _gives(self, expected: Tensor, trial: Callable[[], Tensor]) -> bool:

@@ -103,7 +103,7 @@ def numbers_at_every_moment(root, old, new):
     return numbers
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.product(FORMS, repeat=2))
+@pytest.mark.parametrize(("old", "new"), list(itertools.product(FORMS, repeat=2)))
 def test_at_every_moment_the_folder_holds_the_old_model_or_the_new(ranks, tmp_path, old, new):
     (numbers,) = ranks.run(1, numbers_at_every_moment, tmp_path, old, new)
     assert numbers == sorted(numbers) and set(numbers) == {1, 2} and len(numbers) > 10

@@ -24,6 +24,7 @@ CONFIGS = {
     "sliding window": transformers.MistralConfig(
         **_SMALL, intermediate_size=37, num_key_value_heads=2, sliding_window=5
     ),
+    "window without a mask": transformers.MoshiConfig(**_SMALL, ffn_dim=36, sliding_window=20),
     "alibi": transformers.BloomConfig(**_SMALL),
     "state space": transformers.MambaConfig(**_SMALL, state_size=4),
     "t5": transformers.T5Config(**_SMALL, num_layers=2, d_kv=8, d_ff=37, decoder_start_token_id=0),
@@ -77,6 +78,7 @@ def batched(config, layout):
         *((kind, Layout(1, 1)) for kind in CONFIGS),
         ("llama", Layout(2, 2)),
         ("sliding window", Layout(1, 2)),
+        ("window without a mask", Layout(2, 1)),
         ("alibi", Layout(2, 1)),
         ("state space", Layout(1, 2)),
     ],
@@ -89,7 +91,7 @@ def test_answers_join_and_leave_with_their_own_settings(ranks, kind, layout):
         assert 0 < len(answers[3]) <= 4 and 3 not in ends
         assert answers == expected | {3: expected[3][: len(answers[3])]}
         assert ends[1] == 71 and ends[4] <= 13  # neither waited for the other
-        assert is_shared == (kind not in ("state space", "t5"))
+        assert is_shared == (kind not in ("state space", "t5", "window without a mask"))
 
 
 def refusal():
