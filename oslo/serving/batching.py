@@ -34,6 +34,9 @@ class _Row:
 class Batcher:
     def __init__(self, model: Any) -> None:
         self._model, self._names = model, inspect.signature(model.forward).parameters
+        self._options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in self._names else {}
+        if getattr(model.config.get_text_config(), "output_router_logits", False):
+            self._options["output_router_logits"] = False  # their loss fails on a mask that covers cached tokens
         self._rows: dict[int, _Row] = {}
         self._shared: list[_Row] = []  # the rows of the shared cache, which may have ended
         self._cache = new_cache()
@@ -119,7 +122,7 @@ class Batcher:
             more["attention_mask"] = (torch.arange(longest, device=ids.device) >= longest - ends).long()
         if "position_ids" in self._names:
             more["position_ids"] = ends + torch.arange(-ids.shape[1], 0, device=ids.device)
-        return self._run(input_ids=ids, **more, **({"logits_to_keep": 1} if "logits_to_keep" in self._names else {}))
+        return self._run(input_ids=ids, **more, **self._options)
 
     def _run(self, **arguments: Any) -> Any:
         placement = self._model._placement

@@ -25,6 +25,9 @@ CONFIGS = {
         **_SMALL, intermediate_size=37, num_key_value_heads=2, sliding_window=5
     ),
     "window without a mask": transformers.MoshiConfig(**_SMALL, ffn_dim=36, sliding_window=20),
+    "experts": transformers.MixtralConfig(
+        **_SMALL, intermediate_size=36, num_key_value_heads=2, num_local_experts=4, output_router_logits=True
+    ),
     "alibi": transformers.BloomConfig(**_SMALL),
     "state space": transformers.MambaConfig(**_SMALL, state_size=4),
     "t5": transformers.T5Config(**_SMALL, num_layers=2, d_kv=8, d_ff=37, decoder_start_token_id=0),
@@ -79,6 +82,7 @@ def batched(config, layout):
         ("llama", Layout(2, 2)),
         ("sliding window", Layout(1, 2)),
         ("window without a mask", Layout(2, 1)),
+        ("experts", Layout(2, 2)),
         ("alibi", Layout(2, 1)),
         ("state space", Layout(1, 2)),
     ],
