@@ -27,7 +27,7 @@ from oslo.pipeline.stubs import BlockStub, Boundary
 from oslo.planning.ledger import tensors_in
 from oslo.planning.simulation import META, on_shapes
 from oslo.planning.trace import AFTER, BEFORE, Recorder, Trace
-from oslo.training.building import adapter_config
+from oslo.training.adapter_config import adapter_config
 from oslo.training.config import TrainConfig
 from oslo.training.presets import PeftType
 

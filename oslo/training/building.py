@@ -1,7 +1,5 @@
 """The model that a config describes."""
 
-import dataclasses
-import re
 import warnings
 from typing import Any
 
@@ -14,10 +12,9 @@ from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
 from oslo.modeling.mixin import model_in
-from oslo.modules.linear import is_linear
 from oslo.training import precision
+from oslo.training.adapter_config import adapter_config
 from oslo.training.options import TrainOptions
-from oslo.training.presets import PeftType
 
 LONGEST = 4096  # tokens in a record, unless the config says
 
@@ -78,34 +75,6 @@ def build_model(config: TrainOptions) -> Any:
             model = attach.get_peft_model(model, adapter)
         read_inputs_as_they_are(model)
     return model.train()
-
-
-def adapter_config(config: TrainOptions, whole: transformers.PreTrainedModel) -> Any:
-    if config.peft_type == PeftType.ALL:
-        return None
-    import peft
-
-    kinds: dict[PeftType, tuple[Any, dict[str, Any]]] = {
-        PeftType.LoRA: (peft.LoraConfig, {"r": 16, "lora_alpha": 32, "target_modules": _block_layers(whole)}),
-        PeftType.PTuning: (peft.PromptEncoderConfig, {"num_virtual_tokens": 20, "encoder_hidden_size": 128}),
-        PeftType.PromptTuning: (peft.PromptTuningConfig, {"num_virtual_tokens": 20}),
-    }
-    cls, defaults = kinds[config.peft_type]
-    given = {key: value for key, value in (config.peft_config or {}).items() if value is not None}
-    if unknown := given.keys() - {field.name for field in dataclasses.fields(cls)}:
-        raise ValueError(f"peft_config has {min(unknown)!r}, which is no argument of peft's {cls.__name__}.")
-    return cls(**{"task_type": "CAUSAL_LM"} | defaults | given)
-
-
-def _block_layers(whole: transformers.PreTrainedModel) -> str:
-    """A pattern, since peft takes a list's `up_proj` to mean the stacked experts as well."""
-    patterns = []
-    for path, stack in anatomy_of(whole).stacks.items():
-        names = {name for block in stack for name, layer in block.named_modules() if is_linear(layer)}
-        patterns.append(
-            rf"(.*\.)?{re.escape(path.rpartition('.')[2])}\.\d+\.({'|'.join(sorted(map(re.escape, names)))})"
-        )
-    return "|".join(patterns)
 
 
 def virtual_tokens(model: Any) -> int:

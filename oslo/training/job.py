@@ -15,6 +15,7 @@ from oslo.data.packed import DatasetForCausalLM
 from oslo.data.records import RecordReader
 from oslo.modeling.build import HUB_OPTIONS
 from oslo.training import building, checkpoints, logs
+from oslo.training.adapter_config import adapter_config
 from oslo.training.config import TrainConfig
 from oslo.training.dataset import DatasetForTraining
 from oslo.training.loops import is_rank_0
@@ -38,7 +39,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
         checkpoints.find(Path(resume_from))
     logs.destinations(config)
     whole = building.checked_outline(config)
-    adapter = None if config.adapter else building.adapter_config(config, whole)
+    adapter = None if config.adapter else adapter_config(config, whole)
     limit = building.length_limit(config, whole, getattr(adapter, "num_virtual_tokens", 0))
     hub = {name: value for name, value in config.model_args.items() if name in HUB_OPTIONS}
     tokenizer = read_tokenizer(config.tokenizer, {}) if config.tokenizer else read_tokenizer(config.model, hub)

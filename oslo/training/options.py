@@ -75,6 +75,7 @@ class TrainOptions(Settings):
     save_per_n_steps: NonNegativeInt | None = setting(None, "steps between checkpoints")
     keep_checkpoints: PositiveInt = setting(2, "the latest ones, besides the best")
     best_metric: str | None = setting(None, "decides which is best; by default the first that is a number")
+    save_dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "of the final model; auto is the source's")
     load_best_at_end: bool = setting(False, "end with the best checkpoint's weights")
     report_to: list[Literal["csv", "tensorboard", "wandb"]] | None = setting(None, "by default those that are set up")
 

@@ -14,14 +14,15 @@ from oslo.distributed.collectives import failing_together
 from oslo.training import building, checkpoints, ds_config, logs
 from oslo.training.callbacks import Callback
 from oslo.training.config import TrainConfig
-from oslo.training.dataset import DatasetForTraining, hold_out
 from oslo.training.engines import make_engine
 from oslo.training.evaluators import Evaluator, EvaluatorForPerplexity
-from oslo.training.loader import Collate, ParallelDataLoader, pad_token_of
+from oslo.training.feeding import make_feed
+from oslo.training.loader import Collate
 from oslo.training.loss import Targets
 from oslo.training.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.optimizers import make_scheduler
 from oslo.training.provider import BaseProvider
+from oslo.training.result import save_result, save_tokenizer
 from oslo.training.retention import Retention
 from oslo.training.state import TrainerState
 from oslo.training.stepper import Stepper, exchange
@@ -71,35 +72,25 @@ class Trainer:
         self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
         self.state, self._mesh, self._is_stopping = TrainerState(), model.mpu, False
         self._logs: logs.Logs | None = None
-        self._take_data(train_dataset, eval_dataset, evaluators, collate_fn)
+        feed = make_feed(model, config, train_dataset, eval_dataset, evaluators is None, collate_fn)
+        for note in feed.notes:
+            self._say(note)
+        self.train_dataset, self.evaluators = feed.train, list(evaluators or ())
+        if feed.held_out is not None and len(feed.held_out):
+            self.evaluators.insert(0, EvaluatorForPerplexity(model, config, feed.held_out, collate_fn=collate_fn))
+        self._retention = Retention(config, self.state, self.evaluators)
         if config.gradient_checkpointing:
             self._base.activation_checkpointing_enable({"use_reentrant": False})
 
         targets = Targets(model, self._base, loss_fn)
         self._engine = make_engine(model, config, targets.loss_fn, optimizer)
-        rows, token = config.train_micro_batch_size, pad_token_of(model.config)
-        loader = ParallelDataLoader(
-            self.train_dataset, rows, config.shuffle, config.seed, False, token, collate_fn, model.mpu
-        )
-        self._stepper, self.optimizer = Stepper(self._engine, loader, targets), self._engine.optimizer
+        rows = config.train_micro_batch_size
+        self._stepper, self.optimizer = Stepper(self._engine, feed.loader, targets), self._engine.optimizer
         self.total_steps = config.max_steps or config.train_epochs * self._stepper.per_epoch
         self.lr_scheduler = self._scheduler(lr_scheduler, optimizer is not None)
         run = {"records": len(self.train_dataset), "seed": config.seed, "shuffle": config.shuffle}
         self.global_batch_size = run["global_batch"] = rows * config.gradient_accumulation_steps * self._mesh.data.size
         self._checkpoints = checkpoints.Checkpoints(self._engine, self._base, self.lr_scheduler, run)
-
-    def _take_data(self, train: Any, held_out: Any, evaluators: Sequence[Evaluator] | None, collate_fn: Any) -> None:
-        config, train = self.config, [] if train is None else train
-        if isinstance(train, DatasetForTraining):
-            train = train.within(building.length_limit(config, self.model))
-            self._say(f"Data: {train.summary()}.")
-        if held_out is None and evaluators is None and config.trainset_rate:
-            train, held_out = hold_out(train, config.trainset_rate, config.seed)
-            self._say(f"{len(held_out):,} are held out for evaluation (trainset_rate={config.trainset_rate:g}).")
-        self.train_dataset, self.evaluators = train, list(evaluators or ())
-        if held_out is not None and len(held_out):
-            self.evaluators.insert(0, EvaluatorForPerplexity(self.model, config, held_out, collate_fn=collate_fn))
-        self._retention = Retention(config, self.state, self.evaluators)
 
     def _scheduler(self, given: Any, has_own_optimizer: bool) -> Any:
         if self._engine.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
@@ -220,13 +211,12 @@ class Trainer:
     def save_model(self, folder: Folder | None = None) -> None:
         """A plain Hugging Face folder or a peft adapter, with the tokenizer; by default in `output_dir`."""
         folder = Path(self.config.output_dir if folder is None else folder)
-        self.model.save_pretrained_with_parallel(folder, save_with_merging=True)
-        self._save_tokenizer(folder)
+        save_result(self.model, self.tokenizer, self.config, folder)
 
     def save_checkpoint(self, folder: Folder) -> None:
         """All that a run needs to go on. A kill at any moment leaves the folder's last checkpoint whole."""
         self._checkpoints.save(Path(folder), self.state)
-        self._save_tokenizer(Path(folder))
+        save_tokenizer(self.tokenizer, Path(folder), self._mesh)
 
     def load_checkpoint(self, folder: Folder) -> None:
         """From a checkpoint, or the latest in a folder of them. `train` then continues from there."""
@@ -235,11 +225,6 @@ class Trainer:
         state = self._checkpoints.load(found)
         self._retention.resume(found, state)
         self._say(f"Resuming from {found}, after step {state.step}.")
-
-    def _save_tokenizer(self, folder: Path) -> None:
-        with failing_together(self._mesh.world):
-            if self.tokenizer is not None and self._mesh.world.rank == 0:
-                self.tokenizer.save_pretrained(folder)
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for callback in self.callbacks:
