@@ -1,14 +1,17 @@
 import os
+import tempfile
 
 # Set before torch is imported. The references are CPU runs, and the ranks talk over gloo.
 if os.environ.get("OSLO_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # tests share the cores, so an idle thread must not spin
+_CACHE = tempfile.TemporaryDirectory(prefix="oslo-cache-")
+os.environ["OSLO_CACHE"] = _CACHE.name
 
-import pytest
-import torch
-import transformers
+import pytest  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
 
 # MKL sets up its vector functions on first use. If two threads get there together, one computes with an error of 5e-5.
 torch.ones(1).tanh()

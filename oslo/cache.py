@@ -1,0 +1,11 @@
+"""Where oslo keeps what it can compute again. Anything there may be deleted between runs."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder(name: str) -> Path:
+    """The folder for one kind of entry, under `OSLO_CACHE` or else the user's cache. It may not exist yet."""
+    if chosen := os.environ.get("OSLO_CACHE"):
+        return Path(chosen, name).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "oslo", name).expanduser()
