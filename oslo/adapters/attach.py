@@ -3,21 +3,24 @@
 import copy
 import os
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import peft
 from peft.tuners.lora import Linear
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import Tensor
 
-from oslo.adapters import refusals
+from oslo.adapters import base, refusals
 from oslo.adapters.idle import Idle
 from oslo.adapters.lora import split_lora
 from oslo.adapters.model import AdaptedModel
 from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline
 from oslo.adapters.prompts import Prompted, place_encoder
+from oslo.adapters.source_model import SourceModel
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.random import draw_seed, seeded
 from oslo.distributed.shard import Shard, records
@@ -48,14 +51,18 @@ def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") 
 def load_peft_model(
     model: Any, source: str | os.PathLike[str], adapter_name: str = "default", is_trainable: bool = False, **hub: Any
 ) -> Any:
-    """`peft.PeftModel.from_pretrained`, for a sharded or fused model. `source` is a folder or a hub name."""
+    """`peft.PeftModel.from_pretrained`, for a sharded or fused model. `source` is a folder or a hub name.
+
+    A model that lacks the config overrides or the added tokens that the adapter was trained with is refused. The
+    model's generation config gains the adapter's stop tokens.
+    """
     source = os.fspath(source)
-    if not isinstance(model, ParallelMixin):
-        return peft.PeftModel.from_pretrained(model, source, adapter_name, is_trainable, **hub)
-    if model.mpu is None:
-        with unfused(model):
+    if not isinstance(model, ParallelMixin) or model.mpu is None:
+        base.prepare_for_adapter(model, source, hub)
+        with unfused(model) if isinstance(model, ParallelMixin) else nullcontext():
             return peft.PeftModel.from_pretrained(model, source, adapter_name, is_trainable, **hub)
     with failing_together(model.mpu.world):
+        base.prepare_for_adapter(model, source, hub)
         config = peft.PeftConfig.from_pretrained(source, **hub)
         if is_trainable and config.peft_type == peft.PeftType.P_TUNING:
             raise ValueError("A saved P-tuning adapter has its prompt but no encoder. Resume from a checkpoint.")
@@ -79,6 +86,7 @@ def _checked_outline(model: Any, config: Any, name: str) -> Outline:
 def attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] | None) -> Any:
     placement, name = model._placement, outline.name
     seed = all_gather_objects(draw_seed(), placement.mesh.world)[0]
+    source_model = SourceModel.of(model)
     with unfused(model):
         adapted = _wrap(model, config, outline, seed)
         if config.is_prompt_learning:
@@ -92,8 +100,16 @@ def attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] 
 
     ends = (outline.whole.get_input_embeddings(), outline.whole.get_output_embeddings())
     is_tied = getattr(model.config, "tie_word_embeddings", False)
-    changes_tied_weight = is_tied and any(isinstance(end, Linear | ModulesToSaveWrapper) for end in ends)
-    add_mixin(adapted, AdaptedModel, stored_names=frozenset(outline.stored), changes_tied_weight=changes_tied_weight)
+    changes_tied_weight = is_tied and any(isinstance(end, BaseTunerLayer | ModulesToSaveWrapper) for end in ends)
+    # The adapter also stores the frozen weights that its base's checkpoint cannot give back, such as added tokens'.
+    stored_names = frozenset([*outline.stored, *outline.frozen(source_model.new_weights), *(values or ())])
+    add_mixin(
+        adapted,
+        AdaptedModel,
+        stored_names=stored_names,
+        changes_tied_weight=changes_tied_weight,
+        source_model=source_model,
+    )
     if values is None:
         is_plain = config.peft_type == peft.PeftType.LORA and config.init_lora_weights in PLAIN_STARTS
         values = outline.fresh_values([path for path in layers if is_plain and not layers[path].lora_variant], seed)

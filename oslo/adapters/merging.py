@@ -1,30 +1,43 @@
 """From a saved adapter to a plain model, in one process that holds it all."""
 
 from pathlib import Path
-from typing import Any
 
 import peft
+import torch
 import transformers
 
 from oslo.adapters.attach import load_peft_model
+from oslo.adapters.base import arguments_for_base, auto_class
+from oslo.checkpoint import preprocessors
+from oslo.checkpoint.generation import stop_at_end_token
+from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.source import read_tokenizer
-from oslo.modeling.classes import lookup
-
-_HEADS = {"CAUSAL_LM": "CausalLM", "SEQ_2_SEQ_LM": "Seq2SeqLM", "SEQ_CLS": "SequenceClassification"}
 
 
-def merge_adapter(source: Path, target: Path, max_shard_size: int | str) -> str:
-    """Returns the name of the base model."""
+def merge_adapter(source: Path, target: Path, max_shard_size: int | str, dtype: torch.dtype | None = None) -> str:
+    """Merges the adapter into its base, loaded as it was for training.
+
+    Args:
+        dtype: by default the base's.
+
+    Returns:
+        The name of the base model.
+    """
     config = peft.PeftConfig.from_pretrained(str(source))
-    base, head = config.base_model_name_or_path, _HEADS.get(config.task_type or "CAUSAL_LM")
-    if config.is_prompt_learning or not (base and head):
+    base, auto = config.base_model_name_or_path, auto_class(config.task_type)
+    if config.is_prompt_learning or not (base and auto):
         raise ValueError(f"{source} cannot be merged here: it has virtual tokens, names no base, or has another task.")
     if target.resolve() in (source.resolve(), Path(base).resolve()):
         raise ValueError(f"{target} holds the adapter or its base. Give a folder of its own.")
     transformers.logging.disable_progress_bar()
-    auto: Any = lookup(f"AutoModelFor{head}")
-    model = load_peft_model(auto.from_pretrained_with_parallel(base), source).merge_and_unload()
-    model.save_pretrained_with_parallel(target, save_with_merging=True, max_shard_size=max_shard_size)
-    if tokenizer := read_tokenizer(str(source), {}) or read_tokenizer(base, {}):
-        tokenizer.save_pretrained(target)
+    arguments = arguments_for_base(str(source), {"dtype": dtype})
+    model = load_peft_model(auto.from_pretrained_with_parallel(base, **arguments), source).merge_and_unload()
+
+    tokenizer = read_tokenizer(str(source), {})
+    if tokenizer is not None and model.can_generate():
+        stop_at_end_token(model.config, model.generation_config, tokenizer.eos_token_id)
+    files, own_files = origin_of(model).files, preprocessors.read_files(source)
+    if "tokenizer_config.json" in own_files:  # whether or not it loads without code of its own
+        files = preprocessors.with_tokenizer(files, own_files)
+    model.save_pretrained_with_parallel(target, True, max_shard_size=max_shard_size, preprocessor_files=files)
     return base

@@ -14,7 +14,13 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from oslo.adapters.outline import Outline
+from oslo.adapters.source_model import SourceModel
+from oslo.adapters.untying import untie
+from oslo.checkpoint import preprocessors
+from oslo.checkpoint.dtypes import as_dtype, cast
 from oslo.checkpoint.folder import sync
+from oslo.checkpoint.generation import write_generation_config
+from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.save import check_that_all_ranks_save
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import Shard, local_shards, record_whole, records
@@ -32,6 +38,7 @@ class AdaptedModel(nn.Module):
     peft_config: dict[str, Any]
     stored_names: frozenset[str]  # of the parameters that the adapter consists of, in the whole model
     changes_tied_weight: bool
+    source_model: SourceModel
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], deepspeed.Echo):
@@ -74,47 +81,65 @@ class AdaptedModel(nn.Module):
             shard.put(value, wholes.setdefault(name, torch.empty(shard.shape, dtype=value.dtype)))
         return wholes
 
-    def write_adapter(self, values: dict[str, Tensor], folder: Path, **options: Any) -> None:
-        """Each file is replaced whole. A README that is there already stays."""
-        config = self.peft_config[self.active_adapter]
+    def write_adapter(
+        self, values: dict[str, Tensor], folder: Path, files: preprocessors.Files | None = None, **options: Any
+    ) -> None:
+        """Each file is replaced whole. A README that is there already stays. `files` are a tokenizer's."""
+        model, config = self.get_base_model(), self.peft_config[self.active_adapter]
+        files = files or {}
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".oslo-adapter-") as hidden, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they were given when the adapter was made
-            Outline(self.get_base_model(), config, self.active_adapter).write(values, config, Path(hidden), **options)
+            outline = Outline(model, config, self.active_adapter)
+            outline.write(values, config, Path(hidden), **options)
+            self.source_model.record_for(model).write(outline.subfolder(Path(hidden)))
+            if model.can_generate():
+                write_generation_config(model.generation_config, outline.subfolder(Path(hidden)))
+            preprocessors.write_files(files, Path(hidden))
             for path in sorted(filter(Path.is_file, Path(hidden).rglob("*"))):
                 target = folder / path.relative_to(hidden)
                 if not (target.name == "README.md" and target.exists()):
                     target.parent.mkdir(exist_ok=True)
                     sync(path)
                     os.replace(path, target)
+        preprocessors.remove_earlier_tokenizer(folder, files)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], safe_serialization: bool = True) -> None:
         """Writes the whole adapter, as stock peft would. Call it on every rank."""
+        self._save(Path(save_directory), None, safe_serialization=safe_serialization)
+
+    def save_pretrained_with_parallel(self, save_directory: str | os.PathLike[str], *_: Any, **options: Any) -> None:
+        """An adapter is small, and has only the one form. It takes `dtype` and `preprocessor_files`."""
+        self._save(Path(save_directory), options.get("dtype"), files=options.get("preprocessor_files"))
+
+    def _save(self, folder: Path, dtype: torch.dtype | str | None, **options: Any) -> None:
         mesh = self.get_base_model().mpu
         check_that_all_ranks_save(mesh)
         values = self.gather_adapter()
         with failing_together(mesh.world):
+            if dtype is not None:
+                values = {name: cast(name, value, as_dtype(dtype)) for name, value in values.items()}
             if mesh.world.rank == 0:
-                self.write_adapter(values, Path(save_directory), safe_serialization=safe_serialization)
-
-    def save_pretrained_with_parallel(self, save_directory: str | os.PathLike[str], *_: Any, **__: Any) -> None:
-        """An adapter is small, and has only the one form."""
-        self.save_pretrained(save_directory)
+                self.write_adapter(values, folder, **options)
 
     def merge_and_unload(self, *args: Any, **kwargs: Any) -> Any:
-        """Adds the adapter to this rank's weights, and returns the base model, still sharded and fused."""
+        """Adds the adapter to this rank's weights, and returns the base model, still sharded and fused.
+
+        If the adapter changes an embedding or a head that are tied, the result has them untied.
+        """
         model = self.get_base_model()
         if self.peft_config[self.active_adapter].is_prompt_learning:
             raise ValueError("Virtual tokens are inputs, so there are no weights to merge them into.")
         if any(map(deepspeed.is_partitioned, model.parameters())):
             raise ValueError("ZeRO 3 has the weights. Save the adapter, and merge it into a freshly loaded model.")
-        if model._is_sharded and self.changes_tied_weight:
-            raise ValueError(
-                "This adapter changes one end of a tied embedding. Merge it on a model that is not sharded."
-            )
+        if self.changes_tied_weight and model._is_sharded and model.config.is_encoder_decoder:
+            raise ValueError("This adapter changes a tied embedding. Merge it on a model that is not sharded.")
         copies = [path for path, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper)]
         with unfused(model):
+            if self.changes_tied_weight:
+                untie(model)
             self.base_model.merge_and_unload(*args, **kwargs)
+        origin_of(model).has_merged_adapter = True
         if hasattr(model, "idle"):
             model.idle.hook.remove()
             del model.idle

@@ -5,13 +5,15 @@ It shows every rank the same faults and the whole shapes, and peft's own code re
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 from peft.tuners.lora import Linear
+from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from oslo.distributed.random import derive_seed, seeded
@@ -28,6 +30,7 @@ class Outline:
         self.name = name
         self.whole = whole or build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config))
         self.whole.name_or_path = model.name_or_path
+        self._base_names = {parameter: key for key, parameter in self.whole.named_parameters()}
         config = copy.deepcopy(config)
         config.base_model_name_or_path = None  # peft warns when it fills in another
         if getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
@@ -41,6 +44,15 @@ class Outline:
         self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters(remove_duplicate=False))
         self.stored = [
             key for key, value in self.parameters.items() if value.requires_grad or key.startswith("prompt_encoder.")
+        ]
+
+    def frozen(self, base_names: Container[str]) -> list[str]:
+        """The names, in the adapted model, of those parameters of the base that it uses and does not train."""
+        return [
+            key
+            for key, parameter in self.parameters.items()
+            if self._base_names.get(parameter) in base_names and key not in self.stored
+            if ".original_module." not in key  # a copy in `modules_to_save` runs in its place
         ]
 
     def fresh_values(self, layers: Iterable[str], seed: int) -> dict[str, Tensor]:
@@ -68,7 +80,9 @@ class Outline:
         values = {key: self.model.get_parameter(key) for key in keys}
         if missing := [key for key, value in values.items() if value.isnan().any()]:
             raise ValueError(f"The adapter {source} has no value, or NaN, for {missing[0]}. Is it this model's?")
-        if unused := [key for key in unused if key != "prompt_embeddings"]:
+        # With added tokens, stock peft stores each copy in `modules_to_save` again, without the adapter's name.
+        repeated = {key.replace(f".modules_to_save.{self.name}.", ".modules_to_save.") for key in keys}
+        if unused := [key for key in unused if key != "prompt_embeddings" and key not in repeated]:
             raise ValueError(f"The adapter {source} has {unused[0]}, which this model lacks. Is it this model's?")
         return values
 
@@ -76,8 +90,23 @@ class Outline:
         self._assign(values)
         self.model.peft_config[self.name] = copy.deepcopy(config)
         self.model.eval().save_pretrained(str(folder), save_embedding_layers=False, **options)
+        if frozen := {key: value for key, value in values.items() if key not in self.stored}:
+            _add_tensors(self.subfolder(folder), frozen)
+
+    def subfolder(self, folder: Path) -> Path:
+        """Where peft puts this adapter's files."""
+        return folder if self.name == "default" else folder / self.name
 
     def _assign(self, values: Mapping[str, Tensor]) -> None:
         for key, value in values.items():
             path, _, attribute = key.rpartition(".")
             setattr(self.model.get_submodule(path), attribute, nn.Parameter(value, False))
+
+
+def _add_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """peft loads any weights of the base that an adapter's file holds, but can save only embeddings there."""
+    if (path := folder / SAFETENSORS_WEIGHTS_NAME).is_file():
+        own = {name: value.clone() for name, value in load_file(path).items()}  # no longer mapped from the file
+        save_file(own | tensors, path, {"format": "pt"})
+    else:
+        torch.save(torch.load(folder / WEIGHTS_NAME, weights_only=True) | tensors, folder / WEIGHTS_NAME)

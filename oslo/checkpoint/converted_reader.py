@@ -34,6 +34,7 @@ class ConvertedReader(Reader):
             else:
                 self._renamed[name if name in wanted else key] = key
         self.shapes = {name: reader.shapes[key] for name, key in self._renamed.items()}
+        self.used_conversions = [conversion for conversion in mapping if conversion.was_used()]
 
         self._model = copy.deepcopy(model) if groups else model  # a conversion may read sizes that a pass changes
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}

@@ -104,10 +104,10 @@ class Save:
 
     def commit(self, entry: str) -> list[str]:
         """Makes what has been written the folder's checkpoint. Returns the names of its files."""
-        written = sorted(os.listdir(self.path))
+        written = self._files()
         weights = list(filter(self.names.is_weights, written))
         (self.path / _SEAL).write_text(entry, encoding="utf-8")
-        for path in (*self.path.iterdir(), self.path):
+        for path in (*self.path.rglob("*"), self.path):
             sync(path)
         if any((self.folder / name).exists() for name in weights):
             self._rename_old_weights()
@@ -127,12 +127,19 @@ class Save:
     def close(self) -> None:
         """Completes a save that has taken effect, and discards any other."""
         if _took_effect(self.path, self.names):
-            for path in sorted(self.path.glob("[!.]*")):
-                os.replace(path, self.folder / path.name)
+            for name in self._files():
+                if "/" in name:
+                    (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(self.path / name, self.folder / name)
             sync(self.folder)
         with suppress(OSError):
             (self.path / _SEAL).unlink()  # first: without its entry, a sealed folder would seem to have taken effect
         shutil.rmtree(self.path, ignore_errors=True)
+
+    def _files(self) -> list[str]:
+        """What has been written and not yet moved, by path within the folder."""
+        paths = [path.relative_to(self.path) for path in self.path.rglob("[!.]*") if path.is_file()]
+        return sorted(path.as_posix() for path in paths)
 
     def _rename_old_weights(self) -> None:
         """Gives the old index's files second names and points it at those, since the new files need the first."""

@@ -25,6 +25,8 @@ class Part:
 class Manifest:
     file_sizes: dict[str, int]
     tensors: dict[str, list[Part]]  # whose parts hold each element once
+    source_dtype: torch.dtype | None = None  # of the checkpoint that the model was first loaded from
+    conversions: list[str] | None = None  # the keys of those that transformers applied to that checkpoint
 
     def write(self, path: Path) -> None:
         tensors = {
@@ -37,7 +39,12 @@ class Manifest:
             for name, parts in self.tensors.items()
         }
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in tensors.items())
-        head = json.dumps({"format": FORMAT, "version": VERSION, "files": self.file_sizes}, indent=1)
+        fields: dict[str, Any] = {"format": FORMAT, "version": VERSION, "files": self.file_sizes}
+        if self.source_dtype is not None:
+            fields["source_dtype"] = DTYPE_CODES[self.source_dtype]
+        if self.conversions is not None:
+            fields["conversions"] = self.conversions
+        head = json.dumps(fields, indent=1)
         path.write_text(f'{head[:-2]},\n "tensors": {{\n{rows}\n }}\n}}\n', encoding="utf-8")  # a line for each tensor
 
     @classmethod
@@ -57,7 +64,10 @@ class Manifest:
                     raise ValueError(f"{name!r} is not the name of a safetensors file in its folder")
             if not stored["tensors"]:
                 raise ValueError("it lists no tensors")
-            return cls(sizes, {name: _parts(name, entry, sizes) for name, entry in stored["tensors"].items()})
+            tensors = {name: _parts(name, entry, sizes) for name, entry in stored["tensors"].items()}
+            source_dtype = _DTYPES[stored["source_dtype"]] if "source_dtype" in stored else None
+            conversions = list(map(str, stored["conversions"])) if "conversions" in stored else None
+            return cls(sizes, tensors, source_dtype, conversions)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
             cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise OSError(f"The manifest {path} is damaged or incomplete: {cause}.") from error

@@ -1,63 +1,95 @@
-"""Writes a plain Hugging Face folder, with one whole tensor in memory at a time."""
+"""Turns a split checkpoint into the folder that a merged save would have written, without loading the model."""
 
+import copy
 import json
-import re
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
+from typing import Any
 
+import torch
+import transformers
 from torch import Tensor
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from oslo import vendors
+from oslo.checkpoint import preprocessors
+from oslo.checkpoint.dtypes import dtype_name, dtypes_when_loaded, rounds, with_dtype
 from oslo.checkpoint.folder import Names, Save, current, live_entry
-from oslo.checkpoint.source import refuse_old_split_files
+from oslo.checkpoint.generation import stop_at_end_token, write_generation_config
+from oslo.checkpoint.merged_files import MAX_SHARD_SIZE, write_merged
+from oslo.checkpoint.published import Naming, Publisher, conversions_by_key
+from oslo.checkpoint.source import read_tokenizer, refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
-from oslo.checkpoint.tensor_file import Outline, outline_of, write_tensors
+from oslo.checkpoint.tensor_file import outline_of
+from oslo.modules.transformers_private import build_on_meta, set_used_conversions
 
-MAX_SHARD_SIZE = "50GB"  # transformers' default
-_TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "chat_template*", "*.model")
-
-
-def size_in_bytes(size: int | str, name: str = "max_shard_size") -> int:
-    """From a number, or text such as "5GB" or "200MiB"."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", str(size).strip().upper())
-    if not found or not float(found[1]):
-        raise ValueError(f'{name} must be a number of bytes, or a size such as "5GB", not {size!r}.')
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
-
-
-def write_merged(save: Save, outline: Outline, values: Iterator[Tensor], max_shard_size: int | str) -> str:
-    """Returns the name of the entry file."""
-    files: list[dict[str, Tensor]] = []
-    limit, room = size_in_bytes(max_shard_size), -1
-    for name, like in outline.items():
-        if like.nbytes > room:
-            files.append({})
-            room = limit
-        files[-1][name] = like
-        room -= like.nbytes
-    if len(files) == 1:
-        write_tensors(save.path / save.names.merged, outline, values, {})
-        return save.names.merged
-
-    weight_map: dict[str, str] = {}
-    for number, tensors in enumerate(files, 1):
-        file = f"{save.names.merged.removesuffix('.safetensors')}-{number:05}-of-{len(files):05}.safetensors"
-        write_tensors(save.path / file, tensors, values, {})
-        weight_map |= dict.fromkeys(tensors, file)
-    metadata = {
-        "total_parameters": sum(like.numel() for like in outline.values()),
-        "total_size": sum(like.nbytes for like in outline.values()),
-    }
-    index = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2, sort_keys=True)
-    (save.path / save.names.index).write_text(index + "\n", encoding="utf-8")
-    return save.names.index
+_TRAINER_STATE = "oslo_trainer.json"
 
 
 def merge_folder(
-    source: Path, target: Path, max_shard_size: int | str = MAX_SHARD_SIZE, variant: str | None = None
+    source: Path,
+    target: Path,
+    max_shard_size: int | str = MAX_SHARD_SIZE,
+    variant: str | None = None,
+    dtype: torch.dtype | None = None,
 ) -> list[str]:
-    """Turns a split checkpoint into a plain one, with the tokenizer that lies beside it. Returns the files written."""
+    """Merges a split checkpoint, with the tokenizer and processor files that lie beside it.
+
+    Args:
+        dtype: by default the checkpoint's own. A trainer's checkpoint gets that of the model which the run began with.
+
+    Returns:
+        The names of the files written.
+    """
     names = Names(variant)
+    reader = _open(source, names)
+    tensors = outline_of({name: (shape, reader.dtypes[name]) for name, shape in reader.shapes.items()})
+    config_file, generation_file = (current(source, names, file) for file in (CONFIG_NAME, GENERATION_CONFIG_NAME))
+    files = preprocessors.read_files(source)
+    files[CONFIG_NAME] = config_file.read_bytes()
+    if generation_file.is_file():
+        files[GENERATION_CONFIG_NAME] = generation_file.read_bytes()
+    config = _parse_config(config_file)
+    cls = _model_class(config)
+
+    is_of_trainer = current(source, names, _TRAINER_STATE).is_file()
+    if is_of_trainer and target.resolve() == source.resolve() and not dtype:
+        dtype = config.dtype  # these weights replace the checkpoint's, so they must not be rounded
+    if is_of_trainer and not dtype:
+        dtype = reader.source_dtype
+        if dtype and config.dtype and rounds(config.dtype, dtype):
+            message = f"The weights are rounded to {dtype_name(dtype)}, the source's dtype. --dtype fp32 keeps them."
+            warnings.warn(message, stacklevel=2)
+    dtypes = {}
+    if dtype and dtype != config.dtype:
+        dtypes = dtypes_when_loaded(cls, config, dtype, tensors)
+        config = with_dtype(config, dtype)
+    publisher = Publisher(tensors, _naming(cls, config, reader), config, dtypes)
+
+    def whole(name: str) -> Tensor:
+        with reader.open(name) as stored:
+            return stored[...]
+
+    save = Save.begin(target, names)
+    try:
+        preprocessors.write_files(files, save.path)
+        tokenizer = read_tokenizer(str(source), {}) if is_of_trainer else None
+        if tokenizer is not None and generation_file.is_file():
+            generation_config = GenerationConfig.from_pretrained(save.path)
+            stop_at_end_token(config, generation_config, tokenizer.eos_token_id)
+            write_generation_config(generation_config, save.path)
+        if dtypes or tokenizer is not None:
+            config.save_pretrained(save.path)
+        values = publisher.convert(map(whole, publisher.inputs))
+        written = save.commit(write_merged(save, publisher.outline, values, max_shard_size))
+    finally:
+        save.close()
+    preprocessors.remove_earlier_tokenizer(target, written)
+    return written
+
+
+def _open(source: Path, names: Names) -> SplitReader:
     refuse_old_split_files(str(source))
     entry = live_entry(source, names)
     if not source.is_dir():
@@ -65,20 +97,35 @@ def merge_folder(
     if entry != names.manifest:
         reason = f"it is merged already, as {entry}" if entry else f"it has no {names.manifest}"
         raise FileNotFoundError(f"{source} is not a split checkpoint: {reason}.")
-    reader = SplitReader(source / entry)
-    outline = outline_of({name: (shape, reader.dtypes[name]) for name, shape in reader.shapes.items()})
-    config, generation_config = (current(source, names, file) for file in (CONFIG_NAME, GENERATION_CONFIG_NAME))
-    optional = {generation_config, *(path for pattern in _TOKENIZER_FILES for path in source.glob(pattern))}
+    return SplitReader(source / entry)
 
-    def whole(name: str) -> Tensor:
-        with reader.open(name) as stored:
-            return stored[...]
 
-    copied = {path.name: path.read_bytes() for path in (config, *filter(Path.is_file, optional))}
-    save = Save.begin(target, names)
+def _parse_config(path: Path) -> PreTrainedConfig:
+    """A model type that transformers does not know gets the base class, which keeps every field."""
     try:
-        for name, content in copied.items():
-            (save.path / name).write_bytes(content)
-        return save.commit(write_merged(save, outline, map(whole, outline), max_shard_size))
-    finally:
-        save.close()
+        stored = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise OSError(f"{path} is damaged or incomplete: {error}.") from error
+    if stored.get("model_type") in CONFIG_MAPPING:
+        return CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
+    if stored.get("model_type") == vendors.Baichuan2Config.model_type:
+        return vendors.Baichuan2Config.from_dict(stored)
+    unknown = type("UnknownConfig", (PreTrainedConfig,), {"model_type": stored.get("model_type", "")})
+    return unknown.from_dict(stored)  # type: ignore[attr-defined]
+
+
+def _model_class(config: PreTrainedConfig) -> Any:
+    """None for a class of the user's own."""
+    names = config.architectures or []
+    return vendors.model_class(config) or (getattr(transformers, names[0], None) if names else None)
+
+
+def _naming(cls: Any, config: PreTrainedConfig, reader: SplitReader) -> Naming:
+    if cls is None:
+        if reader.conversions:
+            message = f"transformers has no class {config.architectures}, so the tensors keep their names in memory."
+            warnings.warn(f"{message} For the source's, load the checkpoint and call save_pretrained.", stacklevel=3)
+        return Naming()
+    model = build_on_meta(cls, copy.deepcopy(config))
+    set_used_conversions(model, conversions_by_key(model, reader.conversions))
+    return Naming.of(model)

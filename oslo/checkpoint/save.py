@@ -1,6 +1,7 @@
 """Saves a model from all its ranks, split or merged. No rank holds more than its share and one whole tensor."""
 
 import copy
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,14 +15,20 @@ from huggingface_hub import HfApi
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from oslo.checkpoint import preprocessors
+from oslo.checkpoint.dtypes import as_dtype, dtypes_when_loaded, with_dtype
 from oslo.checkpoint.folder import Names, Save
+from oslo.checkpoint.generation import write_generation_config
 from oslo.checkpoint.manifest import Manifest, Part
-from oslo.checkpoint.merge import MAX_SHARD_SIZE, write_merged
-from oslo.checkpoint.tensor_file import outline_of, write_tensors
+from oslo.checkpoint.merged_files import MAX_SHARD_SIZE, write_merged
+from oslo.checkpoint.origin import Origin, origin_of
+from oslo.checkpoint.published import Naming, Publisher, conversion_key
+from oslo.checkpoint.tensor_file import Outline, outline_of, write_tensors
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.roll_call import absent_ranks
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
+from oslo.modules.mixins import original_classes
 
 Read = Callable[[nn.Parameter], Tensor]  # called on every replica, since ZeRO 3 collects a parameter from them all
 Held = dict[str, tuple[Any, Shard]]  # tensors with their records, by name
@@ -36,18 +43,54 @@ def save_model(
     options: dict[str, Any],
     write_more: Callable[[Path], None] | None = None,
 ) -> None:
-    """`options` are `save_pretrained`'s. What `write_more` puts in a folder is replaced together with the weights."""
+    """Saves the weights, the configs, and the source's tokenizer and processor files. Call it on every rank.
+
+    Args:
+        read: gives this rank's value of a parameter.
+        options: `save_pretrained`'s, and two more. `dtype` is the one to merge into. `preprocessor_files` are saved
+            in place of the source's, and replace the folder's. The source's replace nothing.
+        write_more: what it puts in the folder that it is given is replaced together with the weights.
+    """
     check_that_all_ranks_save(mesh)
     buffers = all_gather_objects(list(stored_buffers(model)), mesh.model)
     with failing_together(mesh.world):
         held: Held = {shard.name: (parameter, shard) for parameter, shard in local_shards(model).items()}
+        dtype = None if options.get("dtype") is None else as_dtype(options["dtype"])
+        if dtype and not is_merged:
+            raise ValueError("A split checkpoint keeps the model's dtype. Leave dtype out, or save with merging.")
+    held |= _own_buffers(model, mesh, buffers)
+    origin = origin_of(model)
+    given_files = options.get("preprocessor_files")
 
     def write_files(path: Path) -> None:
-        _write_configs(model, path)
+        _write_configs(model, dtype, path)
         if write_more:
             write_more(path)
+        files = given_files
+        if files is None:
+            files = preprocessors.missing_from(path, preprocessors.missing_from(folder, origin.files))
+        preprocessors.write_files(files, path)
 
-    save_shards(held | _own_buffers(model, mesh, buffers), mesh, read, folder, is_merged, options, write_files)
+    def publisher_for(tensors: Outline) -> Publisher:
+        naming = origin.naming
+        if not options.get("save_original_format", True):
+            naming = replace(naming, conversions=())
+        dtypes = dtypes_when_loaded(_rebuildable_class(model), model.config, dtype, tensors) if dtype else {}
+        return Publisher(tensors, naming, model.config, dtypes)
+
+    save_shards(held, mesh, read, folder, is_merged, options, write_files, origin, publisher_for)
+    with failing_together(mesh.world):
+        if given_files and mesh.world.rank == 0:
+            preprocessors.remove_earlier_tokenizer(folder, given_files)
+
+
+def add_source_files(model: PreTrainedModel, folder: Path) -> None:
+    """Completes a folder that transformers has saved the model in, with the source's files that it lacks."""
+    preprocessors.write_files(preprocessors.missing_from(folder, origin_of(model).files), folder)
+
+
+def _as_in_memory(tensors: Outline) -> Publisher:
+    return Publisher(tensors, Naming(), None, {})
 
 
 def save_shards(
@@ -58,7 +101,15 @@ def save_shards(
     is_merged: bool,
     options: dict[str, Any],
     write_files: Callable[[Path], None] | None = None,
+    origin: Origin | None = None,
+    publisher_for: Callable[[Outline], Publisher] = _as_in_memory,
 ) -> None:
+    """Saves any tensors that have shard records. Call it on every rank.
+
+    Args:
+        origin: a split checkpoint notes what `oslo merge` needs of it.
+        publisher_for: plans a merged save, given the whole tensors.
+    """
     save = None
     try:
         with failing_together(mesh.world):
@@ -72,9 +123,10 @@ def save_shards(
 
         shares = _Shares({name: item for name, item in held.items() if item[1].is_primary}, mesh, read)
         if is_merged:
-            entry = shares.write_merged(begun[0], options.get("max_shard_size", MAX_SHARD_SIZE))
+            entry = shares.write_merged(begun[0], publisher_for, options.get("max_shard_size", MAX_SHARD_SIZE))
         else:
-            entry = shares.write_split(replace(begun[0], folder=folder))  # machines may mount it at different paths
+            # Machines may mount the folder at different paths.
+            entry = shares.write_split(replace(begun[0], folder=folder), origin)
         with failing_together(mesh.world):
             if save is not None:
                 written = save.commit(entry)
@@ -104,12 +156,23 @@ def check_that_all_ranks_save(mesh: Mesh) -> None:
         )
 
 
-def _write_configs(model: PreTrainedModel, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+def _rebuildable_class(model: PreTrainedModel) -> type | None:
+    """The model's own class, unless that needs more than a config."""
+    cls = original_classes(type(model))[0]
+    try:
+        inspect.signature(cls).bind(model.config)
+    except TypeError:
+        return None
+    return cls
+
+
+def _write_configs(model: PreTrainedModel, dtype: torch.dtype | None, folder: Path) -> None:
+    config = with_dtype(model.config, dtype) if dtype else copy.deepcopy(model.config)
+    config.dtype = dtype or model.dtype
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        write_generation_config(model.generation_config, folder)
 
 
 class _Shares:
@@ -128,7 +191,7 @@ class _Shares:
                     raise ValueError(f"The ranks hold {shard.name} in different dtypes. Cast it on every rank.")
         self._outline = outline_of(tensors)
 
-    def write_split(self, save: Save) -> str:
+    def write_split(self, save: Save, origin: Origin | None) -> str:
         mesh, names = self._mesh, [name for name in self._outline if name in self._held]
         file, size = save.names.part(save.id, mesh.model.rank), None
         with self._drained(self._read(self._held[name][0]) for name in names) as values:
@@ -148,12 +211,22 @@ class _Shares:
                     name: [Part(files[place][0], shard, like.dtype) for place, shard in self._holders[name].items()]
                     for name, like in self._outline.items()
                 }
-                Manifest({file: size for file, size in files if size}, tensors).write(save.path / save.names.manifest)
+                manifest = Manifest({file: size for file, size in files if size}, tensors)
+                if origin is not None:
+                    conversions = list(map(conversion_key, origin.naming.conversions))
+                    manifest = replace(manifest, source_dtype=origin.dtype, conversions=conversions)
+                manifest.write(save.path / save.names.manifest)
         return save.names.manifest
 
-    def write_merged(self, save: Save, max_shard_size: int | str) -> str:
-        with self._drained(map(self._gather, self._outline)) as values:
-            return write_merged(save, self._outline, values, max_shard_size) if self._mesh.world.rank == 0 else ""
+    def write_merged(self, save: Save, publisher_for: Callable[[Outline], Publisher], max_shard_size: int | str) -> str:
+        world = self._mesh.world
+        with failing_together(world):
+            publisher = publisher_for(self._outline) if world.rank == 0 else None
+        order = all_gather_objects(publisher.inputs if publisher else [], world)[0]
+        with self._drained(map(self._gather, order)) as values:
+            if publisher is None:
+                return ""
+            return write_merged(save, publisher.outline, publisher.convert(values), max_shard_size)
 
     def _gather(self, name: str) -> Tensor:
         """The whole tensor, on the CPU of rank 0, until the next call. Other ranks get it on the meta device."""
@@ -184,7 +257,7 @@ class _Shares:
         with failing_together(self._mesh.world):
             try:
                 yield values
-            except (OSError, ValueError):
+            except (OSError, ValueError, FloatingPointError):
                 deque(values, maxlen=0)
                 raise
             deque(values, maxlen=0)

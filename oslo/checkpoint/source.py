@@ -48,10 +48,10 @@ def open_weights(source: str, hub: dict[str, Any], variant: str | None, safetens
     forms = {True: names.entries, False: [".".join(filter(None, parts)) for parts in pickled]}
     entries = [entry for is_safe, form in forms.items() if safetensors in (None, is_safe) for entry in form]
     for entry in entries:
-        if (path := _locate(source, entry, hub)) is None:
+        if (path := locate(source, entry, hub)) is None:
             continue
         if entry == names.manifest:
-            return SplitReader(Path(path), lambda name: _locate(source, name, hub))
+            return SplitReader(Path(path), lambda name: locate(source, name, hub))
         if not entry.endswith(".json"):
             return Reader([path])
         try:
@@ -72,7 +72,7 @@ def read_tokenizer(source: str, hub: dict[str, Any]) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
-def _locate(source: str, name: str, hub: dict[str, Any]) -> str | None:
+def locate(source: str, name: str, hub: dict[str, Any]) -> str | None:
     """None if the file is just not there, as against a failed download or a refused token."""
     try:
         return cached_file(source, name, **hub)

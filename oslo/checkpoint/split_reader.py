@@ -23,6 +23,7 @@ class SplitReader(Reader):
         self._manifest_path, self._parts, self._files = manifest_path, manifest.tensors, {}
         self.shapes = {name: parts[0].shard.shape for name, parts in self._parts.items()}
         self.dtypes = {name: parts[0].dtype for name, parts in self._parts.items()}
+        self.source_dtype, self.conversions = manifest.source_dtype, manifest.conversions
         for name, size in manifest.file_sizes.items():
             path = (locate and locate(name)) or str(manifest_path.with_name(name))
             if not os.path.isfile(path):

@@ -14,6 +14,8 @@ from oslo import vendors
 from oslo.checkpoint import load
 from oslo.checkpoint.converted_reader import ConvertedReader
 from oslo.checkpoint.initialize import Initializer
+from oslo.checkpoint.origin import Origin, remember_origin
+from oslo.checkpoint.published import Naming, conversions_by_key
 from oslo.checkpoint.source import naming_what_is_missing, open_weights, options_for_config, refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
@@ -23,10 +25,11 @@ from oslo.distributed.shard import record_whole, stored_buffers
 from oslo.families import anatomy_of
 from oslo.integrations.deepspeed import mark_parameters, prepare_process
 from oslo.kernels.plain_linear import postpone_weight_gradients
+from oslo.modeling.config_changes import CONFIG_CHANGES, apply_changes
 from oslo.modeling.layout import Layout
 from oslo.modeling.scaler import watch_for_torch_scaler
 from oslo.modeling.state import Placement
-from oslo.modules.transformers_private import build_on_meta
+from oslo.modules.transformers_private import build_on_meta, set_used_conversions, used_conversions
 from oslo.pipeline.stage import keep_stage
 from oslo.tensor.split import split_tensors
 
@@ -55,6 +58,7 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
     ignore_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
     generation_config = kwargs.pop("generation_config", None)
     dtypes = (kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
+    changes = kwargs.pop(CONFIG_CHANGES, {})
     attention = {name: kwargs.pop(name) for name in ("attn_implementation",) if name in kwargs}
 
     refuse_old_split_files(source)
@@ -66,7 +70,7 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
         raise TypeError(f"from_pretrained_with_parallel got unexpected arguments: {', '.join(kwargs)}.")
     config = copy.deepcopy(config)
     config.name_or_path = source
-    cls, config = _class_and_config(class_for, config, layout)
+    cls, config = _class_and_config(class_for, config, layout, changes)
     # Every fault that the config shows is found before any rank waits for another or downloads weights.
     layout.check_model(build_on_meta(cls, copy.deepcopy(config), **attention))
 
@@ -74,8 +78,9 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
     seed = _agree_on_seed(layout, mesh)
     with failing_together(mesh.world):
         stored_reader = vendors.native_reader(stored, open_weights(source, hub, variant, use_safetensors))
-        dtype = next((dtype for dtype in (*dtypes, config.dtype) if dtype not in (None, "auto")), None)
-        model = build_on_meta(cls, config, dtype=dtype or stored_reader.dtype(), **attention)
+        stored_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else stored_reader.dtype()
+        dtype = next((dtype for dtype in (*dtypes, config.dtype) if dtype not in (None, "auto")), stored_dtype)
+        model = build_on_meta(cls, config, dtype=dtype, **attention)
         reader = stored_reader if isinstance(stored_reader, SplitReader) else ConvertedReader(stored_reader, model)
         if load.contradicts_tying(model, reader):
             _warn(mesh, f"{source} has different values for its tied weights, so they are loaded untied.")
@@ -93,6 +98,13 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
         if model.can_generate():
             where = options_for_config(source, hub, variant, GENERATION_CONFIG_NAME)
             model.generation_config = copy.deepcopy(generation_config) or _generation_config(model, source, where)
+        if isinstance(reader, SplitReader):  # which stands for the source of the model that saved it
+            stored_dtype = reader.source_dtype or stored_dtype
+            set_used_conversions(model, conversions_by_key(model, reader.conversions))
+        else:
+            set_used_conversions(model, reader.used_conversions)
+        new_weights = frozenset([*matching.missing, *matching.resized])
+        remember_origin(model, Origin(Naming.of(model), source, hub, variant, stored_dtype, new_weights))
         _shard_and_fill(model.eval(), layout, mesh, seed, matching)
     return model
 
@@ -116,18 +128,20 @@ def outline(class_for: Any, source: str, kwargs: dict[str, Any]) -> PreTrainedMo
     """The whole model that `from_pretrained` would build, with no weights. Reads nothing but the config."""
     hub = {name: value for name, value in kwargs.items() if name in HUB_OPTIONS}
     others = (*HUB_OPTIONS, *_NO_EFFECT, "variant", "dtype", "torch_dtype", "attn_implementation", "config")
-    overrides = {name: value for name, value in kwargs.items() if name not in others}
+    overrides = {name: value for name, value in kwargs.items() if name not in (*others, CONFIG_CHANGES)}
     refuse_old_split_files(source)
     config = kwargs.get("config") or source
     if not isinstance(config, PreTrainedConfig):
         config = read_config(os.fspath(config), hub, kwargs.get("variant"), overrides)[0]
-    return build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), Layout()))
+    layout = Layout(resize_token_embeddings=kwargs.get("resize_token_embeddings"))
+    return build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), layout, kwargs.get(CONFIG_CHANGES, {})))
 
 
 def from_config(class_for: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> PreTrainedModel:
     layout = Layout.take_from(kwargs)
-    model = build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), layout), **kwargs)
+    model = build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), layout, {}), **kwargs)
     layout.check_model(model)
+    remember_origin(model, Origin(Naming.of(model)))
     mesh = layout.mesh()
     _shard_and_fill(model, layout, mesh, _agree_on_seed(layout, mesh), None)
     return model
@@ -148,23 +162,28 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
             value = tensor.detach().to(mesh.device).contiguous()
             dist.broadcast(value, 0, group=mesh.world.group)
             tensor.detach().copy_(value)
+    is_pretrained = used_conversions(model) is not None
+    remember_origin(model, Origin(Naming.of(model), model.name_or_path if is_pretrained else None))
     shard(model, layout, mesh)
     model.to(mesh.device)
     _offer_to_deepspeed(model, mesh)
 
 
-def _class_and_config(class_for: Any, config: PreTrainedConfig, layout: Layout) -> tuple[Any, PreTrainedConfig]:
+def _class_and_config(
+    class_for: Any, config: PreTrainedConfig, layout: Layout, changes: dict[str, Any]
+) -> tuple[Any, PreTrainedConfig]:
     """Edits the config."""
     cls, text = class_for(config), config.get_text_config()
+    if not isinstance(config, cls.config_class) and isinstance(text, cls.config_class):
+        # The language model of a multimodal checkpoint.
+        text.name_or_path, text.dtype = config.name_or_path, text.dtype or config.dtype
+        if quantization := getattr(config, "quantization_config", None):
+            text.quantization_config = quantization
+        config = text
+    apply_changes(config, changes)
     if layout.resize_token_embeddings:
         text.vocab_size = layout.resize_token_embeddings
-    if isinstance(config, cls.config_class) or not isinstance(text, cls.config_class):
-        return cls, config
-    # The language model of a multimodal checkpoint.
-    text.name_or_path, text.dtype = config.name_or_path, text.dtype or config.dtype
-    if quantization := getattr(config, "quantization_config", None):
-        text.quantization_config = quantization
-    return cls, text
+    return cls, config
 
 
 def _agree_on_seed(layout: Layout, mesh: Mesh) -> int:

@@ -1,11 +1,14 @@
 """Every use of transformers' private attributes."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
+from transformers.core_model_loading import WeightTransform
+from transformers.modeling_utils import _get_tied_weight_keys
 from transformers.models.auto import auto_factory
 
 from oslo.modules.config_view import ConfigView
@@ -39,6 +42,26 @@ def auto_model_class(auto: Any, config: PreTrainedConfig) -> type | None:
 def harmless_keys(model: PreTrainedModel) -> set[str]:
     """Patterns for checkpoint entries that the model is expected not to use."""
     return {*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"}
+
+
+def keys_left_out_of_saves(model: PreTrainedModel) -> set[str]:
+    """The tensors that `save_pretrained` does not store."""
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def is_tied_copy(model: PreTrainedModel) -> Callable[[str], bool]:
+    """A test for those names of a tied weight that `save_pretrained` drops in favour of another."""
+    patterns = _get_tied_weight_keys(model)
+    return lambda name: any(re.search(pattern, name) for pattern in patterns)
+
+
+def used_conversions(model: PreTrainedModel) -> list[WeightTransform] | None:
+    """Those that loading applied to the checkpoint, and `save_pretrained` undoes. None if nothing was loaded."""
+    return getattr(model, "_weight_conversions", None)
+
+
+def set_used_conversions(model: PreTrainedModel, conversions: list[WeightTransform] | None) -> None:
+    model._weight_conversions = conversions
 
 
 def attention_implementation(config: PreTrainedConfig) -> str:

@@ -10,6 +10,7 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 import oslo
+from oslo.adapters.base import arguments_for_base
 from oslo.checkpoint.source import read_tokenizer
 from oslo.modeling import build, deployed
 from oslo.serving import protocol, worker
@@ -28,17 +29,20 @@ class Served:
         self.name, self._aliases = config.name or config.model, {config.name, config.model}
         self._hub = {key: value for key, value in config.model_args.items() if key in build.HUB_OPTIONS}
         source, adapter = self._source(config.model)
-        model_config = build.read_config(source, self._hub, config.model_args.get("variant"), {})[0]
+        model_args = arguments_for_base(adapter, config.model_args) if adapter else config.model_args
+        base_hub = {key: value for key, value in model_args.items() if key in build.HUB_OPTIONS}
+        model_config = build.read_config(source, base_hub, model_args.get("variant"), {})[0]
         auto = _auto_class(model_config, config.service_type)
-        self.tokenizer = self._tokenizer(config.tokenizer or config.model, source)
+        self.tokenizer = self._tokenizer((config.tokenizer or config.model, self._hub), (source, base_hub))
         self.routes = self._routes(auto, config.service_type)
         self.pooling = (config.pooling or self._pooling(source)) if "embedding" in self.routes else "mean"
-        self.is_encoder_decoder, text = model_config.is_encoder_decoder, model_config.get_text_config()
+        self.is_encoder_decoder = model_config.is_encoder_decoder
+        text = build.outline(auto._class_for, source, model_args).config.get_text_config()  # with the overrides
         self.vocabulary, self.context = text.vocab_size, _context(text, self.tokenizer, config.max_context)
         self.generation_config: Any = None  # once a replica has loaded it
 
         sizes = {name: getattr(config, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
-        arguments = {"dtype": config.dtype, **config.model_args, **sizes}
+        arguments = {"dtype": config.dtype, **model_args, **sizes}
         load, self.ranks = deployed.loading_call(auto, "from_pretrained_with_parallel", source, arguments)
         self.setup = [load, packed(worker.prepare, adapter, config.fuse, self.routes != {"embedding"})]
 
@@ -58,12 +62,13 @@ class Served:
             raise ValueError(f"The server takes an adapter that names its base and can be merged, as {model} cannot.")
         return adapter["base_model_name_or_path"], os.path.abspath(model) if os.path.exists(model) else model
 
-    def _tokenizer(self, *sources: str) -> Any:
-        for source in dict.fromkeys(sources):
-            if (tokenizer := read_tokenizer(source, self._hub)) is not None:
+    def _tokenizer(self, *sources: tuple[str, dict[str, Any]]) -> Any:
+        """From the first that has one. Each source comes with its hub options."""
+        for source, hub in sources:
+            if (tokenizer := read_tokenizer(source, hub)) is not None:
                 tokenizer("a")  # its first call changes its settings, which two threads must not do at once
                 return tokenizer
-        raise ValueError(f"{sources[0]} has no tokenizer. Save one there, or give --tokenizer.")
+        raise ValueError(f"{sources[0][0]} has no tokenizer. Save one there, or give --tokenizer.")
 
     def _routes(self, auto: Any, wanted: str | None) -> set[str]:
         possible = {"embedding"} if auto is not oslo.AutoModelForSeq2SeqLM else set()

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
+from oslo.checkpoint.dtypes import DTYPES
 from oslo.training import ds_config
 from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def chosen(config: TrainOptions) -> str:

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.modules import module as torch_module
+from transformers.core_model_loading import WeightRenaming
 
 from oslo.modules import torch_private, transformers_private
 from tests.support import models
@@ -159,3 +161,23 @@ def test_transformers_attn_implementation_through_a_view(chosen, shown):
         models.plain(NAME, attn_implementation=chosen).config, replacement="other"
     )
     assert transformers_private.attention_implementation(view) == shown
+
+
+def test_transformers_keys_to_ignore_on_save():
+    config = transformers.MarianConfig(encoder_layers=1, decoder_layers=1)
+    model = transformers_private.build_on_meta(transformers.MarianMTModel, config)
+    assert "model.encoder.embed_positions.weight" in transformers_private.keys_left_out_of_saves(model)
+
+
+def test_transformers_get_tied_weight_keys():
+    is_copy = transformers_private.is_tied_copy(models.plain(NAME))
+    assert is_copy("lm_head.weight") and not is_copy("transformer.wte.weight")
+
+
+def test_transformers_weight_conversions(tmp_path):
+    model = models.plain(NAME)
+    assert transformers_private.used_conversions(model) is None
+    transformers_private.set_used_conversions(model, [WeightRenaming("ln_f.gamma", "ln_f.weight")])
+    model.save_pretrained(tmp_path)
+    assert "transformer.ln_f.gamma" in load_file(tmp_path / "model.safetensors")
+    assert transformers_private.used_conversions(type(model).from_pretrained(tmp_path)) == []

@@ -1,0 +1,110 @@
+"""The files beside a model's weights that say how to prepare its inputs: tokenizer, chat templates and processor."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import PreTrainedTokenizerBase
+
+from oslo.checkpoint.source import read_tokenizer
+
+Files = dict[str, bytes]  # contents, by path within a model's folder
+
+_TEMPLATE = "chat_template.jinja"
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "tokenization_*.py",
+    "vocab*",
+    "*_vocab.json",
+    "merges.txt",
+    "bpe.codes",
+    "tekken.json",
+    "*tokens*.json",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "chat_template*.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json", _PROCESSOR_TEMPLATE)
+# transformers reads these but no longer writes them, so they would overrule a tokenizer that is saved later.
+_LEGACY_FILES = ("special_tokens_map.json", "added_tokens.json")
+
+
+def read_files(folder: Path, patterns: Iterable[str] = _TOKENIZER_FILES + _PROCESSOR_FILES) -> Files:
+    """By default, all the tokenizer and processor files that the folder has."""
+    paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def read_source_files(source: str, hub: dict[str, Any]) -> Files:
+    """Those of a folder or a hub name. A tokenizer in the legacy form is brought to the present one, if it loads."""
+    subfolder = hub.get("subfolder") or ""
+    root = source
+    if os.path.isabs(source) and not os.path.isdir(source):
+        raise FileNotFoundError("the folder is no longer there")
+    if not os.path.isdir(source):
+        patterns = [str(PurePosixPath(subfolder, pattern)) for pattern in _TOKENIZER_FILES + _PROCESSOR_FILES]
+        options = {name: hub[name] for name in ("cache_dir", "local_files_only", "revision", "token") if name in hub}
+        root = str(snapshot_download(source, allow_patterns=patterns, **options))
+    folder = Path(root, subfolder)
+    files = read_files(Path(root)) | read_files(folder)
+    if any(name in files for name in _LEGACY_FILES) and (tokenizer := read_tokenizer(str(folder), {})) is not None:
+        files = {name: content for name, content in files.items() if name not in _LEGACY_FILES} | files_of(tokenizer)
+    return files
+
+
+def files_of(tokenizer: PreTrainedTokenizerBase) -> Files:
+    """What the tokenizer's `save_pretrained` writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return read_files(Path(folder), ["**/*"])
+
+
+def with_tokenizer(files: Files, own: Files) -> Files:
+    """A source's processor files, with the files of another tokenizer in place of its own."""
+    processor = {name: content for name, content in files.items() if _is_of_processor(name)}
+    if _TEMPLATE in own and own[_TEMPLATE].decode() not in _templates(files):
+        processor.pop(_PROCESSOR_TEMPLATE, None)  # a processor would prefer it to the new template
+    return processor | own
+
+
+def missing_from(folder: Path, files: Files) -> Files:
+    """Those that would replace nothing. A tokenizer that the folder has already is not mixed with another's files."""
+    if any((folder / name).exists() for name in ("tokenizer_config.json", "tokenizer.json")):
+        files = {name: content for name, content in files.items() if name.endswith("_config.json")}
+    return {name: content for name, content in files.items() if not (folder / name).exists()}
+
+
+def write_files(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def remove_earlier_tokenizer(folder: Path, written: Iterable[str]) -> None:
+    """Removes what another tokenizer left in the folder, if it would overrule the one that has just been written."""
+    kept = {folder / name for name in written}
+    if folder / "tokenizer_config.json" not in kept:
+        return
+    earlier = [folder / name for name in ("tokenizer.json", _TEMPLATE, *_LEGACY_FILES)]
+    if folder / _TEMPLATE in kept:
+        earlier.append(folder / _PROCESSOR_TEMPLATE)
+    for path in (*earlier, *folder.glob("additional_chat_templates/*.jinja")):
+        if path not in kept:
+            path.unlink(missing_ok=True)
+
+
+def _templates(files: Files) -> list[Any]:
+    """The chat templates in each of the places where a folder may have one."""
+    in_json = [json.loads(files[name]) for name in ("tokenizer_config.json", _PROCESSOR_TEMPLATE) if name in files]
+    return [files.get(_TEMPLATE, b"").decode(), *(fields.get("chat_template") for fields in in_json)]
+
+
+def _is_of_processor(name: str) -> bool:
+    return any(PurePosixPath(name).match(pattern) for pattern in _PROCESSOR_FILES)

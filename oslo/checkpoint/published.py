@@ -1,0 +1,162 @@
+"""From the tensors that a model has in memory to those that transformers stores for it, a few at a time.
+
+transformers converts some checkpoints as it loads them: it renames tensors, stacks experts and splits packed layers.
+It undoes that when it saves, on the whole state dict at once. This runs the same reverse conversions, first on the meta
+device to learn every stored name and shape, and then on each conversion's own inputs.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    apply_converters,
+    apply_renamings,
+    dot_natural_key,
+)
+
+from oslo.checkpoint.dtypes import cast
+from oslo.checkpoint.tensor_file import Outline
+from oslo.modules.transformers_private import is_tied_copy, keys_left_out_of_saves, used_conversions
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a model's tensors are stored. By default, as they are in memory.
+
+    Attributes:
+        conversions: those to undo, in the order in which loading applies them.
+        tied: for a tied weight that is not stored under the first of its names, that name and the stored one.
+        left_out: tensors that follow from the config, and are not stored.
+    """
+
+    conversions: tuple[WeightTransform, ...] = ()
+    tied: Mapping[str, str] = field(default_factory=dict)
+    left_out: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Naming":
+        """What transformers' `save_pretrained` would do. Takes the whole model, with or without weights."""
+        conversions = used_conversions(model)
+        if conversions is None:  # no checkpoint was loaded, so none showed whether its names had a prefix
+            known = get_model_conversion_mapping(model, add_legacy=False)
+            conversions = [conversion for conversion in known if not isinstance(conversion, PrefixChange)]
+
+        names_by_tensor: dict[int, list[str]] = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            names_by_tensor.setdefault(id(tensor), []).append(name)
+        tied, is_copy = {}, is_tied_copy(model)
+        for names in names_by_tensor.values():
+            if len(names) > 1 and is_copy(names[0]):
+                tied[names[0]] = next((name for name in names if not is_copy(name)), max(names))
+        return cls(tuple(conversions), tied, frozenset(keys_left_out_of_saves(model)))
+
+
+def conversion_key(conversion: WeightTransform) -> str:
+    """Text that tells one of a model's conversions from the others."""
+    patterns = f"{' '.join(conversion.source_patterns)} -> {' '.join(conversion.target_patterns)}"
+    return f"{conversion.scope_prefix}: {patterns}" if conversion.scope_prefix else patterns
+
+
+def conversions_by_key(model: PreTrainedModel, keys: list[str] | None) -> list[WeightTransform] | None:
+    """None if the keys are unknown, or are those of a release of transformers that had other conversions."""
+    if keys is None:
+        return None
+    known = {conversion_key(conversion): conversion for conversion in get_model_conversion_mapping(model)}
+    return [known[key] for key in keys] if known.keys() >= set(keys) else None
+
+
+@dataclass
+class _Step:
+    """One conversion, or one tensor that is at most renamed."""
+
+    converter: WeightConverter | None
+    target: str
+    inputs: dict[str, str | None] = field(default_factory=dict)  # names in memory, with the pattern that each matched
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # stored names, with tensors on the meta device
+
+
+class Publisher:
+    """Plans a merged save, and then converts its tensors as they come.
+
+    Attributes:
+        inputs: the names in memory, in the order in which `convert` takes their values.
+        outline: the stored tensors, in the order in which `convert` gives their values.
+    """
+
+    def __init__(
+        self, tensors: Outline, naming: Naming, config: PreTrainedConfig | None, dtypes: Mapping[str, torch.dtype]
+    ) -> None:
+        """`dtypes` has the tensors to cast, by their names in memory."""
+        self._config, self._dtypes = config, dtypes
+        self._tensors = {name: like.to(dtypes.get(name, like.dtype)) for name, like in tensors.items()}
+        self._model = _Shapes(self._tensors, config)
+        steps = self._plan(naming)
+        # Widest dtype first, so that each tensor starts at a multiple of its element's size.
+        self._steps = sorted(steps, key=lambda step: -max(like.itemsize for like in step.outputs.values()))
+        self.inputs = [name for step in self._steps for name in step.inputs]
+        self.outline = {name: like for step in self._steps for name, like in step.outputs.items()}
+        if len(self.outline) < sum(len(step.outputs) for step in steps):
+            raise ValueError("transformers would store two tensors under one name. Pass save_original_format=False.")
+
+    def _plan(self, naming: Naming) -> list[_Step]:
+        reverse = [conversion.reverse_transform() for conversion in reversed(naming.conversions)]
+        renamings = [conversion for conversion in reverse if isinstance(conversion, WeightRenaming)]
+        converters = [conversion for conversion in reverse if isinstance(conversion, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+
+        # Merging an adapter may have untied a weight, and each end then keeps its own name.
+        tied = {first: stored for first, stored in naming.tied.items() if stored not in self._tensors}
+        names = {tied.get(name, name): name for name in self._tensors}
+        steps: list[_Step] = []
+        conversions: dict[str, _Step] = {}
+        for key in sorted(names.keys() - naming.left_out, key=dot_natural_key):
+            target, pattern = apply_converters(key, converters)
+            if pattern is None:
+                target = apply_renamings(key, renamings)
+                steps.append(_Step(None, target, {names[key]: None}, {target: self._tensors[names[key]]}))
+            else:
+                conversions.setdefault(target, _Step(by_pattern[pattern], target)).inputs[names[key]] = pattern
+        for step in conversions.values():
+            made = self._run(step, {name: self._tensors[name] for name in step.inputs})
+            step.outputs = {apply_renamings(name, renamings): like for name, like in made.items()}
+        return [*steps, *conversions.values()]
+
+    def convert(self, values: Iterator[Tensor]) -> Iterator[Tensor]:
+        """A value that is given, or taken, is valid only until the next one is."""
+        for step in self._steps:
+            taken = {}
+            for name in step.inputs:
+                value = next(values)
+                value = cast(name, value, self._dtypes.get(name, value.dtype))
+                taken[name] = value.clone() if len(step.inputs) > 1 else value
+            del value
+            yield from self._run(step, taken).values()
+
+    def _run(self, step: _Step, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        if step.converter is None:
+            return values
+        converter = copy.deepcopy(step.converter)
+        for name, pattern in step.inputs.items():
+            converter.add_tensor(step.target, name, pattern, values[name])
+        made = converter.convert(step.target, model=self._model, config=self._config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+class _Shapes:
+    """Stands in for the whole model, which no rank has, where a conversion looks up a parameter's shape."""
+
+    def __init__(self, tensors: Outline, config: Any) -> None:
+        self._tensors, self.config = tensors, config
+
+    def get_parameter(self, name: str) -> nn.Parameter:
+        return nn.Parameter(self._tensors[name], requires_grad=False)
