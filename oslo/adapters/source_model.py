@@ -35,7 +35,7 @@ class SourceModel:
         if not origin.source:
             return cls()
         options = origin.hub | {"variant": origin.variant}
-        location = {name: options[name] for name in LOCATION if options.get(name)}
+        location = {name: str(options[name]) for name in LOCATION if options.get(name)}
         world = model.mpu.world
         found = _config_and_shapes(model, origin.source, options) if world.rank == 0 else None
         found = all_gather_objects(found, world)[0]

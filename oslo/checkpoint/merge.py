@@ -17,7 +17,7 @@ from oslo.checkpoint import preprocessors
 from oslo.checkpoint.dtypes import dtype_name, dtypes_when_loaded, rounds, with_dtype
 from oslo.checkpoint.folder import Names, Save, current, live_entry
 from oslo.checkpoint.generation import stop_at_end_token, write_generation_config
-from oslo.checkpoint.merged_files import MAX_SHARD_SIZE, write_merged
+from oslo.checkpoint.merged_files import MAX_SHARD_SIZE, size_in_bytes, write_merged
 from oslo.checkpoint.published import Naming, Publisher, conversions_by_key
 from oslo.checkpoint.source import read_tokenizer, refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
@@ -42,6 +42,7 @@ def merge_folder(
     Returns:
         The names of the files written.
     """
+    max_shard_size = size_in_bytes(max_shard_size)
     names = Names(variant)
     reader = _open(source, names)
     tensors = outline_of({name: (shape, reader.dtypes[name]) for name, shape in reader.shapes.items()})

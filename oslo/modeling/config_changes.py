@@ -16,7 +16,7 @@ _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache", "r
 
 def fields_of(config: PreTrainedConfig) -> dict[str, Any]:
     """With the values that JSON would give back."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in config.to_dict().items():
         part = getattr(config, name, None) if name in config.sub_configs else None
         if isinstance(part, PreTrainedConfig):
