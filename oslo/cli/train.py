@@ -15,6 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CHECKPOINT",
         help="continue from it; alone, from the output folder's latest, if it has one",
     )
+    parser.add_argument(
+        "--preview",
+        type=int,
+        metavar="N",
+        help="print the first N records as the model sees them, with the trained tokens marked, and load no weights",
+    )
     add_fields(parser, TrainConfig)
 
 
@@ -23,7 +29,12 @@ def run(arguments: argparse.Namespace) -> None:
     config = TrainConfig.from_file(arguments.config, **flags) if arguments.config else TrainConfig.from_values(flags)
     if not (config.model and config.data):
         raise ValueError("Give --model and --data, or a config file that has model and data.")
+    if arguments.preview is not None and arguments.preview < 1:
+        raise ValueError(f"--preview takes a number of records from 1, not {arguments.preview}.")
 
     from oslo.training import job
 
-    job.main(config, arguments.resume)
+    if arguments.preview:
+        job.preview(config, arguments.preview)
+    else:
+        job.main(config, arguments.resume)

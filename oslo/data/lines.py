@@ -17,10 +17,16 @@ _NOT_TEXT = re.compile(f"[\0{_UNDECODED}]")
 codecs.register_error("oslo-mark", lambda error: (_UNDECODED, error.end))
 
 
+def location(source: object, place: int | str | None) -> str:
+    """`place` is a line's number, or words such as "row 3"."""
+    if isinstance(place, int):
+        return f"{source}, line {place}"
+    return f"{source}, {place}" if place else str(source)
+
+
 class DataError(ValueError):
     def __init__(self, source: object, place: int | str | None, cause: str) -> None:
-        where = f", line {place}" if isinstance(place, int) else f", {place}" if place else ""
-        super().__init__(f"{source}{where}: {cause}")
+        super().__init__(f"{location(source, place)}: {cause}")
 
 
 def too_long(path: object, place: int | str, limit: int) -> DataError:

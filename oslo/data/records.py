@@ -1,6 +1,7 @@
 """The one reader of users' data: files of any supported format, globs and hub datasets, as a stream of records."""
 
 import codecs
+import functools
 import glob
 import itertools
 import os
@@ -23,7 +24,7 @@ _COMPRESSED = (".gz", ".zst", ".zstd")
 class Record(NamedTuple):
     source: object
     place: int | str  # a line's number, or words such as "row 3"
-    fields: dict[str, Any]  # those of the wanted keys that it has
+    fields: dict[str, Any]  # those of the wanted keys that it has, and the others if the reader keeps them
 
     def error(self, cause: str) -> DataError:
         return DataError(self.source, self.place, cause)
@@ -31,6 +32,15 @@ class Record(NamedTuple):
 
 def _folded(key: object) -> str:
     return str(key).strip().casefold()
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object of a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value
 
 
 def format_of(path: Path) -> str | None:
@@ -50,6 +60,7 @@ class RecordReader:
     subset: str | None = None  # of a hub dataset
     split: str = "train"
     forms: Sequence[Sequence[str]] = ()  # the sets of keys of which a source needs one; by default, all of them
+    keeps_others: bool = False  # whether a record has its other fields too
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS) or self.documents not in DOCUMENTS:
@@ -63,8 +74,11 @@ class RecordReader:
 
     def read(self, names: Iterable[str | os.PathLike[str]]) -> Iterator[Record]:
         """Every name is found before the first record is read."""
-        sources = [source for name in names for source in self._find(os.fspath(name))]
-        return itertools.chain.from_iterable(map(self._from_source, sources))
+        return itertools.chain.from_iterable(map(self._from_source, self.sources(names)))
+
+    def sources(self, names: Iterable[str | os.PathLike[str]]) -> list[Path | str]:
+        """The files that the names stand for, and the names of hub datasets."""
+        return [source for name in names for source in self._find(os.fspath(name))]
 
     def from_rows(self, source: object, rows: Iterable[Any]) -> Iterator[Record]:
         return self._matched(source, ((f"row {number}", row) for number, row in enumerate(rows, 1)))
@@ -129,36 +143,60 @@ class RecordReader:
 
     def _unwrapped(self, text: Text) -> Iterator[tuple[int | str, Any]]:
         """A file that is one object, with the records in its one list, gives those."""
-        values, wanted = json_values(text), {*map(_folded, self.keys)}
+        values = json_values(text)
         first = list(itertools.islice(values, 2))
-        if len(first) == 1 and isinstance(whole := first[0][1], dict) and wanted.isdisjoint(map(_folded, whole)):
+        if len(first) == 1 and isinstance(whole := first[0][1], dict):
             lists = {key: value for key, value in whole.items() if value and isinstance(value, list)}
             if len(lists) == 1:
                 ((key, rows),) = lists.items()
-                return ((f"item {number} of {key!r}", row) for number, row in enumerate(rows, 1))
+                if not self._has_a_key(whole) or self._is_record_with_list(rows[0]):
+                    return ((f"item {number} of {key!r}", row) for number, row in enumerate(rows, 1))
         return itertools.chain(first, values)
+
+    def _has_a_key(self, names: Iterable[str]) -> bool:
+        wanted = {_folded(key) for form in self.forms or [self.keys] for key in form}
+        return not wanted.isdisjoint(map(_folded, names))
+
+    def _is_record_with_list(self, row: Any) -> bool:
+        """As in `{"conversations": [{"messages": [...]}]}`, where the outer key is a record's too."""
+        return isinstance(row, dict) and self._has_a_key(key for key, value in row.items() if isinstance(value, list))
 
     def _parquet_rows(self, path: Path) -> Iterator[dict[str, Any]]:
         import pyarrow.parquet
 
         try:
             with pyarrow.parquet.ParquetFile(path) as file:
-                names, wanted = file.schema_arrow.names, {*map(_folded, self.keys)}
-                for batch in file.iter_batches(
-                    256, columns=[name for name in names if _folded(name) in wanted] or names
-                ):
-                    yield from batch.to_pylist()
+                names = file.schema_arrow.names
+                wanted = [name for name in names if self.keeps_others or _folded(name) in self._by_folded]
+                for batch in file.iter_batches(256, columns=wanted or names):
+                    for row in batch.to_pylist():
+                        yield {name: _without_nulls(value) for name, value in row.items()}
         except (pyarrow.ArrowException, OSError) as error:
             raise DataError(path, None, f"it is not a whole Parquet file ({error}).") from error
 
-    def _fields(self, pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-        pairs, fields = list(pairs), dict[str, Any]()
+    @functools.cached_property
+    def _by_folded(self) -> dict[str, list[str]]:
+        keys: dict[str, list[str]] = {}
         for key in self.keys:
-            values = [value for name, value in pairs if name == key]
-            values = values or [value for name, value in pairs if _folded(name) == _folded(key)]
+            keys.setdefault(_folded(key), []).append(key)
+        return keys
+
+    def _fields(self, pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        candidates: dict[str, list[tuple[Any, Any]]] = {}
+        for name, value in pairs:
+            keys = self._by_folded.get(_folded(name), [])
+            for key in keys:
+                candidates.setdefault(key, []).append((name, value))
+            if self.keeps_others and not keys:
+                fields[name] = value
+        for key, found in candidates.items():
+            values = [value for name, value in found if name == key] or [value for _, value in found]
             if len(values) > 1:
                 raise ValueError(f"it has {key!r} {len(values)} times. Rename all but one.")
-            fields |= {key: values[0]} if values else {}
+            if self.keeps_others and len(found) > 1:
+                fields.update(found)
+            fields[key] = values[0]
         return fields
 
     def _matched(self, source: object, rows: Iterable[tuple[int | str, Any]]) -> Iterator[Record]:
@@ -168,9 +206,8 @@ class RecordReader:
             if isinstance(row, str | None) and self._has_a_form(self.keys[:1]):
                 row = {self.keys[0]: row}
             elif not (is_pairs or isinstance(row, Mapping)):
-                raise DataError(
-                    source, place, f"a record must have {', '.join(self.keys)}, but is a {type(row).__name__}."
-                )
+                wanted = " or ".join(", ".join(form) for form in self.forms or [self.keys])
+                raise DataError(source, place, f"a record must have {wanted}, but is a {type(row).__name__}.")
             try:
                 record = Record(source, place, self._fields(row if is_pairs else row.items()))
             except ValueError as error:

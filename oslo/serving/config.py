@@ -22,6 +22,7 @@ class DeployConfig(Settings):
     model: Text = setting("", "hub name, or a folder: a Hugging Face one, a split checkpoint or a LoRA adapter")
     model_args: dict[str, Any] = setting({}, "for from_pretrained: revision, config overrides")
     tokenizer: Text | None = setting(None, "by default the model's")
+    chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "auto is the checkpoint's")
     fuse: bool = setting(True, "use the fused kernels")
     name: str | None = setting(None, "by which requests name the model; by default as it was given")

@@ -3,8 +3,9 @@
 import secrets
 from typing import Any
 
-from jinja2 import TemplateError
-
+from oslo.data.chat_template import TemplateRefusal
+from oslo.data.fields import FieldAccount
+from oslo.data.messages import read_message
 from oslo.distributed.random import derive_seed
 from oslo.serving import protocol
 from oslo.serving.errors import ApiError
@@ -33,12 +34,24 @@ def rows(served: Served, texts: protocol.Texts, param: str, room: int, marks: bo
 def prompts(served: Served, request: protocol.CompletionRequest | protocol.ChatRequest) -> list[list[int]]:
     if isinstance(request, protocol.CompletionRequest):
         return rows(served, request.prompt, "prompt", served.context - 1)
-    messages = [message.for_template() for message in request.messages]
+    return rows(served, chat_prompt(served, request), "messages", served.context - 1, marks=False)
+
+
+def chat_prompt(served: Served, request: protocol.ChatRequest) -> str:
+    """The messages go through the form and the template that a training record's do."""
     try:
-        text = served.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    except TemplateError as error:
+        messages = [read_message(one.model_dump(exclude_unset=True), FieldAccount())[0] for one in request.messages]
+        template = served.chat_template(bool(request.tools))
+    except ValueError as error:
+        raise ApiError(f"The chat cannot be read: {error}", "messages") from None
+    if request.tools and not template.writes_schemas:
+        raise ApiError("The model's chat template does not write tools.", "tools", code="unsupported_parameter")
+    if not template.writes_calls and any("tool_calls" in message for message in messages):
+        raise ApiError("The model's chat template does not write tool calls.", "messages")
+    try:
+        return template.render(messages, request.tools, is_prompt=True)
+    except TemplateRefusal as error:
         raise ApiError(f"The model's chat template refuses these messages: {error}", "messages") from None
-    return rows(served, text, "messages", served.context - 1, marks=False)
 
 
 def settings(served: Served, request: protocol.GenerationRequest, prompt: list[int], choice: int) -> dict[str, Any]:

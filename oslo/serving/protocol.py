@@ -101,20 +101,40 @@ class TextPart(_Strict):
     text: str
 
 
-class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-    name: str | None = None
+class Function(_Strict):
+    name: str
+    arguments: str | dict[str, Any] = ""
 
-    def for_template(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        named = {"name": self.name} if self.name else {}
-        return {"role": "system" if self.role == "developer" else self.role, "content": text, **named}
+
+class ToolCall(_Strict):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
 
 
 class ChatRequest(GenerationRequest):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    tools: list[dict[str, Any]] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _asks_for_no_calls(cls, given: Any) -> Any:
+        """An answer is text, from which no calls are parsed. The model can still be shown the tools."""
+        if isinstance(given, dict) and given.get("tools") and given.get("tool_choice") != "none":
+            message = 'This server does not support tools, unless tool_choice is "none": its answers are text.'
+            raise ApiError(message, "tools", code="unsupported_parameter")
+        return given
 
 
 class EmbeddingRequest(Request):

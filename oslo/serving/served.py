@@ -12,6 +12,8 @@ from transformers.utils import cached_file
 import oslo
 from oslo.adapters.base import arguments_for_base
 from oslo.checkpoint.source import read_tokenizer
+from oslo.data.chat_template import ChatTemplate
+from oslo.data.template_source import read_chat_template
 from oslo.modeling import build, deployed
 from oslo.serving import protocol, worker
 from oslo.serving.config import DeployConfig
@@ -34,6 +36,9 @@ class Served:
         model_config = build.read_config(source, base_hub, model_args.get("variant"), {})[0]
         auto = _auto_class(model_config, config.service_type)
         self.tokenizer = self._tokenizer((config.tokenizer or config.model, self._hub), (source, base_hub))
+        if config.chat_template:
+            self.tokenizer.chat_template = read_chat_template(config.chat_template)
+        self._templates: dict[bool, ChatTemplate] = {}  # by whether a request has tools
         self.routes = self._routes(auto, config.service_type)
         self.pooling = (config.pooling or self._pooling(source)) if "embedding" in self.routes else "mean"
         self.is_encoder_decoder = model_config.is_encoder_decoder
@@ -101,6 +106,11 @@ class Served:
                 f"{source} makes embeddings with {others[0]}, which oslo lacks. To do without, give --pooling."
             )
         return _POOLING[modes[0]]
+
+    def chat_template(self, has_tools: bool) -> ChatTemplate:
+        if has_tools not in self._templates:
+            self._templates[has_tools] = ChatTemplate(self.tokenizer, has_tools)
+        return self._templates[has_tools]
 
     def check_name(self, request: protocol.Request) -> None:
         if request.model is not None and request.model not in self._aliases:

@@ -12,7 +12,7 @@ from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
 from oslo.modeling.mixin import model_in
-from oslo.training import precision
+from oslo.training import precision, tokenizer_setup
 from oslo.training.adapter_config import adapter_config
 from oslo.training.options import TrainOptions
 
@@ -50,11 +50,50 @@ def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
     return model
 
 
+def grown_vocabulary(config: TrainOptions, whole: transformers.PreTrainedModel, tokenizer: Any) -> int | None:
+    """The size to which the embedding is resized while it is loaded, if it is. Spare rows are used up first."""
+    needed = tokenizer_setup.vocabulary_size(tokenizer) if config.add_tokens else 0
+    chosen = config.model_args.get("resize_token_embeddings")
+    if chosen and chosen < needed:
+        raise ValueError(f"resize_token_embeddings is {chosen}, but with add_tokens there are {needed} tokens.")
+    return chosen or (needed if needed > whole.config.get_text_config().vocab_size else None)
+
+
+def _embedding_names(whole: transformers.PreTrainedModel) -> list[str]:
+    """Of the embedding and the head, as `modules_to_save` takes them."""
+    ends = (whole.get_input_embeddings(), whole.get_output_embeddings())
+    return [name for name, module in whole.named_modules() if any(module is end for end in ends)]
+
+
+def check_added_tokens(model: Any, base: Any, tokenizer: Any) -> None:
+    """That a model, however it was built, has rows for the tokenizer's added tokens and trains them."""
+    needed, rows = tokenizer_setup.vocabulary_size(tokenizer), base.config.get_text_config().vocab_size
+    if needed > rows:
+        raise ValueError(
+            f"With add_tokens there are {needed} tokens, and the model has {rows}. Make it with config.build_model(), "
+            f"or load it with resize_token_embeddings={needed}."
+        )
+    adapter = getattr(model, "active_peft_config", None)
+    trained = getattr(adapter, "modules_to_save", None) or getattr(adapter, "trainable_token_indices", None)
+    if adapter is not None and not trained:
+        raise ValueError(
+            "This adapter leaves the embedding as it is, so it cannot train add_tokens. Start a new one with "
+            "config.build_model(), or name the embedding and the head in its modules_to_save."
+        )
+
+
 def build_model(config: TrainOptions) -> Any:
     check_process_count(config)
     whole = checked_outline(config)
     adapter = None if config.adapter else adapter_config(config, whole)
     arguments = {"dtype": precision.weight_dtype(config)} | layout_arguments(config) | config.model_args
+    if config.add_tokens:
+        tokenizer = tokenizer_setup.build_tokenizer(config)
+        arguments["resize_token_embeddings"] = grown_vocabulary(config, whole, tokenizer)
+        if adapter is not None:
+            own = list(adapter.modules_to_save or ())
+            missing = [name for name in _embedding_names(whole) if not name.endswith(tuple(own))]
+            adapter.modules_to_save = own + missing
     model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(config.model, **arguments)
     if config.fuse:
         try:

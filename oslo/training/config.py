@@ -25,3 +25,12 @@ class TrainConfig(TrainOptions):
         from oslo.training.building import build_model  # and with it, torch
 
         return build_model(self)
+
+    def build_tokenizer(self) -> Any:
+        """The model's tokenizer, or the one that `tokenizer` names, with `chat_template` and `add_tokens` applied."""
+        from oslo.training.tokenizer_setup import build_tokenizer
+
+        tokenizer = build_tokenizer(self)
+        if tokenizer is None:
+            raise ValueError(f"{self.model or 'The config'} has no tokenizer. Name one in the config's tokenizer.")
+        return tokenizer

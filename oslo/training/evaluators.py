@@ -18,11 +18,14 @@ from oslo.training.loader import Collate, ParallelDataLoader, pad, pad_token_of
 from oslo.training.loss import Targets
 from oslo.training.metrics import AccuracyMetric, BaseMetric, DecodeMetric, LossMetric, PPLMetric
 from oslo.training.prompting import evaluating, generation_settings, prompt_room, prompts_and_answers
-from oslo.training.tokenizing import RecordTokenizer
+from oslo.training.tokenizing import ExampleTokenizer
+from oslo.training.vocabulary import VocabularyCheck
 
 
 class Evaluator:
     """Subclass it with `eval_fn`, whose results go to the metrics. Call `eval` on every rank."""
+
+    _scores_labels = False  # whether the model gets the labels, which must then be among its classes
 
     def __init__(
         self,
@@ -49,12 +52,17 @@ class Evaluator:
         """Gets a batch that is padded on the right. Returns plain values, or tensors on the CPU."""
         raise NotImplementedError
 
+    def _prompts_and_answers(self, batch: dict[str, Any]) -> tuple[list[list[int]], list[list[int]]]:
+        pairs = list(prompts_and_answers(batch, self.tokenizer, getattr(self.dataset, "stop_tokens", ())))
+        return [prompt for prompt, _ in pairs], [answer for _, answer in pairs]
+
     def eval(self) -> dict[str, Any]:
         model, config = self.model, self.config
         if (mesh := getattr(model, "mpu", None)) is None:
             raise ValueError("An evaluator needs a parallel model. Use config.build_model(), or oslo.parallelize.")
         rows, token = config.eval_batch_size or config.train_micro_batch_size, pad_token_of(model.config)
         loader = ParallelDataLoader(self.dataset, rows, pad_token_id=token, collate_fn=self.collate_fn, mpu=mesh)
+        VocabularyCheck(model_in(model), checks_labels=self._scores_labels).guard(loader)
         results = []
         with evaluating(model, config, derive_seed(config.seed, "evaluation", mesh.data.rank)):
             for step in range(len(loader)):
@@ -71,6 +79,8 @@ class Evaluator:
 
 class EvaluatorForPerplexity(Evaluator):
     """Gives its metrics each batch's mean `loss`, and the number of its `targets`."""
+
+    _scores_labels = True
 
     def default_metrics(self) -> dict[str, BaseMetric]:
         return {"loss": LossMetric(), "ppl": PPLMetric()}
@@ -92,7 +102,8 @@ class EvaluatorForGeneration(Evaluator):
         super().__init__(*args, **kwargs)
         if self.tokenizer is None:
             raise ValueError("EvaluatorForGeneration needs a tokenizer.")
-        self._settings = generation_settings(self.model, self.tokenizer, generation_config)
+        stop_tokens = getattr(self.dataset, "stop_tokens", ())
+        self._settings = generation_settings(self.model, self.tokenizer, generation_config, stop_tokens)
         self._room = prompt_room(self.model, self._settings["max_new_tokens"])
 
     def default_metrics(self) -> dict[str, BaseMetric]:
@@ -103,7 +114,7 @@ class EvaluatorForGeneration(Evaluator):
             inputs, start = {key: batch[key] for key in ("input_ids", "attention_mask")}, 0
             prompts, answers = batch["input_ids"].tolist(), [row[row != IGNORED].tolist() for row in batch["labels"]]
         else:
-            prompts, answers = map(list, zip(*prompts_and_answers(batch, self.tokenizer), strict=True))
+            prompts, answers = self._prompts_and_answers(batch)
             inputs = pad([{"input_ids": one[-self._room :]} for one in prompts], self._settings["pad_token_id"], "left")
             start = inputs["input_ids"].shape[1]
         generated = self.model.generate(**inputs, **self._settings)[:, start:].tolist()
@@ -137,8 +148,8 @@ class EvaluatorForClassification(Evaluator):
         return {"pred": predicted[labels != IGNORED].tolist(), "target": labels[labels != IGNORED].tolist()}
 
     def _choose(self, batch: dict[str, Any]) -> dict[str, Any]:
-        tokenizer, continuation = self.tokenizer, RecordTokenizer(self.tokenizer).continuation
-        prompts, answers = zip(*prompts_and_answers(batch, tokenizer), strict=True)
+        tokenizer, continuation = self.tokenizer, ExampleTokenizer(self.tokenizer).continuation
+        prompts, answers = self._prompts_and_answers(batch)
         scores = []
         for choice in self.choices:
             rows = []

@@ -1,5 +1,6 @@
 """`oslo train`: from a config's files to a model in its output folder."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -8,20 +9,20 @@ from typing import Any
 import torch
 import transformers
 from torch.utils.data import ConcatDataset
-from tqdm import tqdm
 
-from oslo.checkpoint.source import open_weights, read_tokenizer
+from oslo.checkpoint.source import open_weights
 from oslo.data.packed import DatasetForCausalLM
-from oslo.data.records import RecordReader
-from oslo.modeling.build import HUB_OPTIONS
-from oslo.training import building, checkpoints, logs
+from oslo.training import building, checkpoints, logs, tokenizer_setup
 from oslo.training.adapter_config import adapter_config
 from oslo.training.config import TrainConfig
 from oslo.training.dataset import DatasetForTraining
+from oslo.training.feeding import check_packing
 from oslo.training.loops import is_rank_0
 from oslo.training.presets import PeftType
-from oslo.training.tokenizing import FORMS, KEYS
+from oslo.training.preview import print_preview
+from oslo.training.token_cache import RecordFiles
 from oslo.training.trainer import Trainer
+from oslo.training.vocabulary import VocabularyCheck
 from oslo.workers.launch import is_launched, run_on_ranks
 
 
@@ -38,15 +39,11 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     if isinstance(resume_from, str):
         checkpoints.find(Path(resume_from))
     logs.destinations(config)
-    whole = building.checked_outline(config)
-    adapter = None if config.adapter else adapter_config(config, whole)
-    limit = building.length_limit(config, whole, getattr(adapter, "num_virtual_tokens", 0))
-    hub = {name: value for name, value in config.model_args.items() if name in HUB_OPTIONS}
-    tokenizer = read_tokenizer(config.tokenizer, {}) if config.tokenizer else read_tokenizer(config.model, hub)
-    if config.tokenizer and tokenizer is None:  # the model may lack one, which token files do not need
-        raise ValueError(f"There is no tokenizer at {config.tokenizer}.")
+    tokenizer, limit, vocabulary = _examine(config)
     data = _datasets(config, tokenizer, limit)
-    open_weights(config.model, hub, config.model_args.get("variant"), None)
+    for dataset in () if config.adapter else data:  # a saved adapter may bring a larger vocabulary
+        vocabulary.check_all(dataset)
+    open_weights(config.model, tokenizer_setup.hub_options(config), config.model_args.get("variant"), None)
 
     replica = config.tp_size * config.pp_size
     ranks = replica * (config.dp_size or max(1, torch.cuda.device_count() // replica))
@@ -55,6 +52,45 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     else:
         print(f"Starting {ranks} ranks...", flush=True)
         run_on_ranks(ranks, _train, config, tokenizer, data, resume_from)
+
+
+def preview(config: TrainConfig, count: int) -> None:
+    """Prints the first records as the model sees them. It reads no others and no weights, and writes nothing."""
+    _be_quiet()
+    tokenizer, limit, _ = _examine(config)
+    if any(map(_token_prefix, config.data)):
+        dataset = _read(config, config.data, tokenizer, limit)
+    else:
+        dataset = _first_records(config, tokenizer, limit, count)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    print_preview(dataset, count, tokenizer)
+    if isinstance(dataset, DatasetForTraining):
+        print(f"\nRead for this preview: {dataset.summary()}.")
+
+
+def _first_records(config: TrainConfig, tokenizer: Any, limit: int, count: int) -> DatasetForTraining:
+    """At least `count` that have something to predict, if the data has so many."""
+    files = RecordFiles(config.data, config.data_format, config.data_encoding)
+    taken = count
+    while True:
+        dataset = DatasetForTraining(itertools.islice(files, taken), tokenizer, limit, config.ignore_fields)
+        if len(dataset) >= count or len(dataset) + dataset.dropped < taken:
+            return dataset
+        taken *= 2
+
+
+def _examine(config: TrainConfig) -> tuple[Any, int, VocabularyCheck]:
+    """What the data needs to know, from the model's config: the tokenizer, a record's most tokens, the vocabulary."""
+    whole = building.checked_outline(config)
+    adapter = None if config.adapter else adapter_config(config, whole)
+    reserved = getattr(adapter, "num_virtual_tokens", 0)
+    if config.packing:
+        check_packing(whole, reserved)
+    tokenizer = tokenizer_setup.build_tokenizer(config)
+    if size := building.grown_vocabulary(config, whole, tokenizer):
+        whole.resize_token_embeddings(size, mean_resizing=False)
+    return tokenizer, building.length_limit(config, whole, reserved), VocabularyCheck(whole)
 
 
 def _be_quiet() -> None:
@@ -67,22 +103,26 @@ def _token_prefix(name: str) -> str | None:
     return prefix if prefix != name or (os.path.isfile(f"{name}.idx") and not os.path.isfile(name)) else None
 
 
+def _read(config: TrainConfig, names: list[str], tokenizer: Any, limit: int, **part: Any) -> Any:
+    """`part` selects documents of token files."""
+    prefixes = list(map(_token_prefix, names))
+    if all(prefixes):
+        options = part | {"isolate_documents": config.packing}
+        return ConcatDataset([DatasetForCausalLM(str(prefix), limit, **options) for prefix in dict.fromkeys(prefixes)])
+    if any(prefixes):
+        raise ValueError("The data has both token files and other files. Give one kind.")
+    files = RecordFiles(names, config.data_format, config.data_encoding)
+    dataset = DatasetForTraining(files, tokenizer, limit, config.ignore_fields)
+    if not len(dataset):
+        raise ValueError(f"{', '.join(names)}: no record has anything to predict within {limit} tokens.")
+    return dataset
+
+
 def _datasets(config: TrainConfig, tokenizer: Any, limit: int) -> tuple[Any, Any]:
     """To train on, and to evaluate on. If the second is None, the trainer holds some records out."""
 
     def read(names: list[str], **part: Any) -> Any:
-        prefixes = list(map(_token_prefix, names))
-        if all(prefixes):
-            parts = [DatasetForCausalLM(str(prefix), limit, **part) for prefix in dict.fromkeys(prefixes)]
-            return ConcatDataset(parts)
-        if any(prefixes):
-            raise ValueError("The data has both token files and other files. Give one kind.")
-        records = RecordReader(KEYS, config.data_format, config.data_encoding, forms=FORMS).read(names)
-        shown = tqdm(records, "Tokenising", unit=" records", delay=2, leave=False, disable=not is_rank_0())
-        dataset = DatasetForTraining(shown, tokenizer, limit)
-        if not len(dataset):
-            raise ValueError(f"{', '.join(names)}: no record has anything to predict within {limit} tokens.")
-        return dataset
+        return _read(config, names, tokenizer, limit, **part)
 
     if config.eval_data:
         return read(config.data), read(config.eval_data)
@@ -98,7 +138,8 @@ def _train(config: TrainConfig, tokenizer: Any, data: tuple[Any, Any], resume_fr
     if is_rank_0():
         mesh = trainer.model.mpu
         layout = f"tensor x pipeline x data = {mesh.tensor.size} x {mesh.pipeline.size} x {mesh.data.size}"
-        print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} records on {mesh.device.type}, {layout}.")
+        unit = "rows" if config.packing else "records"
+        print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} {unit} on {mesh.device.type}, {layout}.")
     trainer.train(resume_from)
     trainer.save_model()
     if is_rank_0():

@@ -1,6 +1,7 @@
 """Deals padded batches out to the replicas, in an order that does not depend on the layout."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh, data_parallel_place
 from oslo.distributed.random import derive_seed
 from oslo.distributed.shard import split_evenly
 from oslo.families.tasks import IGNORED
 
 Collate = Callable[[list[Any]], Mapping[str, Any]]
+Check = Callable[[Mapping[str, Any], Any, Sequence[int]], None]  # of a batch, its dataset and its items' indices
 
 
 def pad_token_of(config: Any) -> int:
@@ -35,6 +38,15 @@ def pad(items: Sequence[Mapping[str, Any]], token: int = 0, side: str = "right")
         key: pad_sequence(values, True, fillers.get(key, 0), side) if values[0].ndim else torch.stack(values)
         for key, values in columns.items()
     }
+
+
+def tokens_in(batch: Mapping[str, Tensor]) -> int:
+    """Without padding. In packed rows, that is what follows the last position above 0."""
+    if "attention_mask" in batch:
+        return int(batch["attention_mask"].sum())
+    if "position_ids" in batch and batch["position_ids"].ndim == 2:
+        return int((batch["position_ids"].flip(-1).cumsum(-1) > 0).sum())
+    return batch["input_ids"].numel() if "input_ids" in batch else len(next(iter(batch.values())))
 
 
 class ParallelDataLoader:
@@ -69,6 +81,7 @@ class ParallelDataLoader:
         self.dataset, self.batch_size, self.shuffle, self.seed = dataset, batch_size, shuffle, seed
         self.drop_last, self.pad_token_id, self.collate_fn, self.mpu = drop_last, pad_token_id, collate_fn, mpu
         self.epoch = 0
+        self.check: Check | None = None  # what it raises on one replica is raised on all
         self._order: tuple[int, np.ndarray] | None = None  # with its epoch
 
     @property
@@ -89,7 +102,8 @@ class ParallelDataLoader:
         size = self.batch_size * parts * replicas
         indices = self._indices(epoch)[step * size :][:size].tolist()
         shares = [indices[share.start : share.stop] for share in split_evenly(len(indices), parts * replicas)]
-        return [(self._batch(share or indices[:1]), bool(share)) for share in shares[rank::replicas]]
+        with failing_together(self.mpu.data) if self.check and self.mpu else nullcontext():
+            return [(self._batch(share or indices[:1]), bool(share)) for share in shares[rank::replicas]]
 
     def _indices(self, epoch: int) -> np.ndarray:
         if self._order is None or self._order[0] != epoch:
@@ -103,7 +117,10 @@ class ParallelDataLoader:
 
     def _batch(self, indices: list[int]) -> dict[str, Any]:
         items = [self.dataset[index] for index in indices]
-        return dict(self.collate_fn(items)) if self.collate_fn else pad(items, self.pad_token_id)
+        batch = dict(self.collate_fn(items)) if self.collate_fn else pad(items, self.pad_token_id)
+        if self.check:
+            self.check(batch, self.dataset, indices)
+        return batch
 
     def __len__(self) -> int:
         return self.steps()

@@ -12,6 +12,7 @@ from oslo.training import ds_config as deepspeed
 from oslo.training.presets import PeftType, preset_for
 
 Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Schedule = Literal["linear", "cosine", "constant"]
 
 
@@ -28,7 +29,7 @@ class TrainOptions(Settings):
 
     model: Text = setting("", "hub name or folder")
     model_args: dict[str, Any] = setting({}, "for from_pretrained: dtype, revision, config overrides")
-    tokenizer: Text | None = setting(None, "for oslo train; by default the model's")
+    tokenizer: Text | None = setting(None, "hub name or folder; by default the model's")
     output_dir: Text = setting("outputs", "for the model, checkpoints and logs")
 
     data: Files = setting([], "text, JSON, CSV or Parquet files, a hub dataset, or token files")
@@ -38,6 +39,10 @@ class TrainOptions(Settings):
     trainset_rate: float = setting(20, "percent held out when no evaluation set is given", ge=0, lt=100)
     max_seq_len: int | None = setting(None, "tokens in a record; by default the model's limit, at most 4096", ge=2)
     shuffle: bool = setting(True, "the records, in each epoch")
+    packing: bool = setting(False, "join whole records into rows of max_seq_len; batch sizes then count rows")
+    ignore_fields: Names = setting([], "of the records, to train without though they have a meaning")
+    chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
+    add_tokens: Names = setting([], "to add to the tokenizer and the embedding, and to train")
 
     tp_size: PositiveInt = setting(1, "tensor ranks")
     pp_size: PositiveInt = setting(1, "pipeline stages")
@@ -89,6 +94,13 @@ class TrainOptions(Settings):
     def _in_any_case(cls, value: Any) -> Any:
         return PeftType._missing_(value) or value
 
+    @field_validator("add_tokens")
+    @classmethod
+    def _distinct_tokens(cls, tokens: list[str]) -> list[str]:
+        if "" in tokens:
+            raise ValueError("a token cannot be empty")
+        return list(dict.fromkeys(tokens))
+
     @field_validator("ds_config", "peft_config", mode="before")
     @classmethod
     def _as_mapping(cls, value: Any) -> Any:
@@ -100,8 +112,17 @@ class TrainOptions(Settings):
     def _settle(self) -> Self:
         self._fill_defaults()
         self._check_engine()
+        self._check_virtual_tokens()
         self._advise()
         return self
+
+    def _check_virtual_tokens(self) -> None:
+        if self.peft_type in (PeftType.ALL, PeftType.LoRA):
+            return
+        if self.add_tokens:
+            raise ValueError(f"{self.peft_type} leaves the embedding as it is, so it cannot train add_tokens.")
+        if self.packing:
+            raise ValueError(f"packing does not work with {self.peft_type}: only a row's first record would get it.")
 
     def _fill_defaults(self) -> None:
         """Those that follow other fields, for as long as they are not given themselves."""

@@ -1,174 +1,157 @@
-"""Turns a record into tokens, and says which of them the model is to predict.
+"""Turns a batch of examples into tokens, and says which of them the model is to predict.
 
-A prompt gets the tokens that it has by itself, as it will when someone prompts the model. The answer gets those that it
-has after the prompt, which for many tokenizers are not those that it has alone.
+A chat has exactly its template's tokens, and each that overlaps a trained span is predicted. In plain text, a prompt
+gets the tokens that it has by itself, as it will when someone prompts the model. The answer gets those that it has
+after the prompt, which for many tokenizers are not those that it has alone.
 """
 
-import json
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence, Set
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-import numpy as np
-from jinja2 import TemplateError
+from oslo.data.chat_spans import ChatRenderer, Rendered
+from oslo.data.forms import IGNORED, Completion, Example, Tokens
+from oslo.data.messages import Chat
 
-from oslo.families.tasks import IGNORED
-
-FORMS = (
-    ("text",),
-    ("input", "output"),
-    ("instruction", "output"),
-    ("prompt", "completion"),
-    ("messages",),
-    ("tokens",),
-)
-KEYS = (*dict.fromkeys(key for form in FORMS for key in form), "labels")
-Segment = tuple[str, bool]  # text, and whether it is to be predicted
-Tokens = tuple[list[int], list[int] | int]  # ids, and a label for each or one for all
+# Of a text that is far over the limit, only the start is tokenised. Tokens near the cut may not be those of the whole
+# text, so that start must give some more tokens than are kept.
+_CHARACTERS_PER_TOKEN = 8
+_SPARE_TOKENS = 256
 
 
-class RecordTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self._start, self._end = tokenizer, list[int](), list[int]()
+class Tokenized(NamedTuple):
+    ids: list[int]  # may end early, but only beyond the limit
+    labels: list[int] | int
+    stop_tokens: Set[int] = frozenset()
+    remarks: Set[str] = frozenset()
+    unused: Set[str] = frozenset()
+
+
+class BadExample(ValueError):
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(cause)
+        self.index = index  # within its batch
+
+
+class _Encoded(NamedTuple):
+    ids: list[int]
+    offsets: list[tuple[int, int]] | None  # each token's characters, if they were asked for and can be had
+
+
+class ExampleTokenizer:
+    """`limit` is the most tokens of an example that will be used."""
+
+    def __init__(self, tokenizer: Any, limit: int | None = None) -> None:
+        self.tokenizer, self._limit = tokenizer, limit
+        self._chats = ChatRenderer(tokenizer)
+        self._start: list[int] = []
+        self._end: list[int] = []
         if tokenizer is not None:
             plain, marked = self._encode("a"), tokenizer("a")["input_ids"]
             self._start = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def __call__(self, record: Any) -> Tokens:
-        if not isinstance(record, str | Mapping):
-            raise ValueError(f"a record must be a dict or a string, not a {type(record).__name__}.")
-        fields = {"text": record} if isinstance(record, str) else {k: v for k, v in record.items() if v is not None}
-        if "tokens" in fields:
-            return _given_tokens(fields)
-        if self.tokenizer is None:
-            raise ValueError("it has no tokens, and there is no tokenizer to make them. Give one.")
-        if "messages" in fields:
-            return self._tokens(self._conversation(_listed(fields, "messages")))  # whose template adds the markers
-        ids, labels = self._tokens(_segments(fields))
-        end = self._end if ids and ids[-1:] != self._end else []
-        return self._start + ids + end, [IGNORED] * len(self._start) + labels + end
+    def __call__(self, examples: Sequence[Example]) -> list[Tokenized]:
+        """Raises BadExample."""
+        chats = {}
+        for index, example in enumerate(examples):
+            try:
+                if self.tokenizer is None and not isinstance(example, Tokens):
+                    raise ValueError("it has no tokens, and there is no tokenizer to make them. Give one.")
+                if isinstance(example, Chat):
+                    chats[index] = self._chats.render(example)
+            except ValueError as error:
+                raise BadExample(index, str(error)) from None
+        completions = [example for example in examples if isinstance(example, Completion)]
+        chat_tokens = iter(self._encode_batch([chat.text for chat in chats.values()], with_offsets=True))
+        prompts = iter(self._encode_batch([completion.prompt for completion in completions]))
+        wholes = iter(self._encode_batch([completion.prompt + completion.answer for completion in completions]))
 
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-    def _tokens(self, segments: Sequence[Segment]) -> tuple[list[int], list[int]]:
-        segments = [segment for segment in segments if segment[0]]
-        text = "".join(part for part, _ in segments)
-        if any("\ud800" <= character <= "\udfff" for character in (() if text.isascii() else text)):
-            raise ValueError("its text has half of a surrogate pair, which is no character.")
-        if len(segments) > 2 and (found := self._in_one_pass(text, segments)):
-            return found
-        ids, labels, before = list[int](), list[int](), ""
-        for part, is_predicted in segments:
-            new = self.continuation(before, ids, part)
-            ids, labels, before = ids + new, labels + (new if is_predicted else [IGNORED] * len(new)), before + part
-        return ids, labels
-
-    def _in_one_pass(self, text: str, segments: Sequence[Segment]) -> tuple[list[int], list[int]] | None:
-        """For long conversations. None unless a token starts exactly where each segment does."""
-        if not getattr(self.tokenizer, "is_fast", False):
-            return None
-        found = self.tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
-        starts, edges = [start for start, _ in found["offset_mapping"]], [*accumulate(len(p) for p, _ in segments)]
-        if not {*edges[:-1]} <= {*starts}:
-            return None
-        places = np.searchsorted(edges[:-1], starts, "right")
-        ids = found["input_ids"]
-        return ids, [token if segments[place][1] else IGNORED for token, place in zip(ids, places, strict=True)]
+        results = []
+        for index, example in enumerate(examples):
+            if isinstance(example, Tokens):
+                results.append(Tokenized(example.ids, example.labels))
+            elif isinstance(example, Completion):
+                results.append(self._completion(example, next(prompts).ids, next(wholes).ids))
+            else:
+                results.append(self._chat(chats[index], next(chat_tokens)))
+        return results
 
     def continuation(self, before: str, before_ids: list[int], text: str) -> list[int]:
         """The tokens of `text` where it follows. If one token would span both, it gets them as if after a break."""
         joint = self._encode(before + text)
-        if joint[: len(before_ids)] == before_ids:
-            return joint[len(before_ids) :]
+        return joint[len(before_ids) :] if joint[: len(before_ids)] == before_ids else self._after_break(text)
+
+    def _after_break(self, text: str) -> list[int]:
         for anchor in ("\n", "|", "0"):  # alone, SentencePiece would put a space before it
             anchor_ids, joint = self._encode(anchor), self._encode(anchor + text)
             if joint[: len(anchor_ids)] == anchor_ids and self.tokenizer.decode(anchor_ids).endswith(anchor):
                 return joint[len(anchor_ids) :]
         return self._encode(text)
 
-    def _render(self, messages: list[Any], is_prompt: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_prompt)
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses its messages: {error}") from None
+    def _completion(self, example: Completion, prompt: list[int], whole: list[int]) -> Tokenized:
+        if whole[: len(prompt)] == prompt:
+            answer = whole[len(prompt) :]
+        else:
+            answer = self._after_break(example.answer) if example.answer else []
+        ids, labels = prompt + answer, [IGNORED] * len(prompt) + answer
+        if self._start and ids[: len(self._start)] == self._start:  # the text has its own
+            ids, labels = ids[len(self._start) :], labels[len(self._start) :]
+        end = self._end if ids and ids[-1:] != self._end else []
+        return Tokenized(self._start + ids + end, [IGNORED] * len(self._start) + labels + end, {*self._end})
 
-    def _conversation(self, messages: list[Any]) -> list[Segment]:
-        if not self.tokenizer.chat_template:
-            raise ValueError("it has messages, but the tokenizer has no chat template. Use input and output.")
-        messages = list(map(_message, messages))
-        text, segments, done = self._render(messages) if messages else "", list[Segment](), 0
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant" and index:
-                start, stop = self._turn(text, messages[: index + 1], done)
-                segments += [(text[done:start], False), (text[start:stop], True)]
-                done = stop
-        return segments
+    def _chat(self, chat: Rendered, encoded: _Encoded) -> Tokenized:
+        ids, offsets = encoded
+        labels = [IGNORED] * len(ids)
+        for start, end in chat.spans:
+            if offsets is None:
+                first, last = self._tokens_before(chat.text[:start], ids), len(self._encode(chat.text[:end]))
+            else:
+                first = bisect_right(offsets, start, key=itemgetter(1))
+                last = bisect_left(offsets, end, key=itemgetter(0))
+            if first >= len(ids):
+                break
+            labels[first:last] = ids[first:last]
+        stop_tokens = {token for stop in chat.stops if (token := self._chats.token_of(stop)) is not None}
+        return Tokenized(ids, labels, stop_tokens, chat.remarks, chat.unused)
 
-    def _turn(self, text: str, messages: list[Any], after: int) -> tuple[int, int]:
-        """Where the last of the messages is in the whole conversation's text, with the marker that ends it."""
-        prompt, through = self._render(messages[:-1], True), self._render(messages).rstrip()
-        if text.startswith(through) and through.startswith(prompt):
-            return len(prompt), len(through)
-        # Some templates write a turn differently when it is the last.
-        content, question = (str(message.get("content") or "").strip() for message in messages[:-3:-1])
-        content = content if content in text else content.rpartition("</think>")[2].strip()
-        start = text.find(content, max(after, text.find(question, after) + len(question)))
-        if start < 0 or not content:
-            raise ValueError("the chat template rewrites an assistant's turn, so it cannot be found in the text.")
-        stop = start + len(content)
-        rest = text[stop:].lstrip()
-        marker = max(filter(rest.startswith, self.tokenizer.get_added_vocab()), key=len, default="")
-        return start, len(text) - len(rest) + len(marker) if marker else stop
+    def _tokens_before(self, text: str, ids: list[int]) -> int:
+        """For a tokenizer that gives no offsets: how many of the tokens lie wholly within the text."""
+        own = self._encode(text)
+        return next((place for place, token in enumerate(own) if ids[place : place + 1] != [token]), len(own))
 
+    def _encode(self, text: str) -> list[int]:
+        return self._encode_batch([text])[0].ids
 
-def _message(given: Any) -> dict[str, Any]:
-    has_role = isinstance(given, Mapping) and isinstance(given.get("role"), str)
-    if not has_role or (given.get("content") is None and not given.get("tool_calls")):
-        raise ValueError('each of its messages needs a "role" and a "content".')
-    return {**given, "role": given["role"].strip().lower()}
+    def _encode_batch(self, texts: list[str], with_offsets: bool = False) -> list[_Encoded]:
+        if self._limit is None:
+            return self._encode_whole(texts, with_offsets)
+        wanted = self._limit + _SPARE_TOKENS
+        first_size = wanted * _CHARACTERS_PER_TOKEN
+        results = self._encode_whole([text[:first_size] for text in texts], with_offsets)
+        for index, text in enumerate(texts):
+            size = first_size
+            while size < len(text) and len(results[index].ids) < wanted:
+                size *= 2
+                results[index] = self._encode_whole([text[:size]], with_offsets)[0]
+        return results
 
-
-def _text(fields: Mapping[str, Any], key: str) -> str:
-    if isinstance(value := fields.get(key, ""), bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"its {key} must be text, not a {type(value).__name__}.")
-    return str(value)
-
-
-def _segments(fields: Mapping[str, Any]) -> list[Segment]:
-    if "instruction" in fields and "output" in fields:
-        prompt = "".join(f"{part}\n\n" for key in ("instruction", "input") if (part := _text(fields, key)))
-        return [(prompt, False), (_text(fields, "output"), True)]
-    for prompt, answer in (("input", "output"), ("prompt", "completion")):
-        if prompt in fields and answer in fields:
-            return [(_text(fields, prompt), False), (_text(fields, answer), True)]
-    if "text" in fields:
-        return [(_text(fields, "text") if _text(fields, "text").strip() else "", True)]
-    forms = "; or ".join(" and ".join(form) for form in FORMS)
-    raise ValueError(f"it has {', '.join(map(repr, fields)) or 'no values'}, and a record needs {forms}.")
+    def _encode_whole(self, texts: list[str], with_offsets: bool) -> list[_Encoded]:
+        if not texts:
+            return []
+        backend = plain_backend(self.tokenizer)
+        if backend is None:
+            rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            return [_Encoded(ids, None) for ids in rows]
+        if with_offsets:
+            return [_Encoded(one.ids, one.offsets) for one in backend.encode_batch(texts, add_special_tokens=False)]
+        return [_Encoded(one.ids, None) for one in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-def _listed(fields: Mapping[str, Any], key: str) -> Any:
-    """A table's cell holds a list as JSON."""
-    value = fields[key]
-    try:
-        value = json.loads(value) if isinstance(value, str) else value.tolist() if hasattr(value, "tolist") else value
-    except ValueError:
-        value = None
-    if not (isinstance(value, list | tuple) or (key == "labels" and type(value) is int)):
-        raise ValueError(f"its {key} must be a list.")
-    return value
-
-
-def _given_tokens(fields: Mapping[str, Any]) -> Tokens:
-    ids = _listed(fields, "tokens")
-    labels = _listed(fields, "labels") if "labels" in fields else ids
-    every = [labels] if isinstance(labels, int) else labels
-    if not all(
-        isinstance(one, int | np.integer) and 0 <= one < 2**31 for one in (*ids, *(x for x in every if x != IGNORED))
-    ):
-        raise ValueError(f"its tokens and labels must be whole numbers from 0, or {IGNORED} for no label.")
-    if not isinstance(labels, int) and len(labels) != len(ids):
-        raise ValueError(f"it has {len(ids)} tokens and {len(labels)} labels. Give one for each, not shifted.")
-    return list(ids), labels if isinstance(labels, int) else list(labels)
+def plain_backend(tokenizer: Any) -> Any:
+    """The Rust tokenizer within, if any, rid of the truncation and padding that it keeps from its last call."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None:
+        tokenizer("", add_special_tokens=False)
+    return backend

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 import peft
 import psutil
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -94,6 +96,13 @@ def test_other_data_leaves_a_hugging_face_folder(ranks, arguments, small_gpt2, t
         (["--resume", "nowhere"], None, "is not a trainer's checkpoint"),
         (["--data", "missing.csv"], None, "no data file at missing.csv"),
         ([], '{"input": "a", "output": "b"}\n{"question": "a"}', "line 2: .*a record needs text"),
+        ([], '{"tokens": [1, 2]}\n\n{"tokens": [1, 50257]}', r"data.jsonl, line 3: it has the token 50257.*0 to 50256"),
+        ([], '{"tokens": [1, 2], "labels": [1, 60000]}', "data.jsonl, line 1: it has the label 60000"),
+        ([], '{"input": "a", "output": "b", "Image": "a.png"}', "line 1: it has 'image'.*ignore_fields"),
+        (["--chat-template", "./typo.jinja"], None, "neither a file nor a model"),
+        (["--packing", "--peft-type", "P-tuning"], None, "packing does not work with"),
+        (["--add-tokens", "<a>", "--peft-type", "P-tuning"], None, "cannot train add_tokens"),
+        (["--preview", "0"], None, "--preview takes a number of records"),
         ([], "", "no record has anything to predict"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
@@ -104,6 +113,54 @@ def test_a_mistake_gets_a_message_before_anything_is_written(arguments, tmp_path
     with pytest.raises(SystemExit, match=f"^oslo: .*{words}"):
         main([*arguments, *flags])
     assert not (tmp_path / "out").exists()
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}\n"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}\n"
+)
+
+
+@pytest.fixture
+def chat_arguments(arguments, tmp_path):
+    """ShareGPT records, and a template with two new tokens, in a file as Notepad saves it."""
+    turns = [[{"from": "human", "value": row["input"]}, {"from": "gpt", "value": row["output"]}] for row in ROWS]
+    turns[0][1]["value"] = "\x1b[2J\u27e7 zero"
+    lines = [json.dumps({"id": index, "conversations": one}) for index, one in enumerate(turns)]
+    (tmp_path / "data.jsonl").write_text("\n".join(lines))
+    (tmp_path / "chatml.jinja").write_text(CHATML, encoding="utf-8-sig", newline="\r\n")
+    return [*arguments, "--chat-template", tmp_path / "chatml.jinja", "--add-tokens", "<|im_start|>", "<|im_end|>"]
+
+
+def test_a_preview_marks_the_trained_tokens_and_needs_no_weights(chat_arguments, small_gpt2, tmp_path):
+    chat_arguments[2] = shutil.copytree(small_gpt2, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    text = printed_by([*chat_arguments, "--preview", "2"])
+    assert "data.jsonl, line 2: 13 tokens, 2 trained" in text and "line 3" not in text and "'id' (2)" in text
+    assert "<|im_start|>user\nDouble 1:<|im_end|><|im_start|>assistant\n⟦ 2<|im_end|>⟧" in text
+    assert "⟦\\x1b[2J\\u27e7 zero<|im_end|>⟧" in text and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("size", "flags"),
+    [
+        (1, ["--packing"]),
+        (4, ["--tp", "2", "--pp", "2", "--peft-type", "LoRA"]),
+        pytest.param(1, ["--peft-type", "LoRA"], marks=pytest.mark.slow),
+        pytest.param(4, ["--tp", "2", "--pp", "2", "--packing"], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_added_tokens_are_trained_and_saved_with_the_template(ranks, chat_arguments, small_gpt2, tmp_path, size, flags):
+    ranks.run(size, printed_by, [*chat_arguments, *flags, "--max-steps", "2", "--trainset-rate", "0"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer.chat_template == CHATML and tokenizer("<|im_start|><|im_end|>")["input_ids"] == [50257, 50258]
+    assert tokenizer.decode([64, 50258], skip_special_tokens=True) == "a"
+    (weights,) = (tmp_path / "out").glob("*.safetensors")
+    tables = [value for value in safetensors.torch.load_file(weights).values() if len(value) == 50259]
+    assert len(tables) == (2 if "LoRA" in flags else 1)
+    assert all(not torch.equal(table[-1], table[-2]) for table in tables)  # both started at the old rows' mean
+    if "LoRA" not in flags:
+        assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [50258, 50256]
 
 
 def test_each_field_is_a_flag(capsys):

@@ -35,6 +35,8 @@ def test_the_prompt_has_its_own_tokens_and_the_answer_follows_it(tokenizers, kin
 def test_a_start_token_comes_once_and_is_no_target():
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", add_bos_token=True)
     assert parts({"text": "Hello"}, tokenizer) == ([50256], [15496, 50256])
+    assert parts({"text": "<|endoftext|>Hello"}, tokenizer) == ([50256], [15496, 50256])
+    assert parts({"prompt": "<|endoftext|>a", "completion": " b"}, tokenizer) == ([50256, 64], [275, 50256])
 
 
 CHAT = [
@@ -45,23 +47,24 @@ CHAT = [
 ]
 
 
-@pytest.mark.parametrize("turns", [CHAT[:2] * 2, CHAT], ids=["in one pass", "a token would span a boundary"])
-def test_a_conversation_has_a_loss_on_the_assistants_turns(tokenizers, turns):
+@pytest.mark.parametrize(
+    ("turns", "last"), [(CHAT[:2] * 2, "yes"), (CHAT, CHAT[3]["content"])], ids=["plain", "it starts with a line break"]
+)
+def test_a_conversation_has_a_loss_on_the_assistants_turns(tokenizers, turns, last):
     tokenizer = tokenizers["chat"]
     item = DatasetForTraining([{"messages": turns}], tokenizer)[0]
-    assert tokenizer.decode(item["input_ids"]) == tokenizer.apply_chat_template(turns, tokenize=False).rstrip()
-    assert tokenizer.decode(parts({"messages": turns}, tokenizer)[1]) == f"yes<|im_end|>{turns[3]['content']}<|im_end|>"
-    prompt = tokenizer.apply_chat_template(turns[:3], add_generation_prompt=True)["input_ids"]
-    assert item["input_ids"][: len(prompt)].tolist() == prompt
+    assert tokenizer.decode(item["input_ids"]) == tokenizer.apply_chat_template(turns, tokenize=False)
+    assert item["input_ids"].tolist() == tokenizer.apply_chat_template(turns)["input_ids"]
+    assert tokenizer.decode(parts({"messages": turns}, tokenizer)[1]) == f"yes<|im_end|>\n{last}<|im_end|>\n"
 
 
 def test_a_template_that_writes_the_last_turn_differently(tokenizers):
     tokenizer = copy.deepcopy(tokenizers["chat"])
     tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role }}:{% if loop.last and m.role == 'assistant' %}(thinks){% endif %}"
+        "{% for m in messages %}{{ m.role }}:{% if loop.last and m.role == 'assistant' %}hm, {% endif %}"
         "{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
     )
-    assert tokenizer.decode(parts({"messages": CHAT[:2] * 2}, tokenizer)[1]) == "yes<|im_end|>(thinks)yes<|im_end|>"
+    assert tokenizer.decode(parts({"messages": CHAT[:2] * 2}, tokenizer)[1]) == "yes<|im_end|>hm, yes<|im_end|>"
 
 
 def test_a_role_counts_in_any_letter_case(tokenizers):

@@ -1,0 +1,152 @@
+"""Renders messages of the shared form with a tokenizer's chat template, for training and for serving alike."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from oslo.data.messages import IS_JSON, Message
+
+Span = tuple[int, int]  # of characters
+Tools = Sequence[Mapping[str, Any]]
+
+# Small conversations, on which a template shows how it behaves. No template has these words in its own text.
+QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
+ARGUMENT = "ProbeArgument"
+_FUNCTION = {"name": "probe", "arguments": {"key": ARGUMENT}}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "id": "probe1234", "function": _FUNCTION}],
+}
+RESULT: Message = {"role": "tool", "content": "ProbeResult", "name": "probe", "tool_call_id": "probe1234"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "ProbeSchema", "parameters": _PARAMETERS}}
+_SYSTEM: Message = {"role": "system", "content": "ProbeSystem"}
+# The renderer's own arguments, which a record's variables must not replace.
+_RESERVED = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
+
+
+class TemplateRefusal(ValueError):
+    """The template raised an error on some messages."""
+
+
+class _Dialect(NamedTuple):
+    """Where templates differ in the messages that they expect."""
+
+    content_as_parts: bool = False
+    omits_empty_content: bool = False  # beside tool calls
+    arguments_as_text: bool = False
+    results_as_objects: bool = False
+
+
+class ChatTemplate:
+    """A tokenizer's template, for conversations with tools or without, and with some variables set.
+
+    Attributes:
+        writes_calls: whether tool calls appear in its text.
+    """
+
+    def __init__(self, tokenizer: Any, has_tools: bool = False, variables: Mapping[str, Any] | None = None) -> None:
+        self._probe_tools = [_TOOL] if has_tools else []
+        self.source: str = tokenizer.get_chat_template(None, self._probe_tools or None)
+        if reserved := _RESERVED.intersection(variables or ()):
+            raise ValueError(f"its chat_template_kwargs must not set {min(reserved)}.")
+        self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
+        self._words = {*re.findall(r"\w+", self.source)}
+        self._dialect = _Dialect()
+        self.writes_calls = False
+        self._learn_dialect()
+
+    def reads(self, name: str) -> bool:
+        """False if the template certainly makes no use of a variable, or of a key of a message."""
+        return name in self._words
+
+    @functools.cached_property
+    def writes_schemas(self) -> bool:
+        return "ProbeSchema" in (self.probe([QUESTION], is_prompt=True) or "")
+
+    def render(self, messages: Sequence[Message], tools: Tools = (), is_prompt: bool = False) -> str:
+        """The text of `apply_chat_template`. With `is_prompt`, it ends in the generation prompt."""
+        return self._run(messages, tools, add_generation_prompt=is_prompt)[0][0]
+
+    def render_with_spans(self, messages: Sequence[Message], tools: Tools = ()) -> tuple[str, list[Span]]:
+        """The text, and the parts of it that the template puts in `{% generation %}` blocks."""
+        texts, spans = self._run(messages, tools, return_assistant_tokens_mask=True)
+        return texts[0], spans[0]
+
+    def probe(self, messages: list[Message], is_prompt: bool = False) -> str | None:
+        """The text of a small conversation, or None if the template refuses it."""
+        for first in ([], [_SYSTEM]):  # some insist on a system prompt
+            try:
+                return self.render(first + messages, self._probe_tools, is_prompt)
+            except TemplateRefusal:
+                continue
+        return None
+
+    def probe_spans(self, messages: list[Message]) -> tuple[str, list[Span]]:
+        """As `render_with_spans`, with no spans if the template has no such blocks or refuses the conversation."""
+        if not self.reads("endgeneration"):
+            return "", []
+        try:
+            return self.render_with_spans(messages, self._probe_tools)
+        except TemplateRefusal:
+            return "", []
+
+    def _run(self, messages: Sequence[Message], tools: Tools, **options: bool) -> tuple[list[str], list[list[Span]]]:
+        conversation = [self._in_dialect(message) for message in messages]
+        try:
+            return render_jinja_template(
+                [conversation], tools=list(tools) or None, chat_template=self.source, **self._variables | options
+            )
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise TemplateRefusal(str(error)) from None
+
+    def _in_dialect(self, message: Message) -> Message:
+        dialect, message = self._dialect, dict(message)
+        if message.pop(IS_JSON, False) and dialect.results_as_objects:
+            message["content"] = json.loads(message["content"])
+        elif dialect.omits_empty_content and "tool_calls" in message and not message["content"]:
+            del message["content"]
+        elif dialect.content_as_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if dialect.arguments_as_text and "tool_calls" in message:
+            message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+        if "reasoning_content" in message and not self.reads("reasoning_content"):
+            message["reasoning"] = message["reasoning_content"]  # transformers fills in `thinking`
+        return message
+
+    def _learn_dialect(self) -> None:
+        """Takes the shared form as it is wherever that comes through, and otherwise the first variant that does."""
+        if QUESTION["content"] not in (self.probe([QUESTION], is_prompt=True) or ""):
+            self._try(_Dialect(content_as_parts=True), [QUESTION], QUESTION["content"])
+        for as_text, omits in itertools.product((False, True), repeat=2):
+            dialect = self._dialect._replace(arguments_as_text=as_text, omits_empty_content=omits)
+            self.writes_calls = self._try(dialect, [QUESTION, CALL], ARGUMENT)
+            if self.writes_calls:
+                break
+        result = RESULT | {"content": '{"key": "ProbeResult"}', IS_JSON: True}
+        self._try(self._dialect._replace(results_as_objects=True), [QUESTION, CALL, result], "ProbeResult")
+
+    def _try(self, dialect: _Dialect, messages: list[Message], word: str) -> bool:
+        """Adopts the dialect if the word appears under it, and not within Python's repr of a dict."""
+        before, self._dialect = self._dialect, dialect
+        text = self.probe(messages) or ""
+        comes_through = word in text and f"'key': '{word}'" not in text
+        if not comes_through:
+            self._dialect = before
+        return comes_through
+
+    def keeps_objects(self, message: Message) -> bool:
+        """Whether the template gets this message's content as an object, and not as text."""
+        return IS_JSON in message and self._dialect.results_as_objects
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,0 +1,72 @@
+"""The tokenizer that a config describes: the model's, with the chosen chat template and the added tokens."""
+
+import copy
+import os
+from contextlib import suppress
+from typing import Any
+
+from tokenizers import AddedToken
+
+from oslo.checkpoint.source import read_tokenizer
+from oslo.data.chat_spans import ChatRenderer
+from oslo.data.template_source import read_chat_template
+from oslo.modeling.build import HUB_OPTIONS
+from oslo.training.options import TrainOptions
+
+
+def hub_options(config: TrainOptions) -> dict[str, Any]:
+    return {name: value for name, value in config.model_args.items() if name in HUB_OPTIONS}
+
+
+def build_tokenizer(config: TrainOptions) -> Any:
+    """None if the model has none, which token files do not need, and the config asks nothing of one."""
+    if config.tokenizer:
+        tokenizer = read_tokenizer(config.tokenizer, {})
+        if tokenizer is None:
+            raise ValueError(f"There is no tokenizer at {config.tokenizer}.")
+    else:
+        # An adapter that is trained further may have come with tokens or a template of its own.
+        has_own = config.adapter and os.path.isfile(os.path.join(config.adapter, "tokenizer_config.json"))
+        tokenizer = read_tokenizer(str(config.adapter), {}) if has_own else None
+        if tokenizer is None:
+            tokenizer = read_tokenizer(config.model, hub_options(config))
+    if tokenizer is None and (config.chat_template or config.add_tokens):
+        raise ValueError(f"chat_template and add_tokens need a tokenizer, and {config.model} has none. Give tokenizer.")
+    _configure(tokenizer, config)
+    return tokenizer
+
+
+def _configure(tokenizer: Any, config: TrainOptions) -> None:
+    if config.chat_template:
+        tokenizer.chat_template = read_chat_template(config.chat_template)
+    if not config.add_tokens:
+        return
+    new = [token for token in config.add_tokens if token not in tokenizer.get_added_vocab()]
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
+    # The markers that end a turn are special, so that they are left out of an answer's text.
+    with suppress(ValueError):  # there is no template, or it takes no chat, which any record that needs it will say
+        stops = ChatRenderer(tokenizer).stops()
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=True) for token in new if token in stops])
+
+
+def lacks(tokenizer: Any, config: TrainOptions) -> str | None:
+    """The setting of the config that a tokenizer does not reflect, if there is one."""
+    if config.add_tokens and not tokenizer.get_added_vocab().keys() >= {*config.add_tokens}:
+        return "add_tokens"
+    if config.chat_template and tokenizer.chat_template != read_chat_template(config.chat_template):
+        return "chat_template"
+    return None
+
+
+def configured(tokenizer: Any, config: TrainOptions) -> Any:
+    """The tokenizer to train and save with. One that the user gave is copied before it is changed."""
+    if tokenizer is None:
+        return build_tokenizer(config) if config.chat_template or config.add_tokens else None
+    if lacks(tokenizer, config):
+        tokenizer = copy.deepcopy(tokenizer)
+        _configure(tokenizer, config)
+    return tokenizer
+
+
+def vocabulary_size(tokenizer: Any) -> int:
+    return max(tokenizer.get_vocab().values()) + 1
