@@ -1,7 +1,6 @@
 """Turns a split checkpoint into the folder that a merged save would have written, without loading the model."""
 
 import copy
-import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -103,10 +102,7 @@ def _open(source: Path, names: Names) -> SplitReader:
 
 def _parse_config(path: Path) -> PreTrainedConfig:
     """A model type that transformers does not know gets the base class, which keeps every field."""
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise OSError(f"{path} is damaged or incomplete: {error}.") from error
+    stored, _ = PreTrainedConfig.get_config_dict(path)
     if stored.get("model_type") in CONFIG_MAPPING:
         return CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
     if stored.get("model_type") == vendors.Baichuan2Config.model_type:
