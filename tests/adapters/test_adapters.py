@@ -86,7 +86,7 @@ def check(ranks, folder, source, config, layout, fused=False):
         (GPT2, Layout(1, 1), True),
         (GPT2, Layout(2, 1), False),
         (GPT2, Layout(1, 2), False),
-        (GPT2, Layout(2, 2), True),
+        pytest.param(GPT2, Layout(2, 2), True, marks=pytest.mark.slow),
         (LLAMA, Layout(2, 2, schedule="zero_bubble", sequence=True), True),
         (LLAMA, Layout(4, 1), False),  # ranks share a KV head
         ("GPTJForCausalLM", Layout(2, 1, sequence=True), False),
@@ -141,7 +141,7 @@ def test_lora_options_hold_at_two_by_two(ranks, tmp_path, name, config):
     ("config", "layout"),
     [
         (P_TUNING, Layout(2, 1)),
-        (P_TUNING, Layout(2, 2)),
+        pytest.param(P_TUNING, Layout(2, 2), marks=pytest.mark.slow),
         (P_TUNING, Layout(1, 2, schedule="interleaved")),
         (PROMPT, Layout(1, 1)),
         (PROMPT, Layout(2, 2)),

@@ -73,10 +73,20 @@ CASES = {
     "a copy of a tied embedding": (True, GROWN, {"modules_to_save": ["embed_tokens"]}),
     "LoRA on a tied head": (True, {}, {"target_modules": ["q_proj", "lm_head"]}),
 }
+QUICK = [
+    ("YaRN", Layout(1, 2)),
+    ("added tokens, tied", Layout(2, 1)),
+    ("added tokens that are not trained", Layout(1, 2)),
+    ("a copy of a tied embedding", Layout(1, 2)),
+    ("LoRA on a tied head", Layout(2, 1)),
+]
 
 
-@pytest.mark.parametrize("layout", [Layout(2, 2), pytest.param(Layout(2, 1), marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "layout"),
+    [*QUICK, *(pytest.param(case, Layout(2, 2), marks=pytest.mark.slow) for case in CASES)],
+    ids=str,
+)
 def test_a_merged_adapter_gives_the_trained_logits(ranks, tmp_path, case, layout):
     is_tied, arguments, options = CASES[case]
     write_base(tmp_path, tie_word_embeddings=is_tied)
@@ -91,6 +101,25 @@ def test_a_merged_adapter_gives_the_trained_logits(ranks, tmp_path, case, layout
     merged = merge(tmp_path)
     assert_same([logits(merged), logits(load_plain(tmp_path / "on ranks"))], trained)
     assert merged.generation_config.eos_token_id == [7, 2] and (tmp_path / "merged/tokenizer.json").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        {"target_modules": ENDS, "ensure_weight_tying": True},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [VOCABULARY, VOCABULARY + 1]},
+        {"target_modules": ["q_proj"], "modules_to_save": ENDS[:1], "ensure_weight_tying": True},
+        {"target_modules": ["lm_head"], "use_dora": True},
+    ],
+    ids=["LoRA on the embedding", "tied LoRA", "trainable tokens", "tied copies", "DoRA on the head"],
+)
+def test_the_adapters_that_only_replicas_take_merge_too(ranks, tmp_path, options, is_tied):
+    write_base(tmp_path, tie_word_embeddings=is_tied)
+    (trained,) = ranks.run(1, train_adapter, tmp_path, Layout(1, 1), GROWN, lora(**options))
+    assert_same([logits(merge(tmp_path))], trained)
 
 
 def resize_in_transformers_and_train(root):

@@ -121,14 +121,15 @@ def save_and_die(folder, victim, moment):
     return next(moments)
 
 
-def test_a_save_that_is_killed_at_20_points_loses_nothing(ranks, tmp_path):
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)], ids=["3 points", "20 points"])
+def test_a_save_that_is_killed_loses_nothing(ranks, tmp_path, stride):
     ranks.run(1, first_save, tmp_path / "old", "split")
     counts = ranks.run(2, save_and_die, shutil.copytree(tmp_path / "old", tmp_path / "whole"), None, None)
     # Rank 0 spends most of its moments on tensors, and its last ones on the switch.
     points = [(1, 0), (1, counts[1] - 1), *((0, n) for n in (0, 1, 3, 10, 20, *range(counts[0] - 13, counts[0])))]
     assert len(set(points)) == 20
     numbers = []
-    for victim, moment in points:
+    for victim, moment in points[::stride]:
         folder = shutil.copytree(tmp_path / "old", tmp_path / f"{victim}-{moment}")
         with job(2, save_and_die, folder, victim, moment) as processes:
             wait([processes[victim].sentinel], TIMEOUT)

@@ -29,7 +29,7 @@ def loaded(name, layout, folder, **options):
     return weights(model), model.training, model.dtype, output if model.dtype == torch.float32 else None
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("layout", [*LAYOUTS[:2], pytest.param(LAYOUTS[2], marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_a_folder_loads_as_it_does_in_transformers(ranks, tmp_path, name, layout):
     models.plain(name).save_pretrained(tmp_path)

@@ -27,7 +27,11 @@ def reload(name, folder):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, Layout(2, 2)) for name in [*LANGUAGE_MODELS, "GPT2DoubleHeadsModel"]),
+        (NAME, Layout(2, 2)),
+        *(
+            pytest.param(name, Layout(2, 2), marks=pytest.mark.slow)
+            for name in [*LANGUAGE_MODELS[1:], "GPT2DoubleHeadsModel"]
+        ),
         *((NAME, layout) for layout in (*LAYOUTS[:2], Layout(2, 1, 2))),
         ("LlamaForCausalLM", Layout(4, 1)),
     ],

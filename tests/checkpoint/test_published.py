@@ -44,7 +44,10 @@ def save_both_forms(cls, root, layout):
 
 
 def check_both_forms(ranks, cls, root, layout):
-    cls.from_pretrained(root / "source").save_pretrained(root / "plain")
+    # Some types have a config of their own and another family's classes. The Auto classes keep that config.
+    known = json_in(root / "source")["model_type"] in transformers.CONFIG_MAPPING
+    config = transformers.AutoConfig.from_pretrained(root / "source") if known else None
+    cls.from_pretrained(root / "source", config=config).save_pretrained(root / "plain")
     ranks.run(layout.size, save_both_forms, cls, root, layout)
     merge_folder(root / "split", root / "joined")
     for name in ("merged", "joined"):
@@ -54,7 +57,12 @@ def check_both_forms(ranks, cls, root, layout):
 
 @pytest.mark.parametrize(
     ("key", "layout"),
-    [("mixtral", Layout(2, 2)), ("qwen3_moe", Layout(1, 2)), ("deepseek_v3", Layout(2, 1)), ("gemma3", Layout(2, 1))],
+    [
+        ("mixtral", Layout(2, 1)),
+        ("gemma3", Layout(2, 1)),
+        ("qwen3_moe", Layout(1, 2)),
+        pytest.param("deepseek_v3", Layout(2, 2), marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_a_merged_save_and_oslo_merge_have_the_published_tensors(ranks, tmp_path, key, layout):
@@ -66,7 +74,10 @@ def test_a_merged_save_and_oslo_merge_have_the_published_tensors(ranks, tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("key", TYPES_THAT_RUN)
 def test_every_type_is_saved_as_transformers_saves_it(ranks, tmp_path, key):
-    check_both_forms(ranks, publish(key, tmp_path / "source"), tmp_path, ALONE)
+    cls = publish(key, tmp_path / "source")
+    if key == "zaya":  # its router's last bias is a constant, which `publish` has changed and transformers resets
+        cls.from_pretrained(tmp_path / "source").save_pretrained(tmp_path / "source")
+    check_both_forms(ranks, cls, tmp_path, ALONE)
     shutil.rmtree(tmp_path)
 
 
@@ -115,6 +126,18 @@ def test_a_conversion_takes_its_own_inputs_and_no_others(mixtral):
     values = publisher.convert(taken.append(name) or state[name] for name in publisher.inputs)
     counts = [len(taken) for _ in values]
     assert sorted(set(counts)) == list(range(1, len(state) + 1)) and len(counts) == len(tensors_in(mixtral))
+
+
+def test_a_class_that_transformers_lacks_merges_under_its_names_in_memory_with_a_warning(tmp_path):
+    folder = shutil.copytree(SAMPLES / "split-v1-conversions", tmp_path / "split")
+    config = json_in(folder) | {"model_type": "mine", "architectures": ["MyModel"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.warns(UserWarning, match="keep their names in memory"):
+        merge_folder(folder, tmp_path / "merged", dtype=torch.bfloat16)
+    expected = tensors_in(SAMPLES / "merged-stacked-experts")
+    assert_same([tensors_in(tmp_path / "merged")], {name: value.bfloat16() for name, value in expected.items()}, 0)
+    merged = json_in(tmp_path / "merged")
+    assert (merged["model_type"], merged["num_local_experts"], merged["dtype"]) == ("mine", 2, "bfloat16")
 
 
 def sample_model(folder):

@@ -61,12 +61,23 @@ def journeys(draw):
     return name, overrides, draw(st.sampled_from([torch.float32, torch.bfloat16])), draw(two), draw(two)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@settings(derandomize=True, deadline=None, database=None, max_examples=5)
 @given(journey=journeys())
 @example(journey=("LlamaForCausalLM", {"vocab_size": 102}, torch.float32, Layout(2, 1), Layout(4, 1)))
 @example(journey=("LlamaForCausalLM", {"vocab_size": 102}, torch.float32, Layout(4, 1), Layout(2, 1)))
 @example(journey=(NAME, {}, torch.float32, Layout(2, 2), Layout(1, 1)))
 def test_what_one_layout_saves_any_other_loads_and_merge_joins(ranks, journey):
+    check_journey(ranks, journey)
+
+
+@pytest.mark.slow
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(journey=journeys())
+def test_the_same_holds_for_many_more_models_and_layouts(ranks, journey):
+    check_journey(ranks, journey)
+
+
+def check_journey(ranks, journey):
     name, overrides, dtype, first, second = journey
     whole = models.plain(name, **overrides).to(dtype)
     with tempfile.TemporaryDirectory() as temporary:

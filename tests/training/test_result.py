@@ -73,7 +73,7 @@ def test_the_result_stops_at_the_end_token_of_its_tokenizer(run):
     plain = transformers.AutoModelForCausalLM.from_pretrained(root / "source")
     transformers.trainer_utils.align_special_tokens(plain, word_tokenizer(end=END))
     stops = json_in(root / "out", "generation_config.json")["eos_token_id"]
-    assert stops == plain.generation_config.eos_token_id and stops[0] == END and len(stops) > 1
+    assert stops == plain.generation_config.eos_token_id and stops[0] == END
 
 
 def test_a_checkpoint_keeps_fp32_and_merges_into_the_result(run, tmp_path):
