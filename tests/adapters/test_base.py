@@ -123,6 +123,7 @@ def test_the_adapters_that_only_replicas_take_merge_too(ranks, tmp_path, options
 
 
 def resize_in_transformers_and_train(root):
+    torch.manual_seed(0)
     model = load_plain(root / "base", rope_parameters=YARN)
     model.resize_token_embeddings(VOCABULARY + 2, mean_resizing=False)
     model = oslo.get_peft_model(oslo.parallelize(model, tensor_parallel_size=2), lora())
@@ -143,6 +144,7 @@ def test_what_was_changed_before_parallelize_is_carried_too(ranks, tmp_path):
 )
 def test_a_stock_adapter_with_added_tokens_merges(tmp_path, options):
     write_base(tmp_path, tie_word_embeddings="ensure_weight_tying" in options)
+    torch.manual_seed(0)
     model = load_plain(tmp_path / "base")
     model.resize_token_embeddings(VOCABULARY + 2, mean_resizing=False)
     train(model := peft.get_peft_model(model, lora(target_modules=["q_proj"], **options)), LLAMA, False)
@@ -151,7 +153,7 @@ def test_a_stock_adapter_with_added_tokens_merges(tmp_path, options):
 
 
 def adapt(cls, root, config, **arguments):
-    model = oslo.get_peft_model(cls.from_pretrained_with_parallel(root / "base", **arguments), config)
+    model = oslo.get_peft_model(cls.from_pretrained_with_parallel(root / "base", seed=0, **arguments), config)
     model.save_pretrained(root / "adapter")
     with torch.no_grad():
         return model.eval()(**models.tokens(side="right")).logits
@@ -167,13 +169,15 @@ def test_a_classifier_keeps_its_number_of_labels(ranks, tmp_path):
 
 
 def test_a_multimodal_base_keeps_its_names_and_the_overrides_of_its_text_config(ranks, tmp_path):
-    cls = publish("gemma3", tmp_path / "base", blocks=2)
+    publish("gemma3", tmp_path / "base", blocks=2)
     overrides = {"text_config": {"query_pre_attn_scalar": 3}}
     (trained,) = ranks.run(1, adapt, oslo.AutoModelForCausalLM, tmp_path, lora(target_modules=["q_proj"]), **overrides)
     assert json_in(tmp_path / "adapter", "oslo_adapter.json")["config"] == {"text_config.query_pre_attn_scalar": 3}
-    assert_same([merge(tmp_path)(**models.tokens(side="right")).logits.detach()], trained)
-    cls.from_pretrained(tmp_path / "base").save_pretrained(tmp_path / "plain")
-    assert tensors_in(tmp_path / "merged").keys() == tensors_in(tmp_path / "plain").keys()
+    stock = peft.PeftModel.from_pretrained(load_plain(tmp_path / "base", **overrides), tmp_path / "adapter")
+    assert_same([stock(**models.tokens(side="right")).logits.detach()], trained)
+    stock.merge_and_unload().save_pretrained(tmp_path / "plain")
+    assert merge(tmp_path).config.text_config.query_pre_attn_scalar == 3
+    assert_same([tensors_in(tmp_path / "merged")], tensors_in(tmp_path / "plain"))
 
 
 def test_a_merged_adapter_has_the_dtype_of_its_base_unless_another_is_asked_for(ranks, tmp_path):
