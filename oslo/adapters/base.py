@@ -10,7 +10,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from oslo.adapters.record import FILE, BaseRecord
+from oslo.adapters.record import FILE, LOCATION, BaseRecord
 from oslo.checkpoint.generation import add_stop_tokens, stop_tokens
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import locate
@@ -36,36 +36,43 @@ def auto_class(task_type: str | None) -> Any:
     return lookup(f"AutoModelFor{head}") if head else None
 
 
-def arguments_for_base(adapter: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def arguments_for_base(adapter: str, given: Mapping[str, Any], base: str | None = None) -> dict[str, Any]:
     """The arguments of `from_pretrained_with_parallel` that load an adapter's base as it was trained.
 
     Args:
         adapter: a folder or a hub name.
         given: the user's own arguments, which prevail. Their `revision` and `subfolder` are the base's.
+        base: the checkpoint to be loaded. By default, the one that the adapter names.
     """
     hub = {name: given[name] for name in HUB_OPTIONS if name in given and name not in ("revision", "subfolder")}
     config_file = locate(adapter, _ADAPTER_CONFIG, hub)
     if config_file is None:
         raise FileNotFoundError(f"{adapter} is not an adapter: it has no {_ADAPTER_CONFIG}.")
     peft_config = json.loads(Path(config_file).read_bytes())
-    arguments: dict[str, Any] = {"revision": peft_config["revision"]} if peft_config.get("revision") else {}
-    if generation_config := _generation_config(adapter, hub):
-        arguments["generation_config"] = generation_config
-
+    named_base = peft_config.get("base_model_name_or_path")
+    base = base or named_base
     record = _record(adapter, hub)
-    if record.changed_base and record.changed_base == peft_config.get("base_model_name_or_path"):
+    if record.changed_base and record.changed_base == base:
         raise ValueError(
             f"{adapter} was trained after another adapter had been merged into {record.changed_base}. Save that "
             f"merged model, and name it as base_model_name_or_path in {_ADAPTER_CONFIG}."
         )
-    if locate(adapter, FILE, hub) is None:
-        arguments |= _arguments_of_run(adapter, hub)
-    arguments |= record.location | dict(given)
+
+    arguments = {} if locate(adapter, FILE, hub) else _arguments_of_run(adapter, hub)
+    if peft_config.get("revision"):
+        arguments["revision"] = peft_config["revision"]
+    arguments |= record.location
+    if base != named_base:  # a copy of it, or a relative, has revisions and folders of its own
+        arguments = {name: value for name, value in arguments.items() if name not in LOCATION}
+    if generation_config := _generation_config(adapter, hub):
+        arguments["generation_config"] = generation_config
+    arguments |= given
+
     named = set(_names_in(given))
     changes = {name: value for name, value in record.config.items() if _field(name) not in named}
     tokens = changes.get("vocab_size") or changes.get("text_config.vocab_size")
     if not record.config:  # stock peft leaves no record, but its file shows whether tokens were added
-        tokens = _added_vocabulary(adapter, hub, peft_config, arguments)
+        tokens = _added_vocabulary(adapter, hub, auto_class(peft_config.get("task_type")), base, arguments)
     if tokens:
         arguments.setdefault("resize_token_embeddings", tokens)
     if any(_field(name) == "id2label" for name in changes):  # the adapter brings a head of another size
@@ -132,10 +139,9 @@ def _generation_config(adapter: str, hub: dict[str, Any]) -> GenerationConfig | 
 
 
 def _added_vocabulary(
-    adapter: str, hub: dict[str, Any], peft_config: dict[str, Any], arguments: dict[str, Any]
+    adapter: str, hub: dict[str, Any], auto: Any, base: str | None, arguments: dict[str, Any]
 ) -> int | None:
     """The rows of an embedding or a language-model head in the adapter's file, if the base has another number."""
-    base, auto = peft_config.get("base_model_name_or_path"), auto_class(peft_config.get("task_type"))
     path = next(filter(None, (locate(adapter, name, hub) for name in _WEIGHT_FILES)), None)
     if not (base and auto and path):
         return None

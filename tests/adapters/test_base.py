@@ -230,6 +230,14 @@ def test_a_served_adapter_answers_as_the_trained_model(trained):
     assert len(made) > 3 and text.split() == [f"w{token}" for token in made.tolist() if token not in (7, 2)]
 
 
+def test_the_base_is_read_from_where_it_was_for_training_unless_another_is_named(ranks, tmp_path):
+    models.plain(LLAMA).save_pretrained(tmp_path / "base/inner", variant="one")
+    location = {"subfolder": "inner", "variant": "one"}
+    (trained,) = ranks.run(1, adapt, oslo.LlamaForCausalLM, tmp_path, lora(target_modules=["q_proj"]), **location)
+    assert_same([merge(tmp_path)(**models.tokens(side="right")).logits.detach()], trained)
+    assert not location.keys() & arguments_for_base(str(tmp_path / "adapter"), {}, str(tmp_path / "merged")).keys()
+
+
 def adapt_twice(root):
     model = oslo.get_peft_model(load(root / "base"), lora()).merge_and_unload()
     oslo.get_peft_model(model, lora()).save_pretrained(root / "adapter")
