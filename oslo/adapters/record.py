@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from oslo.checkpoint.versioned import read_versioned
+
 FILE, FORMAT, VERSION = "oslo_adapter.json", "oslo-adapter", 1
 LOCATION = ("revision", "subfolder", "variant")
 
@@ -29,11 +31,7 @@ class BaseRecord:
     @classmethod
     def read(cls, path: Path) -> "BaseRecord":
         try:
-            stored = json.loads(path.read_bytes())
-            if stored["format"] != FORMAT:
-                raise ValueError(f"its format is {stored['format']!r}")
-            if stored["version"] != VERSION:
-                raise OSError(f"{path} has version {stored['version']!r}, and this oslo reads {VERSION}. Upgrade oslo.")
+            stored = read_versioned(path, FORMAT, VERSION)
             if unknown := stored["location"].keys() - set(LOCATION):
                 raise ValueError(f"its location has {min(unknown)!r}")
             return cls(stored["location"], {**stored["config"]}, stored["changed_base"])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from oslo.checkpoint.tensor_file import DTYPE_CODES
+from oslo.checkpoint.versioned import read_versioned
 from oslo.distributed.shard import Shard
 
 FORMAT, VERSION = "oslo-split", 1
@@ -50,14 +51,8 @@ class Manifest:
     @classmethod
     def read(cls, path: Path) -> "Manifest":
         try:
-            stored = json.loads(path.read_bytes())
-            if stored["format"] != FORMAT:
-                raise ValueError(f"its format is {stored['format']!r}")
-            if stored["version"] != VERSION:
-                raise OSError(
-                    f"{path} has format version {stored['version']!r}, and this oslo reads version {VERSION}. "
-                    "Upgrade oslo, or run `oslo merge` with the release that saved it."
-                )
+            way_out = "Upgrade oslo, or run `oslo merge` with the release that saved it."
+            stored = read_versioned(path, FORMAT, VERSION, way_out)
             sizes = {name: int(size) for name, size in stored["files"].items()}
             for name in sizes:
                 if Path(name).name != name or not name.endswith(".safetensors"):

@@ -277,7 +277,7 @@ def test_stored_samples_merge(samples, name, run, overrides):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("{", "oslo_adapter.json is damaged"), ('{"format": "oslo-adapter", "version": 2}', "has version 2")],
+    [("{", "oslo_adapter.json is damaged"), ('{"format": "oslo-adapter", "version": 2}', "has format version 2")],
     ids=["damaged", "newer"],
 )
 def test_a_record_that_cannot_be_read_is_named(samples, text, words):

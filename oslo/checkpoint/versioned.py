@@ -1,0 +1,16 @@
+"""oslo's JSON files, each of which begins with the name and the version of its format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+
+def read_versioned(path: Path, name: str, version: int, way_out: str = "Upgrade oslo.") -> dict[str, Any]:
+    """The file's fields. Another version is an OSError. Any other fault is for the caller to report as damage."""
+    stored = json.loads(path.read_bytes())
+    if stored["format"] != name:
+        raise ValueError(f"its format is {stored['format']!r}")
+    if stored["version"] != version:
+        found = stored["version"]
+        raise OSError(f"{path} has format version {found!r}, and this oslo reads version {version}. {way_out}")
+    return stored
