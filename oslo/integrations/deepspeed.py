@@ -1,17 +1,21 @@
 """DeepSpeed around a sharded model, and every use of its private attributes. Nothing here imports it."""
 
+import gc
 import os
 import shutil
 import sys
 import sysconfig
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
+from oslo.modules.callers import callers
 
 
 @dataclass
@@ -41,6 +45,56 @@ def mark_parameters(model: nn.Module) -> None:
     """Tells DeepSpeed which parameters count towards the gradient norm: each element of the model, once."""
     for parameter, shard in local_shards(model).items():
         vars(parameter).update(model_parallel=shard.is_primary, ds_pipe_replicated=shard.stage_copy)
+    _watch_for_loads(model)
+
+
+def _watch_for_loads(model: nn.Module) -> None:
+    if not vars(model).get("_refreshes_engine"):
+        vars(model)["_refreshes_engine"] = True
+        model.register_load_state_dict_post_hook(_refresh_master_weights)
+
+
+def _refresh_master_weights(model: nn.Module, incompatible_keys: object) -> None:
+    """An engine updates its own fp32 copy of the weights, so its next step would undo a `load_state_dict`."""
+    if any(map(is_engine, callers("load_checkpoint"))):  # which restores that copy itself
+        return
+    for engine in _engines_around(model):
+        if engine.zero_optimization_stage() == 3:
+            # The loaded values reach the partitions only when the caller's GatheredParameters block ends.
+            warnings.warn(
+                "ZeRO 3 keeps its own fp32 copy of the weights, so the next step will undo this load_state_dict. Load "
+                "before deepspeed.initialize, or call engine.optimizer.refresh_fp32_params() on every rank once the "
+                "GatheredParameters block has ended.",
+                stacklevel=2,
+            )
+        else:
+            engine.optimizer.refresh_fp32_params()
+
+
+def _engines_around(model: nn.Module) -> list[Any]:
+    """The engines that keep a copy of this model's weights. A model has no reference to them, so this searches."""
+    engine_class = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
+    if engine_class is None:
+        return []
+    engines = [found for found in gc.get_objects() if issubclass(type(found), engine_class)]
+    with_copy = [engine for engine in engines if hasattr(vars(engine).get("optimizer"), "refresh_fp32_params")]
+    return [engine for engine in with_copy if model in engine.modules()]
+
+
+def scales_loss(engine: Any) -> bool:
+    """Whether the engine computes in fp16, where it skips a step that overflows and lowers its loss scale."""
+    return engine.fp16_enabled() or (engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16)
+
+
+def checks_gradients(engine: Any) -> bool:
+    """Whether the engine skips an update whose gradient is not finite. In fp32 without ZeRO, it does not look."""
+    return engine.optimizer is not engine.basic_optimizer or scales_loss(engine)
+
+
+def reset_clipping(engine: Any) -> None:
+    """Applies the config's gradient_clipping again, since `load_checkpoint` replaces it with the checkpoint's."""
+    if hasattr(engine.optimizer, "clip_grad"):
+        engine.optimizer.clip_grad = engine.gradient_clipping()
 
 
 def prepare_process(mesh: Mesh) -> None:

@@ -1,0 +1,73 @@
+"""Weights that are loaded after `deepspeed.initialize` outlast the next step."""
+
+import warnings
+
+import pytest
+import torch
+
+import oslo
+from tests.support import models
+from tests.support.compare import assert_same, weights
+from tests.support.engines import ACCUMULATED, Recipe, deepspeed_engine
+from tests.support.models import Layout
+from tests.support.training import TINY
+
+
+def started(recipe, layout):
+    model = models.sharded(recipe.name, layout, **TINY).train()
+    return model, deepspeed_engine(model, recipe)
+
+
+def step_at_rate_zero(engine, recipe):
+    for group in engine.optimizer.param_groups:
+        group["lr"] = 0.0
+    for part in range(ACCUMULATED):
+        oslo.forward_backward(engine, **recipe.batch(0, part, 0))
+        engine.step()
+    assert engine.was_step_applied()
+
+
+def loaded_and_stepped(recipe, layout):
+    model, engine = started(recipe, layout)
+    loaded = {name: value / 2 for name, value in model.state_dict().items()}
+    model.load_state_dict(loaded)
+    step_at_rate_zero(engine, recipe)
+    return model.state_dict(), loaded
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layout"),
+    [
+        (Recipe("zero0", dtype=torch.bfloat16), Layout(1, 1)),
+        (Recipe("zero2", dtype=torch.bfloat16), Layout(1, 1, 2)),
+        (Recipe("zero1"), Layout(2, 1)),
+    ],
+    ids=str,
+)
+def test_a_step_keeps_what_load_state_dict_loaded(ranks, recipe, layout):
+    for after, loaded in ranks.run(layout.size, loaded_and_stepped, recipe, layout):
+        assert_same([after], loaded, 0)
+
+
+def loaded_under_zero_3(folder):
+    import deepspeed
+
+    recipe = Recipe("zero3", dtype=torch.bfloat16)
+    model, engine = started(recipe, Layout(1, 1, 2))
+    engine.save_checkpoint(folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*undo")
+        engine.load_checkpoint(folder)
+
+    gathered = deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0)
+    with pytest.warns(UserWarning, match="refresh_fp32_params"), gathered:
+        loaded = {name: value.detach() / 2 for name, value in model.named_parameters()}
+        model.load_state_dict(loaded, strict=False)
+    engine.optimizer.refresh_fp32_params()
+    step_at_rate_zero(engine, recipe)
+    return {name: value for name, (_, value) in weights(model).values.items()}, loaded
+
+
+def test_zero_3_warns_with_a_way_out_that_works(ranks, tmp_path):
+    for after, loaded in ranks.run(2, loaded_under_zero_3, tmp_path):
+        assert_same([after], loaded, 0)
