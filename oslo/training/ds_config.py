@@ -2,10 +2,35 @@
 
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+# DeepSpeed and the trainer use these unchecked, so that "false" would count as true.
+_TYPES: dict[str, TypeAdapter[Any]] = {
+    "enabled": TypeAdapter(bool),
+    "gradient_clipping": TypeAdapter(float),
+    "gradient_accumulation_steps": TypeAdapter(int),
+    "train_micro_batch_size_per_gpu": TypeAdapter(int),
+    "train_batch_size": TypeAdapter(int),
+}
+
 
 def without_auto(values: dict[str, Any]) -> dict[str, Any]:
     """A copy. Configs written for `transformers.Trainer` say "auto" where the trainer decides."""
-    return {key: without_auto(v) if isinstance(v, dict) else v for key, v in values.items() if v != "auto"}
+    return {key: _as_meant(key, value) for key, value in values.items() if value != "auto"}
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    """Reads a switch or a number that was written in quotes."""
+    if isinstance(value, dict):
+        return without_auto(value)
+    if not isinstance(value, str):
+        return value
+    if key not in _TYPES:
+        return {"true": True, "false": False}.get(value.lower(), value)
+    try:
+        return _TYPES[key].validate_python(value)
+    except ValidationError as error:
+        raise ValueError(f"In ds_config, {key} is {value!r}. {error.errors()[0]['msg']}.") from None
 
 
 def section(values: dict[str, Any] | None, *path: str) -> dict[str, Any]:
@@ -37,5 +62,9 @@ def completed(values: dict[str, Any] | None, rows: int, accumulated: int, chosen
     settings = engine_settings(values)
     for name in ("bf16", "fp16"):
         settings[name] = section(settings, name) | {"enabled": chosen_precision == name}
+    # Without these two, ZeRO would apply a gradient that is not finite.
+    settings["bf16"]["check_grad_overflow"] = True
+    if "compute_grad_norm" in section(settings, "zero_optimization"):
+        settings["zero_optimization"]["compute_grad_norm"] = True
     sizes = {"train_micro_batch_size_per_gpu": rows, "gradient_accumulation_steps": accumulated}
     return {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False} | settings | sizes

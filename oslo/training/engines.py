@@ -16,10 +16,16 @@ from torch.optim import Optimizer
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards, stored_buffers
-from oslo.integrations.deepspeed import drop_gathered, forget_last_mpu, skip_inference_all_reduce
+from oslo.integrations.deepspeed import (
+    checks_gradients,
+    drop_gathered,
+    forget_last_mpu,
+    scales_loss,
+    skip_inference_all_reduce,
+)
 from oslo.modeling.scaler import GradScaler
 from oslo.modeling.step import forward_backward
-from oslo.training import ds_config, optimizers, precision
+from oslo.training import ds_config, finite, optimizers, precision
 from oslo.training.config import TrainConfig
 from oslo.training.lomo import Lomo
 from oslo.training.loops import all_reduce_mean
@@ -33,6 +39,8 @@ class Engine:
     deepspeed: Any = None  # its engine, if that holds the optimizer's state
     scaler: GradScaler | None = None
     grad_norm: Any = None  # of the last step, if it is known
+    # Whether the last step's update was left out, because a gradient was not finite. It may still be on the device.
+    is_rejected: Tensor | bool = False
 
     def __init__(self, model: Any, config: TrainConfig, loss_fn: Callable[..., Tensor] | None) -> None:
         self.model, self.wrapped, self.config, self.loss_fn = model, model, config, loss_fn
@@ -41,6 +49,11 @@ class Engine:
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         """Returns this replica's weighted sum of losses."""
         raise NotImplementedError
+
+    @property
+    def scales_loss(self) -> bool:
+        """In fp16 an overflow is routine: the step is skipped, the loss scale falls, and the run goes on."""
+        return self.scaler is not None
 
     def after_loading(self) -> None:
         """The weights have been replaced."""
@@ -73,7 +86,8 @@ class TorchEngine(Engine):
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
-            self.optimizer.step()
+            self.is_rejected = self._has_bad_gradient()
+            finite.step_unless(self.is_rejected, self.optimizer)
         self.model.zero_grad(set_to_none=self.mesh.data.size == 1)
         if not self._is_checked:
             self._is_checked = True
@@ -83,7 +97,17 @@ class TorchEngine(Engine):
 
     def _loss_for_lbfgs(self, batches: Sequence[Weighted]) -> Tensor:
         self.model.zero_grad()
-        return all_reduce_mean(self._gradients(batches), self.mesh)
+        loss = all_reduce_mean(self._gradients(batches), self.mesh)
+        if self._has_bad_gradient():
+            raise FloatingPointError("A gradient is not finite, so LBFGS stops before it uses it. Try a lower rate.")
+        return loss
+
+    def _has_bad_gradient(self) -> Tensor:
+        if not self.config.max_grad_norm:
+            return finite.has_bad_gradient(self.model.parameters(), self.mesh)
+        # The norm vouches for all but the copies, which it does not count.
+        copies = [parameter for parameter, shard in local_shards(self.model).items() if not shard.is_primary]
+        return finite.has_bad_gradient(copies, self.mesh, self.grad_norm)
 
     def _gradients(self, batches: Sequence[Weighted]) -> Tensor:
         with self.wrapped.no_sync() if self.mesh.data.size > 1 else contextlib.nullcontext():
@@ -131,13 +155,28 @@ class DeepSpeedEngine(Engine):
         )
         self.optimizer = self.deepspeed.basic_optimizer
 
+    @property
+    def scales_loss(self) -> bool:
+        return scales_loss(self.deepspeed)
+
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         losses = []
         for batch, weight in batches:
             losses.append(self._backward(batch, weight, len(batches)))  # the engine divides by as many
-            self.deepspeed.step()
-        self.grad_norm = self.deepspeed.get_global_grad_norm()
+            if len(losses) < len(batches):
+                self.deepspeed.step()  # which only counts the micro-batch
+        self._update()
         return torch.stack(losses).sum()
+
+    def _update(self) -> None:
+        if not checks_gradients(self.deepspeed) and finite.has_bad_gradient(self.model.parameters(), self.mesh):
+            self.is_rejected = True
+            self.model.zero_grad()
+            self.deepspeed.micro_steps += 1  # as its step would, so that the next one starts a new global batch
+            return
+        self.deepspeed.step()
+        self.is_rejected = not (self.scales_loss or self.deepspeed.was_step_applied())
+        self.grad_norm = self.deepspeed.get_global_grad_norm()
 
 
 class LomoEngine(Engine):
@@ -160,7 +199,7 @@ class LomoEngine(Engine):
             self._partitioner = _initialize(model, config, {k: v for k, v in settings.items() if k not in ignored})
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
-        loss = self.optimizer.step(partial(self._backward, *batches[0]))
+        loss = self.optimizer.step(partial(self._backward, *batches[0]))  # raises if a gradient is not finite
         self.grad_norm = self.optimizer.grad_norm
         self.after_loading()
         return loss

@@ -81,8 +81,31 @@ class Lomo(Optimizer):
             raise ValueError(f"LOMO updates the weights during the backward pass, so it has to run that: {LOOP}")
         if self.mesh is None:
             self._look_at_model()
-        scale = self._clipping(closure) if self.clip_grad_norm else 1.0
+        if not self.clip_grad_norm:
+            return self._unclipped_pass(closure)
+        scale = self._clipping(closure)
         return self._pass(closure, lambda parameter, grad, group: self.update(parameter, grad, scale, group))
+
+    def _unclipped_pass(self, closure: Callable[[], Any]) -> Any:
+        """From the first gradient that is not finite, all count as zero. The device decides, so that nothing waits."""
+        has_failed = torch.zeros((), dtype=torch.bool, device=self._device)
+
+        def update_if_finite(parameter: nn.Parameter, grad: Tensor, group: dict[str, Any]) -> None:
+            has_failed.logical_or_(~sum_of_squares(grad).isfinite())
+            self.update(parameter, grad.masked_fill_(has_failed, 0), 1.0, group)
+
+        loss = self._pass(closure, update_if_finite)
+        failures = all_gather(has_failed.float(), self.mesh.model) if self.mesh else has_failed
+        if failures.any():
+            raise FloatingPointError(
+                "A gradient is not finite, and was not applied. LOMO had already updated the layers after that one, "
+                "so go back to a checkpoint, and try a lower learning rate or clip_grad_norm."
+            )
+        return loss
+
+    @property
+    def _device(self) -> torch.device:
+        return self.mesh.device if self.mesh else self.param_groups[0]["params"][0].device
 
     def update(self, parameter: nn.Parameter, grad: Tensor, scale: float, group: dict[str, Any]) -> None:
         """`scale * grad` is the gradient of this rank's whole slice, and may be overwritten."""
@@ -92,12 +115,14 @@ class Lomo(Optimizer):
         weights.add_(grad, alpha=-group["lr"] * scale)
 
     def _clipping(self, closure: Callable[[], Any]) -> float:
-        device = self.mesh.device if self.mesh else self.param_groups[0]["params"][0].device
+        device = self._device
         total, states = torch.zeros((), device=device), random.states(device)
 
         def measure(parameter: nn.Parameter, grad: Tensor, group: dict[str, Any]) -> None:
             if not self.mesh or self.shards[parameter].is_primary:
                 total.add_(sum_of_squares(grad))
+            else:  # a copy adds nothing to the norm, unless it is not finite
+                total.add_(0 * sum_of_squares(grad))
 
         self._pass(closure, measure)
         random.restore(states, device)

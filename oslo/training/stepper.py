@@ -11,11 +11,13 @@ import torch
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Axis
 from oslo.distributed.random import derive_seed
-from oslo.training import precision
 from oslo.training.engines import Engine
 from oslo.training.loader import ParallelDataLoader
 from oslo.training.loss import Targets
 from oslo.training.state import StepReport
+
+# The scale halves at each overflow. A run that gets this far would otherwise skip all its steps, and end untrained.
+_LOWEST_LOSS_SCALE = 2**-10
 
 
 def _peak_memory(device: torch.device) -> int:
@@ -58,7 +60,8 @@ class Stepper:
         rate = float(engine.optimizer.param_groups[0]["lr"])
         loss = engine.step([(batch, count * mesh.data.size / max(targets, 1)) for batch, count in batches])
         norm = math.nan if engine.grad_norm is None else float(engine.grad_norm)
-        losses, peaks = exchange([float(loss), _peak_memory(mesh.device)], mesh.world, mesh.device)
+        figures = [float(loss), float(engine.is_rejected), _peak_memory(mesh.device)]
+        losses, rejections, peaks = exchange(figures, mesh.world, mesh.device)
         report = StepReport(
             step=step + 1,
             epoch=(step + 1) / self.per_epoch,
@@ -70,12 +73,21 @@ class Stepper:
             devices=mesh.world.size,
             peak_memory=int(max(peaks)),
         )
-        if not math.isfinite(report.loss) and precision.chosen(self._config) != "fp16":  # which skips such a step
+        if fault := self._fault(report.loss, any(rejections)):
             raise FloatingPointError(
-                f"The loss is {report.loss} at step {report.step}, so the run stops before it replaces a checkpoint. "
-                "Try a lower learning_rate."
+                f"{fault} at step {report.step}, so the run stops. No gradient that is not finite was applied, and no "
+                "checkpoint was replaced. Try a lower learning_rate, or another precision."
             )
         return report
+
+    def _fault(self, loss: float, is_rejected: bool) -> str | None:
+        """Why the run cannot go on after this step, if it cannot. It is the same on every rank."""
+        engine = self._engine
+        if engine.scaler and engine.scaler.get_scale() < _LOWEST_LOSS_SCALE:
+            return "The fp16 gradients have overflowed at every loss scale"
+        if not math.isfinite(loss) and not engine.scales_loss:
+            return f"The loss is {loss}"
+        return "A gradient is not finite" if is_rejected else None
 
 
 def _tokens(batch: dict[str, torch.Tensor]) -> int:
