@@ -2,14 +2,25 @@
 
 import dataclasses
 import re
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
 import transformers
+from pydantic import Field, TypeAdapter, ValidationError
 
 from oslo.families import anatomy_of
 from oslo.modules.linear import is_linear
 from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
+
+_Number = Annotated[int | float, Field(allow_inf_nan=False)]
+# Where peft takes more than its annotations say, or they do not say what a mapping holds.
+_TYPES: dict[str, Any] = {
+    "lora_alpha": _Number,
+    "lora_dropout": Annotated[float, Field(ge=0, le=1)],
+    "init_lora_weights": Annotated[bool | str, Field(union_mode="left_to_right")],
+    "rank_pattern": dict[str, int],
+    "alpha_pattern": dict[str, _Number],
+}
 
 
 def adapter_config(config: TrainOptions, whole: transformers.PreTrainedModel) -> Any:
@@ -26,7 +37,22 @@ def adapter_config(config: TrainOptions, whole: transformers.PreTrainedModel) ->
     given = {key: value for key, value in (config.peft_config or {}).items() if value is not None}
     if unknown := given.keys() - {field.name for field in dataclasses.fields(cls)}:
         raise ValueError(f"peft_config has {min(unknown)!r}, which is no argument of peft's {cls.__name__}.")
+    types = get_type_hints(cls) | _TYPES
+    given = {name: _as_meant(name, value, types[name]) for name, value in given.items()}
     return cls(**{"task_type": "CAUSAL_LM"} | defaults | given)
+
+
+def _as_meant(name: str, value: Any, kind: Any) -> Any:
+    """Converts a value to its argument's type. peft checks none, and would take the text "false" for true."""
+    if dataclasses.is_dataclass(value) or (isinstance(value, dict) and name.endswith(("_config", "_kwargs"))):
+        return value  # a nested config, which peft builds itself
+    try:
+        converted = TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(f"peft_config has {name}={value!r}. {error.errors()[0]['msg']}.") from None
+    if isinstance(value, bool) and not isinstance(converted, bool):
+        raise ValueError(f"peft_config has {name}={value!r}, but {name} is not a switch.")
+    return converted
 
 
 def _block_layers(whole: transformers.PreTrainedModel) -> str:
