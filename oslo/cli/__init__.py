@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from oslo import __version__
 from oslo.cli import check, demo, info, merge, plan, preprocess, serve, train
 from oslo.extras import MissingExtra
+from oslo.workers.signals import INTERRUPTED
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (ValueError, OSError, FloatingPointError, MissingExtra) as error:
         sys.exit(f"oslo: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
     finally:
         warnings.formatwarning = usual
 

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,15 @@ from oslo.training import ds_config
 from oslo.training.config import TrainConfig
 from oslo.training.monitors import BaseMonitor
 from oslo.training.state import StepReport, TrainerState
-from oslo.training.writers import CsvWriter, TensorBoardWriter, WandbWriter, draw_curves, file_name, is_number
+from oslo.training.writers import (
+    CsvWriter,
+    TensorBoardWriter,
+    WandbWriter,
+    draw_curves,
+    file_name,
+    is_number,
+    set_aside,
+)
 
 _SECTIONS = {"csv": "csv_monitor", "tensorboard": "tensorboard", "wandb": "wandb"}
 
@@ -48,12 +58,39 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda one: one.tolist() if hasattr(one, "tolist") else str(one)))
 
 
+def show(text: str) -> None:
+    """Prints above the progress bar. A closed pipe does not end the run: Ctrl-C ends a `tee` before the trainer."""
+    with suppress(OSError):
+        tqdm.write(text)
+
+
+@contextmanager
+def _warning_on_failure(what: str) -> Iterator[None]:
+    """For output that is not worth the run."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"{what} could not be written, and the run goes on without it: {error!r}", stacklevel=3)
+
+
 class Logs:
-    def __init__(self, config: TrainConfig, monitors: Sequence[BaseMonitor], state: TrainerState, steps: int) -> None:
+    """`continues` says that the picture in the output folder is of this same run, and may be drawn over."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        monitors: Sequence[BaseMonitor],
+        state: TrainerState,
+        steps: int,
+        continues: bool = False,
+    ) -> None:
         self._monitors, self._state, self._output_dir = monitors, state, Path(config.output_dir)
         self._writers: list[Any] = []
         tag, chosen = ds_config.section(config.ds_config, "monitor_config").get("tag"), destinations(config)
         self._draws = bool(chosen)
+        self._picture = self._output_dir / "curves.png"
+        if self._draws and not continues and self._picture.is_file():
+            set_aside(self._picture)
         for name, section in chosen.items():
             job = str(tag or section.get("job_name") or "")
             folder = Path(section.get("output_path") or self._output_dir / "logs", job and file_name(job))
@@ -69,25 +106,36 @@ class Logs:
     def after_step(self, report: StepReport) -> None:
         self._write({name: value for one in self._monitors for name, value in one.after_step(report).items()})
         self._bar.set_postfix_str(f"loss {report.loss:.4f}, {report.tokens / report.seconds:,.0f} tokens/s", False)
-        self._bar.update()
+        with suppress(OSError):
+            self._bar.update()
 
     def after_evaluation(self, results: dict[str, Any]) -> None:
         self._write({name: value for one in self._monitors for name, value in one.after_evaluation(results).items()})
         if figures := [f"{name} {value:.4f}" for name, value in plain(results).items() if is_number(value)]:
-            tqdm.write(f"Evaluation at step {self._state.step}: {', '.join(figures)}")
+            show(f"Evaluation at step {self._state.step}: {', '.join(figures)}")
         self._bar.unpause()  # or the evaluation would count as a slow step
 
     def _write(self, values: dict[str, Any]) -> None:
         values = {name: plain(value) for name, value in values.items()}
         for name, value in values.items():
             self._state.history.setdefault(name, []).append((self._state.step, value))
+        working = []
         for writer in self._writers:
-            writer.write(self._state.step, values)
+            with _warning_on_failure(f"The log of {type(writer).__name__}"):
+                writer.write(self._state.step, values)
+                working.append(writer)
+            if writer not in working:
+                with suppress(Exception):
+                    writer.close()
+        self._writers = working
 
     def close(self) -> None:
-        self._bar.close()
+        with suppress(OSError):
+            self._bar.close()
         for writer in self._writers:
-            writer.close()
+            with _warning_on_failure(f"The end of the log of {type(writer).__name__}"):
+                writer.close()
         if self._draws:
-            self._output_dir.mkdir(parents=True, exist_ok=True)
-            draw_curves(self._state.history, self._output_dir / "curves.png")
+            with _warning_on_failure(str(self._picture)):
+                self._output_dir.mkdir(parents=True, exist_ok=True)
+                draw_curves(self._state.history, self._picture)

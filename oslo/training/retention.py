@@ -1,13 +1,10 @@
 """Which of a run's checkpoints is the best, and which are kept."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from oslo.distributed.collectives import all_gather_objects
-from oslo.distributed.mesh import Axis
-from oslo.training import checkpoints
 from oslo.training.config import TrainConfig
 from oslo.training.evaluators import Evaluator
 from oslo.training.logs import plain
@@ -18,7 +15,7 @@ from oslo.training.writers import is_number
 class Retention:
     def __init__(self, config: TrainConfig, state: TrainerState, evaluators: Sequence[Evaluator]) -> None:
         self._config, self._state, self._folder = config, state, Path(config.output_dir)
-        self._saves = bool(config.save_per_n_steps or config.load_best_at_end)
+        self.saves = bool(config.save_per_n_steps or config.load_best_at_end)
         self._metrics = {name: metric for one in evaluators for name, metric in one.metrics.items()}
         if len(self._metrics) < sum(len(one.metrics) for one in evaluators):
             raise ValueError("Two evaluators have a metric of the same name. Give each its own.")
@@ -27,18 +24,20 @@ class Retention:
         if config.load_best_at_end and not self._metrics:
             raise ValueError("load_best_at_end needs an evaluation set.")
 
-    def starting_point(self, may_resume: bool, world: Axis) -> Path | None:
-        earlier = all_gather_objects(checkpoints.periodic(self._folder), world)[0]
-        if earlier and not may_resume and self._saves and not self._state.step:
-            raise ValueError(
-                f"{self._folder} has checkpoints, which this run would overwrite. Continue that run with --resume or "
-                "train(resume_from=True), or choose another output_dir."
-            )
-        return earlier[-1] if earlier and may_resume else None
+    def resume(self, state: TrainerState, present: Collection[str], is_scored_alike: bool) -> None:
+        """Takes over a checkpoint's state.
 
-    def resume(self, checkpoint: Path, state: TrainerState) -> None:
-        if checkpoint.resolve().parent != self._folder.resolve():  # those that it lists are another folder's
-            state.checkpoints, state.best_checkpoint, state.best_value = [], None, None
+        Args:
+            present: the names of its run's checkpoints that are in this run's output folder.
+            is_scored_alike: whether its best score is of the same metric and evaluation set as this run's.
+        """
+        state.checkpoints = [name for name in state.checkpoints if name in present]
+        is_lost = not present or state.best_checkpoint not in (None, *present)
+        if is_lost or not is_scored_alike:
+            state.best_checkpoint = None
+            state.best_value = None
+        if not is_scored_alike:
+            state.evaluated_at = None
         vars(self._state).update(vars(state))
 
     def _deciding(self, results: dict[str, Any]) -> str | None:
@@ -55,8 +54,8 @@ class Retention:
         sign = 1 if getattr(self._metrics.get(self._deciding(results) or ""), "greater_is_better", True) else -1
         if value is None or (state.best_value is not None and sign * value <= sign * state.best_value):
             return False
-        state.best_value, state.best_checkpoint = value, f"checkpoint-{state.step}" if self._saves else None
-        return self._saves
+        state.best_value, state.best_checkpoint = value, f"checkpoint-{state.step}" if self.saves else None
+        return self.saves
 
     def add(self) -> tuple[Path, list[Path]]:
         """This step's folder, and those to remove once it is saved."""

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import os
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,10 +9,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from tqdm import tqdm
 
-from oslo.distributed.collectives import failing_together
-from oslo.training import building, checkpoints, ds_config, logs
+from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.training import building, checkpoints, ds_config, finite, integrity, logs, state_file
 from oslo.training.callbacks import Callback
 from oslo.training.config import TrainConfig
 from oslo.training.engines import make_engine
@@ -21,12 +21,14 @@ from oslo.training.loader import Collate
 from oslo.training.loss import Targets
 from oslo.training.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.optimizers import make_scheduler
+from oslo.training.output_folder import OutputFolder
 from oslo.training.provider import BaseProvider
 from oslo.training.result import save_result, save_tokenizer
 from oslo.training.retention import Retention
+from oslo.training.run_record import RunRecord
 from oslo.training.state import TrainerState
 from oslo.training.stepper import Stepper, exchange
-from oslo.workers.signals import TERMINATED, on_sigterm
+from oslo.workers import signals
 
 Folder = str | os.PathLike[str]
 
@@ -82,15 +84,19 @@ class Trainer:
         if config.gradient_checkpointing:
             self._base.activation_checkpointing_enable({"use_reentrant": False})
 
+        # Before an engine casts or partitions the weights.
+        self._record = RunRecord(config, model, self._base, self.train_dataset, self.evaluators)
+        self._output = OutputFolder(config, self._mesh.world, self._say)
+
         targets = Targets(model, self._base, loss_fn)
         self._engine = make_engine(model, config, targets.loss_fn, optimizer)
         rows = config.train_micro_batch_size
         self._stepper, self.optimizer = Stepper(self._engine, feed.loader, targets), self._engine.optimizer
         self.total_steps = config.max_steps or config.train_epochs * self._stepper.per_epoch
         self.lr_scheduler = self._scheduler(lr_scheduler, optimizer is not None)
-        run = {"records": len(self.train_dataset), "seed": config.seed, "shuffle": config.shuffle}
-        self.global_batch_size = run["global_batch"] = rows * config.gradient_accumulation_steps * self._mesh.data.size
-        self._checkpoints = checkpoints.Checkpoints(self._engine, self._base, self.lr_scheduler, run)
+        self.global_batch_size = rows * config.gradient_accumulation_steps * self._mesh.data.size
+        self._record.add_engine(self._engine, self.lr_scheduler, self.global_batch_size)
+        self._checkpoints = checkpoints.Checkpoints(self._engine, self._base, self.lr_scheduler, self._record)
 
     def _scheduler(self, given: Any, has_own_optimizer: bool) -> Any:
         if self._engine.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
@@ -105,26 +111,30 @@ class Trainer:
         return scheduler
 
     def train(self, resume_from: Folder | bool | None = None) -> TrainerState:
-        """On SIGTERM, saves a checkpoint after the current step and exits with status 143.
+        """On SIGTERM or Ctrl-C, saves a checkpoint after the current step and exits with status 143 or 130.
+
+        Checkpoints that another run has left in `output_dir` are set aside. See docs/runs.md.
 
         Args:
             resume_from: a checkpoint, or a folder of them. True is the latest in `output_dir`, if there is one.
         """
         self._begin(resume_from)
         with ExitStack() as stack:
-            terminated = stack.enter_context(on_sigterm())
+            received = stack.enter_context(signals.on_stop_request())
             with failing_together(self._mesh.world):
                 if self.data_provider:
                     stack.callback(self.data_provider.close)
                     self.data_provider.open(self.model)
                 if self._mesh.world.rank == 0:
-                    self._logs = logs.Logs(self.config, self.monitors, self.state, self.total_steps)
+                    continues = self._output.holds_this_run
+                    self._logs = logs.Logs(self.config, self.monitors, self.state, self.total_steps, continues)
                     stack.callback(self._close_logs)
+            self._output.holds_this_run = True
             self.model.train()
             self._tell("on_train_begin")
             if self.config.eval_on_start and not self.state.step:
                 self._evaluate()
-            while self.state.step < self.total_steps and self._goes_on(bool(terminated)):
+            while self.state.step < self.total_steps and self._goes_on(received):
                 self._step()
             self._end()
         return self.state
@@ -135,22 +145,42 @@ class Trainer:
             raise ValueError("There is nothing to train on: train_dataset has no record with a target.")
         with failing_together(self._mesh.world):
             output_dir.mkdir(parents=True, exist_ok=True)
-        if isinstance(resume_from, bool | None):
-            resume_from = self._retention.starting_point(bool(resume_from), self._mesh.world)
+        found = all_gather_objects(state_file.periodic(output_dir), self._mesh.world)[0]
+        if isinstance(resume_from, bool):
+            resume_from = found[-1] if resume_from and found else None
         if resume_from is not None:
             self.load_checkpoint(resume_from)
+            if self.state.step > self.total_steps:
+                raise ValueError(
+                    f"The checkpoint is at step {self.state.step}, but max_steps or train_epochs now ends the run at "
+                    f"step {self.total_steps}. Raise it, or resume from an earlier checkpoint."
+                )
+        elif found and self._retention.saves and not self.state.step:
+            self._refuse_forgotten_resume(found[-1])
+        self._output.begin(self.state.step, self._retention.saves)
 
-    def _goes_on(self, is_terminated: bool) -> bool:
-        """What any rank has been asked since the last step, all do."""
+    def _refuse_forgotten_resume(self, latest: Path) -> None:
+        """To start an interrupted run again from step 0 is seldom meant."""
+        with failing_together(self._mesh.world):
+            if self._mesh.world.rank == 0 and self._checkpoints.is_unfinished(latest, self.total_steps):
+                raise ValueError(
+                    f"{latest.parent} has checkpoints, which this run would overwrite: they are of the same run, and "
+                    "it has not finished. Continue it with --resume or train(resume_from=True), or choose another "
+                    "output_dir."
+                )
+
+    def _goes_on(self, received: list[int]) -> bool:
+        """What any rank has been asked since the last step, all do. `received` has this rank's signals."""
         provider = self.data_provider
-        mine = [is_terminated, self._is_stopping, bool(provider and provider.has_prompt)]
-        is_terminated, stops, has_prompt = map(any, exchange([*mine], self._mesh.world, self._mesh.device))
-        if is_terminated:
-            self._say(f"Terminated. Saved {self._save_periodic()}, from which --resume continues.")
-            raise SystemExit(TERMINATED)
-        if provider and has_prompt:
+        mine: list[float] = [signals.strongest(received), self._is_stopping, bool(provider and provider.has_prompt)]
+        numbers, stop_requests, prompts = exchange(mine, self._mesh.world, self._mesh.device)
+        if number := signals.strongest([int(number) for number in numbers if number]):
+            cause = "Interrupted" if number == signal.SIGINT else "Terminated"
+            self._say(f"{cause}. Saved {self._save_periodic()}, from which --resume continues.")
+            raise signals.exit_for(number)
+        if provider and any(prompts):
             provider.answer(self.model, self.config, self.state.step)
-        return not stops
+        return not any(stop_requests)
 
     def _step(self) -> None:
         if not self._base.training:  # a callback may have generated
@@ -174,9 +204,20 @@ class Trainer:
         if self._evaluate():
             self._save_periodic()
         if self.config.load_best_at_end and self.state.best_checkpoint:
-            self._checkpoints.load(Path(self.config.output_dir, self.state.best_checkpoint))
-            self._say(f"The model has the weights of {self.state.best_checkpoint}, the best.")
+            self._load_best(Path(self.config.output_dir, self.state.best_checkpoint))
+        finite.check_weights(self._base, self._mesh, self.state.step)
+        if self.state.step >= self.total_steps and self.state.checkpoints and self._mesh.world.rank == 0:
+            state_file.mark_finished(Path(self.config.output_dir, self.state.checkpoints[-1]))
         self._tell("on_train_end")
+
+    def _load_best(self, best: Path) -> None:
+        if damage := integrity.damage_in(best, self._mesh.world):
+            raise OSError(
+                f"The best checkpoint cannot be loaded. {damage} The last step is saved in {self._save_periodic()}: "
+                "resume from it without load_best_at_end."
+            )
+        self._checkpoints.load(best, state_file.read(best))
+        self._say(f"The model has the weights of {best.name}, the best.")
 
     def _evaluate(self) -> bool:
         """Once at a step. Returns whether it is the best so far, and must be saved."""
@@ -193,10 +234,11 @@ class Trainer:
         return self._retention.is_new_best(results)
 
     def _save_periodic(self) -> Path:
+        self._output.before_periodic_save(self.state.step)
         folder, outdated = self._retention.add()
         self.save_checkpoint(folder)
         for old in outdated if self._mesh.world.rank == 0 else ():
-            checkpoints.remove(old)
+            state_file.remove(old)
         self._tell("on_save", folder)
         return folder
 
@@ -209,22 +251,44 @@ class Trainer:
         return {name: value for evaluator in self.evaluators for name, value in evaluator.eval().items()}
 
     def save_model(self, folder: Folder | None = None) -> None:
-        """A plain Hugging Face folder or a peft adapter, with the tokenizer; by default in `output_dir`."""
+        """A plain Hugging Face folder or a peft adapter, with the tokenizer; by default in `output_dir`.
+
+        A result that another run has left in the folder is set aside first.
+        """
         folder = Path(self.config.output_dir if folder is None else folder)
-        save_result(self.model, self.tokenizer, self.config, folder)
+        with signals.postponing_stop_requests():
+            self._output.before_writing(folder, self.tokenizer is not None)
+            save_result(self.model, self.tokenizer, self.config, folder)
 
     def save_checkpoint(self, folder: Folder) -> None:
         """All that a run needs to go on. A kill at any moment leaves the folder's last checkpoint whole."""
-        self._checkpoints.save(Path(folder), self.state)
-        save_tokenizer(self.tokenizer, Path(folder), self._mesh)
+        with signals.postponing_stop_requests():
+            self._checkpoints.check_before_saving(self.state.step)
+            self._output.before_writing(Path(folder), self.tokenizer is not None)
+            self._checkpoints.save(Path(folder), self.state)
+            save_tokenizer(self.tokenizer, Path(folder), self._mesh)
 
     def load_checkpoint(self, folder: Folder) -> None:
-        """From a checkpoint, or the latest in a folder of them. `train` then continues from there."""
-        with failing_together(self._mesh.world):
+        """From a checkpoint, or the latest in a folder of them. `train` then continues from there.
+
+        Raises:
+            OSError: if it is damaged.
+            ValueError: if it is of other data, another model or other settings. The message names them.
+        """
+        world = self._mesh.world
+        with failing_together(world):
             found = checkpoints.find(Path(folder))
-        state = self._checkpoints.load(found)
-        self._retention.resume(found, state)
-        self._say(f"Resuming from {found}, after step {state.step}.")
+        integrity.check(found, world)
+        with failing_together(world):
+            stored = state_file.read(found)
+            self._record.check(found, stored)
+        notes = self._checkpoints.load(found, stored)
+        self._record.inherit(stored)
+        is_scored_alike = self._record.is_scored_as(stored)
+        if stored.state.best_value is not None and not is_scored_alike:
+            notes.append("The evaluation has changed, so the search for the best checkpoint starts again.")
+        self._retention.resume(stored.state, self._output.resume(found, stored.state.step), is_scored_alike)
+        self._say(" ".join([f"Resuming from {found}, after step {stored.state.step}.", *notes]))
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for callback in self.callbacks:
@@ -233,7 +297,7 @@ class Trainer:
 
     def _say(self, text: str) -> None:
         if self._mesh.world.rank == 0:
-            tqdm.write(text)
+            logs.show(text)
 
     def _close_logs(self) -> None:
         opened, self._logs = self._logs, None

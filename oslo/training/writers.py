@@ -1,5 +1,6 @@
 """Where the monitors' figures go. Each writer takes a step and its values: numbers, or anything that JSON holds."""
 
+import io
 import itertools
 import json
 import re
@@ -18,34 +19,46 @@ def file_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name).lstrip(".") or "_"
 
 
+def set_aside(path: Path) -> None:
+    """Renames a file to the first free one of NAME.1, NAME.2 and so on."""
+    backups = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    path.rename(next(backup for backup in backups if not backup.exists()))
+
+
 class CsvWriter:
     """A file for each name. Text goes to JSON Lines, where no spreadsheet takes it for a formula."""
 
     def __init__(self, folder: Path, history: History) -> None:
-        self._folder, self._files, self._continued = folder, dict[tuple[str, bool], TextIO](), {*history}
+        self._folder = folder
+        self._files: dict[tuple[str, bool], TextIO] = {}  # by name, and whether the values are numbers
         folder.mkdir(parents=True, exist_ok=True)
-        for name, rows in history.items():  # in place of what ran on after the checkpoint
+        earlier_lines: dict[tuple[str, bool], io.StringIO] = {}
+        for name, rows in history.items():
             for step, value in rows:
-                self._write(step, name, value)
+                earlier_lines.setdefault((name, is_number(value)), io.StringIO()).write(_line(step, value))
+        for key, lines in earlier_lines.items():
+            self._files[key] = self._open(*key, lines.getvalue())
 
-    def _open(self, name: str, is_table: bool) -> TextIO:
+    def _open(self, name: str, is_table: bool, lines: str = "") -> TextIO:
+        """Starts the file with the checkpoint's `lines`. An existing file that holds anything more is set aside."""
         stem, suffix = file_name(name), ".csv" if is_table else ".jsonl"
         taken = {Path(file.name).name.casefold() for file in self._files.values()}
         while (stem + suffix).casefold() in taken:
             stem += "_"
         path = self._folder / (stem + suffix)
-        if path.exists() and name not in self._continued:  # an earlier run's
-            backups = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-            path.rename(next(backup for backup in backups if not backup.exists()))
+        start = "step,value\n" + lines if is_table else lines
+        if path.exists():
+            is_contained = lines and path.is_file() and start.startswith(path.read_text("utf-8", "replace"))
+            if not is_contained:
+                set_aside(path)
         file = path.open("w", encoding="utf-8", errors="backslashreplace")
-        file.write("step,value\n" * is_table)
+        file.write(start)
         return file
 
     def _write(self, step: int, name: str, value: Any) -> None:
         if (key := (name, is_number(value))) not in self._files:
             self._files[key] = self._open(*key)
-        line = f"{step},{value!r}" if key[1] else json.dumps({"step": step, "value": value}, ensure_ascii=False)
-        self._files[key].write(line + "\n")
+        self._files[key].write(_line(step, value))
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -56,6 +69,12 @@ class CsvWriter:
     def close(self) -> None:
         for file in self._files.values():
             file.close()
+
+
+def _line(step: int, value: Any) -> str:
+    if is_number(value):
+        return f"{step},{value!r}\n"
+    return json.dumps({"step": step, "value": value}, ensure_ascii=False) + "\n"
 
 
 class TensorBoardWriter:

@@ -1,6 +1,7 @@
 """Starts ranks on this machine, for commands that need several."""
 
 import os
+import signal
 import tempfile
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, spawn
 
 from oslo.distributed import startup
-from oslo.workers.signals import TERMINATED, on_sigterm
+from oslo.workers.signals import INTERRUPTED, TERMINATED, exit_for, on_stop_request, strongest
 
 
 def is_launched() -> bool:
@@ -23,18 +24,32 @@ def is_launched() -> bool:
 def run_on_ranks(size: int, function: Callable[..., None], *arguments: Any) -> None:
     """Calls the function in `size` new processes, joined in a group. If one fails, ends the others and raises.
 
-    SIGTERM is passed on to the ranks, and this process then ends when they have.
+    SIGTERM and Ctrl-C are passed on to the ranks, and this process ends when they have. A second Ctrl-C kills them.
     """
     # They meet through a file, so no port has to be chosen or opened for it.
     with tempfile.TemporaryDirectory(prefix="oslo-") as folder:
         ranks: Any = spawn(_rank, (size, folder, function, arguments), nprocs=size, join=False)
+
+        def pass_on() -> None:
+            # Always as SIGTERM: a terminal sends Ctrl-C to the ranks too, and a second one would cut their save short.
+            for process in ranks.processes:
+                process.terminate()
+
         try:
-            with on_sigterm(lambda: [process.terminate() for process in ranks.processes]) as terminated:
+            with on_stop_request(pass_on) as received:
                 while not ranks.join():
                     pass
+        except KeyboardInterrupt:
+            for process in ranks.processes:
+                process.kill()
+                process.join()
+            raise
         except (ProcessRaisedException, ProcessExitedException) as error:
-            if isinstance(error, ProcessExitedException) and (terminated or error.exit_code == TERMINATED):
-                raise SystemExit(TERMINATED) from None
+            if isinstance(error, ProcessExitedException):
+                if received:
+                    raise exit_for(strongest(received)) from None
+                if error.exit_code in (TERMINATED, INTERRUPTED):  # the signal went to a rank
+                    raise exit_for(signal.SIGTERM if error.exit_code == TERMINATED else signal.SIGINT) from None
             mistake = Path(folder, f"mistake-{error.error_index}")
             if mistake.is_file():
                 raise ChildProcessError(mistake.read_text(encoding="utf-8")) from None
@@ -50,9 +65,11 @@ def join(rank: int, size: int, folder: str) -> None:
 
 
 def _rank(rank: int, size: int, folder: str, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    join(rank, size, folder)
     try:
+        join(rank, size, folder)
         function(*arguments)
+    except KeyboardInterrupt:  # which torch's launcher would take for success
+        raise SystemExit(INTERRUPTED) from None
     except (ValueError, OSError, FloatingPointError) as error:  # whose message says it all
         Path(folder, f"mistake-{rank}").write_text(str(error), encoding="utf-8")
         raise

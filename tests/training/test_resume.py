@@ -14,14 +14,14 @@ import transformers
 from safetensors.torch import load_file
 
 from oslo.checkpoint.merge import merge_folder
-from oslo.training import AdaLomo, Callback, Evaluator, EvaluatorForPerplexity, Lomo, PPLMetric
+from oslo.training import AdaLomo, Evaluator, EvaluatorForPerplexity, Lomo, PPLMetric
 from oslo.training.loader import pad
 from oslo.training.metrics import BaseMetric
 from tests.support import models
 from tests.support.compare import assert_same, error_from, weights
 from tests.support.models import Layout
 from tests.support.ranks import job
-from tests.support.training import GPT2, StopAfter, config_for, records, trainer_for, zero
+from tests.support.training import GPT2, TINY, Signal, StopAfter, config_for, records, trainer_for, zero
 
 DROPOUT = {"resid_pdrop": 0.2, "attn_pdrop": 0.2}
 SAMPLE = Path(__file__).parent / "samples/trainer-v1"
@@ -48,16 +48,6 @@ def run(layout, folder, callback=None, resume=None, **values):
 
 def final(folder):
     return load_file(next((folder / "final").glob("*.safetensors")))
-
-
-class Signal(Callback):
-    def __init__(self, number, step):
-        self.number, self.step = number, step
-
-    def on_step_end(self, trainer, report):
-        mesh = trainer.model.mpu
-        if report.step == self.step and mesh.world.rank == mesh.world.size - 1:
-            os.kill(os.getpid(), self.number)
 
 
 def killed(layout, folder, number, values):
@@ -142,14 +132,20 @@ def test_a_damaged_checkpoint_is_named(ranks, tmp_path, pattern):
     assert error.startswith("OSError") and str(tmp_path / "saved") in error
 
 
-TINY = {"n_embd": 4, "n_head": 2, "n_inner": 5, "n_layer": 2, "n_positions": 12}
-
-
 def test_version_1_resumes(ranks, tmp_path):
     """The sample was saved at 2 x 2."""
     assert json.loads((SAMPLE / "checkpoint-4/oslo_trainer.json").read_text())["version"] == 1
     ranks.run(1, run, Layout(1, 1), tmp_path, None, SAMPLE, overrides=TINY)
     assert_same([final(tmp_path)], final(SAMPLE))
+
+
+def test_a_sample_with_its_record_and_checksums_resumes_as_its_own_run_only(ranks, tmp_path):
+    """The sample was saved on two tensor ranks."""
+    sample = SAMPLE.with_name("trainer-v1-record")
+    ranks.run(1, run, Layout(1, 1), tmp_path, None, sample, overrides=TINY)
+    assert_same([final(tmp_path)], final(sample))
+    (error,) = ranks.run(1, resume_error, Layout(1, 1), tmp_path, sample, {"overrides": TINY, "data": records(seed=1)})
+    assert "other training data" in error
 
 
 def saves_with_snapshots(folder):

@@ -1,0 +1,102 @@
+"""A short text that stands for a dataset's contents, and is the same on every rank and at every layout."""
+
+import dataclasses
+import hashlib
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+# A dataset with no fingerprint is read until either limit is reached.
+_MOST_ITEMS = 4096
+_MOST_BYTES = 1 << 24
+_REREAD_ITEMS = 4  # to find a dataset whose items differ from one reading to the next
+
+
+def digest_of(dataset: Any) -> str | None:
+    """The dataset's `fingerprint` if it has one, or else a hash of items from all over it.
+
+    Returns:
+        None if the items change between two readings, as they do when a dataset has a random generator of its own.
+    """
+    if (fingerprint := _fingerprint(dataset)) is not None:
+        return fingerprint
+    if _sample(dataset, _REREAD_ITEMS) != _sample(dataset, _REREAD_ITEMS):
+        return None
+    return _sample(dataset, _MOST_ITEMS)
+
+
+def _fingerprint(dataset: Any) -> str | None:
+    """The dataset's own, or one made from those of its parts."""
+    if isinstance(own := getattr(dataset, "fingerprint", None), str):
+        return own
+    if isinstance(dataset, Subset) and (whole := _fingerprint(dataset.dataset)):
+        return hashlib.sha256(_encoded([whole, dataset.indices])).hexdigest()
+    if isinstance(dataset, ConcatDataset) and all(parts := [_fingerprint(part) for part in dataset.datasets]):
+        return hashlib.sha256(_encoded(parts)).hexdigest()
+    return None
+
+
+def _sample(dataset: Any, most_items: int) -> str:
+    length = len(dataset)
+    # Steps of the golden ratio spread any number of items evenly. Coprime to the length, they repeat none.
+    stride = max(1, length * 618034 // 1000000)
+    while math.gcd(stride, length) > 1 and length:
+        stride += 1
+    digest = hashlib.sha256(str(length).encode())
+    bytes_read = 0
+    with _fixed_random_state():
+        for count in range(min(length, most_items)):
+            item = _encoded(dataset[count * stride % length])
+            digest.update(item)
+            bytes_read += len(item)
+            if bytes_read >= _MOST_BYTES:
+                break
+    return digest.hexdigest()
+
+
+@contextmanager
+def _fixed_random_state() -> Iterator[None]:
+    """For datasets that mask or crop at random. The caller's random streams go on afterwards as if nothing was read."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _encoded(value: Any) -> bytes:
+    """The same numbers give the same bytes in a list, an array or a tensor. An unknown object gives only its type."""
+    if isinstance(value, str):
+        value = value.encode("utf-8", "surrogatepass")
+    if isinstance(value, bytes):
+        return b"%d:%s" % (len(value), value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return b"{%s}" % b"".join(_encoded(str(key)) + _encoded(value[key]) for key in sorted(value, key=str))
+    if isinstance(value, Tensor):
+        value = value.detach().to_dense().cpu().double().numpy()
+    is_sequence = isinstance(value, Sequence)
+    if is_sequence and all(isinstance(item, int | float | np.number) for item in value):
+        value = np.asarray(value, np.float64)
+    elif is_sequence:
+        return b"[%s]" % b"".join(map(_encoded, value))
+    if isinstance(value, int | float | np.generic | np.ndarray):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            return _encoded(array.tolist())
+        return str(array.shape).encode() + array.astype("<f8").tobytes()
+    return type(value).__name__.encode()
