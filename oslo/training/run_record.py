@@ -29,7 +29,12 @@ class RunRecord:
         mesh, stage = model.mpu, base._placement.stage
         self._config = config
         self._has_adapter = model is not base
-        self.run = {"records": len(data), "seed": config.seed, "shuffle": config.shuffle, "adapter": self._has_adapter}
+        self.run: dict[str, Any] = {
+            "records": len(data),
+            "seed": config.seed,
+            "shuffle": config.shuffle,
+            "adapter": self._has_adapter,
+        }
         self.layout = {
             "tp_size": mesh.tensor.size,
             "pp_size": mesh.pipeline.size,
