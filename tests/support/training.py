@@ -3,6 +3,7 @@
 import json
 import os
 
+import pytest
 import torch
 import transformers
 
@@ -15,6 +16,11 @@ from tests.support.compare import weights
 GPT2 = "GPT2LMHeadModel"
 GLOBAL_BATCH = 8
 TINY = {"n_embd": 4, "n_head": 2, "n_inner": 5, "n_layer": 2, "n_positions": 12}
+
+
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def records(count=21, seed=0):

@@ -8,7 +8,7 @@ import torch
 from oslo.training import Callback
 from tests.support.compare import assert_same, error_from, weights
 from tests.support.models import Layout
-from tests.support.training import contents, tiny_trainer, zero
+from tests.support.training import contents, slow, tiny_trainer, zero
 
 ONE, REPLICAS = Layout(1, 1), Layout(1, 1, 2)
 BF16 = {"precision": "bf16"}
@@ -32,10 +32,6 @@ def poisoned(layout, folder, value, values):
     trainer = tiny_trainer(layout, folder, **{"max_steps": 2, "save_per_n_steps": 1, "keep_checkpoints": 1, **values})
     trainer.callbacks.append(poison)
     return error_from(trainer.train), poison.weights, weights(trainer.model).values
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("value", [float("nan"), slow(float("inf"))])

@@ -21,7 +21,7 @@ from tests.support import models
 from tests.support.compare import assert_same, error_from, weights
 from tests.support.models import Layout
 from tests.support.ranks import job
-from tests.support.training import GPT2, TINY, Signal, StopAfter, config_for, records, trainer_for, zero
+from tests.support.training import GPT2, TINY, Signal, StopAfter, config_for, records, slow, trainer_for, zero
 
 DROPOUT = {"resid_pdrop": 0.2, "attn_pdrop": 0.2}
 SAMPLE = Path(__file__).parent / "samples/trainer-v1"
@@ -59,32 +59,36 @@ def killed(layout, folder, number, values):
 
 LORA = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.0)
 PROMPT = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8)
+LOMO_UNDER_ZERO_3 = {"ds_config": zero(3), "arguments": lomo, "accumulated": 1}
 
 
-def test_sigkill_and_sigterm_lose_nothing_at_the_same_layout_with_dropout(ranks, tmp_path):
-    layout, values = Layout(2, 1, 2), {"overrides": DROPOUT}
-    whole = ranks.run(4, run, layout, tmp_path / "whole", **values)[0]
+@pytest.mark.parametrize("layout", [Layout(2, 1), slow(Layout(2, 1, 2))], ids=str)
+def test_sigkill_and_sigterm_lose_nothing_at_the_same_layout_with_dropout(ranks, tmp_path, layout):
+    values = {"overrides": DROPOUT}
+    whole = ranks.run(layout.size, run, layout, tmp_path / "whole", **values)[0]
 
     assert killed(layout, tmp_path / "kill", signal.SIGKILL, values)[-1] == -signal.SIGKILL
     assert sorted(path.name for path in (tmp_path / "kill").iterdir()) == ["checkpoint-2", "checkpoint-4"]
-    assert killed(layout, tmp_path / "term", signal.SIGTERM, values) == [143] * 4  # though only one rank got it
+    assert killed(layout, tmp_path / "term", signal.SIGTERM, values) == [143] * layout.size  # one rank got it
     assert sorted(path.name for path in (tmp_path / "term").iterdir()) == ["checkpoint-4", "checkpoint-5"]
     for folder in (tmp_path / "kill", tmp_path / "term"):
-        assert ranks.run(4, run, layout, folder, resume=True, **values)[0] == whole
+        assert ranks.run(layout.size, run, layout, folder, resume=True, **values)[0] == whole
         assert_same([final(folder)], final(tmp_path / "whole"), 0)
 
 
 @pytest.mark.parametrize(
     ("before", "after", "values"),
     [
-        (Layout(2, 2), Layout(1, 1, 2), {}),
+        slow(Layout(2, 2), Layout(1, 1, 2), {}),
         (Layout(1, 1, 2), Layout(2, 2, schedule="interleaved"), {}),
         (Layout(2, 2), Layout(1, 1), {"adapter": LORA}),
         (Layout(2, 1), Layout(1, 2), {"adapter": PROMPT}),
-        (Layout(1, 2), Layout(1, 2), {"adapter": PROMPT}),
+        slow(Layout(1, 2), Layout(1, 2), {"adapter": PROMPT}),
         (Layout(1, 2, 2), Layout(1, 2, 2), {"ds_config": zero(1), "overrides": DROPOUT}),
-        (Layout(2, 1, 2), Layout(2, 1, 2), {"ds_config": zero(3), "adapter": LORA}),
-        (Layout(2, 1, 2), Layout(1, 1, 2), {"ds_config": zero(3), "arguments": lomo, "accumulated": 1}),
+        (Layout(1, 1, 2), Layout(1, 1, 2), {"ds_config": zero(3), "adapter": LORA, "overrides": TINY}),
+        slow(Layout(2, 1, 2), Layout(2, 1, 2), {"ds_config": zero(3), "adapter": LORA}),
+        (Layout(2, 1, 2), Layout(1, 1, 2), {**LOMO_UNDER_ZERO_3, "overrides": TINY}),
+        slow(Layout(2, 1, 2), Layout(1, 1, 2), LOMO_UNDER_ZERO_3),
         (
             Layout(2, 1),
             Layout(1, 1, 2),

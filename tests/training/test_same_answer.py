@@ -15,7 +15,7 @@ from tests.support import models
 from tests.support.compare import assert_same, error_from, weights
 from tests.support.kernels import Recorder
 from tests.support.models import Layout
-from tests.support.training import GLOBAL_BATCH, GPT2, config_for, outcome, records, trainer_for, zero
+from tests.support.training import GLOBAL_BATCH, GPT2, config_for, outcome, records, slow, trainer_for, zero
 
 STEPS, LLAMA = 20, "LlamaForCausalLM"
 ADAM = {"learning_rate": 4e-5, "weight_decay": 0.1, "warmup_steps": 2, "max_grad_norm": 0.5}
@@ -50,7 +50,7 @@ def twenty_steps(layout, folder, name, values):
         (Layout(2, 1, 2), LLAMA, {"gradient_checkpointing": True}),
         (Layout(1, 2, 2), LLAMA, {"ds_config": zero(1)}),
         (Layout(2, 2, schedule="zero_bubble", sequence=True), LLAMA, {"accumulated": 1}),
-        (Layout(2, 1, 2), LLAMA, {"ds_config": zero(3), "accumulated": 4}),  # the short batch leaves some with none
+        slow(Layout(2, 1, 2), LLAMA, {"ds_config": zero(3), "accumulated": 4}),
     ],
     ids=lambda value: str(value) if isinstance(value, Layout) else "",
 )
@@ -92,6 +92,11 @@ def check(ranks, layout, folder, expected, arguments, **values):
     assert_same(results, expected[1])
 
 
+def test_zero_3_keeps_in_step_when_the_short_batch_leaves_a_replica_no_rows(ranks, tmp_path):
+    values = {"ds_config": zero(3), "accumulated": 4, "max_steps": 3, "max_grad_norm": 0.3}
+    check(ranks, Layout(2, 1, 2), tmp_path, by_hand(SGD, 3, norm=0.3), {"optimizer": SGD}, **values)
+
+
 def with_optimizer(cls, options, model):
     return {"optimizer": cls(model, **options)}
 
@@ -106,7 +111,7 @@ OFFLOADED = zero(3, offload_optimizer={"device": "cpu"}, offload_param={"device"
         (Layout(1, 1), {}, {}),
         (Layout(2, 1), {"clip_grad_norm": 0.3}, {"gradient_checkpointing": True}),
         (Layout(2, 1, 2, sequence=True), {"clip_grad_norm": 0.3, "clip_grad_value": 0.02}, {"ds_config": zero(2)}),
-        (Layout(2, 1, 2), {"clip_grad_norm": 0.3}, {"ds_config": zero(3)}),
+        slow(Layout(2, 1, 2), {"clip_grad_norm": 0.3}, {"ds_config": zero(3)}),
         (Layout(1, 1, 2), {"clip_grad_value": 0.02}, {"ds_config": OFFLOADED}),
     ],
     ids=lambda value: str(value) if isinstance(value, Layout) else "",
