@@ -199,7 +199,11 @@ class LomoEngine(Engine):
             self._partitioner = _initialize(model, config, {k: v for k, v in settings.items() if k not in ignored})
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
-        loss = self.optimizer.step(partial(self._backward, *batches[0]))  # raises if a gradient is not finite
+        try:
+            loss = self.optimizer.step(partial(self._backward, *batches[0]))
+        except FloatingPointError:  # a gradient is not finite
+            self.after_loading()
+            raise
         self.grad_norm = self.optimizer.grad_norm
         self.after_loading()
         return loss

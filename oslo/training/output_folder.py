@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from oslo.checkpoint import preprocessors
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Axis
 from oslo.training import state_file
@@ -16,16 +17,8 @@ _WEIGHTS = (
     *("model*.safetensors", "adapter_model*.safetensors", "oslo_split*.safetensors", "pytorch_model*.bin"),
     *("adapter_model*.bin", "optimizer-????????"),
 )
-# A tokenizer writes these only if it has them, so an earlier tokenizer's would be read as part of the new one.
-_OPTIONAL_TOKENIZER_FILES = (
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
-    *("special_tokens_map.json", "added_tokens.json"),
-)
-_COMPANIONS = (
-    *("config.json", "*_config.json", "*.index*.json", "oslo_*.json", "train_config.yaml", "README.md"),
-    *("tokenizer*.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken"),
-    *_OPTIONAL_TOKENIZER_FILES,
-)
+# Besides those of the tokenizer and the processor.
+_COMPANIONS = ("config.json", "*_config.json", "*.index*.json", "oslo_*.json", "train_config.yaml", "README.md")
 
 
 class OutputFolder:
@@ -91,20 +84,18 @@ class OutputFolder:
             if (path.resolve() not in self._own or state_file.step_of(path) > step) and not _is_killed_save(path)
         ]
 
-    def before_writing(self, folder: Path, has_tokenizer: bool) -> None:
+    def before_writing(self, folder: Path) -> None:
         """Keeps a copy of another run's model, adapter or checkpoint. The original stays until a save replaces it."""
         with failing_together(self._world):
             if self._world.rank == 0 and folder.resolve() not in self._own and _has_weights(folder):
                 self._copy_aside(folder)
-                if has_tokenizer:
-                    for path in _matching(folder, _OPTIONAL_TOKENIZER_FILES):
-                        _remove(path)
         self._own.add(folder.resolve())
 
     def _copy_aside(self, folder: Path) -> None:
         weights = _matching(folder, _WEIGHTS)
         companions = _matching(folder, _COMPANIONS)
         earlier = self._earlier_folder(folder, [*weights, *companions])
+        preprocessors.write_files(preprocessors.read_files(folder), earlier)
         for path in companions:
             _copy(path, earlier / path.name, shutil.copy2)
         for path in weights:
@@ -150,10 +141,3 @@ def _link(source: Path | str, target: Path | str) -> None:
         os.link(os.path.realpath(source), target)
     except OSError:  # a file system without hard links
         shutil.copy2(source, target)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink()

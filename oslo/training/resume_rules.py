@@ -19,7 +19,12 @@ APPLIED = frozenset(
     }
 )
 # What these lead to is compared in their place, so that a file or a folder may move.
-DATA_SOURCES = frozenset({"data", "data_format", "data_encoding", "tokenizer", "max_seq_len", "trainset_rate"})
+DATA_SOURCES = frozenset(
+    {
+        *("data", "data_format", "data_encoding", "ignore_fields", "trainset_rate"),
+        *("tokenizer", "chat_template", "max_seq_len"),
+    }
+)
 MODEL_SOURCES = frozenset({"model", "model_args", "adapter", "peft_type", "peft_config", "ds_config"})
 
 # Keys of ds_config, at any depth, that change only speed, memory or reporting, or that mirror a field of the config.

@@ -257,14 +257,14 @@ class Trainer:
         """
         folder = Path(self.config.output_dir if folder is None else folder)
         with signals.postponing_stop_requests():
-            self._output.before_writing(folder, self.tokenizer is not None)
+            self._output.before_writing(folder)
             save_result(self.model, self.tokenizer, self.config, folder)
 
     def save_checkpoint(self, folder: Folder) -> None:
         """All that a run needs to go on. A kill at any moment leaves the folder's last checkpoint whole."""
         with signals.postponing_stop_requests():
             self._checkpoints.check_before_saving(self.state.step)
-            self._output.before_writing(Path(folder), self.tokenizer is not None)
+            self._output.before_writing(Path(folder))
             self._checkpoints.save(Path(folder), self.state)
             save_tokenizer(self.tokenizer, Path(folder), self._mesh)
 

@@ -72,6 +72,7 @@ def test_other_data_or_another_base_model_is_refused_but_files_may_move(ranks, t
     for flags, words in [
         (["--data", write_records(tmp_path / "other.jsonl", seed=1)], "other training data (data="),
         (["--max-seq-len", 8], "other training data (max_seq_len=None, not 8)"),
+        (["--packing"], "packing=False, not True"),
         (["--model", tmp_path / "other"], "another base model"),
         (["--model-args", '{"layer_norm_epsilon": 0.1}'], "the model's layer_norm_epsilon=1e-05, not 0.1"),
     ]:
@@ -93,6 +94,14 @@ def test_an_adapters_base_is_known_in_another_precision(ranks, tmp_path):
     command = [*train_command(tmp_path), "--peft-type", "LoRA", "--save-per-n-steps", 3]
     ranks.run(1, printed_by, command)
     assert "Resuming" in ranks.run(1, printed_by, [*command, "--resume", "--precision", "bf16"])[0]
+
+
+def test_a_packed_run_resumes_with_its_own_data_only(ranks, tmp_path):
+    command = [*train_command(tmp_path), "--packing", "--save-per-n-steps", 3]
+    ranks.run(1, printed_by, command)
+    assert "Resuming" in ranks.run(1, printed_by, [*command, "--resume"])[0]
+    write_records(tmp_path / "data.jsonl", seed=1)
+    assert "other training data" in ranks.run(1, refusal_of, [*command, "--resume"])[0]
 
 
 def train(layout, folder, resume=None, stop=None, **values):
