@@ -17,6 +17,7 @@ from oslo.data.sentinels import Placement, place_messages
 from oslo.data.turn_markers import Ending, Opening, TurnMarkers
 
 _OWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", IS_JSON}
+_KNOWN_ROLES = {"system", "user", "assistant", "tool", "ipython"}
 _NO_MESSAGE: Message = {"role": "", "content": ""}
 _OTHER_TEMPLATE = "Choose another with chat_template."
 # What a template may leave out, each as the end of a sentence that begins with a number of records.
@@ -116,11 +117,12 @@ def _ending_of(markers: TurnMarkers, is_call: bool) -> Ending:
 
 
 def _losses(chat: Chat, placement: Placement) -> set[str]:
-    remarks = set()
+    roles = {message["role"] for message in chat.messages} - _KNOWN_ROLES
+    remarks = {f"have a message of the unknown role {role[:40]!r}, which is not trained." for role in roles}
     for index, field in placement.lost:
         role = chat.messages[index]["role"]
         if role != "assistant" and field != "blank":
-            remarks.add(f"lose a message of the role {role!r}, which the chat template leaves out. {_OTHER_TEMPLATE}")
+            remarks.add(f"lose a message of the role {role[:40]!r}, which the chat template leaves out.")
         elif role == "assistant" and (chat.trained[index] or field != "reasoning"):
             remarks.add(_LOSSES["answer" if field == "content" else field])
     return remarks

@@ -1,7 +1,9 @@
 """Reads the values of a record's fields, and keeps account of the fields that are not used."""
 
+import ast
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -60,12 +62,14 @@ def as_text(value: Any, name: str) -> str:
 
 
 def parsed(value: Any) -> Any:
-    """Undoes the ways in which a list or an object is stored: as JSON in a table's cell, or as an array."""
+    """Undoes the ways in which a list or an object is stored: as an array, or in a cell, as JSON or by pandas."""
     if isinstance(value, str):
-        try:
+        with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            return value
+        if value.lstrip().startswith(("[", "{")):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(value.strip())
+        return value
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, tuple) else value

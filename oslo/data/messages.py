@@ -5,6 +5,7 @@ A message of that form has a `role` and a `content` that is text. It may have `r
 """
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ def read_message(given: Any, account: FieldAccount) -> tuple[Message, bool]:
     content = fields.pop("content" if "content" in fields else "value", None)
     if not isinstance(role, str):
         raise ValueError('each of its messages needs a "role" and a "content".')
-    role = role.strip().lower()
+    role = unicodedata.normalize("NFKC", role).strip().rstrip(".:").lower()
     if role in _CALLING_ROLES:
         fields["tool_calls"] = content
         role, content = "assistant", None

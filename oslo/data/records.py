@@ -35,12 +35,23 @@ def _folded(key: object) -> str:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object of a column the keys of all the others, as nulls."""
+    """Arrow gives each object of a column the keys of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return [_without_nulls(item) for item in value]
     return value
+
+
+def rows_of(dataset: Iterable[Any]) -> Iterable[Any]:
+    """Rids the rows of a `datasets` dataset of those nulls, except in columns of JSON, whose nulls are the data's."""
+    features = getattr(dataset, "features", None)
+    if not isinstance(features, Mapping) or not type(features).__module__.startswith("datasets."):
+        return dataset
+    filled = {name for name, feature in features.items() if "Json(" not in repr(feature)}
+    return (
+        {name: _without_nulls(value) if name in filled else value for name, value in row.items()} for row in dataset
+    )
 
 
 def format_of(path: Path) -> str | None:
@@ -109,9 +120,8 @@ class RecordReader:
         if isinstance(source, str):
             import datasets
 
-            yield from self.from_rows(
-                source, datasets.load_dataset(source, self.subset, split=self.split, streaming=True)
-            )
+            dataset = datasets.load_dataset(source, self.subset, split=self.split, streaming=True)
+            yield from self.from_rows(source, rows_of(dataset))
             return
         kind = FORMATS[self.format] if self.format else format_of(source)
         if kind == "parquet":

@@ -1,6 +1,7 @@
 """Reads the chat template that a `chat_template` setting names."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,10 @@ def read_chat_template(name: str) -> str | dict[str, str]:
 def _from_file(path: Path) -> Any:
     with open_text(path, None, RECORD_LIMIT) as text:
         content = text.read(RECORD_LIMIT)
-    return parse_mapping(content, path).get("chat_template") if path.suffix.lower() == ".json" else content
+    if path.suffix.lower() == ".json":
+        return parse_mapping(content, path).get("chat_template")
+    # Jinja drops two line breaks after the last tag. Any other white space there is an editor's, and would be trained.
+    return content if re.search(r"\S\n{0,2}\Z", content) or not content.rstrip().endswith("%}") else content.rstrip()
 
 
 def _from_model(name: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 
 import oslo
+from oslo.adapters.base import arguments_for_base
 from oslo.distributed import startup
 from oslo.families import anatomy_of, verified
 from oslo.modeling.build import outline
@@ -30,6 +31,11 @@ def layout_arguments(config: TrainOptions) -> dict[str, Any]:
     }
 
 
+def model_arguments(config: TrainOptions) -> dict[str, Any]:
+    """`model_args`, with the overrides and the vocabulary that a saved adapter was trained with."""
+    return arguments_for_base(config.adapter, config.model_args) if config.adapter else config.model_args
+
+
 def check_process_count(config: TrainOptions) -> None:
     needed, running = config.tp_size * config.pp_size * (config.dp_size or 0), startup.world_size()
     if needed and needed != running:
@@ -43,7 +49,7 @@ def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
     """The whole model without weights, once it has shown no fault in the layout or the adapter's arguments."""
     if not config.model:
         raise ValueError("The config names no model. Use TrainConfig.from_pretrained(name), or set config.model.")
-    arguments = layout_arguments(config) | config.model_args
+    arguments = layout_arguments(config) | model_arguments(config)
     layout = Layout.take_from(arguments)
     model = outline(oslo.AutoModelForCausalLM._class_for, config.model, arguments)
     layout.check_model(model)
@@ -53,9 +59,10 @@ def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
 def grown_vocabulary(config: TrainOptions, whole: transformers.PreTrainedModel, tokenizer: Any) -> int | None:
     """The size to which the embedding is resized while it is loaded, if it is. Spare rows are used up first."""
     needed = tokenizer_setup.vocabulary_size(tokenizer) if config.add_tokens else 0
-    chosen = config.model_args.get("resize_token_embeddings")
+    chosen = model_arguments(config).get("resize_token_embeddings")
     if chosen and chosen < needed:
-        raise ValueError(f"resize_token_embeddings is {chosen}, but with add_tokens there are {needed} tokens.")
+        fixed_by = "The adapter's vocabulary" if config.adapter else "resize_token_embeddings"
+        raise ValueError(f"{fixed_by} is {chosen}, but with add_tokens there are {needed} tokens.")
     return chosen or (needed if needed > whole.config.get_text_config().vocab_size else None)
 
 
@@ -86,7 +93,7 @@ def build_model(config: TrainOptions) -> Any:
     check_process_count(config)
     whole = checked_outline(config)
     adapter = None if config.adapter else adapter_config(config, whole)
-    arguments = {"dtype": precision.weight_dtype(config)} | layout_arguments(config) | config.model_args
+    arguments = {"dtype": precision.weight_dtype(config)} | layout_arguments(config) | model_arguments(config)
     if config.add_tokens:
         tokenizer = tokenizer_setup.build_tokenizer(config)
         arguments["resize_token_embeddings"] = grown_vocabulary(config, whole, tokenizer)

@@ -43,8 +43,8 @@ class DatasetForTraining(Dataset[Any]):
             raise TypeError(f"DatasetForTraining takes a list of records, not a {type(dataset).__name__}.")
         _check_limit(max_seq_len)
         self.tokenizer = tokenizer
-        ignored = [ignore_fields] if isinstance(ignore_fields, str) else list(ignore_fields)
-        self._store = prepare(dataset, tokenizer, max_seq_len, ignored)
+        self.ignore_fields = [ignore_fields] if isinstance(ignore_fields, str) else list(ignore_fields)
+        self._store = prepare(dataset, tokenizer, max_seq_len, self.ignore_fields)
         # All else about a record stays in the store, which the ranks share.
         rows = self._store.rows
         self._chosen = np.flatnonzero(rows["first_target"] < rows["length"])

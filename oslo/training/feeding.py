@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
+from oslo.checkpoint.generation import add_stop_tokens
 from oslo.data.blender import DatasetBlender
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import verified
@@ -45,11 +46,11 @@ def make_feed(
     With `may_hold_out` and no `held_out`, `config.trainset_rate` percent of `train` is held out. `tokenizer` and
     `loss_fn` are those that the trainer was given.
     """
-    base, limit = model_in(model), None
+    base = model_in(model)
     if train is None:
         train = []
     for dataset in (train, held_out):
-        _check_tokenizer(dataset, config)
+        _check_settings(dataset, config)
     tokenizer = getattr(train, "tokenizer", None) if tokenizer is None else tokenizer
     tokenizer = tokenizer_setup.configured(tokenizer, config)
     if config.add_tokens:
@@ -58,14 +59,16 @@ def make_feed(
     notes = []
     vocabulary = VocabularyCheck(base, loss_fn)
     if isinstance(train, DatasetForTraining):
-        train = train.within(limit := length_limit(config, model))
+        train = train.within(length_limit(config, model))
         vocabulary.check_all(train)
         notes.append(f"Data: {train.summary()}.")
     if isinstance(held_out, DatasetForTraining):
         evaluated = held_out.within(length_limit(config, model))
         vocabulary.check_all(evaluated)
         notes.append(f"Evaluation data: {evaluated.summary()}.")
-    _add_stop_tokens(base, [token for part in _parts(train) for token in getattr(part, "stop_tokens", ())])
+    if base.can_generate():
+        for part in _parts(train):
+            add_stop_tokens(base.generation_config, getattr(part, "stop_tokens", ()))
     if held_out is None and may_hold_out and config.trainset_rate:
         train, held_out = hold_out(train, config.trainset_rate, config.seed)
         notes.append(f"{len(held_out):,} are held out for evaluation (trainset_rate={config.trainset_rate:g}).")
@@ -73,7 +76,7 @@ def make_feed(
     if config.packing:
         check_packing(base, virtual_tokens(model), collate_fn)
     if config.packing and not _is_packed_already(train):
-        limit = limit or length_limit(config, model)
+        limit = length_limit(config, model)
         train = _packed(train, config, limit, vocabulary)
         records = len(train.records)
         notes.append(f"Packed {records:,} records into {len(train):,} rows of {limit:,} tokens, {train.fill:.1%} full.")
@@ -126,20 +129,18 @@ def _is_packed_already(dataset: Any) -> bool:
     return True
 
 
-def _check_tokenizer(dataset: Any, config: TrainOptions) -> None:
+def _check_settings(dataset: Any, config: TrainOptions) -> None:
+    """The config's settings for records cannot be applied to a dataset that is tokenised already."""
     for part in _parts(dataset):
-        tokenizer = part.tokenizer if isinstance(part, DatasetForTraining) else None
-        if tokenizer is not None and (setting := tokenizer_setup.lacks(tokenizer, config)):
+        if not isinstance(part, DatasetForTraining):
+            continue
+        if part.tokenizer is not None and (setting := tokenizer_setup.lacks(part.tokenizer, config)):
             raise ValueError(
                 f"The config has {setting}, but the dataset was tokenised without. "
                 "Make it with the tokenizer from config.build_tokenizer()."
             )
-
-
-def _add_stop_tokens(model: Any, tokens: list[int]) -> None:
-    if not model.can_generate():
-        return
-    own = model.generation_config.eos_token_id
-    own = [] if own is None else [own] if isinstance(own, int) else list(own)
-    if new := [token for token in dict.fromkeys(tokens) if token not in own]:
-        model.generation_config.eos_token_id = new + own
+        if missing := {*config.ignore_fields} - {*part.ignore_fields}:
+            raise ValueError(
+                f"The config's ignore_fields has {min(missing)!r}, but the dataset was made without. "
+                "Pass ignore_fields=config.ignore_fields to DatasetForTraining."
+            )

@@ -41,7 +41,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     logs.destinations(config)
     tokenizer, limit, vocabulary = _examine(config)
     data = _datasets(config, tokenizer, limit)
-    for dataset in () if config.adapter else data:  # a saved adapter may bring a larger vocabulary
+    for dataset in data:
         vocabulary.check_all(dataset)
     open_weights(config.model, tokenizer_setup.hub_options(config), config.model_args.get("variant"), None)
 

@@ -4,6 +4,7 @@ An entry is named by a digest of all that decides its content, so none is ever s
 renamed into place, and its checksum is tested before each use, so a damaged one is simply made again.
 """
 
+import errno
 import hashlib
 import itertools
 import json
@@ -24,7 +25,7 @@ from tqdm import tqdm
 
 from oslo.cache import cache_folder
 from oslo.data.forms import FORMS, KEYS
-from oslo.data.records import Record, RecordReader
+from oslo.data.records import Record, RecordReader, rows_of
 from oslo.training.chunks import CHUNK_BYTES, read_chunks, tokenize_chunks
 from oslo.training.token_store import VERSION, Report, TokenStore, is_whole, map_store, write_store
 from oslo.training.tokenizing import plain_backend
@@ -54,7 +55,7 @@ class RecordFiles:
 def prepare(records: Iterable[Any], tokenizer: Any, limit: int | None, ignore_fields: Collection[str]) -> TokenStore:
     """The records' tokens: from the cache, or into it. Less than a chunk of records from Python stays in memory."""
     report = Report()
-    chunks = read_chunks(records, ignore_fields, report)
+    chunks = read_chunks(rows_of(records), ignore_fields, report)
 
     def parts_of(chunks: Iterable[bytes]) -> Iterator[TokenStore]:
         return _with_progress(tokenize_chunks(chunks, tokenizer, limit, report))
@@ -119,6 +120,11 @@ def _cached(name: str, make_parts: Callable[[], Iterator[TokenStore]], report: R
             return TokenStore.joined(make_parts(), report)
         stack.callback(partial.unlink, missing_ok=True)
         if not is_whole(path):  # else another rank made it while this one waited
-            write_store(partial, make_parts(), report)
+            try:
+                write_store(partial, make_parts(), report)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                raise OSError(f"There is no room for the tokens in {folder}. Empty it, or set OSLO_CACHE.") from None
             os.replace(partial, path)
         return map_store(path)

@@ -5,6 +5,7 @@ gets the tokens that it has by itself, as it will when someone prompts the model
 after the prompt, which for many tokenizers are not those that it has alone.
 """
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence, Set
 from operator import itemgetter
@@ -18,6 +19,8 @@ from oslo.data.messages import Chat
 # text, so that start must give some more tokens than are kept.
 _CHARACTERS_PER_TOKEN = 8
 _SPARE_TOKENS = 256
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content)["']""")
+_MESSAGES_AS_TEXT = "are trained as plain text, though they look like messages. For a chat, make both parts valid JSON."
 
 
 class Tokenized(NamedTuple):
@@ -99,7 +102,8 @@ class ExampleTokenizer:
         if self._start and ids[: len(self._start)] == self._start:  # the text has its own
             ids, labels = ids[len(self._start) :], labels[len(self._start) :]
         end = self._end if ids and ids[-1:] != self._end else []
-        return Tokenized(self._start + ids + end, [IGNORED] * len(self._start) + labels + end, {*self._end})
+        remarks = {_MESSAGES_AS_TEXT} if any(map(_MESSAGES.match, example)) else set()
+        return Tokenized(self._start + ids + end, [IGNORED] * len(self._start) + labels + end, {*self._end}, remarks)
 
     def _chat(self, chat: Rendered, encoded: _Encoded) -> Tokenized:
         ids, offsets = encoded

@@ -67,7 +67,7 @@ def test_lora_at_two_by_two_leaves_an_adapter_that_stock_peft_loads(ranks, argum
     assert (tmp_path / "merged/tokenizer.json").is_file()
 
 
-@pytest.mark.parametrize("kind", ["tokens", "csv", "txt"])
+@pytest.mark.parametrize("kind", ["tokens", "csv", pytest.param("txt", marks=pytest.mark.slow)])
 def test_other_data_leaves_a_hugging_face_folder(ranks, arguments, small_gpt2, tmp_path, kind):
     texts = [row["input"] + row["output"] for row in ROWS]
     (tmp_path / "csv.csv").write_text("Input;Output\n" + "".join(f"{row['input']};{row['output']}\n" for row in ROWS))
@@ -163,6 +163,20 @@ def test_added_tokens_are_trained_and_saved_with_the_template(ranks, chat_argume
         assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [50258, 50256]
 
 
+@pytest.mark.slow
+def test_an_adapter_with_added_tokens_is_trained_further_and_merged(ranks, chat_arguments, tmp_path):
+    steps = ["--max-steps", "2", "--trainset-rate", "0", "--learning-rate", "1e-3"]
+    ranks.run(1, printed_by, [*chat_arguments, *steps, "--peft-type", "LoRA"])
+    further = [*chat_arguments[:6], tmp_path / "further", *steps, "--adapter", tmp_path / "out"]
+    assert "20 records" in ranks.run(1, printed_by, further)[0]
+    ranks.run(1, printed_by, ["merge", tmp_path / "further", tmp_path / "merged"])
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    trained = safetensors.torch.load_file(tmp_path / "further/adapter_model.safetensors")
+    assert torch.equal(merged.lm_head.weight, trained["base_model.model.lm_head.weight"])
+    assert merged.generation_config.eos_token_id == [50258, 50256]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == CHATML
+
+
 def test_each_field_is_a_flag(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
@@ -170,6 +184,7 @@ def test_each_field_is_a_flag(capsys):
     assert all(f"--{name.replace('_', '-')}" in text for name in (*TrainConfig.model_fields, "tp", "batch-size"))
 
 
+@pytest.mark.slow
 def test_the_command_starts_its_ranks_and_passes_sigterm_on(arguments, tmp_path):
     command = [sys.executable, "-m", "oslo", *arguments, "--tp", "2", "--max-steps", "100000", "--trainset-rate", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:

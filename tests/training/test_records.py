@@ -5,12 +5,14 @@ import json
 import re
 import tracemalloc
 
+import datasets
 import numpy as np
 import pyarrow.parquet
 import pytest
 import transformers
 
 from oslo.data import chat_template
+from oslo.data.template_source import read_chat_template
 from oslo.training import DatasetForTraining, tokenizing
 from oslo.training.token_cache import RecordFiles
 from tests.support.chats import TOOLS, assistant, calling, result, shown, tokenizer_with, tokens_of, trained, user
@@ -73,6 +75,9 @@ SAME = {
     "a number": ({"messages": [CHAT[0], assistant(4)]}, {"messages": [CHAT[0], assistant("4")]}),
     "null keys": ({"messages": [m | {"tool_calls": None, "weight": None} for m in CHAT]}, {"messages": CHAT}),
     "arrays and NaN": ({"messages": np.array(CHAT), "tools": float("nan")}, {"messages": CHAT}),
+    "as pandas writes a cell": ({"messages": repr(CHAT)}, {"messages": CHAT}),
+    "roles as typed": ({"messages": [CHAT[0] | {"role": "User:"}, CHAT[1] | {"role": "GPT "}]}, {"messages": CHAT[:2]}),
+    "tokens with a point": ({"input_ids": [5.0, 6.0]}, {"tokens": [5, 6]}),
     "developer": ({"messages": [SYSTEM | {"role": "developer"}, *CHAT]}, {"messages": [SYSTEM, *CHAT]}),
     "thinking": ({"messages": [CHAT[0], assistant("Hello", thinking="Greet.")]}, REASONED),
     "a thinking part": (
@@ -255,6 +260,7 @@ def test_other_fields_are_named_and_stop_nothing(qwen3):
         ("smollm2", REASONED["messages"], "lose reasoning"),
         ("llama3_1", TOOL_CHAT, "lose text of an assistant's"),
         ("gptoss", [CHAT[0], assistant("", tool_calls=TOOL_CHAT[1]["tool_calls"] * 2)], "lose tool calls"),
+        ("smollm2", [*CHAT[:3], CHAT[3] | {"role": "assitant"}], "have a message of the unknown role 'assitant'"),
         ("phi3", [CHAT[0], result("Snow"), CHAT[1]], "lose a message of the role 'tool'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -263,6 +269,34 @@ def test_what_a_template_leaves_out_is_counted_with_the_way_out(name, messages, 
     tokenizer = tokenizer_with(name)
     summary = DatasetForTraining([{"messages": messages}, {"messages": CHAT}] * 2, tokenizer).summary()
     assert re.search(f"\n2 records {words}", summary)
+
+
+def test_messages_with_broken_json_are_not_taken_for_plain_text_in_silence(qwen3):
+    record = {"prompt": json.dumps(CHAT[:1])[:-1], "completion": json.dumps(CHAT[1:2])}
+    assert "1 records are trained as plain text" in DatasetForTraining([record], qwen3).summary()
+
+
+def test_the_nulls_that_arrow_fills_in_are_no_arguments(qwen3):
+    records = [{"messages": [user("?"), calling("", arguments)]} for arguments in ({"city": "Bodø"}, {"days": 2})]
+    read = DatasetForTraining(datasets.Dataset.from_list(records), qwen3)
+    assert read.fingerprint == DatasetForTraining(records, qwen3).fingerprint
+
+
+@pytest.mark.parametrize("form", ["as it is", "with blank lines", "in a tokenizer's config", "a model"])
+def test_a_template_is_read_from_a_file_or_a_model(chatty, tmp_path, form):
+    source = (chatty / "chat_template.jinja").read_text()
+    (tmp_path / "as it is").write_text(source + "\n", encoding="utf-16")
+    (tmp_path / "with blank lines").write_text(source + " \n\n\n")
+    (tmp_path / "config.json").write_text(json.dumps({"chat_template": [{"name": "default", "template": source}]}))
+    path = {"a model": chatty, "in a tokenizer's config": tmp_path / "config.json"}.get(form, tmp_path / form)
+    read = tokenizer_with(read_chat_template(str(path)))
+    assert tokens_of({"messages": CHAT}, read) == tokens_of({"messages": CHAT}, tokenizer_with(source))
+
+
+def test_a_broken_template_is_named_with_its_line(tmp_path):
+    (tmp_path / "broken.jinja").write_text("{{ bos_token }}\n{% for %}")
+    with pytest.raises(ValueError, match=r"broken\.jinja is not valid Jinja, at line 2"):
+        read_chat_template(str(tmp_path / "broken.jinja"))
 
 
 def test_reasoning_that_is_kept_or_not_meant_to_be_trained_is_no_loss(qwen3):

@@ -69,6 +69,8 @@ def with_added_tokens(folder):
     data = DatasetForTraining(["<a>"], config.build_tokenizer())
     with pytest.raises(ValueError, match="there are 50258 tokens, and the model has 50257"):
         Trainer(TrainConfig.from_pretrained(folder).build_model(), config, data)
+    with pytest.raises(ValueError, match="ignore_fields has 'weight', but the dataset was made without"):
+        Trainer(model, config.model_copy(update={"ignore_fields": ["weight"]}), data)
     given = make_feed(model, config, records(), None, False, None, plain_tokenizer).tokenizer
     return len(Trainer(model, config, data).tokenizer), len(given), len(plain_tokenizer), model.config.vocab_size
 
