@@ -62,18 +62,21 @@ def with_trl(processes: int | None, path: Path, options: argparse.Namespace, dev
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
     settings = {"assistant_only_loss": True, "max_length": options.length, "dataset_num_proc": processes}
-    paths = inputs(path)
+    paths, counts = inputs(path), {}
 
     def run() -> dict[str, float]:
+        file = next(paths)
         machine.reset_peak(device)
         with tempfile.TemporaryDirectory(dir=path.parent) as cache:
-            rows = datasets.Dataset.from_json(str(next(paths)), cache_dir=cache)
+            rows = datasets.Dataset.from_json(str(file), cache_dir=cache)
             arguments = trl.SFTConfig(cache, use_cpu=True, bf16=False, report_to=[], **settings)
             model = transformers.LlamaForCausalLM(config)
             prepared = trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer).train_dataset
             peak = machine.peak_memory(device)
-            tokens = pyarrow.compute.sum(pyarrow.compute.list_value_length(prepared.data["input_ids"])).as_py()
-        return {"tokens": tokens, "peak MB": peak / 1e6}
+            if file not in counts:  # once, since counting is no part of the preparation
+                tables = prepared.select_columns("input_ids").with_format("arrow").iter(10_000)
+                counts[file] = sum(pyarrow.compute.list_value_length(table[0]).to_numpy().sum() for table in tables)
+        return {"tokens": int(counts[file]), "peak MB": peak / 1e6}
 
     return run
 

@@ -221,8 +221,9 @@ def _past_prefill(text: str, start: int, limit: int, opening: Opening, header: O
     if not opening.prefill or not text.startswith(opening.prefill, start):
         return start
     start += len(opening.prefill)
-    while opening.prefill.endswith("\n") and text.startswith("\n", start, limit):  # one token with the prompt's
-        start += 1
+    own = text[start:limit]
+    if opening.prefill.endswith("\n") and own.strip():  # the template's further breaks are one token with the prompt's
+        start += len(own) - len(own.lstrip("\n"))
     return start
 
 
