@@ -15,7 +15,6 @@ _CHAT_KEYS = ("messages", "conversations", "conversation")
 _PAIRS = (("instruction", "output"), ("input", "output"), ("prompt", "completion"))
 FORMS = (("text",), _PAIRS[1], _PAIRS[0], _PAIRS[2], *((key,) for key in (*_CHAT_KEYS, *_TOKEN_KEYS)))
 
-_NUMBERS = (int, float, np.integer)  # a table may have turned 12 into 12.0
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _PREFERENCES = ("chosen", "rejected", "rejected_response", "preferred_output", "non_preferred_output")
 # Fields to which common formats give a meaning. One that the record's form has not used is refused, for this reason.
@@ -223,7 +222,9 @@ def _take_neutral_inputs(fields: dict[str, Any], is_real: np.ndarray) -> None:
 
 
 def _numbers(values: list[Any]) -> np.ndarray:
-    if not all(isinstance(value, _NUMBERS) and abs(value) < 2**31 and value == int(value) for value in values):
+    if not all(isinstance(value, int | float | np.integer) for value in values):
+        raise _bad_numbers()
+    if not all(abs(value) < 2**31 and value == int(value) for value in values):  # a table may write 12 as 12.0
         raise _bad_numbers()
     return np.array(values, np.int64)
 

@@ -93,7 +93,7 @@ def _take_reasoning(fields: dict[str, Any], message: Message) -> None:
 
 
 def _take_calls(fields: dict[str, Any], message: Message) -> None:
-    calls = []
+    calls: list[Any] = []
     for key in ("tool_calls", "function_call"):
         given = parsed(fields.pop(key, None))
         if not is_blank(given):
@@ -142,7 +142,8 @@ def _is_data(content: Any) -> bool:
 
 
 def _put_parts(parts: Any, message: Message, account: FieldAccount) -> None:
-    texts, thoughts = [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for part in parts:
         if not isinstance(part, Mapping):
             texts.append(as_text(part, "content"))

@@ -82,7 +82,7 @@ class DatasetForTraining(Dataset[Any]):
     def fingerprint(self) -> str:
         """A digest of exactly the tokens and labels of the items, in their order."""
         digests = self._column("digest")
-        for index in np.flatnonzero(self._column("length") > self._limit):
+        for index in np.flatnonzero(self._column("length") > self._limit).tolist():
             digests[index] = digest_of(*self._stored(index))
         return hashlib.sha256(digests.tobytes()).hexdigest()
 

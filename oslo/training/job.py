@@ -107,7 +107,7 @@ def _read(config: TrainConfig, names: list[str], tokenizer: Any, limit: int, **p
     """`part` selects documents of token files."""
     prefixes = list(map(_token_prefix, names))
     if all(prefixes):
-        options = part | {"isolate_documents": config.packing}
+        options: dict[str, Any] = part | {"isolate_documents": config.packing}
         return ConcatDataset([DatasetForCausalLM(str(prefix), limit, **options) for prefix in dict.fromkeys(prefixes)])
     if any(prefixes):
         raise ValueError("The data has both token files and other files. Give one kind.")

@@ -14,6 +14,8 @@ import transformers
 from oslo.data import chat_template
 from oslo.data.template_source import read_chat_template
 from oslo.training import DatasetForTraining, tokenizing
+from oslo.training.loader import pad
+from oslo.training.prompting import prompts_and_answers
 from oslo.training.token_cache import RecordFiles
 from tests.support.chats import TOOLS, assistant, calling, result, shown, tokenizer_with, tokens_of, trained, user
 
@@ -191,6 +193,12 @@ def test_a_turn_of_weight_0_is_not_trained(name):
     assert trained(LAST_ONLY, tokenizer) == ["So long<|im_end|>\n"]
     in_a_row = [assistant("First"), user(""), assistant("A", weight=0), assistant("B", weight=1), assistant("")]
     assert trained({"messages": in_a_row}, tokenizer) == [f"{text}<|im_end|>\n" for text in ("First", "B", "")]
+
+
+def test_an_evaluators_target_ends_where_generation_would(qwen3):
+    dataset = DatasetForTraining([{"messages": CHAT}], tokenizer_with("phi3"))  # which writes more after <|end|>
+    ((prompt, answer),) = prompts_and_answers(pad([dataset[0]]), qwen3, dataset.stop_tokens)
+    assert qwen3.decode(prompt).endswith("Bye<|end|>\n<|assistant|>\n") and qwen3.decode(answer) == "So long<|end|>"
 
 
 def test_a_tokenizer_without_offsets_gives_the_same_spans():
