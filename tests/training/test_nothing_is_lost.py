@@ -240,7 +240,7 @@ def test_ctrl_c_saves_under_a_launcher(tmp_path, launcher, send):
             output = process.communicate(timeout=120)[0]
         finally:
             process.terminate()
-    assert "Interrupted. Saved" in output
+    assert "from which --resume continues" in output
     assert process.returncode == (1 if launcher else 130)  # torchrun reports the signal as its own failure
     (state_file,) = tmp_path.glob("out/checkpoint-*/oslo_trainer.json")
     assert json.loads(state_file.read_text())["checksums"]

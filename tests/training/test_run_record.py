@@ -37,7 +37,7 @@ SGD = functools.partial(torch.optim.SGD, lr=0.3)
 
 
 def with_frozen_embedding(layout, folder, seed, resume, values):
-    model = tiny_model(seed)
+    model = tiny_model(seed, tie_word_embeddings=False)
     model.transformer.wte.requires_grad_(False)
     oslo.parallelize(model, **layout.arguments)
     config = config_for(layout, folder, max_steps=3, save_per_n_steps=2, **values)
