@@ -1,7 +1,7 @@
 """Tensor, pipeline and data parallelism, and fused kernels, for unmodified Hugging Face models.
 
 The public names are the ones that import from here. Besides `__all__`, those are transformers' other model classes,
-its configs and tokenizers, and its models' layer classes.
+its configs and tokenizers, and its models' layer classes, which `oslo.models` also has under transformers' paths.
 """
 
 import importlib
@@ -73,6 +73,8 @@ def __getattr__(name: str) -> Any:
     found = None
     if name in _OWN:
         found = getattr(importlib.import_module(_OWN[name]), name)
+    elif name == "models":
+        found = importlib.import_module("oslo.models")
     elif name[:1].isupper():
         found = importlib.import_module("oslo.modeling.classes").lookup(name)
     if found is None:

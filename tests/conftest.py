@@ -8,6 +8,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # tests share the cores, so an idle thread must not spin
 _CACHE = tempfile.TemporaryDirectory(prefix="oslo-cache-")
 os.environ["OSLO_CACHE"] = _CACHE.name
+os.environ.setdefault("OSLO_SKIP_CHECK", "1")  # these tests compare with transformers themselves
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -21,6 +22,12 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import models  # noqa: E402
 from tests.support.kernels import Recorder  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
+from tests.support.tiers import mark_all_but_pairs_as_slow  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    mark_all_but_pairs_as_slow(items)
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,8 @@ def run(arguments: argparse.Namespace) -> None:
     import torch
     import transformers
 
-    from oslo.planning.check import TOLERANCE, check
+    from oslo.modeling.trial import TOLERANCE
+    from oslo.planning.check import check
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

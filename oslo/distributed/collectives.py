@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.distributed.mesh import Axis
+from oslo.modules.derivatives import first_order_only
 
 
 def all_gather(x: Tensor, axis: Axis) -> Tensor:
@@ -52,6 +53,7 @@ class _SumGradients(torch.autograd.Function):
         return x
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # Autograd may have handed the same tensor to another node.
         total = grad.clone(memory_format=torch.contiguous_format)
@@ -67,6 +69,7 @@ class _SumParts(torch.autograd.Function):
         return part
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
@@ -79,6 +82,7 @@ class _JoinParts(torch.autograd.Function):
         return torch.cat([piece[..., :width] for piece, width in zip(padded, widths, strict=True)], dim=-1)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return grad.narrow(-1, ctx.start, ctx.width), None, None
 

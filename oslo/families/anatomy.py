@@ -1,6 +1,5 @@
 """A family's description, completed for one model: where its blocks are, what is in them, and what runs around them."""
 
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -63,11 +62,6 @@ class Anatomy:
     def width(self) -> int:
         """Of the hidden states."""
         return getattr(self.model.config.get_text_config(), "hidden_size", 0)
-
-    def layer_names(self) -> set[str]:
-        """The last names of the modules with parameters in a block, which tell a family's variants apart."""
-        names = (name for block in self.local_blocks for name, _ in block.named_parameters())
-        return {found[1] for name in names if (found := re.search(r"([A-Za-z]\w*)(\.\d+)*\.\w+$", name))}
 
     def before_blocks(self) -> list[str]:
         """The paths of the modules and parameters that are used before the one stack. The others come after it."""

@@ -94,11 +94,14 @@ def _with_other_parameters(attention: Attention, module: nn.Module, heads: int, 
     inputs = [matrix(_layer(module, name)).shape for name in attention.input_layers]
     mixed = matrix(_layer(module, attention.out)).shape[1]
     width = mixed // heads if len(inputs) == 1 else inputs[1][0] // key_heads
-    held = {*attention.holder(module).parameters()}
+    holder = attention.holder(module)
+    held = {*holder.parameters()}
     for name, parameter in _other_parameters(module, (*attention.columns, attention.out)):
         owner, shape = name.rpartition(".")[0], tuple(parameter.shape)
         layer, side = _layer(module, owner), re.fullmatch(r"(q|k)\w*norm", owner)
-        if parameter not in held or owner in attention.gates or ("norm" in owner and shape == (width,)):
+        # A norm further down may be one of a list, with one for each head.
+        is_shared_norm = "norm" in owner and shape == (width,) and module.get_submodule(owner) in holder.children()
+        if parameter not in held or owner in attention.gates or is_shared_norm:
             continue  # outside the heads, or the same for each
         if layer and re.match("g_|gate", owner) and shape in ((heads, inputs[0][1]), (mixed, inputs[0][1])):
             attention = replace(attention, gates=(*attention.gates, owner))

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from oslo.modules import source
-from oslo.modules.mixins import original_classes
+from oslo.modules.patches import author_of, is_foreign, is_stock
 
 Batch = Mapping[str, Any]
 IGNORED = -100
@@ -25,8 +25,11 @@ _CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 def share(mean: Tensor, part: Tensor | int, whole: Tensor | int) -> Tensor:
     """A mean over `part` of `whole` targets, as its term of the mean over them all."""
     part = torch.as_tensor(part, device=mean.device)
-    # The mean of no targets is NaN.
-    return torch.where(part > 0, mean.float() * (part / whole), 0)
+    whole = torch.as_tensor(whole, device=mean.device)
+    # The mean of no targets is NaN. As in transformers, that shows only if the whole batch has none, and then it has
+    # no gradient.
+    weight = part / whole.clamp(min=1)
+    return torch.where((part > 0) | (whole == 0), mean.float() * weight, 0)
 
 
 class Task:
@@ -172,29 +175,26 @@ _PLAIN_STEP = re.compile(
 )
 
 
-def author_of(model: PreTrainedModel) -> type:
-    """The class whose `forward` the model runs."""
-    return next(cls for cls in original_classes(type(model)) if "forward" in vars(cls))
-
-
+@torch.compiler.disable
 def task_of(model: PreTrainedModel) -> Task | None:
-    """None for a class about whose loss nothing is known, such as one with a `forward` of someone's own."""
-    author = author_of(model)
-    if not author.__module__.startswith("transformers."):
+    """None for a class about whose loss nothing is known, such as one whose `forward` is someone's own, or patched."""
+    if not is_stock(model):
         return None
+    author = author_of(model)
     if author.__name__ in _CAUSAL_CLASSES:
-        code = source.text(model)
-        if "z_loss" in code and getattr(model, "z_loss_coefficient", True):
+        names = source.names(model)
+        if any("z_loss" in name for name in names) and getattr(model, "z_loss_coefficient", True):
             return None  # a mean over all positions, besides the one over targets
-        return CausalLm() if "self.loss_function(" in code else MaskedLm()
+        return CausalLm() if "loss_function" in names else MaskedLm()
     if model.base_model is model:
         return Task()
     return next((task for suffix, task in _BY_SUFFIX.items() if author.__name__.endswith(suffix)), None)
 
 
 def has_plain_loss(model: PreTrainedModel) -> bool:
-    """Whether a causal model does no more to its head's output than scale it, cap it and take the cross entropy."""
-    return _is_plain(source.text(model))
+    """Whether a causal model is known to do no more to its logits than scale, cap and take the cross entropy."""
+    code = source.text(model)
+    return code is not None and _is_plain(code) and not is_foreign(model.loss_function)
 
 
 @functools.cache

@@ -2,17 +2,20 @@
 
 import functools
 import json
-import warnings
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import PreTrainedConfig
 
 from oslo.families import registered
-from oslo.families.anatomy import Anatomy
+from oslo.families.switches import switches_of
 
+SKIP_VARIABLE = "OSLO_SKIP_CHECK"
 PATH = Path(__file__).with_name("verified.json")
 ENCODER_DECODER = " (encoder-decoder)"
 # Each feature, and the words and flags that stand for it.
@@ -22,13 +25,22 @@ FEATURES = {
     "pipeline": ("split into pipeline stages", "--pp 2"),
     "fused": ("fused", "--tp 1"),
 }
-_is_checking = False
+_is_checking = ContextVar("is_checking", default=False)
 
 
 @functools.cache
-def results() -> dict[str, dict[str, Any]]:
-    """By `key_of`: the `layers` that its blocks had, and why each feature in `refused` is."""
+def _stored() -> dict[str, Any]:
     return json.loads(PATH.read_text(encoding="utf-8"))
+
+
+def versions() -> dict[str, str]:
+    """Of the libraries that the sweep ran on."""
+    return _stored()["verified against"]
+
+
+def results() -> dict[str, dict[str, Any]]:
+    """By `key_of`: the `switches` of the config that was checked, why each feature in `refused` is, and `variants`."""
+    return _stored()["types"]
 
 
 def _entry(key: str) -> dict[str, Any] | None:
@@ -46,13 +58,32 @@ def key_of(config: PreTrainedConfig) -> str:
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """The body is the check itself, so nothing is refused or warned of for want of one."""
-    global _is_checking
-    outer, _is_checking = _is_checking, True
+    """The body is the check itself, so nothing is refused or checked again."""
+    token = _is_checking.set(True)
     try:
         yield
     finally:
-        _is_checking = outer
+        _is_checking.reset(token)
+
+
+def is_wanted() -> bool:
+    """Whether a config that the sweep has not seen is to be checked now."""
+    return not _is_checking.get() and os.environ.get(SKIP_VARIABLE, "0") in ("", "0")
+
+
+def has_seen(config: PreTrainedConfig, features: Iterable[str]) -> bool:
+    """Whether a config with these switches passed the sweep, on this release of transformers and by oslo's own
+    description. Besides `FEATURES`, "isolation" asks whether it kept packed documents apart.
+    """
+    entry = _entry(key_of(config))
+    if entry is None or config.model_type in registered or versions()["transformers"] != transformers.__version__:
+        return False
+    switches = switches_of(config)
+    for checked in (entry, *entry.get("variants", {}).values()):
+        if checked.get("switches") == switches:
+            failed = {*checked["refused"], *(() if checked["isolates documents"] else ["isolation"])}
+            return failed.isdisjoint(features)
+    return False
 
 
 def require_isolation(config: PreTrainedConfig) -> None:
@@ -64,25 +95,19 @@ def require_isolation(config: PreTrainedConfig) -> None:
         )
 
 
-def require(anatomy: Anatomy, features: Iterable[str]) -> None:
-    """Refuses what failed its check, and warns of what has had none."""
-    config, features = anatomy.model.config, list(features)
-    if _is_checking or not features:
-        return
-    key, name = key_of(config), config.name_or_path or config.model_type
-    known = None if config.model_type in registered else _entry(key)
-    for feature in features:
-        if known and (reason := known["refused"].get(feature)):
+def refusal(config: PreTrainedConfig, feature: str) -> str | None:
+    """Why the config's type failed the sweep for the feature. A registered description lifts that."""
+    entry = None if config.model_type in registered else _entry(key_of(config))
+    return entry["refused"].get(feature) if entry else None
+
+
+def require(config: PreTrainedConfig, features: Iterable[str]) -> None:
+    """Refuses a type that failed the sweep."""
+    for feature in () if _is_checking.get() else features:
+        if reason := refusal(config, feature):
+            words, flags = FEATURES[feature]
             raise ValueError(
-                f"Models of type {key} cannot be {FEATURES[feature][0]}: {reason}. If `oslo check {name} "
-                f"{FEATURES[feature][1]}` passes for yours, allow it with "
+                f"Models of type {key_of(config)} cannot be {words}: {reason}. If `oslo check "
+                f"{config.name_or_path or config.model_type} {flags}` passes for yours, allow it with "
                 f"oslo.register_family(oslo.Family(({config.model_type!r},)))."
             )
-    new = sorted(anatomy.layer_names() - {*known["layers"]}) if known else []
-    if new or not known:
-        what = f"this {key} model's {', '.join(new)}" if new else f"its description of {key} models"
-        flags = " ".join(dict.fromkeys(FEATURES[f][1] for f in features if f != "tensor" or "sequence" not in features))
-        warnings.warn(
-            f"oslo has not verified {what}, so the results could be wrong. Run `oslo check {name} {flags}` first.",
-            stacklevel=2,
-        )

@@ -38,6 +38,7 @@ class Decoder:
         )
         self.is_possible = (
             attention.core is not None
+            and source.is_available(block)
             and not mlp.is_packed
             and activation is not None
             and kinds in ({nn.Linear}, {Conv1D})

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from oslo.fusion.base import Fused
 from oslo.kernels.embedding import embedding
 from oslo.kernels.linear import linear
+from oslo.modules.diversion import Divertible
 
 
 class FusedEmbedding(Fused):
@@ -22,7 +23,7 @@ class FusedEmbedding(Fused):
         return super().forward(ids) if self.is_split else self.own_vectors(ids)
 
 
-class FusedHead(Fused):
+class FusedHead(Fused, Divertible):
     weight: nn.Parameter
     bias: nn.Parameter | None
     is_split: bool
@@ -30,5 +31,5 @@ class FusedHead(Fused):
     def own_logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, [self.weight], self.bias)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return super().forward(hidden) if self.is_split else self.own_logits(hidden)
+    def compute(self, hidden: Tensor) -> Tensor:
+        return super().compute(hidden) if self.is_split else self.own_logits(hidden)

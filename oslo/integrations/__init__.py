@@ -6,6 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oslo.distributed.mesh import Mesh
 from oslo.integrations.ddp import DdpReplicas, check_ddp_group
 from oslo.integrations.deepspeed import DeepSpeedReplicas, check_engine, is_engine
+from oslo.integrations.other_wrappers import check_new_composition, check_wrapper
 from oslo.integrations.peft import refuse_stock_peft
 from oslo.modules.callers import callers
 
@@ -19,6 +20,7 @@ class NoReplicas:
 
 def check_new_engine(mesh: Mesh) -> None:
     """Refuses an engine that is being built around the model now, if it is set up wrongly."""
+    check_new_composition(mesh)
     for caller in callers("__init__"):
         if isinstance(caller, DistributedDataParallel):
             check_ddp_group(caller, mesh)
@@ -26,6 +28,8 @@ def check_new_engine(mesh: Mesh) -> None:
             check_engine(caller, mesh)
         else:
             refuse_stock_peft(caller)
+        if type(caller).__module__.startswith("torch.distributed."):
+            check_wrapper(caller, mesh)
 
 
 def calling_engine(model: nn.Module, mesh: Mesh) -> DeepSpeedReplicas | DdpReplicas | NoReplicas:
@@ -35,4 +39,6 @@ def calling_engine(model: nn.Module, mesh: Mesh) -> DeepSpeedReplicas | DdpRepli
             return DdpReplicas(caller, mesh)
         if is_engine(caller) and model in caller.modules():
             return DeepSpeedReplicas(caller, mesh)
+        if isinstance(caller, nn.Module) and "process_group" in vars(caller) and model in caller.modules():
+            check_wrapper(caller, mesh)
     return NoReplicas()

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype, by_rows, checked, partial_sums, summed
 from oslo.kernels.linear import linear, project, weight_gradient
 from oslo.kernels.postponed import weight_gradients
+from oslo.modules.derivatives import first_order_only
 
 
 class Activation(IntEnum):
@@ -52,7 +52,7 @@ class _BiasActivation(torch.autograd.Function):
         return y if weight is None else project(y, weight)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         x, bias, weight = ctx.saved_tensors
         dy = by_rows(dout) if weight is None else project(dout, weight.t())

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype, cpu_threads, with_contiguous_rows
 from oslo.kernels.dropout import dropout_reference, seed_for
 from oslo.kernels.softmax import Visibility, masked_softmax, masked_softmax_reference
+from oslo.modules.derivatives import first_order_only
 
 
 def _for_each_query_head(x: Tensor, heads: int) -> Tensor:
@@ -85,7 +85,7 @@ class _Unpack(torch.autograd.Function):
         return tuple(packed.transpose(1, 2).split_with_sizes(heads, 1))
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return torch.cat([grad.transpose(1, 2) for grad in grads], 2, out=buffers.empty(grads[0], ctx.shape)), None
 
@@ -107,7 +107,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, *saved = ctx.saved_tensors
         heads, key_heads, threads = q.shape[1], k.shape[1], cpu_threads()

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import autocast_dtype, checked, without_autocast
 from oslo.kernels.matmul import matmul, matmul_reference
+from oslo.modules.derivatives import first_order_only
 
 # Fewer rows would leave the products waiting for memory; more chunks would add collectives and rounding.
 _MIN_CHUNK_ROWS = 256
@@ -138,7 +138,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
         return losses if divisor is None else losses.sum() / divisor
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         # Taken, not read: they are scaled in place, so a second backward pass computes them again.
         grads, ctx.grads = ctx.grads, None

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, by_rows, checked, partial_sums, summed
+from oslo.modules.derivatives import first_order_only
 
 
 def seed_for(p: float, seed: Tensor | None = None) -> Tensor | None:
@@ -66,7 +66,7 @@ class _BiasDropoutAdd(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dy = by_rows(dy)
         dx = buffers.empty(dy, dtype=ctx.dtype) if ctx.p else None  # without dropout it is `dy` itself

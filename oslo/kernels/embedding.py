@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers
+from oslo.modules.derivatives import first_order_only
 
 
 class _Embedding(torch.autograd.Function):
@@ -18,7 +18,7 @@ class _Embedding(torch.autograd.Function):
         return F.embedding(ids, table)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (ids,) = ctx.saved_tensors
         dtable = buffers.empty(dy, ctx.shape).zero_().index_add_(0, ids.flatten(), dy.reshape(-1, ctx.shape[1]))

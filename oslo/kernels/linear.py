@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers
 from oslo.kernels.arguments import apply, autocast_dtype, checked
 from oslo.kernels.matmul import matmul, matvec
 from oslo.kernels.postponed import HandOver, Offer, weight_gradients
+from oslo.modules.derivatives import first_order_only
 
 # With fewer rows than this, copying the weights side by side costs more than one product saves.
 _ROWS_TO_MERGE = 512
@@ -55,7 +55,7 @@ class _Linear(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         dy = dy.contiguous()

@@ -19,6 +19,7 @@ launched: set[str] = set()  # the kernels that have run, for a check to report
 checker: Any = None  # `selfcheck`, which the package sets: it needs the operations, and they need this module
 _verdicts: dict[tuple[Any, ...], bool] = {}
 _is_simulating = False
+_is_quiet = False
 
 
 def usable_builds() -> list[str]:
@@ -74,7 +75,19 @@ def _warn_once(reason: str) -> None:
 @torch.compiler.assume_constant_result
 def warn_of_fallback(reason: str) -> None:
     """Warns once for each reason."""
-    _warn_once(reason)
+    if not _is_quiet:
+        _warn_once(reason)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For a model that is not the user's, whose fallbacks must not use up the one warning for each reason."""
+    global _is_quiet
+    outer, _is_quiet = _is_quiet, True
+    try:
+        yield
+    finally:
+        _is_quiet = outer
 
 
 @contextmanager
@@ -110,8 +123,17 @@ def _is_fit(*key: Any) -> bool:
     return _verdicts.setdefault(key, not reason)
 
 
+def refuse_tracing() -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            "torch.jit.trace cannot record a fused or sharded model, since it sees neither kernels nor collectives. "
+            "Trace a whole model after model.unfuse(), or use torch.compile."
+        )
+
+
 def supports(operation: str, x: Tensor, *others: Tensor | None) -> bool:
     """Whether the operation's native kernels take these tensors. If not, the user is told why."""
+    refuse_tracing()
     device, dtypes = x.device, []
     for tensor in (x, *others):
         if tensor is None:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, by_rows, checked, partial_sums, summed
 from oslo.kernels.dropout import bias_dropout_add, bias_dropout_add_reference, seed_for
+from oslo.modules.derivatives import first_order_only
 
 
 class Norm(NamedTuple):
@@ -60,7 +60,7 @@ class _Norm(torch.autograd.Function):
         return y if total is None else (y, total)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor, dtotal: Tensor | None = None) -> tuple[Tensor | None, ...]:
         (x, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad
         dx, dbranch = buffers.empty(x), buffers.empty(x, dtype=ctx.branch_dtype) if ctx.p else None

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels.arguments import autocast_dtype
 from oslo.kernels.matmul import matmul_reference
 from oslo.kernels.postponed import HandOver, Offer, weight_gradients
+from oslo.modules.derivatives import first_order_only
 from oslo.modules.linear import Projection, is_stock_linear, matrix, output_dim
 from oslo.modules.mixins import add_mixin
 
@@ -27,7 +27,7 @@ class _PlainLinear(torch.autograd.Function):
         return matmul_reference(x, weight, x.new_empty(*x.shape[:-1], len(weight)), bias)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), is_transposed = ctx.saved_tensors, ctx.is_transposed
         dx = dy @ (weight.t() if is_transposed else weight) if ctx.needs_input_grad[0] else None

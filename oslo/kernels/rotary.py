@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, with_contiguous_rows
+from oslo.modules.derivatives import first_order_only
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor, heads: int, is_interleaved: bool) -> Tensor:
@@ -32,7 +32,7 @@ class _Rotate(torch.autograd.Function):
         return _turned(x, cos, sin, heads, is_interleaved, False)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         return _turned(dy, cos, sin, *ctx.settings, True), None, None, None, None

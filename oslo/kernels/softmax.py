@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, with_contiguous_rows
+from oslo.modules.derivatives import first_order_only
 
 
 class Visibility(NamedTuple):
@@ -59,7 +59,7 @@ class _MaskedSoftmax(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dx = buffers.empty(dy)
         native.launch("softmax_backward", (dy.contiguous(), *ctx.saved_tensors), (dx,), *ctx.settings)

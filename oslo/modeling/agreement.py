@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
-from oslo.distributed.collectives import all_gather
+from oslo.distributed.collectives import all_gather, failing_together
 from oslo.distributed.mesh import Axis
 from oslo.distributed.random import draw_seed
 from oslo.families.tasks import Batch
+from oslo.modeling import refusals
 from oslo.modeling.batch import checksum
 from oslo.modeling.state import Placement
 
@@ -21,7 +22,9 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
     placement: Placement = model._placement
     mesh, stage = placement.mesh, placement.stage
     is_trained = any(parameter.requires_grad for parameter in model.parameters())
+    fault = refusals.fault_in_modules(model) if placement.is_sharded else None
     mine = [
+        fault is not None,
         draw_seed() if needs_seed else 0,
         trains_stages and any(isinstance(value, Tensor) and value.requires_grad for value in batch.values()),
         stage.tied_layer.weight.requires_grad if trains_stages and stage and stage.tied_layer else _NO_OPINION,
@@ -32,8 +35,14 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
     placement.took_scaled_step = False
     facts = torch.tensor([*mine, 0], device=mesh.device)
     facts[-1] = checksum(batch)
-    seeds, graphs, tied_trains, steps, micro_sizes, modes, checksums = all_gather(facts, mesh.model).t().tolist()
+    faults, seeds, graphs, tied_trains, steps, micro_sizes, modes, checksums = (
+        all_gather(facts, mesh.model).t().tolist()
+    )
 
+    if any(faults):
+        with failing_together(mesh.model):
+            if fault is not None:
+                raise fault
     if _differ(steps):
         raise RuntimeError(
             "The gradients overflowed on some ranks only, and torch's GradScaler let the others take the step, so "

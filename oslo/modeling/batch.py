@@ -12,7 +12,7 @@ from transformers import Cache
 
 from oslo.families.tasks import IGNORED, Batch
 
-_NOT_BY_ROW = ("logits_to_keep", "num_items_in_batch")
+_NOT_BY_ROW = ("logits_to_keep", "num_items_in_batch", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
 @functools.cache
@@ -83,15 +83,34 @@ def checksum(batch: Batch) -> Tensor:
     return total
 
 
+def _row_dim(name: str, value: Any, batch: Batch) -> int | None:
+    """The dimension of an argument that has an entry for each row of the batch, if any has."""
+    if not isinstance(value, Tensor) or not value.ndim or name in _NOT_BY_ROW:
+        return None
+    dim = 0
+    if name == "position_ids":
+        tokens = main_input(batch)
+        # One more leading dimension holds the axes of multimodal RoPE; one fewer means that the rows share them.
+        dim = value.ndim - (tokens.ndim - tokens.is_floating_point())
+    return dim if dim >= 0 and value.shape[dim] == len(main_input(batch)) else None
+
+
 def split(batch: Batch, size: int) -> list[dict[str, Any]]:
     """Micro-batches of `size` rows; the last may have fewer. What has no row for each example goes to them all."""
-    rows = len(main_input(batch))
-    by_row = {
-        name
-        for name, value in batch.items()
-        if isinstance(value, Tensor) and value.ndim and len(value) == rows and name not in _NOT_BY_ROW
-    }
-    return [
-        {name: value[start : start + size] if name in by_row else value for name, value in batch.items()}
-        for start in range(0, rows, size)
-    ]
+    micro_batches = [dict(batch) for _ in range(0, len(main_input(batch)), size)]
+    for name, value in batch.items():
+        if (dim := _row_dim(name, value, batch)) is not None:
+            for micro, part in zip(micro_batches, value.split(size, dim), strict=True):
+                micro[name] = part
+    return micro_batches
+
+
+def blank_row(batch: Batch) -> dict[str, Any]:
+    """One row of zeros with the batch's options, which has the shapes of a real row and none of its mistakes."""
+    main = main_input(batch)
+    row = {name: value for name, value in batch.items() if name == "logits_to_keep" or not _holds_data(value)}
+    return row | {name: torch.zeros_like(main[:1]) for name, value in batch.items() if value is main}
+
+
+def _holds_data(value: Any) -> bool:
+    return isinstance(value, Tensor | Cache | Mapping)

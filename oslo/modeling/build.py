@@ -25,12 +25,14 @@ from oslo.distributed.shard import record_whole, stored_buffers
 from oslo.families import anatomy_of
 from oslo.integrations.deepspeed import mark_parameters, prepare_process
 from oslo.kernels.plain_linear import postpone_weight_gradients
+from oslo.modeling import proof
 from oslo.modeling.config_changes import CONFIG_CHANGES, apply_changes
 from oslo.modeling.layout import Layout
 from oslo.modeling.scaler import watch_for_torch_scaler
 from oslo.modeling.state import Placement
 from oslo.modules.transformers_private import build_on_meta, set_used_conversions, used_conversions
 from oslo.pipeline.stage import keep_stage
+from oslo.tensor.guard import SliceGuard
 from oslo.tensor.split import split_tensors
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -72,9 +74,11 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
     config.name_or_path = source
     cls, config = _class_and_config(class_for, config, layout, changes)
     # Every fault that the config shows is found before any rank waits for another or downloads weights.
-    layout.check_model(build_on_meta(cls, copy.deepcopy(config), **attention))
+    whole = build_on_meta(cls, copy.deepcopy(config), **attention)
+    layout.check_model(whole)
 
     mesh = layout.mesh()
+    fusing_refusal = proof.for_layout(whole, layout, mesh, shard)
     seed = _agree_on_seed(layout, mesh)
     with failing_together(mesh.world):
         stored_reader = vendors.native_reader(stored, open_weights(source, hub, variant, use_safetensors))
@@ -106,6 +110,7 @@ def from_pretrained(class_for: Any, source: str | os.PathLike[str], kwargs: dict
         new_weights = frozenset([*matching.missing, *matching.resized])
         remember_origin(model, Origin(Naming.of(model), source, hub, variant, stored_dtype, new_weights))
         _shard_and_fill(model.eval(), layout, mesh, seed, matching)
+    model._placement.fusing_refusal = fusing_refusal
     return model
 
 
@@ -143,7 +148,9 @@ def from_config(class_for: Any, config: PreTrainedConfig, kwargs: dict[str, Any]
     layout.check_model(model)
     remember_origin(model, Origin(Naming.of(model)))
     mesh = layout.mesh()
+    fusing_refusal = proof.for_layout(model, layout, mesh, shard)
     _shard_and_fill(model, layout, mesh, _agree_on_seed(layout, mesh), None)
+    model._placement.fusing_refusal = fusing_refusal
     return model
 
 
@@ -153,6 +160,7 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
     if any(tensor.is_meta for tensor in model.state_dict().values()):
         raise ValueError("The model has no weights, or has offloaded some. Use from_pretrained_with_parallel.")
     mesh = layout.mesh()
+    fusing_refusal = proof.for_layout(model, layout, mesh, shard)
     _agree_on_seed(layout, mesh)
     if layout.resize_token_embeddings:
         model.resize_token_embeddings(layout.resize_token_embeddings)
@@ -165,6 +173,7 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
     is_pretrained = used_conversions(model) is not None
     remember_origin(model, Origin(Naming.of(model), model.name_or_path if is_pretrained else None))
     shard(model, layout, mesh)
+    model._placement.fusing_refusal = fusing_refusal
     model.to(mesh.device)
     _offer_to_deepspeed(model, mesh)
 
@@ -206,6 +215,8 @@ def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     if stage and stage.schedule == "zero_bubble":
         postpone_weight_gradients(stage.blocks)
     model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, tokens)
+    if mesh.tensor.size > 1:
+        model._placement.guard = SliceGuard(model, mesh.tensor)
     if mesh.model.size > 1:
         watch_for_torch_scaler(model)
 

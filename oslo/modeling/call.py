@@ -12,17 +12,20 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo.distributed.random import derive_seed, seeded
-from oslo.families import verified
-from oslo.families.tasks import Batch, CausalLm, Task, share, task_of
-from oslo.integrations import calling_engine
+from oslo.families import isolation
+from oslo.families.tasks import Batch, CausalLm, Task, task_of
+from oslo.integrations import NoReplicas, calling_engine
+from oslo.kernels import native
 from oslo.modeling import batch as batches
-from oslo.modeling import router_loss
+from oslo.modeling import refusals, router_loss
 from oslo.modeling.agreement import agree
 from oslo.modeling.lm_loss import edited, forward_without_logits
 from oslo.modeling.router_loss import RouterLoss
 from oslo.modeling.state import Placement
+from oslo.modules.patches import is_stock
 from oslo.modules.transformers_private import has_custom_loss
-from oslo.pipeline.chunked import hidden_elements, pending_loss
+from oslo.pipeline.chunked import pending_loss
+from oslo.pipeline.failure import Failure, RowShapes, row_shapes
 from oslo.pipeline.inference import infer, relay
 from oslo.pipeline.stage import Stage
 from oslo.pipeline.training import MicroBatches, check_last_loop_ended
@@ -39,6 +42,9 @@ class Call:
         self.model, self.forward = model, forward
         self.placement: Placement | None = model._placement
         self.task = task_of(model) or Task()
+        self.mean_over = batch.pop("mean_over", "tokens")
+        if self.mean_over not in ("tokens", "rows"):
+            raise ValueError(f'mean_over must be "tokens" or "rows", not {self.mean_over!r}.')
         self.loss_fn: LossFunction | None = batch.pop("loss_fn", None)
         self.backward_follows = batch.pop(BACKWARD_FOLLOWS, False)
         if embed := batch.pop(EMBED, None):
@@ -46,9 +52,10 @@ class Call:
         wants_logits, return_dict = batch.pop("output_logits", None), batch.get("return_dict")
         self.wants_tuple = not (model.config.return_dict if return_dict is None else return_dict)
         batch["return_dict"] = True
+        self.given = batch  # usually still on the host, where counting its labels waits for no device
         self.batch = batches.to_device(batch, self.placement.mesh.device) if self.placement else batch
         if batches.has_packed_documents(self.batch):
-            verified.require_isolation(model.config)
+            isolation.require(model)
             self.batch["use_cache"] = False  # or transformers would not look for them
         self.losses = self.task.losses(batch)
         self.skips_logits = (
@@ -65,31 +72,44 @@ class Call:
     def run(self) -> Any:
         placement = self.placement
         if placement is None or placement.mesh.world.size == 1:
-            return self._finish(self._score(self.batch))
+            return self._run_whole()
 
         stage = placement.stage
         trains_stages = stage is not None and bool(self.losses) and torch.is_grad_enabled()
         if placement.is_sharded:
-            self._refuse_unsupported(placement, trains_stages)
+            native.refuse_tracing()
+            refusals.check_options(self.model, self.batch, trains_stages, self.backward_follows)
         if stage is not None:
             check_last_loop_ended(stage)
+            stage.boundary.largest_position = None
         if not placement.is_generating and (placement.is_sharded or self.model.training):
             seed = agree(self.model, self.batch, trains_stages=trains_stages, needs_seed=self.model.training)
             self.seed = seed if self.model.training else None
         if placement.is_sharded and not placement.is_generating:
-            self._check_batch(placement.tokens)
+            refusals.check_batch(self.model, self.task, self.batch, bool(self.loss_fn))
             replicas = calling_engine(self.model, placement.mesh)
             if stage is not None and trains_stages:
                 return self._train_stages(stage, placement.micro_batch_size, replicas)
 
         with self._dropout_stream(placement.mesh.pipeline.rank):
-            if stage is None:
-                return self._finish(self._score(self.batch))
-            return self._finish(self._infer(stage))
+            return self._run_whole() if stage is None else self._finish(self._infer(stage))
+
+    def _run_whole(self) -> Any:
+        """The call on a rank that has every block."""
+        guard = self.placement.guard if self.placement else None
+        with guard.checked_call(is_stock(self.model)) if guard else nullcontext():
+            return self._finish(self._score(self.batch))
+
+    def _failure(self, stage: Stage, batch: Batch, has_engine: bool = False) -> Failure:
+        return Failure(stage, partial(self._row_shapes, stage, batch), has_engine)
+
+    def _row_shapes(self, stage: Stage, batch: Batch) -> RowShapes:
+        return row_shapes(self.model, stage, partial(self._pass_through, batches.blank_row(batch)))
 
     def _infer(self, stage: Stage) -> ModelOutput:
         batch, routers = self._routers(stage)
-        run = partial(infer, stage, partial(self._score if stage.is_last else self._pass_through, batch), self.losses)
+        compute = partial(self._score if stage.is_last else self._pass_through, batch)
+        run = partial(infer, stage, compute, self.losses, self._failure(stage, batch), len(batches.main_input(batch)))
         if routers is None:
             return run()
         with torch.no_grad():
@@ -111,17 +131,28 @@ class Call:
         # The schedule runs later, when the caller's or DeepSpeed's autocast block has ended.
         device = stage.mesh.device.type.replace("meta", "cpu")  # which has no autocast
         autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        rows = [len(batches.main_input(micro)) for micro in micro_batches]
+        failure = self._failure(stage, batch, has_engine=not isinstance(replicas, NoReplicas))
+        if isinstance(positions := batch.get("position_ids"), Tensor):
+            stage.boundary.largest_position = positions.max()
+        weights = self._loss_fn_weights(micro_batch_size) if self.loss_fn else []
         router_terms: deque[Tensor] = deque()
-        if routers := None if self.loss_fn else routers:
+        if self.loss_fn:
+            routers = None  # their loss is part of the head's, which loss_fn replaces
+        if routers:
             for index, micro in enumerate(micro_batches):
+                forward = partial(self._pass_through, {**micro, "logits_to_keep": 1})
                 with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
-                    routers.count(
-                        micro, partial(relay, stage, partial(self._pass_through, {**micro, "logits_to_keep": 1}))
-                    )
+                    routers.count(micro, partial(relay, stage, forward, failure, rows[index]))
             aux_loss, router_term = (value / len(micro_batches) for value in routers.settle())
 
         def compute(chunk: int, index: int) -> ModelOutput:
-            run = partial(self._score_share if chunk == last_chunk else self._pass_through, micro_batches[index])
+            if chunk != last_chunk:
+                run = partial(self._pass_through, micro_batches[index])
+            elif self.loss_fn:
+                run = partial(self._loss_fn_share, micro_batches[index], weights[index])
+            else:
+                run = partial(self._score_share, micro_batches[index])
             with torch.autocast(device, *autocast), self._dropout_stream(chunk, index):
                 if routers is None:
                     output = run()
@@ -144,19 +175,33 @@ class Call:
         if stage.schedule == "1f1b":
             replicas.expect_micro_batches()
             own_chunk = partial(compute, stage.mesh.pipeline.rank)
-            return MicroBatches(stage, own_chunk, len(micro_batches), losses, replicas, finish)
+            return MicroBatches(stage, own_chunk, rows, losses, replicas, finish, failure)
         with self._dropout_stream(0):
-            per_row = hidden_elements(self.model, stage, partial(self._pass_through, batches.split(batch, 1)[0]))
-        sizes = [per_row * len(batches.main_input(micro)) for micro in micro_batches]
-        return dict.fromkeys(losses, pending_loss(self.model, stage, loss_of, sizes))
+            per_row = self._row_shapes(stage, batch).hidden_elements
+        sizes = [per_row * count for count in rows]
+        return dict.fromkeys(losses, pending_loss(self.model, stage, loss_of, sizes, failure))
 
     def _score_share(self, micro: Batch) -> ModelOutput:
         """With the micro-batch's terms of the whole batch's losses."""
-        output, config = self._score(micro), self.model.config
-        if not self.loss_fn:
-            return edited(output, **self.task.shares(output, micro, self.batch, config))
-        counts = (self.task.count(batch, "loss", config) for batch in (micro, self.batch))
-        return edited(output, loss=share(output.loss, *counts))
+        output = self._score(micro)
+        return edited(output, **self.task.shares(output, micro, self.batch, self.model.config))
+
+    def _loss_fn_weights(self, micro_batch_size: int) -> list[float]:
+        """Each micro-batch's part of what `loss_fn` averages over. A batch without targets goes by its rows."""
+        micro_batches = batches.split(self.given, micro_batch_size)
+        counts = [0]
+        if self.mean_over == "tokens":
+            counts = [int(self.task.count(micro, "loss", self.model.config)) for micro in micro_batches]
+        if not any(counts):
+            counts = [len(batches.main_input(micro)) for micro in micro_batches]
+        return [count / sum(counts) for count in counts]
+
+    def _loss_fn_share(self, micro: Batch, weight: float) -> ModelOutput:
+        if not weight:  # a mean of nothing would have a NaN gradient, whatever its weight
+            output = self.forward(**self.task.without_labels(micro))
+            return edited(output, loss=output.logits[:0].float().sum())
+        output = self._score(micro)
+        return edited(output, loss=output.loss.float().reshape(()) * weight)
 
     def _score(self, batch: Batch) -> ModelOutput:
         """The forward pass on a rank that has the head."""
@@ -164,7 +209,10 @@ class Call:
             return forward_without_logits(self.model, self.forward, batch, self.model._fuses_head)
         if self.loss_fn:
             output = self.forward(**self.task.without_labels(batch))
-            return edited(output, loss=self.loss_fn(output.logits, batch["labels"]))
+            loss = self.loss_fn(output.logits, batch["labels"])
+            if self.placement and self.placement.stage and not (isinstance(loss, Tensor) and loss.numel() == 1):
+                raise ValueError("With pipeline stages, loss_fn must return a tensor with one element: a mean.")
+            return edited(output, loss=loss)
         return self.forward(**batch)
 
     def _pass_through(self, batch: Batch) -> ModelOutput:
@@ -181,28 +229,3 @@ class Call:
             return nullcontext()
         mesh = self.placement.mesh
         return seeded(derive_seed(self.seed, mesh.data.rank, chunk, micro_batch), mesh.device)
-
-    def _check_batch(self, tokens: int | None) -> None:
-        config = self.model.config
-        rows = len(batches.main_input(self.batch))
-        for name in self.task.labels:
-            if (labels := self.batch.get(name)) is not None and labels.shape[:1] != (rows,):
-                raise ValueError(f"{name} has the shape {tuple(labels.shape)}, but the batch has {rows} rows.")
-        self.task.settle(self.batch, config)
-        batches.check_indices(self.batch, tokens, {} if self.loss_fn else self.task.classes(self.batch, config))
-
-    def _refuse_unsupported(self, placement: Placement, trains_stages: bool) -> None:
-        splits_tokens = placement.splits_tokens and self.model.training and torch.is_grad_enabled()
-        for name in ("output_attentions", *(("output_hidden_states",) if placement.stage or splits_tokens else ())):
-            asked = self.batch.get(name)
-            if getattr(self.model.config, name) if asked is None else asked is not False:
-                raise ValueError(f"{name} is not available at this layout: no rank has them all. Leave it out.")
-        if placement.stage and (media := batches.media_beside_text(self.batch)):
-            raise ValueError(f"Pipeline stages carry text alone, but were given {media}. Use tensor_parallel_size.")
-        if trains_stages and any(isinstance(value, Cache) for value in self.batch.values()):
-            raise ValueError("With pipeline stages, a training call cannot take a cache. Leave it out.")
-        if trains_stages and placement.stage and placement.stage.schedule != "1f1b" and not self.backward_follows:
-            raise ValueError(
-                f"The {placement.stage.schedule} schedule runs forward and backward passes together, so it cannot "
-                "return micro-batches. Train with oslo.forward_backward(model, **batch), or evaluate under no_grad()."
-            )

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import transformers
 from torch import nn
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
 from oslo import vendors
@@ -15,17 +15,11 @@ from oslo.fusion.fuse import fused_classes
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
 from oslo.modeling.loading import Loads
-from oslo.modeling.mixin import GeneratingMixin, ParallelMixin
+from oslo.modeling.mixin import drop_in
 from oslo.modules.mixins import with_mixin
 from oslo.modules.transformers_private import auto_model_class, is_auto_model
 
 Model = TypeVar("Model", bound=PreTrainedModel)
-
-
-def drop_in(cls: type) -> Any:
-    if issubclass(cls, ParallelMixin):
-        return cls
-    return with_mixin(GeneratingMixin if issubclass(cls, GenerationMixin) else ParallelMixin, cls)
 
 
 def _adopt(model: Any) -> Any:
@@ -82,15 +76,22 @@ class AutoMixin(Loads):
         return drop_in(found)
 
 
+def counterpart(original: Any) -> Any:
+    """What stands in oslo for something of transformers': a drop-in class for a model, and otherwise the same."""
+    is_exported = isinstance(original, type) and getattr(transformers, original.__name__, None) == original
+    if not is_exported:
+        return original  # such as a part of a model, which `fuse` and `isinstance` must find as it is
+    if issubclass(original, PreTrainedModel):
+        return drop_in(original)
+    return with_mixin(AutoMixin, original) if is_auto_model(original) else original
+
+
 def lookup(name: str) -> type | None:
     """What `from oslo import <name>` gives for one of transformers' classes."""
     found = getattr(transformers, name, None)
     if isinstance(found, type):
-        if issubclass(found, PreTrainedModel):
-            return drop_in(found)
-        if is_auto_model(found):
-            return with_mixin(AutoMixin, found)
-        return found if name.endswith(("Config", "Tokenizer", "TokenizerFast")) else None
+        is_model = issubclass(found, PreTrainedModel) or is_auto_model(found)
+        return counterpart(found) if is_model or name.endswith(("Config", "Tokenizer", "TokenizerFast")) else None
     # A layer's name starts as its family's config's does.
     stems = {config.removesuffix("Config"): model_type for model_type, config in CONFIG_MAPPING_NAMES.items()}
     for stem in sorted((stem for stem in stems if name.startswith(stem)), key=len, reverse=True):

@@ -12,7 +12,7 @@ from oslo.families import anatomy_of, verified
 from oslo.families.tasks import task_of
 from oslo.pipeline.balance import check_stages
 from oslo.pipeline.plan import SCHEDULES, chunk_owners
-from oslo.pipeline.stage import check_stack
+from oslo.pipeline.stage import check_code, check_stack
 from oslo.tensor.split import check_tensors
 
 
@@ -61,19 +61,30 @@ class Layout:
     def splits_tokens(self) -> bool:
         return self.sequence_parallel and self.tensor_parallel_size > 1
 
+    @property
+    def features(self) -> list[str]:
+        """Those of `verified.FEATURES` that the layout uses."""
+        is_used = {
+            "tensor": self.tensor_parallel_size > 1,
+            "sequence": self.splits_tokens,
+            "pipeline": self.pipeline_parallel_size > 1,
+        }
+        return [feature for feature in is_used if is_used[feature]]
+
     def check_model(self, model: PreTrainedModel) -> None:
         """Takes the whole model, with or without weights."""
         anatomy, config, stages = anatomy_of(model), model.config, self.pipeline_parallel_size
-        used = {"tensor": self.tensor_parallel_size > 1, "sequence": self.splits_tokens, "pipeline": stages > 1}
         if getattr(config, "quantization_config", None):
             raise ValueError("oslo cannot shard a quantized model. Load an unquantized checkpoint.")
-        if any(used.values()) and anatomy.family.refuse and (reason := anatomy.family.refuse(config)):
+        if self.features and anatomy.family.refuse and (reason := anatomy.family.refuse(config)):
             raise ValueError(f"This {config.model_type} model cannot be sharded: {reason}.")
-        if used["tensor"]:
+        if self.tensor_parallel_size > 1:
             check_tensors(anatomy, self.tensor_parallel_size, self.splits_tokens)
         chunks = len(chunk_owners(self.pipeline_schedule, stages)) if stages > 1 else 1
         if stages > 1 or self.pipeline_split is not None:
             check_stages(len(check_stack(anatomy)), stages, chunks, self.pipeline_split)
+        if stages > 1:
+            check_code(anatomy)
         if self.splits_tokens and (config.is_encoder_decoder or getattr(config, "add_cross_attention", False)):
             raise ValueError("sequence_parallel does not cover cross-attention. Leave it out.")
         if self.splits_tokens and anatomy.skips_blocks:
@@ -83,7 +94,7 @@ class Layout:
                 f"{type(model).__name__} has a forward or a loss of its own, so oslo cannot tell how to add up its "
                 "loss over micro-batches. Use tensor_parallel_size, or another head and a loss_fn."
             )
-        verified.require(anatomy, (feature for feature, is_used in used.items() if is_used))
+        verified.require(config, self.features)
 
     def mesh(self) -> Mesh:
         return Mesh.create(self.tensor_parallel_size, self.pipeline_parallel_size, timedelta(seconds=self.timeout))

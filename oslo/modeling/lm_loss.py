@@ -13,7 +13,9 @@ from oslo.distributed.collectives import all_gather, sum_gradients
 from oslo.families.tasks import IGNORED, Batch, CausalLm, has_plain_loss
 from oslo.kernels import native
 from oslo.kernels.cross_entropy import Vocabulary, head_cross_entropy
+from oslo.modules.diversion import diverted
 from oslo.modules.mixins import original_classes
+from oslo.modules.patches import class_patch
 from oslo.modules.torch_private import is_intercepted
 from oslo.tensor.layers import VocabParallelHead
 
@@ -36,12 +38,18 @@ def _scale_and_cap(model: PreTrainedModel, probed: Tensor) -> tuple[float, float
     return 1.0 if abs(scale - 1) < 1e-6 else scale, cap
 
 
+@torch.compiler.disable
+def _can_skip_logits(model: PreTrainedModel, head: nn.Module) -> bool:
+    is_plain_head = original_classes(type(head))[0] is nn.Linear and not is_intercepted(head) and not class_patch(head)
+    return is_plain_head and has_plain_loss(model)
+
+
 def forward_without_logits(
     model: PreTrainedModel, forward: Callable[..., ModelOutput], batch: Batch, is_fused: bool
 ) -> ModelOutput:
     """Runs `forward` without the labels, takes the hidden states on their way into the head, and scores those."""
     head, task = model.get_output_embeddings(), CausalLm()
-    if original_classes(type(head))[0] is not nn.Linear or is_intercepted(head) or not has_plain_loss(model):
+    if not _can_skip_logits(model, head):
         native.warn_of_fallback("the language-model head is wrapped or hooked, or unusual, so it builds all the logits")
         return edited(forward(**batch), logits=None)
 
@@ -52,11 +60,8 @@ def forward_without_logits(
         taken.append((hidden, probe))
         return probe
 
-    vars(head)["forward"] = take
-    try:
+    with diverted(head, take):
         output = forward(**task.without_labels(batch))
-    finally:
-        del vars(head)["forward"]
 
     ((hidden, probe),), vocabulary = taken, None
     scale, cap = (1.0, None) if output.logits is probe else _scale_and_cap(model, output.logits)

@@ -7,24 +7,26 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, StoppingCriteriaList
+from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, StoppingCriteriaList
 
-from oslo.checkpoint.save import save_model
+from oslo.checkpoint.save import add_source_files, save_model
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import follow_first_rank
 from oslo.distributed.shard import local_shards
 from oslo.families import anatomy_of, verified
-from oslo.fusion.fuse import fuse, fuse_vocabulary, unfuse
+from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_classes, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.integrations import check_new_engine, deepspeed
 from oslo.integrations.peft import without_adapters
+from oslo.modeling import proof, refusals
 from oslo.modeling.agreement import StopTogether, agree
 from oslo.modeling.batch import by_name, check_indices, to_device
 from oslo.modeling.call import Call
 from oslo.modeling.layout import check_positive
 from oslo.modeling.loading import Loads
 from oslo.modeling.state import Placement
+from oslo.modules.mixins import with_mixin
 from oslo.modules.transformers_private import EditsGeneration, auto_model_class
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class ParallelMixin(Loads, _Model):
 
     _placement: Placement | None = None
     _fuses_head = False
+    _replaced_classes: frozenset[type] = frozenset()  # whose code the fused modules do not run
 
     @classmethod
     def _class_for(cls, config: PreTrainedConfig) -> type:
@@ -48,6 +51,11 @@ class ParallelMixin(Loads, _Model):
                 "Use that model's own class, or an AutoModel class."
             )
         return cls
+
+    @staticmethod
+    def _drop_in(cls: type) -> Any:
+        """For the code below this module, which builds a tiny model with another head."""
+        return drop_in(cls)
 
     def _placed(self) -> Placement:
         if self._placement is None:
@@ -89,21 +97,25 @@ class ParallelMixin(Loads, _Model):
         classes = None if modules is None else [modules] if isinstance(modules, type) else list(modules)
         with without_adapters(self) as adapted:
             anatomy = anatomy_of(self)
-            verified.require(anatomy, ["fused"])
+            verified.require(self.config, ["fused"])
+            proof.for_fusing(self)
             fuse(anatomy, classes, adapted)
             if classes is None or any(isinstance(self, cls) for cls in classes):
                 self._fuses_head = True
                 fuse_vocabulary(anatomy)
+            self._replaced_classes = replaced_classes(self)
         return self
 
     def unfuse(self) -> Self:
         unfuse(self)
-        self._fuses_head = False
+        self._fuses_head, self._replaced_classes = False, frozenset()
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], deepspeed.Echo):
             return args[0].losses
+        if not self._is_sharded and not torch.compiler.is_compiling():  # sharded ranks look for that together
+            refuse_late_patch(self._replaced_classes)
         if self._placement is None and not self._fuses_head and "loss_fn" not in kwargs:
             kwargs.pop("output_logits", None)
             return super().forward(*args, **kwargs)
@@ -126,7 +138,7 @@ class ParallelMixin(Loads, _Model):
         """Writes a split checkpoint or, with merging, a plain Hugging Face folder. Call it on every rank.
 
         Either loads at any layout, and replaces the folder's checkpoint atomically. A model that is not parallel has
-        nothing to split, and saves the plain form.
+        nothing to split, and saves the plain form. With merging, `dtype` casts the weights as they are written.
         """
         if self._placement is None:
             super().save_pretrained(save_directory, **kwargs)
@@ -143,6 +155,8 @@ class ParallelMixin(Loads, _Model):
             self.save_pretrained_with_parallel(save_with_merging=True, **options)
         else:
             super().save_pretrained(save_directory, *args, **kwargs)
+            if self._placement is not None and self.should_save_on_this_rank(kwargs.get("is_main_process", True)):
+                add_source_files(self, Path(save_directory))
 
     def tie_weights(self, *args: Any, **kwargs: Any) -> None:
         if not self._is_sharded:  # a sharded model is tied already, and may hold only one of the layers
@@ -180,6 +194,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
             return super().generate(inputs, *args, **batch)
 
         prompt = batch if inputs is None else {**batch, self.main_input_name: inputs}
+        refusals.check_generation(self, kwargs)
         agree(self, prompt)
         check_indices(prompt, placement.tokens, {})
         follow_first_rank(mesh.model, mesh.device)
@@ -193,10 +208,11 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         return StopTogether(criteria, self._placed().mesh.model) if self._is_sharded else criteria
 
 
-def model_in(wrapped: Any) -> Any:
-    """The model from oslo inside an engine or an adapter, or None."""
-    parts = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
-    return next((part for part in parts if isinstance(part, ParallelMixin)), None)
+def drop_in(cls: type) -> Any:
+    """The subclass of one of transformers' model classes that has oslo's methods."""
+    if issubclass(cls, ParallelMixin):
+        return cls
+    return with_mixin(GeneratingMixin if issubclass(cls, GenerationMixin) else ParallelMixin, cls)
 
 
 def _borrows(cls: type, config: PreTrainedConfig) -> bool:

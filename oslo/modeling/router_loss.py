@@ -17,8 +17,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from oslo.distributed.mesh import Mesh
-from oslo.families.tasks import Batch, author_of
+from oslo.families.tasks import Batch
 from oslo.modules import source
+from oslo.modules.patches import author_of
 
 SWITCH = "output_router_logits"
 
@@ -29,7 +30,7 @@ def is_wanted(model: PreTrainedModel, batch: Batch) -> bool:
 
 def is_used(model: PreTrainedModel) -> bool:
     """Classifiers, and models that balance their experts by a bias, have none."""
-    return "aux_loss =" in source.text(model)
+    return "aux_loss" in source.names(model)
 
 
 def _totals(logits: Tensor, top_k: int, mask: Tensor | None) -> Tensor:

@@ -1,9 +1,13 @@
 """What oslo remembers about a model."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
 
 from oslo.distributed.mesh import Mesh
 from oslo.pipeline.stage import Stage
+from oslo.tensor.guard import SliceGuard
 
 
 @dataclass
@@ -15,9 +19,17 @@ class Placement:
     micro_batch_size: int
     splits_tokens: bool
     tokens: int | None  # in the whole embedding
+    guard: SliceGuard | None = None  # None without tensor ranks
+    fusing_refusal: str | None = None  # if the config failed its check when fused at this layout
     is_generating: bool = False
     took_scaled_step: bool = False  # under torch's own GradScaler, since the last call
 
     @property
     def is_sharded(self) -> bool:
         return self.mesh.model.size > 1
+
+
+def model_in(wrapped: Any) -> Any:
+    """The model from oslo inside an engine or an adapter, or None."""
+    parts = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
+    return next((part for part in parts if hasattr(type(part), "_placement")), None)

@@ -1,14 +1,14 @@
 """Forward and backward in one call, the same at every layout."""
 
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from oslo.integrations.deepspeed import is_engine
 from oslo.modeling.call import BACKWARD_FOLLOWS, LossFunction
-from oslo.modeling.mixin import model_in
+from oslo.modeling.state import model_in
 from oslo.pipeline.training import MicroBatches
 
 
@@ -16,6 +16,7 @@ def forward_backward(
     wrapped: Any,
     *,
     loss_fn: LossFunction | None = None,
+    mean_over: Literal["tokens", "rows"] = "tokens",
     loss_weight: float = 1.0,
     scaler: torch.amp.GradScaler | None = None,
     **batch: Any,
@@ -25,7 +26,9 @@ def forward_backward(
     Args:
         wrapped: the model, its `DistributedDataParallel` wrapper or its DeepSpeed engine.
         loss_fn: replaces the head's loss. `loss_fn(logits, labels)` gets whole logits and unshifted labels, and
-            returns a mean over the labelled targets. With stages it is called on each micro-batch.
+            returns a mean. With stages it is called on each micro-batch.
+        mean_over: what `loss_fn` averages over, which decides each micro-batch's weight in the batch's loss. "tokens"
+            are the labelled targets. "rows" is also right for groups of rows that a micro-batch keeps together.
         loss_weight: multiplies the gradients, as accumulation needs.
         scaler: scales the loss before each backward pass. DeepSpeed has its own.
     """
@@ -40,18 +43,30 @@ def forward_backward(
     batch["return_dict"] = True
     if loss_fn:
         batch["loss_fn"] = loss_fn
+        batch["mean_over"] = mean_over
+    elif mean_over != "tokens":
+        raise ValueError(f"mean_over={mean_over!r} describes a loss_fn, and none was given.")
     if model._placement is not None and model._placement.stage is not None:
         batch[BACKWARD_FOLLOWS] = True
     result = wrapped(**batch)
-    losses = []
-    for output in result if isinstance(result, MicroBatches) else [result]:
+
+    def backward(output: Any) -> Tensor:
         loss = _loss_of(output)
         weighted = loss * loss_weight
         if is_engine(wrapped):
             wrapped.backward(weighted)
         else:
             (weighted if scaler is None else scaler.scale(weighted)).backward()
-        losses.append(loss.detach())
+        return loss.detach()
+
+    if not isinstance(result, MicroBatches):
+        return backward(result).sum()
+    losses = []
+    for output in result:
+        try:
+            losses.append(backward(output))
+        except Exception as error:
+            result.fail(error)
     return torch.stack(losses).sum()
 
 
@@ -63,6 +78,6 @@ def _loss_of(output: Any) -> Tensor:
         warnings.warn(
             f"forward_backward trains on {names[0]} alone, not on {', '.join(names[1:])}. To train on several losses, "
             "call the model and call backward on their sum.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return output[names[0]]

@@ -6,8 +6,10 @@ the class is affected.
 
 import copyreg
 import functools
+import inspect
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 M = TypeVar("M")
@@ -63,13 +65,35 @@ def add_mixin(module: Any, mixin: type[M], **attributes: Any) -> M:
     return module
 
 
-def remove_mixin(module: nn.Module) -> None:
-    """Undoes the last `add_mixin`."""
-    module.__class__ = type(module).__bases__[1]
+def without_mixins(cls: type, kind: type) -> type:
+    """The class that a module would have if it had never been given a mixin of that kind.
+
+    What was put on top of such a mixin stays, whether it is oslo's or, like FSDP's subclass, another library's.
+    """
+    if not issubclass(cls, kind):
+        return cls
+    if "_is_mixed" in vars(cls):
+        mixin, base = cls.__bases__
+        base = without_mixins(base, kind)
+        return base if issubclass(mixin, kind) else with_mixin(mixin, base)
+
+    namespace = {name: value for name, value in vars(cls).items() if name not in ("__dict__", "__weakref__")}
+    if any("__class__" in value.__code__.co_freevars for value in namespace.values() if inspect.isfunction(value)):
+        raise ValueError(f"{cls.__name__} extends a class of oslo's, and cannot do without it. Remove it first.")
+    name, bases = cls.__name__, tuple(without_mixins(base, kind) for base in cls.__bases__)
+    for old, new in zip(cls.__bases__, bases, strict=True):
+        name = name.replace(old.__name__, new.__name__)
+    return type(name, bases, namespace)
 
 
-def original_classes(cls: type) -> list[type]:
-    """The class and its ancestors, without the mixins and the classes made from them."""
+@functools.cache
+def _original_classes(cls: type) -> tuple[type, ...]:
     mixed = [ancestor for ancestor in cls.__mro__ if "_is_mixed" in vars(ancestor)]
     added = {part for made in mixed for part in made.__mro__ if part not in made.__bases__[1].__mro__}
-    return [ancestor for ancestor in cls.__mro__ if ancestor not in added]
+    return tuple(ancestor for ancestor in cls.__mro__ if ancestor not in added)
+
+
+@torch.compiler.assume_constant_result
+def original_classes(cls: type) -> tuple[type, ...]:
+    """The class and its ancestors, without the mixins and the classes made from them."""
+    return _original_classes(cls)

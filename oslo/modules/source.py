@@ -1,4 +1,8 @@
-"""Facts that only the source of a module's `forward` shows. The source is parsed, and never run or rewritten."""
+"""Facts that only the source of a module's `forward` shows. The source is parsed, and never run or rewritten.
+
+An install may have no `.py` files, and a patch hides behind the source of what it wraps. Each function here says what
+it answers then.
+"""
 
 import ast
 import functools
@@ -7,10 +11,10 @@ import textwrap
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from oslo.modules.mixins import original_classes
+from oslo.modules.patches import forward_code, patch_of
 
 _HARMLESS = ("shape", "size", "dtype", "device", "ndim")  # of a tensor: reading them uses none of its values
 
@@ -38,9 +42,14 @@ def _in_order(node: ast.AST) -> Iterator[ast.AST]:
         yield from _in_order(inner)
 
 
-@functools.cache
 def _nodes(cls: type) -> tuple[ast.AST, ...]:
     """Of `forward`, with the class's methods that it names spliced in."""
+    return _spliced(cls, _parsed(cls.forward))  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _spliced(cls: type, forward: ast.FunctionDef | None) -> tuple[ast.AST, ...]:
+    """`forward` is part of the cache's key, since a class may be patched and restored."""
     seen = set()
 
     def walk(name: str) -> Iterator[ast.AST]:
@@ -60,31 +69,46 @@ def _class_of(module: nn.Module) -> type:
     return original_classes(type(module))[0]
 
 
+def _tree(module: nn.Module) -> ast.FunctionDef | None:
+    return _parsed(_class_of(module).forward)  # type: ignore[attr-defined]
+
+
+def is_available(module: nn.Module) -> bool:
+    return _tree(module) is not None
+
+
+def names(module: nn.Module) -> set[str]:
+    """The attributes and variables that `forward` and its helpers mention. This needs no source."""
+    return forward_code(_class_of(module)).names
+
+
 def attributes_used(module: nn.Module) -> list[str]:
-    """The module's own, in the order of their first mention."""
+    """The module's own, in the order of their first mention. Ask `is_available` first."""
     return list(dict.fromkeys(filter(None, map(_own_attribute, _nodes(_class_of(module))))))
 
 
 def mentions(module: nn.Module, name: str) -> int:
-    """How often an attribute of that name is read, on any object."""
+    """How often an attribute of that name is read, on any object. Without source, never."""
     return sum(isinstance(node, ast.Attribute) and node.attr == name for node in _nodes(_class_of(module)))
 
 
-@torch.compiler.disable
-def text(module: nn.Module) -> str:
-    """Of `forward`, with a statement on each line."""
-    cls: type = type(module)
-    return _text(cls)
+def text(module: nn.Module) -> str | None:
+    """Of `forward`, with a statement on each line. None without source."""
+    tree = _tree(module)
+    return _unparsed(tree) if tree else None
 
 
 @functools.cache
-def _text(cls: type) -> str:
-    tree = _parsed(original_classes(cls)[0].forward)  # type: ignore[attr-defined]
-    return "\n".join(map(ast.unparse, tree.body)) if tree else ""
+def _unparsed(tree: ast.FunctionDef) -> str:
+    return "\n".join(map(ast.unparse, tree.body))
 
 
-def reads_weight_of(module: nn.Module, child: str) -> bool:
-    """Whether it computes with the child's weight without calling the child, on any path, such as a GPU's."""
+def may_read_weight_of(module: nn.Module, child: str) -> bool:
+    """Whether it may compute with the child's weight without calling the child, on any path, such as a GPU's."""
+    if patch_of(module):
+        return True
+    if not is_available(module):
+        return "weight" in names(module)
     attributes = [node for node in _nodes(_class_of(module)) if isinstance(node, ast.Attribute)]
     harmless = [node.value for node in attributes if node.attr in ("dtype", "device")]
     return any(
@@ -93,8 +117,8 @@ def reads_weight_of(module: nn.Module, child: str) -> bool:
 
 
 def input_only_feeds(module: nn.Module, children: Collection[str]) -> bool:
-    """Whether the values of `forward`'s first argument go to these children and nowhere else."""
-    tree = _parsed(_class_of(module).forward)  # type: ignore[attr-defined]
+    """Whether the values of `forward`'s first argument are known to go to these children and nowhere else."""
+    tree = _tree(module)
     if tree is None or len(tree.args.args) < 2:
         return False
     name = tree.args.args[1].arg
@@ -115,8 +139,11 @@ def input_only_feeds(module: nn.Module, children: Collection[str]) -> bool:
 
 
 def tuple_length(module: nn.Module) -> int | None:
-    """How many values `forward` returns, or None for a bare tensor. A tuple that is built up counts as the longest."""
-    tree = _parsed(_class_of(module).forward)  # type: ignore[attr-defined]
+    """How many values `forward` returns, or None for a bare tensor. Ask `is_available` first.
+
+    A tuple that is built up counts as the longest.
+    """
+    tree = _tree(module)
     nodes = list(_in_order(tree)) if tree else []
     result = next((node.value for node in reversed(nodes) if isinstance(node, ast.Return)), None)
     if isinstance(result, ast.Tuple | ast.List):

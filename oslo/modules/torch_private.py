@@ -8,8 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed._composable.contract import STATE_KEY
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from oslo.modules.callers import running
 
 
 def child(module: Any, path: str) -> Any:
@@ -40,6 +43,34 @@ def is_output_watched(module: nn.Module) -> bool:
 def is_intercepted(module: nn.Module) -> bool:
     """Whether someone would notice if the module were not called."""
     return bool(module._forward_pre_hooks or torch_module._global_forward_pre_hooks) or is_output_watched(module)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether the module has hooks of its own, as opposed to those on all modules."""
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def composed_groups(module: nn.Module) -> list[list[int]]:
+    """For torch's `fully_shard` and `replicate`: the ranks over which they average the module's gradients."""
+    groups = []
+    for state in vars(module).get(STATE_KEY, {}).values():
+        groups += [group.mesh_info.mesh.mesh.flatten().tolist() for group in getattr(state, "_fsdp_param_groups", ())]
+        if hasattr(state, "_ddp"):
+            groups.append(dist.get_process_group_ranks(state._ddp.process_group))
+    return groups
+
+
+def groups_being_composed() -> Iterator[tuple[str, list[int]]]:
+    """As `composed_groups`, with its name, for a `fully_shard` or `replicate` that this thread is inside now."""
+    for variables in running("wrapper"):
+        if "registry_item" in variables:
+            options = variables["kwargs"]
+            mesh = options.get("mesh") or options.get("device_mesh")
+            group = options.get("process_group") or dist.group.WORLD
+            ranks = mesh.mesh.flatten().tolist() if mesh else dist.get_process_group_ranks(group)
+            yield variables["func"].__name__, ranks
 
 
 class Snapshot:

@@ -14,9 +14,14 @@ from transformers.models.auto import auto_factory
 from oslo.modules.config_view import ConfigView
 
 
+def build(cls: Any, config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
+    """As `AutoModel.from_config`, for a class that is known."""
+    return cls._from_config(config, **kwargs)
+
+
 def build_on_meta(cls: Any, config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
     with torch.device("meta"):
-        return cls._from_config(config, **kwargs)
+        return build(cls, config, **kwargs)
 
 
 def run_initializer(model: PreTrainedModel, module: nn.Module) -> None:

@@ -16,7 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from oslo.kernels.postponed import postponing
+from oslo.modules.derivatives import first_order_only
 from oslo.modules.torch_private import substituted
+from oslo.pipeline.failure import Failure
 from oslo.pipeline.plan import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Message, Pass, Transfer, plan
 from oslo.pipeline.stage import Stage
 
@@ -34,22 +36,14 @@ class _InBackward(torch.autograd.Function):
         return loss.data  # filled in later
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         run, ctx.run = ctx.run, None
         with torch.enable_grad():
             return None, None, *run(factor)
 
 
-@torch.no_grad()
-def hidden_elements(model: nn.Module, stage: Stage, forward: Callable[[], Any]) -> int:
-    """How many travel between chunks, which a receive must know beforehand. The model runs on stubs alone."""
-    nothing = len(stage.chunks)
-    with stage.only(model, nothing), stage.connected(lambda x, _: x, lambda *_: None, nothing):
-        forward()
-    return stage.boundary.elements
-
-
-def pending_loss(model: nn.Module, stage: Stage, compute: Compute, sizes: Sequence[int]) -> Tensor:
+def pending_loss(model: nn.Module, stage: Stage, compute: Compute, sizes: Sequence[int], failure: Failure) -> Tensor:
     """The batch's loss, which has its value once `backward` has run. `sizes` are the elements of hidden states in
     each micro-batch.
     """
@@ -67,7 +61,7 @@ def pending_loss(model: nn.Module, stage: Stage, compute: Compute, sizes: Sequen
                 for name, parameter in list(module.named_parameters(recurse=False)):
                     if parameter in stand_ins:
                         stack.enter_context(substituted(module, name, stand_ins[parameter]))
-            loss.data.copy_(_Run(model, stage, compute, sizes, factor).follow_plan())
+            loss.data.copy_(_Run(model, stage, compute, sizes, factor).follow_plan(failure))
 
         grads = {parameter: stand_in.grad for parameter, stand_in in stand_ins.items()}
         for stand_in in stand_ins.values():
@@ -90,23 +84,39 @@ class _Run:
         self._postponed: dict[tuple[int, int], list[Callable[[], None]]] = {}
         self._loss = torch.zeros((), dtype=torch.float32, device=stage.mesh.device)
 
-    def follow_plan(self) -> Tensor:
+    def follow_plan(self, failure: Failure) -> Tensor:
         """Returns the loss, on every rank."""
         for step in plan(self._stage.schedule, self._axis.size, len(self._sizes))[self._axis.rank]:
             if isinstance(step, Transfer):
                 self._transfer(step)
-            elif step.kind == FORWARD:
-                self._forward(step)
-            elif step.kind == WEIGHT_GRADIENT:
-                jobs = self._postponed.pop((step.chunk, step.micro_batch))
-                while jobs:
-                    jobs.pop()()
-            else:
-                self._backward(step)
+                continue
+            if not failure.error:
+                with failure.caught():
+                    self._pass(step)
+            if failure.error:
+                self._pass_zeros(step)
         while self._sends:
             _arrived(*self._sends.popleft())
+        failure.raise_on_all()
         dist.broadcast(self._loss, self._stage.last_rank, group=self._axis.group)
         return self._loss
+
+    def _pass(self, step: Pass) -> None:
+        if step.kind == FORWARD:
+            self._forward(step)
+        elif step.kind == WEIGHT_GRADIENT:
+            jobs = self._postponed.pop((step.chunk, step.micro_batch))
+            while jobs:
+                jobs.pop()()
+        else:
+            self._backward(step)
+
+    def _pass_zeros(self, step: Pass) -> None:
+        """Takes and gives the messages of a pass, and computes nothing."""
+        if step.needs in self._messages:
+            self._take(step.needs)
+        if step.kind != WEIGHT_GRADIENT and 0 <= step.gives.chunk < len(self._stage.chunks):
+            self._messages[step.gives] = self._stage.zeros(self._sizes[step.micro_batch]), []
 
     def _transfer(self, step: Transfer) -> None:
         if step.is_send:

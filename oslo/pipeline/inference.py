@@ -1,6 +1,6 @@
 """Runs a batch through the stages without a graph, and gives every stage the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from oslo.pipeline.failure import Failure
 from oslo.pipeline.link import Link
 from oslo.pipeline.stage import Stage
 
@@ -17,11 +18,19 @@ def results(output: ModelOutput, losses: Sequence[str], stage: Stage) -> dict[st
 
     On other stages these are buffers to receive them into.
     """
-    others = {name: value for name, value in output.items() if isinstance(value, Tensor) and name not in losses}
-    if stage.is_last:
-        return {name: output[name].float() for name in losses} | {n: v.to(stage.dtype) for n, v in others.items()}
+    if not stage.is_last:
+        return result_buffers(output, losses, stage)
+    others = {name: value.to(stage.dtype) for name, value in _besides(losses, output).items()}
+    return {name: output[name].float() for name in losses} | others
+
+
+def result_buffers(output: Mapping[str, Any], losses: Sequence[str], stage: Stage) -> dict[str, Tensor]:
     scalars = {name: torch.empty((), dtype=torch.float32, device=stage.mesh.device) for name in losses}
-    return scalars | {name: stage.empty(value) for name, value in others.items()}
+    return scalars | {name: stage.empty(value) for name, value in _besides(losses, output).items()}
+
+
+def _besides(losses: Sequence[str], output: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: value for name, value in output.items() if isinstance(value, Tensor) and name not in losses}
 
 
 def with_results(output: ModelOutput, values: dict[str, Tensor]) -> ModelOutput:
@@ -31,7 +40,7 @@ def with_results(output: ModelOutput, values: dict[str, Tensor]) -> ModelOutput:
 
 
 @torch.no_grad()
-def relay(stage: Stage, compute: Callable[[], ModelOutput]) -> ModelOutput:
+def relay(stage: Stage, compute: Callable[[], ModelOutput], failure: Failure, rows: int) -> ModelOutput:
     """`compute` is the model's forward pass. Only the last stage's output means anything."""
     axis = stage.mesh.pipeline
     link = Link(axis)
@@ -44,13 +53,23 @@ def relay(stage: Stage, compute: Callable[[], ModelOutput]) -> ModelOutput:
         link.receive([hidden], side_of(block))
         return hidden
 
-    with stage.connected(enter, lambda hidden, block: link.send([hidden.to(stage.dtype)], side_of(block))):
-        return compute()
+    def leave(hidden: Tensor, block: int) -> None:
+        link.send([hidden.to(stage.dtype)], side_of(block))
+
+    with failure.caught(), stage.connected(enter, leave):
+        output = compute()
+    for block, direction in list(stage.boundary.crossings) if failure.error else ():
+        cross = enter if direction == "enter" else leave
+        cross(stage.zeros(rows * failure.shapes().hidden_elements), block)
+    failure.raise_on_all()
+    return output
 
 
-def infer(stage: Stage, compute: Callable[[], ModelOutput], losses: Sequence[str]) -> ModelOutput:
+def infer(
+    stage: Stage, compute: Callable[[], ModelOutput], losses: Sequence[str], failure: Failure, rows: int
+) -> ModelOutput:
     """The output's cache stays this stage's own."""
-    output = relay(stage, compute)
+    output = relay(stage, compute, failure, rows)
     values = {name: value.detach().contiguous() for name, value in results(output, losses, stage).items()}
     for value in values.values():
         dist.broadcast(value, stage.last_rank, group=stage.mesh.pipeline.group)

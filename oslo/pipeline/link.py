@@ -21,11 +21,18 @@ class Link:
         """With `hold`, the tensors leave with the next receive."""
         self._held += self._operations(dist.isend, [tensor.detach().contiguous() for tensor in tensors], side)
         if not hold:
-            self.receive([], side)
+            self.flush()
+
+    def flush(self) -> None:
+        """Sends what is held."""
+        self._run([])
 
     def receive(self, tensors: Sequence[Tensor], side: int) -> None:
-        operations, self._held = self._held + self._operations(dist.irecv, tensors, side), []
-        for work in dist.batch_isend_irecv(operations):
+        self._run(self._operations(dist.irecv, tensors, side))
+
+    def _run(self, receives: list[dist.P2POp]) -> None:
+        operations, self._held = self._held + receives, []
+        for work in dist.batch_isend_irecv(operations) if operations else ():
             work.wait()
 
     def _operations(self, kind: object, tensors: Sequence[Tensor], side: int) -> list[dist.P2POp]:

@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import records
 from oslo.families.anatomy import Anatomy
+from oslo.modules import source
+from oslo.modules.patches import author_of, class_patch, patch_of
 from oslo.pipeline.balance import balance
 from oslo.pipeline.plan import chunk_owners
+from oslo.pipeline.positions import share_largest_position
 from oslo.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, make_hollow
 
 
@@ -64,6 +67,10 @@ class Stage:
         """A buffer to receive into."""
         return torch.empty(like.shape, dtype=self.dtype, device=self.mesh.device)
 
+    def zeros(self, elements: int) -> Tensor:
+        """What a stage that has failed sends."""
+        return torch.zeros(elements, dtype=self.dtype, device=self.mesh.device)
+
     @contextmanager
     def connected(
         self, enter: Callable[[Tensor, int], Tensor], leave: Callable[[Tensor, int], None], chunk: int | None = None
@@ -72,10 +79,21 @@ class Stage:
         boundary = self.boundary
         boundary.enter, boundary.leave, boundary.dtype = enter, leave, self.dtype
         boundary.computed = {*chain(*self.own_chunks)} if chunk is None else {*chain(*self.chunks[chunk : chunk + 1])}
+        boundary.crossings = [
+            (block, direction)
+            for block in range(len(self.blocks))
+            for neighbour, direction in ((block - 1, "leave"), (block + 1, "enter"))
+            if block not in boundary.computed and neighbour in boundary.computed
+        ]
         try:
             yield
         finally:
             boundary.enter = boundary.leave = None
+        if boundary.crossings:
+            raise ValueError(
+                f"The model's forward skipped block {boundary.crossings[0][0]}, where hidden states pass between two "
+                "stages. With pipeline stages it must run every block."
+            )
 
     @contextmanager
     def only(self, model: nn.Module, chunk: int) -> Iterator[None]:
@@ -111,6 +129,25 @@ def check_stack(anatomy: Anatomy) -> nn.ModuleList:
     return blocks
 
 
+def check_code(anatomy: Anatomy) -> None:
+    """What runs before the blocks, and what a block returns, are read from the source. It must be what really runs."""
+    ((path, blocks),) = anatomy.stacks.items()
+    steps = path.split(".")
+    callers = [anatomy.model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
+    patches = [*map(patch_of, callers), *map(class_patch, blocks)]
+    if patch := next(filter(None, patches), None):
+        raise ValueError(
+            f"{patch} is patched, so oslo cannot tell what passes between stages. Remove the patch, or use "
+            "tensor_parallel_size instead."
+        )
+    for module in (*callers, *blocks):
+        if author_of(module) is not nn.Module and not source.is_available(module):
+            raise ValueError(
+                f"Pipeline stages need the source of {type(module).__name__}.forward, and Python cannot find it. "
+                "Install its package with the .py files, or use tensor_parallel_size instead."
+            )
+
+
 def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int] | None) -> Stage:
     model, blocks, owners = anatomy.model, check_stack(anatomy), chunk_owners(schedule, mesh.pipeline.size)
     edges = accumulate(split or balanced_split(anatomy, len(owners)), initial=0)
@@ -142,6 +179,7 @@ def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int]
             stub.weight, records(stub)["weight"] = module.weight, records(module)["weight"]
         model.set_submodule(path, stub.train(model.training))
     path, _, name = max(blocks.named_parameters(), key=lambda item: item[1].numel())[0].rpartition(".")
+    share_largest_position(model, stage.boundary)
     stage.largest = blocks.get_submodule(path), name
     return stage
 

@@ -5,7 +5,7 @@ output object as usual. The stubs give it tensors of the right shape for almost 
 """
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,8 +30,15 @@ class Boundary:
     enter: Callable[[Tensor, int], Tensor] | None = None  # given a placeholder, returns that block's output
     leave: Callable[[Tensor, int], None] | None = None  # given that block's input
     computed: Container[int] = ()  # the blocks that this call runs
+    # The crossings that this call has still to make, in order: the block on the other side, and "enter" or "leave".
+    crossings: list[tuple[int, str]] = field(default_factory=list)
+    largest_position: Tensor | None = None  # of the whole batch, while its micro-batches run
     dtype: torch.dtype = torch.float32  # the model's, which may have been cast since the stubs were made
     elements: int = 0  # of the hidden states that a block's stub last got
+
+    def note(self, block: int, direction: str) -> None:
+        if (block, direction) in self.crossings:
+            self.crossings.remove((block, direction))
 
 
 class Hollow(nn.Module):
@@ -116,9 +123,11 @@ class BlockStub(Stub):
                 self._count_tokens(value, x)
         if self.index - 1 in self.boundary.computed:
             leave(x, self.index)
+            self.boundary.note(self.index, "leave")
             x = x.detach()
         if self.index + 1 in self.boundary.computed:
             x = enter(x, self.index)
+            self.boundary.note(self.index, "enter")
         return x if self.tuple_length is None else (x, *[None] * (self.tuple_length - 1))
 
     def _count_tokens(self, cache: Cache, x: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Keeps the two copies of a tied weight equal: the first stage's embedding and the last stage's head."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,22 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oslo.modules.derivatives import first_order_only
 from oslo.modules.torch_private import substituted
 from oslo.pipeline.stage import Stage
 
 
 class _SumBothEnds(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, stand_in: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
-        ctx.stand_in, ctx.group = stand_in, group
+    def forward(ctx: Any, weight: Tensor, summed: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        ctx.summed = summed
         return weight.detach(), weight.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
-        earlier, ctx.stand_in.grad = ctx.stand_in.grad, None
-        total = grad.clone(memory_format=torch.contiguous_format) if earlier is None else earlier.add_(grad)
-        dist.all_reduce(total, group=ctx.group)
-        return total, None, None
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.summed(grad), None
 
 
 class TiedGradient:
@@ -39,6 +38,21 @@ class TiedGradient:
         self._layer = layer if layer is not None and layer.weight.requires_grad else None
         if self._layer is not None:
             self._stand_in = layer.weight.detach().requires_grad_()
+        self._is_summed = False
+
+    def _summed(self, grad: Tensor) -> Tensor:
+        """The last micro-batch's gradient, with those of the earlier ones and of the other end."""
+        assert self._stage.mesh.ends is not None
+        earlier, self._stand_in.grad = self._stand_in.grad, None
+        total = grad.clone(memory_format=torch.contiguous_format) if earlier is None else earlier.add_(grad)
+        dist.all_reduce(total, group=self._stage.mesh.ends.group)
+        self._is_summed = True
+        return total
+
+    def give_up(self) -> None:
+        """Joins the sum, for which the other end may be waiting, if this stage's last backward pass did not."""
+        if self._layer is not None and not self._is_summed:
+            self._summed(torch.zeros_like(self._stand_in))
 
     @contextmanager
     def micro_batch(self, is_final: bool) -> Iterator[Tensor]:
@@ -51,6 +65,6 @@ class TiedGradient:
             return
         weight = self._stand_in
         if is_final:
-            weight, anchor = _SumBothEnds.apply(self._layer.weight, self._stand_in, self._stage.mesh.ends.group)
+            weight, anchor = _SumBothEnds.apply(self._layer.weight, self._summed)
         with substituted(self._layer, "weight", weight):
             yield anchor

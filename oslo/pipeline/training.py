@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from oslo.distributed.roll_call import absent_ranks
-from oslo.pipeline.inference import results, with_results
+from oslo.modules.derivatives import first_order_only
+from oslo.pipeline.failure import Failure, RowShapes
+from oslo.pipeline.inference import result_buffers, results, with_results
 from oslo.pipeline.link import NEXT, PREVIOUS, Link
 from oslo.pipeline.schedule import Slot, one_forward_one_backward
 from oslo.pipeline.stage import Stage
@@ -20,7 +21,10 @@ LOOP = """
         micro_output.loss.backward()    # or engine.backward(micro_output.loss)
     optimizer.step()
 """
-_PATIENCE = 3.0  # seconds that a rank which leaves the loop waits to see the rest of its stage leave it too
+_SKIPPED = (
+    "backward was not called for a micro-batch, so this step's gradients are incomplete. "
+    f"To evaluate, call the model under torch.no_grad(). To train:\n{LOOP}"
+)
 
 
 class Replicas(Protocol):
@@ -41,6 +45,7 @@ class _OnBackward(torch.autograd.Function):
         return tuple(value.detach() for value in values)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         action, ctx.action = ctx.action, None
         if action is None:
@@ -55,20 +60,45 @@ class _MicroBatch:
     def __init__(self, stage: Stage, link: Link, losses: Sequence[str]) -> None:
         self._stage, self._link, self._losses = stage, link, losses
         self.is_done = False
+        self._has_received, self._has_sent = stage.is_first, stage.is_last  # or has no need to
+        self._has_failed = False
 
     def forward(self, slot: Slot, compute: Callable[[int], ModelOutput], anchor: Tensor) -> None:
         def enter(placeholder: Tensor, block: int) -> Tensor:
             self._received = self._stage.empty(placeholder)
             self._link.receive([self._received], PREVIOUS)
+            self._has_received = True
             return _OnBackward.apply(self._pass_back, None, anchor, self._received)[0]
 
         def leave(hidden: Tensor, block: int) -> None:
             self._sent = hidden.to(self._stage.dtype)
             self._link.send([self._sent], NEXT, slot.holds_send)
+            self._has_sent = True
 
         self._anchor = anchor
         with self._stage.connected(enter, leave):
             self._output = compute(slot.micro_batch)
+
+    def forward_zeros(self, slot: Slot, shapes: RowShapes, rows: int) -> None:
+        """On a stage that has failed, makes the transfers that `forward` has not."""
+        self._has_failed = True
+        self._received = self._sent = self._stage.zeros(rows * shapes.hidden_elements)
+        if not self._has_received:
+            self._link.receive([self._received], PREVIOUS)
+        if not self._has_sent:
+            self._link.send([self._sent], NEXT, slot.holds_send)
+        tensors = {name: value for name, value in shapes.output.items() if isinstance(value, Tensor)}
+        whole = {name: value.expand(rows, *value.shape[1:]) if value.ndim else value for name, value in tensors.items()}
+        self._results = list(result_buffers(whole, self._losses, self._stage).values())
+
+    def discard_gradient(self, slot: Slot) -> None:
+        """As `await_gradient`, for a micro-batch that the caller will not get."""
+        if not self._has_failed:
+            self.await_gradient(slot)
+            return
+        self._holds_send = slot.holds_send
+        if not self._stage.is_last:
+            self._link.receive([self._stage.empty(self._sent), *self._results], NEXT)
 
     def await_gradient(self, slot: Slot) -> ModelOutput:
         """The output to hand to the caller.
@@ -116,17 +146,24 @@ class MicroBatches(Iterator[Any]):
         self,
         stage: Stage,
         compute: Callable[[int], ModelOutput],
-        count: int,
+        rows: Sequence[int],
         losses: Sequence[str],
         replicas: Replicas,
         finish: Callable[[ModelOutput], Any],
+        failure: Failure,
     ) -> None:
-        self._stage, self._count = stage, count
-        self._outputs = _run(stage, compute, count, losses, replicas, finish)
+        """`rows` has those of each micro-batch."""
+        self._stage, self._count = stage, len(rows)
+        self._outputs = _run(stage, compute, rows, losses, replicas, finish, failure)
         stage.loop, stage.is_abandoned = weakref.ref(self._outputs), True  # until it starts
 
     def __next__(self) -> Any:
         return next(self._outputs)
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Raises, on every stage, an error that the caller met while it held a micro-batch."""
+        self._outputs.throw(error)
+        raise error
 
     def __len__(self) -> int:
         return self._count
@@ -149,8 +186,8 @@ def check_last_loop_ended(stage: Stage) -> None:
         loop.close()
     if stage.is_out_of_step:
         raise RuntimeError(
-            "This rank left a loop over micro-batches, or skipped a backward, and other ranks did not. They are "
-            f"still waiting for it, so the job has to start again. Run the whole loop on every rank:\n{LOOP}"
+            "This rank failed, left a loop over micro-batches or skipped a backward, and other ranks did not. They "
+            f"are still waiting for it, so the job has to start again. Run the whole loop on every rank:\n{LOOP}"
         )
     if stage.is_abandoned:
         stage.is_abandoned = False
@@ -160,28 +197,35 @@ def check_last_loop_ended(stage: Stage) -> None:
         )
 
 
-def _whole_stage_stops(stage: Stage) -> bool:
-    """If not, as when one rank raises inside the loop, going on would hang it before its error is even printed."""
-    mesh = stage.mesh
-    size = mesh.world.size // mesh.pipeline.size
-    ranks = mesh.world.ranks[mesh.pipeline.rank * size :][:size]
-    return not absent_ranks(mesh, "loop", ranks, _PATIENCE)
-
-
 def _run(
     stage: Stage,
     compute: Callable[[int], ModelOutput],
-    count: int,
+    rows: Sequence[int],
     losses: Sequence[str],
     replicas: Replicas,
     finish: Callable[[ModelOutput], Any],
+    failure: Failure,
 ) -> Generator[Any, None, None]:
-    axis = stage.mesh.pipeline
+    """Once this stage fails, or the caller leaves the loop, the rest of the schedule runs without the caller. Every
+    rank then gets the error, where otherwise its neighbours would wait for it until the timeout.
+    """
+    axis, count = stage.mesh.pipeline, len(rows)
     link, tied = Link(axis), TiedGradient(stage)
     in_flight: dict[int, _MicroBatch] = {}
-    # Once the caller skips a backward or leaves the loop, the rest of the schedule runs without them. Every rank
-    # then gets the error, where otherwise its neighbours would wait for it until the timeout.
-    is_skipped = is_left = False
+    has_left = False
+
+    def forward(slot: Slot, is_final: bool) -> None:
+        micro = in_flight[slot.micro_batch] = _MicroBatch(stage, link, losses)
+        if not failure.error:
+            with failure.caught(), torch.set_grad_enabled(not has_left), tied.micro_batch(is_final) as anchor:
+                micro.forward(slot, compute, anchor)
+        if failure.error:
+            try:
+                shapes = failure.shapes()
+            except Exception:
+                link.flush()  # the next stage needs these hidden states to reach the same error
+                raise
+            micro.forward_zeros(slot, shapes, rows[slot.micro_batch])
 
     stage.is_abandoned = False
     replicas.begin()
@@ -189,29 +233,27 @@ def _run(
         for slot in one_forward_one_backward(axis.rank, axis.size, count):
             is_final = slot.micro_batch == count - 1
             if slot.is_forward:
-                in_flight[slot.micro_batch] = _MicroBatch(stage, link, losses)
-                with torch.set_grad_enabled(not (is_skipped or is_left)), tied.micro_batch(is_final) as anchor:
-                    in_flight[slot.micro_batch].forward(slot, compute, anchor)
+                forward(slot, is_final)
                 continue
             micro = in_flight.pop(slot.micro_batch)
+            if failure.error or has_left:
+                micro.discard_gradient(slot)
+                micro.give_up()
+                continue
             with torch.enable_grad():
                 output = micro.await_gradient(slot)
-            if not (is_skipped or is_left):
-                replicas.before_backward([output[name] for name in losses], is_final)
-                try:
+            replicas.before_backward([output[name] for name in losses], is_final)
+            try:
+                with failure.caught():
                     yield finish(output)
-                    is_skipped = not micro.is_done
-                except GeneratorExit:
-                    is_left = True
-                if (is_skipped or is_left) and not (is_final and micro.is_done) and not _whole_stage_stops(stage):
-                    stage.is_out_of_step = True
-                    break
-            stage.is_abandoned = is_left and not micro.is_done
+                    if not micro.is_done:
+                        raise RuntimeError(_SKIPPED)
+            except GeneratorExit:
+                if (is_final and micro.is_done) or not failure.whole_stage_stops():
+                    return
+                has_left = stage.is_abandoned = True
             micro.give_up()
+        tied.give_up()
     finally:
         replicas.end()
-    if is_skipped:
-        raise RuntimeError(
-            "backward was not called for a micro-batch, so this step's gradients are incomplete. "
-            f"To evaluate, call the model under torch.no_grad(). To train:\n{LOOP}"
-        )
+    failure.raise_on_all(has_left)

@@ -1,5 +1,6 @@
 """The config that stands for a model type when no checkpoint is named."""
 
+import copy
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -27,16 +28,16 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def default_config(key: str) -> PreTrainedConfig:
+def default_config(key: str, **switches: Any) -> PreTrainedConfig:
     """`key` is a model type, or a key of `verified.results`."""
     model_type = key.removesuffix(ENCODER_DECODER)
     if own := vendors.native_config({"model_type": model_type, "alibi": True} if key.startswith("oslo_") else {}):
         return own
-    config = AutoConfig.for_model(model_type, **_COMPLETIONS.get(model_type, {}))
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(_COMPLETIONS.get(model_type, {}) | switches))
     if key in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         config.is_encoder_decoder = False
         if hasattr(config, "is_decoder"):
-            config.is_decoder = True
+            config.is_decoder = switches.get("is_decoder", True)
     if hasattr(text := config.get_text_config(), "output_router_logits"):
         text.output_router_logits = True
     return config

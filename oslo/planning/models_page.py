@@ -3,17 +3,16 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import transformers
-
 from oslo.families.verified import FEATURES
 
 _HEAD = """# Models
 
 `make sweep` writes this page. Of the {total} causal-LM types in transformers {version}, **{tensor}** run over tensor
 ranks, **{pipeline}** over stages, {sequence} with `sequence_parallel`, and {fused} fused. The other cases are refused,
-with the reason given here. The last rows are types that are not among those {total}.
+with the reason given here. The last rows are types that are not among those {total}. A row with words after the type is
+for switches that published checkpoints set.
 
-"Yes" means that a shrunken model of the type's default config, on two CPU ranks, gives plain transformers' loss,
+"Yes" means that a shrunken model of that config, on two CPU ranks, gives plain transformers' loss,
 gradients, logits and cached generation from padded prompts, fused and not; that transformers reloads what it saves; and
 that neither rank holds over 65% of the blocks' parameters. [families.md](families.md) has the method, says what a split
 by layers costs, and shows how to check your own config.
@@ -23,7 +22,7 @@ by layers costs, and shows how to check your own config.
 """
 
 
-def _row(key: str, entry: Mapping[str, Any]) -> str:
+def _row(title: str, entry: Mapping[str, Any]) -> str:
     cells, refused = [], entry["refused"]
     for feature in FEATURES:
         reason = refused.get(feature, "").replace("|", "\\|").replace("<", "\\<")
@@ -32,11 +31,15 @@ def _row(key: str, entry: Mapping[str, Any]) -> str:
         else:
             cells.append("no: the same" if f"no: {reason}" in cells else f"no: {reason}")
     cells.append("yes" if entry.get("isolates documents") else "no")
-    return f"| `{key}` | {' | '.join(cells)} |\n"
+    return f"| {title} | {' | '.join(cells)} |\n"
 
 
-def page(results: Mapping[str, Mapping[str, Any]], others: Collection[str]) -> str:
+def page(results: Mapping[str, Mapping[str, Any]], others: Collection[str], version: str) -> str:
     causal = sorted(key for key in results if key not in others)
     counts = {feature: sum(feature not in results[key]["refused"] for key in causal) for feature in FEATURES}
-    head = _HEAD.format(total=len(causal), version=transformers.__version__, **counts)
-    return head + "".join(_row(key, results[key]) for key in (*causal, *others) if key in results)
+    head = _HEAD.format(total=len(causal), version=version, **counts)
+    rows = []
+    for key in filter(results.__contains__, (*causal, *others)):
+        rows.append(_row(f"`{key}`", results[key]))
+        rows += [_row(f"`{key}`, {name}", variant) for name, variant in results[key].get("variants", {}).items()]
+    return head + "".join(rows)

@@ -7,18 +7,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from oslo.families import anatomy_of, verified
+from oslo.families import verified
+from oslo.families.isolation import isolates_documents
+from oslo.families.switches import switches_of
+from oslo.families.tiny import config_for
 from oslo.planning.check import Comparison, Subject, class_for
 from oslo.planning.defaults import default_config
 from oslo.planning.models_page import page
-from oslo.planning.trial import isolates_documents
+from oslo.planning.variants import VARIANTS
 from oslo.workers.pool import Pool, RankError
 
 MOST_SHARE = 0.65
 OTHER_TYPES = ("bart (encoder-decoder)", "oslo_baichuan2", "t5 (encoder-decoder)", "vit")
+EVERY_TYPE = (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *OTHER_TYPES)
 # Interleaving cuts the pipeline between every two blocks, and so finds whatever else passes from one to the next.
 _LAYOUTS: dict[str, list[dict[str, Any]]] = {
     "fused": [{}],
@@ -29,6 +34,7 @@ _LAYOUTS: dict[str, list[dict[str, Any]]] = {
 
 
 def _brief(message: str) -> str:
+    message = re.sub(r"On rank \d+: ", "", message)
     message = re.sub(r"(StrictDataclass\w+: )?Class validation error for validator '\w+':\s+\w+: ", "", message)
     sentence = re.split(r"\. [A-Z]", " ".join(message.removeprefix("ValueError: ").split()))[0].rstrip(".")
     sentence = re.sub(r"^\w+(Error|Iteration):", "its forward fails there with \\g<0>", sentence).rstrip(":")
@@ -45,18 +51,25 @@ def _fault(comparison: Comparison, must_share: bool) -> str | None:
 
 def verdict(key: str, pool: Pool) -> dict[str, Any]:
     """An entry of `verified.results`."""
+    entry = _verdict_on_config(key, {}, pool)
+    variants = {name: _verdict_on_config(key, switches, pool) for name, switches in VARIANTS.get(key, {}).items()}
+    return entry | ({"variants": variants} if variants else {})
+
+
+def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> dict[str, Any]:
     refused: dict[str, str] = {}
     try:
-        config = default_config(key)
-        with Subject.of(class_for(config), config) as subject:
+        config = default_config(key, **switches)
+        cls = class_for(config)
+        with Subject.of(cls, config) as subject:
             kinds = _try_features(subject, pool, refused)
-            isolates = isolates_documents(subject.model)
-            layers, alias = anatomy_of(subject.model).layer_names(), verified.key_of(subject.model.config)
+            isolates, alias = isolates_documents(subject.model), verified.key_of(subject.model.config)
+        digest = switches_of(config_for(cls, config))
     except Exception as error:
-        return {"layers": [], "refused": dict.fromkeys(verified.FEATURES, _brief(str(error)))}
+        return {"refused": dict.fromkeys(verified.FEATURES, _brief(str(error)))}
     ways = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
     split = [way for kind, way in ways.items() if kind in kinds]
-    entry = {"layers": sorted(layers), "split by": split, "refused": refused, "isolates documents": isolates}
+    entry = {"switches": digest, "split by": split, "refused": refused, "isolates documents": isolates}
     return entry | ({"runs as": alias} if alias != key else {})
 
 
@@ -89,21 +102,28 @@ def main() -> None:
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    every = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *OTHER_TYPES]
-    if unknown := [key for key in options.types if key not in every]:
+    if unknown := [key for key in options.types if key not in EVERY_TYPE]:
         parser.error(f"not a causal-LM type: {', '.join(unknown)}")
+    if options.types and verified.versions()["transformers"] != transformers.__version__:
+        parser.error(f"the other results are for transformers {verified.versions()['transformers']}; sweep all types")
 
     results = {}
     with Pool(2, timeout=120) as pool:
-        for key in options.types or every:
+        for key in options.types or EVERY_TYPE:
             results[key] = verdict(key, pool)
             print(
                 key, *(f"{what}: {why}." for what, why in results[key]["refused"].items()), file=sys.stderr, flush=True
             )
-    results = {key: entry for key, entry in verified.results().items() if key in every} | results
-    lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(entry)}" for key, entry in sorted(results.items()))
-    verified.PATH.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
-    options.page.write_text(page(results, OTHER_TYPES), encoding="utf-8")
+    write({key: entry for key, entry in verified.results().items() if key in EVERY_TYPE} | results, options.page)
+
+
+def write(results: dict[str, dict[str, Any]], page_path: Path) -> None:
+    """With a line for each type, so that a change shows in a diff."""
+    versions = {"transformers": transformers.__version__, "torch": torch.__version__.partition("+")[0]}
+    lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in sorted(results.items()))
+    text = f'{{\n "verified against": {json.dumps(versions)},\n "types": {{\n{lines}\n }}\n}}\n'
+    verified.PATH.write_text(text, encoding="utf-8")
+    page_path.write_text(page(results, OTHER_TYPES, transformers.__version__), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def split_attention(block: nn.Module, attention: Attention, counts: tuple[int, i
     for layer, (mixin, attributes) in mixins.items():
         add_mixin(layer, mixin, region=region, **attributes)
     names = tuple(inspect.signature(holder.forward).parameters)
-    arguments = _HeadArguments(counts[0], mine.queries, names, attention.folded_arguments)
+    arguments = _HeadArguments(axis, counts[0], mine.queries, names, attention.folded_arguments)
     holder.register_forward_pre_hook(arguments.narrow, with_kwargs=True)
     _set_sizes(holder, attention, _sizes(whole, width), _sizes(mine, width))
 
@@ -117,17 +117,20 @@ def _set_sizes(holder: Any, attention: Attention, whole: dict[Size, int], local:
     usual = {name: size for size, names in _USUAL_NAMES.items() for name in names}
     held = {name: size for name, size in usual.items() if vars(holder).get(name) == whole[size]}
     vars(holder).update({name: local[size] for name, size in {**held, **attention.local_sizes}.items()})
-    read = {
-        name: usual[name] for name in ("num_attention_heads", "num_key_value_heads") if source.mentions(holder, name)
-    }
-    if read and "config" in source.attributes_used(holder):
+    names = source.names(holder)
+    read = {name: usual[name] for name in ("num_attention_heads", "num_key_value_heads") if name in names}
+    if read and "config" in names and hasattr(holder, "config"):
         holder.config = ConfigView(holder.config, **{name: local[size] for name, size in read.items()})
 
 
 @dataclass
 class _HeadArguments:
-    """Cuts a mask or a bias that has a plane for each of the model's heads down to this rank's."""
+    """Cuts a mask or a bias that has a plane for each of the model's heads down to this rank's.
 
+    If such an argument is learned, each rank has only its own heads' part of the gradient, so they add them up.
+    """
+
+    axis: Axis
     heads: int
     kept: range
     names: tuple[str, ...]  # of `forward`'s arguments
@@ -138,11 +141,16 @@ class _HeadArguments:
         return named + args[len(named) :], {name: self._narrowed(name, value) for name, value in kwargs.items()}
 
     def _narrowed(self, name: str, value: Any) -> Any:
+        if name == "position_embeddings" and isinstance(value, tuple):
+            return tuple(self._narrowed(name, table) for table in value)
         if not isinstance(value, Tensor):
             return value
+        has_planes = name.endswith(("mask", "bias")) and value.ndim == 4 and value.shape[1] == self.heads
+        # A bias without every plane was made by an earlier block, for this rank's heads alone.
+        if has_planes or name in self.folded or name.endswith(("mask", "position_embeddings")):
+            value = sum_gradients(value, self.axis)
         if name in self.folded:
             return value.unflatten(0, (-1, self.heads)).narrow(1, self.kept.start, len(self.kept)).flatten(0, 1)
-        has_planes = name.endswith(("mask", "bias")) and value.ndim == 4 and value.shape[1] == self.heads
         return value.narrow(1, self.kept.start, len(self.kept)) if has_planes else value
 
 

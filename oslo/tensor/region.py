@@ -10,6 +10,7 @@ from oslo.distributed import random
 from oslo.distributed.collectives import sum_parts
 from oslo.distributed.mesh import Axis
 from oslo.kernels.postponed import Offer
+from oslo.modules.derivatives import first_order_only
 from oslo.modules.linear import is_plain_linear
 from oslo.modules.torch_private import child
 from oslo.tensor.sequence import Moved, Tokens, TokenSplit
@@ -24,6 +25,7 @@ class _Enter(torch.autograd.Function):
         return x if split is None else split.gather(x)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.split is None:
             # Autograd may have handed the same tensor to another node.

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from oslo.distributed import random
 from oslo.distributed.mesh import Axis
+from oslo.modules.derivatives import first_order_only
 from oslo.modules.mixins import add_mixin
 from oslo.tensor.whole import sum_whole_parameters
 
@@ -60,6 +61,7 @@ class Moved(torch.autograd.Function):
         return there(x)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.back(grad), None, None
 

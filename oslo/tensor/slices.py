@@ -10,6 +10,7 @@ from oslo.families.description import Attention, Mlp
 from oslo.modules import source
 from oslo.modules.linear import output_dim
 from oslo.modules.mixins import add_mixin
+from oslo.tensor.divisible import mark_as_divided
 from oslo.tensor.layers import RowParallel
 from oslo.tensor.region import Region
 from oslo.tensor.sequence import Tokens
@@ -47,6 +48,7 @@ def make_region(block: nn.Module, branch: Attention | Mlp, features: range, toke
     input_name = next(iter(inspect.signature(holder.forward).parameters)) if takes_input(block, branch) else None
     has_dropout = isinstance(branch, Attention) or not branch.activation
     region = Region(tokens, columns, input_name, has_dropout)
+    mark_as_divided(holder)
     holder.register_forward_pre_hook(region.begin, with_kwargs=True)
     keep(row, "weight", 1 - output_dim(row), [features])
     add_mixin(row, RowParallel, region=region)

@@ -14,8 +14,10 @@ from oslo.families.probes import norm_formula
 from oslo.modules import source
 from oslo.modules.linear import is_linear, is_stock_linear, matrix, refresh_sizes
 from oslo.modules.mixins import add_mixin
+from oslo.modules.patches import patch_of
 from oslo.tensor import layers
 from oslo.tensor.attention import split_attention
+from oslo.tensor.divisible import check_vocabulary, divisible_branches, stores_weight
 from oslo.tensor.experts import split_experts
 from oslo.tensor.sequence import Tokens, split_tokens
 from oslo.tensor.slices import keep_outputs, make_region, takes_input
@@ -25,9 +27,10 @@ def check_tensors(anatomy: Anatomy, size: int, splits_tokens: bool) -> None:
     """Takes the whole model, so that every rank finds the same faults."""
     if not anatomy.stacks:
         raise ValueError(f"oslo finds no list of blocks in {type(anatomy.model).__name__}.")
+    check_vocabulary(anatomy)
     counts = {"tokens": anatomy.token_embedding.num_embeddings} if anatomy.token_embedding else {}
     for block in anatomy.local_blocks:
-        for branch in anatomy.branches(block):
+        for branch in divisible_branches(anatomy, block):
             module: Any = block.get_submodule(branch.path)
             if isinstance(branch, Attention):
                 what, count = "attention heads", _count_heads(block, branch)[0]
@@ -58,7 +61,7 @@ def _inner_width(module: nn.Module, mlp: Mlp) -> int:
 
 def _needs_whole_tokens(anatomy: Anatomy, block: nn.Module) -> Iterator[str]:
     """The parts of a block that are neither norms nor branches which can gather their input."""
-    branches = [b for b in anatomy.branches(block) if not isinstance(b, Experts) and takes_input(block, b)]
+    branches = [b for b in divisible_branches(anatomy, block) if not isinstance(b, Experts) and takes_input(block, b)]
     inside = {module for branch in branches for module in block.get_submodule(branch.path).modules()}
     for name, module in block.named_modules():
         is_norm = isinstance(module, nn.LayerNorm) or norm_formula(module) or "LayerNorm" in type(module).__name__
@@ -73,7 +76,7 @@ def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence
         held = records(module)
         held.update({name: replace(shard, tensor_copy=axis.rank > 0) for name, shard in held.items()})
     for block in anatomy.local_blocks:
-        for branch in anatomy.branches(block):
+        for branch in divisible_branches(anatomy, block):
             if isinstance(branch, Attention):
                 split_attention(block, branch, _count_heads(block, branch), tokens)
             elif isinstance(branch, Mlp):
@@ -110,10 +113,10 @@ def _split_other_layers(block: nn.Module, width: int, axis: Axis) -> None:
     """Right whatever surrounds the layer, at the price of an exchange each way. Small ones are not worth that."""
     for parent in block.modules():
         for name, layer in parent.named_children():
-            is_large = (
-                is_stock_linear(layer) and len(matrix(layer)) >= axis.size and 8 * matrix(layer).numel() > width**2
-            )
-            if is_large and not source.reads_weight_of(parent, name):
+            if not is_stock_linear(layer) or not stores_weight(layer) or patch_of(layer):
+                continue
+            is_large = len(matrix(layer)) >= axis.size and 8 * matrix(layer).numel() > width**2
+            if is_large and not source.may_read_weight_of(parent, name):
                 parts = split_evenly(len(matrix(layer)), axis.size)
                 keep_outputs(layer, [parts[axis.rank]])
                 add_mixin(layer, layers.GatheredColumnParallel, axis=axis, widths=list(map(len, parts)))

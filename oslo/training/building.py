@@ -8,11 +8,10 @@ import transformers
 import oslo
 from oslo.adapters.base import arguments_for_base
 from oslo.distributed import startup
-from oslo.families import anatomy_of, verified
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
-from oslo.modeling.mixin import model_in
+from oslo.modeling.state import model_in
 from oslo.training import precision, tokenizer_setup
 from oslo.training.adapter_config import adapter_config
 from oslo.training.options import TrainOptions
@@ -32,8 +31,8 @@ def layout_arguments(config: TrainOptions) -> dict[str, Any]:
 
 
 def model_arguments(config: TrainOptions) -> dict[str, Any]:
-    """`model_args`, with the overrides and the vocabulary that a saved adapter was trained with."""
-    return arguments_for_base(config.adapter, config.model_args) if config.adapter else config.model_args
+    """`model_args`, on top of those with which a saved adapter's base was loaded."""
+    return arguments_for_base(config.adapter, config.model_args, config.model) if config.adapter else config.model_args
 
 
 def check_process_count(config: TrainOptions) -> None:
@@ -96,7 +95,8 @@ def build_model(config: TrainOptions) -> Any:
     arguments = {"dtype": precision.weight_dtype(config)} | layout_arguments(config) | model_arguments(config)
     if config.add_tokens:
         tokenizer = tokenizer_setup.build_tokenizer(config)
-        arguments["resize_token_embeddings"] = grown_vocabulary(config, whole, tokenizer)
+        if size := grown_vocabulary(config, whole, tokenizer):
+            arguments["resize_token_embeddings"] = size
         if adapter is not None:
             own = list(adapter.modules_to_save or ())
             missing = [name for name in _embedding_names(whole) if not name.endswith(tuple(own))]
@@ -104,17 +104,17 @@ def build_model(config: TrainOptions) -> Any:
     model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(config.model, **arguments)
     if config.fuse:
         try:
-            verified.require(anatomy_of(whole), ["fused"])
+            model.fuse()
         except ValueError as error:
             if "fuse" in config.model_fields_set:
                 raise
             warnings.warn(f"The model trains unfused. {error}", stacklevel=3)
-        else:
-            model.fuse()
     if config.adapter or adapter:
         from oslo.adapters import attach
         from oslo.adapters.lora import read_inputs_as_they_are
 
+        if config.adapter and config.peft_config:
+            warnings.warn(f"peft_config has no effect: {config.adapter} keeps its own settings.", stacklevel=3)
         if config.adapter:
             model = attach.load_peft_model(model, config.adapter, is_trainable=True)
         else:

@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from oslo.training.packing import PackedRecords
-
 # A dataset with no fingerprint is read until either limit is reached.
 _MOST_ITEMS = 4096
 _MOST_BYTES = 1 << 24
@@ -42,8 +40,6 @@ def _fingerprint(dataset: Any) -> str | None:
         return hashlib.sha256(_encoded([whole, dataset.indices])).hexdigest()
     if isinstance(dataset, ConcatDataset) and all(parts := [_fingerprint(part) for part in dataset.datasets]):
         return hashlib.sha256(_encoded(parts)).hexdigest()
-    if isinstance(dataset, PackedRecords) and (whole := _fingerprint(dataset.records)):
-        return hashlib.sha256(_encoded([whole, _sample(dataset, _MOST_ITEMS)])).hexdigest()  # and how they are packed
     return None
 
 

@@ -10,7 +10,7 @@ from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import derive_seed
 from oslo.families.tasks import IGNORED
 from oslo.modeling import router_loss
-from oslo.modeling.mixin import model_in
+from oslo.modeling.state import model_in
 from oslo.training.building import length_limit
 from oslo.training.config import TrainConfig
 from oslo.training.dataset import DatasetForTraining

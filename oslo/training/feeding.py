@@ -12,7 +12,7 @@ from oslo.data.blender import DatasetBlender
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import verified
 from oslo.families.tasks import CausalLm, task_of
-from oslo.modeling.mixin import model_in
+from oslo.modeling.state import model_in
 from oslo.training import tokenizer_setup
 from oslo.training.building import check_added_tokens, length_limit, virtual_tokens
 from oslo.training.dataset import DatasetForTraining, hold_out

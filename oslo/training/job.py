@@ -24,6 +24,7 @@ from oslo.training.token_cache import RecordFiles
 from oslo.training.trainer import Trainer
 from oslo.training.vocabulary import VocabularyCheck
 from oslo.workers.launch import is_launched, run_on_ranks
+from oslo.workers.signals import postponing_stop_requests
 
 
 def main(config: TrainConfig, resume_from: str | bool | None) -> None:
@@ -141,9 +142,11 @@ def _train(config: TrainConfig, tokenizer: Any, data: tuple[Any, Any], resume_fr
         unit = "rows" if config.packing else "records"
         print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} {unit} on {mesh.device.type}, {layout}.")
     trainer.train(resume_from)
-    trainer.save_model()
+    with postponing_stop_requests():  # or an earlier run's config could be left beside this run's model
+        trainer.save_model()
+        if is_rank_0():
+            without_secret = {name: value for name, value in config.model_args.items() if name != "token"}
+            stored = config.model_copy(update={"model_args": without_secret})
+            stored.to_file(Path(config.output_dir, "train_config.yaml"))
     if is_rank_0():
-        config.model_copy(update={"model_args": {k: v for k, v in config.model_args.items() if k != "token"}}).to_file(
-            Path(config.output_dir, "train_config.yaml")
-        )
         print(f"Saved the {'adapter' if hasattr(trainer.model, 'peft_config') else 'model'} in {config.output_dir}.")

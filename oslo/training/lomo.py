@@ -16,7 +16,7 @@ from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
 from oslo.integrations import deepspeed
 from oslo.kernels import buffers
-from oslo.modeling.mixin import model_in
+from oslo.modeling.state import model_in
 
 _CHUNK = 1 << 18  # elements
 LOOP = "loss = optimizer.step(lambda: oslo.forward_backward(model, **batch))"

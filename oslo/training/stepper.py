@@ -12,7 +12,7 @@ from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Axis
 from oslo.distributed.random import derive_seed
 from oslo.training.engines import Engine
-from oslo.training.loader import ParallelDataLoader
+from oslo.training.loader import ParallelDataLoader, tokens_in
 from oslo.training.loss import Targets
 from oslo.training.state import StepReport
 
@@ -54,7 +54,7 @@ class Stepper:
 
         dealt = self._loader.step(*divmod(step, self.per_epoch), self._config.gradient_accumulation_steps)
         batches = [self._targets.prepare(batch, counts) for batch, counts in dealt]
-        mine = [sum(count for _, count in batches), sum(_tokens(batch) for batch, counts in dealt if counts)]
+        mine = [sum(count for _, count in batches), sum(tokens_in(batch) for batch, counts in dealt if counts)]
         targets, tokens = map(sum, exchange(list(map(float, mine)), mesh.data, mesh.device))
 
         rate = float(engine.optimizer.param_groups[0]["lr"])
@@ -88,9 +88,3 @@ class Stepper:
         if not math.isfinite(loss) and not engine.scales_loss:
             return f"The loss is {loss}"
         return "A gradient is not finite" if is_rejected else None
-
-
-def _tokens(batch: dict[str, torch.Tensor]) -> int:
-    if "attention_mask" in batch:
-        return int(batch["attention_mask"].sum())
-    return batch["input_ids"].numel() if "input_ids" in batch else len(next(iter(batch.values())))

@@ -70,11 +70,11 @@ class Trainer:
         logs.destinations(config)
         self.model, self.config, self._base = model, config, building.parallel_base(model, config)
         self.callbacks, self.data_provider = list(callbacks), data_provider
-        self.tokenizer = getattr(train_dataset, "tokenizer", None) if tokenizer is None else tokenizer
         self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
         self.state, self._mesh, self._is_stopping = TrainerState(), model.mpu, False
         self._logs: logs.Logs | None = None
-        feed = make_feed(model, config, train_dataset, eval_dataset, evaluators is None, collate_fn)
+        feed = make_feed(model, config, train_dataset, eval_dataset, evaluators is None, collate_fn, tokenizer, loss_fn)
+        self.tokenizer = feed.tokenizer
         for note in feed.notes:
             self._say(note)
         self.train_dataset, self.evaluators = feed.train, list(evaluators or ())

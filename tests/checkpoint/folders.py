@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
+from oslo.families.shrink import shrink
 from oslo.planning.check import class_for
 from oslo.planning.defaults import default_config
-from oslo.planning.shrink import shrink
-from oslo.planning.trial import write_checkpoint
+from tests.support.models import write_checkpoint
 
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 

@@ -5,12 +5,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import oslo
+from oslo.families.shrink import shrink
 from oslo.planning.defaults import default_config
-from oslo.planning.shrink import shrink
-from oslo.planning.trial import write_checkpoint
 from tests.support import models
 from tests.support.compare import assert_same, check, error_from, weights
-from tests.support.models import Layout
+from tests.support.models import Layout, write_checkpoint
 
 
 def write(name, key, folder):

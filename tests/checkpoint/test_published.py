@@ -16,7 +16,7 @@ from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.published import Naming, Publisher
 from oslo.cli import main
 from oslo.families import verified
-from oslo.modeling.classes import drop_in
+from oslo.modeling.mixin import drop_in
 from tests.checkpoint.folders import assert_same_tensors, json_in, publish, tensors_in, word_tokenizer
 from tests.support import models
 from tests.support.compare import assert_same, error_from, weights
@@ -228,6 +228,15 @@ def test_the_tokenizer_templates_and_processor_go_with_the_weights(ranks, tmp_pa
         ranks.run(2, save_both_forms, LLAMA, tmp_path, Layout(1, 2))
         merge_folder(tmp_path / "split", tmp_path / "joined")
     assert small_files(tmp_path / "merged") == small_files(tmp_path / "joined") == expected
+
+
+def save_unsharded(source, target):
+    load(LLAMA, source).save_pretrained(target)
+
+
+def test_they_also_go_with_a_model_that_is_not_sharded(ranks, tmp_path, source):
+    ranks.run(2, save_unsharded, source, tmp_path / "out")
+    assert small_files(tmp_path / "out") == small_files(source)
 
 
 @pytest.mark.parametrize("is_first", [True, False], ids=["before the model", "after it"])

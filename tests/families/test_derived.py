@@ -100,4 +100,4 @@ def test_the_source_shows_residuals_tuples_and_weights_that_are_read_directly():
     plain, other = Feedforward(1), WithShortcuts(1)
     assert source.input_only_feeds(plain, ["up"]) and not source.input_only_feeds(other, ["up"])
     assert source.tuple_length(plain) is None and source.tuple_length(other)
-    assert source.reads_weight_of(other, "down") and not source.reads_weight_of(other, "up")
+    assert source.may_read_weight_of(other, "down") and not source.may_read_weight_of(other, "up")

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import oslo
+from oslo.families.shrink import shrink
 from oslo.planning.defaults import default_config
-from oslo.planning.shrink import shrink
 from tests.families.test_named import NAMED
 from tests.support import models
 from tests.support.compare import backward, check, error_from, gradients, weights

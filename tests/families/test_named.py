@@ -87,10 +87,3 @@ def test_blocks_that_share_keys_keep_whole_heads_and_one_stage(ranks):
         assert not subject.compare(ranks.pool(2), (False,), tensor_parallel_size=2)[0].faults
         with pytest.raises(ValueError, match="keys and values that blocks share"):
             subject.compare(ranks.pool(2), (False,), pipeline_parallel_size=2)
-
-
-def test_the_recorded_results_cover_every_type_and_reach_the_counts():
-    causal = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    refused = [verified.results()[key]["refused"] for key in causal]
-    assert sum("tensor" not in reasons for reasons in refused) >= 140
-    assert sum("pipeline" not in reasons for reasons in refused) >= 150

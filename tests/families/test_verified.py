@@ -1,4 +1,4 @@
-"""Nothing is sharded or fused on trust: it has passed the check, is refused, or comes with a warning."""
+"""Nothing is sharded or fused on trust: a type that failed the sweep is refused."""
 
 import re
 import warnings
@@ -6,15 +6,14 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import transformers
 
 import oslo
 from oslo import families
 from oslo.families import verified
+from oslo.families.shrink import shrink
 from oslo.modeling.layout import Layout
 from oslo.planning.defaults import default_config
 from oslo.planning.models_page import page
-from oslo.planning.shrink import shrink
 from oslo.planning.sweep import OTHER_TYPES
 
 ROOT = Path(__file__).parents[2]
@@ -35,22 +34,9 @@ def test_a_type_that_failed_is_refused_with_its_reason_until_it_is_registered():
     model, reason = tiny("cpmant"), verified.results()["cpmant"]["refused"]["pipeline"]
     with pytest.raises(ValueError, match=f"cpmant cannot be split into pipeline stages: {reason}.*oslo check"):
         Layout(1, 2).check_model(model)
-    with mock.patch.dict(families.registered), pytest.warns(match="Run `oslo check cpmant --pp 2` first"):
+    with mock.patch.dict(families.registered):
         oslo.register_family(oslo.Family(("cpmant",)))
         Layout(1, 2).check_model(model)
-
-
-def test_a_type_that_was_never_checked_is_told_to_run_the_check():
-    model = oslo.DistilBertForMaskedLM(transformers.DistilBertConfig(dim=8, n_heads=2, n_layers=2, hidden_dim=8))
-    with pytest.warns(match="not verified.*distilbert.*Run `oslo check distilbert --tp 2 --pp 2` first"):
-        Layout(2, 2).check_model(model)
-    with pytest.warns(match="not verified.*distilbert"):
-        model.fuse()
-
-
-def test_so_is_a_variant_with_layers_that_the_checked_one_lacked():
-    with pytest.warns(match="not verified this stablelm model's norms"):
-        Layout(2, 1).check_model(tiny("stablelm", qk_layernorm=True))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +60,9 @@ def test_register_family_names_a_wrong_argument(family):
 
 
 def test_the_models_page_is_the_one_that_the_results_give():
-    assert (ROOT / "docs/models.md").read_text() == page(verified.results(), OTHER_TYPES)
+    assert (ROOT / "docs/models.md").read_text() == page(
+        verified.results(), OTHER_TYPES, verified.versions()["transformers"]
+    )
 
 
 def test_the_passes_name_no_model():

@@ -68,10 +68,11 @@ def stuck_ranks(calls):
     return [rank for rank, queue in enumerate(queues) if queue]
 
 
+@pytest.mark.parametrize(("most_stages", "most_micro_batches"), [(5, 12), pytest.param(16, 32, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_no_schedule_deadlocks_up_to_16_stages_and_32_micro_batches(schedule):
-    for stages in range(2, 17):
-        for count in range(1, 33):
+def test_no_schedule_deadlocks(schedule, most_stages, most_micro_batches):
+    for stages in range(2, most_stages + 1):
+        for count in range(1, most_micro_batches + 1):
             calls = calls_of(schedule, stages, count)
             crossings = {"1f1b": stages - 1, "interleaved": 2 * stages - 1, "zero_bubble": 2 * stages - 2}[schedule]
             assert sum(len(call) for own in calls for call in own) == 4 * crossings * count

@@ -10,8 +10,6 @@ import transformers
 
 from oslo import families
 from oslo.cli import main
-from oslo.families import verified
-from oslo.planning.sweep import verdict
 
 WRONG = """
 import oslo
@@ -58,8 +56,3 @@ def test_a_checkpoints_own_code_is_never_run(tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
     with pytest.raises(SystemExit, match=r"oslo: .*custom code"):
         main(["check", str(tmp_path)])
-
-
-@pytest.mark.parametrize("key", ["jamba", "cpmant"])
-def test_the_sweep_finds_what_is_recorded(ranks, key):
-    assert verdict(key, ranks.pool(2)) == verified.results()[key]

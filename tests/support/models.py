@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import oslo
+from oslo.families.tiny import random_model
 
 VOCABULARY, PAD = 101, 0
 _COMMON = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": 2, "num_labels": 3}
@@ -84,6 +85,10 @@ def randomized(model):
             is_gain = parameter.ndim == 1 and key.endswith("weight")
             parameter.normal_(1.0 if is_gain else 0.0, 0.15, generator=generator)
     return model
+
+
+def write_checkpoint(cls, config, folder):
+    random_model(cls, config).save_pretrained(folder)
 
 
 def drop_in(name, **overrides):

@@ -14,6 +14,7 @@ from oslo.training import TrainConfig, Trainer
 from tests.checkpoint.folders import assert_same_tensors, json_in, publish, tensors_in, word_tokenizer
 from tests.support import models
 from tests.support.commands import printed_by
+from tests.support.compare import assert_same
 from tests.support.training import records
 
 END = 47  # the tokenizer's end token. The model's is 2.
@@ -100,6 +101,24 @@ def test_an_adapter_leaves_its_overrides_stop_tokens_and_processor(ranks, tmp_pa
         assert outline(merged) == outline(tmp_path / "source") and json_in(merged)["rms_norm_eps"] == 0.5
         assert json_in(merged, "generation_config.json")["eos_token_id"] == [END, 2]
         assert (merged / "preprocessor_config.json").is_file()
+
+
+def logits_when_trained_further(root, **values):
+    model = TrainConfig(model=root / "source", adapter=root / "out", tp_size=2, **values).build_model()
+    return model.eval()(input_ids=torch.tensor([[3, 101, 5, 102]])).logits.detach()
+
+
+def test_an_adapter_is_trained_further_with_its_overrides_and_added_tokens(ranks, tmp_path):
+    write_source("llama", tmp_path)
+    flags = ["--peft-type", "lora", "--model-args", '{"rms_norm_eps": 0.5}', "--add-tokens", "<a>", "<b>"]
+    ranks.run(2, printed_by, run_command(tmp_path, *flags, "--pp", 2))
+    main(["merge", str(tmp_path / "out"), str(tmp_path / "merged"), "--dtype", "fp32"])
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert merged.config.rms_norm_eps == 0.5
+    assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")) == merged.config.vocab_size == 103
+    expected = merged(input_ids=torch.tensor([[3, 101, 5, 102]])).logits.detach()
+    for values in ({}, {"add_tokens": ["<a>", "<b>"]}):
+        assert_same(ranks.run(2, logits_when_trained_further, tmp_path, **values), expected)
 
 
 def save_untrained(root, tokenizer=None, norm=1.0, **values):

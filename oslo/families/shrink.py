@@ -3,15 +3,17 @@
 Sizes are found by their names, which transformers' families share widely. A size that is absent or 0 stays so.
 """
 
+import functools
 import re
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 VOCABULARY = 101
+MOST_POSITIONS = 64
 _DEPTH = r"(num_hidden_|num_|n_|decoder_|encoder_|num_decoder_|num_encoder_)layers?|num_blocks"
-_HEADS = r"(swa_|decoder_|encoder_|num_decoder_|num_encoder_|num_|swa_num_|)attention_heads|num_heads|n_heads?"
-_KEY_HEADS = r"(swa_|)num_(global_|)(key_value|kv)_heads|kv_n_heads|num_query_groups"
+HEADS = r"(swa_|decoder_|encoder_|num_decoder_|num_encoder_|num_|swa_num_|)attention_heads|num_heads|n_heads?"
+KEY_HEADS = r"(swa_|)num_(global_|)(key_value|kv)_heads|kv_n_heads|num_query_groups"
 _BLOCK_INDICES = r"(attn_layer_indices|full_attn_idxs|hybrid_layer_ids|(moe|mlp_only|cross_attention|index)_layers)"
 _HEAD_WIDTH = 16
 
@@ -24,7 +26,7 @@ def _sizes(heads: int) -> dict[str, int]:
         r"attention_hidden_size|ple_embed_dim|hidden_size_global": width,
         r"(decoder_|unpadded_|)vocab_size(_per_layer_input|)": VOCABULARY,
         r".*vocab(_size|_size_base)|codebook_size": 64,
-        _HEADS: heads,
+        HEADS: heads,
         r"qk_(nope|rope)_head_dim|rotary_dim": _HEAD_WIDTH // 2,
         r"mamba_(n|num)_heads|n_mamba_heads": 2 * heads,
         r"mamba_d_ssm": 2 * width,
@@ -39,10 +41,31 @@ def _sizes(heads: int) -> dict[str, int]:
         r"topk_group|first_k_dense_replace|num_dense_layers|(attn|expert)_layer_offset": 1,
         r"sliding_window(_size|)|(attention_|)window_size|attention_chunk_size|local_attention": 5,
         r"(mamba_|)chunk_size|block_multiple_of|.*divisible_by|split_ngram_parts": 4,
-        r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length|max_(source|target)_positions": 64,
+        r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length": MOST_POSITIONS,
+        r"max_(source|target)_positions": MOST_POSITIONS,
+        r"original_max_position_embeddings": MOST_POSITIONS // 4,
         r"image_size": 16,
         r"patch_size|encoder_stride": 4,
     }
+
+
+@functools.cache
+def is_size(name: str) -> bool:
+    return any(re.fullmatch(pattern, name) for pattern in (_DEPTH, KEY_HEADS, *_sizes(4)))
+
+
+def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy with its sizes as they are."""
+
+    def cleared(stored: dict[str, Any]) -> dict[str, Any]:
+        nested = {name: cleared(value) for name, value in stored.items() if isinstance(value, dict)}
+        return stored | nested | {name: type(value)(0) for name, value in stored.items() if _is_rate(name, value)}
+
+    return type(config).from_dict(cleared(config.to_dict()))
+
+
+def _is_rate(name: Any, value: Any) -> bool:
+    return type(value) in (float, int) and bool(re.search("drop|jitter", str(name)))
 
 
 def shrink(config: PreTrainedConfig, heads: int = 4, blocks: int = 4) -> PreTrainedConfig:
@@ -53,7 +76,7 @@ def _shrunk(stored: dict[str, Any], heads: int, blocks: int) -> dict[str, Any]:
     def numbers(pattern: str) -> list[int]:
         return [value for name, value in stored.items() if re.fullmatch(pattern, str(name)) and type(value) is int]
 
-    depth, old_heads = max(numbers(_DEPTH), default=0), max(numbers(_HEADS), default=0)
+    depth, old_heads = max(numbers(_DEPTH), default=0), max(numbers(HEADS), default=0)
     by_block = {
         name: value for name, value in stored.items() if isinstance(value, list | tuple) and len(value) == depth
     }
@@ -68,7 +91,7 @@ def _shrunk(stored: dict[str, Any], heads: int, blocks: int) -> dict[str, Any]:
             small[name] = _shrunk(value, heads, blocks)
         elif not isinstance(name, str) or value is None or isinstance(value, bool | str):
             continue
-        elif re.search("drop|jitter", name) and isinstance(value, float | int):
+        elif _is_rate(name, value):
             small[name] = type(value)(0)
         elif re.fullmatch(r"(pad|bos|eos|decoder_start|forced_eos|sep|cls|mask)_token_id", name):
             small[name] = value if value in (0, 1, 2) else {"pad": 0, "bos": 1}.get(name[:3], 2)
@@ -78,7 +101,7 @@ def _shrunk(stored: dict[str, Any], heads: int, blocks: int) -> dict[str, Any]:
             continue
         elif re.fullmatch(_DEPTH, name):
             small[name] = min(value, blocks) if by_block else blocks * bool(value)
-        elif re.fullmatch(_KEY_HEADS, name):
+        elif re.fullmatch(KEY_HEADS, name):
             small[name] = min(heads, old_heads or heads) if value >= old_heads else min(value, heads // 2)
         elif most is not None:
             small[name] = most if name.startswith("mamba_d_head") else min(value, most)
@@ -94,7 +117,20 @@ def _dependent_sizes(stored: dict[str, Any], small: dict[str, Any]) -> dict[str,
         sizes["num_heads"] = small["expand"] * small["hidden_size"] // small["head_dim"]
     if "attention_types" in stored:  # GPT-Neo's run-length form of its `attention_layers`
         sizes["attention_types"] = [[small["attention_layers"], 1]]
+    rope = small.get("rope_parameters") or {}
+    if "long_factor" in rope:  # LongRoPE has a factor for each frequency
+        count = len(rope["long_factor"]) * _head_dim(small) // _head_dim(stored)
+        factors = {name: rope[name][-count:] for name in ("long_factor", "short_factor")}
+        sizes["rope_parameters"] = rope | factors
     return sizes
+
+
+def _head_dim(stored: dict[str, Any]) -> int:
+    return (
+        stored.get("qk_rope_head_dim")
+        or stored.get("head_dim")
+        or stored["hidden_size"] // stored["num_attention_heads"]
+    )
 
 
 def _shrunk_list(name: str, values: Any, kept: list[int], is_by_block: bool, most: int | None, heads: int) -> list[Any]:

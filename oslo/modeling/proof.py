@@ -1,0 +1,190 @@
+"""A config that the sweep has not seen proves itself before it is sharded or fused.
+
+Each rank builds a tiny model with the config's switches, runs it plainly, and runs it again at the user's layout on
+the user's own ranks. So the check starts no process, and sees the families that this process has registered.
+"""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.roll_call import absent_ranks
+from oslo.families import family_of, registered, tiny, verdicts, verified
+from oslo.families.switches import switches_of
+from oslo.families.tasks import CausalLm, MaskedLm, task_of
+from oslo.families.verdicts import Verdict
+from oslo.modeling import trial
+from oslo.modeling.layout import Layout
+from oslo.modules.mixins import original_classes
+from oslo.modules.patches import class_patch
+from oslo.modules.transformers_private import attention_implementation
+from oslo.pipeline.plan import chunk_owners
+
+ShardPass = Callable[[PreTrainedModel, Layout, Mesh], None]
+_SEEDS = (0, 1)  # a near tie between two tokens or two experts can fail a right model once, but hardly twice
+_PATIENCE = 10.0  # seconds that a rank whose trial raised waits to see the other tensor ranks raise too
+
+
+class _CannotCheck(Exception):
+    """The tiny model does not run even in plain transformers, or does not fit the layout."""
+
+
+def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh, shard: ShardPass) -> str | None:
+    """Raises on every rank if the config fails at the layout. Returns why it may not be fused there, if it may not.
+
+    Args:
+        model: the whole model, with or without weights.
+        shard: the pass that will shard it.
+    """
+    if mesh.model.size == 1 or mesh.device.type == "meta":
+        return None
+    is_seen = verified.has_seen(model.config, layout.features)
+    is_needed = verified.is_wanted() and not is_seen
+    if not all(all_gather_objects(is_needed, mesh.world)):
+        return None
+    verdict = _Check(model, layout, mesh.device, mesh, shard).verdict()
+    if verdict.unfused_fault:
+        raise ValueError(_refusal(model, "sharded at this layout", verdict.unfused_fault, layout))
+    return verdict.fused_fault and _refusal(model, "fused at this layout", verdict.fused_fault, layout)
+
+
+def for_fusing(model: PreTrainedModel) -> None:
+    """Raises if the config fails when it is fused. A sharded model was checked as it loaded."""
+    placement = model._placement
+    if placement is not None and placement.fusing_refusal:
+        raise ValueError(placement.fusing_refusal)
+    if placement is not None and (placement.is_sharded or placement.mesh.device.type == "meta"):
+        return
+    if verified.is_wanted() and not verified.has_seen(model.config, ["fused"]):
+        device = tiny.CPU if model.device.type == "meta" else model.device
+        if fault := _Check(model, Layout(), device).verdict().fused_fault:
+            raise ValueError(_refusal(model, "fused", fault, Layout()))
+
+
+def _command(model: PreTrainedModel, layout: Layout) -> str:
+    words = ["oslo check", model.config.name_or_path or model.config.model_type, f"--tp {layout.tensor_parallel_size}"]
+    if layout.pipeline_parallel_size > 1:
+        words.append(f"--pp {layout.pipeline_parallel_size}")
+    if layout.splits_tokens:
+        words.append("--sequence-parallel")
+    return " ".join(words)
+
+
+def _refusal(model: PreTrainedModel, treatment: str, fault: str, layout: Layout) -> str:
+    return (
+        f"This {model.config.model_type} model cannot be {treatment}: in a tiny model with the same config, {fault}. "
+        f"`{_command(model, layout)}` shows the figures. To go on regardless, set {verified.SKIP_VARIABLE}=1."
+    )
+
+
+@dataclass
+class _Check:
+    model: Any
+    layout: Layout
+    device: torch.device
+    mesh: Mesh | None = None  # None when the model is only fused, which one rank may do alone
+    shard: ShardPass | None = None
+    is_repeatable: bool = True  # false once a trial has raised, which it may do for want of memory
+
+    def verdict(self) -> Verdict:
+        subject = self._subject()
+        is_patched = any(map(class_patch, self.model.modules()))  # and may not be the next time
+        known = None if is_patched else verdicts.recall(subject)
+        if known := next((one for one in self._from_all_ranks(known) if one is not None), None):
+            return known
+        try:
+            with tiny.undisturbed(self.device):
+                verdict = self._run()
+        except _CannotCheck as error:
+            if self.mesh is None or self.mesh.world.rank == 0:
+                warnings.warn(
+                    f"oslo has not verified this {self.model.config.model_type} config, so the results could be "
+                    f"wrong: {error}. Compare a batch with plain transformers, or mend what `"
+                    f"{_command(self.model, self.layout)}` reports.",
+                    stacklevel=2,
+                )
+            return Verdict()
+        if all(self._from_all_ranks(self.is_repeatable and not is_patched)):
+            verdicts.remember(subject, verdict)
+        return verdict
+
+    def _subject(self) -> str:
+        config, layout = self.model.config, self.layout
+        family = family_of(config)
+        description = replace(family, refuse=None) if config.model_type in registered else None
+        sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
+        cls = original_classes(type(self.model))[0]
+        facts = cls, switches_of(config), self._attention(), description, self.device.type
+        return repr((*facts, *sizes, layout.pipeline_schedule, layout.splits_tokens))
+
+    def _attention(self) -> dict[str, str]:
+        """The others need 16 bits or a compiler."""
+        chosen = attention_implementation(self.model.config)
+        return {"attn_implementation": chosen} if chosen in ("eager", "sdpa") else {}
+
+    def _from_all_ranks(self, value: Any) -> list[Any]:
+        return [value] if self.mesh is None else all_gather_objects(value, self.mesh.world)
+
+    def _run(self) -> Verdict:
+        first = self._trial(_SEEDS[0])
+        if not any(first):
+            return first
+        second = self._trial(_SEEDS[1])
+        return Verdict(first.unfused_fault and second.unfused_fault, first.fused_fault and second.fused_fault)
+
+    def _trial(self, seed: int) -> Verdict:
+        layout = replace(self.layout, pipeline_split=None, micro_batch_size=2)
+        model, expected = self._reference(layout, seed)
+        unfused_fault = None
+        if self.mesh is not None and self.shard is not None:
+            self.shard(model, layout, self.mesh)
+            unfused_fault = self._fault(lambda: model, expected)
+        if unfused_fault or verified.refusal(model.config, "fused"):
+            return Verdict(unfused_fault, unfused_fault)
+        return Verdict(None, self._fault(model.fuse, expected))
+
+    def _reference(self, layout: Layout, seed: int) -> tuple[PreTrainedModel, trial.Outcome]:
+        """A tiny model that is not sharded yet, and what it computes as it is."""
+        heads = 4 * math.ceil(layout.tensor_parallel_size / 4)
+        blocks = max(4, len(chunk_owners(layout.pipeline_schedule, layout.pipeline_parallel_size)))
+        obstacle = None
+        try:
+            cls = self._head_class()
+            config = tiny.tiny_config(cls, self.model.config, heads, blocks)
+            model = tiny.random_model(cls, config, seed, **self._attention()).to(self.device)
+            layout.check_model(model)
+            expected = trial.observe(copy.deepcopy(model), self.device)
+            if not expected.loss.isfinite():
+                raise ValueError("its loss is not finite")
+        except Exception as error:
+            obstacle = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+        if obstacle := next(filter(None, self._from_all_ranks(obstacle)), None):
+            raise _CannotCheck(f"it does not run at a tiny size ({obstacle})")
+        return model, expected
+
+    def _head_class(self) -> Any:
+        """The model's own if that is a language model of transformers', and otherwise the type's usual head."""
+        usual = tiny.head_class(self.model.config)
+        if usual is None or isinstance(task_of(self.model), CausalLm | MaskedLm):
+            return self.model._drop_in(original_classes(type(self.model))[0])
+        return self.model._drop_in(usual)
+
+    def _fault(self, prepare: Callable[[], PreTrainedModel], expected: trial.Outcome) -> str | None:
+        """The same on every rank."""
+        try:
+            wrong = trial.faults(trial.differences([trial.observe(prepare(), self.device)], expected))
+            fault = f"the {', '.join(wrong)} differ from plain transformers'" if wrong else None
+        except Exception as error:
+            if self.mesh is not None and absent_ranks(self.mesh, "proof", self.mesh.tensor.ranks, _PATIENCE):
+                raise  # the others are waiting for this rank in a collective
+            self.is_repeatable = False
+            fault = " ".join(f"a step fails with {type(error).__name__}: {error}".split()).rstrip(".")
+        return next(filter(None, self._from_all_ranks(fault)), None)

@@ -1,0 +1,93 @@
+"""What a tiny model computes, and how far that is from what plain transformers does."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from oslo.distributed.shard import Shard, local_shards
+from oslo.families import tiny
+from oslo.modeling.batch import to_device
+from oslo.modeling.router_loss import SWITCH, is_wanted
+from oslo.modeling.step import forward_backward
+
+TOLERANCE = 1e-4
+_NEW_TOKENS = 4
+
+
+@dataclass
+class Outcome:
+    loss: Tensor
+    logits: Tensor
+    gradients: dict[Shard, Tensor]  # of the parameters that one rank holds
+    tokens: Tensor | None = None
+    generated_logits: Tensor | None = None
+
+
+def observe(model: PreTrainedModel, device: torch.device) -> Outcome:
+    """Trains for one batch, evaluates it and generates. The model may be plain, fused or sharded."""
+    is_parallel = getattr(model, "mpu", None) is not None
+    batch = to_device(tiny.labelled_batch(model), device)
+    model.train().zero_grad()
+    if is_parallel:
+        loss, shards = forward_backward(model, **batch), local_shards(model)
+    else:
+        loss = model(**batch).loss
+        loss.backward()
+        shards = {parameter: Shard(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()}
+    gradients = {shard: (torch.zeros_like(p) if p.grad is None else p.grad).cpu() for p, shard in shards.items()}
+
+    with torch.no_grad():
+        logits = model.eval()(**batch).logits
+    if "attention_mask" in batch:  # what a padding position gives is nobody's concern
+        logits = logits * batch["attention_mask"][..., None]
+    outcome = Outcome(loss.detach().cpu(), logits.cpu(), gradients)
+
+    if model.can_generate():
+        options = {"max_new_tokens": _NEW_TOKENS, "eos_token_id": None, "pad_token_id": 0, "do_sample": False}
+        if is_wanted(model, {}):
+            options[SWITCH] = False  # transformers' auxiliary loss fails with a cache
+        prompts = to_device(tiny.padded_tokens(model, "left"), device)
+        made = model.generate(**prompts, **options, return_dict_in_generate=True, output_logits=True)
+        outcome.tokens, outcome.generated_logits = made.sequences.cpu(), torch.stack(made.logits).cpu()
+    return outcome
+
+
+def differences(outcomes: Sequence[Outcome], expected: Outcome) -> dict[str, float]:
+    """For each quantity, the largest difference in any outcome, as a fraction of the reference's largest value."""
+    found = {}
+    for name in ("loss", "logits", "generated_logits", "tokens"):
+        if (whole := getattr(expected, name)) is not None:
+            found[name.replace("_", " ")] = worst(difference(getattr(one, name), whole) for one in outcomes)
+    found["gradients"] = worst(_gradient_differences(outcomes, expected))
+    return found
+
+
+def faults(found: dict[str, float]) -> list[str]:
+    """The names of the differences that rounding does not explain."""
+    return [name for name, size in found.items() if not size <= TOLERANCE]
+
+
+def _gradient_differences(outcomes: Sequence[Outcome], expected: Outcome) -> Iterator[float]:
+    wholes = {shard.name: gradient for shard, gradient in expected.gradients.items()}
+    # Some gradients, such as that of a key's bias, are zero but for rounding.
+    least = 1e-2 * max(float(gradient.abs().max()) for gradient in wholes.values() if gradient.numel())
+    for outcome in outcomes:
+        for shard, gradient in outcome.gradients.items():
+            yield difference(gradient, shard.take(wholes[shard.name], torch.empty(shard.local_shape)), least)
+
+
+def difference(found: Tensor, expected: Tensor, least: float = 1e-30) -> float:
+    if found.shape != expected.shape:
+        return math.inf
+    if not expected.numel():
+        return 0.0
+    gaps = (found.double() - expected.double()).masked_fill(found == expected, 0)
+    return float(gaps.abs().max()) / max(float(expected.double().nan_to_num(0, 0, 0).abs().max()), least)
+
+
+def worst(sizes: Iterable[float]) -> float:
+    return max(math.inf if math.isnan(size) else size for size in sizes)

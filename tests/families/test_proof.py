@@ -1,0 +1,155 @@
+"""A config that the sweep has not seen proves itself when it loads."""
+
+import contextlib
+import os
+import random
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import oslo
+from oslo import families
+from oslo.families import verified
+from oslo.families.shrink import shrink
+from oslo.families.switches import switches_of
+from oslo.modeling import trial
+from oslo.planning.defaults import default_config
+from tests.support import models
+from tests.support.compare import check, error_from, gradients
+from tests.support.models import Layout
+
+NAME = "LlamaForCausalLM"
+# Its layer is packed head by head.
+WRONG = oslo.Family(("gpt_neox",), attention=oslo.Attention("attention", oslo.Packed("query_key_value"), "dense"))
+
+
+@contextlib.contextmanager
+def checking(cache, skip="0"):
+    """Yields the mock of the trial, to count its runs. Any warning is an error."""
+    with (
+        mock.patch.dict(os.environ, OSLO_CACHE=str(cache), OSLO_SKIP_CHECK=skip),
+        mock.patch.dict(families.registered),
+        mock.patch.object(trial, "observe", wraps=trial.observe) as observe,
+        warnings.catch_warnings(action="error"),
+    ):
+        yield observe
+
+
+def tiny(key, **switches):
+    torch.manual_seed(0)
+    return models.randomized(oslo.AutoModelForCausalLM.from_config(shrink(default_config(key, **switches))))
+
+
+def next_random_numbers():
+    return random.random(), np.random.rand(), torch.rand(()).item()
+
+
+def loaded_twice(cache, layout):
+    """For each time: whether a trial ran, and the random numbers that follow."""
+    found = []
+    for _ in range(2):
+        model = tiny("llama", mlp_bias=True)
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(1)
+        with checking(cache) as observe, torch.no_grad(), torch.autocast("cpu"):
+            oslo.parallelize(model, **layout.arguments).fuse()
+        found.append((observe.called, next_random_numbers()))
+    return found
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(1, 1), Layout(2, 1, 2, sequence=True), Layout(2, 2, schedule="interleaved")], ids=str
+)
+def test_a_right_config_is_checked_once_in_silence_and_draws_no_random_number(ranks, tmp_path, layout):
+    for (first_ran, first_numbers), (second_ran, second_numbers) in ranks.run(
+        layout.size, loaded_twice, tmp_path, layout
+    ):
+        assert first_ran and not second_ran and first_numbers == second_numbers
+
+
+def wrongly_described(cache, how, skip="0"):
+    config = shrink(default_config("gpt_neox"))
+    loaders = {
+        "config": lambda **layout: oslo.GPTNeoXForCausalLM.from_config_with_parallel(config, **layout),
+        "folder": lambda **layout: oslo.AutoModel.from_pretrained_with_parallel(cache / "model", **layout),
+        "memory": lambda **layout: oslo.parallelize(transformers.GPTNeoXForTokenClassification(config), **layout),
+    }
+    with checking(cache, skip) as observe:
+        oslo.register_family(WRONG)
+        return error_from(loaders[how], tensor_parallel_size=2), observe.called
+
+
+@pytest.mark.parametrize("how", ["config", "folder", "memory"])
+def test_a_wrong_one_is_refused_on_every_rank_and_remembered_unless_the_check_is_skipped(ranks, tmp_path, how):
+    shrink(default_config("gpt_neox")).save_pretrained(tmp_path / "model")  # no weights are read first
+    for should_run in (True, False):
+        for error, has_run in ranks.run(2, wrongly_described, tmp_path, how):
+            assert "differ from plain transformers" in error and "OSLO_SKIP_CHECK=1" in error and has_run == should_run
+    assert ranks.run(2, wrongly_described, tmp_path, "config", "1") == [("no error", False)] * 2
+
+
+def test_a_config_that_the_kernels_get_wrong_is_refused_by_fuse(tmp_path):
+    mlp = oslo.Mlp("mlp", gate="up_proj", up="gate_proj", activation="act_fn", down="down_proj")
+    with checking(tmp_path), pytest.raises(ValueError, match="llama model cannot be fused: in a tiny model"):
+        oslo.register_family(oslo.Family(("llama",), mlp=mlp))
+        tiny("llama").fuse()
+
+
+def test_a_damaged_verdict_or_a_cache_that_cannot_be_written_costs_only_another_check(tmp_path):
+    with checking(tmp_path):
+        tiny("llama", mlp_bias=True).fuse()
+    (stored,) = tmp_path.rglob("*.json")
+    stored.write_text('{"unfused')
+    for cache in (tmp_path, stored):
+        with checking(cache) as observe:
+            tiny("llama", mlp_bias=True).fuse()
+        assert observe.called
+
+
+def test_the_sweep_is_trusted_for_its_own_switches_and_release_of_transformers(tmp_path):
+    with checking(tmp_path) as observe:
+        with mock.patch.dict(verified.versions(), transformers=transformers.__version__):
+            tiny("qwen3").fuse()
+        assert not observe.called
+        with mock.patch.dict(verified.versions(), transformers="5.0.0"):
+            tiny("qwen3").fuse()
+        assert observe.called
+
+
+def test_switches_leave_out_sizes_rates_and_names():
+    usual = switches_of(transformers.LlamaConfig())
+    same = {"hidden_size": 2048, "head_dim": 64, "attention_dropout": 0.1, "eos_token_id": [5, 6], "rms_norm_eps": 1e-5}
+    assert switches_of(transformers.LlamaConfig(**same)) == usual
+    for switch in ({"num_key_value_heads": 8}, {"hidden_act": "gelu"}, {"mlp_bias": True}, {"unknown": 3}):
+        assert switches_of(transformers.LlamaConfig(**switch)) != usual
+
+
+def test_a_config_that_does_not_run_at_a_tiny_size_gets_the_warning(tmp_path):
+    model = models.drop_in("GPT2LMHeadModel", n_positions=4)
+    with checking(tmp_path), pytest.warns(match="has not verified this gpt2 config.*oslo check gpt2"):
+        model.fuse()
+
+
+def test_a_switch_that_lets_packed_documents_see_each_other_is_refused(tmp_path):
+    batch = {"input_ids": torch.arange(3, 9)[None], "position_ids": torch.arange(6)[None] % 3}
+    model = tiny("llama", is_causal=False).fuse()
+    with checking(tmp_path), pytest.raises(ValueError, match="lets packed documents see each other"):
+        model(**batch)
+    model = tiny("llama", mlp_bias=True).fuse()
+    with checking(tmp_path):
+        assert model(**batch).logits.shape[:2] == (1, 6)
+
+
+def with_a_norm_for_each_head(key, layout):
+    model = tiny(key, qk_layernorm=True, num_key_value_heads=8)
+    output = (oslo.parallelize(model, **layout.arguments) if layout else model).eval()(**models.labelled(NAME))
+    output.loss.backward()
+    return output.logits.detach(), gradients(model)
+
+
+def test_a_norm_for_each_head_is_not_taken_for_a_shared_one(ranks):
+    check(ranks, Layout(2, 1), with_a_norm_for_each_head, "stablelm")
