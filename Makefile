@@ -1,16 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The switch is part of the stamp's name, so that changing it installs again.
+# The switch is part of each stamp's name, so that changing it installs again.
 INSTALLED := .venv/installed$(CPP_AVAILABLE)
+FOR_DEMO := .venv/installed-for-demo$(CPP_AVAILABLE)
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: install demo test test-core lint benchmark sweep gpu-check gpu-check-kernels
+.PHONY: install demo test test-all test-core lint benchmark sweep gpu-check gpu-check-kernels
 
 install: $(INSTALLED)
 
-demo: install
+demo: $(FOR_DEMO)
 	$(BIN)/oslo demo
 
+# Every feature, and every pair of options.
 test: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
+
+# Also the full products, all published models and builds, two hosts, the benchmarks and a fresh sweep.
+test-all: lint
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # These also hold without the native kernels: CPP_AVAILABLE=0 make test-core.
@@ -47,7 +55,13 @@ gpu-check: install
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*) | $(BIN)/python
+$(INSTALLED): $(SOURCES) | $(BIN)/python
 	rm -f .venv/installed* oslo/kernels/*.so
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(PIP_INSTALL) '.[dev]'
+	touch $@ $(FOR_DEMO)
+
+# No extras, and only the kernels that this machine runs.
+$(FOR_DEMO): $(SOURCES) | $(BIN)/python
+	rm -f .venv/installed* oslo/kernels/*.so
+	OSLO_BUILD_FOR_HOST=1 $(PIP_INSTALL) .
 	touch $@

@@ -53,12 +53,25 @@ def extension(name: str, pattern: str, flags: list[str]) -> Extension:
     return Extension(f"oslo.kernels.{name}", sources, extra_compile_args=flags)
 
 
+def best_for_this_cpu(builds: dict[str, list[str]]) -> dict[str, list[str]]:
+    """The last of the builds whose instructions the compiler finds here. All of them, if it cannot tell."""
+    probe = [*find_compiler(), "-march=native", "-dM", "-E", "-x", "c++", os.devnull]
+    result = subprocess.run(probe, capture_output=True, text=True)
+    if result.returncode:
+        return builds
+    usable = [name for name in builds if all(f"__{flag[2:].upper()}__" in result.stdout for flag in builds[name])]
+    return {usable[-1]: builds[usable[-1]]}
+
+
 def extensions() -> list[Extension]:
     if not switch("CPP_AVAILABLE", sys.platform != "win32"):
         return []
     builds = {"portable": [], **(X86_BUILDS if platform.machine().lower() in ("x86_64", "amd64") else {})}
+    has_use_for_cuda = True
+    if switch("OSLO_BUILD_FOR_HOST", False):
+        builds, has_use_for_cuda = best_for_this_cpu(builds), shutil.which("nvidia-smi") is not None
     found = [extension(f"_cpu_{name}", "cpu/*.cpp", flags) for name, flags in builds.items()]
-    if switch("OSLO_BUILD_CUDA", find_nvcc() is not None):
+    if switch("OSLO_BUILD_CUDA", has_use_for_cuda and find_nvcc() is not None):
         if find_nvcc() is None:
             raise OptionError("OSLO_BUILD_CUDA=1, but nvcc is neither on PATH nor in CUDA_HOME.")
         found.append(extension("_cuda", "cuda/*.cu", architecture_flags()))

@@ -10,6 +10,8 @@ import pytest
 from oslo.kernels import native
 from tests.support import models
 
+pytestmark = pytest.mark.slow
+
 
 def rows_from(script, folder, *arguments):
     path = Path(__file__).parents[1] / "benchmarks" / script

@@ -1,6 +1,7 @@
 """The build's switch and its errors."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -50,3 +51,11 @@ def test_nvcc_is_told_the_architectures_and_its_failure_names_the_switch(tmp_pat
 
 def test_an_unknown_architecture_is_refused(tmp_path):
     assert "not 'Hopper'" in build(tmp_path, TORCH_CUDA_ARCH_LIST="Hopper", **fake_nvcc(tmp_path)).stderr
+
+
+def test_a_build_for_this_machine_has_one_instruction_set(tmp_path):
+    (tmp_path / "cxx").write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/calls"\necho __AVX2__ __FMA__ __AVX512F__\n')
+    (tmp_path / "cxx").chmod(0o755)
+    build(tmp_path, CXX=str(tmp_path / "cxx"), CPP_AVAILABLE="1", OSLO_BUILD_FOR_HOST="1", OSLO_BUILD_CUDA="0")
+    expected = "_cpu_avx2" if platform.machine() == "x86_64" else "_cpu_portable"
+    assert set(re.findall(r"OSLO_MODULE=(\w+)", (tmp_path / "calls").read_text())) == {expected}

@@ -2,18 +2,16 @@
 
 import ast
 import graphlib
-import importlib
 import re
 from pathlib import Path
 
-import pytest
+from tests.released.surface import PACKAGES
 
 ROOT = Path(__file__).parents[1]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "oslo").rglob("*.py")
 }
-PUBLIC = {"oslo": 43, "oslo.data": 5, "oslo.serving": 2, "oslo.training": 37}
 
 
 def imports_of(module):
@@ -41,10 +39,4 @@ def test_each_row_of_packages_imports_only_from_its_own_and_those_below():
 
 
 def test_only_the_public_packages_have_a_list_of_names():
-    assert {module for module, path in MODULES.items() if "__all__ =" in path.read_text()} == {*PUBLIC}
-
-
-@pytest.mark.parametrize("package", PUBLIC)
-def test_every_public_name_exists_and_none_is_added_unawares(package):
-    module = importlib.import_module(package)
-    assert all(getattr(module, name) for name in module.__all__) and len({*module.__all__}) == PUBLIC[package]
+    assert {module for module, path in MODULES.items() if "__all__ =" in path.read_text()} == {*PACKAGES}

@@ -50,6 +50,7 @@ def hosts():
         yield names
 
 
+@pytest.mark.slow
 def test_a_job_on_two_hosts_trains_saves_and_reloads(hosts, tmp_path):
     model, batch = models.plain(NAME).train(), models.labelled(NAME)
     model.save_pretrained(tmp_path / "start")

@@ -22,7 +22,11 @@ def no_compiled_code():
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "lengths"), [("GPT2LMHeadModel", "aot_eager", (9, 6)), ("LlamaForCausalLM", "inductor", (9,))]
+    ("name", "backend", "lengths"),
+    [
+        ("GPT2LMHeadModel", "aot_eager", (9, 6)),
+        pytest.param("LlamaForCausalLM", "inductor", (9,), marks=pytest.mark.slow),
+    ],
 )
 def test_a_compiled_model_trains_on_the_kernels(launches, name, backend, lengths):
     ours, theirs = (make(name, num_hidden_layers=1).to(DEVICE) for make in (models.drop_in, models.plain))

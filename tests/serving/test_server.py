@@ -178,6 +178,7 @@ def test_a_short_request_passes_long_ones_and_a_client_that_leaves_frees_its_pla
     assert figure(server, 'oslo_requests_total{route="completions",status="499"}') == 8
 
 
+@pytest.mark.slow
 def test_500_requests_from_16_clients_with_a_worker_killed(server, client, plain):
     prompts = [f"Ship {number}" * (1 + number % 3) for number in range(10)]
     expected, outcomes = {prompt: plain(prompt, 6) for prompt in prompts}, []
