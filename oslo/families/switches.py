@@ -11,7 +11,7 @@ from oslo.families.shrink import HEADS, KEY_HEADS, is_size
 
 _NO_SWITCH = re.compile(
     r"_.*|.*_token_id|.*(drop|jitter).*|architectures|auto_map|dtype|id2label|label2id|initializer_\w+|problem_type"
-    r"|task_specific_params|transformers_version|use_cache"
+    r"|quantization_config|task_specific_params|transformers_version|use_cache"
 )
 
 

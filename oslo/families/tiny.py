@@ -53,6 +53,7 @@ def tiny_config(cls: Any, config: PreTrainedConfig, heads: int = 4, blocks: int 
         tiny = config_for(cls, without_dropout(config))
         if build_on_meta(cls, tiny).num_parameters() > _MOST_PARAMETERS // 10:
             raise
+    vars(tiny).pop("quantization_config", None)  # its weights are random, and in fp32
     tiny.update({"return_dict": True, "output_attentions": False, "output_hidden_states": False})
     return tiny
 

@@ -215,7 +215,7 @@ def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     if stage and stage.schedule == "zero_bubble":
         postpone_weight_gradients(stage.blocks)
     model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, tokens)
-    if mesh.tensor.size > 1:
+    if mesh.tensor.size > 1 and stage is None:  # stages refuse any call of a part of the model
         model._placement.guard = SliceGuard(model, mesh.tensor)
     if mesh.model.size > 1:
         watch_for_torch_scaler(model)

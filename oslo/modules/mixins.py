@@ -78,12 +78,25 @@ def without_mixins(cls: type, kind: type) -> type:
         return base if issubclass(mixin, kind) else with_mixin(mixin, base)
 
     namespace = {name: value for name, value in vars(cls).items() if name not in ("__dict__", "__weakref__")}
-    if any("__class__" in value.__code__.co_freevars for value in namespace.values() if inspect.isfunction(value)):
-        raise ValueError(f"{cls.__name__} extends a class of oslo's, and cannot do without it. Remove it first.")
-    name, bases = cls.__name__, tuple(without_mixins(base, kind) for base in cls.__bases__)
+    methods = {name: value for name, value in namespace.items() if inspect.isfunction(value)}
+    # A base's `__init_subclass__` may have wrapped an inherited method, as transformers' blocks do. It will again.
+    rewrapped = {name for name in methods if wraps_inherited(cls, name)}
+    class_name = cls.__name__
+    bases = tuple(without_mixins(base, kind) for base in cls.__bases__)
     for old, new in zip(cls.__bases__, bases, strict=True):
-        name = name.replace(old.__name__, new.__name__)
-    return type(name, bases, namespace)
+        class_name = class_name.replace(old.__name__, new.__name__)
+    rebuilt = type(class_name, bases, {name: value for name, value in namespace.items() if name not in rewrapped})
+
+    calls_super = any("__class__" in method.__code__.co_freevars for method in methods.values())
+    if calls_super or not rewrapped <= vars(rebuilt).keys():
+        raise ValueError(f"{cls.__name__} extends a class of oslo's, and cannot do without it. Remove it first.")
+    return rebuilt
+
+
+def wraps_inherited(cls: type, name: str) -> bool:
+    """Whether the class's own method of that name is a decorator around the one that it would inherit."""
+    inherited = next((vars(base)[name] for base in cls.__mro__[1:] if name in vars(base)), None)
+    return inherited is not None and inspect.unwrap(vars(cls)[name]) is inspect.unwrap(inherited)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from oslo.modules.mixins import original_classes
+from oslo.modules.mixins import original_classes, wraps_inherited
 
 # Those that transformers' own classes are written with.
 _LIBRARIES = {"torch", "transformers", "huggingface_hub", "kernels", "typing_extensions", *sys.stdlib_module_names}
@@ -109,7 +109,13 @@ def patch_of(module: nn.Module) -> str | None:
 
 def author_of(module: nn.Module) -> type:
     """The class whose `forward` the module runs."""
-    return next(cls for cls in original_classes(type(module)) if "forward" in vars(cls))
+    return _author(original_classes(type(module)))
+
+
+def _author(classes: tuple[type, ...]) -> type:
+    """transformers gives each subclass of a block a `forward`, which only adds checkpointing to the inherited one."""
+    owners = (cls for cls in classes if "forward" in vars(cls))
+    return next(cls for cls in owners if not wraps_inherited(cls, "forward") or is_foreign(vars(cls)["forward"]))
 
 
 @torch.compiler.disable

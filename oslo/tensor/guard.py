@@ -30,16 +30,20 @@ class _Summary(NamedTuple):
         return self.shape == other.shape and same_total and math.isclose(self.magnitude, other.magnitude, **close)
 
 
-def _summaries(value: Any) -> Iterator[_Summary]:
-    """Of each tensor in a model's inputs or outputs."""
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """Those in a model's inputs or outputs."""
     if isinstance(value, Tensor):
-        rows = torch.atleast_2d(value.detach()).flatten(0, -2).float().nan_to_num(0, 0, 0)
-        weights = torch.linspace(0.5, 1, rows.shape[-1], device=rows.device)
-        total, magnitude = (rows * weights).sum(dtype=torch.float64), rows.abs().sum(dtype=torch.float64)
-        yield _Summary(tuple(value.shape), float(total), float(magnitude))
+        yield value
     elif isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _summaries(part)
+            yield from _tensors(part)
+
+
+def _summary(tensor: Tensor) -> _Summary:
+    rows = torch.atleast_2d(tensor.detach()).flatten(0, -2).float().nan_to_num(0, 0, 0)
+    weights = torch.linspace(0.5, 1, rows.shape[-1], device=rows.device)
+    total = (rows * weights).sum(dtype=torch.float64)
+    return _Summary(tuple(tensor.shape), float(total), float(rows.abs().sum(dtype=torch.float64)))
 
 
 class SliceGuard:
@@ -78,8 +82,8 @@ class SliceGuard:
         if self._is_known_code:
             return
         self._has_exposed = True
-        hidden = output if isinstance(output, Tensor) else output[0]
-        if isinstance(hidden, Tensor) and hidden.requires_grad:
+        hidden = next(_tensors(output), None)
+        if hidden is not None and hidden.ndim > 1 and hidden.requires_grad:
             self._watch_gradient(hidden)
 
     @torch.compiler.disable
@@ -102,5 +106,5 @@ class SliceGuard:
 
     @torch.compiler.disable
     def _is_same_on_all_ranks(self, value: Any) -> bool:
-        first, *others = all_gather_objects(list(_summaries(value)), self._axis)
+        first, *others = all_gather_objects(list(map(_summary, _tensors(value))), self._axis)
         return all(len(first) == len(other) and all(map(_Summary.matches, first, other)) for other in others)
