@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -6,6 +7,8 @@ if os.environ.get("OSLO_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # tests share the cores, so an idle thread must not spin
+if hasattr(os, "SCHED_BATCH"):  # with more ranks than cores, gloo's threads otherwise interrupt each other's work
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 _CACHE = tempfile.TemporaryDirectory(prefix="oslo-cache-")
 os.environ["OSLO_CACHE"] = _CACHE.name
 os.environ.setdefault("OSLO_SKIP_CHECK", "1")  # these tests compare with transformers themselves
@@ -28,6 +31,7 @@ from tests.support.tiers import mark_all_but_pairs_as_slow  # noqa: E402
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     mark_all_but_pairs_as_slow(items)
+    gc.freeze()  # no collection need look through the imports and the tests again
 
 
 @pytest.fixture(scope="session")

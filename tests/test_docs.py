@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -39,7 +40,7 @@ def execute(example, folder):
     if "import deepspeed" in example:
         __import__("deepspeed")
         skip_inference_all_reduce()
-    with contextlib.chdir(folder):
+    with contextlib.chdir(folder), mock.patch.dict(os.environ, OSLO_SKIP_CHECK="0"):
         exec(example, {"__name__": "__main__"})
 
 

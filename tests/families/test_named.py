@@ -8,6 +8,7 @@ from oslo.planning.check import Subject, class_for
 from oslo.planning.defaults import default_config
 from oslo.planning.sweep import MOST_SHARE
 from tests.support.models import Layout
+from tests.support.tiers import slow_except
 
 DENSE = (
     "gpt_neox codegen opt bloom falcon gpt_bigcode mistral qwen2 qwen3 gemma2 gemma3_text phi phi3 glm granite olmo2"
@@ -27,14 +28,14 @@ def compare(ranks, key, layout, **overrides):
     return unfused
 
 
-@pytest.mark.parametrize("key", NAMED)
+@pytest.mark.parametrize("key", slow_except(["gpt_neox", "gemma3_text", "qwen3_moe", "bert", "oslo_baichuan2"], NAMED))
 def test_sharded_both_ways_and_fused_it_matches_transformers(ranks, key):
     comparison = compare(ranks, key, Layout(2, 2))
     assert comparison.share < MOST_SHARE**2 and "GatheredColumnParallel" not in comparison.kinds
     assert not {"tensor", "pipeline", "fused"} & {*verified.results()[key]["refused"]}
 
 
-@pytest.mark.parametrize("key", ENCODER_DECODERS)
+@pytest.mark.parametrize("key", slow_except(ENCODER_DECODERS[:1], ENCODER_DECODERS))
 def test_an_encoder_decoder_runs_over_tensor_ranks_and_is_refused_stages(ranks, key):
     assert compare(ranks, key, Layout(3, 1)).share < MOST_SHARE
     with pytest.raises(ValueError, match=r"as an encoder-decoder\. Use tensor_parallel_size"):

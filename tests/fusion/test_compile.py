@@ -8,6 +8,7 @@ from tests.support import models
 from tests.support.compare import assert_same, backward, gradients
 from tests.support.kernels import DEVICE
 from tests.support.models import LANGUAGE_MODELS
+from tests.support.tiers import slow_except
 
 
 def step(call, model, name, length):
@@ -44,7 +45,7 @@ def test_compiled_dropout_draws_a_new_mask_each_time_and_the_same_one_backward(l
     assert launches == {"dropout_forward": 2, "dropout_backward": 1}
 
 
-@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+@pytest.mark.parametrize("name", slow_except(["LlamaForCausalLM"], LANGUAGE_MODELS))
 def test_the_blocks_compile_without_a_break(launches, name):
     ours, theirs = models.drop_in(name).fuse().to(DEVICE), models.plain(name).to(DEVICE)
     ids = models.tokens()["input_ids"].to(DEVICE)

@@ -30,7 +30,9 @@ def allowed(layouts, engines=ENGINES, **options):
 
 
 def cases(pairs):
-    return pytest.mark.parametrize(("layout", "recipe"), pairs, ids=str)
+    """Eight ranks are slow, and hold no pair of features that four do not."""
+    marked = [pytest.param(*pair, marks=pytest.mark.slow if pair[0].size > 4 else ()) for pair in pairs]
+    return pytest.mark.parametrize(("layout", "recipe"), marked, ids=str)
 
 
 @cases(
@@ -40,20 +42,14 @@ def cases(pairs):
     + allowed([Layout(2, 2, 2, "zero_bubble", sequence=True)], ["ddp", "zero2"], name="LlamaForCausalLM")
     + allowed([Layout(2, 2, 1, schedule) for schedule in ("interleaved", "zero_bubble")], ["plain"])
     + allowed([Layout(2, 2)], ["zero0", "zero1", "zero2"])
-)
-def test_three_clipped_steps_give_the_reference_weights(ranks, layout, recipe):
-    check_training(ranks, recipe, layout)
-
-
-@cases(
-    allowed([TENSOR, STAGES, CHUNKED[1]], ENGINES[2:], offload=True)
+    + allowed([TENSOR, STAGES, CHUNKED[1]], ENGINES[2:], offload=True)
     + allowed([TENSOR], clip=0.01)
     + allowed([SEQUENCE, CHUNKED[1]], ["ddp", "zero2", "zero3"], fused=False)
     + allowed([SEQUENCE, STAGES, *CHUNKED], ["ddp", "zero2", "zero3"], checkpointing="non-reentrant")
     + allowed([SEQUENCE, STAGES, CHUNKED[1]], ["ddp", "zero1", "zero3"], checkpointing="reentrant")
     + allowed([SEQUENCE, STAGES, CHUNKED[1]], ["ddp", "zero2", "zero3"], frozen=("wte", "h.0.", "h.2.mlp", "ln_1"))
 )
-def test_further_options_give_the_reference_weights(ranks, layout, recipe):
+def test_three_clipped_steps_give_the_reference_weights(ranks, layout, recipe):
     check_training(ranks, recipe, layout)
 
 

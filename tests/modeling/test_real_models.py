@@ -12,6 +12,8 @@ from tests.support.compare import assert_same, backward, gradients
 from tests.support.kernels import DEVICE
 from tests.support.models import Layout
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [
     "The river rose all night, and by morning the lower fields were under water.",
     "Two plus two is four.",
@@ -49,9 +51,7 @@ CAUSAL_MODELS = {
 }
 
 
-@pytest.mark.parametrize(
-    "source", [pytest.param(source, marks=[pytest.mark.slow] * ("SmolLM2" not in source)) for source in CAUSAL_MODELS]
-)
+@pytest.mark.parametrize("source", CAUSAL_MODELS)
 def test_the_loss_unfused_and_fused_and_the_greedy_tokens_match_at_2x2(ranks, source):
     texts = CAUSAL_MODELS[source]
     assert_same(ranks.run(4, score, source, texts, Layout(2, 2)), score(source, texts, None))
@@ -71,7 +71,6 @@ def token_losses(source, dtype, layout):
     return losses(model), losses(model.fuse())
 
 
-@pytest.mark.slow
 def test_token_by_token_pythia_is_about_as_near_to_fp64_as_in_plain_transformers(ranks):
     """A mean over many tokens would hide small errors of either sign, such as those of an approximate GELU."""
     source = "EleutherAI/pythia-70m"
@@ -107,7 +106,6 @@ def score_encoder(source, head, layout):
         return losses, norm, model(**tokenizer("Paris is the [MASK] of France.", return_tensors="pt")).logits.argmax(-1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "head", "layout"),
     [
@@ -134,7 +132,6 @@ def loss_curve(library, steps=50):
     return torch.stack(losses)
 
 
-@pytest.mark.slow
 def test_fifty_steps_of_gpt2_give_the_same_losses_fused_and_not(launches):
     torch.testing.assert_close(loss_curve(oslo), loss_curve(transformers), rtol=0, atol=1e-3)
     assert launches["cross_entropy_gradient"] == 50

@@ -6,13 +6,10 @@ import transformers
 from oslo.families import verified
 from oslo.planning.sweep import EVERY_TYPE, verdict
 from oslo.planning.variants import VARIANTS
+from tests.support.tiers import slow_except
 
-QUICK = ("cpmant", "jamba")
 
-
-@pytest.mark.parametrize(
-    "key", [pytest.param(key, marks=[pytest.mark.slow] * (key not in QUICK)) for key in EVERY_TYPE]
-)
+@pytest.mark.parametrize("key", slow_except(["jamba"], EVERY_TYPE))
 def test_the_sweep_finds_what_is_recorded(ranks, key):
     assert verdict(key, ranks.pool(2)) == verified.results()[key]
 

@@ -5,9 +5,17 @@ import gc
 import deepspeed  # noqa: F401
 import peft  # noqa: F401
 import torch
+import torch._inductor.compile_fx  # which deepspeed.initialize imports
+import torch._inductor.lowering
+import torch.distributed.fsdp
+import torch.distributed.pipelining
+import torch.utils.cpp_extension
 
+import oslo.adapters.attach
+import oslo.cli
 import oslo.planning.search
 import oslo.planning.trial
+import oslo.training.job
 import oslo.training.trainer
 from tests.support import models
 

@@ -1,5 +1,6 @@
 """Pools of rank processes that stay alive across tests, and ranks for one job."""
 
+import gc
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -38,6 +39,15 @@ def in_new_process(function, *args):
         return process.submit(function, *args).result(TIMEOUT)
 
 
+def _call_and_tidy(function, /, *args, **kwargs):
+    """DeepSpeed's engines leak, and it collects garbage often. Frozen, what is left slows no later test."""
+    try:
+        return function(*args, **kwargs)
+    finally:
+        gc.collect()
+        gc.freeze()
+
+
 class Ranks:
     def __init__(self):
         self._pools = {}
@@ -47,7 +57,7 @@ class Ranks:
 
     def run(self, size, function, *args, **kwargs):
         """Calls a module-level function on `size` ranks, and returns each rank's result."""
-        return self.pool(size).run(function, *args, **kwargs)
+        return self.pool(size).run(_call_and_tidy, function, *args, **kwargs)
 
     def close(self):
         for pool in self._pools.values():

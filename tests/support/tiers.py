@@ -43,3 +43,8 @@ def mark_all_but_pairs_as_slow(items):
         for index, item in enumerate(cases):
             if index not in quick:
                 item.add_marker(pytest.mark.slow)
+
+
+def slow_except(quick, values):
+    """For `parametrize`, where a few of the values stand for the rest."""
+    return [pytest.param(value, marks=() if value in quick else pytest.mark.slow) for value in values]
