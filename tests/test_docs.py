@@ -46,7 +46,7 @@ def execute(example, folder):
 
 @pytest.mark.parametrize(
     "example",
-    examples("USAGE.md") + examples("docs/families.md"),
+    examples("README.md") + examples("USAGE.md") + examples("docs/families.md"),
     ids=lambda example: example.partition("\n")[0].split()[-1],
 )
 def test_each_example_in_usage_runs(ranks, small_gpt2, tmp_path, example):
@@ -55,6 +55,7 @@ def test_each_example_in_usage_runs(ranks, small_gpt2, tmp_path, example):
     ranks.run(int(launch[1] or 1), execute, on_model(example, small_gpt2), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_readme_example_runs_under_torchrun(small_gpt2, tmp_path):
     (example,) = examples("README.md")
     (tmp_path / "train.py").write_text(on_model(example, small_gpt2))

@@ -80,6 +80,7 @@ def check(ranks, folder, source, config, layout, fused=False):
     assert_same([answers(peft.PeftModel.from_pretrained(build(source, None), folder))], expected[1])
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("name", "layout", "fused"),
     [

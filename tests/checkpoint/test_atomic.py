@@ -103,6 +103,7 @@ def numbers_at_every_moment(root, old, new):
     return numbers
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(("old", "new"), list(itertools.product(FORMS, repeat=2)))
 def test_at_every_moment_the_folder_holds_the_old_model_or_the_new(ranks, tmp_path, old, new):
     (numbers,) = ranks.run(1, numbers_at_every_moment, tmp_path, old, new)
@@ -189,6 +190,7 @@ def numbers_after_a_full_disk(root, form):
         assert "No space left" in error
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("form", FORMS)
 def test_a_disk_that_is_full_from_any_moment_on_leaves_a_whole_model(ranks, tmp_path, form):
     (numbers,) = ranks.run(1, numbers_after_a_full_disk, tmp_path, form)

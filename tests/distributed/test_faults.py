@@ -44,6 +44,7 @@ def exit_codes(processes, seconds):
 layouts = pytest.mark.parametrize("layout", [Layout(2, 2), Layout(2, 2, schedule="zero_bubble")], ids=str)
 
 
+@pytest.mark.sampled(every=2)
 @layouts
 def test_a_rank_that_is_killed_mid_step_ends_the_job_within_10_seconds(layout):
     with job(4, train_until, die, layout, TIMEOUT, has_happened := CONTEXT.Event()) as processes:

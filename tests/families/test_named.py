@@ -42,6 +42,7 @@ def test_an_encoder_decoder_runs_over_tensor_ranks_and_is_refused_stages(ranks, 
         compare(ranks, key, Layout(1, 2))
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     ("key", "layout", "overrides"),
     [

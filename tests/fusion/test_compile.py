@@ -25,7 +25,8 @@ def no_compiled_code():
 @pytest.mark.parametrize(
     ("name", "backend", "lengths"),
     [
-        ("GPT2LMHeadModel", "aot_eager", (9, 6)),
+        ("GPT2LMHeadModel", "aot_eager", (9,)),
+        pytest.param("GPT2LMHeadModel", "aot_eager", (9, 6), marks=pytest.mark.slow),
         pytest.param("LlamaForCausalLM", "inductor", (9,), marks=pytest.mark.slow),
     ],
 )

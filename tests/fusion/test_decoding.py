@@ -41,6 +41,7 @@ def test_each_block_is_one_step_and_gives_the_logits_of_transformers(build, rows
     assert kernels.counts["BlockStep"] == 2 * 6 * 4 and kernels.counts["attention_forward"] == 2 * 4
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM"])
 def test_no_hooked_or_wrapped_module_is_bypassed(name):
     for path, layer in models.plain(name).named_modules():

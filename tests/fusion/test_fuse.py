@@ -68,6 +68,7 @@ def doubled(module, inputs, output):
     return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch")
 @pytest.mark.parametrize("name", [NAME, "LlamaForCausalLM"])
 def test_a_hook_on_any_module_takes_effect(name):

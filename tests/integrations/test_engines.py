@@ -64,6 +64,7 @@ def reloaded(folder):
     return weights(oslo.GPT2LMHeadModel.from_pretrained_with_parallel(folder))
 
 
+@pytest.mark.sampled(every=2)
 @cases(
     allowed([Layout(2, 2)], ENGINES[1:], dtype=torch.bfloat16)
     + allowed([SEQUENCE, CHUNKED[1]], ENGINES[1:], dtype=torch.bfloat16)
@@ -110,6 +111,7 @@ def resumed(recipe, layout, folder):
     return weights(second.model)
 
 
+@pytest.mark.sampled(every=2)
 @cases(allowed([TENSOR, STAGES], ENGINES[1:]) + allowed([Layout(2, 2, 2, "zero_bubble")], ["zero1"]))
 def test_deepspeed_resumes_from_its_own_checkpoint(ranks, tmp_path, layout, recipe):
     assert_same(ranks.run(layout.size, resumed, recipe, layout, tmp_path), reference(recipe, layout.data)[1])

@@ -59,6 +59,7 @@ def test_products_read_rows_far_apart(cpu_launches):
     assert cpu_launches == {"matmul": 2, "attention_forward": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["norm", "activation", "dropout"])
 def test_the_last_row_of_a_dense_tensor_is_right(name):
     with Recorder() as kernels, torch.device(DEVICE):

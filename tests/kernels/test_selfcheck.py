@@ -90,6 +90,7 @@ def test_the_check_runs_once_and_disturbs_neither_checkpointing_nor_the_generato
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_counts_the_dtypes_of_a_faulty_kernel_and_no_others(kernels):
     spoil(kernels, "rotary")
     assert gpu_check.faults(torch.empty(0).device) == 5

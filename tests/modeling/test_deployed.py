@@ -158,6 +158,7 @@ def test_a_wrong_layout_is_refused_before_any_worker_starts(small_gpt2):
         oslo.parallelize(models.plain(NAME), deployment=True)
 
 
+@pytest.mark.slow
 def test_the_flask_example_answers_and_its_workers_do_not_outlive_sigkill(small_gpt2, tmp_path):
     script = Path(__file__).parents[2] / "examples/flask_app.py"
     environment = os.environ | {"MODEL": str(small_gpt2), "PORT": "0", "TMPDIR": str(tmp_path)}

@@ -44,12 +44,14 @@ def test_training_matches_transformers(ranks, name, layout, fused):
     check(ranks, layout, train_three_steps, name, fused=fused)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("checkpointing", ["reentrant", "non-reentrant"])
 @families
 def test_training_with_gradient_checkpointing_matches(ranks, name, checkpointing):
     check(ranks, Layout(2, 2), train_three_steps, name, fused=True, checkpointing=checkpointing)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("name", "layout", "overrides"),
     [
@@ -111,6 +113,7 @@ def train_and_evaluate(name, layout, fused=False, labels=None, **overrides):
     return trained, gradients(model), tensors_of(evaluated), list(evaluated), model.config.problem_type
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     ("layout", "fused"), [(Layout(2, 1), False), (Layout(1, 2), False), (Layout(2, 2), True)], ids=str
 )

@@ -119,6 +119,7 @@ def planned_and_rehearsed(folder, choice, stage):
 _EXPERTS = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("config", "choice", "stage"),
     [

@@ -75,6 +75,7 @@ def batched(config, layout):
     return answers, ends, batcher.can_share
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [

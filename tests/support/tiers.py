@@ -1,7 +1,8 @@
 """Which cases of a parametrized test `make test` runs: enough to hold every pair of its options' values.
 
 The others are marked slow, and `make test-all` runs them. A parameter that is a named tuple or a dataclass, such as a
-layout, counts as one option for each of its fields.
+layout, counts as one option for each of its fields. Cases that repeat one check on a list of models or examples have no
+options to pair: with `@pytest.mark.sampled(every=n)`, the last runs, and every nth before it.
 """
 
 import dataclasses
@@ -39,7 +40,10 @@ def mark_all_but_pairs_as_slow(items):
         if hasattr(item, "callspec") and not item.get_closest_marker("slow"):
             tests[item.path, item.originalname].append(item)
     for cases in tests.values():
-        quick = covering([item.callspec.params for item in cases])
+        if sample := cases[0].get_closest_marker("sampled"):
+            quick = range(len(cases) - 1, -1, -sample.kwargs["every"])
+        else:
+            quick = covering([item.callspec.params for item in cases])
         for index, item in enumerate(cases):
             if index not in quick:
                 item.add_marker(pytest.mark.slow)

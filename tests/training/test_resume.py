@@ -76,6 +76,7 @@ def test_sigkill_and_sigterm_lose_nothing_at_the_same_layout_with_dropout(ranks,
         assert_same([final(folder)], final(tmp_path / "whole"), 0)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("before", "after", "values"),
     [

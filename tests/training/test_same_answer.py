@@ -105,6 +105,7 @@ SGD = functools.partial(torch.optim.SGD, lr=0.3)
 OFFLOADED = zero(3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"})
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("layout", "clipping", "values"),
     [
