@@ -83,9 +83,11 @@ def _run(job: Job) -> None:
     held_out, rows = _rows_of_text(tokenizer).tensor_split([HELD_OUT_ROWS])
     before = _loss(model, held_out)
     say(f"\nBefore: {_continuation(model, tokenizer)!r}\n")
+    say("Starting DeepSpeed...")
+    engine = _engine(model)
     say(f"Fine-tuning on Python's language reference under ZeRO 1, {ROWS} x {LENGTH} tokens a step")
     with tqdm(total=job.steps, unit="step", disable=not is_first) as progress:
-        for loss, speed in _train(model, rows, job.steps):
+        for loss, speed in _train(engine, rows, job.steps):
             progress.set_postfix_str(f"loss {loss:.3f}, {speed:.0f} tokens/s", refresh=False)
             progress.update()
     after = _loss(model, held_out)
@@ -101,8 +103,7 @@ def _run(job: Job) -> None:
             raise RuntimeError(f"The saved model's loss is {reloaded}, but the sharded model's is {after}.")
 
 
-def _train(model: Any, rows: Tensor, steps: int) -> Iterator[tuple[float, float]]:
-    """Yields each step's loss and tokens per second."""
+def _engine(model: Any) -> Any:
     with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed's greetings, from every rank
         import deepspeed
 
@@ -118,8 +119,13 @@ def _train(model: Any, rows: Tensor, steps: int) -> Iterator[tuple[float, float]
                 "zero_optimization": {"stage": 1, "reduce_bucket_size": 50_000_000},
             },
         )
+    return engine
+
+
+def _train(engine: Any, rows: Tensor, steps: int) -> Iterator[tuple[float, float]]:
+    """Yields each step's loss and tokens per second."""
     engine.train()
-    replicas, replica = model.mpu.get_data_parallel_world_size(), model.mpu.get_data_parallel_rank()
+    replicas, replica = engine.mpu.get_data_parallel_world_size(), engine.mpu.get_data_parallel_rank()
     for step in range(steps):
         started = time.perf_counter()
         tokens = rows[(torch.arange(ROWS) + (step * replicas + replica) * ROWS) % len(rows)]
