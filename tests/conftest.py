@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from unittest import mock
 
 # Set before torch is imported. The references are CPU runs, and the ranks talk over gloo.
 if os.environ.get("OSLO_TEST_DEVICE") != "cuda":
@@ -32,6 +33,13 @@ from tests.support.tiers import mark_all_but_pairs_as_slow  # noqa: E402
 def pytest_collection_modifyitems(items):
     mark_all_but_pairs_as_slow(items)
     gc.freeze()  # no collection need look through the imports and the tests again
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Loading a model sets LOCAL_RANK for DeepSpeed, which would make a later test's Trainer look for a launcher."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")
