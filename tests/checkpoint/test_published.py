@@ -25,8 +25,7 @@ from tests.support.models import Layout
 SAMPLES = Path(__file__).parent / "samples"
 LLAMA, MIXTRAL = transformers.LlamaForCausalLM, transformers.MixtralForCausalLM
 ALONE = Layout(1, 1)
-_VERDICTS = json.loads(Path(verified.__file__).with_name("verified.json").read_text())
-TYPES_THAT_RUN = [key for key, verdict in _VERDICTS.items() if verdict.get("layers")]
+TYPES_THAT_RUN = [key for key, verdict in verified.results().items() if "switches" in verdict]
 
 
 def load(cls, source, layout=ALONE, **options):
