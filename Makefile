@@ -24,12 +24,13 @@ test-all: lint
 # These also hold without the native kernels: CPP_AVAILABLE=0 make test-core.
 test-core: install
 	$(BIN)/pytest -n 2 tests/modeling/test_same_answer.py tests/modeling/test_generate.py tests/modeling/test_errors.py \
-		tests/modeling/test_classes.py tests/tensor/test_split.py tests/pipeline/test_training.py tests/modules \
+		tests/modeling/test_classes.py tests/parallel/tensor/test_split.py tests/parallel/pipeline/test_one_f_one_b.py tests/compat \
 		tests/checkpoint/test_load.py tests/checkpoint/test_merge.py tests/adapters tests/serving/test_batching.py
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 benchmark: install
@@ -38,7 +39,7 @@ benchmark: install
 
 # Rewrites oslo/families/verified.json and docs/models.md. TYPES="llama bloom" checks only those again.
 sweep: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m oslo.planning.sweep $(TYPES)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m oslo.verification.sweep $(TYPES)
 
 # Installs nothing: it uses the torch and pybind11 that $(PYTHON) has, and nvcc.
 gpu-check-kernels:

@@ -24,9 +24,9 @@ import workload
 
 import oslo
 from oslo.training import DatasetForTraining, ParallelDataLoader
-from oslo.training.loader import tokens_in
-from oslo.training.packing import PackedRecords
-from oslo.training.token_cache import RecordFiles
+from oslo.training.data.loader import tokens_in
+from oslo.training.data.packing import PackedRecords
+from oslo.training.data.token_cache import RecordFiles
 
 
 def write_chats(path: Path, count: int) -> None:

@@ -15,7 +15,7 @@ _OWN = {
     **dict.fromkeys(("DistributedProxySampler", "InfiniteDataLoader"), "oslo.data"),
     **dict.fromkeys(("get_peft_model", "load_peft_model"), "oslo.adapters.attach"),
     "register_family": "oslo.families",
-    "GradScaler": "oslo.modeling.scaler",
+    "GradScaler": "oslo.runtime.scaler",
     "empty_cache": "oslo.kernels.buffers",
     "forward_backward": "oslo.modeling.step",
     "parallelize": "oslo.modeling.classes",

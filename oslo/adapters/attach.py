@@ -21,15 +21,15 @@ from oslo.adapters.model import AdaptedModel
 from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline
 from oslo.adapters.prompts import Prompted, place_encoder
 from oslo.adapters.source_model import SourceModel
+from oslo.compat.mixins import add_mixin
+from oslo.compat.peft import inviting_peft
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.random import draw_seed, seeded
 from oslo.distributed.shard import Shard, records
-from oslo.integrations.deepspeed import is_partitioned, mark_parameters
-from oslo.integrations.peft import inviting_peft
 from oslo.modeling.classes import unfused
 from oslo.modeling.mixin import ParallelMixin
-from oslo.modules.mixins import add_mixin
-from oslo.pipeline.stubs import Hollow
+from oslo.parallel.data.deepspeed import is_partitioned, mark_parameters
+from oslo.parallel.pipeline.stubs import Hollow
 
 
 def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from oslo.distributed.shard import Shard, records
-from oslo.pipeline.stage import Stage
+from oslo.parallel.pipeline.stage import Stage
 
 
 class Idle(nn.Module):

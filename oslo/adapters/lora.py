@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from peft.tuners.lora import Linear
 from torch import Tensor, nn
 
+from oslo.compat.linear import output_dim, refresh_sizes
+from oslo.compat.mixins import add_mixin
 from oslo.distributed.mesh import Axis
 from oslo.distributed.shard import records
-from oslo.modules.linear import output_dim, refresh_sizes
-from oslo.modules.mixins import add_mixin
-from oslo.tensor import layers
-from oslo.tensor.whole import SumsGradients, sum_whole_parameters
+from oslo.parallel.tensor import layers
+from oslo.parallel.tensor.whole import SumsGradients, sum_whole_parameters
 
 # The column layers that do more than a product, and what each needs. `B` does the same.
 _LIKE_THE_LAYER = {

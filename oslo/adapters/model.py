@@ -24,8 +24,8 @@ from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.save import check_that_all_ranks_save
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import Shard, local_shards, record_whole, records
-from oslo.integrations import deepspeed
 from oslo.modeling.classes import unfused
+from oslo.parallel.data import deepspeed
 
 
 class AdaptedModel(nn.Module):

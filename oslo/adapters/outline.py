@@ -16,9 +16,9 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from oslo.compat.mixins import original_classes
+from oslo.compat.transformers_private import build_on_meta
 from oslo.distributed.random import derive_seed, seeded
-from oslo.modules.mixins import original_classes
-from oslo.modules.transformers_private import build_on_meta
 
 CPU = torch.device("cpu")
 PLAIN_STARTS = (True, False, "gaussian")  # the values of init_lora_weights that do not read the layer's weight

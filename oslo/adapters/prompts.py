@@ -8,9 +8,9 @@ from peft import PeftType
 from torch import Tensor, nn
 
 from oslo.distributed.random import seeded
-from oslo.families.tasks import IGNORED
-from oslo.modeling.batch import by_name
-from oslo.modeling.call import EMBED
+from oslo.losses.tasks import IGNORED
+from oslo.runtime.batch import by_name
+from oslo.runtime.call import EMBED
 
 
 class _Lookup(nn.Module):

@@ -8,8 +8,8 @@ from peft.tuners.lora import Linear, LoraLayer
 from peft.utils import ModulesToSaveWrapper
 
 from oslo.adapters.outline import PLAIN_STARTS, Outline
-from oslo.modeling.state import Placement
-from oslo.modules.linear import is_linear
+from oslo.compat.linear import is_linear
+from oslo.runtime.state import Placement
 
 _TYPES = (PeftType.LORA, PeftType.P_TUNING, PeftType.PROMPT_TUNING)
 _OPTIONS = ("ensure_weight_tying", "layer_replication", "target_parameters", "trainable_token_indices")

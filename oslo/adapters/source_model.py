@@ -8,11 +8,11 @@ from transformers import PreTrainedModel
 
 from oslo.adapters.record import LOCATION, BaseRecord
 from oslo.checkpoint.origin import origin_of
+from oslo.compat.mixins import original_classes
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.shard import local_shards
 from oslo.modeling.build import outline
 from oslo.modeling.config_changes import changes_from, fields_of
-from oslo.modules.mixins import original_classes
 
 
 @dataclass(frozen=True)

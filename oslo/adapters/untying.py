@@ -8,7 +8,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from oslo.distributed.shard import records
-from oslo.pipeline.stubs import Hollow
+from oslo.parallel.pipeline.stubs import Hollow
 
 
 def untie(model: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from oslo.checkpoint.load import keep_precise_weights
-from oslo.modules.transformers_private import build_on_meta
+from oslo.compat.transformers_private import build_on_meta
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

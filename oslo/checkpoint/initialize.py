@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from oslo.compat.transformers_private import run_initializer
 from oslo.distributed.random import derive_seed, seeded
-from oslo.modules.transformers_private import run_initializer
 
 CPU = torch.device("cpu")
 

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.reader import Reader
+from oslo.compat.transformers_private import dtypes_by_pattern, harmless_keys
 from oslo.distributed.shard import Shard, local_shards, replace_parameters, stored_buffers
-from oslo.modules.transformers_private import dtypes_by_pattern, harmless_keys
 
 
 @dataclass

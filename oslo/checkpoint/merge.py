@@ -21,7 +21,7 @@ from oslo.checkpoint.published import Naming, Publisher, conversions_by_key
 from oslo.checkpoint.source import read_tokenizer, refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.checkpoint.tensor_file import outline_of
-from oslo.modules.transformers_private import build_on_meta, set_used_conversions
+from oslo.compat.transformers_private import build_on_meta, set_used_conversions
 
 _TRAINER_STATE = "oslo_trainer.json"
 

@@ -26,7 +26,7 @@ from transformers.core_model_loading import (
 
 from oslo.checkpoint.dtypes import cast
 from oslo.checkpoint.tensor_file import Outline
-from oslo.modules.transformers_private import is_tied_copy, keys_left_out_of_saves, used_conversions
+from oslo.compat.transformers_private import is_tied_copy, keys_left_out_of_saves, used_conversions
 
 
 @dataclass(frozen=True)

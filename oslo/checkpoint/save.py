@@ -24,11 +24,11 @@ from oslo.checkpoint.merged_files import MAX_SHARD_SIZE, write_merged
 from oslo.checkpoint.origin import Origin, origin_of
 from oslo.checkpoint.published import Naming, Publisher, conversion_key
 from oslo.checkpoint.tensor_file import Outline, outline_of, write_tensors
+from oslo.compat.mixins import original_classes
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.roll_call import absent_ranks
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
-from oslo.modules.mixins import original_classes
 
 Read = Callable[[nn.Parameter], Tensor]  # called on every replica, since ZeRO 3 collects a parameter from them all
 Held = dict[str, tuple[Any, Shard]]  # tensors with their records, by name

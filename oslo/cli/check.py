@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     import transformers
 
     from oslo.modeling.trial import TOLERANCE
-    from oslo.planning.check import check
+    from oslo.verification.check import check
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

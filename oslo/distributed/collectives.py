@@ -10,8 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.distributed.mesh import Axis
-from oslo.modules.derivatives import first_order_only
 
 
 def all_gather(x: Tensor, axis: Axis) -> Tensor:

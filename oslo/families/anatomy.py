@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from oslo.compat import source
 from oslo.families.branches import branches_of
 from oslo.families.description import Attention, Branch, Family
-from oslo.modules import source
 
 
 class Anatomy:

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from oslo.compat.linear import is_linear, matrix
+from oslo.compat.mixins import original_classes
+from oslo.compat.transformers_private import is_expert_stack
 from oslo.families.description import Attention, Branch, Experts, Family, Mlp, Packed
 from oslo.families.probes import with_formula
-from oslo.modules.linear import is_linear, matrix
-from oslo.modules.mixins import original_classes
-from oslo.modules.transformers_private import is_expert_stack
 
 _SEPARATE = (
     ("q_proj", "k_proj", "v_proj"),

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from oslo.modules.linear import matrix
+from oslo.compat.linear import matrix
 
 HEAD_WIDTH_NAMES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oslo.compat.mixins import original_classes
+from oslo.compat.torch_private import stand_in
 from oslo.families.description import Mlp
-from oslo.modules.mixins import original_classes
-from oslo.modules.torch_private import stand_in
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,12 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from oslo.compat.transformers_private import auto_model_class, build, build_on_meta
 from oslo.distributed.random import seeded
 from oslo.distributed.shard import stored_buffers
 from oslo.families import verified
 from oslo.families.shrink import MOST_POSITIONS, VOCABULARY, shrink, without_dropout
-from oslo.families.tasks import IGNORED
 from oslo.kernels import native
-from oslo.modules.transformers_private import auto_model_class, build, build_on_meta
 
 ROWS, LENGTH = 3, 9
 CPU = torch.device("cpu")
@@ -87,8 +86,8 @@ def labelled_batch(model: PreTrainedModel) -> dict[str, Tensor]:
         images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
         return {"pixel_values": images, "labels": torch.arange(ROWS) % config.num_labels}
     batch = padded_tokens(model, "right")
-    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
-    batch["labels"][1, 0] = IGNORED  # a count over shifted labels then differs from one over all
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    batch["labels"][1, 0] = -100  # a count over shifted labels then differs from one over all
     rope_type = (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_type")
     if rope_type in ("dynamic", "longrope") and "position_ids" in inspect.signature(model.forward).parameters:
         batch["position_ids"] = torch.arange(LENGTH).repeat(ROWS, 1)

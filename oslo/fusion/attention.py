@@ -5,6 +5,9 @@ from typing import Any
 from torch import Tensor
 from transformers import EncoderDecoderCache
 
+from oslo.compat.linear import finished, is_plain_linear, matrix
+from oslo.compat.torch_private import child
+from oslo.compat.transformers_private import attention_implementation
 from oslo.families.description import Attention, Core
 from oslo.fusion.base import dropout_rate, side_by_side
 from oslo.fusion.residual import FusedBranch
@@ -13,9 +16,6 @@ from oslo.kernels.attention import attention, attention_with_weights, unpack_hea
 from oslo.kernels.linear import linear
 from oslo.kernels.rotary import rotate
 from oslo.kernels.softmax import Visibility
-from oslo.modules.linear import finished, is_plain_linear, matrix
-from oslo.modules.torch_private import child
-from oslo.modules.transformers_private import attention_implementation
 
 
 class FusedAttention(FusedBranch):

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oslo.compat.linear import is_plain_linear, matrix
+from oslo.compat.torch_private import is_intercepted
 from oslo.kernels.linear import linear
-from oslo.modules.linear import is_plain_linear, matrix
-from oslo.modules.torch_private import is_intercepted
 
 
 class Fused(nn.Module):

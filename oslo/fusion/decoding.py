@@ -10,6 +10,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from oslo.compat import source
+from oslo.compat.torch_private import Snapshot, weights_and_biases
+from oslo.compat.transformers_private import attention_implementation
 from oslo.families.description import Attention, Mlp
 from oslo.fusion.attention import FusedAttention
 from oslo.fusion.base import argument_names
@@ -17,9 +20,6 @@ from oslo.fusion.mlp import ACTIVATIONS, FusedMlp
 from oslo.fusion.residual import FusedNorm
 from oslo.kernels import native
 from oslo.kernels.matmul import FEW_ROWS
-from oslo.modules import source
-from oslo.modules.torch_private import Snapshot, weights_and_biases
-from oslo.modules.transformers_private import attention_implementation
 
 
 class Decoder:

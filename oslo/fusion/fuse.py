@@ -7,6 +7,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from oslo.compat import source
+from oslo.compat.linear import is_stock_linear
+from oslo.compat.mixins import add_mixin, original_classes, without_mixins
+from oslo.compat.patches import author_of, class_patch, forward_code, is_foreign, package_of
 from oslo.families.anatomy import Anatomy
 from oslo.families.description import Attention, Mlp
 from oslo.families.probes import norm_formula
@@ -19,10 +23,6 @@ from oslo.fusion.residual import FusedBlock, FusedNorm, Handover
 from oslo.fusion.vocabulary import FusedEmbedding, FusedHead
 from oslo.kernels import buffers, native
 from oslo.kernels.plain_linear import PostponingLinear
-from oslo.modules import source
-from oslo.modules.linear import is_stock_linear
-from oslo.modules.mixins import add_mixin, original_classes, without_mixins
-from oslo.modules.patches import author_of, class_patch, forward_code, is_foreign, package_of
 
 Candidate = tuple[nn.Module, type, dict[str, Any]]
 

@@ -6,15 +6,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from oslo.compat import source
+from oslo.compat.linear import Projection, matrix
+from oslo.compat.transformers_private import SwitchedAttention
 from oslo.fusion.base import Fused
 from oslo.kernels import native
 from oslo.kernels.activation import Activation, bias_activation
 from oslo.kernels.attention import attention
 from oslo.kernels.linear import linear
 from oslo.kernels.softmax import Visibility
-from oslo.modules import source
-from oslo.modules.linear import Projection, matrix
-from oslo.modules.transformers_private import SwitchedAttention
 
 _IMPLEMENTATION = "oslo"
 

@@ -6,6 +6,9 @@ from functools import partial
 from torch import Tensor, nn
 from transformers import activations
 
+from oslo.compat.linear import finished, is_plain_linear, matrix
+from oslo.compat.mixins import original_classes
+from oslo.compat.torch_private import child, is_intercepted
 from oslo.families.description import Mlp
 from oslo.families.probes import computes
 from oslo.fusion.base import side_by_side
@@ -13,9 +16,6 @@ from oslo.fusion.residual import FusedBranch, Pending
 from oslo.kernels import native
 from oslo.kernels.activation import Activation, bias_activation, bias_activation_reference
 from oslo.kernels.linear import linear
-from oslo.modules.linear import finished, is_plain_linear, matrix
-from oslo.modules.mixins import original_classes
-from oslo.modules.torch_private import child, is_intercepted
 
 ACTIVATIONS: dict[type, Activation] = {
     activations.GELUActivation: Activation.GELU,

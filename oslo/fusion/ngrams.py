@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList, NoRepeatNGramLogitsProcessor
 
+from oslo.compat.transformers_private import EditedProcessors
 from oslo.kernels.ngram import block_ngrams
-from oslo.modules.transformers_private import EditedProcessors
 
 
 class FusedNoRepeatNGram(NoRepeatNGramLogitsProcessor):

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from oslo.compat.torch_private import child, is_intercepted, is_output_watched
 from oslo.families.probes import NormFormula
 from oslo.fusion.base import Fused, dropout_rate
 from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.norm import Norm, add_and_normalize, normalize
-from oslo.modules.torch_private import child, is_intercepted, is_output_watched
 
 
 class Handover(threading.local):

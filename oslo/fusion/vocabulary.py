@@ -5,10 +5,10 @@ A layer that is split by token keeps its own `forward`, which joins what the ran
 
 from torch import Tensor, nn
 
+from oslo.compat.diversion import Divertible
 from oslo.fusion.base import Fused
 from oslo.kernels.embedding import embedding
 from oslo.kernels.linear import linear
-from oslo.modules.diversion import Divertible
 
 
 class FusedEmbedding(Fused):

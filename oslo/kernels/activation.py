@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype, by_rows, checked, partial_sums, summed
 from oslo.kernels.linear import linear, project, weight_gradient
 from oslo.kernels.postponed import weight_gradients
-from oslo.modules.derivatives import first_order_only
 
 
 class Activation(IntEnum):

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype, cpu_threads, with_contiguous_rows
 from oslo.kernels.dropout import dropout_reference, seed_for
 from oslo.kernels.softmax import Visibility, masked_softmax, masked_softmax_reference
-from oslo.modules.derivatives import first_order_only
 
 
 def _for_each_query_head(x: Tensor, heads: int) -> Tensor:

@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import autocast_dtype, checked, without_autocast
 from oslo.kernels.matmul import matmul, matmul_reference
-from oslo.modules.derivatives import first_order_only
 
 # Fewer rows would leave the products waiting for memory; more chunks would add collectives and rounding.
 _MIN_CHUNK_ROWS = 256

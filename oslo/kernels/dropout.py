@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, by_rows, checked, partial_sums, summed
-from oslo.modules.derivatives import first_order_only
 
 
 def seed_for(p: float, seed: Tensor | None = None) -> Tensor | None:

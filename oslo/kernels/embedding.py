@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers
-from oslo.modules.derivatives import first_order_only
 
 
 class _Embedding(torch.autograd.Function):

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers
 from oslo.kernels.arguments import apply, autocast_dtype, checked
 from oslo.kernels.matmul import matmul, matvec
 from oslo.kernels.postponed import HandOver, Offer, weight_gradients
-from oslo.modules.derivatives import first_order_only
 
 # With fewer rows than this, copying the weights side by side costs more than one product saves.
 _ROWS_TO_MERGE = 512

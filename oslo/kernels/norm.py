@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, by_rows, checked, partial_sums, summed
 from oslo.kernels.dropout import bias_dropout_add, bias_dropout_add_reference, seed_for
-from oslo.modules.derivatives import first_order_only
 
 
 class Norm(NamedTuple):

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oslo.compat.derivatives import first_order_only
+from oslo.compat.linear import Projection, is_stock_linear, matrix, output_dim
+from oslo.compat.mixins import add_mixin
 from oslo.kernels.arguments import autocast_dtype
 from oslo.kernels.matmul import matmul_reference
 from oslo.kernels.postponed import HandOver, Offer, weight_gradients
-from oslo.modules.derivatives import first_order_only
-from oslo.modules.linear import Projection, is_stock_linear, matrix, output_dim
-from oslo.modules.mixins import add_mixin
 
 
 class _PlainLinear(torch.autograd.Function):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oslo.modules.torch_private import viewed
+from oslo.compat.torch_private import viewed
 
 Compute = Callable[[], Sequence[Tensor | None]]  # gives a gradient for each of some weights
 HandOver = Callable[[Compute], None]

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, with_contiguous_rows
-from oslo.modules.derivatives import first_order_only
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor, heads: int, is_interleaved: bool) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, with_contiguous_rows
-from oslo.modules.derivatives import first_order_only
 
 
 class Visibility(NamedTuple):

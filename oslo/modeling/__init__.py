@@ -1,1 +1,1 @@
-"""The mixin and the drop-in classes: orders the passes, and runs the result."""
+"""The mixin and the drop-in classes, which apply the passes in order."""

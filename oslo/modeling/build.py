@@ -18,22 +18,22 @@ from oslo.checkpoint.origin import Origin, remember_origin
 from oslo.checkpoint.published import Naming, conversions_by_key
 from oslo.checkpoint.source import naming_what_is_missing, open_weights, options_for_config, refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
+from oslo.compat.transformers_private import build_on_meta, set_used_conversions, used_conversions
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import draw_seed
 from oslo.distributed.shard import record_whole, stored_buffers
 from oslo.families import anatomy_of
-from oslo.integrations.deepspeed import mark_parameters, prepare_process
 from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.modeling import proof
 from oslo.modeling.config_changes import CONFIG_CHANGES, apply_changes
 from oslo.modeling.layout import Layout
-from oslo.modeling.scaler import watch_for_torch_scaler
-from oslo.modeling.state import Placement
-from oslo.modules.transformers_private import build_on_meta, set_used_conversions, used_conversions
-from oslo.pipeline.stage import keep_stage
-from oslo.tensor.guard import SliceGuard
-from oslo.tensor.split import split_tensors
+from oslo.parallel.data.deepspeed import mark_parameters, prepare_process
+from oslo.parallel.pipeline.stage import keep_stage
+from oslo.parallel.tensor.guard import SliceGuard
+from oslo.parallel.tensor.split import split_tensors
+from oslo.runtime.scaler import watch_for_torch_scaler
+from oslo.runtime.state import Placement
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _NO_EFFECT = ("low_cpu_mem_usage", "trust_remote_code", "weights_only")

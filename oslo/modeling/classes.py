@@ -11,13 +11,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
 from oslo import vendors
+from oslo.compat.mixins import with_mixin
+from oslo.compat.transformers_private import auto_model_class, is_auto_model
 from oslo.fusion.fuse import fused_classes
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
 from oslo.modeling.loading import Loads
 from oslo.modeling.mixin import drop_in
-from oslo.modules.mixins import with_mixin
-from oslo.modules.transformers_private import auto_model_class, is_auto_model
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 

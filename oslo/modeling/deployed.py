@@ -12,12 +12,12 @@ import torch
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
 
 from oslo import families
+from oslo.compat.transformers_private import build_on_meta
 from oslo.distributed import startup
 from oslo.distributed.random import draw_seed
 from oslo.modeling import build, hosted
-from oslo.modeling.batch import by_name
 from oslo.modeling.layout import Layout
-from oslo.modules.transformers_private import build_on_meta
+from oslo.runtime.batch import by_name
 from oslo.workers.dispatcher import Dispatcher, Errand
 from oslo.workers.group import Group, packed
 

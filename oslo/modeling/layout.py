@@ -9,11 +9,11 @@ from transformers import PreTrainedModel
 
 from oslo.distributed.mesh import Mesh
 from oslo.families import anatomy_of, verified
-from oslo.families.tasks import task_of
-from oslo.pipeline.balance import check_stages
-from oslo.pipeline.plan import SCHEDULES, chunk_owners
-from oslo.pipeline.stage import check_code, check_stack
-from oslo.tensor.split import check_tensors
+from oslo.losses.tasks import task_of
+from oslo.parallel.pipeline.balance import check_stages
+from oslo.parallel.pipeline.stage import check_code, check_stack
+from oslo.parallel.pipeline.two_chunks_order import SCHEDULES, chunk_owners
+from oslo.parallel.tensor.split import check_tensors
 
 
 def check_positive(name: str, value: Any) -> None:

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, StoppingCriteriaList
 
 from oslo.checkpoint.save import add_source_files, save_model
+from oslo.compat.mixins import with_mixin
+from oslo.compat.peft import without_adapters
+from oslo.compat.transformers_private import EditsGeneration, auto_model_class
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import follow_first_rank
@@ -17,17 +20,16 @@ from oslo.distributed.shard import local_shards
 from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_classes, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
-from oslo.integrations import check_new_engine, deepspeed
-from oslo.integrations.peft import without_adapters
-from oslo.modeling import proof, refusals
-from oslo.modeling.agreement import StopTogether, agree
-from oslo.modeling.batch import by_name, check_indices, to_device
-from oslo.modeling.call import Call
+from oslo.modeling import proof
 from oslo.modeling.layout import check_positive
 from oslo.modeling.loading import Loads
-from oslo.modeling.state import Placement
-from oslo.modules.mixins import with_mixin
-from oslo.modules.transformers_private import EditsGeneration, auto_model_class
+from oslo.parallel.data import deepspeed
+from oslo.parallel.data.detect import check_new_engine
+from oslo.runtime import refusals
+from oslo.runtime.agreement import StopTogether, agree
+from oslo.runtime.batch import by_name, check_indices, to_device
+from oslo.runtime.call import Call
+from oslo.runtime.state import Placement
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel as _Model

@@ -14,19 +14,19 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from oslo.compat.mixins import original_classes
+from oslo.compat.patches import class_patch
+from oslo.compat.transformers_private import attention_implementation
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.roll_call import absent_ranks
 from oslo.families import family_of, registered, tiny, verdicts, verified
 from oslo.families.switches import switches_of
-from oslo.families.tasks import CausalLm, MaskedLm, task_of
 from oslo.families.verdicts import Verdict
+from oslo.losses.tasks import CausalLm, MaskedLm, task_of
 from oslo.modeling import trial
 from oslo.modeling.layout import Layout
-from oslo.modules.mixins import original_classes
-from oslo.modules.patches import class_patch
-from oslo.modules.transformers_private import attention_implementation
-from oslo.pipeline.plan import chunk_owners
+from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 
 ShardPass = Callable[[PreTrainedModel, Layout, Mesh], None]
 _SEEDS = (0, 1)  # a near tie between two tokens or two experts can fail a right model once, but hardly twice

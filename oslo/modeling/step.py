@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from oslo.integrations.deepspeed import is_engine
-from oslo.modeling.call import BACKWARD_FOLLOWS, LossFunction
-from oslo.modeling.state import model_in
-from oslo.pipeline.training import MicroBatches
+from oslo.parallel.data.deepspeed import is_engine
+from oslo.parallel.pipeline.one_f_one_b import MicroBatches
+from oslo.runtime.call import BACKWARD_FOLLOWS, LossFunction
+from oslo.runtime.state import model_in
 
 
 def forward_backward(

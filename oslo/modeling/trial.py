@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import tiny
-from oslo.modeling.batch import to_device
-from oslo.modeling.router_loss import SWITCH, is_wanted
+from oslo.losses.router_loss import SWITCH, is_wanted
 from oslo.modeling.step import forward_backward
+from oslo.runtime.batch import to_device
 
 TOLERANCE = 1e-4
 _NEW_TOKENS = 4

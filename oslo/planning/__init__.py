@@ -1,1 +1,1 @@
-"""Checks an architecture at a tiny size before it is run at its real one."""
+"""`oslo plan`: the memory, traffic and time of a job at each layout, without running it."""

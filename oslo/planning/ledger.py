@@ -1,22 +1,12 @@
 """Counts the bytes that tensors take, and the bytes that a rank sends, on any device."""
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-
-from oslo.modules.torch_private import WatchesOperators, group_among
+from oslo.compat.torch_private import WatchesOperators, group_among
+from oslo.nested import tensors_in
 
 CONTROL_BYTES = 128  # messages below this are checksums, norms and losses, and do not count as traffic
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(part)
 
 
 def ring_share(ranks: int) -> float:

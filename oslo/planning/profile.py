@@ -17,14 +17,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import Cache
 
+from oslo.compat.transformers_private import is_expert_stack
 from oslo.distributed.mesh import Axis, Mesh
 from oslo.families import anatomy_of, verified
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
-from oslo.modules.transformers_private import is_expert_stack
-from oslo.pipeline.stage import balanced_split, ends_of
-from oslo.pipeline.stubs import BlockStub, Boundary
-from oslo.planning.ledger import tensors_in
+from oslo.nested import tensors_in
+from oslo.parallel.pipeline.stage import balanced_split, ends_of
+from oslo.parallel.pipeline.stubs import BlockStub, Boundary
 from oslo.planning.simulation import META, on_shapes
 from oslo.planning.trace import AFTER, BEFORE, Recorder, Trace
 from oslo.training.adapter_config import adapter_config

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import oslo
-from oslo.families.tasks import CausalLm, task_of
+from oslo.losses.tasks import CausalLm, task_of
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
 from oslo.planning.estimate import Estimate, estimate

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from oslo.compat.torch_private import WatchesOperators, start_fake_world
 from oslo.kernels import native
-from oslo.modules.torch_private import WatchesOperators, start_fake_world
-from oslo.planning.ledger import tensors_in
+from oslo.nested import tensors_in
 
 META = torch.device("meta")
 _MOST_KNOWN = 1 << 22  # elements of a tensor whose values are followed

@@ -4,14 +4,19 @@ import importlib
 from typing import Any
 
 _NAMES = {
-    "adalomo": ["AdaLomo"],
+    "optimizers.adalomo": ["AdaLomo"],
     "callbacks": ["Callback"],
     "config": ["TrainConfig"],
-    "dataset": ["DatasetForTraining"],
-    "evaluators": ["Evaluator", "EvaluatorForClassification", "EvaluatorForGeneration", "EvaluatorForPerplexity"],
-    "gradio_page": ["GradioProvider"],
-    "loader": ["ParallelDataLoader"],
-    "lomo": ["Lomo"],
+    "data.dataset": ["DatasetForTraining"],
+    "reporting.evaluators": [
+        "Evaluator",
+        "EvaluatorForClassification",
+        "EvaluatorForGeneration",
+        "EvaluatorForPerplexity",
+    ],
+    "reporting.gradio_page": ["GradioProvider"],
+    "data.loader": ["ParallelDataLoader"],
+    "optimizers.lomo": ["Lomo"],
     "loops": [
         "AnnealingScheduler",
         "CycledDataLoader",
@@ -19,11 +24,10 @@ _NAMES = {
         "all_reduce_mean",
         "all_reduce_sum",
         "is_rank_0",
-        "to_device",
     ],
     "loss": ["GPTLMLoss"],
-    "metrics": ["AccuracyMetric", "BaseMetric", "DecodeMetric", "LossMetric", "PPLMetric"],
-    "monitors": [
+    "reporting.metrics": ["AccuracyMetric", "BaseMetric", "DecodeMetric", "LossMetric", "PPLMetric"],
+    "reporting.monitors": [
         "BaseMonitor",
         "EvalMonitor",
         "LRMonitor",
@@ -33,10 +37,11 @@ _NAMES = {
         "TGSMonitor",
     ],
     "presets": ["PRESETS", "ModelInfo", "PeftType", "TrainLimit"],
-    "provider": ["BaseProvider"],
+    "reporting.provider": ["BaseProvider"],
     "trainer": ["Trainer"],
 }
-_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+_MODULES = {name: f"{__name__}.{module}" for module, names in _NAMES.items() for name in names}
+_MODULES["to_device"] = "oslo.nested"
 __all__ = sorted(_MODULES)
 
 
@@ -44,7 +49,7 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that a config is checked before torch has loaded."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

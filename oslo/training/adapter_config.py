@@ -7,8 +7,8 @@ from typing import Annotated, Any, get_type_hints
 import transformers
 from pydantic import Field, TypeAdapter, ValidationError
 
+from oslo.compat.linear import is_linear
 from oslo.families import anatomy_of
-from oslo.modules.linear import is_linear
 from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
 

@@ -11,9 +11,10 @@ from oslo.distributed import startup
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
-from oslo.modeling.state import model_in
-from oslo.training import precision, tokenizer_setup
+from oslo.runtime.state import model_in
+from oslo.training import precision
 from oslo.training.adapter_config import adapter_config
+from oslo.training.data import tokenizer_setup
 from oslo.training.options import TrainOptions
 
 LONGEST = 4096  # tokens in a record, unless the config says

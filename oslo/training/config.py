@@ -28,7 +28,7 @@ class TrainConfig(TrainOptions):
 
     def build_tokenizer(self) -> Any:
         """The model's tokenizer, or the one that `tokenizer` names, with `chat_template` and `add_tokens` applied."""
-        from oslo.training.tokenizer_setup import build_tokenizer
+        from oslo.training.data.tokenizer_setup import build_tokenizer
 
         tokenizer = build_tokenizer(self)
         if tokenizer is None:

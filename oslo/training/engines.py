@@ -16,19 +16,20 @@ from torch.optim import Optimizer
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards, stored_buffers
-from oslo.integrations.deepspeed import (
+from oslo.modeling.step import forward_backward
+from oslo.parallel.data.deepspeed import (
     checks_gradients,
     drop_gathered,
     forget_last_mpu,
     scales_loss,
     skip_inference_all_reduce,
 )
-from oslo.modeling.scaler import GradScaler
-from oslo.modeling.step import forward_backward
-from oslo.training import ds_config, finite, optimizers, precision
+from oslo.runtime.scaler import GradScaler
+from oslo.training import ds_config, precision
 from oslo.training.config import TrainConfig
-from oslo.training.lomo import Lomo
 from oslo.training.loops import all_reduce_mean
+from oslo.training.optimizers import choice, finite
+from oslo.training.optimizers.lomo import Lomo
 
 # A batch, and the factor on its loss. The mean over the replicas of each one's sum is the step's loss.
 Weighted = tuple[dict[str, Any], float]
@@ -69,7 +70,7 @@ class TorchEngine(Engine):
         super().__init__(model, config, loss_fn)
         self.optimizer, self._is_checked = optimizer, self.mesh.tensor.size == 1
         model.zero_grad()
-        optimizers.check_on_slices(optimizer, self.mesh.tensor.size > 1, self.mesh.pipeline.size > 1)
+        choice.check_on_slices(optimizer, self.mesh.tensor.size > 1, self.mesh.pipeline.size > 1)
         if precision.chosen(config) == "fp16":
             self.scaler = GradScaler(model)
         if self.mesh.data.size > 1:
@@ -92,7 +93,7 @@ class TorchEngine(Engine):
         if not self._is_checked:
             self._is_checked = True
             with failing_together(self.mesh.world):
-                optimizers.check_state(self.optimizer, local_shards(self.model))
+                choice.check_state(self.optimizer, local_shards(self.model))
         return loss
 
     def _loss_for_lbfgs(self, batches: Sequence[Weighted]) -> Tensor:
@@ -148,7 +149,7 @@ class DeepSpeedEngine(Engine):
             settings["optimizer"]["params"] = {"lr": config.learning_rate, "weight_decay": config.weight_decay} | given
         else:
             is_sliced = self.mesh.tensor.size > 1 or ds_config.zero_stage(settings) > 0
-            optimizers.check_on_slices(optimizer, is_sliced, True)
+            choice.check_on_slices(optimizer, is_sliced, True)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.wrapped = self.deepspeed = _initialize(
             model, config, settings, optimizer=optimizer, model_parameters=trained
@@ -220,7 +221,7 @@ def make_engine(model: Any, config: TrainConfig, loss_fn: Any, optimizer: Any) -
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             optimizer = optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
         elif optimizer is None and ("optimizer" not in settings or config.optimizer.endswith("lomo")):
-            optimizer = optimizers.make_optimizer(model, config)
+            optimizer = choice.make_optimizer(model, config)
         groups = optimizer.param_groups if optimizer is not None else ()
         if not {parameter for group in groups for parameter in group["params"]} <= {*model.parameters()}:
             raise ValueError("The optimizer has parameters that the model has not. Make it after sharding.")

@@ -12,17 +12,20 @@ from torch.utils.data import ConcatDataset
 
 from oslo.checkpoint.source import open_weights
 from oslo.data.packed import DatasetForCausalLM
-from oslo.training import building, checkpoints, logs, tokenizer_setup
+from oslo.training import building
 from oslo.training.adapter_config import adapter_config
+from oslo.training.checkpoints import saving
 from oslo.training.config import TrainConfig
-from oslo.training.dataset import DatasetForTraining
-from oslo.training.feeding import check_packing
+from oslo.training.data import tokenizer_setup
+from oslo.training.data.dataset import DatasetForTraining
+from oslo.training.data.feeding import check_packing
+from oslo.training.data.preview import print_preview
+from oslo.training.data.token_cache import RecordFiles
+from oslo.training.data.vocabulary import VocabularyCheck
 from oslo.training.loops import is_rank_0
 from oslo.training.presets import PeftType
-from oslo.training.preview import print_preview
-from oslo.training.token_cache import RecordFiles
+from oslo.training.reporting import logs
 from oslo.training.trainer import Trainer
-from oslo.training.vocabulary import VocabularyCheck
 from oslo.workers.launch import is_launched, run_on_ranks
 from oslo.workers.signals import postponing_stop_requests
 
@@ -38,7 +41,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     if Path(config.output_dir, other).exists():  # a loader would have to choose between a model and an adapter
         raise ValueError(f"{config.output_dir} has another kind of result, with {other}. Choose another output_dir.")
     if isinstance(resume_from, str):
-        checkpoints.find(Path(resume_from))
+        saving.find(Path(resume_from))
     logs.destinations(config)
     tokenizer, limit, vocabulary = _examine(config)
     data = _datasets(config, tokenizer, limit)

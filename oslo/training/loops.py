@@ -1,8 +1,7 @@
 """For loops written by hand. All of these work without a process group, and none changes its input."""
 
-import copy
 import os
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,20 +15,6 @@ from oslo.distributed.mesh import Axis, Mesh
 
 def is_rank_0() -> bool:
     return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
-
-
-def to_device(nested: Any, device: torch.device | str | int) -> Any:
-    """A copy of the dicts, lists and tuples, with their tensors on the device."""
-    if isinstance(nested, Tensor):
-        return nested.to(device)
-    if isinstance(nested, Mapping):
-        moved = copy.copy(nested) if isinstance(nested, MutableMapping) else {}
-        for key, value in nested.items():
-            moved[key] = to_device(value, device)
-        return moved
-    if isinstance(nested, list | tuple):
-        return getattr(type(nested), "_make", type(nested))(to_device(value, device) for value in nested)
-    return nested
 
 
 def _axis(mpu: Mesh | None) -> Axis | None:

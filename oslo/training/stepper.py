@@ -11,8 +11,8 @@ import torch
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Axis
 from oslo.distributed.random import derive_seed
+from oslo.training.data.loader import ParallelDataLoader, tokens_in
 from oslo.training.engines import Engine
-from oslo.training.loader import ParallelDataLoader, tokens_in
 from oslo.training.loss import Targets
 from oslo.training.state import StepReport
 

@@ -11,21 +11,24 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.training import building, checkpoints, ds_config, finite, integrity, logs, state_file
+from oslo.training import building, ds_config
 from oslo.training.callbacks import Callback
+from oslo.training.checkpoints import integrity, saving, state_file
+from oslo.training.checkpoints.output_folder import OutputFolder
+from oslo.training.checkpoints.result import save_result, save_tokenizer
+from oslo.training.checkpoints.retention import Retention
+from oslo.training.checkpoints.run_record import RunRecord
 from oslo.training.config import TrainConfig
+from oslo.training.data.feeding import make_feed
+from oslo.training.data.loader import Collate
 from oslo.training.engines import make_engine
-from oslo.training.evaluators import Evaluator, EvaluatorForPerplexity
-from oslo.training.feeding import make_feed
-from oslo.training.loader import Collate
 from oslo.training.loss import Targets
-from oslo.training.monitors import EVERY_MONITOR, BaseMonitor
-from oslo.training.optimizers import make_scheduler
-from oslo.training.output_folder import OutputFolder
-from oslo.training.provider import BaseProvider
-from oslo.training.result import save_result, save_tokenizer
-from oslo.training.retention import Retention
-from oslo.training.run_record import RunRecord
+from oslo.training.optimizers import finite
+from oslo.training.optimizers.choice import make_scheduler
+from oslo.training.reporting import logs
+from oslo.training.reporting.evaluators import Evaluator, EvaluatorForPerplexity
+from oslo.training.reporting.monitors import EVERY_MONITOR, BaseMonitor
+from oslo.training.reporting.provider import BaseProvider
 from oslo.training.state import TrainerState
 from oslo.training.stepper import Stepper, exchange
 from oslo.workers import signals
@@ -96,7 +99,7 @@ class Trainer:
         self.lr_scheduler = self._scheduler(lr_scheduler, optimizer is not None)
         self.global_batch_size = rows * config.gradient_accumulation_steps * self._mesh.data.size
         self._record.add_engine(self._engine, self.lr_scheduler, self.global_batch_size)
-        self._checkpoints = checkpoints.Checkpoints(self._engine, self._base, self.lr_scheduler, self._record)
+        self._checkpoints = saving.Checkpoints(self._engine, self._base, self.lr_scheduler, self._record)
 
     def _scheduler(self, given: Any, has_own_optimizer: bool) -> Any:
         if self._engine.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
@@ -277,7 +280,7 @@ class Trainer:
         """
         world = self._mesh.world
         with failing_together(world):
-            found = checkpoints.find(Path(folder))
+            found = saving.find(Path(folder))
         integrity.check(found, world)
         with failing_together(world):
             stored = state_file.read(found)

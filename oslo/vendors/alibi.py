@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-from oslo.modules.transformers_private import attention_implementation
+from oslo.compat.transformers_private import attention_implementation
 
 # Attention saves its mask for backward, and one is 1.3 GB for 40 heads and 4,096 tokens. So the blocks of a forward
 # share theirs, which is kept for as long as that forward's cosines are.

@@ -10,8 +10,8 @@ from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from oslo.families.shrink import shrink
-from oslo.planning.check import class_for
-from oslo.planning.defaults import default_config
+from oslo.verification.check import class_for
+from oslo.verification.defaults import default_config
 from tests.support.models import write_checkpoint
 
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import oslo
 from oslo.families.shrink import shrink
-from oslo.planning.defaults import default_config
+from oslo.verification.defaults import default_config
 from tests.support import models
 from tests.support.compare import assert_same, check, error_from, weights
 from tests.support.models import Layout, write_checkpoint

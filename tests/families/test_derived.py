@@ -11,10 +11,10 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import oslo
 from oslo import families
+from oslo.compat import source
 from oslo.families import anatomy_of
 from oslo.families.description import Attention, Experts, Family, Mlp
 from oslo.families.probes import NormFormula, norm_formula, with_formula
-from oslo.modules import source
 from tests.families.test_verified import tiny
 from tests.support import models
 from tests.support.compare import assert_same

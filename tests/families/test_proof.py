@@ -17,7 +17,7 @@ from oslo.families import verified
 from oslo.families.shrink import shrink
 from oslo.families.switches import switches_of
 from oslo.modeling import trial
-from oslo.planning.defaults import default_config
+from oslo.verification.defaults import default_config
 from tests.support import models
 from tests.support.compare import check, error_from, gradients
 from tests.support.models import Layout

@@ -12,9 +12,9 @@ from oslo import families
 from oslo.families import verified
 from oslo.families.shrink import shrink
 from oslo.modeling.layout import Layout
-from oslo.planning.defaults import default_config
-from oslo.planning.models_page import page
-from oslo.planning.sweep import OTHER_TYPES
+from oslo.verification.defaults import default_config
+from oslo.verification.models_page import page
+from oslo.verification.sweep import OTHER_TYPES
 
 ROOT = Path(__file__).parents[2]
 

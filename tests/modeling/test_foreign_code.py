@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations
 from transformers.models.llama import modeling_llama as llama
 
 import oslo
-from oslo.modules import source
+from oslo.compat import source
 from tests.support import models
 from tests.support.compare import assert_same, backward, check, error_from, gradients
 from tests.support.models import Layout

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from oslo.distributed.shard import Shard, local_shards
-from oslo.integrations.deepspeed import local_value
-from oslo.pipeline.training import MicroBatches
+from oslo.parallel.data.deepspeed import local_value
+from oslo.parallel.pipeline.one_f_one_b import MicroBatches
 
 TOLERANCE = 1e-5
 

@@ -14,9 +14,9 @@ import torch.utils.cpp_extension
 import oslo.adapters.attach
 import oslo.cli
 import oslo.planning.search
-import oslo.planning.trial
 import oslo.training.job
 import oslo.training.trainer
+import oslo.verification.trial
 from tests.support import models
 
 for name in models.LANGUAGE_MODELS:

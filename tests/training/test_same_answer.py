@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 from oslo.training import AdaLomo, GPTLMLoss, Lomo, Trainer
-from oslo.training.loader import pad
+from oslo.training.data.loader import pad
 from tests.support import models
 from tests.support.compare import assert_same, error_from, weights
 from tests.support.kernels import Recorder

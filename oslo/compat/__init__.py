@@ -1,0 +1,1 @@
+"""Extending other libraries' modules, and every use of their private attributes."""

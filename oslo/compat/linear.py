@@ -1,0 +1,52 @@
+"""One view of the two linear layers in transformers: `nn.Linear`, and `Conv1D`, which stores its weight transposed."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from oslo.compat.torch_private import is_intercepted
+
+
+class Projection(nn.Module):
+    """Mixin for a linear layer that computes `finish(x @ weight.T) + bias`, so that a kernel may do the rest."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def finish(self, product: Tensor) -> Tensor:
+        return product
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear | Conv1D)
+
+
+def is_stock_linear(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, Conv1D)
+
+
+def output_dim(layer: nn.Module) -> int:
+    """The dimension of the weight that runs over output features."""
+    return 1 if isinstance(layer, Conv1D) else 0
+
+
+def matrix(layer: Any) -> Tensor:
+    """The weight as (out_features, in_features)."""
+    return layer.weight.t() if output_dim(layer) else layer.weight
+
+
+def refresh_sizes(layer: Any) -> None:
+    """Makes the layer's size attributes agree with its weight."""
+    names = ("nf", "nx") if isinstance(layer, Conv1D) else ("out_features", "in_features")
+    vars(layer).update(zip(names, matrix(layer).shape, strict=True))
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether calling the layer would compute its product, add its bias and do nothing else."""
+    return (is_stock_linear(layer) or isinstance(layer, Projection)) and not is_intercepted(layer)
+
+
+def finished(layer: nn.Module, product: Tensor) -> Tensor:
+    """A plain layer's output before its bias, given its input times its weight."""
+    return layer.finish(product) if isinstance(layer, Projection) else product

@@ -1,0 +1,183 @@
+"""Every use of torch's private attributes."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed._composable.contract import STATE_KEY
+from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oslo.compat.callers import running
+
+
+def child(module: Any, path: str) -> Any:
+    """`get_submodule` in a tenth of the time, which counts when decoding."""
+    for name in path.split("."):
+        module = module._modules[name]
+    return module
+
+
+def viewed(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def is_output_watched(module: nn.Module) -> bool:
+    """Whether a hook or a wrapper around `forward` would see what the module returns."""
+    return bool(
+        module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+        or "forward" in vars(module)
+    )
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether someone would notice if the module were not called."""
+    return bool(module._forward_pre_hooks or torch_module._global_forward_pre_hooks) or is_output_watched(module)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether the module has hooks of its own, as opposed to those on all modules."""
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def composed_groups(module: nn.Module) -> list[list[int]]:
+    """For torch's `fully_shard` and `replicate`: the ranks over which they average the module's gradients."""
+    groups = []
+    for state in vars(module).get(STATE_KEY, {}).values():
+        groups += [group.mesh_info.mesh.mesh.flatten().tolist() for group in getattr(state, "_fsdp_param_groups", ())]
+        if hasattr(state, "_ddp"):
+            groups.append(dist.get_process_group_ranks(state._ddp.process_group))
+    return groups
+
+
+def groups_being_composed() -> Iterator[tuple[str, list[int]]]:
+    """As `composed_groups`, with its name, for a `fully_shard` or `replicate` that this thread is inside now."""
+    for variables in running("wrapper"):
+        if "registry_item" in variables:
+            options = variables["kwargs"]
+            mesh = options.get("mesh") or options.get("device_mesh")
+            group = options.get("process_group") or dist.group.WORLD
+            ranks = mesh.mesh.flatten().tolist() if mesh else dist.get_process_group_ranks(group)
+            yield variables["func"].__name__, ranks
+
+
+class Snapshot:
+    """The modules inside one module, and their classes."""
+
+    def __init__(self, root: nn.Module) -> None:
+        inside = list(root.modules())
+        self._entries = [
+            (None if parent is root else parent, name, module, type(module))
+            for parent in inside
+            for name, module in parent.named_children()
+        ]
+
+    def is_idle_and_unchanged(self, root: nn.Module) -> bool:
+        """Whether they are all still in place, in evaluation mode, and with nothing around their `forward`."""
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            return False
+        for parent, name, module, cls in self._entries:
+            state = module.__dict__
+            if (root if parent is None else parent)._modules.get(name) is not module or type(module) is not cls:
+                return False
+            if state["training"] or state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
+                return False
+        return True
+
+
+def weights_and_biases(layers: list[nn.Module]) -> list[tuple[Tensor, Tensor | None]] | None:
+    """None unless every layer has a weight, and all are plain parameters on the CPU."""
+    found: list[Any] = []
+    for layer in layers:
+        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+        if type(weight) is not nn.Parameter or not weight.is_cpu or layer._buffers or "bias" in layer.__dict__:
+            return None
+        if bias is not None and (type(bias) is not nn.Parameter or not bias.is_cpu):
+            return None
+        found.append((weight, bias))
+    return found
+
+
+@contextmanager
+def substituted(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
+    """Makes the module compute with `value`, which may have a history, in place of a parameter."""
+    parameters: dict[str, Any] = module._parameters
+    original, parameters[name] = parameters[name], value
+    try:
+        yield
+    finally:
+        parameters[name] = original
+
+
+def stand_in(module: nn.Module, cls: type, **parts: Tensor | nn.Module) -> Any:
+    """An instance of the class in training mode, with the module's plain attributes and these parts, and no hooks."""
+    made: Any = object.__new__(cls)
+    nn.Module.__init__(made)
+    vars(made).update({name: value for name, value in vars(module).items() if name not in (*vars(made), "forward")})
+    vars(made).update(parts)
+    return made
+
+
+def pipeline_order(is_zero_bubble: bool, ranks: int, micro_batches: int) -> list[list[tuple[str, int, int]]]:
+    """Each rank's passes, as (kind, chunk, micro-batch), in torch's schedule for two chunks on each rank."""
+    from torch.distributed.pipelining import ScheduleInterleaved1F1B, ScheduleZBVZeroBubble
+
+    # To work out every rank's order, a schedule asks its stages for nothing but the sizes.
+    stage: Any = SimpleNamespace(num_stages=2 * ranks, group_size=ranks, group_rank=0, submod=None)
+    schedule = ScheduleZBVZeroBubble if is_zero_bubble else ScheduleInterleaved1F1B
+    order: dict[int, list[Any]] = schedule([stage, stage], micro_batches).pipeline_order
+    return [
+        [(action.computation_type.value, action.stage_index, action.microbatch_index) for action in actions if action]
+        for _, actions in sorted(order.items())
+    ]
+
+
+def start_fake_world(rank: int, size: int) -> None:
+    """Makes this process one rank of a default group whose other ranks do not exist."""
+
+    def create(common: Any, options: Any) -> Any:
+        return torch._C._distributed_c10d.FakeProcessGroup._create_internal(common.group_rank, common.group_size)
+
+    if not hasattr(dist.Backend, "FAKE_META"):  # torch's own name for it leaves that device out
+        dist.Backend.register_backend("fake_meta", create, extended_api=True, devices=["cpu", "meta"])
+    dist.init_process_group("fake_meta", store=dist.HashStore(), rank=rank, world_size=size)
+
+
+class WatchesOperators(TorchDispatchMode):
+    """While it is entered, every operator goes through `run`, in the backward pass too."""
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self.run(func, args, kwargs or {})
+
+
+def group_among(arguments: Iterable[Any]) -> dist.ProcessGroup:
+    """Of a collective operator."""
+    return dist.ProcessGroup.unbox(next(one for one in arguments if isinstance(one, torch.ScriptObject)))
+
+
+class SharesOverflow(torch.amp.GradScaler):
+    def share(self, overflows: Tensor) -> None:
+        """Gets a count that is zero if this rank's gradients are finite, and may add to it."""
+
+    def _unscale_grads_(
+        self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        found = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        total = sum((count.to(found_inf.device) for count in found.values()), torch.zeros_like(found_inf))
+        self.share(total)
+        return {found_inf.device: total.clamp_(max=1)}

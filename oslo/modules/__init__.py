@@ -1,1 +1,0 @@
-"""Working with modules that other libraries define: extending one instance, and their private attributes."""

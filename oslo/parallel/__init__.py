@@ -1,0 +1,1 @@
+"""One folder for each kind of parallelism: its pass over the model, and what runs the result."""

@@ -1,0 +1,1 @@
+"""Data parallelism: the engines that average gradients over the replicas."""

@@ -1,0 +1,95 @@
+"""Makes a mistake that one stage notices raise on all of them.
+
+The other stages are waiting to send to this one, or to receive from it. So a stage that fails computes nothing more,
+but makes the rest of the call's transfers with zeros. At the end of the call, the stages tell each other how it went.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from transformers.utils import ModelOutput
+
+from oslo.distributed.collectives import all_gather, failing_together
+from oslo.distributed.roll_call import absent_ranks
+from oslo.parallel.pipeline.stage import Stage
+
+_PATIENCE = 3.0  # seconds that a rank which stops waits to see the rest of its stage stop too
+_FINISHED, _LEFT, _FAILED = range(3)
+
+
+@dataclass(frozen=True)
+class RowShapes:
+    """What one row of a batch sends between stages."""
+
+    hidden_elements: int
+    output: ModelOutput  # with the shapes of the last stage's, and no losses
+
+
+@torch.no_grad()
+def row_shapes(model: torch.nn.Module, stage: Stage, forward: Callable[[], ModelOutput]) -> RowShapes:
+    """Runs `forward`, a pass over one row, on stubs alone."""
+    no_chunk = len(stage.chunks)
+    with stage.only(model, no_chunk), stage.connected(lambda x, _: x, lambda *_: None, no_chunk):
+        output = forward()
+    return RowShapes(stage.boundary.elements, output)
+
+
+class Failure:
+    """The first error of one call on this stage.
+
+    Args:
+        find_shapes: gives the shapes of the transfers, without the values that may have caused the error.
+        has_engine: whether the replicas reduce gradients together, so that none can stop without the others.
+    """
+
+    def __init__(self, stage: Stage, find_shapes: Callable[[], RowShapes], has_engine: bool = False) -> None:
+        self._stage, self._find_shapes, self._has_engine = stage, find_shapes, has_engine
+        self._shapes: RowShapes | None = None
+        self.error: Exception | None = None
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.whole_stage_stops():
+                raise
+            self.error = error
+
+    def whole_stage_stops(self) -> bool:
+        """If not, the others are inside a collective, and going on would hang this rank before it prints its error."""
+        mesh = self._stage.mesh
+        size = mesh.world.size // mesh.pipeline.size
+        ranks = mesh.world.ranks[mesh.pipeline.rank * size :][:size] if self._has_engine else mesh.tensor.ranks
+        self._stage.is_out_of_step = bool(absent_ranks(mesh, "stop", ranks, _PATIENCE))
+        return not self._stage.is_out_of_step
+
+    def shapes(self) -> RowShapes:
+        """If even the stubs fail, they have failed on every stage, and the error is raised at once."""
+        assert self.error is not None
+        if self._shapes is None:
+            try:
+                self._shapes = self._find_shapes()
+            except Exception:
+                raise self.error from None
+        return self._shapes
+
+    def raise_on_all(self, has_left: bool = False) -> None:
+        """Ends the call on every stage. With `has_left`, this stage's caller has stopped taking micro-batches."""
+        stage, axis = self._stage, self._stage.mesh.pipeline
+        mine = _FAILED if self.error else _LEFT if has_left else _FINISHED
+        outcomes = set(all_gather(torch.tensor(mine, device=stage.mesh.device), axis).tolist())
+        if outcomes in ({_FINISHED}, {_LEFT}):
+            return
+        stage.is_abandoned = False  # one error is enough
+        try:
+            with failing_together(axis):
+                if self.error:
+                    raise self.error
+                if has_left:
+                    raise RuntimeError("The loop over micro-batches was left on this stage, and not on all the others.")
+        except Exception:
+            if not has_left:  # or nobody is there to get the error
+                raise

@@ -1,0 +1,45 @@
+"""Gives every micro-batch the RoPE frequencies of the whole batch.
+
+LongRoPE and dynamic NTK scaling choose their frequencies by the largest position that they are given, which a
+micro-batch may not have.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oslo.compat.mixins import add_mixin
+from oslo.parallel.pipeline.stubs import Boundary
+
+
+class WholeBatchRope(nn.Module):
+    """Adds the batch's largest position to the end of each row, and takes its entry off the tables again."""
+
+    name_prefix = ""
+    boundary: Boundary
+
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        largest = self.boundary.largest_position
+        if largest is None:
+            return super().forward(x, position_ids, *args, **kwargs)
+        length = position_ids.shape[-1]
+        extended = torch.cat([position_ids, largest.expand(*position_ids.shape[:-1], 1)], dim=-1)
+        tables = super().forward(x, extended, *args, **kwargs)
+
+        def trimmed(table: Tensor) -> Tensor:
+            """(..., length + 1, head_dim) -> (..., length, head_dim)."""
+            if table.shape[-2] != length + 1:
+                raise ValueError(f"oslo cannot find the positions in a RoPE table of the shape {tuple(table.shape)}.")
+            return table[..., :length, :].contiguous()
+
+        return trimmed(tables) if isinstance(tables, Tensor) else tuple(map(trimmed, tables))
+
+
+def share_largest_position(model: nn.Module, boundary: Boundary) -> None:
+    for module in model.modules():
+        rope_type = vars(module).get("rope_type", "default")
+        rope_types = set(rope_type.values()) if isinstance(rope_type, dict) else {rope_type}
+        if rope_types != {"default"} and list(inspect.signature(module.forward).parameters)[1:2] == ["position_ids"]:
+            add_mixin(module, WholeBatchRope, boundary=boundary)

@@ -1,0 +1,142 @@
+"""Stand-ins for the modules that other stages own.
+
+transformers' `forward` runs from start to end on every stage, so that it builds masks, positions, the cache and its
+output object as usual. The stubs give it tensors of the right shape for almost nothing.
+"""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache, EncoderDecoderCache
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
+
+from oslo.compat import source
+from oslo.compat.linear import is_linear, matrix
+from oslo.compat.mixins import add_mixin
+from oslo.distributed.shard import records
+from oslo.kernels.arguments import autocast_dtype
+
+
+@dataclass
+class Boundary:
+    """What happens to the hidden states where a stage's own blocks begin and end. Set for the length of a call."""
+
+    device: torch.device
+    # Both also get the index of the block on the other side.
+    enter: Callable[[Tensor, int], Tensor] | None = None  # given a placeholder, returns that block's output
+    leave: Callable[[Tensor, int], None] | None = None  # given that block's input
+    computed: Container[int] = ()  # the blocks that this call runs
+    # The crossings that this call has still to make, in order: the block on the other side, and "enter" or "leave".
+    crossings: list[tuple[int, str]] = field(default_factory=list)
+    largest_position: Tensor | None = None  # of the whole batch, while its micro-batches run
+    dtype: torch.dtype = torch.float32  # the model's, which may have been cast since the stubs were made
+    elements: int = 0  # of the hidden states that a block's stub last got
+
+    def note(self, block: int, direction: str) -> None:
+        if (block, direction) in self.crossings:
+            self.crossings.remove((block, direction))
+
+
+class Hollow(nn.Module):
+    """During a call, shows zeros that take no memory in place of parameters that another stage holds."""
+
+    name_prefix = ""
+    boundary: Boundary
+    absent: dict[str, torch.Size]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in vars(self).get("absent", ()) or self.boundary.enter is None:
+                raise
+        return torch.zeros((), dtype=self.boundary.dtype, device=self.boundary.device).expand(self.absent[name])
+
+
+def make_hollow(module: nn.Module, names: list[str], boundary: Boundary) -> None:
+    """For a module that no stub imitates. Its own `forward` runs on the zeros."""
+    absent = {name: module.get_parameter(name).shape for name in names}
+    for name in names:
+        delattr(module, name)
+        del records(module)[name]
+    add_mixin(module, Hollow, boundary=boundary, absent=absent)
+
+
+class Stub(Hollow):
+    """For a layer that keeps the shape of its input. It has the settings of the module that it replaces."""
+
+    def __init__(self, boundary: Boundary, original: nn.Module) -> None:
+        super().__init__()
+        for name, value in (*vars(type(original)).items(), *vars(original).items()):
+            if isinstance(value, int | float | str | None) and not name.startswith("_"):
+                vars(self)[name] = value
+        self.boundary = boundary
+        self.absent = {name: parameter.shape for name, parameter in original.named_parameters(recurse=False)}
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return x
+
+
+class EmbeddingStub(Stub):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        rows, width = self.absent["weight"]
+        # A real lookup, so that an index out of range fails here too and not on the first stage alone.
+        found = F.embedding(x, x.new_zeros(1, 1, dtype=self.boundary.dtype).expand(rows, 1))
+        return found.new_zeros(*x.shape, width)  # not a view, as some models scale it in place
+
+
+class LinearStub(Stub):
+    def __init__(self, boundary: Boundary, original: nn.Module) -> None:
+        super().__init__(boundary, original)
+        self.width = len(matrix(original))
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return x.new_zeros((), dtype=autocast_dtype(x) or x.dtype).expand(*x.shape[:-1], self.width)
+
+
+def layer_stub(layer: nn.Module, boundary: Boundary, takes_tokens: bool) -> Stub | None:
+    if list(layer.children()):
+        return None
+    if type(layer) is nn.Embedding or takes_tokens:
+        return EmbeddingStub(boundary, layer)
+    if is_linear(layer):
+        return LinearStub(boundary, layer)
+    return Stub(boundary, layer) if "Norm" in type(layer).__name__ else None
+
+
+class BlockStub(Stub):
+    def __init__(self, boundary: Boundary, original: nn.Module, index: int) -> None:
+        super().__init__(boundary, original)
+        self.index, self.tuple_length = index, source.tuple_length(original)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        enter, leave, x = self.boundary.enter, self.boundary.leave, (*args, *kwargs.values())[0]
+        if enter is None or leave is None:
+            raise RuntimeError("This rank holds one stage of the model. Call the model itself, not a part of it.")
+        self.boundary.elements = x.numel()
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Cache):
+                self._count_tokens(value, x)
+        if self.index - 1 in self.boundary.computed:
+            leave(x, self.index)
+            self.boundary.note(self.index, "leave")
+            x = x.detach()
+        if self.index + 1 in self.boundary.computed:
+            x = enter(x, self.index)
+            self.boundary.note(self.index, "enter")
+        return x if self.tuple_length is None else (x, *[None] * (self.tuple_length - 1))
+
+    def _count_tokens(self, cache: Cache, x: Tensor) -> None:
+        """Masks and positions are sized from cache layers that this stage may not own."""
+        cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+        layer = cache.layers[self.index] if self.index < len(cache.layers) else None
+        filler = x.new_zeros(len(x), 1, x.shape[1], 1)
+        if isinstance(layer, LinearAttentionCacheLayerMixin):
+            for state in range(layer.number_of_states):
+                cache.update_conv_state(filler[..., 0], self.index, state, conv_kernel_size=1)
+        if isinstance(layer, CacheLayerMixin) or (layer is None and cache.layer_class_to_replicate):
+            cache.update(filler, filler, self.index)

@@ -1,0 +1,116 @@
+"""A call's arguments: naming them, moving them, checking them and cutting them into micro-batches."""
+
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from oslo.losses.tasks import IGNORED, Batch
+
+_NOT_BY_ROW = ("logits_to_keep", "num_items_in_batch", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k")
+
+
+@functools.cache
+def _positional_names(forward: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+
+def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`forward` is the class's function."""
+    names = _positional_names(forward) if args else []
+    if len(args) > len(names):
+        raise TypeError(f"forward takes at most {len(names)} positional arguments, but was given {len(args)}.")
+    return dict(**dict(zip(names, args, strict=False)), **kwargs)
+
+
+def to_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+
+
+def main_input(batch: Batch) -> Tensor:
+    given = [batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None]
+    given = given or [batch[name] for name in ("pixel_values", "decoder_input_ids") if batch.get(name) is not None][:1]
+    if len(given) != 1 or not isinstance(given[0], Tensor):
+        raise ValueError("Pass either input_ids or inputs_embeds, or an image model's pixel_values, as a tensor.")
+    if not given[0].numel():
+        raise ValueError(f"The batch is empty: its shape is {tuple(given[0].shape)}.")
+    return given[0]
+
+
+def has_packed_documents(batch: Batch) -> bool:
+    """By transformers' convention: position ids that restart, with no mask and no cache."""
+    positions = batch.get("position_ids")
+    if not isinstance(positions, Tensor) or positions.shape[-1] < 2 or batch.get("attention_mask") is not None:
+        return False
+    return not any(isinstance(value, Cache) for value in batch.values()) and bool((positions[..., 1:] == 0).any())
+
+
+def media_beside_text(batch: Batch) -> str | None:
+    """The name of an image, video or audio input, if there are tokens as well."""
+    has_text = any(batch.get(name) is not None for name in ("input_ids", "inputs_embeds"))
+    media = (name for name in batch if name.startswith(("pixel_values", "input_features", "image_", "audio_")))
+    return next((name for name in media if has_text and batch[name] is not None), None)
+
+
+def check_indices(batch: Batch, tokens: int | None, classes: dict[str, int]) -> None:
+    """Checked up front on every rank, since only some ranks hold the layers that would object."""
+    ids = dict.fromkeys(("input_ids", "decoder_input_ids", "token_type_ids"), tokens) if tokens else {}
+    for name, count in {**ids, **classes}.items():
+        if (indices := batch.get(name)) is None:
+            continue
+        if name in classes:
+            indices = indices[indices != batch.get("ignore_index", IGNORED)]
+        wrong = indices[(indices < 0) | (indices >= count)]
+        if wrong.numel():
+            raise IndexError(f"{name} contains {wrong[0].item()}, but this model takes only 0 to {count - 1}.")
+
+
+def checksum(batch: Batch) -> Tensor:
+    """An int64 scalar. Floating-point inputs count by shape alone, as a stage may have computed them from stubs."""
+    tensors = {name: value for name, value in sorted(batch.items()) if isinstance(value, Tensor)}
+    outline = repr([(name, tuple(value.shape)) for name, value in tensors.items()])
+    total = torch.tensor(zlib.crc32(outline.encode()))
+    for value in tensors.values():
+        if not value.is_floating_point():
+            places = torch.arange(1, value.numel() + 1, device=value.device)
+            total = total * 1_000_003 + (value.flatten() * places * places).sum()
+    return total
+
+
+def _row_dim(name: str, value: Any, batch: Batch) -> int | None:
+    """The dimension of an argument that has an entry for each row of the batch, if any has."""
+    if not isinstance(value, Tensor) or not value.ndim or name in _NOT_BY_ROW:
+        return None
+    dim = 0
+    if name == "position_ids":
+        tokens = main_input(batch)
+        # One more leading dimension holds the axes of multimodal RoPE; one fewer means that the rows share them.
+        dim = value.ndim - (tokens.ndim - tokens.is_floating_point())
+    return dim if dim >= 0 and value.shape[dim] == len(main_input(batch)) else None
+
+
+def split(batch: Batch, size: int) -> list[dict[str, Any]]:
+    """Micro-batches of `size` rows; the last may have fewer. What has no row for each example goes to them all."""
+    micro_batches = [dict(batch) for _ in range(0, len(main_input(batch)), size)]
+    for name, value in batch.items():
+        if (dim := _row_dim(name, value, batch)) is not None:
+            for micro, part in zip(micro_batches, value.split(size, dim), strict=True):
+                micro[name] = part
+    return micro_batches
+
+
+def blank_row(batch: Batch) -> dict[str, Any]:
+    """One row of zeros with the batch's options, which has the shapes of a real row and none of its mistakes."""
+    main = main_input(batch)
+    row = {name: value for name, value in batch.items() if name == "logits_to_keep" or not _holds_data(value)}
+    return row | {name: torch.zeros_like(main[:1]) for name, value in batch.items() if value is main}
+
+
+def _holds_data(value: Any) -> bool:
+    return isinstance(value, Tensor | Cache | Mapping)

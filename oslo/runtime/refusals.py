@@ -1,0 +1,78 @@
+"""What a sharded model refuses in a call. Every rank raises, before any of them computes."""
+
+from typing import Any
+
+import torch
+from transformers import Cache, PreTrainedModel
+
+from oslo.fusion.fuse import refuse_late_patch
+from oslo.losses.tasks import Batch, Task, task_of
+from oslo.parallel.data.other_wrappers import check_composed
+from oslo.parallel.tensor.divisible import check_still_divisible
+from oslo.runtime import batch as batches
+from oslo.runtime.state import Placement
+
+
+@torch.compiler.disable
+def fault_in_modules(model: PreTrainedModel) -> Exception | None:
+    """What has been done to this rank's modules since they were sharded, if it would change the results."""
+    try:
+        _check_modules(model, model._placement)
+    except (ValueError, RuntimeError) as error:
+        return error
+    return None
+
+
+def _check_modules(model: PreTrainedModel, placement: Placement) -> None:
+    refuse_late_patch(model._replaced_classes)
+    stage = placement.stage
+    if stage is not None and task_of(model) is None:
+        raise ValueError(
+            f"{type(model).__name__}'s forward was patched after the model was sharded, so oslo cannot tell how to add "
+            "up its loss over micro-batches. Remove the patch, and pass a loss_fn."
+        )
+    in_blocks = set(stage.blocks.modules()) if stage is not None and stage.schedule == "1f1b" else set()
+    for path, module in model.named_modules():
+        check_composed(module, placement.mesh, may_be_composed=stage is None or module in in_blocks)
+        check_still_divisible(path, module)
+
+
+def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, backward_follows: bool) -> None:
+    placement: Placement = model._placement
+    splits_tokens = placement.splits_tokens and model.training and torch.is_grad_enabled()
+    for name in ("output_attentions", *(("output_hidden_states",) if placement.stage or splits_tokens else ())):
+        asked = batch.get(name)
+        if getattr(model.config, name) if asked is None else asked is not False:
+            raise ValueError(f"{name} is not available at this layout: no rank has them all. Leave it out.")
+    if placement.stage and (media := batches.media_beside_text(batch)):
+        raise ValueError(f"Pipeline stages carry text alone, but were given {media}. Use tensor_parallel_size.")
+    if trains_stages and any(isinstance(value, Cache) for value in batch.values()):
+        raise ValueError("With pipeline stages, a training call cannot take a cache. Leave it out.")
+    if trains_stages and placement.stage and placement.stage.schedule != "1f1b" and not backward_follows:
+        raise ValueError(
+            f"The {placement.stage.schedule} schedule runs forward and backward passes together, so it cannot "
+            "return micro-batches. Train with oslo.forward_backward(model, **batch), or evaluate under no_grad()."
+        )
+
+
+def check_batch(model: PreTrainedModel, task: Task, batch: Batch, has_own_loss: bool) -> None:
+    rows = len(batches.main_input(batch))
+    for name in task.labels:
+        if (labels := batch.get(name)) is not None and labels.shape[:1] != (rows,):
+            raise ValueError(f"{name} has the shape {tuple(labels.shape)}, but the batch has {rows} rows.")
+    task.settle(batch, model.config)
+    classes = {} if has_own_loss else task.classes(batch, model.config)
+    batches.check_indices(batch, model._placement.tokens, classes)
+
+
+def check_generation(model: PreTrainedModel, options: dict[str, Any]) -> None:
+    """Takes the keyword arguments of `generate`."""
+    stage = model._placement.stage
+    configs = (options.get("generation_config"), model.generation_config)
+    defaults = (getattr(config, "assistant_early_exit", None) for config in configs)
+    early_exit = options.get("assistant_early_exit", next(filter(None, defaults), None))
+    if stage is not None and early_exit is not None and early_exit <= stage.chunks[-1].start:
+        raise ValueError(
+            f"assistant_early_exit={early_exit} stops before the stage that has the head. Use at least "
+            f"{stage.chunks[-1].start + 1}, an assistant_model, or tensor_parallel_size in place of stages."
+        )

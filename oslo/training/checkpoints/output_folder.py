@@ -1,0 +1,143 @@
+"""Sets aside what an earlier run has left in a folder, before this run writes there. See docs/runs.md."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from oslo.checkpoint import preprocessors
+from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.distributed.mesh import Axis
+from oslo.training.checkpoints import state_file
+from oslo.training.options import TrainOptions
+
+# A save never writes into these, but replaces them. So a hard link keeps one, and takes no more room.
+_WEIGHTS = (
+    *("model*.safetensors", "adapter_model*.safetensors", "oslo_split*.safetensors", "pytorch_model*.bin"),
+    *("adapter_model*.bin", "optimizer-????????"),
+)
+# Besides those of the tokenizer and the processor.
+_COMPANIONS = ("config.json", "*_config.json", "*.index*.json", "oslo_*.json", "train_config.yaml", "README.md")
+
+
+class OutputFolder:
+    """Call each method on every rank. Rank 0 does the work.
+
+    Attributes:
+        holds_this_run: whether this run has trained in `output_dir` before, in this process or an earlier one.
+    """
+
+    def __init__(self, config: TrainOptions, world: Axis, say: Callable[[str], None]) -> None:
+        self._config = config
+        self._world = world
+        self._say = say
+        self.holds_this_run = False
+        self._own: set[Path] = set()  # the folders whose contents are this run's, which it may replace
+        self._earlier: dict[Path, Path] = {}  # for a folder, the subfolder into which this run sets things aside
+        self._is_clear = False  # of other runs' checkpoints
+
+    @property
+    def _path(self) -> Path:
+        return Path(self._config.output_dir)
+
+    def resume(self, checkpoint: Path, step: int) -> list[str]:
+        """Adopts the checkpoints that lead up to this one, if it lies in `output_dir`. Returns their names."""
+        self.holds_this_run = checkpoint.resolve().parent == self._path.resolve()
+        adopted = []
+        if self.holds_this_run:
+            adopted = [path for path in state_file.numbered_folders(self._path) if state_file.step_of(path) <= step]
+        self._own = {path.resolve() for path in (checkpoint, *adopted)}
+        self._is_clear = False
+        return all_gather_objects([path.name for path in adopted if state_file.path_in(path)], self._world)[0]
+
+    def begin(self, step: int, saves: bool) -> None:
+        """Sets other runs' checkpoints aside, so that a later resume cannot take one of them for this run's."""
+        sources = {Path(name).resolve() for name in (self._config.model, self._config.adapter) if name}
+        in_use = [path for path in self._others(step) if path.resolve() in sources]
+        in_use = all_gather_objects(in_use, self._world)[0]
+        if in_use and saves and not step:
+            raise ValueError(
+                f"This run starts from {in_use[0]}, which would have to make way for its own checkpoints. Choose "
+                "another output_dir."
+            )
+        self._is_clear = False
+        if not in_use:
+            self.before_periodic_save(step)
+
+    def before_periodic_save(self, step: int) -> None:
+        if self._is_clear:
+            return
+        with failing_together(self._world):
+            if self._world.rank == 0 and (others := self._others(step)):
+                earlier = self._earlier_folder(self._path, others)
+                for path in others:  # the oldest first, so that a kill leaves the latest where a resume looks
+                    path.rename(earlier / path.name)
+                self._say(f"Set aside {', '.join(path.name for path in others)} in {earlier}.")
+        self._is_clear = True
+
+    def _others(self, step: int) -> list[Path]:
+        """The checkpoints of other runs, and those of this one that came after `step`."""
+        return [
+            path
+            for path in state_file.numbered_folders(self._path)
+            if (path.resolve() not in self._own or state_file.step_of(path) > step) and not _is_killed_save(path)
+        ]
+
+    def before_writing(self, folder: Path) -> None:
+        """Keeps a copy of another run's model, adapter or checkpoint. The original stays until a save replaces it."""
+        with failing_together(self._world):
+            if self._world.rank == 0 and folder.resolve() not in self._own and _has_weights(folder):
+                self._copy_aside(folder)
+        self._own.add(folder.resolve())
+
+    def _copy_aside(self, folder: Path) -> None:
+        weights = _matching(folder, _WEIGHTS)
+        companions = _matching(folder, _COMPANIONS)
+        earlier = self._earlier_folder(folder, [*weights, *companions])
+        preprocessors.write_files(preprocessors.read_files(folder), earlier)
+        for path in companions:
+            _copy(path, earlier / path.name, shutil.copy2)
+        for path in weights:
+            _copy(path, earlier / path.name, _link)
+        self._say(f"Set aside the earlier result in {earlier}.")
+
+    def _earlier_folder(self, folder: Path, paths: list[Path]) -> Path:
+        """The subfolder that this run has used before, if it has room for these names, and otherwise a new one."""
+        used = self._earlier.get(folder.resolve())
+        if used and used.is_dir() and not any((used / path.name).exists() for path in paths):
+            return used
+        candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
+        new = next(path for path in candidates if not os.path.lexists(path))
+        new.mkdir()
+        self._earlier[folder.resolve()] = new
+        return new
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(path.is_file() for path in _matching(folder, _WEIGHTS))
+
+
+def _is_killed_save(folder: Path) -> bool:
+    """Whether the folder holds only the first parts of a checkpoint, which the next save there clears away."""
+    if not folder.is_dir() or state_file.path_in(folder):
+        return False
+    return all(path.name.startswith(("optimizer-", ".oslo-saving")) for path in folder.iterdir())
+
+
+def _copy(source: Path, target: Path, copy_file: Callable[..., object]) -> None:
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=copy_file)
+    else:
+        copy_file(source, target)
+
+
+def _link(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:  # a file system without hard links
+        shutil.copy2(source, target)

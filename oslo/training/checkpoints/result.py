@@ -1,0 +1,62 @@
+"""What a run leaves for other tools: a Hugging Face folder or a peft adapter, with its tokenizer."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oslo.checkpoint import preprocessors
+from oslo.checkpoint.dtypes import DTYPES, dtype_name, rounds
+from oslo.checkpoint.generation import stop_at_end_token
+from oslo.checkpoint.origin import origin_of
+from oslo.distributed.collectives import failing_together
+from oslo.distributed.mesh import Mesh
+from oslo.runtime.state import model_in
+from oslo.training.options import TrainOptions
+
+
+def save_result(model: Any, tokenizer: Any, config: TrainOptions, folder: Path) -> None:
+    """Saves the model or its adapter, in `config.save_dtype`. Call it on every rank.
+
+    Under "auto", a model gets the dtype of the checkpoint that it was loaded from, and an adapter keeps its own.
+    """
+    base, mesh = model_in(model), model.mpu
+    origin, files = origin_of(base), None
+    with failing_together(mesh.world):
+        if tokenizer is not None and base.can_generate():
+            stop_at_end_token(base.config, base.generation_config, getattr(tokenizer, "eos_token_id", None))
+        if tokenizer is not None and mesh.world.rank == 0:
+            files = preprocessors.with_tokenizer(origin.files, preprocessors.files_of(tokenizer))
+
+    def save(dtype: torch.dtype | None) -> None:
+        model.save_pretrained_with_parallel(folder, save_with_merging=True, dtype=dtype, preprocessor_files=files)
+
+    follows_source = config.save_dtype == "auto" and model is base
+    dtype = origin.dtype if follows_source else DTYPES.get(config.save_dtype)
+    try:
+        save(dtype)
+    except FloatingPointError as error:  # raised on every rank, before anything in the folder has changed
+        _warn(mesh, f"The result keeps the dtype that it was trained in, because {str(error).partition('. ')[0]}.")
+        save(None)
+    else:
+        if follows_source and dtype and rounds(base.dtype, dtype):
+            _warn(
+                mesh,
+                f"The weights were trained in {dtype_name(base.dtype)}, and are rounded to {dtype_name(dtype)}, the "
+                "source's dtype. save_dtype=fp32 keeps them as they are.",
+            )
+
+
+def save_tokenizer(tokenizer: Any, folder: Path, mesh: Mesh) -> None:
+    """Replaces any tokenizer that the folder has, such as the source's. Call it on every rank."""
+    with failing_together(mesh.world):
+        if tokenizer is not None and mesh.world.rank == 0:
+            files = preprocessors.with_tokenizer(preprocessors.read_files(folder), preprocessors.files_of(tokenizer))
+            preprocessors.write_files(files, folder)
+            preprocessors.remove_earlier_tokenizer(folder, files)
+
+
+def _warn(mesh: Mesh, message: str) -> None:
+    if mesh.world.rank == 0:
+        warnings.warn(message, stacklevel=4)

@@ -1,0 +1,185 @@
+"""What a checkpoint knows of its run: the data, the model, the adapter and the settings. See docs/runs.md."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.training.checkpoints import resume_rules
+from oslo.training.checkpoints.comparing import changes, comparable
+from oslo.training.checkpoints.state_file import STATE_FILE, Stored
+from oslo.training.checkpoints.weight_sums import is_same, weight_sums
+from oslo.training.config import TrainConfig
+from oslo.training.data.data_digest import digest_of
+from oslo.training.engines import Engine
+from oslo.training.reporting.evaluators import Evaluator
+
+_MOST_NAMED = 8  # differences in one message
+
+
+class RunRecord:
+    """Make it on every rank, before an engine has touched the weights. Then call `add_engine`.
+
+    Attributes:
+        run: the sizes and kinds that every checkpoint has, and that must stay.
+        layout: how the ranks divide the model.
+    """
+
+    def __init__(self, config: TrainConfig, model: Any, base: Any, data: Any, evaluators: Sequence[Evaluator]) -> None:
+        mesh, stage = model.mpu, base._placement.stage
+        self._config = config
+        self._has_adapter = model is not base
+        self.run: dict[str, Any] = {
+            "records": len(data),
+            "seed": config.seed,
+            "shuffle": config.shuffle,
+            "adapter": self._has_adapter,
+        }
+        self.layout = {
+            "tp_size": mesh.tensor.size,
+            "pp_size": mesh.pipeline.size,
+            "dp_size": mesh.data.size,
+            "blocks": comparable([[len(chunk) for chunk in stage.chunks], stage.owners]) if stage else None,
+        }
+        with failing_together(mesh.world):
+            digests = {"data": digest_of(data), "evaluation": _evaluation(config, evaluators)}
+        adapter = model.active_peft_config.to_dict() if self._has_adapter else {}
+        self._own: dict[str, Any] = {
+            "settings": resume_rules.fixed_settings(config),
+            "data_sources": resume_rules.data_sources(config),
+            **all_gather_objects(digests, mesh.world)[0],
+            "model_config": comparable(base.config.to_dict(), resume_rules.IGNORED_IN_MODEL),
+            "adapter_config": comparable(adapter, resume_rules.IGNORED_IN_ADAPTER),
+            "start": {"source": self._named_source(base), "weights": weight_sums(base)},
+        }
+        self._start = self._own["start"]  # of the run's step 0, which may have been taken by an earlier process
+
+    def _named_source(self, base: Any) -> str | None:
+        """Where the config says that the trained weights start from, if the model was really built from there."""
+        if self._has_adapter:
+            return self._config.adapter
+        is_from_config = self._config.model and Path(base.config.name_or_path) == Path(self._config.model)
+        return self._config.model if is_from_config else None
+
+    def add_engine(self, engine: Engine, scheduler: Any, global_batch: int) -> None:
+        self.run |= {
+            "global_batch": global_batch,
+            "optimizer": type(engine.optimizer).__name__,
+            "optimizer_held_by": f"ZeRO {engine.deepspeed.zero_optimization_stage()}" if engine.deepspeed else "torch",
+            "scheduler": type(scheduler).__name__,
+        }
+        if engine.deepspeed:
+            weights = self._own["start"]["weights"]
+            self._own["deepspeed"] = {
+                "settings": resume_rules.fixed_deepspeed_settings(self._config),
+                "precision": _precision(engine.deepspeed),
+                "frozen": sorted(name for name in weights if not weights[name]["is_trained"]),
+            }
+
+    def to_save(self) -> dict[str, Any]:
+        return self._own | {"start": self._start}
+
+    def inherit(self, stored: Stored) -> None:
+        """After a resume, the run started where the checkpoint's run did."""
+        self._start = stored.record.get("start", self._start)
+
+    def is_scored_as(self, stored: Stored) -> bool:
+        """Whether the checkpoint's best score can be compared with this run's."""
+        return stored.record.get("evaluation", self._own["evaluation"]) == self._own["evaluation"]
+
+    def check(self, folder: Path, stored: Stored) -> None:
+        """Raises ValueError, naming what differs, unless this run can continue the checkpoint's."""
+        way_out = f"To start anew from its weights, give it as {'adapter' if stored.run.get('adapter') else 'model'}."
+        if differences := self.differences(folder, stored):
+            if len(differences) > _MOST_NAMED:
+                differences[_MOST_NAMED:] = [f"and {len(differences) - _MOST_NAMED} more differences"]
+            raise ValueError(f"{folder} is of a run with {'; '.join(differences)}. {way_out}")
+        if "deepspeed" in self._own and stored.layout != self.layout:
+            raise ValueError(
+                f"DeepSpeed's state in {folder} is cut for the layout {stored.layout}, and cannot move to "
+                f"{self.layout}. Resume at that layout. {way_out}"
+            )
+
+    def differences(self, folder: Path, stored: Stored) -> list[str]:
+        """Phrases that complete "The checkpoint is of a run with", one for each thing that may not change and has."""
+        found = changes(stored.run, self.run)
+        saved = stored.record
+        if not saved:
+            return found
+        try:
+            # A field that is newer than the checkpoint was, in effect, at its default.
+            settings = resume_rules.fixed_settings(TrainConfig.model_construct()) | saved["settings"]
+            found += changes(settings, self._own["settings"])
+            found += self._data_differences(saved)
+            found += self._weight_differences(folder, saved["start"])
+            found += changes(saved["adapter_config"], self._own["adapter_config"], "the adapter's ")
+            found += changes(saved["model_config"], self._own["model_config"], "the model's ")
+            if "deepspeed" in saved and "deepspeed" in self._own:
+                found += _deepspeed_differences(saved["deepspeed"], self._own["deepspeed"])
+        except (LookupError, TypeError) as error:
+            raise OSError(f"{folder / STATE_FILE} is damaged or incomplete: {error!r}.") from error
+        return list(dict.fromkeys(found))
+
+    def _data_differences(self, saved: dict[str, Any]) -> list[str]:
+        digests = saved["data"], self._own["data"]
+        if None in digests or digests[0] == digests[1]:
+            return []
+        causes = changes(saved["data_sources"], self._own["data_sources"])
+        return [f"other training data ({'; '.join(causes) or 'its records, their order or their tokens differ'})"]
+
+    def _weight_differences(self, folder: Path, start: dict[str, Any]) -> list[str]:
+        saved, present = start["weights"], self._own["start"]["weights"]
+        shared = [name for name in present if name in saved]
+        differing = [name for name in shared if not is_same(saved[name], present[name])]
+
+        # Under an adapter, the checkpoint does not hold the frozen weights, so the model must bring the same ones.
+        switched = [name for name in shared if saved[name]["is_trained"] != present[name]["is_trained"]]
+        if self._has_adapter and switched:
+            return [f"other trained weights beside the frozen ones, such as {switched[0]}"]
+        frozen = [name for name in differing if not present[name]["is_trained"]]
+        if self._has_adapter and frozen:
+            before, now = saved[frozen[0]]["dtype"], present[frozen[0]]["dtype"]
+            precision = "" if before == now else f", and was in {before}, not {now}"
+            return [f"another base model (its {frozen[0]} has other values{precision})"]
+
+        # The checkpoint replaces all other weights, so a random start may differ. A start that was asked for may not.
+        source = self._own["start"]["source"]
+        if not source or not differing or _is_of_run(Path(source), folder):
+            return []
+        if source == start["source"] and len(differing) <= len(shared) / 2:  # such as a new head
+            return []
+        kind = "adapter to start from" if self._has_adapter else "base model"
+        return [f"another {kind} than {source} (its {differing[0]} has other values)"]
+
+
+def _is_of_run(source: Path, checkpoint: Path) -> bool:
+    """Whether the folder is the checkpoint, another of its run, or the run's result."""
+    source, checkpoint = source.resolve(), checkpoint.resolve()
+    is_sibling = source.parent == checkpoint.parent and (source / STATE_FILE).is_file()
+    return is_sibling or source in (checkpoint, checkpoint.parent)
+
+
+def _evaluation(config: TrainConfig, evaluators: Sequence[Evaluator]) -> dict[str, Any]:
+    """What the best checkpoint is chosen by."""
+    datasets = [getattr(evaluator, "dataset", ()) for evaluator in evaluators]
+    return {
+        "best_metric": config.best_metric,
+        "metrics": [name for evaluator in evaluators for name in evaluator.metrics],
+        "data": [digest_of(dataset) for dataset in datasets],
+    }
+
+
+def _precision(engine: Any) -> str:
+    if engine.fp16_enabled():
+        return "fp16"
+    return "bf16" if engine.bfloat16_enabled() else "fp32"
+
+
+def _deepspeed_differences(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
+    unset = dict.fromkeys([*saved["settings"], *present["settings"]], "unset")
+    found = changes(unset | saved["settings"], unset | present["settings"], "ds_config's ")
+    if saved["precision"] != present["precision"]:
+        found.append(f"precision={saved['precision']}, not {present['precision']}, which DeepSpeed's state holds")
+    if changed := set(saved["frozen"]) ^ set(present["frozen"]):
+        found.append(f"other frozen weights, such as {min(changed)}, which DeepSpeed's state holds")
+    return found

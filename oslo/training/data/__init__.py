@@ -1,0 +1,1 @@
+"""From records to the token batches of each replica."""

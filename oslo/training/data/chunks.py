@@ -1,0 +1,198 @@
+"""Reads records into chunks of examples, and tokenises those on all the cores.
+
+A chunk is JSON, an example on each line. The same bytes go to a worker, wait in a file, and name an entry of the cache.
+"""
+
+import itertools
+import json
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+import numpy as np
+
+from oslo.data.fields import FieldAccount
+from oslo.data.forms import IGNORED, Completion, Example, Tokens, read_example
+from oslo.data.lines import DataError, location
+from oslo.data.messages import Chat
+from oslo.data.records import Record
+from oslo.training.data.token_store import ROW, Report, TokenStore, digest_of, token_pairs
+from oslo.training.data.tokenizing import BadExample, ExampleTokenizer, Tokenized
+
+CHUNK_BYTES = 2**18
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Chat, Completion, Tokens)}
+_NUMBER = re.compile(r"\d+")
+
+
+def _plain(value: Any) -> Any:
+    """What JSON holds in place of a value that it has no type for."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else str(value)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain)
+
+
+def read_chunks(records: Iterable[Any], ignore_fields: Collection[str], report: Report) -> Iterator[bytes]:
+    """Adds the records' sources and unused fields to the report. A bad record raises, with its place."""
+    account = FieldAccount(ignore_fields)
+    sources: dict[tuple[str, str], int] = {}
+    lines: list[bytes] = []
+    size = 0
+    for index, record in enumerate(records):
+        before, number, after = _origin(record, index)
+        account.unused.clear()
+        try:
+            example = read_example(record.fields if isinstance(record, Record) else record, account)
+            if (before, after) not in sources:
+                sources[before, after] = len(report.sources)
+                report.sources.append([before, after])
+            lines.append(_line([sources[before, after], number, type(example).__name__, example]))
+        except ValueError as error:
+            raise DataError(f"{before}{number}{after}", None, str(error)) from None
+        report.unused.update(account.unused)
+        size += len(lines[-1])
+        if size >= CHUNK_BYTES:
+            yield b"\n".join(lines)
+            lines, size = [], 0
+    if lines:
+        yield b"\n".join(lines)
+
+
+def _line(values: list[Any]) -> bytes:
+    try:
+        return _ENCODER.encode(values).encode()
+    except UnicodeEncodeError:
+        raise ValueError("its text has half of a surrogate pair, which is no character.") from None
+
+
+def _origin(record: Any, index: int) -> tuple[str, int, str]:
+    """The record's number, with the words that go before and after it."""
+    if not isinstance(record, Record):
+        return "Record ", index, ""
+    if isinstance(record.place, int):
+        return location(record.source, "line "), record.place, ""
+    number = _NUMBER.search(record.place)
+    assert number, "a record's place has its number"
+    return location(record.source, record.place[: number.start()]), int(number[0]), record.place[number.end() :]
+
+
+class _BadLine(Exception):
+    """Its arguments are the record's source and number, and the cause. Unlike a DataError, it can be pickled."""
+
+
+class _ChunkTokenizer:
+    def __init__(self, tokenizer: Any, limit: int | None) -> None:
+        self._tokenize, self._limit = ExampleTokenizer(tokenizer, limit), limit
+
+    def __call__(self, chunk: bytes) -> TokenStore:
+        lines = [json.loads(line) for line in chunk.split(b"\n")]
+        examples: list[Example] = [_KINDS[kind](*values) for _, _, kind, values in lines]
+        try:
+            results = self._tokenize(examples)
+        except BadExample as error:
+            raise _BadLine(*lines[error.index][:2], str(error)) from None
+
+        report, stop_tokens = Report(), set[int]()
+        tokens, rows = [], []
+        start = 0
+        for (source, number, *_), result in zip(lines, results, strict=True):
+            pairs, row = self._stored(result, start, source, number)
+            tokens.append(pairs)
+            rows.append(row)
+            start += len(pairs)
+            report.unused.update(result.unused)
+            report.remarks.update(result.remarks)
+            stop_tokens |= result.stop_tokens
+        report.stop_tokens = sorted(stop_tokens)
+        return TokenStore(np.concatenate(tokens), np.array(rows, ROW), report)
+
+    def _stored(self, result: Tokenized, start: int, source: int, number: int) -> tuple[np.ndarray, tuple[Any, ...]]:
+        """The tokens that are kept, and their ROW."""
+        if isinstance(result.labels, int):
+            pairs = token_pairs(result.ids[: self._limit], result.labels)
+            label, first_target = max(result.labels, -1), 0 if result.labels >= 0 else len(pairs)
+        else:
+            pairs = token_pairs(result.ids[: self._limit], result.labels[: self._limit])
+            targets = np.flatnonzero(pairs[1:, 1] != IGNORED)  # nothing predicts a row's first token
+            label, first_target = -1, targets[0] + 1 if len(targets) else len(pairs)
+        largest, is_cut = pairs.max(initial=0), len(pairs) < len(result.ids)
+        return pairs, (start, len(pairs), first_target, label, largest, source, number, digest_of(pairs, label), is_cut)
+
+
+def tokenize_chunks(chunks: Iterable[bytes], tokenizer: Any, limit: int | None, report: Report) -> Iterator[TokenStore]:
+    """A part for each chunk, in order. `report` is the one that the chunks were read with."""
+    work = _ChunkTokenizer(tokenizer, limit)
+    chunks = iter(chunks)
+    first = list(itertools.islice(chunks, 4))
+    workers = _worker_count() if len(first) == 4 else 1
+    try:
+        if workers > 1:
+            yield from _in_workers(work, itertools.chain(first, chunks), workers)
+        else:
+            yield from map(work, itertools.chain(first, chunks))
+    except _BadLine as error:
+        source, number, cause = error.args
+        before, after = report.sources[source]
+        raise DataError(f"{before}{number}{after}", None, cause) from None
+
+
+def _worker_count() -> int:
+    """Templates are Python, so only processes spread them over the cores. Without those, the tokenizer has threads.
+
+    They are forked, since any other way of starting them runs the user's script again.
+    """
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return 1
+    cores = len(os.sched_getaffinity(0))
+    wanted = os.environ.get("RAYON_NUM_THREADS", "")
+    return min(int(wanted) if wanted.isdecimal() and int(wanted) else cores, cores, 32)  # one reader feeds no more
+
+
+def _in_workers(work: _ChunkTokenizer, chunks: Iterator[bytes], workers: int) -> Iterator[TokenStore]:
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+    pending: deque[Future[TokenStore]] = deque()
+    try:
+        for chunk in chunks:
+            pending.append(pool.submit(_work_on, chunk))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise ChildProcessError("A process that tokenises was killed. Set RAYON_NUM_THREADS to use fewer.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_work: _ChunkTokenizer  # in a worker
+
+
+def _start_worker(work: _ChunkTokenizer) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends them
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """An orphan would wait for work forever, and hold the cache's lock, which it has inherited."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _work_on(chunk: bytes) -> TokenStore:
+    return _work(chunk)

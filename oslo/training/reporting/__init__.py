@@ -1,0 +1,1 @@
+"""What a run shows: logs, monitors, evaluation and answers to prompts."""

@@ -1,0 +1,168 @@
+"""Runs a model over a dataset. The replicas share the records, and every rank gets the results of all."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.random import derive_seed
+from oslo.losses import router_loss
+from oslo.losses.tasks import IGNORED
+from oslo.runtime.state import model_in
+from oslo.training.building import length_limit
+from oslo.training.config import TrainConfig
+from oslo.training.data.dataset import DatasetForTraining
+from oslo.training.data.loader import Collate, ParallelDataLoader, pad, pad_token_of
+from oslo.training.data.tokenizing import ExampleTokenizer
+from oslo.training.data.vocabulary import VocabularyCheck
+from oslo.training.loss import Targets
+from oslo.training.reporting.metrics import AccuracyMetric, BaseMetric, DecodeMetric, LossMetric, PPLMetric
+from oslo.training.reporting.prompting import evaluating, generation_settings, prompt_room, prompts_and_answers
+
+
+class Evaluator:
+    """Subclass it with `eval_fn`, whose results go to the metrics. Call `eval` on every rank."""
+
+    _scores_labels = False  # whether the model gets the labels, which must then be among its classes
+
+    def __init__(
+        self,
+        model: Any,
+        config: TrainConfig,
+        dataset: Any,
+        metrics: Mapping[str, BaseMetric] | None = None,
+        tokenizer: Any = None,
+        collate_fn: Collate | None = None,
+    ) -> None:
+        self.model, self.config, self.collate_fn = model, config, collate_fn
+        self.tokenizer: Any = getattr(dataset, "tokenizer", None) if tokenizer is None else tokenizer
+        self.metrics = dict(self.default_metrics() if metrics is None else metrics)
+        self.dataset = (
+            dataset.within(length_limit(config, model)) if isinstance(dataset, DatasetForTraining) else dataset
+        )
+        if not len(self.dataset):
+            raise ValueError(f"The dataset of {type(self).__name__} has no record with a target within max_seq_len.")
+
+    def default_metrics(self) -> dict[str, BaseMetric]:
+        return {}
+
+    def eval_fn(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Gets a batch that is padded on the right. Returns plain values, or tensors on the CPU."""
+        raise NotImplementedError
+
+    def _prompts_and_answers(self, batch: dict[str, Any]) -> tuple[list[list[int]], list[list[int]]]:
+        pairs = list(prompts_and_answers(batch, self.tokenizer, getattr(self.dataset, "stop_tokens", ())))
+        return [prompt for prompt, _ in pairs], [answer for _, answer in pairs]
+
+    def eval(self) -> dict[str, Any]:
+        model, config = self.model, self.config
+        if (mesh := getattr(model, "mpu", None)) is None:
+            raise ValueError("An evaluator needs a parallel model. Use config.build_model(), or oslo.parallelize.")
+        rows, token = config.eval_batch_size or config.train_micro_batch_size, pad_token_of(model.config)
+        loader = ParallelDataLoader(self.dataset, rows, pad_token_id=token, collate_fn=self.collate_fn, mpu=mesh)
+        VocabularyCheck(model_in(model), checks_labels=self._scores_labels).guard(loader)
+        results = []
+        with evaluating(model, config, derive_seed(config.seed, "evaluation", mesh.data.rank)):
+            for step in range(len(loader)):
+                ((batch, counts),) = loader.step(0, step)
+                result = self.eval_fn(batch)  # even if it does not count, since ZeRO 3 needs every replica
+                results.append(result if counts else None)
+        in_order = [result for turn in zip(*all_gather_objects(results, mesh.data), strict=True) for result in turn]
+        for metric in self.metrics.values():
+            metric.reset()
+            for result in filter(None, in_order):
+                metric.update(result)
+        return {name: metric.get_metric() for name, metric in self.metrics.items()}
+
+
+class EvaluatorForPerplexity(Evaluator):
+    """Gives its metrics each batch's mean `loss`, and the number of its `targets`."""
+
+    _scores_labels = True
+
+    def default_metrics(self) -> dict[str, BaseMetric]:
+        return {"loss": LossMetric(), "ppl": PPLMetric()}
+
+    def eval_fn(self, batch: dict[str, Any]) -> dict[str, Any]:
+        base = model_in(self.model)
+        batch, count = Targets(self.model, base).prepare(batch)
+        if router_loss.is_wanted(base, batch):
+            batch[router_loss.SWITCH] = False
+        return {"loss": self.model(**batch, output_logits=False).loss.item(), "targets": count}
+
+
+class EvaluatorForGeneration(Evaluator):
+    """Continues each record's prompt. Gives its metrics lists of text: `prompt`, `pred` and `target`."""
+
+    def __init__(
+        self, *args: Any, generation_config: GenerationConfig | Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if self.tokenizer is None:
+            raise ValueError("EvaluatorForGeneration needs a tokenizer.")
+        stop_tokens = getattr(self.dataset, "stop_tokens", ())
+        self._settings = generation_settings(self.model, self.tokenizer, generation_config, stop_tokens)
+        self._room = prompt_room(self.model, self._settings["max_new_tokens"])
+
+    def default_metrics(self) -> dict[str, BaseMetric]:
+        return {"decode": DecodeMetric()}
+
+    def eval_fn(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if self.model.config.is_encoder_decoder:
+            inputs, start = {key: batch[key] for key in ("input_ids", "attention_mask")}, 0
+            prompts, answers = batch["input_ids"].tolist(), [row[row != IGNORED].tolist() for row in batch["labels"]]
+        else:
+            prompts, answers = self._prompts_and_answers(batch)
+            inputs = pad([{"input_ids": one[-self._room :]} for one in prompts], self._settings["pad_token_id"], "left")
+            start = inputs["input_ids"].shape[1]
+        generated = self.model.generate(**inputs, **self._settings)[:, start:].tolist()
+        texts = {"prompt": prompts, "pred": generated, "target": answers}
+        return {
+            name: [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows] for name, rows in texts.items()
+        }
+
+
+class EvaluatorForClassification(Evaluator):
+    """Gives its metrics the lists `pred` and `target`.
+
+    For a model with a classification head, those are class numbers. A language model takes `choices`, and predicts the
+    one that is likeliest after each record's prompt. The record's output is the target.
+    """
+
+    def __init__(self, *args: Any, choices: Sequence[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.choices = list(choices or ())
+        if self.model.can_generate() and (len(self.choices) < 2 or self.tokenizer is None):
+            raise ValueError('To classify with a language model, give a tokenizer and choices=[" yes", " no"].')
+
+    def default_metrics(self) -> dict[str, BaseMetric]:
+        return {"accuracy": AccuracyMetric()}
+
+    def eval_fn(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if self.choices:
+            return self._choose(batch)
+        labels = batch.pop("labels")
+        predicted = self.model(**batch).logits.argmax(-1).cpu()
+        return {"pred": predicted[labels != IGNORED].tolist(), "target": labels[labels != IGNORED].tolist()}
+
+    def _choose(self, batch: dict[str, Any]) -> dict[str, Any]:
+        tokenizer, continuation = self.tokenizer, ExampleTokenizer(self.tokenizer).continuation
+        prompts, answers = self._prompts_and_answers(batch)
+        scores = []
+        for choice in self.choices:
+            rows = []
+            for prompt in prompts:
+                before = tokenizer.decode(prompt[-8:])
+                ids = continuation(before, tokenizer(before, add_special_tokens=False)["input_ids"], choice)
+                kept = prompt[-prompt_room(self.model, len(ids)) :]
+                rows.append({"input_ids": kept + ids, "labels": [IGNORED] * len(kept) + ids})
+            inputs = pad(rows, pad_token_of(self.model.config))
+            labels = inputs.pop("labels")[:, 1:]
+            logits = self.model(**inputs, use_cache=False).logits[:, -labels.shape[1] - 1 : -1]
+            scored = labels != IGNORED
+            chosen = logits[scored.to(logits.device)].float().log_softmax(-1).cpu().gather(1, labels[scored, None])
+            scores.append(torch.zeros(scored.shape).masked_scatter(scored, chosen).sum(1))
+        targets = [tokenizer.decode(answer, skip_special_tokens=True) for answer in answers]
+        return {"pred": [self.choices[index] for index in torch.stack(scores).argmax(0)], "target": targets}

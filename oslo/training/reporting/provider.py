@@ -1,0 +1,121 @@
+"""Lets someone prompt the model while it trains. A prompt waits on rank 0, and all ranks answer it between steps."""
+
+import queue
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+from transformers.generation import BaseStreamer
+
+from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.random import derive_seed
+from oslo.training.config import TrainConfig
+from oslo.training.reporting.prompting import evaluating, generation_settings, prompt_room
+
+WAITING = 8  # prompts; more are turned away
+
+
+@dataclass
+class _Request(BaseStreamer):
+    ids: list[int]
+    events: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)  # tokens, then a step or an error
+    has_begun: bool = False
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.has_begun:  # the first is the prompt
+            self.events.put(value.flatten().tolist())
+        self.has_begun = True
+
+    def end(self) -> None: ...
+
+
+class BaseProvider:
+    """Call `ask` from any thread of rank 0. A subclass offers it to people, between `start` and `stop`.
+
+    Args:
+        generation_config: arguments of `generate`; by default, 32 greedy tokens.
+        chat: whether a prompt is a user's turn in the chat template; by default, if the tokenizer has one.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        generation_config: GenerationConfig | Mapping[str, Any] | None = None,
+        chat: bool | None = None,
+    ) -> None:
+        self.tokenizer, self.generation_config = tokenizer, generation_config
+        self.chat = bool(tokenizer.chat_template) if chat is None else chat
+        self._waiting: list[_Request] = []
+        self._lock, self._is_open = threading.Lock(), False
+
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def ask(self, prompt: str) -> Iterator[tuple[str, int | None]]:
+        """Yields the answer as it grows. With the last, it gives the number of steps that the model had taken."""
+        with self._lock:  # a tokenizer must not be used by two threads at once either
+            if not self._is_open:
+                raise ValueError("The model is not training now.")
+            if len(self._waiting) >= WAITING:
+                raise ValueError(f"{WAITING} prompts are waiting already. Try again after the next steps.")
+            request = _Request(self._encode(prompt))
+            self._waiting.append(request)
+        return self._answers(request)
+
+    def _encode(self, prompt: str) -> list[int]:
+        if not prompt or not prompt.strip():
+            raise ValueError("The prompt is empty.")
+        if self.chat:
+            turn = [{"role": "user", "content": prompt}]
+            prompt = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        ids = self.tokenizer(prompt[: 100 * self._room], add_special_tokens=not self.chat, verbose=False)["input_ids"]
+        if len(ids) > self._room or len(prompt) > 100 * self._room:
+            raise ValueError(f"The prompt is too long: this model has room for {self._room} tokens.")
+        return ids
+
+    def _answers(self, request: _Request) -> Iterator[tuple[str, int | None]]:
+        tokens: list[int] = []
+        while True:
+            if isinstance(event := request.events.get(), Exception):
+                raise event
+            tokens += event if isinstance(event, list) else []
+            yield self.tokenizer.decode(tokens, skip_special_tokens=True), None if isinstance(event, list) else event
+            if not isinstance(event, list):
+                return
+
+    def open(self, model: Any) -> None:
+        """The trainer calls this and the methods below, on every rank."""
+        self._settings = generation_settings(model, self.tokenizer, self.generation_config)
+        self._room = prompt_room(model, self._settings["max_new_tokens"])
+        if model.mpu.world.rank == 0:
+            self._is_open = True
+            self.start()
+
+    @property
+    def has_prompt(self) -> bool:
+        return bool(self._waiting)
+
+    def answer(self, model: Any, config: TrainConfig, step: int) -> None:
+        """One prompt, so that the training goes on however many there are."""
+        request = self._waiting[0] if self._waiting else _Request([])
+        ids = torch.tensor([all_gather_objects(request.ids, model.mpu.world)[0]])
+        streams = self._settings.get("num_beams", 1) == 1
+        with evaluating(model, config, derive_seed(config.seed, "prompt", step)):
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            tokens = model.generate(**inputs, **self._settings, streamer=request if streams else None)
+        request.events.put([] if streams else tokens[0, ids.shape[1] :].tolist())
+        request.events.put(step)
+        with self._lock:
+            del self._waiting[:1]
+
+    def close(self) -> None:
+        with self._lock:
+            was_open, self._is_open, waiting, self._waiting = self._is_open, False, self._waiting, []
+        for request in waiting:
+            request.events.put(ValueError("The training ended before this prompt's turn."))
+        if was_open:
+            self.stop()

@@ -1,0 +1,1 @@
+"""`oslo check` and the sweep, which compare a tiny sharded model with plain transformers."""

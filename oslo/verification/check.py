@@ -1,0 +1,106 @@
+"""Compares a shrunken model, sharded and fused, with plain transformers in one process."""
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from oslo import families, vendors
+from oslo.compat.transformers_private import build_on_meta
+from oslo.families import tiny, verified
+from oslo.modeling.build import read_config
+from oslo.modeling.layout import Layout
+from oslo.modeling.trial import difference, differences, faults, observe, worst
+from oslo.parallel.pipeline.two_chunks_order import chunk_owners
+from oslo.verification import trial
+from oslo.verification.defaults import default_config
+from oslo.workers.pool import Pool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each difference is the largest on any rank, as a fraction of the reference's largest value."""
+
+    differences: dict[str, float]
+    share: float  # of the blocks' parameters, on the rank that holds most
+    kinds: set[str]
+    kernels: set[str]
+
+    @property
+    def faults(self) -> list[str]:
+        return faults(self.differences)
+
+
+def class_for(config: PreTrainedConfig) -> Any:
+    """The head that the check trains."""
+    if cls := vendors.model_class(config) or tiny.head_class(config):
+        return cls
+    raise ValueError(f"oslo checks language models and image classifiers, and {config.model_type!r} has neither head.")
+
+
+class Subject:
+    """A tiny checkpoint in a temporary folder, and what plain transformers computes from it."""
+
+    def __init__(self, cls: Any, folder: Path) -> None:
+        self.cls, self.folder = cls, folder
+        self.model = cls.from_pretrained(folder / "tiny")
+        self.expected = observe(self.model, tiny.CPU)
+        if not self.expected.loss.isfinite():
+            raise ValueError("its loss is not finite")
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, model_class: Any, config: PreTrainedConfig, heads: int = 4, blocks: int = 4) -> Iterator["Subject"]:
+        with TemporaryDirectory(prefix="oslo-") as folder, warnings.catch_warnings(action="ignore"):
+            try:
+                small = tiny.tiny_config(model_class, config, heads, blocks)
+                tiny.random_model(model_class, small).save_pretrained(Path(folder, "tiny"))
+                subject = cls(model_class, Path(folder))
+            except Exception as error:
+                cause = " ".join(f"{type(error).__name__}: {error}".split())
+                raise ValueError(f"plain transformers does not run it at a tiny size: {cause}") from error
+            yield subject
+
+    def compare(self, pool: Pool, fusings: tuple[bool, ...], saves: bool = True, **layout: Any) -> list[Comparison]:
+        """One comparison for each of `fusings`. The first includes a merged save, reloaded by plain transformers."""
+        with verified.checking():
+            Layout(**layout).check_model(self.model)
+        saved = self.folder / "saved" if saves else None
+        own = [replace(family, refuse=None) for family in families.registered.values()]  # it may not pickle
+        results = pool.run(trial.on_rank, self.cls, self.folder / "tiny", layout, fusings, saved, own)
+        comparisons = [self._comparison(reports) for reports in zip(*results, strict=True)]
+        if saved:
+            weights, reloaded = self.model.state_dict(), self.cls.from_pretrained(saved).state_dict()
+            comparisons[0].differences["saved weights"] = worst(difference(reloaded[k], weights[k]) for k in weights)
+        return comparisons
+
+    def _comparison(self, reports: tuple[trial.Report, ...]) -> Comparison:
+        outcomes = [report.outcome for report in reports]
+        found = differences(outcomes, self.expected)
+        held = sum(part.numel() for one in outcomes for shard, part in one.gradients.items() if shard.is_primary)
+        if held < sum(whole.numel() for whole in self.expected.gradients.values()):
+            found["gradients"] = math.inf  # some are on no rank
+        share = max(report.held for report in reports) / max(1, trial.block_parameters(self.model))
+        kinds = {kind for report in reports for kind in report.kinds}
+        return Comparison(found, share, kinds, {kernel for report in reports for kernel in report.kernels})
+
+
+def check(source: str, **layout: Any) -> tuple[str, list[Comparison]]:
+    """The class that was checked, and its comparisons unfused and fused. `source` may be a model type."""
+    is_type = not os.path.exists(source) and (source in CONFIG_MAPPING or source in verified.results())
+    key = whole if (whole := source + verified.ENCODER_DECODER) in verified.results() else source
+    config = default_config(key) if is_type else read_config(source, {}, None, {})[0]
+    cls, chosen = class_for(config), Layout(**layout)
+    with verified.checking():
+        chosen.check_model(build_on_meta(cls, tiny.config_for(cls, config)))
+    tensor, stages = chosen.tensor_parallel_size, chosen.pipeline_parallel_size
+    heads, blocks = 4 * math.ceil(tensor / 4), max(4, len(chunk_owners(chosen.pipeline_schedule, stages)))
+    with Subject.of(cls, config, heads, blocks) as subject, Pool(tensor * stages) as pool:
+        return cls.__name__, subject.compare(pool, (False, True), **layout)

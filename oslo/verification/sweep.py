@@ -1,0 +1,130 @@
+"""Runs the check over every causal-LM type in transformers, and writes `families/verified.json` and docs/models.md."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from oslo.families import verified
+from oslo.families.isolation import isolates_documents
+from oslo.families.switches import switches_of
+from oslo.families.tiny import config_for
+from oslo.verification.check import Comparison, Subject, class_for
+from oslo.verification.defaults import default_config
+from oslo.verification.models_page import page
+from oslo.verification.variants import VARIANTS
+from oslo.workers.pool import Pool, RankError
+
+MOST_SHARE = 0.65
+OTHER_TYPES = ("bart (encoder-decoder)", "oslo_baichuan2", "t5 (encoder-decoder)", "vit")
+EVERY_TYPE = (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *OTHER_TYPES)
+# Interleaving cuts the pipeline between every two blocks, and so finds whatever else passes from one to the next.
+_LAYOUTS: dict[str, list[dict[str, Any]]] = {
+    "fused": [{}],
+    "tensor": [{"tensor_parallel_size": 2}],
+    "sequence": [{"tensor_parallel_size": 2, "sequence_parallel": True}],
+    "pipeline": [{"pipeline_parallel_size": 2}, {"pipeline_parallel_size": 2, "pipeline_schedule": "interleaved"}],
+}
+
+
+def _brief(message: str) -> str:
+    message = re.sub(r"On rank \d+: ", "", message)
+    message = re.sub(r"(StrictDataclass\w+: )?Class validation error for validator '\w+':\s+\w+: ", "", message)
+    sentence = re.split(r"\. [A-Z]", " ".join(message.removeprefix("ValueError: ").split()))[0].rstrip(".")
+    sentence = re.sub(r"^\w+(Error|Iteration):", "its forward fails there with \\g<0>", sentence).rstrip(":")
+    return sentence if len(sentence) <= 200 else f"{sentence[:197]}..."
+
+
+def _fault(comparison: Comparison, must_share: bool) -> str | None:
+    if comparison.faults:
+        return f"its {', '.join(comparison.faults)} would differ from transformers'"
+    if must_share and comparison.share > MOST_SHARE:
+        return f"one of two ranks would hold {comparison.share:.0%} of the blocks"
+    return None
+
+
+def verdict(key: str, pool: Pool) -> dict[str, Any]:
+    """An entry of `verified.results`."""
+    entry = _verdict_on_config(key, {}, pool)
+    variants = {name: _verdict_on_config(key, switches, pool) for name, switches in VARIANTS.get(key, {}).items()}
+    return entry | ({"variants": variants} if variants else {})
+
+
+def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> dict[str, Any]:
+    refused: dict[str, str] = {}
+    try:
+        config = default_config(key, **switches)
+        cls = class_for(config)
+        with Subject.of(cls, config) as subject:
+            kinds = _try_features(subject, pool, refused)
+            isolates, alias = isolates_documents(subject.model), verified.key_of(subject.model.config)
+        digest = switches_of(config_for(cls, config))
+    except Exception as error:
+        return {"refused": dict.fromkeys(verified.FEATURES, _brief(str(error)))}
+    ways = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
+    split = [way for kind, way in ways.items() if kind in kinds]
+    entry = {"switches": digest, "split by": split, "refused": refused, "isolates documents": isolates}
+    return entry | ({"runs as": alias} if alias != key else {})
+
+
+def _try_features(subject: Subject, pool: Pool, refused: dict[str, str]) -> set[str]:
+    kinds: set[str] = set()
+    for feature, layout in ((feature, layout) for feature, layouts in _LAYOUTS.items() for layout in layouts):
+        if feature == "sequence" and "tensor" in refused:
+            refused[feature] = "it needs tensor ranks"
+        if feature in refused:
+            continue
+        is_first = layout is _LAYOUTS[feature][0]
+        fusings = (True,) if feature == "fused" else (False,) if "fused" in refused or not is_first else (False, True)
+        try:
+            comparisons = subject.compare(pool, fusings, is_first and feature in ("tensor", "pipeline"), **layout)
+        except (RankError, ValueError) as error:
+            refused[feature] = _brief(getattr(error, "summary", str(error)))
+            continue
+        if faults := [
+            fault for comparison in comparisons if (fault := _fault(comparison, is_first and feature != "fused"))
+        ]:
+            refused[feature] = faults[0]
+        kinds |= comparisons[0].kinds
+    return kinds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="check only these again, and keep the other results")
+    parser.add_argument("--page", type=Path, default=Path("docs/models.md"), help="default: %(default)s")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if unknown := [key for key in options.types if key not in EVERY_TYPE]:
+        parser.error(f"not a causal-LM type: {', '.join(unknown)}")
+    if options.types and verified.versions()["transformers"] != transformers.__version__:
+        parser.error(f"the other results are for transformers {verified.versions()['transformers']}; sweep all types")
+
+    results = {}
+    with Pool(2, timeout=120) as pool:
+        for key in options.types or EVERY_TYPE:
+            results[key] = verdict(key, pool)
+            print(
+                key, *(f"{what}: {why}." for what, why in results[key]["refused"].items()), file=sys.stderr, flush=True
+            )
+    write({key: entry for key, entry in verified.results().items() if key in EVERY_TYPE} | results, options.page)
+
+
+def write(results: dict[str, dict[str, Any]], page_path: Path) -> None:
+    """With a line for each type, so that a change shows in a diff."""
+    versions = {"transformers": transformers.__version__, "torch": torch.__version__.partition("+")[0]}
+    lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in sorted(results.items()))
+    text = f'{{\n "verified against": {json.dumps(versions)},\n "types": {{\n{lines}\n }}\n}}\n'
+    verified.PATH.write_text(text, encoding="utf-8")
+    page_path.write_text(page(results, OTHER_TYPES, transformers.__version__), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
