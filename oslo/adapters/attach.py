@@ -25,7 +25,7 @@ from oslo.compat.mixins import add_mixin
 from oslo.compat.peft import inviting_peft
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.random import draw_seed, seeded
-from oslo.distributed.shard import Shard, records
+from oslo.distributed.shard import Partition, Shard, records
 from oslo.modeling.classes import unfused
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.deepspeed import is_partitioned, mark_parameters
@@ -152,6 +152,6 @@ def _record(adapted: Any, outline: Outline) -> None:
         for attribute, _ in module.named_parameters(recurse=False):
             name = f"{path}.{attribute}".replace("base_model.prompt_encoder.", "prompt_encoder.")
             if attribute not in held:
-                held[attribute] = Shard(name, tuple(outline.parameters[name].shape), tensor_copy=is_copy)
+                held[attribute] = Shard(name, tuple(outline.parameters[name].shape), tensor=Partition(is_copy=is_copy))
             elif ".modules_to_save." in name:
-                held[attribute] = replace(held[attribute], name=name, stage_copy=False)
+                held[attribute] = replace(held[attribute], name=name, pipeline=Partition())

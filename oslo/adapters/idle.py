@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oslo.distributed.shard import Shard, records
+from oslo.distributed.shard import Partition, Shard, records
 from oslo.parallel.pipeline.stage import Stage
 
 
@@ -17,7 +17,7 @@ class Idle(nn.Module):
         # One element for each replica, or ZeRO would leave some without a partition.
         size = 2 * stage.mesh.data.size
         self.weight = nn.Parameter(torch.zeros(size, device=stage.mesh.device))
-        records(self)["weight"] = Shard("idle.weight", (size,), stage_copy=True)
+        records(self)["weight"] = Shard("idle.weight", (size,), pipeline=Partition(is_copy=True))
         self.hook = stage.blocks[stage.own_chunks[0].start].register_forward_pre_hook(self._join)
 
     def _join(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor, ...] | None:

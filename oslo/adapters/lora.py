@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from oslo.compat.linear import output_dim, refresh_sizes
 from oslo.compat.mixins import add_mixin
-from oslo.distributed.mesh import Axis
+from oslo.distributed.axis import Axis
 from oslo.distributed.shard import records
 from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.whole import SumsGradients, sum_whole_parameters
@@ -92,14 +92,14 @@ def split_lora(layer: Any, name: str) -> None:
     """Takes peft's wrapper, whose halves have whole records. Leaves them with this rank's shapes and no values."""
     base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
     shard = records(base)["weight"]
-    if shard.ranges is None:
+    if shard.tensor.ranges is None:
         if isinstance(base, SumsGradients):
             sum_whole_parameters([down, up], base.scope)
         return
 
-    is_column = shard.dim == output_dim(base)
+    is_column = shard.tensor.dim == output_dim(base)
     cut, whole = (up, down) if is_column else (down, up)
-    record = replace(records(cut)["weight"], dim=int(not is_column), ranges=shard.ranges, tensor_copy=shard.tensor_copy)
+    record = replace(records(cut)["weight"], tensor=replace(shard.tensor, dim=0 if is_column else 1))
     records(cut)["weight"] = record
     cut.weight = nn.Parameter(torch.empty_like(cut.weight).resize_(record.local_shape), cut.weight.requires_grad)
     refresh_sizes(cut)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from peft import PeftType
 from torch import Tensor, nn
 
+from oslo import call_context
 from oslo.distributed.random import seeded
 from oslo.losses.tasks import IGNORED
 from oslo.runtime.batch import by_name
-from oslo.runtime.call import EMBED
 
 
 class _Lookup(nn.Module):
@@ -59,7 +59,8 @@ class Prompted(nn.Module):
             words = self.word_embeddings(ids[:, count:])
             return torch.cat([self.get_prompt(len(ids)).to(words.dtype), words], dim=1)
 
-        return self.base_model(**batch, **{EMBED: embed})
+        with call_context.using(embed=embed):
+            return self.base_model(**batch)
 
 
 def place_encoder(adapted: Any, name: str, seed: int) -> None:

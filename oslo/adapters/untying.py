@@ -7,7 +7,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
-from oslo.distributed.shard import records
+from oslo.distributed.shard import Partition, records
 from oslo.parallel.pipeline.stubs import Hollow
 
 
@@ -26,7 +26,9 @@ def untie(model: Any) -> None:
         if isinstance(layer, Hollow):  # it only showed this stage's weight under the other end's name
             del layer.weight, records(layer)["weight"]
         else:
-            records(layer)["weight"] = replace(records(layer)["weight"], name=f"{paths[end]}.weight", stage_copy=False)
+            records(layer)["weight"] = replace(
+                records(layer)["weight"], name=f"{paths[end]}.weight", pipeline=Partition()
+            )
     if stage := model._placement.stage:
         stage.tied_layer = None
     model.config.tie_word_embeddings = False

@@ -105,7 +105,7 @@ def keep_precise_weights(model: PreTrainedModel) -> None:
 def _read_resized(reader: Reader, key: str, shard: Shard, out: Tensor) -> None:
     """New tokens start at the mean of the old ones, which leaves the model's predictions almost as they were."""
     stored_rows = reader.shapes[key][0]
-    (rows,) = shard.ranges or (range(shard.shape[0]),)
+    (rows,) = shard.tensor.ranges or (range(shard.shape[0]),)
     kept = range(rows.start, min(rows.stop, stored_rows))
     if kept:
         with reader.open(key) as stored:

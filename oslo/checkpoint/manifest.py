@@ -9,7 +9,7 @@ import torch
 
 from oslo.checkpoint.tensor_file import DTYPE_CODES
 from oslo.checkpoint.versioned import read_versioned
-from oslo.distributed.shard import Shard
+from oslo.distributed.shard import Partition, Shard
 
 FORMAT, VERSION = "oslo-split", 1
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
@@ -34,8 +34,8 @@ class Manifest:
             name: {
                 "shape": parts[0].shard.shape,
                 "dtype": DTYPE_CODES[parts[0].dtype],
-                "dim": parts[0].shard.dim,
-                "parts": {part.file: _pairs(part.shard.ranges) for part in parts},
+                "dim": parts[0].shard.tensor.dim,
+                "parts": {part.file: _pairs(part.shard.tensor.ranges) for part in parts},
             }
             for name, parts in self.tensors.items()
         }
@@ -80,9 +80,9 @@ def _parts(name: str, entry: dict[str, Any], files: dict[str, int]) -> list[Part
         if file not in files:
             raise ValueError(f"{name} is in {file}, which it does not list")
         ranges = None if pairs is None else tuple(range(start, stop) for start, stop in pairs)
-        parts.append(Part(file, Shard(name, shape, dim, ranges), _DTYPES[entry["dtype"]]))
-    if [part.shard.ranges for part in parts] != [None]:
-        spans = sorted((span.start, span.stop) for part in parts for span in part.shard.ranges or [range(-1, 0)])
+        parts.append(Part(file, Shard(name, shape, tensor=Partition(dim, ranges)), _DTYPES[entry["dtype"]]))
+    if [part.shard.tensor.ranges for part in parts] != [None]:
+        spans = sorted((span.start, span.stop) for part in parts for span in part.shard.tensor.ranges or [range(-1, 0)])
         starts, stops = ([span[end] for span in spans] for end in (0, 1))
         if not parts or [*starts, shape[dim]] != [0, *stops]:
             raise ValueError(f"the parts of {name} do not cover it exactly once")

@@ -60,18 +60,18 @@ class _Assembled:
         self._parts, self._open_part = parts, open_part
 
     def __getitem__(self, index: Any) -> Tensor:
-        shape, dim = self._parts[0].shard.shape, self._parts[0].shard.dim
+        shape, dim = self._parts[0].shard.shape, self._parts[0].shard.tensor.dim
         given = () if index is ... else index if isinstance(index, tuple) else (index,)
         wanted = [range(size)[given[axis] if axis < len(given) else slice(None)] for axis, size in enumerate(shape)]
         block = [slice(span.start, span.stop) for span in wanted]
         out = torch.empty([len(span) for span in wanted], dtype=self._parts[0].dtype, device="cpu")
         for part in self._parts if out.numel() else ():
-            if part.shard.ranges is None:
+            if part.shard.tensor.ranges is None:
                 with self._open_part(part) as stored:
                     out.copy_(stored[tuple(block) or ...])
                 continue
             offset = 0  # of the span in the part
-            for span in part.shard.ranges:
+            for span in part.shard.tensor.ranges:
                 start, stop = max(span.start, wanted[dim].start), min(span.stop, wanted[dim].stop)
                 if start < stop:
                     block[dim] = slice(offset + start - span.start, offset + stop - span.start)

@@ -1,20 +1,12 @@
 """Takes the input of a layer in place of running it, on one thread and for one call of the model."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from oslo.call_context import current, using
 from oslo.compat.mixins import add_mixin
-
-
-class _Diversion(threading.local):
-    layer: nn.Module | None = None
-    take: Callable[[Tensor], Tensor] | None = None
-
-
-_current = _Diversion()
 
 
 class Divertible(nn.Module):
@@ -26,8 +18,8 @@ class Divertible(nn.Module):
         return super().forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        if _current.layer is self and _current.take is not None:
-            return _current.take(x)
+        if current.diverted_layer is self and current.diversion is not None:
+            return current.diversion(x)
         return self.compute(x)
 
 
@@ -36,8 +28,5 @@ def diverted(layer: nn.Module, take: Callable[[Tensor], Tensor]) -> Iterator[Non
     """In the body, and on this thread alone, calling the layer calls `take`."""
     if not isinstance(layer, Divertible):
         add_mixin(layer, Divertible)
-    _current.layer, _current.take = layer, take
-    try:
+    with using(diverted_layer=layer, diversion=take):
         yield
-    finally:
-        _current.layer = _current.take = None

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
-from oslo.distributed.mesh import Axis
+from oslo.distributed.axis import Axis
 
 
 def all_gather(x: Tensor, axis: Axis) -> Tensor:

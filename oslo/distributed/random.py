@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from oslo.distributed.mesh import Axis
+from oslo.distributed.axis import Axis
 
 States = list[torch.Tensor]
 

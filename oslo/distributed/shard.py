@@ -4,54 +4,101 @@ Loading, initialising, saving and gradient norms all work from these records, an
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, product
+from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+Index = tuple[slice, ...] | EllipsisType
+
+
+@dataclass(frozen=True)
+class Partition:
+    """What a rank holds of a tensor, among the ranks of one axis of the mesh."""
+
+    dim: int = 0
+    ranges: tuple[range, ...] | None = None  # along `dim`, stored end to end; None means that this axis does not cut it
+    is_copy: bool = False  # an earlier rank of the axis holds the same values
+
 
 @dataclass(frozen=True)
 class Shard:
+    """A parameter's record. The axes cut in turn, so `data` counts the rows of the tensor rank's slice."""
+
     name: str  # of the original parameter; for tied weights, the first of their names
     shape: tuple[int, ...]  # of the original parameter
-    dim: int = 0
-    ranges: tuple[range, ...] | None = None  # along `dim`, stored end to end; None is the whole tensor
-    tensor_copy: bool = False  # an earlier tensor rank holds the same values
-    stage_copy: bool = False  # an earlier stage holds the same values
+    pipeline: Partition = Partition()  # never cut, but a tied embedding has a copy on the last stage
+    tensor: Partition = Partition()
+    data: Partition = Partition()  # cut by FSDP2 alone
 
     @property
     def is_primary(self) -> bool:
         """Within a replica, the primary shards hold each element of the model exactly once."""
-        return not (self.tensor_copy or self.stage_copy)
+        return not (self.pipeline.is_copy or self.tensor.is_copy)
+
+    @property
+    def gathered(self) -> "Shard":
+        """The record of the tensor that this rank computes with, once FSDP2 has joined the replicas' rows."""
+        return replace(self, data=Partition())
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        if self.ranges is None:
-            return self.shape
-        return (*self.shape[: self.dim], sum(map(len, self.ranges)), *self.shape[self.dim + 1 :])
+        """The shape of what this rank stores."""
+        shape = list(self.shape)
+        for dim, ranges in self.ranges_by_dim().items():
+            shape[dim] = sum(map(len, ranges))
+        return tuple(shape)
 
-    def pieces(self) -> Iterator[tuple[Any, Any]]:
-        """For each range, its index in the original tensor and its index in the local one."""
-        if self.ranges is None:
+    def ranges_by_dim(self) -> dict[int, list[range]]:
+        """For each dimension that some axis cuts, the ranges of the original tensor that this rank stores."""
+        held: dict[int, list[range]] = {}
+        for partition in (self.tensor, self.data):
+            if partition.ranges is not None:
+                before = held.get(partition.dim, [range(self.shape[partition.dim])])
+                held[partition.dim] = [span for wanted in partition.ranges for span in _select(before, wanted)]
+        return held
+
+    def pieces(self) -> Iterator[tuple[Index, Index]]:
+        """For each block that this rank stores, its index in the original tensor and its index in the local one."""
+        held = self.ranges_by_dim()
+        if not held:
             yield ..., ...
             return
-        lead, offset = (slice(None),) * self.dim, 0
-        for part in self.ranges:
-            yield (*lead, slice(part.start, part.stop)), (*lead, slice(offset, offset + len(part)))
-            offset += len(part)
+        uncut = [(slice(None), slice(None))]
+        by_dim = [_with_offsets(held[dim]) if dim in held else uncut for dim in range(max(held) + 1)]
+        for block in product(*by_dim):
+            original, local = zip(*block, strict=True)
+            yield original, local
 
     def take(self, whole: Any, out: Tensor) -> Tensor:
         """Fills `out` from `whole`, which is a tensor or anything that reads one when it is sliced."""
         with torch.no_grad():
-            for there, here in self.pieces():
-                out[here] = whole[there]
+            for original, local in self.pieces():
+                out[local] = whole[original]
         return out
 
     def put(self, local: Tensor, whole: Tensor) -> None:
-        for there, here in self.pieces():
-            whole[there] = local[here]
+        """Writes this rank's values to their places in the original tensor."""
+        for original_index, local_index in self.pieces():
+            whole[original_index] = local[local_index]
+
+
+def _select(ranges: list[range], wanted: range) -> Iterator[range]:
+    """The parts of `ranges` that lie at the places `wanted`, when the ranges are laid end to end."""
+    offset = 0
+    for span in ranges:
+        if part := span[max(wanted.start - offset, 0) : max(wanted.stop - offset, 0)]:
+            yield part
+        offset += len(span)
+
+
+def _with_offsets(ranges: list[range]) -> list[tuple[slice, slice]]:
+    """Each range as a slice, with the slice that it takes up when the ranges are laid end to end."""
+    edges = pairwise(accumulate(map(len, ranges), initial=0))
+    return [(slice(span.start, span.stop), slice(*edge)) for span, edge in zip(ranges, edges, strict=True)]
 
 
 def split_evenly(total: int, parts: int) -> list[range]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, StoppingCriteriaList
 
+from oslo import call_context
 from oslo.checkpoint.save import add_source_files, save_model
 from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
@@ -23,6 +24,7 @@ from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.modeling import proof
 from oslo.modeling.layout import check_positive
 from oslo.modeling.loading import Loads
+from oslo.modeling.token_scores import ScoresTokens
 from oslo.parallel.data import deepspeed
 from oslo.parallel.data.detect import check_new_engine
 from oslo.runtime import refusals
@@ -37,7 +39,7 @@ else:
     _Model = object
 
 
-class ParallelMixin(Loads, _Model):
+class ParallelMixin(Loads, ScoresTokens, _Model):
     """Leaves the model exactly as transformers made it until it is sharded or fused."""
 
     _placement: Placement | None = None
@@ -118,7 +120,8 @@ class ParallelMixin(Loads, _Model):
             return args[0].losses
         if not self._is_sharded and not torch.compiler.is_compiling():  # sharded ranks look for that together
             refuse_late_patch(self._replaced_classes)
-        if self._placement is None and not self._fuses_head and "loss_fn" not in kwargs:
+        has_own_loss = "loss_fn" in kwargs or call_context.current.head is not None
+        if self._placement is None and not self._fuses_head and not has_own_loss:
             kwargs.pop("output_logits", None)
             return super().forward(*args, **kwargs)
         return Call(self, super().forward, by_name(type(self).forward, args, kwargs)).run()
@@ -200,11 +203,8 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         agree(self, prompt)
         check_indices(prompt, placement.tokens, {})
         follow_first_rank(mesh.model, mesh.device)
-        placement.is_generating = True
-        try:
+        with call_context.using(generating_model=self):
             return super().generate(inputs, *args, **batch)
-        finally:
-            placement.is_generating = False
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         return StopTogether(criteria, self._placed().mesh.model) if self._is_sharded else criteria

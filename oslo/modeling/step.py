@@ -6,9 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from oslo import call_context
 from oslo.parallel.data.deepspeed import is_engine
 from oslo.parallel.pipeline.one_f_one_b import MicroBatches
-from oslo.runtime.call import BACKWARD_FOLLOWS, LossFunction
+from oslo.runtime.call import LossFunction
 from oslo.runtime.state import model_in
 
 
@@ -46,9 +47,8 @@ def forward_backward(
         batch["mean_over"] = mean_over
     elif mean_over != "tokens":
         raise ValueError(f"mean_over={mean_over!r} describes a loss_fn, and none was given.")
-    if model._placement is not None and model._placement.stage is not None:
-        batch[BACKWARD_FOLLOWS] = True
-    result = wrapped(**batch)
+    with call_context.using(backward_follows=True):
+        result = wrapped(**batch)
 
     def backward(output: Any) -> Tensor:
         loss = _loss_of(output)

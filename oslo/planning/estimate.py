@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass
 from itertools import accumulate, pairwise
 
-from oslo.distributed.mesh import rank_grid
+from oslo.distributed.mesh import CONTEXT, rank_grid
 from oslo.planning.job import BUCKET, Choice, Job
 from oslo.planning.ledger import CONTROL_BYTES, ring_share
 from oslo.planning.profile import Profiler
@@ -142,7 +142,7 @@ class Stage:
     def traffic(self) -> Traffic:
         job, choice, trace = self._job, self._choice, self._step()
         runs = self._count * (2 if job.mode == "lomo" else 1)  # LOMO finds the norm in a pass of its own
-        grid = rank_grid(job.gpus, choice.tensor, choice.pipeline) // job.gpus_per_node
+        grid = rank_grid(job.gpus, choice.tensor, choice.pipeline).squeeze(CONTEXT) // job.gpus_per_node
         own = grid[self._index]
 
         sends = {self._index + 1: trace.hidden * runs} if not self._is_last else {}

@@ -7,7 +7,7 @@ kind, are run.
 import copy
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from oslo.compat.transformers_private import is_expert_stack
-from oslo.distributed.mesh import Axis, Mesh
+from oslo.distributed.axis import Axis
+from oslo.distributed.mesh import Mesh, rank_grid
 from oslo.families import anatomy_of, verified
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
@@ -72,9 +73,9 @@ class Profiler:
 
     def _shard(self, size: int, rank: int) -> Any:
         model = copy.deepcopy(self.sample)
-        slices = Axis(dist.new_group(list(range(size))), tuple(range(size)), rank)
-        alone = replace(slices, ranks=(rank,), rank=0)  # in every other direction, and with nobody to agree with
-        mesh = Mesh(META, timedelta(minutes=1), slices, alone, alone, slices, alone, None)
+        # Alone in every other direction, and with nobody to agree with.
+        mesh = Mesh(rank_grid(1, 1, 1), META, timedelta(minutes=1))
+        mesh.tensor = mesh.model = Axis(dist.new_group(list(range(size))), tuple(range(size)), rank)
         with verified.checking():
             build.shard(model, Layout(tensor_parallel_size=size), mesh)
             adapted = model.fuse() if self.can_fuse else model

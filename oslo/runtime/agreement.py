@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, failing_together
-from oslo.distributed.mesh import Axis
 from oslo.distributed.random import draw_seed
 from oslo.losses.tasks import Batch
 from oslo.runtime import refusals

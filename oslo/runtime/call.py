@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from oslo import call_context
 from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import has_custom_loss
 from oslo.distributed.random import derive_seed, seeded
@@ -32,8 +33,6 @@ from oslo.runtime.agreement import agree
 from oslo.runtime.state import Placement
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
-BACKWARD_FOLLOWS = "_backward_follows"  # the argument by which forward_backward makes itself known
-EMBED = "_embed"  # a function that turns each micro-batch's input_ids into inputs_embeds, with a graph
 
 
 class Call:
@@ -47,8 +46,9 @@ class Call:
         if self.mean_over not in ("tokens", "rows"):
             raise ValueError(f'mean_over must be "tokens" or "rows", not {self.mean_over!r}.')
         self.loss_fn: LossFunction | None = batch.pop("loss_fn", None)
-        self.backward_follows = batch.pop(BACKWARD_FOLLOWS, False)
-        if embed := batch.pop(EMBED, None):
+        self.backward_follows = call_context.current.backward_follows
+        self.head = call_context.current.head
+        if embed := call_context.current.embed:
             self.forward = lambda input_ids, **rest: forward(inputs_embeds=embed(input_ids), **rest)
         wants_logits, return_dict = batch.pop("output_logits", None), batch.get("return_dict")
         self.wants_tuple = not (model.config.return_dict if return_dict is None else return_dict)
@@ -71,6 +71,11 @@ class Call:
             raise ValueError("loss_fn needs labels, and a model with a head that takes them.")
 
     def run(self) -> Any:
+        with call_context.using(backward_follows=False, embed=None, head=None):
+            return self._run()
+
+    def _run(self) -> Any:
+        is_generating = call_context.current.generating_model is self.model
         placement = self.placement
         if placement is None or placement.mesh.world.size == 1:
             return self._run_whole()
@@ -83,10 +88,10 @@ class Call:
         if stage is not None:
             check_last_loop_ended(stage)
             stage.boundary.largest_position = None
-        if not placement.is_generating and (placement.is_sharded or self.model.training):
+        if not is_generating and (placement.is_sharded or self.model.training):
             seed = agree(self.model, self.batch, trains_stages=trains_stages, needs_seed=self.model.training)
             self.seed = seed if self.model.training else None
-        if placement.is_sharded and not placement.is_generating:
+        if placement.is_sharded and not is_generating:
             refusals.check_batch(self.model, self.task, self.batch, bool(self.loss_fn))
             replicas = calling_engine(self.model, placement.mesh)
             if stage is not None and trains_stages:
@@ -206,6 +211,8 @@ class Call:
 
     def _score(self, batch: Batch) -> ModelOutput:
         """The forward pass on a rank that has the head."""
+        if self.head is not None:
+            return self.head(self.forward, batch)
         if self.skips_logits:
             return forward_without_logits(self.model, self.forward, batch, self.model._fuses_head)
         if self.loss_fn:

@@ -21,7 +21,6 @@ class Placement:
     tokens: int | None  # in the whole embedding
     guard: SliceGuard | None = None  # for tensor ranks without stages
     fusing_refusal: str | None = None  # if the config failed its check when fused at this layout
-    is_generating: bool = False
     took_scaled_step: bool = False  # under torch's own GradScaler, since the last call
 
     @property

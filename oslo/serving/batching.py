@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from oslo import call_context
 from oslo.serving.cache import gathered, new_cache
 from oslo.serving.sampling import Order, Sampler
 
@@ -125,12 +126,9 @@ class Batcher:
         return self._run(input_ids=ids, **more, **self._options)
 
     def _run(self, **arguments: Any) -> Any:
-        placement = self._model._placement
-        placement.is_generating = True  # the server has checked the tokens, so the ranks need not compare them
-        try:
+        # The server has checked the tokens, so the ranks need not compare them.
+        with call_context.using(generating_model=self._model):
             return self._model(**arguments, use_cache=True, return_dict=True)
-        finally:
-            placement.is_generating = False
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self._model.device)

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oslo.data.loader import InfiniteDataLoader
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, all_gather_objects
-from oslo.distributed.mesh import Axis, Mesh
+from oslo.distributed.mesh import Mesh
 
 
 def is_rank_0() -> bool:

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import torch
 
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
-from oslo.distributed.mesh import Axis
 from oslo.distributed.random import derive_seed
 from oslo.training.data.loader import ParallelDataLoader, tokens_in
 from oslo.training.engines import Engine

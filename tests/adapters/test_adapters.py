@@ -192,7 +192,7 @@ def copies_after_dropout():
     model = oslo.get_peft_model(build((GPT2, {"resid_pdrop": 0.2}), Layout(2, 1)), lora(lora_dropout=0.3))
     model.activation_checkpointing_enable()
     train(model, GPT2, True)
-    return [value.detach() for value, shard in model.by_whole_name().values() if shard.ranges is None]
+    return [value.detach() for value, shard in model.by_whole_name().values() if shard.tensor.ranges is None]
 
 
 def test_with_dropout_the_whole_halves_stay_equal_on_all_ranks(ranks):

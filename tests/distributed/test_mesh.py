@@ -31,3 +31,12 @@ def fail_on_rank_one():
 def test_one_ranks_error_reaches_them_all(ranks):
     errors = ranks.run(2, error_from, fail_on_rank_one)
     assert errors == ["FileNotFoundError: On rank 1: no such folder", "FileNotFoundError: no such folder"]
+
+
+def named_axes():
+    mpu = Layout(2, 1).mesh()
+    return mpu.device_mesh.mesh_dim_names, mpu.device_mesh["data"].mesh.tolist(), mpu.tensor.group is mpu.model.group
+
+
+def test_the_device_mesh_has_named_axes_and_equal_axes_share_a_group(ranks):
+    assert ranks.run(4, named_axes)[1] == (("pipeline", "data", "context", "tensor"), [1, 3], True)

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oslo.distributed.shard import Shard, split_evenly
+from oslo.distributed.shard import Partition, Shard, split_evenly
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -22,6 +24,18 @@ def test_slices_of_a_packed_tensor_go_back_together(width, packed, ranks, dim):
     rebuilt = torch.full_like(whole, -1)
     for part in split_evenly(width, ranks):
         ranges = tuple(range(index * width + part.start, index * width + part.stop) for index in range(packed))
-        shard = Shard("weight", tuple(whole.shape), dim, ranges)
+        shard = Shard("weight", tuple(whole.shape), tensor=Partition(dim, ranges))
         shard.put(shard.take(whole, torch.empty(shard.local_shape)), rebuilt)
     assert torch.equal(rebuilt, whole)
+
+
+@seeded
+@given(st.integers(0, 1), st.integers(0, 6), st.integers(0, 6))
+def test_the_replicas_cut_the_rows_of_a_tensor_ranks_slice(dim, start, length):
+    whole = torch.arange(81.0).view(9, 9)
+    shard = Shard("weight", (9, 9), tensor=Partition(dim, (range(6, 8), range(0, 3), range(4, 5))))
+    expected = whole.index_select(dim, torch.tensor([6, 7, 0, 1, 2, 4]))
+    rows = range(len(expected))[start : start + length]
+    shard = replace(shard, data=Partition(0, (rows,)))
+    assert torch.equal(shard.take(whole, torch.empty(shard.local_shape)), expected[rows.start : rows.stop])
+    assert shard.gathered.local_shape == expected.shape

@@ -120,7 +120,7 @@ def replicated_gradients(name, key, dropouts):
     config.update(dict.fromkeys(dropouts, 0.3))
     model = oslo.parallelize(getattr(transformers, name)(config), **Layout(3, 1).arguments).train()
     backward(model, batch_for(name))
-    return {name: grad for name, (shard, grad) in gradients(model).values.items() if shard.ranges is None}
+    return {name: grad for name, (shard, grad) in gradients(model).values.items() if shard.tensor.ranges is None}
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def check_engine(engine: Any, mesh: Mesh) -> None:
 def mark_parameters(model: nn.Module) -> None:
     """Tells DeepSpeed which parameters count towards the gradient norm: each element of the model, once."""
     for parameter, shard in local_shards(model).items():
-        vars(parameter).update(model_parallel=shard.is_primary, ds_pipe_replicated=shard.stage_copy)
+        vars(parameter).update(model_parallel=shard.is_primary, ds_pipe_replicated=shard.pipeline.is_copy)
     _watch_for_loads(model)
 
 

@@ -12,6 +12,7 @@ import torch
 from transformers.utils import ModelOutput
 
 from oslo.distributed.collectives import all_gather, failing_together
+from oslo.distributed.mesh import stage_ranks
 from oslo.distributed.roll_call import absent_ranks
 from oslo.parallel.pipeline.stage import Stage
 
@@ -61,8 +62,7 @@ class Failure:
     def whole_stage_stops(self) -> bool:
         """If not, the others are inside a collective, and going on would hang this rank before it prints its error."""
         mesh = self._stage.mesh
-        size = mesh.world.size // mesh.pipeline.size
-        ranks = mesh.world.ranks[mesh.pipeline.rank * size :][:size] if self._has_engine else mesh.tensor.ranks
+        ranks = stage_ranks(mesh) if self._has_engine else mesh.tensor.ranks
         self._stage.is_out_of_step = bool(absent_ranks(mesh, "stop", ranks, _PATIENCE))
         return not self._stage.is_out_of_step
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch import Tensor
 
-from oslo.distributed.mesh import Axis
+from oslo.distributed.axis import Axis
 
 PREVIOUS, NEXT = -1, 1
 

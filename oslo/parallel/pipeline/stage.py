@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from oslo.compat import source
 from oslo.compat.patches import author_of, class_patch, patch_of
 from oslo.distributed.mesh import Mesh
-from oslo.distributed.shard import records
+from oslo.distributed.shard import Partition, records
 from oslo.families.anatomy import Anatomy
 from oslo.parallel.pipeline.balance import balance
 from oslo.parallel.pipeline.positions import share_largest_position
@@ -157,7 +157,7 @@ def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int]
     if embedding and getattr(head, "weight", None) is embedding.weight and stage.is_first != stage.is_last:
         stage.tied_layer = embedding if stage.is_first else head
         for layer in (embedding, head):
-            records(layer)["weight"] = replace(records(layer)["weight"], stage_copy=stage.is_last)
+            records(layer)["weight"] = replace(records(layer)["weight"], pipeline=Partition(is_copy=stage.is_last))
 
     stubs: dict[nn.Module, tuple[int, Stub]] = {}
     for index, block in enumerate(blocks):

@@ -11,8 +11,8 @@ from oslo.compat import source
 from oslo.compat.config_view import ConfigView
 from oslo.compat.linear import matrix
 from oslo.compat.mixins import add_mixin
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients, sum_parts
-from oslo.distributed.mesh import Axis
 from oslo.distributed.shard import split_evenly
 from oslo.families.description import Attention, Packed, Size
 from oslo.parallel.tensor import layers

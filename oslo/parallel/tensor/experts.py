@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from oslo.compat.mixins import add_mixin
 from oslo.compat.transformers_private import skip_experts_beyond_the_last
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients, sum_parts
-from oslo.distributed.mesh import Axis
 from oslo.distributed.shard import records, split_evenly
 from oslo.parallel.tensor.slices import keep
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects
-from oslo.distributed.mesh import Axis
 from oslo.nested import tensors_in
 
 _TOLERANCE = 1e-5  # a GPU's atomic additions may round differently on two ranks

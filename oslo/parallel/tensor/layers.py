@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import join_parts, sum_gradients, sum_parts
-from oslo.distributed.mesh import Axis
 from oslo.distributed.shard import records
 from oslo.kernels.plain_linear import PostponingLinear
 from oslo.parallel.tensor.region import Region

@@ -10,8 +10,8 @@ from oslo.compat.derivatives import first_order_only
 from oslo.compat.linear import is_plain_linear
 from oslo.compat.torch_private import child
 from oslo.distributed import random
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_parts
-from oslo.distributed.mesh import Axis
 from oslo.kernels.postponed import Offer
 from oslo.parallel.tensor.sequence import Moved, Tokens, TokenSplit
 

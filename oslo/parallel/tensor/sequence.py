@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.mixins import add_mixin
 from oslo.distributed import random
-from oslo.distributed.mesh import Axis
+from oslo.distributed.axis import Axis
 from oslo.parallel.tensor.whole import sum_whole_parameters
 
 Move = Callable[[Tensor], Tensor]

@@ -8,7 +8,7 @@ from torch import nn
 from oslo.compat import source
 from oslo.compat.linear import output_dim
 from oslo.compat.mixins import add_mixin
-from oslo.distributed.shard import records
+from oslo.distributed.shard import Partition, records
 from oslo.families.description import Attention, Mlp
 from oslo.parallel.tensor.divisible import mark_as_divided
 from oslo.parallel.tensor.layers import RowParallel
@@ -20,7 +20,7 @@ from oslo.parallel.tensor.whole import sum_whole_parameters
 def keep(module: nn.Module, name: str, dim: int, ranges: list[range], is_copy: bool = False) -> None:
     held = records(module)
     if name in held:
-        held[name] = replace(held[name], dim=dim, ranges=tuple(ranges), tensor_copy=is_copy)
+        held[name] = replace(held[name], tensor=Partition(dim, tuple(ranges), is_copy))
 
 
 def keep_outputs(layer: nn.Module, ranges: list[range], is_copy: bool = False) -> None:

@@ -10,8 +10,8 @@ from oslo.compat import source
 from oslo.compat.linear import is_linear, is_stock_linear, matrix, refresh_sizes
 from oslo.compat.mixins import add_mixin
 from oslo.compat.patches import patch_of
-from oslo.distributed.mesh import Axis
-from oslo.distributed.shard import local_shards, records, replace_parameters, split_evenly
+from oslo.distributed.axis import Axis
+from oslo.distributed.shard import Partition, local_shards, records, replace_parameters, split_evenly
 from oslo.families.anatomy import Anatomy
 from oslo.families.description import Attention, Experts, Mlp
 from oslo.families.probes import norm_formula
@@ -74,7 +74,7 @@ def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence
     model, tokens = anatomy.model, Tokens(axis)
     for module in model.modules():
         held = records(module)
-        held.update({name: replace(shard, tensor_copy=axis.rank > 0) for name, shard in held.items()})
+        held.update({name: replace(shard, tensor=Partition(is_copy=axis.rank > 0)) for name, shard in held.items()})
     for block in anatomy.local_blocks:
         for branch in divisible_branches(anatomy, block):
             if isinstance(branch, Attention):
@@ -89,7 +89,7 @@ def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence
     slices: dict[nn.Parameter, Tensor] = {
         parameter: shard.take(parameter, parameter.new_empty(shard.local_shape))
         for parameter, shard in local_shards(model).items()
-        if shard.ranges is not None
+        if shard.tensor.ranges is not None
     }
     replace_parameters(model, slices)
     for module in filter(is_linear, model.modules()):

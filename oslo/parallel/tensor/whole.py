@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from oslo.compat.mixins import add_mixin
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients
-from oslo.distributed.mesh import Axis
 from oslo.distributed.shard import records
 
 
@@ -35,6 +35,6 @@ class SumsGradients(nn.Module):
 def sum_whole_parameters(modules: Iterable[nn.Module], scope: Scope) -> None:
     """A module keeps the first scope that it is given."""
     for module in modules:
-        whole = frozenset(name for name, shard in records(module).items() if shard.ranges is None)
+        whole = frozenset(name for name, shard in records(module).items() if shard.tensor.ranges is None)
         if whole and not isinstance(module, SumsGradients):
             add_mixin(module, SumsGradients, scope=scope, whole_parameters=whole)

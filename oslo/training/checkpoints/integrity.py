@@ -6,8 +6,9 @@ from pathlib import Path
 
 from oslo.checkpoint.manifest import Manifest
 from oslo.checkpoint.split_reader import SplitReader
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.distributed.mesh import Axis, Mesh
+from oslo.distributed.mesh import Mesh
 from oslo.training.checkpoints import state_file
 from oslo.training.checkpoints.state_file import RANKS_FILE, WHOLE, Stored
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from oslo.checkpoint import preprocessors
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.distributed.mesh import Axis
 from oslo.training.checkpoints import state_file
 from oslo.training.options import TrainOptions
 

@@ -66,19 +66,19 @@ class AdaLomo(Lomo):
     def _mean_square(self, grad: Tensor, shard: Shard, dim: int) -> Tensor:
         """Of the whole tensor along a dimension, which it loses."""
         sums = torch.linalg.vector_norm(grad, dim=dim, keepdim=True).square()
-        if shard.ranges is not None and shard.dim != dim:
+        if shard.tensor.ranges is not None and shard.tensor.dim != dim:
             sums, own = sums.new_zeros([1 if axis == dim else size for axis, size in enumerate(shard.shape)]), sums
             shard.put(own, sums)
         return self._over_slices(sums, shard).squeeze(dim) / shard.shape[dim]
 
     def _over_slices(self, sums: Tensor, shard: Shard) -> Tensor:
-        if shard.ranges is not None:
-            dist.all_reduce(sums.zero_() if shard.tensor_copy else sums, group=self.mesh.tensor.group)
+        if shard.tensor.ranges is not None:
+            dist.all_reduce(sums.zero_() if shard.tensor.is_copy else sums, group=self.mesh.tensor.group)
         return sums
 
 
 def _local(factor: Tensor, shard: Shard, spread: int) -> Tensor:
     """This rank's part of a factor for the whole tensor, which is the same all along the dimension `spread`."""
-    if shard.ranges is None or shard.dim == spread:
+    if shard.tensor.ranges is None or shard.tensor.dim == spread:
         return factor
-    return torch.cat([factor[there] for there, _ in shard.pieces()], shard.dim)
+    return torch.cat([factor[there] for there, _ in shard.pieces()], shard.tensor.dim)

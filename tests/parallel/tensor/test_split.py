@@ -82,7 +82,7 @@ def train_with_dropout(layout, fused, checkpointing):
         model.gradient_checkpointing_enable()
     torch.manual_seed(dist.get_rank())
     losses = [backward(model, models.labelled("GPT2LMHeadModel")) for _ in range(2)]
-    return losses, {shard.name: p.grad for p, shard in local_shards(model).items() if shard.ranges is None}
+    return losses, {shard.name: p.grad for p, shard in local_shards(model).items() if shard.tensor.ranges is None}
 
 
 @pytest.mark.parametrize("fused", [False, True])

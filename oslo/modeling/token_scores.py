@@ -1,0 +1,5 @@
+"""Each token's log-probability, from a head that never holds all the logits."""
+
+
+class ScoresTokens:
+    pass
