@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 
 class ConfigView:
-    """Whatever is not set on the view is read from the config as it stands then."""
+    """Stands in for a config. The given values are its own, and any other is read from the config when asked for."""
 
-    def __init__(self, config: Any, **values: Any) -> None:
+    def __init__(self, config: PreTrainedConfig, **values: Any) -> None:
         vars(self).update(values, whole_config=config)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "whole_config":  # copying and pickling ask before there is one
+        # Copying and pickling ask for attributes before `whole_config` is set, which would recurse for ever.
+        if name.startswith("__") or name == "whole_config":
             raise AttributeError(name)
         return getattr(self.whole_config, name)

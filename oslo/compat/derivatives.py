@@ -16,6 +16,7 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(backward)
     def checked(ctx: Any, *grads: Any) -> Any:
+        # Within a backward pass, autograd is enabled only by `create_graph=True`.
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError(
                 "A fused or sharded model has no second derivative, which create_graph=True asks for. "

@@ -15,14 +15,17 @@ class Projection(nn.Module):
     bias: nn.Parameter | None
 
     def finish(self, product: Tensor) -> Tensor:
+        """What comes between the product and the bias, such as a row-parallel layer's all-reduce."""
         return product
 
 
 def is_linear(layer: nn.Module) -> bool:
+    """Whether the layer is an `nn.Linear` or a `Conv1D`, or of any subclass."""
     return isinstance(layer, nn.Linear | Conv1D)
 
 
 def is_stock_linear(layer: nn.Module) -> bool:
+    """Whether the layer is exactly an `nn.Linear` or a `Conv1D`, with no subclass or mixin."""
     return type(layer) in (nn.Linear, Conv1D)
 
 
@@ -33,13 +36,16 @@ def output_dim(layer: nn.Module) -> int:
 
 def matrix(layer: Any) -> Tensor:
     """The weight as (out_features, in_features)."""
-    return layer.weight.t() if output_dim(layer) else layer.weight
+    return layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
 
 
 def refresh_sizes(layer: Any) -> None:
     """Makes the layer's size attributes agree with its weight."""
-    names = ("nf", "nx") if isinstance(layer, Conv1D) else ("out_features", "in_features")
-    vars(layer).update(zip(names, matrix(layer).shape, strict=True))
+    out_features, in_features = matrix(layer).shape
+    if isinstance(layer, Conv1D):
+        vars(layer).update(nf=out_features, nx=in_features)
+    else:
+        vars(layer).update(out_features=out_features, in_features=in_features)
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
@@ -48,5 +54,5 @@ def is_plain_linear(layer: nn.Module) -> bool:
 
 
 def finished(layer: nn.Module, product: Tensor) -> Tensor:
-    """A plain layer's output before its bias, given its input times its weight."""
+    """A plain layer's output before its bias, given `product = x @ weight.T` of shape (..., out_features)."""
     return layer.finish(product) if isinstance(layer, Projection) else product

@@ -14,12 +14,13 @@ from transformers.models.auto import auto_factory
 from oslo.compat.config_view import ConfigView
 
 
-def build(cls: Any, config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
-    """As `AutoModel.from_config`, for a class that is known."""
+def build(cls: type[PreTrainedModel], config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
+    """A new model of the class. `kwargs` are those of `AutoModel.from_config`, such as `dtype`."""
     return cls._from_config(config, **kwargs)
 
 
-def build_on_meta(cls: Any, config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
+def build_on_meta(cls: type[PreTrainedModel], config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
+    """A new model of the class whose tensors have shapes and no memory."""
     with torch.device("meta"):
         return build(cls, config, **kwargs)
 
@@ -35,18 +36,21 @@ def has_custom_loss(model: PreTrainedModel) -> bool:
 
 
 def is_auto_model(cls: type) -> bool:
+    """Whether the class is one of the `AutoModel*` factories."""
     return issubclass(cls, auto_factory._BaseAutoModelClass)
 
 
 def auto_model_class(auto: Any, config: PreTrainedConfig) -> type | None:
-    """The class that an `AutoModel*` class would build for the config."""
-    known = type(config) in auto._model_mapping
-    return auto_factory._get_model_class(config, auto._model_mapping) if known else None
+    """The class that an `AutoModel*` class would build for the config, or None if it has none."""
+    if type(config) not in auto._model_mapping:
+        return None
+    return auto_factory._get_model_class(config, auto._model_mapping)
 
 
 def harmless_keys(model: PreTrainedModel) -> set[str]:
     """Patterns for checkpoint entries that the model is expected not to use."""
-    return {*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"}
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    return {*patterns, r"rotary_emb\.inv_freq"}  # older checkpoints store RoPE's frequencies
 
 
 def keys_left_out_of_saves(model: PreTrainedModel) -> set[str]:
@@ -61,19 +65,22 @@ def is_tied_copy(model: PreTrainedModel) -> Callable[[str], bool]:
 
 
 def used_conversions(model: PreTrainedModel) -> list[WeightTransform] | None:
-    """Those that loading applied to the checkpoint, and `save_pretrained` undoes. None if nothing was loaded."""
+    """The renamings and merges that loading applied, and `save_pretrained` undoes. None if nothing was loaded."""
     return getattr(model, "_weight_conversions", None)
 
 
 def set_used_conversions(model: PreTrainedModel, conversions: list[WeightTransform] | None) -> None:
+    """Sets the renamings and merges that `save_pretrained` will undo."""
     model._weight_conversions = conversions
 
 
 def attention_implementation(config: PreTrainedConfig) -> str:
+    """The attention that the model is set to, such as "eager" or "sdpa"."""
     return config._attn_implementation or "eager"
 
 
 def is_expert_stack(module: nn.Module) -> bool:
+    """Whether the module holds all of a block's experts, behind transformers' experts interface."""
     return hasattr(module, "_is_expert_parallel")
 
 
@@ -83,12 +90,12 @@ def skip_experts_beyond_the_last(experts: Any) -> None:
 
 
 def dtypes_by_pattern(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """For the parameters that `from_pretrained` keeps in another dtype than the model's."""
+    """Name patterns and dtypes of the parameters that `from_pretrained` keeps in another dtype than `dtype`."""
     return model._get_dtype_plan(dtype)
 
 
 class SwitchedAttention(ConfigView):
-    """Names `replacement` as the attention implementation for as long as the model is set to sdpa."""
+    """A view of a config that gives its `replacement` as the attention implementation while the model is on sdpa."""
 
     @property
     def _attn_implementation(self) -> str:
@@ -97,7 +104,7 @@ class SwitchedAttention(ConfigView):
 
 
 class EditedProcessors(LogitsProcessorList):
-    """A `logits_processor` argument that also swaps processors in the list that `generate` makes."""
+    """A `logits_processor` argument for `generate`. Each processor that `generate` uses is first put through `edit`."""
 
     def __init__(self, processors: Iterable[LogitsProcessor], edit: Callable[[LogitsProcessor], Any]) -> None:
         super().__init__(processors)
@@ -108,12 +115,16 @@ class EditsGeneration:
     """Mixin for a model with `generate`, which honours `EditedProcessors`."""
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
+        """A subclass overrides this to change the criteria that `generate` has put together."""
         return criteria
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
-        return self._edit_stopping_criteria(super()._get_stopping_criteria(*args, **kwargs))  # type: ignore[misc]
+        criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]
+        return self._edit_stopping_criteria(criteria)
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
-        made = super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]
+        processors = super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]
         given = kwargs.get("logits_processor")
-        return LogitsProcessorList(map(given.edit, made)) if isinstance(given, EditedProcessors) else made
+        if isinstance(given, EditedProcessors):
+            return LogitsProcessorList(given.edit(processor) for processor in processors)
+        return processors

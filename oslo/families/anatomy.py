@@ -13,8 +13,15 @@ from oslo.families.description import Attention, Branch, Family
 
 
 class Anatomy:
+    """What the tensor, pipeline and fuse passes know about a model.
+
+    A block is one transformer layer, a stack is the `ModuleList` of them, and a branch is a block's attention, MLP or
+    experts. The model may be whole or sharded, with weights or on the meta device.
+    """
+
     def __init__(self, model: PreTrainedModel, family: Family) -> None:
-        self.model, self.family = model, family
+        self.model = model
+        self.family = family
 
     @cached_property
     def stacks(self) -> dict[str, nn.ModuleList]:
@@ -23,20 +30,21 @@ class Anatomy:
             stack = self.model.base_model.get_submodule(self.family.blocks)
             return {path: stack for path, module in self.model.named_modules() if module is stack}
         config = self.model.config
-        own = {config.model_type, config.get_text_config().model_type}
-        return dict(_stacks(self.model, "", own))
+        own_model_types = {config.model_type, config.get_text_config().model_type}
+        return dict(_find_stacks(self.model, "", own_model_types))
 
     @property
     def local_blocks(self) -> list[nn.Module]:
         """The blocks that this rank computes: not the stubs of other stages' blocks, which have no parameters."""
-        return [
-            block for stack in self.stacks.values() for block in stack if next(block.parameters(), None) is not None
-        ]
+        return [block for stack in self.stacks.values() for block in stack if _has_parameters(block)]
 
     def branches(self, block: nn.Module) -> list[Branch]:
-        plan = getattr(self.model.config.get_text_config(), "base_model_tp_plan", None)
-        found = branches_of(block, self.family, plan or {})
-        return [branch for branch in found if not (isinstance(branch, Attention) and self.shares_keys)]
+        """The attention, MLPs and experts in the block that a pass may split or fuse."""
+        tp_plan = getattr(self.model.config.get_text_config(), "base_model_tp_plan", None) or {}
+        branches = branches_of(block, self.family, tp_plan)
+        if self.shares_keys:
+            return [branch for branch in branches if not isinstance(branch, Attention)]
+        return list(branches)
 
     @property
     def shares_keys(self) -> bool:
@@ -45,13 +53,13 @@ class Anatomy:
 
     @property
     def skips_blocks(self) -> bool:
-        """At random, in training."""
+        """Whether the model uses LayerDrop, which skips blocks at random in training."""
         config = self.model.config.get_text_config()
-        return any(getattr(config, f"{side}layerdrop", 0) for side in ("", "encoder_", "decoder_"))
+        return any(getattr(config, name, 0) for name in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"))
 
     @property
     def token_embedding(self) -> Any:
-        """A stub on a stage that does not hold it, and None if the model takes no tokens."""
+        """The input embedding, or its stub on a stage that does not hold it. None if the model takes no tokens."""
         try:
             embedding = self.model.get_input_embeddings()
         except NotImplementedError:
@@ -60,36 +68,69 @@ class Anatomy:
 
     @property
     def width(self) -> int:
-        """Of the hidden states."""
+        """The config's `hidden_size`, or 0 if it has none."""
         return getattr(self.model.config.get_text_config(), "hidden_size", 0)
 
     def before_blocks(self) -> list[str]:
-        """The paths of the modules and parameters that are used before the one stack. The others come after it."""
+        """The paths of the modules and parameters that are used before the blocks, for a model with one stack.
+
+        Unless the family names them, they are found by walking from the model down to its stack, and taking at each
+        level whatever comes before the next module on the way.
+        """
         (stack_path,) = self.stacks
         if self.family.embeddings is not None:
-            base = stack_path.removesuffix(self.family.blocks) if self.family.blocks else self._base_prefix
-            return [base + path for path in self.family.embeddings]
-        found, module, prefix = [], self.model, ""
-        for step in stack_path.split("."):
-            names = [name for name, _ in (*module.named_parameters(recurse=False), *module.named_children())]
-            used = [name for name in source.attributes_used(module) if name in names]
-            for name in names:
-                order = used if name in used and step in used else names
-                if order.index(name) < order.index(step):
-                    found.append(prefix + name)
-            module, prefix = module.get_submodule(step), f"{prefix}{step}."
-        return found
+            base_prefix = self._base_model_prefix(stack_path)
+            return [base_prefix + path for path in self.family.embeddings]
+        paths = []
+        module = self.model
+        prefix = ""
+        for child in stack_path.split("."):
+            paths += [prefix + name for name in _members_before(module, child)]
+            module = module.get_submodule(child)
+            prefix += f"{child}."
+        return paths
 
-    @property
-    def _base_prefix(self) -> str:
-        return "" if self.model.base_model is self.model else f"{self.model.base_model_prefix}."
+    def _base_model_prefix(self, stack_path: str) -> str:
+        """What turns a path from the base model into one from the model, such as "transformer."."""
+        if self.family.blocks:
+            return stack_path.removesuffix(self.family.blocks)
+        if self.model.base_model is self.model:
+            return ""
+        return f"{self.model.base_model_prefix}."
 
 
-def _stacks(module: nn.Module, prefix: str, model_types: set[str]) -> Iterator[tuple[str, nn.ModuleList]]:
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _members_before(module: nn.Module, child: str) -> Iterator[str]:
+    """The module's parameters and children that come before `child`.
+
+    The order is that of their first mention in `forward` if it mentions both, and otherwise that of their creation.
+    """
+    created = [name for name, _ in module.named_parameters(recurse=False)]
+    created += [name for name, _ in module.named_children()]
+    mentioned = source.attributes_used(module)
+    for name in created:
+        order = mentioned if name in mentioned and child in mentioned else created
+        if order.index(name) < order.index(child):
+            yield name
+
+
+def _find_stacks(module: nn.Module, prefix: str, model_types: set[str]) -> Iterator[tuple[str, nn.ModuleList]]:
+    """The path and the list of each stack under the module, leaving out sub-models that are not of `model_types`."""
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList):
-            # Another stage's block has no parameters, but then this stage has one that does.
-            if any(sum(p.ndim != 1 or not p.numel() for p in block.parameters()) > 1 for block in child):
+            # `any`, since the stubs of other stages' blocks have no parameters.
+            if any(_is_block(entry) for entry in child):
                 yield prefix + name, child
-        elif getattr(getattr(child, "config", None), "model_type", None) in (None, *model_types):
-            yield from _stacks(child, f"{prefix}{name}.", model_types)
+            continue
+        model_type = getattr(getattr(child, "config", None), "model_type", None)
+        if model_type is None or model_type in model_types:
+            yield from _find_stacks(child, f"{prefix}{name}.", model_types)
+
+
+def _is_block(module: nn.Module) -> bool:
+    """Whether it has several weight matrices, as a norm or a single layer does not. ZeRO 3 leaves them empty."""
+    matrices = [parameter for parameter in module.parameters() if parameter.ndim != 1 or parameter.numel() == 0]
+    return len(matrices) > 1

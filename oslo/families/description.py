@@ -1,7 +1,10 @@
-"""The vocabulary in which a family is described. The tensor, pipeline and fuse passes read nothing else about a model.
+"""The terms in which a family is described. The tensor, pipeline and fuse passes read nothing else about a model.
 
-Paths are dotted attribute names: a family's from the base model, a branch's `path` from the block, and the rest from
-the branch. Whatever a `Family` leaves out is derived from the model.
+A block is one transformer layer. A branch is a block's attention, MLP or experts: a part whose output is added to the
+residual stream. As in Megatron, a branch starts with column-parallel layers and ends with one row-parallel layer.
+
+Paths are dotted attribute names: a family's start at the base model, a branch's `path` and `norm` at the block, and
+the rest at the branch.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,114 +13,193 @@ from enum import Enum, auto
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from oslo.compat.linear import matrix
 
-HEAD_WIDTH_NAMES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
+_HEAD_DIM_NAMES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 
 
 class Size(Enum):
     """A size that an attention module keeps as an attribute, and that shrinks with its share of the heads."""
 
-    HEADS = auto()
-    KEY_HEADS = auto()
-    QUERY_WIDTH = auto()
-    KEY_WIDTH = auto()
+    HEADS = auto()  # query heads
+    KEY_HEADS = auto()  # KV heads
+    QUERY_WIDTH = auto()  # query heads x head_dim
+    KEY_WIDTH = auto()  # KV heads x head_dim
     QUERIES_PER_KV_HEAD = auto()
-    PARTS = auto()  # of a packed layer; a rank's share has one
+    PARTS = auto()  # `Packed.parts`, which is 1 for a rank's share
 
 
 @dataclass(frozen=True)
 class Packed:
-    """One layer that gives queries, keys and values. It repeats `order` in each of its parts."""
+    """A fused QKV projection: one linear layer whose output holds queries, keys and values.
+
+    The output is a row of equal parts, each with some heads' queries, keys and values. With four heads, one part is
+    `qqqq kkkk vvvv`, and two are `qq kk vv qq kk vv`.
+
+    Args:
+        path: the layer, from the attention module.
+        order: the letters "q", "k" and "v", in their order within a part.
+        parts: how many parts there are.
+        has_part_per_key_head: ignore `parts`; each KV head has a part, with the query heads that attend to it.
+    """
 
     path: str
     order: str = "qkv"
     parts: int = 1
-    has_part_per_key_head: bool = False  # each with the head's queries, in place of a fixed number
+    has_part_per_key_head: bool = False
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """How queries and keys are turned by the two tables in the `position_embeddings` argument."""
+    """How RoPE is applied to queries and keys, from the two tables in attention's `position_embeddings` argument.
 
-    is_interleaved: bool = False  # pairs of neighbours, with an angle each; or halves, with each angle given twice
+    Args:
+        is_interleaved: features 2i and 2i + 1 form a pair, and the tables have one angle for each pair. Otherwise
+            feature i of the first half pairs with feature i of the second, and the tables give each angle twice.
+        has_sin_first: the tables are (sin, cos), and not (cos, sin).
+    """
+
+    is_interleaved: bool = False
     has_sin_first: bool = False
 
 
 @dataclass(frozen=True)
 class Core:
-    """What attention computes between its layers, so that kernels can replace all of its `forward`.
+    """What attention computes between its projections, so that kernels can replace all of its `forward`.
 
-    The strings name attributes of the module. It must return a tuple that starts with `dropout(out(...))`.
+    That `forward` must return a tuple that starts with `dropout(out(softmax(scale * q @ k.T) @ v))`. Each string is the
+    name of an attribute of the attention module.
+
+    Args:
+        dropout: the rate, or the `nn.Dropout`, for the attention probabilities.
+        scale: the factor on the scores. None if they are not scaled.
+        head_width: the head_dim.
+        queries_per_key: query heads for each KV head. None if the heads are not grouped.
+        cache_layer: the block's index in the KV cache.
+        rotary: how RoPE is applied. None if it is not.
+        window: for attention that is causal whatever its mask says. Given the module, it returns how many keys a query
+            sees, or 0 for all earlier ones.
     """
 
-    dropout: str  # a rate, or an nn.Dropout
+    dropout: str
     scale: str | None = "scaling"
     head_width: str = "head_dim"
-    queries_per_key: str | None = None  # heads, if they are grouped
+    queries_per_key: str | None = None
     cache_layer: str = "layer_idx"
     rotary: Rotary | None = None
-    # For a module that is causal whatever its mask says: how many keys a query sees, or 0 for all.
     window: Callable[[nn.Module], int] | None = None
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Between `qkv` and `out`, each head is computed alone."""
+    """A block's attention. Between `qkv` and `out` each head must be computed alone, so tensor ranks can divide them.
+
+    Args:
+        path: the attention module, from the block.
+        qkv: the query, key and value projections: three paths, or one `Packed` layer.
+        out: the output projection.
+        core: what is computed between the projections. With it, `fuse` replaces the whole module.
+        dropout: the dropout after `out`, if there is one.
+        norm: from the block, the norm whose output attention reads. Naming it says that the block is no more than its
+            norms, attention, MLP and residual adds, so that `fuse` can replace the whole block.
+        gates: further linear layers that read attention's input and have outputs for each query head.
+        per_head: parameters with an entry for each query head, such as sinks, and the dimension that runs over heads.
+        wide_norms: norms that span all heads at once, each with "q" or "k" for what it normalises.
+        folded_arguments: arguments of `forward` that are shaped (batch x heads, ...), such as an ALiBi bias.
+        local_sizes: attributes that must shrink with a rank's share of the heads, besides those with the usual names.
+    """
 
     path: str
     qkv: Packed | tuple[str, str, str]
     out: str
     core: Core | None = None
     dropout: str | None = None
-    # From the block: the norm that it reads. Naming it says that the block is its norms and two branches, no more.
     norm: str | None = None
-    gates: tuple[str, ...] = ()  # further layers with outputs for each query head
-    per_head: Mapping[str, int] = field(default_factory=dict)  # parameters, with their dimension over query heads
-    wide_norms: Mapping[str, str] = field(default_factory=dict)  # over all heads of "q" or of "k"
-    folded_arguments: tuple[str, ...] = ()  # of `forward`, shaped (batch x heads, ...)
-    local_sizes: Mapping[str, Size] = field(default_factory=dict)  # beyond the usual names
+    gates: tuple[str, ...] = ()
+    per_head: Mapping[str, int] = field(default_factory=dict)
+    wide_norms: Mapping[str, str] = field(default_factory=dict)
+    folded_arguments: tuple[str, ...] = ()
+    local_sizes: Mapping[str, Size] = field(default_factory=dict)
 
     @property
     def input_layers(self) -> tuple[str, ...]:
+        """The paths of the one or three layers that give queries, keys and values."""
         return (self.qkv.path,) if isinstance(self.qkv, Packed) else self.qkv
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The paths of the column-parallel layers, whose output features tensor ranks divide."""
         return *self.input_layers, *self.gates
 
     @property
     def row(self) -> str:
+        """The path of the row-parallel layer, whose input features tensor ranks divide."""
         return self.out
 
     def holder(self, branch: nn.Module) -> Any:
-        """The module that calls the input layers, and has the sizes."""
-        return branch.get_submodule(self.input_layers[0].rpartition(".")[0])
+        """Finds the module that calls the input layers, and has the head counts and head_dim as attributes.
+
+        Args:
+            branch: the module at `path`.
+
+        Returns:
+            `branch` itself, or a module inside it such as BERT's `attention.self`.
+        """
+        parent_path = self.input_layers[0].rpartition(".")[0]
+        return branch.get_submodule(parent_path)
 
     def count_heads(self, branch: nn.Module) -> tuple[int, int] | None:
-        """Of queries, and of keys. None if the layers' shapes do not come to whole heads."""
-        holder, outputs = self.holder(branch), [len(matrix(branch.get_submodule(path))) for path in self.input_layers]
-        width = next(filter(None, (getattr(holder, name, None) for name in HEAD_WIDTH_NAMES)), None)
-        mixed = matrix(branch.get_submodule(self.out)).shape[1]
-        if not isinstance(width, int):
+        """Works out the numbers of heads from the layers' shapes.
+
+        Args:
+            branch: the module at `path`.
+
+        Returns:
+            The query heads and the KV heads, or None if the shapes do not come to whole heads.
+        """
+        head_dim = _head_dim(self.holder(branch))
+        out_features = [len(matrix(branch.get_submodule(path))) for path in self.input_layers]
+        context_size = matrix(branch.get_submodule(self.out)).shape[1]  # the outputs of all heads, side by side
+        if head_dim is None:
             return None
         if isinstance(self.qkv, Packed):
-            queries, keys = mixed / width, (outputs[0] - mixed) / (2 * width)
+            heads = context_size / head_dim
+            kv_heads = (out_features[0] - context_size) / (2 * head_dim)
         else:
-            keys = outputs[1] / width
-            queries = keys * mixed / outputs[2]
-        if keys < 1 or keys % 1 or queries % keys or (len(outputs) > 1 and outputs[0] % queries):
+            # A value head may have another size than a key head.
+            _, key_features, value_features = out_features
+            kv_heads = key_features / head_dim
+            heads = kv_heads * context_size / value_features
+        if kv_heads < 1 or kv_heads % 1 != 0 or heads % kv_heads != 0:
             return None
-        return int(queries), int(keys)
+        if not isinstance(self.qkv, Packed) and out_features[0] % heads != 0:
+            return None
+        return int(heads), int(kv_heads)
+
+
+def _head_dim(attention: nn.Module) -> int | None:
+    for name in _HEAD_DIM_NAMES:
+        if value := getattr(attention, name, None):
+            return value if isinstance(value, int) else None
+    return None
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """Between `up` (and `gate`) and `down`, each feature is computed alone.
+    """A block's MLP. Between `up` and `down` each feature must be computed alone, so tensor ranks can divide them.
 
-    Naming `activation` says that `forward` is `dropout(down(activation(up(x))))`, or the same with
-    `activation(gate(x)) * up(x)` inside.
+    Args:
+        path: the MLP module, from the block. It is "" if the block holds the layers itself.
+        up: the layer from hidden_size to intermediate_size.
+        down: the layer from intermediate_size to hidden_size.
+        activation: the activation module. Naming it says that `forward` is `dropout(down(activation(up(x))))`, or with
+            a gate `dropout(down(activation(gate(x)) * up(x)))`, so that `fuse` can replace the whole module.
+        gate: a gated MLP's second layer from hidden_size to intermediate_size.
+        is_packed: `up` is both layers in one. The gate's features come first.
+        dropout: the dropout after `down`, if there is one.
+        norm: from the block, the norm that reads the residual stream once attention has been added to it.
     """
 
     path: str
@@ -125,22 +207,28 @@ class Mlp:
     down: str
     activation: str | None = None
     gate: str | None = None
-    is_packed: bool = False  # `up` gives the gate's features, and then its own
+    is_packed: bool = False
     dropout: str | None = None
-    norm: str | None = None  # from the block: the norm that takes the stream once attention has been added to it
+    norm: str | None = None
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The paths of the column-parallel layers, whose output features tensor ranks divide."""
         return (self.gate, self.up) if self.gate else (self.up,)
 
     @property
     def row(self) -> str:
+        """The path of the row-parallel layer, whose input features tensor ranks divide."""
         return self.down
 
 
 @dataclass(frozen=True)
 class Experts:
-    """transformers' stack of experts: `forward(tokens, chosen experts, their weights)`."""
+    """transformers' stack of experts, which is called with (tokens, the chosen experts, their routing weights).
+
+    Args:
+        path: the stack, from the block.
+    """
 
     path: str
 
@@ -150,10 +238,24 @@ Branch = Attention | Mlp | Experts
 
 @dataclass(frozen=True)
 class Family:
+    """Where the models of some types keep their parts, for `register_family`. Whatever it leaves out is derived.
+
+    Args:
+        model_types: the values of `config.model_type` that it is for, such as `("llama", "mistral")`.
+        blocks: the list of blocks, from the base model.
+        embeddings: the modules and parameters that are used before the blocks, from the base model. They go to the
+            first pipeline stage, and all others outside the blocks to the last.
+        attention: each block's attention.
+        mlp: each block's MLP.
+        by_layer: paths in a block that look like attention or an MLP, but mix their heads or features. Tensor ranks
+            split their linear layers one by one.
+        refuse: given a config, returns why the model cannot be sharded, or None if it can.
+    """
+
     model_types: tuple[str, ...]
     blocks: str | None = None
-    embeddings: tuple[str, ...] | None = None  # what runs before the blocks; other parameters run after them
+    embeddings: tuple[str, ...] | None = None
     attention: Attention | None = None
     mlp: Mlp | None = None
-    by_layer: tuple[str, ...] = ()  # paths in a block that look like branches, but mix their heads or features
-    refuse: Callable[[Any], str | None] | None = None  # given a config, why it cannot be sharded
+    by_layer: tuple[str, ...] = ()
+    refuse: Callable[[PreTrainedConfig], str | None] | None = None

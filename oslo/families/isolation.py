@@ -1,4 +1,4 @@
-"""Whether a model keeps packed documents apart when their position ids restart."""
+"""Whether a model keeps packed documents from seeing each other when their position ids restart within a row."""
 
 import torch
 from transformers import PreTrainedModel
@@ -6,17 +6,20 @@ from transformers import PreTrainedModel
 from oslo.families import tiny, verified
 from oslo.families.switches import switches_of
 
-_probed: dict[tuple[type, str], bool] = {}
+_FIRST_DOCUMENT_LENGTH = 4
+_probed: dict[tuple[type, str], bool] = {}  # by a config's class and switches
 
 
 @torch.no_grad()
 def isolates_documents(model: PreTrainedModel) -> bool:
-    """For a tiny model: whether each of two packed documents gets the output that it has alone."""
-    documents = tiny.padded_tokens(model, "right")["input_ids"][:1].tensor_split([4], dim=1)
-    positions = torch.cat([torch.arange(document.shape[1]) for document in documents])[None]
+    """Runs a tiny model to see whether each of two packed documents gets the logits that it has alone."""
+    row = tiny.padded_tokens(model, "right")["input_ids"][:1]  # (1, length); the first row has no padding
+    documents = row.tensor_split([_FIRST_DOCUMENT_LENGTH], dim=1)
+    position_ids = torch.cat([torch.arange(document.shape[1]) for document in documents]).unsqueeze(0)
     try:
-        packed = model.eval()(input_ids=torch.cat(documents, 1), position_ids=positions, use_cache=False).logits
-        alone = torch.cat([model(input_ids=document, use_cache=False).logits for document in documents], 1)
+        model.eval()
+        packed = model(input_ids=row, position_ids=position_ids, use_cache=False).logits
+        alone = torch.cat([model(input_ids=document, use_cache=False).logits for document in documents], dim=1)
     except Exception:  # it takes no position ids, or no tokens
         return False
     return bool((packed - alone).abs().max() <= 1e-5 * alone.abs().max())
@@ -24,13 +27,17 @@ def isolates_documents(model: PreTrainedModel) -> bool:
 
 @torch.compiler.disable
 def require(model: PreTrainedModel) -> None:
-    """For a batch of packed documents. A type that isolates them may have a switch that does not, such as ALiBi."""
+    """Raises unless the model keeps packed documents apart.
+
+    Its type must have done so in the sweep. A config that the sweep has not seen is probed as well, since it may have a
+    switch, such as ALiBi, that undoes the isolation.
+    """
     if vars(model).get("_isolates_documents"):
         return
     config = model.config
     verified.require_isolation(config)
     if verified.is_wanted() and not verified.has_seen(config, ["isolation"]):
-        key = type(config), switches_of(config)
+        key = (type(config), switches_of(config))
         if key not in _probed:
             _probed[key] = _probe(model)
         if not _probed[key]:
@@ -42,10 +49,11 @@ def require(model: PreTrainedModel) -> None:
 
 
 def _probe(model: PreTrainedModel) -> bool:
+    """Whether a tiny model with the same switches isolates documents."""
     with tiny.undisturbed():
         try:
             cls = tiny.head_class(model.config)
-            probe = tiny.random_model(cls, tiny.tiny_config(cls, model.config))
+            tiny_model = tiny.random_model(cls, tiny.tiny_config(cls, model.config))
         except Exception:
             return True  # as its type does. Loading has warned that this config cannot be checked.
-        return isolates_documents(probe)
+        return isolates_documents(tiny_model)

@@ -1,7 +1,9 @@
-"""Tells whether a module computes a formula that has a kernel, by running its own `forward` on a few numbers."""
+"""Tells whether a module computes a formula that has a kernel, by running its own `forward` on a few numbers.
+
+What runs is a stand-in with the module's class and small CPU weights, so the module may be sharded or have no weights.
+"""
 
 import inspect
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,90 +16,130 @@ from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import stand_in
 from oslo.families.description import Mlp
 
+# The sizes of an MLP's stand-in.
+_HIDDEN_SIZE = 4
+_INTERMEDIATE_SIZE = 6
+
 
 @dataclass(frozen=True)
 class NormFormula:
-    eps: str  # the attribute
-    is_centered: bool = False
-    adds_one: bool = False  # to its weight
-    widens: bool = True  # its result to its weight's dtype
+    """Which variant of LayerNorm or RMSNorm a module computes."""
+
+    eps: str  # the name of the attribute that holds epsilon
+    is_centered: bool = False  # it subtracts the mean: LayerNorm, and not RMSNorm
+    adds_one: bool = False  # it scales by 1 + weight
+    widens: bool = True  # a 16-bit input and an fp32 weight give an fp32 result
 
 
-def _numbers(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float32, device="cpu")
+def _fixed_randn(*shape: int) -> Tensor:
+    """Normal numbers in fp32 on the CPU. They depend only on the shape, and come from none of the caller's streams."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def _rows(width: int) -> Tensor:
-    """Small enough for an epsilon to show, and large enough for a clamp."""
-    return _numbers(2, 3, width) * torch.tensor([1e-3, 1, 1e3], device="cpu")[:, None]
+def _probe_input(features: int) -> Tensor:
+    """(2, 3, features), with rows small enough for an epsilon to show, and rows large enough for a clamp to."""
+    scales = torch.tensor([1e-3, 1, 1e3], device="cpu")
+    return _fixed_randn(2, 3, features) * scales[:, None]
 
 
-def _result(module: nn.Module, x: Tensor) -> Tensor | None:
+def _try_forward(module: nn.Module, x: Tensor) -> Tensor | None:
+    """The module's output, or None unless it takes one tensor and gives one."""
     if len(inspect.signature(module.forward).parameters) != 1:
         return None
     try:
         with torch.no_grad(), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
-            y = module.forward(x)
+            output = module.forward(x)
     except (RuntimeError, TypeError, ValueError, AttributeError):
         return None  # it needs more than a formula would
-    return y if isinstance(y, Tensor) else None
+    return output if isinstance(output, Tensor) else None
 
 
-def _agree(y: Tensor | None, expected: Tensor) -> bool:
-    if y is None or y.shape != expected.shape:
+def _gives(module: nn.Module, x: Tensor, expected: Tensor) -> bool:
+    """Whether the module's output is as expected, with each row judged at its own scale."""
+    output = _try_forward(module, x)
+    if output is None or output.shape != expected.shape:
         return False
-    return bool(((y - expected).abs().amax(-1) <= 1e-5 * expected.abs().amax(-1)).all())
+    row_errors = (output - expected).abs().amax(-1)
+    return bool((row_errors <= 1e-5 * expected.abs().amax(-1)).all())
 
 
 def computes(module: nn.Module, formula: Callable[[Tensor], Tensor]) -> bool:
-    """For a module that works on each element alone."""
-    x = _rows(64)
-    return not list(module.parameters()) and _agree(
-        _result(stand_in(module, original_classes(type(module))[0]), x), formula(x)
-    )
+    """Whether the module has no parameters and computes `formula`, an elementwise function such as an activation."""
+    if list(module.parameters()):
+        return False
+    x = _probe_input(64)
+    probe = stand_in(module, original_classes(type(module))[0])
+    return _gives(probe, x, formula(x))
 
 
 def norm_formula(module: Any) -> NormFormula | None:
+    """The norm over the last dimension that the module computes, or None if it computes anything else."""
     cls = original_classes(type(module))[0]
     if cls is nn.LayerNorm:
         return NormFormula("eps", is_centered=True) if len(module.normalized_shape) == 1 else None
-    eps = next((name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)), None)
-    shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
-    if eps is None or list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not shapes["weight"][0]:
+
+    eps_names = [name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)]
+    parameters = dict(module.named_parameters())
+    if not eps_names or list(parameters) != ["weight"]:
         return None
-    x, weight = _rows(*shapes["weight"]), _numbers(*shapes["weight"])
-    probe, normed = stand_in(module, cls, weight=weight), F.rms_norm(x, weight.shape, eps=getattr(module, eps))
-    for adds_one in (False, True):
-        if _agree(_result(probe, x), normed * (weight + adds_one)) and (y := _result(probe, x.bfloat16())) is not None:
-            return NormFormula(eps, adds_one=adds_one, widens=y.dtype == weight.dtype)
+    shape = parameters["weight"].shape
+    if len(shape) != 1 or shape[0] == 0:
+        return None
+
+    x = _probe_input(shape[0])
+    weight = _fixed_randn(shape[0])
+    probe = stand_in(module, cls, weight=weight)
+    normed = F.rms_norm(x, shape, eps=getattr(module, eps_names[0]))
+    for adds_one, scale in ((False, weight), (True, 1 + weight)):
+        if not _gives(probe, x, normed * scale):
+            continue
+        output_for_bf16 = _try_forward(probe, x.bfloat16())
+        if output_for_bf16 is not None:
+            return NormFormula(eps_names[0], adds_one=adds_one, widens=output_for_bf16.dtype == weight.dtype)
     return None
 
 
-class _Product(nn.Module):
-    def __init__(self, outputs: int, inputs: int, shift: float = 0) -> None:
+class _FixedLinear(nn.Module):
+    """A layer of an MLP's stand-in. `shift` makes two of the same shape differ."""
+
+    def __init__(self, in_features: int, out_features: int, shift: float = 0) -> None:
         super().__init__()
-        self.weight = _numbers(outputs, inputs) + shift
+        self.weight = _fixed_randn(out_features, in_features) + shift
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight)
 
 
 def with_formula(mlp: Mlp, module: nn.Module) -> Mlp:
-    """Names the activation and the dropout, if the module is the formula in `Mlp`."""
-    children: dict[str, Any] = dict(module.named_children())
+    """Adds the activation and the dropout to the description, if the module computes the formula that `Mlp` gives."""
+    children = dict(module.named_children())
     dropouts = [name for name, child in children.items() if isinstance(child, nn.Dropout)]
-    others = [name for name in children if name not in (*mlp.columns, mlp.down, *dropouts)]
-    if len(others) != 1 or len(dropouts) > 1 or list(children[others[0]].parameters()):
+    activations = [name for name in children if name not in (*mlp.columns, mlp.down, *dropouts)]
+    if len(activations) != 1 or len(dropouts) > 1 or list(children[activations[0]].parameters()):
         return mlp
-    layers: dict[str, Any] = {mlp.down: _Product(4, 6), others[0]: nn.Softplus()}
-    layers |= dict.fromkeys(dropouts, _Product(4, 4))
-    layers |= {name: _Product(6 + 6 * mlp.is_packed, 4, shift) for name, shift in zip(mlp.columns, itertools.count())}
+    activation = activations[0]
+    dropout = dropouts[0] if dropouts else None
 
-    x = _rows(4)
-    first, *second = torch.cat([layers[name](x) for name in mlp.columns], -1).split(6, -1)
-    expected = layers[mlp.down](F.softplus(first) * (second[0] if second else 1))
-    expected = layers[dropouts[0]](expected) if dropouts else expected
+    # Every child is replaced, the dropout by a linear layer, so that the output shows where each one is called.
+    layers: dict[str, nn.Module] = {mlp.down: _FixedLinear(_INTERMEDIATE_SIZE, _HIDDEN_SIZE), activation: nn.Softplus()}
+    if dropout:
+        layers[dropout] = _FixedLinear(_HIDDEN_SIZE, _HIDDEN_SIZE)
+    column_size = 2 * _INTERMEDIATE_SIZE if mlp.is_packed else _INTERMEDIATE_SIZE
+    for index, name in enumerate(mlp.columns):
+        layers[name] = _FixedLinear(_HIDDEN_SIZE, column_size, shift=index)
+
+    x = _probe_input(_HIDDEN_SIZE)
+    # Each is (2, 3, intermediate_size): [up], or [gate, up].
+    projections = torch.cat([layers[name](x) for name in mlp.columns], dim=-1).split(_INTERMEDIATE_SIZE, dim=-1)
+    intermediate = F.softplus(projections[0])
+    if len(projections) > 1:
+        intermediate = intermediate * projections[1]
+    expected = layers[mlp.down](intermediate)
+    if dropout:
+        expected = layers[dropout](expected)
+
     probe = stand_in(module, original_classes(type(module))[0], **layers)
-    if not _agree(_result(probe, x), expected):
+    if not _gives(probe, x, expected):
         return mlp
-    return replace(mlp, activation=others[0], dropout=next(iter(dropouts), None))
+    return replace(mlp, activation=activation, dropout=dropout)

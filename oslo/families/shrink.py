@@ -1,150 +1,147 @@
 """Shrinks a config to a few thousand parameters a block, and keeps every switch that decides what the model computes.
 
-Sizes are found by their names, which transformers' families share widely. A size that is absent or 0 stays so.
+`config_fields.py` says which fields are sizes, and how small they become. A size that is absent or 0 stays so.
 """
 
-import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import PreTrainedConfig
 
-VOCABULARY = 101
-MOST_POSITIONS = 64
-_DEPTH = r"(num_hidden_|num_|n_|decoder_|encoder_|num_decoder_|num_encoder_)layers?|num_blocks"
-HEADS = r"(swa_|decoder_|encoder_|num_decoder_|num_encoder_|num_|swa_num_|)attention_heads|num_heads|n_heads?"
-KEY_HEADS = r"(swa_|)num_(global_|)(key_value|kv)_heads|kv_n_heads|num_query_groups"
+from oslo.families.config_fields import DEPTH, HEADS, KV_HEADS, ConfigDict, is_rate, largest, size_limit
+
 _BLOCK_INDICES = r"(attn_layer_indices|full_attn_idxs|hybrid_layer_ids|(moe|mlp_only|cross_attention|index)_layers)"
-_HEAD_WIDTH = 16
-
-
-def _sizes(heads: int) -> dict[str, int]:
-    """The first pattern that matches a name gives the most that it may be."""
-    width = heads * _HEAD_WIDTH
-    return {
-        r"hidden_size|d_model|n_embd|emb_dim|embedding_dim|word_embed_proj_dim|lru_width|input_size": width,
-        r"attention_hidden_size|ple_embed_dim|hidden_size_global": width,
-        r"(decoder_|unpadded_|)vocab_size(_per_layer_input|)": VOCABULARY,
-        r".*vocab(_size|_size_base)|codebook_size": 64,
-        HEADS: heads,
-        r"qk_(nope|rope)_head_dim|rotary_dim": _HEAD_WIDTH // 2,
-        r"mamba_(n|num)_heads|n_mamba_heads": 2 * heads,
-        r"mamba_d_ssm": 2 * width,
-        r".*head_?dim|.*d_head|dim_head|d_kv|kv_channels|attention_head_size": _HEAD_WIDTH,
-        r"(linear|index|indexer)_.*heads": heads,
-        r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|n_inner|d_inner|feed_forward_size": 80,
-        r".*(_rank|lowrank|d_state|state_size|embedding_size|_embed_dim|per_layer_input|router_hidden_size)": 16,
-        r"num_experts_per_tok(en|)|moe_(top_?)?k|top_k_experts": 2,
-        r"(moe_|)num_(local_|)experts|n_routed_experts|zero_expert_num": heads,
-        r"n_groups?|num_expert_group|o_groups|mamba_n_groups|(attn|expert)_layer_period|layer_group_size": 2,
-        r"num_kv_shared_layers": 2,
-        r"topk_group|first_k_dense_replace|num_dense_layers|(attn|expert)_layer_offset": 1,
-        r"sliding_window(_size|)|(attention_|)window_size|attention_chunk_size|local_attention": 5,
-        r"(mamba_|)chunk_size|block_multiple_of|.*divisible_by|split_ngram_parts": 4,
-        r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length": MOST_POSITIONS,
-        r"max_(source|target)_positions": MOST_POSITIONS,
-        r"original_max_position_embeddings": MOST_POSITIONS // 4,
-        r"image_size": 16,
-        r"patch_size|encoder_stride": 4,
-    }
-
-
-@functools.cache
-def is_size(name: str) -> bool:
-    return any(re.fullmatch(pattern, name) for pattern in (_DEPTH, KEY_HEADS, *_sizes(4)))
-
-
-def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy with its sizes as they are."""
-
-    def cleared(stored: dict[str, Any]) -> dict[str, Any]:
-        nested = {name: cleared(value) for name, value in stored.items() if isinstance(value, dict)}
-        return stored | nested | {name: type(value)(0) for name, value in stored.items() if _is_rate(name, value)}
-
-    return type(config).from_dict(cleared(config.to_dict()))
-
-
-def _is_rate(name: Any, value: Any) -> bool:
-    return type(value) in (float, int) and bool(re.search("drop|jitter", str(name)))
+_SPECIAL_TOKEN = r"(pad|bos|eos|decoder_start|forced_eos|sep|cls|mask)_token_id"
 
 
 def shrink(config: PreTrainedConfig, heads: int = 4, blocks: int = 4) -> PreTrainedConfig:
+    """A tiny copy of the config, with at most `heads` attention heads and `blocks` blocks, and no dropout."""
     return type(config).from_dict(_shrunk(config.to_dict(), heads, blocks))
 
 
-def _shrunk(stored: dict[str, Any], heads: int, blocks: int) -> dict[str, Any]:
-    def numbers(pattern: str) -> list[int]:
-        return [value for name, value in stored.items() if re.fullmatch(pattern, str(name)) and type(value) is int]
+def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy of the config with no dropout, and with its sizes as they are."""
+    return type(config).from_dict(_with_zero_rates(config.to_dict()))
 
-    depth, old_heads = max(numbers(_DEPTH), default=0), max(numbers(HEADS), default=0)
-    by_block = {
-        name: value for name, value in stored.items() if isinstance(value, list | tuple) and len(value) == depth
-    }
-    kept, sizes, small = _varied_blocks(list(by_block.values()), depth, blocks), _sizes(heads), dict(stored)
-    for name, value in stored.items():
-        most = next((size for pattern, size in sizes.items() if re.fullmatch(pattern, str(name))), None)
+
+def _with_zero_rates(fields: ConfigDict) -> ConfigDict:
+    cleared = dict(fields)
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            cleared[name] = _with_zero_rates(value)
+        elif is_rate(name, value):
+            cleared[name] = type(value)(0)
+    return cleared
+
+
+def _shrunk(fields: ConfigDict, heads: int, blocks: int) -> ConfigDict:
+    """The tiny form of a config's fields, or of a dict inside them such as a sub-config."""
+    depth = largest(fields, DEPTH)
+    # Lists with an entry for each block, such as `layer_types`.
+    per_block = {name: value for name, value in fields.items() if _is_list(value) and len(value) == depth}
+    kept_blocks = _varied_blocks(list(per_block.values()), depth, blocks)
+
+    small = dict(fields)
+    for name, value in fields.items():
         if name == "per_layer_config" and value:
-            small[name] = {
-                kept.index(int(i)): _shrunk(own, heads, blocks) for i, own in value.items() if int(i) in kept
-            }
+            small[name] = _shrunk_block_overrides(value, kept_blocks, heads, blocks)
         elif isinstance(value, dict):
             small[name] = _shrunk(value, heads, blocks)
         elif not isinstance(name, str) or value is None or isinstance(value, bool | str):
             continue
-        elif _is_rate(name, value):
+        elif is_rate(name, value):
             small[name] = type(value)(0)
-        elif re.fullmatch(r"(pad|bos|eos|decoder_start|forced_eos|sep|cls|mask)_token_id", name):
-            small[name] = value if value in (0, 1, 2) else {"pad": 0, "bos": 1}.get(name[:3], 2)
-        elif isinstance(value, list | tuple):
-            small[name] = _shrunk_list(name, value, kept, name in by_block, most, heads)
+        elif re.fullmatch(_SPECIAL_TOKEN, name):
+            small[name] = _small_token_id(name, value)
+        elif _is_list(value) and re.fullmatch(_BLOCK_INDICES, name):
+            small[name] = [new_index for new_index, old_index in enumerate(kept_blocks) if old_index in value]
+        elif name in per_block:
+            small[name] = _shrunk_per_block(name, value, kept_blocks, heads)
         elif type(value) is not int:
             continue
-        elif re.fullmatch(_DEPTH, name):
-            small[name] = min(value, blocks) if by_block else blocks * bool(value)
-        elif re.fullmatch(KEY_HEADS, name):
-            small[name] = min(heads, old_heads or heads) if value >= old_heads else min(value, heads // 2)
-        elif most is not None:
-            small[name] = most if name.startswith("mamba_d_head") else min(value, most)
-    return small | _dependent_sizes(stored, small)
+        elif re.fullmatch(DEPTH, name):
+            # A shallow model gets more blocks, unless a list would then need entries for them.
+            small[name] = min(value, blocks) if per_block or value == 0 else blocks
+        elif re.fullmatch(KV_HEADS, name):
+            small[name] = _small_kv_heads(value, largest(fields, HEADS), heads)
+        elif (limit := size_limit(name, heads)) is not None:
+            # The heads of a state-space layer must fill its inner size exactly, so they may have to grow.
+            small[name] = limit if name.startswith("mamba_d_head") else min(value, limit)
+    return small | _dependent_sizes(fields, small)
 
 
-def _dependent_sizes(stored: dict[str, Any], small: dict[str, Any]) -> dict[str, Any]:
-    """Those that a config ties to others."""
-    sizes: dict[str, Any] = {}
-    if stored.get("qk_rope_head_dim") and stored.get("head_dim") == stored["qk_rope_head_dim"]:
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _varied_blocks(per_block_lists: list[Sequence[Any]], depth: int, count: int) -> list[int]:
+    """The indices of the `count` blocks that stay: the first of each kind, and then the earliest others.
+
+    A block's kind is the strings that the lists have for it, such as "sliding_attention".
+    """
+    first_of_kind: dict[tuple[str, ...], int] = {}
+    for index in range(depth):
+        kind = tuple(values[index] for values in per_block_lists if isinstance(values[index], str))
+        first_of_kind.setdefault(kind, index)
+    firsts = list(first_of_kind.values())
+    others = [index for index in range(depth) if index not in firsts]
+    return sorted((firsts + others)[:count])
+
+
+def _shrunk_block_overrides(overrides: ConfigDict, kept_blocks: list[int], heads: int, blocks: int) -> ConfigDict:
+    """`per_layer_config`, which maps a block's index to fields of its own, for the blocks that stay."""
+    return {
+        kept_blocks.index(int(old_index)): _shrunk(fields, heads, blocks)
+        for old_index, fields in overrides.items()
+        if int(old_index) in kept_blocks
+    }
+
+
+def _shrunk_per_block(name: str, values: Sequence[Any], kept_blocks: list[int], heads: int) -> list[Any]:
+    """The entries of the blocks that stay, each shrunk if it is a size."""
+    kept = [values[index] for index in kept_blocks]
+    limit = heads if name.startswith("num_attention_heads") else size_limit(name, heads)
+    if limit is None:
+        return kept
+    return [min(value, limit) for value in kept]
+
+
+def _small_token_id(name: str, token_id: Any) -> Any:
+    """An id below 3, which a tiny batch leaves to the special tokens."""
+    if token_id in (0, 1, 2):
+        return token_id
+    return {"pad_token_id": 0, "bos_token_id": 1}.get(name, 2)
+
+
+def _small_kv_heads(kv_heads: int, old_heads: int, heads: int) -> int:
+    """Keeps the kind of attention: multi-head, grouped-query or multi-query. `old_heads` is 0 if it is not known."""
+    if kv_heads < old_heads:
+        return min(kv_heads, heads // 2)
+    return min(old_heads, heads) if old_heads else heads
+
+
+def _dependent_sizes(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
+    """New values for the sizes that a config ties to others, given its fields before and after shrinking."""
+    sizes: ConfigDict = {}
+    if fields.get("qk_rope_head_dim") and fields.get("head_dim") == fields["qk_rope_head_dim"]:
         sizes["head_dim"] = small["qk_rope_head_dim"]
-    if "expand" in stored and "num_heads" in stored:
+    if "expand" in fields and "num_heads" in fields:
         sizes["num_heads"] = small["expand"] * small["hidden_size"] // small["head_dim"]
-    if "attention_types" in stored:  # GPT-Neo's run-length form of its `attention_layers`
+    if "attention_types" in fields:  # GPT-Neo's run-length form of its `attention_layers`
         sizes["attention_types"] = [[small["attention_layers"], 1]]
     rope = small.get("rope_parameters") or {}
     if "long_factor" in rope:  # LongRoPE has a factor for each frequency
-        count = len(rope["long_factor"]) * _head_dim(small) // _head_dim(stored)
-        factors = {name: rope[name][-count:] for name in ("long_factor", "short_factor")}
+        frequencies = len(rope["long_factor"]) * _rope_head_dim(small) // _rope_head_dim(fields)
+        factors = {name: rope[name][-frequencies:] for name in ("long_factor", "short_factor")}
         sizes["rope_parameters"] = rope | factors
     return sizes
 
 
-def _head_dim(stored: dict[str, Any]) -> int:
+def _rope_head_dim(fields: ConfigDict) -> int:
+    """The head_dim that the number of RoPE frequencies is in proportion to."""
     return (
-        stored.get("qk_rope_head_dim")
-        or stored.get("head_dim")
-        or stored["hidden_size"] // stored["num_attention_heads"]
+        fields.get("qk_rope_head_dim")
+        or fields.get("head_dim")
+        or fields["hidden_size"] // fields["num_attention_heads"]
     )
-
-
-def _shrunk_list(name: str, values: Any, kept: list[int], is_by_block: bool, most: int | None, heads: int) -> list[Any]:
-    if re.fullmatch(_BLOCK_INDICES, name):
-        return [new for new, old in enumerate(kept) if old in values]
-    if not is_by_block:
-        return values
-    most = heads if name.startswith("num_attention_heads") else most
-    return [values[old] if most is None else min(values[old], most) for old in kept]
-
-
-def _varied_blocks(properties: list[Any], depth: int, count: int) -> list[int]:
-    """Which blocks stay: the first of each kind, and then the earliest others."""
-    firsts: dict[str, int] = {}
-    for index in range(depth):
-        firsts.setdefault(repr([values[index] for values in properties if isinstance(values[index], str)]), index)
-    return sorted([*dict.fromkeys([*firsts.values(), *range(depth)])][:count])

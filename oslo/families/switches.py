@@ -1,4 +1,8 @@
-"""A digest of what a config makes a model compute, as opposed to how large it makes it."""
+"""A digest of a config's switches: the fields that decide what a model computes, as opposed to how large it is.
+
+A check that passed for one config holds for every config with the same digest. `verified.json` stores digests, so a
+change in how they are made needs a new sweep.
+"""
 
 import hashlib
 import json
@@ -7,36 +11,36 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from oslo.families.shrink import HEADS, KEY_HEADS, is_size
+from oslo.families.config_fields import HEADS, KV_HEADS, ConfigDict, is_size, largest
 
-_NO_SWITCH = re.compile(
+_NOT_A_SWITCH = re.compile(
     r"_.*|.*_token_id|.*(drop|jitter).*|architectures|auto_map|dtype|id2label|label2id|initializer_\w+|problem_type"
     r"|quantization_config|task_specific_params|transformers_version|use_cache"
 )
 
 
 def switches_of(config: PreTrainedConfig) -> str:
-    """The same for two configs that differ only in sizes, rates, names and token ids."""
-    described = json.dumps(_described(config.to_dict()), sort_keys=True, default=repr)
-    return hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
+    """16 hex digits, which are the same for two configs that differ only in sizes, rates, names and token ids."""
+    text = json.dumps(_switches(config.to_dict()), sort_keys=True, default=repr)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def _described(stored: dict[Any, Any]) -> dict[str, Any]:
-    def most(pattern: str) -> int:
-        return max((v for name, v in stored.items() if re.fullmatch(pattern, str(name)) and type(v) is int), default=0)
+def _switches(fields: ConfigDict) -> dict[str, Any]:
+    switches = {}
+    for name, value in fields.items():
+        if not _NOT_A_SWITCH.fullmatch(str(name)):
+            switches[str(name)] = _as_switch(str(name), value)
+    switches["groups its heads"] = largest(fields, KV_HEADS) < largest(fields, HEADS)
+    return switches
 
-    switches = {
-        str(name): _kind(str(name), value) for name, value in stored.items() if not _NO_SWITCH.fullmatch(str(name))
-    }
-    return switches | {"groups its heads": most(KEY_HEADS) < most(HEADS)}
 
-
-def _kind(name: str, value: Any) -> Any:
-    """Of a size or a factor, code asks at most whether it is 0 or 1."""
+def _as_switch(name: str, value: Any) -> Any:
+    """As much of the value as a model's code may branch on. Of a size or a factor, that is whether it is 0 or 1."""
     if isinstance(value, dict):
-        return _described(value)
-    if isinstance(value, list | tuple):
-        return sorted({repr(_kind(name, entry)) for entry in value})
-    if isinstance(value, float) or (type(value) is int and is_size(name)):
+        return _switches(value)
+    if isinstance(value, list | tuple):  # which entries occur, whatever their number and order
+        return sorted({repr(_as_switch(name, entry)) for entry in value})
+    is_size_or_factor = isinstance(value, float) or (type(value) is int and is_size(name))
+    if is_size_or_factor:
         return int(value) if value in (0, 1) else "other"
     return value

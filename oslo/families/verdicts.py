@@ -18,7 +18,7 @@ _VERSION = 1
 
 
 class Verdict(NamedTuple):
-    """What went wrong, in words, without and with the fused kernels."""
+    """How a check went. Each field says in words what was wrong, or is None if that half passed."""
 
     unfused_fault: str | None = None
     fused_fault: str | None = None
@@ -26,9 +26,10 @@ class Verdict(NamedTuple):
 
 @functools.cache
 def _code_digest() -> str:
-    """Of oslo's own files, since another release may pass where this one fails, or the reverse."""
+    """A hash of oslo's own files, since another release may pass where this one fails, or the reverse."""
     digest = hashlib.blake2b()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py*")):
+    package = Path(__file__).parents[1]
+    for path in sorted(package.rglob("*.py*")):  # an install may have .pyc files in place of .py
         if path.parent.name != "__pycache__":
             digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -36,11 +37,12 @@ def _code_digest() -> str:
 
 def _path(subject: str) -> Path:
     key = repr((_VERSION, subject, _code_digest(), str(torch.__version__), transformers.__version__))
-    return cache_folder("verdicts") / f"{hashlib.blake2b(key.encode(), digest_size=16).hexdigest()}.json"
+    name = hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
+    return cache_folder("verdicts") / f"{name}.json"
 
 
 def recall(subject: str) -> Verdict | None:
-    """`subject` says what was checked. A file that is missing or damaged means that it is checked again."""
+    """The stored verdict on `subject`, a text that says what was checked. None if its file is missing or damaged."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(_path(subject).read_bytes())
         return Verdict(stored["unfused_fault"], stored["fused_fault"])
@@ -48,7 +50,7 @@ def recall(subject: str) -> Verdict | None:
 
 
 def remember(subject: str, verdict: Verdict) -> None:
-    """A cache that cannot be written costs only the time of the next check."""
+    """Stores the verdict atomically. A cache that cannot be written costs only the time of the next check."""
     path = _path(subject)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

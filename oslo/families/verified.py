@@ -1,4 +1,4 @@
-"""What `make sweep` found for each model type, so that none is sharded or fused on trust."""
+"""Reads `verified.json`: what `make sweep` found for each model type, so that none is sharded or fused on trust."""
 
 import functools
 import json
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import transformers
 from transformers import PreTrainedConfig
@@ -17,14 +17,37 @@ from oslo.families.switches import switches_of
 
 SKIP_VARIABLE = "OSLO_SKIP_CHECK"
 PATH = Path(__file__).with_name("verified.json")
-ENCODER_DECODER = " (encoder-decoder)"
-# Each feature, and the words and flags that stand for it.
+ENCODER_DECODER = " (encoder-decoder)"  # ends the key of such a model, whose decoder alone may have the plain key
+
+
+class Feature(NamedTuple):
+    """Something that the sweep tries on each type."""
+
+    wording: str  # completes "Models of this type cannot be ..."
+    check_flags: str  # makes `oslo check` try it
+
+
 FEATURES = {
-    "tensor": ("split over tensor ranks", "--tp 2"),
-    "sequence": ("run with sequence_parallel", "--tp 2 --sequence-parallel"),
-    "pipeline": ("split into pipeline stages", "--pp 2"),
-    "fused": ("fused", "--tp 1"),
+    "tensor": Feature("split over tensor ranks", "--tp 2"),
+    "sequence": Feature("run with sequence_parallel", "--tp 2 --sequence-parallel"),
+    "pipeline": Feature("split into pipeline stages", "--pp 2"),
+    "fused": Feature("fused", "--tp 1"),
 }
+
+# The result for one config. If it did not run even in plain transformers, there is only "refused".
+Entry = TypedDict(
+    "Entry",
+    {
+        "switches": str,  # `switches_of` the config that was checked
+        "split by": list[str],  # how tensor ranks divide its blocks
+        "refused": dict[str, str],  # the reason for each feature that failed
+        "isolates documents": bool,
+        "runs as": str,  # the key of the model that was built, if it is another: a multimodal type's language model
+        "variants": dict[str, "Entry"],  # results for other configs of the type, by a description of each
+    },
+    total=False,
+)
+
 _is_checking = ContextVar("is_checking", default=False)
 
 
@@ -34,31 +57,38 @@ def _stored() -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    """Of the libraries that the sweep ran on."""
+    """The versions of transformers and torch that the sweep ran on."""
     return _stored()["verified against"]
 
 
-def results() -> dict[str, dict[str, Any]]:
-    """By `key_of`: the `switches` of the config that was checked, why each feature in `refused` is, and `variants`."""
+def results() -> dict[str, Entry]:
+    """The result for each type's default config, under the key that `key_of` gives."""
     return _stored()["types"]
 
 
-def _entry(key: str) -> dict[str, Any] | None:
-    """A multimodal type's causal model may run under the type of its text config."""
-    return results().get(key) or next((entry for entry in results().values() if entry.get("runs as") == key), None)
+def key_of(config: PreTrainedConfig) -> str:
+    """The config's key in `results`."""
+    if config.is_encoder_decoder:
+        return config.model_type + ENCODER_DECODER
+    return config.model_type
+
+
+def _entry_for(config: PreTrainedConfig) -> Entry | None:
+    """The result for the config's type, or for the multimodal type whose language model it is."""
+    key = key_of(config)
+    if key in results():
+        return results()[key]
+    return next((entry for entry in results().values() if entry.get("runs as") == key), None)
 
 
 def count(feature: str) -> int:
+    """How many types passed the sweep for the feature."""
     return sum(feature not in entry["refused"] for entry in results().values())
-
-
-def key_of(config: PreTrainedConfig) -> str:
-    return config.model_type + ENCODER_DECODER * bool(config.is_encoder_decoder)
 
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """The body is the check itself, so nothing is refused or checked again."""
+    """Marks the body as a check itself, in which nothing is refused or checked again."""
     token = _is_checking.set(True)
     try:
         yield
@@ -68,27 +98,36 @@ def checking() -> Iterator[None]:
 
 def is_wanted() -> bool:
     """Whether a config that the sweep has not seen is to be checked now."""
-    return not _is_checking.get() and os.environ.get(SKIP_VARIABLE, "0") in ("", "0")
+    is_switched_off = os.environ.get(SKIP_VARIABLE, "0") not in ("", "0")
+    return not _is_checking.get() and not is_switched_off
 
 
 def has_seen(config: PreTrainedConfig, features: Iterable[str]) -> bool:
-    """Whether a config with these switches passed the sweep, on this release of transformers and by oslo's own
-    description. Besides `FEATURES`, "isolation" asks whether it kept packed documents apart.
+    """Whether a config with these switches passed the sweep for all the features.
+
+    The sweep says nothing about another release of transformers, or about a description that the user has registered.
+
+    Args:
+        config: the config in question.
+        features: keys of `FEATURES`, or "isolation" for keeping packed documents apart.
     """
-    entry = _entry(key_of(config))
+    entry = _entry_for(config)
     if entry is None or config.model_type in registered or versions()["transformers"] != transformers.__version__:
         return False
     switches = switches_of(config)
     for checked in (entry, *entry.get("variants", {}).values()):
         if checked.get("switches") == switches:
-            failed = {*checked["refused"], *(() if checked["isolates documents"] else ["isolation"])}
+            failed = set(checked["refused"])
+            if not checked["isolates documents"]:
+                failed.add("isolation")
             return failed.isdisjoint(features)
     return False
 
 
 def require_isolation(config: PreTrainedConfig) -> None:
-    """For a batch whose position ids are meant to keep packed documents apart."""
-    if not (_entry(key_of(config)) or {}).get("isolates documents"):
+    """Raises unless the config's type kept packed documents apart in the sweep."""
+    entry = _entry_for(config)
+    if entry is None or not entry.get("isolates documents"):
         raise ValueError(
             f"The position ids restart within a row, but models of type {key_of(config)} are not known to keep packed "
             "documents apart. Leave isolate_documents out, or pass an attention_mask to let them see each other."
@@ -96,18 +135,22 @@ def require_isolation(config: PreTrainedConfig) -> None:
 
 
 def refusal(config: PreTrainedConfig, feature: str) -> str | None:
-    """Why the config's type failed the sweep for the feature. A registered description lifts that."""
-    entry = None if config.model_type in registered else _entry(key_of(config))
+    """Why the config's type failed the sweep for the feature. None if it did not, or has a registered description."""
+    if config.model_type in registered:
+        return None
+    entry = _entry_for(config)
     return entry["refused"].get(feature) if entry else None
 
 
 def require(config: PreTrainedConfig, features: Iterable[str]) -> None:
-    """Refuses a type that failed the sweep."""
-    for feature in () if _is_checking.get() else features:
+    """Raises if the config's type failed the sweep for any of the features."""
+    if _is_checking.get():
+        return
+    for feature in features:
         if reason := refusal(config, feature):
-            words, flags = FEATURES[feature]
+            wording, check_flags = FEATURES[feature]
             raise ValueError(
-                f"Models of type {key_of(config)} cannot be {words}: {reason}. If `oslo check "
-                f"{config.name_or_path or config.model_type} {flags}` passes for yours, allow it with "
+                f"Models of type {key_of(config)} cannot be {wording}: {reason}. If `oslo check "
+                f"{config.name_or_path or config.model_type} {check_flags}` passes for yours, allow it with "
                 f"oslo.register_family(oslo.Family(({config.model_type!r},)))."
             )

@@ -13,37 +13,40 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
 
 from oslo.compat import source
 from oslo.compat.patches import author_of, is_foreign, is_stock
 
-Batch = Mapping[str, Any]
-IGNORED = -100
+Batch = Mapping[str, Any]  # the keyword arguments of one call of a model
+IGNORED = -100  # the label of a position that is not scored
 _CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
 def share(mean: Tensor, part: Tensor | int, whole: Tensor | int) -> Tensor:
-    """A mean over `part` of `whole` targets, as its term of the mean over them all."""
+    """`mean * part / whole`: what a mean over `part` targets adds to the mean over all `whole` of them."""
     part = torch.as_tensor(part, device=mean.device)
     whole = torch.as_tensor(whole, device=mean.device)
+    weight = part / whole.clamp(min=1)
     # The mean of no targets is NaN. As in transformers, that shows only if the whole batch has none, and then it has
     # no gradient.
-    weight = part / whole.clamp(min=1)
-    return torch.where((part > 0) | (whole == 0), mean.float() * weight, 0)
+    counts = (part > 0) | (whole == 0)
+    return torch.where(counts, mean.float() * weight, 0)
 
 
 class Task:
-    """A model without a head, and the base of those with one."""
+    """How one kind of head scores a batch. This base class also stands for a model without a head."""
 
-    labels: ClassVar[dict[str, str]] = {}  # the arguments that hold labels, and the output that each is scored in
+    # Each argument that holds labels, and the field of the model's output that holds the loss against it.
+    labels: ClassVar[dict[str, str]] = {}
 
     def losses(self, batch: Batch) -> list[str]:
-        """The outputs that will hold a loss for this batch."""
-        given = {name for name in self.labels if batch.get(name) is not None}
-        scored = dict.fromkeys(self.labels.values())
-        return [loss for loss in scored if all(name in given for name in self.labels if self.labels[name] == loss)]
+        """The fields of the output that will hold a loss: those for which the batch has all the labels."""
+        lacking_labels = {loss for argument, loss in self.labels.items() if batch.get(argument) is None}
+        return [loss for loss in dict.fromkeys(self.labels.values()) if loss not in lacking_labels]
 
     def without_labels(self, batch: Batch) -> dict[str, Any]:
+        """The batch for a call that computes no loss."""
         return {name: value for name, value in batch.items() if name not in self.labels}
 
     def settle(self, batch: Batch, config: PreTrainedConfig) -> None:
@@ -54,11 +57,11 @@ class Task:
         return {}
 
     def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
-        """How many targets the loss is a mean over."""
+        """How many targets the loss of that name is a mean over."""
         return (batch["labels"] != IGNORED).sum()
 
-    def shares(self, output: Any, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
-        """The micro-batch's terms of the whole batch's losses."""
+    def shares(self, output: ModelOutput, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
+        """What the micro-batch adds to each of the whole batch's losses, given the model's output for it."""
         return {
             loss: share(output[loss], self.count(micro, loss, config), self.count(whole, loss, config))
             for loss in self.losses(whole)
@@ -66,10 +69,12 @@ class Task:
 
 
 class CausalLm(Task):
+    """Each position is scored against the next position's label."""
+
     labels: ClassVar = {"labels": "loss"}
 
     def targets(self, batch: Batch) -> Tensor:
-        """The token that each position must predict."""
+        """(batch, length): the token that each position must predict. The last position has none, and is ignored."""
         if batch.get("shift_labels") is not None:
             return batch["shift_labels"]
         return F.pad(batch["labels"][..., 1:], (0, 1), value=batch.get("ignore_index", IGNORED))
@@ -80,22 +85,27 @@ class CausalLm(Task):
     def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
         return (self.targets(batch) != batch.get("ignore_index", IGNORED)).sum()
 
-    def shares(self, output: Any, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
+    def shares(self, output: ModelOutput, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
         if whole.get("num_items_in_batch") is not None:
-            return {"loss": output["loss"]}  # already a sum over a count that the caller chose
+            return {"loss": output["loss"]}  # the model has divided by the caller's count already
         return super().shares(output, micro, whole, config)
 
 
 class DoubleHeads(Task):
+    """A causal LM head and a multiple-choice head, with a loss each. The tokens are (batch, choices, length)."""
+
     labels: ClassVar = {"labels": "loss", "mc_labels": "mc_loss"}
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
-        tokens = batch.get("input_ids")
-        choices = {"mc_labels": tokens.shape[-2]} if tokens is not None and tokens.ndim > 1 else {}
-        return {"labels": config.vocab_size, **choices}
+        classes = {"labels": config.vocab_size}
+        input_ids = batch.get("input_ids")
+        if input_ids is not None and input_ids.ndim > 1:
+            classes["mc_labels"] = input_ids.shape[-2]
+        return classes
 
     def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
-        return ((batch["labels"][..., 1:] if loss == "loss" else batch["mc_labels"]) != IGNORED).sum()
+        targets = batch["labels"][..., 1:] if loss == "loss" else batch["mc_labels"]
+        return (targets != IGNORED).sum()
 
 
 class MaskedLm(Task):
@@ -108,14 +118,21 @@ class MaskedLm(Task):
 
 
 class Choice(Task):
+    """Multiple choice, with tokens of shape (batch, choices, length); or next-sentence prediction, with two classes."""
+
     labels: ClassVar = {"labels": "loss"}
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
-        tokens = batch.get("input_ids")
-        return {} if tokens is None else {"labels": tokens.shape[1] if tokens.ndim > 2 else 2}
+        input_ids = batch.get("input_ids")
+        if input_ids is None:
+            return {}
+        is_multiple_choice = input_ids.ndim > 2
+        return {"labels": input_ids.shape[1] if is_multiple_choice else 2}
 
 
 class TokenClassification(Task):
+    """Each position has a class."""
+
     labels: ClassVar = {"labels": "loss"}
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
@@ -123,6 +140,8 @@ class TokenClassification(Task):
 
 
 class SequenceClassification(Task):
+    """Each row or image has one class, several classes or a number, as `config.problem_type` says."""
+
     labels: ClassVar = {"labels": "loss"}
 
     def settle(self, batch: Batch, config: PreTrainedConfig) -> None:
@@ -139,25 +158,31 @@ class SequenceClassification(Task):
         return {"labels": config.num_labels} if config.problem_type == "single_label_classification" else {}
 
     def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
-        return super().count(batch, loss, config) if self.classes(batch, config) else len(batch["labels"])
+        if config.problem_type == "single_label_classification":
+            return super().count(batch, loss, config)
+        return len(batch["labels"])  # the other problems cannot ignore a row
 
 
 class QuestionAnswering(Task):
+    """The loss is the mean of two cross entropies over positions: where the answer starts, and where it ends."""
+
     labels: ClassVar = {"start_positions": "loss", "end_positions": "loss"}
 
-    def shares(self, output: Any, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
+    def shares(self, output: ModelOutput, micro: Batch, whole: Batch, config: PreTrainedConfig) -> dict[str, Tensor]:
         # Positions past the end are ignored, so starts and ends have counts of their own and no one weight serves.
-        halves = []
-        for end in ("start", "end"):
-            logits = output[f"{end}_logits"].float()
-            length = logits.shape[1]
-            positions = micro[f"{end}_positions"].flatten().clamp(0, length)
-            total = F.cross_entropy(logits, positions, ignore_index=length, reduction="sum")
-            halves.append(total / (whole[f"{end}_positions"] < length).sum())
-        return {"loss": (halves[0] + halves[1]) / 2}
+        start_share = _position_share(output["start_logits"], micro["start_positions"], whole["start_positions"])
+        end_share = _position_share(output["end_logits"], micro["end_positions"], whole["end_positions"])
+        return {"loss": (start_share + end_share) / 2}
 
 
-_BY_SUFFIX = {
+def _position_share(logits: Tensor, positions: Tensor, whole_positions: Tensor) -> Tensor:
+    """The summed cross entropy of a micro-batch's (rows, length) logits, over the whole batch's number of targets."""
+    length = logits.shape[1]
+    total = F.cross_entropy(logits.float(), positions.flatten().clamp(0, length), ignore_index=length, reduction="sum")
+    return total / (whole_positions < length).sum()
+
+
+_TASK_BY_CLASS_SUFFIX = {
     "DoubleHeadsModel": DoubleHeads(),
     "ForMaskedLM": MaskedLm(),
     "ForMultipleChoice": Choice(),
@@ -167,28 +192,38 @@ _BY_SUFFIX = {
     "ForImageClassification": SequenceClassification(),
     "ForQuestionAnswering": QuestionAnswering(),
 }
-_PLAIN_STEP = re.compile(
-    r"(lm_)?logits = (self\.\w+\((?!logits).*\)(\.(float|contiguous)\(\))?|logits(\.float\(\))?)( [*/] [\w.]+)?"
-    r"|logits = torch\.tanh\(logits\)"
-    r"|loss = (None|self\.loss_function\((logits=)?(lm_)?logits, (labels=)?labels, .*)"
-    r"|loss \+= self\.router_aux_loss_coef \* aux_loss\S*"
+
+# What a causal model's `forward` may assign to its logits and its loss, if oslo is to compute that loss in its place.
+_SCALED = r"( [*/] [\w.]+)?"
+_PLAIN_ASSIGNMENTS = (
+    r"(lm_)?logits = self\.\w+\((?!logits).*\)(\.(float|contiguous)\(\))?" + _SCALED,  # the head
+    r"(lm_)?logits = logits(\.float\(\))?" + _SCALED,
+    r"logits = torch\.tanh\(logits\)",  # soft-capping
+    r"loss = None",
+    r"loss = self\.loss_function\((logits=)?(lm_)?logits, (labels=)?labels, .*",
+    r"loss \+= self\.router_aux_loss_coef \* aux_loss\S*",
 )
 
 
 @torch.compiler.disable
 def task_of(model: PreTrainedModel) -> Task | None:
-    """None for a class about whose loss nothing is known, such as one whose `forward` is someone's own, or patched."""
+    """How the model scores a batch. None if that is not known, as when its `forward` is someone's own, or patched."""
     if not is_stock(model):
         return None
     author = author_of(model)
     if author.__name__ in _CAUSAL_CLASSES:
         names = source.names(model)
-        if any("z_loss" in name for name in names) and getattr(model, "z_loss_coefficient", True):
+        adds_z_loss = any("z_loss" in name for name in names) and getattr(model, "z_loss_coefficient", True)
+        if adds_z_loss:
             return None  # a mean over all positions, besides the one over targets
+        # transformers' `loss_function` shifts the labels. The causal models that do without it take them as they are.
         return CausalLm() if "loss_function" in names else MaskedLm()
     if model.base_model is model:
         return Task()
-    return next((task for suffix, task in _BY_SUFFIX.items() if author.__name__.endswith(suffix)), None)
+    for suffix, task in _TASK_BY_CLASS_SUFFIX.items():
+        if author.__name__.endswith(suffix):
+            return task
+    return None
 
 
 def has_plain_loss(model: PreTrainedModel) -> bool:
@@ -199,5 +234,9 @@ def has_plain_loss(model: PreTrainedModel) -> bool:
 
 @functools.cache
 def _is_plain(code: str) -> bool:
-    steps = re.findall(r"^ *((?:lm_)?(?:logits|loss) \+?= .*)$", code, re.MULTILINE)
-    return "z_loss" not in code and all(map(_PLAIN_STEP.fullmatch, steps))
+    if "z_loss" in code:
+        return False
+    for assignment in re.findall(r"^ *((?:lm_)?(?:logits|loss) \+?= .*)$", code, re.MULTILINE):
+        if not any(re.fullmatch(pattern, assignment) for pattern in _PLAIN_ASSIGNMENTS):
+            return False
+    return True
