@@ -53,10 +53,7 @@ def package_of(cls: type) -> str:
 def is_foreign(function: object, package: str = "transformers") -> bool:
     """Whether the function, or a decorator around it, is from outside `package` and the libraries under it."""
     for layer in _wrappers_and_original(function):
-        if inspect.isfunction(layer):
-            defined_in = layer.__globals__.get("__name__", "")
-        else:
-            defined_in = type(layer).__module__
+        defined_in = layer.__globals__.get("__name__", "") if inspect.isfunction(layer) else type(layer).__module__
         # A partial and a mock are the standard library's, but run anyone's code.
         if isinstance(layer, functools.partial) or defined_in.startswith("unittest."):
             return True

@@ -93,7 +93,7 @@ def _allowed_reads(statement: ast.stmt, children: Collection[str]) -> Iterator[a
 def tuple_length(module: nn.Module) -> int | None:
     """How many values the last `return` of a block's `forward` gives. None for a bare tensor, and without source.
 
-    A tuple that is built up in steps, as by `outputs = (hidden_states,) + rest`, counts as the longest that blocks have.
+    A tuple that is built up, as by `outputs = (hidden_states,) + rest`, counts as the longest that blocks have.
     """
     tree = _forward_tree(module)
     if tree is None:
@@ -164,7 +164,7 @@ def _reachable_nodes(module: nn.Module) -> tuple[ast.AST, ...]:
 
 @functools.cache
 def _spliced_nodes(cls: type, forward: ast.FunctionDef | None) -> tuple[ast.AST, ...]:
-    """Computes `_reachable_nodes`. `forward` is only part of the cache's key, as a class may be patched and restored."""
+    """Computes `_reachable_nodes`. `forward` is only for the cache's key, as a class may be patched and restored."""
     visited = set()
 
     def walk(name: str) -> Iterator[ast.AST]:

@@ -24,6 +24,7 @@ def all_gather(x: Tensor, axis: Axis) -> Tensor:
 
 
 def all_gather_objects(value: Any, axis: Axis) -> list[Any]:
+    """Every rank's picklable value, in the order of the axis."""
     values = [value] * axis.size
     if axis.size > 1:
         dist.all_gather_object(values, value, group=axis.group)
@@ -43,7 +44,8 @@ def failing_together(axis: Axis) -> Iterator[None]:
         if failure:
             name, message = failure
             # Unicode errors cannot be built from a message alone.
-            raise getattr(builtins, "ValueError" if "Unicode" in name else name)(f"On rank {rank}: {message}")
+            error_class = ValueError if "Unicode" in name else getattr(builtins, name)
+            raise error_class(f"On rank {rank}: {message}")
 
 
 class _SumGradients(torch.autograd.Function):
@@ -77,7 +79,9 @@ class _SumParts(torch.autograd.Function):
 class _JoinParts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, widths: Sequence[int], axis: Axis) -> Tensor:
-        ctx.start, ctx.width = sum(widths[: axis.rank]), widths[axis.rank]
+        ctx.start = sum(widths[: axis.rank])
+        ctx.width = widths[axis.rank]
+        # An all-gather needs parts of one size.
         padded = all_gather(F.pad(part, (0, max(widths) - ctx.width)), axis)
         return torch.cat([piece[..., :width] for piece, width in zip(padded, widths, strict=True)], dim=-1)
 
@@ -88,15 +92,21 @@ class _JoinParts(torch.autograd.Function):
 
 
 def sum_gradients(x: Tensor, axis: Axis) -> Tensor:
-    """For a tensor that every rank has and uses for its own part of the work: `x` forward, an all-reduce backward."""
+    """Megatron's f: the identity forward, and an all-reduce of the gradient backward.
+
+    It is for a tensor that every rank has and uses for its own part of the work, such as a column layer's input.
+    """
     return _SumGradients.apply(x, axis) if x.requires_grad and axis.size > 1 else x
 
 
 def sum_parts(part: Tensor, axis: Axis) -> Tensor:
-    """Adds up the ranks' partial results, overwriting `part`."""
+    """Megatron's g: an all-reduce forward, which overwrites `part`, and the identity backward.
+
+    It adds up the ranks' partial results, such as a row layer's products.
+    """
     return _SumParts.apply(part.contiguous(), axis)
 
 
 def join_parts(part: Tensor, widths: Sequence[int], axis: Axis) -> Tensor:
-    """(..., widths[rank]) -> (..., sum(widths))."""
+    """Concatenates the ranks' features, (..., widths[rank]) -> (..., sum(widths)). Backward, each keeps its slice."""
     return _JoinParts.apply(part, widths, axis)

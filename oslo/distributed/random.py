@@ -13,11 +13,12 @@ States = list[torch.Tensor]
 
 
 def draw_seed() -> int:
-    """From the CPU's generator, so that `torch.manual_seed` and gradient checkpointing govern it and no GPU waits."""
+    """A new seed from the CPU's generator, so `torch.manual_seed` and checkpointing govern it and no GPU waits."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 
 def derive_seed(*parts: int | str) -> int:
+    """A seed that depends only on the parts, such as a base seed, a replica and a step."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
 
 
@@ -28,6 +29,7 @@ def _generators(device: torch.device) -> list[torch.Generator]:
 
 
 def states(device: torch.device) -> States:
+    """The present states of the generators of the CPU and the device."""
     return [generator.get_state() for generator in _generators(device)]
 
 
@@ -40,6 +42,7 @@ def branch_off(seed: int, device: torch.device) -> States:
 
 
 def restore(states: States, device: torch.device) -> None:
+    """Puts the generators of the CPU and the device back in the given states."""
     for generator, state in zip(_generators(device), states, strict=True):
         generator.set_state(state)
 

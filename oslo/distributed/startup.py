@@ -34,7 +34,8 @@ def _pick_device() -> torch.device:
     if not torch.cuda.is_available() or (dist.is_initialized() and dist.get_backend() == "gloo"):
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    gpus, processes = torch.cuda.device_count(), max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    gpus = torch.cuda.device_count()
+    processes = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     if processes > gpus:
         raise ValueError(
             f"{processes} processes are running on a machine with {gpus} GPUs, and each needs its own. "

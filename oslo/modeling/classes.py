@@ -22,15 +22,21 @@ from oslo.modeling.mixin import drop_in
 Model = TypeVar("Model", bound=PreTrainedModel)
 
 
-def _adopt(model: Any) -> Any:
+def _adopt(model: Model) -> Model:
+    """Moves a transformers model to its drop-in class, in place."""
     model.__class__ = drop_in(type(model))
     return model
 
 
 def parallelize(model: Model, **layout: Any) -> Model:
-    """Shards a transformers model that is already in memory, in place, and returns it. Call it on every rank.
+    """Shards a transformers model that is already in memory, in place. Call it on every rank.
 
-    Takes the layout arguments of `from_pretrained_with_parallel`. All ranks start from rank 0's weights.
+    Args:
+        model: the whole model, plain or fused. All ranks start from rank 0's weights.
+        **layout: the layout arguments of `from_pretrained_with_parallel`, but for `deployment`.
+
+    Returns:
+        The same object, which now holds this rank's part and has oslo's methods.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"parallelize takes a transformers model, not {type(model).__name__}.")
@@ -44,18 +50,19 @@ def parallelize(model: Model, **layout: Any) -> Model:
 
 @contextmanager
 def unfused(model: Any) -> Iterator[None]:
-    """For changing a model's modules. What was fused is fused again afterwards."""
-    fused = None if model._fuses_head else fused_classes(model)
+    """Unfuses the model while the body changes its modules, and then fuses again what was fused."""
+    was_fused_whole = model._fuses_head
+    classes = None if was_fused_whole else fused_classes(model)
     model.unfuse()
     try:
         yield
     finally:
-        if fused is None or fused:
-            model.fuse(fused)
+        if was_fused_whole or classes:
+            model.fuse(classes)
 
 
 class AutoMixin(Loads):
-    """For `AutoModel*`, whose methods then give drop-in classes."""
+    """Mixin for the `AutoModel*` classes, which makes them return models of the drop-in classes."""
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
@@ -92,11 +99,17 @@ def lookup(name: str) -> type | None:
     if isinstance(found, type):
         is_model = issubclass(found, PreTrainedModel) or is_auto_model(found)
         return counterpart(found) if is_model or name.endswith(("Config", "Tokenizer", "TokenizerFast")) else None
-    # A layer's name starts as its family's config's does.
+    return _layer_class(name)
+
+
+def _layer_class(name: str) -> type | None:
+    """A layer's class from its family's modeling file. Its name starts as the config's does: GPT2MLP, GPT2Config."""
     stems = {config.removesuffix("Config"): model_type for model_type, config in CONFIG_MAPPING_NAMES.items()}
-    for stem in sorted((stem for stem in stems if name.startswith(stem)), key=len, reverse=True):
+    matching = [stem for stem in stems if name.startswith(stem)]
+    for stem in sorted(matching, key=len, reverse=True):
         folder = model_type_to_module_name(stems[stem])
-        if importlib.util.find_spec(path := f"transformers.models.{folder}.modeling_{folder}"):
+        path = f"transformers.models.{folder}.modeling_{folder}"
+        if importlib.util.find_spec(path):
             found = getattr(importlib.import_module(path), name, None)
             if isinstance(found, type) and issubclass(found, nn.Module):
                 return found

@@ -15,7 +15,7 @@ _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache", "r
 
 
 def fields_of(config: PreTrainedConfig) -> dict[str, Any]:
-    """With the values that JSON would give back."""
+    """The config's fields by dotted name, with the values that they would have after a round trip through JSON."""
     fields: dict[str, Any] = {}
     for name, value in config.to_dict().items():
         part = getattr(config, name, None) if name in config.sub_configs else None
@@ -32,6 +32,7 @@ def changes_from(original: dict[str, Any], config: PreTrainedConfig) -> dict[str
 
 
 def apply_changes(config: PreTrainedConfig, changes: dict[str, Any]) -> None:
+    """Sets the fields that `changes_from` gave on the config, in place."""
     for name, value in changes.items():
         *path, field = name.split(".")
         part = config

@@ -23,7 +23,11 @@ from oslo.workers.group import Group, packed
 
 
 def loading_call(cls: Any, method: str, source: Any, kwargs: dict[str, Any]) -> tuple[bytes, int]:
-    """What the workers run to load the model, and how many it takes. Raises what the config shows to be wrong."""
+    """Checks the layout against the config, before any worker starts.
+
+    Returns:
+        The packed call with which workers run `cls.<method>(source, **kwargs)`, and how many workers it needs.
+    """
     if startup.world_size() > 1:
         raise ValueError("deployment=True starts its own workers. Run the script with python, not with a launcher.")
     if cls.__module__ == "__main__":
@@ -36,26 +40,29 @@ def loading_call(cls: Any, method: str, source: Any, kwargs: dict[str, Any]) -> 
         source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
         layout.check_model(build.outline(cls._class_for, source, rest))
     # With one seed, a new head has the same weights after a restart.
-    kwargs = kwargs | {"seed": draw_seed() if layout.seed is None else layout.seed}
+    seed = draw_seed() if layout.seed is None else layout.seed
+    kwargs = kwargs | {"seed": seed}
     call = packed(hosted.load, pickle.dumps(cls), method, source, kwargs, families.registered)
     return call, layout.tensor_parallel_size * layout.pipeline_parallel_size
 
 
-def from_pretrained(cls: Any, source: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
+def from_pretrained(cls: Any, source: str | os.PathLike[str], kwargs: dict[str, Any]) -> "DeployedModel":
     return DeployedModel(*loading_call(cls, "from_pretrained_with_parallel", source, kwargs))
 
 
-def from_config(cls: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> Any:
+def from_config(cls: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> "DeployedModel":
     return DeployedModel(*loading_call(cls, "from_config_with_parallel", config, kwargs))
 
 
 class DeployedModel:
-    """For inference. Any thread may call it, and the calls take turns. Results are on the CPU, and have no cache.
+    """A model for inference that passes each call on to its workers, where `hosted.py` runs it.
 
+    Any thread may call it, and the calls take turns. Results are on the CPU, and have no cache.
     If a worker dies, the call that it was running raises `ChildProcessError`, and the workers start again.
     """
 
-    device, training = torch.device("cpu"), False
+    device = torch.device("cpu")
+    training = False
     config: PreTrainedConfig
     generation_config: Any
     dtype: torch.dtype
@@ -63,28 +70,47 @@ class DeployedModel:
     def __init__(self, load: bytes, size: int) -> None:
         self._group = Group(size)
         self._group.setup.append(load)
-        vars(self).update(self._group.start()[0])
+        (attributes,) = self._group.start()  # from `hosted.load`: the config, the generation config and the dtype
+        vars(self).update(attributes)
         self._dispatcher = Dispatcher(self._group)
         self._finalizer = weakref.finalize(self, self._dispatcher.close)
 
     @property
     def worker_pids(self) -> list[int]:
+        """The process ids of the workers, by rank."""
         return self._group.pids
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model's `forward` without gradients.
+
+        Args:
+            *args, **kwargs: those of the model's `forward`, but for a cache.
+
+        Returns:
+            The model's output, on the CPU.
+        """
         _refuse_parts_of_models(*args, *kwargs.values())
-        call, group = packed(hosted.forward, args, kwargs), self._group
+        call = packed(hosted.forward, args, kwargs)
+        group = self._group  # a closure over `self` would keep this object, and so the workers, alive
         return self._dispatcher.run(lambda errand: group.run(call)[0])
 
     __call__ = forward
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """As in transformers. A streamer, and stopping criteria of your own, run on the calling thread."""
+        """Runs transformers' `generate`. A streamer, and stopping criteria of your own, run on the calling thread.
+
+        Args:
+            *args, **kwargs: those of `generate`, but for a cache or an assistant model.
+
+        Returns:
+            What `generate` does, on the CPU.
+        """
         if self.generation_config is None:
             raise TypeError("This model has no language-model head. Load it with AutoModelForCausalLM.")
         kwargs = by_name(GenerationMixin.generate, args, kwargs)
         _refuse_parts_of_models(*kwargs.values())
-        streamer, criteria = kwargs.pop("streamer", None), list(kwargs.pop("stopping_criteria", None) or ())
+        streamer = kwargs.pop("streamer", None)
+        criteria = list(kwargs.pop("stopping_criteria", None) or ())
         own = StoppingCriteriaList(one for one in criteria if not type(one).__module__.startswith("transformers."))
         kwargs["stopping_criteria"] = [one for one in criteria if one not in own]
         call = packed(hosted.generate, kwargs, self.generation_config, streamer is not None, bool(own))
@@ -96,13 +122,26 @@ class DeployedModel:
             raise
 
     def fuse(self, modules: Iterable[type] | None = None) -> Self:
-        return self._change("fuse", modules if modules is None or isinstance(modules, type) else list(modules))
+        """Switches the workers' model to the fused kernels.
+
+        Args:
+            modules: the classes of the modules to fuse; by default all that can be.
+
+        Returns:
+            This model.
+        """
+        if modules is not None and not isinstance(modules, type):
+            modules = list(modules)  # an iterator cannot be sent
+        return self._change("fuse", modules)
 
     def unfuse(self) -> Self:
+        """Undoes `fuse`, and returns this model."""
         return self._change("unfuse")
 
     def _change(self, method: str, *args: Any) -> Self:
-        call, group = packed(hosted.change, method, args), self._group
+        """Calls a method of the workers' model now, and again whenever they restart."""
+        call = packed(hosted.change, method, args)
+        group = self._group
 
         def work(errand: Errand) -> None:
             group.run(call)
@@ -114,20 +153,32 @@ class DeployedModel:
     def save_pretrained_with_parallel(
         self, save_directory: str | os.PathLike[str], save_with_merging: bool = False, **kwargs: Any
     ) -> None:
-        arguments, group = (os.path.abspath(save_directory), save_with_merging), self._group
+        """Has the workers save the model.
+
+        Args:
+            save_directory: the folder to write.
+            save_with_merging: write a folder that plain transformers loads, in place of each rank's part.
+            **kwargs: as for a model that is not deployed.
+        """
+        arguments = (os.path.abspath(save_directory), save_with_merging)
+        group = self._group
         call = packed(hosted.save, self.generation_config, arguments, kwargs)
         self._dispatcher.run(lambda errand: group.run(call))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
+        """Writes `save_directory` as a folder that plain transformers loads."""
         self.save_pretrained_with_parallel(save_directory, True, **kwargs)
 
     def can_generate(self) -> bool:
+        """Whether the model has a language-model head."""
         return self.generation_config is not None
 
     def eval(self) -> Self:
+        """Returns this model, which is always in evaluation mode."""
         return self
 
     def train(self, mode: bool = True) -> Self:
+        """Raises unless `mode` is False, since a deployed model cannot train. Returns this model."""
         if mode:
             raise ValueError(
                 "deployment=True is for inference. To train, leave it out and start the ranks with torchrun."
@@ -154,15 +205,20 @@ def _refuse_parts_of_models(*values: Any) -> None:
 
 
 def _generate(group: Group, call: bytes, streamer: Any, criteria: StoppingCriteriaList, errand: Errand) -> Any:
-    """The workers draw from this process's generator, so `torch.manual_seed` governs sampling as usual."""
+    """Runs the call, and answers what the first worker asks meanwhile.
+
+    The workers go on from this process's random state, so `torch.manual_seed` governs sampling as usual.
+    """
     before = torch.get_rng_state()
 
     def answer(question: tuple[str, Any] | None) -> Any:
-        if question is None:
+        if question is None:  # the first one, which asks for the random state
             return before
         kind, value = question
-        if kind != hosted.SHOULD_STOP:
-            return errand.tell(partial(streamer.put, value) if kind == hosted.PUT else streamer.end)
+        if kind == hosted.PUT:
+            return errand.tell(partial(streamer.put, value))
+        if kind == hosted.END:
+            return errand.tell(streamer.end)
         ended = errand.ask(lambda: criteria(*value)) if criteria else False
         return errand.is_abandoned or ended
 

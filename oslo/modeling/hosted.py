@@ -21,14 +21,17 @@ _held: list[Any] = []
 
 
 def model() -> Any:
+    """This worker's part of the model, once `load` has run."""
     return _held[0]
 
 
 def load(cls: bytes, method: str, source: Any, kwargs: dict[str, Any], registered: dict[str, Any]) -> dict[str, Any]:
-    """Returns what the caller's object shows of the model."""
+    """Loads the model with `method` of the pickled class. Returns the attributes that `DeployedModel` shows."""
     transformers.logging.disable_progress_bar()
     families.registered.update(registered)
-    _held[:] = [getattr(pickle.loads(cls), method)(source, **kwargs).eval().requires_grad_(False)]
+    loader = getattr(pickle.loads(cls), method)
+    loaded = loader(source, **kwargs)
+    _held[:] = [loaded.eval().requires_grad_(False)]
     generation_config = model().generation_config if model().can_generate() else None
     return {"config": model().config, "generation_config": generation_config, "dtype": model().dtype}
 
@@ -49,7 +52,7 @@ def forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def generate(kwargs: dict[str, Any], settings: Any, streams: bool, sends_tokens: bool) -> Any:
-    """Goes on from the caller's random state, and returns where it has got to."""
+    """Generates from the caller's random state. Returns the output, and the random state afterwards."""
     is_first = model().mpu.world.rank == 0
     model().generation_config = settings
     if is_first:  # whose generator the others follow
@@ -78,7 +81,7 @@ class _CallersStreamer(BaseStreamer):
 
 
 class _CallersCriteria(StoppingCriteria):
-    """They run in the caller's process, where their state is. So does an interrupt."""
+    """Asks the caller's process whether to stop. The caller's own criteria run there, and Ctrl-C arrives there."""
 
     def __init__(self, sends_tokens: bool) -> None:
         self._sends_tokens = sends_tokens
@@ -94,8 +97,9 @@ def _reply(result: Any) -> Any:
 
 
 def _portable(value: Any) -> Any:
-    """On the CPU, and without a cache, of which a rank has only its own part."""
+    """The value with its tensors on the CPU, and without any cache, of which a rank has only its own part."""
     if isinstance(value, Tensor):
+        # Pickling a view would send the whole of its storage.
         is_view = value.untyped_storage().nbytes() != value.nbytes
         return value.to("cpu", copy=is_view)
     if isinstance(value, Mapping):

@@ -9,14 +9,18 @@ from oslo.modeling import build, deployed
 
 
 class Loads:
+    """Mixin that gives a class `from_pretrained_with_parallel` and `from_config_with_parallel`."""
+
     @classmethod
     def _class_for(cls, config: PreTrainedConfig) -> type:
-        """The class to build."""
+        """The drop-in model class to build for the config."""
         raise NotImplementedError
 
     @classmethod
     def from_pretrained_with_parallel(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
         """Loads this rank's part of a checkpoint, and reads nothing else. Call it on every rank.
+
+        The processes form replicas of `tensor_parallel_size` x `pipeline_parallel_size` ranks each.
 
         Args:
             pretrained_model_name_or_path: a hub name, a Hugging Face folder or a split checkpoint.
@@ -26,11 +30,20 @@ class Loads:
             pipeline_schedule: "1f1b"; or "interleaved" or "zero_bubble", with two chunks of blocks on each stage.
             pipeline_split: blocks in each stage or chunk; by default balanced by cost, head included.
             sequence_parallel: in training, tensor ranks also divide the tokens between attention and MLP.
+            fsdp: shard the weights, gradients and optimizer state over the replicas, with FSDP2. The model then
+                averages its own gradients, and needs no wrapper.
+            fsdp_shard_size: shard within groups of this many replicas, and replicate across the groups (HSDP). By
+                default all replicas are one group.
+            fsdp_param_dtype: the dtype in which FSDP2 gathers the weights and computes. They are kept in their own.
+            fsdp_cpu_offload: keep the shards and their gradients in the host's memory.
             resize_token_embeddings: a new vocabulary size.
             seed: for new weights and for torch's generators; by default rank 0 draws one for all.
             timeout: seconds, for every process group.
             deployment: needs no launcher. Workers hold the weights, and the result passes calls on to them.
             **kwargs: `from_pretrained`'s own, such as `dtype`, `revision` and config overrides.
+
+        Returns:
+            This rank's part of the model, which is called as the whole is. With `deployment=True`, a `DeployedModel`.
         """
         if kwargs.pop("deployment", False):
             return deployed.from_pretrained(cls, pretrained_model_name_or_path, kwargs)
@@ -38,7 +51,16 @@ class Loads:
 
     @classmethod
     def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
-        """Like `from_pretrained_with_parallel`, with new weights. One `seed` gives the same ones at every layout."""
+        """Builds this rank's part of a model with new weights. Call it on every rank.
+
+        Args:
+            config: the model's config.
+            **kwargs: the layout arguments of `from_pretrained_with_parallel`, and `from_config`'s own, such as `dtype`.
+                One `seed` gives the same weights at every layout.
+
+        Returns:
+            This rank's part of the model. With `deployment=True`, a `DeployedModel`.
+        """
         if kwargs.pop("deployment", False):
             return deployed.from_config(cls, config, kwargs)
         return build.from_config(cls._class_for, config, kwargs)

@@ -22,7 +22,7 @@ def _positional_names(forward: Callable[..., Any]) -> list[str]:
 
 
 def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """`forward` is the class's function."""
+    """All of a call's arguments as keywords. `forward` is the unbound method, whose first parameter is `self`."""
     names = _positional_names(forward) if args else []
     if len(args) > len(names):
         raise TypeError(f"forward takes at most {len(names)} positional arguments, but was given {len(args)}.")
@@ -34,8 +34,11 @@ def to_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
 
 
 def main_input(batch: Batch) -> Tensor:
+    """The tensor whose first dimension is the batch's rows: the tokens or their embeddings, or else the images."""
     given = [batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None]
-    given = given or [batch[name] for name in ("pixel_values", "decoder_input_ids") if batch.get(name) is not None][:1]
+    if not given:
+        others = [batch[name] for name in ("pixel_values", "decoder_input_ids") if batch.get(name) is not None]
+        given = others[:1]
     if len(given) != 1 or not isinstance(given[0], Tensor):
         raise ValueError("Pass either input_ids or inputs_embeds, or an image model's pixel_values, as a tensor.")
     if not given[0].numel():
@@ -44,11 +47,12 @@ def main_input(batch: Batch) -> Tensor:
 
 
 def has_packed_documents(batch: Batch) -> bool:
-    """By transformers' convention: position ids that restart, with no mask and no cache."""
+    """Whether a row holds several documents. transformers takes position ids that restart, with no mask, for that."""
     positions = batch.get("position_ids")
     if not isinstance(positions, Tensor) or positions.shape[-1] < 2 or batch.get("attention_mask") is not None:
         return False
-    return not any(isinstance(value, Cache) for value in batch.values()) and bool((positions[..., 1:] == 0).any())
+    has_cache = any(isinstance(value, Cache) for value in batch.values())
+    return not has_cache and bool((positions[..., 1:] == 0).any())
 
 
 def media_beside_text(batch: Batch) -> str | None:
@@ -59,7 +63,10 @@ def media_beside_text(batch: Batch) -> str | None:
 
 
 def check_indices(batch: Batch, tokens: int | None, classes: dict[str, int]) -> None:
-    """Checked up front on every rank, since only some ranks hold the layers that would object."""
+    """Raises if a token id is not below `tokens`, or a label is not below its argument's number of `classes`.
+
+    Every rank checks before the call, since only some ranks hold the layers that would object.
+    """
     ids = dict.fromkeys(("input_ids", "decoder_input_ids", "token_type_ids"), tokens) if tokens else {}
     for name, count in {**ids, **classes}.items():
         if (indices := batch.get(name)) is None:
@@ -72,7 +79,10 @@ def check_indices(batch: Batch, tokens: int | None, classes: dict[str, int]) -> 
 
 
 def checksum(batch: Batch) -> Tensor:
-    """An int64 scalar. Floating-point inputs count by shape alone, as a stage may have computed them from stubs."""
+    """An int64 scalar by which ranks can tell whether they were given the same batch.
+
+    Floating-point inputs count by their shape alone, as a stage may have computed them from stubs.
+    """
     tensors = {name: value for name, value in sorted(batch.items()) if isinstance(value, Tensor)}
     outline = repr([(name, tuple(value.shape)) for name, value in tensors.items()])
     total = torch.tensor(zlib.crc32(outline.encode()))
@@ -91,7 +101,8 @@ def _row_dim(name: str, value: Any, batch: Batch) -> int | None:
     if name == "position_ids":
         tokens = main_input(batch)
         # One more leading dimension holds the axes of multimodal RoPE; one fewer means that the rows share them.
-        dim = value.ndim - (tokens.ndim - tokens.is_floating_point())
+        token_dims = tokens.ndim - 1 if tokens.is_floating_point() else tokens.ndim  # embeddings add hidden_size
+        dim = value.ndim - token_dims
     return dim if dim >= 0 and value.shape[dim] == len(main_input(batch)) else None
 
 

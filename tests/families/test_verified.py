@@ -67,5 +67,8 @@ def test_the_models_page_is_the_one_that_the_results_give():
 
 def test_the_passes_name_no_model():
     names = {key.split()[0] for key in verified.results()} - {"beam", "git", "opt"}  # those are words too
-    for file in (file for folder in ("tensor", "pipeline", "fusion") for file in (ROOT / "oslo" / folder).glob("*.py")):
-        assert not names & {*re.findall(r"\w+", file.read_text().lower())}, file
+    for folder in ("parallel/tensor", "parallel/pipeline", "fusion"):
+        files = list((ROOT / "oslo" / folder).glob("*.py"))
+        assert files, folder
+        for file in files:
+            assert not names & set(re.findall(r"\w+", file.read_text().lower())), file

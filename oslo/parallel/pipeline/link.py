@@ -1,4 +1,4 @@
-"""Blocking sends and receives between stages. A side is the other stage's rank less this one's."""
+"""Blocking sends and receives between stages. A `side` is the peer's pipeline rank minus this stage's."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,17 @@ PREVIOUS, NEXT = -1, 1
 
 
 class Link:
-    """Both sides know every shape beforehand, so nothing but the tensors travels and no GPU waits for the host."""
+    """This stage's connection to the others.
+
+    Both ends know every shape beforehand, so nothing but the tensors travels and no GPU waits for the host.
+    """
 
     def __init__(self, axis: Axis) -> None:
         self._axis = axis
         self._held: list[dist.P2POp] = []
 
     def send(self, tensors: Sequence[Tensor], side: int, hold: bool = False) -> None:
-        """With `hold`, the tensors leave with the next receive."""
+        """Sends the tensors now or, with `hold`, in one batch with the next receive."""
         self._held += self._operations(dist.isend, [tensor.detach().contiguous() for tensor in tensors], side)
         if not hold:
             self.flush()
@@ -28,12 +31,15 @@ class Link:
         self._run([])
 
     def receive(self, tensors: Sequence[Tensor], side: int) -> None:
+        """Fills the tensors from the peer, and sends what is held at the same time."""
         self._run(self._operations(dist.irecv, tensors, side))
 
     def _run(self, receives: list[dist.P2POp]) -> None:
-        operations, self._held = self._held + receives, []
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+        operations = self._held + receives
+        self._held = []
+        if operations:
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()
 
     def _operations(self, kind: object, tensors: Sequence[Tensor], side: int) -> list[dist.P2POp]:
         peer = self._axis.ranks[self._axis.rank + side]

@@ -17,6 +17,7 @@ class Slot:
 def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> list[Slot]:
     """1F1B: after filling the pipeline a stage alternates, so it holds at most `stages - stage` micro-batches."""
     ahead = min(stages - stage - 1, micro_batches)
+    # (is_forward, micro-batch): `ahead` forward passes to warm up, then one of each, then the last backward passes.
     order = [(True, index) for index in range(ahead)]
     for index in range(micro_batches):
         if index + ahead < micro_batches:

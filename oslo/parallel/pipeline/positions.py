@@ -15,7 +15,7 @@ from oslo.parallel.pipeline.stubs import Boundary
 
 
 class WholeBatchRope(nn.Module):
-    """Adds the batch's largest position to the end of each row, and takes its entry off the tables again."""
+    """Mixin for a RoPE module: appends the batch's largest position to each row, and drops it from the tables."""
 
     name_prefix = ""
     boundary: Boundary
@@ -38,8 +38,12 @@ class WholeBatchRope(nn.Module):
 
 
 def share_largest_position(model: nn.Module, boundary: Boundary) -> None:
+    """Adds `WholeBatchRope` to each RoPE module that scales its frequencies."""
     for module in model.modules():
         rope_type = vars(module).get("rope_type", "default")
         rope_types = set(rope_type.values()) if isinstance(rope_type, dict) else {rope_type}
-        if rope_types != {"default"} and list(inspect.signature(module.forward).parameters)[1:2] == ["position_ids"]:
+        if rope_types == {"default"}:
+            continue
+        arguments = list(inspect.signature(module.forward).parameters)
+        if len(arguments) > 1 and arguments[1] == "position_ids":
             add_mixin(module, WholeBatchRope, boundary=boundary)

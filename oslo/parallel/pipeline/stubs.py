@@ -37,6 +37,7 @@ class Boundary:
     elements: int = 0  # of the hidden states that a block's stub last got
 
     def note(self, block: int, direction: str) -> None:
+        """Ticks off a crossing that has been made."""
         if (block, direction) in self.crossings:
             self.crossings.remove((block, direction))
 
@@ -58,7 +59,7 @@ class Hollow(nn.Module):
 
 
 def make_hollow(module: nn.Module, names: list[str], boundary: Boundary) -> None:
-    """For a module that no stub imitates. Its own `forward` runs on the zeros."""
+    """Drops the named parameters of a module that no stub imitates. Its own `forward` then runs on zeros."""
     absent = {name: module.get_parameter(name).shape for name in names}
     for name in names:
         delattr(module, name)
@@ -67,7 +68,7 @@ def make_hollow(module: nn.Module, names: list[str], boundary: Boundary) -> None
 
 
 class Stub(Hollow):
-    """For a layer that keeps the shape of its input. It has the settings of the module that it replaces."""
+    """Replaces a layer that keeps the shape of its input. It copies the layer's plain settings, such as its sizes."""
 
     def __init__(self, boundary: Boundary, original: nn.Module) -> None:
         super().__init__()
@@ -82,23 +83,28 @@ class Stub(Hollow):
 
 
 class EmbeddingStub(Stub):
+    """Replaces an embedding: ids of shape (...) -> zeros of shape (..., embedding_dim)."""
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        rows, width = self.absent["weight"]
+        num_embeddings, embedding_dim = self.absent["weight"]
         # A real lookup, so that an index out of range fails here too and not on the first stage alone.
-        found = F.embedding(x, x.new_zeros(1, 1, dtype=self.boundary.dtype).expand(rows, 1))
-        return found.new_zeros(*x.shape, width)  # not a view, as some models scale it in place
+        found = F.embedding(x, x.new_zeros(1, 1, dtype=self.boundary.dtype).expand(num_embeddings, 1))
+        return found.new_zeros(*x.shape, embedding_dim)  # not a view, as some models scale it in place
 
 
 class LinearStub(Stub):
+    """Replaces a linear layer: (..., in_features) -> zeros of shape (..., out_features), which take no memory."""
+
     def __init__(self, boundary: Boundary, original: nn.Module) -> None:
         super().__init__(boundary, original)
-        self.width = len(matrix(original))
+        self._out_features = len(matrix(original))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return x.new_zeros((), dtype=autocast_dtype(x) or x.dtype).expand(*x.shape[:-1], self.width)
+        return x.new_zeros((), dtype=autocast_dtype(x) or x.dtype).expand(*x.shape[:-1], self._out_features)
 
 
 def layer_stub(layer: nn.Module, boundary: Boundary, takes_tokens: bool) -> Stub | None:
+    """The stub for an embedding, a linear layer or a norm outside the blocks. None for any other module."""
     if list(layer.children()):
         return None
     if type(layer) is nn.Embedding or takes_tokens:
@@ -109,16 +115,22 @@ def layer_stub(layer: nn.Module, boundary: Boundary, takes_tokens: bool) -> Stub
 
 
 class BlockStub(Stub):
+    """Replaces a block. Just after this stage's blocks it sends the hidden states on, and just before it receives."""
+
     def __init__(self, boundary: Boundary, original: nn.Module, index: int) -> None:
         super().__init__(boundary, original)
-        self.index, self.tuple_length = index, source.tuple_length(original)
+        self.index = index
+        self.tuple_length = source.tuple_length(original)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        enter, leave, x = self.boundary.enter, self.boundary.leave, (*args, *kwargs.values())[0]
+        arguments = (*args, *kwargs.values())
+        x = arguments[0]  # the hidden states: (batch, length, hidden_size)
+        enter = self.boundary.enter
+        leave = self.boundary.leave
         if enter is None or leave is None:
             raise RuntimeError("This rank holds one stage of the model. Call the model itself, not a part of it.")
         self.boundary.elements = x.numel()
-        for value in (*args, *kwargs.values()):
+        for value in arguments:
             if isinstance(value, Cache):
                 self._count_tokens(value, x)
         if self.index - 1 in self.boundary.computed:
@@ -128,13 +140,16 @@ class BlockStub(Stub):
         if self.index + 1 in self.boundary.computed:
             x = enter(x, self.index)
             self.boundary.note(self.index, "enter")
-        return x if self.tuple_length is None else (x, *[None] * (self.tuple_length - 1))
+        if self.tuple_length is None:
+            return x
+        other_outputs = [None] * (self.tuple_length - 1)
+        return (x, *other_outputs)
 
     def _count_tokens(self, cache: Cache, x: Tensor) -> None:
-        """Masks and positions are sized from cache layers that this stage may not own."""
+        """Grows this block's cache layer by `x`'s tokens, since masks and positions may be sized from its length."""
         cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
         layer = cache.layers[self.index] if self.index < len(cache.layers) else None
-        filler = x.new_zeros(len(x), 1, x.shape[1], 1)
+        filler = x.new_zeros(len(x), 1, x.shape[1], 1)  # (batch, one head, length, a head_dim of 1)
         if isinstance(layer, LinearAttentionCacheLayerMixin):
             for state in range(layer.number_of_states):
                 cache.update_conv_state(filler[..., 0], self.index, state, conv_kernel_size=1)

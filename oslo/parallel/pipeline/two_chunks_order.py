@@ -10,7 +10,11 @@ from typing import NamedTuple
 from oslo.compat.torch_private import pipeline_order
 
 SCHEDULES = ("1f1b", "interleaved", "zero_bubble")
-FORWARD, BACKWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "FBIW"  # torch's letters; the last two are a backward's halves
+# The kinds of pass, by torch's letters. Zero-bubble runs a backward pass as two halves, which are the last two.
+FORWARD = "F"
+BACKWARD = "B"
+INPUT_GRADIENT = "I"
+WEIGHT_GRADIENT = "W"
 _COSTS = {FORWARD: 1, BACKWARD: 2, INPUT_GRADIENT: 1, WEIGHT_GRADIENT: 1}
 
 
@@ -29,6 +33,8 @@ class Message(NamedTuple):
 
 
 class Pass(NamedTuple):
+    """One chunk's work on one micro-batch. It `needs` a message to start, and `gives` one to a neighbouring chunk."""
+
     kind: str
     chunk: int
     micro_batch: int
@@ -43,6 +49,8 @@ class Pass(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """A send of a message to the pipeline rank `peer`, or a receive from it."""
+
     is_send: bool
     peer: int
     message: Message
@@ -58,7 +66,7 @@ def _passes(schedule: str, ranks: int, micro_batches: int) -> list[list[Pass]]:
 
 @functools.lru_cache(maxsize=32)
 def plan(schedule: str, ranks: int, micro_batches: int) -> list[list[Pass | Transfer]]:
-    """Each rank's steps.
+    """Each rank's passes and transfers, in the order in which it makes them.
 
     The passes are played on a clock. A transfer happens when its pass ends, and every rank lists its steps in the
     order of that one clock. So no two ranks can wait for each other, even if every send and receive blocks. A receive
@@ -66,9 +74,12 @@ def plan(schedule: str, ranks: int, micro_batches: int) -> list[list[Pass | Tran
     """
     owners = chunk_owners(schedule, ranks)
     waiting = [deque(passes) for passes in _passes(schedule, ranks, micro_batches)]
-    starts = (True, 0), (False, len(owners) - 1)
-    ready = {Message(*start, index): 0 for start in starts for index in range(micro_batches)}
+    ready: dict[Message, int] = {}  # when each message exists. The pipeline's two ends wait for no other chunk.
+    for micro_batch in range(micro_batches):
+        ready[Message(is_forward=True, chunk=0, micro_batch=micro_batch)] = 0
+        ready[Message(is_forward=False, chunk=len(owners) - 1, micro_batch=micro_batch)] = 0
     clocks = [0] * ranks
+    # Each rank's steps, under (time, sender). A pass has the sender -1, so it precedes the transfers of its time.
     timed: list[list[tuple[tuple[int, int], Pass | Transfer]]] = [[] for _ in range(ranks)]
     while any(waiting):
         movable = [rank for rank, passes in enumerate(waiting) if passes and passes[0].needs in ready]
@@ -76,11 +87,13 @@ def plan(schedule: str, ranks: int, micro_batches: int) -> list[list[Pass | Tran
             raise RuntimeError(f"torch's {schedule} order cannot run {micro_batches} micro-batches on {ranks} ranks.")
         for rank in movable:
             step = waiting[rank].popleft()
-            end = clocks[rank] = max(clocks[rank], ready[step.needs]) + _COSTS[step.kind]
+            end = max(clocks[rank], ready[step.needs]) + _COSTS[step.kind]
+            clocks[rank] = end
             timed[rank].append(((end, -1), step))
             if step.kind != WEIGHT_GRADIENT and 0 <= step.gives.chunk < len(owners):
                 ready[step.gives] = end
-                if (peer := owners[step.gives.chunk]) != rank:
+                peer = owners[step.gives.chunk]
+                if peer != rank:
                     timed[rank].append(((end, rank), Transfer(True, peer, step.gives)))
                     timed[peer].append(((end, rank), Transfer(False, rank, step.gives)))
     return [[step for _, step in sorted(steps, key=lambda pair: pair[0])] for steps in timed]
