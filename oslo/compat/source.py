@@ -159,7 +159,8 @@ def _in_source_order(node: ast.AST) -> Iterator[ast.AST]:
 
 def _reachable_nodes(module: nn.Module) -> tuple[ast.AST, ...]:
     """The nodes of `forward`, with those of each helper method spliced in where it is first mentioned."""
-    return _spliced_nodes(_class_of(module), _forward_tree(module))
+    cls: type = _class_of(module)
+    return _spliced_nodes(cls, _forward_tree(module))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedModel
@@ -28,6 +28,7 @@ from oslo.modeling import trial
 from oslo.modeling.layout import Layout
 from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 
+Value = TypeVar("Value")
 ShardPass = Callable[[PreTrainedModel, Layout, Mesh], None]
 _SEEDS = (0, 1)  # a near tie between two tokens or two experts can fail a right model once, but hardly twice
 _PATIENCE = 10.0  # seconds that a rank whose trial raised waits to see the other tensor ranks raise too
@@ -42,6 +43,8 @@ def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh, shard: ShardP
 
     Args:
         model: the whole model, with or without weights.
+        layout: the user's layout.
+        mesh: the ranks of that layout.
         shard: the pass that will shard it.
     """
     if mesh.model.size == 1 or mesh.device.type == "meta":
@@ -53,7 +56,9 @@ def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh, shard: ShardP
     verdict = _Check(model, layout, mesh.device, mesh, shard).verdict()
     if verdict.unfused_fault:
         raise ValueError(_refusal(model, "sharded at this layout", verdict.unfused_fault, layout))
-    return verdict.fused_fault and _refusal(model, "fused at this layout", verdict.fused_fault, layout)
+    if verdict.fused_fault:
+        return _refusal(model, "fused at this layout", verdict.fused_fault, layout)
+    return None
 
 
 def for_fusing(model: PreTrainedModel) -> None:
@@ -70,6 +75,7 @@ def for_fusing(model: PreTrainedModel) -> None:
 
 
 def _command(model: PreTrainedModel, layout: Layout) -> str:
+    """The `oslo check` command that repeats the check and shows its figures."""
     words = ["oslo check", model.config.name_or_path or model.config.model_type, f"--tp {layout.tensor_parallel_size}"]
     if layout.pipeline_parallel_size > 1:
         words.append(f"--pp {layout.pipeline_parallel_size}")
@@ -87,7 +93,9 @@ def _refusal(model: PreTrainedModel, treatment: str, fault: str, layout: Layout)
 
 @dataclass
 class _Check:
-    model: Any
+    """The check of one model's config at one layout. With a mesh, every rank runs it and gets the same verdict."""
+
+    model: PreTrainedModel
     layout: Layout
     device: torch.device
     mesh: Mesh | None = None  # None when the model is only fused, which one rank may do alone
@@ -95,11 +103,13 @@ class _Check:
     is_repeatable: bool = True  # false once a trial has raised, which it may do for want of memory
 
     def verdict(self) -> Verdict:
+        """The verdict from any rank's cache, or else from a new trial."""
         subject = self._subject()
-        is_patched = any(map(class_patch, self.model.modules()))  # and may not be the next time
-        known = None if is_patched else verdicts.recall(subject)
-        if known := next((one for one in self._from_all_ranks(known) if one is not None), None):
-            return known
+        # The cache's key does not show a patch, so a patched model neither reads nor writes the cache.
+        is_patched = any(class_patch(module) for module in self.model.modules())
+        cached = self._first_of_any_rank(None if is_patched else verdicts.recall(subject))
+        if cached is not None:
+            return cached
         try:
             with tiny.undisturbed(self.device):
                 verdict = self._run()
@@ -117,7 +127,9 @@ class _Check:
         return verdict
 
     def _subject(self) -> str:
-        config, layout = self.model.config, self.layout
+        """Everything that the verdict depends on, as text for the cache's key."""
+        config = self.model.config
+        layout = self.layout
         family = family_of(config)
         description = replace(family, refuse=None) if config.model_type in registered else None
         sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
@@ -126,21 +138,27 @@ class _Check:
         return repr((*facts, *sizes, layout.pipeline_schedule, layout.splits_tokens))
 
     def _attention(self) -> dict[str, str]:
-        """The others need 16 bits or a compiler."""
+        """The model's attention as a loading option, if it is eager or sdpa. The others need 16 bits or a compiler."""
         chosen = attention_implementation(self.model.config)
         return {"attn_implementation": chosen} if chosen in ("eager", "sdpa") else {}
 
     def _from_all_ranks(self, value: Any) -> list[Any]:
         return [value] if self.mesh is None else all_gather_objects(value, self.mesh.world)
 
+    def _first_of_any_rank(self, value: Value | None) -> Value | None:
+        """The value of the lowest rank that has one, so that all ranks go the same way."""
+        return next((found for found in self._from_all_ranks(value) if found is not None), None)
+
     def _run(self) -> Verdict:
+        """Runs a trial, and a second if that fails. A fault counts only if both have one."""
         first = self._trial(_SEEDS[0])
-        if not any(first):
+        if not first.unfused_fault and not first.fused_fault:
             return first
         second = self._trial(_SEEDS[1])
         return Verdict(first.unfused_fault and second.unfused_fault, first.fused_fault and second.fused_fault)
 
     def _trial(self, seed: int) -> Verdict:
+        """Compares a tiny model with its plain self: first sharded, and then fused as well."""
         layout = replace(self.layout, pipeline_split=None, micro_batch_size=2)
         model, expected = self._reference(layout, seed)
         unfused_fault = None
@@ -166,7 +184,8 @@ class _Check:
                 raise ValueError("its loss is not finite")
         except Exception as error:
             obstacle = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-        if obstacle := next(filter(None, self._from_all_ranks(obstacle)), None):
+        obstacle = self._first_of_any_rank(obstacle)
+        if obstacle:
             raise _CannotCheck(f"it does not run at a tiny size ({obstacle})")
         return model, expected
 
@@ -178,13 +197,14 @@ class _Check:
         return self.model._drop_in(usual)
 
     def _fault(self, prepare: Callable[[], PreTrainedModel], expected: trial.Outcome) -> str | None:
-        """The same on every rank."""
+        """What is wrong with the model that `prepare` returns, in words, or None. It is the same on every rank."""
         try:
-            wrong = trial.faults(trial.differences([trial.observe(prepare(), self.device)], expected))
+            outcome = trial.observe(prepare(), self.device)
+            wrong = trial.faults(trial.differences([outcome], expected))
             fault = f"the {', '.join(wrong)} differ from plain transformers'" if wrong else None
         except Exception as error:
             if self.mesh is not None and absent_ranks(self.mesh, "proof", self.mesh.tensor.ranks, _PATIENCE):
                 raise  # the others are waiting for this rank in a collective
             self.is_repeatable = False
             fault = " ".join(f"a step fails with {type(error).__name__}: {error}".split()).rstrip(".")
-        return next(filter(None, self._from_all_ranks(fault)), None)
+        return self._first_of_any_rank(fault)

@@ -20,11 +20,13 @@ _NEW_TOKENS = 4
 
 @dataclass
 class Outcome:
+    """What one rank computed, on the CPU. The last two are None for a model that cannot generate."""
+
     loss: Tensor
-    logits: Tensor
+    logits: Tensor  # (rows, length, vocab_size), or (rows, num_labels) for images
     gradients: dict[Shard, Tensor]  # of the parameters that one rank holds
-    tokens: Tensor | None = None
-    generated_logits: Tensor | None = None
+    tokens: Tensor | None = None  # (rows, length + new tokens)
+    generated_logits: Tensor | None = None  # (new tokens, rows, vocab_size)
 
 
 def observe(model: PreTrainedModel, device: torch.device) -> Outcome:
@@ -33,12 +35,16 @@ def observe(model: PreTrainedModel, device: torch.device) -> Outcome:
     batch = to_device(tiny.labelled_batch(model), device)
     model.train().zero_grad()
     if is_parallel:
-        loss, shards = forward_backward(model, **batch), local_shards(model)
+        loss = forward_backward(model, **batch)
+        shards = local_shards(model)
     else:
         loss = model(**batch).loss
         loss.backward()
         shards = {parameter: Shard(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()}
-    gradients = {shard: (torch.zeros_like(p) if p.grad is None else p.grad).cpu() for p, shard in shards.items()}
+    gradients = {}
+    for parameter, shard in shards.items():
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        gradients[shard] = gradient.cpu()
 
     with torch.no_grad():
         logits = model.eval()(**batch).logits
@@ -51,8 +57,9 @@ def observe(model: PreTrainedModel, device: torch.device) -> Outcome:
         if is_wanted(model, {}):
             options[SWITCH] = False  # transformers' auxiliary loss fails with a cache
         prompts = to_device(tiny.padded_tokens(model, "left"), device)
-        made = model.generate(**prompts, **options, return_dict_in_generate=True, output_logits=True)
-        outcome.tokens, outcome.generated_logits = made.sequences.cpu(), torch.stack(made.logits).cpu()
+        generated = model.generate(**prompts, **options, return_dict_in_generate=True, output_logits=True)
+        outcome.tokens = generated.sequences.cpu()
+        outcome.generated_logits = torch.stack(generated.logits).cpu()
     return outcome
 
 
@@ -77,17 +84,21 @@ def _gradient_differences(outcomes: Sequence[Outcome], expected: Outcome) -> Ite
     least = 1e-2 * max(float(gradient.abs().max()) for gradient in wholes.values() if gradient.numel())
     for outcome in outcomes:
         for shard, gradient in outcome.gradients.items():
-            yield difference(gradient, shard.take(wholes[shard.name], torch.empty(shard.local_shape)), least)
+            expected_slice = shard.take(wholes[shard.name], torch.empty(shard.local_shape))
+            yield difference(gradient, expected_slice, least)
 
 
 def difference(found: Tensor, expected: Tensor, least: float = 1e-30) -> float:
+    """max|found - expected| / max|expected|, with a divisor of at least `least`. Equal infinities do not differ."""
     if found.shape != expected.shape:
         return math.inf
     if not expected.numel():
         return 0.0
     gaps = (found.double() - expected.double()).masked_fill(found == expected, 0)
-    return float(gaps.abs().max()) / max(float(expected.double().nan_to_num(0, 0, 0).abs().max()), least)
+    largest_finite = float(expected.double().nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
+    return float(gaps.abs().max()) / max(largest_finite, least)
 
 
 def worst(sizes: Iterable[float]) -> float:
+    """The largest of the differences, with NaN counted as infinite."""
     return max(math.inf if math.isnan(size) else size for size in sizes)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from oslo import families, vendors
 from oslo.compat.transformers_private import build_on_meta
@@ -26,20 +26,20 @@ from oslo.workers.pool import Pool
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each difference is the largest on any rank, as a fraction of the reference's largest value."""
+    """How a model at one layout, fused or not, differs from plain transformers."""
 
-    differences: dict[str, float]
+    differences: dict[str, float]  # the largest on any rank, as a fraction of the reference's largest value
     share: float  # of the blocks' parameters, on the rank that holds most
-    kinds: set[str]
-    kernels: set[str]
+    kinds: set[str]  # the classes of the modules in the blocks, which show how they were split
+    kernels: set[str]  # the native kernels that ran
 
     @property
     def faults(self) -> list[str]:
         return faults(self.differences)
 
 
-def class_for(config: PreTrainedConfig) -> Any:
-    """The head that the check trains."""
+def class_for(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """The model class that the check trains for this config."""
     if cls := vendors.model_class(config) or tiny.head_class(config):
         return cls
     raise ValueError(f"oslo checks language models and image classifiers, and {config.model_type!r} has neither head.")
@@ -48,8 +48,9 @@ def class_for(config: PreTrainedConfig) -> Any:
 class Subject:
     """A tiny checkpoint in a temporary folder, and what plain transformers computes from it."""
 
-    def __init__(self, cls: Any, folder: Path) -> None:
-        self.cls, self.folder = cls, folder
+    def __init__(self, cls: type[PreTrainedModel], folder: Path) -> None:
+        self.cls = cls
+        self.folder = folder
         self.model = cls.from_pretrained(folder / "tiny")
         self.expected = observe(self.model, tiny.CPU)
         if not self.expected.loss.isfinite():
@@ -58,6 +59,7 @@ class Subject:
     @classmethod
     @contextlib.contextmanager
     def of(cls, model_class: Any, config: PreTrainedConfig, heads: int = 4, blocks: int = 4) -> Iterator["Subject"]:
+        """Shrinks the config and saves random weights, which last for the length of the body."""
         with TemporaryDirectory(prefix="oslo-") as folder, warnings.catch_warnings(action="ignore"):
             try:
                 small = tiny.tiny_config(model_class, config, heads, blocks)
@@ -73,12 +75,15 @@ class Subject:
         with verified.checking():
             Layout(**layout).check_model(self.model)
         saved = self.folder / "saved" if saves else None
-        own = [replace(family, refuse=None) for family in families.registered.values()]  # it may not pickle
-        results = pool.run(trial.on_rank, self.cls, self.folder / "tiny", layout, fusings, saved, own)
+        # A `refuse` function may not pickle, and has had its say above.
+        registered = [replace(family, refuse=None) for family in families.registered.values()]
+        results = pool.run(trial.on_rank, self.cls, self.folder / "tiny", layout, fusings, saved, registered)
         comparisons = [self._comparison(reports) for reports in zip(*results, strict=True)]
         if saved:
-            weights, reloaded = self.model.state_dict(), self.cls.from_pretrained(saved).state_dict()
-            comparisons[0].differences["saved weights"] = worst(difference(reloaded[k], weights[k]) for k in weights)
+            weights = self.model.state_dict()
+            reloaded = self.cls.from_pretrained(saved).state_dict()
+            gaps = [difference(reloaded[name], weight) for name, weight in weights.items()]
+            comparisons[0].differences["saved weights"] = worst(gaps)
         return comparisons
 
     def _comparison(self, reports: tuple[trial.Report, ...]) -> Comparison:
@@ -92,15 +97,25 @@ class Subject:
         return Comparison(found, share, kinds, {kernel for report in reports for kernel in report.kernels})
 
 
+def _config_of(source: str) -> PreTrainedConfig:
+    """The config of a folder or a hub name, or the default one of a model type."""
+    is_model_type = not os.path.exists(source) and (source in CONFIG_MAPPING or source in verified.results())
+    if not is_model_type:
+        return read_config(source, {}, None, {})[0]
+    as_encoder_decoder = source + verified.ENCODER_DECODER
+    return default_config(as_encoder_decoder if as_encoder_decoder in verified.results() else source)
+
+
 def check(source: str, **layout: Any) -> tuple[str, list[Comparison]]:
     """The class that was checked, and its comparisons unfused and fused. `source` may be a model type."""
-    is_type = not os.path.exists(source) and (source in CONFIG_MAPPING or source in verified.results())
-    key = whole if (whole := source + verified.ENCODER_DECODER) in verified.results() else source
-    config = default_config(key) if is_type else read_config(source, {}, None, {})[0]
-    cls, chosen = class_for(config), Layout(**layout)
+    config = _config_of(source)
+    cls = class_for(config)
+    chosen = Layout(**layout)
     with verified.checking():
         chosen.check_model(build_on_meta(cls, tiny.config_for(cls, config)))
-    tensor, stages = chosen.tensor_parallel_size, chosen.pipeline_parallel_size
-    heads, blocks = 4 * math.ceil(tensor / 4), max(4, len(chunk_owners(chosen.pipeline_schedule, stages)))
+    tensor = chosen.tensor_parallel_size
+    stages = chosen.pipeline_parallel_size
+    heads = 4 * math.ceil(tensor / 4)
+    blocks = max(4, len(chunk_owners(chosen.pipeline_schedule, stages)))
     with Subject.of(cls, config, heads, blocks) as subject, Pool(tensor * stages) as pool:
         return cls.__name__, subject.compare(pool, (False, True), **layout)

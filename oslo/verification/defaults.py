@@ -29,15 +29,18 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
 
 
 def default_config(key: str, **switches: Any) -> PreTrainedConfig:
-    """`key` is a model type, or a key of `verified.results`."""
+    """The config for `key`, a model type or a key of `verified.results`, with the fields in `switches` set."""
     model_type = key.removesuffix(ENCODER_DECODER)
-    if own := vendors.native_config({"model_type": model_type, "alibi": True} if key.startswith("oslo_") else {}):
-        return own
+    if key.startswith("oslo_"):  # a type that oslo defines itself, for a vendor's checkpoints
+        own = vendors.native_config({"model_type": model_type, "alibi": True})
+        if own:
+            return own
     config = AutoConfig.for_model(model_type, **copy.deepcopy(_COMPLETIONS.get(model_type, {}) | switches))
     if key in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         config.is_encoder_decoder = False
         if hasattr(config, "is_decoder"):
             config.is_decoder = switches.get("is_decoder", True)
-    if hasattr(text := config.get_text_config(), "output_router_logits"):
-        text.output_router_logits = True
+    text_config = config.get_text_config()
+    if hasattr(text_config, "output_router_logits"):  # so that the auxiliary loss is checked too
+        text_config.output_router_logits = True
     return config

@@ -1,9 +1,8 @@
 """docs/models.md, from the sweep's results."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
-from oslo.families.verified import FEATURES
+from oslo.families.verified import FEATURES, Entry
 
 _HEAD = """# Models
 
@@ -22,10 +21,10 @@ by layers costs, and shows how to check your own config.
 """
 
 
-def _row(title: str, entry: Mapping[str, Any]) -> str:
-    cells, refused = [], entry["refused"]
+def _row(title: str, entry: Entry) -> str:
+    cells = []
     for feature in FEATURES:
-        reason = refused.get(feature, "").replace("|", "\\|").replace("<", "\\<")
+        reason = entry["refused"].get(feature, "").replace("|", "\\|").replace("<", "\\<")
         if not reason:
             cells.append(f"yes: {', '.join(entry['split by'])}" if feature == "tensor" else "yes")
         else:
@@ -34,12 +33,13 @@ def _row(title: str, entry: Mapping[str, Any]) -> str:
     return f"| {title} | {' | '.join(cells)} |\n"
 
 
-def page(results: Mapping[str, Mapping[str, Any]], others: Collection[str], version: str) -> str:
+def page(results: Mapping[str, Entry], others: Collection[str], version: str) -> str:
+    """The page's text. `others` are the keys that are no causal-LM types, and `version` is transformers'."""
     causal = sorted(key for key in results if key not in others)
     counts = {feature: sum(feature not in results[key]["refused"] for key in causal) for feature in FEATURES}
     head = _HEAD.format(total=len(causal), version=version, **counts)
     rows = []
-    for key in filter(results.__contains__, (*causal, *others)):
+    for key in causal + [other for other in others if other in results]:
         rows.append(_row(f"`{key}`", results[key]))
         rows += [_row(f"`{key}`, {name}", variant) for name, variant in results[key].get("variants", {}).items()]
     return head + "".join(rows)

@@ -15,13 +15,14 @@ from oslo.families import verified
 from oslo.families.isolation import isolates_documents
 from oslo.families.switches import switches_of
 from oslo.families.tiny import config_for
+from oslo.families.verified import Entry
 from oslo.verification.check import Comparison, Subject, class_for
 from oslo.verification.defaults import default_config
 from oslo.verification.models_page import page
 from oslo.verification.variants import VARIANTS
 from oslo.workers.pool import Pool, RankError
 
-MOST_SHARE = 0.65
+MOST_SHARE = 0.65  # of the blocks' parameters, on either of two ranks
 OTHER_TYPES = ("bart (encoder-decoder)", "oslo_baichuan2", "t5 (encoder-decoder)", "vit")
 EVERY_TYPE = (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *OTHER_TYPES)
 # Interleaving cuts the pipeline between every two blocks, and so finds whatever else passes from one to the next.
@@ -31,9 +32,12 @@ _LAYOUTS: dict[str, list[dict[str, Any]]] = {
     "sequence": [{"tensor_parallel_size": 2, "sequence_parallel": True}],
     "pipeline": [{"pipeline_parallel_size": 2}, {"pipeline_parallel_size": 2, "pipeline_schedule": "interleaved"}],
 }
+# The tensor pass's classes, and the way of splitting that each shows.
+_SPLIT_BY = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
 
 
 def _brief(message: str) -> str:
+    """An error's first sentence, without its prefixes, as a reason of at most 200 characters."""
     message = re.sub(r"On rank \d+: ", "", message)
     message = re.sub(r"(StrictDataclass\w+: )?Class validation error for validator '\w+':\s+\w+: ", "", message)
     sentence = re.split(r"\. [A-Z]", " ".join(message.removeprefix("ValueError: ").split()))[0].rstrip(".")
@@ -41,58 +45,74 @@ def _brief(message: str) -> str:
     return sentence if len(sentence) <= 200 else f"{sentence[:197]}..."
 
 
-def _fault(comparison: Comparison, must_share: bool) -> str | None:
-    if comparison.faults:
-        return f"its {', '.join(comparison.faults)} would differ from transformers'"
-    if must_share and comparison.share > MOST_SHARE:
-        return f"one of two ranks would hold {comparison.share:.0%} of the blocks"
+def _first_fault(comparisons: list[Comparison], must_share: bool) -> str | None:
+    """Why a layout fails, or None. With `must_share`, it also fails if one rank holds most of the blocks."""
+    for comparison in comparisons:
+        if comparison.faults:
+            return f"its {', '.join(comparison.faults)} would differ from transformers'"
+        if must_share and comparison.share > MOST_SHARE:
+            return f"one of two ranks would hold {comparison.share:.0%} of the blocks"
     return None
 
 
-def verdict(key: str, pool: Pool) -> dict[str, Any]:
-    """An entry of `verified.results`."""
+def verdict(key: str, pool: Pool) -> Entry:
+    """Checks a type's default config and its variants on a pool of two ranks."""
     entry = _verdict_on_config(key, {}, pool)
     variants = {name: _verdict_on_config(key, switches, pool) for name, switches in VARIANTS.get(key, {}).items()}
-    return entry | ({"variants": variants} if variants else {})
+    if variants:
+        entry["variants"] = variants
+    return entry
 
 
-def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> dict[str, Any]:
-    refused: dict[str, str] = {}
+def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> Entry:
     try:
         config = default_config(key, **switches)
         cls = class_for(config)
         with Subject.of(cls, config) as subject:
-            kinds = _try_features(subject, pool, refused)
-            isolates, alias = isolates_documents(subject.model), verified.key_of(subject.model.config)
+            refused, kinds = _try_features(subject, pool)
+            isolates = isolates_documents(subject.model)
+            runs_as = verified.key_of(subject.model.config)
         digest = switches_of(config_for(cls, config))
     except Exception as error:
         return {"refused": dict.fromkeys(verified.FEATURES, _brief(str(error)))}
-    ways = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
-    split = [way for kind, way in ways.items() if kind in kinds]
-    entry = {"switches": digest, "split by": split, "refused": refused, "isolates documents": isolates}
-    return entry | ({"runs as": alias} if alias != key else {})
+    split_by = [way for kind, way in _SPLIT_BY.items() if kind in kinds]
+    entry: Entry = {"switches": digest, "split by": split_by, "refused": refused, "isolates documents": isolates}
+    if runs_as != key:
+        entry["runs as"] = runs_as
+    return entry
 
 
-def _try_features(subject: Subject, pool: Pool, refused: dict[str, str]) -> set[str]:
+def _try_features(subject: Subject, pool: Pool) -> tuple[dict[str, str], set[str]]:
+    """Returns why each feature that failed did so, and the classes of the modules that the blocks were given."""
+    refused: dict[str, str] = {}
     kinds: set[str] = set()
-    for feature, layout in ((feature, layout) for feature, layouts in _LAYOUTS.items() for layout in layouts):
+    for feature, layouts in _LAYOUTS.items():
         if feature == "sequence" and "tensor" in refused:
             refused[feature] = "it needs tensor ranks"
-        if feature in refused:
             continue
-        is_first = layout is _LAYOUTS[feature][0]
-        fusings = (True,) if feature == "fused" else (False,) if "fused" in refused or not is_first else (False, True)
-        try:
-            comparisons = subject.compare(pool, fusings, is_first and feature in ("tensor", "pipeline"), **layout)
-        except (RankError, ValueError) as error:
-            refused[feature] = _brief(getattr(error, "summary", str(error)))
-            continue
-        if faults := [
-            fault for comparison in comparisons if (fault := _fault(comparison, is_first and feature != "fused"))
-        ]:
-            refused[feature] = faults[0]
-        kinds |= comparisons[0].kinds
-    return kinds
+        for layout in layouts:
+            # Only a feature's first layout is also fused, saved, and required to divide the blocks.
+            is_first = layout is layouts[0]
+            fusings = _fusings(feature, may_fuse=is_first and "fused" not in refused)
+            saves = is_first and feature in ("tensor", "pipeline")
+            try:
+                comparisons = subject.compare(pool, fusings, saves, **layout)
+            except (RankError, ValueError) as error:
+                refused[feature] = _brief(getattr(error, "summary", str(error)))
+                break
+            kinds |= comparisons[0].kinds
+            fault = _first_fault(comparisons, must_share=is_first and feature != "fused")
+            if fault:
+                refused[feature] = fault
+                break
+    return refused, kinds
+
+
+def _fusings(feature: str, may_fuse: bool) -> tuple[bool, ...]:
+    """For each run at a layout, whether it is fused."""
+    if feature == "fused":
+        return (True,)
+    return (False, True) if may_fuse else (False,)
 
 
 def main() -> None:
@@ -111,14 +131,14 @@ def main() -> None:
     with Pool(2, timeout=120) as pool:
         for key in options.types or EVERY_TYPE:
             results[key] = verdict(key, pool)
-            print(
-                key, *(f"{what}: {why}." for what, why in results[key]["refused"].items()), file=sys.stderr, flush=True
-            )
-    write({key: entry for key, entry in verified.results().items() if key in EVERY_TYPE} | results, options.page)
+            reasons = [f"{feature}: {reason}." for feature, reason in results[key]["refused"].items()]
+            print(key, *reasons, file=sys.stderr, flush=True)
+    earlier = {key: entry for key, entry in verified.results().items() if key in EVERY_TYPE}
+    write(earlier | results, options.page)
 
 
-def write(results: dict[str, dict[str, Any]], page_path: Path) -> None:
-    """With a line for each type, so that a change shows in a diff."""
+def write(results: dict[str, Entry], page_path: Path) -> None:
+    """Writes `verified.json`, with a line for each type so that a change shows in a diff, and the models page."""
     versions = {"transformers": transformers.__version__, "torch": torch.__version__.partition("+")[0]}
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in sorted(results.items()))
     text = f'{{\n "verified against": {json.dumps(versions)},\n "types": {{\n{lines}\n }}\n}}\n'

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 import oslo
 from oslo.families import anatomy_of, verified
+from oslo.families.description import Family
 from oslo.kernels import native
 from oslo.modeling.mixin import drop_in
 from oslo.modeling.trial import Outcome, observe
@@ -17,15 +18,18 @@ from oslo.modeling.trial import Outcome, observe
 
 @dataclass
 class Report:
+    """What one rank computed, and how."""
+
     outcome: Outcome
-    held: int  # of the blocks' parameters
+    held: int  # how many of the blocks' parameters it holds
     kinds: set[str]  # the classes of the modules in its blocks
     kernels: set[str]  # the native ones that ran
 
 
 def block_parameters(model: PreTrainedModel) -> int:
-    """How many this rank holds."""
-    return sum(p.numel() for p in {p for block in anatomy_of(model).local_blocks for p in block.parameters()})
+    """How many parameters this rank holds in its blocks. One that blocks share counts once."""
+    parameters = {parameter for block in anatomy_of(model).local_blocks for parameter in block.parameters()}
+    return sum(parameter.numel() for parameter in parameters)
 
 
 def _report(model: PreTrainedModel) -> Report:
@@ -37,9 +41,17 @@ def _report(model: PreTrainedModel) -> Report:
 
 
 def on_rank(
-    cls: Any, folder: Path, layout: dict[str, Any], fusings: tuple[bool, ...], saved: Path | None, families: list[Any]
+    cls: type[PreTrainedModel],
+    folder: Path,
+    layout: dict[str, Any],
+    fusings: tuple[bool, ...],
+    saved: Path | None,
+    families: list[Family],
 ) -> list[Report]:
-    """A report for each of `fusings`."""
+    """Loads the checkpoint in `folder` at the layout, and reports once for each of `fusings`: fused if that is True.
+
+    It first registers the caller's `families`, and writes a merged save to `saved` unless that is None.
+    """
     transformers.logging.set_verbosity_error()
     for family in families:
         oslo.register_family(family)

@@ -15,19 +15,23 @@ _WATCH_SECONDS = 0.2
 
 @dataclass
 class Errand:
-    """`work` runs on the dispatcher's thread, where an interrupt cannot cut a message in two."""
+    """One caller's use of the group.
+
+    `work` runs on the dispatcher's thread, where an interrupt cannot cut a message in two. The caller's thread sits in
+    `wait`, and runs the callbacks that `work` hands it, such as a streamer's.
+    """
 
     work: Callable[["Errand"], Any]
-    is_abandoned: bool = False
+    is_abandoned: bool = False  # the caller has stopped waiting
     _for_caller: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
     _answers: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
 
     def tell(self, action: Callable[[], Any]) -> None:
-        """Has the caller's thread do it."""
+        """Has the caller's thread run `action`, and does not wait for it."""
         self._for_caller.put(action)
 
     def ask(self, action: Callable[[], Any]) -> Any:
-        """The same, and waits for the result. That is None if the caller has left."""
+        """Has the caller's thread run `action`, and returns its result, or None if the caller has left."""
         self.tell(lambda: self._answers.put(action()))
         return None if self.is_abandoned else self._answers.get()
 
@@ -35,6 +39,7 @@ class Errand:
         self._for_caller.put((result, error))
 
     def wait(self) -> Any:
+        """On the caller's thread: runs callbacks until `finish`, and then returns the result or raises the error."""
         try:
             while callable(event := self._for_caller.get()):
                 event()
@@ -42,27 +47,35 @@ class Errand:
             self.is_abandoned = True
             self._answers.put(None)
             raise
-        if event[1] is not None:
-            raise event[1]
-        return event[0]
+        result, error = event
+        if error is not None:
+            raise error
+        return result
 
 
 class Dispatcher:
+    """Owns the one thread that uses the group."""
+
     def __init__(self, group: Group) -> None:
-        self.group, self._pid = group, os.getpid()
+        self.group = group
+        self._pid = os.getpid()
         self._errands: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()
-        self._lock, self._is_closed, self._calling = threading.Lock(), False, threading.local()
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._calling = threading.local()
         threading.Thread(target=self._serve, name="oslo-dispatcher", daemon=True).start()
 
     def run(self, work: Callable[[Errand], Any]) -> Any:
+        """Runs `work` on the dispatcher's thread when its turn comes, and returns its result."""
         if os.getpid() != self._pid:
             raise RuntimeError("The workers belong to the process that loaded the model. Load it after the fork.")
         if getattr(self._calling, "is_inside", False):
             raise RuntimeError("A streamer or a stopping criterion cannot call the model that is waiting for it.")
+        errand = Errand(work)
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("This model has been closed.")
-            self._errands.put(errand := Errand(work))
+            self._errands.put(errand)
         self._calling.is_inside = True
         try:
             return errand.wait()
@@ -80,7 +93,7 @@ class Dispatcher:
                         self.group.start()
                     may_restart = self.group.is_running
                 continue
-            if errand is None:
+            if errand is None:  # from `close`
                 return self.group.stop()
             try:
                 if not self.group.is_running:

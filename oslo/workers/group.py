@@ -36,7 +36,12 @@ def packed(function: Callable[..., Any], *arguments: Any) -> bytes:
 
 
 class Group:
-    """One thread uses it, and any may `close` it. `setup` is run again whenever the ranks start anew."""
+    """`size` rank processes, which can be started again. One thread uses it, and any may `close` it.
+
+    Attributes:
+        setup: packed calls that are run whenever the ranks start, such as the one that loads a model.
+        starts: how many times the ranks have been started.
+    """
 
     def __init__(self, size: int, environment: Mapping[str, str] | None = None) -> None:
         if os.name != "posix":
@@ -48,9 +53,13 @@ class Group:
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
         self._environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        self.size, self.setup, self.starts = size, list[bytes](), 0
+        self.size = size
+        self.setup: list[bytes] = []
+        self.starts = 0
         self._ranks: dict[Connection, subprocess.Popen[bytes]] = {}
-        self._lock, self._is_closed, self._folder = threading.Lock(), False, ""
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._folder = ""
 
     @property
     def pids(self) -> list[int]:
@@ -96,8 +105,13 @@ class Group:
     def run(
         self, call: bytes, on_question: Callable[[Any], Any] | None = None, timeout: float | None = None
     ) -> list[Any]:
-        """Each rank's result. A rank's exception is raised here, and the ranks carry on if all have come back."""
-        connections, started = list(self._ranks), time.monotonic()
+        """Runs a packed call on every rank, and returns each rank's result.
+
+        `on_question` answers a rank's `ask`. A rank's exception is raised here, and the ranks carry on if all have come
+        back. If one ends, or does not answer in `timeout` seconds, all are stopped and `WorkerError` is raised.
+        """
+        connections = list(self._ranks)
+        started = time.monotonic()
         if not connections:
             raise WorkerError("The workers are not running.")
         results: dict[Any, Any] = {}
@@ -118,8 +132,10 @@ class Group:
                         continue
                     results[connection] = value
                     if kind != DONE:
-                        value[0].add_note(f"On worker {connections.index(connection)}:\n{value[1]}")
-                        failures.append((kind, value[0]))
+                        exception, traceback = value
+                        exception.add_note(f"On worker {connections.index(connection)}:\n{traceback}")
+                        failures.append((kind, exception))
+                        # The others may be waiting for this rank in a collective, and then will never answer.
                         now = time.monotonic()
                         deadline = now + (1 if kind == BROKEN else max(_PATIENCE, now - started))
         except (EOFError, OSError) as error:
@@ -140,13 +156,15 @@ class Group:
         return [results[connection] for connection in connections]
 
     def stop(self) -> None:
+        """Kills the ranks. `start` makes new ones."""
         self._kill()
-        ranks, self._ranks = self._ranks, {}
+        ranks = self._ranks
+        self._ranks = {}
         for connection in ranks:
             connection.close()
 
     def close(self) -> None:
-        """For good. A `run` on another thread raises."""
+        """Kills the ranks, and refuses to start new ones. A `run` on another thread raises."""
         self._is_closed = True
         self._kill()
 

@@ -65,6 +65,7 @@ def join(rank: int, size: int, folder: str) -> None:
 
 
 def _rank(rank: int, size: int, folder: str, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    """One rank of `run_on_ranks`. It leaves the message of a user's mistake in a file, for the parent to show."""
     try:
         join(rank, size, folder)
         function(*arguments)

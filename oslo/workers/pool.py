@@ -19,7 +19,7 @@ CONTEXT.set_forkserver_preload(["oslo.modeling.classes"])
 
 
 class RankError(ChildProcessError):
-    """`summary` is the rank's exception in one line, without the traceback."""
+    """A rank raised, ended or hung. `summary` is its exception in one line, without the traceback."""
 
     def __init__(self, rank: int, summary: str, details: str = "") -> None:
         super().__init__(f"Rank {rank} failed:\n{details or summary}")
@@ -27,6 +27,7 @@ class RankError(ChildProcessError):
 
 
 def _serve(rank: int, size: int, folder: str, connection: Connection) -> None:
+    """A rank's loop. It answers each call with (True, result) or (False, (summary, traceback))."""
     join(rank, size, folder)
     while True:
         try:
@@ -42,10 +43,14 @@ def _serve(rank: int, size: int, folder: str, connection: Connection) -> None:
 
 
 class Pool:
-    """After a failure the other ranks may be inside a collective, so all are ended. The next call starts new ones."""
+    """`size` ranks in one process group, which start on the first call. A call may take `timeout` seconds.
+
+    After a failure the other ranks may be inside a collective, so all are ended. The next call starts new ones.
+    """
 
     def __init__(self, size: int, timeout: float = 600) -> None:
-        self.size, self.timeout = size, timeout
+        self.size = size
+        self.timeout = timeout
         self._ranks: dict[Connection, Any] = {}  # the process at the other end of each
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
@@ -71,22 +76,25 @@ class Pool:
 
     def _results(self) -> list[Any]:
         connections: list[Any] = list(self._ranks)
-        results, deadline = {}, time.monotonic() + self.timeout
+        results = {}
+        deadline = time.monotonic() + self.timeout
         while waiting := [connection for connection in connections if connection not in results]:
             ready: list[Any] = wait(waiting, max(0, deadline - time.monotonic()))
             if not ready:
                 raise RankError(connections.index(waiting[0]), f"no answer in {self.timeout:g} seconds")
             for connection in ready:
                 try:
-                    succeeded, results[connection] = pickle.loads(connection.recv_bytes())
+                    succeeded, reply = pickle.loads(connection.recv_bytes())
                 except (EOFError, ConnectionError):
                     raise RankError(connections.index(connection), "its process ended") from None
                 if not succeeded:
-                    raise RankError(connections.index(connection), *results[connection])
+                    raise RankError(connections.index(connection), *reply)
+                results[connection] = reply
         return [results[connection] for connection in connections]
 
     def close(self) -> None:
-        ranks, self._ranks = self._ranks, {}
+        ranks = self._ranks
+        self._ranks = {}
         for process in ranks.values():
             process.kill()
         for connection, process in ranks.items():

@@ -28,13 +28,14 @@ def _leave(folder: str) -> None:
 
 
 def _end_with_parent(parent: int, folder: str) -> None:
-    """Not by the socket alone, which a fork of the parent would keep open and a busy rank does not read."""
+    """Ends this rank with its parent. The socket cannot: a fork keeps it open, and a busy rank does not read it."""
     while os.getppid() == parent:
         time.sleep(0.1)
     _leave(folder)
 
 
 def _failure(error: Exception) -> bytes:
+    """The reply for a call that raised. An exception that cannot be pickled becomes a RuntimeError."""
     import torch
 
     is_fatal = isinstance(error, torch.distributed.DistError | torch.AcceleratorError) or "/gloo/" in str(error)
@@ -49,11 +50,12 @@ def _failure(error: Exception) -> bytes:
 def main(descriptor: int, parent: int, rank: int, size: int, folder: str) -> None:
     threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
     os.set_inheritable(descriptor, False)
-    _parent.append(connection := Connection(descriptor))
-    if rank:
+    connection = Connection(descriptor)
+    _parent.append(connection)
+    if rank > 0:
         warnings.simplefilter("ignore")  # the first rank gives the same ones
 
-    from oslo.workers.launch import join
+    from oslo.workers.launch import join  # only now, so that the parent is watched while torch loads
 
     has_joined = False
     try:
