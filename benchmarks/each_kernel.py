@@ -19,7 +19,8 @@ from torch import Tensor
 
 from oslo.kernels import activation, attention, cross_entropy, dropout, linear, matmul, native, ngram, norm, rotary
 from oslo.kernels.activation import Activation
-from oslo.kernels.softmax import Visibility, masked_softmax, masked_softmax_reference
+from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.softmax import masked_softmax, masked_softmax_reference
 
 
 @dataclass
@@ -69,12 +70,10 @@ def element_wise(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[
     for name, pairs in (("half", 32), ("interleaved", 32), ("interleaved, partial", 16)):
         inputs = new(1, rows, width // 64, 64), *new(2, 1, rows, pairs).detach()
         settings = {"heads": width // 64, "is_interleaved": name != "half"}
-        yield both(f"rotary, {name}", rotary.rotate, rotary.rotate_reference, *inputs, **settings)
+        yield both(f"rotary, {name}", rotary.apply_rope, rotary.apply_rope_reference, *inputs, **settings)
     scores = new(1, rows // 64, 64, width)
-    visibility = Visibility(new(1, 1, 64, width).detach())
-    yield both(
-        "scale + mask + softmax", masked_softmax, masked_softmax_reference, scores, scale=0.1, visibility=visibility
-    )
+    mask = AttentionMask(new(1, 1, 64, width).detach())
+    yield both("scale + mask + softmax", masked_softmax, masked_softmax_reference, scores, scale=0.1, mask=mask)
 
 
 def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
@@ -87,7 +86,7 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
     case.liger = lambda liger, x, weight: liger.liger_fused_linear_cross_entropy(x, weight, targets)
     yield case
     for p in (0.0, 0.1):
-        settings = {"scale": 0.125, "visibility": Visibility(None, True), "p": p}
+        settings = {"scale": 0.125, "mask": AttentionMask(None, True), "p": p}
         heads = [new(1, 12, length, 64) for _ in range(3)]
         yield both(f"attention, dropout {p}", attention.attention, attention.attention_in_torch, *heads, **settings)
     inputs = integers(100, (16, length)), new(16, vocabulary).detach()

@@ -5,15 +5,28 @@ The state is per thread, so one thread may train while another generates. It is 
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 # Takes transformers' `forward` and a batch, on the rank that has the model's head. With stages, it gets one micro-batch
 # at a time, and each tensor in the output that it returns has an entry for each row.
 Head = Callable[[Callable[..., Any], Mapping[str, Any]], Any]
+
+
+@dataclass
+class RegionCall:
+    """One pass through a tensor-parallel `Region`, from the start of its branch to its row-parallel layer."""
+
+    region: weakref.ref[Any]
+    needs_own_rng: bool  # the branch may have dropout, and this rank's random stream has not yet been started
+    shared_rng: list[Tensor] | None = None  # the generators' states to go back to at the end
+    last_input: tuple[Tensor, Tensor] | None = None  # what a column-parallel layer got, and that tensor once entered
+    lora_output: Tensor | None = None  # an adapter's partial sum, which joins the row-parallel layer's
 
 
 class CallContext(threading.local):
@@ -31,6 +44,22 @@ class CallContext(threading.local):
     # Calling this layer calls `diversion` in its place. The loss takes the head's input that way.
     diverted_layer: nn.Module | None = None
     diversion: Callable[[Tensor], Tensor] | None = None
+
+    # Sequence parallelism: the (batch, length) of the tokens of which this rank holds a part. None if it has them all.
+    split_tokens_between_blocks: Size | None = None
+
+    # The fields below last for one block's `forward` at most, and are set inside it. Gradient checkpointing runs that
+    # `forward` again after the model's call has ended, on a GPU on another thread, and so sets them again.
+
+    split_tokens_in_block: Size | None = None
+    # Each branch of the running fused block that may return a `DeferredOutput`, with the norm after its residual add.
+    deferring_branches: tuple[tuple[nn.Module, nn.Module | None], ...] = ()
+    # A norm that a residual add has already computed: the module, its input and its result.
+    precomputed_norm: tuple[nn.Module, Tensor, Tensor] | None = None
+
+    def __init__(self) -> None:
+        # The regions that have begun and not ended, by `Region.name`.
+        self.region_calls: dict[str, RegionCall] = {}
 
 
 current = CallContext()

@@ -13,7 +13,8 @@ from pathlib import Path
 import pybind11
 import torch
 
-from oslo.kernels import native, selfcheck
+# Importing an operation declares its cases.
+from oslo.kernels import activation, cross_entropy, dropout, native, ngram, norm, rotary, selfcheck, softmax  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 WIDTHS = (37, 328, 768, 4616, 50257)

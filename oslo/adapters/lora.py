@@ -1,7 +1,8 @@
-"""LoRA on a layer that holds a slice of its weight.
+"""LoRA on a tensor-parallel layer: `y = base(x) + B(A(dropout(x))) * scaling`.
 
-`B @ A` is cut as the weight is: `B` by the layer's outputs, or `A` by its inputs. The other half is whole on every
-rank, and its gradients are summed. So an adapter adds no exchange to the forward pass, and peft's own merge is right.
+`B @ A` is cut as the base weight is: `B` by a column-parallel layer's outputs, or `A` by a row-parallel layer's inputs.
+The other matrix is replicated, and its gradients are summed. So an adapter adds no exchange to the forward pass, and
+peft's own merge is right.
 """
 
 from dataclasses import dataclass, replace
@@ -9,66 +10,112 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft.tuners.lora import Linear
+from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from oslo.compat.linear import output_dim, refresh_sizes
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.axis import Axis
-from oslo.distributed.shard import records
+from oslo.distributed.shard import Partition, records
 from oslo.parallel.tensor import layers
-from oslo.parallel.tensor.whole import SumsGradients, sum_whole_parameters
+from oslo.parallel.tensor.region import Region
+from oslo.parallel.tensor.replicated import SumsGradients, sum_replicated_gradients
 
-# The column layers that do more than a product, and what each needs. `B` does the same.
-_LIKE_THE_LAYER = {
+# The column-parallel mixins that do more than a product, each with its attributes. `B` gets its base layer's.
+_MIXINS_FOR_B: dict[type[nn.Module], tuple[str, ...]] = {
     layers.SharedColumnParallel: (),
-    layers.PackedColumnParallel: ("widths", "kept"),
-    layers.GatheredColumnParallel: ("axis", "widths"),
+    layers.PackedColumnParallel: ("kv_features_by_rank", "local_kv_features"),
+    layers.GatheredColumnParallel: ("axis", "features_by_rank"),
     layers.VocabParallelHead: ("axis", "token_ranges"),
 }
 
 
+def split_lora(layer: LoraLinear, adapter_name: str) -> None:
+    """Cuts one adapter's matrices as their base layer is cut. The one that is cut is left with no values.
+
+    Args:
+        layer: peft's wrapper of the base layer. Its `A` and `B` have the shard records of whole tensors.
+        adapter_name: the adapter's key in that wrapper.
+    """
+    base = layer.base_layer
+    lora_a, lora_b = layer.lora_A[adapter_name], layer.lora_B[adapter_name]
+    partition = records(base)["weight"].tensor
+    if partition.ranges is None:
+        if isinstance(base, SumsGradients):
+            sum_replicated_gradients([lora_a, lora_b], base.scope)
+        return
+
+    is_column_parallel = partition.dim == output_dim(base)
+    if is_column_parallel:
+        _cut(lora_b, replace(partition, dim=0))
+    else:
+        _cut(lora_a, replace(partition, dim=1))
+
+    region: Region | None = getattr(base, "region", None)  # a layer outside any branch has none
+    if region is not None:
+        if isinstance(layer.lora_dropout[adapter_name], nn.Dropout):
+            region.has_dropout = True
+        sum_replicated_gradients([lora_a if is_column_parallel else lora_b], region)
+        add_mixin(layer, ColumnLora if is_column_parallel else RowLora)
+
+    for mixin, names in _MIXINS_FOR_B.items():
+        if isinstance(base, mixin):
+            attributes = {name: getattr(base, name) for name in names}
+            add_mixin(lora_b, mixin, region=None if region is None else _EnteredRegion(region.axis), **attributes)
+
+
+def _cut(matrix: nn.Linear, partition: Partition) -> None:
+    """Records the partition, and gives the layer an uninitialised weight of this rank's shape."""
+    shard = replace(records(matrix)["weight"], tensor=partition)
+    records(matrix)["weight"] = shard
+    values = torch.empty_like(matrix.weight).resize_(shard.local_shape)
+    matrix.weight = nn.Parameter(values, matrix.weight.requires_grad)
+    refresh_sizes(matrix)
+
+
 @dataclass(frozen=True)
-class _Entered:
-    """The region as `B` sees it: its input comes from one that has entered."""
+class _EnteredRegion:
+    """The region as `B` sees it. Its input comes from `A`, whose own has already been through Megatron's f."""
 
     axis: Axis
 
-    def for_column(self, x: Tensor) -> Tensor:
+    def column_input(self, x: Tensor) -> Tensor:
         return x
 
 
 class ColumnLora(nn.Module):
+    """Mixin for peft's wrapper of a column-parallel layer. The base layer and `A` read one input, after one f."""
+
     name_prefix = "Column"
-    base_layer: Any
+    base_layer: layers.ColumnParallel
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return super().forward(self.base_layer.region.for_column(x), *args, **kwargs)
+        return super().forward(self.base_layer.region.column_input(x), *args, **kwargs)
 
 
 class RowLora(nn.Module):
-    """Its product is a partial sum like the layer's, and joins the same all-reduce."""
+    """Mixin for peft's wrapper of a row-parallel layer. The adapter's partial sum joins the base layer's all-reduce."""
 
     name_prefix = "Row"
 
-    def forward(self: Any, x: Tensor, **kwargs: Any) -> Tensor:
+    def forward(self: LoraLinear, x: Tensor, **kwargs: Any) -> Tensor:
         if kwargs:
             raise ValueError(f"With tensor ranks, LoRA does not take {', '.join(kwargs)}. Leave it out.")
         if self.disable_adapters or self.merged:
             return super().forward(x)
-        for name in filter(self.lora_A.__contains__, self.active_adapters):
-            down, up = self.lora_A[name], self.lora_B[name]
-            inputs = self.lora_dropout[name](
-                x.to(next(down.parameters()).dtype) if self.cast_input_dtype_enabled else x
-            )
-            self.base_layer.region.addend = up(down(inputs)) * self.scaling[name]
-        try:
-            return self.base_layer(x)
-        finally:  # a checkpoint's second run is cut short in there, and this would keep its whole graph
-            self.base_layer.region.addend = None
+        for name in self.active_adapters:
+            if name not in self.lora_A:
+                continue
+            lora_a, lora_b = self.lora_A[name], self.lora_B[name]
+            lora_input = x.to(next(lora_a.parameters()).dtype) if self.cast_input_dtype_enabled else x
+            lora_input = self.lora_dropout[name](lora_input)
+            self.base_layer.region.add_to_output(lora_b(lora_a(lora_input)) * self.scaling[name])
+        return self.base_layer(x)
 
 
-class _ReadsNarrowly(nn.Module):
+class _MultipliesInInputDtype(nn.Module):
+    """Mixin for `A`: casts its small weight down, where peft would cast its large input up."""
+
     name_prefix = ""
     weight: Tensor
 
@@ -78,35 +125,12 @@ class _ReadsNarrowly(nn.Module):
 
 
 def read_inputs_as_they_are(model: nn.Module) -> None:
-    """For fp32 adapters on a 16-bit model, as under autocast. peft would have each keep an fp32 copy of its input,
-    which triples a block's activations.
+    """Makes the fp32 adapters of a 16-bit model multiply their inputs in 16 bits, as they would under autocast.
+
+    peft would have each adapter keep an fp32 copy of its input, which triples a block's activations.
     """
     for layer in model.modules():
-        if isinstance(layer, Linear) and not layer.lora_variant:
+        if isinstance(layer, LoraLinear) and not layer.lora_variant:
             layer.cast_input_dtype_enabled = False
-            for down in layer.lora_A.values():
-                add_mixin(down, _ReadsNarrowly)
-
-
-def split_lora(layer: Any, name: str) -> None:
-    """Takes peft's wrapper, whose halves have whole records. Leaves them with this rank's shapes and no values."""
-    base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    shard = records(base)["weight"]
-    if shard.tensor.ranges is None:
-        if isinstance(base, SumsGradients):
-            sum_whole_parameters([down, up], base.scope)
-        return
-
-    is_column = shard.tensor.dim == output_dim(base)
-    cut, whole = (up, down) if is_column else (down, up)
-    record = replace(records(cut)["weight"], tensor=replace(shard.tensor, dim=0 if is_column else 1))
-    records(cut)["weight"] = record
-    cut.weight = nn.Parameter(torch.empty_like(cut.weight).resize_(record.local_shape), cut.weight.requires_grad)
-    refresh_sizes(cut)
-    if region := getattr(base, "region", None):
-        region.has_dropout |= isinstance(layer.lora_dropout[name], nn.Dropout)
-        sum_whole_parameters([whole], region)
-        add_mixin(layer, ColumnLora if is_column else RowLora)
-    for kind, attributes in _LIKE_THE_LAYER.items():
-        if isinstance(base, kind):
-            add_mixin(up, kind, region=region and _Entered(region.axis), **{a: getattr(base, a) for a in attributes})
+            for lora_a in layer.lora_A.values():
+                add_mixin(lora_a, _MultipliesInInputDtype)

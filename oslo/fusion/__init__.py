@@ -1,1 +1,1 @@
-"""The fuse pass, and the modules that it swaps in."""
+"""The fuse pass (fuse.py), and the mixins that it gives to a model's modules so that they run on oslo's kernels."""

@@ -1,4 +1,4 @@
-"""The fused MLP."""
+"""The fused MLP, and the recognition of its activation."""
 
 import re
 from functools import partial
@@ -11,8 +11,8 @@ from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import child, is_intercepted
 from oslo.families.description import Mlp
 from oslo.families.probes import computes
-from oslo.fusion.base import side_by_side
-from oslo.fusion.residual import FusedBranch, Pending
+from oslo.fusion.base import concatenated_outputs
+from oslo.fusion.residual import DeferredOutput, FusedBranch
 from oslo.kernels import native
 from oslo.kernels.activation import Activation, bias_activation, bias_activation_reference
 from oslo.kernels.linear import linear
@@ -26,36 +26,52 @@ ACTIVATIONS: dict[type, Activation] = {
     nn.SiLU: Activation.SILU,
     nn.ReLU: Activation.RELU,
 }
+_OSLO_ATTRIBUTES = {"kind", "_shards"}  # what oslo's passes leave on an activation module
 
 
 def activation_kind(module: nn.Module) -> Activation | None:
-    """A family's own class is known by its values, if it has no settings that could change them."""
+    """The kernel's activation that the module computes, if any.
+
+    A class that is not in `ACTIVATIONS` is run on some numbers, unless it has settings that could change its values.
+    """
     cls = original_classes(type(module))[0]
-    is_fixed = vars(module).keys() - {"kind", "handover", "_shards"} <= vars(nn.Module()).keys()
-    if cls in ACTIVATIONS or not (is_fixed and re.search("gelu|silu|swish", cls.__name__, re.IGNORECASE)):
-        return ACTIVATIONS.get(cls)
-    formulas = {kind: partial(bias_activation_reference, bias=None, kind=kind) for kind in Activation}
-    return next((kind for kind, formula in formulas.items() if computes(module, formula)), None)
+    if cls in ACTIVATIONS:
+        return ACTIVATIONS[cls]
+    settings = vars(module).keys() - vars(nn.Module()).keys() - _OSLO_ATTRIBUTES
+    if settings or not re.search("gelu|silu|swish", cls.__name__, re.IGNORECASE):
+        return None
+    for kind in Activation:
+        if computes(module, partial(bias_activation_reference, bias=None, kind=kind)):
+            return kind
+    return None
 
 
 class FusedMlp(FusedBranch):
+    """Mixin for `dropout(down(activation(up(x))))`, or the same with `activation(gate(x)) * up(x)` inside."""
+
     parts: Mlp
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor | Pending:
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor | DeferredOutput:
+        """(..., hidden_size) -> (..., hidden_size)."""
         parts = self.parts
-        is_gated = bool(parts.gate) or parts.is_packed
-        activation, up, down = child(self, str(parts.activation)), child(self, parts.up), child(self, parts.down)
+        activation = child(self, str(parts.activation))
         kind = ACTIVATIONS.get(type(activation))
         if kind is None or is_intercepted(activation):
             native.warn_of_fallback(f"{type(activation).__name__} is hooked, or has no fused kernel")
             return super().forward(*args, **kwargs)
 
         (x,) = (*args, *kwargs.values())  # families name it differently
+        up = child(self, parts.up)
+        is_gated = bool(parts.gate) or parts.is_packed
         if not is_gated and is_plain_linear(up):
-            inner, bias = linear(x, [matrix(up)]), up.bias  # the kernel sums the bias's gradient as it goes
+            intermediate = linear(x, [matrix(up)])
+            bias = up.bias  # left to the activation's kernel, which sums its gradient as it goes
         else:
-            inner, bias = side_by_side([child(self, parts.gate), up] if parts.gate else [up], x), None
+            intermediate = concatenated_outputs([child(self, parts.gate), up] if parts.gate else [up], x)
+            bias = None
+
+        down = child(self, parts.down)
         if not is_plain_linear(down):
-            return self.end(down(bias_activation(inner, bias, kind, is_gated)), None, parts.dropout)
-        product = bias_activation(inner, bias, kind, is_gated, matrix(down))
-        return self.end(finished(down, product), down.bias, parts.dropout)
+            return self.output(down(bias_activation(intermediate, bias, kind, is_gated)), None, parts.dropout)
+        product = bias_activation(intermediate, bias, kind, is_gated, matrix(down))
+        return self.output(finished(down, product), down.bias, parts.dropout)  # a row-parallel layer all-reduces here

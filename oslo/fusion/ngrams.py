@@ -11,6 +11,7 @@ from oslo.kernels.ngram import block_ngrams
 
 class FusedNoRepeatNGram(NoRepeatNGramLogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """input_ids: (rows, length); scores: (rows, vocab_size) -> the scores, with -inf for the banned tokens."""
         return block_ngrams(input_ids, scores, self.ngram_size)
 
 
@@ -19,5 +20,8 @@ def _fused(processor: LogitsProcessor) -> LogitsProcessor:
 
 
 def with_fused_ngram_blocking(processors: Iterable[LogitsProcessor] | None) -> LogitsProcessorList:
-    """The caller's `logits_processor`. The kernel takes the place of transformers' step, so the order stays."""
+    """A `logits_processor` argument that holds the caller's processors, and fuses `generate`'s own n-gram blocking.
+
+    The kernel takes the place of transformers' processor, so the order of the processors stays.
+    """
     return EditedProcessors(processors or (), _fused)

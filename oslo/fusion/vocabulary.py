@@ -1,6 +1,7 @@
 """The fused token embedding, and the head for calls that want logits. Training goes to `head_cross_entropy` instead.
 
-A layer that is split by token keeps its own `forward`, which joins what the ranks' `own_*` methods give.
+A vocabulary-parallel layer keeps its own `forward`, which holds the collectives. These mixins replace only the
+`local_*` method that it calls for this rank's tokens.
 """
 
 from torch import Tensor, nn
@@ -12,24 +13,30 @@ from oslo.kernels.linear import linear
 
 
 class FusedEmbedding(Fused):
+    """Mixin for the `nn.Embedding` of the tokens."""
+
     weight: nn.Parameter
     padding_idx: int | None
-    is_split: bool
+    is_vocab_parallel: bool
 
-    def own_vectors(self, ids: Tensor) -> Tensor:
+    def local_embeddings(self, ids: Tensor) -> Tensor:
+        """(...) -> (..., hidden_size)."""
         return embedding(ids, self.weight, self.padding_idx)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return super().forward(ids) if self.is_split else self.own_vectors(ids)
+        return super().forward(ids) if self.is_vocab_parallel else self.local_embeddings(ids)
 
 
 class FusedHead(Fused, Divertible):
+    """Mixin for the `nn.Linear` that gives the logits."""
+
     weight: nn.Parameter
     bias: nn.Parameter | None
-    is_split: bool
+    is_vocab_parallel: bool
 
-    def own_logits(self, hidden: Tensor) -> Tensor:
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        """(..., hidden_size) -> (..., this rank's tokens)."""
         return linear(hidden, [self.weight], self.bias)
 
     def compute(self, hidden: Tensor) -> Tensor:
-        return super().compute(hidden) if self.is_split else self.own_logits(hidden)
+        return super().compute(hidden) if self.is_vocab_parallel else self.local_logits(hidden)

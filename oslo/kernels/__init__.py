@@ -1,5 +1,6 @@
-"""Fused operations. Each has a PyTorch reference, a native kernel, and a function that picks between them."""
+"""Fused operations. Each file has a PyTorch reference, a native kernel, and a function that picks between them.
 
-from oslo.kernels import native, selfcheck
+In shapes, `features` is the last dimension of an operation that works on any size, and `...` is any leading ones.
+"""
 
-native.checker = selfcheck
+from oslo.kernels import cross_entropy_check  # noqa: F401

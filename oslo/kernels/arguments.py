@@ -8,65 +8,74 @@ from torch import Tensor
 
 from oslo.kernels import buffers
 
-_CUDA_RUNS = 1024  # enough blocks to fill a large GPU, and few enough that their sums are small beside the input
-_ROWS_PER_RUN = 4
+_MAX_CUDA_BLOCKS = 1024  # enough to fill a large GPU, and few enough that their sums are small beside the input
+_ROWS_PER_CUDA_BLOCK = 4
 
 
-def by_rows(x: Tensor) -> Tensor:
-    """The tensor, copied unless its rows are contiguous and evenly spaced."""
+def as_rows(x: Tensor) -> Tensor:
+    """`x` for a kernel that sees it as a matrix: copied, unless its rows are contiguous and evenly spaced."""
     return x if x.ndim == 2 and x.stride(1) == 1 else x.contiguous()
 
 
 def with_contiguous_rows(x: Tensor) -> Tensor:
-    """For the kernels that follow a stride in each leading dimension."""
+    """`x` for a kernel that follows the stride of each leading dimension: copied, unless its last stride is 1."""
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def checked(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-    """The tensor, as `by_rows` gives it. Kernels read raw memory, so a wrong shape must stop here."""
+    """`as_rows(tensor)`, after a check of its shape. Kernels read raw memory, so a wrong shape must stop here."""
     if tensor is None:
         return None
     if tensor.shape != shape:
         raise ValueError(f"{name} must have the shape {tuple(shape)}, but has {tuple(tensor.shape)}.")
-    return by_rows(tensor)
+    return as_rows(tensor)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The dtype in which autocast would multiply `x`, if it is on."""
-    device = "cpu" if x.is_cpu else x.device.type  # the first is several times as quick
+    """The dtype in which autocast would multiply `x`, or None if autocast would leave it alone."""
+    device = "cpu" if x.is_cpu else x.device.type  # `is_cpu` is several times as quick
     is_cast = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return torch.get_autocast_dtype(device) if is_cast else None
 
 
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Switches autocast off on the device of `x`."""
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 @torch.compiler.assume_constant_result
 def cpu_threads() -> int:
+    """`torch.get_num_threads`, which `torch.compile` cannot trace."""
     return torch.get_num_threads()
 
 
-def partial_sums(x: Tensor, is_needed: bool) -> Tensor | None:
-    """Room for a kernel to sum the columns of `x`, with a row for each of its threads or blocks."""
+def new_partial_sums(x: Tensor, is_needed: bool) -> Tensor | None:
+    """Room for a kernel to sum a gradient over the rows of `x`, as for a bias. None if it is not needed.
+
+    x: (..., features) -> (workers, features) in fp32, with a row for each CPU thread or CUDA block.
+    """
     if not is_needed:
         return None
-    runs = cpu_threads() if x.is_cpu else min(x.shape[:-1].numel() // _ROWS_PER_RUN + 1, _CUDA_RUNS)
-    return buffers.empty(x, (runs, x.shape[-1]), torch.float32)
+    workers = cpu_threads() if x.is_cpu else min(x.shape[:-1].numel() // _ROWS_PER_CUDA_BLOCK + 1, _MAX_CUDA_BLOCKS)
+    return buffers.empty(x, (workers, x.shape[-1]), torch.float32)
 
 
-def summed(sums: Tensor | None) -> Tensor | None:
-    """Autograd casts it to the parameter's dtype."""
+def add_partial_sums(sums: Tensor | None) -> Tensor | None:
+    """(workers, features) -> (features). Autograd casts the result to its parameter's dtype."""
     return None if sums is None else sums.sum(0)
 
 
-class _NoGraph:
+class _NoGradContext:
+    """Stands in for the `ctx` of an autograd function that will have no backward pass."""
+
     needs_input_grad = (False,) * 8
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         pass
 
 
-def apply(function: Any, *arguments: Any) -> Any:
+def apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
     """`function.apply`. Without gradients it skips autograd, which costs more than a decoding step's kernel."""
-    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(_NoGraph(), *arguments)
+    if torch.is_grad_enabled():
+        return function.apply(*arguments)
+    return function.forward(_NoGradContext(), *arguments)

@@ -1,4 +1,7 @@
-"""Attention that never stores the score matrix: a native kernel on the CPU, and PyTorch's flash attention elsewhere."""
+"""Attention that never stores the score matrix: a native kernel on the CPU, and PyTorch's flash attention elsewhere.
+
+Models reach these functions through `attention_entry.attend`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +13,41 @@ from torch import Tensor
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype, cpu_threads, with_contiguous_rows
+from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.dropout import dropout_reference, seed_for
-from oslo.kernels.softmax import Visibility, masked_softmax, masked_softmax_reference
+from oslo.kernels.softmax import masked_softmax, masked_softmax_reference
 
 
-def _for_each_query_head(x: Tensor, heads: int) -> Tensor:
-    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: AttentionMask, p: float = 0.0, seed: Tensor | None = None
+) -> Tensor:
+    """`dropout(softmax(q @ k.T * scale + mask), p) @ v`, for each head.
+
+    Args:
+        q: (batch, heads, queries, head_dim).
+        k: (batch, kv_heads, keys, head_dim). Each KV head serves `heads / kv_heads` consecutive query heads.
+        v: as `k`.
+        scale: the factor of the scores.
+        mask: the keys that each query sees.
+        p: the dropout probability of the weights.
+        seed: fixes the native kernel's dropout mask. By default it is drawn.
+
+    Returns:
+        (batch, queries, heads, head_dim).
+    """
+    batch, heads, queries, head_dim = q.shape
+    if k.shape != v.shape or k.ndim != 4 or (k.shape[0], k.shape[3]) != (batch, head_dim) or heads % k.shape[1]:
+        raise ValueError(f"Queries of {tuple(q.shape)} cannot attend to {tuple(k.shape)} and {tuple(v.shape)}.")
+    dtype = autocast_dtype(q) or q.dtype
+    if not dtype == q.dtype == k.dtype == v.dtype:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if not (q.is_cpu and mask.has_kernel("attention", q, k, v)):
+        return attention_in_torch(q, k, v, scale, mask, p)
+
+    q, k, v = with_contiguous_rows(q), with_contiguous_rows(k), with_contiguous_rows(v)
+    mask_tensor = mask.tensor_for_kernel((batch, heads, queries, k.shape[2]))
+    settings = (scale, mask.is_causal, mask.window, p)
+    return apply(_Attention, q, k, v, mask_tensor, seed_for(p, seed), settings)
 
 
 def attention_with_weights(
@@ -23,76 +55,89 @@ def attention_with_weights(
     k: Tensor,
     v: Tensor,
     scale: float,
-    visibility: Visibility,
+    mask: AttentionMask,
     p: float = 0.0,
     seed: Tensor | None = None,
-    softmax: Callable[[Tensor, float, Visibility], Tensor] = masked_softmax,
+    softmax: Callable[[Tensor, float, AttentionMask], Tensor] = masked_softmax,
 ) -> tuple[Tensor, Tensor]:
-    """As `attention`, by way of the weights (batch, heads, queries, keys), which it returns too."""
-    k, v = _for_each_query_head(k, q.shape[1]), _for_each_query_head(v, q.shape[1])
-    exact = torch.promote_types(q.dtype, torch.float32)
-    weights = softmax((q.to(exact) @ k.to(exact).mT).to(exact), scale, visibility).to(v.dtype)
-    weights = dropout_reference(weights, p, seed)
+    """`attention`, by way of the score matrix. Returns its output, and the weights: (batch, heads, queries, keys)."""
+    k, v = _repeat_kv(k, q.shape[1]), _repeat_kv(v, q.shape[1])
+    score_dtype = torch.promote_types(q.dtype, torch.float32)
+    scores = (q.to(score_dtype) @ k.to(score_dtype).mT).to(score_dtype)  # autocast lowers the product again
+    weights = dropout_reference(softmax(scores, scale, mask).to(v.dtype), p, seed)
     return (weights @ v).transpose(1, 2), weights
 
 
 def attention_reference(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, visibility: Visibility, p: float = 0.0, seed: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: AttentionMask, p: float = 0.0, seed: Tensor | None = None
 ) -> Tensor:
-    return attention_with_weights(q, k, v, scale, visibility, p, seed, masked_softmax_reference)[0]
+    """`attention` in PyTorch's plain operations."""
+    output, _ = attention_with_weights(q, k, v, scale, mask, p, seed, masked_softmax_reference)
+    return output
+
+
+def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: AttentionMask, p: float = 0.0) -> Tensor:
+    """`attention` by `F.scaled_dot_product_attention` (SDPA), which is the path of every GPU."""
+    heads = q.shape[1]
+    attn_mask, is_causal = _sdpa_mask(mask, q, keys=k.shape[2])
+    if torch.is_grad_enabled() and attn_mask is not None and _may_hide_all_keys(attn_mask):
+        # SDPA keeps each row's log-sum-exp for the backward pass. Beside the lowest number, that loses the count of
+        # keys, so the gradients of such a row are that many times too large.
+        if not q.is_cpu:  # a CPU gets here only after another warning
+            native.warn_of_fallback("attention stores its scores, since its mask may hide all keys from a query")
+        output, _ = attention_with_weights(q, k, v, scale, mask, p)
+        return output
+
+    # Of SDPA's fast kernels only flash attention takes grouped heads, and it takes neither a mask nor fp32.
+    if attn_mask is not None or q.dtype == torch.float32:
+        k, v = _repeat_kv(k, heads), _repeat_kv(v, heads)
+    is_grouped = k.shape[1] != heads
+    output = F.scaled_dot_product_attention(q, k, v, attn_mask, p, is_causal, scale=scale, enable_gqa=is_grouped)
+    return output.transpose(1, 2)
+
+
+def _sdpa_mask(mask: AttentionMask, q: Tensor, keys: int) -> tuple[Tensor | None, bool]:
+    """SDPA's `attn_mask` and `is_causal`. It takes one or the other, and puts the first query at the first key."""
+    tensor = None if mask.tensor is None else torch.atleast_2d(mask.tensor)
+    if tensor is not None and tensor.dtype not in (torch.bool, q.dtype):
+        lowest = max(torch.finfo(tensor.dtype).min, torch.finfo(q.dtype).min)
+        tensor = tensor.clamp(min=lowest).to(q.dtype)
+    if not mask.is_causal:
+        return tensor, False
+
+    queries = q.shape[2]
+    has_window = 0 < mask.window < keys
+    if not has_window and queries == 1:  # it stands at the last key, and sees them all
+        return tensor, False
+    if not has_window and queries == keys and tensor is None:
+        return None, True
+
+    band = mask.causal_band(queries, keys, q.device)
+    if tensor is None:
+        return band, False
+    if tensor.dtype == torch.bool:
+        return tensor & band, False
+    return tensor.where(band, tensor + torch.finfo(tensor.dtype).min), False
 
 
 def _may_hide_all_keys(mask: Tensor) -> bool:
-    """From some query, as padding on the left does. PyTorch's fused kernels keep a row's log-sum-exp for the backward
-    pass, and beside the lowest number that loses the count of keys, so their gradients are that many times too large.
-    """
-    return torch.compiler.is_compiling() or bool((mask.amax(-1) < torch.finfo(mask.dtype).min / 2).any())
+    """Whether the mask is additive, and may leave some query with no key, as it does under left padding."""
+    if not mask.is_floating_point():
+        return False
+    if torch.compiler.is_compiling():  # a graph cannot look at the values
+        return True
+    return bool((mask.amax(-1) < torch.finfo(mask.dtype).min / 2).any())
 
 
-def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, visibility: Visibility, p: float = 0.0) -> Tensor:
-    mask, is_causal, window = visibility
-    heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
-    mask = None if mask is None else torch.atleast_2d(mask)
-    if mask is not None and mask.dtype not in (torch.bool, q.dtype):
-        mask = mask.clamp(min=max(torch.finfo(mask.dtype).min, torch.finfo(q.dtype).min)).to(q.dtype)
-    if is_causal and not 0 < window < keys and (queries == 1 or (queries == keys and mask is None)):
-        is_causal = bool(queries > 1)
-    elif is_causal:
-        band, is_causal = visibility.band(queries, keys, q.device), False
-        if mask is None or mask.dtype == torch.bool:
-            mask = band if mask is None else mask & band
-        else:
-            mask = mask.where(band, mask + torch.finfo(mask.dtype).min)
-    if torch.is_grad_enabled() and mask is not None and mask.is_floating_point() and _may_hide_all_keys(mask):
-        if not q.is_cpu:  # which gets here only after a warning
-            native.warn_of_fallback("attention stores its scores, since its mask may hide all keys from a query")
-        return attention_with_weights(q, k, v, scale, visibility, p)[0]
-    if mask is not None or q.dtype == torch.float32:  # beyond flash attention, which alone takes grouped heads
-        k, v = _for_each_query_head(k, heads), _for_each_query_head(v, heads)
-    out = F.scaled_dot_product_attention(q, k, v, mask, p, is_causal, scale=scale, enable_gqa=k.shape[1] != heads)
-    return out.transpose(1, 2)
+def _repeat_kv(x: Tensor, heads: int) -> Tensor:
+    """(batch, kv_heads, keys, head_dim) -> (batch, heads, keys, head_dim)."""
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
-def _by_position(like: Tensor, heads: int) -> Tensor:
-    """(batch, length, heads, width), the order in which the layers around attention have them."""
-    return buffers.empty(like, (like.shape[0], like.shape[2], heads, like.shape[3]))
-
-
-class _Unpack(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, packed: Tensor, heads: list[int]) -> tuple[Tensor, ...]:
-        ctx.shape = packed.shape
-        return tuple(packed.transpose(1, 2).split_with_sizes(heads, 1))
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return torch.cat([grad.transpose(1, 2) for grad in grads], 2, out=buffers.empty(grads[0], ctx.shape)), None
-
-
-def unpack_heads(packed: Tensor, key_heads: int) -> tuple[Tensor, ...]:
-    """(batch, length, all heads, width) -> queries, keys and values, each (batch, its heads, length, width)."""
-    return apply(_Unpack, packed, [packed.shape[2] - 2 * key_heads, key_heads, key_heads])
+def _empty_token_major(like: Tensor, heads: int) -> Tensor:
+    """like: (batch, any, length, head_dim) -> (batch, length, heads, head_dim), the linear layers' order."""
+    batch, _, length, head_dim = like.shape
+    return buffers.empty(like, (batch, length, heads, head_dim))
 
 
 class _Attention(torch.autograd.Function):
@@ -100,7 +145,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, settings: tuple[float, ...]
     ) -> Tensor:
-        out = _by_position(q, q.shape[1])
+        out = _empty_token_major(q, q.shape[1])
         native.launch("attention_forward", (q, k, v, mask, seed), (out,), *settings)
         ctx.save_for_backward(q, k, v, mask, seed)
         ctx.settings = settings
@@ -109,30 +154,46 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, *saved = ctx.saved_tensors
-        heads, key_heads, threads = q.shape[1], k.shape[1], cpu_threads()
-        # A thread takes all the queries of a key head, unless that would leave other threads idle for long.
-        tasks = q.shape[0] * key_heads
-        groups = key_heads if tasks % threads == 0 or tasks > 8 * threads else heads
-        dq, dk, dv = _by_position(q, heads), _by_position(k, groups), _by_position(k, groups)
-        native.launch("attention_backward", (with_contiguous_rows(dout), q, k, *saved), (dq, dk, dv), *ctx.settings)
-        if groups != key_heads:
-            dk, dv = (grad.unflatten(2, (key_heads, heads // key_heads)).sum(3) for grad in (dk, dv))
+        q, k, v, mask, seed = ctx.saved_tensors
+        batch, heads = q.shape[:2]
+        kv_heads = k.shape[1]
+
+        # The kernel makes a task of each head of `dk`. One task for each KV head is the least work, unless that
+        # leaves threads idle for long. Then each query head gets its own `dk` and `dv`, which are summed here.
+        tasks = batch * kv_heads
+        threads = cpu_threads()
+        keeps_threads_busy = tasks % threads == 0 or tasks > 8 * threads
+        gradient_heads = kv_heads if keeps_threads_busy else heads
+
+        dq = _empty_token_major(q, heads)
+        dk = _empty_token_major(k, gradient_heads)
+        dv = _empty_token_major(v, gradient_heads)
+        inputs = (with_contiguous_rows(dout), q, k, v, mask, seed)
+        native.launch("attention_backward", inputs, (dq, dk, dv), *ctx.settings)
+        if gradient_heads != kv_heads:
+            groups = (kv_heads, heads // kv_heads)
+            dk = dk.unflatten(2, groups).sum(3)
+            dv = dv.unflatten(2, groups).sum(3)
         return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), None, None, None
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, visibility: Visibility, p: float = 0.0, seed: Tensor | None = None
-) -> Tensor:
-    """q: (batch, heads, queries, width); k and v: (batch, key heads, keys, width) -> (batch, queries, heads, width)."""
-    batch, heads, _, width = q.shape
-    if k.shape != v.shape or k.ndim != 4 or (k.shape[0], k.shape[3]) != (batch, width) or heads % k.shape[1]:
-        raise ValueError(f"Queries of {tuple(q.shape)} cannot attend to {tuple(k.shape)} and {tuple(v.shape)}.")
-    dtype = autocast_dtype(q) or q.dtype
-    if not dtype == q.dtype == k.dtype == v.dtype:
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    if not (q.is_cpu and visibility.has_kernel("attention", q, k, v)):
-        return attention_in_torch(q, k, v, scale, visibility, p)
-    mask = visibility.mask_for_kernel((*q.shape[:3], k.shape[2]))
-    settings = scale, visibility.is_causal, visibility.window, p
-    return apply(_Attention, *map(with_contiguous_rows, (q, k, v)), mask, seed_for(p, seed), settings)
+def split_qkv(qkv: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the queries, keys and values in one tensor. Their gradients are joined in one copy.
+
+    qkv: (batch, length, heads + 2 * kv_heads, head_dim) -> q, k and v, each (batch, its heads, length, head_dim).
+    """
+    heads = qkv.shape[2] - 2 * kv_heads
+    return apply(_SplitQkv, qkv, [heads, kv_heads, kv_heads])
+
+
+class _SplitQkv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, head_counts: list[int]) -> tuple[Tensor, ...]:
+        ctx.shape = qkv.shape
+        return tuple(qkv.transpose(1, 2).split_with_sizes(head_counts, 1))
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        dqkv = buffers.empty(grads[0], ctx.shape)
+        return torch.cat([grad.transpose(1, 2) for grad in grads], 2, out=dqkv), None

@@ -18,11 +18,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-_SMALLEST = 256 << 10  # below this, malloc reuses memory itself
-_SEGMENT = 1 << 30  # address space; a page takes memory once it is used
+_MIN_POOLED_BYTES = 256 << 10  # below this, malloc reuses memory itself
+_SEGMENT_BYTES = 1 << 30  # of address space; a page takes memory once it is used
 
 
 class _Segment:
+    """One mapping of memory, and the list of its free byte ranges."""
+
     def __init__(self, size: int) -> None:
         self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(AttributeError, OSError):  # not every system has huge pages
@@ -30,14 +32,19 @@ class _Segment:
         self.gaps = [(0, size)]  # free (start, stop), in order
 
     def take(self, size: int) -> int | None:
-        """From the first gap that is large enough, which keeps the used pages few."""
+        """The offset of `size` free bytes, or None if there are none. First fit keeps the used pages few."""
         for index, (start, stop) in enumerate(self.gaps):
-            if stop - start >= size:
-                self.gaps[index : index + 1] = [(start + size, stop)] if stop - start > size else []
-                return start
+            if stop - start < size:
+                continue
+            if stop - start == size:
+                del self.gaps[index]
+            else:
+                self.gaps[index] = (start + size, stop)
+            return start
         return None
 
     def give_back(self, start: int, stop: int) -> None:
+        """Frees a range, and joins it with the gaps that touch it."""
         low = high = bisect.bisect(self.gaps, (start, stop))
         if low and self.gaps[low - 1][1] == start:
             low -= 1
@@ -49,6 +56,8 @@ class _Segment:
 
 
 class _Pool:
+    """Hands out blocks of its segments, and takes each back when the last reference to it has gone."""
+
     def __init__(self) -> None:
         self.segments: list[_Segment] = []
         self.lock = threading.Lock()
@@ -56,20 +65,16 @@ class _Pool:
         self.returned: collections.deque[tuple[_Segment, int, int]] = collections.deque()
 
     def take(self, size: int) -> memoryview:
-        size += -size % mmap.PAGESIZE
+        size += -size % mmap.PAGESIZE  # round up to whole pages
         with self.lock:
             self._collect()
-            for segment in self.segments:
-                if (start := segment.take(size)) is not None:
-                    break
-            else:
-                self.segments.append(segment := _Segment(max(size, _SEGMENT)))
-                start = segment.take(size) or 0
+            segment, start = self._reserve(size)
         block = memoryview(segment.memory)[start : start + size]
         weakref.finalize(block, self.returned.append, (segment, start, start + size))
         return block
 
     def release(self) -> None:
+        """Unmaps the segments that are wholly free, and gives the others' free pages back to the system."""
         with self.lock:
             self._collect()
             self.segments = [segment for segment in self.segments if segment.gaps != [(0, len(segment.memory))]]
@@ -77,7 +82,19 @@ class _Pool:
                 for start, stop in segment.gaps:
                     segment.memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
+    def _reserve(self, size: int) -> tuple[_Segment, int]:
+        """A segment, and the offset in it of `size` bytes that are now taken."""
+        for segment in self.segments:
+            start = segment.take(size)
+            if start is not None:
+                return segment, start
+        segment = _Segment(max(size, _SEGMENT_BYTES))
+        self.segments.append(segment)
+        segment.take(size)
+        return segment, 0
+
     def _collect(self) -> None:
+        """Frees the blocks whose tensors have died."""
         while self.returned:
             segment, start, stop = self.returned.popleft()
             segment.give_back(start, stop)
@@ -92,11 +109,14 @@ if _IS_USABLE:
 
 
 def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """A contiguous tensor on the device of `like`, by default with its shape and dtype."""
-    shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
+    """An uninitialised, contiguous tensor on the device of `like`, by default with its shape and dtype."""
+    if shape is None:
+        shape = like.shape
+    if dtype is None:
+        dtype = like.dtype
     if not torch.compiler.is_compiling():
         count = math.prod(shape)
-        if count * dtype.itemsize >= _SMALLEST and like.is_cpu and _IS_USABLE:
+        if count * dtype.itemsize >= _MIN_POOLED_BYTES and like.is_cpu and _IS_USABLE:
             return torch.frombuffer(_pool.take(count * dtype.itemsize), dtype=dtype, count=count).resize_(shape)
     return like.new_empty(shape, dtype=dtype)
 

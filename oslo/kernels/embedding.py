@@ -10,25 +10,36 @@ from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers
 
 
+def embedding(ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
+    """`table[ids]`, as `F.embedding` gives it.
+
+    Args:
+        ids: (...).
+        table: (vocab_size, hidden_size).
+        padding_idx: the row that gets no gradient.
+
+    Returns:
+        (..., hidden_size).
+    """
+    if table.is_cpu and type(table) in (Tensor, nn.Parameter) and table.requires_grad and torch.is_grad_enabled():
+        return _Embedding.apply(ids, table, padding_idx)
+    return F.embedding(ids, table, padding_idx)
+
+
 class _Embedding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.shape, ctx.padding = table.shape, padding
+        ctx.table_shape = table.shape
+        ctx.padding_idx = padding_idx
         return F.embedding(ids, table)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (ids,) = ctx.saved_tensors
-        dtable = buffers.empty(dy, ctx.shape).zero_().index_add_(0, ids.flatten(), dy.reshape(-1, ctx.shape[1]))
-        if ctx.padding is not None:
-            dtable[ctx.padding] = 0
+        dtable = buffers.empty(dy, ctx.table_shape).zero_()
+        dtable.index_add_(0, ids.flatten(), dy.reshape(-1, ctx.table_shape[1]))
+        if ctx.padding_idx is not None:
+            dtable[ctx.padding_idx] = 0
         return None, dtable, None
-
-
-def embedding(ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
-    """`F.embedding`. ids: (...); table: (vocabulary, width)."""
-    if table.is_cpu and type(table) in (Tensor, nn.Parameter) and table.requires_grad and torch.is_grad_enabled():
-        return _Embedding.apply(ids, table, padding)
-    return F.embedding(ids, table, padding)

@@ -11,78 +11,105 @@ from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers
 from oslo.kernels.arguments import apply, autocast_dtype, checked
 from oslo.kernels.matmul import matmul, matvec
-from oslo.kernels.postponed import HandOver, Offer, weight_gradients
+from oslo.kernels.postponed import Defer, overlap_with_all_reduce, weight_gradients
 
-# With fewer rows than this, copying the weights side by side costs more than one product saves.
-_ROWS_TO_MERGE = 512
+# With fewer rows than this, concatenating the weights costs more than one product saves.
+_MIN_ROWS_TO_CONCATENATE = 512
+
+
+def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+    """`x @ cat(weights).T + bias`.
+
+    Args:
+        x: (..., in_features).
+        weights: each (its out_features, in_features).
+        bias: (out_features), where that is the sum over the weights.
+
+    Returns:
+        (..., out_features).
+    """
+    dtype = autocast_dtype(x)
+    if dtype is None and not torch.is_grad_enabled():
+        y = matvec(x, weights, bias)
+        if y is not None:
+            return y
+
+    if bias is not None:
+        bias = checked("bias", bias, (sum(weight.shape[0] for weight in weights),))
+    if any(type(weight) not in (Tensor, torch.nn.Parameter) for weight in weights):
+        return linear_reference(x, weights, bias)  # a quantized or distributed weight has a product of its own
+    defer = overlap_with_all_reduce(x, weights)
+    if dtype is not None:
+        if not torch.is_grad_enabled() and x.shape[:-1].numel() < _MIN_ROWS_TO_CONCATENATE:
+            return linear_reference(x, weights, bias)  # autocast keeps its casts of the weights from token to token
+        x = x.to(dtype)
+        weights = [weight.to(dtype) for weight in weights]
+    return apply(_Linear, x, bias, defer, *weights)
 
 
 def linear_reference(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+    """`linear` in PyTorch's operations."""
     if len(weights) == 1:
         return F.linear(x, weights[0], bias)
     y = torch.cat([F.linear(x, weight) for weight in weights], dim=-1)
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def _merged(weights: Sequence[Tensor]) -> Tensor:
-    if len(weights) == 1:
-        return weights[0]
-    return torch.cat(list(weights), out=buffers.empty(weights[0], (sum(map(len, weights)), weights[0].shape[1])))
-
-
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` in a pooled buffer, with no gradient: (..., in_features) -> (..., out_features)."""
     return matmul(x, weight, buffers.empty(x, (*x.shape[:-1], weight.shape[0])), bias)
 
 
-def weight_gradient(dy: Tensor, x: Tensor, like: Tensor) -> Tensor:
-    """Of `y = x @ weight.T`, stored in the order of `like`, so that autograd need not copy it."""
-    dy, x = (tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1]).t() for tensor in (dy, x))
-    return project(dy, x) if like.stride(1) == 1 else project(x, dy).t()
+def weight_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`dy.T @ x`, the gradient of the weight in `y = x @ weight.T`.
+
+    dy: (..., out_features); x: (..., in_features) -> (out_features, in_features), stored in the order of `weight`, so
+    that autograd need not copy it.
+    """
+    rows = x.shape[:-1].numel()
+    dy_t = dy.reshape(rows, dy.shape[-1]).t()
+    x_t = x.reshape(rows, x.shape[-1]).t()
+    is_row_major = weight.stride(1) == 1
+    return project(dy_t, x_t) if is_row_major else project(x_t, dy_t).t()
+
+
+def _concatenated(weights: Sequence[Tensor]) -> Tensor:
+    if len(weights) == 1:
+        return weights[0]
+    shape = (sum(len(weight) for weight in weights), weights[0].shape[1])
+    return torch.cat(list(weights), out=buffers.empty(weights[0], shape))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, hand_over: HandOver | None, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, defer: Defer | None, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, *weights)
-        ctx.hand_over = hand_over
-        if len(weights) == 1 or torch.compiler.is_compiling() or x.shape[:-1].numel() >= _ROWS_TO_MERGE:
-            return project(x, _merged(weights), bias)
-        widths = [weight.shape[0] for weight in weights]
-        y = buffers.empty(x, (*x.shape[:-1], sum(widths)))
-        biases = [None] * len(weights) if bias is None else bias.split_with_sizes(widths)
-        for weight, part, shift in zip(weights, y.split_with_sizes(widths, -1), biases, strict=True):
-            matmul(x, weight, part, shift)
+        ctx.defer = defer
+        if len(weights) == 1 or torch.compiler.is_compiling() or x.shape[:-1].numel() >= _MIN_ROWS_TO_CONCATENATE:
+            return project(x, _concatenated(weights), bias)
+
+        # A product for each weight, into its columns of the result.
+        sizes = [weight.shape[0] for weight in weights]
+        y = buffers.empty(x, (*x.shape[:-1], sum(sizes)))
+        biases = [None] * len(weights) if bias is None else bias.split_with_sizes(sizes)
+        for weight, columns, own_bias in zip(weights, y.split_with_sizes(sizes, -1), biases, strict=True):
+            matmul(x, weight, columns, own_bias)
         return y
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
+        needs_dx, needs_dbias, _, *needs_dweights = ctx.needs_input_grad
         dy = dy.contiguous()
-        dx = project(dy, _merged(weights).t()) if ctx.needs_input_grad[0] else None
-        dbias = dy.sum_to_size(dy.shape[-1]) if ctx.needs_input_grad[1] else None
-        if not any(ctx.needs_input_grad[3:]):
-            return dx, dbias, None, *[None] * len(weights)
+        dx = project(dy, _concatenated(weights).t()) if needs_dx else None
+        dbias = dy.sum_to_size(dy.shape[-1]) if needs_dbias else None
 
-        def compute() -> Sequence[Tensor]:
+        def compute_dweights() -> Sequence[Tensor]:
             dweight = weight_gradient(dy, x, weights[0])
             return [dweight] if len(weights) == 1 else dweight.split([len(weight) for weight in weights])
 
-        return dx, dbias, None, *weight_gradients(weights, compute, ctx.hand_over)
-
-
-def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
-    """`x @ cat(weights).T + bias`. x: (..., depth); each weight: (its width, depth); bias: (the widths' sum)."""
-    dtype = autocast_dtype(x)
-    if not (dtype or torch.is_grad_enabled()) and (y := matvec(x, weights, bias)) is not None:
-        return y
-    if bias is not None:
-        bias = checked("bias", bias, (sum(weight.shape[0] for weight in weights),))
-    if any(type(weight) not in (Tensor, torch.nn.Parameter) for weight in weights):
-        return linear_reference(x, weights, bias)  # a quantized or distributed weight has a product of its own
-    hand_over = Offer.for_layers(x, weights)
-    if dtype:
-        if not torch.is_grad_enabled() and x.shape[:-1].numel() < _ROWS_TO_MERGE:
-            return linear_reference(x, weights, bias)  # autocast keeps its casts of the weights from token to token
-        x, weights = x.to(dtype), [weight.to(dtype) for weight in weights]
-    return apply(_Linear, x, bias, hand_over, *weights)
+        dweights: Sequence[Tensor | None] = [None] * len(weights)
+        if any(needs_dweights):
+            dweights = weight_gradients(weights, compute_dweights, ctx.defer)
+        return dx, dbias, None, *dweights

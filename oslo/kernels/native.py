@@ -1,4 +1,7 @@
-"""Finds the native kernels that suit this machine, and hands tensors to them."""
+"""Finds the native kernels that suit this machine, and hands tensors to them.
+
+An operation asks `supports` whether its tensors can go to a kernel. If so it calls `launch`, and if not its reference.
+"""
 
 import functools
 import importlib
@@ -6,58 +9,73 @@ import importlib.util
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
+
+from oslo.kernels import selfcheck
 
 _CPU_BUILDS = ("avx512_bf16", "avx512", "avx2", "portable")  # a CPU that runs one also runs those after it
 _CPU_DTYPES = (torch.float32, torch.bfloat16)
 _CPU_ONLY = ("matmul", "attention")  # on CUDA these are PyTorch's by design, which is no cause for a warning
 
-launched: set[str] = set()  # the kernels that have run, for a check to report
-checker: Any = None  # `selfcheck`, which the package sets: it needs the operations, and they need this module
-_verdicts: dict[tuple[Any, ...], bool] = {}
+launched: set[str] = set()  # the names of the kernels that have run, for `oslo check` to report
+_usable: dict[tuple[str, torch.device, tuple[torch.dtype, ...]], bool] = {}  # by operation, device and dtypes
 _is_simulating = False
 _is_quiet = False
 
 
 def usable_builds() -> list[str]:
     """The CPU builds that are installed and that this CPU runs, best first. `ATEN_CPU_CAPABILITY` lowers the choice."""
-    capability = torch.backends.cpu.get_cpu_capability().lower()
-    if capability == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
-        capability = "avx512_bf16"
-    candidates = _CPU_BUILDS[_CPU_BUILDS.index(capability) if capability in _CPU_BUILDS else -1 :]
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    if best == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        best = "avx512_bf16"
+    if best not in _CPU_BUILDS:
+        best = "portable"
+    candidates = _CPU_BUILDS[_CPU_BUILDS.index(best) :]
     return [build for build in candidates if importlib.util.find_spec(f"oslo.kernels._cpu_{build}")]
 
 
-def load(build: str) -> Any:
+def load(build: str) -> ModuleType:
+    """The extension module of one CPU build."""
     return importlib.import_module(f"oslo.kernels._cpu_{build}")
 
 
 @functools.cache
-def library(device_type: str) -> Any:
-    """The module with that device's kernels, or None."""
+def library(device_type: str) -> ModuleType | None:
+    """The extension module with that device's kernels, or None if there is none."""
     if device_type == "cpu":
-        return next(map(load, usable_builds()), None)
+        builds = usable_builds()
+        return load(builds[0]) if builds else None
     if device_type == "cuda" and not torch.version.hip and importlib.util.find_spec("oslo.kernels._cuda"):
         return importlib.import_module("oslo.kernels._cuda")
     return None
 
 
+def required_library(device_type: str) -> ModuleType:
+    """`library`, for a caller to whom `supports` has said yes."""
+    kernels = library(device_type)
+    assert kernels is not None
+    return kernels
+
+
 def describe(device: torch.device) -> str:
     """What fused operations run on, for people to read."""
-    if reason := _obstacle(device, [torch.float32]):
+    if reason := _why_unavailable(device, [torch.float32]):
         return f"PyTorch references ({reason})"
     if device.type == "cuda":
         return "native, CUDA"
-    return f"native, {usable_builds()[0]}, {'OpenMP' if library('cpu').is_threaded else 'one thread'}"
+    threading = "OpenMP" if required_library("cpu").is_threaded else "one thread"
+    return f"native, {usable_builds()[0]}, {threading}"
 
 
-def _obstacle(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
-    if library("cpu") is None and library(device.type) is None:
-        return "oslo was installed without native kernels; reinstall it with CPP_AVAILABLE=1 to build them"
-    if (kernels := library(device.type)) is None:
+def _why_unavailable(device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
+    """Why no kernel is installed for this device and these dtypes, or None if one is."""
+    kernels = library(device.type)
+    if kernels is None:
+        if library("cpu") is None:
+            return "oslo was installed without native kernels; reinstall it with CPP_AVAILABLE=1 to build them"
         if device.type == "cuda" and not torch.version.hip:
             return "oslo was installed without its CUDA kernels; reinstall it with nvcc on PATH to build them"
         return f"there are no native kernels for {'ROCm' if device.type == 'cuda' else device.type} devices"
@@ -74,56 +92,43 @@ def _warn_once(reason: str) -> None:
 
 @torch.compiler.assume_constant_result
 def warn_of_fallback(reason: str) -> None:
-    """Warns once for each reason."""
+    """Tells the user that PyTorch's operations run in a kernel's place, once for each reason."""
     if not _is_quiet:
         _warn_once(reason)
 
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    """For a model that is not the user's, whose fallbacks must not use up the one warning for each reason."""
+    """Silences `warn_of_fallback` for oslo's own trial models, which must not use up the user's one warning."""
     global _is_quiet
-    outer, _is_quiet = _is_quiet, True
+    was_quiet = _is_quiet
+    _is_quiet = True
     try:
         yield
     finally:
-        _is_quiet = outer
+        _is_quiet = was_quiet
 
 
 @contextmanager
 def simulating() -> Iterator[None]:
     """In the body the meta device stands for a GPU, whose kernels take their outputs' memory and compute nothing."""
     global _is_simulating
-    outer, _is_simulating = _is_simulating, True
+    was_simulating = _is_simulating
+    _is_simulating = True
     try:
         yield
     finally:
-        _is_simulating = outer
+        _is_simulating = was_simulating
 
 
 def forget() -> None:
-    """Forgets which kernels were found fit, and which warnings were given."""
-    _verdicts.clear()
+    """Forgets which kernels were found usable, and which warnings were given."""
+    _usable.clear()
     _warn_once.cache_clear()
 
 
-@torch.compiler.assume_constant_result
-def _is_fit(*key: Any) -> bool:
-    if (verdict := _verdicts.get(key)) is not None:
-        return verdict
-    operation, device, *dtypes = key
-    is_cuda = device.type != "cpu" or getattr(library("cpu"), "is_cuda", False)
-    if is_cuda and operation in _CPU_ONLY:
-        return _verdicts.setdefault(key, False)
-    if checker.is_running():
-        return True
-    reason = _obstacle(device, dtypes) or (checker.fault(operation, device, dtypes) if is_cuda else None)
-    if reason:
-        warn_of_fallback(reason)
-    return _verdicts.setdefault(key, not reason)
-
-
 def refuse_tracing() -> None:
+    """Raises under `torch.jit.trace`, whose graph would silently leave out kernels and collectives."""
     if torch.jit.is_tracing():
         raise RuntimeError(
             "torch.jit.trace cannot record a fused or sharded model, since it sees neither kernels nor collectives. "
@@ -132,9 +137,16 @@ def refuse_tracing() -> None:
 
 
 def supports(operation: str, x: Tensor, *others: Tensor | None) -> bool:
-    """Whether the operation's native kernels take these tensors. If not, the user is told why."""
+    """Whether the operation's native kernels take these tensors. If not, the user is told why.
+
+    Args:
+        operation: the name under which the operation declares its cases to `selfcheck.cases_for`.
+        x: its first floating-point tensor, which decides the device.
+        others: its other floating-point tensors. None stands for an absent one.
+    """
     refuse_tracing()
-    device, dtypes = x.device, []
+    device = x.device
+    dtypes = []
     for tensor in (x, *others):
         if tensor is None:
             continue
@@ -146,14 +158,57 @@ def supports(operation: str, x: Tensor, *others: Tensor | None) -> bool:
         dtypes.append(tensor.dtype)
     if _is_simulating and x.is_meta:
         return operation not in _CPU_ONLY
-    return _is_fit(operation, device, *dtypes)
+    return _is_usable(operation, device, *dtypes)
 
 
-def _launch(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], settings: Sequence[Any]) -> None:
-    kernels = library("cpu" if inputs[0].is_cpu else "cuda")
-    if not inputs[0].is_cpu:
-        device = inputs[0].device
-        kernels.set_target(device.index, torch.cuda.current_stream(device).cuda_stream)
+@torch.compiler.assume_constant_result
+def _is_usable(operation: str, device: torch.device, *dtypes: torch.dtype) -> bool:
+    """Whether there are such kernels and, if they are CUDA's, whether they pass the self-check. Decided once."""
+    key = (operation, device, dtypes)
+    known = _usable.get(key)
+    if known is not None:
+        return known
+
+    is_cuda = device.type != "cpu" or getattr(library("cpu"), "is_cuda", False)  # the tests emulate CUDA on the CPU
+    if is_cuda and operation in _CPU_ONLY:
+        return _usable.setdefault(key, False)
+    if selfcheck.is_running():
+        return True
+    reason = _why_unavailable(device, dtypes)
+    if reason is None and is_cuda:
+        reason = selfcheck.find_fault(operation, device, dtypes)
+    if reason is not None:
+        warn_of_fallback(reason)
+    return _usable.setdefault(key, reason is None)
+
+
+def launch(kernel: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None], *settings: float) -> None:
+    """Runs a kernel, whose arguments are the inputs, the outputs and the settings, in that order.
+
+    Args:
+        kernel: its name in csrc/common/kernels.h or csrc/cpu/products.h.
+        inputs: what it reads. The first is present, and decides the device.
+        outputs: what it writes. None leaves that result out.
+        settings: its scalar arguments.
+    """
+    if torch.compiler.is_compiling():
+        present = [output for output in outputs if output is not None]
+        is_present = [output is not None for output in outputs]
+        _launch_in_graph(kernel, list(inputs), present, is_present, list(settings))
+    elif not _is_simulating:
+        _launch_now(kernel, inputs, outputs, settings)
+
+
+def _launch_now(
+    kernel: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None], settings: Sequence[float]
+) -> None:
+    first = inputs[0]
+    assert first is not None
+    is_cpu = first.is_cpu
+    kernels = library("cpu" if is_cpu else "cuda")
+    assert kernels is not None
+    if not is_cpu:
+        kernels.set_target(first.device.index, torch.cuda.current_stream(first.device).cuda_stream)
     getattr(kernels, kernel)(*inputs, *outputs, *settings)
     launched.add(kernel)
 
@@ -165,15 +220,8 @@ def _launch(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], settings
     mutates_args=["outputs"],
     schema="(str kernel, Tensor?[] inputs, Tensor(a!)[] outputs, bool[] is_present, Scalar[] settings) -> ()",
 )
-def _launch_in_graph(kernel: str, inputs: Any, outputs: Any, is_present: Any, settings: Any) -> None:
+def _launch_in_graph(
+    kernel: str, inputs: list[Tensor | None], outputs: list[Tensor], is_present: list[bool], settings: list[float]
+) -> None:
     remaining = iter(outputs)
-    _launch(kernel, inputs, [next(remaining) if present else None for present in is_present], settings)
-
-
-def launch(kernel: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None], *settings: float) -> None:
-    """Runs a kernel of csrc/common/kernels.h or csrc/cpu/products.h."""
-    if torch.compiler.is_compiling():
-        present = [output for output in outputs if output is not None]
-        _launch_in_graph(kernel, list(inputs), present, [output is not None for output in outputs], list(settings))
-    elif not _is_simulating:
-        _launch(kernel, inputs, outputs, settings)
+    _launch_now(kernel, inputs, [next(remaining) if present else None for present in is_present], settings)

@@ -1,28 +1,24 @@
-"""N-gram blocking for generation."""
+"""N-gram blocking for generation: transformers' `no_repeat_ngram_size`."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from oslo.kernels import native
-from oslo.kernels.arguments import by_rows
-
-
-def block_ngrams_reference(tokens: Tensor, scores: Tensor, size: int) -> Tensor:
-    starts = tokens.shape[1] + 1 - size
-    blocked = scores.clone()
-    if starts > 0:
-        following = tokens[:, size - 1 :]
-        repeats = (following >= 0) & (following < scores.shape[1])
-        for offset in range(size - 1):
-            repeats &= tokens[:, offset : offset + starts] == tokens[:, starts + offset, None]
-        blocked[repeats.nonzero()[:, 0], following[repeats]] = -torch.inf
-    return blocked
+from oslo.kernels import native, selfcheck
+from oslo.kernels.arguments import as_rows
 
 
 def block_ngrams(tokens: Tensor, scores: Tensor, size: int) -> Tensor:
-    """A copy of the scores, with -inf for each token that would repeat `size` tokens in a row.
+    """Bans each next token that would complete an n-gram which its row already has.
 
-    tokens: (rows, length); scores: (rows, vocabulary).
+    Args:
+        tokens: (rows, length), the sequences so far.
+        scores: (rows, vocab_size), of the next token.
+        size: the number of tokens in an n-gram.
+
+    Returns:
+        A copy of `scores`, with -inf for the banned tokens.
     """
     if size < 1:
         raise ValueError(f"An n-gram has at least one token, not {size}.")
@@ -32,5 +28,29 @@ def block_ngrams(tokens: Tensor, scores: Tensor, size: int) -> Tensor:
     if not native.supports("ngram", scores):
         return block_ngrams_reference(tokens, scores, size)
     blocked = scores.detach().clone(memory_format=torch.contiguous_format)
-    native.launch("ngram_block", (by_rows(tokens),), (blocked,), size)
+    native.launch("ngram_block", (as_rows(tokens),), (blocked,), size)
     return blocked
+
+
+def block_ngrams_reference(tokens: Tensor, scores: Tensor, size: int) -> Tensor:
+    """`block_ngrams` in PyTorch's operations."""
+    ngrams = tokens.shape[1] + 1 - size  # in each row
+    blocked = scores.clone()
+    if ngrams <= 0:
+        return blocked
+
+    # An n-gram's last token is banned if its other tokens equal those at the end of the row.
+    last_tokens = tokens[:, size - 1 :]  # (rows, ngrams)
+    is_banned = (last_tokens >= 0) & (last_tokens < scores.shape[1])
+    for offset in range(size - 1):
+        is_banned &= tokens[:, offset : offset + ngrams] == tokens[:, ngrams + offset, None]
+    rows = is_banned.nonzero()[:, 0]
+    blocked[rows, last_tokens[is_banned]] = -torch.inf
+    return blocked
+
+
+@selfcheck.cases_for("ngram")
+def _self_check_cases(draw: selfcheck.Inputs, length: int) -> Iterator[selfcheck.Case]:
+    tokens = draw.integers(5, 3, length)
+    scores = draw.activation(3, 4).detach()
+    yield selfcheck.Case(block_ngrams, block_ngrams_reference, [tokens, scores], {"size": 3})

@@ -1,20 +1,22 @@
 """Computes a linear layer's weight gradient later than its input gradient, which is all that other ranks wait for.
 
-There are two later moments: while the input gradient is being summed over tensor ranks (`Offer`), and in a gap of the
-pipeline schedule (`postponing`).
+There are two later moments:
+
+- while tensor ranks all-reduce the input gradient, as Megatron overlaps them (`OverlappedGradients`);
+- in a gap of the pipeline schedule, as the W pass of zero-bubble (`postponing`).
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from oslo.compat.torch_private import viewed
 
-Compute = Callable[[], Sequence[Tensor | None]]  # gives a gradient for each of some weights
-HandOver = Callable[[Compute], None]
+ComputeGradients = Callable[[], Sequence[Tensor | None]]  # gives a gradient for each of some weights
+Defer = Callable[[ComputeGradients], None]  # takes over that computation, to run it later
 
 _queue: list[Callable[[], None]] | None = None  # not thread-local: a GPU's backward pass has a thread of its own
 
@@ -23,71 +25,108 @@ _queue: list[Callable[[], None]] | None = None  # not thread-local: a GPU's back
 def postponing() -> Iterator[list[Callable[[], None]]]:
     """Backward passes in the body leave jobs in the list. Each adds weight gradients to `.grad` when it is called."""
     global _queue
-    outer, _queue = _queue, []
+    outer_queue = _queue
+    _queue = []
     try:
         yield _queue
     finally:
-        _queue = outer
+        _queue = outer_queue
 
 
 def weight_gradients(
-    weights: Sequence[Tensor], compute: Compute, hand_over: HandOver | None = None
+    weights: Sequence[Tensor], compute: ComputeGradients, defer: Defer | None = None
 ) -> Sequence[Tensor | None]:
-    """What a backward pass returns for these weights: their gradients, or nothing if those come later."""
+    """What a linear layer's backward pass returns for its weights.
 
-    def accumulate() -> None:
-        with torch.no_grad():
-            grads = compute()
-        pairs = [pair for pair in zip(weights, grads, strict=True) if pair[0].requires_grad and pair[1] is not None]
-        if pairs:
-            torch.autograd.backward([weight for weight, _ in pairs], [grad for _, grad in pairs])
+    Args:
+        weights: the weights, as the layer's autograd function got them.
+        compute: gives their gradients.
+        defer: what `overlap_with_all_reduce` returned in the forward pass.
 
-    if hand_over is not None:
-        hand_over(compute)
+    Returns:
+        The gradients, or None for each weight if they come later.
+    """
+    if defer is not None:
+        defer(compute)
     elif _queue is not None:
-        _queue.append(accumulate)
+        _queue.append(lambda: _accumulate(weights, compute))
     else:
         return compute()
     return [None] * len(weights)
 
 
-class Offer:
-    """Held as `offer` by an autograd node that returns the gradients of the layers which read its output."""
+def _accumulate(weights: Sequence[Tensor], compute: ComputeGradients) -> None:
+    """Through autograd, since a weight may be a cast or a transpose of its parameter, and since hooks must see it."""
+    with torch.no_grad():
+        grads = compute()
+    trained, trained_grads = [], []
+    for weight, grad in zip(weights, grads, strict=True):
+        if weight.requires_grad and grad is not None:
+            trained.append(weight)
+            trained_grads.append(grad)
+    if trained:
+        torch.autograd.backward(trained, trained_grads)
+
+
+def overlap_with_all_reduce(x: Tensor, weights: Sequence[Tensor]) -> Defer | None:
+    """How a linear layer leaves its weight gradients to the autograd node that made its input `x`.
+
+    Returns None unless that node all-reduces the gradient of `x`, and has all the trained `weights` among its inputs.
+    """
+    if torch.compiler.is_compiling():
+        return None
+    overlapped: OverlappedGradients | None = getattr(x.grad_fn, "overlapped_gradients", None)
+    return None if overlapped is None else overlapped.defer_for(weights)
+
+
+class _Match(NamedTuple):
+    """Which of an `OverlappedGradients`' parameters a layer's weight is."""
+
+    position: int
+    is_transposed: bool
+
+
+class OverlappedGradients:
+    """Collects the weight gradients of the linear layers that read an autograd node's output, for the node to compute.
+
+    The node takes the layers' parameters as extra inputs, and holds this object as `ctx.overlapped_gradients`. In its
+    backward pass, which follows the layers', it starts its all-reduce and calls `compute` before it waits.
+    """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
-        self._jobs: list[tuple[Sequence[tuple[int, bool] | None], Compute]] = []
+        self._jobs: list[tuple[Sequence[_Match | None], ComputeGradients]] = []
 
-    @staticmethod
-    def for_layers(x: Tensor, weights: Sequence[Tensor]) -> HandOver | None:
-        """How to leave the gradients of `weights` to the node that made `x`, if it takes them all."""
-        offer: Offer | None = None if torch.compiler.is_compiling() else getattr(x.grad_fn, "offer", None)
-        if offer is None:
+    def defer_for(self, weights: Sequence[Tensor]) -> Defer | None:
+        """The function that takes over these weights' gradients, or None if a trained one is not among ours."""
+        matches = [self._match(weight) for weight in weights]
+        if any(match is None and weight.requires_grad for match, weight in zip(matches, weights, strict=True)):
             return None
-        places = [offer._place_of(weight) for weight in weights]
-        if any(place is None and weight.requires_grad for place, weight in zip(places, weights, strict=True)):
-            return None
-        return lambda compute: offer._jobs.append((places, compute))
+        return lambda compute: self._jobs.append((matches, compute))
 
-    def _place_of(self, weight: Tensor) -> tuple[int, bool] | None:
-        """Which parameter it is, and whether it is that one transposed."""
-        for index, parameter in enumerate(self._parameters):
-            if weight is parameter:
-                return index, False
-            if viewed(weight) is parameter and weight.stride() == parameter.stride()[::-1]:
-                return index, True
-        return None
+    def compute(self) -> Sequence[Tensor | None]:
+        """What the node returns for its parameters. Under `postponing`, the work moves on to the pipeline's queue."""
+        jobs = self._jobs
+        self._jobs = []
 
-    def gradients(self) -> Sequence[Tensor | None]:
-        jobs, self._jobs = self._jobs, []
-
-        def compute() -> list[Tensor | None]:
-            totals: list[Any] = [None] * len(self._parameters)
-            for places, job in jobs:
-                for place, grad in zip(places, job(), strict=True):
-                    if place is not None and grad is not None:
-                        index, grad = place[0], grad.t() if place[1] else grad
-                        totals[index] = grad if totals[index] is None else totals[index] + grad
+        def run_jobs() -> list[Tensor | None]:
+            totals: list[Tensor | None] = [None] * len(self._parameters)
+            for matches, job in jobs:
+                for match, grad in zip(matches, job(), strict=True):
+                    if match is None or grad is None:
+                        continue
+                    if match.is_transposed:
+                        grad = grad.t()
+                    total = totals[match.position]
+                    totals[match.position] = grad if total is None else total + grad
             return totals
 
-        return weight_gradients(self._parameters, compute)
+        return weight_gradients(self._parameters, run_jobs)
+
+    def _match(self, weight: Tensor) -> _Match | None:
+        for position, parameter in enumerate(self._parameters):
+            if weight is parameter:
+                return _Match(position, is_transposed=False)
+            if viewed(weight) is parameter and weight.stride() == parameter.stride()[::-1]:
+                return _Match(position, is_transposed=True)
+        return None

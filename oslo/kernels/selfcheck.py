@@ -1,157 +1,148 @@
-"""Before its first use on a GPU, an operation runs once, forward and backward, beside its reference."""
+"""Before its first use on a GPU, an operation runs once, forward and backward, beside its reference in float64.
+
+This file knows no operation. Each one declares its own cases with `cases_for`, under the name that it gives to
+`native.supports`, which calls `find_fault`.
+"""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from oslo.kernels import activation, cross_entropy, dropout, ngram, norm, rotary, softmax
-
 _THREAD_NAME = "oslo-selfcheck"
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of a result's largest value
-_WIDTHS = (328, 37)  # several warps of wide loads; and rows that are not aligned
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # relative to a result's largest value
+_ROW_LENGTHS = (328, 37)  # several warps of vector loads; and rows that are not aligned
 
-# The operation, its reference, and tensors for both. Those that require gradients get them compared.
-Case = tuple[Callable[..., Any], Callable[..., Any], Sequence[Tensor]]
+Operation = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
-class _Inputs:
-    """Draws tensors in a branch's dtype, and in that of the stream and parameters, which differs under autocast."""
+@dataclass(frozen=True)
+class Case:
+    """`fused(*tensors, **options)` must equal `reference(*tensors, **options)`, and so must the tensors' gradients."""
 
-    def __init__(self, device: torch.device, narrow: torch.dtype, wide: torch.dtype) -> None:
-        self.device, self.generator = device, torch.Generator().manual_seed(0)
-        self.narrow, self.wide = partial(self.draw, narrow), partial(self.draw, wide)
-        self.seed = torch.tensor(1, device="cpu")
+    fused: Operation
+    reference: Operation
+    tensors: Sequence[Tensor]
+    options: Mapping[str, object] = field(default_factory=dict)
 
-    def draw(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device="cpu").to(self.device, dtype).requires_grad_()
+
+class Inputs:
+    """Draws a case's tensors from a generator of its own, so that the check leaves the user's random stream alone."""
+
+    def __init__(self, device: torch.device, activation_dtype: torch.dtype, parameter_dtype: torch.dtype) -> None:
+        self._device = device
+        self._activation_dtype = activation_dtype
+        self._parameter_dtype = parameter_dtype
+        self._generator = torch.Generator().manual_seed(0)
+        self.dropout_seed = torch.tensor(1, device="cpu")
+
+    def activation(self, *shape: int) -> Tensor:
+        """In the dtype of a matrix product's output."""
+        return self._normal(shape, self._activation_dtype)
+
+    def parameter(self, *shape: int) -> Tensor:
+        """In the dtype of the parameters and the residual stream, which stay in fp32 under autocast."""
+        return self._normal(shape, self._parameter_dtype)
 
     def integers(self, limit: int, *shape: int) -> Tensor:
-        return torch.randint(limit, shape, generator=self.generator, device="cpu").to(self.device)
+        return torch.randint(limit, shape, generator=self._generator, device="cpu").to(self._device)
+
+    def _normal(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device="cpu").to(self._device, dtype).requires_grad_()
 
 
-def _norm(new: _Inputs, width: int) -> Iterator[Case]:
-    def alone(function: Any, x: Tensor, weight: Tensor) -> Any:
-        return function(x, norm.Norm(weight, None, 1e-5, False))
-
-    def joined(function: Any, branch: Tensor, bias: Tensor, residual: Tensor, weight: Tensor, shift: Tensor) -> Any:
-        return function(branch, bias, residual, 0.25, norm.Norm(weight, shift, 1e-5, True), new.seed)
-
-    yield (
-        partial(alone, norm.normalize),
-        partial(alone, norm.normalize_reference),
-        [new.wide(9, width), new.wide(width)],
-    )
-    tensors = [new.narrow(9, width), new.wide(width), new.wide(9, width), new.wide(width), new.wide(width)]
-    yield partial(joined, norm.add_and_normalize), partial(joined, norm.add_and_normalize_reference), tensors
+CaseMaker = Callable[[Inputs, int], Iterator[Case]]  # the integer is the length of the rows that the kernel is to see
+CASES: dict[str, CaseMaker] = {}
 
 
-def _both(function: Any, reference: Any, *tensors: Tensor, **options: Any) -> Case:
-    return partial(function, **options), partial(reference, **options), tensors
+def cases_for(operation: str) -> Callable[[CaseMaker], CaseMaker]:
+    """Decorates the function that makes an operation's cases."""
+
+    def declare(make_cases: CaseMaker) -> CaseMaker:
+        CASES[operation] = make_cases
+        return make_cases
+
+    return declare
 
 
-def _activation(new: _Inputs, width: int) -> Iterator[Case]:
-    pair = activation.bias_activation, activation.bias_activation_reference
-    for kind in activation.Activation:
-        for halves in (1, 2):
-            yield _both(*pair, new.narrow(9, halves * width), new.wide(width), kind=kind, is_gated=halves == 2)
+def find_fault(operation: str, device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
+    """What is wrong with the operation's kernels for tensors of these dtypes, or None if nothing is."""
+    if operation not in CASES:
+        return f"the {operation} kernel has no self-check"
+    activation_dtype = min(dtypes, key=lambda dtype: dtype.itemsize)
+    parameter_dtype = torch.float32 if torch.float32 in dtypes else activation_dtype
+    fault = check_once(operation, device, activation_dtype, parameter_dtype)
+    return None if fault is None else f"the {operation} kernel for {activation_dtype} on {device} {fault}"
 
 
-def _dropout(new: _Inputs, width: int) -> Iterator[Case]:
-    tensors = new.narrow(9, width), new.wide(width), new.wide(9, width)
-    yield _both(dropout.bias_dropout_add, dropout.bias_dropout_add_reference, *tensors, p=0.25, seed=new.seed)
-
-
-def _rotary(new: _Inputs, width: int) -> Iterator[Case]:
-    for is_interleaved in (False, True):
-        tensors = new.narrow(2, 3, 3, width), *new.wide(2, 1, 3, width // 16 * 4).detach()
-        yield _both(rotary.rotate, rotary.rotate_reference, *tensors, heads=2, is_interleaved=is_interleaved)
-
-
-def _softmax(new: _Inputs, width: int) -> Iterator[Case]:
-    def run(function: Any, x: Tensor, mask: Tensor) -> Any:
-        return function(x, 0.5, softmax.Visibility(mask, True, width - 7))
-
-    for mask in (new.integers(3, 2, 1, 3, width) > 0, new.wide(2, 1, 3, width).detach()):
-        tensors = new.narrow(2, 2, 3, width), mask
-        yield partial(run, softmax.masked_softmax), partial(run, softmax.masked_softmax_reference), tensors
-
-
-def _cross_entropy(new: _Inputs, width: int) -> Iterator[Case]:
-    pair = cross_entropy.head_cross_entropy, cross_entropy.head_cross_entropy_reference
-    # Products of such numbers are exact in every dtype, TF32 included, so the logits are the reference's.
-    hidden, weight = (new.narrow(rows, 4).detach().mul(2).round().div(2).requires_grad_() for rows in (9, width))
-    for soft_cap in (None, 5.0):
-        options = {"bias": None, "targets": new.integers(width, 9), "label_smoothing": 0.1, "soft_cap": soft_cap}
-        yield _both(*pair, hidden, weight, **options)
-
-
-def _ngram(new: _Inputs, width: int) -> Iterator[Case]:
-    tensors = new.integers(5, 3, width), new.narrow(3, 4).detach()
-    yield _both(ngram.block_ngrams, ngram.block_ngrams_reference, *tensors, size=3)
-
-
-CASES = {
-    "norm": _norm,
-    "activation": _activation,
-    "dropout": _dropout,
-    "rotary": _rotary,
-    "softmax": _softmax,
-    "cross_entropy": _cross_entropy,
-    "ngram": _ngram,
-}
-
-
-def _results(function: Callable[..., Any], tensors: Sequence[Tensor]) -> list[Tensor]:
-    output = function(*tensors)
-    outputs = list(output) if isinstance(output, tuple) else [output]
-    if wanted := [tensor for tensor in tensors if tensor.requires_grad]:
-        # Quarters from -1/2 to 1, which every dtype holds exactly.
-        weights = [(torch.arange(y.numel(), device=y.device) % 7 / 4 - 0.5).view_as(y).to(y.dtype) for y in outputs]
-        outputs += torch.autograd.grad(outputs, wanted, weights)
-    return [result.detach().double().nan_to_num(nan=torch.nan, neginf=-100) for result in outputs]
-
-
-def _check(
-    operation: str, device: torch.device, narrow: torch.dtype, wide: torch.dtype, widths: Sequence[int]
-) -> str | None:
-    new = _Inputs(device, narrow, wide)
-    for width in widths:
-        for function, reference, tensors in CASES[operation](new, width):
-            exact = [
-                x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in tensors
-            ]
-            try:
-                results = _results(function, tensors)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:  # such as no code for this GPU, or a driver older than nvcc
-                return f"failed to run ({error})"
-            for ours, truth in zip(results, _results(reference, exact), strict=True):
-                if not (error_size := (ours - truth).abs().max() / truth.abs().max()) <= _TOLERANCES[narrow]:
-                    return f"differs from its reference by {error_size:.1e}"
-    return None
+def is_running() -> bool:
+    """Whether the caller is a case of the check, which must reach the kernel that it checks."""
+    return threading.current_thread().name.startswith(_THREAD_NAME)
 
 
 @cache
 def check_once(
-    operation: str, device: torch.device, narrow: torch.dtype, wide: torch.dtype, widths: Sequence[int] = _WIDTHS
+    operation: str,
+    device: torch.device,
+    activation_dtype: torch.dtype,
+    parameter_dtype: torch.dtype,
+    row_lengths: Sequence[int] = _ROW_LENGTHS,
 ) -> str | None:
+    """Runs the operation's cases, and describes the first that fails."""
+
+    def check() -> str | None:
+        draw = Inputs(device, activation_dtype, parameter_dtype)
+        # A GPU has one autograd thread, and it may be the one that is waiting for this check: a two-chunk pipeline
+        # schedule runs its forward passes there. So the backward passes must run here.
+        with torch.autograd.set_multithreading_enabled(False):
+            for row_length in row_lengths:
+                for case in CASES[operation](draw, row_length):
+                    if fault := _run_case(case, _TOLERANCES[activation_dtype]):
+                        return fault
+        return None
+
     # A new thread has none of the caller's modes: autocast, no_grad, or checkpointing's count of saved tensors.
     with ThreadPoolExecutor(1, _THREAD_NAME) as executor:
-        return executor.submit(_check, operation, device, narrow, wide, widths).result()
+        return executor.submit(check).result()
 
 
-def is_running() -> bool:
-    return threading.current_thread().name.startswith(_THREAD_NAME)
+def _run_case(case: Case, tolerance: float) -> str | None:
+    try:
+        results = _outputs_and_gradients(case.fused, case.tensors, case.options)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # such as no code for this GPU, or a driver older than nvcc
+        return f"failed to run ({error})"
+
+    expected = _outputs_and_gradients(case.reference, [_in_float64(x) for x in case.tensors], case.options)
+    for result, truth in zip(results, expected, strict=True):
+        relative_error = (result - truth).abs().max() / truth.abs().max()
+        if relative_error > tolerance or relative_error.isnan():
+            return f"differs from its reference by {relative_error:.1e}"
+    return None
 
 
-def fault(operation: str, device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
-    """What is wrong with the operation's kernels for these dtypes, if anything."""
-    narrow = min(dtypes, key=lambda dtype: dtype.itemsize)
-    found = check_once(operation, device, narrow, torch.float32 if torch.float32 in dtypes else narrow)
-    return found and f"the {operation} kernel for {narrow} on {device} {found}"
+def _in_float64(x: Tensor) -> Tensor:
+    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+
+def _outputs_and_gradients(
+    operation: Operation, tensors: Sequence[Tensor], options: Mapping[str, object]
+) -> list[Tensor]:
+    """In float64, and with -inf replaced by a number, so that results can be subtracted."""
+    output = operation(*tensors, **options)
+    results = list(output) if isinstance(output, tuple) else [output]
+    differentiable = [tensor for tensor in tensors if tensor.requires_grad]
+    if differentiable:
+        results += torch.autograd.grad(results, differentiable, [_output_gradient(y) for y in results])
+    return [result.detach().double().nan_to_num(nan=torch.nan, neginf=-100) for result in results]
+
+
+def _output_gradient(y: Tensor) -> Tensor:
+    """Quarters from -1/2 to 1, which every dtype holds exactly."""
+    quarters = torch.arange(y.numel(), device=y.device) % 7 / 4 - 0.5
+    return quarters.view_as(y).to(y.dtype)

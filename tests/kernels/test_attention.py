@@ -5,9 +5,9 @@ import torch
 
 from oslo.kernels import buffers
 from oslo.kernels.attention import attention, attention_in_torch, attention_reference
-from oslo.kernels.softmax import Visibility
+from oslo.kernels.attention_mask import AttentionMask
 from tests.kernels.harness import assert_matches, draw, strided
-from tests.kernels.masks import masks, visibility
+from tests.kernels.masks import attention_mask, masks
 from tests.support.kernels import DEVICE
 
 # batch, heads, key heads, queries, keys, width
@@ -22,7 +22,9 @@ def inputs(batch, heads, key_heads, queries, keys, width, dtype=torch.float32):
 
 
 def bound(function, mask, *dropout):
-    return lambda q, k, v: function(q, k, v, 0.2, visibility(mask, len(q), q.shape[2], k.shape[2], q.dtype), *dropout)
+    return lambda q, k, v: function(
+        q, k, v, 0.2, attention_mask(mask, len(q), q.shape[2], k.shape[2], q.dtype), *dropout
+    )
 
 
 @masks
@@ -46,7 +48,7 @@ def test_the_path_for_gpus_gives_the_same_output_and_gradients(size, mask):
 
 def test_a_call_with_nan_leaves_nothing_behind_for_the_next(cpu_launches, dtype):
     q, k, v = (x.fill_(torch.nan).requires_grad_() for x in inputs(2, 4, 2, 200, 200, 80, dtype))
-    attention(q, k, v, 1.0, Visibility()).sum().backward()
+    attention(q, k, v, 1.0, AttentionMask()).sum().backward()
     assert q.grad.isnan().all()
     for mask in ("window", "bool"):
         assert_matches(bound(attention, mask), bound(attention_reference, mask), *inputs(2, 3, 3, 101, 101, 35, dtype))
@@ -55,12 +57,12 @@ def test_a_call_with_nan_leaves_nothing_behind_for_the_next(cpu_launches, dtype)
 def test_no_score_matrix_is_allocated(cpu_launches):
     q, k, v = (x.contiguous().requires_grad_() for x in inputs(1, 1, 1, 1024, 1024, 16))
     with torch.profiler.profile(profile_memory=True) as profile, mock.patch.object(buffers, "_IS_USABLE", False):
-        attention(q, k, v, 1.0, Visibility(None, True), 0.1).sum().backward()
+        attention(q, k, v, 1.0, AttentionMask(None, True), 0.1).sum().backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) == q.nbytes
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 5, 7), (1, 3, 5, 7), (2, 3, 5, 8)])
 def test_keys_that_do_not_fit_never_reach_the_kernel(cpu_launches, shape):
     with pytest.raises(ValueError, match="cannot attend"):
-        attention(draw(2, 3, 5, 7), draw(*shape), draw(*shape), 1.0, Visibility())
+        attention(draw(2, 3, 5, 7), draw(*shape), draw(*shape), 1.0, AttentionMask())
     assert not cpu_launches

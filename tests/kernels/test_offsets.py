@@ -8,11 +8,11 @@ import torch
 from oslo.kernels import buffers, native
 from oslo.kernels.activation import Activation, bias_activation
 from oslo.kernels.attention import attention
+from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.linear import linear
 from oslo.kernels.norm import Norm, normalize
-from oslo.kernels.rotary import rotate
-from oslo.kernels.softmax import Visibility
+from oslo.kernels.rotary import apply_rope
 from tests.kernels.harness import draw
 from tests.support.kernels import DEVICE, Recorder
 
@@ -38,7 +38,7 @@ OPERATIONS = {
     "norm": lambda x: normalize(x, Norm(None, None, 1e-5, True)),
     "activation": lambda x: bias_activation(x, None, Activation.GELU),
     "dropout": lambda x: bias_dropout_add(x, x.new_ones(x.shape[-1]), None, 0.0),
-    "rotary": lambda x: rotate(x[:, None, None], *half(2, 1, 1, 8), 1, False),
+    "rotary": lambda x: apply_rope(x[:, None, None], *half(2, 1, 1, 8), 1, False),
     "softmax": lambda x: launched("softmax_forward", x, half(*x.shape), 1.0, False, 0, inputs=[None]),
     "cross_entropy": lambda x: launched("cross_entropy_stats", x, draw(5, 4), 0.0, inputs=[torch.arange(5)]),
 }
@@ -53,7 +53,7 @@ def test_rows_far_apart_give_what_neighbouring_rows_do(launches, name):
 
 def test_products_read_rows_far_apart(cpu_launches):
     x, heads = half(5, WIDTH), half(5, 2, 9, 8)
-    attend = partial(attention, scale=1.0, visibility=Visibility())
+    attend = partial(attention, scale=1.0, mask=AttentionMask())
     assert torch.equal(linear(far_apart(x), [far_apart(x)]), linear(x, [x]))
     assert torch.equal(attend(*[far_apart(heads)] * 3), attend(*[heads] * 3))
     assert cpu_launches == {"matmul": 2, "attention_forward": 2}

@@ -59,7 +59,7 @@ def spoil(kernels, name):
 @pytest.mark.parametrize("under_autocast", [False, True])
 def test_sound_kernels_pass(kernels, under_autocast, narrow, operation):
     dtypes = [narrow, torch.float32 if under_autocast else narrow]
-    assert selfcheck.fault(operation, torch.empty(0).device, dtypes) is None
+    assert selfcheck.find_fault(operation, torch.empty(0).device, dtypes) is None
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -100,3 +100,22 @@ def test_the_gpu_check_and_the_kernel_benchmark_need_only_torch():
     program = "import sys, each_kernel, tests.gpu_check; sys.exit('transformers' in sys.modules)"
     environment = os.environ | {"PYTHONPATH": "benchmarks"}
     subprocess.run([sys.executable, "-c", program], cwd=gpu_check.ROOT, env=environment, check=True, timeout=120)
+
+
+def test_the_check_does_not_wait_for_the_devices_autograd_thread(kernels):
+    """That thread may be the one that is waiting for the check."""
+    kernel, uses_other_threads = kernels.norm_backward, []
+
+    def watched(*arguments):
+        uses_other_threads.append(torch.autograd.is_multithreading_enabled())
+        kernel(*arguments)
+
+    kernels.norm_backward = watched
+    assert native.supports("norm", draw(1))
+    assert set(uses_other_threads) == {False}
+
+
+def test_every_operation_has_cases_and_one_without_any_is_not_trusted(kernels):
+    assert {operation for operation, _ in KERNELS.values()} <= set(selfcheck.CASES)
+    with pytest.warns(UserWarning, match="the unknown kernel has no self-check"):
+        assert not native.supports("unknown", draw(1))

@@ -15,23 +15,26 @@ from oslo.families.anatomy import Anatomy
 from oslo.families.builtin import FAMILIES
 from oslo.families.description import Branch, Experts
 
+_PATCH_WHEN_DIVIDED = "_patch_when_divided"  # the attribute that marks a divided branch
+
 
 def stores_weight(layer: nn.Module) -> bool:
-    """False if the weight is computed from others, as by pruning or a parametrization."""
+    """Whether the layer's weight is a parameter, and not computed from others as by pruning or a parametrization."""
     return "weight" in dict(layer.named_parameters(recurse=False))
 
 
 def _foreign_code(block: nn.Module, branch: Branch) -> str | None:
-    """Words for the first code in the branch that its family's description does not vouch for."""
+    """Describes the first code in the branch that its family's description does not vouch for, if there is any."""
     module = block.get_submodule(branch.path)
-    paths = () if isinstance(branch, Experts) else (*branch.columns, branch.row)
-    authors = {"torch", "transformers", "oslo", package_of(author_of(block))}
+    trusted_packages = {"torch", "transformers", "oslo", package_of(author_of(block))}
     for part in module.modules():
         if patch := patch_of(part):
             return f"{patch} is patched"
-        if package_of(author_of(part)) not in authors:
+        if package_of(author_of(part)) not in trusted_packages:
             return f"{author_of(part).__name__} has a forward of its own"
-    for path in paths:
+
+    layer_paths = () if isinstance(branch, Experts) else (*branch.columns, branch.row)
+    for path in layer_paths:
         layer = module.get_submodule(path)
         if not stores_weight(layer) or is_hooked(layer):
             return f"its {path} is hooked or wrapped"
@@ -39,23 +42,28 @@ def _foreign_code(block: nn.Module, branch: Branch) -> str | None:
 
 
 def divisible_branches(anatomy: Anatomy, block: nn.Module) -> list[Branch]:
-    family, found = anatomy.family, []
-    described_by_user = () if family in FAMILIES else (family.attention, family.mlp)
+    """The block's branches that tensor ranks may divide. Warns of each of the others."""
+    family = anatomy.family
+    described_by_user = () if family in FAMILIES else (family.attention, family.mlp)  # who thereby vouches for them
+    divisible = []
     for branch in anatomy.branches(block):
-        if branch not in described_by_user and (reason := _foreign_code(block, branch)):
+        reason = None if branch in described_by_user else _foreign_code(block, branch)
+        if reason is None:
+            divisible.append(branch)
+        else:
             warnings.warn(
                 f"Tensor ranks do not divide the heads or features of {branch.path or 'the MLP'}, because {reason}. "
                 "The results are the same, but take more time and memory.",
                 stacklevel=1,
             )
-        else:
-            found.append(branch)
-    return found
+    return divisible
 
 
 def check_vocabulary(anatomy: Anatomy) -> None:
+    """Raises if the embedding or the head is patched."""
     for layer in (anatomy.token_embedding, anatomy.model.get_output_embeddings()):
-        if layer is not None and (patch := patch_of(layer)):
+        patch = None if layer is None else patch_of(layer)
+        if patch:
             raise ValueError(
                 f"Tensor ranks divide the embedding and the head by token, but {patch} is patched, and would see only "
                 "this rank's tokens. Use a forward hook in its place."
@@ -63,15 +71,16 @@ def check_vocabulary(anatomy: Anatomy) -> None:
 
 
 def mark_as_divided(holder: nn.Module) -> None:
-    """Notes the patch too, which a user's own description may have vouched for."""
-    vars(holder)["_patch_when_divided"] = patch_of(holder)
+    """Marks the module for `check_still_divisible`, with any patch that the user's own description has vouched for."""
+    vars(holder)[_PATCH_WHEN_DIVIDED] = patch_of(holder)
 
 
 def check_still_divisible(path: str, module: nn.Module) -> None:
     """Refuses code and parameters that were put into a branch after it was divided."""
-    if "_patch_when_divided" not in vars(module):
+    if _PATCH_WHEN_DIVIDED not in vars(module):
         return
-    if (patch := patch_of(module)) not in (None, vars(module)["_patch_when_divided"]):
+    patch = patch_of(module)
+    if patch is not None and patch != vars(module)[_PATCH_WHEN_DIVIDED]:
         raise ValueError(
             f"{patch} was patched after the model was sharded, and would see only this rank's heads or features. "
             "Patch it first, and then shard the model."

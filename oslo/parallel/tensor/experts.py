@@ -1,6 +1,6 @@
-"""Deals a block's experts out to ranks. Every rank routes all tokens, and adds what its own experts give."""
+"""Deals a block's experts out to the tensor ranks. Each routes all tokens, and adds what its own experts give."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,26 +14,40 @@ from oslo.parallel.tensor.slices import keep
 
 
 class ExpertParallel(nn.Module):
+    """Mixin for transformers' stack of experts. Megatron's f and g stand around it, as around an MLP."""
+
     name_prefix = "ExpertParallel"
     axis: Axis
-    kept: range
+    local_experts: range
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        x, chosen, weights = *args, *kwargs.values()  # families name them differently
-        x, weights = sum_gradients(x, self.axis), sum_gradients(weights, self.axis)
-        elsewhere = (chosen < self.kept.start) | (chosen >= self.kept.stop)
-        local = (chosen - self.kept.start).masked_fill(elsewhere, len(self.kept))
-        part = super().forward(x, local, weights.masked_fill(elsewhere, 0))
-        if torch.is_grad_enabled() and not part.requires_grad:
-            # No token came here. The other ranks will still wait for this one's gradients.
-            part = part + sum(0 * value.flatten()[0].to(part.dtype) for value in (x, weights, *self.parameters()))
-        return sum_parts(part, self.axis)
+        """x: (tokens, hidden_size); expert_ids and routing_weights: (tokens, top_k) -> (tokens, hidden_size)."""
+        x, expert_ids, routing_weights = (*args, *kwargs.values())  # families name them differently
+        x = sum_gradients(x, self.axis)
+        routing_weights = sum_gradients(routing_weights, self.axis)
+
+        # Another rank's expert gets the number after this rank's last, which the stack skips.
+        local = self.local_experts
+        is_remote = (expert_ids < local.start) | (expert_ids >= local.stop)
+        local_ids = (expert_ids - local.start).masked_fill(is_remote, len(local))
+        partial_sum = super().forward(x, local_ids, routing_weights.masked_fill(is_remote, 0))
+
+        if torch.is_grad_enabled() and not partial_sum.requires_grad:
+            # No token came here, but the other ranks will wait for this one's gradients. Adding zeros makes a graph.
+            for tensor in (x, routing_weights, *self.parameters()):
+                partial_sum = partial_sum + 0 * tensor.flatten()[0].to(partial_sum.dtype)
+        return sum_parts(partial_sum, self.axis)
 
 
-def split_experts(experts: Any, axis: Axis) -> None:
-    kept = split_evenly(experts.num_experts, axis.size)[axis.rank]
-    for module in experts.modules():
+def count_experts(stack: nn.Module) -> int:
+    return cast(int, stack.num_experts)
+
+
+def split_experts(stack: nn.Module, axis: Axis) -> None:
+    """Records this rank's experts in a stack whose parameters are all (num_experts, ...), and makes it parallel."""
+    local_experts = split_evenly(count_experts(stack), axis.size)[axis.rank]
+    for module in stack.modules():
         for name in records(module):
-            keep(module, name, 0, [kept])
-    skip_experts_beyond_the_last(experts)
-    add_mixin(experts, ExpertParallel, axis=axis, kept=kept, num_experts=len(kept))
+            keep(module, name, 0, [local_experts])
+    skip_experts_beyond_the_last(stack)
+    add_mixin(stack, ExpertParallel, axis=axis, local_experts=local_experts, num_experts=len(local_experts))

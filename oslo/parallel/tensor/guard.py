@@ -8,10 +8,11 @@ does not know has had the hidden states.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects
@@ -20,32 +21,38 @@ from oslo.nested import tensors_in
 _TOLERANCE = 1e-5  # a GPU's atomic additions may round differently on two ranks
 
 
-class _Summary(NamedTuple):
+class _Checksum(NamedTuple):
+    """A few numbers by which ranks compare a tensor without sending it."""
+
     shape: tuple[int, ...]
-    total: float  # weighted by place, so that a permutation shows
-    magnitude: float
+    total: float  # of the elements, weighted by column so that a permutation shows
+    magnitude: float  # the sum of their absolute values
 
-    def matches(self, other: "_Summary") -> bool:
-        close = {"rel_tol": 0.0, "abs_tol": _TOLERANCE * self.magnitude}
-        same_total = math.isclose(self.total, other.total, **close)
-        return self.shape == other.shape and same_total and math.isclose(self.magnitude, other.magnitude, **close)
+    def matches(self, other: "_Checksum") -> bool:
+        tolerance = _TOLERANCE * self.magnitude
+        return (
+            self.shape == other.shape
+            and math.isclose(self.total, other.total, rel_tol=0, abs_tol=tolerance)
+            and math.isclose(self.magnitude, other.magnitude, rel_tol=0, abs_tol=tolerance)
+        )
 
 
-def _summary(tensor: Tensor) -> _Summary:
+def _checksum(tensor: Tensor) -> _Checksum:
     rows = torch.atleast_2d(tensor.detach()).flatten(0, -2).float().nan_to_num(0, 0, 0)
-    weights = torch.linspace(0.5, 1, rows.shape[-1], device=rows.device)
-    total = (rows * weights).sum(dtype=torch.float64)
-    return _Summary(tuple(tensor.shape), float(total), float(rows.abs().sum(dtype=torch.float64)))
+    column_weights = torch.linspace(0.5, 1, rows.shape[-1], device=rows.device)
+    total = (rows * column_weights).sum(dtype=torch.float64)
+    magnitude = rows.abs().sum(dtype=torch.float64)
+    return _Checksum(tuple(tensor.shape), float(total), float(magnitude))
 
 
 class SliceGuard:
-    """Hooks on a model whose layers are divided over tensor ranks, and on its base model."""
+    """Hooks on a tensor-parallel model and on its base model, which compare the ranks around unknown code."""
 
-    def __init__(self, model: Any, axis: Axis) -> None:
+    def __init__(self, model: PreTrainedModel, axis: Axis) -> None:
         self._axis = axis
         self._is_checked_call = False  # oslo's own `forward` is running, and has compared the ranks' batches
-        self._is_known_code = False  # and it runs one of transformers' heads
-        self._has_exposed = False  # the hidden states, since the model was last called
+        self._is_known_code = False  # that call runs one of transformers' own heads
+        self._has_exposed = False  # unknown code has had the hidden states since the model was last called
         model.base_model.register_forward_hook(self._after_base_model)
         if model.base_model is not model:
             model.base_model.register_forward_pre_hook(self._before_base_model, with_kwargs=True)
@@ -54,23 +61,28 @@ class SliceGuard:
 
     @contextmanager
     def checked_call(self, is_known_code: bool) -> Iterator[None]:
-        self._is_checked_call, self._is_known_code = True, is_known_code
+        """Surrounds a call whose batch the ranks have compared. If it runs known code, nothing more is compared."""
+        self._is_checked_call = True
+        self._is_known_code = is_known_code
         try:
             yield
         finally:
-            self._is_checked_call = self._is_known_code = False
+            self._is_checked_call = False
+            self._is_known_code = False
 
-    def _before_model(self, model: nn.Module, args: Any) -> None:
+    def _before_model(self, model: nn.Module, args: object) -> None:
         self._has_exposed = False
 
-    def _before_base_model(self, base: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def _before_base_model(self, base: nn.Module, args: object, kwargs: dict[str, object]) -> None:
+        """Compares the batches if someone calls the base model directly."""
         if not self._is_checked_call and not self._is_same_on_all_ranks((args, kwargs)):
             raise ValueError(
                 f"Ranks {list(self._axis.ranks)} hold parts of one model, but were given different batches. "
                 "Shard the data by model.mpu.get_data_parallel_rank()."
             )
 
-    def _after_base_model(self, base: nn.Module, args: Any, output: Any) -> None:
+    def _after_base_model(self, base: nn.Module, args: object, output: object) -> None:
+        """If unknown code gets the hidden states, has its results and its gradient for them compared."""
         if self._is_known_code:
             return
         self._has_exposed = True
@@ -82,13 +94,13 @@ class SliceGuard:
     def _watch_gradient(self, hidden: Tensor) -> None:
         hidden.register_hook(lambda grad: self._require_same(grad, "gradients for the hidden states"))
 
-    def _after_model(self, model: nn.Module, args: Any, output: Any) -> None:
-        """Also runs, with no output, on a rank where `forward` raised. The others then raise here."""
+    def _after_model(self, model: nn.Module, args: object, output: object) -> None:
+        """Compares the results. On a rank where `forward` raised it runs with no output, so the others raise here."""
         if self._has_exposed:
             self._has_exposed = False
             self._require_same(output, "results")
 
-    def _require_same(self, value: Any, what: str) -> None:
+    def _require_same(self, value: object, what: str) -> None:
         if not self._is_same_on_all_ranks(value):
             raise RuntimeError(
                 f"Tensor ranks {list(self._axis.ranks)} got different {what}. Code outside oslo has probably computed "
@@ -97,6 +109,7 @@ class SliceGuard:
             )
 
     @torch.compiler.disable
-    def _is_same_on_all_ranks(self, value: Any) -> bool:
-        first, *others = all_gather_objects(list(map(_summary, tensors_in(value))), self._axis)
-        return all(len(first) == len(other) and all(map(_Summary.matches, first, other)) for other in others)
+    def _is_same_on_all_ranks(self, value: object) -> bool:
+        checksums = [_checksum(tensor) for tensor in tensors_in(value)]
+        first, *others = all_gather_objects(checksums, self._axis)
+        return all(len(first) == len(other) and all(map(_Checksum.matches, first, other)) for other in others)

@@ -7,25 +7,28 @@ from oslo.distributed.shard import split_evenly
 
 @dataclass(frozen=True)
 class Heads:
+    """Some of an attention module's heads, by their numbers in the whole model."""
+
     queries: range
     key_values: range
 
 
-def deal_heads(queries: int, key_values: int, ranks: int) -> list[Heads]:
+def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[Heads]:
     """Each rank's heads. On a rank every KV head serves equally many queries, as attention code assumes."""
-    group = queries // key_values
-    if ranks <= key_values:
-        return [Heads(range(kv.start * group, kv.stop * group), kv) for kv in split_evenly(key_values, ranks)]
+    group_size = heads // kv_heads  # query heads for each KV head
+    if ranks <= kv_heads:
+        return [Heads(scaled(own_kv, group_size), own_kv) for own_kv in split_evenly(kv_heads, ranks)]
+
     # Several ranks hold a copy of one KV head, and divide its queries.
-    return [
-        Heads(range(kv * group + part.start, kv * group + part.stop), range(kv, kv + 1))
-        for kv, holders in enumerate(split_evenly(ranks, key_values))
-        for part in split_evenly(group, len(holders))
-    ]
+    dealt = []
+    for kv_head, holders in enumerate(split_evenly(ranks, kv_heads)):
+        first_query = kv_head * group_size
+        for part in split_evenly(group_size, len(holders)):
+            queries = range(first_query + part.start, first_query + part.stop)
+            dealt.append(Heads(queries, range(kv_head, kv_head + 1)))
+    return dealt
 
 
-def packed_places(order: str, parts: int, queries: int, key_values: int) -> dict[tuple[str, int], int]:
-    """Where each head of "q", "k" and "v" stands among a packed layer's outputs, in that order."""
-    sizes = {"q": queries // parts, "k": key_values // parts, "v": key_values // parts}
-    heads = [(kind, part * sizes[kind] + i) for part in range(parts) for kind in order for i in range(sizes[kind])]
-    return {head: place for place, head in enumerate(heads)}
+def scaled(heads: range, size: int) -> range:
+    """The features of these heads, if each head has `size` of them."""
+    return range(heads.start * size, heads.stop * size)

@@ -1,8 +1,11 @@
 """Layers that hold a slice of their weight. Each is a mixin for the layer that the model already has.
 
-A branch (attention or MLP) starts with column layers, which keep some output features, and ends with a row layer,
-which keeps the matching input features. So it costs one all-reduce forward, at its end, and one backward, at its start.
+A branch (attention or MLP) starts with column-parallel layers, which keep some output features, and ends with a
+row-parallel layer, which keeps the matching input features. So it costs one all-reduce forward, at its end (Megatron's
+g), and one backward, at its start (Megatron's f).
 """
+
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -15,74 +18,96 @@ from oslo.kernels.plain_linear import PostponingLinear
 from oslo.parallel.tensor.region import Region
 
 
+class ColumnRegion(Protocol):
+    """What a column-parallel layer needs of its `Region`."""
+
+    @property
+    def axis(self) -> Axis: ...
+
+    def column_input(self, x: Tensor) -> Tensor: ...
+
+
 class ColumnParallel(PostponingLinear):
-    """The region sums the input's gradient, once for all of a branch's column layers."""
+    """(..., in_features) -> (..., this rank's out_features). The region applies f, once for all such layers."""
 
     name_prefix = "ColumnParallel"
-    region: Region
+    region: ColumnRegion
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(self.region.for_column(x), self.bias)
+        return self.product(self.region.column_input(x), self.bias)
 
 
 class GatheredColumnParallel(nn.Module):
-    """A layer outside any branch. Every rank gets its whole output."""
+    """A column-parallel layer outside any branch. Every rank gets its whole output, (..., out_features)."""
 
     name_prefix = "GatheredColumnParallel"
     axis: Axis
-    widths: list[int]  # of each rank's outputs
+    features_by_rank: list[int]  # how many outputs each rank computes
 
     def forward(self, x: Tensor) -> Tensor:
-        return join_parts(super().forward(sum_gradients(x, self.axis)), self.widths, self.axis)
+        part = super().forward(sum_gradients(x, self.axis))
+        return join_parts(part, self.features_by_rank, self.axis)
 
 
 class PackedColumnParallel(nn.Module):
-    """Gives this rank's queries and then its one key and value head, of which it computes only some features."""
+    """One layer for queries, keys and values, with more ranks than KV heads.
+
+    A rank computes its own queries, and some features of the one KV head that it shares. The ranks exchange those, so
+    the output is (..., this rank's query features + 2 * head_dim).
+    """
 
     name_prefix = "PackedColumnParallel"
-    region: Region
-    widths: list[int]  # how many features of keys and values each rank computes
-    kept: range  # of them all
+    region: ColumnRegion
+    kv_features_by_rank: list[int]  # how many features of keys and values each rank computes
+    local_kv_features: range  # those of this rank's KV head, among all that the ranks compute
 
     def forward(self, x: Tensor) -> Tensor:
-        axis, y = self.region.axis, super().forward(self.region.for_column(x))
-        queries, part = y.tensor_split([y.shape[-1] - self.widths[axis.rank]], dim=-1)
-        whole = sum_gradients(join_parts(part, self.widths, axis), axis)
-        return torch.cat([queries, whole[..., self.kept.start : self.kept.stop]], dim=-1)
+        axis = self.region.axis
+        y = super().forward(self.region.column_input(x))
+        query_features = y.shape[-1] - self.kv_features_by_rank[axis.rank]
+        queries, kv_part = y.tensor_split([query_features], dim=-1)
+        all_kv = sum_gradients(join_parts(kv_part, self.kv_features_by_rank, axis), axis)
+        local_kv = all_kv[..., self.local_kv_features.start : self.local_kv_features.stop]
+        return torch.cat([queries, local_kv], dim=-1)
 
 
 class SharedColumnParallel(nn.Module):
     """A key or value layer whose head other ranks hold too. Each sees some of its queries, so they add gradients."""
 
     name_prefix = "SharedColumnParallel"
-    region: Region
+    region: ColumnRegion
 
     def forward(self, x: Tensor) -> Tensor:
-        shared = {name: self._share(name, value) for name, value in self.named_parameters(recurse=False)}
-        return F.linear(self.region.for_column(x), shared["weight"], shared.get("bias"))
+        shared = {name: self._with_summed_gradient(name, value) for name, value in self.named_parameters(recurse=False)}
+        return F.linear(self.region.column_input(x), shared["weight"], shared.get("bias"))
 
-    def _share(self, name: str, value: Tensor) -> Tensor:
+    def _with_summed_gradient(self, name: str, value: Tensor) -> Tensor:
         if not (torch.is_grad_enabled() and value.requires_grad):
             return value
         # Set among zeros, the gradients of all heads go in one all-reduce over the ranks' existing group.
         shard = records(self)[name]
         whole = value.new_zeros(shard.shape)
         shard.put(value, whole)
-        ((held, _),) = shard.pieces()
-        return sum_gradients(whole, self.region.axis)[held]
+        ((index_in_whole, _),) = shard.pieces()
+        return sum_gradients(whole, self.region.axis)[index_in_whole]
 
 
 class RowParallel(PostponingLinear):
+    """(..., this rank's in_features) -> (..., out_features). The bias is whole, and is added after g."""
+
     name_prefix = "RowParallel"
     region: Region
 
-    def finish(self, product: Tensor) -> Tensor:
-        return self.region.leave(product)
-
     def forward(self, x: Tensor) -> Tensor:
-        self.region.forget_input()
-        y, bias = self.finish(self.product(x, None)), self.bias
+        # The region ends before the product, because gradient checkpointing may stop its replay in there.
+        lora_output = self.region.end(x.device)
+        y = self.region.reduce(self.product(x, None), lora_output)
+        bias = self.bias
         return y if bias is None else y + bias.to(y.dtype)
+
+    def finish(self, product: Tensor) -> Tensor:
+        """Ends the region for a fused branch, which computes this layer's product and adds its bias itself."""
+        return self.region.reduce(product, self.region.end(product.device))
 
 
 class VocabParallel(nn.Module):
@@ -90,34 +115,40 @@ class VocabParallel(nn.Module):
 
     name_prefix = "VocabParallel"
     axis: Axis
-    token_ranges: list[range]  # each rank's
+    token_ranges: list[range]  # the token ids that each rank keeps
     weight: nn.Parameter
 
     @property
     def tokens(self) -> range:
+        """The token ids that this rank keeps."""
         return self.token_ranges[self.axis.rank]
 
 
 class VocabParallelEmbedding(VocabParallel):
-    def own_vectors(self, ids: Tensor) -> Tensor:
+    """ids: (...) -> (..., hidden_size). Each rank gives zeros for the others' tokens, and g adds them up."""
+
+    def local_embeddings(self, ids: Tensor) -> Tensor:
+        """Looks up rows of this rank's slice. `FusedEmbedding` overrides it."""
         return super().forward(ids)
 
     def forward(self, ids: Tensor) -> Tensor:
         # Ids outside the whole vocabulary stay outside this part of it, to fail here as they do in nn.Embedding.
-        valid = (ids >= 0) & (ids < self.token_ranges[-1].stop)
-        elsewhere = valid & ((ids < self.tokens.start) | (ids >= self.tokens.stop))
-        found = self.own_vectors((ids - self.tokens.start).masked_fill_(elsewhere, 0))
-        return sum_parts(found.masked_fill(elsewhere[..., None], 0), self.axis)
+        is_valid = (ids >= 0) & (ids < self.token_ranges[-1].stop)
+        is_remote = is_valid & ((ids < self.tokens.start) | (ids >= self.tokens.stop))
+        local_ids = (ids - self.tokens.start).masked_fill_(is_remote, 0)
+        embeddings = self.local_embeddings(local_ids).masked_fill(is_remote[..., None], 0)
+        return sum_parts(embeddings, self.axis)
 
 
 class VocabParallelHead(VocabParallel):
-    """Gives every rank whole logits."""
+    """(..., hidden_size) -> (..., vocab_size): every rank gets whole logits. A training loss does without them."""
 
     bias: nn.Parameter | None
 
-    def own_logits(self, hidden: Tensor) -> Tensor:
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        """The logits of this rank's tokens. `FusedHead` overrides it."""
         return super().forward(hidden)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        part = self.own_logits(sum_gradients(hidden, self.axis))
+        part = self.local_logits(sum_gradients(hidden, self.axis))
         return join_parts(part, [len(tokens) for tokens in self.token_ranges], self.axis)

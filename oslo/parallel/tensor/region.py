@@ -1,28 +1,132 @@
-"""The stretch of a branch, from its input to its row layer, in which ranks compute different things."""
+"""The tensor-parallel region of a branch: from its input to its row-parallel layer, ranks compute different things.
 
+Megatron's f stands at the region's start, and g at its end. Under sequence parallelism they become an all-gather and a
+reduce-scatter of the tokens. Inside, each rank draws dropout masks from a random stream of its own.
+"""
+
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from oslo.call_context import RegionCall, current
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.linear import is_plain_linear
 from oslo.compat.torch_private import child
 from oslo.distributed import random
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_parts
-from oslo.kernels.postponed import Offer
-from oslo.parallel.tensor.sequence import Moved, Tokens, TokenSplit
+from oslo.kernels.postponed import OverlappedGradients
+from oslo.parallel.tensor.sequence import TokenSplit, active_token_split
 
 
-class _Enter(torch.autograd.Function):
-    """Backward, it sums the input's gradient over the ranks, and meanwhile computes the column layers' gradients."""
+@dataclass(eq=False)
+class Region:
+    """Describes one branch's region. What changes during a call is a `RegionCall` in the call context.
+
+    Attributes:
+        axis: the tensor ranks.
+        name: the branch's key in the context. All blocks use the same ones, so that they can share compiled code.
+        holder: the module that calls the column-parallel layers.
+        columns: their names in it.
+        input_name: the holder's first argument, if only those layers read it. Then f is applied to that argument.
+            Otherwise, as with a residual or an encoder's states, it is applied to what each layer is given.
+        has_dropout: whether anything in the region may draw random numbers in training.
+    """
+
+    axis: Axis
+    name: str
+    holder: nn.Module
+    columns: tuple[str, ...]
+    input_name: str | None
+    has_dropout: bool
+
+    @property
+    def is_active(self) -> bool:
+        """Whether this thread is inside the region, where a parameter sees only this rank's heads or features."""
+        call = current.region_calls.get(self.name)
+        return call is not None and call.region() is self
+
+    @torch.compiler.disable
+    def begin(
+        self, holder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The holder's forward pre-hook."""
+        call = self._start_call()
+        if self.input_name is None:
+            return args, kwargs
+        if args:
+            return (self._enter(args[0], call), *args[1:]), kwargs
+        return args, {**kwargs, self.input_name: self._enter(kwargs[self.input_name], call)}
+
+    def column_input(self, x: Tensor) -> Tensor:
+        """A column-parallel layer's input after f. Layers that are given the same tensor share one all-reduce."""
+        if self.input_name is not None:
+            return x
+        # Where the holder is the block itself, as in OPT, gradient checkpointing replays it without its hooks.
+        call = current.region_calls[self.name] if self.is_active else self._start_call()
+        if call.last_input is not None:
+            original, entered = call.last_input
+            if x is original or x is entered:
+                return entered
+        entered = self._enter(x, call)
+        call.last_input = (x, entered)
+        return entered
+
+    def add_to_output(self, lora_output: Tensor) -> None:
+        """Has a partial sum, (..., hidden_size), added to the row-parallel layer's before the all-reduce."""
+        call = current.region_calls[self.name] if self.is_active else self._start_call()
+        call.lora_output = lora_output if call.lora_output is None else call.lora_output + lora_output
+
+    def end(self, device: torch.device) -> Tensor | None:
+        """Ends this thread's call, and returns what `add_to_output` was given."""
+        call = current.region_calls.pop(self.name, None)
+        if call is None or call.region() is not self:
+            return None
+        if call.shared_rng is not None:
+            random.restore(call.shared_rng, device)
+        return call.lora_output
+
+    def reduce(self, partial_sum: Tensor, lora_output: Tensor | None) -> Tensor:
+        """Megatron's g: the sum of both over the ranks, or with sequence parallelism this rank's tokens of it."""
+        if lora_output is not None:
+            partial_sum = (partial_sum + lora_output).to(partial_sum.dtype)
+        split = active_token_split(self.axis)
+        return sum_parts(partial_sum, self.axis) if split is None else split.reduce_scatter_with_gradient(partial_sum)
+
+    def _start_call(self) -> RegionCall:
+        call = RegionCall(weakref.ref(self), needs_own_rng=self.has_dropout and self.holder.training)
+        current.region_calls[self.name] = call
+        return call
+
+    def _enter(self, x: Tensor, call: RegionCall) -> Tensor:
+        """Applies f to `x`, and starts this rank's random stream."""
+        if call.needs_own_rng:
+            # Heads need masks of their own, and ranks with more heads draw more numbers. Outside the region, ranks
+            # must go on drawing the same masks.
+            call.needs_own_rng = False
+            call.shared_rng = random.branch_off(random.derive_seed(random.draw_seed(), self.axis.rank), x.device)
+
+        split = active_token_split(self.axis)
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return x if split is None else split.all_gather(x)
+        layers = [child(self.holder, name) for name in self.columns]
+        weights = [layer.weight for layer in layers if is_plain_linear(layer)]
+        return _EnterRegion.apply(x, self.axis, split, *(weight for weight in weights if weight.requires_grad))
+
+
+class _EnterRegion(torch.autograd.Function):
+    """Megatron's f. While its all-reduce runs, it computes the gradients of the column-parallel `weights`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, axis: Axis, split: TokenSplit | None, *weights: Tensor) -> Tensor:
-        ctx.axis, ctx.split, ctx.offer = axis, split, Offer(weights)
-        return x if split is None else split.gather(x)
+        ctx.axis = axis
+        ctx.split = split
+        ctx.overlapped_gradients = OverlappedGradients(weights)
+        return x if split is None else split.all_gather(x)
 
     @staticmethod
     @first_order_only
@@ -32,67 +136,7 @@ class _Enter(torch.autograd.Function):
             total = grad.clone(memory_format=torch.contiguous_format)
             work = dist.all_reduce(total, group=ctx.axis.group, async_op=True)
         else:
-            total, work = ctx.split.start_sum(grad)
-        weight_gradients = ctx.offer.gradients()
+            total, work = ctx.split.start_reduce_scatter(grad)
+        weight_gradients = ctx.overlapped_gradients.compute()
         work.wait()
         return total, None, None, *weight_gradients
-
-
-class Region:
-    """A tensor enters where the module that holds the column layers is called, if only they read it. Otherwise, as
-    with a residual or an encoder's states, each enters at the first column layer that gets it.
-    """
-
-    def __init__(self, tokens: Tokens, columns: tuple[str, ...], input_name: str | None, has_dropout: bool) -> None:
-        self.axis, self.tokens, self.columns = tokens.axis, tokens, columns
-        self.input_name, self.has_dropout = input_name, has_dropout
-        self.is_partial = False  # whether a parameter that is used now sees only this rank's heads or features
-        self._needs_stream = False
-        self._shared_stream: random.States | None = None
-        self._layers: list[Any] = []
-        self._last: tuple[Tensor, Tensor] | None = None  # an input, and what it became
-        self.addend: Tensor | None = None  # an adapter's part of the row layer's output, which leaves with it
-
-    @torch.compiler.disable
-    def begin(self, holder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The holder's forward pre-hook."""
-        self.is_partial, self._shared_stream, self._last, self.addend = True, None, None, None
-        self._layers = [child(holder, path) for path in self.columns]
-        self._needs_stream = self.has_dropout and holder.training
-        if self.input_name is None:
-            return args, kwargs
-        x = self._enter(args[0] if args else kwargs[self.input_name])
-        return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, self.input_name: x})
-
-    def for_column(self, x: Tensor) -> Tensor:
-        if self.input_name is not None:
-            return x
-        if self._last is None or not (self._last[0] is x or self._last[1] is x):
-            self._last = x, self._enter(x)
-        return self._last[1]
-
-    def _enter(self, x: Tensor) -> Tensor:
-        if self._needs_stream:
-            # Heads need masks of their own, and ranks with more heads draw more numbers. Outside the region, ranks
-            # must go on drawing the same masks.
-            self._needs_stream = False
-            self._shared_stream = random.branch_off(random.derive_seed(random.draw_seed(), self.axis.rank), x.device)
-        split = self.tokens.in_block
-        if x.requires_grad and torch.is_grad_enabled():
-            weights = [layer.weight for layer in filter(is_plain_linear, self._layers)]
-            return _Enter.apply(x, self.axis, split, *(weight for weight in weights if weight.requires_grad))
-        return x if split is None else split.gather(x)
-
-    def forget_input(self) -> None:
-        """Before the row layer's product, in which a checkpoint's second run may be cut short."""
-        self._last = None
-
-    def leave(self, part: Tensor) -> Tensor:
-        if self.addend is not None:
-            part = (part + self.addend).to(part.dtype)
-        self.is_partial, self._last, self.addend = False, None, None
-        if self._shared_stream is not None:
-            random.restore(self._shared_stream, part.device)
-            self._shared_stream = None
-        split = self.tokens.in_block
-        return sum_parts(part, self.axis) if split is None else Moved.apply(part, split.sum, split.gather)

@@ -1,8 +1,8 @@
-"""Sequence parallelism: between branches, each tensor rank keeps a part of the tokens instead of a copy of them all.
+"""Megatron's sequence parallelism: between branches, each tensor rank keeps a part of the tokens, and not them all.
 
 What a block does outside its branches (norms, dropout, residual adds) works on one token at a time, so its own
-`forward` runs on a part unchanged. A branch gathers the tokens where it starts, and scatters their sum where it ends.
-That is the traffic of the all-reduce which it replaces.
+`forward` runs on a part unchanged. A branch all-gathers the tokens where it starts, and reduce-scatters its output
+where it ends. That is the traffic of the all-reduce which they replace.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,106 +14,145 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oslo.call_context import current
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.mixins import add_mixin
 from oslo.distributed import random
 from oslo.distributed.axis import Axis
-from oslo.parallel.tensor.whole import sum_whole_parameters
+from oslo.parallel.tensor.replicated import sum_replicated_gradients
 
-Move = Callable[[Tensor], Tensor]
+Collective = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class TokenSplit:
-    """Between the whole, (*shape, width), and a rank's part, (1, tokens / ranks, width), which zeros fill up."""
+    """Moves hidden states between two forms. Only the methods that say so record a gradient.
+
+    whole: (batch, length, hidden_size).
+    part: (1, ceil(batch * length / ranks), hidden_size). Rows are flattened so that any length divides, and zeros
+        fill up the last ranks' parts.
+    """
 
     axis: Axis
-    shape: torch.Size
+    shape: torch.Size  # (batch, length)
 
-    def _by_rank(self, whole: Tensor) -> Tensor:
-        flat, missing = whole.flatten(0, -2), -self.shape.numel() % self.axis.size
-        return (F.pad(flat, (0, 0, 0, missing)) if missing else flat.contiguous()).unflatten(0, (self.axis.size, -1))
+    def local_part(self, whole: Tensor) -> Tensor:
+        """This rank's part of a tensor that every rank has."""
+        return self._all_parts(whole)[self.axis.rank, None].clone()
 
-    def keep(self, whole: Tensor) -> Tensor:
-        return self._by_rank(whole)[self.axis.rank, None].clone()
-
-    def gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
+        """The whole, from each rank's part."""
         parts = part.new_empty(self.axis.size, *part.shape[1:])
         dist.all_gather_single(parts, part.contiguous(), group=self.axis.group)
-        return parts.flatten(0, 1)[: self.shape.numel()].unflatten(0, self.shape).detach()
+        tokens = parts.flatten(0, 1)[: self.shape.numel()]
+        return tokens.unflatten(0, self.shape).detach()
 
-    def start_sum(self, whole: Tensor) -> tuple[Tensor, dist.Work]:
+    def start_reduce_scatter(self, whole: Tensor) -> tuple[Tensor, dist.Work]:
         """This rank's part of the sum over all ranks, which is there when the work is done."""
-        parts = self._by_rank(whole)
+        parts = self._all_parts(whole)
         part = parts.new_empty(1, *parts.shape[1:])
         return part, dist.reduce_scatter_single(part, parts, group=self.axis.group, async_op=True)
 
-    def sum(self, whole: Tensor) -> Tensor:
-        part, work = self.start_sum(whole)
+    def reduce_scatter(self, whole: Tensor) -> Tensor:
+        """This rank's part of the sum over all ranks."""
+        part, work = self.start_reduce_scatter(whole)
         work.wait()
         return part
 
+    def local_part_with_gradient(self, whole: Tensor) -> Tensor:
+        return _Redistribute.apply(whole, self.local_part, self.all_gather)
 
-class Moved(torch.autograd.Function):
+    def all_gather_with_gradient(self, part: Tensor) -> Tensor:
+        """For code that every rank then runs alike, so that each has the whole gradient."""
+        return _Redistribute.apply(part, self.all_gather, self.local_part)
+
+    def reduce_scatter_with_gradient(self, whole: Tensor) -> Tensor:
+        return _Redistribute.apply(whole, self.reduce_scatter, self.all_gather)
+
+    def _all_parts(self, whole: Tensor) -> Tensor:
+        """whole -> (ranks, tokens of a part, hidden_size)."""
+        tokens = whole.flatten(0, -2)
+        padding = -self.shape.numel() % self.axis.size
+        tokens = F.pad(tokens, (0, 0, 0, padding)) if padding else tokens.contiguous()
+        return tokens.unflatten(0, (self.axis.size, -1))
+
+
+class _Redistribute(torch.autograd.Function):
+    """Runs one collective on a tensor, and another on its gradient."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Move, back: Move) -> Tensor:
-        ctx.back = back
-        return there(x)
+    def forward(ctx: Any, x: Tensor, on_value: Collective, on_gradient: Collective) -> Tensor:
+        ctx.on_gradient = on_gradient
+        return on_value(x)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(grad), None, None
+        return ctx.on_gradient(grad), None, None
 
 
-@dataclass
-class Tokens:
-    """How a model's tokens lie now. None means that every rank has them all."""
+def active_token_split(axis: Axis) -> TokenSplit | None:
+    """How the running block's tokens are split, or None if every rank has them all."""
+    shape = current.split_tokens_in_block
+    return None if shape is None else TokenSplit(axis, shape)
+
+
+@dataclass(frozen=True)
+class _SplitTokensScope:
+    """The `Scope` of a block's norms and row biases, which see only this rank's tokens while those are split."""
 
     axis: Axis
-    between_blocks: TokenSplit | None = None
-    in_block: TokenSplit | None = None
 
     @property
-    def is_partial(self) -> bool:
-        return self.in_block is not None
+    def is_active(self) -> bool:
+        return current.split_tokens_in_block is not None
 
 
 class SequenceParallelBlock(nn.Module):
+    """Mixin for a block. In training, the first of a run splits the tokens, and the last gathers them again."""
+
     name_prefix = ""
-    tokens: Tokens
+    tensor_axis: Axis
     is_first: bool  # of a run of blocks that this rank computes in one go
     is_last: bool
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Outside gradient checkpointing, which therefore keeps a part, and replays the call with its own split."""
+        """Runs outside gradient checkpointing, which therefore saves a part, and replays `forward` with its split."""
         if self.is_first:
             is_training = self.training and torch.is_grad_enabled()
-            self.tokens.between_blocks = TokenSplit(self.tokens.axis, x.shape[:-1]) if is_training else None
-        if (split := self.tokens.between_blocks) is None:
+            current.split_tokens_between_blocks = x.shape[:-1] if is_training else None
+        if current.split_tokens_between_blocks is None:
             return super().__call__(x, *args, **kwargs)
-        x = Moved.apply(x, split.keep, split.gather) if self.is_first else x
-        result = super().__call__(x, *args, token_split=split, **kwargs)
+
+        split = TokenSplit(self.tensor_axis, current.split_tokens_between_blocks)
+        if self.is_first:
+            x = split.local_part_with_gradient(x)
+        output = super().__call__(x, *args, token_split=split, **kwargs)
         if not self.is_last:
-            return result
-        self.tokens.between_blocks = None
-        whole = Moved.apply(result[0] if isinstance(result, tuple) else result, split.gather, split.keep)
-        return (whole, *result[1:]) if isinstance(result, tuple) else whole
+            return output
+
+        current.split_tokens_between_blocks = None
+        if isinstance(output, tuple):
+            return (split.all_gather_with_gradient(output[0]), *output[1:])
+        return split.all_gather_with_gradient(output)
 
     def forward(self, x: Tensor, *args: Any, token_split: TokenSplit | None = None, **kwargs: Any) -> Any:
         if token_split is None:
             return super().forward(x, *args, **kwargs)
-        self.tokens.in_block = token_split
+        current.split_tokens_in_block = token_split.shape
         try:
             # Other tokens need other dropout masks.
-            with random.seeded(random.derive_seed(random.draw_seed(), token_split.axis.rank), x.device):
+            with random.seeded(random.derive_seed(random.draw_seed(), self.tensor_axis.rank), x.device):
                 return super().forward(x, *args, **kwargs)
         finally:
-            self.tokens.in_block = None
+            current.split_tokens_in_block = None
 
 
-def split_tokens(runs: Sequence[Sequence[nn.Module]], tokens: Tokens) -> None:
+def split_tokens(runs: Sequence[Sequence[nn.Module]], axis: Axis) -> None:
+    """Makes each run of consecutive blocks sequence-parallel. Call it once their branches have their regions."""
+    scope = _SplitTokensScope(axis)
     for run in runs:
         for block in run:
-            sum_whole_parameters(block.modules(), tokens)
-            add_mixin(block, SequenceParallelBlock, tokens=tokens, is_first=block is run[0], is_last=block is run[-1])
+            sum_replicated_gradients(block.modules(), scope)
+            is_first, is_last = block is run[0], block is run[-1]
+            add_mixin(block, SequenceParallelBlock, tensor_axis=axis, is_first=is_first, is_last=is_last)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,79 +12,180 @@ from oslo.compat.patches import patch_of
 from oslo.distributed.axis import Axis
 from oslo.distributed.shard import Partition, local_shards, records, replace_parameters, split_evenly
 from oslo.families.anatomy import Anatomy
-from oslo.families.description import Attention, Experts, Mlp
+from oslo.families.description import Attention, Branch, Experts, Mlp
 from oslo.families.probes import norm_formula
 from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.attention import split_attention
+from oslo.parallel.tensor.branch import input_only_feeds_columns, make_region
 from oslo.parallel.tensor.divisible import check_vocabulary, divisible_branches, stores_weight
-from oslo.parallel.tensor.experts import split_experts
-from oslo.parallel.tensor.sequence import Tokens, split_tokens
-from oslo.parallel.tensor.slices import keep_outputs, make_region, takes_input
+from oslo.parallel.tensor.experts import count_experts, split_experts
+from oslo.parallel.tensor.sequence import split_tokens
+from oslo.parallel.tensor.slices import keep_outputs
 
 
 def check_tensors(anatomy: Anatomy, size: int, splits_tokens: bool) -> None:
-    """Takes the whole model, so that every rank finds the same faults."""
+    """Raises if the model cannot be split like this.
+
+    Args:
+        anatomy: the whole model, before any pass, so that every rank finds the same faults.
+        size: the number of tensor ranks.
+        splits_tokens: whether sequence parallelism is asked for.
+    """
     if not anatomy.stacks:
         raise ValueError(f"oslo finds no list of blocks in {type(anatomy.model).__name__}.")
     check_vocabulary(anatomy)
-    counts = {"tokens": anatomy.token_embedding.num_embeddings} if anatomy.token_embedding else {}
+
+    fewest: dict[str, int] = {}  # of each thing that ranks divide, in any one layer
+    if anatomy.token_embedding:
+        fewest["tokens"] = anatomy.token_embedding.num_embeddings
     for block in anatomy.local_blocks:
         for branch in divisible_branches(anatomy, block):
-            module: Any = block.get_submodule(branch.path)
-            if isinstance(branch, Attention):
-                what, count = "attention heads", _count_heads(block, branch)[0]
-            else:
-                what = "experts" if isinstance(branch, Experts) else "MLP features"
-                count = module.num_experts if isinstance(branch, Experts) else _inner_width(module, branch)
-            counts[what] = min(count, counts.get(what, count))
-        if splits_tokens and (name := next(_needs_whole_tokens(anatomy, block), None)):
-            raise ValueError(f"sequence_parallel does not cover {name}, which needs all tokens. Leave it out.")
-    what, most = min(counts.items(), key=lambda item: item[1], default=("", size))
-    if size > most:
+            unit, count = _divided_units(block, branch)
+            fewest[unit] = min(count, fewest.get(unit, count))
+        uncovered = next(_parts_that_need_all_tokens(anatomy, block), None) if splits_tokens else None
+        if uncovered:
+            raise ValueError(f"sequence_parallel does not cover {uncovered}, which needs all tokens. Leave it out.")
+
+    unit, limit = min(fewest.items(), key=lambda item: item[1], default=("", size))
+    if size > limit:
         raise ValueError(
-            f"tensor_parallel_size={size} is more than the model's {most} {what}, and each rank needs one. "
-            f"Use at most {most}, and give the other devices to pipeline_parallel_size or to replicas."
+            f"tensor_parallel_size={size} is more than the model's {limit} {unit}, and each rank needs one. "
+            f"Use at most {limit}, and give the other devices to pipeline_parallel_size or to replicas."
         )
 
 
+def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence[nn.Module]] = ()) -> None:
+    """Makes the model tensor-parallel in place. Works alike on real and on meta parameters.
+
+    Args:
+        anatomy: the model, whose parameters have shard records.
+        axis: the tensor ranks.
+        sequence_runs: the runs of consecutive blocks within which the tokens are split too.
+    """
+    # Until a slice is recorded for it, a parameter is replicated, and the first rank's counts as the original.
+    replicated = Partition(is_copy=axis.rank > 0)
+    for module in anatomy.model.modules():
+        shards = records(module)
+        for name, shard in shards.items():
+            shards[name] = replace(shard, tensor=replicated)
+
+    for block in anatomy.local_blocks:
+        for branch in divisible_branches(anatomy, block):
+            if isinstance(branch, Attention):
+                heads, kv_heads = _count_heads(block, branch)
+                split_attention(block, branch, heads, kv_heads, axis)
+            elif isinstance(branch, Mlp):
+                _split_mlp(block, branch, axis)
+            else:
+                split_experts(block.get_submodule(branch.path), axis)
+        _split_other_layers(block, anatomy.width, axis)
+    _split_vocabulary(anatomy, axis)
+    _cut_parameters(anatomy.model)
+    split_tokens(sequence_runs, axis)
+
+
+def _divided_units(block: nn.Module, branch: Branch) -> tuple[str, int]:
+    """What the ranks divide in this branch, in words, and how many of those it has."""
+    if isinstance(branch, Attention):
+        return "attention heads", _count_heads(block, branch)[0]
+    if isinstance(branch, Experts):
+        return "experts", count_experts(block.get_submodule(branch.path))
+    return "MLP features", _intermediate_size(block, branch)
+
+
 def _count_heads(block: nn.Module, attention: Attention) -> tuple[int, int]:
+    """The numbers of query heads and of KV heads."""
     counts = attention.count_heads(block.get_submodule(attention.path))
     if counts is None:
         raise ValueError(f"The layers of {attention.path} do not come to whole heads. Check the family's description.")
     return counts
 
 
-def _inner_width(module: nn.Module, mlp: Mlp) -> int:
-    return matrix(module.get_submodule(mlp.down)).shape[1]
+def _intermediate_size(block: nn.Module, mlp: Mlp) -> int:
+    return matrix(block.get_submodule(mlp.path).get_submodule(mlp.down)).shape[1]
 
 
-def _needs_whole_tokens(anatomy: Anatomy, block: nn.Module) -> Iterator[str]:
-    """The parts of a block that are neither norms nor branches which can gather their input."""
-    branches = [b for b in divisible_branches(anatomy, block) if not isinstance(b, Experts) and takes_input(block, b)]
-    inside = {module for branch in branches for module in block.get_submodule(branch.path).modules()}
+def _parts_that_need_all_tokens(anatomy: Anatomy, block: nn.Module) -> Iterator[str]:
+    """The names of the block's modules with parameters that are neither norms nor in a branch that can gather."""
+    in_gathering_branch: set[nn.Module] = set()
+    for branch in divisible_branches(anatomy, block):
+        if not isinstance(branch, Experts) and input_only_feeds_columns(block, branch):
+            in_gathering_branch.update(block.get_submodule(branch.path).modules())
     for name, module in block.named_modules():
+        if module in in_gathering_branch or not list(module.parameters(recurse=False)):
+            continue
         is_norm = isinstance(module, nn.LayerNorm) or norm_formula(module) or "LayerNorm" in type(module).__name__
-        if module not in inside and list(module.parameters(False)) and not is_norm:
+        if not is_norm:
             yield name or type(block).__name__
 
 
-def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence[nn.Module]] = ()) -> None:
-    """Works alike on real and on meta parameters. Within each of `sequence_runs` of blocks, tokens are split too."""
-    model, tokens = anatomy.model, Tokens(axis)
-    for module in model.modules():
-        held = records(module)
-        held.update({name: replace(shard, tensor=Partition(is_copy=axis.rank > 0)) for name, shard in held.items()})
-    for block in anatomy.local_blocks:
-        for branch in divisible_branches(anatomy, block):
-            if isinstance(branch, Attention):
-                split_attention(block, branch, _count_heads(block, branch), tokens)
-            elif isinstance(branch, Mlp):
-                _split_mlp(block, branch, tokens)
-            else:
-                split_experts(block.get_submodule(branch.path), axis)
-        _split_other_layers(block, anatomy.width, axis)
-    _split_vocabulary(model, anatomy.token_embedding, axis)
+def _split_mlp(block: nn.Module, mlp: Mlp, axis: Axis) -> None:
+    """Makes gate and up column-parallel, and down row-parallel, over the intermediate features."""
+    intermediate_size = _intermediate_size(block, mlp)
+    features = split_evenly(intermediate_size, axis.size)[axis.rank]
+    outputs = [features]
+    if mlp.is_packed:  # one layer gives the gate's features, and then as many more
+        outputs.append(range(intermediate_size + features.start, intermediate_size + features.stop))
 
+    columns = [block.get_submodule(mlp.path).get_submodule(path) for path in mlp.columns]
+    for layer in columns:
+        keep_outputs(layer, outputs)
+    region = make_region(block, mlp, features, axis)
+    for layer in columns:
+        add_mixin(layer, layers.ColumnParallel, region=region)
+
+
+def _split_other_layers(block: nn.Module, hidden_size: int, axis: Axis) -> None:
+    """Splits the outputs of each large linear layer that is in no divided branch, and gathers them again.
+
+    That is right whatever surrounds the layer, but costs an exchange each way, which a small layer is not worth.
+    """
+    for parent in block.modules():
+        for name, layer in parent.named_children():
+            if not is_stock_linear(layer) or not stores_weight(layer) or patch_of(layer):
+                continue
+            out_features, in_features = matrix(layer).shape
+            is_large = out_features >= axis.size and out_features * in_features > hidden_size**2 / 8
+            if is_large and not source.may_read_weight_of(parent, name):
+                parts = split_evenly(out_features, axis.size)
+                keep_outputs(layer, [parts[axis.rank]])
+                add_mixin(layer, layers.GatheredColumnParallel, axis=axis, features_by_rank=list(map(len, parts)))
+
+
+def _split_vocabulary(anatomy: Anatomy, axis: Axis) -> None:
+    """Splits the embedding and the head by token, with every module that shares their parameters."""
+    # Either may be another stage's stub, which still holds the weight if it is tied.
+    parameters: set[nn.Parameter] = set()
+    for layer in (anatomy.token_embedding, anatomy.model.get_output_embeddings()):
+        if layer is not None and "weight" in records(layer):
+            parameters.update(layer.parameters(recurse=False))
+    # Others that may share them are an encoder's and a decoder's embeddings, or a wrapper of the head.
+    users = [module for module in anatomy.model.modules() if parameters & set(module.parameters(recurse=False))]
+    if not all(map(_is_only_a_table, users)):
+        return
+
+    for module in users:
+        vocab_size = next(iter(records(module).values())).shape[0]
+        token_ranges = split_evenly(vocab_size, axis.size)
+        tokens = token_ranges[axis.rank]
+        keep_outputs(module, [tokens])
+        if isinstance(module, nn.Embedding):
+            if module.padding_idx is not None:
+                module.padding_idx = module.padding_idx - tokens.start if module.padding_idx in tokens else None
+            module.num_embeddings = len(tokens)
+            add_mixin(module, layers.VocabParallelEmbedding, axis=axis, token_ranges=token_ranges)
+        elif isinstance(module, nn.Linear):
+            add_mixin(module, layers.VocabParallelHead, axis=axis, token_ranges=token_ranges)
+
+
+def _is_only_a_table(module: nn.Module) -> bool:
+    """Whether the module has nothing but a weight and a bias, and no children that may compute with the weight."""
+    names = set(records(module))
+    return names <= {"weight", "bias"} and not ("weight" in names and list(module.children()))
+
+
+def _cut_parameters(model: nn.Module) -> None:
+    """Replaces each parameter that has a recorded slice by that slice."""
     slices: dict[nn.Parameter, Tensor] = {
         parameter: shard.take(parameter, parameter.new_empty(shard.local_shape))
         for parameter, shard in local_shards(model).items()
@@ -93,54 +193,6 @@ def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence
     }
     replace_parameters(model, slices)
     for module in filter(is_linear, model.modules()):
-        if not isinstance(module, layers.GatheredColumnParallel | layers.VocabParallel):  # whose outputs are whole
+        has_whole_output = isinstance(module, layers.GatheredColumnParallel | layers.VocabParallel)
+        if not has_whole_output:
             refresh_sizes(module)
-    split_tokens(sequence_runs, tokens)
-
-
-def _split_mlp(block: nn.Module, mlp: Mlp, tokens: Tokens) -> None:
-    module = block.get_submodule(mlp.path)
-    width, columns = _inner_width(module, mlp), [module.get_submodule(path) for path in mlp.columns]
-    kept = split_evenly(width, tokens.axis.size)[tokens.axis.rank]
-    for layer in columns:
-        keep_outputs(layer, [kept, range(width + kept.start, width + kept.stop)] if mlp.is_packed else [kept])
-    region = make_region(block, mlp, kept, tokens)
-    for layer in columns:
-        add_mixin(layer, layers.ColumnParallel, region=region)
-
-
-def _split_other_layers(block: nn.Module, width: int, axis: Axis) -> None:
-    """Right whatever surrounds the layer, at the price of an exchange each way. Small ones are not worth that."""
-    for parent in block.modules():
-        for name, layer in parent.named_children():
-            if not is_stock_linear(layer) or not stores_weight(layer) or patch_of(layer):
-                continue
-            is_large = len(matrix(layer)) >= axis.size and 8 * matrix(layer).numel() > width**2
-            if is_large and not source.may_read_weight_of(parent, name):
-                parts = split_evenly(len(matrix(layer)), axis.size)
-                keep_outputs(layer, [parts[axis.rank]])
-                add_mixin(layer, layers.GatheredColumnParallel, axis=axis, widths=list(map(len, parts)))
-
-
-def _split_vocabulary(model: Any, embedding: Any, axis: Axis) -> None:
-    """The embedding or the head may be another stage's stub, which still holds the weight if it is tied."""
-    ends = [end for end in (embedding, model.get_output_embeddings()) if end is not None and "weight" in records(end)]
-    # Other layers may share their parameters: an encoder's and a decoder's embeddings, or a head's wrapper.
-    shared = {parameter for end in ends for parameter in end.parameters(False)}
-    users = [module for module in model.modules() if not shared.isdisjoint(module.parameters(False))]
-    if any(
-        {*records(module)} - {"weight", "bias"} or (records(module).get("weight") and list(module.children()))
-        for module in users
-    ):
-        return  # more than a table
-    for module in users:
-        token_ranges = split_evenly(next(iter(records(module).values())).shape[0], axis.size)
-        tokens = token_ranges[axis.rank]
-        keep_outputs(module, [tokens])
-        if isinstance(module, nn.Embedding):
-            padding = module.padding_idx
-            module.padding_idx = padding - tokens.start if padding is not None and padding in tokens else None
-            module.num_embeddings = len(tokens)
-            add_mixin(module, layers.VocabParallelEmbedding, axis=axis, token_ranges=token_ranges)
-        elif isinstance(module, nn.Linear):
-            add_mixin(module, layers.VocabParallelHead, axis=axis, token_ranges=token_ranges)

@@ -1,0 +1,33 @@
+"""The fused LayerNorm and RMSNorm."""
+
+from torch import Tensor, nn
+
+from oslo.call_context import current
+from oslo.families.probes import NormFormula
+from oslo.fusion.base import Fused
+from oslo.kernels.norm import Norm, normalize
+
+
+class FusedNorm(Fused):
+    """Mixin for a module that was seen to compute `formula`."""
+
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+    formula: NormFormula
+
+    def settings(self) -> Norm:
+        """The module's present parameters and epsilon, as the kernel takes them."""
+        formula = self.formula
+        weight: Tensor | None = self.weight
+        if weight is not None and formula.adds_one:  # as Gemma's does
+            weight = 1 + weight.float()
+        bias = self.bias if formula.is_centered else None
+        return Norm(weight, bias, getattr(self, formula.eps), formula.is_centered, formula.widens)
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())  # classes name it differently
+        if current.precomputed_norm is not None:  # by the residual add that made `x`
+            module, norm_input, result = current.precomputed_norm
+            if module is self and norm_input is x:
+                return result
+        return normalize(x, self.settings())

@@ -1,0 +1,74 @@
+"""The one entry to attention.
+
+    fusion/attention.py     a fused attention module                 -+
+    fusion/decoding.py      one token through a whole block           +->  attend  ->  a backend
+    attention_interface.py  transformers' own `forward`, in a module -+
+                            that is fused or split by head
+
+What must happen around every attention belongs in `attend`, and is then written once: an all-to-all that trades
+tokens for heads (Ulysses), or the choice of a variable-length or paged kernel.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from oslo.kernels.attention import attention, attention_with_weights
+from oslo.kernels.attention_mask import AttentionMask
+
+AttentionResult = tuple[Tensor, Tensor | None]  # the output, and the weights if the backend has them
+Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, float], AttentionResult]
+
+_CAUSAL = AttentionMask(is_causal=True)
+
+
+def attend(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: AttentionMask,
+    scale: float,
+    dropout_p: float,
+    backend: Backend,
+    causal_if_unmasked: bool = False,
+) -> AttentionResult:
+    """`dropout(softmax(q @ k.T * scale + mask), dropout_p) @ v`, over the heads that this rank holds.
+
+    Args:
+        module: the attention module that is running.
+        q: (batch, heads, queries, head_dim), after RoPE.
+        k: (batch, kv_heads, keys, head_dim), after RoPE, and with the cache's keys in front.
+        v: (batch, kv_heads, keys, head_dim), likewise.
+        mask: the keys that each query sees. Padding, packed documents and ALiBi are all in its tensor.
+        scale: the factor of the scores.
+        dropout_p: the dropout probability of the weights; 0 outside training.
+        backend: computes the result from the arguments above.
+        causal_if_unmasked: transformers' rule for SDPA, by which a causal module with no mask tensor is causal from
+            the first key on.
+
+    Returns:
+        The output, (batch, queries, heads, head_dim); and the weights, (batch, heads, queries, keys), or None.
+        The backend of `BlockDecoder` alone goes on to the end of its block, and returns the block's output. So a step
+        that is added here to change the output must also make that decoder decline.
+    """
+    if causal_if_unmasked and mask.tensor is None and q.shape[2] > 1:
+        mask = _CAUSAL
+        queries = q.shape[2]
+        if k.shape[2] > queries:  # a static cache, whose later slots are still empty
+            k, v = k[:, :, :queries], v[:, :, :queries]
+    return backend(module, q, k, v, mask, scale, dropout_p)
+
+
+def fused_backend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, dropout_p: float
+) -> AttentionResult:
+    """The kernel that stores no score matrix, and so gives no weights."""
+    return attention(q, k, v, scale, mask, dropout_p), None
+
+
+def weights_backend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, dropout_p: float
+) -> AttentionResult:
+    """Builds the weights with the softmax kernel, and returns them too."""
+    return attention_with_weights(q, k, v, scale, mask, dropout_p)

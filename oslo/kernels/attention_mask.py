@@ -1,0 +1,49 @@
+"""Which keys each query attends to."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oslo.kernels import native
+from oslo.kernels.arguments import with_contiguous_rows
+
+
+class AttentionMask(NamedTuple):
+    """A query sees the keys that both `tensor` and the causal rule allow. csrc/common/masking.h has the edge cases.
+
+    Attributes:
+        tensor: broadcasts to (batch, heads, queries, keys). Boolean, where False hides a key; or floating, and then
+            added to the scores, which is how ALiBi arrives.
+        is_causal: whether a query sees no later key. The last query stands at the last key.
+        window: if causal, the most keys that a query sees, as in sliding-window attention. 0 means all.
+    """
+
+    tensor: Tensor | None = None
+    is_causal: bool = False
+    window: int = 0
+
+    def causal_band(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        """(queries, keys), boolean: the keys that the causal rule and the window allow."""
+        query_positions = torch.arange(keys - queries, keys, device=device)
+        distance = query_positions[:, None] - torch.arange(keys, device=device)
+        return (distance >= 0) & (distance < (self.window or keys))
+
+    def has_kernel(self, operation: str, *tensors: Tensor) -> bool:
+        """`native.supports`, for an operation that takes these tensors and this mask."""
+        mask = self.tensor
+        if mask is None:
+            return native.supports(operation, *tensors)
+        if mask.requires_grad:
+            native.warn_of_fallback("the attention kernels give no gradient for a mask")
+            return False
+        if mask.device != tensors[0].device:
+            raise RuntimeError(f"The mask is on {mask.device}, but attention is on {tensors[0].device}.")
+        return native.supports(operation, *tensors, None if mask.dtype == torch.bool else mask)
+
+    def tensor_for_kernel(self, shape: tuple[int, ...]) -> Tensor | None:
+        """`tensor` as a view of `shape`, (batch, heads, queries, keys), whose rows are contiguous."""
+        if self.tensor is None:
+            return None
+        whole_rows = self.tensor.expand(*self.tensor.shape[:-1], shape[-1])
+        return with_contiguous_rows(whole_rows).expand(shape)

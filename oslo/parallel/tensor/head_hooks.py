@@ -1,0 +1,73 @@
+"""Hooks that fit what concerns all of a model's heads to a rank that has only some: arguments, and norms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oslo.distributed.axis import Axis
+from oslo.distributed.collectives import sum_gradients, sum_parts
+
+
+@dataclass
+class PerHeadArguments:
+    """Cuts a mask or a bias that has a plane for each of the model's heads, such as ALiBi's, down to this rank's.
+
+    If such an argument is learned, each rank has only its own heads' part of the gradient, so they add them up.
+    """
+
+    axis: Axis
+    all_heads: int
+    local_heads: range
+    argument_names: tuple[str, ...]  # of the attention module's `forward`
+    folded_names: tuple[str, ...]  # those that are shaped (batch * heads, ...)
+
+    def narrow(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The attention module's forward pre-hook."""
+        named_args = tuple(map(self._narrowed, self.argument_names, args))
+        other_args = args[len(named_args) :]
+        return named_args + other_args, {name: self._narrowed(name, value) for name, value in kwargs.items()}
+
+    def _narrowed(self, name: str, value: object) -> object:
+        if name == "position_embeddings" and isinstance(value, tuple):
+            return tuple(self._narrowed(name, table) for table in value)
+        if not isinstance(value, Tensor):
+            return value
+
+        if name in self.folded_names:
+            by_head = sum_gradients(value, self.axis).unflatten(0, (-1, self.all_heads))
+            return self._local_planes(by_head).flatten(0, 1)
+        if name.endswith(("mask", "bias")) and value.ndim == 4 and value.shape[1] == self.all_heads:
+            return self._local_planes(sum_gradients(value, self.axis))
+        if name.endswith(("mask", "position_embeddings")):  # one for all heads
+            return sum_gradients(value, self.axis)
+        return value  # a bias without every plane was made by an earlier block, for this rank's heads alone
+
+    def _local_planes(self, value: Tensor) -> Tensor:
+        """(batch, all heads, ...) -> (batch, this rank's heads, ...)."""
+        return value.narrow(1, self.local_heads.start, len(self.local_heads))
+
+
+@dataclass
+class NormOverAllHeads:
+    """Hooks for a norm over all heads' features at once, such as OLMo 2's `q_norm`. Every rank computes all of it."""
+
+    axis: Axis
+    all_features: int
+    local_features: range
+    is_copy: bool  # an earlier rank has the same features
+
+    def gather_input(self, norm: nn.Module, args: tuple[Tensor]) -> Tensor:
+        """The forward pre-hook: (..., this rank's features) -> (..., all features), as a sum of zero-padded parts."""
+        (x,) = args
+        if self.is_copy:
+            x = x * 0  # and not new zeros, so that this rank still joins the backward pass
+        padded = F.pad(x, (self.local_features.start, self.all_features - self.local_features.stop))
+        return sum_gradients(sum_parts(padded, self.axis), self.axis)
+
+    def narrow_output(self, norm: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+        """The forward hook: (..., all features) -> (..., this rank's features)."""
+        return output[..., self.local_features.start : self.local_features.stop].contiguous()
