@@ -1,0 +1,213 @@
+"""A language-model head that builds its logits for a chunk of rows at a time, in one buffer.
+
+A chunk's logits are reduced to a few numbers for each row, which the ranks that hold parts of the vocabulary pool. They
+can then be overwritten by their gradient, and multiplied back into the gradients of the hidden states and the weights.
+
+Shapes: `rows` counts the positions that have a target, and `columns` the tokens of this rank's part of the vocabulary.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oslo.kernels import buffers, native
+from oslo.kernels.arguments import autocast_dtype, checked
+from oslo.kernels.matmul import matmul, matmul_reference
+
+# Fewer rows would leave the products waiting for memory; more chunks would add collectives and rounding.
+_MIN_CHUNK_ROWS = 256
+_MAX_CHUNKS = 8
+_ROW_ALIGNMENT = 32  # elements: an odd vocabulary must not cost the kernels their wide loads
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The part of a vocabulary that a head computes."""
+
+    size: int  # of the whole
+    start: int = 0
+    gather: Callable[[Tensor], Tensor] = lambda stats: stats[None]  # (...) on each rank -> (ranks, ...)
+
+
+class HeadInputs(NamedTuple):
+    hidden: Tensor  # (rows, hidden_size)
+    weight: Tensor  # (columns, hidden_size)
+    bias: Tensor | None  # (columns)
+    targets: Tensor  # (rows): token ids in the whole vocabulary
+
+
+class Chunk(NamedTuple):
+    rows: slice
+    logits: Tensor  # (chunk's rows, columns), valid until the next chunk is built
+    target_columns: Tensor  # (chunk's rows): out of range where another rank has the target
+
+
+class Softmax(NamedTuple):
+    """What defines each row's distribution over the whole vocabulary. Every field is (rows)."""
+
+    max_logit: Tensor
+    exp_sum: Tensor  # of exp(logit - max_logit)
+    target_logit: Tensor
+    logit_sum: Tensor
+
+    @classmethod
+    def pooled(cls, stats: Tensor) -> "Softmax":
+        """Takes every rank's result of `ChunkedHead.local_stats`: (ranks, rows, 4)."""
+        maxima, exp_sums, target_logits, logit_sums = stats.unbind(-1)
+        max_logit = maxima.amax(0)
+        exp_sum = (exp_sums * (maxima - max_logit).exp()).sum(0)
+        return cls(max_logit, exp_sum, target_logits.sum(0), logit_sums.sum(0))
+
+
+def wide_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of sums over `x`: fp32, unless `x` is wider."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    """`cap * tanh(logits / cap)`, or the logits themselves if `cap` is zero or None."""
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
+def stats_reference(logits: Tensor, targets: Tensor, stats: Tensor, cap: float) -> None:
+    """The PyTorch form of `cross_entropy_stats` in csrc/common/kernels.h."""
+    logits = soft_capped(logits.to(stats.dtype), cap)
+    max_logit = logits.amax(-1).clamp(min=torch.finfo(stats.dtype).min)
+    exp_sum = (logits - max_logit[:, None]).exp_().sum(-1)
+    columns = targets.clamp(0, logits.shape[1] - 1)
+    target_logit = torch.where(columns == targets, logits.gather(1, columns[:, None])[:, 0], 0)
+    torch.stack([max_logit, exp_sum, target_logit, logits.sum(-1)], dim=1, out=stats)
+
+
+def gradient_reference(
+    targets: Tensor, norms: Tensor, logits: Tensor, on_target: float, on_all: float, cap: float
+) -> None:
+    """The PyTorch form of `cross_entropy_gradient` in csrc/common/kernels.h."""
+    max_logit, exp_sum, scale = norms.split(1, dim=1)
+    capped = soft_capped(logits.to(norms.dtype), cap)
+    grad = (capped - max_logit).exp_().div_(exp_sum).sub_(on_all)
+    columns = targets.clamp(0, logits.shape[1] - 1)
+    has_target = (columns == targets).to(grad.dtype)
+    grad.scatter_add_(1, columns[:, None], has_target[:, None] * -on_target)
+    if cap:
+        scale = scale * (1 - (capped / cap).square())
+    logits.copy_(grad.mul_(scale))
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    """The steps that the fused losses take on each chunk."""
+
+    vocabulary: Vocabulary
+    cap: float  # zero for no soft cap
+    is_native: bool
+
+    @property
+    def multiply(self) -> Callable[..., Tensor]:
+        return matmul if self.is_native else matmul_reference
+
+    def chunks(self, inputs: HeadInputs) -> Iterator[Chunk]:
+        hidden, weight, bias, targets = inputs
+        rows = len(hidden)
+        columns = len(weight)
+        chunk_count = min(max(rows // _MIN_CHUNK_ROWS, 1), _MAX_CHUNKS)
+        chunk_rows = max(-(-rows // chunk_count), 1)
+        buffer = buffers.empty(hidden, (min(chunk_rows, rows), columns + -columns % _ROW_ALIGNMENT))
+        for start in range(0, rows, chunk_rows):
+            part = slice(start, min(start + chunk_rows, rows))
+            logits = self.multiply(hidden[part], weight, buffer[: part.stop - start, :columns], bias)
+            yield Chunk(part, logits, targets[part] - self.vocabulary.start)
+
+    def local_stats(self, chunk: Chunk) -> Tensor:
+        """(chunk's rows, 4): the fields of `Softmax`, over this rank's columns alone."""
+        stats = chunk.logits.new_empty(len(chunk.logits), 4, dtype=wide_dtype(chunk.logits))
+        if self.is_native:
+            native.launch("cross_entropy_stats", (chunk.logits, chunk.target_columns), (stats,), self.cap)
+        else:
+            stats_reference(chunk.logits, chunk.target_columns, stats, self.cap)
+        return stats
+
+    def overwrite_with_gradient(
+        self, chunk: Chunk, max_logit: Tensor, exp_sum: Tensor, scales: Tensor, label_smoothing: float = 0.0
+    ) -> None:
+        """Turns each row's logits into the gradient of `scale * cross entropy`. The tensors are (chunk's rows)."""
+        norms = torch.stack([max_logit, exp_sum, scales], dim=1)
+        settings = (1 - label_smoothing, label_smoothing / self.vocabulary.size, self.cap)
+        if self.is_native:
+            native.launch("cross_entropy_gradient", (chunk.target_columns, norms), (chunk.logits,), *settings)
+        else:
+            gradient_reference(chunk.target_columns, norms, chunk.logits, *settings)
+
+
+class HeadGradients:
+    """Adds up the gradients of the hidden states, the weight and the bias. Those that are not `needed` stay None."""
+
+    def __init__(self, head: ChunkedHead, inputs: HeadInputs, needed: Sequence[bool]) -> None:
+        self._head = head
+        self._inputs = inputs
+        needs_hidden, needs_weight, needs_bias = needed
+        self.hidden = buffers.empty(inputs.hidden) if needs_hidden else None
+        self.weight = buffers.empty(inputs.weight) if needs_weight else None
+        self.bias = None
+        if needs_bias and inputs.bias is not None:
+            self.bias = torch.zeros_like(inputs.bias, dtype=wide_dtype(inputs.hidden))
+        if self.weight is not None and not len(inputs.hidden):
+            self.weight.zero_()  # no chunk will write it
+
+    def add(self, chunk: Chunk) -> None:
+        """Takes the chunks in order, each with its logits overwritten by their gradient."""
+        if self.hidden is not None:
+            self._head.multiply(chunk.logits, self._inputs.weight.t(), self.hidden[chunk.rows])
+        if self.weight is not None:
+            hidden = self._inputs.hidden[chunk.rows]
+            self._head.multiply(chunk.logits.t(), hidden.t(), self.weight, adds=chunk.rows.start > 0)
+        if self.bias is not None:
+            self.bias += chunk.logits.sum(0, dtype=self.bias.dtype)
+
+    def tensors(self) -> list[Tensor | None]:
+        return [self.hidden, self.weight, self.bias]
+
+
+def prepare_head(
+    given: HeadInputs, vocabulary: Vocabulary | None, ignore_index: int, soft_cap: float | None, use_native: bool
+) -> tuple[ChunkedHead, HeadInputs, Tensor]:
+    """Checks a fused loss's arguments, follows autocast, and drops the ignored positions.
+
+    Args:
+        given: the hidden states and the targets may have any leading dimensions.
+
+    Returns:
+        The head, its inputs, and the index of each of their rows among the flattened positions.
+    """
+    hidden, weight, bias, targets = given
+    vocabulary = vocabulary or Vocabulary(len(weight))
+    if targets.numel() != hidden.shape[:-1].numel():
+        raise ValueError(f"There are {targets.numel()} labels for {hidden.shape[:-1].numel()} positions.")
+    if soft_cap is not None and not soft_cap > 0:
+        raise ValueError(f"soft_cap must be positive, not {soft_cap}.")
+    if targets.device != hidden.device:
+        raise RuntimeError(f"The labels are on {targets.device}, but the hidden states are on {hidden.device}.")
+    if targets.is_floating_point():
+        raise TypeError(f"Labels must be integers, not {targets.dtype}.")
+
+    # Ignored positions are dropped before the products: in instruction tuning they are most of the batch.
+    positions = (targets.flatten() != ignore_index).nonzero()[:, 0]
+    hidden = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions)
+    targets = targets.flatten()[positions].long()
+    if ((targets < 0) | (targets >= vocabulary.size)).any():
+        raise IndexError(f"Labels must be {ignore_index}, or from 0 to {vocabulary.size - 1}.")
+
+    if dtype := autocast_dtype(hidden):
+        hidden = hidden.to(dtype)
+        weight = weight.to(dtype)
+    bias = checked("bias", bias, weight.shape[:1])
+    is_native = use_native and native.supports("cross_entropy", hidden, weight)
+    return ChunkedHead(vocabulary, soft_cap or 0.0, is_native), HeadInputs(hidden, weight, bias, targets), positions
+
+
+def at_positions(values: Tensor, positions: Tensor, shape: torch.Size) -> Tensor:
+    """Undoes the dropping of ignored positions, which get zeros: (rows) -> `shape`."""
+    return values.new_zeros(shape.numel()).index_copy(0, positions, values).view(shape)
