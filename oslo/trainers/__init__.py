@@ -1,0 +1,1 @@
+"""The drop-ins for `transformers.Trainer` and the trainers that extend it."""

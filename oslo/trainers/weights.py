@@ -1,0 +1,84 @@
+"""Reads a checkpoint's weights into a model that is already sharded."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+from torch import Tensor
+
+from oslo.adapters.outline import Outline
+from oslo.checkpoint.converted_reader import ConvertedReader
+from oslo.checkpoint.folder import Names
+from oslo.checkpoint.reader import Reader
+from oslo.checkpoint.save import save_shards
+from oslo.checkpoint.source import open_weights
+from oslo.checkpoint.split_reader import SplitReader
+from oslo.compat.mixins import original_classes
+from oslo.compat.transformers_private import build_on_meta, keys_left_out_of_saves
+from oslo.distributed.shard import local_shards
+from oslo.parallel.data.engine import Engine
+
+# An adapter's file does not hold all that was trained: P-tuning's has the prompt, and not the encoder that makes it.
+_TRAINED = Names(variant="trained")
+
+
+def write_trained(engine: Engine, folder: Path) -> None:
+    """Saves the parameters of an adapted model that train, as a split checkpoint. Call it on every rank."""
+    shards = local_shards(engine.model).items()
+    held = {shard.name: (parameter, shard.gathered) for parameter, shard in shards if parameter.requires_grad}
+    save_shards(held, engine.mesh, engine.gathered_value, folder, False, {"variant": _TRAINED.variant})
+
+
+def read(model: Any, engine: Engine, folder: Path) -> Callable[[], None]:
+    """Checks that the folder's weights fit, and returns a function that loads them. Neither communicates.
+
+    Args:
+        model: the trainer's, with its adapter if it has one.
+    """
+    if not folder.is_dir():
+        raise FileNotFoundError(f"The checkpoint {folder} is not a folder that this rank can see.")
+    shards = local_shards(engine.model).items()
+    if model is engine.model:
+        reader = _model_reader(model, folder)
+        needed = [shard for _, shard in shards if shard.name not in keys_left_out_of_saves(model)]
+    else:
+        reader = _adapter_reader(model, folder)
+        needed = [shard for parameter, shard in shards if parameter.requires_grad and shard.is_primary]
+    for shard in needed:
+        if reader.shapes.get(shard.name) != shard.shape:
+            found = reader.shapes.get(shard.name, "missing")
+            raise ValueError(f"{folder} is of another model: its {shard.name} is {found}, and not {shard.shape}.")
+    return partial(engine.read_weights, reader)
+
+
+def _model_reader(model: Any, folder: Path) -> Reader:
+    reader = open_weights(str(folder), {}, None, None)
+    if isinstance(reader, SplitReader):
+        return reader
+    return ConvertedReader(reader, build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config)))
+
+
+def _adapter_reader(model: Any, folder: Path) -> Reader:
+    if (folder / _TRAINED.manifest).is_file():
+        return SplitReader(folder / _TRAINED.manifest)
+    outline = Outline(model.get_base_model(), model.peft_config[model.active_adapter], model.active_adapter)
+    source = outline.subfolder(folder)
+    if not (source / peft.utils.CONFIG_NAME).is_file():
+        raise FileNotFoundError(f"The model has an adapter, and {source} has none.")
+    values = outline.read(str(source), peft.load_peft_weights(str(source), "cpu"))
+    return _InMemory({shard.name: values[key] for key, (_, shard) in model.by_whole_name().items() if key in values})
+
+
+class _InMemory(Reader):
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__([])
+        self._tensors = tensors
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        yield self._tensors[name]
