@@ -14,6 +14,7 @@ import torch.utils.cpp_extension
 import oslo.adapters.attach
 import oslo.cli
 import oslo.planning.search
+import oslo.trainers.mixin
 import oslo.training.job
 import oslo.training.trainer
 import oslo.verification.trial

@@ -1,0 +1,136 @@
+"""What cannot work with a parallel model is refused on every rank, with the way out."""
+
+import dataclasses
+import os
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from transformers.training_args import OptimizerNames
+
+import oslo
+from oslo.trainers import optimizers
+from tests.support import models
+from tests.support.compare import error_from
+from tests.support.models import Layout
+from tests.trainers import runs
+from tests.trainers.runs import LLAMA, Script
+
+TENSOR = Layout(2, 1)
+REFUSED = {
+    "deepspeed": ({"zero_optimization": {"stage": 2}}, "fsdp=True"),
+    "fsdp": (True, "fsdp=True"),
+    "parallelism_config": (object(), "from_pretrained_with_parallel"),
+    "torch_compile": (True, "model.fuse()"),
+    "use_liger_kernel": (True, "model.fuse()"),
+    "auto_find_batch_size": (True, "Set the batch size"),
+    "enable_jit_checkpoint": (True, "save_steps"),
+    "save_on_each_node": (True, "all machines share"),
+    "debug": (["underflow_overflow"], "one process"),
+    "mixed_precision": ("fp8", "bf16=True"),
+    "optim": ("adafactor", "element-wise"),
+}
+# Those that work, that only refine a refused one, or that are refused at some layouts. See docs/trainers.md.
+REVIEWED = """
+    output_dir per_device_train_batch_size num_train_epochs max_steps learning_rate lr_scheduler_type
+    lr_scheduler_kwargs warmup_steps optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon optim_target_modules
+    gradient_accumulation_steps average_tokens_across_devices max_grad_norm label_smoothing_factor bf16 fp16
+    bf16_full_eval fp16_full_eval tf32 activation_checkpointing activation_checkpointing_kwargs gradient_checkpointing
+    gradient_checkpointing_kwargs torch_compile_backend torch_compile_mode liger_kernel_config use_cache
+    neftune_noise_alpha torch_empty_cache_steps logging_strategy logging_steps logging_first_step log_on_each_node
+    logging_nan_inf_filter include_num_input_tokens_seen log_level log_level_replica disable_tqdm report_to run_name
+    project trackio_space_id trackio_bucket_id trackio_static_space_id eval_strategy eval_steps eval_delay
+    per_device_eval_batch_size prediction_loss_only eval_on_start eval_do_concat_batches eval_use_gather_object
+    eval_accumulation_steps include_for_metrics batch_eval_metrics save_only_model save_strategy save_steps
+    save_total_limit push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision
+    load_best_model_at_end metric_for_best_model greater_is_better ignore_data_skip
+    restore_callback_states_from_checkpoint full_determinism seed data_seed use_cpu accelerator_config
+    dataloader_drop_last dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
+    dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order remove_unused_columns label_names
+    train_sampling_strategy length_column_name ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
+    ddp_static_graph ddp_backend ddp_timeout fsdp_config skip_memory_metrics do_train do_eval do_predict
+    resume_from_checkpoint local_rank
+"""
+
+
+def test_every_argument_of_this_transformers_has_been_reviewed():
+    assert not {field.name for field in dataclasses.fields(oslo.TrainingArguments)} - {*REFUSED, *REVIEWED.split()}
+    assert {name.value for name in OptimizerNames} >= optimizers.ELEMENTWISE | optimizers.PER_TENSOR
+
+
+def errors_for_arguments(folder):
+    model, errors = models.sharded(LLAMA, TENSOR), {}
+    for name, (value, _) in REFUSED.items():
+        args = oslo.TrainingArguments(str(folder))
+        setattr(args, name, value)  # some would change the whole process if they were passed
+        errors[name] = error_from(oslo.Trainer, model, args)
+    return errors
+
+
+def test_arguments_are_refused_with_the_way_out(ranks, tmp_path):
+    for errors in ranks.run(2, errors_for_arguments, tmp_path):
+        for name, (_, way_out) in REFUSED.items():
+            assert errors[name].startswith("ValueError") and way_out in errors[name], name
+
+
+def with_arguments(layout, folder, **arguments):
+    runs.trainer_for(Script().with_arguments(**arguments), layout, folder).train()
+
+
+def with_muon(layout, folder):
+    trainer = runs.trainer_for(Script(), layout, folder)
+    trainer.optimizer = torch.optim.Muon(parameter for parameter in trainer.model.parameters() if parameter.ndim == 2)
+    trainer.train()
+
+
+def launched_for_fsdp(layout, folder):
+    args = oslo.TrainingArguments(str(folder))
+    with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true"):
+        oslo.Trainer(models.sharded(LLAMA, layout), args)
+
+
+def without_a_launcher(layout, folder):
+    with mock.patch.dict(os.environ, LOCAL_RANK="-1", WORLD_SIZE="1"):
+        runs.trainer_for(Script(), layout, folder)
+
+
+def searching(layout, folder):
+    runs.trainer_for(Script(), layout, folder).hyperparameter_search()
+
+
+def saving_through_accelerate(layout, folder):
+    runs.trainer_for(Script(), layout, folder).accelerator.save_state(folder)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "layout", "arguments", "message"),
+    [
+        (with_arguments, Layout(1, 2), {"optim": "galore_adamw"}, "does not work with a parallel model"),
+        (with_arguments, Layout(1, 2, 2), {"ddp_find_unused_parameters": True}, "Freeze unused weights"),
+        (with_arguments, TENSOR, {"accelerator_config": {"dispatch_batches": True}}, "dispatch_batches"),
+        (with_arguments, TENSOR, {"dataloader_in_order": False, "dataloader_num_workers": 2}, "Keep the order"),
+        (with_muon, TENSOR, {}, "Muon is not known to update each element"),
+        (launched_for_fsdp, TENSOR, {}, "fsdp=True"),
+        (without_a_launcher, TENSOR, {}, "accelerate sees 1"),
+        (searching, TENSOR, {}, "one run for each trial"),
+        (saving_through_accelerate, TENSOR, {}, "trainer.save_model"),
+    ],
+)
+@pytest.mark.sampled(every=2)
+def test_other_mistakes_are_refused(ranks, tmp_path, mistake, layout, arguments, message):
+    for error in ranks.run(layout.size, error_from, mistake, layout, tmp_path, **arguments):
+        assert error.startswith("ValueError") and message in error
+
+
+def stock_errors(layout, folder, lora, use_cpu):
+    rows = runs.records(LLAMA, 4, 0)
+    args = transformers.TrainingArguments(str(folder), use_cpu=use_cpu, dataloader_pin_memory=False)
+    trainer = transformers.Trainer(runs.load(Script(lora=lora), layout), args, runs.collate, rows, rows)
+    return error_from(trainer.evaluate), error_from(trainer.predict, rows), error_from(trainer.train)
+
+
+@pytest.mark.parametrize(("layout", "lora", "use_cpu"), [(TENSOR, False, True), (Layout(1, 2), True, False)], ids=str)
+def test_a_stock_trainer_is_told_which_import_to_change(ranks, tmp_path, layout, lora, use_cpu):
+    for errors in ranks.run(2, stock_errors, layout, tmp_path, lora, use_cpu):
+        assert all("from oslo import Trainer" in error for error in errors), errors
