@@ -10,5 +10,5 @@ __all__ = ["DeployConfig", "serve"]
 
 def serve(config: DeployConfig) -> None:
     """Loads the model in background workers and answers requests, until SIGTERM or Ctrl-C."""
-    extras.require("serve", "The server", "fastapi", "uvicorn", "prometheus_client")
+    extras.require("serve", "The server", "fastapi", "uvicorn", "prometheus_client", "llguidance")
     importlib.import_module("oslo.serving.server").run(config)

@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import itertools
 import json
 import os
 import time
@@ -15,18 +14,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from oslo.serving import guards, orders, protocol, replies
+from oslo.serving import guards, inputs, protocol, replies
+from oslo.serving.answer import Delta
 from oslo.serving.config import DeployConfig
+from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
 from oslo.serving.exchange import Exchange
 from oslo.serving.metrics import Metrics
-from oslo.serving.sampling import Order
-from oslo.serving.scheduler import Scheduler
 from oslo.serving.served import Served
-from oslo.serving.text import TextStream
+from oslo.serving.worker import Embedding
 
 _EMBEDDED_TOKENS = 4096  # in one call of the model, with padding, unless a row is longer
 _MOST_INPUTS = 2048
+
+Handler = Callable[[Any, Exchange], Awaitable[Response]]  # takes its route's kind of request
 
 
 def api_key_of(config: DeployConfig) -> str | None:
@@ -38,17 +39,19 @@ def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -
 
 
 class Api:
-    def __init__(self, config: DeployConfig, served: Served, scheduler: Scheduler) -> None:
-        self._config, self._served, self._scheduler = config, served, scheduler
-        self._metrics, self._key, self._ids = Metrics(scheduler), api_key_of(config), itertools.count()
-        self._card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "oslo"}
-        self._card |= {"description": config.description, "max_context": served.context}
+    def __init__(self, config: DeployConfig, served: Served, dispatcher: Dispatcher) -> None:
+        self._config = config
+        self._served = served
+        self._dispatcher = dispatcher
+        self._metrics = Metrics(dispatcher)
+        self._key = api_key_of(config)
+        self._created = int(time.time())
 
     def app(self) -> FastAPI:
         app, prefix = FastAPI(openapi_url=None), self._config.endpoint_prefix
-        posts: dict[str, tuple[str, Any, Any]] = {
-            "completions": ("completions", protocol.CompletionRequest, self._generate),
-            "chat": ("chat/completions", protocol.ChatRequest, self._generate),
+        posts: dict[str, tuple[str, type[protocol.ModelRequest], Handler]] = {
+            "completions": ("completions", protocol.CompletionRequest, self._complete),
+            "chat": ("chat/completions", protocol.ChatRequest, self._chat),
             "embedding": ("embeddings", protocol.EmbeddingRequest, self._embed),
         }
         for route, (path, kind, answer) in posts.items():
@@ -71,7 +74,7 @@ class Api:
         return _json(error.body, error.status, error.headers)
 
     async def _health(self, request: Request) -> Response:
-        ready = sum(replica.is_ready and replica.group.is_running for replica in self._scheduler.replicas)
+        ready = sum(replica.is_ready and replica.group.is_running for replica in self._dispatcher.replicas)
         return _json({"status": "ok" if ready else "restarting", "replicas_ready": ready}, 200 if ready else 503)
 
     async def _figures(self, request: Request) -> Response:
@@ -82,20 +85,23 @@ class Api:
     async def _models(self, request: Request) -> Response:
         guards.check_caller(request, self._key)
         name = request.path_params.get("name")
-        self._served.check_name(protocol.Request(model=name or None))
-        return _json(self._card if name else {"object": "list", "data": [self._card]})
+        if name:
+            return _json(self._card(self._served.variant(protocol.ModelRequest(model=name)).name))
+        return _json({"object": "list", "data": [self._card(name) for name in self._served.names]})
 
-    async def _post(
-        self, route: str, kind: Any, answer: Callable[..., Awaitable[Response]], request: Request
-    ) -> Response:
-        exchange = Exchange(request, route, self._scheduler, self._metrics)
+    def _card(self, name: str) -> replies.Body:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "oslo"}
+        return card | {"description": self._config.description, "max_context": self._served.context}
+
+    async def _post(self, route: str, kind: type[protocol.ModelRequest], answer: Handler, request: Request) -> Response:
+        exchange = Exchange(request, route, self._dispatcher, self._metrics)
         try:
             guards.check_caller(request, self._key)
             if route not in self._served.routes:
                 message = f"This server does not serve {route}, only {' and '.join(sorted(self._served.routes))}."
                 raise ApiError(message, status=404, code="route_not_served")
             asked = await asyncio.to_thread(kind.parse, await guards.read_body(request, self._config.max_body_bytes))
-            self._served.check_name(asked)
+            self._served.variant(asked)  # an unknown model is the first fault to report
             response = await answer(asked, exchange)
         except BaseException as error:
             exchange.end(error.status if isinstance(error, ApiError) else 500)
@@ -108,42 +114,19 @@ class Api:
         if count > limit:
             raise ApiError(f"The request comes to {count} pieces of work, and the limit is {limit}.", param)
 
-    async def _generate(self, asked: Any, exchange: Exchange) -> Response:
-        served, is_chat = self._served, isinstance(asked, protocol.ChatRequest)
-        is_list = (
-            not is_chat and isinstance(asked.prompt, list) and not any(isinstance(x, int) for x in asked.prompt[:1])
-        )
-        self._check_count(asked.n * (len(asked.prompt) if is_list else 1), self._config.max_queue, "n")
-        prompts, stops = (
-            await asyncio.to_thread(orders.prompts, served, asked),
-            [asked.stop] if isinstance(asked.stop, str) else asked.stop,
-        )
-        texts = []
-        for place, choice in itertools.product(range(len(prompts)), range(asked.n)):
-            order = Order(next(self._ids), **orders.settings(served, asked, prompts[place], choice))
-            before = () if is_chat or served.is_encoder_decoder else order.prompt
-            exchange.add(order=order, text=TextStream(served.tokenizer, stops, before))
-            given = "" if is_chat or not asked.echo else asked.prompt[place] if is_list else asked.prompt
-            texts.append(given if isinstance(given, str) else served.tokenizer.decode(given))
-        exchange.prompt_tokens = sum(map(len, prompts))
-        exchange.submit()
+    async def _complete(self, asked: protocol.CompletionRequest, exchange: Exchange) -> Response:
+        self._check_count(asked.n * len(inputs.as_list(asked.prompt)), self._config.max_queue, "n")
+        return await _generate(asked, await asyncio.to_thread(inputs.completion, self._served, asked), exchange)
 
-        reply, results = replies.Reply(served.name, is_chat), exchange.results()
-        if asked.stream:
-            first = await anext(results)  # until here, a failure can still have its own status
-            events = _events(reply, exchange, texts, first, results, asked.stream_options.include_usage)
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        reasons = [None] * len(texts)
-        async for index, (piece, reason) in results:
-            texts[index], reasons[index] = texts[index] + piece, reason
-        return _json(reply.whole(texts, reasons, replies.usage(exchange.prompt_tokens, exchange.completion_tokens)))
+    async def _chat(self, asked: protocol.ChatRequest, exchange: Exchange) -> Response:
+        self._check_count(asked.n, self._config.max_queue, "n")
+        return await _generate(asked, await asyncio.to_thread(inputs.chat, self._served, asked), exchange)
 
     async def _embed(self, asked: protocol.EmbeddingRequest, exchange: Exchange) -> Response:
         served = self._served
-        if isinstance(asked.input, list) and not any(isinstance(one, int) for one in asked.input[:1]):
-            self._check_count(len(asked.input), _MOST_INPUTS, "input")
-        rows = await asyncio.to_thread(orders.rows, served, asked.input, "input", served.context)
+        variant = served.variant(asked)
+        self._check_count(len(inputs.as_list(asked.input)), _MOST_INPUTS, "input")
+        rows = await asyncio.to_thread(inputs.rows, served, asked.input, "input", served.context)
         batches: list[list[int]] = []
         for place in sorted(range(len(rows)), key=lambda place: len(rows[place])):  # so that little is padding
             if not batches or (len(batches[-1]) + 1) * len(rows[place]) > _EMBEDDED_TOKENS:
@@ -151,29 +134,49 @@ class Api:
             batches[-1].append(place)
         self._check_count(len(batches), self._config.max_queue, "input")
         for batch in batches:
-            exchange.add(embedding=([rows[place] for place in batch], served.pooling))
+            exchange.add_embedding(Embedding([rows[place] for place in batch], served.pooling, variant.adapter))
         exchange.prompt_tokens = sum(map(len, rows))
         exchange.submit()
         found: dict[int, np.ndarray] = {}
-        async for index, vectors in exchange.results():
+        async for index, vectors in exchange.vectors():
             found |= zip(batches[index], vectors, strict=True)
-        if not np.isfinite(vectors := np.stack([found[place] for place in range(len(rows))])).all():
+        vectors = np.stack([found[place] for place in range(len(rows))])
+        if not np.isfinite(vectors).all():
             raise ApiError("The model failed on this input. Its hidden states are not finite.", status=500)
-        return _json(replies.embeddings(served.name, vectors, asked.encoding_format, exchange.prompt_tokens))
+        return _json(replies.embeddings(variant.name, vectors, asked.encoding_format, exchange.prompt_tokens))
+
+
+async def _generate(asked: protocol.GenerationRequest, generation: inputs.Generation, exchange: Exchange) -> Response:
+    for request, answer in generation.choices:
+        exchange.add_generation(request, answer)
+    exchange.prompt_tokens = generation.prompt_tokens
+    exchange.submit()
+    deltas = exchange.deltas()
+    if asked.stream:
+        first = await anext(deltas)  # until here, a failure can still have its own status
+        events = _events(generation.reply, exchange, first, deltas, asked.stream_options.include_usage)
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    answers = [Delta() for _ in generation.choices]
+    async for index, delta in deltas:
+        answers[index].extend(delta)
+    counts = replies.usage(exchange.prompt_tokens, exchange.completion_tokens)
+    return await asyncio.to_thread(lambda: _json(generation.reply.whole(answers, counts)))  # logprobs may be many
 
 
 async def _events(
-    reply: replies.Reply, exchange: Exchange, echoes: list[str], first: Any, rest: AsyncIterator[Any], counts: bool
+    reply: replies.Reply,
+    exchange: Exchange,
+    first: tuple[int, Delta],
+    rest: AsyncIterator[tuple[int, Delta]],
+    includes_usage: bool,
 ) -> AsyncIterator[str]:
     status = guards.GONE
     try:
-        for index, text in enumerate(echoes):
-            if text:
-                yield reply.chunk(index, text, None)
-        yield reply.chunk(first[0], *first[1])
-        async for index, (piece, reason) in rest:
-            yield reply.chunk(index, piece, reason)
-        if counts:
+        yield reply.chunk(*first)
+        async for index, delta in rest:
+            yield reply.chunk(index, delta)
+        if includes_usage:
             yield reply.usage_chunk(replies.usage(exchange.prompt_tokens, exchange.completion_tokens))
         exchange.end(200)
         yield "data: [DONE]\n\n"

@@ -21,6 +21,7 @@ class DeployConfig(Settings):
 
     model: Text = setting("", "hub name, or a folder: a Hugging Face one, a split checkpoint or a LoRA adapter")
     model_args: dict[str, Any] = setting({}, "for from_pretrained: revision, config overrides")
+    adapters: dict[str, Text] = setting({}, "LoRA adapters beside the model, as name: folder; requests pick by name")
     tokenizer: Text | None = setting(None, "by default the model's")
     chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "auto is the checkpoint's")
@@ -44,6 +45,7 @@ class DeployConfig(Settings):
 
     max_body_bytes: PositiveInt = setting(2**21, "of a request")
     max_context: int | None = setting(None, "tokens of a prompt and its answer; by default the model's limit", ge=2)
+    max_cache_tokens: int | None = setting(None, "that a replica's cache holds; by default from free memory", ge=16)
     max_batch_size: PositiveInt = setting(32, "answers that a replica works on at once")
     max_queue: PositiveInt = setting(256, "answers that may wait for a place")
     drain_seconds: NonNegativeInt = setting(60, "that requests have to finish after SIGTERM")

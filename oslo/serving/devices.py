@@ -1,6 +1,7 @@
 """Shares the machine out among the replicas."""
 
 import os
+from collections import Counter
 
 import torch
 
@@ -26,3 +27,9 @@ def environments(config: DeployConfig, ranks: int) -> list[dict[str, str]]:
     if any(len({*share}) < ranks for share in shares):
         raise ValueError("The workers of one replica need different GPUs. Only replicas can share one.")
     return [threads | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
+
+
+def workers_per_device(variables: list[dict[str, str]], ranks: int) -> int:
+    """The most workers that share one device's memory. Takes the result of `environments`."""
+    gpus = Counter(name for one in variables for name in one["CUDA_VISIBLE_DEVICES"].split(",") if name)
+    return max(gpus.values(), default=len(variables) * ranks)

@@ -1,73 +1,109 @@
-"""One request's jobs, from the queue to their end or the client's."""
+"""One HTTP request's tickets, from the queue to their end or the client's."""
 
 import asyncio
+import dataclasses
+import itertools
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from typing import Any
 
-from fastapi import Request
+import fastapi
+import numpy as np
 
+from oslo.serving.answer import Answer, Delta
+from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
 from oslo.serving.guards import GONE
 from oslo.serving.metrics import Metrics
-from oslo.serving.scheduler import Job, Scheduler
+from oslo.serving.replica import EmbeddingTicket, GenerationTicket, Result, Ticket
+from oslo.serving.request import Request
+from oslo.serving.worker import Embedding
+
+_ids = itertools.count()
 
 
 class Exchange:
-    def __init__(self, request: Request, route: str, scheduler: Scheduler, metrics: Metrics) -> None:
-        self._request, self._route, self._scheduler, self._metrics = request, route, scheduler, metrics
-        self._events: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
-        self._started, self._loop = time.monotonic(), asyncio.get_running_loop()
+    def __init__(self, http: fastapi.Request, route: str, dispatcher: Dispatcher, metrics: Metrics) -> None:
+        self._http = http
+        self._route = route
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._group = next(_ids)
+        self._tickets: list[Ticket] = []
+        self._results: asyncio.Queue[tuple[int, Result]] = asyncio.Queue()
+        self._started = time.monotonic()
+        self._loop = asyncio.get_running_loop()
         self._watcher: asyncio.Task[None] | None = None
-        self.jobs: list[Job] = []
-        self.prompt_tokens, self._has_ended = 0, False
+        self._has_ended = False
+        self.prompt_tokens = 0
 
     @property
     def completion_tokens(self) -> int:
-        return sum(job.tokens for job in self.jobs)
+        return sum(ticket.answer.tokens for ticket in self._tickets if isinstance(ticket, GenerationTicket))
 
-    def add(self, **fields: Any) -> None:
-        self.jobs.append(Job(self._deliverer(len(self.jobs)), **fields))
+    def add_generation(self, request: Request, answer: Answer) -> None:
+        request = dataclasses.replace(request, id=next(_ids), group=self._group)
+        ticket = GenerationTicket(deliver=self._deliverer(), group=self._group, request=request, answer=answer)
+        self._tickets.append(ticket)
 
-    def _deliverer(self, index: int) -> Callable[[Any], None]:
-        def deliver(value: Any) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._events.put_nowait, (index, value))
-
-        return deliver
+    def add_embedding(self, embedding: Embedding) -> None:
+        self._tickets.append(EmbeddingTicket(deliver=self._deliverer(), group=self._group, embedding=embedding))
 
     def submit(self) -> None:
-        self._scheduler.submit(self.jobs)
+        self._dispatcher.submit(self._tickets)
         self._watcher = asyncio.create_task(self._watch())
 
-    async def _watch(self) -> None:
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
-        self._events.put_nowait((0, ApiError("The client has left.", status=GONE)))
-        self.end(GONE)
-
-    async def results(self) -> AsyncIterator[tuple[int, Any]]:
-        """Each job's index, with its vectors or with a piece of text and any finish reason."""
-        left, is_first = len(self.jobs), True
-        while left:
-            index, value = await self._events.get()
-            if isinstance(value, ApiError):
-                raise value
-            if is_first and isinstance(value, tuple):
+    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        """The pieces of all answers as they come, each with its answer's index."""
+        unfinished = len(self._tickets)
+        is_first = True
+        while unfinished:
+            index, delta = await self._next_result()
+            assert isinstance(delta, Delta)
+            if is_first:
                 self._metrics.first_token.observe(time.monotonic() - self._started)
-            left, is_first = left - (not isinstance(value, tuple) or value[1] is not None), False
-            yield index, value
+                is_first = False
+            if delta.finish_reason:
+                unfinished -= 1
+            yield index, delta
+
+    async def vectors(self) -> AsyncIterator[tuple[int, np.ndarray]]:
+        for _ in self._tickets:
+            index, vectors = await self._next_result()
+            assert isinstance(vectors, np.ndarray)
+            yield index, vectors
 
     def end(self, status: int) -> None:
-        """Frees the jobs' places. The first call counts."""
+        """Frees the tickets' places. The first call counts."""
         if self._has_ended:
             return
         self._has_ended = True
-        self._scheduler.cancel(self.jobs)
+        self._dispatcher.cancel(self._tickets)
         self._metrics.requests.labels(self._route, status).inc()
         if self._watcher:
             self._watcher.cancel()
             self._metrics.seconds.labels(self._route).observe(time.monotonic() - self._started)
             self._metrics.tokens.labels("prompt").inc(self.prompt_tokens)
             self._metrics.tokens.labels("completion").inc(self.completion_tokens)
+
+    def _deliverer(self) -> Callable[[Result], None]:
+        """For the next ticket."""
+        index = len(self._tickets)
+
+        def deliver(result: Result) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._results.put_nowait, (index, result))
+
+        return deliver
+
+    async def _next_result(self) -> tuple[int, Result]:
+        index, result = await self._results.get()
+        if isinstance(result, ApiError):
+            raise result
+        return index, result
+
+    async def _watch(self) -> None:
+        while (await self._http.receive())["type"] != "http.disconnect":
+            pass
+        self._results.put_nowait((0, ApiError("The client has left.", status=GONE)))
+        self.end(GONE)

@@ -4,13 +4,20 @@ import base64
 import json
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from oslo.serving.answer import Delta
+from oslo.serving.logprobs import LogprobWriter
+from oslo.serving.message_parser import ToolCall
 
-def event(body: Any) -> str:
+Body = dict[str, Any]
+
+
+def event(body: Body) -> str:
     return f"data: {json.dumps(body, separators=(',', ':'))}\n\n"
 
 
@@ -19,35 +26,94 @@ def usage(prompt: int, completion: int) -> dict[str, int]:
 
 
 class Reply:
-    def __init__(self, model: str, is_chat: bool) -> None:
-        self._is_chat, self._begun = is_chat, set[int]()
-        prefix = "chatcmpl" if is_chat else "cmpl"
-        self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+    """`logprobs` is None unless the request asks for them."""
 
-    def _choice(self, index: int, text: str, reason: str | None, key: str) -> dict[str, Any]:
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        content: dict[str, Any] = {key: role | {"content": text}} if self._is_chat else {"text": text}
-        return {"index": index, **content, "logprobs": None, "finish_reason": reason}
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
 
-    def whole(self, texts: Sequence[str], reasons: Sequence[str | None], counts: dict[str, int]) -> dict[str, Any]:
-        choices = [self._choice(index, text, reasons[index], "message") for index, text in enumerate(texts)]
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": counts}
+    def __init__(self, model: str, logprobs: LogprobWriter | None) -> None:
+        self._logprobs = logprobs
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._begun: set[int] = set()  # the choices of which something has been sent
 
-    def chunk(self, index: int, text: str, reason: str | None) -> str:
-        return self._event([self._choice(index, text, reason, "delta")])
+    def whole(self, answers: Sequence[Delta], counts: dict[str, int]) -> Body:
+        choices = [self._choice(index, answer, is_whole=True) for index, answer in enumerate(answers)]
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": counts}
+
+    def chunk(self, index: int, delta: Delta) -> str:
+        choice = self._choice(index, delta, is_whole=False)
+        return event(self._head | {"object": self.chunk_object, "choices": [choice]})
 
     def usage_chunk(self, counts: dict[str, int]) -> str:
-        return self._event([], usage=counts)
+        return event(self._head | {"object": self.chunk_object, "choices": [], "usage": counts})
 
-    def _event(self, choices: list[Any], **more: Any) -> str:
-        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
-        return event(self._head | {"object": kind, "choices": choices, **more})
+    def _choice(self, index: int, delta: Delta, is_whole: bool) -> Body:
+        fields = self._fields(index, delta, is_whole)
+        self._begun.add(index)
+        return {"index": index, **fields, "finish_reason": delta.finish_reason}
+
+    def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
+        raise NotImplementedError
 
 
-def embeddings(model: str, vectors: np.ndarray, encoding: str, tokens: int) -> dict[str, Any]:
-    def encoded(vector: np.ndarray) -> Any:
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, model: str, logprobs: LogprobWriter | None) -> None:
+        super().__init__(model, logprobs)
+        self._calls_sent: Counter[int] = Counter()  # by choice
+
+    def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
+        message: Body = {} if index in self._begun else {"role": "assistant"}
+        message["content"] = None if delta.tool_calls and not delta.text else delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        calls = [_call_body(call) for call in delta.tool_calls]
+        if calls and not is_whole:
+            calls = [{"index": number, **call} for number, call in enumerate(calls, self._calls_sent[index])]
+            self._calls_sent[index] += len(calls)
+        if calls:
+            message["tool_calls"] = calls
+        logprobs = self._logprobs.for_chat(delta.logprobs) if self._logprobs else None
+        return {"message" if is_whole else "delta": message, "logprobs": logprobs}
+
+
+def _call_body(call: ToolCall) -> Body:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+class Echo(NamedTuple):
+    """A choice's prompt, and the text of it that goes before the answer."""
+
+    prompt: list[int]
+    text: str
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: str, logprobs: LogprobWriter | None, echoes: Sequence[Echo]) -> None:
+        super().__init__(model, logprobs)
+        self._echoes = echoes
+
+    def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
+        echo = self._echoes[index]
+        text = delta.text if index in self._begun else echo.text + delta.text
+        if self._logprobs is None:
+            return {"text": text, "logprobs": None}
+        logprobs = self._logprobs.for_completion(delta.logprobs, echo.text)
+        if delta.prompt_logprobs is not None:
+            before = self._logprobs.for_prompt(echo.prompt, delta.prompt_logprobs, echo.text)
+            logprobs = {name: before[name] + values for name, values in logprobs.items()}
+        return {"text": text, "logprobs": logprobs}
+
+
+def embeddings(model: str, vectors: np.ndarray, encoding: str, tokens: int) -> Body:
+    def encoded(vector: np.ndarray) -> list[float] | str:
         return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
     data = [{"object": "embedding", "index": index, "embedding": encoded(one)} for index, one in enumerate(vectors)]

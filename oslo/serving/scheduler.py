@@ -1,173 +1,185 @@
-"""One queue, and a thread for each replica that takes from it, steps its workers and passes their results on."""
+"""Continuous batching for one replica: which requests run, and which of their tokens each step reads.
 
-import logging
-import threading
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+It runs in the server's process and holds no tensors. Every stage runs the steps in the order in which they were
+scheduled. So a block counts as written, or as free, from the moment that a step says so, even while that step is still
+on its way through the stages.
+"""
 
-from oslo.serving import worker
-from oslo.serving.errors import ApiError
-from oslo.serving.sampling import Order
-from oslo.serving.text import TextStream
-from oslo.workers.group import Group, WorkerError, packed
+import math
+from collections import Counter
+from typing import NamedTuple
 
-_WATCH_SECONDS, _STEP_SECONDS, _RETRY_SECONDS = 0.2, 600, 5
-_log = logging.getLogger("oslo.serving")
+from oslo.serving.block_manager import BlockManager
+from oslo.serving.request import Chunk, Output, Request, Step
+from oslo.serving.sequence import Sequence
+
+PREFILL_TOKENS = 256  # of a prompt in one step, so that a long one does not hold up the answers under way
+_PATIENCE = 64  # steps for which smaller requests may pass one that does not fit in the cache
 
 
-@dataclass(eq=False)
-class Job:
-    """An answer to generate, or rows to embed. `deliver` gets pieces or vectors, or an `ApiError`, on any thread."""
+class Capacity(NamedTuple):
+    """What a replica's workers can hold."""
 
-    deliver: Callable[[Any], None]
-    order: Order | None = None
-    text: TextStream | None = None
-    embedding: tuple[list[list[int]], str] | None = None  # the rows and the pooling
-    tokens: int = 0  # generated so far
-    is_cancelled: bool = False
+    blocks: int
+    is_paged: bool = True  # otherwise each request has the model's own cache, of which the blocks only keep count
+    steps_in_flight: int = 1  # one for each stage, if they work at once
+
+
+def outnumbers(larger: int, smaller: int) -> bool:
+    """Whether moving one place from a group that has `larger` to one that has `smaller` makes them more even."""
+    return larger - smaller >= 2
 
 
 class Scheduler:
-    def __init__(self, groups: Sequence[Group], max_batch_size: int, max_queue: int) -> None:
-        self._max_batch_size, self._max_queue = max_batch_size, max_queue
-        self.replicas = [Replica(self, group) for group in groups]
-        self.waiting: deque[Job] = deque()
-        self._changed, self.closed = threading.Condition(), threading.Event()
+    def __init__(self, capacity: Capacity, max_batch_size: int) -> None:
+        self._capacity = capacity
+        self._max_batch_size = max_batch_size
+        self.blocks = BlockManager(capacity.blocks, shares_prefixes=capacity.is_paged)
+        self.waiting: dict[int, Sequence] = {}
+        self.running: dict[int, Sequence] = {}  # those that have blocks
+        self.reused_tokens = 0  # taken from the cache, and not read
+        self.preemptions = 0
+        self._places: Counter[int] = Counter()  # running sequences, by group
+        self._preempted: list[int] = []  # since the last step
+        self._ended: list[int] = []
 
-    def start(self) -> dict[str, Any]:
-        """Returns when all replicas have loaded the model, with what the first says of it."""
-        with ThreadPoolExecutor(len(self.replicas)) as threads:
-            try:
-                facts = [*threads.map(lambda replica: replica.group.start()[0], self.replicas)]
-            except BaseException:
-                self.close()
-                raise
-        for replica in self.replicas:
-            replica.is_ready = True
-            threading.Thread(target=replica.serve, name="oslo-replica", daemon=True).start()
-        return facts[0]
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running or self._ended)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        with self._changed:
-            if all(replica.has_failed for replica in self.replicas):
-                raise ApiError("The workers cannot start. The server's log says why.", status=503)
-            free = sum(self._max_batch_size - len(one.active) for one in self.replicas if one.is_ready)
-            if len(self.waiting) + len(jobs) > self._max_queue + free:
-                raise ApiError(
-                    f"The queue of {self._max_queue} is full. Try again soon.", status=429, code="queue_full"
-                )
-            self.waiting += jobs
-            self._changed.notify_all()
+    def sequence(self, request_id: int) -> Sequence:
+        return self.running.get(request_id) or self.waiting[request_id]
 
-    def cancel(self, jobs: Sequence[Job]) -> None:
-        with self._changed:
-            for job in jobs:
-                job.is_cancelled = True
-            if self.waiting:
-                self.waiting = deque(job for job in self.waiting if not job.is_cancelled)
+    def add(self, request: Request) -> None:
+        """Its prompt and longest answer must fit in an empty cache."""
+        self.waiting[request.id] = Sequence(request)
 
-    def take(self, replica: "Replica", may_wait: bool) -> list[Job]:
-        """Its share: a replica leaves the work to one that has less."""
-        with self._changed:
-            if may_wait and not self.waiting:
-                self._changed.wait(_WATCH_SECONDS)
-            ready = [one for one in self.replicas if one.is_ready] if replica.group.is_running else []
-            total = len(self.waiting) + sum(len(one.active) for one in ready)
-            share = min(self._max_batch_size, -(-total // len(ready))) if ready else 0
-            taken = [self.waiting.popleft() for _ in range(min(len(self.waiting), share - len(replica.active)))]
-            replica.active |= dict.fromkeys(taken)
-            return taken
+    def remove(self, request_id: int, has_failed: bool = False) -> None:
+        """The blocks of a request that has failed may hold NaNs, so nobody reuses them."""
+        sequence = self.sequence(request_id)
+        if request_id in self.running:
+            self._stop_running(sequence, keeps_contents=not has_failed)
+        del self.waiting[request_id]
+        if sequence.has_started:
+            self._ended.append(request_id)
 
-    def fail_if_hopeless(self) -> None:
-        with self._changed:
-            while self.waiting and all(replica.has_failed for replica in self.replicas):
-                self.waiting.popleft().deliver(ApiError("The workers cannot start again.", status=503))
+    def empty_cache(self) -> None:
+        """Forgets all prefixes. No request may be running."""
+        self.blocks = BlockManager(self.blocks.count, shares_prefixes=self._capacity.is_paged)
 
-    def close(self) -> None:
-        self.closed.set()
-        for replica in self.replicas:
-            replica.group.close()
+    def update(self, output: Output) -> None:
+        """Takes the token that an earlier step has chosen for a request that goes on."""
+        sequence = self.sequence(output.request_id)
+        sequence.tokens.append(output.token)
+        sequence.awaits_token = False
 
+    def schedule(self) -> Step:
+        self._grow_running()
+        self._admit()
+        counts = self._decoding() | self._prefilling()
+        started = [sequence.request for sequence in counts if not sequence.has_started]
+        chunks = [self._take_chunk(sequence, count) for sequence, count in counts.items()]
+        step = Step(chunks, started, self._preempted, self._ended)
+        self._preempted = []
+        self._ended = []
+        return step
 
-class Replica:
-    def __init__(self, scheduler: Scheduler, group: Group) -> None:
-        self._scheduler, self.group = scheduler, group
-        self.active: dict[Job, None] = {}
-        self.is_ready = self.has_failed = False
-        self._dropped: list[int] = []  # orders that the workers have yet to be told to drop
+    def _grow_running(self) -> None:
+        """Gives each answer room for its latest token, if need be at the expense of others."""
+        for request_id, sequence in list(self.running.items()):
+            while request_id in self.running and not self.blocks.grow(sequence):
+                self._preempt(self._victim())
 
-    def serve(self) -> None:
-        while not self._scheduler.closed.is_set():
-            try:
-                if self.active or self.group.is_running:
-                    self._step(self._scheduler.take(self, may_wait=not (self.active or self._dropped)))
-                else:
-                    self._restart()
-            except Exception as error:
-                self._fail(error, list(self.active))
-
-    def _restart(self) -> None:
-        self.is_ready, self._dropped = False, []
-        _log.warning("A worker has ended. Starting its replica again.")
-        try:
-            self.group.start()
-            self.is_ready, self.has_failed = True, False
-        except Exception:
-            if not self._scheduler.closed.is_set():
-                _log.exception("The workers could not start.")
-            self.has_failed = True
-            self._scheduler.fail_if_hopeless()
-            self._scheduler.closed.wait(_RETRY_SECONDS)
-
-    def _fail(self, error: Exception, jobs: Sequence[Job]) -> None:
-        is_workers = isinstance(error, WorkerError)
-        if not self._scheduler.closed.is_set():
-            _log.error("%d answers failed: %s", len(jobs), error, exc_info=not is_workers)
-        for job in jobs:
-            self._drop(job)
-            message = f"{error} Send the request again." if is_workers else f"The model raised {type(error).__name__}."
-            job.deliver(ApiError(message, status=503 if is_workers else 500, code="worker_failed"))
-
-    def _drop(self, job: Job) -> None:
-        self.active.pop(job, None)
-        self._dropped += [job.order.id] if job.order else []
-
-    def _step(self, new: Sequence[Job]) -> None:
-        for job in [job for job in self.active if job.is_cancelled]:
-            self._drop(job)
-        for job in new:
-            if job.embedding and not job.is_cancelled:
-                self._embed(job)
-        if not (self.active or self._dropped):
-            return
-        call = packed(worker.step, [job.order for job in new if job.order and job in self.active], self._dropped)
-        self._dropped, jobs = [], {job.order.id: job for job in self.active if job.order}
-        for key, token, reason in self.group.run(call, timeout=_STEP_SECONDS)[0]:
-            job = jobs[key]
-            if isinstance(token, str):
-                del self.active[job]
-                job.deliver(ApiError(f"The model failed on this prompt. {token}", status=500))
+    def _admit(self) -> None:
+        """The group with the fewest places goes first, and among equals the oldest."""
+        candidates = [sequence for sequence in self.waiting.values() if not sequence.awaits_token]
+        while candidates:
+            sequence = min(candidates, key=self._priority)
+            candidates.remove(sequence)
+            prefix = self.blocks.cached_prefix(sequence)
+            if any(self.blocks.will_share(reader, sequence, len(prefix)) for reader in self.running.values()):
                 continue
-            assert job.text is not None
-            job.tokens += 1
-            piece = job.text.add(token, bool(reason))
-            if job.text.has_stopped:
-                self._drop(job)
-                reason = "stop"
-            elif reason:
-                del self.active[job]
-            if piece or reason:
-                job.deliver((piece, reason))
+            while not self._fits(sequence, prefix) and self._may_displace(sequence):
+                self._preempt(self._victim())
+                sequence.times_passed = _PATIENCE  # or those that made way would come straight back
+            if self._fits(sequence, prefix):
+                self._start_running(sequence, prefix)
+                continue
+            if len(self.running) >= self._max_batch_size:
+                return
+            sequence.times_passed += 1
+            if sequence.times_passed > _PATIENCE:
+                return
 
-    def _embed(self, job: Job) -> None:
-        try:
-            results = self.group.run(packed(worker.embed, *job.embedding or ()), timeout=_STEP_SECONDS)
-        except Exception as error:
-            if not self.group.is_running:
-                raise
-            return self._fail(error, [job])
-        del self.active[job]
-        job.deliver(next(result for result in results if result is not None))
+    def _priority(self, sequence: Sequence) -> tuple[int, int]:
+        """Lower is better."""
+        return self._places[sequence.request.group], sequence.request.id
+
+    def _victim(self) -> Sequence:
+        """The newest of the largest group. That is never the oldest of all unless it is alone, so one always ends."""
+        return max(self.running.values(), key=self._priority)
+
+    def _may_displace(self, sequence: Sequence) -> bool:
+        return outnumbers(max(self._places.values(), default=0), self._places[sequence.request.group])
+
+    def _fits(self, sequence: Sequence, prefix: list[int]) -> bool:
+        spare = len(self.running)  # a block for each to grow into, or the newcomer would soon be preempted
+        has_room = self.blocks.cost(sequence, prefix) + spare <= self.blocks.free
+        return has_room and len(self.running) < self._max_batch_size
+
+    def _start_running(self, sequence: Sequence, prefix: list[int]) -> None:
+        self.blocks.allocate(sequence, prefix)
+        self.reused_tokens += sequence.cached
+        self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+        self._places[sequence.request.group] += 1
+        sequence.times_passed = 0
+
+    def _stop_running(self, sequence: Sequence, keeps_contents: bool = True) -> None:
+        self.blocks.release(sequence, keeps_contents)
+        self.waiting[sequence.request.id] = self.running.pop(sequence.request.id)
+        self._places -= Counter([sequence.request.group])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens. When it runs again, it reads those whose blocks have been evicted meanwhile."""
+        self._stop_running(sequence)
+        self._preempted.append(sequence.request.id)
+        self.preemptions += 1
+
+    def _decoding(self) -> dict[Sequence, int]:
+        """The answers that get a token. With stages, each step in flight has an equal share of them."""
+        ready = [sequence for sequence in self.running.values() if sequence.unread == 1]
+        in_flight = sum(sequence.awaits_token for sequence in self.running.values())
+        share = math.ceil((len(ready) + in_flight) / self._capacity.steps_in_flight)
+        for sequence in ready[:share]:  # to the back, so that one which is left out goes first in the next step
+            self.running[sequence.request.id] = self.running.pop(sequence.request.id)
+        return dict.fromkeys(ready[:share], 1)
+
+    def _prefilling(self) -> dict[Sequence, int]:
+        """How many tokens of each prompt to read: the shortest first, and the oldest from a budget of its own."""
+        unread = [sequence for sequence in self.running.values() if sequence.unread > 1]
+        if not self._capacity.is_paged or not unread:
+            return {sequence: sequence.unread for sequence in unread}
+        oldest = min(unread, key=lambda sequence: sequence.request.id)
+        counts = {oldest: min(oldest.unread, PREFILL_TOKENS)}
+        budget = PREFILL_TOKENS
+        for sequence in sorted(unread, key=lambda sequence: sequence.unread):
+            if budget and sequence is not oldest:
+                counts[sequence] = min(sequence.unread, budget)
+                budget -= counts[sequence]
+        return counts
+
+    def _take_chunk(self, sequence: Sequence, count: int) -> Chunk:
+        start = sequence.cached
+        sequence.cached += count
+        sequence.has_started = True
+        sequence.awaits_token = not sequence.unread
+        self.blocks.publish(sequence, start)
+        return Chunk(
+            sequence.request.id,
+            sequence.tokens[start : sequence.cached],
+            start,
+            list(sequence.blocks),
+            sequence.request.adapter,
+            samples=sequence.awaits_token,
+            scores_prompt=sequence.scores_prompt,
+        )

@@ -1,7 +1,10 @@
 """What the server's own process knows of the model, which is all but its weights."""
 
+import copy
+import functools
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +14,37 @@ from transformers.utils import cached_file
 
 import oslo
 from oslo.adapters.base import arguments_for_base
-from oslo.checkpoint.source import read_tokenizer
-from oslo.data.chat_template import ChatTemplate
+from oslo.checkpoint.source import locate, read_tokenizer
 from oslo.data.template_source import read_chat_template
 from oslo.modeling import build, deployed
 from oslo.serving import protocol, worker
+from oslo.serving.adapter_folders import check_adapter
+from oslo.serving.chat import ChatFormat
 from oslo.serving.config import DeployConfig
 from oslo.serving.errors import ApiError
+from oslo.serving.grammar import Constraints
+from oslo.serving.logprobs import LogprobWriter
 from oslo.workers.group import packed
 
 _LONGEST = 4096  # tokens, for a model that states no limit
 _POOLING = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
 
 
+@dataclass(frozen=True)
+class Variant:
+    """What a request's `model` picks: the base, or one of its adapters."""
+
+    name: str
+    adapter: str | None
+    chat_format: ChatFormat
+    end_of_turn: int | None  # its tokenizer's end token, which a generation config may lack
+
+
 class Served:
     def __init__(self, config: DeployConfig) -> None:
         if not config.model:
             raise ValueError("Give a model, or a config file that has one.")
-        self.name, self._aliases = config.name or config.model, {config.name, config.model}
+        self.name = config.name or config.model
         self._hub = {key: value for key, value in config.model_args.items() if key in build.HUB_OPTIONS}
         source, adapter = self._source(config.model)
         model_args = arguments_for_base(adapter, config.model_args) if adapter else config.model_args
@@ -38,18 +54,60 @@ class Served:
         self.tokenizer = self._tokenizer((config.tokenizer or config.model, self._hub), (source, base_hub))
         if config.chat_template:
             self.tokenizer.chat_template = read_chat_template(config.chat_template)
-        self._templates: dict[bool, ChatTemplate] = {}  # by whether a request has tools
+        self.special_tokens = _special_tokens(self.tokenizer)
+        base = Variant(self.name, None, ChatFormat(self.tokenizer), self.tokenizer.eos_token_id)
+        self._by_name = {None: base, config.model: base, self.name: base}
+        for name, folder in config.adapters.items():
+            self._by_name[name] = self._adapter_variant(name, folder, keeps_template=bool(config.chat_template))
+        self.names = [self.name, *config.adapters]
         self.routes = self._routes(auto, config.service_type)
         self.pooling = (config.pooling or self._pooling(source)) if "embedding" in self.routes else "mean"
         self.is_encoder_decoder = model_config.is_encoder_decoder
         text = build.outline(auto._class_for, source, model_args).config.get_text_config()  # with the overrides
-        self.vocabulary, self.context = text.vocab_size, _context(text, self.tokenizer, config.max_context)
-        self.generation_config: Any = None  # once a replica has loaded it
+        self.vocabulary = text.vocab_size
+        self.context = _context(text, self.tokenizer, config.max_context)  # a small cache may lower it
+        # These two are known once a replica has loaded the model.
+        self.generation_config = transformers.GenerationConfig()
+        self.adapter_generation_configs: dict[str, transformers.GenerationConfig] = {}
 
         sizes = {name: getattr(config, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
         arguments = {"dtype": config.dtype, **model_args, **sizes}
         load, self.ranks = deployed.loading_call(auto, "from_pretrained_with_parallel", source, arguments)
-        self.setup = [load, packed(worker.prepare, adapter, config.fuse, self.routes != {"embedding"})]
+        self.generates = self.routes != {"embedding"}
+        self.can_constrain = "chat" in self.routes and hasattr(self.tokenizer, "backend_tokenizer")
+        constraints = self._constraints() if self.can_constrain else None
+        setup = worker.Setup(adapter, config.adapters, config.fuse, self.generates, constraints)
+        self.setup = [load, packed(worker.prepare, setup)]
+
+    @functools.cached_property
+    def logprob_writer(self) -> LogprobWriter:
+        return LogprobWriter(self.tokenizer)
+
+    def variant(self, request: protocol.ModelRequest) -> Variant:
+        if request.model not in self._by_name:
+            models = f"the model {self.name!r}" if len(self.names) == 1 else f"the models {self.names}"
+            raise ApiError(f"This server has only {models}.", "model", 404, "model_not_found")
+        return self._by_name[request.model]
+
+    def _adapter_variant(self, name: str, folder: str, keeps_template: bool) -> Variant:
+        """An adapter that was saved with a tokenizer has that one's chat template and end token."""
+        if name in self._by_name:
+            raise ValueError(f"adapters.{name} has the name of the model itself. Give it another.")
+        check_adapter(name, folder)
+        own = read_tokenizer(folder, {}) if locate(folder, "tokenizer_config.json", {}) else None
+        if own is None:
+            return Variant(name, name, self._by_name[None].chat_format, self.tokenizer.eos_token_id)
+        if own.get_vocab() != self.tokenizer.get_vocab():
+            raise ValueError(f"adapters.{name} has other tokens than the model. Serve it alone: oslo serve {folder}")
+        if keeps_template or not own.chat_template:
+            own.chat_template = self.tokenizer.chat_template
+        return Variant(name, name, ChatFormat(own), own.eos_token_id)
+
+    def _constraints(self) -> Constraints:
+        backend = copy.copy(self.tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        return Constraints(backend.to_str(), max(self.vocabulary, len(self.tokenizer)))
 
     def _json(self, source: str, name: str) -> Any:
         try:
@@ -107,14 +165,12 @@ class Served:
             )
         return _POOLING[modes[0]]
 
-    def chat_template(self, has_tools: bool) -> ChatTemplate:
-        if has_tools not in self._templates:
-            self._templates[has_tools] = ChatTemplate(self.tokenizer, has_tools)
-        return self._templates[has_tools]
 
-    def check_name(self, request: protocol.Request) -> None:
-        if request.model is not None and request.model not in self._aliases:
-            raise ApiError(f"This server has only the model {self.name!r}.", "model", 404, "model_not_found")
+def _special_tokens(tokenizer: transformers.PreTrainedTokenizerBase) -> dict[int, str]:
+    """The text of each token that decoding skips."""
+    named = dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
+    added = {token: one.content for token, one in tokenizer.added_tokens_decoder.items() if one.special}
+    return added if hasattr(tokenizer, "backend_tokenizer") else named
 
 
 def _auto_class(config: transformers.PreTrainedConfig, service_type: str | None) -> Any:

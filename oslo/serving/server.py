@@ -7,13 +7,15 @@ from typing import Any
 import transformers
 import uvicorn
 
+from oslo.serving import worker
 from oslo.serving.app import Api, api_key_of
 from oslo.serving.config import DeployConfig
-from oslo.serving.devices import environments
+from oslo.serving.devices import environments, workers_per_device
+from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.guards import is_loopback
-from oslo.serving.scheduler import Scheduler
+from oslo.serving.memory import size_cache
 from oslo.serving.served import Served
-from oslo.workers.group import Group
+from oslo.workers.group import Group, packed
 from oslo.workers.signals import on_sigterm
 
 
@@ -22,22 +24,40 @@ class Server:
 
     def __init__(self, config: DeployConfig) -> None:
         self._config, self._served = config, Served(config)
-        groups = [Group(self._served.ranks, variables) for variables in environments(config, self._served.ranks)]
+        self._sides = 2 if self._served.is_encoder_decoder else 1
+        size_cache(config, self._served.context, self._sides, affordable=None)  # refuses limits that disagree
+        self._environments = environments(config, self._served.ranks)
+        groups = [Group(self._served.ranks, variables) for variables in self._environments]
         for group in groups:
             group.setup += self._served.setup
-        self.scheduler = Scheduler(groups, config.max_batch_size, config.max_queue)
+        self.dispatcher = Dispatcher(groups, config.max_batch_size, config.max_queue)
         self._socket = _bound(config.host, config.port)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}{config.endpoint_prefix}/v1"
         if not is_loopback(host) and not api_key_of(config):
             warnings.warn(f"Anyone who can reach {host} can use this model. Set OSLO_API_KEY.", stacklevel=1)
-        app = Api(config, self._served, self.scheduler).app()
+        app = Api(config, self._served, self.dispatcher).app()
         options: dict[str, Any] = {"timeout_graceful_shutdown": config.drain_seconds, "timeout_keep_alive": 75}
         self._uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", **options))
 
     def load(self) -> None:
-        self._served.generation_config = self.scheduler.start()["generation_config"]
+        facts, self._served.adapter_generation_configs = self.dispatcher.load()
+        self._served.generation_config = facts["generation_config"]
+        if self._served.generates:
+            self._make_caches()
+        self.dispatcher.start()
         self._socket.listen(2048)
+
+    def _make_caches(self) -> None:
+        """All of one size, which a restart keeps, so that any replica can take any request."""
+        served, replicas = self._served, self.dispatcher.replicas
+        measure = packed(worker.affordable_tokens, workers_per_device(self._environments, served.ranks))
+        limits = [tokens for replica in replicas for tokens in replica.group.run(measure) if tokens is not None]
+        blocks, served.context = size_cache(self._config, served.context, self._sides, min(limits, default=None))
+        allocate = packed(worker.allocate, blocks, served.context)
+        for replica in replicas:
+            replica.set_capacity(replica.group.run(allocate)[0])
+            replica.group.setup.append(allocate)
 
     def run(self) -> None:
         with on_sigterm():  # uvicorn drains, and then raises the signal again
@@ -48,7 +68,7 @@ class Server:
         self._uvicorn.should_exit = True
 
     def close(self) -> None:
-        self.scheduler.close()
+        self.dispatcher.close()
         self._socket.close()
 
 

@@ -1,32 +1,88 @@
 """An answer's text as its tokens come: never half a character, and never the start of a stop string."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
 
-_CONTEXT = 4  # tokens before the new ones, which decide such things as a leading space
+from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
+
+_BROKEN = "\ufffd"  # what bytes that make no character decode to
+_CONTEXT_TOKENS = 4  # before the new ones, which decide such things as a leading space
+_CHARACTER_TOKENS = 4  # that one character may take
 
 
-class TextStream:
-    def __init__(self, tokenizer: Any, stops: Sequence[str], before: Sequence[int] = ()) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        self._tokens = list(before[-_CONTEXT:])
-        self._given = len(self._tokens)  # of those, how many have become text
-        self._held, self.has_stopped = "", False
+def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:
+    return str(tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def add(self, token: int, is_last: bool) -> str:
+class TokenDecoder:
+    """Gives the text that each token adds.
+
+    Args:
+        hidden: tokens that add none.
+        before: the tokens that the text continues.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, hidden: Container[int], before: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._hidden = hidden
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._context = self._whole_tail([token for token in before if token not in hidden])  # has become text
+        self._pending: list[int] = []  # has not yet
+        self._stream = self._new_stream(self._context)
+
+    def add(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
+        self._pending.append(token)
+        text = self._step(token)
+        if text:
+            self._context, self._pending = self._pending, []
+        return text
+
+    def flush(self) -> str:
+        """The text of the tokens that are held back, even if it is an incomplete character."""
+        old = decode(self._tokenizer, self._context)
+        new = decode(self._tokenizer, self._context + self._pending)
+        # With byte fallback, one bad byte spoils all the bytes next to it, including those already sent as text.
+        return new[len(old) :] if new.startswith(old) else decode(self._tokenizer, self._pending)
+
+    def _step(self, token: int) -> str:
+        if self._stream is None:  # a tokenizer that is written in Python
+            text = self.flush()
+            return "" if text.endswith(_BROKEN) else text
+        try:
+            return self._stream.step(self._backend, token) or ""
+        except Exception:  # the library raises nothing narrower when text that it has given out changes
+            text = self.flush()
+            self._stream = self._new_stream(self._whole_tail(self._pending))
+            return text
+
+    def _new_stream(self, context: list[int]) -> DecodeStream | None:
+        return None if self._backend is None else DecodeStream(context, skip_special_tokens=False)
+
+    def _whole_tail(self, tokens: list[int]) -> list[int]:
+        """The last few tokens that make whole characters. Bytes after them, of half a character, are left out."""
+        for stop in range(len(tokens), max(len(tokens) - _CHARACTER_TOKENS, 0), -1):
+            for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + _CHARACTER_TOKENS):
+                tail = tokens[max(stop - count, 0) : stop]
+                if not decode(self._tokenizer, tail).endswith(_BROKEN):
+                    return tail
+        return []
+
+
+class StopStrings:
+    """Holds back text that may be the start of a stop string, and ends the text before a whole one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.has_stopped = False
+
+    def add(self, piece: str, is_last: bool) -> str:
         """The text that may be sent now."""
-        self._tokens.append(token)
-        old, new = self._decode(self._tokens[: self._given]), self._decode(self._tokens)
-        if is_last or (len(new) > len(old) and not new.endswith("\ufffd")):
-            self._held += new[len(old) :]
-            self._tokens = self._tokens[self._given :]
-            self._given = len(self._tokens)
-
-        text = self._held
-        if places := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+        text = self._held + piece
+        places = [text.find(stop) for stop in self._stops if stop in text]
+        if places:
             self.has_stopped = True
             return text[: min(places)]
         starts = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))

@@ -1,55 +1,101 @@
 """What the server runs on its workers, besides loading the model."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 
 import oslo
 from oslo.modeling import hosted
-from oslo.serving.batching import Batcher, Event
-from oslo.serving.sampling import Order
+from oslo.serving.engine import Engine, gives_results
+from oslo.serving.grammar import Constraints
+from oslo.serving.lora import Adapters
+from oslo.serving.memory import cache_bytes
+from oslo.serving.request import Output, Step
+from oslo.serving.scheduler import Capacity
 
-_batchers: list[Batcher] = []
+
+@dataclass(frozen=True)
+class Setup:
+    merged_adapter: str | None  # if the model that is served is itself an adapter
+    adapters: Mapping[str, str]  # folders by name
+    fuses: bool
+    generates: bool
+    constraints: Constraints | None
 
 
-def prepare(adapter: str | None, fuses: bool, generates: bool) -> None:
+@dataclass(frozen=True)
+class Embedding:
+    """Rows to embed in one call of the model."""
+
+    rows: Sequence[list[int]]
+    pooling: str
+    adapter: str | None
+
+
+class _Held:
+    """What this process keeps between calls."""
+
+    adapters: Adapters
+    engine: Engine
+
+
+def prepare(setup: Setup) -> dict[str, GenerationConfig]:
+    """Returns each adapter's generation config."""
     model = hosted.model()
-    if adapter:
-        oslo.load_peft_model(model, adapter).merge_and_unload()
-    if fuses:
+    if setup.merged_adapter:
+        oslo.load_peft_model(model, setup.merged_adapter).merge_and_unload()
+    _Held.adapters = Adapters(model, setup.adapters)
+    if setup.fuses:
         try:
             model.fuse()
         except ValueError as error:
             warnings.warn(f"The model runs unfused. {error}", stacklevel=1)
-    _batchers[:] = [Batcher(model)] if generates else []
+    if setup.generates:
+        _Held.engine = Engine(model, _Held.adapters, setup.constraints)
+    return _Held.adapters.generation_configs
 
 
-def step(orders: Sequence[Order], cancelled: Sequence[int]) -> list[Event]:
-    return _batchers[0].step(orders, cancelled)
+def affordable_tokens(sharers: int) -> int | None:
+    """How many tokens this rank has the memory to cache, if `sharers` workers use its device. None if not paged."""
+    size = _Held.engine.bytes_per_token
+    return cache_bytes(hosted.model().device) // sharers // size if size else None
+
+
+def allocate(blocks: int, context: int) -> Capacity:
+    return _Held.engine.allocate(blocks, context)
+
+
+def step(scheduled: Step) -> list[Output]:
+    return _Held.engine.step(scheduled)
 
 
 @torch.inference_mode()
-def embed(rows: Sequence[list[int]], pooling: str) -> np.ndarray | None:
-    """Unit vectors, from the ranks that have the last hidden states."""
-    model, states = hosted.model(), list[Any]()
-    ids = pad_sequence([torch.tensor(row) for row in rows], True, getattr(model.config, "pad_token_id", None) or 0)
-    lengths = torch.tensor([len(row) for row in rows])
+def embed(work: Embedding) -> np.ndarray | None:
+    """Unit vectors, (rows, hidden_size), from one rank."""
+    model = hosted.model()
+    pad_token = getattr(model.config, "pad_token_id", None) or 0
+    ids = pad_sequence([torch.tensor(row) for row in work.rows], batch_first=True, padding_value=pad_token)
+    lengths = torch.tensor([len(row) for row in work.rows])
     mask = torch.arange(ids.shape[1]) < lengths[:, None]
+    _Held.adapters.select([work.adapter] * len(ids))
+    states: list[Tensor] = []
     if model.can_generate():
         with model.get_decoder().register_forward_hook(lambda module, args, output: states.append(output[0])):
             model(input_ids=ids, attention_mask=mask.long(), use_cache=False, logits_to_keep=1)
     else:
         states.append(model(input_ids=ids, attention_mask=mask.long())[0])
-    if not model.mpu.is_pipeline_last_stage() or model.mpu.tensor.rank:
+    if not gives_results(model):
         return None
     hidden = states[0].float().cpu()
-    if pooling == "mean":
+    if work.pooling == "mean":
         pooled = hidden.masked_fill(~mask[..., None], 0).sum(1)
     else:
-        pooled = hidden[torch.arange(len(rows)), 0 if pooling == "cls" else lengths - 1]
+        pooled = hidden[torch.arange(len(ids)), 0 if work.pooling == "cls" else lengths - 1]
     return F.normalize(pooled).numpy()

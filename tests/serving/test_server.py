@@ -164,7 +164,7 @@ def test_the_key_and_the_size_are_checked_before_the_body_is_read(server):
 def test_a_short_request_passes_long_ones_and_a_client_that_leaves_frees_its_place(server, client, plain):
     long = [send(server.url, "completions", ENDLESS | {"stream": bool(index % 2)}, KEY) for index in range(6)]
     wait_until(lambda: figure(server, "oslo_running") == 6)
-    assert all(len(replica.active) >= 2 for replica in server.scheduler.replicas)
+    assert all(len(replica.active) >= 2 for replica in server.dispatcher.replicas)
     assert client.completions.create(model="a/b", prompt="Oslo").choices[0].text == plain("Oslo", 16)
 
     long += [send(server.url, "completions", ENDLESS | {"n": 7}, KEY) for _ in range(2)]
@@ -184,7 +184,7 @@ def test_500_requests_from_16_clients_with_a_worker_killed(server, client, plain
     expected, outcomes = {prompt: plain(prompt, 6) for prompt in prompts}, []
 
     def kill_a_busy_worker():
-        replica = server.scheduler.replicas[0]
+        replica = server.dispatcher.replicas[0]
         wait_until(lambda: len(replica.active) > 1)
         os.kill(pid := replica.group.pids[0], signal.SIGKILL)
         return pid

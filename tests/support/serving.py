@@ -38,7 +38,7 @@ def running(config):
     try:
         yield server
     finally:
-        pids = [pid for replica in server.scheduler.replicas for pid in replica.group.pids]
+        pids = [pid for replica in server.dispatcher.replicas for pid in replica.group.pids]
         server.stop()
         thread.join()
         server.close()

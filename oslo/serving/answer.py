@@ -1,0 +1,85 @@
+"""Turns one request's outputs into what its client gets."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from oslo.serving.message_parser import MessageParser, MessagePart, ToolCall
+from oslo.serving.request import Logprob, Output
+from oslo.serving.text import StopStrings, TokenDecoder
+
+
+class PlacedLogprob(NamedTuple):
+    logprob: Logprob
+    offset: int  # of its token in the answer's text, in characters
+
+
+@dataclass
+class Delta:
+    """A piece of an answer. The sum of the pieces is the whole answer."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[PlacedLogprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self == Delta()
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.tool_calls += later.tool_calls
+        self.logprobs += later.logprobs
+        if later.prompt_logprobs is not None:
+            self.prompt_logprobs = later.prompt_logprobs
+        self.finish_reason = later.finish_reason
+
+
+class Answer:
+    """
+    Args:
+        decoder: None if only the prompt is wanted, and the one token that the workers choose is not.
+        parser: for a chat whose answers may have reasoning or tool calls.
+        stops_at_call: whether the first tool call ends the answer.
+    """
+
+    def __init__(
+        self,
+        decoder: TokenDecoder | None,
+        stops: StopStrings,
+        parser: MessageParser | None = None,
+        stops_at_call: bool = False,
+    ) -> None:
+        self._decoder = decoder
+        self._stops = stops
+        self._parser = parser
+        self._stops_at_call = stops_at_call
+        self._characters = 0
+        self._has_called = False
+        self.tokens = 0
+
+    def add(self, output: Output) -> Delta:
+        if self._decoder is None:
+            return Delta(prompt_logprobs=output.prompt_logprobs, finish_reason="length")
+        self.tokens += 1
+        reason = output.finish_reason
+        logprobs = [PlacedLogprob(output.logprob, self._characters)] if output.logprob else []
+        text = self._decoder.add(output.token)
+        if reason:
+            text += self._decoder.flush()
+        self._characters += len(text)
+        text = self._stops.add(text, is_last=bool(reason))
+        if self._stops.has_stopped:
+            reason = "stop"
+
+        part = self._parser.add(text, is_last=bool(reason)) if self._parser else MessagePart(text)
+        if part.tool_calls and self._stops_at_call:
+            del part.tool_calls[1:]
+            reason = "stop"
+        self._has_called |= bool(part.tool_calls)
+        if reason == "stop" and self._has_called:
+            reason = "tool_calls"
+        return Delta(part.content, part.reasoning, part.tool_calls, logprobs, output.prompt_logprobs, reason)

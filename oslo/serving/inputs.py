@@ -1,0 +1,138 @@
+"""From an HTTP request to the work that the replicas get, with every check that needs the model."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from oslo.checkpoint.generation import stop_tokens
+from oslo.distributed.random import derive_seed
+from oslo.serving import protocol
+from oslo.serving.answer import Answer
+from oslo.serving.errors import ApiError
+from oslo.serving.replies import ChatReply, CompletionReply, Echo, Reply
+from oslo.serving.request import Request
+from oslo.serving.served import Served
+from oslo.serving.text import StopStrings, TokenDecoder
+
+_CHARACTERS_PER_TOKEN = 64  # no more than this, so that a huge text is refused without being read
+_COMPLETION_TOKENS = 16  # OpenAI's default
+
+
+class Generation(NamedTuple):
+    """The requests do not have their ids yet."""
+
+    choices: list[tuple[Request, Answer]]
+    prompt_tokens: int
+    reply: Reply
+
+
+def as_list(texts: protocol.Texts) -> list[Any]:
+    """Of texts, or of lists of tokens."""
+    is_single = isinstance(texts, str) or not texts or isinstance(texts[0], int)
+    return [texts] if is_single else list(texts)
+
+
+def rows(served: Served, texts: protocol.Texts, param: str, room: int, adds_special: bool = True) -> list[list[int]]:
+    """Of tokens, each checked."""
+    found = []
+    for one in as_list(texts):
+        if isinstance(one, str) and one and len(one) <= room * _CHARACTERS_PER_TOKEN:
+            one = served.tokenizer(one, add_special_tokens=adds_special, verbose=False)["input_ids"]
+        if len(one) > room:
+            size = f"{len(one)} {'characters' if isinstance(one, str) else 'tokens'}"
+            message = f"The {param} has {size}, and there is room for {room} tokens."
+            raise ApiError(message, param, code="context_length_exceeded")
+        if not one or min(one) < 0 or max(one) >= served.vocabulary:
+            raise ApiError(f"The {param} must have at least one token, each from 0 to {served.vocabulary - 1}.", param)
+        found.append(one)
+    return found
+
+
+def completion(served: Served, asked: protocol.CompletionRequest) -> Generation:
+    scores_prompt = asked.echo and asked.logprobs is not None
+    if scores_prompt and served.is_encoder_decoder:
+        raise ApiError("An encoder-decoder gives its prompt no log-probabilities. Leave out echo.", "echo")
+    prompts = rows(served, asked.prompt, "prompt", served.context - 1)
+    choices = []
+    echoes = []
+    for given, prompt in zip(as_list(asked.prompt), prompts, strict=True):
+        echo = ""
+        if asked.echo:
+            echo = given if isinstance(given, str) else served.tokenizer.decode(given)
+        first = _request(served, asked, prompt, asked.max_tokens, _COMPLETION_TOKENS)
+        first = dataclasses.replace(first, top_logprobs=asked.logprobs, scores_prompt=scores_prompt)
+        before = () if served.is_encoder_decoder else prompt
+        for request in _with_seeds(first, asked):
+            decoder = None if asked.max_tokens == 0 else TokenDecoder(served.tokenizer, served.special_tokens, before)
+            choices.append((request, Answer(decoder, StopStrings(asked.stop))))
+            echoes.append(Echo(prompt, echo))
+    logprobs = None if asked.logprobs is None else served.logprob_writer
+    return Generation(choices, sum(map(len, prompts)), CompletionReply(served.variant(asked).name, logprobs, echoes))
+
+
+def chat(served: Served, asked: protocol.ChatRequest) -> Generation:
+    variant = served.variant(asked)
+    chat_prompt = variant.chat_format.prompt(asked)
+    if chat_prompt.grammar is not None and not served.can_constrain:
+        message = "Holding an answer to a schema needs a tokenizer of the tokenizers library, which this model lacks."
+        raise ApiError(message, "response_format", code="unsupported_parameter")
+    (prompt,) = rows(served, chat_prompt.text, "messages", served.context - 1, adds_special=False)
+    first = _request(served, asked, prompt, asked.max_completion_tokens or asked.max_tokens, served.context)
+    end_tokens = first.end_tokens
+    if variant.end_of_turn is not None and variant.end_of_turn not in end_tokens:
+        end_tokens += (variant.end_of_turn,)
+    top_logprobs = asked.top_logprobs if asked.logprobs else None
+    first = dataclasses.replace(first, end_tokens=end_tokens, grammar=chat_prompt.grammar, top_logprobs=top_logprobs)
+
+    hidden = {token for token, text in served.special_tokens.items() if not chat_prompt.is_marker(text)}
+    hidden.update(end_tokens)
+    before = prompt if asked.continue_final_message else ()
+    choices = []
+    for request in _with_seeds(first, asked):
+        decoder = TokenDecoder(served.tokenizer, hidden, before)
+        parser = chat_prompt.new_parser(asked.tools)
+        choices.append((request, Answer(decoder, StopStrings(asked.stop), parser, not asked.parallel_tool_calls)))
+    return Generation(choices, len(prompt), ChatReply(variant.name, served.logprob_writer if asked.logprobs else None))
+
+
+def _with_seeds(first: Request, asked: protocol.GenerationRequest) -> Iterator[Request]:
+    """The `n` answers to one prompt."""
+    seed = secrets.randbits(62) if asked.seed is None else asked.seed
+    for choice in range(asked.n):
+        yield dataclasses.replace(first, seed=derive_seed(seed, choice) if choice else seed % 2**64)
+
+
+def _request(
+    served: Served, asked: protocol.GenerationRequest, prompt: list[int], max_tokens: int | None, default_tokens: int
+) -> Request:
+    room = served.context if served.is_encoder_decoder else served.context - len(prompt)
+    if max_tokens is not None and max_tokens > room:
+        message = f"The prompt's {len(prompt)} tokens and {max_tokens} more exceed the context of {served.context}."
+        raise ApiError(message, "max_tokens", code="context_length_exceeded")
+    if not all(key.isdecimal() and len(key) < 10 and int(key) < served.vocabulary for key in asked.logit_bias):
+        raise ApiError(f"The keys of logit_bias must be tokens, from 0 to {served.vocabulary - 1}.", "logit_bias")
+    adapter = served.variant(asked).adapter
+    own = served.generation_config if adapter is None else served.adapter_generation_configs[adapter]
+
+    def setting(name: str, default: Any) -> Any:
+        return next(value for value in (getattr(asked, name), getattr(own, name), default) if value is not None)
+
+    samples = own.do_sample or asked.n > 1 or {"temperature", "top_p", "top_k", "min_p"} & asked.model_fields_set
+    temperature = setting("temperature", 1.0) if samples else 0.0
+    return Request(
+        id=0,
+        prompt=prompt,
+        max_tokens=min(room, default_tokens) if max_tokens is None else max_tokens,
+        end_tokens=tuple(stop_tokens(own)),
+        adapter=adapter,
+        ignores_end_tokens=asked.ignore_eos,
+        temperature=temperature if temperature >= 1e-5 else 0.0,
+        top_k=setting("top_k", 0),
+        top_p=setting("top_p", 1.0),
+        min_p=setting("min_p", 0.0),
+        repetition_penalty=setting("repetition_penalty", 1.0),
+        presence_penalty=asked.presence_penalty,
+        frequency_penalty=asked.frequency_penalty,
+        logit_bias={int(key): value for key, value in asked.logit_bias.items()},
+    )

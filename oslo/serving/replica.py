@@ -1,0 +1,152 @@
+"""One group of workers, and the thread that steps them, passes their results on, and restarts them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from oslo.serving import worker
+from oslo.serving.answer import Answer, Delta
+from oslo.serving.errors import ApiError
+from oslo.serving.request import Output, Request
+from oslo.serving.scheduler import Capacity, Scheduler
+from oslo.workers.group import Group, WorkerError, packed
+
+if TYPE_CHECKING:
+    from oslo.serving.dispatcher import Dispatcher
+
+Result = Delta | np.ndarray | ApiError
+
+_STEP_SECONDS = 600
+_RETRY_SECONDS = 5
+_log = logging.getLogger("oslo.serving")
+
+
+@dataclass(eq=False, kw_only=True)
+class Ticket:
+    """A piece of an HTTP request's work, from the queue to its end."""
+
+    deliver: Callable[[Result], None]  # may be called on any thread
+    group: int  # the same for all tickets of that request
+    is_cancelled: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class GenerationTicket(Ticket):
+    request: Request
+    answer: Answer
+
+
+@dataclass(eq=False, kw_only=True)
+class EmbeddingTicket(Ticket):
+    embedding: worker.Embedding
+
+
+class Replica:
+    def __init__(self, dispatcher: "Dispatcher", group: Group, max_batch_size: int) -> None:
+        self._dispatcher = dispatcher
+        self._max_batch_size = max_batch_size
+        self.group = group
+        self.scheduler = Scheduler(Capacity(blocks=0), max_batch_size)  # until the workers have a cache
+        self.active: dict[Ticket, None] = {}  # what it has taken from the queue, in order
+        self.is_ready = False
+        self.has_failed = False  # to start again
+        self._generating: dict[int, GenerationTicket] = {}  # by request
+
+    def set_capacity(self, capacity: Capacity) -> None:
+        self.scheduler = Scheduler(capacity, self._max_batch_size)
+
+    def serve(self) -> None:
+        while not self._dispatcher.closed.is_set():
+            try:
+                if self.active or self.group.is_running:
+                    self._step(self._dispatcher.take(self, may_wait=not self.scheduler.has_work))
+                else:
+                    self._restart()
+            except Exception as error:
+                self._abandon(error)
+
+    def _step(self, new: list[Ticket]) -> None:
+        for ticket in new:
+            if isinstance(ticket, GenerationTicket):
+                self._generating[ticket.request.id] = ticket
+                self.scheduler.add(ticket.request)
+        for ticket in new:
+            if isinstance(ticket, EmbeddingTicket):
+                self._embed(ticket)
+        for ticket in [ticket for ticket in self._generating.values() if ticket.is_cancelled]:
+            self._finish(ticket)
+        if not self.scheduler.has_work:
+            return
+        for outputs in self.group.run(packed(worker.step, self.scheduler.schedule()), timeout=_STEP_SECONDS):
+            for output in outputs:
+                if output.request_id in self._generating:
+                    self._pass_on(self._generating[output.request_id], output)
+
+    def _pass_on(self, ticket: GenerationTicket, output: Output) -> None:
+        if output.error is not None:
+            self._finish(ticket, has_failed=True)
+            ticket.deliver(ApiError(f"The model failed on this prompt. {output.error}", status=500))
+            return
+        delta = ticket.answer.add(output)
+        if delta.finish_reason:
+            self._finish(ticket)
+        else:
+            self.scheduler.update(output)
+        if not delta.is_empty:
+            ticket.deliver(delta)
+
+    def _finish(self, ticket: GenerationTicket, has_failed: bool = False) -> None:
+        self.scheduler.remove(ticket.request.id, has_failed)
+        del self._generating[ticket.request.id], self.active[ticket]
+
+    def _embed(self, ticket: EmbeddingTicket) -> None:
+        if not ticket.is_cancelled:
+            try:
+                results = self.group.run(packed(worker.embed, ticket.embedding), timeout=_STEP_SECONDS)
+            except Exception as error:
+                if not self.group.is_running:
+                    raise
+                self._fail(error, [ticket])
+            else:
+                ticket.deliver(next(result for result in results if result is not None))
+        del self.active[ticket]
+
+    def _abandon(self, error: Exception) -> None:
+        """After a step has failed: the work under way fails, and what has not started goes back to the queue."""
+        unstarted: list[Ticket] = [
+            ticket for key, ticket in self._generating.items() if not self.scheduler.sequence(key).has_started
+        ]
+        failed = [ticket for ticket in self.active if ticket not in unstarted]
+        for ticket in list(self._generating.values()):
+            self._finish(ticket)
+        self.active.clear()
+        self.scheduler.empty_cache()  # blocks that the step was to write may hold anything
+        self._dispatcher.put_back(unstarted)
+        self._fail(error, failed)
+
+    def _fail(self, error: Exception, tickets: list[Ticket]) -> None:
+        is_workers = isinstance(error, WorkerError)
+        if not self._dispatcher.closed.is_set():
+            _log.error("%d answers failed: %s", len(tickets), error, exc_info=not is_workers)
+        message = f"{error} Send the request again." if is_workers else f"The model raised {type(error).__name__}."
+        for ticket in tickets:
+            ticket.deliver(ApiError(message, status=503 if is_workers else 500, code="worker_failed"))
+
+    def _restart(self) -> None:
+        self.is_ready = False
+        self.scheduler.empty_cache()
+        _log.warning("A worker has ended. Starting its replica again.")
+        try:
+            self.group.start()
+        except Exception:
+            if not self._dispatcher.closed.is_set():
+                _log.exception("The workers could not start.")
+            self.has_failed = True
+            self._dispatcher.fail_if_hopeless()
+            self._dispatcher.closed.wait(_RETRY_SECONDS)
+        else:
+            self.is_ready = True
+            self.has_failed = False

@@ -1,0 +1,74 @@
+"""What the server's process and its workers tell each other at each step."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+BLOCK_TOKENS = 16  # in one block of the cache
+
+
+@dataclass(frozen=True)
+class Request:
+    """One answer to generate. An HTTP request with `n` answers, or several prompts, makes one for each."""
+
+    id: int  # these rise in the order of arrival
+    prompt: list[int]
+    max_tokens: int
+    end_tokens: tuple[int, ...] = ()
+    group: int = 0  # the same for all the answers of one HTTP request
+    adapter: str | None = None
+    grammar: str | None = None  # for llguidance
+    top_logprobs: int | None = None  # alternatives to report with each token; None asks for no log-probabilities
+    scores_prompt: bool = False  # report them for the prompt's tokens too
+    ignores_end_tokens: bool = False
+    seed: int = 0
+    temperature: float = 0.0  # zero is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one request for the model to read: part of a prompt, or an answer's latest token."""
+
+    request_id: int
+    tokens: list[int]
+    start: int  # the position of the first; all before it are in the cache
+    blocks: list[int]  # the request's block table
+    adapter: str | None = None
+    samples: bool = True  # no token follows these yet, so the next is to be chosen
+    scores_prompt: bool = False  # the logits of every position are needed
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Step(NamedTuple):
+    chunks: list[Chunk]
+    started: list[Request]  # those whose first chunk is in this step
+    preempted: list[int]  # requests that have lost their cache, and will read their tokens again
+    ended: list[int]
+
+
+class Logprob(NamedTuple):
+    """From the model's logits, before any sampling setting or grammar."""
+
+    token: int
+    value: float
+    top: list[tuple[int, float]]  # the likeliest tokens at this position, in order
+
+
+@dataclass
+class Output:
+    """A request's next token, or why it has failed."""
+
+    request_id: int
+    token: int = 0
+    finish_reason: str | None = None  # "stop" or "length"
+    logprob: Logprob | None = None
+    prompt_logprobs: list[Logprob] | None = None  # with the first token; for the prompt's second token onwards
+    error: str | None = None

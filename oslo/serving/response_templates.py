@@ -1,0 +1,93 @@
+"""Finds how a model marks its reasoning and its tool calls, as one of transformers' response templates.
+
+A tokenizer may have its own. Otherwise the chat template writes a known call, and the format that reads it back wins.
+"""
+
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_parsing import parse_response
+
+from oslo.data.chat_template import CALL, QUESTION, ChatTemplate
+
+ResponseTemplate = dict[str, Any]
+
+THINK, END_THINK = "<think>", "</think>"
+PARSE_ERRORS = (ValueError, LookupError, TypeError, SyntaxError, RecursionError)
+
+_WHOLE_CALL = {"content": "json", "transform": {"type": "function", "function": "{content}"}}
+_NAMED_CALL = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
+_CALL_FORMATS: list[dict[str, Any]] = [
+    # <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>
+    {"open": "<tool_call>", "close": "</tool_call>", **_WHOLE_CALL},
+    # <tool_call><function=f><parameter=a>1</parameter></function></tool_call>
+    {
+        "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>]+)>",
+        "close": "</tool_call>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},
+        **_NAMED_CALL,
+    },
+    # <tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
+    {
+        "open_pattern": r"<tool_call>(?P<name>[\w.-]+)",
+        "close": "</tool_call>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"},
+        **_NAMED_CALL,
+    },
+    # {"name": "f", "parameters": {"a": 1}}
+    {
+        "open_pattern": r'\{"name": "(?P<name>[\w.-]+)", "parameters": ',
+        "close_pattern": r"\}\s*(?:<\|eo[tm]_id\|>\s*)?\Z",
+        "content": "json",
+        **_NAMED_CALL,
+    },
+]
+
+
+def _template(fields: dict[str, Any]) -> ResponseTemplate:
+    """For a parser whose prefix has nothing but the start of the answer."""
+    return {"start_anchor_pattern": r"\A", "fields": fields}
+
+
+FORCED_CALL = _template({"tool_calls": _WHOLE_CALL})  # what `grammar.call_grammar` allows
+
+
+def response_template(
+    tokenizer: PreTrainedTokenizerBase, chat_template: ChatTemplate, parses_calls: bool
+) -> ResponseTemplate | None:
+    """None if answers are plain text. With `parses_calls`, it has the field `tool_calls` only if a format is known."""
+    own = getattr(tokenizer, "response_template", None)
+    if own and not parses_calls:
+        return own | {"fields": {name: field for name, field in own["fields"].items() if name != "tool_calls"}}
+    if own and "tool_calls" in own["fields"]:
+        return dict(own)
+
+    fields: dict[str, Any] = {}
+    if THINK in chat_template.source or END_THINK in chat_template.source:
+        fields["reasoning_content"] = {"open": THINK, "close": END_THINK}
+    if parses_calls:
+        written = _written_call(chat_template)
+        known = [field for field in _CALL_FORMATS if _reads_back(field, written)]
+        if known:
+            fields["tool_calls"] = known[0] | {"repeats": True}
+    return _template(fields | {"content": {}}) if fields else None
+
+
+def is_derived(template: ResponseTemplate) -> bool:
+    """As against the tokenizer's own, which finds the start of the answer in the whole prompt."""
+    return template.get("start_anchor_pattern") == r"\A"
+
+
+def _written_call(chat_template: ChatTemplate) -> str:
+    """The text after the question, since a system prompt may show the format too."""
+    return (chat_template.probe([QUESTION, CALL]) or "").rpartition(QUESTION["content"])[2]
+
+
+def _reads_back(field: dict[str, Any], written: str) -> bool:
+    try:
+        call = parse_response(written, _template({"tool_calls": field}), prefix="")["tool_calls"]
+    except PARSE_ERRORS:
+        return False
+    return bool(call["function"] == CALL["tool_calls"][0]["function"])
