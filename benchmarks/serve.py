@@ -1,17 +1,26 @@
-"""Tokens per second of streamed chat: `transformers serve` and `oslo serve`, with one client and with several."""
+"""The speed of `oslo serve`, with its clients on the same cores.
+
+chat: tokens per second of streamed chat beside `transformers serve`, with one client and with several.
+prefix: seconds to the first token of a long prompt, when it is new and when it has been seen.
+mixed: tokens per second of many short answers, alone and beside one whose long prompt has been read.
+"""
 
 import argparse
 import json
 import os
+import random
 import socket
 import statistics
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from http.client import HTTPResponse
+from typing import Any
 
 import harness
 
@@ -19,7 +28,9 @@ SERVERS = {
     "transformers": ["-m", "transformers.cli.transformers", "serve"],
     "transformers-batching": ["-m", "transformers.cli.transformers", "serve", "--continuous-batching"],
     "oslo": ["-m", "oslo", "serve"],
+    "oslo-2-stages": ["-m", "oslo", "serve", "--pp", "2"],
 }
+WORKERS = {"oslo-2-stages": 2}
 TOPICS = ("harbours", "glaciers", "bridges", "bees", "maps", "bread", "trains", "clocks")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -36,7 +47,8 @@ def started(side: str, options: argparse.Namespace) -> Iterator[str]:
         "--dtype",
         str(harness.DTYPES[options.dtype]).partition(".")[2],
     ]
-    variables = {"OMP_NUM_THREADS": str(options.threads), **(harness.KEPT_HEAP if options.kept_heap else {})}
+    threads = max(1, options.threads // WORKERS.get(side, 1))
+    variables = {"OMP_NUM_THREADS": str(threads), **(harness.KEPT_HEAP if options.kept_heap else {})}
     variables |= {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
     command = [sys.executable, *SERVERS[side], options.model, *flags]
     with subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL) as process:
@@ -57,14 +69,17 @@ def is_up(url: str) -> bool:
         return False
 
 
+def post(url: str, body: dict[str, Any]) -> HTTPResponse:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    return _DIRECT.open(request, timeout=600)
+
+
 def answer(url: str, client: int, options: argparse.Namespace) -> int:
     """Streams one, and returns its number of tokens."""
     question = f"Write a long essay about the history of {TOPICS[client % len(TOPICS)]}."
     asked = {"model": options.model, "messages": [{"role": "user", "content": question}], "temperature": 0}
     asked |= {"max_tokens": options.new_tokens, "stream": True, "stream_options": {"include_usage": True}}
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(asked).encode(), headers)
-    with _DIRECT.open(request, timeout=600) as response:
+    with post(f"{url}/v1/chat/completions", asked) as response:
         chunks = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
     return next(chunk["usage"]["completion_tokens"] for chunk in reversed(chunks) if chunk.get("usage"))
 
@@ -76,13 +91,72 @@ def rate(url: str, clients: int, options: argparse.Namespace) -> float:
         return tokens / (time.perf_counter() - began)
 
 
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="with a chat template")
-    parser.add_argument("--new-tokens", type=int, default=128, help="in an answer, at most")
-    parser.add_argument("--clients", type=int, default=8, help="at once, besides the run with one")
-    parser.add_argument("--sides", nargs="+", default=["transformers", "oslo"], choices=SERVERS)
-    options = parser.parse_args()
+def random_prompt(length: int) -> list[int]:
+    return [random.randrange(3, 200) for _ in range(length)]
+
+
+def complete(url: str, prompts: list[list[int]], tokens: int) -> float:
+    """The seconds that it takes to give each prompt exactly that many tokens."""
+    began = time.perf_counter()
+    with post(f"{url}/v1/completions", {"prompt": prompts, "max_tokens": tokens, "ignore_eos": True}) as response:
+        response.read()
+    return time.perf_counter() - began
+
+
+def prefix(url: str, options: argparse.Namespace) -> None:
+    complete(url, [random_prompt(40)], 2)
+    rounds = []
+    for _ in range(options.rounds):
+        shared = random_prompt(options.prefix_tokens)
+        rounds.append({name: complete(url, [shared + random_prompt(12)], 1) for name in ("new", "seen")})
+    rows = {
+        f"{name} prefix": {
+            "seconds": statistics.median(times[name] for times in rounds),
+            "speed": statistics.median(times["new"] / times[name] for times in rounds),
+        }
+        for name in ("new", "seen")
+    }
+    harness.report("serve_prefix", options, rows, {"seconds": "{:.3f}", "speed": "{:.1f}x"})
+
+
+@contextmanager
+def long_answer(url: str, prompt: list[int], tokens: int) -> Iterator[None]:
+    """It is under way for the whole body, with its prompt read."""
+    asked = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True, "logprobs": 0}
+    with post(f"{url}/v1/completions", asked) as response:  # the headers come with the first token
+        is_over = threading.Event()
+        reader = threading.Thread(target=lambda: any(is_over.is_set() for _ in response))
+        reader.start()
+        yield
+        if not reader.is_alive():
+            raise SystemExit("The long answer ended before the short ones.")
+        is_over.set()
+        reader.join()
+
+
+def mixed(url: str, options: argparse.Namespace) -> None:
+    def short_rate() -> float:
+        prompts = [random_prompt(4) for _ in range(31)]
+        return len(prompts) * options.new_tokens / complete(url, prompts, options.new_tokens)
+
+    complete(url, [random_prompt(4)] * 31, 2)
+    long_prompt = random_prompt(options.long_tokens)
+    rounds = []
+    for _ in range(options.rounds):
+        alone = short_rate()
+        with long_answer(url, long_prompt, 4 * options.new_tokens + 100):
+            rounds.append({"alone": alone, "beside a long one": short_rate()})
+    rows = {
+        f"31 short, {name}": {
+            "tokens/s": statistics.median(rates[name] for rates in rounds),
+            "speed": statistics.median(rates[name] / rates["alone"] for rates in rounds),
+        }
+        for name in rounds[0]
+    }
+    harness.report("serve_mixed", options, rows, {"tokens/s": "{:.1f}", "speed": "{:.2f}x"})
+
+
+def chat(options: argparse.Namespace) -> None:
     cases = [(side, clients) for clients in (1, options.clients) for side in options.sides]
     with ExitStack() as stack:
         urls = {side: stack.enter_context(started(side, options)) for side in options.sides}
@@ -98,6 +172,25 @@ def main() -> None:
         for side, clients in cases
     }
     harness.report(__file__, options, rows, {"tokens/s": "{:.1f}", "speed": "{:.2f}x", "over one client": "{:.2f}x"})
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--cases", nargs="+", default=["chat"], choices=["chat", "prefix", "mixed"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="with a chat template")
+    parser.add_argument("--new-tokens", type=int, default=128, help="in an answer, at most")
+    parser.add_argument("--clients", type=int, default=8, help="of chat at once, besides the run with one")
+    parser.add_argument("--sides", nargs="+", default=["transformers", "oslo"], choices=SERVERS, help="of chat")
+    parser.add_argument("--prefix-tokens", type=int, default=1000, help="that two prompts share")
+    parser.add_argument("--long-tokens", type=int, default=3000, help="of the long prompt among short ones")
+    options = parser.parse_args()
+    if "chat" in options.cases:
+        chat(options)
+    cases = [case for case in (prefix, mixed) if case.__name__ in options.cases]
+    if cases:
+        with started("oslo", options) as url:
+            for case in cases:
+                case(url, options)
 
 
 if __name__ == "__main__":

@@ -2,15 +2,23 @@
 
 import copy
 import warnings
+from collections import defaultdict
+from dataclasses import replace
 
+import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 import oslo
-from oslo.serving import batching
-from oslo.serving.batching import Batcher
-from oslo.serving.sampling import Order
+from oslo.fusion.decoding import Decoder
+from oslo.serving import scheduler
+from oslo.serving.engine import Engine
+from oslo.serving.lora import Adapters
+from oslo.serving.model_runner import PagedRunner
+from oslo.serving.request import BLOCK_TOKENS, Request
+from oslo.serving.sampling import Sampler
 from tests.support import models
 from tests.support.compare import error_from
 from tests.support.models import Layout
@@ -32,13 +40,16 @@ CONFIGS = {
     "state space": transformers.MambaConfig(**_SMALL, state_size=4),
     "t5": transformers.T5Config(**_SMALL, num_layers=2, d_kv=8, d_ff=37, decoder_start_token_id=0),
 }
-# The step at which each is ordered. The second outgrows its buffer, and the third is read in several steps.
-ORDERS = [
-    (0, Order(0, [5, 6, 7], 6)),
-    (2, Order(1, [9], 70, temperature=0.9, top_k=20, top_p=0.9, seed=7)),
-    (2, Order(2, list(range(10, 40)), 5, repetition_penalty=1.5)),
-    (3, Order(3, [8, 4], 40)),  # which is cancelled
-    (4, Order(4, [50, 51, 52, 53], 9, logit_bias={17: 0.7}, temperature=1.5, seed=7)),
+BLOCKS = 7  # too few for them all
+# The step at which each arrives. The third is read in several steps, and the last two start with its prompt.
+ARRIVALS = [
+    (0, Request(0, [5, 6, 7], 6, group=0)),
+    (2, Request(1, [9], 50, group=1, temperature=0.9, top_k=20, top_p=0.9, seed=7)),
+    (2, Request(2, list(range(10, 40)), 5, group=2, repetition_penalty=1.5)),
+    (3, Request(3, [8, 4], 40, group=3)),  # which is cancelled
+    (4, Request(4, [50, 51, 52, 53], 9, group=4, logit_bias={17: 0.7}, temperature=1.5, seed=7)),
+    (9, Request(5, list(range(10, 30)), 36, group=5, temperature=1.0, min_p=0.2, seed=1)),
+    (9, Request(6, list(range(10, 27)), 36, group=6, temperature=1.0, seed=2)),
 ]
 
 
@@ -47,32 +58,63 @@ def plain(config):
     return models.randomized(auto.from_config(copy.deepcopy(config))).eval()
 
 
-def alone(model, order):
-    options = {"repetition_penalty": order.repetition_penalty, "do_sample": bool(order.temperature)}
-    if order.temperature:
-        options |= {"temperature": order.temperature, "top_k": order.top_k, "top_p": order.top_p}
-    if order.logit_bias:
-        options["sequence_bias"] = [[[token], bias] for token, bias in order.logit_bias.items()]
-    torch.manual_seed(order.seed)
-    ids = torch.tensor([order.prompt])
-    made = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=order.max_tokens, eos_token_id=None, **options
-    )
-    return made[0, -order.max_tokens :].tolist()
+def alone(model, request):
+    options = {"repetition_penalty": request.repetition_penalty, "do_sample": bool(request.temperature)}
+    if request.temperature:
+        options |= {name: getattr(request, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    if request.logit_bias:
+        options["sequence_bias"] = [[[token], bias] for token, bias in request.logit_bias.items()]
+    torch.manual_seed(request.seed)
+    ids = torch.tensor([request.prompt])
+    options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": request.max_tokens, "eos_token_id": None}
+    return model.generate(input_ids=ids, **options)[0, -request.max_tokens :].tolist()
+
+
+def engine_for(config, layout, folders=None):
+    model = oslo.parallelize(plain(config), **layout.arguments)
+    adapters = Adapters(model, folders or {})
+    return Engine(model.fuse(), adapters)
+
+
+def serve(engine, arrivals, blocks=BLOCKS, cancel_at=None):
+    """Does on each rank what the server's process does. Returns each request's outputs, and the scheduler."""
+    planner, outputs = scheduler.Scheduler(engine.allocate(blocks, 128), 8), defaultdict(list)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "PREFILL_TOKENS", 8)
+        for step in range(500):
+            for request in (request for at, request in arrivals if at == step):
+                planner.add(request)
+            if step == cancel_at:
+                planner.remove(3)
+            if not planner.has_work and step > arrivals[-1][0]:
+                return outputs, planner
+            of_ranks = [None] * dist.get_world_size()
+            dist.all_gather_object(of_ranks, engine.step(planner.schedule()))
+            for output in (output for one in of_ranks for output in one):
+                outputs[output.request_id].append(output)
+                if output.finish_reason or output.error:
+                    planner.remove(output.request_id, has_failed=bool(output.error))
+                else:
+                    planner.update(output)
+    raise AssertionError("The requests did not end.")
+
+
+def tokens_of(outputs):
+    return {key: [output.token for output in own] for key, own in outputs.items()}
 
 
 def batched(config, layout):
-    model = oslo.parallelize(plain(config), **layout.arguments).fuse()
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as warned:
-        patch.setattr(batching, "PROMPT_TOKENS", 8)
+    with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        batcher, answers, ends = Batcher(model), {}, {}
-        for step in range(90):
-            for key, token, reason in batcher.step([order for at, order in ORDERS if at == step], [3] * (step == 7)):
-                answers.setdefault(key, []).append(token)
-                ends |= {key: step} if reason else {}
-    assert batcher.can_share != any("take turns" in str(one.message) for one in warned)
-    return answers, ends, batcher.can_share
+        engine = engine_for(config, layout)
+    is_paged = isinstance(engine.runner, PagedRunner)
+    assert is_paged != any("take turns" in str(one.message) for one in warned)
+    outputs, planner = serve(engine, ARRIVALS, cancel_at=8)
+    assert planner.preemptions and planner.blocks.free == BLOCKS and bool(planner.reused_tokens) == is_paged
+    if is_paged:
+        assert {len(layer) for layer in engine.runner.pool.layers.values()} == {1 + BLOCKS * BLOCK_TOKENS}
+        assert len(engine.runner.pool.layers) == config.num_hidden_layers // layout.pipeline
+    return tokens_of(outputs), is_paged
 
 
 @pytest.mark.sampled(every=2)
@@ -91,17 +133,81 @@ def batched(config, layout):
 )
 def test_answers_join_and_leave_with_their_own_settings(ranks, kind, layout):
     model = plain(CONFIGS[kind])
-    expected = {order.id: alone(model, order) for _, order in ORDERS}
-    for answers, ends, is_shared in ranks.run(layout.size, batched, CONFIGS[kind], layout):
-        assert 0 < len(answers[3]) <= 4 and 3 not in ends
+    expected = {request.id: alone(model, request) for _, request in ARRIVALS}
+    for answers, is_paged in ranks.run(layout.size, batched, CONFIGS[kind], layout):
+        assert 0 < len(answers[3]) <= 5
         assert answers == expected | {3: expected[3][: len(answers[3])]}
-        assert ends[1] == 71 and ends[4] <= 13  # neither waited for the other
-        assert is_shared == (kind not in ("state space", "t5", "window without a mask"))
+        assert is_paged == (kind not in ("state space", "t5", "window without a mask"))
+
+
+def with_shapes_noted(layout, padded_up_to, arrivals):
+    """Also returns the rows and the cached length of each decoding call, and how many took the fused step."""
+    engine, shapes, fused = engine_for(CONFIGS["llama"], layout), [], []
+    engine.runner.padded_up_to = padded_up_to
+    forward, decode = engine.runner.forward, Decoder.__call__
+
+    def noting(input_ids, cache, **rest):
+        if input_ids.shape[1] == 1:
+            shapes.append((len(input_ids), cache.get_seq_length() + 1))
+        return forward(input_ids=input_ids, cache=cache, **rest)
+
+    engine.runner.forward = noting
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "__call__", lambda *args: fused.append(decode(*args)) or fused[-1])
+        outputs, _ = serve(engine, arrivals, blocks=16)
+    return tokens_of(outputs), shapes, sum(result is not None for result in fused)
+
+
+def test_decoding_can_keep_to_a_few_shapes_and_takes_the_fused_step(ranks):
+    model = plain(CONFIGS["llama"])
+    answers, shapes, fused = ranks.run(1, with_shapes_noted, Layout(1, 1), 128, ARRIVALS)[0]
+    assert answers == {request.id: alone(model, request) for _, request in ARRIVALS}
+    assert {size for shape in shapes for size in shape} <= {1, 2, 4, 8, 16, 32, 64}
+    assert fused == len(shapes) * model.config.num_hidden_layers
+
+
+def test_two_stages_each_decode_half_of_the_answers_at_every_step(ranks):
+    arrivals = [(0, Request(key, [5 + key, 6], 11, group=key)) for key in range(4)]
+    for _, shapes, _ in ranks.run(2, with_shapes_noted, Layout(1, 2), None, arrivals):
+        assert [rows for rows, _ in shapes] == [2] * 20
+
+
+def test_a_long_request_is_not_in_one_call_with_short_ones():
+    runner = PagedRunner(plain(CONFIGS["llama"]), None, blocks=1000)
+    chunks = [scheduler.Chunk(key, [1], 4 if key else 3000, []) for key in range(32)]
+    assert [len(call) for call in runner.plan(scheduler.Step(chunks, [], [], []))] == [31, 1]
+
+
+def with_adapters(config, layout, folders, arrivals):
+    engine = engine_for(config, layout, folders)
+    assert engine.runner.mixes_adapters
+    return tokens_of(serve(engine, arrivals, blocks=16)[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"), [("llama", Layout(1, 1)), ("llama", Layout(2, 2)), ("gpt2", Layout(2, 1))], ids=str
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_adapters_share_a_batch_and_no_cached_prefix(ranks, tmp_path, kind, layout):
+    request = Request(0, list(range(10, 30)), 8, temperature=0.7)
+    settings = {"all": {"target_modules": "all-linear", "r": 4}, "some": {"r": 2, "use_rslora": True}}
+    expected = [alone(plain(CONFIGS[kind]), request)]
+    for name, values in settings.items():
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=32, **values)
+        adapted = peft.get_peft_model(plain(CONFIGS[kind]), lora).eval()
+        adapted.save_pretrained(tmp_path / name)
+        expected.append(alone(adapted, request))
+    assert len(set(map(tuple, expected))) == 3
+    names, folders = [None, *settings], {name: str(tmp_path / name) for name in settings}
+    arrivals = [(key, replace(request, id=key, group=key, adapter=names[key % 3])) for key in range(6)]
+    for answers in ranks.run(layout.size, with_adapters, CONFIGS[kind], layout, folders, arrivals):
+        assert answers == dict(enumerate(expected * 2))
 
 
 def refusal():
     config = transformers.XLNetConfig(vocab_size=101, d_model=8, n_layer=1, n_head=2, d_inner=8)
-    return error_from(Batcher, oslo.parallelize(plain(config)))
+    model = oslo.parallelize(plain(config))
+    return error_from(Engine, model, Adapters(model, {}))
 
 
 def test_a_model_that_prepares_its_steps_otherwise_is_refused(ranks):
@@ -109,17 +215,19 @@ def test_a_model_that_prepares_its_steps_otherwise_is_refused(ranks):
 
 
 def with_a_broken_row():
-    model = oslo.parallelize(plain(CONFIGS["llama"]))
-    batcher = Batcher(model)
-    model.get_input_embeddings().weight.data[99] = torch.nan
-    return batcher.step([Order(0, [99], 3, temperature=1.0), Order(1, [5], 1)], [])
+    engine = engine_for(CONFIGS["llama"], Layout(1, 1))
+    engine.runner.model.get_input_embeddings().weight.data[99] = torch.nan
+    arrivals = [(0, Request(0, [7] * 17 + [99], 3, temperature=1.0)), (0, Request(1, [5], 4, group=1))]
+    outputs, _ = serve(engine, [*arrivals, (9, Request(2, [7] * 17, 4, group=2))])
+    return [outputs[key][-1].error or outputs[key][-1].finish_reason for key in range(3)]
 
 
 def test_a_row_that_is_not_finite_fails_alone(ranks):
-    assert [reason for _, _, reason in ranks.run(1, with_a_broken_row)[0]] == ["error", "length"]
+    assert ranks.run(1, with_a_broken_row)[0] == ["Its logits are not finite.", "length", "length"]
 
 
 def test_frequency_and_presence_count_the_answer_alone():
-    sampler = batching.Sampler(Order(0, [2], 9, presence_penalty=0.5, frequency_penalty=1.0), torch.device("cpu"))
-    assert sampler.choose(torch.tensor([3.0, 2.1, 0.55]), [2, 0, 0, 1], [0, 0, 1]) == 1
-    assert sampler.choose(torch.tensor([3.0, 2.0, 0.55]), [2, 0, 0, 1], [0, 0, 1]) == 2
+    sampler = Sampler(Request(0, [2], 9, presence_penalty=0.5, frequency_penalty=1.0), [2], torch.device("cpu"))
+    sampler.answer += [0, 0, 1]
+    assert sampler.choose(torch.tensor([3.0, 2.1, 0.55])) == 1
+    assert sampler.choose(torch.tensor([3.0, 2.0, 0.55])) == 2

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from oslo.serving import DeployConfig, orders, protocol
+from oslo.serving import DeployConfig, inputs, protocol
 from oslo.serving.errors import ApiError
 from oslo.serving.served import Served
 from oslo.training import DatasetForTraining
@@ -19,7 +19,7 @@ MESSAGES = [
 
 
 def prompt_for(served, **body):
-    return orders.prompts(served, protocol.ChatRequest.parse(json.dumps(body).encode()))[0]
+    return inputs.chat(served, protocol.ChatRequest.parse(json.dumps(body).encode())).choices[0][0].prompt
 
 
 def test_a_request_has_the_tokens_that_come_before_the_trained_answer(chatty):
@@ -38,7 +38,7 @@ def test_a_request_has_the_tokens_that_come_before_the_trained_answer(chatty):
     [
         ({"messages": MESSAGES}, "does not write tool calls"),
         ({"messages": MESSAGES[:2], "tools": TOOLS, "tool_choice": "none"}, "does not write tools"),
-        ({"messages": MESSAGES[:2], "tools": TOOLS}, "does not support tools"),
+        ({"messages": MESSAGES[:2], "tools": TOOLS, "response_format": {"type": "json_object"}}, "rule out all tool"),
         ({"messages": [{"role": "user"}]}, 'needs a "role" and a "content"'),
     ],
 )

@@ -102,3 +102,8 @@ def test_each_replica_gets_its_own_gpus(monkeypatch):
 def test_version_1_opens():
     config = DeployConfig.from_file(Path(__file__).parent / "samples/deploy-v1.yaml")
     assert (config.replicas, config.devices, config.endpoint_prefix) == (2, ["0", "1", "2", "3"], "/support")
+
+
+def test_version_1_with_adapters_opens():
+    config = DeployConfig.from_file(Path(__file__).parent / "samples/deploy-v1-adapters.yaml")
+    assert (config.adapters, config.max_cache_tokens) == ({"sql": "runs/sql", "support": "runs/support"}, 65536)

@@ -1,9 +1,10 @@
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oslo.serving.text import TextStream
+from oslo.serving.text import StopStrings, TokenDecoder
 
 
 @pytest.fixture(scope="module")
@@ -12,10 +13,11 @@ def gpt2():
 
 
 def pieces(tokenizer, tokens, stops=(), before=()):
-    stream, found = TextStream(tokenizer, stops, before), []
-    for place, token in enumerate(tokens):
-        found.append(stream.add(token, place == len(tokens) - 1))
-        if stream.has_stopped:
+    decoder, stopper, found = TokenDecoder(tokenizer, tokenizer.all_special_ids, before), StopStrings(stops), []
+    for place, token in enumerate(tokens, 1):
+        is_last = place == len(tokens)
+        found.append(stopper.add(decoder.add(token) + (decoder.flush() if is_last else ""), is_last))
+        if stopper.has_stopped:
             break
     return found
 
@@ -45,3 +47,23 @@ def test_a_sentencepiece_continuation_keeps_its_space():
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
     tokens = tokenizer("The house is red", add_special_tokens=False)["input_ids"]
     assert "".join(pieces(tokenizer, tokens[2:], before=tokens[:2])) == " is red"
+
+
+@pytest.fixture(scope="module")
+def byte_fallback():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.mark.parametrize("prompt", ["a奥斯", "奥🙂", "🙂🙂🙂", "a"])
+def test_an_answer_in_bytes_may_follow_a_prompt_in_bytes(byte_fallback, prompt):
+    for tokenizer in (byte_fallback, transformers.ByT5Tokenizer()):
+        before, tokens = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, "陆a🙂"))
+        assert "".join(pieces(tokenizer, tokens, before=before)) == "陆a🙂"
+
+
+def test_a_bad_byte_spoils_no_text_that_has_been_sent(byte_fallback):
+    tokens = [*"奥".encode(), 0xFF, 256, *"陆".encode()]
+    assert "".join(pieces(byte_fallback, tokens)) == "奥\ufffda陆"

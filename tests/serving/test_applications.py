@@ -1,0 +1,216 @@
+"""What applications and evaluation harnesses send, to a server with a small cache and an adapter."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import openai
+import peft
+import pydantic
+import pytest
+import torch
+
+from oslo.serving import DeployConfig
+from oslo.serving.served import Served
+from tests.serving.test_server import CHAT, Plain, figure
+from tests.support.chats import FOLDER
+from tests.support.serving import call, running, send, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
+END = 2  # the tokenizer's end token
+CACHE_TOKENS = 1600
+
+
+class City(pydantic.BaseModel):
+    name: Literal["Oslo", "Tromsø"]
+    is_cold: bool
+
+
+class Forecast(pydantic.BaseModel):
+    cities: list[City] = pydantic.Field(min_length=1, max_length=2)
+    degrees: int = pydantic.Field(ge=-40, le=40)
+    note: str = pydantic.Field(max_length=6)
+
+
+@pytest.fixture(scope="module")
+def folder(chatty, tmp_path_factory):
+    """The model, whose generation config has another end token than its tokenizer, and an adapter for it."""
+    folder = tmp_path_factory.mktemp("applications")
+    shutil.copytree(chatty, folder / "base")
+    (folder / "base/generation_config.json").write_text('{"eos_token_id": 1}')
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64)
+    peft.get_peft_model(Plain(folder / "base").model, lora).save_pretrained(folder / "adapter")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    return Plain(folder / "base")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    values = {"name": "base", "adapters": {"tuned": folder / "adapter"}, "chat_template": FOLDER / "qwen2_5.jinja"}
+    with running(DeployConfig(model=folder / "base", port=0, max_cache_tokens=CACHE_TOKENS, **values)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as client:
+        yield client
+
+
+def test_the_request_of_lm_evaluation_harness_gets_the_prompts_logprobs(server, plain):
+    prompts = [plain.tokens(text)[0].tolist() for text in ("Is 奥斯陆 cold? " * 20, "Oslo", "a")]
+    asked = {"model": "base", "prompt": prompts, "temperature": 0, "max_tokens": 1, "logprobs": 1, "seed": 1234}
+    for _ in range(2):  # the second time, the prompts are in the cache
+        choices = call(server.url, "completions", asked | {"echo": True})[1]["choices"]
+        for prompt, choice in zip(prompts, choices, strict=True):
+            expected = plain.model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+            tokens, found = torch.tensor([*prompt[1:], expected[-1].argmax()]), choice["logprobs"]
+            assert found["token_logprobs"][0] is found["top_logprobs"][0] is None
+            torch.testing.assert_close(
+                torch.tensor(found["token_logprobs"][1:]), expected.gather(1, tokens[:, None])[:, 0]
+            )
+            torch.testing.assert_close(
+                torch.tensor([max(top.values()) for top in found["top_logprobs"][1:]]), expected.amax(1)
+            )
+    alone = call(server.url, "completions", {"prompt": "a奥b", "max_tokens": 0, "logprobs": 0, "echo": True})[1]
+    found = alone["choices"][0]["logprobs"]
+    assert found["tokens"] == ["a", "bytes:\\xe5", "bytes:\\xa5", "bytes:\\xa5", "b"]
+    assert (found["text_offset"], alone["choices"][0]["text"]) == ([0, 1, 1, 1, 2], "a奥b")
+
+
+def test_chat_logprobs_are_the_models_own_whole_and_streamed(client, plain):
+    asked = {"model": "base", "messages": CHAT, "max_tokens": 12, "temperature": 1.5, "seed": 3, "logprobs": True}
+    whole = client.chat.completions.create(**asked, top_logprobs=3).choices[0]
+    chunks = client.chat.completions.create(**asked, top_logprobs=3, stream=True)
+    streamed = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
+    assert [entry.token for entry in streamed] == [entry.token for entry in whole.logprobs.content]
+    assert bytes(byte for entry in streamed for byte in entry.bytes).decode(errors="replace") == whole.message.content
+
+    template = (FOLDER / "qwen2_5.jinja").read_text()
+    text = plain.tokenizer.apply_chat_template(CHAT, chat_template=template, tokenize=False, add_generation_prompt=True)
+    expected = plain.model(plain.tokens(text)).logits[0, -1].log_softmax(-1).topk(3).values
+    torch.testing.assert_close(torch.tensor([top.logprob for top in streamed[0].top_logprobs]), expected)
+
+
+def test_a_chat_stops_at_the_tokenizers_end_token_and_takes_parameters_without_effect(client):
+    asked = {"model": "base", "messages": CHAT, "max_tokens": 5, "logit_bias": {str(END): 100}}
+    idle = {"metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k", "parallel_tool_calls": False}
+    stopped = client.chat.completions.create(**asked, **idle)
+    assert (stopped.choices[0].finish_reason, stopped.usage.completion_tokens) == ("stop", 1)
+    assert client.chat.completions.create(**asked, extra_body={"ignore_eos": True}).usage.completion_tokens == 5
+
+
+def test_the_client_completes_a_tool_call_and_its_answer(client):
+    tools = [openai.pydantic_function_tool(Forecast), openai.pydantic_function_tool(City)]
+    asked = {"model": "base", "tools": tools[1:], "max_tokens": 150, "seed": 1, "temperature": 1}
+    called = client.chat.completions.parse(messages=CHAT, tool_choice="required", **asked).choices[0]
+    (made,) = called.message.tool_calls
+    assert (called.finish_reason, called.message.content) == ("tool_calls", None)
+    assert isinstance(made.function.parsed_arguments, City)
+
+    result = {"role": "tool", "tool_call_id": made.id, "content": "Snow"}
+    answer = client.chat.completions.create(messages=[*CHAT, called.message, result], **asked | {"max_tokens": 8})
+    assert answer.choices[0].message.content and not answer.choices[0].message.tool_calls
+
+    named = {"tools": tools[:1], "tool_choice": {"type": "function", "function": {"name": "Forecast"}}}
+    with client.chat.completions.stream(messages=CHAT, **asked | named) as stream:
+        (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert isinstance(streamed.function.parsed_arguments, Forecast)
+
+
+@pytest.mark.parametrize("count", [8, pytest.param(100, marks=pytest.mark.slow)])
+def test_every_sampled_answer_is_an_object_of_the_schema(client, count):
+    def parsed(seed):
+        asked = {"model": "base", "messages": CHAT, "response_format": Forecast, "temperature": 1.5, "seed": seed}
+        return client.chat.completions.parse(**asked).choices[0].message.parsed
+
+    with ThreadPoolExecutor(8) as clients:
+        found = list(clients.map(parsed, range(count)))
+    assert all(isinstance(one, Forecast) for one in found) and len(set(map(repr, found))) == count
+
+
+def test_json_object_gives_an_object(client, plain):
+    bias = {str(plain.tokenizer.convert_tokens_to_ids(mark)): 6 for mark in '"}'}
+    asked = {"model": "base", "messages": CHAT, "response_format": {"type": "json_object"}, "logit_bias": bias}
+    for choice in client.chat.completions.create(**asked, n=4, seed=0).choices:
+        assert choice.finish_reason == "stop" and isinstance(json.loads(choice.message.content), dict)
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"$ref": "#/$defs/absent"}, "not supported"),
+        ({"enum": list(range(30_000))}, "the limit is 100000"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_at_once(client, schema, words):
+    began, wanted = time.monotonic(), {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    with pytest.raises(openai.BadRequestError, match=words):
+        client.chat.completions.create(model="base", messages=CHAT, response_format=wanted)
+    assert time.monotonic() - began < 10
+
+
+def test_model_picks_an_adapter(client, folder, plain):
+    tuned = Plain(folder / "base")
+    tuned.model = peft.PeftModel.from_pretrained(tuned.model, folder / "adapter")
+    assert [model.id for model in client.models.list()] == ["base", "tuned"] and tuned("Oslo", 16) != plain("Oslo", 16)
+    for name, reference in (("tuned", tuned), ("base", plain)):
+        answer = client.completions.create(model=name, prompt="Oslo")
+        assert (answer.model, answer.choices[0].text) == (name, reference("Oslo", 16))
+        mean = reference.model.get_decoder()(plain.tokens("Oslo")).last_hidden_state[0].mean(0)
+        vector = client.embeddings.create(model=name, input="Oslo").data[0].embedding
+        torch.testing.assert_close(torch.tensor(vector), mean / mean.norm())
+
+
+def test_an_adapter_that_cannot_share_the_base_is_refused(folder, tmp_path):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", use_dora=True)
+    peft.get_peft_model(Plain(folder / "base").model, lora).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"adapters\.a has use_dora\. Serve it alone"):
+        Served(DeployConfig(model=folder / "base", adapters={"a": tmp_path}))
+
+
+def test_a_short_request_passes_one_with_more_answers_than_places(server, client, plain):
+    many = send(server.url, "completions", {"prompt": "a", "n": 64, "max_tokens": 1500, "ignore_eos": True})
+    wait_until(lambda: figure(server, "oslo_running") > 1)
+    assert client.completions.create(model="base", prompt="Oslo", max_tokens=3).choices[0].text == plain("Oslo", 3)
+    assert figure(server, "oslo_running") + figure(server, "oslo_waiting") >= 63
+    many.close()
+    wait_until(lambda: figure(server, "oslo_cache_free_tokens") == CACHE_TOKENS)
+    with pytest.raises(openai.BadRequestError, match=f"exceed the context of {CACHE_TOKENS}"):
+        client.completions.create(model="base", prompt="a", max_tokens=CACHE_TOKENS)
+
+
+@pytest.mark.slow
+def test_a_mixed_load_on_stages_with_too_small_a_cache_and_a_worker_killed(chatty):
+    plain, outcomes = Plain(chatty), []
+    prompts = ["Be brief. " * (3 * (number % 4)) + f"Ship {number}" * (1 + number % 5) for number in range(12)]
+    expected = {prompt: plain(prompt, 40) for prompt in prompts}
+
+    def request(number):
+        prompt = random.Random(number).choice(prompts)
+        status, body = call(server.url, "completions", {"prompt": prompt, "max_tokens": 40})
+        if status == 200:
+            outcomes.append("right" if body["choices"][0]["text"] == expected[prompt] else "wrong")
+        else:
+            outcomes.append("told" if "Send the request again" in body["error"]["message"] else body)
+
+    config = DeployConfig(model=chatty, port=0, pipeline_parallel_size=2, max_cache_tokens=256)
+    with running(config) as server, ThreadPoolExecutor(12) as clients:
+        requests = clients.map(request, range(72), timeout=300)
+        wait_until(lambda: len(outcomes) > 24)
+        os.kill(server.dispatcher.replicas[0].group.pids[1], signal.SIGKILL)
+        list(requests)
+        assert figure(server, "oslo_preemptions") and figure(server, "oslo_reused_tokens")
+        assert figure(server, "oslo_cache_free_tokens") == figure(server, "oslo_cache_tokens") == 256
+        assert figure(server, "oslo_worker_restarts") == 1
+    assert set(outcomes) == {"right", "told"} and outcomes.count("told") <= 12
