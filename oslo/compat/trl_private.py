@@ -1,0 +1,105 @@
+"""Everything of TRL's that oslo uses and TRL does not promise. tests/compat has a test for each use.
+
+TRL's trainers have no hooks for the steps that assume a whole model on every rank. They call functions of their own
+modules for them. `with_substitutes` runs TRL's methods as they are, but with other functions under those names, for
+one trainer: TRL's modules and classes stay untouched.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
+from typing import Any
+
+import datasets
+import trl
+from trl.trainer import utils
+
+FusedOutput = utils.FusedCausalLMOutput
+add_fused_lm_head = utils.add_fused_lm_head
+create_model_from_path = utils.create_model_from_path
+hash_module = utils.hash_module
+
+# For each trainer: its methods, and the names in them that a trainer may substitute.
+SUBSTITUTED: dict[type, dict[str, tuple[str, ...]]] = {
+    trl.SFTTrainer: {"__init__": ("add_fused_lm_head", "get_peft_model")},
+    trl.DPOTrainer: {
+        "__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path", "hash_module"),
+        "compute_ref_log_probs": ("use_adapter",),
+        "_compute_loss": ("use_adapter",),
+    },
+    trl.GRPOTrainer: {
+        "__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path", "set_seed"),
+        "_calculate_rewards": ("gather",),
+        "_generate_and_score_completions": ("gather_object", "use_adapter"),
+    },
+}
+
+
+def _with_globals(function: Any, names: Mapping[str, Any]) -> FunctionType:
+    """A copy of the function that finds `names` before its module's own. Its decorators stay around it."""
+    namespace = function.__globals__
+    closure = function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        closure = tuple(
+            CellType(_with_globals(inner, names)) if cell.cell_contents is inner else cell for cell in closure
+        )
+    else:
+        namespace.setdefault("__warningregistry__", {})  # or each copy would give the same warning again
+        namespace = {**namespace, **names}
+    result = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+def _substituting(method: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any]:
+    for name in names:
+        if name not in inspect.unwrap(method).__code__.co_names:
+            raise ImportError(
+                f"TRL {trl.__version__}'s {method.__qualname__} does not call {name}, as oslo expects. "
+                "Install the version of oslo's trl extra: pip install '.[trl]'"
+            )
+
+    @functools.wraps(method)
+    def substituted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = {name: self.substitutes[name] for name in names if name in self.substitutes}
+        return (_with_globals(method, chosen) if chosen else method)(self, *args, **kwargs)
+
+    return substituted
+
+
+def with_substitutes(trainer_class: type) -> Any:
+    """A subclass whose methods take the names in `SUBSTITUTED` from `self.substitutes`, where that has them."""
+    methods = SUBSTITUTED[trainer_class].items()
+    namespace = {method: _substituting(getattr(trainer_class, method), names) for method, names in methods}
+    return type(trainer_class.__name__, (trainer_class,), namespace)
+
+
+class DpoHooks(with_substitutes(trl.DPOTrainer)):  # type: ignore[misc]
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's first rank writes a file that all the ranks read. For a dataset in memory, each has its own path."""
+        accelerator: Any = self.accelerator  # type: ignore[has-type]
+        if not (getattr(dataset, "cache_files", None) and datasets.is_caching_enabled()):
+            self.accelerator = copy.copy(accelerator)
+            self.accelerator.__class__ = type("EveryRankWrites", (type(accelerator),), {"is_main_process": True})
+        try:
+            return super()._precompute_ref_logps(dataset, *args, **kwargs)
+        finally:
+            self.accelerator = accelerator
+
+
+class GrpoHooks(with_substitutes(trl.GRPOTrainer)):  # type: ignore[misc]
+    def sample_completions(self, sample: Callable[[], Any]) -> Any:
+        """`sample` runs the model's `generate` once, on this process's prompts."""
+        return sample()
+
+    def collect_rollouts(self, collect: Callable[[], Any]) -> Any:
+        """`collect` generates and rewards a batch of completions. TRL then shuffles it with torch's CPU generator."""
+        return collect()
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        return self.sample_completions(functools.partial(super()._generate_single_turn, *args, **kwargs))
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        return self.collect_rollouts(functools.partial(super()._generate_and_score_completions, inputs))

@@ -1,0 +1,1 @@
+"""The subclasses of TRL's trainers that `oslo.trl` offers."""

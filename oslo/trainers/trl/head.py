@@ -1,0 +1,47 @@
+"""Answers TRL's `model(..., fused_lm_head=True)` with oslo's head, through the model's own checks and stages."""
+
+import functools
+from types import MethodType
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from oslo.compat.trl_private import FusedOutput
+from oslo.losses import router_loss
+from oslo.losses.scoring_head import ScoringHead
+from oslo.modeling.token_scores import score_tokens
+
+
+def add_scoring_head(head: ScoringHead) -> None:
+    """Wraps the `forward` of `head.model`, as TRL does. Calls without `fused_lm_head=True` stay as they are."""
+    model = head.model
+    own_forward = model.forward
+
+    @functools.wraps(type(model).forward)  # `generate` and the Trainer read the signature
+    def forward(self: PreTrainedModel, *args: Any, fused_lm_head: bool = False, **batch: Any) -> Any:
+        if not fused_lm_head:
+            return own_forward(*args, **batch)
+        for name in ("support_ids", "score_ids"):
+            if batch.pop(name, None) is not None:
+                raise ValueError(f"oslo's head does not take {name}. Call the model for its logits, and index those.")
+        count = batch.pop("num_items_in_batch", None)
+        coefficient = batch.pop("router_aux_loss_coef", None)
+        scores = score_tokens(functools.partial(own_forward, *args), head, batch)
+        return _with_loss(self, dict(scores), count, coefficient, router_loss.is_wanted(self, batch))
+
+    model.forward = MethodType(forward, model)
+
+
+def _with_loss(
+    model: PreTrainedModel, fields: dict[str, Tensor], count: Any, coefficient: float | None, wants_aux_loss: bool
+) -> Any:
+    """TRL's output, whose `loss` is the mean negative log-likelihood plus the experts' weighted `aux_loss`."""
+    if count is None:
+        count = fields["label_mask"].sum().clamp(min=1)
+    loss = -fields["log_probs"].sum() / count
+    if wants_aux_loss:
+        if coefficient is None:
+            coefficient = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        loss = loss + coefficient * fields.setdefault("aux_loss", loss.new_zeros(()))
+    return FusedOutput(**{**fields, "loss": loss})

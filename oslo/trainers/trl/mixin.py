@@ -1,0 +1,130 @@
+"""What the three trainers share: oslo's head, adapters and reference model in place of TRL's."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from accelerate.utils import is_peft_model
+
+from oslo.adapters.attach import get_peft_model
+from oslo.compat import trl_private
+from oslo.compat.wrapped import model_in
+from oslo.distributed.collectives import failing_together
+from oslo.kernels import native
+from oslo.losses.scoring_head import ScoringHead
+from oslo.parallel.data.choice import engine_of
+from oslo.trainers import weights
+from oslo.trainers.trl import reference, refusals
+from oslo.trainers.trl.head import add_scoring_head
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
+
+_REFERENCE_FOLDER = "reference"  # in a checkpoint
+_NEED_TRLS_HEAD = ("cast_lm_head_to_fp32", "use_vllm", "activation_offloading")
+
+
+class TrlMixin(_Trainer):
+    """Comes before TRL's class among a trainer's bases.
+
+    Attributes:
+        substitutes: the functions that TRL's methods call in place of their own, by TRL's names for those. It is
+            empty for a model that is neither parallel nor fused.
+    """
+
+    substitutes: dict[str, Callable[..., Any]]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        arguments = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
+        model = model_in(arguments["model"])
+        self.substitutes = {}
+        if model is not None and model.mpu is not None:
+            refusals.check_arguments(arguments, model)
+            self._prepare_parallel(arguments, model)
+        elif model is not None and (model._fuses_head or model._replaced_classes):
+            self._prepare_fused(model)
+        self.prepare_arguments(arguments, model.mpu if model is not None else None)
+        super().__init__(**arguments)
+
+    def prepare_arguments(self, arguments: dict[str, Any], mesh: Any) -> None:
+        """A trainer's own changes to its arguments and `substitutes`. `mesh` is None unless the model is parallel."""
+
+    def needs_reference(self, arguments: dict[str, Any]) -> bool:
+        """Whether the trainer has to find a reference policy by itself."""
+        return False
+
+    def weights_tokens_equally(self) -> bool:
+        """Whether the loss is a multiple of the sum of the log-probabilities."""
+        return False
+
+    def _prepare_fused(self, model: Any) -> None:
+        def create_model_from_path(path: str, **options: Any) -> Any:
+            return reference.fused_like(model, trl_private.create_model_from_path(path, type(model), **options))
+
+        self.substitutes = {
+            "add_fused_lm_head": self._add_head,
+            "get_peft_model": get_peft_model,
+            "create_model_from_path": create_model_from_path,
+        }
+
+    def _prepare_parallel(self, arguments: dict[str, Any], model: Any) -> None:
+        self.substitutes = {
+            "add_fused_lm_head": self._add_head,
+            "get_peft_model": _with_adapter,
+            "create_model_from_path": lambda *_, **__: reference.load_reference(model),
+            "hash_module": self._digest,
+        }
+        adapted = arguments["model"]
+        if not is_peft_model(adapted) or arguments.get("peft_config") is not None:
+            return
+        refusals.check_head(model)
+        if self.needs_reference(arguments):
+            # TRL would add a second adapter to an adapted model. It adds none to one that it has adapted itself.
+            arguments["model"] = model
+            arguments["peft_config"] = adapted.active_peft_config
+            self.substitutes["get_peft_model"] = lambda *_: adapted
+            starting_adapter = reference.StartingAdapter(adapted)
+            self.substitutes["use_adapter"] = lambda *_, **__: starting_adapter.in_use()
+
+    def _digest(self, model: Any) -> str:
+        is_parallel = getattr(model, "mpu", None) is not None
+        return reference.weights_digest(model) if is_parallel else trl_private.hash_module(model)
+
+    def _add_head(
+        self, model: Any, temperature: float = 1.0, cast_lm_head_to_fp32: bool = False, outputs: tuple[str, ...] = ()
+    ) -> None:
+        """Takes the arguments of TRL's `add_fused_lm_head`, for the policy or the reference model."""
+        add_trls_head = partial(trl_private.add_fused_lm_head, model, temperature, cast_lm_head_to_fp32, outputs)
+        option = next((name for name in _NEED_TRLS_HEAD if getattr(self.args, name, False)), None)
+        if getattr(model, "mpu", None) is None and not getattr(model, "_fuses_head", False):
+            add_trls_head()
+        elif option is not None and model.mpu is None:
+            native.warn_of_fallback(f"{option} needs TRL's own language-model head")
+            add_trls_head()
+        else:
+            # With stages, every micro-batch would hold a gradient of the head's weight until its backward pass.
+            has_stages = model.mpu is not None and model.mpu.pipeline.size > 1
+            add_scoring_head(ScoringHead(model, temperature, outputs, self.weights_tokens_equally() and not has_stages))
+
+    # With `sync_ref_model` the reference model changes as the run goes, so a parallel model's checkpoints hold it.
+
+    def write_optimizer(self, folder: Path) -> None:
+        super().write_optimizer(folder)
+        if getattr(self.args, "sync_ref_model", False):
+            self.ref_model.save_pretrained_with_parallel(folder / _REFERENCE_FOLDER)
+
+    def read_optimizer(self, folder: Path) -> None:
+        super().read_optimizer(folder)
+        if getattr(self.args, "sync_ref_model", False) and not self.args.save_only_model:
+            with failing_together(self.model.mpu.world):
+                weights.read(self.ref_model, engine_of(self.ref_model), folder / _REFERENCE_FOLDER)()
+
+
+def _with_adapter(model: Any, peft_config: Any) -> Any:
+    adapted = get_peft_model(model, peft_config)
+    refusals.check_head(model)
+    return adapted

@@ -1,0 +1,85 @@
+"""Each of oslo's uses of TRL's private API, so that a new version of TRL fails by name."""
+
+import dataclasses
+import dis
+import inspect
+import sys
+from types import SimpleNamespace
+
+import pytest
+import trl
+
+from oslo.compat import trl_private
+from oslo.losses.scoring_head import TokenScoresOutput
+
+USES = [
+    pytest.param(cls, method, name, id=f"{cls.__name__}.{method} calls {name}")
+    for cls, methods in trl_private.SUBSTITUTED.items()
+    for method, names in methods.items()
+    for name in names
+]
+# The leading parameters by which TRL calls what oslo substitutes, and oslo calls TRL.
+PARAMETERS = {
+    "add_fused_lm_head": ["model", "temperature", "cast_lm_head_to_fp32", "outputs"],
+    "create_model_from_path": ["model_id", "architecture"],
+    "gather": ["tensor"],
+    "gather_object": ["object"],
+    "get_peft_model": ["model", "peft_config"],
+    "hash_module": ["module"],
+    "set_seed": ["seed", "device_specific"],
+    "use_adapter": ["model", "adapter_name"],
+}
+
+
+def globals_read_by(function):
+    instructions = dis.get_instructions(inspect.unwrap(function))
+    return {instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"}
+
+
+@pytest.mark.parametrize(("cls", "method", "name"), USES)
+def test_a_substituted_name_is_a_global_of_that_method(cls, method, name):
+    assert name in globals_read_by(getattr(cls, method))
+    parameters = list(inspect.signature(vars(sys.modules[cls.__module__])[name]).parameters)
+    assert parameters[: len(PARAMETERS[name])] == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("cls", trl_private.SUBSTITUTED, ids=lambda cls: cls.__name__)
+def test_no_other_method_uses_those_names(cls):
+    methods = {name: value for name, value in vars(cls).items() if inspect.isfunction(value)}
+    uses = {(method, name) for method in methods for name in globals_read_by(methods[method]) & PARAMETERS.keys()}
+    substituted = {(method, name) for method, names in trl_private.SUBSTITUTED[cls].items() for name in names}
+    # The first ones are alike on every rank or only load a model from a name, and the last is only for vLLM.
+    harmless = {("__init__", "set_seed"), ("__init__", "create_model_from_path"), ("_tool_call_loop", "gather_object")}
+    assert uses - substituted <= harmless
+
+
+@pytest.mark.parametrize(
+    ("caller", "method"),
+    [
+        (trl.DPOTrainer.__init__, "_precompute_ref_logps"),
+        (trl.DPOTrainer._precompute_ref_logps, "is_main_process"),
+        (trl.GRPOTrainer._generate, "_generate_single_turn"),
+        (trl.GRPOTrainer._prepare_inputs, "_generate_and_score_completions"),
+        (trl.GRPOConfig.__post_init__, "world_size"),
+    ],
+    ids=lambda value: getattr(value, "__qualname__", value),
+)
+def test_what_oslo_overrides_is_still_used(caller, method):
+    assert method in inspect.unwrap(caller).__code__.co_names
+
+
+def test_the_fused_output_has_the_fields_of_oslos():
+    ours, trls = ({field.name for field in dataclasses.fields(cls)} for cls in (TokenScoresOutput, trl_private.FusedOutput))
+    assert trls - ours == {"loss", "score_log_probs"}
+    assert ours < trls
+
+
+def test_substitutes_pass_decorators_and_reach_one_trainer_alone():
+    module = sys.modules[trl.GRPOTrainer.__module__]
+    original = module.gather
+    trainer = object.__new__(trl_private.GrpoHooks)
+    vars(trainer).update(reward_funcs=[], reward_processing_classes=[], reward_func_names=[], environments=None)
+    vars(trainer).update(state=None, substitutes={"gather": lambda rewards: "substituted"})
+    trainer.accelerator = SimpleNamespace(device="cpu", is_main_process=False)
+    assert trainer._calculate_rewards([{}], [], [], []) == "substituted"
+    assert module.gather is original

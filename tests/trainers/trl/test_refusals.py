@@ -1,0 +1,49 @@
+"""What cannot work is refused on every rank, with the way out."""
+
+from unittest import mock
+
+import pytest
+import trl
+
+import oslo.trl
+from tests.support.compare import error_from
+from tests.support.models import Layout
+from tests.trainers.trl import runs
+from tests.trainers.trl.runs import Script
+
+STAGES = Layout(1, 2)
+SFT, DPO, GRPO = map(Script, ["SFT", "DPO", "GRPO"])
+
+
+def refusals(source, folder):
+    def error(script, layout=STAGES, **arguments):
+        return error_from(runs.trainer_for, script, layout, source, folder, **arguments)
+
+    whole = runs.load(source / "llama", None)
+    errors = {
+        "the model's own generate": error(GRPO.with_options(use_vllm=True)),
+        "schedule by itself": error(GRPO.with_options(use_transformers_continuous_batching=True)),
+        "bf16=False": error(GRPO.with_options(cast_lm_head_to_fp32=True)),
+        "Use activation_checkpointing": error(SFT.with_options(activation_offloading=True)),
+        "Give a .jinja file": error(SFT.with_options(chat_template_path="some/model")),
+        "model.fuse()": error(DPO.with_options(use_liger_kernel=True)),
+        "Remove lm_head": error(Script("SFT", "config"), peft_config=runs.lora(target_modules=["lm_head"])),
+        "Load it alike": error(DPO.with_options(sync_ref_model=True), ref_model=whole),
+        "Leave fsdp=True out": error(GRPO, Layout(1, 1, 2), loading={"fsdp": True}, tools=[len]),
+    }
+    with mock.patch.object(oslo.trl, "GRPOConfig", trl.GRPOConfig):
+        errors["from oslo.trl import GRPOConfig"] = error(GRPO)
+    return errors
+
+
+def test_every_rank_names_the_way_out(ranks, tmp_path):
+    for errors in ranks.run(2, refusals, runs.sources(), tmp_path):
+        assert not {way_out: error for way_out, error in errors.items() if way_out not in error}
+
+
+def test_an_option_that_needs_trls_head_gets_it_with_a_warning(launches, tmp_path):
+    script = GRPO.with_options(cast_lm_head_to_fp32=True, max_steps=1)
+    with pytest.warns(UserWarning, match="cast_lm_head_to_fp32 needs TRL's own language-model head"):
+        trainer = runs.trainer_for(script, "whole", runs.sources(), tmp_path)
+    trainer.train()
+    assert launches["norm_forward"] and not launches["cross_entropy_stats"]

@@ -1,0 +1,85 @@
+"""Ten steps and an evaluation log the same, and end with the same weights, as under stock TRL in one process."""
+
+import itertools
+
+import pytest
+
+from tests.support.models import Layout
+from tests.trainers.trl import runs
+from tests.trainers.trl.runs import Script
+
+METHODS = ["SFT", "DPO", "GRPO"]
+LAYOUTS = [Layout(2, 1), Layout(1, 2), Layout(2, 2), Layout(2, 1, 2), Layout(1, 2, 2)]
+SFT, DPO, GRPO = map(Script, METHODS)
+
+
+def cases(quick, *values):
+    """Those in `quick` stand for the rest."""
+    return [
+        pytest.param(*case, id="-".join(map(str, case)), marks=() if case in quick else pytest.mark.slow)
+        for case in itertools.product(*values)
+    ]
+
+
+_QUICK = [("SFT", None, Layout(2, 2)), ("DPO", "config", Layout(1, 2, 2)), ("GRPO", None, Layout(2, 1, 2))]
+
+
+@pytest.mark.parametrize(("method", "adapter", "layout"), cases(_QUICK, METHODS, [None, "config"], LAYOUTS))
+def test_a_layout_trains_as_one_process_does(ranks, tmp_path, method, adapter, layout):
+    runs.check(ranks, Script(method, adapter), layout, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("method", "adapter", "layout"),
+    cases([("DPO", "loaded", Layout(2, 1, 2))], METHODS, [None, "loaded"], [Layout(2, 1, 2), Layout(1, 2, 2)]),
+)
+def test_replicas_under_fsdp_do(ranks, tmp_path, method, adapter, layout):
+    runs.check(ranks, Script(method, adapter), layout, tmp_path, fsdp=True)
+
+
+_OPTIONS = {
+    "packing": SFT.with_options(packing=True, max_length=20, assistant_only_loss=True),
+    "padding-free": SFT.with_options(padding_free=True, max_length=None),
+    "accumulation": SFT.with_options(gradient_accumulation_steps=2, assistant_only_loss=True, loss_type="dft"),
+    "smoothing": SFT.with_options(label_smoothing_factor=0.1),
+    "precomputed": DPO.with_options(precompute_ref_log_probs=True, use_weighting=True),
+    "synced": DPO.with_options(sync_ref_model=True, ref_model_sync_steps=3, loss_type="ipo", beta=1.0),
+    "DPO's ref adapter": Script("DPO", "loaded"),
+    "GRPO's ref adapter": Script("GRPO", "loaded"),
+    "two iterations": GRPO.with_options(num_iterations=2, generation_batch_size=4, loss_type="grpo"),
+}
+
+
+@pytest.mark.parametrize(
+    ("option", "layout"), cases([("packing", Layout(2, 2))], _OPTIONS, [Layout(2, 2), Layout(1, 2, 2)])
+)
+def test_an_option_means_the_same(ranks, tmp_path, option, layout):
+    runs.check(ranks, _OPTIONS[option], layout, tmp_path)
+
+
+_ONE_REPLICA = {
+    "experts": Script("SFT", model="mixtral"),
+    "entropy bonus": GRPO.with_options(entropy_coef=0.1),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(2, 1), Layout(1, 2)], ids=str)
+@pytest.mark.parametrize("option", _ONE_REPLICA)
+def test_a_term_that_is_taken_over_one_replica_means_the_same(ranks, tmp_path, option, layout):
+    runs.check(ranks, _ONE_REPLICA[option], layout, tmp_path, fused=False)
+
+
+@pytest.mark.parametrize(("method", "adapter"), cases([("DPO", None)], METHODS, [None, "loaded"]))
+def test_a_fused_model_in_one_process_uses_the_native_head(launches, tmp_path, method, adapter):
+    script = Script(method, adapter)
+    logs = runs.run(script, "whole", runs.sources(), tmp_path)
+    runs.assert_close((logs, runs.weights_in(tmp_path / "final")), runs.reference(script, None))
+    assert launches["cross_entropy_gradient"] == 10
+
+
+@pytest.mark.parametrize("method", cases([], METHODS))
+def test_a_plain_model_gets_trls_own_code(launches, tmp_path, method):
+    logs = runs.run(Script(method), "whole", runs.sources(), tmp_path, fused=False)
+    assert logs == runs.reference(Script(method), None)[0]
+    assert not launches
