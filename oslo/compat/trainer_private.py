@@ -1,6 +1,7 @@
-"""Every use of the private methods and attributes of `transformers.Trainer` and its arguments."""
+"""Every use of the private methods and attributes of `transformers.Trainer`, its arguments and accelerate."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,10 @@ class TrainerHooks(Trainer):
         """With the scheduler."""
         raise NotImplementedError
 
+    def place_in_stream(self, folder: Path) -> tuple[int, int]:
+        """For data without a length: the checkpoint's epoch, and how many of that epoch's batches to skip."""
+        raise NotImplementedError
+
     def write_generators(self, folder: Path) -> None:
         raise NotImplementedError
 
@@ -75,6 +80,21 @@ class TrainerHooks(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
             self.read_optimizer(Path(checkpoint))
+
+    def _init_training_state(
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
+    ) -> tuple[int, int]:
+        sizes = (max_steps, num_update_steps_per_epoch, num_train_epochs)
+        place = super()._init_training_state(*sizes, resume_from_checkpoint, trial)
+        has_no_length = num_train_epochs == sys.maxsize
+        if resume_from_checkpoint is not None and has_no_length and not self.args.ignore_data_skip:
+            return self.place_in_stream(Path(resume_from_checkpoint))
+        return place
 
     def _save_rng_state(self, output_dir: str) -> None:
         self.write_generators(Path(output_dir))
@@ -118,6 +138,11 @@ def save_training_state(trainer: Trainer, folder: Path) -> None:
 
 def push_checkpoint(trainer: Trainer, folder: Path) -> None:
     trainer._push_from_checkpoint(str(folder))
+
+
+def note_prepared(accelerator: Accelerator, model: nn.Module) -> None:
+    """The Trainer prepares the model before each evaluation for as long as its accelerator has prepared none."""
+    accelerator._models.append(model)
 
 
 def use_one_device(args: TrainingArguments) -> None:

@@ -12,6 +12,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from oslo.compat.trainer_private import note_prepared
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, all_gather_objects
 from oslo.parallel.data.choice import engine_of, replicate
@@ -71,6 +72,7 @@ class ReplicaAccelerator(Accelerator):
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         """A model that is only evaluated, such as a reference or a reward model, need not be parallel."""
         set_autocast(model, self.device, _AUTOCAST_DTYPES[self.mixed_precision] if self.native_amp else None)
+        note_prepared(self, model)
         if evaluation_mode:
             return model if getattr(model, "mpu", None) else model.to(self.device)
         if self.engine.model not in model.modules():

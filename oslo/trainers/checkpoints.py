@@ -1,12 +1,13 @@
 """The Trainer's saves, for a parallel model. Every rank takes part, and the weights are in the plain format."""
 
+import math
 import shutil
 import warnings
 from pathlib import Path
 
 import torch
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from oslo.checkpoint.folder import sync
@@ -20,6 +21,8 @@ _UNFINISHED, _REPLACED = "_unfinished-checkpoint", "_replaced-checkpoint"
 
 
 class Checkpoints(trainer_private.TrainerHooks):
+    """Each method takes the place of one of the Trainer's, and is called on every rank."""
+
     def write_model(self, folder: Path) -> None:
         self.model.save_pretrained_with_parallel(folder, save_with_merging=True)
         with failing_together(self.model.mpu.world):
@@ -97,6 +100,14 @@ class Checkpoints(trainer_private.TrainerHooks):
             engine = self.accelerator.engine
             install = training_state.read_optimizer(engine, self.optimizer, self.lr_scheduler, batch_size, folder)
         install()
+
+    def place_in_stream(self, folder: Path) -> tuple[int, int]:
+        # The Trainer would skip all of the run's batches in the first pass over the data, however many it has made.
+        # Without a length it counts epoch = passes + batches in this pass / (max_steps * gradient_accumulation_steps).
+        saved = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
+        passes = max(math.ceil(saved.epoch) - 1, 0)
+        steps = math.ceil(round((saved.epoch - passes) * saved.max_steps, 6))
+        return passes, steps * self.args.gradient_accumulation_steps
 
     def write_generators(self, folder: Path) -> None:
         training_state.write_generators(self.model.mpu, folder)

@@ -72,6 +72,12 @@ class _EndsWithFiller(BatchSamplerShard):
 
     ends_with_filler = False
 
+    def set_epoch(self, epoch: int) -> None:
+        """In a resumed epoch, accelerate does not reach the samplers through the wrapper that skips batches."""
+        for sampler in (self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
     def __len__(self) -> int:
         if self.split_batches or self.drop_last:
             return super().__len__()

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, ClassVar, Literal
 
+import torch
 import transformers
 from torch import nn
 
@@ -36,8 +37,10 @@ class ParallelTrainerMixin(transformers.Trainer):
         super().create_accelerator_and_postprocess()
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
+        seed = torch.initial_seed()
         model = super().call_model_init(trial)
         if _is_parallel(model):
+            torch.manual_seed(seed)  # sharding has set another, and the order of the records follows from it
             self.model = model
             self.create_accelerator_and_postprocess()
         return model

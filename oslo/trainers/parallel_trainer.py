@@ -105,6 +105,11 @@ class ParallelTrainer(Checkpoints):
             clear_device_cache()
         return loss * scale
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self.gather_function == self.accelerator.gather:  # as Seq2SeqTrainer sets it, which would keep a filler
+            self.gather_function = self.accelerator.gather_for_metrics
+        return super().evaluation_loop(*args, **kwargs)
+
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:

@@ -17,6 +17,9 @@ OVERRIDDEN = {
     "_get_dataloader": None,
     "_get_train_sampler": None,
     "_has_mixed_mesh_grads": ["model"],
+    "_init_training_state": [
+        *("max_steps", "num_update_steps_per_epoch", "num_train_epochs", "resume_from_checkpoint", "trial")
+    ],
     "_load_best_model": [],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
@@ -44,7 +47,9 @@ def called(tmp_path_factory):
         spies[name] = mock.create_autospec(method := getattr(transformers.Trainer, name), side_effect=method)
     with mock.patch.multiple(transformers.Trainer, **spies):
         for resume in (None, str(folder / "checkpoint-1")):
-            stock_trainer(folder, eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True).train(resume)
+            stock_trainer(folder, eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True).train(
+                resume
+            )
     return {name for name, spy in spies.items() if spy.called}
 
 
@@ -91,6 +96,12 @@ def test_push_from_checkpoint(tmp_path):
     with mock.patch("transformers.trainer.hf_api") as api:
         trainer_private.push_checkpoint(trainer, tmp_path / "checkpoint-1")
     assert api().upload_folder.called
+
+
+def test_accelerator_models(tmp_path):
+    trainer = stock_trainer(tmp_path)
+    trainer_private.note_prepared(trainer.accelerator, trainer.model)
+    assert "eval_model_preparation_time" not in trainer.evaluate()
 
 
 def test_n_gpu(tmp_path):

@@ -113,7 +113,8 @@ def trainer_for(script, layout, folder, model=None, **loading):
 
 
 def without_timings(logged):
-    return {key: value for key, value in logged.items() if not key.endswith(_TIMINGS)}
+    """Also without the count of operations, which depends on each replica's padding."""
+    return {key: 0 if key.endswith(_TIMINGS) else value for key, value in logged.items()}
 
 
 def run(script, layout, folder, resume=None, **loading):
@@ -121,6 +122,8 @@ def run(script, layout, folder, resume=None, **loading):
     trainer = trainer_for(script, layout, folder, **loading)
     if script.lora and layout is not None:
         trainer.save_model(str(folder / "start"))
+    if trainer.args.do_predict:
+        trainer.predict(trainer.eval_dataset)
     trainer.train(resume)
     trainer.evaluate()
     trainer.save_model(str(folder / "final"))

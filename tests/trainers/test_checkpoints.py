@@ -37,7 +37,9 @@ class DiesWhileSaving:
 
 
 def run_until_killed(script, layout, folder, loading):
-    runs.run(Script(script.name, script.lora, script.arguments, DiesWhileSaving, script.extras), layout, folder, **loading)
+    runs.run(
+        Script(script.name, script.lora, script.arguments, DiesWhileSaving, script.extras), layout, folder, **loading
+    )
 
 
 def kill(script, layout, folder, **loading):
@@ -56,8 +58,12 @@ def kill(script, layout, folder, **loading):
         pytest.param(SAVING, Layout(1, 2, 2), Layout(1, 1), False, id="one-process", marks=slow),
         pytest.param(SAVING, Layout(2, 1, 2), Layout(1, 2, 2), True, id="fsdp", marks=slow),
         pytest.param(Script(lora=True, arguments=SAVING.arguments), TENSOR, TENSOR, False, id="lora-same", marks=slow),
-        pytest.param(Script(lora=True, arguments=SAVING.arguments), TENSOR, Layout(1, 2, 2), True, id="lora", marks=slow),
-        pytest.param(Script(extras=with_streams, arguments=SAVING.arguments), TENSOR, REPLICAS, False, id="stream", marks=slow),
+        pytest.param(
+            Script(lora=True, arguments=SAVING.arguments), TENSOR, Layout(1, 2, 2), True, id="lora", marks=slow
+        ),
+        pytest.param(
+            Script(extras=with_streams, arguments=SAVING.arguments), TENSOR, REPLICAS, False, id="stream", marks=slow
+        ),
     ],
 )
 def test_killed_and_resumed_it_ends_as_an_uninterrupted_run(ranks, tmp_path, script, before, after, fsdp):
@@ -72,7 +78,9 @@ def test_killed_and_resumed_it_ends_as_an_uninterrupted_run(ranks, tmp_path, scr
 
 
 def run_with_noise(layout, folder, resume):
-    script = SAVING.with_arguments(save_total_limit=None, train_sampling_strategy="group_by_length", neftune_noise_alpha=5)
+    script = SAVING.with_arguments(
+        save_total_limit=None, train_sampling_strategy="group_by_length", neftune_noise_alpha=5
+    )
     model = models.sharded(LLAMA, layout, attention_dropout=0.2)
     return runs.run(script, layout, folder, resume, model=model)
 

@@ -39,6 +39,19 @@ def test_bf16_computes_in_bf16_and_keeps_fp32_weights_and_outputs(ranks, tmp_pat
         assert dtypes == expected and losses == pytest.approx(expected_losses, rel=2**-8)
 
 
+def evaluated_in_bf16(layout, folder):
+    trainer = runs.trainer_for(Script(extras=lambda: {"compute_metrics": None}), layout, folder)
+    trainer.args.bf16_full_eval = True
+    return trainer.evaluate()["eval_loss"], trainer.model.dtype
+
+
+@slow
+def test_full_eval_casts_the_weights(ranks, tmp_path):
+    expected_loss, _ = evaluated_in_bf16(None, tmp_path)
+    for loss, dtype in ranks.run(4, evaluated_in_bf16, Layout(2, 2), tmp_path):
+        assert dtype == torch.bfloat16 and loss == pytest.approx(expected_loss, rel=2**-8)
+
+
 def in_fp16(layout, folder, resume=None):
     """One weight's gradient overflows in the second step, on one rank."""
     script = Script().with_arguments(fp16=True, optim="adamw_torch", max_steps=4, save_strategy="steps", save_steps=3)
@@ -79,7 +92,9 @@ def with_mixin(layout, folder, is_first):
     cls = type("Mixed", bases if is_first else bases[::-1], {}) if layout else Doubling
     args = oslo.TrainingArguments(str(folder), max_steps=2, logging_steps=1, dataloader_pin_memory=False)
     rows = runs.records(LLAMA, 16, 0)
-    trainer = cls(args=args, data_collator=runs.collate, train_dataset=rows, model_init=lambda: models.sharded(LLAMA, layout))
+    trainer = cls(
+        args=args, data_collator=runs.collate, train_dataset=rows, model_init=lambda: models.sharded(LLAMA, layout)
+    )
     trainer.train()
     return losses_in(trainer), trainer.has_saved
 
@@ -121,7 +136,9 @@ def allowing_workers(function, *args):
     ids=str,
 )
 def test_a_replicas_ranks_get_the_same_batches_and_the_replicas_get_all_records(ranks, tmp_path, arguments):
-    first, first_again, second, second_again = ranks.run(4, allowing_workers, records_seen, Layout(2, 1, 2), tmp_path, arguments)
+    first, first_again, second, second_again = ranks.run(
+        4, allowing_workers, records_seen, Layout(2, 1, 2), tmp_path, arguments
+    )
     assert first == first_again and second == second_again and len(first[0]) == len(second[0])
     seen = [{tuple(row) for batch in rows for row in batch} for rows, _ in (first, second)]
     assert seen[0] | seen[1] == {tuple(row["input_ids"][:4].tolist()) for row in runs.records(LLAMA, 27, 0)}

@@ -45,7 +45,7 @@ def test_sequence_classification(ranks, tmp_path, layout, lora):
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("layout", [REPLICAS, Layout(2, 1, 2), Layout(1, 2, 2)], ids=str)
 def test_fsdp(ranks, tmp_path, layout, lora):
-    script = Script(lora=lora, arguments=ACCUMULATING.arguments).with_arguments(eval_on_start=True)
+    script = Script(lora=lora, arguments=ACCUMULATING.arguments).with_arguments(do_predict=True)
     check(ranks, script, layout, tmp_path, fsdp=True)
 
 
@@ -109,11 +109,15 @@ OWN_LOSSES = {
 }
 
 
-@pytest.mark.parametrize(("layout", "kind"), [pytest.param(Layout(1, 2, 2), "tokens", id="quick")] + [
-    pytest.param(layout, kind, marks=slow, id=f"{layout}-{kind}")
-    for layout in (Layout(2, 1, 2), Layout(1, 2, 2, "interleaved"))
-    for kind in OWN_LOSSES
-])
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [pytest.param(Layout(1, 2, 2), "tokens", id="quick")]
+    + [
+        pytest.param(layout, kind, marks=slow, id=f"{layout}-{kind}")
+        for layout in (Layout(2, 1, 2), Layout(1, 2, 2, "interleaved"))
+        for kind in OWN_LOSSES
+    ],
+)
 def test_a_loss_of_the_users_own(ranks, tmp_path, layout, kind):
     check(ranks, OWN_LOSSES[kind], layout, tmp_path)
 
@@ -135,7 +139,19 @@ def without_metrics():
     return {"compute_metrics": None}
 
 
+def with_running_metrics():
+    seen = []
+
+    def add_batch(prediction, compute_result):
+        seen.append(prediction.predictions.max(-1).values[prediction.label_ids != -100])
+        return {"best": torch.cat(seen).mean(), "batches": len(seen)} if compute_result else {}
+
+    return {"compute_metrics": add_batch}
+
+
 OPTIONS = {
+    "batch_metrics": Script(extras=with_running_metrics).with_arguments(batch_eval_metrics=True, eval_on_start=True),
+    "step_beyond_epoch": Script().with_arguments(gradient_accumulation_steps=8),
     "streams": Script(extras=with_streams).with_arguments(gradient_accumulation_steps=3),
     "loss_only": Script(extras=without_metrics).with_arguments(logging_steps=4, max_grad_norm=0),
     "checkpointing": Script().with_arguments(activation_checkpointing=True, optim="sgd", learning_rate=0.1),
@@ -152,8 +168,30 @@ def test_arguments_mean_the_same(ranks, tmp_path, option):
     check(ranks, OPTIONS[option], Layout(1, 2, 2), tmp_path)
 
 
+def translated(layout, folder):
+    """The docs' example of another trainer."""
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 20, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+    config = transformers.T5Config(vocab_size=models.VOCABULARY, decoder_start_token_id=0, **sizes)
+    model, cls = models.randomized(transformers.T5ForConditionalGeneration(config)), transformers.Seq2SeqTrainer
+    if layout is not None:
+        model, cls = oslo.parallelize(model, **layout.arguments), type("Mixed", (oslo.ParallelTrainerMixin, cls), {})
+    rows = runs.GLOBAL_BATCH // (layout.data if layout else 1)
+    args = transformers.Seq2SeqTrainingArguments(
+        str(folder), rows, per_device_eval_batch_size=rows, max_steps=3, save_strategy="no", predict_with_generate=True
+    )
+    trainer = cls(model, args, runs.collate, runs.records(LLAMA, runs.TRAIN_RECORDS, 0))
+    loss = trainer.train().training_loss
+    output = trainer.predict(runs.records(LLAMA, 11, 1), max_length=6, min_length=6)
+    return loss, output.predictions, trainer.evaluate(runs.records(LLAMA, 8, 1))["eval_loss"]
+
+
+@slow
+def test_the_mixin_on_seq2seq_trainer(ranks, tmp_path):
+    assert_close(ranks.run(4, translated, Layout(2, 1, 2), tmp_path), [translated(None, tmp_path)] * 4)
+
+
 def predictions(layout, folder, count):
-    script = Script().with_arguments(include_for_metrics=["inputs"])
+    script = Script().with_arguments(include_for_metrics=["inputs", "loss"])
     output = runs.trainer_for(script, layout, folder).predict(runs.records(LLAMA, count, 2))
     scored = output.label_ids != -100
     return output.predictions[scored], output.label_ids, runs.without_timings(output.metrics)
