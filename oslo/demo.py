@@ -20,7 +20,7 @@ from oslo.distributed.collectives import all_gather_objects
 from oslo.families import anatomy_of
 from oslo.kernels import native
 from oslo.modeling.layout import Layout
-from oslo.parallel.data.deepspeed import skip_inference_all_reduce
+from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
 from oslo.workers.launch import is_launched, run_on_ranks
 
 ROWS, LENGTH, MICRO_BATCH_ROWS = 4, 64, 2

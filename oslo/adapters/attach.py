@@ -12,7 +12,7 @@ from peft.tuners.lora import Linear
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import DUMMY_TARGET_MODULES
-from torch import Tensor
+from torch import Tensor, nn
 
 from oslo.adapters import base, refusals
 from oslo.adapters.idle import Idle
@@ -28,7 +28,9 @@ from oslo.distributed.random import draw_seed, seeded
 from oslo.distributed.shard import Partition, Shard, records
 from oslo.modeling.classes import unfused
 from oslo.modeling.mixin import ParallelMixin
-from oslo.parallel.data.deepspeed import is_partitioned, mark_parameters
+from oslo.parallel.data.deepspeed import is_partitioned
+from oslo.parallel.data.deepspeed_setup import mark_parameters
+from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.pipeline.stubs import Hollow
 
 
@@ -84,6 +86,31 @@ def _checked_outline(model: Any, config: Any, name: str) -> Outline:
 
 
 def attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] | None) -> Any:
+    """Adds the adapter, with these whole values or else with fresh ones."""
+    if not model._has_fsdp:
+        return _attach(model, config, outline, values)
+    engine = FsdpEngine(model)
+    read_by_peft = _parameters_that_peft_reads(model, config, outline)
+    with engine.plain_parameters(with_values=read_by_peft):
+        return _attach(model, config, outline, values)
+
+
+def _parameters_that_peft_reads(model: Any, config: Any, outline: Outline) -> set[nn.Parameter]:
+    """Plain LoRA needs only the shapes of the layers that it wraps. Any other method may start from their values."""
+    is_lora = config.peft_type == peft.PeftType.LORA
+    is_plain_lora = is_lora and config.init_lora_weights in PLAIN_STARTS
+    if not is_plain_lora and not config.is_prompt_learning:
+        return set(model.parameters())
+    needed = {*model._placement.units.outer_parameters()}
+    copied_or_measured = tuple(
+        f"{path}."
+        for path, module in outline.whole.named_modules()
+        if isinstance(module, ModulesToSaveWrapper) or getattr(module, "lora_variant", None)
+    )
+    return needed | {value for name, value in model.named_parameters() if name.startswith(copied_or_measured)}
+
+
+def _attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] | None) -> Any:
     placement, name = model._placement, outline.name
     seed = all_gather_objects(draw_seed(), placement.mesh.world)[0]
     source_model = SourceModel.of(model)

@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -25,7 +26,9 @@ from oslo.checkpoint.save import check_that_all_ranks_save
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import Shard, local_shards, record_whole, records
 from oslo.modeling.classes import unfused
-from oslo.parallel.data import deepspeed
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.deepspeed import PassThrough
+from oslo.parallel.data.fsdp import FsdpEngine
 
 
 class AdaptedModel(nn.Module):
@@ -41,9 +44,16 @@ class AdaptedModel(nn.Module):
     source_model: SourceModel
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], deepspeed.Echo):
+        if args and isinstance(args[0], PassThrough):
             return args[0].losses
-        return super().forward(*args, **kwargs)
+        forward = partial(super().forward, *args, **kwargs)
+        model = self.get_base_model()
+        if model._has_fsdp and model._placement.stage is None and hasattr(model, "has_virtual_tokens"):
+            # peft embeds the tokens and makes the prompt before it calls the model.
+            engine = FsdpEngine(model)
+            engine.before_call()
+            return engine.with_weights(forward)
+        return forward()
 
     def gpu_modules(self) -> Self:
         self.get_base_model().gpu_modules()
@@ -67,10 +77,12 @@ class AdaptedModel(nn.Module):
 
     def gather_adapter(self) -> dict[str, Tensor]:
         """Call on every rank. Rank 0 gets the adapter's whole tensors, and the others nothing."""
-        mesh, parts = self.get_base_model().mpu, []
+        engine = engine_of(self)
+        mesh = engine.mesh
+        parts = []
         for name, (parameter, shard) in self.by_whole_name().items():
             if name in self.stored_names and shard.is_primary:
-                parts.append((name, shard, deepspeed.local_value(parameter).cpu()))
+                parts.append((name, shard.gathered, engine.gathered_value(parameter).cpu()))
         if mesh.data.rank:
             return {}
         gathered: Any = [parts] * mesh.model.size if mesh.world.rank == 0 else None
@@ -130,8 +142,9 @@ class AdaptedModel(nn.Module):
         model = self.get_base_model()
         if self.peft_config[self.active_adapter].is_prompt_learning:
             raise ValueError("Virtual tokens are inputs, so there are no weights to merge them into.")
-        if any(map(deepspeed.is_partitioned, model.parameters())):
-            raise ValueError("ZeRO 3 has the weights. Save the adapter, and merge it into a freshly loaded model.")
+        if engine_of(model).partitions_weights:
+            holder = "FSDP2" if model._has_fsdp else "ZeRO 3"
+            raise ValueError(f"{holder} has the weights. Save the adapter, and merge it into a freshly loaded model.")
         if self.changes_tied_weight and model._is_sharded and model.config.is_encoder_decoder:
             raise ValueError("This adapter changes a tied embedding. Merge it on a model that is not sharded.")
         copies = [path for path, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper)]

@@ -70,10 +70,17 @@ def match(model: PreTrainedModel, reader: Reader, resizable: set[nn.Parameter], 
     return matching
 
 
-def fill(model: PreTrainedModel, matching: Matching | None, initializer: Initializer, device: torch.device) -> None:
+def fill(
+    model: PreTrainedModel,
+    matching: Matching | None,
+    initializer: Initializer,
+    device: torch.device,
+    weights_device: torch.device,
+) -> None:
+    """Gives every tensor its values. Parameters go to `weights_device`, which is the CPU if they are offloaded."""
     values = {}
     for parameter, shard in local_shards(model).items():
-        values[parameter] = torch.empty_like(parameter, device=device)
+        values[parameter] = torch.empty_like(parameter, device=weights_device)
         if matching is None or shard.name not in matching.sources:
             shard.take(initializer.tensor(shard.name), values[parameter])
         elif shard.name in matching.resized:
@@ -105,11 +112,13 @@ def keep_precise_weights(model: PreTrainedModel) -> None:
 def _read_resized(reader: Reader, key: str, shard: Shard, out: Tensor) -> None:
     """New tokens start at the mean of the old ones, which leaves the model's predictions almost as they were."""
     stored_rows = reader.shapes[key][0]
-    (rows,) = shard.tensor.ranges or (range(shard.shape[0]),)
-    kept = range(rows.start, min(rows.stop, stored_rows))
-    if kept:
-        with reader.open(key) as stored:
-            out[: len(kept)] = stored[kept.start : kept.stop]
-    if len(kept) < len(rows):
+    spans = shard.ranges_by_dim().get(0, [range(shard.shape[0])])  # no other dimension is cut
+    if any(span.stop > stored_rows for span in spans):
         total = torch.stack([block.double().sum(0) for block in reader.blocks_of_rows(key)]).sum(0)
-        out[len(kept) :] = total / stored_rows
+        out[:] = total / stored_rows
+    offset = 0
+    for span in spans:
+        if kept := range(span.start, min(span.stop, stored_rows)):
+            with reader.open(key) as stored:
+                out[offset : offset + len(kept)] = stored[kept.start : kept.stop]
+        offset += len(span)

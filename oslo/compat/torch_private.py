@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from torch.distributed._composable.contract import STATE_KEY
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oslo.compat.callers import running
+COMPOSING_FUNCTION = "wrapper"  # the name of the frame that `fully_shard` and `replicate` run in
 
 
 def child(module: Any, path: str) -> Any:
@@ -62,15 +62,33 @@ def composed_groups(module: nn.Module) -> list[list[int]]:
     return groups
 
 
-def groups_being_composed() -> Iterator[tuple[str, list[int]]]:
-    """As `composed_groups`, with its name, for a `fully_shard` or `replicate` that this thread is inside now."""
-    for variables in running("wrapper"):
-        if "registry_item" in variables:
-            options = variables["kwargs"]
-            mesh = options.get("mesh") or options.get("device_mesh")
-            group = options.get("process_group") or dist.group.WORLD
-            ranks = mesh.mesh.flatten().tolist() if mesh else dist.get_process_group_ranks(group)
-            yield variables["func"].__name__, ranks
+class Composition(NamedTuple):
+    """A call of `fully_shard` or `replicate`."""
+
+    name: str
+    module: object
+    ranks: list[int]  # over which it will average the gradients
+
+
+def being_composed(variables: dict[str, Any]) -> Composition | None:
+    """Reads the local variables of a frame named `COMPOSING_FUNCTION`. None if it is another function's."""
+    if "registry_item" not in variables:
+        return None
+    options = variables["kwargs"]
+    mesh = options.get("mesh") or options.get("device_mesh")
+    group = options.get("process_group") or dist.group.WORLD
+    ranks = mesh.mesh.flatten().tolist() if mesh else dist.get_process_group_ranks(group)
+    return Composition(variables["func"].__name__, variables["module"], ranks)
+
+
+def with_local_tensor(outline: Any, local: Tensor) -> Any:
+    """A DTensor like `outline` around `local`, which may be on another device than the mesh's."""
+    return type(outline)(local, outline._spec, requires_grad=False)
+
+
+def finish_fsdp_backward(root: Any) -> None:
+    """Does what FSDP2 does at the end of a backward pass: reduces the gradients that are waiting, and reshards."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
 
 
 class Snapshot:

@@ -144,10 +144,14 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
-def replace_parameters(model: nn.Module, replacements: dict[nn.Parameter, Tensor]) -> None:
-    """Swaps parameters for new values wherever they appear, so that tied weights stay tied."""
-    new = {old: nn.Parameter(value, old.requires_grad) for old, value in replacements.items()}
+def replace_parameters(model: nn.Module, values: dict[nn.Parameter, Tensor]) -> None:
+    """Puts new parameters with these values in the place of the old ones."""
+    swap_parameters(model, {old: nn.Parameter(value, old.requires_grad) for old, value in values.items()})
+
+
+def swap_parameters(model: nn.Module, replacements: dict[nn.Parameter, nn.Parameter]) -> None:
+    """Swaps parameters wherever they appear, so that tied weights stay tied."""
     for module in model.modules():
-        for attribute, parameter in list(module.named_parameters(recurse=False)):
-            if parameter in new:
-                setattr(module, attribute, new[parameter])
+        for attribute, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in replacements:
+                setattr(module, attribute, replacements[parameter])

@@ -20,7 +20,7 @@ from oslo.checkpoint.source import naming_what_is_missing, open_weights, options
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.compat.transformers_private import build_on_meta, set_used_conversions, used_conversions
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.distributed.mesh import Mesh
+from oslo.distributed.mesh import Mesh, sharding_mesh
 from oslo.distributed.random import draw_seed
 from oslo.distributed.shard import record_whole, stored_buffers
 from oslo.families import anatomy_of
@@ -28,7 +28,10 @@ from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.modeling import proof
 from oslo.modeling.config_changes import CONFIG_CHANGES, apply_changes
 from oslo.modeling.layout import Layout
-from oslo.parallel.data.deepspeed import mark_parameters, prepare_process
+from oslo.parallel.data import fsdp_weights
+from oslo.parallel.data.deepspeed_setup import mark_parameters, prepare_process
+from oslo.parallel.data.fsdp import FsdpEngine
+from oslo.parallel.data.fsdp_units import FsdpOptions, Units
 from oslo.parallel.pipeline.stage import keep_stage
 from oslo.parallel.tensor.guard import SliceGuard
 from oslo.parallel.tensor.split import split_tensors
@@ -172,10 +175,10 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
             tensor.detach().copy_(value)
     is_pretrained = used_conversions(model) is not None
     remember_origin(model, Origin(Naming.of(model), model.name_or_path if is_pretrained else None))
-    shard(model, layout, mesh)
+    _run_passes(model, layout, mesh)
     model._placement.fusing_refusal = fusing_refusal
     model.to(mesh.device)
-    _offer_to_deepspeed(model, mesh)
+    _prepare_engine(model, mesh)
 
 
 def _class_and_config(
@@ -225,14 +228,33 @@ def _shard_and_fill(
     model: PreTrainedModel, layout: Layout, mesh: Mesh, seed: int, matching: load.Matching | None
 ) -> None:
     initializer = Initializer(model, seed)
+    _run_passes(model, layout, mesh)
+    weights_device = torch.device("cpu") if layout.fsdp_cpu_offload else mesh.device
+    load.fill(model, matching, initializer, mesh.device, weights_device)
+    _prepare_engine(model, mesh)
+
+
+def _run_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    blocks = [block for stack in anatomy_of(model).stacks.values() for block in stack] if layout.fsdp else []
     shard(model, layout, mesh)
-    load.fill(model, matching, initializer, mesh.device)
-    _offer_to_deepspeed(model, mesh)
+    if not layout.fsdp:
+        return
+    device_mesh = sharding_mesh(mesh, layout.fsdp_shard_size or mesh.gradient.size)
+    fsdp_weights.cut_rows(model, fsdp_weights.shard_axis(device_mesh))
+    on_this_stage = set(model.modules())
+    options = FsdpOptions(device_mesh, layout.fsdp_param_dtype, layout.fsdp_cpu_offload)
+    model._placement.units = Units(model, [block for block in blocks if block in on_this_stage], options)
+    if model._placement.stage is not None:
+        model._placement.stage.compute_dtype = layout.fsdp_param_dtype
 
 
-def _offer_to_deepspeed(model: PreTrainedModel, mesh: Mesh) -> None:
-    mark_parameters(model)
-    prepare_process(mesh)
+def _prepare_engine(model: PreTrainedModel, mesh: Mesh) -> None:
+    """Runs once the weights have their values."""
+    if model._placement.units is not None:
+        FsdpEngine(model).distribute()
+    else:
+        mark_parameters(model)
+        prepare_process(mesh)
 
 
 def _generation_config(model: PreTrainedModel, source: str, hub: dict[str, Any]) -> GenerationConfig:

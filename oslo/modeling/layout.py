@@ -5,11 +5,13 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 from oslo.distributed.mesh import Mesh
 from oslo.families import anatomy_of, verified
 from oslo.losses.tasks import task_of
+from oslo.parallel.data import fsdp_weights
 from oslo.parallel.pipeline.balance import check_stages
 from oslo.parallel.pipeline.stage import check_code, check_stack
 from oslo.parallel.pipeline.two_chunks_order import SCHEDULES, chunk_owners
@@ -33,6 +35,10 @@ class Layout:
     deployment: bool = False
     sequence_parallel: bool = False
     pipeline_schedule: str = "1f1b"
+    fsdp: bool = False
+    fsdp_shard_size: int | None = None
+    fsdp_param_dtype: torch.dtype | None = None
+    fsdp_cpu_offload: bool = False
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> "Layout":
@@ -50,12 +56,23 @@ class Layout:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
         if self.pipeline_schedule not in SCHEDULES:
             raise ValueError(f"pipeline_schedule must be one of {SCHEDULES}, not {self.pipeline_schedule!r}.")
-        if not isinstance(self.sequence_parallel, bool):
-            raise ValueError(f"sequence_parallel must be True or False, not {self.sequence_parallel!r}.")
+        for name in ("sequence_parallel", "fsdp", "fsdp_cpu_offload"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        self._check_fsdp_options()
         if self.deployment:
             raise ValueError(
                 "Workers load the weights themselves. Pass deployment=True to from_pretrained_with_parallel."
             )
+
+    def _check_fsdp_options(self) -> None:
+        if self.fsdp_shard_size is not None:
+            check_positive("fsdp_shard_size", self.fsdp_shard_size)
+        if self.fsdp_param_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise ValueError(f"fsdp_param_dtype must be a dtype such as torch.bfloat16, not {self.fsdp_param_dtype!r}.")
+        for name in ("fsdp_shard_size", "fsdp_param_dtype", "fsdp_cpu_offload"):
+            if getattr(self, name) and not self.fsdp:
+                raise ValueError(f"{name} is an option of FSDP2. Pass fsdp=True as well.")
 
     @property
     def splits_tokens(self) -> bool:
@@ -94,7 +111,17 @@ class Layout:
                 f"{type(model).__name__} has a forward or a loss of its own, so oslo cannot tell how to add up its "
                 "loss over micro-batches. Use tensor_parallel_size, or another head and a loss_fn."
             )
+        if self.fsdp:
+            fsdp_weights.check_parameters(model)
+        if self.fsdp and anatomy.skips_blocks:
+            raise ValueError("With layerdrop, FSDP2's replicas would gather different blocks. Turn it off, or use DDP.")
         verified.require(config, self.features)
 
     def mesh(self) -> Mesh:
-        return Mesh.create(self.tensor_parallel_size, self.pipeline_parallel_size, timedelta(seconds=self.timeout))
+        """Joins the other processes. Call it on every rank."""
+        mesh = Mesh.create(self.tensor_parallel_size, self.pipeline_parallel_size, timedelta(seconds=self.timeout))
+        if mesh.gradient.size % (self.fsdp_shard_size or 1):
+            raise ValueError(
+                f"fsdp_shard_size={self.fsdp_shard_size} must divide the number of replicas, which is {mesh.data.size}."
+            )
+        return mesh

@@ -1,7 +1,8 @@
 """The methods that oslo adds to a transformers model."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,10 +15,8 @@ from oslo.checkpoint.save import add_source_files, save_model
 from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
 from oslo.compat.transformers_private import EditsGeneration, auto_model_class
-from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import follow_first_rank
-from oslo.distributed.shard import local_shards
 from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_classes, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
@@ -25,8 +24,10 @@ from oslo.modeling import proof
 from oslo.modeling.layout import check_positive
 from oslo.modeling.loading import Loads
 from oslo.modeling.token_scores import ScoresTokens
-from oslo.parallel.data import deepspeed
-from oslo.parallel.data.detect import check_new_engine
+from oslo.parallel.data import deepspeed_setup, detect
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.deepspeed import PassThrough
+from oslo.parallel.data.engine import Engine
 from oslo.runtime import refusals
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
@@ -71,6 +72,10 @@ class ParallelMixin(Loads, ScoresTokens, _Model):
         return self._placement is not None and self._placement.is_sharded
 
     @property
+    def _has_fsdp(self) -> bool:
+        return self._placement is not None and self._placement.units is not None
+
+    @property
     def mpu(self) -> Mesh | None:
         """This rank's groups and its place in each. None until the model is parallelized."""
         return self._placement.mesh if self._placement else None
@@ -78,8 +83,8 @@ class ParallelMixin(Loads, ScoresTokens, _Model):
     def gpu_modules(self) -> Self:
         """This rank's module, for `deepspeed.initialize` or `DistributedDataParallel`."""
         if self._placement is not None:
-            deepspeed.mark_parameters(self)
-            deepspeed.prepare_process(self._placement.mesh)
+            deepspeed_setup.mark_parameters(self)
+            deepspeed_setup.prepare_process(self._placement.mesh)
         return self
 
     def gpu_parameters(self) -> list[nn.Parameter]:
@@ -88,8 +93,8 @@ class ParallelMixin(Loads, ScoresTokens, _Model):
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         # An engine lists the parameters before it overwrites them with those of its group's first rank.
-        if self._is_sharded and not torch.compiler.is_compiling():
-            check_new_engine(self._placed().mesh)
+        if (self._is_sharded or self._has_fsdp) and not torch.compiler.is_compiling():
+            detect.check_new_wrapper(self, self._placed().mesh, self._has_fsdp)
         return super().named_modules(*args, **kwargs)
 
     def set_micro_batch_size(self, micro_batch_size: int) -> None:
@@ -116,7 +121,7 @@ class ParallelMixin(Loads, ScoresTokens, _Model):
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], deepspeed.Echo):
+        if args and isinstance(args[0], PassThrough):
             return args[0].losses
         if not self._is_sharded and not torch.compiler.is_compiling():  # sharded ranks look for that together
             refuse_late_patch(self._replaced_classes)
@@ -128,12 +133,7 @@ class ParallelMixin(Loads, ScoresTokens, _Model):
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips the gradients by the whole model's norm, and returns that norm. Call it on every rank."""
-        placement = self._placement if self._is_sharded else None
-        counted = [p for p, shard in local_shards(self).items() if shard.is_primary] if placement else self.parameters()
-        norms = [torch.linalg.vector_norm(p.grad, dtype=_wide(p.grad)) for p in counted if p.grad is not None]
-        norm = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros((), device=self.device)
-        if placement:
-            norm = torch.linalg.vector_norm(all_gather(norm.float(), placement.mesh.model))
+        norm = engine_of(self).grad_norm()
         nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
         return norm
 
@@ -150,12 +150,13 @@ class ParallelMixin(Loads, ScoresTokens, _Model):
             return
         if kwargs.get("state_dict") is not None:
             raise ValueError("A parallel model saves its own weights, gathered from all ranks. Leave state_dict out.")
-        save_model(self, self._placement.mesh, deepspeed.local_value, Path(save_directory), save_with_merging, kwargs)
+        read = engine_of(self).gathered_value
+        save_model(self, self._placement.mesh, read, Path(save_directory), save_with_merging, kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Always the whole model. If it is sharded, call this on every rank."""
-        is_partitioned = kwargs.get("state_dict") is None and any(map(deepspeed.is_partitioned, self.parameters()))
-        if self._is_sharded or (self._placement is not None and is_partitioned):
+        is_partitioned = kwargs.get("state_dict") is None and engine_of(self).partitions_weights
+        if self._is_sharded or self._has_fsdp or (self._placement is not None and is_partitioned):
             options = by_name(super().save_pretrained.__func__, (save_directory, *args), kwargs)
             self.save_pretrained_with_parallel(save_with_merging=True, **options)
         else:
@@ -193,10 +194,12 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         mesh = placement.mesh
         batch = to_device({"inputs": inputs, **kwargs}, mesh.device)
         inputs = batch.pop("inputs")
-        if mesh.data.size > 1 and any(map(deepspeed.is_partitioned, self.parameters())):
+        engine = engine_of(self)
+        if mesh.data.size > 1 and engine.partitions_weights:
             batch.setdefault("synced_gpus", True)  # a replica that has finished must go on lending its partitions
+        generate = partial(super().generate, inputs, *args, **batch)
         if not placement.is_sharded:
-            return super().generate(inputs, *args, **batch)
+            return _with_weights(engine, generate)
 
         prompt = batch if inputs is None else {**batch, self.main_input_name: inputs}
         refusals.check_generation(self, kwargs)
@@ -204,7 +207,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         check_indices(prompt, placement.tokens, {})
         follow_first_rank(mesh.model, mesh.device)
         with call_context.using(generating_model=self):
-            return super().generate(inputs, *args, **batch)
+            return _with_weights(engine, generate)
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         return StopTogether(criteria, self._placed().mesh.model) if self._is_sharded else criteria
@@ -223,5 +226,8 @@ def _borrows(cls: type, config: PreTrainedConfig) -> bool:
     return found is not None and found.__module__ == cls.__module__
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+@torch.no_grad()
+def _with_weights(engine: Engine, generate: Callable[[], Any]) -> Any:
+    """`generate` also calls parts of the model, such as its encoder, whose weights FSDP2 has to gather first."""
+    engine.before_call()
+    return engine.with_weights(generate)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from oslo import call_context
-from oslo.parallel.data.deepspeed import is_engine
+from oslo.compat.wrapped import model_in
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.deepspeed import is_deepspeed
 from oslo.parallel.pipeline.one_f_one_b import MicroBatches
-from oslo.runtime.call import LossFunction
-from oslo.runtime.state import model_in
+from oslo.runtime.scoring import LossFunction
 
 
 def forward_backward(
@@ -32,11 +33,14 @@ def forward_backward(
             are the labelled targets. "rows" is also right for groups of rows that a micro-batch keeps together.
         loss_weight: multiplies the gradients, as accumulation needs.
         scaler: scales the loss before each backward pass. DeepSpeed has its own.
+        batch: the model's arguments. All the ranks of a replica are given the same ones.
+
+    Returns:
+        The loss of the replica's batch, a scalar, on each of its ranks.
     """
-    model = model_in(wrapped)
-    if model is None:
+    if model_in(wrapped) is None:
         raise TypeError("forward_backward takes a model from oslo, its DDP wrapper or its DeepSpeed engine.")
-    if scaler is not None and is_engine(wrapped):
+    if scaler is not None and is_deepspeed(wrapped):
         raise ValueError("DeepSpeed scales the loss itself. Leave scaler out, and set fp16 in its config.")
     if not torch.is_grad_enabled():
         raise RuntimeError("forward_backward needs gradients, but was called under torch.no_grad().")
@@ -47,16 +51,13 @@ def forward_backward(
         batch["mean_over"] = mean_over
     elif mean_over != "tokens":
         raise ValueError(f"mean_over={mean_over!r} describes a loss_fn, and none was given.")
-    with call_context.using(backward_follows=True):
+    engine = engine_of(wrapped)
+    with engine.calling(), call_context.using(backward_follows=True):
         result = wrapped(**batch)
 
     def backward(output: Any) -> Tensor:
         loss = _loss_of(output)
-        weighted = loss * loss_weight
-        if is_engine(wrapped):
-            wrapped.backward(weighted)
-        else:
-            (weighted if scaler is None else scaler.scale(weighted)).backward()
+        engine.backward(loss * loss_weight, scaler)
         return loss.detach()
 
     if not isinstance(result, MicroBatches):

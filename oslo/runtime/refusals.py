@@ -37,7 +37,7 @@ def _check_modules(model: PreTrainedModel, placement: Placement) -> None:
         check_still_divisible(path, module)
 
 
-def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, backward_follows: bool) -> None:
+def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, returns_micro_batches: bool) -> None:
     placement: Placement = model._placement
     splits_tokens = placement.splits_tokens and model.training and torch.is_grad_enabled()
     for name in ("output_attentions", *(("output_hidden_states",) if placement.stage or splits_tokens else ())):
@@ -48,7 +48,7 @@ def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, bac
         raise ValueError(f"Pipeline stages carry text alone, but were given {media}. Use tensor_parallel_size.")
     if trains_stages and any(isinstance(value, Cache) for value in batch.values()):
         raise ValueError("With pipeline stages, a training call cannot take a cache. Leave it out.")
-    if trains_stages and placement.stage and placement.stage.schedule != "1f1b" and not backward_follows:
+    if returns_micro_batches and placement.stage and placement.stage.schedule != "1f1b":
         raise ValueError(
             f"The {placement.stage.schedule} schedule runs forward and backward passes together, so it cannot "
             "return micro-batches. Train with oslo.forward_backward(model, **batch), or evaluate under no_grad()."

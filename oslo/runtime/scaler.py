@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from oslo.compat.callers import callers
 from oslo.compat.torch_private import SharesOverflow
+from oslo.compat.wrapped import model_in
+from oslo.parallel.data import detect
 
 
 class GradScaler(SharesOverflow):
@@ -21,8 +22,7 @@ class GradScaler(SharesOverflow):
     """
 
     def __init__(self, model: nn.Module, *options: Any, **named_options: Any) -> None:
-        parts: list[Any] = list(model.modules()) if isinstance(model, nn.Module) else []
-        found = next((part for part in parts if hasattr(type(part), "mpu")), None)
+        found = model_in(model)
         if found is None:
             raise TypeError(f"GradScaler takes a model from oslo as its first argument, not {type(model).__name__}.")
         self._world = found.mpu.world if found.mpu else None
@@ -50,7 +50,7 @@ def _install_hook() -> None:
 def _note_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or not _watched:
         return
-    scaler = next((caller for caller in callers("step") if isinstance(caller, torch.amp.GradScaler)), None)
+    scaler = detect.stepping_scaler()
     if scaler is None or isinstance(scaler, GradScaler) or not scaler.is_enabled():
         return
     updated = {parameter for group in optimizer.param_groups for parameter in group["params"]}

@@ -7,11 +7,11 @@ import transformers
 
 import oslo
 from oslo.adapters.base import arguments_for_base
+from oslo.compat.wrapped import model_in
 from oslo.distributed import startup
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
-from oslo.runtime.state import model_in
 from oslo.training import precision
 from oslo.training.adapter_config import adapter_config
 from oslo.training.data import tokenizer_setup
@@ -28,6 +28,10 @@ def layout_arguments(config: TrainOptions) -> dict[str, Any]:
         "pipeline_schedule": config.pipeline_schedule,
         "sequence_parallel": config.sequence_parallel,
         "seed": config.seed,
+        "fsdp": config.fsdp,
+        "fsdp_shard_size": config.fsdp_shard_size,
+        "fsdp_cpu_offload": config.fsdp_cpu_offload,
+        "fsdp_param_dtype": precision.gathered_dtype(config),
     }
 
 
@@ -159,4 +163,7 @@ def parallel_base(model: Any, config: TrainOptions) -> Any:
             raise ValueError(
                 f"The config has {name}={getattr(config, name)}, but the model was built with {axis.size}."
             )
-    return model_in(model)
+    base = model_in(model)
+    if config.fsdp and not base._has_fsdp:
+        raise ValueError("The config has fsdp, but the model was built without it. Load it with fsdp=True.")
+    return base

@@ -50,6 +50,9 @@ class TrainOptions(Settings):
     pipeline_micro_batch_size: PositiveInt = setting(1, "rows that go through a stage at once")
     pipeline_schedule: Literal["1f1b", "interleaved", "zero_bubble"] = setting("1f1b", "of the stages")
     sequence_parallel: bool = setting(False, "tensor ranks divide the tokens too")
+    fsdp: bool = setting(False, "FSDP2 spreads weights, gradients and optimizer state over the replicas")
+    fsdp_shard_size: PositiveInt | None = setting(None, "replicas that share one copy of them; by default all")
+    fsdp_cpu_offload: bool = setting(False, "FSDP2 keeps them on the CPU")
     ds_config: dict[str, Any] | None = setting(None, "DeepSpeed's config, or its file; may hold monitor_config")
     fuse: bool = setting(True, "use the fused kernels")
     gradient_checkpointing: bool = setting(False, "recompute activations in the backward pass")
@@ -78,6 +81,7 @@ class TrainOptions(Settings):
     eval_per_n_steps: NonNegativeInt | None = setting(None, "steps between evaluations")
     eval_per_n_epochs: NonNegativeInt | None = setting(1, "epochs between evaluations; 0 is never")
     save_per_n_steps: NonNegativeInt | None = setting(None, "steps between checkpoints")
+    async_save: bool = setting(False, "go on training while a checkpoint is written, from a copy in host memory")
     keep_checkpoints: PositiveInt = setting(2, "the latest ones, besides the best")
     best_metric: str | None = setting(None, "decides which is best; by default the first that is a number")
     save_dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "of the final model; auto is the source's")
@@ -112,6 +116,7 @@ class TrainOptions(Settings):
     def _settle(self) -> Self:
         self._fill_defaults()
         self._check_engine()
+        self._check_fsdp()
         self._check_virtual_tokens()
         self._advise()
         return self
@@ -156,9 +161,22 @@ class TrainOptions(Settings):
         if self.optimizer.endswith("lomo"):
             self.check_for_lomo(self.pp_size)
 
+    def _check_fsdp(self) -> None:
+        has_deepspeed = bool(deepspeed.engine_settings(self.ds_config))
+        if self.fsdp and has_deepspeed:
+            raise ValueError("fsdp and ds_config both shard the replicas' state. Leave one of them out.")
+        if self.async_save and has_deepspeed:
+            raise ValueError("async_save does not work with ds_config, since DeepSpeed writes its own state. Use fsdp.")
+        for name in ("fsdp_shard_size", "fsdp_cpu_offload"):
+            if getattr(self, name) and not self.fsdp:
+                raise ValueError(f"{name} is an option of FSDP2. Set fsdp as well.")
+        if self.dp_size and self.dp_size % (self.fsdp_shard_size or 1):
+            raise ValueError(f"fsdp_shard_size={self.fsdp_shard_size} must divide dp_size={self.dp_size}.")
+
     def check_for_lomo(self, stages: int) -> None:
         obstacles = {
             "pipeline stages, which add up gradients over micro-batches. Use tp_size": stages > 1,
+            "fsdp. Use ZeRO stage 3 in ds_config": self.fsdp,
             "gradient accumulation. Raise the batch size instead": self.gradient_accumulation_steps > 1,
             "fp16, whose overflow would show too late. Use bf16": "fp16"
             in (self.precision, deepspeed.precision(self.ds_config)),

@@ -25,6 +25,12 @@ def weight_dtype(config: TrainOptions) -> torch.dtype:
     return DTYPES[chosen(config)] if is_narrow else torch.float32
 
 
+def gathered_dtype(config: TrainOptions) -> torch.dtype | None:
+    """FSDP2 sends fp32 weights in bf16, which halves its traffic. fp16 gradients would overflow before the scaler."""
+    is_mixed = config.fsdp and chosen(config) == "bf16" and weight_dtype(config) == torch.float32
+    return torch.bfloat16 if is_mixed else None
+
+
 def autocast(config: TrainOptions, model: Any) -> AbstractContextManager[Any]:
     """For weights that are wider than the precision."""
     dtype = DTYPES[chosen(config)]

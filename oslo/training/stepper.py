@@ -12,9 +12,9 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.random import derive_seed
 from oslo.training.data.loader import ParallelDataLoader, tokens_in
-from oslo.training.engines import Engine
 from oslo.training.loss import Targets
 from oslo.training.state import StepReport
+from oslo.training.updaters import Updater
 
 # The scale halves at each overflow. A run that gets this far would otherwise skip all its steps, and end untrained.
 _LOWEST_LOSS_SCALE = 2**-10
@@ -40,13 +40,13 @@ def exchange(values: list[float], axis: Axis, device: torch.device) -> list[list
 
 
 class Stepper:
-    def __init__(self, engine: Engine, loader: ParallelDataLoader, targets: Targets) -> None:
-        self._engine, self._loader, self._targets, self._config = engine, loader, targets, engine.config
+    def __init__(self, updater: Updater, loader: ParallelDataLoader, targets: Targets) -> None:
+        self._updater, self._loader, self._targets, self._config = updater, loader, targets, updater.config
         self.per_epoch = loader.steps(self._config.gradient_accumulation_steps)
 
     def take(self, step: int) -> StepReport:
         """`step` counts from 0."""
-        engine, mesh, started = self._engine, self._engine.mesh, time.perf_counter()
+        updater, mesh, started = self._updater, self._updater.mesh, time.perf_counter()
         # So no generator's state needs saving, and nothing that happens between steps can change a run.
         seed = derive_seed(self._config.seed, "step", step, mesh.data.rank)
         for seed_with in (random.seed, np.random.seed, torch.manual_seed):
@@ -57,10 +57,10 @@ class Stepper:
         mine = [sum(count for _, count in batches), sum(tokens_in(batch) for batch, counts in dealt if counts)]
         targets, tokens = map(sum, exchange(list(map(float, mine)), mesh.data, mesh.device))
 
-        rate = float(engine.optimizer.param_groups[0]["lr"])
-        loss = engine.step([(batch, count * mesh.data.size / max(targets, 1)) for batch, count in batches])
-        norm = math.nan if engine.grad_norm is None else float(engine.grad_norm)
-        figures = [float(loss), float(engine.is_rejected), _peak_memory(mesh.device)]
+        rate = float(updater.optimizer.param_groups[0]["lr"])
+        loss = updater.step([(batch, count * mesh.data.size / max(targets, 1)) for batch, count in batches])
+        norm = math.nan if updater.grad_norm is None else float(updater.grad_norm)
+        figures = [float(loss), float(updater.is_rejected), _peak_memory(mesh.device)]
         losses, rejections, peaks = exchange(figures, mesh.world, mesh.device)
         report = StepReport(
             step=step + 1,
@@ -82,9 +82,9 @@ class Stepper:
 
     def _fault(self, loss: float, is_rejected: bool) -> str | None:
         """Why the run cannot go on after this step, if it cannot. It is the same on every rank."""
-        engine = self._engine
-        if engine.scaler and engine.scaler.get_scale() < _LOWEST_LOSS_SCALE:
+        updater = self._updater
+        if updater.scaler and updater.scaler.get_scale() < _LOWEST_LOSS_SCALE:
             return "The fp16 gradients have overflowed at every loss scale"
-        if not math.isfinite(loss) and not engine.scales_loss:
+        if not math.isfinite(loss) and not updater.scales_loss:
             return f"The loss is {loss}"
         return "A gradient is not finite" if is_rejected else None

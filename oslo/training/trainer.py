@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.distributed.mesh import Mesh
 from oslo.training import building, ds_config
 from oslo.training.callbacks import Callback
 from oslo.training.checkpoints import integrity, saving, state_file
+from oslo.training.checkpoints.background import BackgroundWriter
 from oslo.training.checkpoints.output_folder import OutputFolder
 from oslo.training.checkpoints.result import save_result, save_tokenizer
 from oslo.training.checkpoints.retention import Retention
@@ -21,7 +23,6 @@ from oslo.training.checkpoints.run_record import RunRecord
 from oslo.training.config import TrainConfig
 from oslo.training.data.feeding import make_feed
 from oslo.training.data.loader import Collate
-from oslo.training.engines import make_engine
 from oslo.training.loss import Targets
 from oslo.training.optimizers import finite
 from oslo.training.optimizers.choice import make_scheduler
@@ -31,6 +32,7 @@ from oslo.training.reporting.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.reporting.provider import BaseProvider
 from oslo.training.state import TrainerState
 from oslo.training.stepper import Stepper, exchange
+from oslo.training.updaters import make_updater
 from oslo.workers import signals
 
 Folder = str | os.PathLike[str]
@@ -92,17 +94,18 @@ class Trainer:
         self._output = OutputFolder(config, self._mesh.world, self._say)
 
         targets = Targets(model, self._base, loss_fn)
-        self._engine = make_engine(model, config, targets.loss_fn, optimizer)
+        self._updater = make_updater(model, config, targets.loss_fn, optimizer)
         rows = config.train_micro_batch_size
-        self._stepper, self.optimizer = Stepper(self._engine, feed.loader, targets), self._engine.optimizer
+        self._stepper, self.optimizer = Stepper(self._updater, feed.loader, targets), self._updater.optimizer
         self.total_steps = config.max_steps or config.train_epochs * self._stepper.per_epoch
         self.lr_scheduler = self._scheduler(lr_scheduler, optimizer is not None)
         self.global_batch_size = rows * config.gradient_accumulation_steps * self._mesh.data.size
-        self._record.add_engine(self._engine, self.lr_scheduler, self.global_batch_size)
-        self._checkpoints = saving.Checkpoints(self._engine, self._base, self.lr_scheduler, self._record)
+        self._record.add_updater(self._updater, self.lr_scheduler, self.global_batch_size)
+        self._checkpoints = saving.Checkpoints(self._updater, self._base, self.lr_scheduler, self._record)
+        self._writer = BackgroundWriter(self._mesh)
 
     def _scheduler(self, given: Any, has_own_optimizer: bool) -> Any:
-        if self._engine.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
+        if self._updater.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
             if given is not None:
                 raise ValueError("The Trainer was given an lr_scheduler, and ds_config has one too. Leave one out.")
             return None
@@ -124,6 +127,7 @@ class Trainer:
         self._begin(resume_from)
         with ExitStack() as stack:
             received = stack.enter_context(signals.on_stop_request())
+            stack.callback(self._writer.wait_quietly)
             with failing_together(self._mesh.world):
                 if self.data_provider:
                     stack.callback(self.data_provider.close)
@@ -176,7 +180,11 @@ class Trainer:
         """What any rank has been asked since the last step, all do. `received` has this rank's signals."""
         provider = self.data_provider
         mine: list[float] = [signals.strongest(received), self._is_stopping, bool(provider and provider.has_prompt)]
-        numbers, stop_requests, prompts = exchange(mine, self._mesh.world, self._mesh.device)
+        numbers, stop_requests, prompts, written = exchange(
+            [*mine, self._writer.is_done], self._mesh.world, self._mesh.device
+        )
+        if all(written):
+            self._writer.finish()
         if number := signals.strongest([int(number) for number in numbers if number]):
             cause = "Interrupted" if number == signal.SIGINT else "Terminated"
             self._say(f"{cause}. Saved {self._save_periodic()}, from which --resume continues.")
@@ -201,9 +209,10 @@ class Trainer:
         if not rest:
             self._tell("on_epoch_end", epochs)
         if is_best or _is_due(step, config.save_per_n_steps):
-            self._save_periodic()
+            self._save_periodic(in_background=config.async_save)
 
     def _end(self) -> None:
+        self._writer.finish()
         if self._evaluate():
             self._save_periodic()
         if self.config.load_best_at_end and self.state.best_checkpoint:
@@ -236,14 +245,32 @@ class Trainer:
             self.lr_scheduler.step(value)
         return self._retention.is_new_best(results)
 
-    def _save_periodic(self) -> Path:
+    def _save_periodic(self, in_background: bool = False) -> Path:
+        self._writer.finish()
         self._output.before_periodic_save(self.state.step)
         folder, outdated = self._retention.add()
-        self.save_checkpoint(folder)
-        for old in outdated if self._mesh.world.rank == 0 else ():
-            state_file.remove(old)
-        self._tell("on_save", folder)
+
+        def afterwards() -> None:
+            for old in outdated if self._mesh.world.rank == 0 else ():
+                state_file.remove(old)
+            self._tell("on_save", folder)
+
+        if not in_background:
+            self.save_checkpoint(folder)
+            afterwards()
+            return folder
+
+        def with_tokenizer() -> None:
+            save_tokenizer(self.tokenizer, folder, self._mesh)
+            afterwards()
+
+        self._writer.start(self._prepare_checkpoint(folder, self._writer.host), with_tokenizer)
         return folder
+
+    def _prepare_checkpoint(self, folder: Path, host: Mesh | None = None) -> Callable[[], None]:
+        self._checkpoints.check_before_saving(self.state.step)
+        self._output.before_writing(folder)
+        return self._checkpoints.prepare(folder, self.state, host)
 
     def stop(self) -> None:
         """Ends the run before its next step. Any rank may call it."""
@@ -260,15 +287,16 @@ class Trainer:
         """
         folder = Path(self.config.output_dir if folder is None else folder)
         with signals.postponing_stop_requests():
+            self._writer.finish()
             self._output.before_writing(folder)
             save_result(self.model, self.tokenizer, self.config, folder)
 
     def save_checkpoint(self, folder: Folder) -> None:
         """All that a run needs to go on. A kill at any moment leaves the folder's last checkpoint whole."""
         with signals.postponing_stop_requests():
-            self._checkpoints.check_before_saving(self.state.step)
-            self._output.before_writing(Path(folder))
-            self._checkpoints.save(Path(folder), self.state)
+            self._writer.finish()
+            write = self._prepare_checkpoint(Path(folder))
+            write()
             save_tokenizer(self.tokenizer, Path(folder), self._mesh)
 
     def load_checkpoint(self, folder: Folder) -> None:
@@ -278,6 +306,7 @@ class Trainer:
             OSError: if it is damaged.
             ValueError: if it is of other data, another model or other settings. The message names them.
         """
+        self._writer.finish()
         world = self._mesh.world
         with failing_together(world):
             found = saving.find(Path(folder))

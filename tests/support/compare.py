@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from oslo.distributed.shard import Shard, local_shards
-from oslo.parallel.data.deepspeed import local_value
+from oslo.parallel.data.choice import engine_of
 from oslo.parallel.pipeline.one_f_one_b import MicroBatches
 
 TOLERANCE = 1e-5
@@ -20,16 +20,21 @@ class Slices:
 
 def _slices(model, read):
     shards = local_shards(model) if getattr(model, "mpu", None) else {}
-    values = {name: (shards.get(parameter), read(parameter)) for name, parameter in model.named_parameters()}
+    values = {
+        name: (shards[parameter].gathered if shards else None, read(parameter))
+        for name, parameter in model.named_parameters()
+    }
     return Slices(values)
 
 
 def weights(model):
-    return _slices(model, lambda parameter: local_value(parameter).clone())
+    gathered = engine_of(model).gathered_value
+    return _slices(model, lambda parameter: gathered(parameter).clone())
 
 
 def gradients(model):
-    return _slices(model, lambda parameter: None if parameter.grad is None else parameter.grad.clone())
+    gathered = engine_of(model).gathered_value
+    return _slices(model, lambda parameter: None if parameter.grad is None else gathered(parameter.grad).clone())
 
 
 def outputs_of(result):

@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import oslo
-from oslo.parallel.data.deepspeed import forget_last_mpu, skip_inference_all_reduce
+from oslo.parallel.data.deepspeed_setup import forget_last_mpu, skip_inference_all_reduce
 from tests.support import models
 from tests.support.compare import assert_same, outputs_of, weights
 

@@ -1,50 +1,69 @@
-"""Stock DistributedDataParallel around a sharded model."""
+"""torch's DistributedDataParallel as an engine."""
 
 import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from oslo.distributed.mesh import Mesh
+from oslo.distributed.shard import stored_buffers
+from oslo.parallel.data.engine import Engine
 
 # Wrappers whose reduction is switched off until their loop begins, which it never does if the caller drops it.
 _paused: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def check_ddp_group(ddp: DistributedDataParallel, mesh: Mesh) -> None:
-    """Works on a wrapper that is still being built."""
+    """Refuses a wrapper over other ranks than the replicas. It works on one that is still being built."""
     group = vars(ddp).get("process_group")
-    if group is not None and tuple(dist.get_process_group_ranks(group)) != mesh.data.ranks:
+    if group is not None and tuple(dist.get_process_group_ranks(group)) != mesh.gradient.ranks:
         raise ValueError(
             "DistributedDataParallel spans ranks that hold different parts of the model, and would overwrite them "
-            "with rank 0's. Pass process_group=model.mpu.get_data_parallel_group(). A stock transformers.Trainer "
-            "cannot do that: write the loop with oslo.forward_backward."
+            "with rank 0's. Pass process_group=model.mpu.get_data_parallel_group()."
         )
 
 
-class DdpReplicas:
+class DdpEngine(Engine):
     """DDP reduces gradients in the first backward pass after a call. With stages it has to be the last."""
 
-    def __init__(self, ddp: DistributedDataParallel, mesh: Mesh) -> None:
-        check_ddp_group(ddp, mesh)
-        if mesh.pipeline.size > 1 and (ddp.find_unused_parameters or ddp.static_graph):
+    module: DistributedDataParallel
+    reduces_gradients = True
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        super().__init__(ddp)
+        self._syncs = True  # in this call; False under no_sync()
+        if self._placement is None or not self._placement.is_sharded:
+            return
+        check_ddp_group(ddp, self.mesh)
+        if self.mesh.pipeline.size > 1 and (ddp.find_unused_parameters or ddp.static_graph):
             raise ValueError("With pipeline stages, turn off DDP's find_unused_parameters and static_graph.")
-        self._ddp = ddp
+
+    @classmethod
+    def wrap(cls, model: Any, **options: Any) -> Self:
+        """Takes a parallel model, with or without an adapter, and options of DistributedDataParallel."""
+        # Buffers that a checkpoint does not hold follow from the config, so they are the same on all replicas.
+        if "broadcast_buffers" not in options:
+            options.setdefault("forward_sync_buffers", bool(stored_buffers(model)))
+        return cls(DistributedDataParallel(model.gpu_modules(), process_group=model.mpu.gradient.group, **options))
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        return self.module.no_sync()
 
     def expect_micro_batches(self) -> None:
-        self._reduces = self._ddp.require_backward_grad_sync or self._ddp in _paused  # False under no_sync()
-        if self._reduces:
-            self._ddp.require_backward_grad_sync = False
-            _paused.add(self._ddp)
+        self._syncs = self.module.require_backward_grad_sync or self.module in _paused
+        if self._syncs:
+            self.module.require_backward_grad_sync = False
+            _paused.add(self.module)
 
-    def begin(self) -> None:
-        if self._reduces:
-            self._ddp.require_backward_grad_sync = True
-            _paused.discard(self._ddp)
+    def begin_micro_batches(self) -> None:
+        if self._syncs:
+            self.module.require_backward_grad_sync = True
+            _paused.discard(self.module)
 
-    def before_backward(self, losses: list[Tensor], is_final: bool) -> None:
-        if is_final and self._reduces:
-            self._ddp.reducer.prepare_for_backward([])
-
-    def end(self) -> None: ...
+    def before_backward(self, losses: Sequence[Tensor], is_final: bool) -> None:
+        if is_final and self._syncs:
+            self.module.reducer.prepare_for_backward([])

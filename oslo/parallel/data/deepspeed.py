@@ -1,38 +1,38 @@
-"""DeepSpeed around a sharded model, and every use of its private attributes. Nothing here imports it."""
+"""DeepSpeed as an engine. This file and `deepspeed_setup` hold every use of its private attributes."""
 
-import gc
-import os
-import shutil
 import sys
-import sysconfig
-import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
 
-from oslo.compat.callers import callers
 from oslo.distributed.mesh import Mesh
-from oslo.distributed.shard import local_shards
+from oslo.parallel.data.engine import Engine
+
+_CHECKPOINT_TAG = "zero"  # DeepSpeed's subfolder in a checkpoint
 
 
 @dataclass
-class Echo:
-    """Given to the model in place of a batch, it comes straight back."""
+class PassThrough:
+    """Given to the model in place of a batch, its losses come straight back as the model's output."""
 
     losses: list[Tensor]
 
 
-def is_engine(module: Any) -> bool:
+def is_deepspeed(module: object) -> bool:
+    """Whether this is what `deepspeed.initialize` returns. It does not import DeepSpeed."""
     return isinstance(module, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
 
 
-def check_engine(engine: Any, mesh: Mesh) -> None:
-    """Works on an engine that is still being built."""
+def check_deepspeed(engine: Any, mesh: Mesh) -> None:
+    """Refuses an engine that does not know the layout. It works on one that is still being built."""
     mpu = vars(engine).get("mpu", mesh)
-    if not isinstance(mpu, Mesh) or mpu.data.ranks != mesh.data.ranks:
+    if not isinstance(mpu, Mesh) or mpu.gradient.ranks != mesh.gradient.ranks:
         raise ValueError(
             "deepspeed.initialize was not given this model's mpu, and would overwrite every rank's part of the "
             "model with rank 0's. Pass mpu=model.mpu."
@@ -41,111 +41,110 @@ def check_engine(engine: Any, mesh: Mesh) -> None:
         raise ValueError("ZeRO stage 3 does not work with pipeline stages. Use stage 0, 1 or 2, or one stage.")
 
 
-def mark_parameters(model: nn.Module) -> None:
-    """Tells DeepSpeed which parameters count towards the gradient norm: each element of the model, once."""
-    for parameter, shard in local_shards(model).items():
-        vars(parameter).update(model_parallel=shard.is_primary, ds_pipe_replicated=shard.pipeline.is_copy)
-    _watch_for_loads(model)
-
-
-def _watch_for_loads(model: nn.Module) -> None:
-    if not vars(model).get("_refreshes_engine"):
-        vars(model)["_refreshes_engine"] = True
-        model.register_load_state_dict_post_hook(_refresh_master_weights)
-
-
-def _refresh_master_weights(model: nn.Module, incompatible_keys: object) -> None:
-    """An engine updates its own fp32 copy of the weights, so its next step would undo a `load_state_dict`."""
-    if any(map(is_engine, callers("load_checkpoint"))):  # which restores that copy itself
-        return
-    for engine in _engines_around(model):
-        if engine.zero_optimization_stage() == 3:
-            # The loaded values reach the partitions only when the caller's GatheredParameters block ends.
-            warnings.warn(
-                "ZeRO 3 keeps its own fp32 copy of the weights, so the next step will undo this load_state_dict. Load "
-                "before deepspeed.initialize, or call engine.optimizer.refresh_fp32_params() on every rank once the "
-                "GatheredParameters block has ended.",
-                stacklevel=2,
-            )
-        else:
-            engine.optimizer.refresh_fp32_params()
-
-
-def _engines_around(model: nn.Module) -> list[Any]:
-    """The engines that keep a copy of this model's weights. A model has no reference to them, so this searches."""
-    engine_class = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
-    if engine_class is None:
-        return []
-    engines = [found for found in gc.get_objects() if issubclass(type(found), engine_class)]
-    with_copy = [engine for engine in engines if hasattr(vars(engine).get("optimizer"), "refresh_fp32_params")]
-    return [engine for engine in with_copy if model in engine.modules()]
-
-
-def scales_loss(engine: Any) -> bool:
-    """Whether the engine computes in fp16, where it skips a step that overflows and lowers its loss scale."""
-    return engine.fp16_enabled() or (engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16)
-
-
-def checks_gradients(engine: Any) -> bool:
-    """Whether the engine skips an update whose gradient is not finite. In fp32 without ZeRO, it does not look."""
-    return engine.optimizer is not engine.basic_optimizer or scales_loss(engine)
-
-
-def reset_clipping(engine: Any) -> None:
-    """Applies the config's gradient_clipping again, since `load_checkpoint` replaces it with the checkpoint's."""
-    if hasattr(engine.optimizer, "clip_grad"):
-        engine.optimizer.clip_grad = engine.gradient_clipping()
-
-
-def prepare_process(mesh: Mesh) -> None:
-    """Supplies what `deepspeed.initialize` expects from its own launcher, whichever one started this process."""
-    if "deepspeed" not in sys.modules:
-        return
-    os.environ.setdefault("LOCAL_RANK", str(mesh.device.index or 0))
-    os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    # DeepSpeed builds its operators on first use, with the ninja of an environment that may not be activated.
-    if not shutil.which("ninja"):
-        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
-    if not shutil.which(os.environ.get("CXX", "c++")):
-        skip_inference_all_reduce()
-
-
-def skip_inference_all_reduce() -> None:
-    """On a CPU, `deepspeed.initialize` compiles a shared-memory all-reduce that training never calls."""
-    sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-
-def forget_last_mpu() -> None:
-    """Or a new engine would go by that of an earlier one in this process."""
-    sys.modules["deepspeed"].utils.groups.mpu = None
-
-
-def is_partitioned(parameter: nn.Parameter) -> bool:
+def is_partitioned(parameter: Tensor) -> bool:
     """Whether ZeRO 3 has spread the parameter over the replicas."""
     return hasattr(parameter, "ds_id")
 
 
-def local_value(parameter: nn.Parameter) -> Tensor:
-    """This rank's whole shard. Call on every replica."""
-    if not is_partitioned(parameter):
-        return parameter.detach()
-    with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
-        return parameter.detach().clone()
+class ZeroWeights(Engine):
+    """Reads and writes weights that ZeRO 3 may have partitioned. Their marks say all that this needs."""
+
+    @property
+    def partitions_weights(self) -> bool:  # type: ignore[override]
+        return any(map(is_partitioned, self.model.parameters()))
+
+    def gathered_value(self, tensor: Tensor) -> Tensor:
+        if not is_partitioned(tensor):
+            return tensor.detach()
+        with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
+            return tensor.detach().clone()
+
+    def own_part(self, parameter: Any, value: Tensor) -> tuple[Tensor, Tensor]:
+        if not is_partitioned(parameter):
+            return parameter.detach(), value
+        # A partition is a run of the flattened parameter. All have one length, so the last ones end in padding.
+        stored = parameter.ds_tensor.detach()
+        start = len(stored) * dist.get_rank(parameter.ds_process_group)
+        part = value.reshape(-1)[start : start + len(stored)]
+        return stored[: len(part)], part.to(stored.device)
 
 
-def own_part(parameter: Any, whole: Tensor) -> tuple[Tensor, Tensor]:
-    """The values of a parameter that this replica stores, to change in place, and the same elements of `whole`."""
-    if not is_partitioned(parameter):
-        return parameter.detach(), whole
-    stored = parameter.ds_tensor.detach()
-    part = whole.reshape(-1)[len(stored) * dist.get_rank(parameter.ds_process_group) :][: len(stored)]
-    return stored[: len(part)], part.to(stored.device)
+class DeepSpeedEngine(ZeroWeights):
+    """Makes the micro-batches of one call count as one batch for DeepSpeed, which also holds the optimizer."""
 
+    module: Any
+    reduces_gradients = True
 
-def drop_gathered(engine: Any) -> None:
-    """ZeRO 3 keeps small parameters whole from step to step. Call this once their partitions have changed."""
-    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
-    offload.partition_all_parameters()
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        if self._placement is None or not self._placement.is_sharded:
+            return
+        check_deepspeed(engine, self.mesh)
+        if not engine.zero_optimization() and not vars(engine).get("_marks_gradients"):
+            # Without ZeRO, the 16-bit optimizers look for the parameters' marks on their gradients.
+            vars(engine)["_marks_gradients"] = True
+            for parameter in engine.module.parameters():
+                if parameter.requires_grad:
+                    parameter.register_post_accumulate_grad_hook(_mark_gradient)
+
+    def backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
+        self.module.backward(loss)
+
+    def begin_micro_batches(self) -> None:
+        self._callers_choice = self.module._is_gradient_accumulation_boundary
+        self._is_boundary = self.module.is_gradient_accumulation_boundary()
+
+    def before_backward(self, losses: Sequence[Tensor], is_final: bool) -> None:
+        # DeepSpeed starts its backward bookkeeping from hooks on what its `forward` returned.
+        self.module(PassThrough(list(losses)))
+        if self.module.managed_gradient_accumulation():
+            self.module.set_gradient_accumulation_boundary(self._is_boundary and is_final)
+
+    def end_micro_batches(self) -> None:
+        self.module._is_gradient_accumulation_boundary = self._callers_choice
+
+    def save_optimizer(self, optimizer: Optimizer, folder: Path) -> None:
+        self.module.save_checkpoint(folder, _CHECKPOINT_TAG, save_latest=False, exclude_frozen_parameters=True)
+
+    def read_optimizer(self, optimizer: Optimizer, folder: Path) -> Callable[[], None]:
+        """DeepSpeed's files also have the trained weights, in fp32."""
+
+        def load() -> None:
+            self.module.load_checkpoint(folder, _CHECKPOINT_TAG, load_module_strict=False)
+            if hasattr(self.module.optimizer, "clip_grad"):  # which is the checkpoint's now, and not the config's
+                self.module.optimizer.clip_grad = self.module.gradient_clipping()
+
+        return load
+
+    @property
+    def zero_stage(self) -> int:
+        return self.module.zero_optimization_stage()
+
+    @property
+    def precision(self) -> str:
+        if self.module.fp16_enabled():
+            return "fp16"
+        return "bf16" if self.module.bfloat16_enabled() else "fp32"
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether it computes in fp16, where it skips a step that overflows and lowers its loss scale."""
+        autocasts_to_fp16 = self.module.torch_autocast_enabled() and self.module.torch_autocast_dtype() == torch.float16
+        return self.module.fp16_enabled() or autocasts_to_fp16
+
+    @property
+    def checks_gradients(self) -> bool:
+        """Whether it skips an update whose gradient is not finite. In fp32 without ZeRO, it does not look."""
+        return self.module.optimizer is not self.module.basic_optimizer or self.scales_loss
+
+    def skip_step(self) -> None:
+        """Counts a step without an update, so that the next batch starts a new global batch."""
+        self.module.micro_steps += 1
+
+    def drop_gathered(self) -> None:
+        """ZeRO 3 keeps small parameters whole from step to step. Call this once their partitions have changed."""
+        offload = getattr(self.module.optimizer, "parameter_offload", self.module.optimizer)
+        offload.partition_all_parameters()
 
 
 def _mark_gradient(parameter: Any) -> None:
@@ -153,32 +152,3 @@ def _mark_gradient(parameter: Any) -> None:
         vars(parameter.grad).update(
             model_parallel=parameter.model_parallel, ds_pipe_replicated=parameter.ds_pipe_replicated
         )
-
-
-class DeepSpeedReplicas:
-    """Makes the micro-batches of one call count as one batch for the engine."""
-
-    def __init__(self, engine: Any, mesh: Mesh) -> None:
-        check_engine(engine, mesh)
-        self._engine = engine
-        if not engine.zero_optimization() and not vars(engine).get("_marks_gradients"):
-            # Without ZeRO, the 16-bit optimizers look for the marks on the gradients.
-            vars(engine)["_marks_gradients"] = True
-            for parameter in engine.module.parameters():
-                if parameter.requires_grad:
-                    parameter.register_post_accumulate_grad_hook(_mark_gradient)
-
-    def expect_micro_batches(self) -> None: ...
-
-    def begin(self) -> None:
-        self._callers_choice = self._engine._is_gradient_accumulation_boundary
-        self._is_boundary = self._engine.is_gradient_accumulation_boundary()
-
-    def before_backward(self, losses: list[Tensor], is_final: bool) -> None:
-        # The engine starts its backward bookkeeping from hooks on what its `forward` returned.
-        self._engine(Echo(losses))
-        if self._engine.managed_gradient_accumulation():
-            self._engine.set_gradient_accumulation_boundary(self._is_boundary and is_final)
-
-    def end(self) -> None:
-        self._engine._is_gradient_accumulation_boundary = self._callers_choice

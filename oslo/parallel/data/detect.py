@@ -1,44 +1,110 @@
-"""The libraries that wrap a model: DeepSpeed, DistributedDataParallel and peft."""
+"""Finds the wrappers that users build around a model by hand. This is the only file that reads the call stack.
 
-from torch import Tensor, nn
+DDP, DeepSpeed, `fully_shard`, peft and torch's GradScaler do not tell a model that they exist. oslo's own loops do,
+through `Engine.calling`, and never depend on this search.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from oslo.compat.callers import callers
 from oslo.compat.peft import refuse_stock_peft
+from oslo.compat.torch_private import COMPOSING_FUNCTION, being_composed
 from oslo.distributed.mesh import Mesh
-from oslo.parallel.data.ddp import DdpReplicas, check_ddp_group
-from oslo.parallel.data.deepspeed import DeepSpeedReplicas, check_engine, is_engine
-from oslo.parallel.data.other_wrappers import check_new_composition, check_wrapper
+from oslo.parallel.data.ddp import DdpEngine, check_ddp_group
+from oslo.parallel.data.deepspeed import DeepSpeedEngine, check_deepspeed, is_deepspeed
+from oslo.parallel.data.engine import Engine
+from oslo.parallel.data.fsdp_units import Unit
+from oslo.parallel.data.other_wrappers import check_new_composition, check_wrapper, refuse_beside_fsdp
+
+# The package of oslo's that has the drop-in for each trainer.
+_DROP_INS = {
+    "transformers.Trainer": "oslo",
+    "trl.SFTTrainer": "oslo.trl",
+    "trl.DPOTrainer": "oslo.trl",
+    "trl.GRPOTrainer": "oslo.trl",
+}
 
 
-class NoReplicas:
-    def expect_micro_batches(self) -> None: ...
-    def begin(self) -> None: ...
-    def before_backward(self, losses: list[Tensor], is_final: bool) -> None: ...
-    def end(self) -> None: ...
+def _frames(function: str) -> Iterator[dict[str, Any]]:
+    """The local variables of the functions of that name that are running on this thread, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == function:
+            yield frame.f_locals
+        frame = frame.f_back
 
 
-def check_new_engine(mesh: Mesh) -> None:
-    """Refuses an engine that is being built around the model now, if it is set up wrongly."""
-    check_new_composition(mesh)
-    for caller in callers("__init__"):
+def _callers(method: str) -> Iterator[Any]:
+    """The objects whose method of that name is running on this thread, innermost first."""
+    return (variables.get("self") for variables in _frames(method))
+
+
+def _refuse_stock_trainer(model: nn.Module) -> None:
+    """transformers' and TRL's trainers list the model's modules before they compute with it."""
+    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    for caller in (*_callers("train"), *_callers("evaluation_loop")) if trainer_class else ():
+        if not isinstance(caller, trainer_class) or getattr(caller, "is_parallel_trainer", False):
+            continue
+        trained = caller.model  # type: ignore[attr-defined]
+        if model is not (trained.get_base_model() if hasattr(type(trained), "get_base_model") else trained):
+            continue
+        name = type(caller).__name__
+        original = f"{type(caller).__module__.partition('.')[0]}.{name}"
+        way_out = f"Derive it from oslo.Trainer, or use `class My{name}(oslo.ParallelTrainerMixin, {name})`"
+        if original in _DROP_INS:
+            way_out = f"Change the import to `from {_DROP_INS[original]} import {name}`"
+        raise ValueError(
+            f"A stock {original} cannot run a sharded model: it would give each rank other rows. {way_out}."
+        )
+
+
+def check_new_wrapper(model: nn.Module, mesh: Mesh, has_fsdp: bool) -> None:
+    """Refuses a wrapper that is being built around the model now, if it is set up wrongly."""
+    _refuse_stock_trainer(model)
+    for variables in _frames(COMPOSING_FUNCTION):
+        composition = being_composed(variables)
+        if composition is not None and not isinstance(composition.module, Unit):
+            if has_fsdp:
+                refuse_beside_fsdp(composition.name)
+            check_new_composition(composition.name, composition.ranks, mesh)
+
+    for caller in _callers("__init__"):
+        is_torchs = isinstance(caller, nn.Module) and type(caller).__module__.startswith("torch.distributed.")
+        if has_fsdp and (is_torchs or isinstance(caller, DistributedDataParallel) or is_deepspeed(caller)):
+            refuse_beside_fsdp(type(caller).__name__)
         if isinstance(caller, DistributedDataParallel):
             check_ddp_group(caller, mesh)
-        elif is_engine(caller):
-            check_engine(caller, mesh)
+        elif is_deepspeed(caller):
+            check_deepspeed(caller, mesh)
         else:
             refuse_stock_peft(caller)
-        if type(caller).__module__.startswith("torch.distributed."):
+        if is_torchs:
             check_wrapper(caller, mesh)
 
 
-def calling_engine(model: nn.Module, mesh: Mesh) -> DeepSpeedReplicas | DdpReplicas | NoReplicas:
+def calling_engine(model: nn.Module, mesh: Mesh) -> Engine:
     """The engine whose `forward` is calling the model now. Refuses one that is set up wrongly."""
-    for caller in callers("forward"):
+    for caller in _callers("forward"):
         if isinstance(caller, DistributedDataParallel) and model in caller.modules():
-            return DdpReplicas(caller, mesh)
-        if is_engine(caller) and model in caller.modules():
-            return DeepSpeedReplicas(caller, mesh)
+            return DdpEngine(caller)
+        if is_deepspeed(caller) and model in caller.modules():
+            return DeepSpeedEngine(caller)
         if isinstance(caller, nn.Module) and "process_group" in vars(caller) and model in caller.modules():
             check_wrapper(caller, mesh)
-    return NoReplicas()
+    return Engine(model)
+
+
+def is_deepspeed_loading() -> bool:
+    """Whether this thread is inside a DeepSpeed engine's `load_checkpoint`."""
+    return any(map(is_deepspeed, _callers("load_checkpoint")))
+
+
+def stepping_scaler() -> torch.amp.GradScaler | None:
+    """The loss scaler whose `step` is calling an optimizer now."""
+    return next((caller for caller in _callers("step") if isinstance(caller, torch.amp.GradScaler)), None)

@@ -1,19 +1,19 @@
-"""Wrappers besides DDP and DeepSpeed that average gradients over ranks: FSDP, `replicate`, and users' own."""
+"""Wrappers that are no engine of oslo's but average gradients over ranks: users' own, and their `fully_shard`."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import nn
 
-from oslo.compat.torch_private import composed_groups, groups_being_composed
+from oslo.compat.torch_private import composed_groups
 from oslo.distributed.mesh import Mesh
 
 _ON_BLOCKS = "With pipeline stages, fully_shard works only on the blocks, and only under the 1f1b schedule."
 
 
 def _require_replicas(wrapper: str, ranks: Iterable[int], mesh: Mesh) -> None:
-    if not set(ranks) <= set(mesh.data.ranks):
+    if not set(ranks) <= set(mesh.gradient.ranks):
         raise ValueError(
             f"{wrapper} spans ranks that hold different parts of the model, and would mix their weights or gradients. "
             "Give it the replicas alone: model.mpu.get_data_parallel_group(), or DeviceMesh.from_group of that."
@@ -33,12 +33,18 @@ def check_wrapper(wrapper: Any, mesh: Mesh) -> None:
         )
 
 
-def check_new_composition(mesh: Mesh) -> None:
-    """Refuses a `fully_shard` or `replicate` of the whole model, before it has touched the weights."""
-    for name, ranks in groups_being_composed():
-        _require_replicas(name, ranks, mesh)
-        if mesh.pipeline.size > 1:
-            raise ValueError(f"{_ON_BLOCKS} This {name} is of the whole model.")
+def check_new_composition(name: str, ranks: Iterable[int], mesh: Mesh) -> None:
+    """For a `fully_shard` or `replicate` of the whole model, before it has touched the weights."""
+    _require_replicas(name, ranks, mesh)
+    if mesh.pipeline.size > 1:
+        raise ValueError(f"{_ON_BLOCKS} This {name} is of the whole model. Load it with fsdp=True instead.")
+
+
+def refuse_beside_fsdp(wrapper: str) -> NoReturn:
+    raise ValueError(
+        f"A model loaded with fsdp=True averages its own gradients, and cannot take {wrapper} as well. "
+        "Train the model itself, or load it without fsdp."
+    )
 
 
 def check_composed(module: nn.Module, mesh: Mesh, may_be_composed: bool) -> None:

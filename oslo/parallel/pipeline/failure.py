@@ -4,6 +4,7 @@ The other stages are waiting to send to this one, or to receive from it. So a st
 but makes the rest of the call's transfers with zeros. At the end of the call, the stages tell each other how it went.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,16 +43,18 @@ class Failure:
 
     Args:
         find_shapes: gives the shapes of the transfers, without the values that may have caused the error.
-        has_engine: whether the replicas reduce gradients together, so that none can stop without the others.
+        spans_replicas: whether the replicas communicate during the call, so that none can stop without the others.
     """
 
-    def __init__(self, stage: Stage, find_shapes: Callable[[], RowShapes], has_engine: bool = False) -> None:
-        self._stage, self._find_shapes, self._has_engine = stage, find_shapes, has_engine
-        self._shapes: RowShapes | None = None
+    def __init__(self, stage: Stage, find_shapes: Callable[[], RowShapes], spans_replicas: bool) -> None:
+        self._stage = stage
+        self._spans_replicas = spans_replicas
+        self.row_shapes = functools.cache(find_shapes)
         self.error: Exception | None = None
 
     @contextmanager
     def caught(self) -> Iterator[None]:
+        """Keeps an error of the body for the end of the call, if all the ranks of this stage have met one."""
         try:
             yield
         except Exception as error:
@@ -60,26 +63,30 @@ class Failure:
             self.error = error
 
     def whole_stage_stops(self) -> bool:
-        """If not, the others are inside a collective, and going on would hang this rank before it prints its error."""
+        """Whether the ranks that this one computes with are stopping too.
+
+        If not, they are inside a collective, and going on would hang this rank before it prints its error.
+        """
         mesh = self._stage.mesh
-        ranks = stage_ranks(mesh) if self._has_engine else mesh.tensor.ranks
+        ranks = stage_ranks(mesh) if self._spans_replicas else mesh.tensor.ranks
         self._stage.is_out_of_step = bool(absent_ranks(mesh, "stop", ranks, _PATIENCE))
         return not self._stage.is_out_of_step
 
-    def shapes(self) -> RowShapes:
-        """If even the stubs fail, they have failed on every stage, and the error is raised at once."""
+    def shapes_after_error(self) -> RowShapes:
+        """If even the stubs fail, they have failed on every stage, and the first error is raised at once."""
         assert self.error is not None
-        if self._shapes is None:
-            try:
-                self._shapes = self._find_shapes()
-            except Exception:
-                raise self.error from None
-        return self._shapes
+        try:
+            return self.row_shapes()
+        except Exception:
+            raise self.error from None
 
     def raise_on_all(self, has_left: bool = False) -> None:
         """Ends the call on every stage. With `has_left`, this stage's caller has stopped taking micro-batches."""
-        stage, axis = self._stage, self._stage.mesh.pipeline
-        mine = _FAILED if self.error else _LEFT if has_left else _FINISHED
+        stage = self._stage
+        axis = stage.mesh.pipeline
+        mine = _LEFT if has_left else _FINISHED
+        if self.error:
+            mine = _FAILED
         outcomes = set(all_gather(torch.tensor(mine, device=stage.mesh.device), axis).tolist())
         if outcomes in ({_FINISHED}, {_LEFT}):
             return

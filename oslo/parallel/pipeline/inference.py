@@ -60,7 +60,7 @@ def relay(stage: Stage, compute: Callable[[], ModelOutput], failure: Failure, ro
         output = compute()
     for block, direction in list(stage.boundary.crossings) if failure.error else ():
         cross = enter if direction == "enter" else leave
-        cross(stage.zeros(rows * failure.shapes().hidden_elements), block)
+        cross(stage.zeros(rows * failure.shapes_after_error().hidden_elements), block)
     failure.raise_on_all()
     return output
 

@@ -32,6 +32,7 @@ class Stage:
     owners: list[int]  # the pipeline rank of each
     boundary: Boundary
     largest: Any = None  # a layer, and the name of a parameter that has the model's dtype; small ones may be in fp32
+    compute_dtype: torch.dtype | None = None  # if it is not that of the stored weights
     spare_stubs: dict[str, tuple[int, Stub]] = field(default_factory=dict)  # for its own modules, with their chunks
     tied_layer: Any = None  # this stage's layer whose weight the other end of the pipeline holds too
     loop: weakref.ref[Generator[Any, None, None]] | None = None  # of the last training call
@@ -58,7 +59,7 @@ class Stage:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of everything that travels between stages, losses aside."""
-        return getattr(*self.largest).dtype
+        return self.compute_dtype or getattr(*self.largest).dtype
 
     def chunk_of(self, block: int) -> int:
         return next(index for index, chunk in enumerate(self.chunks) if block in chunk)

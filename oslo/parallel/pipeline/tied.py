@@ -32,10 +32,11 @@ class TiedGradient:
     Until then the micro-batches compute with a stand-in, which collects their gradients.
     """
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, is_needed: bool) -> None:
+        """It is not needed under an engine that adds up the micro-batches' gradients itself."""
         self._stage = stage
         layer: Any = stage.tied_layer
-        self._layer = layer if layer is not None and layer.weight.requires_grad else None
+        self._layer = layer if is_needed and layer is not None and layer.weight.requires_grad else None
         if self._layer is not None:
             self._stand_in = layer.weight.detach().requires_grad_()
         self._is_summed = False

@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 
 from oslo.training.checkpoints.comparing import changes, comparable
-from oslo.training.engines import Engine
+from oslo.training.updaters import Updater
 
 _OWN_SETTINGS = ("params", "foreach", "fused", "capturable", "param_names")  # of a group: this run's own
 # What a group's or a scheduler's state says of its progress, as opposed to its arguments.
@@ -24,8 +24,8 @@ _SCHEDULER_PROGRESS = (
 class Hyperparameters:
     """Make it before the first step."""
 
-    def __init__(self, engine: Engine, scheduler: Any) -> None:
-        self._engine = engine
+    def __init__(self, updater: Updater, scheduler: Any) -> None:
+        self._updater = updater
         self._scheduler = scheduler
         self._initial_groups = [
             comparable(group | {"lr": group.get("initial_lr", group.get("lr"))}, _GROUP_PROGRESS)
@@ -37,12 +37,12 @@ class Hyperparameters:
         simple = bool | int | float | str | tuple | None
         return [
             {key: value for key, value in group.items() if key not in _OWN_SETTINGS and isinstance(value, simple)}
-            for group in self._engine.optimizer.param_groups
+            for group in self._updater.optimizer.param_groups
         ]
 
     def state(self) -> dict[str, Any]:
         """This rank's entry in a checkpoint."""
-        scaler = self._engine.scaler
+        scaler = self._updater.scaler
         return {
             "groups": self._groups(),
             "scheduler": self._scheduler.state_dict() if self._scheduler else None,
@@ -66,13 +66,13 @@ class Hyperparameters:
 
     def restore(self, saved: dict[str, Any]) -> list[str]:
         """Returns a note for the user if the learning rate is a new one."""
-        groups, scheduler = self._engine.optimizer.param_groups, self._scheduler
+        groups, scheduler = self._updater.optimizer.param_groups, self._scheduler
         for group, values in zip(groups, saved["groups"], strict=True):
             group.update(values)
         if scheduler:
             scheduler.load_state_dict(saved["scheduler"])
-        if self._engine.scaler and saved["scaler"]:
-            self._engine.scaler.load_state_dict(saved["scaler"])
+        if self._updater.scaler and saved["scaler"]:
+            self._updater.scaler.load_state_dict(saved["scaler"])
         if not isinstance(scheduler, LambdaLR):
             return []
 

@@ -11,14 +11,14 @@ from oslo.training.checkpoints.state_file import STATE_FILE, Stored
 from oslo.training.checkpoints.weight_sums import is_same, weight_sums
 from oslo.training.config import TrainConfig
 from oslo.training.data.data_digest import digest_of
-from oslo.training.engines import Engine
 from oslo.training.reporting.evaluators import Evaluator
+from oslo.training.updaters import Updater
 
 _MOST_NAMED = 8  # differences in one message
 
 
 class RunRecord:
-    """Make it on every rank, before an engine has touched the weights. Then call `add_engine`.
+    """Make it on every rank, before an engine has touched the weights. Then call `add_updater`.
 
     Attributes:
         run: the sizes and kinds that every checkpoint has, and that must stay.
@@ -61,18 +61,18 @@ class RunRecord:
         is_from_config = self._config.model and Path(base.config.name_or_path) == Path(self._config.model)
         return self._config.model if is_from_config else None
 
-    def add_engine(self, engine: Engine, scheduler: Any, global_batch: int) -> None:
+    def add_updater(self, updater: Updater, scheduler: Any, global_batch: int) -> None:
         self.run |= {
             "global_batch": global_batch,
-            "optimizer": type(engine.optimizer).__name__,
-            "optimizer_held_by": f"ZeRO {engine.deepspeed.zero_optimization_stage()}" if engine.deepspeed else "torch",
+            "optimizer": type(updater.optimizer).__name__,
+            "optimizer_held_by": f"ZeRO {updater.deepspeed.zero_stage}" if updater.deepspeed else "torch",
             "scheduler": type(scheduler).__name__,
         }
-        if engine.deepspeed:
+        if updater.deepspeed:
             weights = self._own["start"]["weights"]
             self._own["deepspeed"] = {
                 "settings": resume_rules.fixed_deepspeed_settings(self._config),
-                "precision": _precision(engine.deepspeed),
+                "precision": updater.deepspeed.precision,
                 "frozen": sorted(name for name in weights if not weights[name]["is_trained"]),
             }
 
@@ -167,12 +167,6 @@ def _evaluation(config: TrainConfig, evaluators: Sequence[Evaluator]) -> dict[st
         "metrics": [name for evaluator in evaluators for name in evaluator.metrics],
         "data": [digest_of(dataset) for dataset in datasets],
     }
-
-
-def _precision(engine: Any) -> str:
-    if engine.fp16_enabled():
-        return "fp16"
-    return "bf16" if engine.bfloat16_enabled() else "fp32"
 
 
 def _deepspeed_differences(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:

@@ -3,9 +3,13 @@
 The state file names a subfolder with the optimizer's state, which is written first. See docs/runs.md.
 """
 
+import copy
 import pickle
 import secrets
 import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +17,19 @@ import torch
 
 from oslo.checkpoint import optimizer_state
 from oslo.checkpoint.folder import sync
-from oslo.checkpoint.save import check_that_all_ranks_save, save_model, save_shards
+from oslo.checkpoint.save import ModelSave, check_that_all_ranks_save, save_shards
+from oslo.checkpoint.shares import Held
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.distributed.shard import Shard, local_shards, stored_buffers
-from oslo.parallel.data import deepspeed
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.shard import local_shards
 from oslo.training.checkpoints import integrity, state_file
 from oslo.training.checkpoints.hyperparameters import Hyperparameters
 from oslo.training.checkpoints.run_record import RunRecord
 from oslo.training.checkpoints.state_file import RANKS_FILE, STATE_FILE, TRAINED, Stored
-from oslo.training.engines import Engine
 from oslo.training.optimizers import finite
-from oslo.training.optimizers.lomo import Lomo
 from oslo.training.state import TrainerState
+from oslo.training.updaters import Updater
 
 
 def find(folder: Path) -> Path:
@@ -40,55 +44,96 @@ def find(folder: Path) -> Path:
 class Checkpoints:
     """Saves and loads the weights, the optimizer and the scheduler of one run. Call it on every rank."""
 
-    def __init__(self, engine: Engine, base: Any, scheduler: Any, record: RunRecord) -> None:
-        self._engine = engine
+    def __init__(self, updater: Updater, base: Any, scheduler: Any, record: RunRecord) -> None:
+        self._updater = updater
+        self._engine = updater.engine
         self._base = base
         self._record = record
-        self._mesh = engine.mesh
-        self._has_adapter = engine.model is not base
-        self._hyperparameters = Hyperparameters(engine, scheduler)
+        self._mesh = updater.mesh
+        self._has_adapter = updater.model is not base
+        self._hyperparameters = Hyperparameters(updater, scheduler)
 
-    def _weights(self) -> dict[str, tuple[Any, Shard]]:
-        shards = local_shards(self._base).items()
-        return {shard.name: (p, shard) for p, shard in shards if p.requires_grad or not self._has_adapter}
+    def _weights(self) -> Held:
+        """Beside an adapter, a checkpoint leaves out the frozen ones."""
+        return {
+            shard.name: (parameter, shard)
+            for parameter, shard in local_shards(self._base).items()
+            if parameter.requires_grad or not self._has_adapter
+        }
 
     def check_before_saving(self, step: int) -> None:
         """Raises, with the disk untouched, unless all ranks are saving and their weights are finite."""
         check_that_all_ranks_save(self._mesh)
         finite.check_weights(self._base, self._mesh, step)
 
-    def save(self, folder: Path, state: TrainerState) -> None:
-        engine, mesh = self._engine, self._mesh
-        inner = folder / all_gather_objects(f"optimizer-{secrets.token_hex(4)}", mesh.world)[0]
-        per_rank = all_gather_objects(self._hyperparameters.state() | {"step": state.step}, mesh.model)
-        with failing_together(mesh.world):
-            if mesh.world.rank == 0:
-                inner.mkdir(parents=True)
-                torch.save(per_rank, inner / RANKS_FILE)
-        if engine.deepspeed:
-            engine.deepspeed.save_checkpoint(inner, "zero", save_latest=False, exclude_frozen_parameters=True)
+    def prepare(self, folder: Path, state: TrainerState, host: Mesh | None = None) -> Callable[[], None]:
+        """Takes all that the checkpoint needs from the run, and returns the function that writes it.
+
+        Args:
+            host: groups on which another thread is to write, from copies on the CPU, while the run goes on.
+        """
+        mesh = host or self._mesh
+        read = self._engine.gathered_value
+        inner = folder / all_gather_objects(f"optimizer-{secrets.token_hex(4)}", self._mesh.world)[0]
+        own_entry = self._hyperparameters.state() | {"step": state.step}
+        per_rank = copy.deepcopy(all_gather_objects(own_entry, self._mesh.model))
+        stored = Stored(inner.name, self._record.run, self._record.layout, copy.deepcopy(state), self._record.to_save())
+
+        if host is None:
+            write_optimizer = partial(self._engine.save_optimizer, self._updater.optimizer, inner)
         else:
-            optimizer_state.save(engine.optimizer, local_shards(self._base), mesh, inner)
-        adapter = engine.model.gather_adapter() if self._has_adapter else None
-        stored = Stored(inner.name, self._record.run, self._record.layout, state, self._record.to_save())
+            collected = optimizer_state.collect(self._updater.optimizer, local_shards(self._base))
+            collected.shaped = self._copies(collected.shaped, host)
+            write_optimizer = partial(optimizer_state.write, collected, host, read, inner)
+
+        write_weights: Callable[[Callable[[Path], None]], None]
+        if self._has_adapter:
+            trained = self._copies(self._weights(), host)
+            write_weights = partial(save_shards, trained, mesh, read, folder, False, {"variant": TRAINED.variant})
+        else:
+            model_save = ModelSave(self._base, self._mesh, False, {})
+            model_save.held = self._copies(model_save.held, host)
+            write_weights = partial(model_save.write, mesh, read, folder)
+        adapter = self._adapter_files()
 
         def write_state(path: Path) -> None:
             for written in (*inner.rglob("*"), inner):
                 sync(written)
             state_file.write(path, stored)
             if adapter is not None:
-                engine.model.write_adapter(adapter, path)
-                (path / "README.md").unlink(missing_ok=True)
+                with adapter:
+                    shutil.copytree(adapter.name, path, ignore=shutil.ignore_patterns("README.md"), dirs_exist_ok=True)
 
-        if self._has_adapter:
-            options = {"variant": TRAINED.variant}
-            save_shards(self._weights(), mesh, deepspeed.local_value, folder, False, options, write_state)
-        else:
-            save_model(self._base, mesh, deepspeed.local_value, folder, False, {}, write_state)
-        integrity.add_checksums(folder, stored, mesh)
-        for old in folder.glob("optimizer-" + "[0-9a-f]" * 8) if mesh.world.rank == 0 else ():
-            if old != inner:
-                shutil.rmtree(old, ignore_errors=True)
+        def write() -> None:
+            with failing_together(mesh.world):
+                if mesh.world.rank == 0:
+                    inner.mkdir(parents=True)
+                    torch.save(per_rank, inner / RANKS_FILE)
+            write_optimizer()
+            write_weights(write_state)
+            integrity.add_checksums(folder, stored, mesh)
+            for old in folder.glob("optimizer-" + "[0-9a-f]" * 8) if mesh.world.rank == 0 else ():
+                if old != inner:
+                    shutil.rmtree(old, ignore_errors=True)
+
+        return write
+
+    def _copies(self, held: Held, host: Mesh | None) -> Held:
+        if host is None:
+            return held
+        primary = {name: (tensor, shard) for name, (tensor, shard) in held.items() if shard.is_primary}
+        return {name: (self._engine.snapshot(tensor, host), shard) for name, (tensor, shard) in primary.items()}
+
+    def _adapter_files(self) -> tempfile.TemporaryDirectory[str] | None:
+        """On rank 0, a folder with the adapter as peft saves it. peft is not safe to call from another thread."""
+        if not self._has_adapter:
+            return None
+        values = self._updater.model.gather_adapter()
+        files = tempfile.TemporaryDirectory() if self._mesh.world.rank == 0 else None
+        with failing_together(self._mesh.world):
+            if files is not None:
+                self._updater.model.write_adapter(values, Path(files.name))
+        return files
 
     def is_unfinished(self, folder: Path, total_steps: int) -> bool:
         """Whether the checkpoint is one from which this run would have steps left to take. It does not communicate."""
@@ -101,13 +146,12 @@ class Checkpoints:
 
     def load(self, folder: Path, stored: Stored) -> list[str]:
         """Changes nothing until every rank has found the checkpoint fit. Returns notes for the user."""
-        engine, mesh = self._engine, self._mesh
+        mesh = self._mesh
         inner = folder / stored.folder
         with failing_together(mesh.world):
             try:
                 per_rank = torch.load(inner / RANKS_FILE, weights_only=True)
-                if not engine.deepspeed:
-                    states = optimizer_state.read(engine.optimizer, local_shards(self._base), inner, mesh.device)
+                install_optimizer = self._engine.read_optimizer(self._updater.optimizer, inner)
             except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 raise OSError(f"The optimizer's state in {inner} is damaged or incomplete: {error}") from error
             saved = self._own_entry(per_rank, stored.layout)
@@ -118,18 +162,14 @@ class Checkpoints:
 
         with failing_together(mesh.world):
             # DeepSpeed's files have the trained weights, more precisely, but not the frozen ones.
-            self._read_weights(reader, only_frozen=bool(engine.deepspeed))
-        if engine.deepspeed:
-            engine.deepspeed.load_checkpoint(inner, "zero", load_module_strict=False)
-            deepspeed.reset_clipping(engine.deepspeed)
-        else:
-            optimizer_state.install(engine.optimizer, states, isinstance(engine.optimizer, Lomo))
-            engine.after_loading()
+            self._engine.read_weights(reader, only_frozen=self._updater.deepspeed is not None)
+        install_optimizer()
+        self._updater.after_loading()
         return self._hyperparameters.restore(saved)
 
     def _own_entry(self, per_rank: list[dict[str, Any]], layout: dict[str, Any]) -> dict[str, Any]:
         """A stage may have parameter groups of its own."""
-        count = len(self._engine.optimizer.param_groups)
+        count = len(self._updater.optimizer.param_groups)
         same = layout["blocks"] == self._record.layout["blocks"]
         entries = [per_rank[self._mesh.pipeline.rank * layout["tp_size"]]] if same else per_rank
         fitting = [entry for entry in entries if len(entry["groups"]) == count]
@@ -146,12 +186,3 @@ class Checkpoints:
             if reader.shapes.get(name) != shard.shape and name != "idle.weight":
                 raise ValueError(f"{folder} is of another model: its {name} is {reader.shapes.get(name, 'missing')}.")
         return reader
-
-    def _read_weights(self, reader: SplitReader, only_frozen: bool) -> None:
-        buffers = {name: (value, Shard(name, tuple(value.shape))) for name, value in stored_buffers(self._base).items()}
-        for name, (parameter, shard) in (self._weights() | buffers).items():
-            if name in reader.shapes and not (only_frozen and parameter.requires_grad):
-                with reader.open(name) as stored:
-                    value = shard.take(stored, torch.empty(shard.local_shape, dtype=parameter.dtype))
-                weights, value = deepspeed.own_part(parameter, value)
-                weights.copy_(value)

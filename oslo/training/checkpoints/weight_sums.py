@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.shard import local_shards
-from oslo.parallel.data import deepspeed
+from oslo.parallel.data.choice import engine_of
 
 _CHUNK = 1 << 20  # elements
 
@@ -24,6 +24,7 @@ class WeightSum(TypedDict):
 def weight_sums(model: Any) -> dict[str, WeightSum]:
     """By the tensors' names in the whole model. Call it on every rank."""
     mesh = model.mpu
+    engine = engine_of(model)
     # Beside each of its modules_to_save, peft keeps the original, which it does not use and which may be random.
     named = model.named_parameters(remove_duplicate=False)
     used = {parameter for name, parameter in named if ".original_module." not in name}
@@ -31,7 +32,7 @@ def weight_sums(model: Any) -> dict[str, WeightSum]:
     for parameter, shard in local_shards(model).items():
         if shard.is_primary and parameter in used:
             dtype = str(parameter.dtype).removeprefix("torch.")
-            parts.append((shard.name, dtype, parameter.requires_grad, _bit_sums(deepspeed.local_value(parameter))))
+            parts.append((shard.name, dtype, parameter.requires_grad, _bit_sums(engine.gathered_value(parameter))))
 
     sums: dict[str, WeightSum] = {}
     for rank_parts in all_gather_objects(parts, mesh.model):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from oslo.distributed.shard import Shard
 from oslo.kernels import buffers
-from oslo.parallel.data import deepspeed
+from oslo.parallel.data.deepspeed import is_partitioned
 from oslo.training.optimizers.lomo import Lomo, sum_of_squares
 
 
@@ -48,10 +48,10 @@ class AdaLomo(Lomo):
             for dim, factor in ((-1, rows / rows.mean(-1, keepdim=True)), (-2, columns)):
                 change *= _local(factor.rsqrt().unsqueeze(dim), shard, grad.ndim + dim)
 
-        weights, own = deepspeed.own_part(parameter, grad.copy_(change))
+        weights, own = self._weights.own_part(parameter, grad.copy_(change))
         sizes = torch.stack([sum_of_squares(weights).to(change), sum_of_squares(change)])
-        if deepspeed.is_partitioned(parameter):
-            dist.all_reduce(sizes[:1], group=self.mesh.data.group)
+        if is_partitioned(parameter):
+            dist.all_reduce(sizes[:1], group=self.mesh.gradient.group)
         weight_size, change_size = (self._over_slices(sizes, shard) / math.prod(shard.shape)).sqrt().to(own.device)
         own /= (change_size / self.clip_threshold).clamp(min=1)
         if group["weight_decay"]:

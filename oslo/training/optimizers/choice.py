@@ -53,7 +53,7 @@ def check_on_slices(optimizer: Optimizer, is_sliced: bool, is_staged: bool) -> N
 def check_state(optimizer: Optimizer, shards: dict[Any, Shard]) -> None:
     """Finds such an optimizer by its state, where its name is unknown."""
     for parameter, state in optimizer.state.items():
-        for key, value in state.items() if shards[parameter].tensor.ranges is not None else ():
+        for key, value in state.items() if shards[parameter].ranges_by_dim() else ():
             if isinstance(value, torch.Tensor) and value.numel() > 1 and value.shape != parameter.shape:
                 raise ValueError(
                     f"{type(optimizer).__name__} keeps {key}, which is not shaped like its parameter, so it would "

@@ -10,20 +10,23 @@ from torch.optim import Optimizer
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
-from oslo.parallel.data import deepspeed
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.engine import Engine
 from oslo.training.optimizers.lomo import sum_of_squares
 
 
-def has_bad_gradient(parameters: Iterable[nn.Parameter], mesh: Mesh, norm: Tensor | None = None) -> Tensor:
+def has_bad_gradient(parameters: Iterable[nn.Parameter], engine: Engine, norm: Tensor | None = None) -> Tensor:
     """1.0 on every rank if any rank has a gradient that is not finite, and otherwise 0.0. It stays on the device.
 
     Args:
         norm: of other gradients, if it has been taken already.
     """
+    mesh = engine.mesh
     sizes = [torch.zeros((), device=mesh.device) if norm is None else norm]
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
-            sizes.append(sum_of_squares(grad.coalesce().values() if grad.is_sparse else grad))
+            values = grad.coalesce().values() if grad.is_sparse else engine.stored_value(grad)
+            sizes.append(sum_of_squares(values).to(mesh.device))
     is_bad = torch.stack(sizes).isfinite().all().logical_not().float()
     if mesh.world.size > 1:
         dist.all_reduce(is_bad, dist.ReduceOp.MAX, group=mesh.world.group)
@@ -48,9 +51,10 @@ def step_unless(is_bad: Tensor, optimizer: Optimizer) -> None:
 
 def check_weights(model: nn.Module, mesh: Mesh, step: int) -> None:
     """Raises on every rank if a trained weight is not finite, as one can be after an update by a finite gradient."""
+    engine = engine_of(model)
     extremes = {}
     for parameter, shard in local_shards(model).items():
-        if parameter.requires_grad and (value := deepspeed.local_value(parameter)).numel():
+        if parameter.requires_grad and (value := engine.gathered_value(parameter)).numel():
             extremes[shard.name] = torch.stack(value.aminmax()).to(mesh.device)
     with failing_together(mesh.world):
         for name, pair in extremes.items():

@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from oslo.compat.wrapped import model_in
 from oslo.distributed import random
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
 from oslo.kernels import buffers
-from oslo.parallel.data import deepspeed
-from oslo.runtime.state import model_in
+from oslo.parallel.data.deepspeed import ZeroWeights
 
 _CHUNK = 1 << 18  # elements
 LOOP = "loss = optimizer.step(lambda: oslo.forward_backward(model, **batch))"
@@ -44,6 +44,8 @@ class Lomo(Optimizer):
         clip_grad_value: clamps each element, before any clipping by norm.
     """
 
+    keeps_state_as_it_is = True  # in fp32, when a checkpoint is loaded beside 16-bit weights
+
     def __init__(
         self,
         model: nn.Module,
@@ -62,6 +64,7 @@ class Lomo(Optimizer):
         self.model, self.clip_grad_norm, self.clip_grad_value = model, clip_grad_norm, clip_grad_value
         self.grad_norm: float | None = None  # of the last step, if it was clipped by it
         self.mesh: Any = None
+        self._weights = ZeroWeights(model)
         self._look_at_model()
 
     def _look_at_model(self) -> None:
@@ -69,9 +72,11 @@ class Lomo(Optimizer):
         base = model_in(self.model)
         self.mesh = base and base.mpu
         self.shards: dict[Any, Shard] = local_shards(base) if self.mesh else {}
+        if base is not None and base._has_fsdp:
+            raise ValueError("LOMO stores no gradient, so it does not work with FSDP2. Use ZeRO stage 3 instead.")
         if self.mesh and self.mesh.pipeline.size > 1:
             raise ValueError("LOMO stores no gradient to add up over pipeline micro-batches. Use tensor ranks.")
-        if self.mesh and self.mesh.data.size > 1 and anatomy_of(base).skips_blocks:
+        if self.mesh and self.mesh.gradient.size > 1 and anatomy_of(base).skips_blocks:
             raise ValueError("With layerdrop, replicas would have gradients for different blocks. Turn it off.")
         if any(parameter.dtype == torch.float16 for parameter in self.param_groups[0]["params"]):
             raise ValueError("LOMO cannot take an update back when fp16 overflows. Load the model in bf16.")
@@ -109,7 +114,7 @@ class Lomo(Optimizer):
 
     def update(self, parameter: nn.Parameter, grad: Tensor, scale: float, group: dict[str, Any]) -> None:
         """`scale * grad` is the gradient of this rank's whole slice, and may be overwritten."""
-        weights, grad = deepspeed.own_part(parameter, grad)
+        weights, grad = self._weights.own_part(parameter, grad)
         if group["weight_decay"]:
             grad, scale = grad.mul_(scale).add_(weights, alpha=group["weight_decay"]), 1.0
         weights.add_(grad, alpha=-group["lr"] * scale)
@@ -146,9 +151,9 @@ class Lomo(Optimizer):
                     "and use non-reentrant gradient checkpointing."
                 )
             seen.add(parameter)
-            if self.mesh and self.mesh.data.size > 1:
-                dist.all_reduce(grad := grad.contiguous(), group=self.mesh.data.group)
-                grad /= self.mesh.data.size
+            if self.mesh and self.mesh.gradient.size > 1:
+                dist.all_reduce(grad := grad.contiguous(), group=self.mesh.gradient.group)
+                grad /= self.mesh.gradient.size
             if self.clip_grad_value:
                 grad.clamp_(-self.clip_grad_value, self.clip_grad_value)
             use(parameter, grad, groups[parameter])

@@ -1,30 +1,25 @@
-"""The three ways to take a step: with a torch optimizer, under DeepSpeed, and with LOMO."""
+"""The three ways to take a step: with a torch optimizer, with DeepSpeed's own, and with LOMO."""
 
-import contextlib
-import io
-import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
-from oslo.distributed.shard import local_shards, stored_buffers
+from oslo.distributed.shard import local_shards
 from oslo.modeling.step import forward_backward
-from oslo.parallel.data.deepspeed import (
-    checks_gradients,
-    drop_gathered,
-    forget_last_mpu,
-    scales_loss,
-    skip_inference_all_reduce,
-)
+from oslo.parallel.data import deepspeed_setup
+from oslo.parallel.data.choice import engine_of, replicate
+from oslo.parallel.data.ddp import DdpEngine
+from oslo.parallel.data.deepspeed import DeepSpeedEngine
+from oslo.parallel.data.engine import Engine
 from oslo.runtime.scaler import GradScaler
+from oslo.runtime.scoring import LossFunction
 from oslo.training import ds_config, precision
 from oslo.training.config import TrainConfig
 from oslo.training.loops import all_reduce_mean
@@ -35,17 +30,22 @@ from oslo.training.optimizers.lomo import Lomo
 Weighted = tuple[dict[str, Any], float]
 
 
-class Engine:
+class Updater:
+    """Takes the gradients of a step's batches through a data-parallel engine, and updates the weights."""
+
+    engine: Engine
     optimizer: Any
-    deepspeed: Any = None  # its engine, if that holds the optimizer's state
+    deepspeed: DeepSpeedEngine | None = None  # the engine again, if it holds the optimizer's state
     scaler: GradScaler | None = None
     grad_norm: Any = None  # of the last step, if it is known
     # Whether the last step's update was left out, because a gradient was not finite. It may still be on the device.
     is_rejected: Tensor | bool = False
 
-    def __init__(self, model: Any, config: TrainConfig, loss_fn: Callable[..., Tensor] | None) -> None:
-        self.model, self.wrapped, self.config, self.loss_fn = model, model, config, loss_fn
+    def __init__(self, model: Any, config: TrainConfig, loss_fn: LossFunction | None) -> None:
+        self.model = model
+        self.config = config
         self.mesh: Mesh = model.mpu
+        self._loss_fn = loss_fn
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         """Returns this replica's weighted sum of losses."""
@@ -60,24 +60,23 @@ class Engine:
         """The weights have been replaced."""
 
     def _backward(self, batch: dict[str, Any], weight: float, factor: float = 1.0) -> Tensor:
-        options: dict[str, Any] = {"loss_fn": self.loss_fn, "loss_weight": weight * factor, "scaler": self.scaler}
+        options: dict[str, Any] = {"loss_fn": self._loss_fn, "loss_weight": weight * factor, "scaler": self.scaler}
         with precision.autocast(self.config, self.model):
-            return weight * forward_backward(self.wrapped, **options, **batch)
+            return weight * forward_backward(self.engine.module, **options, **batch)
 
 
-class TorchEngine(Engine):
-    def __init__(self, model: Any, config: TrainConfig, loss_fn: Any, optimizer: Optimizer) -> None:
+class TorchUpdater(Updater):
+    def __init__(self, model: Any, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Optimizer) -> None:
         super().__init__(model, config, loss_fn)
-        self.optimizer, self._is_checked = optimizer, self.mesh.tensor.size == 1
+        self.optimizer = optimizer
         model.zero_grad()
-        choice.check_on_slices(optimizer, self.mesh.tensor.size > 1, self.mesh.pipeline.size > 1)
+        is_sliced = self.mesh.tensor.size > 1 or engine_of(model).partitions_weights
+        choice.check_on_slices(optimizer, is_sliced, self.mesh.pipeline.size > 1)
+        self._is_checked = not is_sliced  # by the state that the optimizer's first step leaves
         if precision.chosen(config) == "fp16":
             self.scaler = GradScaler(model)
-        if self.mesh.data.size > 1:
-            # Gradients live in its buckets. Those are small from the start, so that rebuilding them takes no room.
-            options: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb_list": [25]}
-            options["forward_sync_buffers"] = bool(stored_buffers(model))  # the others follow from the config
-            self.wrapped = DistributedDataParallel(model.gpu_modules(), process_group=self.mesh.data.group, **options)
+        # Under DDP, gradients live in its buckets. Those are small from the start, so rebuilding them takes no room.
+        self.engine = replicate(model, gradient_as_bucket_view=True, bucket_cap_mb_list=[25])
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         if isinstance(self.optimizer, torch.optim.LBFGS):  # which evaluates the loss many times, and steers by it
@@ -89,7 +88,7 @@ class TorchEngine(Engine):
         else:
             self.is_rejected = self._has_bad_gradient()
             finite.step_unless(self.is_rejected, self.optimizer)
-        self.model.zero_grad(set_to_none=self.mesh.data.size == 1)
+        self.model.zero_grad(set_to_none=not isinstance(self.engine, DdpEngine))
         if not self._is_checked:
             self._is_checked = True
             with failing_together(self.mesh.world):
@@ -105,13 +104,13 @@ class TorchEngine(Engine):
 
     def _has_bad_gradient(self) -> Tensor:
         if not self.config.max_grad_norm:
-            return finite.has_bad_gradient(self.model.parameters(), self.mesh)
+            return finite.has_bad_gradient(self.model.parameters(), self.engine)
         # The norm vouches for all but the copies, which it does not count.
         copies = [parameter for parameter, shard in local_shards(self.model).items() if not shard.is_primary]
-        return finite.has_bad_gradient(copies, self.mesh, self.grad_norm)
+        return finite.has_bad_gradient(copies, self.engine, self.grad_norm)
 
     def _gradients(self, batches: Sequence[Weighted]) -> Tensor:
-        with self.wrapped.no_sync() if self.mesh.data.size > 1 else contextlib.nullcontext():
+        with self.engine.no_sync():
             losses = [self._backward(*weighted) for weighted in batches[:-1]]
         losses.append(self._backward(*batches[-1]))
         if self.scaler:
@@ -121,25 +120,23 @@ class TorchEngine(Engine):
         return torch.stack(losses).sum()
 
 
-def _initialize(model: Any, config: TrainConfig, settings: dict[str, Any], **arguments: Any) -> Any:
-    with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed's greetings, from every rank
-        import deepspeed
-
-        deepspeed.logger.setLevel(max(deepspeed.logger.level, logging.ERROR))
-        skip_inference_all_reduce()
-        forget_last_mpu()
-        chosen = precision.chosen(config)
-        if config.precision == "auto" and ds_config.precision(settings) is None:
-            chosen = next((name for name, dtype in precision.DTYPES.items() if dtype == model.dtype), chosen)
-        sizes = config.train_micro_batch_size, config.gradient_accumulation_steps
-        settings = ds_config.completed(settings, *sizes, chosen)
-        if (rows := settings.get("train_batch_size")) not in (None, sizes[0] * sizes[1] * model.mpu.data.size):
-            raise ValueError(f"ds_config has train_batch_size={rows}, which is not this run's global batch. Remove it.")
-        return deepspeed.initialize(model=model.gpu_modules(), mpu=model.mpu, config=settings, **arguments)[0]
+def _start_deepspeed(model: Any, config: TrainConfig, settings: dict[str, Any], **arguments: Any) -> DeepSpeedEngine:
+    chosen = precision.chosen(config)
+    if config.precision == "auto" and ds_config.precision(settings) is None:
+        chosen = next((name for name, dtype in precision.DTYPES.items() if dtype == model.dtype), chosen)
+    rows, accumulated = config.train_micro_batch_size, config.gradient_accumulation_steps
+    settings = ds_config.completed(settings, rows, accumulated, chosen)
+    if (given := settings.get("train_batch_size")) not in (None, rows * accumulated * model.mpu.data.size):
+        raise ValueError(f"ds_config has train_batch_size={given}, which is not this run's global batch. Remove it.")
+    return deepspeed_setup.initialize(model, settings, **arguments)
 
 
-class DeepSpeedEngine(Engine):
-    def __init__(self, model: Any, config: TrainConfig, loss_fn: Any, optimizer: Optimizer | None) -> None:
+class DeepSpeedUpdater(Updater):
+    engine: DeepSpeedEngine
+
+    def __init__(
+        self, model: Any, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Optimizer | None
+    ) -> None:
         """Without an optimizer, DeepSpeed builds the one in its config."""
         super().__init__(model, config, loss_fn)
         settings = ds_config.engine_settings(config.ds_config)
@@ -151,42 +148,43 @@ class DeepSpeedEngine(Engine):
             is_sliced = self.mesh.tensor.size > 1 or ds_config.zero_stage(settings) > 0
             choice.check_on_slices(optimizer, is_sliced, True)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.wrapped = self.deepspeed = _initialize(
+        self.engine = self.deepspeed = _start_deepspeed(
             model, config, settings, optimizer=optimizer, model_parameters=trained
         )
-        self.optimizer = self.deepspeed.basic_optimizer
+        self.optimizer = self.engine.module.basic_optimizer
 
     @property
     def scales_loss(self) -> bool:
-        return scales_loss(self.deepspeed)
+        return self.engine.scales_loss
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         losses = []
         for batch, weight in batches:
             losses.append(self._backward(batch, weight, len(batches)))  # the engine divides by as many
             if len(losses) < len(batches):
-                self.deepspeed.step()  # which only counts the micro-batch
+                self.engine.module.step()  # which only counts the micro-batch
         self._update()
         return torch.stack(losses).sum()
 
     def _update(self) -> None:
-        if not checks_gradients(self.deepspeed) and finite.has_bad_gradient(self.model.parameters(), self.mesh):
+        if not self.engine.checks_gradients and finite.has_bad_gradient(self.model.parameters(), self.engine):
             self.is_rejected = True
             self.model.zero_grad()
-            self.deepspeed.micro_steps += 1  # as its step would, so that the next one starts a new global batch
+            self.engine.skip_step()
             return
-        self.deepspeed.step()
-        self.is_rejected = not (self.scales_loss or self.deepspeed.was_step_applied())
-        self.grad_norm = self.deepspeed.get_global_grad_norm()
+        self.engine.module.step()
+        self.is_rejected = not (self.scales_loss or self.engine.module.was_step_applied())
+        self.grad_norm = self.engine.module.get_global_grad_norm()
 
 
-class LomoEngine(Engine):
+class LomoUpdater(Updater):
     """ZeRO has no gradients and no optimizer state to partition or offload here, so only its stage 3 does anything."""
 
-    def __init__(self, model: Any, config: TrainConfig, loss_fn: Any, optimizer: Lomo) -> None:
+    def __init__(self, model: Any, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Lomo) -> None:
         super().__init__(model, config, loss_fn)
         config.check_for_lomo(self.mesh.pipeline.size)
-        self.optimizer, self._partitioner = optimizer, None
+        self.optimizer = optimizer
+        self._partitioner: DeepSpeedEngine | None = None
         settings = ds_config.engine_settings(config.ds_config)
         if optimizer.clip_grad_norm is None and (
             "max_grad_norm" in config.model_fields_set or "gradient_clipping" in settings
@@ -197,7 +195,9 @@ class LomoEngine(Engine):
         if ds_config.zero_stage(settings) == 3:
             settings["zero_optimization"].pop("offload_optimizer", None)
             # Its hooks on the modules gather the weights. The engine itself is never called.
-            self._partitioner = _initialize(model, config, {k: v for k, v in settings.items() if k not in ignored})
+            used = {key: value for key, value in settings.items() if key not in ignored}
+            self._partitioner = _start_deepspeed(model, config, used)
+        self.engine = engine_of(model)
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         try:
@@ -211,10 +211,10 @@ class LomoEngine(Engine):
 
     def after_loading(self) -> None:
         if self._partitioner is not None:
-            drop_gathered(self._partitioner)
+            self._partitioner.drop_gathered()
 
 
-def make_engine(model: Any, config: TrainConfig, loss_fn: Any, optimizer: Any) -> Engine:
+def make_updater(model: Any, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Any) -> Updater:
     """`optimizer` may be None, or a function of the trained parameters."""
     settings = ds_config.engine_settings(config.ds_config)
     with failing_together(model.mpu.world):
@@ -226,7 +226,9 @@ def make_engine(model: Any, config: TrainConfig, loss_fn: Any, optimizer: Any) -
         if not {parameter for group in groups for parameter in group["params"]} <= {*model.parameters()}:
             raise ValueError("The optimizer has parameters that the model has not. Make it after sharding.")
     if isinstance(optimizer, Lomo):
-        return LomoEngine(model, config, loss_fn, optimizer)
+        return LomoUpdater(model, config, loss_fn, optimizer)
     if settings and optimizer is not None and "optimizer" in settings:
         raise ValueError("The Trainer was given an optimizer, and ds_config has one too. Leave one of them out.")
-    return (DeepSpeedEngine if settings else TorchEngine)(model, config, loss_fn, optimizer)
+    if settings:
+        return DeepSpeedUpdater(model, config, loss_fn, optimizer)
+    return TorchUpdater(model, config, loss_fn, optimizer)

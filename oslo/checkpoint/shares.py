@@ -1,0 +1,111 @@
+"""Writes the ranks' shares of some tensors: each to a file of its own, or joined on rank 0."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oslo.checkpoint.folder import Save
+from oslo.checkpoint.manifest import Manifest, Part
+from oslo.checkpoint.merged_files import write_merged
+from oslo.checkpoint.origin import Origin
+from oslo.checkpoint.published import Publisher, conversion_key
+from oslo.checkpoint.tensor_file import Outline, outline_of, write_tensors
+from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.shard import Shard
+
+Read = Callable[[Tensor], Tensor]  # called on every replica, since ZeRO 3 and FSDP2 collect a tensor from them all
+Held = dict[str, tuple[Tensor, Shard]]  # tensors with their records, by name
+
+
+class Shares:
+    """The primary shards of each rank of a replica. The first replica writes them."""
+
+    def __init__(self, held: Held, mesh: Mesh, read: Read) -> None:
+        self._held, self._mesh, self._read = held, mesh, read
+        self._buffers: dict[str, Tensor] = {}
+        listings = all_gather_objects([(shard, parameter.dtype) for parameter, shard in held.values()], mesh.model)
+        self._holders: dict[str, dict[int, Shard]] = {}  # by place in the replica
+        tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
+        for place, listing in enumerate(listings):
+            for shard, dtype in listing:
+                self._holders.setdefault(shard.name, {})[place] = shard
+                if tensors.setdefault(shard.name, (shard.shape, dtype))[1] != dtype:
+                    raise ValueError(f"The ranks hold {shard.name} in different dtypes. Cast it on every rank.")
+        self._outline = outline_of(tensors)
+
+    def write_split(self, save: Save, origin: Origin | None) -> str:
+        mesh, names = self._mesh, [name for name in self._outline if name in self._held]
+        file, size = save.names.part(save.id, mesh.model.rank), None
+        with self._drained(self._read(self._held[name][0]) for name in names) as values:
+            if mesh.data.rank == 0 and names:
+                if not save.path.is_dir():
+                    raise FileNotFoundError(
+                        f"{save.folder} is not the folder in which rank 0 is saving. A split checkpoint needs one "
+                        "folder that all ranks share. Without a shared disk, pass save_with_merging=True."
+                    )
+                outline = {name: self._outline[name].new_empty(self._held[name][1].local_shape) for name in names}
+                write_tensors(save.path / file, outline, values, {"name": file})
+                size = (save.path / file).stat().st_size
+        files = all_gather_objects((file, size), mesh.model)
+        with failing_together(mesh.world):
+            if mesh.world.rank == 0:
+                tensors = {
+                    name: [Part(files[place][0], shard, like.dtype) for place, shard in self._holders[name].items()]
+                    for name, like in self._outline.items()
+                }
+                manifest = Manifest({file: size for file, size in files if size}, tensors)
+                if origin is not None:
+                    conversions = list(map(conversion_key, origin.naming.conversions))
+                    manifest = replace(manifest, source_dtype=origin.dtype, conversions=conversions)
+                manifest.write(save.path / save.names.manifest)
+        return save.names.manifest
+
+    def write_merged(self, save: Save, publisher_for: Callable[[Outline], Publisher], max_shard_size: int | str) -> str:
+        world = self._mesh.world
+        with failing_together(world):
+            publisher = publisher_for(self._outline) if world.rank == 0 else None
+        order = all_gather_objects(publisher.inputs if publisher else [], world)[0]
+        with self._drained(map(self._gather, order)) as values:
+            if publisher is None:
+                return ""
+            return write_merged(save, publisher.outline, publisher.convert(values), max_shard_size)
+
+    def _gather(self, name: str) -> Tensor:
+        """The whole tensor, on the CPU of rank 0, until the next call. Other ranks get it on the meta device."""
+        mesh, like = self._mesh, self._outline[name]
+        local = self._read(self._held[name][0]) if name in self._held else None
+        if mesh.world.rank != 0:
+            if local is not None and mesh.data.rank == 0:
+                dist.send(local.contiguous(), 0, group=mesh.model.group)
+            return like
+        whole = self._reused("whole", like, torch.device("cpu"))
+        for place, shard in self._holders[name].items():
+            if place or local is None:
+                local = self._reused("part", like.new_empty(shard.local_shape), mesh.device)
+                dist.recv(local, mesh.model.ranks[place], group=mesh.model.group)
+            shard.put(local, whole)
+        return whole
+
+    def _reused(self, purpose: str, like: Tensor, device: torch.device) -> Tensor:
+        """Valid until the next call. Fresh tensors of many sizes would fragment the heap."""
+        if purpose not in self._buffers or self._buffers[purpose].nbytes < like.nbytes:
+            self._buffers.pop(purpose, None)  # before the next is allocated
+            self._buffers[purpose] = torch.empty(like.nbytes, dtype=torch.uint8, device=device)
+        return self._buffers[purpose][: like.nbytes].view(like.dtype).view(like.shape)
+
+    @contextmanager
+    def _drained(self, values: Iterator[Tensor]) -> Iterator[Iterator[Tensor]]:
+        """Each value involves other ranks, so all are taken, even on a rank that writes none or whose disk is full."""
+        with failing_together(self._mesh.world):
+            try:
+                yield values
+            except (OSError, ValueError, FloatingPointError):
+                deque(values, maxlen=0)
+                raise
+            deque(values, maxlen=0)

@@ -1,0 +1,163 @@
+"""The interface of a data-parallel engine. Its base class is the engine of a model that has none."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oslo.checkpoint import optimizer_state
+from oslo.checkpoint.reader import Reader
+from oslo.compat.wrapped import model_in
+from oslo.distributed.collectives import all_gather
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.shard import Shard, local_shards, stored_buffers
+
+Result = TypeVar("Result")
+
+
+class Engine:
+    """Averages the replicas' gradients, and may spread the weights over the replicas too.
+
+    Attributes:
+        module: what a training loop calls: the model, or a wrapper around it.
+        model: the transformers model inside that.
+    """
+
+    reduces_gradients = False  # so a replica cannot stop in the middle of a backward pass without the others
+    partitions_weights = False  # so all the replicas must make every call of the model together
+    # Whether the engine adds up the gradients of several backward passes and reduces them when it is told to. For any
+    # other engine, a schedule makes its passes look like one.
+    accumulates_micro_batches = False
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.model = model_in(module) or module
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.model.mpu
+
+    @property
+    def _placement(self) -> Any:
+        return getattr(self.model, "_placement", None)
+
+    # One call of the model
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Tells the model that this engine is its caller in the body, so that it need not search the call stack."""
+        placement = self._placement
+        may_hide_engine = not self.reduces_gradients and self.module is not self.model  # as torch.compile's wrapper can
+        if placement is None or may_hide_engine:
+            yield
+            return
+        earlier, placement.engine = placement.engine, self
+        try:
+            yield
+        finally:
+            placement.engine = earlier
+
+    def before_call(self) -> None:
+        """Runs at the start of each call, while all of the model's modules are in place."""
+
+    def with_weights(self, forward: Callable[[], Result], backward_follows: bool = False) -> Result:
+        """Runs code that computes with the model's weights. `backward_follows` promises its backward pass at once."""
+        return forward()
+
+    def backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
+        (loss if scaler is None else scaler.scale(loss)).backward()
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        """For all but the last batch of a step. The engine may then put off reducing their gradients."""
+        return nullcontext()
+
+    # The micro-batches of a pipeline, in the order in which a schedule calls these
+
+    def expect_micro_batches(self) -> None:
+        """Runs inside the wrapper's `forward`, if the caller will run a backward pass for each micro-batch."""
+
+    def begin_micro_batches(self) -> None:
+        """Runs before the first pass."""
+
+    def before_backward(self, losses: Sequence[Tensor], is_final: bool) -> None:
+        """Runs before each backward pass of the caller's. Only the final one may reduce the gradients."""
+
+    def finish_gradients(self, is_complete: bool) -> None:
+        """Runs on all the stages after the last backward pass. `is_complete` is False on one that has failed."""
+
+    def end_micro_batches(self) -> None:
+        """Runs last, even after an error, so it must not communicate."""
+
+    # Weights and gradients
+
+    def gathered_value(self, tensor: Tensor) -> Tensor:
+        """A parameter, its gradient or its optimizer state, as one replica has it. Call it on every replica."""
+        return tensor.detach()
+
+    def stored_value(self, tensor: Tensor) -> Tensor:
+        """The plain tensor that this rank holds of a gradient, or of the optimizer's state."""
+        return tensor
+
+    def own_part(self, parameter: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The elements of a parameter that this rank stores, to change in place, and the same elements of `value`.
+
+        `value` has the shape that the parameter's shard record gives.
+        """
+        return parameter.detach(), value
+
+    def grad_norm(self) -> Tensor:
+        """The L2 norm of the whole model's gradient. Call it on every rank."""
+        placement = self._placement
+        if placement is None or not placement.is_sharded:
+            return self._norm_of(list(self.model.parameters()))
+        counted = [parameter for parameter, shard in local_shards(self.model).items() if shard.is_primary]
+        return torch.linalg.vector_norm(all_gather(self._norm_of(counted).float(), self.mesh.model))
+
+    def _norm_of(self, parameters: Sequence[nn.Parameter]) -> Tensor:
+        norms = []
+        for parameter in parameters:
+            if parameter.grad is not None:
+                grad = self.stored_value(parameter.grad)
+                norms.append(torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32)))
+        return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros((), device=self.model.device)
+
+    # Checkpoints
+
+    def snapshot(self, tensor: Tensor, host: Mesh) -> Tensor:
+        """A copy of this rank's part on the CPU. Its `gathered_value` communicates on the groups of `host`."""
+        if host.data.rank:
+            return torch.empty_like(tensor, device="meta")  # only the first replica writes
+        return tensor.detach().to("cpu", copy=True)
+
+    def save_optimizer(self, optimizer: Optimizer, folder: Path) -> None:
+        """Writes each parameter's state into a folder that exists. Call it on every rank."""
+        state = optimizer_state.collect(optimizer, local_shards(self.model))
+        optimizer_state.write(state, self.mesh, self.gathered_value, folder)
+
+    def read_optimizer(self, optimizer: Optimizer, folder: Path) -> Callable[[], None]:
+        """Reads this rank's part of that, and returns a function that gives it to the optimizer.
+
+        Reading changes nothing and does not communicate, so the ranks can compare their errors in between.
+        """
+        states = optimizer_state.read(optimizer, local_shards(self.model), folder, self._like_parameter)
+        return lambda: optimizer_state.install(optimizer, states)
+
+    def _like_parameter(self, stored: Tensor, parameter: Tensor) -> Tensor:
+        """Turns this rank's part of a tensor into one that an optimizer can combine with the parameter."""
+        return stored.to(parameter.device)
+
+    def read_weights(self, reader: Reader, only_frozen: bool = False) -> None:
+        """Overwrites the parameters and buffers that the reader has, by their names in the whole model."""
+        shards: dict[Tensor, Shard] = {**local_shards(self.model)}  # type: ignore[dict-item]
+        for name, buffer in stored_buffers(self.model).items():
+            shards[buffer] = Shard(name, tuple(buffer.shape))
+        for tensor, shard in shards.items():
+            if shard.name in reader.shapes and not (only_frozen and tensor.requires_grad):
+                with reader.open(shard.name) as stored:
+                    value = shard.take(stored, torch.empty(shard.local_shape, dtype=tensor.dtype))
+                own, value = self.own_part(tensor, value)
+                own.copy_(value)

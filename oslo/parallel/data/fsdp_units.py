@@ -1,0 +1,182 @@
+"""Puts FSDP2's hooks around a model's blocks, without changing its modules.
+
+`fully_shard` swaps the class of the module that it is given, and cannot be undone. So it is given `Unit`s: modules
+outside the model, each of which points at some of the model's parameters and runs a function while those are gathered.
+Units can be dropped and made again, which lets an adapter be added, or a weight be frozen, at any time.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from oslo.compat.mixins import add_mixin
+from oslo.distributed.shard import replace_parameters
+
+
+@dataclass(frozen=True)
+class FsdpOptions:
+    device_mesh: DeviceMesh
+    param_dtype: torch.dtype | None  # to gather and compute in; None is each weight's own
+    cpu_offload: bool
+
+
+class Unit(nn.Module):
+    """One of FSDP2's parameter groups: an all-gather before the call, and a reduce-scatter after its backward pass."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(modules)
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+def _inside(units: Sequence[Unit], function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, called through each unit in turn. The first is the outermost."""
+    for unit in reversed(units):
+        function = partial(unit, function)
+    return function
+
+
+class GatheredBlock(nn.Module):
+    """Mixin for a block, whose weights are whole only while it is being called."""
+
+    name_prefix = ""
+    fsdp_units: list[Unit]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _inside(self.fsdp_units, super().__call__)(*args, **kwargs)
+
+
+class Units:
+    """The units of one model: some for each block, and some for all its other parameters.
+
+    A group has one dtype, so a block in bf16 with an adapter in fp32 has two units.
+
+    Attributes:
+        outer: the units of the other parameters. The first is FSDP2's root, and holds all the rest.
+        is_running: whether a call is inside the outer units.
+        is_held: whether the weights stay gathered, as they do while a pipeline's micro-batches run.
+    """
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], options: FsdpOptions) -> None:
+        self.options = options
+        self.outer: list[Any] = []
+        self.of_blocks: list[Any] = []
+        self.is_running = False
+        self.is_held = False
+        self._model = model
+        self._blocks = [add_mixin(block, GatheredBlock, fsdp_units=[]) for block in blocks]
+        self._parameters: list[tuple[int, torch.dtype]] = []  # as they were when the units were made
+        self._trained: list[bool] = []
+
+    @property
+    def root(self) -> Any:
+        return self.outer[0]
+
+    @property
+    def all(self) -> list[Any]:
+        return [*self.outer, *self.of_blocks]
+
+    def outer_parameters(self) -> set[nn.Parameter]:
+        """Those that are gathered for a whole call: any that lies outside the blocks, or is shared between them."""
+        names = Counter(parameter for _, parameter in self._model.named_parameters(remove_duplicate=False))
+        outer = set(names)
+        for block in self._blocks:
+            names_here = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
+            outer -= {parameter for parameter in names_here if names_here[parameter] == names[parameter]}
+        return outer
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Calls the function while the parameters outside the blocks are gathered."""
+        self.is_running = True
+        try:
+            return _inside(self.outer, function)()
+        finally:
+            self.is_running = False
+
+    def refresh(self) -> None:
+        """Makes the units, if there are none or the parameters have changed since. It does not communicate."""
+        parameters = list(self._model.parameters())
+        identities = [(id(parameter), parameter.dtype) for parameter in parameters]
+        trained = [parameter.requires_grad for parameter in parameters]
+        # peft freezes an adapter while it is disabled, which is only for calls without a graph.
+        trains_others = torch.is_grad_enabled() and trained != self._trained
+        if not self.outer or identities != self._parameters or trains_others:
+            self.drop()
+            self._make(parameters)
+            self._parameters = identities
+            self._trained = trained
+
+    def drop(self) -> None:
+        """Leaves the model with its sharded parameters and no hooks, and forgets gradients that were not reduced."""
+        for unit in self.all:
+            unit.reshard()
+        for block in self._blocks:
+            block.fsdp_units = []
+        self.outer = []
+        self.of_blocks = []
+        self.is_held = False
+
+    def _make(self, parameters: list[nn.Parameter]) -> None:
+        # `fully_shard` takes whole parameters. It gets outlines, and at its first call adopts the model's own again.
+        by_name = dict(self._model.named_parameters(remove_duplicate=False))
+        replace_parameters(self._model, {parameter: _outline(parameter) for parameter in parameters})
+        try:
+            self._shard_outlines()
+        finally:
+            for name, parameter in by_name.items():
+                path, _, attribute = name.rpartition(".")
+                setattr(self._model.get_submodule(path), attribute, parameter)
+
+    def _shard_outlines(self) -> None:
+        others = self.outer_parameters()
+        for block in self._blocks:
+            own = set(block.parameters()) - others
+            block.fsdp_units = [self._unit([block], group) for group in _by_dtype(own)]
+            self.of_blocks += block.fsdp_units
+        for unit in self.of_blocks:
+            unit.set_reduce_scatter_unused_params(True)  # an expert may get no token on one of the replicas
+
+        first, *further = _by_dtype(others) or [set()]
+        inner = [self._unit([self._model], group) for group in further]
+        self.outer = [self._unit([*self.of_blocks, *inner, self._model], first), *inner]
+
+    def _unit(self, modules: list[nn.Module], parameters: set[nn.Parameter]) -> Unit:
+        """A unit for these parameters of the modules."""
+        from torch.distributed import fsdp  # which takes a second to import
+
+        options = self.options
+        unit = Unit(modules)
+        reduce_dtype = None if options.param_dtype is None else torch.float32
+        offload = fsdp.CPUOffloadPolicy(pin_memory=options.device_mesh.device_type != "cpu")
+        fsdp.fully_shard(
+            unit,
+            mesh=options.device_mesh,
+            reshard_after_forward=True,
+            mp_policy=fsdp.MixedPrecisionPolicy(options.param_dtype, reduce_dtype, cast_forward_inputs=False),
+            offload_policy=offload if options.cpu_offload else fsdp.OffloadPolicy(),
+            ignored_params=set(unit.parameters()) - parameters,
+        )
+        return unit
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise TypeError("A model under FSDP2 cannot be copied or pickled. Load it again, or use save_pretrained.")
+
+    __reduce_ex__ = __deepcopy__
+
+
+def _outline(parameter: nn.Parameter) -> Tensor:
+    return torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+
+
+def _by_dtype(parameters: set[nn.Parameter]) -> list[set[nn.Parameter]]:
+    """In the same order on every rank."""
+    dtypes = sorted({parameter.dtype for parameter in parameters}, key=str)
+    return [{parameter for parameter in parameters if parameter.dtype == dtype} for dtype in dtypes]

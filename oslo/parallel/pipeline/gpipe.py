@@ -1,0 +1,135 @@
+"""The GPipe schedule: all micro-batches forward, and later all of them backward.
+
+In between, every stage has the output of the whole batch, with a graph. So any loss works, even one that compares rows
+or calls the model again. The price is that a stage keeps the activations of all the micro-batches at once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from oslo.parallel.data.engine import Engine
+from oslo.parallel.pipeline.chunk_runner import ChunkRunner
+from oslo.parallel.pipeline.single_backward import SingleBackward
+from oslo.parallel.pipeline.stage import Stage
+from oslo.parallel.pipeline.two_chunks_order import BACKWARD, FORWARD, Pass, Transfer
+from oslo.parallel.pipeline.work import Work
+
+
+def order(kind: str, owners: Sequence[int], rank: int, micro_batches: int) -> list[Pass | Transfer]:
+    """One rank's steps in the forward or the backward half. `owners` has the rank of each chunk.
+
+    Micro-batches move through the chunks as a wave. Every rank lists its steps in the order of that one wave, so no
+    two can wait for each other, even if every send and receive blocks.
+    """
+    chunks = range(len(owners)) if kind == FORWARD else range(len(owners))[::-1]
+    steps: list[Pass | Transfer] = []
+    for tick in range(len(chunks) + micro_batches - 1):
+        wave = [
+            Pass(kind, chunk, tick - depth) for depth, chunk in enumerate(chunks) if 0 <= tick - depth < micro_batches
+        ]
+        steps += [step for step in wave if owners[step.chunk] == rank]
+        for step in wave:
+            if step.gives.chunk not in chunks:
+                continue
+            sender, receiver = owners[step.chunk], owners[step.gives.chunk]
+            if sender == rank and receiver != rank:
+                steps.append(Transfer(True, receiver, step.gives))
+            elif receiver == rank and sender != rank:
+                steps.append(Transfer(False, sender, step.gives))
+    return steps
+
+
+class WholeBatch:
+    """One call of a staged model that returns an ordinary output."""
+
+    def __init__(self, model: nn.Module, stage: Stage, work: Work, engine: Engine) -> None:
+        self._stage = stage
+        self._work = work
+        self._runner = ChunkRunner(model, stage, work, self._forward, self._gradients)
+        self._node = SingleBackward(model, stage, engine, work.failure)
+        self._output_class: type[ModelOutput] = ModelOutput
+        self._parts: dict[str, list[Tensor]] = {}  # on the last stage, each output's value for each micro-batch
+        self._names: list[str] = []  # of those outputs
+        self._output_gradients: dict[str, Tensor | None] = {}
+
+    def run(self) -> ModelOutput:
+        """The output, on every stage. It has a graph if gradients are enabled, and never a cache."""
+        with self._node.passes():
+            self._runner.follow(self._order(FORWARD))
+        self._work.failure.raise_on_all()
+
+        values = self._shared_outputs()
+        if (auxiliary := self._work.auxiliary_loss) is not None:
+            values["aux_loss"] = auxiliary.value
+            if "loss" in values:
+                values["loss"] = values["loss"] + auxiliary.coefficient * auxiliary.value
+        if torch.is_grad_enabled():
+            names = list(values)
+            outputs = self._node.outputs(list(values.values()), lambda gradients: self._backward(names, gradients))
+            values = dict(zip(names, outputs, strict=True))
+        return self._output_class(**values)
+
+    def _order(self, kind: str) -> list[Pass | Transfer]:
+        return order(kind, self._stage.owners, self._stage.mesh.pipeline.rank, len(self._work.rows))
+
+    def _is_last(self, chunk: int) -> bool:
+        return chunk == len(self._stage.chunks) - 1
+
+    def _forward(self, chunk: int, micro_batch: int) -> list[Tensor | None]:
+        output, router_term = self._work.forward(chunk, micro_batch)
+        if not self._is_last(chunk):
+            return [router_term]
+        tensors = {name: value for name, value in output.items() if isinstance(value, Tensor)}
+        self._output_class = type(output)
+        self._names = list(tensors)
+        for name, value in tensors.items():
+            self._parts.setdefault(name, []).append(value.detach())
+        return [router_term, *tensors.values()]
+
+    def _shared_outputs(self) -> dict[str, Tensor]:
+        """Joins the micro-batches' rows, adds up their losses, and sends the results to the other stages."""
+        mesh = self._stage.mesh
+        values = {}
+        for name in self._names:
+            parts = self._parts.pop(name)
+            values[name] = torch.cat(parts) if parts[0].ndim else torch.stack(parts).sum()
+
+        outline: list[Any] = [self._output_class, {name: value.to("meta") for name, value in values.items()}]
+        dist.broadcast_object_list(outline, self._stage.last_rank, group=mesh.pipeline.group)
+        self._output_class, outlines = outline
+        for name, like in outlines.items():
+            if name not in values:
+                values[name] = torch.empty_like(like, device=mesh.device)
+            dist.broadcast(values[name], self._stage.last_rank, group=mesh.pipeline.group)
+        return values
+
+    def _backward(self, names: list[str], gradients: Sequence[Tensor | None]) -> None:
+        """Every stage has computed the same loss from the outputs, so each has their gradients."""
+        self._output_gradients = dict(zip(names, gradients, strict=True))
+        self._runner.follow(self._order(BACKWARD))
+        self._output_gradients = {}
+
+    def _gradients(self, chunk: int, micro_batch: int) -> list[Tensor | None]:
+        gradients = [self._router_gradient()]
+        for name in self._names if self._is_last(chunk) else ():
+            gradient = self._output_gradients[name]
+            if gradient is not None and gradient.ndim:
+                gradient = gradient.split(list(self._work.rows))[micro_batch]
+            gradients.append(gradient)
+        return gradients
+
+    def _router_gradient(self) -> Tensor | None:
+        """The auxiliary loss is an output of its own, and also a term of `loss`."""
+        if self._work.auxiliary_loss is None:
+            return None
+        direct = self._output_gradients["aux_loss"]
+        of_loss = self._output_gradients.get("loss")
+        if of_loss is None:
+            return direct
+        through_loss = of_loss * self._work.auxiliary_loss.coefficient
+        return through_loss if direct is None else through_loss + direct

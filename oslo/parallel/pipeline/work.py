@@ -1,0 +1,36 @@
+"""What a schedule is given to run: one batch, cut into micro-batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from oslo.parallel.pipeline.failure import Failure
+
+
+class ChunkResult(NamedTuple):
+    """What one chunk of blocks gives for one micro-batch."""
+
+    # In the last chunk, the model's output, whose losses are this micro-batch's terms of the batch's. In any other,
+    # placeholders of the same shapes, and no losses.
+    output: ModelOutput
+    # A zero, with the gradient of this chunk's and this micro-batch's term of the routers' auxiliary loss.
+    router_term: Tensor | None
+
+
+class AuxiliaryLoss(NamedTuple):
+    """The load-balancing loss of a mixture of experts, for the whole batch."""
+
+    value: Tensor
+    coefficient: float  # with which it is added to the model's loss
+
+
+@dataclass(frozen=True)
+class Work:
+    rows: Sequence[int]  # of each micro-batch
+    losses: Sequence[str]  # the names of the outputs that hold a loss
+    forward: Callable[[int, int], ChunkResult]  # takes a chunk and a micro-batch
+    auxiliary_loss: AuxiliaryLoss | None
+    failure: Failure

@@ -1,0 +1,141 @@
+"""One call of a model that has pipeline stages: cuts the batch, and gives a schedule the passes to run."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from oslo.losses import router_loss
+from oslo.losses.lm_loss import edited
+from oslo.losses.router_loss import RouterLoss
+from oslo.losses.tasks import Batch
+from oslo.parallel.data.engine import Engine
+from oslo.parallel.pipeline.failure import Failure, RowShapes, row_shapes
+from oslo.parallel.pipeline.inference import infer, relay
+from oslo.parallel.pipeline.stage import Stage
+from oslo.parallel.pipeline.work import AuxiliaryLoss, ChunkResult, Work
+from oslo.runtime import batch as batches
+from oslo.runtime.scoring import Scorer
+
+DropoutStream = Callable[[int, int], AbstractContextManager[None]]  # for a chunk and a micro-batch
+
+
+class StagedCall:
+    def __init__(
+        self, model: PreTrainedModel, scorer: Scorer, engine: Engine, batch: Batch, dropout_stream: DropoutStream
+    ) -> None:
+        self._model = model
+        self._stage: Stage = model._placement.stage
+        self._scorer = scorer
+        self._engine = engine
+        self._dropout_stream = dropout_stream
+
+        # No stage has all the routers' logits, so their auxiliary loss is computed here and not by the model.
+        self._routers: RouterLoss | None = None
+        if router_loss.is_wanted(model, batch):
+            batch = {**batch, router_loss.SWITCH: False}
+            if router_loss.is_used(model):
+                self._routers = RouterLoss(model, self._stage.mesh)
+        self._batch = batch
+
+    def infer(self) -> ModelOutput:
+        """The whole batch in one pass without a graph. The output's cache is this stage's own."""
+        stage, batch, scorer = self._stage, self._batch, self._scorer
+        forward = self._with_weights(scorer.score if stage.is_last else scorer.pass_through, batch)
+        failure = self._failure(spans_replicas=self._engine.partitions_weights)
+        run = partial(infer, stage, forward, scorer.losses, failure, _rows(batch))
+        with self._dropout_stream(stage.mesh.pipeline.rank, 0):
+            if self._routers is None:
+                return run()
+            with torch.no_grad():
+                output = self._routers.count(batch, run)
+        aux_loss, term = self._routers.settle()
+        return edited(output, aux_loss=aux_loss, **{name: output[name] + term for name in scorer.losses})
+
+    def micro_batches(self, host_batch: Batch) -> Work:
+        """The passes of a training call. `host_batch` is the batch as it was given, where counting waits for no GPU."""
+        size = self._model._placement.micro_batch_size
+        micro_batches = batches.split(self._batch, size)
+        failure = self._failure(spans_replicas=self._engine.reduces_gradients)
+        if isinstance(positions := self._batch.get("position_ids"), Tensor):
+            self._stage.boundary.largest_position = positions.max()
+
+        has_loss_fn = self._scorer.loss_fn is not None
+        weights = self._loss_fn_weights(batches.split(host_batch, size)) if has_loss_fn else []
+        routers = None if has_loss_fn else self._routers  # their loss is part of the head's, which loss_fn replaces
+        auxiliary_loss = None if routers is None else self._auxiliary_loss(routers, micro_batches, failure)
+
+        # The schedule may run later, when the caller's or DeepSpeed's autocast block has ended.
+        device_type = self._stage.mesh.device.type.replace("meta", "cpu")  # which has no autocast
+        autocast_dtype = torch.get_autocast_dtype(device_type)
+        is_autocast = torch.is_autocast_enabled(device_type)
+
+        def forward(chunk: int, index: int) -> ChunkResult:
+            micro = micro_batches[index]
+            if chunk < len(self._stage.chunks) - 1:
+                run = self._with_weights(self._scorer.pass_through, micro)
+            elif has_loss_fn:
+                run = self._with_weights(partial(self._loss_fn_share, weights[index]), micro)
+            else:
+                run = self._with_weights(self._loss_share, micro)
+            with torch.autocast(device_type, autocast_dtype, is_autocast), self._dropout_stream(chunk, index):
+                output, router_term = (run(), None) if routers is None else routers.with_gradient(micro, run)
+            caches = [name for name, value in output.items() if isinstance(value, Cache)]
+            return ChunkResult(edited(output, **dict.fromkeys(caches)), router_term)
+
+        return Work(list(map(_rows, micro_batches)), self._scorer.losses, forward, auxiliary_loss, failure)
+
+    def _with_weights(self, forward: Callable[[Batch], ModelOutput], batch: Batch) -> Callable[[], ModelOutput]:
+        return partial(self._engine.with_weights, partial(forward, batch))
+
+    def _failure(self, spans_replicas: bool) -> Failure:
+        return Failure(self._stage, self._row_shapes, spans_replicas)
+
+    def _row_shapes(self) -> RowShapes:
+        forward = self._with_weights(self._scorer.pass_through, batches.blank_row(self._batch))
+        with self._dropout_stream(0, 0):
+            return row_shapes(self._model, self._stage, forward)
+
+    def _auxiliary_loss(
+        self, routers: RouterLoss, micro_batches: list[dict[str, Any]], failure: Failure
+    ) -> AuxiliaryLoss:
+        """Counts the routers' choices in a pass without a graph, with the dropout that the real pass will have."""
+        stage = self._stage
+        for index, micro in enumerate(micro_batches):
+            forward = self._with_weights(self._scorer.pass_through, {**micro, "logits_to_keep": 1})
+            with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
+                routers.count(micro, partial(relay, stage, forward, failure, _rows(micro)))
+        value, _ = routers.settle()
+        return AuxiliaryLoss(value, self._model.router_aux_loss_coef)
+
+    def _loss_share(self, micro: Batch) -> ModelOutput:
+        """The output, with the micro-batch's terms of the whole batch's losses."""
+        output = self._scorer.score(micro)
+        if not self._scorer.losses:
+            return output
+        return edited(output, **self._scorer.task.shares(output, micro, self._batch, self._model.config))
+
+    def _loss_fn_weights(self, micro_batches: list[dict[str, Any]]) -> list[float]:
+        """Each micro-batch's part of what `loss_fn` averages over. A batch without targets goes by its rows."""
+        counts = []
+        if self._scorer.mean_over == "tokens":
+            counts = [int(self._scorer.task.count(micro, "loss", self._model.config)) for micro in micro_batches]
+        if not any(counts):
+            counts = list(map(_rows, micro_batches))
+        return [count / sum(counts) for count in counts]
+
+    def _loss_fn_share(self, weight: float, micro: Batch) -> ModelOutput:
+        if not weight:  # a mean of nothing would have a NaN gradient, whatever its weight
+            output = self._scorer.without_loss(micro)
+            return edited(output, loss=output.logits[:0].float().sum())
+        output = self._scorer.score(micro)
+        return edited(output, loss=output.loss.float().reshape(()) * weight)
+
+
+def _rows(batch: Batch) -> int:
+    return len(batches.main_input(batch))
