@@ -19,7 +19,7 @@ import workload
 from oslo.kernels import buffers
 from oslo.planning import search
 from oslo.planning.estimate import bucket_for, stages_of
-from oslo.planning.job import Choice, Job
+from oslo.planning.job import Choice, Workload
 from oslo.planning.ledger import Ledger
 from oslo.training import TrainConfig, Trainer
 from oslo.workers.pool import CONTEXT, Pool
@@ -40,7 +40,7 @@ CASES = {  # the mode, the layout, and the micro-batches of a replica
 SMALL = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 6, "num_attention_heads": 8}
 
 
-def predicted(job: Job, choice: Choice) -> tuple[dict[str, Any], list[float]]:
+def predicted(job: Workload, choice: Choice) -> tuple[dict[str, Any], list[float]]:
     with search.Planner.of(search.outline(job.model, job.precision), job.mode) as planner:
         stages = stages_of(planner.profiler, job, choice)
         figures = [(stage.parameter_bytes, stage.traffic().total, stage.memory().total) for stage in stages]
@@ -75,7 +75,7 @@ def compare(name: str, model: str, folder: str, options: argparse.Namespace) -> 
     if options.dtype == "bf16" and mode == "full":
         choice = replace(choice, zero=choice.zero or 1)
     ranks, rows = choice.tensor * choice.pipeline * choice.data, choice.micro_batch * count * choice.data
-    job = Job(model, ranks, 0, options.length, mode, rows, options.dtype)
+    job = Workload(model, ranks, 0, options.length, mode, rows, options.dtype)
     with ProcessPoolExecutor(1, CONTEXT) as process:
         settings, expected = process.submit(predicted, job, choice).result()
     with Pool(ranks) as pool:

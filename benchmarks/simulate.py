@@ -9,7 +9,7 @@ import transformers
 from oslo.modeling.layout import Layout
 from oslo.planning import search
 from oslo.planning.estimate import stages_of
-from oslo.planning.job import Choice, Job
+from oslo.planning.job import Choice, Workload
 from oslo.planning.rehearsal import rehearse
 
 _COMMON = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
@@ -30,7 +30,7 @@ def main() -> None:
         ranks = choice.tensor * choice.pipeline * choice.data
         with tempfile.TemporaryDirectory() as folder:
             transformers.LlamaConfig(**dict(zip(_NAMES, sizes, strict=True)), **_COMMON).save_pretrained(folder)
-            job = Job(folder, ranks, 0, options.length, "full", count * choice.data, options.dtype)
+            job = Workload(folder, ranks, 0, options.length, "full", count * choice.data, options.dtype)
             with search.Planner.of(search.outline(folder, options.dtype), job.mode) as planner:
                 plans = [
                     (one.parameter_bytes, one.traffic(), one.memory())

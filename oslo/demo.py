@@ -29,7 +29,7 @@ PROMPT = "A function definition"
 
 
 @dataclass(frozen=True)
-class Job:
+class DemoSettings:
     model: str
     tensor_parallel_size: int
     pipeline_parallel_size: int
@@ -41,7 +41,7 @@ def default_layout() -> tuple[int, int]:
     return {1: (1, 1), 2: (2, 1), 3: (1, 3)}.get(torch.cuda.device_count(), (2, 2))
 
 
-def main(job: Job) -> None:
+def main(job: DemoSettings) -> None:
     if is_launched():
         return _run(job)
     # Mistakes are found, and files downloaded, once and before any rank starts.
@@ -58,7 +58,7 @@ def main(job: Job) -> None:
     run_on_ranks(ranks, _run, job)
 
 
-def _run(job: Job) -> None:
+def _run(job: DemoSettings) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokenizer = oslo.AutoTokenizer.from_pretrained(job.model)

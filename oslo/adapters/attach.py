@@ -31,7 +31,7 @@ from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.deepspeed import is_partitioned
 from oslo.parallel.data.deepspeed_setup import mark_parameters
 from oslo.parallel.data.fsdp import FsdpEngine
-from oslo.parallel.pipeline.stubs import Hollow
+from oslo.parallel.pipeline.stubs import RemoteModule
 
 
 def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") -> Any:
@@ -156,7 +156,7 @@ def _wrap(model: Any, config: Any, outline: Outline, seed: int) -> Any:
     if config.peft_type == peft.PeftType.PROMPT_TUNING:
         changes = {"prompt_tuning_init": peft.PromptTuningInit.RANDOM}
     elif config.peft_type == peft.PeftType.LORA and model._is_sharded:
-        held = {path for path, module in model.named_modules() if not isinstance(module, Hollow)}
+        held = {path for path, module in model.named_modules() if not isinstance(module, RemoteModule)}
         targets = held.intersection(outline.model.targeted_module_names) or DUMMY_TARGET_MODULES
         changes = {"target_modules": targets, "exclude_modules": None, "layers_to_transform": None}
     original = {key: getattr(local, key) for key in changes}
@@ -166,7 +166,7 @@ def _wrap(model: Any, config: Any, outline: Outline, seed: int) -> Any:
         adapted: Any = peft.get_peft_model(model, local, outline.name)
     vars(local).update(original)
     for path, module in list(model.named_modules()):
-        if isinstance(module, ModulesToSaveWrapper) and isinstance(module.original_module, Hollow):
+        if isinstance(module, ModulesToSaveWrapper) and isinstance(module.original_module, RemoteModule):
             model.set_submodule(path, module.original_module)  # another stage's
     return adapted
 

@@ -124,7 +124,7 @@ class _MultipliesInInputDtype(nn.Module):
         return F.linear(x, weight.to(x.dtype)).to(weight.dtype)
 
 
-def read_inputs_as_they_are(model: nn.Module) -> None:
+def multiply_in_input_dtype(model: nn.Module) -> None:
     """Makes the fp32 adapters of a 16-bit model multiply their inputs in 16 bits, as they would under autocast.
 
     peft would have each adapter keep an fp32 copy of its input, which triples a block's activations.

@@ -8,7 +8,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from oslo.distributed.shard import Partition, records
-from oslo.parallel.pipeline.stubs import Hollow
+from oslo.parallel.pipeline.stubs import RemoteModule
 
 
 def untie(model: Any) -> None:
@@ -23,7 +23,7 @@ def untie(model: Any) -> None:
     for end, layer in zip(ends, (embedding, head), strict=True):
         if "weight" not in records(layer):
             continue
-        if isinstance(layer, Hollow):  # it only showed this stage's weight under the other end's name
+        if isinstance(layer, RemoteModule):  # it only showed this stage's weight under the other end's name
             del layer.weight, records(layer)["weight"]
         else:
             records(layer)["weight"] = replace(

@@ -20,4 +20,4 @@ def run(arguments: argparse.Namespace) -> None:
 
     sizes = (arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
     tensor, pipeline = (size or 1 for size in sizes) if any(sizes) else demo.default_layout()
-    demo.main(demo.Job(arguments.model, tensor, pipeline, arguments.steps, arguments.output_dir))
+    demo.main(demo.DemoSettings(arguments.model, tensor, pipeline, arguments.steps, arguments.output_dir))

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from oslo.cli.arguments import positive
-from oslo.planning.job import MODES, USABLE, Job
+from oslo.planning.job import MODES, USABLE, Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     whole = search.outline(arguments.model, arguments.precision)
     given = {name: getattr(arguments, name) for name in ("mode", "batch_size", "precision", "gpus_per_node")}
-    job = Job(arguments.model, arguments.gpus, memory, search.checked_length(whole, arguments.seq_len), **given)
+    job = Workload(arguments.model, arguments.gpus, memory, search.checked_length(whole, arguments.seq_len), **given)
     with search.Planner.of(whole, job.mode) as planner:
         found, bucket = planner.plan(job), bucket_for(planner.profiler)
         needed = None if found else planner.gpus_needed(job)
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit(f"oslo: Nothing fits on {job.gpus} x {arguments.gpu_memory}. {advice}. Or {others}.")
 
 
-def _described(job: Job, found: Any, least_seconds: float, bucket: int) -> dict[str, Any]:
+def _described(job: Workload, found: Any, least_seconds: float, bucket: int) -> dict[str, Any]:
     traffic = found.traffic
     return {
         **asdict(found.choice),
@@ -74,7 +74,7 @@ def _described(job: Job, found: Any, least_seconds: float, bucket: int) -> dict[
     }
 
 
-def _print_table(job: Job, parameters: int, layouts: list[dict[str, Any]], top: int) -> None:
+def _print_table(job: Workload, parameters: int, layouts: list[dict[str, Any]], top: int) -> None:
     work = f"{job.rows} x {job.seq_len} tokens {'on each replica' if job.mode == 'inference' else 'a step'}"
     print(f"{job.model}: {parameters / 1e9:.2f}B parameters, {job.mode}, {job.precision}, {work}.")
     print(f"Layouts that fit in {USABLE:.0%} of {job.gpus} x {job.gpu_memory / 1e9:g} GB: {len(layouts)}.\n")

@@ -42,17 +42,17 @@ class Anatomy:
         """The attention, MLPs and experts in the block that a pass may split or fuse."""
         tp_plan = getattr(self.model.config.get_text_config(), "base_model_tp_plan", None) or {}
         branches = branches_of(block, self.family, tp_plan)
-        if self.shares_keys:
+        if self.shares_kv:
             return [branch for branch in branches if not isinstance(branch, Attention)]
         return list(branches)
 
     @property
-    def shares_keys(self) -> bool:
+    def shares_kv(self) -> bool:
         """Whether some blocks attend to the keys and values of others, which must then have all their heads."""
         return bool(getattr(self.model.config.get_text_config(), "num_kv_shared_layers", 0))
 
     @property
-    def skips_blocks(self) -> bool:
+    def has_layerdrop(self) -> bool:
         """Whether the model uses LayerDrop, which skips blocks at random in training."""
         config = self.model.config.get_text_config()
         return any(getattr(config, name, 0) for name in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"))
@@ -67,7 +67,7 @@ class Anatomy:
         return embedding if hasattr(embedding, "num_embeddings") else None
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         """The config's `hidden_size`, or 0 if it has none."""
         return getattr(self.model.config.get_text_config(), "hidden_size", 0)
 

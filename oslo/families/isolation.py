@@ -36,7 +36,7 @@ def require(model: PreTrainedModel) -> None:
         return
     config = model.config
     verified.require_isolation(config)
-    if verified.is_wanted() and not verified.has_seen(config, ["isolation"]):
+    if verified.should_check() and not verified.passed_sweep(config, ["isolation"]):
         key = (type(config), switches_of(config))
         if key not in _probed:
             _probed[key] = _probe(model)

@@ -96,13 +96,13 @@ def checking() -> Iterator[None]:
         _is_checking.reset(token)
 
 
-def is_wanted() -> bool:
+def should_check() -> bool:
     """Whether a config that the sweep has not seen is to be checked now."""
     is_switched_off = os.environ.get(SKIP_VARIABLE, "0") not in ("", "0")
     return not _is_checking.get() and not is_switched_off
 
 
-def has_seen(config: PreTrainedConfig, features: Iterable[str]) -> bool:
+def passed_sweep(config: PreTrainedConfig, features: Iterable[str]) -> bool:
     """Whether a config with these switches passed the sweep for all the features.
 
     The sweep says nothing about another release of transformers, or about a description that the user has registered.

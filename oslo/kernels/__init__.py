@@ -2,5 +2,3 @@
 
 In shapes, `features` is the last dimension of an operation that works on any size, and `...` is any leading ones.
 """
-
-from oslo.kernels import cross_entropy_check  # noqa: F401

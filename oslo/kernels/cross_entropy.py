@@ -5,7 +5,7 @@ the unfused loss. An unreduced loss costs a fourth, because its backward pass br
 build the logits again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
+from oslo.kernels import selfcheck
 from oslo.kernels.arguments import without_autocast
 from oslo.kernels.chunked_head import (
     ChunkedHead,
@@ -132,3 +133,15 @@ def head_cross_entropy(
     with without_autocast(hidden):
         loss = _HeadCrossEntropy.apply(head, label_smoothing, divisor, is_early, *inputs)
     return at_positions(loss, positions, targets.shape) if reduction == "none" else loss
+
+
+@selfcheck.cases_for("cross_entropy")
+def _self_check_cases(draw: selfcheck.Inputs, vocab_size: int) -> Iterator[selfcheck.Case]:
+    def halves(rows: int) -> Tensor:
+        """Multiples of 1/2. Their products are exact in every dtype, TF32 included, so both get the same logits."""
+        return draw.activation(rows, 4).detach().mul(2).round().div(2).requires_grad_()
+
+    hidden, weight = halves(9), halves(vocab_size)
+    for soft_cap in (None, 5.0):
+        options = {"bias": None, "targets": draw.integers(vocab_size, 9), "label_smoothing": 0.1, "soft_cap": soft_cap}
+        yield selfcheck.Case(head_cross_entropy, head_cross_entropy_reference, [hidden, weight], options)

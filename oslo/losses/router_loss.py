@@ -123,12 +123,12 @@ class RouterLoss:
         """Calls `run`, a forward pass over the micro-batch `batch`.
 
         Returns:
-            Its result, and a scalar to add to the loss. That is zero, but has the gradient of this stage's and this
-            micro-batch's part of the auxiliary loss.
+            Its result, and a scalar to add to the auxiliary loss. That is zero, but has the gradient of this
+            stage's and this micro-batch's part of it.
         """
         with self._recording(batch) as totals:
             result = run()
-        term = self._model.router_aux_loss_coef * _balancing_loss(self._batch_totals, totals[_PROBABILITIES])
+        term = _balancing_loss(self._batch_totals, totals[_PROBABILITIES])
         return result, term - term.detach()
 
     @contextmanager

@@ -16,7 +16,7 @@ from oslo.compat.transformers_private import auto_model_class, is_auto_model
 from oslo.fusion.fuse import fused_classes
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
-from oslo.modeling.loading import Loads
+from oslo.modeling.loading import ParallelLoadingMixin
 from oslo.modeling.mixin import drop_in
 
 Model = TypeVar("Model", bound=PreTrainedModel)
@@ -61,7 +61,7 @@ def unfused(model: Any) -> Iterator[None]:
             model.fuse(classes)
 
 
-class AutoMixin(Loads):
+class AutoMixin(ParallelLoadingMixin):
     """Mixin for the `AutoModel*` classes, which makes them return models of the drop-in classes."""
 
     @classmethod

@@ -18,7 +18,7 @@ from oslo.distributed.random import draw_seed
 from oslo.modeling import build, hosted
 from oslo.modeling.layout import Layout
 from oslo.runtime.batch import by_name
-from oslo.workers.dispatcher import Dispatcher, Errand
+from oslo.workers.dispatcher import Dispatcher, WorkItem
 from oslo.workers.group import Group, packed
 
 
@@ -92,7 +92,7 @@ class DeployedModel:
         _refuse_parts_of_models(*args, *kwargs.values())
         call = packed(hosted.forward, args, kwargs)
         group = self._group  # a closure over `self` would keep this object, and so the workers, alive
-        return self._dispatcher.run(lambda errand: group.run(call)[0])
+        return self._dispatcher.run(lambda item: group.run(call)[0])
 
     __call__ = forward
 
@@ -143,7 +143,7 @@ class DeployedModel:
         call = packed(hosted.change, method, args)
         group = self._group
 
-        def work(errand: Errand) -> None:
+        def work(item: WorkItem) -> None:
             group.run(call)
             group.setup.append(call)
 
@@ -163,7 +163,7 @@ class DeployedModel:
         arguments = (os.path.abspath(save_directory), save_with_merging)
         group = self._group
         call = packed(hosted.save, self.generation_config, arguments, kwargs)
-        self._dispatcher.run(lambda errand: group.run(call))
+        self._dispatcher.run(lambda item: group.run(call))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         """Writes `save_directory` as a folder that plain transformers loads."""
@@ -204,7 +204,7 @@ def _refuse_parts_of_models(*values: Any) -> None:
         raise ValueError("With deployment=True, a call cannot take a cache or an assistant model. Leave it out.")
 
 
-def _generate(group: Group, call: bytes, streamer: Any, criteria: StoppingCriteriaList, errand: Errand) -> Any:
+def _generate(group: Group, call: bytes, streamer: Any, criteria: StoppingCriteriaList, item: WorkItem) -> Any:
     """Runs the call, and answers what the first worker asks meanwhile.
 
     The workers go on from this process's random state, so `torch.manual_seed` governs sampling as usual.
@@ -216,11 +216,11 @@ def _generate(group: Group, call: bytes, streamer: Any, criteria: StoppingCriter
             return before
         kind, value = question
         if kind == hosted.PUT:
-            return errand.tell(partial(streamer.put, value))
+            return item.tell(partial(streamer.put, value))
         if kind == hosted.END:
-            return errand.tell(streamer.end)
-        ended = errand.ask(lambda: criteria(*value)) if criteria else False
-        return errand.is_abandoned or ended
+            return item.tell(streamer.end)
+        ended = item.ask(lambda: criteria(*value)) if criteria else False
+        return item.is_abandoned or ended
 
     result, after = group.run(call, answer)[0]
     if torch.equal(torch.get_rng_state(), before):  # or another thread has moved it on

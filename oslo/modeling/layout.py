@@ -104,7 +104,7 @@ class Layout:
             check_code(anatomy)
         if self.splits_tokens and (config.is_encoder_decoder or getattr(config, "add_cross_attention", False)):
             raise ValueError("sequence_parallel does not cover cross-attention. Leave it out.")
-        if self.splits_tokens and anatomy.skips_blocks:
+        if self.splits_tokens and anatomy.has_layerdrop:
             raise ValueError("sequence_parallel does not work with layerdrop. Leave one of them out.")
         if stages > 1 and task_of(model) is None:
             raise ValueError(
@@ -113,7 +113,7 @@ class Layout:
             )
         if self.fsdp:
             fsdp_weights.check_parameters(model)
-        if self.fsdp and anatomy.skips_blocks:
+        if self.fsdp and anatomy.has_layerdrop:
             raise ValueError("With layerdrop, FSDP2's replicas would gather different blocks. Turn it off, or use DDP.")
         verified.require(config, self.features)
 

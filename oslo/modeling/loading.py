@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from oslo.modeling import build, deployed
 
 
-class Loads:
+class ParallelLoadingMixin:
     """Mixin that gives a class `from_pretrained_with_parallel` and `from_config_with_parallel`."""
 
     @classmethod

@@ -22,7 +22,7 @@ from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_
 from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.modeling import proof
 from oslo.modeling.layout import check_positive
-from oslo.modeling.loading import Loads
+from oslo.modeling.loading import ParallelLoadingMixin
 from oslo.modeling.token_scores import ScoresTokens
 from oslo.parallel.data import deepspeed_setup, detect
 from oslo.parallel.data.choice import engine_of
@@ -40,7 +40,7 @@ else:
     _Model = object
 
 
-class ParallelMixin(Loads, ScoresTokens, _Model):
+class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
     """Leaves the model exactly as transformers made it until it is sharded or fused."""
 
     _placement: Placement | None = None

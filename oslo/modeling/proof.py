@@ -49,8 +49,8 @@ def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh, shard: ShardP
     """
     if mesh.model.size == 1 or mesh.device.type == "meta":
         return None
-    is_seen = verified.has_seen(model.config, layout.features)
-    is_needed = verified.is_wanted() and not is_seen
+    is_seen = verified.passed_sweep(model.config, layout.features)
+    is_needed = verified.should_check() and not is_seen
     if not all(all_gather_objects(is_needed, mesh.world)):
         return None
     verdict = _Check(model, layout, mesh.device, mesh, shard).verdict()
@@ -68,7 +68,7 @@ def for_fusing(model: PreTrainedModel) -> None:
         raise ValueError(placement.fusing_refusal)
     if placement is not None and (placement.is_sharded or placement.mesh.device.type == "meta"):
         return
-    if verified.is_wanted() and not verified.has_seen(model.config, ["fused"]):
+    if verified.should_check() and not verified.passed_sweep(model.config, ["fused"]):
         device = tiny.CPU if model.device.type == "meta" else model.device
         if fault := _Check(model, Layout(), device).verdict().fused_fault:
             raise ValueError(_refusal(model, "fused", fault, Layout()))

@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 from itertools import accumulate, pairwise
 
 from oslo.distributed.mesh import CONTEXT, rank_grid
-from oslo.planning.job import BUCKET, Choice, Job
+from oslo.planning.job import BUCKET, Choice, Workload
 from oslo.planning.ledger import CONTROL_BYTES, ring_share
 from oslo.planning.profile import Profiler
 from oslo.planning.trace import AFTER, BEFORE, Pass, Trace
@@ -45,7 +45,7 @@ class Traffic:
 class Stage:
     """The fullest tensor rank of one stage."""
 
-    def __init__(self, profiler: Profiler, job: Job, choice: Choice, index: int) -> None:
+    def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int) -> None:
         self._profiler, self._job, self._choice, self._index = profiler, job, choice, index
         self._rank = profiler.fullest_rank(choice.tensor)
         start, stop = list(pairwise(accumulate(profiler.split(choice.pipeline), initial=0)))[index]
@@ -204,11 +204,11 @@ class Estimate:
     seconds: float  # for the whole job's rows, at the rates above
 
 
-def stages_of(profiler: Profiler, job: Job, choice: Choice) -> list[Stage]:
+def stages_of(profiler: Profiler, job: Workload, choice: Choice) -> list[Stage]:
     return [Stage(profiler, job, choice, index) for index in range(choice.pipeline)]
 
 
-def estimate(profiler: Profiler, job: Job, choice: Choice) -> Estimate | None:
+def estimate(profiler: Profiler, job: Workload, choice: Choice) -> Estimate | None:
     """None if it does not fit."""
     stages = stages_of(profiler, job, choice)
     if max(stage.resting().total for stage in stages) > job.room:

@@ -11,7 +11,7 @@ BUCKET = 50_000_000  # elements that ZeRO moves at once, at most
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     model: str
     gpus: int
     gpu_memory: int  # bytes
@@ -40,11 +40,11 @@ class Choice:
     micro_batch: int = 1  # rows that go through the model at once
     checkpointing: bool = False
 
-    def micro_batches(self, job: Job) -> int:
+    def micro_batches(self, job: Workload) -> int:
         """Of one replica, in a step."""
         return 1 if job.mode == "inference" else job.rows // self.data // self.micro_batch
 
-    def settings(self, job: Job, bucket: int) -> dict[str, Any]:
+    def settings(self, job: Workload, bucket: int) -> dict[str, Any]:
         """The fields of a `TrainConfig`, or for inference of a `DeployConfig`."""
         if job.mode == "inference":
             sizes = {
@@ -70,7 +70,7 @@ class Choice:
             values["ds_config"] = {"zero_optimization": zero}
         return values
 
-    def command(self, job: Job, bucket: int) -> str:
+    def command(self, job: Workload, bucket: int) -> str:
         settings = self.settings(job, bucket)
         nodes = -(-job.gpus // job.gpus_per_node)
         if job.mode == "inference":

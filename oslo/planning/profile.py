@@ -81,11 +81,11 @@ class Profiler:
             adapted = model.fuse() if self.can_fuse else model
             if self._adapter:
                 from oslo.adapters.attach import attach
-                from oslo.adapters.lora import read_inputs_as_they_are
+                from oslo.adapters.lora import multiply_in_input_dtype
                 from oslo.adapters.outline import Outline
 
                 outline = Outline(model, self._adapter, "default", copy.deepcopy(self.sample))
-                read_inputs_as_they_are(adapted := attach(model, self._adapter, outline, {}))
+                multiply_in_input_dtype(adapted := attach(model, self._adapter, outline, {}))
         return model, adapted.requires_grad_(False) if self._mode == "inference" else adapted
 
     def _fullest_rank(self, size: int) -> int:

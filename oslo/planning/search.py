@@ -14,7 +14,7 @@ from oslo.losses.tasks import CausalLm, task_of
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
 from oslo.planning.estimate import Estimate, estimate
-from oslo.planning.job import Choice, Job
+from oslo.planning.job import Choice, Workload
 from oslo.planning.profile import Profiler
 from oslo.planning.simulation import as_rank
 from oslo.training.building import length_limit
@@ -55,7 +55,7 @@ class Planner:
             return False
         return True
 
-    def _choices(self, job: Job) -> Iterator[Choice]:
+    def _choices(self, job: Workload) -> Iterator[Choice]:
         stages_allowed = len(self.profiler.parts) if job.mode != "lomo" and self._allows(1, 2) else 1
         for tensor in _divisors(job.gpus, _MOST_TENSOR_RANKS):
             is_aligned = job.gpus <= job.gpus_per_node or not (
@@ -68,7 +68,7 @@ class Planner:
                 if job.mode == "inference" or not job.rows % data:
                     yield from (Choice(tensor, pipeline, data, zero) for zero in _zero_stages(job, pipeline, data))
 
-    def _best(self, job: Job, choice: Choice) -> Estimate | None:
+    def _best(self, job: Workload, choice: Choice) -> Estimate | None:
         """Over micro-batch sizes. Checkpointing costs a third more arithmetic, so it is for when nothing else fits."""
         if job.mode == "inference":
             return estimate(self.profiler, job, replace(choice, micro_batch=job.rows))
@@ -89,16 +89,16 @@ class Planner:
                 return best
         return None
 
-    def fitting(self, job: Job) -> Iterator[Estimate]:
+    def fitting(self, job: Workload) -> Iterator[Estimate]:
         return filter(None, (self._best(job, choice) for choice in self._choices(job)))
 
-    def plan(self, job: Job) -> list[Estimate]:
+    def plan(self, job: Workload) -> list[Estimate]:
         """Fastest first. Of those within a few percent, the one with the least memory comes first."""
         found = list(self.fitting(job))
         least = min((one.seconds for one in found), default=1)
         return sorted(found, key=lambda one: (int((one.seconds / least - 1) / 0.02), one.memory.total))
 
-    def gpus_needed(self, job: Job) -> int | None:
+    def gpus_needed(self, job: Workload) -> int | None:
         """The least number above the job's that would do, among those that machines come in."""
         node = job.gpus_per_node
         counts = sorted(
@@ -112,7 +112,7 @@ def _divisors(number: int, most: int) -> list[int]:
     return [divisor for divisor in range(1, min(number, most) + 1) if not number % divisor]
 
 
-def _zero_stages(job: Job, pipeline: int, data: int) -> list[int | None]:
+def _zero_stages(job: Workload, pipeline: int, data: int) -> list[int | None]:
     """Where the weights are trained in bf16, it is DeepSpeed that keeps their fp32 copy."""
     stages: list[int | None] = [1] if job.mode == "full" and job.precision == "bf16" else [None]
     if data > 1 and job.mode == "full":

@@ -12,7 +12,8 @@ from transformers import Cache
 
 from oslo.losses.tasks import IGNORED, Batch
 
-_NOT_BY_ROW = ("logits_to_keep", "num_items_in_batch", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k")
+_DOCUMENT_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")  # where each packed document starts in the flattened rows
+_NOT_BY_ROW = ("logits_to_keep", "num_items_in_batch", "cache_position", *_DOCUMENT_OFFSETS)
 
 
 @functools.cache
@@ -113,7 +114,20 @@ def split(batch: Batch, size: int) -> list[dict[str, Any]]:
         if (dim := _row_dim(name, value, batch)) is not None:
             for micro, part in zip(micro_batches, value.split(size, dim), strict=True):
                 micro[name] = part
+    for name in _DOCUMENT_OFFSETS:
+        if batch.get(name) is not None:
+            _split_offsets(name, batch[name], micro_batches)
     return micro_batches
+
+
+def _split_offsets(name: str, offsets: Tensor, micro_batches: list[dict[str, Any]]) -> None:
+    """Gives each micro-batch offsets from its own first token. The others' documents become empty ones."""
+    start = 0
+    for micro in micro_batches:
+        rows, length = main_input(micro).shape[:2]
+        end = start + rows * length
+        micro[name] = offsets.clamp(start, end) - start
+        start = end
 
 
 def blank_row(batch: Batch) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from oslo.compat.wrapped import model_in as model_in
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Units

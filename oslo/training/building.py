@@ -116,7 +116,7 @@ def build_model(config: TrainOptions) -> Any:
             warnings.warn(f"The model trains unfused. {error}", stacklevel=3)
     if config.adapter or adapter:
         from oslo.adapters import attach
-        from oslo.adapters.lora import read_inputs_as_they_are
+        from oslo.adapters.lora import multiply_in_input_dtype
 
         if config.adapter and config.peft_config:
             warnings.warn(f"peft_config has no effect: {config.adapter} keeps its own settings.", stacklevel=3)
@@ -124,7 +124,7 @@ def build_model(config: TrainOptions) -> Any:
             model = attach.load_peft_model(model, config.adapter, is_trainable=True)
         else:
             model = attach.get_peft_model(model, adapter)
-        read_inputs_as_they_are(model)
+        multiply_in_input_dtype(model)
     return model.train()
 
 

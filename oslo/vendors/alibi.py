@@ -53,7 +53,7 @@ def with_alibi(mask: Tensor | None, heads: int, distances: Tensor, dtype: torch.
     return torch.where(is_visible, bias, lowest)
 
 
-class NoRotation(nn.Module):
+class IdentityRope(nn.Module):
     """Takes the place of Llama's rotary embedding. Its angles are all zero, so RoPE changes nothing."""
 
     def __init__(self, head_dim: int) -> None:

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from oslo.vendors.alibi import AlibiDecoderLayer, NoRotation
+from oslo.vendors.alibi import AlibiDecoderLayer, IdentityRope
 
 
 class Baichuan2Config(LlamaConfig):
@@ -28,7 +28,7 @@ class Baichuan2ForCausalLM(LlamaForCausalLM):
         super().__init__(config)
         self.set_output_embeddings(self.get_output_embeddings())
         if config.alibi:
-            self.model.rotary_emb = NoRotation(config.head_dim)
+            self.model.rotary_emb = IdentityRope(config.head_dim)
             for index in range(config.num_hidden_layers):
                 self.model.layers[index] = AlibiDecoderLayer(config, index)
         self.post_init()

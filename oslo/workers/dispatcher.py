@@ -14,14 +14,14 @@ _WATCH_SECONDS = 0.2
 
 
 @dataclass
-class Errand:
+class WorkItem:
     """One caller's use of the group.
 
     `work` runs on the dispatcher's thread, where an interrupt cannot cut a message in two. The caller's thread sits in
     `wait`, and runs the callbacks that `work` hands it, such as a streamer's.
     """
 
-    work: Callable[["Errand"], Any]
+    work: Callable[["WorkItem"], Any]
     is_abandoned: bool = False  # the caller has stopped waiting
     _for_caller: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
     _answers: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
@@ -59,26 +59,26 @@ class Dispatcher:
     def __init__(self, group: Group) -> None:
         self.group = group
         self._pid = os.getpid()
-        self._errands: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()
+        self._work_items: queue.SimpleQueue[WorkItem | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._is_closed = False
         self._calling = threading.local()
         threading.Thread(target=self._serve, name="oslo-dispatcher", daemon=True).start()
 
-    def run(self, work: Callable[[Errand], Any]) -> Any:
+    def run(self, work: Callable[[WorkItem], Any]) -> Any:
         """Runs `work` on the dispatcher's thread when its turn comes, and returns its result."""
         if os.getpid() != self._pid:
             raise RuntimeError("The workers belong to the process that loaded the model. Load it after the fork.")
         if getattr(self._calling, "is_inside", False):
             raise RuntimeError("A streamer or a stopping criterion cannot call the model that is waiting for it.")
-        errand = Errand(work)
+        item = WorkItem(work)
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("This model has been closed.")
-            self._errands.put(errand)
+            self._work_items.put(item)
         self._calling.is_inside = True
         try:
-            return errand.wait()
+            return item.wait()
         finally:
             self._calling.is_inside = False
 
@@ -86,28 +86,28 @@ class Dispatcher:
         may_restart = True  # by itself; after a failed start, only the next call tries again
         while True:
             try:
-                errand = self._errands.get(timeout=_WATCH_SECONDS)
+                item = self._work_items.get(timeout=_WATCH_SECONDS)
             except queue.Empty:
                 if may_restart and not self.group.is_running:
                     with suppress(Exception):
                         self.group.start()
                     may_restart = self.group.is_running
                 continue
-            if errand is None:  # from `close`
+            if item is None:  # from `close`
                 return self.group.stop()
             try:
                 if not self.group.is_running:
                     may_restart = False
                     self.group.start()
                 may_restart = True
-                errand.finish(None if errand.is_abandoned else errand.work(errand))
+                item.finish(None if item.is_abandoned else item.work(item))
             except BaseException as error:
-                errand.finish(None, RuntimeError("This model has been closed.") if self._is_closed else error)
-            del errand  # or it would keep the caller's model, and so the workers, alive
+                item.finish(None, RuntimeError("This model has been closed.") if self._is_closed else error)
+            del item  # or it would keep the caller's model, and so the workers, alive
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             with self._lock:
                 self._is_closed = True
-                self._errands.put(None)
+                self._work_items.put(None)
             self.group.close()

@@ -15,7 +15,7 @@ from oslo.cli.fields import given_fields
 from oslo.modeling.layout import Layout
 from oslo.planning import search
 from oslo.planning.estimate import stages_of
-from oslo.planning.job import Choice, Job
+from oslo.planning.job import Choice, Workload
 from oslo.planning.rehearsal import rehearse
 from oslo.planning.simulation import as_rank, on_shapes
 from oslo.serving import DeployConfig
@@ -77,7 +77,7 @@ def test_when_nothing_fits_it_fails_and_names_a_number_that_does(llama):
 
 
 def traffic(model):
-    job = Job(model, 8, 0, 128, "lora", 2, gpus_per_node=4)
+    job = Workload(model, 8, 0, 128, "lora", 2, gpus_per_node=4)
     with search.Planner.of(search.outline(model, "bf16"), job.mode) as planner:
         return [
             stages_of(planner.profiler, job, one)[0].traffic()
@@ -107,7 +107,7 @@ def test_a_mistake_gets_a_message(tmp_path, config, flags, words):
 
 
 def planned_and_rehearsed(folder, choice, stage):
-    job, ranks = Job(folder, 256, 0, 32, "full", 3 * choice.data), 256
+    job, ranks = Workload(folder, 256, 0, 32, "full", 3 * choice.data), 256
     with search.Planner.of(search.outline(folder, "bf16"), job.mode) as planner:
         plan = stages_of(planner.profiler, job, choice)[stage]
         expected, slice_ = (plan.parameter_bytes, plan.traffic()), planner.profiler.fullest_rank(choice.tensor)

@@ -17,7 +17,7 @@ from oslo.distributed.shard import Partition, records
 from oslo.families.anatomy import Anatomy
 from oslo.parallel.pipeline.balance import balance
 from oslo.parallel.pipeline.positions import share_largest_position
-from oslo.parallel.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, make_hollow
+from oslo.parallel.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, make_remote
 from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 
 
@@ -122,8 +122,8 @@ def check_stack(anatomy: Anatomy) -> nn.ModuleList:
         raise ValueError(f"The blocks of {type(model).__name__} share weights. Use tensor_parallel_size instead.")
     obstacles = {
         "cross-attention": getattr(model.config, "add_cross_attention", False),
-        "keys and values that blocks share": anatomy.shares_keys,
-        "layerdrop": anatomy.skips_blocks,
+        "keys and values that blocks share": anatomy.shares_kv,
+        "layerdrop": anatomy.has_layerdrop,
     }
     if obstacle := next((name for name, is_there in obstacles.items() if is_there), None):
         raise ValueError(f"Pipeline stages do not work with {obstacle}. Use tensor_parallel_size instead.")
@@ -168,7 +168,7 @@ def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int]
             if stub := layer_stub(layer, stage.boundary, layer is embedding):
                 stubs[layer] = chunk, stub
             elif owners[chunk] != mesh.pipeline.rank:
-                make_hollow(layer, names, stage.boundary)
+                make_remote(layer, names, stage.boundary)
     for path, module in [(path, module) for path, module in model.named_modules() if module in stubs]:
         chunk, stub = stubs[module]
         if owners[chunk] == mesh.pipeline.rank:

@@ -42,7 +42,7 @@ class Boundary:
             self.crossings.remove((block, direction))
 
 
-class Hollow(nn.Module):
+class RemoteModule(nn.Module):
     """During a call, shows zeros that take no memory in place of parameters that another stage holds."""
 
     name_prefix = ""
@@ -58,16 +58,16 @@ class Hollow(nn.Module):
         return torch.zeros((), dtype=self.boundary.dtype, device=self.boundary.device).expand(self.absent[name])
 
 
-def make_hollow(module: nn.Module, names: list[str], boundary: Boundary) -> None:
+def make_remote(module: nn.Module, names: list[str], boundary: Boundary) -> None:
     """Drops the named parameters of a module that no stub imitates. Its own `forward` then runs on zeros."""
     absent = {name: module.get_parameter(name).shape for name in names}
     for name in names:
         delattr(module, name)
         del records(module)[name]
-    add_mixin(module, Hollow, boundary=boundary, absent=absent)
+    add_mixin(module, RemoteModule, boundary=boundary, absent=absent)
 
 
-class Stub(Hollow):
+class Stub(RemoteModule):
     """Replaces a layer that keeps the shape of its input. It copies the layer's plain settings, such as its sizes."""
 
     def __init__(self, boundary: Boundary, original: nn.Module) -> None:

@@ -78,7 +78,7 @@ def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence
                 _split_mlp(block, branch, axis)
             else:
                 split_experts(block.get_submodule(branch.path), axis)
-        _split_other_layers(block, anatomy.width, axis)
+        _split_other_layers(block, anatomy.hidden_size, axis)
     _split_vocabulary(anatomy, axis)
     _cut_parameters(anatomy.model)
     split_tokens(sequence_runs, axis)

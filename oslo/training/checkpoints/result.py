@@ -12,7 +12,7 @@ from oslo.checkpoint.generation import stop_at_end_token
 from oslo.checkpoint.origin import origin_of
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
-from oslo.runtime.state import model_in
+from oslo.compat.wrapped import model_in
 from oslo.training.options import TrainOptions
 
 

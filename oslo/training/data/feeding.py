@@ -12,7 +12,7 @@ from oslo.data.blender import DatasetBlender
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import verified
 from oslo.losses.tasks import CausalLm, task_of
-from oslo.runtime.state import model_in
+from oslo.compat.wrapped import model_in
 from oslo.training.building import check_added_tokens, length_limit, virtual_tokens
 from oslo.training.data import tokenizer_setup
 from oslo.training.data.dataset import DatasetForTraining, hold_out

@@ -76,7 +76,7 @@ class Lomo(Optimizer):
             raise ValueError("LOMO stores no gradient, so it does not work with FSDP2. Use ZeRO stage 3 instead.")
         if self.mesh and self.mesh.pipeline.size > 1:
             raise ValueError("LOMO stores no gradient to add up over pipeline micro-batches. Use tensor ranks.")
-        if self.mesh and self.mesh.gradient.size > 1 and anatomy_of(base).skips_blocks:
+        if self.mesh and self.mesh.gradient.size > 1 and anatomy_of(base).has_layerdrop:
             raise ValueError("With layerdrop, replicas would have gradients for different blocks. Turn it off.")
         if any(parameter.dtype == torch.float16 for parameter in self.param_groups[0]["params"]):
             raise ValueError("LOMO cannot take an update back when fp16 overflows. Load the model in bf16.")
