@@ -69,7 +69,9 @@ def test_what_oslo_overrides_is_still_used(caller, method):
 
 
 def test_the_fused_output_has_the_fields_of_oslos():
-    ours, trls = ({field.name for field in dataclasses.fields(cls)} for cls in (TokenScoresOutput, trl_private.FusedOutput))
+    ours, trls = (
+        {field.name for field in dataclasses.fields(cls)} for cls in (TokenScoresOutput, trl_private.FusedOutput)
+    )
     assert trls - ours == {"loss", "score_log_probs"}
     assert ours < trls
 

@@ -10,9 +10,9 @@ from oslo.checkpoint import preprocessors
 from oslo.checkpoint.dtypes import DTYPES, dtype_name, rounds
 from oslo.checkpoint.generation import stop_at_end_token
 from oslo.checkpoint.origin import origin_of
+from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
-from oslo.compat.wrapped import model_in
 from oslo.training.options import TrainOptions
 
 

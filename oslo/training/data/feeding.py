@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from oslo.checkpoint.generation import add_stop_tokens
+from oslo.compat.wrapped import model_in
 from oslo.data.blender import DatasetBlender
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import verified
 from oslo.losses.tasks import CausalLm, task_of
-from oslo.compat.wrapped import model_in
 from oslo.training.building import check_added_tokens, length_limit, virtual_tokens
 from oslo.training.data import tokenizer_setup
 from oslo.training.data.dataset import DatasetForTraining, hold_out

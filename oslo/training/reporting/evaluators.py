@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import derive_seed
 from oslo.losses import router_loss
 from oslo.losses.tasks import IGNORED
-from oslo.compat.wrapped import model_in
 from oslo.training.building import length_limit
 from oslo.training.config import TrainConfig
 from oslo.training.data.dataset import DatasetForTraining
