@@ -52,7 +52,8 @@ def route_to_entry(branch: nn.Module) -> None:
 def _helper_reads_name(module: nn.Module) -> bool:
     """Whether a function that `forward` calls reads the implementation's name too, as to choose a mask's form."""
     bindings = forward_code(original_classes(type(module))[0]).bindings
-    functions = filter(inspect.isfunction, (inspect.unwrap(function) for _, _, function in bindings))
+    called = [inspect.unwrap(value) for _, _, value in bindings if callable(value)]
+    functions = [function for function in called if inspect.isfunction(function)]
     return sum("_attn_implementation" in function.__code__.co_names for function in functions) > 1
 
 

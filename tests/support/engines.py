@@ -17,7 +17,7 @@ RATE, STEPS, ACCUMULATED, ROWS = 0.5, 3, 2, 5
 
 @dataclass(frozen=True)
 class Recipe:
-    engine: str = "ddp"  # or "plain" for one replica, or "zero0" to "zero3"
+    engine: str = "ddp"  # or "plain" for one replica, "zero0" to "zero3", "fsdp", or "hsdp" in groups of two
     name: str = "GPT2LMHeadModel"  # whose embedding is tied
     fused: bool = True
     clip: float = 0.3
@@ -38,6 +38,17 @@ class Recipe:
             model.gradient_checkpointing_enable({"use_reentrant": self.checkpointing == "reentrant"})
         return model.train()
 
+    @property
+    def fsdp_arguments(self):
+        if self.engine not in ("fsdp", "hsdp"):
+            return {}
+        return {
+            "fsdp": True,
+            "fsdp_shard_size": 2 if self.engine == "hsdp" else None,
+            "fsdp_cpu_offload": self.offload,
+            "fsdp_param_dtype": None if self.dtype == torch.float32 else self.dtype,
+        }
+
     def casting(self):
         return torch.autocast("cpu", torch.bfloat16, enabled=self.autocast)
 
@@ -52,7 +63,8 @@ def sgd(parameters):
 
 def reference(recipe, replicas):
     """Each step's gradient norm, and the final weights."""
-    master = recipe.prepare(models.plain(recipe.name).to(recipe.dtype).float())
+    stored = torch.float32 if recipe.fsdp_arguments else recipe.dtype  # FSDP2 casts only what it gathers
+    master = recipe.prepare(models.plain(recipe.name).to(stored).float())
     optimizer, norms = sgd(master.parameters()), []
     for step in range(STEPS):
         parts = [recipe.batch(step, part, replica) for part in range(ACCUMULATED) for replica in range(replicas)]
@@ -65,7 +77,7 @@ def reference(recipe, replicas):
         norms.append(torch.nn.utils.clip_grad_norm_(master.parameters(), recipe.clip))
         assert norms[-1] > recipe.clip
         optimizer.step()
-    return torch.stack(norms), weights(master.to(recipe.dtype))
+    return torch.stack(norms), weights(master.to(stored))
 
 
 def deepspeed_engine(model, recipe, with_mpu=True):
@@ -104,7 +116,8 @@ class Training:
 
     def __init__(self, recipe, layout):
         self.recipe, self.layout = recipe, layout
-        self.model = self.wrapped = recipe.prepare(models.sharded(recipe.name, layout, recipe.fused, 2))
+        model = models.sharded(recipe.name, layout, recipe.fused, 2, fsdp=recipe.fsdp_arguments)
+        self.model = self.wrapped = recipe.prepare(model)
         if recipe.engine.startswith("zero"):
             self.wrapped = deepspeed_engine(self.model, recipe)
             return

@@ -98,11 +98,12 @@ def drop_in(name, **overrides):
     return model.train()
 
 
-def sharded(name, layout, fused=False, micro_batch_size=3, pipeline_split=None, **overrides):
-    """The model of `plain`, or with no layout that model itself."""
+def sharded(name, layout, fused=False, micro_batch_size=3, pipeline_split=None, fsdp=None, **overrides):
+    """The model of `plain`, or with no layout that model itself. `fsdp` has that engine's arguments."""
     model = plain(name, **overrides)
     if layout is not None:
-        oslo.parallelize(model, micro_batch_size=micro_batch_size, pipeline_split=pipeline_split, **layout.arguments)
+        arguments = layout.arguments | (fsdp or {})
+        oslo.parallelize(model, micro_batch_size=micro_batch_size, pipeline_split=pipeline_split, **arguments)
     return model.fuse() if fused else model
 
 

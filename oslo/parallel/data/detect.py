@@ -51,7 +51,7 @@ def _refuse_stock_trainer(model: nn.Module) -> None:
     for caller in (*_callers("train"), *_callers("evaluation_loop")) if trainer_class else ():
         if not isinstance(caller, trainer_class) or getattr(caller, "is_parallel_trainer", False):
             continue
-        trained = caller.model  # type: ignore[attr-defined]
+        trained = caller.model
         if model is not (trained.get_base_model() if hasattr(type(trained), "get_base_model") else trained):
             continue
         name = type(caller).__name__

@@ -35,7 +35,7 @@ class Engine:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.model = model_in(module) or module
+        self.model: Any = model_in(module) or module
 
     @property
     def mesh(self) -> Mesh:

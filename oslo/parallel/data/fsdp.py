@@ -147,7 +147,7 @@ class FsdpEngine(Engine):
         return fsdp_weights.gather_rows(tensor) if isinstance(tensor, DTensor) else tensor.detach()
 
     def stored_value(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+        return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
 
     def own_part(self, parameter: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.stored_value(parameter), value

@@ -75,7 +75,7 @@ def as_dtensor(rows: Tensor, device_mesh: DeviceMesh, shape: tuple[int, ...]) ->
 def gather_rows(tensor: DTensor) -> Tensor:
     """Joins the replicas' rows. Call it on every replica."""
     axis = shard_axis(tensor.device_mesh)
-    rows = tensor.detach().to_local()
+    rows = tensor.to_local().detach()
     padded = torch.zeros(
         (math.ceil(len(tensor) / axis.size), *rows.shape[1:]), dtype=rows.dtype, device=tensor.device_mesh.device_type
     )

@@ -153,6 +153,7 @@ class _Schedule:
         """Each micro-batch shows an equal share of the auxiliary loss, and has the gradient of its own term."""
         auxiliary = self._work.auxiliary_loss
         if auxiliary is not None:
+            assert micro.router_term is not None
             share = auxiliary.value / len(self._work.rows)
             loss = output.loss + auxiliary.coefficient * (micro.router_term + share)
             output = type(output)(**{**output, "loss": loss, "aux_loss": share})

@@ -43,7 +43,8 @@ def keep_part_of_kv_head(
         shares += split_evenly(2 * head_dim, holders)
 
     local, share = dealt[rank], shares[rank]
-    first_kind, second_kind = packed.order[1:]
+    first_kind = packed.order[1]
+    second_kind = packed.order[2]
     ranges = [features["q", head] for head in local.queries]
     ranges.append(features[first_kind, local.key_values.start][share.start : share.stop])
     second_share = slice(max(share.start - head_dim, 0), max(share.stop - head_dim, 0))
