@@ -61,8 +61,8 @@ class Api:
         for root in {"", prefix}:
             app.add_route(f"{root}/health", self._health)
             app.add_route(f"{root}/metrics", self._figures)
-        for kind in (ApiError, HTTPException, Exception):
-            app.add_exception_handler(kind, self._refuse)
+        for error_class in (ApiError, HTTPException, Exception):
+            app.add_exception_handler(error_class, self._refuse)
         return app
 
     async def _refuse(self, request: Request, error: Exception) -> Response:

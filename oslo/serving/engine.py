@@ -29,6 +29,7 @@ class Engine:
         self.runner = choose_runner(model, adapters)
         self._stage: OverlappedStage | None = None
         if isinstance(self.runner, PagedRunner) and can_overlap(model):
+            adapters.select([None])  # for the one row with which the stage measures its hidden states
             self._stage = OverlappedStage(model, self.runner.options)
             self.runner.forward = self._stage.forward
 

@@ -72,9 +72,10 @@ class Adapters:
         for wrapper in model.modules():
             if isinstance(wrapper, Linear):
                 down, up = wrapper.lora_A["default"], wrapper.lora_B["default"]
-                self._layers[wrapper.base_layer][name] = _Lora(down, up, wrapper.scaling["default"], down.weight.dtype)
+                layer = wrapper.get_base_layer()
+                self._layers[layer][name] = _Lora(down, up, wrapper.scaling["default"], down.weight.dtype)
                 if isinstance(wrapper, RowLora):
-                    self._row_parallel.add(wrapper.base_layer)
+                    self._row_parallel.add(layer)
         adapted.unload()
         if base_settings is not None:
             self.generation_configs[name] = model.generation_config
@@ -95,7 +96,7 @@ class Adapters:
 
     def _add_to_partial_sum(self, loras: dict[str, _Lora], layer: RowParallel, args: tuple[Tensor]) -> None:
         """Each tensor rank has a part of the adapter's product, which joins the layer's own all-reduce."""
-        layer.region.addend = self._addend(loras, args[0])
+        layer.region.add_to_output(self._addend(loras, args[0]))
 
     def _addend(self, loras: dict[str, _Lora], x: Tensor) -> Tensor:
         """x: (rows, tokens, in_features) or (rows x tokens, in_features) -> the same with out_features."""

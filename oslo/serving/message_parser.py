@@ -50,11 +50,9 @@ class MessageParser:
     def add(self, text: str, is_last: bool) -> MessagePart:
         part = MessagePart()
         self._unsent += text
-        parser = self._parser
-        if parser is not None:
-            self._take(lambda: parser.feed(text), part)
-        if self._parser is not None and is_last:
-            self._take(lambda: parser.finalize()[1], part)
+        self._take(lambda parser: parser.feed(text), part)
+        if is_last:
+            self._take(lambda parser: parser.finalize()[1], part)
         if self._parser is None:
             part.content += self._unsent
             self._unsent = ""
@@ -62,9 +60,11 @@ class MessageParser:
             part.content += self._held_space
         return part
 
-    def _take(self, parse: Callable[[], list[Event]], part: MessagePart) -> None:
+    def _take(self, parse: Callable[[ResponseParser], list[Event]], part: MessagePart) -> None:
+        if self._parser is None:
+            return
         try:
-            for event in parse():
+            for event in parse(self._parser):
                 self._handle(event, part)
         except PARSE_ERRORS:
             self._parser = None

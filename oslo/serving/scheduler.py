@@ -158,7 +158,9 @@ class Scheduler:
         """How many tokens of each prompt to read: the shortest first, and the oldest from a budget of its own."""
         unread = [sequence for sequence in self.running.values() if sequence.unread > 1]
         if not self._capacity.is_paged or not unread:
-            return {sequence: sequence.unread for sequence in unread}
+            # The prompt at once, and a preempted answer token by token, as at first. A cache that drops old tokens
+            # would give other logits if it got them all in one call.
+            return {sequence: 1 if sequence.cached else len(sequence.request.prompt) for sequence in unread}
         oldest = min(unread, key=lambda sequence: sequence.request.id)
         counts = {oldest: min(oldest.unread, PREFILL_TOKENS)}
         budget = PREFILL_TOKENS

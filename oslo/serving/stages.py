@@ -59,7 +59,7 @@ class OverlappedStage:
 
     def _own_forward(self, **arguments: Any) -> ModelOutput:
         """transformers' `forward`, without the part of oslo's that takes a call through all stages."""
-        return super(ParallelMixin, self._model).forward(**arguments)
+        return super(ParallelMixin, self._model).forward(**arguments)  # type: ignore[misc]
 
     def _enter(self, placeholder: Tensor, block: int) -> Tensor:
         hidden = self._received[: placeholder.numel()]

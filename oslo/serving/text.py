@@ -47,7 +47,7 @@ class TokenDecoder:
         return new[len(old) :] if new.startswith(old) else decode(self._tokenizer, self._pending)
 
     def _step(self, token: int) -> str:
-        if self._stream is None:  # a tokenizer that is written in Python
+        if self._stream is None or self._backend is None:  # a tokenizer that is written in Python
             text = self.flush()
             return "" if text.endswith(_BROKEN) else text
         try:

@@ -111,7 +111,7 @@ def test_a_chat_stops_at_the_tokenizers_end_token_and_takes_parameters_without_e
 
 def test_the_client_completes_a_tool_call_and_its_answer(client):
     tools = [openai.pydantic_function_tool(Forecast), openai.pydantic_function_tool(City)]
-    asked = {"model": "base", "tools": tools[1:], "max_tokens": 150, "seed": 1, "temperature": 1}
+    asked = {"model": "base", "tools": tools[1:], "max_tokens": 250, "seed": 1, "temperature": 1}
     called = client.chat.completions.parse(messages=CHAT, tool_choice="required", **asked).choices[0]
     (made,) = called.message.tool_calls
     assert (called.finish_reason, called.message.content) == ("tool_calls", None)

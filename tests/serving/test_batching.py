@@ -12,7 +12,7 @@ import torch.distributed as dist
 import transformers
 
 import oslo
-from oslo.fusion.decoding import Decoder
+from oslo.fusion.decoding import BlockDecoder
 from oslo.serving import scheduler
 from oslo.serving.engine import Engine
 from oslo.serving.lora import Adapters
@@ -76,7 +76,7 @@ def engine_for(config, layout, folders=None):
     return Engine(model.fuse(), adapters)
 
 
-def serve(engine, arrivals, blocks=BLOCKS, cancel_at=None):
+def serve(engine, arrivals, blocks=BLOCKS, cancelled=None):
     """Does on each rank what the server's process does. Returns each request's outputs, and the scheduler."""
     planner, outputs = scheduler.Scheduler(engine.allocate(blocks, 128), 8), defaultdict(list)
     with pytest.MonkeyPatch.context() as patch:
@@ -84,13 +84,14 @@ def serve(engine, arrivals, blocks=BLOCKS, cancel_at=None):
         for step in range(500):
             for request in (request for at, request in arrivals if at == step):
                 planner.add(request)
-            if step == cancel_at:
-                planner.remove(3)
             if not planner.has_work and step > arrivals[-1][0]:
                 return outputs, planner
             of_ranks = [None] * dist.get_world_size()
             dist.all_gather_object(of_ranks, engine.step(planner.schedule()))
             for output in (output for one in of_ranks for output in one):
+                if output.request_id == cancelled and len(outputs[cancelled]) == 2:
+                    planner.remove(cancelled)
+                    continue
                 outputs[output.request_id].append(output)
                 if output.finish_reason or output.error:
                     planner.remove(output.request_id, has_failed=bool(output.error))
@@ -109,7 +110,7 @@ def batched(config, layout):
         engine = engine_for(config, layout)
     is_paged = isinstance(engine.runner, PagedRunner)
     assert is_paged != any("take turns" in str(one.message) for one in warned)
-    outputs, planner = serve(engine, ARRIVALS, cancel_at=8)
+    outputs, planner = serve(engine, ARRIVALS, cancelled=3)
     assert planner.preemptions and planner.blocks.free == BLOCKS and bool(planner.reused_tokens) == is_paged
     if is_paged:
         assert {len(layer) for layer in engine.runner.pool.layers.values()} == {1 + BLOCKS * BLOCK_TOKENS}
@@ -135,8 +136,7 @@ def test_answers_join_and_leave_with_their_own_settings(ranks, kind, layout):
     model = plain(CONFIGS[kind])
     expected = {request.id: alone(model, request) for _, request in ARRIVALS}
     for answers, is_paged in ranks.run(layout.size, batched, CONFIGS[kind], layout):
-        assert 0 < len(answers[3]) <= 5
-        assert answers == expected | {3: expected[3][: len(answers[3])]}
+        assert answers == expected | {3: expected[3][:2]}
         assert is_paged == (kind not in ("state space", "t5", "window without a mask"))
 
 
@@ -144,7 +144,7 @@ def with_shapes_noted(layout, padded_up_to, arrivals):
     """Also returns the rows and the cached length of each decoding call, and how many took the fused step."""
     engine, shapes, fused = engine_for(CONFIGS["llama"], layout), [], []
     engine.runner.padded_up_to = padded_up_to
-    forward, decode = engine.runner.forward, Decoder.__call__
+    forward, decode = engine.runner.forward, BlockDecoder.try_decode
 
     def noting(input_ids, cache, **rest):
         if input_ids.shape[1] == 1:
@@ -153,7 +153,7 @@ def with_shapes_noted(layout, padded_up_to, arrivals):
 
     engine.runner.forward = noting
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Decoder, "__call__", lambda *args: fused.append(decode(*args)) or fused[-1])
+        patch.setattr(BlockDecoder, "try_decode", lambda *args: fused.append(decode(*args)) or fused[-1])
         outputs, _ = serve(engine, arrivals, blocks=16)
     return tokens_of(outputs), shapes, sum(result is not None for result in fused)
 
