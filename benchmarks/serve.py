@@ -1,6 +1,7 @@
 """The speed of `oslo serve`, with its clients on the same cores.
 
-chat: tokens per second of streamed chat beside `transformers serve`, with one client and with several.
+chat: tokens per second of streamed chat, with one client and with several, beside `transformers serve`, llama.cpp or
+    another checkout of oslo. llama.cpp's programs must be on the PATH.
 prefix: seconds to the first token of a long prompt, when it is new and when it has been seen.
 mixed: tokens per second of many short answers, alone and beside one whose long prompt has been read.
 """
@@ -9,6 +10,7 @@ import argparse
 import json
 import os
 import random
+import shlex
 import socket
 import statistics
 import subprocess
@@ -29,29 +31,47 @@ SERVERS = {
     "transformers-batching": ["-m", "transformers.cli.transformers", "serve", "--continuous-batching"],
     "oslo": ["-m", "oslo", "serve"],
     "oslo-2-stages": ["-m", "oslo", "serve", "--pp", "2"],
+    "baseline": ["-m", "oslo", "serve"],
+    "baseline-2-stages": ["-m", "oslo", "serve", "--pp", "2"],
 }
-WORKERS = {"oslo-2-stages": 2}
+LLAMA_SERVER = "llama-server"
+LLAMA_BENCH = "llama-batched-bench"  # no server: llama.cpp's decoding loop alone
 TOPICS = ("harbours", "glaciers", "bridges", "bees", "maps", "bread", "trains", "clocks")
+_QUESTION_TOKENS = 40  # of a chat's prompt, about
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def llama_flags(options: argparse.Namespace) -> list[str]:
+    context = options.clients * (options.new_tokens + 2 * _QUESTION_TOKENS)
+    return [
+        "--model",
+        options.gguf,
+        "--threads",
+        str(options.threads),
+        "--ctx-size",
+        str(context),
+        *options.llama_flags,
+    ]
+
+
+def command_of(side: str, options: argparse.Namespace) -> list[str]:
+    if side == LLAMA_SERVER:
+        return [side, *llama_flags(options), "--parallel", str(options.clients), "--log-disable"]
+    dtype = str(harness.DTYPES[options.dtype]).removeprefix("torch.")
+    return [sys.executable, *SERVERS[side], options.model, "--dtype", dtype]
 
 
 @contextmanager
 def started(side: str, options: argparse.Namespace) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--dtype",
-        str(harness.DTYPES[options.dtype]).partition(".")[2],
-    ]
-    threads = max(1, options.threads // WORKERS.get(side, 1))
-    variables = {"OMP_NUM_THREADS": str(threads), **(harness.KEPT_HEAP if options.kept_heap else {})}
+    command = [*command_of(side, options), "--host", "127.0.0.1", "--port", str(port)]
+    workers = 2 if side.endswith("2-stages") else 1
+    variables = os.environ | {"OMP_NUM_THREADS": str(max(1, options.threads // workers))}
+    variables |= harness.KEPT_HEAP if options.kept_heap else {}
     variables |= {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
-    command = [sys.executable, *SERVERS[side], options.model, *flags]
-    with subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL) as process:
+    folder = options.baseline if side.startswith("baseline") else None  # `python -m` looks there first
+    with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL) as process:
         try:
             while not is_up(url := f"http://127.0.0.1:{port}"):
                 if process.poll() is not None:
@@ -89,6 +109,14 @@ def rate(url: str, clients: int, options: argparse.Namespace) -> float:
         began = time.perf_counter()
         tokens = sum(threads.map(lambda client: answer(url, client, options), range(clients)))
         return tokens / (time.perf_counter() - began)
+
+
+def llama_bench_rate(rows: int, options: argparse.Namespace) -> float:
+    """Of decoding alone, with no prompt to read, no sampling and no clients."""
+    sizes = ["-npp", str(_QUESTION_TOKENS), "-ntg", str(options.new_tokens), "-npl", str(rows)]
+    command = [LLAMA_BENCH, *llama_flags(options), *sizes, "--output-format", "jsonl"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return next(json.loads(line)["speed_tg"] for line in lines if line.startswith("{"))
 
 
 def random_prompt(length: int) -> list[int]:
@@ -159,10 +187,14 @@ def mixed(url: str, options: argparse.Namespace) -> None:
 def chat(options: argparse.Namespace) -> None:
     cases = [(side, clients) for clients in (1, options.clients) for side in options.sides]
     with ExitStack() as stack:
-        urls = {side: stack.enter_context(started(side, options)) for side in options.sides}
+        urls = {side: stack.enter_context(started(side, options)) for side in options.sides if side != LLAMA_BENCH}
+
+        def measure(side: str, clients: int) -> float:
+            return rate(urls[side], clients, options) if side in urls else llama_bench_rate(clients, options)
+
         for url in [*urls.values()] * options.warm_up:
             rate(url, 1, options)
-        rounds = [{case: rate(urls[case[0]], case[1], options) for case in cases} for _ in range(options.rounds)]
+        rounds = [{case: measure(*case) for case in cases} for _ in range(options.rounds)]
     rows = {
         f"{side}, {clients} at once": {
             "tokens/s": statistics.median(rates[side, clients] for rates in rounds),
@@ -180,10 +212,18 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="with a chat template")
     parser.add_argument("--new-tokens", type=int, default=128, help="in an answer, at most")
     parser.add_argument("--clients", type=int, default=8, help="of chat at once, besides the run with one")
-    parser.add_argument("--sides", nargs="+", default=["transformers", "oslo"], choices=SERVERS, help="of chat")
+    sides = [*SERVERS, LLAMA_SERVER, LLAMA_BENCH]
+    parser.add_argument("--sides", nargs="+", default=["transformers", "oslo"], choices=sides, help="of chat")
+    parser.add_argument("--baseline", help="the folder of another checkout of oslo, with its kernels built")
+    parser.add_argument("--gguf", help="the same model, converted for llama.cpp")
+    parser.add_argument("--llama-flags", type=shlex.split, default=[], help="more for llama.cpp, in one string")
     parser.add_argument("--prefix-tokens", type=int, default=1000, help="that two prompts share")
     parser.add_argument("--long-tokens", type=int, default=3000, help="of the long prompt among short ones")
     options = parser.parse_args()
+    if not options.gguf and {LLAMA_SERVER, LLAMA_BENCH} & set(options.sides):
+        parser.error("llama.cpp needs --gguf.")
+    if not options.baseline and any(side.startswith("baseline") for side in options.sides):
+        parser.error("The baseline needs --baseline.")
     if "chat" in options.cases:
         chat(options)
     cases = [case for case in (prefix, mixed) if case.__name__ in options.cases]
