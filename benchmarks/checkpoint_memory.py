@@ -19,6 +19,7 @@ import workload
 
 import oslo
 from oslo.distributed.shard import local_shards
+from oslo.parallel.data.choice import engine_of
 
 # 1.1B parameters: 2.2 GB in bf16.
 LLAMA = workload.LLAMA | {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
@@ -34,7 +35,7 @@ ROWS = {  # what each row loads, and then whether it merges when it saves
 def prepare(row: str, folders: dict[str, str], options: argparse.Namespace, device: torch.device) -> harness.Run:
     source, merges = ROWS[row]
     devices = {device, torch.device("cpu")}
-    layout = {"tensor_parallel_size": options.tp, "pipeline_parallel_size": options.pp}
+    layout = {"tensor_parallel_size": options.tp, "pipeline_parallel_size": options.pp, "fsdp": options.fsdp > 1}
     with torch.device("meta"):  # the bare process has imported the model's code
         oslo.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folders[source]))
     load = partial(oslo.AutoModelForCausalLM.from_pretrained_with_parallel, dtype=harness.DTYPES[options.dtype])
@@ -51,7 +52,7 @@ def prepare(row: str, folders: dict[str, str], options: argparse.Namespace, devi
             save = partial(model.save_pretrained_with_parallel, folders["merged" if merges else "split"], merges)
             seconds, _ = harness.timed(save, device)
         peak = sum(map(machine.peak_memory, devices)) - bare
-        share = sum(parameter.nbytes for parameter in model.parameters())
+        share = sum(engine_of(model).stored_value(parameter).nbytes for parameter in model.parameters())
         sizes = (torch.Size(shard.shape).numel() * p.itemsize for p, shard in local_shards(model).items())
         largest = max(sizes)
         figures = {"share MB": share, "largest tensor MB": largest, "peak MB": peak}
@@ -69,6 +70,7 @@ def main() -> None:
     parser.add_argument("--model", help="hub name or folder; None is a random Llama of 1.1B parameters")
     parser.add_argument("--tp", type=int, default=2, help="tensor ranks")
     parser.add_argument("--pp", type=int, default=2, help="stages")
+    parser.add_argument("--fsdp", type=int, default=1, help="replicas that shard the weights")
     options, rows = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as root:
         folders = {name: os.path.join(root, name) for name in ("source", "split", "merged")}
@@ -78,7 +80,7 @@ def main() -> None:
             config, dtype = transformers.LlamaConfig(**LLAMA), harness.DTYPES[options.dtype]
             transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folders["source"])
         for row in ROWS:
-            side = harness.Side(row, partial(prepare, row, folders, options), options.tp * options.pp)
+            side = harness.Side(row, partial(prepare, row, folders, options), options.tp * options.pp * options.fsdp)
             rows |= harness.compare([side], options)
         options.checkpoint_gb = round(sum(path.stat().st_size for path in Path(folders["merged"]).iterdir()) / 1e9, 2)
     sizes = dict.fromkeys(("share MB", "largest tensor MB", "peak MB"), "{:.0f}")

@@ -17,10 +17,12 @@ import transformers
 import workload
 
 from oslo.kernels import buffers
+from oslo.parallel.data.choice import engine_of
 from oslo.planning import search
-from oslo.planning.estimate import bucket_for, stages_of
+from oslo.planning.estimate import stages_of
 from oslo.planning.job import Choice, Workload
 from oslo.planning.ledger import Ledger
+from oslo.planning.stage import bucket_for
 from oslo.training import TrainConfig, Trainer
 from oslo.workers.pool import CONTEXT, Pool
 
@@ -33,6 +35,9 @@ CASES = {  # the mode, the layout, and the micro-batches of a replica
     "1x2x2, ZeRO 1": ("full", Choice(1, 2, 2, 1, 1), 2),
     "1x1x2, ZeRO 2": ("full", Choice(1, 1, 2, 2, 1), 2),
     "1x1x2, ZeRO 3": ("full", Choice(1, 1, 2, 3, 1), 2),
+    "1x1x2, FSDP2": ("full", Choice(1, 1, 2, None, 1, fsdp=True), 2),
+    "1x2x2, FSDP2": ("full", Choice(1, 2, 2, None, 1, fsdp=True), 2),
+    "2x1x2, FSDP2, LoRA": ("lora", Choice(2, 1, 2, None, 2, fsdp=True), 1),
     "2x2x1, LoRA": ("lora", Choice(2, 2, 1, None, 2), 2),
     "2x1x1, LoRA, checkpointing": ("lora", Choice(2, 1, 1, None, 4, True), 1),
     "2x1x2, LOMO": ("lomo", Choice(2, 1, 2, None, 2), 1),
@@ -50,7 +55,7 @@ def predicted(job: Workload, choice: Choice) -> tuple[dict[str, Any], list[float
 def trained(settings: dict[str, Any], folder: str) -> tuple[int, Trainer]:
     config = TrainConfig(**settings, output_dir=folder, max_steps=2, trainset_rate=0, report_to=[])
     model = config.build_model()
-    held = sum(parameter.nbytes for parameter in model.parameters())
+    held = sum(engine_of(model).stored_value(parameter).nbytes for parameter in model.parameters())
     rows = torch.randint(model.config.vocab_size, (64, config.max_seq_len), generator=torch.Generator().manual_seed(0))
     trainer = Trainer(model, config, [{"input_ids": row, "labels": row} for row in rows])
     trainer.train()
@@ -72,7 +77,7 @@ def measured(settings: dict[str, Any], folder: str) -> tuple[float, float, float
 
 def compare(name: str, model: str, folder: str, options: argparse.Namespace) -> dict[str, float]:
     mode, choice, count = CASES[name]
-    if options.dtype == "bf16" and mode == "full":
+    if options.dtype == "bf16" and mode == "full" and not choice.fsdp:
         choice = replace(choice, zero=choice.zero or 1)
     ranks, rows = choice.tensor * choice.pipeline * choice.data, choice.micro_batch * count * choice.data
     job = Workload(model, ranks, 0, options.length, mode, rows, options.dtype)

@@ -45,7 +45,8 @@ def test_decoding_makes_as_many_tokens_on_both_sides(small_gpt2, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("script", "peer"), [("tensor_parallel.py", "transformers"), ("pipeline_parallel.py", "torch")]
+    ("script", "peer"),
+    [("tensor_parallel.py", "transformers"), ("pipeline_parallel.py", "torch"), ("data_parallel.py", "fully_shard")],
 )
 def test_a_parallel_peer_trains_the_same_model(tmp_path, script, peer):
     models.plain("LlamaForCausalLM", num_key_value_heads=2, intermediate_size=40, vocab_size=100).save_pretrained(

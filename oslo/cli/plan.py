@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from oslo.checkpoint.merge import size_in_bytes
     from oslo.planning import search
-    from oslo.planning.estimate import bucket_for
+    from oslo.planning.stage import bucket_for
 
     if (memory := size_in_bytes(arguments.gpu_memory, "--gpu-memory")) < 10**6:
         raise ValueError(f"--gpu-memory is {memory} bytes. Give it a unit, as in 80GB.")
@@ -74,14 +74,20 @@ def _described(job: Workload, found: Any, least_seconds: float, bucket: int) -> 
     }
 
 
+def _sharding(layout: dict[str, Any]) -> str:
+    if layout["fsdp"]:
+        return "FSDP2"
+    return f"ZeRO-{layout['zero']}" if layout["zero"] else "-"
+
+
 def _print_table(job: Workload, parameters: int, layouts: list[dict[str, Any]], top: int) -> None:
     work = f"{job.rows} x {job.seq_len} tokens {'on each replica' if job.mode == 'inference' else 'a step'}"
     print(f"{job.model}: {parameters / 1e9:.2f}B parameters, {job.mode}, {job.precision}, {work}.")
     print(f"Layouts that fit in {USABLE:.0%} of {job.gpus} x {job.gpu_memory / 1e9:g} GB: {len(layouts)}.\n")
-    heads = ["#", "tensor", "pipeline", "data", "ZeRO", "micro-batch", "checkpointing", *layouts[0]["memory"]]
+    heads = ["#", "tensor", "pipeline", "data", "sharding", "micro-batch", "checkpointing", *layouts[0]["memory"]]
     table = [[*heads, "within", "between", "bubble", "time"]]
     for number, one in enumerate(layouts[:top], 1):
-        cells = [number, one["tensor"], one["pipeline"], one["data"], one["zero"] or "-", one["micro_batch"]]
+        cells = [number, one["tensor"], one["pipeline"], one["data"], _sharding(one), one["micro_batch"]]
         cells += ["yes" if one["checkpointing"] else "no", *(f"{size / 1e9:.1f}" for size in one["memory"].values())]
         cells += [f"{size / 1e9:.3f}" if size < 1e8 else f"{size / 1e9:.1f}" for size in one["traffic"].values()]
         table.append([*map(str, cells), f"{one['bubble']:.0%}", f"{one['relative_time']:.2f}x"])

@@ -39,6 +39,7 @@ class Choice:
     zero: int | None = None  # its stage, or no DeepSpeed
     micro_batch: int = 1  # rows that go through the model at once
     checkpointing: bool = False
+    fsdp: bool = False
 
     def micro_batches(self, job: Workload) -> int:
         """Of one replica, in a step."""
@@ -63,6 +64,7 @@ class Choice:
         values |= {"peft_type": "LoRA" if job.mode == "lora" else "ALL"}  # whatever the model's preset says
         values |= {"optimizer": "lomo"} if job.mode == "lomo" else {}
         values |= {"gradient_checkpointing": True} if self.checkpointing else {}
+        values |= {"fsdp": True} if self.fsdp else {}
         if self.zero is not None:
             zero = {"stage": self.zero, "reduce_bucket_size": bucket}
             if self.zero == 3:  # so that it keeps no weight gathered for later

@@ -40,7 +40,9 @@ def checked_length(whole: Any, wanted: int | None) -> int:
 
 class Planner:
     def __init__(self, whole: Any, mode: str) -> None:
-        self.profiler, self._allows = Profiler(whole, mode), cache(self._check)
+        self.profiler = Profiler(whole, mode)
+        self._allows = cache(self._check)
+        self._allows_fsdp = self._check(1, 1, fsdp=True)
 
     @classmethod
     @contextmanager
@@ -48,9 +50,10 @@ class Planner:
         with as_rank(0, _MOST_TENSOR_RANKS), warnings.catch_warnings(action="ignore"):
             yield cls(whole, mode)
 
-    def _check(self, tensor: int, pipeline: int) -> bool:
+    def _check(self, tensor: int, pipeline: int, fsdp: bool = False) -> bool:
+        model = self.profiler.sample if pipeline == 1 else self.profiler.whole
         try:
-            Layout(tensor, pipeline).check_model(self.profiler.sample if pipeline == 1 else self.profiler.whole)
+            Layout(tensor, pipeline, fsdp=fsdp).check_model(model)
         except ValueError:
             return False
         return True
@@ -58,15 +61,18 @@ class Planner:
     def _choices(self, job: Workload) -> Iterator[Choice]:
         stages_allowed = len(self.profiler.parts) if job.mode != "lomo" and self._allows(1, 2) else 1
         for tensor in _divisors(job.gpus, _MOST_TENSOR_RANKS):
-            is_aligned = job.gpus <= job.gpus_per_node or not (
-                job.gpus_per_node % tensor and tensor % job.gpus_per_node
-            )
-            for pipeline in (
-                _divisors(job.gpus // tensor, stages_allowed) if is_aligned and self._allows(tensor, 1) else ()
-            ):
+            node = job.gpus_per_node
+            is_aligned = job.gpus <= node or node % tensor == 0 or tensor % node == 0
+            if not is_aligned or not self._allows(tensor, 1):
+                continue
+            for pipeline in _divisors(job.gpus // tensor, stages_allowed):
                 data = job.gpus // tensor // pipeline
-                if job.mode == "inference" or not job.rows % data:
-                    yield from (Choice(tensor, pipeline, data, zero) for zero in _zero_stages(job, pipeline, data))
+                if job.mode != "inference" and job.rows % data:
+                    continue
+                for zero in _zero_stages(job, pipeline, data):
+                    yield Choice(tensor, pipeline, data, zero)
+                if data > 1 and job.mode in ("full", "lora") and self._allows_fsdp:
+                    yield Choice(tensor, pipeline, data, fsdp=True)
 
     def _best(self, job: Workload, choice: Choice) -> Estimate | None:
         """Over micro-batch sizes. Checkpointing costs a third more arithmetic, so it is for when nothing else fits."""

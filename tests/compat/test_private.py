@@ -1,10 +1,14 @@
 """One test for each private attribute of another library, so that a change there fails here by name."""
 
+import inspect
+
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.modules import module as torch_module
 from transformers.core_model_loading import WeightRenaming
 
@@ -32,6 +36,31 @@ def test_torch_module_parameters():
     with torch_private.substituted(layer, "weight", torch.tensor([[3.0]])):
         assert layer(torch.ones(1)) == 3
     assert layer.weight is weight
+
+
+def composed_and_finished():
+    """On two ranks, whose gradients are 1 and 2."""
+    seen = []
+
+    class Watching(nn.Linear):
+        def named_modules(self, *args, **kwargs):
+            frames = (frame.frame for frame in inspect.stack(0) if frame.function == torch_private.COMPOSING_FUNCTION)
+            seen.extend(torch_private.being_composed(frame.f_locals) for frame in frames)
+            return super().named_modules(*args, **kwargs)
+
+    layer = fully_shard(Watching(1, 2, bias=False))
+    compositions = {(one.name, one.module is layer, tuple(one.ranks)) for one in seen if one}
+    layer.set_requires_gradient_sync(False)
+    layer(torch.tensor([1.0 + dist.get_rank()])).sum().backward()
+    layer.set_requires_gradient_sync(True)
+    torch_private.finish_fsdp_backward(layer)
+    rows = torch.ones(1, 1)
+    shares_rows = torch_private.with_local_tensor(layer.weight, rows).to_local().data_ptr() == rows.data_ptr()
+    return compositions, layer.weight.grad.to_local().item(), shares_rows
+
+
+def test_torch_fully_shard_frame_final_callback_and_dtensor_spec(ranks):
+    assert ranks.run(2, composed_and_finished) == [({("fully_shard", True, (0, 1))}, 1.5, True)] * 2
 
 
 def test_transformers_from_config():

@@ -76,6 +76,14 @@ def test_when_nothing_fits_it_fails_and_names_a_number_that_does(llama):
     assert not planned(llama, plan["gpus_needed"] // 2, "24GB")[0]["layouts"]
 
 
+def test_fsdp_is_offered_with_stages_too_and_holds_a_part_of_fp32_weights(llama):
+    layouts = [one for one in planned(llama, 8, "80GB")[0]["layouts"] if one["fsdp"]]
+    assert any(one["pipeline"] > 1 for one in layouts)
+    flat = next(one for one in layouts if one["data"] == 8)
+    assert flat["memory"]["weights"] == flat["memory"]["gradients"] == 4 * 8_030_261_248 // 8
+    assert "--fsdp" in flat["command"] and "--ds-config" not in flat["command"]
+
+
 def traffic(model):
     job = Workload(model, 8, 0, 128, "lora", 2, gpus_per_node=4)
     with search.Planner.of(search.outline(model, "bf16"), job.mode) as planner:

@@ -44,7 +44,7 @@ def config_for(layout, folder, accumulated=2, **values):
 
 
 def trainer_for(layout, folder, name=GPT2, overrides=None, adapter=None, arguments=None, data=None, **values):
-    model = models.sharded(name, layout, True, 2, **overrides or {})
+    model = models.sharded(name, layout, True, 2, fsdp={"fsdp": values.get("fsdp", False)}, **overrides or {})
     if adapter is not None:
         torch.manual_seed(0)
         model = oslo.get_peft_model(model, adapter)

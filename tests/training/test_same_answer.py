@@ -51,6 +51,8 @@ def twenty_steps(layout, folder, name, values):
         (Layout(1, 2, 2), LLAMA, {"ds_config": zero(1)}),
         (Layout(2, 2, schedule="zero_bubble", sequence=True), LLAMA, {"accumulated": 1}),
         slow(Layout(2, 1, 2), LLAMA, {"ds_config": zero(3), "accumulated": 4}),
+        (Layout(1, 1, 2), LLAMA, {"fsdp": True, "accumulated": 4}),
+        slow(Layout(1, 2, 2), LLAMA, {"fsdp": True, "gradient_checkpointing": True}),
     ],
     ids=lambda value: str(value) if isinstance(value, Layout) else "",
 )

@@ -117,6 +117,7 @@ class Units:
     def drop(self) -> None:
         """Leaves the model with its sharded parameters and no hooks, and forgets gradients that were not reduced."""
         for unit in self.all:
+            unit.set_reshard_after_forward(True, recurse=False)  # or one whose forward pass failed would stay gathered
             unit.reshard()
         for block in self._blocks:
             block.fsdp_units = []

@@ -1,0 +1,204 @@
+"""Adds a model's parts up to a pipeline stage under DDP or ZeRO: its memory, its traffic and roughly its time."""
+
+from dataclasses import astuple, dataclass
+from itertools import accumulate, pairwise
+
+from oslo.distributed.mesh import CONTEXT, rank_grid
+from oslo.planning.job import BUCKET, Choice, Workload
+from oslo.planning.ledger import CONTROL_BYTES, ring_share
+from oslo.planning.profile import Profiler
+from oslo.planning.trace import AFTER, BEFORE, Pass, Trace
+
+# Only for putting layouts in order: roughly an H100 with NVLink, and InfiniBand between machines.
+_FLOPS, _MEMORY_RATE, _RATE_WITHIN, _RATE_BETWEEN = 5e14, 2.5e12, 2e11, 2.5e10
+_BLOCK_SECONDS, _MESSAGE_SECONDS = 2e-4, 2e-5  # that a block's pass, and a collective, take however small they are
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes at the peak of a step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int  # with the cache, and whatever else comes and goes
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Bytes that a rank sends in a step, if collectives go round a ring."""
+
+    tensor: float
+    pipeline: float
+    data: float
+    between_nodes: float  # of all that, on average over the stage's ranks
+
+    @property
+    def total(self) -> float:
+        return self.tensor + self.pipeline + self.data
+
+
+class Stage:
+    """The fullest tensor rank of one stage."""
+
+    def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int) -> None:
+        self._profiler, self._job, self._choice, self._index = profiler, job, choice, index
+        self._rank = profiler.fullest_rank(choice.tensor)
+        start, stop = list(pairwise(accumulate(profiler.split(choice.pipeline), initial=0)))[index]
+        self._is_first, self._is_last = index == 0, index == choice.pipeline - 1
+        self._parts = [*[BEFORE] * self._is_first, *profiler.parts[start:stop], *[AFTER] * self._is_last]
+        self._holdings, self._count = profiler.holdings(choice.tensor, self._rank), choice.micro_batches(job)
+
+        held = [self._holdings[part] for part in self._parts]
+        self._embedding = profiler.embedding(choice.tensor, self._rank)
+        self._has_both_ends = profiler.is_tied and choice.pipeline == 1
+        self.parameter_bytes, self._trained, self._elements = (
+            sum(getattr(one, name) for one in held) - self._has_both_ends * getattr(self._embedding, name)
+            for name in ("weights", "trained", "trained_elements")
+        )
+        self._largest = max(one.largest for one in held)
+        self._width = 2 if job.precision == "bf16" else 4
+        if choice.zero is not None:  # DeepSpeed casts an adapter to the model's dtype
+            self.parameter_bytes += self._width * self._elements - self._trained
+            self._trained = self._width * self._elements
+        self._whole_bytes = self.parameter_bytes  # as the stage computes with them
+        self.bucket = bucket_for(profiler)
+
+    def _trace(self, rows: int, length: int) -> Trace:
+        choice = self._choice
+        return self._profiler.trace(choice.tensor, self._rank, rows, length, choice.checkpointing, choice.zero == 3)
+
+    def _step(self) -> Trace:
+        job = self._job
+        return (
+            self._trace(job.rows, 1) if job.mode == "inference" else self._trace(self._choice.micro_batch, job.seq_len)
+        )
+
+    def resting(self) -> Memory:
+        """What needs no trace."""
+        zero, replicas, mode = self._choice.zero or 0, self._choice.data, self._job.mode
+        weights = self.parameter_bytes // (replicas if zero == 3 else 1)
+        if mode in ("lomo", "inference"):
+            return Memory(weights, 0, 0, 0)
+        optimizer = 12 * self._elements // replicas if zero else 2 * self._trained  # ZeRO has an fp32 copy too
+        return Memory(weights, self._trained // (replicas if zero > 1 else 1), optimizer, 0)
+
+    def memory(self) -> Memory:
+        resting, zero = self.resting(), self._choice.zero
+        if self._job.mode == "inference":
+            return Memory(resting.weights, 0, 0, self._inference_peak())
+        peak = max(self._passes_peak(resting.gradients), self._update_peak(resting.gradients))
+        if zero == 3:  # each replica has loaded its whole share before it is partitioned
+            peak = max(peak, self.parameter_bytes - resting.weights - resting.optimizer)
+        return Memory(resting.weights, resting.gradients, resting.optimizer, max(peak - resting.gradients, 0))
+
+    def _inference_peak(self) -> int:
+        """The cache of every row at its longest, while one more prompt is read."""
+        trace = self._trace(1, self._job.seq_len)
+        cache = sum(trace.cache[part] for part in self._parts if 0 <= part < len(trace.cache))
+        return self._job.rows * cache + 2 * trace.hidden + max(trace.forward[part].peak for part in self._parts)
+
+    def _passes_peak(self, gradients: int) -> int:
+        """Follows one micro-batch, from the moment when the most others are waiting for their backward pass."""
+        trace, choice, zero = self._step(), self._choice, self._choice.zero or 0
+        keeps = gradients > 0 and zero < 2
+        grows = keeps and self._count == 1 and (choice.data == 1 or zero == 1)  # otherwise they are there already
+        travelling = trace.hidden * (not self._is_first)
+        waiting = min(choice.pipeline - self._index, self._count) - 1
+        level = (0 if grows else gradients) + travelling
+        level += waiting * (travelling + sum(trace.forward[part].kept for part in self._parts))
+        level += self._width * self.bucket * (zero > 1 and gradients > 0)
+        level += (self._width * self.bucket + self._largest) * (zero == 3)  # gathered weights
+        peak = 0
+        for part in self._parts:
+            peak, level = max(peak, level + trace.forward[part].peak), level + trace.forward[part].kept
+        for part in reversed(self._parts):
+            backward, trained = trace.backward.get(part, Pass()), self._holdings[part].trained
+            peak, level = max(peak, level + backward.peak), level + backward.kept
+            if part == AFTER and self._profiler.is_tied and not grows:  # it waits for the embedding's
+                level += self._embedding.trained
+            if part == AFTER and zero == 2 and self._count > 1:  # this pass's partition, beside the sum so far
+                level += gradients
+            level += trained * (grows and not (part == BEFORE and self._has_both_ends))
+            peak = max(peak, level)
+        return peak
+
+    def _update_peak(self, gradients: int) -> int:
+        """ZeRO gives its optimizer a flat fp32 copy of this replica's part of the gradient."""
+        if not (self._choice.zero and gradients):
+            return gradients
+        part = self._elements // self._choice.data
+        if self._choice.zero == 3:
+            return gradients + 4 * min(part, 10**9) + self._width * self.bucket
+        return max(gradients + self._width * part, (self._width + 4) * part)
+
+    def _passes(self) -> list[Pass]:
+        trace = self._step()
+        return [passes[part] for passes in (trace.forward, trace.backward) for part in self._parts if part in passes]
+
+    def traffic(self) -> Traffic:
+        job, choice, trace = self._job, self._choice, self._step()
+        runs = self._count * (2 if job.mode == "lomo" else 1)  # LOMO finds the norm in a pass of its own
+        grid = rank_grid(job.gpus, choice.tensor, choice.pipeline).squeeze(CONTEXT) // job.gpus_per_node
+        own = grid[self._index]
+
+        sends = {self._index + 1: trace.hidden * runs} if not self._is_last else {}
+        if not self._is_first and job.mode != "inference":
+            sends[self._index - 1] = trace.hidden * runs
+        if choice.pipeline > 1 and (self._is_first or self._is_last):
+            other = choice.pipeline - 1 - self._index
+            logits = job.rows * self._profiler.vocabulary * self._width * (self._is_last and job.mode == "inference")
+            sends[other] = sends.get(other, 0) + self._profiler.is_tied * self._tied_traffic() + logits
+
+        tensor, data = runs * sum(one.sent for one in self._passes()), self._data_traffic(runs)
+        crossing = [float((own != neighbours).float().mean()) for neighbours in (own.roll(1, 1), own.roll(1, 0))]
+        between = tensor * crossing[0] + data * crossing[1]
+        between += sum(size * float((own != grid[stage]).float().mean()) for stage, size in sends.items())
+        return Traffic(tensor, sum(sends.values()), data, between)
+
+    def _data_traffic(self, runs: int) -> float:
+        replicas, zero, is_lomo = self._choice.data, self._choice.zero or 0, self._job.mode == "lomo"
+        share = ring_share(replicas)
+        if self._job.mode == "inference":
+            return 0
+        if zero == 3:
+            gathered = 2 * (self.parameter_bytes + self._has_both_ends * self._embedding.weights)
+            return runs * share * (gathered + self._trained * (2 if is_lomo else 1))
+        if not zero:
+            return 2 * share * self._trained * (runs if is_lomo else 1)
+        padded = self._width * (self._elements + -self._elements % (2 * replicas))
+        again = (runs - 1) * (self._trained - (self._choice.pipeline > 1) * self._tied_gradient()) * (zero == 2)
+        return share * (2 * (self._trained + again) + padded)
+
+    def _tied_traffic(self) -> float:
+        """Between the first stage and the last, which add up their gradients of a tied embedding."""
+        return self._embedding.trained
+
+    def _tied_gradient(self) -> int:
+        return self._embedding.trained * (self._profiler.is_tied and (self._is_first or self._is_last))
+
+    def _messages_per_block(self) -> int:
+        """Between replicas, for each micro-batch. ZeRO 3 gathers each layer by itself."""
+        return 16 if self._choice.zero == 3 else 0
+
+    def seconds(self) -> float:
+        """While this stage is busy."""
+        job, choice, traffic = self._job, self._choice, self.traffic()
+        trains, blocks = job.mode != "inference", sum(part >= 0 for part in self._parts)
+        products = {"full": 3, "lora": 2, "lomo": 3, "inference": 1}[job.mode] + choice.checkpointing
+        runs = self._count * (2 if job.mode == "lomo" else 1)
+        tokens = choice.micro_batch * job.seq_len if trains else job.rows
+        flops = 2 * tokens * sum(self._holdings[part].multiplied for part in self._parts)
+        one = flops / _FLOPS + self._whole_bytes / _MEMORY_RATE + blocks * _BLOCK_SECONDS
+        messages = sum(one.collectives for one in self._passes()) + blocks * self._messages_per_block()
+        sending = (traffic.total - traffic.between_nodes) / _RATE_WITHIN + traffic.between_nodes / _RATE_BETWEEN
+        return runs * (products * one + messages * _MESSAGE_SECONDS) + sending
+
+
+def bucket_for(profiler: Profiler) -> int:
+    """Small beside the model."""
+    return min(BUCKET, max(profiler.elements // 50, CONTROL_BYTES))
