@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import oslo
 from oslo.families import anatomy_of
-from oslo.parallel.pipeline.stage import balanced_split
+from oslo.parallel.pipeline.split import balanced_split
 
 
 class Embeddings(nn.ModuleList):

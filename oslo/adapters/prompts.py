@@ -18,7 +18,7 @@ class _Lookup(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.table, self.num_embeddings = model.get_input_embeddings(), model._placement.tokens
+        self.table, self.num_embeddings = model.get_input_embeddings(), model._placement.vocab_size
         vars(self)["weight"] = self.table.weight
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from oslo.families import anatomy_of, verified
 from oslo.losses.tasks import task_of
 from oslo.parallel.data import fsdp_weights
 from oslo.parallel.pipeline.balance import check_stages
-from oslo.parallel.pipeline.stage import check_code, check_stack
+from oslo.parallel.pipeline.checks import check_code, check_stack
 from oslo.parallel.pipeline.two_chunks_order import SCHEDULES, chunk_owners
 from oslo.parallel.tensor.split import check_tensors
 
@@ -25,6 +25,8 @@ def check_positive(name: str, value: Any) -> None:
 
 @dataclass(frozen=True)
 class Layout:
+    """The fields are arguments of `from_pretrained_with_parallel`, whose docstring describes them."""
+
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     micro_batch_size: int = 1
@@ -89,8 +91,10 @@ class Layout:
         return [feature for feature in is_used if is_used[feature]]
 
     def check_model(self, model: PreTrainedModel) -> None:
-        """Takes the whole model, with or without weights."""
-        anatomy, config, stages = anatomy_of(model), model.config, self.pipeline_parallel_size
+        """Raises if the model cannot have this layout. Takes the whole model, with or without weights."""
+        anatomy = anatomy_of(model)
+        config = model.config
+        stages = self.pipeline_parallel_size
         if getattr(config, "quantization_config", None):
             raise ValueError("oslo cannot shard a quantized model. Load an unquantized checkpoint.")
         if self.features and anatomy.family.refuse and (reason := anatomy.family.refuse(config)):

@@ -103,7 +103,9 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
 
     def fuse(self, modules: Iterable[type] | None = None) -> Self:
         """Swaps in the fused kernels: everywhere, or in modules of the given classes. Parameters stay as they are."""
-        classes = None if modules is None else [modules] if isinstance(modules, type) else list(modules)
+        if isinstance(modules, type):
+            modules = [modules]
+        classes = None if modules is None else list(modules)
         with without_adapters(self) as adapted:
             anatomy = anatomy_of(self)
             verified.require(self.config, ["fused"])
@@ -116,8 +118,10 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         return self
 
     def unfuse(self) -> Self:
+        """Puts transformers' own modules back."""
         unfuse(self)
-        self._fuses_head, self._replaced_classes = False, frozenset()
+        self._fuses_head = False
+        self._replaced_classes = frozenset()
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -185,7 +189,8 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         With `fused_no_repeat_ngram_blocking`, `no_repeat_ngram_size` runs in the native kernel.
         """
         if fused_no_repeat_ngram_blocking:
-            kwargs, args = by_name(super().generate.__func__, (inputs, *args), kwargs), ()
+            kwargs = by_name(super().generate.__func__, (inputs, *args), kwargs)
+            args = ()
             inputs = kwargs.pop("inputs")
             kwargs["logits_processor"] = with_fused_ngram_blocking(kwargs.get("logits_processor"))
         placement = self._placement
@@ -204,7 +209,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         prompt = batch if inputs is None else {**batch, self.main_input_name: inputs}
         refusals.check_generation(self, kwargs)
         agree(self, prompt)
-        check_indices(prompt, placement.tokens, {})
+        check_indices(prompt, placement.vocab_size, {})
         follow_first_rank(mesh.model, mesh.device)
         with call_context.using(generating_model=self):
             return _with_weights(engine, generate)

@@ -21,10 +21,10 @@ from oslo.compat.transformers_private import is_expert_stack
 from oslo.distributed.axis import Axis
 from oslo.distributed.mesh import Mesh, rank_grid
 from oslo.families import anatomy_of, verified
-from oslo.modeling import build
+from oslo.modeling import passes
 from oslo.modeling.layout import Layout
 from oslo.nested import tensors_in
-from oslo.parallel.pipeline.stage import balanced_split, ends_of
+from oslo.parallel.pipeline.split import balanced_split, ends_of
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary
 from oslo.planning.simulation import META, on_shapes
 from oslo.planning.trace import AFTER, BEFORE, Recorder, Trace
@@ -77,7 +77,7 @@ class Profiler:
         mesh = Mesh(rank_grid(1, 1, 1), META, timedelta(minutes=1))
         mesh.tensor = mesh.model = Axis(dist.new_group(list(range(size))), tuple(range(size)), rank)
         with verified.checking():
-            build.shard(model, Layout(tensor_parallel_size=size), mesh)
+            passes.shard(model, Layout(tensor_parallel_size=size), mesh)
             adapted = model.fuse() if self.can_fuse else model
             if self._adapter:
                 from oslo.adapters.attach import attach

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from oslo.modeling import build
+from oslo.modeling import passes
 from oslo.modeling.layout import Layout
 from oslo.modeling.step import forward_backward
 from oslo.planning.ledger import Ledger
@@ -26,7 +26,7 @@ def rehearse(
 ) -> Rehearsal:
     """Uses up the model, which is whole and on the meta device. Replicas exchange nothing here."""
     with as_rank(rank, ranks), warnings.catch_warnings(action="ignore"):
-        build.shard(model, layout, layout.mesh())
+        passes.shard(model, layout, layout.mesh())
         model.fuse().train()
         if recomputes:
             model.activation_checkpointing_enable({"use_reentrant": False})

@@ -1,6 +1,7 @@
 """The exchanges in which the ranks of a replica make sure that they are about to do the same thing."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,36 +15,63 @@ from oslo.runtime import refusals
 from oslo.runtime.batch import checksum
 from oslo.runtime.state import Placement
 
-_NO_OPINION = -1
+_NO_OPINION = -1  # of a rank that does not hold what the question is about
+
+
+class _Facts(NamedTuple):
+    """What one rank tells the others before a call."""
+
+    has_fault: int
+    seed: int
+    inputs_need_gradients: int
+    trains_tied_weight: int
+    took_scaled_step: int
+    micro_batch_size: int
+    is_training: int
+    is_grad_enabled: int
+
+
+def _own_facts(model: PreTrainedModel, batch: Batch, has_fault: bool, trains_stages: bool, needs_seed: bool) -> _Facts:
+    placement: Placement = model._placement
+    tied_layer = placement.stage.tied_layer if trains_stages and placement.stage is not None else None
+    has_trained_weights = any(parameter.requires_grad for parameter in model.parameters())
+    inputs = [value for value in batch.values() if isinstance(value, Tensor)]
+    return _Facts(
+        has_fault=has_fault,
+        seed=draw_seed() if needs_seed else 0,
+        inputs_need_gradients=trains_stages and any(value.requires_grad for value in inputs),
+        trains_tied_weight=_NO_OPINION if tied_layer is None else tied_layer.weight.requires_grad,
+        took_scaled_step=placement.took_scaled_step if has_trained_weights else _NO_OPINION,
+        micro_batch_size=placement.micro_batch_size if trains_stages else 0,
+        is_training=model.training,
+        is_grad_enabled=torch.is_grad_enabled(),
+    )
 
 
 def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, needs_seed: bool = False) -> int:
-    """Raises on every rank if they differ. Returns a seed that they share, drawn on the first."""
-    placement: Placement = model._placement
-    mesh, stage = placement.mesh, placement.stage
-    is_trained = any(parameter.requires_grad for parameter in model.parameters())
-    fault = refusals.fault_in_modules(model) if placement.is_sharded else None
-    mine = [
-        fault is not None,
-        draw_seed() if needs_seed else 0,
-        trains_stages and any(isinstance(value, Tensor) and value.requires_grad for value in batch.values()),
-        stage.tied_layer.weight.requires_grad if trains_stages and stage and stage.tied_layer else _NO_OPINION,
-        placement.took_scaled_step if is_trained else _NO_OPINION,
-        placement.micro_batch_size if trains_stages else 0,
-        2 * model.training + torch.is_grad_enabled(),
-    ]
-    placement.took_scaled_step = False
-    facts = torch.tensor([*mine, 0], device=mesh.device)
-    facts[-1] = checksum(batch)
-    faults, seeds, graphs, tied_trains, steps, micro_sizes, modes, checksums = (
-        all_gather(facts, mesh.model).t().tolist()
-    )
+    """Compares the ranks of a replica in one all-gather, and raises on all of them if they differ.
 
-    if any(faults):
+    Returns:
+        With `needs_seed`, a seed that the first rank has drawn.
+    """
+    placement: Placement = model._placement
+    mesh = placement.mesh
+    fault = refusals.fault_in_modules(model) if placement.is_sharded else None
+    own = _own_facts(model, batch, fault is not None, trains_stages, needs_seed)
+    placement.took_scaled_step = False
+
+    message = torch.tensor([*own, 0], device=mesh.device)
+    message[-1] = checksum(batch)
+    messages = all_gather(message, mesh.model).tolist()
+    ranks = [_Facts(*values[:-1]) for values in messages]
+    checksums = [values[-1] for values in messages]
+    micro_sizes = [rank.micro_batch_size for rank in ranks]
+
+    if any(rank.has_fault for rank in ranks):
         with failing_together(mesh.model):
             if fault is not None:
                 raise fault
-    if _differ(steps):
+    if _differ(rank.took_scaled_step for rank in ranks):
         raise RuntimeError(
             "The gradients overflowed on some ranks only, and torch's GradScaler let the others take the step, so "
             "the model's parts no longer match. Go back to a checkpoint, and use oslo.GradScaler(model)."
@@ -53,22 +81,22 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
             f"Ranks {list(mesh.model.ranks)} hold parts of one model, but were given different batches. Shard the "
             "data by model.mpu.get_data_parallel_rank(), not by the rank in the world, and shuffle with one seed."
         )
-    if _differ(modes):
+    if _differ(rank.is_training for rank in ranks) or _differ(rank.is_grad_enabled for rank in ranks):
         raise ValueError("Only some ranks are in train() mode, or under torch.no_grad(). Call the model alike on all.")
     if _differ(micro_sizes):
         raise ValueError(f"The ranks have the micro-batch sizes {micro_sizes}. Set the same one on every rank.")
-    if any(graphs):
+    if any(rank.inputs_need_gradients for rank in ranks):
         raise ValueError("With pipeline stages, gradients do not flow to the inputs. Pass input_ids, or detach them.")
-    if _differ(tied_trains):
+    if _differ(rank.trains_tied_weight for rank in ranks):
         raise ValueError(
             "The embedding is tied to the head, but is frozen on only one of the first and last stages. "
             "Call model.get_input_embeddings().requires_grad_(False) on every rank."
         )
-    return seeds[0]
+    return ranks[0].seed
 
 
-def _differ(facts: list[int]) -> bool:
-    return len(set(facts) - {_NO_OPINION}) > 1
+def _differ(answers: Iterable[int]) -> bool:
+    return len(set(answers) - {_NO_OPINION}) > 1
 
 
 class StopTogether(StoppingCriteriaList):

@@ -38,11 +38,16 @@ def _check_modules(model: PreTrainedModel, placement: Placement) -> None:
 
 
 def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, returns_micro_batches: bool) -> None:
+    """Raises if the call asks for something that the layout cannot give."""
     placement: Placement = model._placement
     splits_tokens = placement.splits_tokens and model.training and torch.is_grad_enabled()
-    for name in ("output_attentions", *(("output_hidden_states",) if placement.stage or splits_tokens else ())):
-        asked = batch.get(name)
-        if getattr(model.config, name) if asked is None else asked is not False:
+    unavailable = ["output_attentions"]
+    if placement.stage or splits_tokens:
+        unavailable.append("output_hidden_states")
+    for name in unavailable:
+        argument = batch.get(name)
+        is_asked_for = getattr(model.config, name) if argument is None else argument is not False
+        if is_asked_for:
             raise ValueError(f"{name} is not available at this layout: no rank has them all. Leave it out.")
     if placement.stage and (media := batches.media_beside_text(batch)):
         raise ValueError(f"Pipeline stages carry text alone, but were given {media}. Use tensor_parallel_size.")
@@ -56,17 +61,18 @@ def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, ret
 
 
 def check_batch(model: PreTrainedModel, task: Task, batch: Batch, has_own_loss: bool) -> None:
+    """Raises if the labels do not match the rows, or an index is out of range."""
     rows = len(batches.main_input(batch))
     for name in task.labels:
         if (labels := batch.get(name)) is not None and labels.shape[:1] != (rows,):
             raise ValueError(f"{name} has the shape {tuple(labels.shape)}, but the batch has {rows} rows.")
     task.settle(batch, model.config)
     classes = {} if has_own_loss else task.classes(batch, model.config)
-    batches.check_indices(batch, model._placement.tokens, classes)
+    batches.check_indices(batch, model._placement.vocab_size, classes)
 
 
 def check_generation(model: PreTrainedModel, options: dict[str, Any]) -> None:
-    """Takes the keyword arguments of `generate`."""
+    """Raises if an early exit would skip the last stage. `options` are the keyword arguments of `generate`."""
     stage = model._placement.stage
     configs = (options.get("generation_config"), model.generation_config)
     defaults = (getattr(config, "assistant_early_exit", None) for config in configs)

@@ -17,7 +17,7 @@ class Placement:
     stage: Stage | None  # None without pipeline stages
     micro_batch_size: int
     splits_tokens: bool  # sequence parallelism
-    tokens: int | None  # rows of the whole embedding
+    vocab_size: int | None  # rows of the whole embedding
     guard: SliceGuard | None = None  # for tensor ranks without stages
     units: Units | None = None  # FSDP2's hooks, under fsdp=True
     engine: Engine | None = None  # the one that is calling the model now, if it has said so

@@ -20,20 +20,21 @@ def results(output: ModelOutput, losses: Sequence[str], stage: Stage) -> dict[st
     """
     if not stage.is_last:
         return result_buffers(output, losses, stage)
-    others = {name: value.to(stage.dtype) for name, value in _besides(losses, output).items()}
+    others = {name: value.to(stage.dtype) for name, value in _other_tensors(losses, output).items()}
     return {name: output[name].float() for name in losses} | others
 
 
 def result_buffers(output: Mapping[str, Any], losses: Sequence[str], stage: Stage) -> dict[str, Tensor]:
     scalars = {name: torch.empty((), dtype=torch.float32, device=stage.mesh.device) for name in losses}
-    return scalars | {name: stage.empty(value) for name, value in _besides(losses, output).items()}
+    return scalars | {name: stage.empty(value) for name, value in _other_tensors(losses, output).items()}
 
 
-def _besides(losses: Sequence[str], output: Mapping[str, Any]) -> dict[str, Tensor]:
+def _other_tensors(losses: Sequence[str], output: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: value for name, value in output.items() if isinstance(value, Tensor) and name not in losses}
 
 
 def with_results(output: ModelOutput, values: dict[str, Tensor]) -> ModelOutput:
+    """A copy of the output with the last stage's values, back in the dtypes that the model gave them."""
     restored = {name: value.to(output[name].dtype) if name in output else value for name, value in values.items()}
     fields: dict[str, Any] = {**output, **restored}
     return type(output)(**fields)
@@ -41,11 +42,12 @@ def with_results(output: ModelOutput, values: dict[str, Tensor]) -> ModelOutput:
 
 @torch.no_grad()
 def relay(stage: Stage, compute: Callable[[], ModelOutput], failure: Failure, rows: int) -> ModelOutput:
-    """`compute` is the model's forward pass. Only the last stage's output means anything."""
+    """Runs `compute`, the model's forward pass, on each stage in turn. Only the last stage's output has real values."""
     axis = stage.mesh.pipeline
     link = Link(axis)
 
     def side_of(block: int) -> int:
+        """Where the block's owner is, counted in ranks from this one."""
         return stage.owners[stage.chunk_of(block)] - axis.rank
 
     def enter(placeholder: Tensor, block: int) -> Tensor:
@@ -58,9 +60,10 @@ def relay(stage: Stage, compute: Callable[[], ModelOutput], failure: Failure, ro
 
     with failure.caught(), stage.connected(enter, leave):
         output = compute()
-    for block, direction in list(stage.boundary.crossings) if failure.error else ():
-        cross = enter if direction == "enter" else leave
-        cross(stage.zeros(rows * failure.shapes_after_error().hidden_elements), block)
+    if failure.error:  # the other stages are waiting for the transfers that this one has not made
+        for block, direction in list(stage.boundary.crossings):
+            cross = enter if direction == "enter" else leave
+            cross(stage.zeros(rows * failure.shapes_after_error().hidden_elements), block)
     failure.raise_on_all()
     return output
 
@@ -68,7 +71,7 @@ def relay(stage: Stage, compute: Callable[[], ModelOutput], failure: Failure, ro
 def infer(
     stage: Stage, compute: Callable[[], ModelOutput], losses: Sequence[str], failure: Failure, rows: int
 ) -> ModelOutput:
-    """The output's cache stays this stage's own."""
+    """`relay`, after which the last stage broadcasts its results. The output's cache stays this stage's own."""
     output = relay(stage, compute, failure, rows)
     values = {name: value.detach().contiguous() for name, value in results(output, losses, stage).items()}
     for value in values.values():

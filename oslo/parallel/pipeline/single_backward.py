@@ -63,7 +63,7 @@ class SingleBackward:
             if self._engine.accumulates_micro_batches:
                 stack.callback(self._engine.end_micro_batches)
                 self._engine.begin_micro_batches()
-            for module in self._model.modules() if self._stand_ins else ():
+            for module in self._model.modules():
                 for name, parameter in list(module.named_parameters(recurse=False)):
                     if parameter in self._stand_ins:
                         stack.enter_context(substituted(module, name, self._stand_ins[parameter]))

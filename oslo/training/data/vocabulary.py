@@ -27,7 +27,7 @@ class VocabularyCheck:
     def __init__(self, model: Any, loss_fn: Callable[..., Tensor] | None = None, checks_labels: bool = True) -> None:
         placement = getattr(model, "_placement", None)
         if placement is not None:
-            self._tokens = placement.tokens
+            self._tokens = placement.vocab_size
         else:
             self._tokens = getattr(anatomy_of(model).token_embedding, "num_embeddings", None)
         knows_labels = checks_labels and (loss_fn is None or isinstance(loss_fn, GPTLMLoss))

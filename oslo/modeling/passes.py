@@ -1,0 +1,90 @@
+"""Runs the passes in order: pipeline, tensor, data parallel, and then this rank's weights. `fuse()` comes later."""
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from oslo.checkpoint import load
+from oslo.checkpoint.initialize import Initializer
+from oslo.distributed.mesh import Mesh, sharding_mesh
+from oslo.distributed.shard import record_whole
+from oslo.families import anatomy_of
+from oslo.kernels.plain_linear import postpone_weight_gradients
+from oslo.modeling.layout import Layout
+from oslo.parallel.data import deepspeed_setup, fsdp_weights
+from oslo.parallel.data.fsdp import FsdpEngine
+from oslo.parallel.data.fsdp_units import FsdpOptions, Units
+from oslo.parallel.pipeline.split import keep_stage
+from oslo.parallel.tensor.guard import SliceGuard
+from oslo.parallel.tensor.split import split_tensors
+from oslo.runtime.scaler import watch_for_torch_scaler
+from oslo.runtime.state import Placement
+
+
+def shard_and_fill(
+    model: PreTrainedModel, layout: Layout, mesh: Mesh, seed: int, matching: load.Matching | None
+) -> None:
+    """Takes a model on the meta device. Weights that `matching` does not find in a checkpoint start from `seed`."""
+    initializer = Initializer(model, seed)
+    _run_passes(model, layout, mesh)
+    weights_device = torch.device("cpu") if layout.fsdp_cpu_offload else mesh.device
+    load.fill(model, matching, initializer, mesh.device, weights_device)
+    _prepare_engine(model, mesh)
+
+
+def shard_in_memory(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    """Takes a model that has its weights, the same ones on every rank."""
+    _run_passes(model, layout, mesh)
+    model.to(mesh.device)
+    _prepare_engine(model, mesh)
+
+
+def _run_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    blocks = [block for stack in anatomy_of(model).stacks.values() for block in stack]
+    shard(model, layout, mesh)
+    if layout.fsdp:
+        _shard_over_replicas(model, blocks, layout, mesh)
+
+
+def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+    """The pipeline pass and the tensor pass, which leave the model as one rank of a replica holds it."""
+    anatomy = anatomy_of(model)
+    vocab_size = anatomy.token_embedding.num_embeddings if anatomy.token_embedding else None
+    block_runs = [list(stack) for stack in anatomy.stacks.values()]  # this rank's runs of consecutive blocks
+    record_whole(model)
+
+    stage = None
+    if mesh.pipeline.size > 1:
+        stage = keep_stage(anatomy, mesh, layout.pipeline_schedule, layout.pipeline_split)
+        block_runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
+    if mesh.tensor.size > 1:
+        split_tensors(anatomy, mesh.tensor, block_runs if layout.splits_tokens else ())
+    if stage is not None and stage.schedule == "zero_bubble":
+        postpone_weight_gradients(stage.blocks)
+
+    model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, vocab_size)
+    if mesh.tensor.size > 1 and stage is None:  # stages refuse any call of a part of the model
+        model._placement.guard = SliceGuard(model, mesh.tensor)
+    if mesh.model.size > 1:
+        watch_for_torch_scaler(model)
+
+
+def _shard_over_replicas(model: PreTrainedModel, blocks: list[nn.Module], layout: Layout, mesh: Mesh) -> None:
+    """The data-parallel pass, under FSDP2. `blocks` are those of the whole model."""
+    placement: Placement = model._placement
+    device_mesh = sharding_mesh(mesh, layout.fsdp_shard_size or mesh.gradient.size)
+    fsdp_weights.cut_rows(model, fsdp_weights.shard_axis(device_mesh))
+    on_this_stage = set(model.modules())
+    options = FsdpOptions(device_mesh, layout.fsdp_param_dtype, layout.fsdp_cpu_offload)
+    placement.units = Units(model, [block for block in blocks if block in on_this_stage], options)
+    if placement.stage is not None:
+        placement.stage.compute_dtype = layout.fsdp_param_dtype
+
+
+def _prepare_engine(model: PreTrainedModel, mesh: Mesh) -> None:
+    """Runs once the weights have their values."""
+    if model._placement.units is not None:
+        FsdpEngine(model).distribute()
+    else:
+        deepspeed_setup.mark_parameters(model)
+        deepspeed_setup.prepare_process(mesh)

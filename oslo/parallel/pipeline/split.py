@@ -1,0 +1,113 @@
+"""The pipeline pass: keeps one rank's chunks of a model and puts stubs in place of the rest."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from torch import nn
+
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.shard import Partition, records
+from oslo.families.anatomy import Anatomy
+from oslo.parallel.pipeline.balance import balance
+from oslo.parallel.pipeline.checks import check_stack
+from oslo.parallel.pipeline.positions import share_largest_position
+from oslo.parallel.pipeline.stage import Stage
+from oslo.parallel.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, make_remote
+from oslo.parallel.pipeline.two_chunks_order import chunk_owners
+
+ParameterNames = dict[nn.Module, list[str]]  # some of each module's own parameters
+
+
+def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int] | None) -> Stage:
+    """Changes the model in place. `split` has the number of blocks in each chunk; None balances them."""
+    blocks = check_stack(anatomy)
+    owners = chunk_owners(schedule, mesh.pipeline.size)
+    edges = accumulate(split or balanced_split(anatomy, len(owners)), initial=0)
+    chunks = [range(start, stop) for start, stop in pairwise(edges)]
+    stage = Stage(mesh, schedule, blocks, chunks, owners, Boundary(mesh.device))
+
+    _note_tied_weight(anatomy, stage)
+    _install_stubs(anatomy, stage, _make_stubs(anatomy, stage))
+    share_largest_position(anatomy.model, stage.boundary)
+
+    parameters = dict(blocks.named_parameters())
+    path, _, name = max(parameters, key=lambda key: parameters[key].numel()).rpartition(".")
+    stage.largest_weight = blocks.get_submodule(path), name
+    return stage
+
+
+def _note_tied_weight(anatomy: Anatomy, stage: Stage) -> None:
+    """If the embedding and the head share a weight across two ranks, the last stage's counts as the copy."""
+    embedding = anatomy.token_embedding
+    head = anatomy.model.get_output_embeddings()
+    is_tied = embedding is not None and getattr(head, "weight", None) is embedding.weight
+    if not is_tied or stage.is_first == stage.is_last:
+        return
+    stage.tied_layer = embedding if stage.is_first else head
+    for layer in (embedding, head):
+        records(layer)["weight"] = replace(records(layer)["weight"], pipeline=Partition(is_copy=stage.is_last))
+
+
+def _make_stubs(anatomy: Anatomy, stage: Stage) -> dict[nn.Module, tuple[int, Stub]]:
+    """Each module's chunk and its stub. A module for which there is no stub becomes a `RemoteModule` on other ranks."""
+    before_blocks, after_blocks = ends_of(anatomy)
+    stubs: dict[nn.Module, tuple[int, Stub]] = {}
+    for index, block in enumerate(stage.blocks):
+        stubs[block] = stage.chunk_of(index), BlockStub(stage.boundary, block, index)
+    for chunk, end in ((0, before_blocks), (len(stage.chunks) - 1, after_blocks)):
+        for layer, names in end.items():
+            stub = layer_stub(layer, stage.boundary, layer is anatomy.token_embedding)
+            if stub is not None:
+                stubs[layer] = chunk, stub
+            elif stage.owners[chunk] != stage.mesh.pipeline.rank:
+                make_remote(layer, names, stage.boundary)
+    return stubs
+
+
+def _install_stubs(anatomy: Anatomy, stage: Stage, stubs: dict[nn.Module, tuple[int, Stub]]) -> None:
+    """Replaces the modules of other ranks, and keeps the stubs of this rank's own as spares."""
+    model = anatomy.model
+    ends = (anatomy.token_embedding, model.get_output_embeddings())
+    for path, module in list(model.named_modules()):
+        if module not in stubs:
+            continue
+        chunk, stub = stubs[module]
+        if stage.owners[chunk] == stage.mesh.pipeline.rank:
+            stage.spare_stubs[path] = chunk, stub
+            continue
+        if stage.tied_layer is not None and module in ends:
+            # Both stages have the weight under both of its names, so code that freezes or groups parameters by name
+            # treats the two copies alike.
+            stub.weight = module.weight
+            records(stub)["weight"] = records(module)["weight"]
+        model.set_submodule(path, stub.train(model.training))
+
+
+def ends_of(anatomy: Anatomy) -> tuple[ParameterNames, ParameterNames]:
+    """The parameters outside the blocks: those that are used before the blocks, and those that are used after them."""
+    model = anatomy.model
+    early_paths = [f"{path}." for path in anatomy.before_blocks()]
+    in_blocks = set(check_stack(anatomy).modules())
+    embedding = anatomy.token_embedding
+    head = model.get_output_embeddings()
+
+    before: ParameterNames = {}
+    after: ParameterNames = {}
+    for path, module in model.named_modules():
+        if module in in_blocks:
+            continue
+        for name, _ in module.named_parameters(recurse=False):
+            full_name = f"{path}.{name}" if path else name
+            is_early = module is embedding or f"{full_name}.".startswith(tuple(early_paths))
+            end = before if is_early and module is not head else after
+            end.setdefault(module, []).append(name)
+    return before, after
+
+
+def balanced_split(anatomy: Anatomy, chunks: int) -> list[int]:
+    """The number of blocks in each chunk. A layer's arithmetic is in proportion to its parameters, so those count."""
+    _, after_blocks = ends_of(anatomy)
+    head_size = sum(layer.get_parameter(name).numel() for layer, names in after_blocks.items() for name in names)
+    block_sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in check_stack(anatomy)]
+    return balance(block_sizes, chunks, head_size)
