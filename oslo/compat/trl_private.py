@@ -8,8 +8,9 @@ one trainer: TRL's modules and classes stay untouched.
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import datasets
@@ -73,7 +74,23 @@ def with_substitutes(trainer_class: type) -> Any:
     """A subclass whose methods take the names in `SUBSTITUTED` from `self.substitutes`, where that has them."""
     methods = SUBSTITUTED[trainer_class].items()
     namespace = {method: _substituting(getattr(trainer_class, method), names) for method, names in methods}
-    return type(trainer_class.__name__, (trainer_class,), namespace)
+    return type(trainer_class.__name__, (trainer_class,), {**namespace, "takes_substitutes": True})
+
+
+def init_with_substitutes(init: Any, substitutes: Mapping[str, Any]) -> Callable[..., None]:
+    """The same for the bound `__init__` of any other trainer of TRL's. One that is not TRL's stays as it is."""
+    trainer = init.__self__
+    if not substitutes or hasattr(trainer, "takes_substitutes") or not init.__module__.startswith("trl."):
+        return init
+    return MethodType(_with_globals(init.__func__, substitutes), trainer)
+
+
+def gathers_over_processes(trainer_class: type) -> bool:
+    """Whether TRL's code for this trainer passes by its accelerator, with accelerate's functions for all processes."""
+    if hasattr(trainer_class, "takes_substitutes"):
+        return False
+    modules = [sys.modules[base.__module__] for base in trainer_class.__mro__ if base.__module__.startswith("trl.")]
+    return any(hasattr(module, name) for module in modules for name in ("gather", "gather_object"))
 
 
 class DpoHooks(with_substitutes(trl.DPOTrainer)):  # type: ignore[misc]

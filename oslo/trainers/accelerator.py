@@ -35,6 +35,7 @@ class ReplicaAccelerator(Accelerator):
 
     engine: Engine
     loss_weight: Tensor | float
+    flag_tensor: Tensor | None  # accelerate's, which `set_trigger` sets
     _replicas: Axis
     _ddp_options: dict[str, Any]
     _needs_even_batches: bool
@@ -44,7 +45,7 @@ class ReplicaAccelerator(Accelerator):
     def replacing(cls, stock: Accelerator, model: Any, ddp_options: dict[str, Any], needs_even_batches: bool) -> Self:
         """Has the settings of the accelerator that the Trainer has just made."""
         accelerator = cls.__new__(cls)
-        vars(accelerator).update(vars(stock))
+        accelerator.__dict__.update(vars(stock))
         accelerator.engine = engine_of(model)
         accelerator.loss_weight = 1.0
         accelerator._replicas = model.mpu.data
@@ -101,7 +102,7 @@ class ReplicaAccelerator(Accelerator):
         super().backward(loss * self.loss_weight, **kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
-        model = self.engine.model
+        model: Any = self.engine.model
         trained = {parameter for parameter in model.parameters() if parameter.grad is not None}
         if norm_type != 2 or not trained <= set(parameters):
             raise ValueError("A parallel model is clipped by the L2 norm of all its parameters. Pass them all.")
@@ -181,7 +182,8 @@ class ReplicaAccelerator(Accelerator):
 
     def check_trigger(self) -> bool:
         """Whether any rank has called `set_trigger` since the last check."""
-        is_set, self.flag_tensor = self.flag_tensor is not None, None
+        is_set = self.flag_tensor is not None
+        self.flag_tensor = None
         return any(all_gather_objects(is_set, self.engine.mesh.world))
 
     def save_state(self, *args: Any, **kwargs: Any) -> NoReturn:

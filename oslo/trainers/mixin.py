@@ -61,7 +61,8 @@ class ParallelTrainerMixin(transformers.Trainer):
         trainer_private.use_one_device(self.args)
         refusals.check_processes(self.args, mesh)
         if not isinstance(self, ParallelTrainer):
-            self.__class__ = _parallel_class(type(self))
+            own_class: type = type(self)
+            self.__class__ = _parallel_class(own_class)
 
 
 class Trainer(ParallelTrainerMixin):

@@ -24,6 +24,9 @@ from oslo.trainers.checkpoints import Checkpoints
 class ParallelTrainer(Checkpoints):
     """Stands directly above `transformers.Trainer` among a trainer's classes."""
 
+    accelerator: ReplicaAccelerator
+    gather_function: Callable[..., Any]
+
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self.accelerator = ReplicaAccelerator.replacing(

@@ -81,6 +81,17 @@ def check_processes(args: TrainingArguments, mesh: Mesh) -> None:
         )
 
 
+def check_forward(model: Any) -> None:
+    """TRL's trainers replace `forward` with one that passes by the stages, and takes a slice for the whole head."""
+    forward = getattr(vars(model).get("forward"), "__func__", None)
+    is_trls = getattr(forward, "__globals__", {}).get("__name__", "").startswith("trl.")
+    if is_trls and (model._is_sharded or model._has_fsdp):
+        raise ValueError(
+            "TRL's language-model head does not work on a sharded model. Derive the trainer from one in oslo.trl, or "
+            "put oslo.trl.TrlMixin directly before TRL's class among its bases."
+        )
+
+
 def check_plain_resume(checkpoint: str | bool, output_dir: str) -> None:
     """For a trainer whose model is not parallel."""
     folder = get_last_checkpoint(output_dir) if checkpoint is True and os.path.isdir(output_dir) else checkpoint

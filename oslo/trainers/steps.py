@@ -21,6 +21,7 @@ from oslo import call_context
 from oslo.compat import trainer_private
 from oslo.distributed.collectives import all_gather
 from oslo.losses.tasks import IGNORED
+from oslo.trainers import refusals
 
 if TYPE_CHECKING:
     from oslo.trainers.parallel_trainer import ParallelTrainer as _Trainer
@@ -37,7 +38,9 @@ class ReplicaSteps(_Trainer):
         if items is None or accelerator.num_processes == 1 or not accelerator.gradient_state.end_of_dataloader:
             return batches, items
         with _within_replica(self.args):
-            filler_items = trainer_private.count_items(self, batches[-1]) * accelerator.ends_with_filler
+            last_items = trainer_private.count_items(self, batches[-1])
+        assert last_items is not None  # the Trainer has just counted it among the others
+        filler_items = last_items * accelerator.ends_with_filler
         if self.args.average_tokens_across_devices:
             filler_items = accelerator.reduce(filler_items)
         return batches, items - filler_items
@@ -63,6 +66,7 @@ class ReplicaSteps(_Trainer):
     @contextmanager
     def _one_replica(self) -> Iterator[None]:
         """In the body, code that was written for one process sees its replica as that process."""
+        refusals.check_forward(self.accelerator.engine.model)
         with (
             _within_replica(self.args),
             self.accelerator.without_filler(),

@@ -19,7 +19,7 @@ from oslo.checkpoint.source import open_weights
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import build_on_meta, keys_left_out_of_saves
-from oslo.distributed.shard import local_shards
+from oslo.distributed.shard import Shard, local_shards
 from oslo.parallel.data.engine import Engine
 
 # An adapter's file does not hold all that was trained: P-tuning's has the prompt, and not the encoder that makes it.
@@ -29,7 +29,9 @@ _TRAINED = Names(variant="trained")
 def write_trained(engine: Engine, folder: Path) -> None:
     """Saves the parameters of an adapted model that train, as a split checkpoint. Call it on every rank."""
     shards = local_shards(engine.model).items()
-    held = {shard.name: (parameter, shard.gathered) for parameter, shard in shards if parameter.requires_grad}
+    held: dict[str, tuple[Tensor, Shard]] = {
+        shard.name: (parameter, shard.gathered) for parameter, shard in shards if parameter.requires_grad
+    }
     save_shards(held, engine.mesh, engine.gathered_value, folder, False, {"variant": _TRAINED.variant})
 
 

@@ -99,6 +99,10 @@ def searching(layout, folder):
     runs.trainer_for(Script(), layout, folder).hyperparameter_search()
 
 
+def evaluating_in_bf16_under_fsdp(layout, folder):
+    runs.trainer_for(Script().with_arguments(bf16_full_eval=True, use_cpu=True), layout, folder, fsdp=True)
+
+
 def saving_through_accelerate(layout, folder):
     runs.trainer_for(Script(), layout, folder).accelerator.save_state(folder)
 
@@ -113,6 +117,7 @@ def saving_through_accelerate(layout, folder):
         (with_muon, TENSOR, {}, "Muon is not known to update each element"),
         (launched_for_fsdp, TENSOR, {}, "fsdp=True"),
         (without_a_launcher, TENSOR, {}, "accelerate sees 1"),
+        (evaluating_in_bf16_under_fsdp, Layout(1, 1, 2), {}, "Load the model in that dtype"),
         (searching, TENSOR, {}, "one run for each trial"),
         (saving_through_accelerate, TENSOR, {}, "trainer.save_model"),
     ],
@@ -134,3 +139,31 @@ def stock_errors(layout, folder, lora, use_cpu):
 def test_a_stock_trainer_is_told_which_import_to_change(ranks, tmp_path, layout, lora, use_cpu):
     for errors in ranks.run(2, stock_errors, layout, tmp_path, lora, use_cpu):
         assert all("from oslo import Trainer" in error for error in errors), errors
+
+
+class WithOwnLoss(oslo.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss
+
+
+def error_in_a_whole_batch(folder, failing_rank, in_backward):
+    model = models.sharded(LLAMA, Layout(1, 2))
+
+    def fail(*_):
+        raise ArithmeticError("on purpose")
+
+    def fail_later(module, args, output):
+        if output.requires_grad:
+            output.register_hook(fail)
+
+    for name, module in model.named_modules():
+        if name.endswith("down_proj") and model.mpu.world.rank == failing_rank:
+            module.register_forward_hook(fail_later if in_backward else fail)
+    args = oslo.TrainingArguments(str(folder), max_steps=1, dataloader_pin_memory=False)
+    return error_from(WithOwnLoss(model, args, runs.collate, runs.records(LLAMA, 8, 0)).train)
+
+
+@pytest.mark.parametrize(("failing_rank", "in_backward"), [(0, False), (1, True)])
+def test_an_error_on_one_stage_under_a_loss_of_ones_own_reaches_all(ranks, tmp_path, failing_rank, in_backward):
+    for error in ranks.run(2, error_in_a_whole_batch, tmp_path, failing_rank, in_backward):
+        assert "on purpose" in error

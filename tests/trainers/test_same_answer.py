@@ -15,7 +15,7 @@ from tests.trainers.runs import CLASSIFIER, LLAMA, Script, assert_close, check
 slow = pytest.mark.slow
 ACCUMULATING = Script().with_arguments(gradient_accumulation_steps=3, eval_strategy="steps", eval_steps=5)
 LAYOUTS = [Layout(2, 1), Layout(1, 2), Layout(2, 2), Layout(2, 1, 2), Layout(1, 2, 2)]
-REPLICAS, STAGES = Layout(1, 1, 2), Layout(1, 2)
+REPLICAS = Layout(1, 1, 2)
 
 
 def cases(*options, quick):
@@ -47,6 +47,11 @@ def test_sequence_classification(ranks, tmp_path, layout, lora):
 def test_fsdp(ranks, tmp_path, layout, lora):
     script = Script(lora=lora, arguments=ACCUMULATING.arguments).with_arguments(do_predict=True)
     check(ranks, script, layout, tmp_path, fsdp=True)
+
+
+@slow
+def test_sequence_classification_under_fsdp(ranks, tmp_path):
+    check(ranks, Script(CLASSIFIER, False, ACCUMULATING.arguments), Layout(1, 2, 2), tmp_path, fsdp=True)
 
 
 @slow
@@ -92,6 +97,17 @@ class MeanOverRows:
         return (loss, outputs) if return_outputs else loss
 
 
+class TwoCalls:
+    """Compares the outputs of two calls, so both graphs are alive at once."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        changed = model(input_ids=inputs["input_ids"] // 2, attention_mask=inputs["attention_mask"])
+        is_scored = inputs["labels"][:, 1:] != -100
+        loss = outputs.loss + 0.1 * (outputs.logits - changed.logits)[:, :-1][is_scored].square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
 class OwnStep:
     def training_step(self, model, inputs, num_items_in_batch=None):
         model.train()
@@ -105,6 +121,7 @@ OWN_LOSSES = {
     "smoothing": ACCUMULATING.with_arguments(label_smoothing_factor=0.1),
     "tokens": Script(mixin=MeanOverTokens),
     "rows": Script(mixin=MeanOverRows),
+    "two_calls": Script(mixin=TwoCalls),
     "step": Script(mixin=OwnStep),
 }
 
@@ -120,6 +137,12 @@ OWN_LOSSES = {
 )
 def test_a_loss_of_the_users_own(ranks, tmp_path, layout, kind):
     check(ranks, OWN_LOSSES[kind], layout, tmp_path)
+
+
+@slow
+@pytest.mark.parametrize("layout", [REPLICAS, Layout(1, 2, 2)], ids=str)
+def test_a_loss_of_two_calls_under_fsdp(ranks, tmp_path, layout):
+    check(ranks, OWN_LOSSES["two_calls"], layout, tmp_path, fsdp=True)
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -47,21 +47,37 @@ def _callers(method: str) -> Iterator[Any]:
 
 def _refuse_stock_trainer(model: nn.Module) -> None:
     """transformers' and TRL's trainers list the model's modules before they compute with it."""
-    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
-    for caller in (*_callers("train"), *_callers("evaluation_loop")) if trainer_class else ():
+    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    if trainer_class is None:
+        return
+    for caller in (*_callers("train"), *_callers("evaluation_loop"), *_callers("compute_ref_log_probs")):
         if not isinstance(caller, trainer_class) or getattr(caller, "is_parallel_trainer", False):
             continue
         trained = caller.model
-        if model is not (trained.get_base_model() if hasattr(type(trained), "get_base_model") else trained):
-            continue
-        name = type(caller).__name__
-        original = f"{type(caller).__module__.partition('.')[0]}.{name}"
-        way_out = f"Derive it from oslo.Trainer, or use `class My{name}(oslo.ParallelTrainerMixin, {name})`"
-        if original in _DROP_INS:
-            way_out = f"Change the import to `from {_DROP_INS[original]} import {name}`"
-        raise ValueError(
-            f"A stock {original} cannot run a sharded model: it would give each rank other rows. {way_out}."
-        )
+        if hasattr(type(trained), "get_base_model"):
+            trained = trained.get_base_model()
+        if model is trained:
+            raise ValueError(
+                f"A stock {_public_name(type(caller))} cannot run a sharded model: it would give each rank other rows. "
+                f"{_way_out(type(caller))}."
+            )
+
+
+def _public_name(cls: type) -> str:
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+
+
+def _way_out(trainer_class: type) -> str:
+    name = trainer_class.__name__
+    stock = next(base for base in trainer_class.__mro__ if _public_name(base) in _DROP_INS)
+    package = _DROP_INS[_public_name(stock)]
+    if stock is trainer_class:
+        return f"Change the import to `from {package} import {name}`"
+    if package == "oslo.trl":
+        return f"Derive it from oslo.trl.{stock.__name__}, or use `class My{name}({name}, oslo.trl.{stock.__name__})`"
+    if any(_public_name(base).startswith("trl.") for base in trainer_class.__mro__):
+        return f"Use `class My{name}(oslo.trl.TrlMixin, {name})`"
+    return f"Derive it from oslo.Trainer, or use `class My{name}(oslo.ParallelTrainerMixin, {name})`"
 
 
 def check_new_wrapper(model: nn.Module, mesh: Mesh, has_fsdp: bool) -> None:

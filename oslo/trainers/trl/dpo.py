@@ -3,11 +3,10 @@
 from typing import Any
 
 from oslo.compat.trl_private import DpoHooks
-from oslo.trainers.mixin import ParallelTrainerMixin
 from oslo.trainers.trl.mixin import TrlMixin
 
 
-class DPOTrainer(TrlMixin, DpoHooks, ParallelTrainerMixin):
+class DPOTrainer(TrlMixin, DpoHooks):
     """`trl.DPOTrainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
 
     loss_mean_over = "rows"

@@ -10,12 +10,11 @@ from torch import Tensor
 from oslo.compat.trl_private import GrpoHooks
 from oslo.distributed.collectives import all_gather, all_gather_objects
 from oslo.distributed.mesh import Mesh
-from oslo.trainers.mixin import ParallelTrainerMixin
 from oslo.trainers.trl.grpo_config import GRPOConfig
 from oslo.trainers.trl.mixin import TrlMixin
 
 
-class GRPOTrainer(TrlMixin, GrpoHooks, ParallelTrainerMixin):
+class GRPOTrainer(TrlMixin, GrpoHooks):
     """`trl.GRPOTrainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
 
     needs_even_batches = True  # a replica finds its own rewards among everyone's by its index

@@ -1,10 +1,10 @@
-"""What the three trainers share: oslo's head, adapters and reference model in place of TRL's."""
+"""What TRL's trainers share on a parallel model: oslo's head, adapters and reference model in place of TRL's."""
 
 import inspect
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from accelerate.utils import is_peft_model
 
@@ -16,20 +16,16 @@ from oslo.kernels import native
 from oslo.losses.scoring_head import ScoringHead
 from oslo.parallel.data.choice import engine_of
 from oslo.trainers import weights
+from oslo.trainers.mixin import ParallelTrainerMixin
 from oslo.trainers.trl import reference, refusals
 from oslo.trainers.trl.head import add_scoring_head
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Trainer
-else:
-    _Trainer = object
 
 _REFERENCE_FOLDER = "reference"  # in a checkpoint
 _NEED_TRLS_HEAD = ("cast_lm_head_to_fp32", "use_vllm", "activation_offloading")
 
 
-class TrlMixin(_Trainer):
-    """Comes before TRL's class among a trainer's bases.
+class TrlMixin(ParallelTrainerMixin):
+    """Put it directly before TRL's class among a trainer's bases: `class MyKTOTrainer(TrlMixin, trl.KTOTrainer)`.
 
     Attributes:
         substitutes: the functions that TRL's methods call in place of their own, by TRL's names for those. It is
@@ -43,12 +39,13 @@ class TrlMixin(_Trainer):
         model = model_in(arguments["model"])
         self.substitutes = {}
         if model is not None and model.mpu is not None:
+            refusals.check_trainer(type(self), model)
             refusals.check_arguments(arguments, model)
             self._prepare_parallel(arguments, model)
         elif model is not None and (model._fuses_head or model._replaced_classes):
             self._prepare_fused(model)
         self.prepare_arguments(arguments, model.mpu if model is not None else None)
-        super().__init__(**arguments)
+        trl_private.init_with_substitutes(super().__init__, self.substitutes)(**arguments)
 
     def prepare_arguments(self, arguments: dict[str, Any], mesh: Any) -> None:
         """A trainer's own changes to its arguments and `substitutes`. `mesh` is None unless the model is parallel."""

@@ -77,7 +77,7 @@ def weights_digest(model: Any) -> str:
     digest = hashlib.sha256()
     for _, parameter in sorted(model.named_parameters()):
         values = engine.stored_value(parameter.detach()).cpu().contiguous()
-        digest.update(values.flatten().view(torch.uint8).numpy())
+        digest.update(values.flatten().view(torch.uint8).numpy().data)
     return "".join(all_gather_objects(digest.hexdigest(), model.mpu.world))
 
 

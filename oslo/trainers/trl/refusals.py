@@ -6,6 +6,7 @@ from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from oslo.compat import trl_private
 from oslo.distributed.collectives import all_gather_objects
 from oslo.trainers.trl.reference import layout_of
 
@@ -25,6 +26,15 @@ _OPTIONS = {
 
 def _refusal(what: str, reason: str, way_out: str) -> ValueError:
     return ValueError(f"{what} does not work with this parallel model: {reason}. {way_out}.")
+
+
+def check_trainer(trainer_class: type, model: Any) -> None:
+    if model._is_sharded and trl_private.gathers_over_processes(trainer_class):
+        raise _refusal(
+            trainer_class.__name__,
+            "TRL's code for it gathers over all the processes, and would count each of a replica's ranks",
+            "Use oslo.trl.GRPOTrainer, or only replicas",
+        )
 
 
 def check_arguments(arguments: Mapping[str, Any], model: Any) -> None:

@@ -3,11 +3,10 @@
 import trl
 
 from oslo.compat.trl_private import with_substitutes
-from oslo.trainers.mixin import ParallelTrainerMixin
 from oslo.trainers.trl.mixin import TrlMixin
 
 
-class SFTTrainer(TrlMixin, with_substitutes(trl.SFTTrainer), ParallelTrainerMixin):  # type: ignore[misc]
+class SFTTrainer(TrlMixin, with_substitutes(trl.SFTTrainer)):  # type: ignore[misc]
     """`trl.SFTTrainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
 
     def weights_tokens_equally(self) -> bool:

@@ -25,6 +25,16 @@ GLOBAL_BATCH = 4
 # With two replicas, one has nothing left in an epoch's last batch.
 TRAIN_RECORDS, EVAL_RECORDS = 13, 6
 WORDS = ["<pad>", "<s>", "</s>", "user", "assistant", *(f"w{index}" for index in range(5, models.VOCABULARY))]
+OPTIONS = {
+    "max_steps": 10,
+    "learning_rate": 1e-3,
+    "adam_epsilon": 1e-5,  # Adam would turn the rounding error of a gradient that is 0 into a full step
+    "bf16": False,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "dataloader_pin_memory": False,
+}
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }} "
     "{% if message.role == 'assistant' %}{% generation %}{{ message.content }} </s> {% endgeneration %}"
@@ -66,9 +76,12 @@ def sources():
     folder = Path(_FOLDERS.name)
     llama = models.plain("LlamaForCausalLM", num_hidden_layers=2, tie_word_embeddings=True)
     llama.save_pretrained(folder / "llama")
+    models.plain("LlamaForCausalLM", num_hidden_layers=4).save_pretrained(folder / "deep llama")
+    models.plain("LlamaForSequenceClassification", num_labels=1).save_pretrained(folder / "scorer")
     torch.manual_seed(0)
     peft.get_peft_model(llama, lora(init_lora_weights=False)).save_pretrained(folder / "adapter")
     sizes = {**models.CONFIGS["llama"], "num_hidden_layers": 2, "num_local_experts": 3, "vocab_size": len(WORDS)}
+    sizes["intermediate_size"] = 16  # torch's grouped product needs rows of a multiple of 16 bytes
     mixtral = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, router_aux_loss_coef=0.5))
     models.randomized(mixtral).save_pretrained(folder / "mixtral")
     return folder
@@ -123,18 +136,7 @@ def load(source, layout, fused=True, **options):
 def trainer_for(script, layout, source, folder, loading=(), **arguments):
     library = trl if layout is None else oslo.trl
     rows = GLOBAL_BATCH // getattr(layout, "data", 1)
-    options = {
-        "per_device_train_batch_size": rows,
-        "per_device_eval_batch_size": rows,
-        "max_steps": 10,
-        "learning_rate": 1e-3,
-        "adam_epsilon": 1e-5,  # Adam would turn the rounding error of a gradient that is 0 into a full step
-        "bf16": False,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        "dataloader_pin_memory": False,
-    }
+    options = {**OPTIONS, "per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
     if script.method == "GRPO":
         options |= {"num_generations": 4, "beta": 0.1, "temperature": 0.8, "max_completion_length": 5}
         arguments = {"reward_funcs": mean_id, "rollout_func": scripted_completions, **arguments}

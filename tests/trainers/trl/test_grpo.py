@@ -44,6 +44,19 @@ def test_the_ranks_of_a_replica_sample_alike_and_the_replicas_differently(ranks,
     assert [result[2:] for result in results] == [(results[0][2], 8)] * 4
 
 
+def trained_on_own_samples(layout, source, folder):
+    script = Script("GRPO").with_options(max_steps=4)
+    trainer = runs.trainer_for(script, layout, source, folder, rollout_func=None)
+    return runs.finish(trainer, folder)
+
+
+@pytest.mark.slow
+def test_one_replica_samples_what_one_process_does(ranks, tmp_path):
+    expected = trained_on_own_samples(None, runs.sources(), tmp_path / "stock")
+    assert expected[0]["reward_std"] > 0
+    runs.assert_close(ranks.run(4, trained_on_own_samples, Layout(2, 2), runs.sources(), tmp_path), [expected] * 4)
+
+
 def config_among_four_processes(folder, **options):
     with mock.patch("oslo.distributed.startup.world_size", lambda: 4):
         return oslo.trl.GRPOConfig(str(folder), bf16=False, per_device_train_batch_size=2, **options)

@@ -41,6 +41,24 @@ def test_every_rank_names_the_way_out(ranks, tmp_path):
         assert not {way_out: error for way_out, error in errors.items() if way_out not in error}
 
 
+def stock_errors(method, layout, source, folder):
+    with mock.patch.multiple(
+        oslo.trl, **{name: getattr(trl, name) for name in (f"{method}Trainer", f"{method}Config")}
+    ):
+        trainer = runs.trainer_for(Script(method), layout, source, folder)
+        errors = [error_from(trainer.evaluate), error_from(trainer.train)]
+        if method == "DPO":  # which then runs the model while the trainer is made
+            precomputing = DPO.with_options(precompute_ref_log_probs=True)
+            errors.append(error_from(runs.trainer_for, precomputing, layout, source, folder))
+    return errors
+
+
+@pytest.mark.parametrize(("method", "layout"), [("SFT", Layout(2, 1)), ("DPO", STAGES), ("GRPO", STAGES)], ids=str)
+def test_a_stock_trainer_is_told_which_import_to_change(ranks, tmp_path, method, layout):
+    for errors in ranks.run(2, stock_errors, method, layout, runs.sources(), tmp_path):
+        assert all(f"from oslo.trl import {method}Trainer" in error for error in errors), errors
+
+
 def test_an_option_that_needs_trls_head_gets_it_with_a_warning(launches, tmp_path):
     script = GRPO.with_options(cast_lm_head_to_fp32=True, max_steps=1)
     with pytest.warns(UserWarning, match="cast_lm_head_to_fp32 needs TRL's own language-model head"):

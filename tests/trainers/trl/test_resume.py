@@ -16,19 +16,23 @@ class DiesAfterSix(transformers.TrainerCallback):
 
 
 def _trainer(script, layout, source, folder, **arguments):
-    if script.method == "GRPO":
+    if script.method == "GRPO" and layout.data == 1:
         arguments["rollout_func"] = None  # the model samples
     return runs.trainer_for(script, layout, source, folder, **arguments)
 
 
+def killed(script, layout, source, folder, **loading):
+    saving = script.with_options(save_strategy="steps", save_steps=5)
+    return error_from(_trainer(saving, layout, source, folder, loading=loading, callbacks=[DiesAfterSix()]).train)
+
+
 def uninterrupted_then_killed(script, layout, source, folder):
     runs.finish(_trainer(script, layout, source, folder / "whole"), folder / "whole")
-    saving = script.with_options(save_strategy="steps", save_steps=5)
-    return error_from(_trainer(saving, layout, source, folder, callbacks=[DiesAfterSix()]).train)
+    return killed(script, layout, source, folder)
 
 
-def resumed(script, layout, source, folder):
-    trainer = _trainer(script, layout, source, folder)
+def resumed(script, layout, source, folder, **loading):
+    trainer = _trainer(script, layout, source, folder, loading=loading)
     runs.finish(trainer, folder, resume=True)
     return trainer.state.global_step
 
@@ -52,3 +56,16 @@ def test_a_killed_run_resumes(ranks, tmp_path, name, layout):
     assert (tmp_path / "checkpoint-5").is_dir()
     assert ranks.run(2, resumed, script, layout, runs.sources(), tmp_path) == [10, 10]
     runs.assert_close(runs.weights_in(tmp_path / "final"), runs.weights_in(tmp_path / "whole" / "final"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fsdp_before", "fsdp_after"),
+    [("SFT", True, False), ("DPO with a synced reference", True, True), ("GRPO", False, True)],
+)
+def test_replicas_resume_with_or_without_fsdp(ranks, tmp_path, name, fsdp_before, fsdp_after):
+    script = _SCRIPTS[name]
+    errors = ranks.run(4, killed, script, Layout(1, 2, 2), runs.sources(), tmp_path, fsdp=fsdp_before)
+    assert errors == ["RuntimeError: killed"] * 4
+    assert ranks.run(4, resumed, script, Layout(2, 1, 2), runs.sources(), tmp_path, fsdp=fsdp_after) == [10] * 4
+    runs.assert_close(runs.weights_in(tmp_path / "final"), runs.reference(script, None)[1])

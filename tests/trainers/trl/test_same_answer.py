@@ -46,6 +46,7 @@ _OPTIONS = {
     "synced": DPO.with_options(sync_ref_model=True, ref_model_sync_steps=3, loss_type="ipo", beta=1.0),
     "DPO's ref adapter": Script("DPO", "loaded"),
     "GRPO's ref adapter": Script("GRPO", "loaded"),
+    "accumulated pairs": DPO.with_options(gradient_accumulation_steps=3, activation_checkpointing=False),
     "two iterations": GRPO.with_options(num_iterations=2, generation_batch_size=4, loss_type="grpo"),
 }
 
@@ -57,8 +58,30 @@ def test_an_option_means_the_same(ranks, tmp_path, option, layout):
     runs.check(ranks, _OPTIONS[option], layout, tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "schedule"), [("SFT", "zero_bubble"), ("DPO", "interleaved")])
+def test_another_schedule_does(ranks, tmp_path, method, schedule):
+    runs.check(ranks, Script(method, model="deep llama"), Layout(1, 2, 1, schedule), tmp_path)
+
+
+def losses_in_bf16(method, layout, source, folder):
+    script = Script(method).with_options(bf16=True, use_cpu=True, max_steps=3)
+    trainer = runs.trainer_for(script, layout, source, folder)
+    trainer.train()
+    return [logged["loss"] for logged in trainer.state.log_history[:3]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_bf16_which_is_trls_default_agrees_to_its_rounding(ranks, tmp_path, method):
+    expected = losses_in_bf16(method, None, runs.sources(), tmp_path)
+    for losses in ranks.run(4, losses_in_bf16, method, Layout(2, 2), runs.sources(), tmp_path):
+        assert losses == pytest.approx(expected, rel=2**-7)
+
+
 _ONE_REPLICA = {
     "experts": Script("SFT", model="mixtral"),
+    "accumulated groups": GRPO.with_options(gradient_accumulation_steps=2, loss_type="bnpo"),
     "entropy bonus": GRPO.with_options(entropy_coef=0.1),
 }
 
