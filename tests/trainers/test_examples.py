@@ -14,7 +14,8 @@ import transformers
 from tests.trainers.runs import assert_close, weights_in
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-FLAGS = "--max_steps 2 --per_device_train_batch_size 8 --learning_rate 1e-3 --adam_epsilon 1e-5 --bf16 false"
+# After its first step, GRPO samples other completions than in one process.
+FLAGS = "--max_steps 1 --per_device_train_batch_size 8 --learning_rate 1e-3 --adam_epsilon 1e-5 --bf16 false"
 OWN_FLAGS = {"trainer": "lines.txt", "sft": "", "dpo": "", "grpo": "--max_completion_length 8"}
 
 

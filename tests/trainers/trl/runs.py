@@ -167,7 +167,7 @@ def finish(trainer, folder, resume=None):
         trainer.evaluate()
     trainer.save_model(str(folder / "final"))
     history = trainer.state.log_history
-    if abs(history[0].get("rewards/margins", 1)) < TOLERANCE:
+    if "rewards/accuracies" in history[0] and abs(history[0]["rewards/margins"]) < TOLERANCE:
         del history[0]["rewards/accuracies"]  # the policy still equals its reference, so rounding decides each pair
     return [{key: value for key, value in logged.items() if not key.endswith(_TIMINGS)} for logged in history]
 
