@@ -98,7 +98,10 @@ class StartingAdapter:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """In the body the adapter's layers read the starting values. Their parameters and graphs are not touched."""
-        self._engine.before_call()  # in which FSDP2 may set the attributes anew
+        # FSDP2 looks its parameters up by name in its first call, and must not find the starting values.
+        with torch.no_grad():
+            self._engine.before_call()
+            self._engine.with_weights(lambda: None)
         for module, name, value in self._values:
             vars(module)[name] = value  # an instance attribute is found before a parameter of that name
         try:
