@@ -7,6 +7,7 @@ kind, are run.
 import copy
 import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -120,7 +121,14 @@ class Profiler:
             model.activation_checkpointing_enable({"use_reentrant": False})
         hooks = [module.register_forward_hook(lambda *_: None) for module in model.modules() if is_hooked]
         hooks += [p.register_post_accumulate_grad_hook(_drop) for p in model.parameters() if p.requires_grad]
-        with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(trains), on_shapes(), recorder.ledger:
+        guard = model._placement.guard  # which would compare this rank's tensors with those of ranks that do not exist
+        with (
+            nullcontext() if guard is None else guard.checked_call(is_known_code=True),
+            warnings.catch_warnings(action="ignore"),
+            torch.set_grad_enabled(trains),
+            on_shapes(),
+            recorder.ledger,
+        ):
             if trains:
                 loss = adapted.train()(input_ids=ids, labels=ids, use_cache=False).loss
                 recorder.turn()
