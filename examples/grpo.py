@@ -3,8 +3,8 @@ r"""Rewards a chat model for answering in digits, with a script that was written
 torchrun --nproc-per-node 2 examples/grpo.py --output_dir tuned --max_steps 30 --learning_rate 2e-5 \
     --max_completion_length 8
 
-It takes all of GRPOConfig's flags; on CPUs, add --bf16 false. Only the imports from oslo and the line that loads the
-model differ from the stock script. Each further two processes make a replica.
+It takes all of GRPOConfig's flags; on CPUs, add --use_cpu --bf16 false. Only the imports from oslo and the line that
+loads the model differ from the stock script. Each further two processes make a replica.
 """
 
 from datasets import Dataset

@@ -2,8 +2,8 @@
 
 torchrun --nproc-per-node 2 examples/sft.py --output_dir tuned --max_steps 30 --assistant_only_loss
 
-It takes all of SFTConfig's flags; on CPUs, add --bf16 false. Only the imports from oslo and the line that loads the
-model differ from the stock script. Each further two processes make a replica.
+It takes all of SFTConfig's flags; on CPUs, add --use_cpu --bf16 false. Only the imports from oslo and the line that
+loads the model differ from the stock script. Each further two processes make a replica.
 """
 
 from datasets import Dataset

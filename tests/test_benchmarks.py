@@ -73,6 +73,12 @@ def test_the_trainer_and_the_bare_loop_train_alike(tmp_path):
     assert rows["adamw"]["loss"] == pytest.approx(rows["bare"]["loss"], rel=1e-5)
 
 
+def test_trls_trainers_and_oslos_train_alike(small_gpt2, tmp_path):
+    rows = rows_from("trl_trainers.py", tmp_path, "--model", small_gpt2, "--length", "16")
+    for method in ("SFT", "DPO"):  # the two sides draw other dropout masks
+        assert rows[f"{method}, oslo"]["loss"] == pytest.approx(rows[f"{method}, trl"]["loss"], rel=0.01)
+
+
 def test_the_plan_has_the_bytes_of_a_real_run_and_its_peak_within_15_percent(tmp_path):
     cases = "2x2x1, checkpointing", "2x1x2, DDP", "1x2x2, ZeRO 1", "1x1x2, ZeRO 2", "2x2x1, LoRA", "2x1x2, LOMO"
     for row in rows_from("plan_accuracy.py", tmp_path, "--tied", "--length", "32", "--cases", *cases).values():

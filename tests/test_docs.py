@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import torch.distributed.run
+import transformers
 
 from oslo.cli import make_parser
 from oslo.cli.fields import given_fields
@@ -26,6 +27,7 @@ from tests.support.serving import call, running
 
 ROOT = Path(__file__).parents[1]
 GPT2, CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+WITHOUT_TELEMETRY = {"CI": "1"}  # TRL's
 
 
 def examples(page, language="python"):
@@ -40,7 +42,7 @@ def execute(example, folder):
     if "import deepspeed" in example:
         __import__("deepspeed")
         skip_inference_all_reduce()
-    with contextlib.chdir(folder), mock.patch.dict(os.environ, OSLO_SKIP_CHECK="0"):
+    with contextlib.chdir(folder), mock.patch.dict(os.environ, WITHOUT_TELEMETRY, OSLO_SKIP_CHECK="0"):
         exec(example, {"__name__": "__main__"})
 
 
@@ -61,9 +63,12 @@ def test_the_readme_example_runs_under_torchrun(small_gpt2, tmp_path):
     (tmp_path / "train.py").write_text(on_model(example, small_gpt2))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*torchrun, *example.partition("\n")[0].split()[2:]]
-    printed = subprocess.run(command, cwd=tmp_path, check=True, timeout=300, stdout=subprocess.PIPE, text=True).stdout
-    losses = re.findall(r"tensor\(([\d.]+)\)", printed)
-    assert len(losses) == 4 and len({*losses}) == 1
+    subprocess.run(command, cwd=tmp_path, env=os.environ | WITHOUT_TELEMETRY, check=True, timeout=300)
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+        for folder in (small_gpt2, tmp_path / "tuned")
+    )
+    assert all(0 < (after[name] - before[name]).abs().max() < 1e-3 for name in before)
 
 
 def commands():

@@ -108,6 +108,18 @@ class TwoCalls:
         return (loss, outputs) if return_outputs else loss
 
 
+class FromLogProbs:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        if not model.training:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if hasattr(self.model, "token_log_probs"):
+            log_probs = self.model.token_log_probs(**inputs)
+        else:
+            logits = model(**inputs).logits[:, :-1].transpose(1, 2)
+            log_probs = -F.cross_entropy(logits, inputs["labels"][:, 1:], reduction="none")
+        return log_probs.square().sum() / num_items_in_batch
+
+
 class OwnStep:
     def training_step(self, model, inputs, num_items_in_batch=None):
         model.train()
@@ -137,6 +149,14 @@ OWN_LOSSES = {
 )
 def test_a_loss_of_the_users_own(ranks, tmp_path, layout, kind):
     check(ranks, OWN_LOSSES[kind], layout, tmp_path)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("layout", "fsdp"), [(Layout(2, 2), False), (Layout(1, 2, 2), False), (REPLICAS, False), (REPLICAS, True)], ids=str
+)
+def test_a_loss_from_token_log_probs(ranks, tmp_path, layout, fsdp):
+    check(ranks, Script(mixin=FromLogProbs), layout, tmp_path, fsdp=fsdp)
 
 
 @slow

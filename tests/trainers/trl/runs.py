@@ -76,6 +76,7 @@ def sources():
     folder = Path(_FOLDERS.name)
     llama = models.plain("LlamaForCausalLM", num_hidden_layers=2, tie_word_embeddings=True)
     llama.save_pretrained(folder / "llama")
+    tokenizer().save_pretrained(folder / "tokenizer")
     models.plain("LlamaForCausalLM", num_hidden_layers=4).save_pretrained(folder / "deep llama")
     models.plain("LlamaForSequenceClassification", num_labels=1).save_pretrained(folder / "scorer")
     torch.manual_seed(0)

@@ -2,7 +2,9 @@
 
 import itertools
 
+import peft
 import pytest
+import transformers
 
 from tests.support.models import Layout
 from tests.trainers.trl import runs
@@ -37,6 +39,11 @@ def test_replicas_under_fsdp_do(ranks, tmp_path, method, adapter, layout):
     runs.check(ranks, Script(method, adapter), layout, tmp_path, fsdp=True)
 
 
+@pytest.mark.slow
+def test_a_reference_model_takes_fsdps_options_too(ranks, tmp_path):
+    runs.check(ranks, DPO, Layout(1, 1, 4), tmp_path, fsdp=True, fsdp_shard_size=2, fsdp_cpu_offload=True)
+
+
 _OPTIONS = {
     "packing": SFT.with_options(packing=True, max_length=20, assistant_only_loss=True),
     "padding-free": SFT.with_options(padding_free=True, max_length=None),
@@ -62,6 +69,45 @@ def test_an_option_means_the_same(ranks, tmp_path, option, layout):
 @pytest.mark.parametrize(("method", "schedule"), [("SFT", "zero_bubble"), ("DPO", "interleaved")])
 def test_another_schedule_does(ranks, tmp_path, method, schedule):
     runs.check(ranks, Script(method, model="deep llama"), Layout(1, 2, 1, schedule), tmp_path)
+
+
+def with_more_arguments(method, layout, source, folder):
+    def best_logit(prediction):
+        return {"best": float(prediction.predictions.max(-1)[prediction.label_ids != -100].mean())}
+
+    arguments = {"compute_metrics": best_logit}
+    if method == "GRPO":
+        scorer = transformers.AutoModelForSequenceClassification.from_pretrained(source / "scorer")
+        arguments = {"reward_funcs": [scorer, runs.mean_id], "reward_processing_classes": [runs.tokenizer(), None]}
+    trainer = runs.trainer_for(Script(method).with_options(max_steps=3), layout, source, folder, **arguments)
+    return runs.finish(trainer, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["SFT", "GRPO"], ids=["compute_metrics", "a reward model"])
+def test_a_trainers_argument_means_the_same(ranks, tmp_path, method):
+    results = ranks.run(4, with_more_arguments, method, Layout(1, 2, 2), runs.sources(), tmp_path)
+    runs.assert_close(results, [with_more_arguments(method, None, runs.sources(), tmp_path / "stock")] * 4)
+
+
+def with_virtual_tokens(method, layout, source, folder):
+    """A prompt that starts from a text has the same first values at every layout."""
+    config = peft.PromptTuningConfig(
+        task_type="CAUSAL_LM",
+        num_virtual_tokens=2,
+        prompt_tuning_init="TEXT",
+        prompt_tuning_init_text="w7 w9",
+        tokenizer_name_or_path=str(source / "tokenizer"),
+    )
+    script = Script(method).with_options(max_steps=3)
+    return runs.finish(runs.trainer_for(script, layout, source, folder, peft_config=config), folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_prompt_tuning_does(ranks, tmp_path, method):
+    results = ranks.run(4, with_virtual_tokens, method, Layout(2, 2), runs.sources(), tmp_path)
+    runs.assert_close(results, [with_virtual_tokens(method, None, runs.sources(), tmp_path / "stock")] * 4)
 
 
 def losses_in_bf16(method, layout, source, folder):
