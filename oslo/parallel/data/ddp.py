@@ -53,6 +53,13 @@ class DdpEngine(Engine):
     def no_sync(self) -> AbstractContextManager[Any]:
         return self.module.no_sync()
 
+    def expect_backward(self, loss: Tensor) -> None:
+        """For a loss from calls of the model that passed by the wrapper, whose gradients DDP would not reduce."""
+        if self.module.static_graph:
+            raise ValueError("With static_graph, call the DistributedDataParallel wrapper and not the model inside it.")
+        if self.module.require_backward_grad_sync:
+            self.module.reducer.prepare_for_backward([loss])
+
     def expect_micro_batches(self) -> None:
         self._syncs = self.module.require_backward_grad_sync or self.module in _paused
         if self._syncs:
