@@ -16,6 +16,7 @@ from oslo.compat.trainer_private import note_prepared
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, all_gather_objects
 from oslo.parallel.data.choice import engine_of, replicate
+from oslo.parallel.data.ddp import DdpEngine
 from oslo.parallel.data.engine import Engine
 from oslo.runtime.scaler import GradScaler
 from oslo.trainers import loaders
@@ -40,6 +41,7 @@ class ReplicaAccelerator(Accelerator):
     _ddp_options: dict[str, Any]
     _needs_even_batches: bool
     _drops_filler: bool
+    _has_called_wrapper: bool  # with a graph, since the last backward pass
 
     @classmethod
     def replacing(cls, stock: Accelerator, model: Any, ddp_options: dict[str, Any], needs_even_batches: bool) -> Self:
@@ -52,6 +54,7 @@ class ReplicaAccelerator(Accelerator):
         accelerator._ddp_options = ddp_options
         accelerator._needs_even_batches = needs_even_batches
         accelerator._drops_filler = False
+        accelerator._has_called_wrapper = False
         return accelerator
 
     @property
@@ -83,7 +86,12 @@ class ReplicaAccelerator(Accelerator):
         if self.native_amp and self.mixed_precision == "fp16":
             self.scaler = GradScaler(model)
         self.engine = replicate(model, **self._ddp_options)
+        if isinstance(self.engine, DdpEngine):
+            self.engine.module.register_forward_pre_hook(self._note_call)
         return self.engine.module
+
+    def _note_call(self, wrapper: nn.Module, args: Any) -> None:
+        self._has_called_wrapper |= torch.is_grad_enabled()
 
     # Gradients
 
@@ -99,6 +107,10 @@ class ReplicaAccelerator(Accelerator):
             self.loss_weight = 1.0
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        # In one process `trainer.model` is what a loss is given, so it may call that and pass by DDP's wrapper.
+        if isinstance(self.engine, DdpEngine) and not self._has_called_wrapper:
+            self.engine.expect_backward(loss)
+        self._has_called_wrapper = False
         super().backward(loss * self.loss_weight, **kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:

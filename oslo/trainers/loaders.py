@@ -75,7 +75,7 @@ class _EndsWithFiller(BatchSamplerShard):
     def set_epoch(self, epoch: int) -> None:
         """In a resumed epoch, accelerate does not reach the samplers through the wrapper that skips batches."""
         for sampler in (self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
-            if hasattr(sampler, "set_epoch"):
+            if sampler is not None and hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
     def __len__(self) -> int:

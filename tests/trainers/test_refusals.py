@@ -16,6 +16,7 @@ from tests.support.compare import error_from
 from tests.support.models import Layout
 from tests.trainers import runs
 from tests.trainers.runs import LLAMA, Script
+from tests.trainers.test_same_answer import FromLogProbs
 
 TENSOR = Layout(2, 1)
 REFUSED = {
@@ -103,6 +104,10 @@ def evaluating_in_bf16_under_fsdp(layout, folder):
     runs.trainer_for(Script().with_arguments(bf16_full_eval=True, use_cpu=True), layout, folder, fsdp=True)
 
 
+def passing_by_a_static_graph(layout, folder):
+    runs.trainer_for(Script(mixin=FromLogProbs).with_arguments(ddp_static_graph=True), layout, folder).train()
+
+
 def saving_through_accelerate(layout, folder):
     runs.trainer_for(Script(), layout, folder).accelerator.save_state(folder)
 
@@ -118,6 +123,7 @@ def saving_through_accelerate(layout, folder):
         (launched_for_fsdp, TENSOR, {}, "fsdp=True"),
         (without_a_launcher, TENSOR, {}, "accelerate sees 1"),
         (evaluating_in_bf16_under_fsdp, Layout(1, 1, 2), {}, "Load the model in that dtype"),
+        (passing_by_a_static_graph, Layout(1, 1, 2), {}, "call the DistributedDataParallel wrapper"),
         (searching, TENSOR, {}, "one run for each trial"),
         (saving_through_accelerate, TENSOR, {}, "trainer.save_model"),
     ],

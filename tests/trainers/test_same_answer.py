@@ -151,12 +151,13 @@ def test_a_loss_of_the_users_own(ranks, tmp_path, layout, kind):
     check(ranks, OWN_LOSSES[kind], layout, tmp_path)
 
 
-@slow
 @pytest.mark.parametrize(
-    ("layout", "fsdp"), [(Layout(2, 2), False), (Layout(1, 2, 2), False), (REPLICAS, False), (REPLICAS, True)], ids=str
+    ("layout", "fsdp"), [(Layout(2, 2), False), (Layout(1, 2, 2), False), (REPLICAS, True), (REPLICAS, False)], ids=str
 )
-def test_a_loss_from_token_log_probs(ranks, tmp_path, layout, fsdp):
-    check(ranks, Script(mixin=FromLogProbs), layout, tmp_path, fsdp=fsdp)
+@pytest.mark.sampled(every=4)
+def test_a_loss_from_token_log_probs_which_passes_by_ddps_wrapper(ranks, tmp_path, layout, fsdp):
+    script = Script(mixin=FromLogProbs).with_arguments(gradient_accumulation_steps=3)
+    check(ranks, script, layout, tmp_path, fsdp=fsdp)
 
 
 @slow
