@@ -12,6 +12,8 @@ from torch.distributed._composable.contract import STATE_KEY
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from oslo.compat.torch_versions import fsdp_parameter_groups
+
 COMPOSING_FUNCTION = "wrapper"  # the name of the frame that `fully_shard` and `replicate` run in
 
 
@@ -56,7 +58,7 @@ def composed_groups(module: nn.Module) -> list[list[int]]:
     """For torch's `fully_shard` and `replicate`: the ranks over which they average the module's gradients."""
     groups = []
     for state in vars(module).get(STATE_KEY, {}).values():
-        groups += [group.mesh_info.mesh.mesh.flatten().tolist() for group in getattr(state, "_fsdp_param_groups", ())]
+        groups += [group.mesh_info.mesh.mesh.flatten().tolist() for group in fsdp_parameter_groups(state)]
         if hasattr(state, "_ddp"):
             groups.append(dist.get_process_group_ranks(state._ddp.process_group))
     return groups

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from oslo.compat.torch_versions import ddp_buffer_option
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import stored_buffers
 from oslo.parallel.data.engine import Engine
@@ -47,7 +48,7 @@ class DdpEngine(Engine):
         """Takes a parallel model, with or without an adapter, and options of DistributedDataParallel."""
         # Buffers that a checkpoint does not hold follow from the config, so they are the same on all replicas.
         if "broadcast_buffers" not in options:
-            options.setdefault("forward_sync_buffers", bool(stored_buffers(model)))
+            options.setdefault(ddp_buffer_option(), bool(stored_buffers(model)))
         return cls(DistributedDataParallel(model.gpu_modules(), process_group=model.mpu.gradient.group, **options))
 
     def no_sync(self) -> AbstractContextManager[Any]:

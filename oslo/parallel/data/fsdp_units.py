@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from oslo.compat.mixins import add_mixin
+from oslo.compat.torch_versions import reduce_unused_parameters
 from oslo.distributed.shard import replace_parameters
 
 
@@ -143,7 +144,7 @@ class Units:
             block.fsdp_units = [self._unit([block], group) for group in _by_dtype(own)]
             self.of_blocks += block.fsdp_units
         for unit in self.of_blocks:
-            unit.set_reduce_scatter_unused_params(True)  # an expert may get no token on one of the replicas
+            reduce_unused_parameters(unit)  # an expert may get no token on one of the replicas
 
         first, *further = _by_dtype(others) or [set()]
         inner = [self._unit([self._model], group) for group in further]

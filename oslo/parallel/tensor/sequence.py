@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from oslo.call_context import current
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.mixins import add_mixin
+from oslo.compat.torch_versions import all_gather_single, reduce_scatter_single
 from oslo.distributed import random
 from oslo.distributed.axis import Axis
 from oslo.parallel.tensor.replicated import sum_replicated_gradients
@@ -43,7 +44,7 @@ class TokenSplit:
     def all_gather(self, part: Tensor) -> Tensor:
         """The whole, from each rank's part."""
         parts = part.new_empty(self.axis.size, *part.shape[1:])
-        dist.all_gather_single(parts, part.contiguous(), group=self.axis.group)
+        all_gather_single(parts, part.contiguous(), group=self.axis.group)
         tokens = parts.flatten(0, 1)[: self.shape.numel()]
         return tokens.unflatten(0, self.shape).detach()
 
@@ -51,7 +52,7 @@ class TokenSplit:
         """This rank's part of the sum over all ranks, which is there when the work is done."""
         parts = self._all_parts(whole)
         part = parts.new_empty(1, *parts.shape[1:])
-        return part, dist.reduce_scatter_single(part, parts, group=self.axis.group, async_op=True)
+        return part, reduce_scatter_single(part, parts, group=self.axis.group, async_op=True)
 
     def reduce_scatter(self, whole: Tensor) -> Tensor:
         """This rank's part of the sum over all ranks."""
