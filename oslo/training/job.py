@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset
 
 from oslo.checkpoint.source import open_weights
 from oslo.data.packed import DatasetForCausalLM
+from oslo.modeling.layout import Layout
 from oslo.training import building
 from oslo.training.adapter_config import adapter_config
 from oslo.training.checkpoints import saving
@@ -55,7 +56,8 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
         _train(config, tokenizer, data, resume_from)
     else:
         print(f"Starting {ranks} ranks...", flush=True)
-        run_on_ranks(ranks, _train, config, tokenizer, data, resume_from)
+        timeout = Layout(timeout=config.model_args.get("timeout", Layout.timeout)).timeout
+        run_on_ranks(ranks, _train, config, tokenizer, data, resume_from, timeout=timeout)
 
 
 def preview(config: TrainConfig, count: int) -> None:
