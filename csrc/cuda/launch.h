@@ -14,6 +14,7 @@
 namespace oslo {
 
 constexpr int kWarp = 32, kMaxThreads = 512;
+constexpr int kLargestBlock = 1024;  // a kernel that allows this many threads is held to 64 registers
 constexpr int kPack = 8;  // elements that a thread takes at a time: 16 bytes of a 16-bit type
 
 // Where this thread's next kernel runs. Python sets it before each launch.
@@ -37,6 +38,20 @@ void with_types(const View& branch, const View& stream, Body body) {
 }
 
 OSLO_FUNCTION int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Whether each row of the matrix is whole packs that start at multiples of 16 bytes. True if it is absent.
+inline bool has_aligned_rows(const View& matrix) {
+  if (!matrix) return true;
+  const bool starts_aligned = reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
+  return starts_aligned && matrix.cols % kPack == 0 && (matrix.rows == 1 || matrix.pitch % kPack == 0);
+}
+
+// The same for a view whose rows are found by `View::at`.
+inline bool has_aligned_strides(const View& view) {
+  for (int dim = 0; dim < 3; ++dim)
+    if (view.size[dim] > 1 && view.stride[dim] % kPack != 0) return false;
+  return reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && view.cols % kPack == 0;
+}
 
 struct Grid {
   dim3 blocks;

@@ -116,6 +116,49 @@ __global__ void __launch_bounds__(kMaxThreads)
   branch_sums.finish();
 }
 
+// The usual case of `backward`: aligned rows, no dropout and no branch bias. A thread has one pack of each row. It
+// reads that pack of all three inputs at once, and keeps it in registers while the block adds up the row.
+template <class T, bool kIsCentered>
+__global__ void __launch_bounds__(kLargestBlock)
+    backward_in_registers(View dy, View dtotal, View x, View weight, View mean, View rstd, View dx, View dweight,
+                          View dbias) {
+  const bool has_pack = threadIdx.x * kPack < x.cols;
+  // A thread past the end is there for the sums. It reads the first pack, with a weight of zero.
+  const int at = has_pack ? threadIdx.x * kPack : 0;
+  const Pack w = has_pack ? load_weight(weight, {at, kPack}) : Pack{};
+  const float share = 1.f / x.cols;
+  Pack weight_sums{}, bias_sums{};
+
+  for_rows(x, [&](int64_t row) {
+    const auto g = StoredPack<T>::read(static_cast<const T*>(dy.data) + row * dy.pitch + at);
+    const auto v = StoredPack<T>::read(static_cast<const T*>(x.data) + row * x.pitch + at);
+    StoredPack<T> passed{};
+    if (dtotal) passed = StoredPack<T>::read(static_cast<const T*>(dtotal.data) + row * dtotal.pitch + at);
+    const float center = kIsCentered ? static_cast<const float*>(mean.data)[row] : 0;
+    const float scale = static_cast<const float*>(rstd.data)[row];
+
+    float level = 0, along = 0;
+    OSLO_EACH(lane) {
+      const float product = (v[lane] - center) * scale * g[lane];
+      along += product * w[lane];
+      weight_sums[lane] += product;
+      if (kIsCentered) {
+        level += g[lane] * w[lane];
+        bias_sums[lane] += g[lane];
+      }
+    }
+    const float shift = kIsCentered ? block_sum(level) * share : 0, slope = block_sum(along) * share;
+
+    Pack result;
+    OSLO_EACH(lane) {
+      result[lane] = passed[lane] + (g[lane] * w[lane] - shift - (v[lane] - center) * scale * slope) * scale;
+    }
+    if (has_pack) store_aligned(static_cast<T*>(dx.data) + row * dx.pitch + at, result);
+  });
+  if (has_pack && dweight) store_aligned(dweight.row<float>(blockIdx.x) + at, weight_sums);
+  if (has_pack && dbias) store_aligned(dbias.row<float>(blockIdx.x) + at, bias_sums);
+}
+
 }  // namespace
 
 void norm_forward(View x, View weight, View bias, View branch, View branch_bias, View seed, View y, View total,
@@ -128,6 +171,17 @@ void norm_forward(View x, View weight, View bias, View branch, View branch_bias,
 
 void norm_backward(View dy, View dtotal, View x, View weight, View mean, View rstd, View seed, View dx, View dbranch,
                    View dweight, View dbias, View dbranch_bias, double p) {
+  const auto matrices = {dy, dtotal, x, dx, dweight, dbias};
+  const bool is_aligned = std::all_of(matrices.begin(), matrices.end(), has_aligned_rows);
+  const bool is_usual = x && !dbranch && !dbranch_bias && (mean || !dbias);
+  if (is_aligned && is_usual && x.cols <= kLargestBlock * kPack) {
+    const Grid grid{by_rows(x, {dweight, dbias}).blocks, threads_for(x.cols / kPack, kLargestBlock)};
+    return with_type(x, [&](auto type) {
+      using T = decltype(type);
+      const auto layer_norm = backward_in_registers<T, true>, rms_norm = backward_in_registers<T, false>;
+      launch(mean ? layer_norm : rms_norm, grid, dy, dtotal, x, weight, mean, rstd, dx, dweight, dbias);
+    });
+  }
   with_types(dbranch, x, [&](auto narrow, auto type) {
     launch(backward<decltype(narrow), decltype(type)>, by_rows(x, {dweight, dbias, dbranch_bias}), dy, dtotal, x,
            weight, mean, rstd, dx, dbranch, dweight, dbias, dbranch_bias, Dropout(p, seed));

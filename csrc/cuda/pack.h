@@ -28,11 +28,38 @@ struct Columns {
 
 OSLO_DEVICE Columns columns_from(int64_t at, int64_t end) { return {at, end - at < kPack ? int(end - at) : kPack}; }
 
+// A whole pack as it lies in memory, at a multiple of 16 bytes. `load` and `store` below branch on the alignment, so
+// each load has to arrive before the next one starts. These do not, and a thread can have several in flight.
 template <class T>
-struct alignas(16) Wide {
-  static constexpr int kSize = 16 / sizeof(T);
-  T values[kSize];
+struct alignas(16) StoredPack {
+  static constexpr int kWords = kPack * sizeof(T) / sizeof(uint4);
+  T values[kPack];
+
+  OSLO_DEVICE static StoredPack read(const T* address) {
+    StoredPack stored;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word)
+      reinterpret_cast<uint4*>(stored.values)[word] = reinterpret_cast<const uint4*>(address)[word];
+    return stored;
+  }
+
+  OSLO_DEVICE float operator[](int lane) const { return float(values[lane]); }
+
+  OSLO_DEVICE Pack widened() const {
+    Pack pack;
+    OSLO_EACH(lane) pack[lane] = float(values[lane]);
+    return pack;
+  }
 };
+
+template <class T>
+OSLO_DEVICE void store_aligned(T* address, const Pack& pack) {
+  StoredPack<T> stored;
+  OSLO_EACH(lane) stored.values[lane] = T(pack[lane]);
+#pragma unroll
+  for (int word = 0; word < StoredPack<T>::kWords; ++word)
+    reinterpret_cast<uint4*>(address)[word] = reinterpret_cast<const uint4*>(stored.values)[word];
+}
 
 OSLO_DEVICE bool is_wide(const void* address, Columns columns) {
   return columns.count == kPack && reinterpret_cast<uintptr_t>(address) % 16 == 0;
@@ -45,12 +72,7 @@ OSLO_DEVICE Pack load(const T* row, Columns columns) {
   if (!row) return pack;
   row += columns.at;
   if (is_wide(row, columns)) {
-    constexpr int kSize = Wide<T>::kSize;
-    Wide<T> parts[kPack / kSize];
-#pragma unroll
-    for (int part = 0; part < kPack / kSize; ++part)
-      reinterpret_cast<uint4*>(parts)[part] = reinterpret_cast<const uint4*>(row)[part];
-    OSLO_EACH(lane) pack[lane] = float(parts[lane / kSize].values[lane % kSize]);
+    pack = StoredPack<T>::read(row).widened();
   } else {
     OSLO_EACH(lane) if (lane < columns.count) pack[lane] = float(row[lane]);
   }
@@ -63,12 +85,7 @@ OSLO_DEVICE void store(T* row, Columns columns, const Pack& pack) {
   if (!row) return;
   row += columns.at;
   if (is_wide(row, columns)) {
-    constexpr int kSize = Wide<T>::kSize;
-    Wide<T> parts[kPack / kSize];
-    OSLO_EACH(lane) parts[lane / kSize].values[lane % kSize] = T(pack[lane]);
-#pragma unroll
-    for (int part = 0; part < kPack / kSize; ++part)
-      reinterpret_cast<uint4*>(row)[part] = reinterpret_cast<const uint4*>(parts)[part];
+    store_aligned(row, pack);
   } else {
     OSLO_EACH(lane) if (lane < columns.count) row[lane] = T(pack[lane]);
   }
@@ -105,7 +122,7 @@ OSLO_DEVICE float reduce(float value, Combine combine) {
     value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
   if (blockDim.x == kWarp) return value;
 
-  __shared__ float warps[kMaxThreads / kWarp];
+  __shared__ float warps[kLargestBlock / kWarp];
   __syncthreads();  // the last reduction's results may still be being read
   if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = value;
   __syncthreads();
