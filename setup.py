@@ -14,6 +14,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, OptionError
 
+sys.path.insert(0, str(Path(__file__).parent.absolute()))
+from tools import cuda_compiler
+
 WAY_OUT = "Set CPP_AVAILABLE=0 to install without native kernels; .fuse() then uses PyTorch operations."
 CUDA_WAY_OUT = "Set OSLO_BUILD_CUDA=0 to install without the CUDA kernels."
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-Wall"]
@@ -31,16 +34,9 @@ def switch(name: str, default: bool) -> bool:
     return value == "1"
 
 
-def find_nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME")
-    return (
-        (home and shutil.which(f"{home}/bin/nvcc")) or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    )
-
-
-def architecture_flags() -> list[str]:
+def architecture_flags(architectures: list[str]) -> list[str]:
     flags = []
-    for entry in (os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0+PTX").replace(";", " ").split():
+    for entry in architectures:
         if not (match := re.fullmatch(r"(\d+)\.(\d[a-z]?)(\+PTX)?", entry)):
             raise OptionError(f"TORCH_CUDA_ARCH_LIST must hold versions such as 8.0 or 9.0+PTX, not {entry!r}.")
         for code in ("sm", "compute") if match[3] else ("sm",):
@@ -67,15 +63,29 @@ def extensions() -> list[Extension]:
     if not switch("CPP_AVAILABLE", sys.platform != "win32"):
         return []
     builds = {"portable": [], **(X86_BUILDS if platform.machine().lower() in ("x86_64", "amd64") else {})}
-    has_use_for_cuda = True
-    if switch("OSLO_BUILD_FOR_HOST", False):
-        builds, has_use_for_cuda = best_for_this_cpu(builds), shutil.which("nvidia-smi") is not None
+    is_for_host = switch("OSLO_BUILD_FOR_HOST", False)
+    if is_for_host:
+        builds = best_for_this_cpu(builds)
     found = [extension(f"_cpu_{name}", "cpu/*.cpp", flags) for name, flags in builds.items()]
-    if switch("OSLO_BUILD_CUDA", has_use_for_cuda and find_nvcc() is not None):
-        if find_nvcc() is None:
-            raise OptionError("OSLO_BUILD_CUDA=1, but nvcc is neither on PATH nor in CUDA_HOME.")
-        found.append(extension("_cuda", "cuda/*.cu", architecture_flags()))
-    return found
+
+    nvcc = cuda_compiler.find_nvcc()
+    has_use_for_cuda = not is_for_host or shutil.which("nvidia-smi") is not None
+    if not switch("OSLO_BUILD_CUDA", has_use_for_cuda and nvcc is not None):
+        return found
+    # pip runs this file once to learn what the build requires, and only then installs the compiler's wheels.
+    flags = architecture_flags(cuda_compiler.architectures(nvcc, is_for_host)) if nvcc else []
+    return [*found, extension("_cuda", "cuda/*.cu", flags)]
+
+
+def find_nvcc(is_needed: bool) -> list[str]:
+    """Raises or warns if there is none, unless nobody would miss the CUDA kernels."""
+    if nvcc := cuda_compiler.find_nvcc():
+        return nvcc
+    if is_needed:
+        raise OptionError("OSLO_BUILD_CUDA=1, but nvcc is not on PATH, in CUDA_HOME or among the installed wheels.")
+    if switch("OSLO_BUILD_CUDA", True) and (advice := cuda_compiler.why_no_compiler()):
+        print(f"warning: there is a GPU but no nvcc, so the CUDA kernels are left out. {advice}", file=sys.stderr)
+    return []
 
 
 def find_compiler() -> list[str]:
@@ -105,7 +115,8 @@ class BuildWithNinja(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         compiler = find_compiler()
         cxx = [*compiler, *openmp_flags(compiler, folder), *FLAGS]
-        nvcc = [find_nvcc() or "nvcc", *CUDA_FLAGS]
+        has_cuda = any(module.name.endswith("_cuda") for module in self.extensions)
+        nvcc = [*find_nvcc(has_cuda), *CUDA_FLAGS]
         includes = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
         linking = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
 
@@ -129,7 +140,6 @@ class BuildWithNinja(build_ext):
 
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
         if subprocess.run([program, "-f", str(script)]).returncode:
-            has_cuda = any(module.name.endswith("_cuda") for module in self.extensions)
             ways_out = f"{CUDA_WAY_OUT} {WAY_OUT}" if has_cuda else WAY_OUT
             raise CompileError(f"The native kernels did not compile; the compiler's messages are above. {ways_out}")
 

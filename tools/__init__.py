@@ -1,0 +1,1 @@
+"""What builds oslo and checks it on a GPU machine. None of it is installed."""
