@@ -3,10 +3,15 @@ BIN := .venv/bin
 # The switch is part of each stamp's name, so that changing it installs again.
 INSTALLED := .venv/installed$(CPP_AVAILABLE)
 FOR_DEMO := .venv/installed-for-demo$(CPP_AVAILABLE)
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/* tools/*.py)
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+GPU_PYTHON_VERSION := 3.12
+GPU_MACHINE := x86_64
+DEVICE := cuda
+# The machine's own Python, unless `make install` has run here and there is no bundle.
+CHECKED_PYTHON := $(if $(wildcard gpu-bundle),$(PYTHON),$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)))
 
-.PHONY: install demo test test-all test-core lint benchmark sweep gpu-check gpu-check-kernels
+.PHONY: install demo test test-all test-core lint benchmark sweep gpu-bundle gpu-check gpu-check-kernels
 
 install: $(INSTALLED)
 
@@ -46,12 +51,13 @@ gpu-check-kernels:
 	$(PYTHON) -m tests.gpu_check
 	PYTHONPATH=. $(PYTHON) benchmarks/each_kernel.py --device cuda
 
-gpu-check: install
-	$(MAKE) gpu-check-kernels PYTHON=$(BIN)/python
-	OSLO_TEST_DEVICE=cuda $(BIN)/pytest -k 'not sharded and not 2x2' tests/kernels tests/fusion/test_devices.py \
-		tests/fusion/test_compile.py tests/modeling/test_real_models.py
-	$(BIN)/python benchmarks/train_step.py --device cuda --batch-size 8 --length 1024 --scale 1
-	$(BIN)/python benchmarks/decode.py --device cuda
+# Where there is a network: the wheels that an offline GPU machine lacks.
+gpu-bundle:
+	$(PYTHON) -m tools.gpu.bundle --python-version $(GPU_PYTHON_VERSION) --machine $(GPU_MACHINE)
+
+# Needs no network. PARTS="kernels train-8b" runs only those, and DEVICE=cpu rehearses without a GPU.
+gpu-check:
+	$(CHECKED_PYTHON) -m tools.gpu.check --device $(DEVICE) $(PARTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

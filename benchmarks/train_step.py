@@ -14,19 +14,13 @@ import oslo
 SIDES = ("eager", "compile", "oslo")
 
 
-def matrix_flops(model: transformers.PreTrainedModel, options: argparse.Namespace) -> float:
-    """Of the linear layers and of causal attention, forward and backward."""
-    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | transformers.Conv1D)]
-    attention = model.config.num_hidden_layers * model.config.hidden_size * options.length
-    return 6 * options.batch_size * options.length * (sum(layer.weight.numel() for layer in layers) + attention)
-
-
 def prepare(side: str, name: str, options: argparse.Namespace, device: torch.device) -> harness.Run:
     model = workload.load(oslo if side == "oslo" else transformers, name, options, device)
     # The weights are in memory already. Gradients and AdamW's two moments are each as large again.
     held = machine.memory(device) + 3 * sum(parameter.nbytes for parameter in model.parameters())
     wrapped = {"eager": lambda: model, "compile": lambda: torch.compile(model), "oslo": lambda: model.fuse()}[side]()
-    step, flops = workload.training(wrapped, workload.tokens(model, options, device)), matrix_flops(model, options)
+    step = workload.training(wrapped, workload.tokens(model, options, device))
+    flops = workload.matrix_flops(model, options)
 
     def run() -> dict[str, float]:
         machine.reset_peak(device)

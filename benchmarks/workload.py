@@ -56,6 +56,13 @@ def tokens(model: Any, options: argparse.Namespace, device: torch.device) -> tor
     return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(device)
 
 
+def matrix_flops(model: transformers.PreTrainedModel, options: argparse.Namespace) -> float:
+    """Of the linear layers and of causal attention, forward and backward."""
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | transformers.Conv1D)]
+    attention = model.config.num_hidden_layers * model.config.hidden_size * options.length
+    return 6 * options.batch_size * options.length * (sum(layer.weight.numel() for layer in layers) + attention)
+
+
 def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     groups: dict[type, list[torch.Tensor]] = {}  # the fused optimizer cannot mix plain and distributed tensors
     for parameter in parameters:

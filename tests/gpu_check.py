@@ -18,6 +18,8 @@ from oslo.kernels import activation, cross_entropy, dropout, native, ngram, norm
 
 ROOT = Path(__file__).parents[1]
 WIDTHS = (37, 328, 768, 4616, 50257)
+_NARROW = (torch.float16, torch.bfloat16)
+DTYPE_PAIRS = [(dtype, dtype) for dtype in (torch.float32, *_NARROW)] + [(dtype, torch.float32) for dtype in _NARROW]
 
 
 def build(output, architecture):
@@ -30,10 +32,8 @@ def build(output, architecture):
 
 def faults(device, widths=WIDTHS):
     """Prints a line for each operation and pair of dtypes, and returns how many failed."""
-    narrow = (torch.float16, torch.bfloat16)
-    pairs = [(dtype, dtype) for dtype in (torch.float32, *narrow)] + [(dtype, torch.float32) for dtype in narrow]
     count = 0
-    for operation, dtypes in itertools.product(selfcheck.CASES, pairs):
+    for operation, dtypes in itertools.product(selfcheck.CASES, DTYPE_PAIRS):
         fault = selfcheck.check_once(operation, device, *dtypes, widths)
         print(f"{operation:<15}{dtypes[0]!s:<16}{dtypes[1]!s:<16}{fault or 'ok'}", flush=True)
         count += fault is not None

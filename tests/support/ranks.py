@@ -1,6 +1,7 @@
 """Pools of rank processes that stay alive across tests, and ranks for one job."""
 
 import gc
+import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -8,7 +9,8 @@ from contextlib import contextmanager
 from oslo.workers.launch import join
 from oslo.workers.pool import CONTEXT, Pool
 
-CONTEXT.set_forkserver_preload(["tests.support.preload"])
+# Importing DeepSpeed may start CUDA, which a forked rank then could not use.
+CONTEXT.set_forkserver_preload([] if os.environ.get("OSLO_TEST_DEVICE") == "cuda" else ["tests.support.preload"])
 TIMEOUT = 240
 
 

@@ -1,0 +1,70 @@
+"""The serving engine over ranks, a deployed model, and a server on loopback. All answers are greedy."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+import transformers
+
+import oslo
+from oslo.serving import DeployConfig
+from oslo.serving.request import Request
+from tests.gpu.support import MARKS, run
+from tests.serving import test_batching as batching
+from tests.support import models
+from tests.support.models import Layout
+from tests.support.serving import call, running
+
+pytestmark = MARKS
+CONFIG = batching.CONFIGS["llama"]
+PROMPTS = [[5, 6, 7], [9], list(range(10, 40)), list(range(10, 30))]
+REQUESTS = [Request(index, prompt, 12, group=index) for index, prompt in enumerate(PROMPTS)]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    model = batching.plain(CONFIG)
+    return [batching.alone(model, request) for request in REQUESTS]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The model, with a tokenizer whose words are the tokens' numbers."""
+    folder = tmp_path_factory.mktemp("served")
+    model = batching.plain(CONFIG)
+    model.config.eos_token_id = model.generation_config.eos_token_id = None
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(models.VOCABULARY)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+def batched(layout):
+    arrivals = [(2 * request.id, request) for request in REQUESTS]
+    outputs, _ = batching.serve(batching.engine_for(CONFIG, layout), arrivals, blocks=16)
+    answers = batching.tokens_of(outputs)
+    return [answers[request.id] for request in REQUESTS]
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 1), Layout(2, 1), Layout(1, 2)], ids=str)
+def test_answers_in_a_batch_are_those_given_alone(ranks, expected, layout):
+    assert run(ranks, layout, batched, layout) == [expected] * layout.size
+
+
+def test_a_model_deployed_on_tensor_ranks_generates(folder):
+    prompts = models.tokens(3, 6, side="left") | {"max_new_tokens": 8}
+    with oslo.LlamaForCausalLM.from_pretrained_with_parallel(folder, tensor_parallel_size=2, deployment=True) as model:
+        tokens = model.fuse().generate(**prompts)
+    assert tokens.tolist() == transformers.LlamaForCausalLM.from_pretrained(folder).generate(**prompts).tolist()
+
+
+def test_a_server_answers_several_requests_at_once(folder, expected):
+    def complete(request):
+        body = {"prompt": request.prompt, "max_tokens": request.max_tokens, "temperature": 0}
+        status, reply = call(server.url, "completions", body)
+        assert status == 200, reply
+        return list(map(int, reply["choices"][0]["text"].split()))
+
+    with running(DeployConfig(model=folder, port=0, max_cache_tokens=1024)) as server, ThreadPoolExecutor() as clients:
+        assert list(clients.map(complete, REQUESTS)) == expected

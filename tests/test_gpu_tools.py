@@ -1,0 +1,90 @@
+"""The machinery of `make gpu-bundle` and `make gpu-check`, on stand-ins for the parts and the wheels."""
+
+import json
+import os
+import re
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.serving import have_ended, wait_until
+from tools.gpu import bundle, check, parts
+from tools.gpu.parts import Part
+
+MACHINE = {"GPUs": "a stand-in"}
+
+
+def script(name, source, figures=None):
+    return Part(name, ["-Sc", source], figures)
+
+
+def benchmark(folder, side, speed):
+    path, figures = folder / f"{side}.json", json.dumps({"rows": {side: {"tokens/s": speed, "MFU": 0.25}}})
+    return script(f"train-8b-{side}", f"open({str(path)!r}, 'w').write({figures!r})", path)
+
+
+def report_of(folder, chosen, available=None, machine=MACHINE, limit=60):
+    has_passed = check.run_parts(chosen, available or chosen, folder, machine, dict(os.environ), limit)
+    return has_passed, (folder / "report.md").read_text()
+
+
+def test_it_carries_on_after_a_failure_and_reports_it(tmp_path):
+    silent = script("silent", "", tmp_path / "never.json")
+    has_passed, report = report_of(tmp_path, [script("bad", "1 / 0"), silent, benchmark(tmp_path, "oslo", 7)])
+    assert not has_passed and "Passed: 1. Failed: 2. Not run: 0." in report
+    assert "| bad | FAILED |" in report and "ZeroDivisionError" in report and "| silent | FAILED |" in report
+    assert "| oslo | 7 | 25.0% |" in report
+
+
+def test_a_part_that_hangs_is_ended_with_its_ranks(tmp_path):
+    source = "import os, time; print('rank', os.fork() or os.getpid(), flush=True); time.sleep(100)"
+    has_passed, report = report_of(tmp_path, [script("hangs", source)], limit=2)
+    assert not has_passed and "| hangs | TIMED OUT |" in report
+    wait_until(lambda: have_ended([int(re.search(r"^rank (\d+)", report, re.MULTILINE)[1])]), 10)
+
+
+def test_separate_runs_add_up_to_one_report_that_marks_what_is_stale(tmp_path):
+    available = ours, theirs = benchmark(tmp_path, "oslo", 7), benchmark(tmp_path, "eager", 5)
+    has_passed, report = report_of(tmp_path, [ours], available)
+    assert has_passed and "| train-8b-eager | not run |" in report
+    report = report_of(tmp_path, [theirs], available)[1]
+    assert "| oslo | 7 | 25.0% |\n| eager | 5 | 25.0% |" in report and "other source" not in report
+    assert report_of(tmp_path, [theirs], available, {"GPUs": "another"})[1].count("other source") == 1
+
+
+def test_parts_are_chosen_by_name_or_prefix_and_name_files_that_exist(tmp_path):
+    available = parts.parts("cuda", tmp_path)
+    chosen = [part.name for part in parts.select(available, ["decode-1b-oslo", "train-8b", "kernels"])]
+    assert chosen == ["kernels", *(f"train-8b-{side}" for side in parts.TRAINING_SIDES), "decode-1b-oslo"]
+    with pytest.raises(ValueError, match="no part 'kernel'"):
+        parts.select(available, ["kernel"])
+    named = {word for part in available for word in part.arguments if word.startswith(("tests/", "benchmarks/"))}
+    assert all((bundle.ROOT / path).exists() for path in named)
+    assert {f"tests/gpu/{path.name}" for path in bundle.ROOT.glob("tests/gpu/test_*.py")} <= named
+
+
+def test_every_wheel_of_the_bundle_has_a_pinned_version():
+    def normal(name):
+        return name.lower().replace("_", "-")
+
+    pinned = {normal(line.partition("==")[0]) for line in (bundle.ROOT / "constraints.txt").read_text().splitlines()}
+    assert not [name for name in bundle.WHEELS + bundle.SOURCE_ONLY if "==" not in name and normal(name) not in pinned]
+
+
+def write_bundle(folder, module, python_version):
+    with zipfile.ZipFile(folder / f"{module}.whl", "w") as wheel:
+        wheel.writestr(f"{module}.py", "")
+    manifest = {"python": python_version, "machine": os.uname().machine, "wheels": [f"{module}.whl"]}
+    (folder / bundle.MANIFEST).write_text(json.dumps(manifest))
+
+
+def test_a_new_bundle_replaces_the_unpacked_one_and_another_pythons_is_refused(tmp_path):
+    version = "{}.{}".format(*sys.version_info)
+    for module in ("old", "new"):
+        write_bundle(tmp_path, module, version)
+        bundle.unpack(tmp_path, tmp_path / "site")
+        assert [path.stem for path in tmp_path.glob("site/*.py")] == [module]
+    write_bundle(tmp_path, "new", "3.9")
+    with pytest.raises(ValueError, match=f"make gpu-bundle GPU_PYTHON_VERSION={version}"):
+        bundle.unpack(tmp_path, tmp_path / "site")

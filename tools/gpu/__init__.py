@@ -1,0 +1,1 @@
+"""`make gpu-bundle` and `make gpu-check`. docs/gpu.md describes both."""
