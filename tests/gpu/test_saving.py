@@ -27,13 +27,13 @@ def test_both_saved_forms_hold_the_trained_weights(ranks, tmp_path, layout, reci
 
 
 def trained(layout, folder, resume=None):
-    """Each step's loss."""
+    """Each step's loss, which only the first rank keeps."""
     options = {"keep_checkpoints": 4, "async_save": True, "precision": "fp32"}
-    return torch.tensor(test_resume.run(layout, folder, resume=resume, **options)[1])
+    return test_resume.run(layout, folder, resume=resume, **options)[1]
 
 
 def test_a_run_that_saves_in_the_background_resumes_at_another_layout(ranks, tmp_path):
     whole = run(ranks, TENSOR, trained, TENSOR, tmp_path / "whole")[0]
     resumed = run(ranks, STAGES, trained, STAGES, tmp_path / "rest", tmp_path / "whole/checkpoint-4")[0]
-    assert_same([resumed], whole, TOLERANCE)
+    assert_same([torch.tensor(resumed)], torch.tensor(whole), TOLERANCE)
     assert_same([test_resume.final(tmp_path / "rest")], test_resume.final(tmp_path / "whole"), TOLERANCE)

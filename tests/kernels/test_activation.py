@@ -36,6 +36,7 @@ def test_with_the_next_product_the_result_is_not_kept(launches, gated, dtype):
     x, bias = draw(2, 9, 37 * (1 + gated), dtype=dtype), draw(37, dtype=dtype, seed=1)
     weight = draw(37, 21, dtype=dtype, seed=2).t()
     assert_matches(bias_activation, bias_activation_reference, x, bias, Activation.SILU, gated, weight)
-    saved = bias_activation(x, bias, Activation.SILU, gated, weight.requires_grad_()).grad_fn.saved_tensors
+    output = bias_activation(x, bias, Activation.SILU, gated, weight.requires_grad_())
+    saved = output.grad_fn.saved_tensors  # which torch 2.11 frees with the output
     assert [tensor.data_ptr() for tensor in saved] == [tensor.data_ptr() for tensor in (x, bias, weight)]
     assert launches["activation_backward"] == 1
