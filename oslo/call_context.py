@@ -60,7 +60,13 @@ class CallContext(threading.local):
     def __init__(self) -> None:
         # The regions that have begun and not ended, by `Region.name`.
         self.region_calls: dict[str, RegionCall] = {}
+        vars(self).update(_DEFAULTS)
 
+
+# torch.compile in torch 2.11 reads the class's attribute in place of the thread's, so the class must keep none.
+_DEFAULTS = {name: getattr(CallContext, name) for name in CallContext.__annotations__}
+for _name in _DEFAULTS:
+    delattr(CallContext, _name)
 
 current = CallContext()
 

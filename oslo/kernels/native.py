@@ -150,7 +150,7 @@ def supports(operation: str, x: Tensor, *others: Tensor | None) -> bool:
     for tensor in (x, *others):
         if tensor is None:
             continue
-        if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+        if type(tensor) not in (Tensor, nn.Parameter):  # torch.compile in torch 2.11 gets `is` wrong here
             warn_of_fallback(f"there are no native kernels for a {type(tensor).__name__}")
             return False
         if tensor.device != device:
