@@ -36,7 +36,8 @@ struct Result {
 template <class T>
 void multiply_vectors(Operand<T> a, Operand<T> b, Result<T> result) {
   static thread_local Scratch scratch[2];
-  const int64_t rows = a.lines, stored_rows = b.is_transposed ? b.depth : b.lines, pitch = round_up(b.lines, 16);
+  const int64_t rows = a.lines, stored_rows = b.is_transposed ? b.depth : b.lines;
+  const int64_t pitch = padded(round_up(b.lines, 16));
   float* x = scratch[0].get(rows * a.depth);
   for (int64_t row = 0; row < rows; ++row) convert(a.data + row * a.pitch, a.depth, x + row * a.depth);
 

@@ -8,7 +8,7 @@ namespace oslo {
 // Calls body(offset, n) for each vector of some rows that lie `step` apart, and asks for what comes after them.
 template <int kRows, class T, class Body>
 OSLO_FUNCTION void stream(const T* rows, int64_t step, int64_t size, Body body) {
-  constexpr int kLine = 64 / sizeof(T), kAhead = 8 * kLine;
+  constexpr int kLine = 64 / sizeof(T), kAhead = 16 * kLine;
   int64_t i = 0;
   for (; i + kLine <= size; i += kLine) {
 #pragma GCC unroll 8
@@ -44,14 +44,14 @@ OSLO_FUNCTION void add_rows(const Operand<T>& matrix, int64_t first, int64_t gap
     });
   } else {
     stream<kRows>(rows, step, matrix.depth, [&](int64_t i, int n) OSLO_INLINE {
-      Vec vectors[kCount];
+      Vec weights[kRows];
 #pragma GCC unroll 8
-      for (int j = 0; j < kCount; ++j) vectors[j] = load(x + j * x_pitch + i, n);
+      for (int row = 0; row < kRows; ++row) weights[row] = load(rows + row * step + i, n);
 #pragma GCC unroll 8
-      for (int row = 0; row < kRows; ++row) {
-        const Vec weights = load(rows + row * step + i, n);
+      for (int j = 0; j < kCount; ++j) {
+        const Vec vector = load(x + j * x_pitch + i, n);
 #pragma GCC unroll 8
-        for (int j = 0; j < kCount; ++j) held[j * kRows + row] += vectors[j] * weights;
+        for (int row = 0; row < kRows; ++row) held[j * kRows + row] += vector * weights[row];
       }
     });
 #pragma GCC unroll 16
@@ -73,7 +73,7 @@ template <class T>
 void add_matvec(Operand<T> matrix, const float* x, float* out, int64_t count = 1, int64_t x_pitch = 0,
                 int64_t out_pitch = 0) {
   // Long streams that are far apart come from memory up to twice as fast as neighbouring rows do.
-  constexpr int kStreams = 4, kAtOnce = kLanes == 16 ? 4 : 3;  // as many vectors as there are registers for
+  constexpr int kStreams = kLanes == 16 ? 4 : 3, kAtOnce = 4;  // as many sums as there are registers for
   const int64_t rows = matrix.is_transposed ? matrix.depth : matrix.lines, gap = rows / kStreams;
   for (int64_t row = 0; row < gap; ++row)
     add_rows_to_all<kStreams, kAtOnce>(matrix, row, gap, x, x_pitch, out, out_pitch, count);
