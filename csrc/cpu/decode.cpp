@@ -114,9 +114,16 @@ void BlockStep::finish(View q, View k, View v, View mask, View y, float scale, b
   }
   if (!is_fit) throw std::invalid_argument("The cache or the attention mask does not fit this block or this batch.");
 
-  const View mixed = room(1, heads * head_width_), stream = room(2, x_.cols);
+  const View mixed = room(1, heads * head_width_);
   attention_forward(q, k, v, mask, kAbsent, dense(mixed.data, x_.dtype, batch, 1, heads, head_width_), scale, is_causal,
                     window, 0);
+  finish_after_attention(mixed, y, eps);
+}
+
+void BlockStep::finish_after_attention(View mixed, View y, float eps) {
+  if (mixed.dtype != x_.dtype || mixed.rows != x_.rows || mixed.cols != layers_[out_].first.cols)
+    throw std::invalid_argument("Attention's output does not fit this block or this batch.");
+  const View stream = room(2, x_.cols);
   dropout_forward(multiplied(mixed, out_, 1, room(0, x_.cols)), kAbsent, x_, kAbsent, stream, 0);
 
   const View input = shape_.is_parallel ? normalized(x_, 0, eps) : normalized(stream, out_ + 1, eps);

@@ -31,6 +31,8 @@ class BlockStep {
 
   // `k` and `v` hold every position so far. y: as x, contiguous. Throws if they or the mask do not fit.
   void finish(View q, View k, View v, View mask, View y, float scale, bool is_causal, int window, float eps);
+  // The part of `finish` that follows attention. mixed: (batch, heads * head width). Throws if that does not fit.
+  void finish_after_attention(View mixed, View y, float eps);
 
  private:
   bool fits() const;

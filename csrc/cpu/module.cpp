@@ -11,6 +11,7 @@ PYBIND11_MODULE(OSLO_MODULE, m) {
   m.def("matvec", oslo::matvec, oslo::WithoutGil());
   m.def("attention_forward", oslo::attention_forward, oslo::WithoutGil());
   m.def("attention_backward", oslo::attention_backward, oslo::WithoutGil());
+  m.def("paged_attention", oslo::paged_attention, oslo::WithoutGil());
   using oslo::BlockStep, oslo::View;
   py::class_<BlockStep>(m, "BlockStep", py::module_local())
       .def(py::init([](std::tuple<int, bool, bool, bool, bool, bool, int> fields, View x,
@@ -20,6 +21,7 @@ PYBIND11_MODULE(OSLO_MODULE, m) {
       }))
       .def("heads", &BlockStep::heads)
       .def("project", &BlockStep::project, oslo::WithoutGil())
+      .def("finish_after_attention", &BlockStep::finish_after_attention, oslo::WithoutGil())
       .def("finish", &BlockStep::finish, oslo::WithoutGil());
   m.attr("is_cuda") = false;
 #ifdef _OPENMP

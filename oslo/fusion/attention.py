@@ -11,7 +11,7 @@ from oslo.compat.transformers_private import attention_implementation
 from oslo.families.description import Attention, Core
 from oslo.fusion.base import concatenated_outputs, dropout_rate
 from oslo.fusion.residual import DeferredOutput, FusedBranch
-from oslo.kernels import attention_entry, native
+from oslo.kernels import attention_entry, native, paged_attention
 from oslo.kernels.attention import split_qkv
 from oslo.kernels.attention_interface import unrouted_config
 from oslo.kernels.attention_mask import AttentionMask
@@ -43,8 +43,6 @@ class FusedAttention(FusedBranch):
             return super().forward(*args, **kwargs)
 
         q, k, v = self._project_qkv(arguments)
-        k, v = self.update_cache(k, v, arguments, kwargs)
-
         mask = self.attention_mask(arguments)
         causal_if_unmasked = implementation == "sdpa" and not mask.is_causal and self._is_causal(arguments)
         # Eager attention returns its weights, and a hook may read them without asking.
@@ -52,10 +50,23 @@ class FusedAttention(FusedBranch):
             arguments.get("output_attentions") or not self.is_seen_by_block_alone()
         )
         backend = attention_entry.weights_backend if needs_weights else attention_entry.fused_backend
+        pages = None if needs_weights or dropout_p else self.cache_pages(q, k, v, arguments)
+        if pages is None:
+            k, v = self.update_cache(k, v, arguments, kwargs)
+        else:
+            backend = pages.backend
         attended, weights = attention_entry.attend(
             self, q, k, v, mask, self.score_scale(), dropout_p, backend, causal_if_unmasked
         )
         return self._project_output(attended.flatten(2)), weights
+
+    def cache_pages(self, q: Tensor, k: Tensor, v: Tensor, arguments: Arguments) -> paged_attention.Pages | None:
+        """This layer of the call's cache, if that is paged and the kernel can read it in place."""
+        for name in _CACHE_ARGUMENTS:
+            cache = arguments.get(name)
+            if isinstance(cache, paged_attention.ReadableInPlace) and paged_attention.has_kernel(q):
+                return cache.pages(k, v, getattr(self, self.core.cache_layer))
+        return None
 
     def update_cache(self, k: Tensor, v: Tensor, arguments: Arguments, kwargs: Arguments) -> tuple[Tensor, Tensor]:
         """Adds the new keys and values to any cache, and returns them all: (batch, kv_heads, keys, head_dim)."""

@@ -23,6 +23,7 @@ from oslo.kernels.activation import Activation
 from oslo.kernels.attention_entry import AttentionResult
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.matmul import MAX_MATVEC_ROWS
+from oslo.kernels.paged_attention import paged_attention
 
 
 class _BlockShape(NamedTuple):
@@ -83,7 +84,9 @@ class BlockDecoder:
         qkv = x.new_empty((x.shape[0], qkv_heads, 1, head_dim))
         step.project(qkv, kv_heads, getattr(self._attention_norm, self._attention_norm.formula.eps))
         q, k, v = qkv.split_with_sizes((qkv_heads - 2 * kv_heads, kv_heads, kv_heads), 1)
-        k, v = attention.update_cache(k, v, arguments, kwargs)
+        pages = attention.cache_pages(q, k, v, arguments)
+        if pages is None:
+            k, v = attention.update_cache(k, v, arguments, kwargs)
 
         # The second call: attention, its output layer, the residual adds and the MLP.
         def finish_block(
@@ -91,7 +94,10 @@ class BlockDecoder:
         ) -> AttentionResult:
             y = x.new_empty(x.shape)
             eps = getattr(self._mlp_norm, self._mlp_norm.formula.eps)
-            step.finish(q, k, v, mask.tensor, y, scale, mask.is_causal, mask.window, eps)
+            if pages is None:
+                step.finish(q, k, v, mask.tensor, y, scale, mask.is_causal, mask.window, eps)
+            else:
+                step.finish_after_attention(paged_attention(q, k, v, pages, scale, mask).flatten(1), y, eps)
             return y, None
 
         mask = attention.attention_mask(arguments)
