@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,9 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
+from oslo.kernels.paged_attention import PADDING_SLOT
 from oslo.serving.lora import Adapters
-from oslo.serving.paged_cache import PADDING_SLOT, KvPool, PagedCache, slots_of
+from oslo.serving.paged_cache import KvPool, PagedCache, slots_of
 from oslo.serving.request import Chunk, Step
 
 Forward = Callable[..., ModelOutput]
@@ -67,6 +68,7 @@ class PagedRunner(ModelRunner):
 
     Attributes:
         mixes_adapters: whether the rows of one call may have different adapters.
+        decodes_in_place: whether a decoding call gathers nothing, so that its padding costs nothing.
         padded_up_to: if set, a decoding call's rows and length are rounded up to powers of two, though the length to no
             more than this. The few shapes that remain, over a pool that never moves, are what CUDA graphs need.
     """
@@ -75,6 +77,7 @@ class PagedRunner(ModelRunner):
         super().__init__(model, adapters)
         self.pool = KvPool(blocks)
         self.mixes_adapters = True
+        self.decodes_in_place = False
         self.padded_up_to: int | None = None
 
     def plan(self, step: Step) -> list[Call]:
@@ -96,11 +99,14 @@ class PagedRunner(ModelRunner):
         cache = PagedCache(self.pool, slots, len(call[0].tokens))
         return self._call_model(call, cache=cache, **arguments).logits
 
-    def _by_length(self, chunks: Iterable[Chunk]) -> list[Call]:
+    def _by_length(self, chunks: list[Chunk]) -> list[Call]:
         """Keeps long requests apart from short ones, and a call's buffer within the size of one layer of the pool."""
+        chunks = sorted(chunks, key=lambda chunk: chunk.stop)
+        if self.decodes_in_place and len(chunks[0].tokens) == 1:
+            return [chunks]
         calls: list[Call] = [[]]
         tokens = 0  # of the last call, without padding
-        for chunk in sorted(chunks, key=lambda chunk: chunk.stop):
+        for chunk in chunks:
             padded = len(calls[-1]) * chunk.stop
             if calls[-1] and (padded - tokens > _MOST_PADDING or padded + chunk.stop > self.pool.slots):
                 calls.append([])

@@ -2,7 +2,8 @@
 
 A rank keeps one tensor for each layer that it holds, with a row (a slot) for each token. A call writes its new tokens
 to their slots. Each layer then gathers the slots of the call's requests into one buffer that all layers reuse, padded
-on the left. So the model's own attention runs unchanged, and padding is never stored.
+on the left. So the model's own attention runs unchanged, and padding is never stored. In decoding on a CPU, a fused
+attention module reads the slots in place instead.
 """
 
 from collections.abc import Sequence
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from oslo.kernels.paged_attention import PADDING_SLOT, Pages, ReadableInPlace
 from oslo.serving.request import BLOCK_TOKENS, Chunk
 
-PADDING_SLOT = 0  # holds zeros: padding is masked, but a NaN there would still spread
-FIRST_SLOT = 1  # of block 0
+FIRST_SLOT = PADDING_SLOT + 1  # of block 0
+_SLOTS_OF_FIRST_BLOCK = FIRST_SLOT + np.arange(BLOCK_TOKENS)
 
 
 class KvPool:
@@ -26,6 +28,7 @@ class KvPool:
         self.slots = FIRST_SLOT + blocks * BLOCK_TOKENS
         self.layers: dict[int, Tensor] = {}  # (slots, features of a token's keys and then of its values)
         self.key_features: dict[int, int] = {}
+        self.gathers = 0  # how often a layer's tokens have been copied out for attention
 
     @property
     def bytes_per_token(self) -> int:
@@ -43,19 +46,17 @@ class KvPool:
 
     def _storage(self, like: Tensor, features: int) -> Tensor:
         storage = like.new_empty(self.slots, features)  # on a CPU, a page takes memory only once it is written
-        storage[PADDING_SLOT] = 0
+        storage[PADDING_SLOT] = 0  # padding is masked, but a NaN there would still spread
         return storage
 
 
 def slots_of(chunks: Sequence[Chunk], length: int) -> np.ndarray:
     """(rows, length): the slot of each request's tokens up to its chunk's end, padded on the left."""
-    table = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
-    for row, chunk in enumerate(chunks):
-        table[row, : len(chunk.blocks)] = chunk.blocks
-    positions = np.arange(-length, 0) + np.array([[chunk.stop] for chunk in chunks])
-    block_index, offset = np.divmod(positions.clip(min=0), BLOCK_TOKENS)
-    slots = FIRST_SLOT + np.take_along_axis(table, block_index, 1) * BLOCK_TOKENS + offset
-    return np.where(positions >= 0, slots, PADDING_SLOT)
+    slots = np.full((len(chunks), length), PADDING_SLOT, np.int64)
+    for row, chunk in zip(slots, chunks, strict=True):
+        by_block = np.add.outer(np.multiply(chunk.blocks, BLOCK_TOKENS), _SLOTS_OF_FIRST_BLOCK)
+        row[-chunk.stop :] = by_block.ravel()[: chunk.stop]
+    return slots
 
 
 class _Buffer:
@@ -69,7 +70,7 @@ class _Buffer:
         self.values = value_part.unflatten(2, (values.shape[1], -1)).transpose(1, 2)
 
 
-class PagedCache(Cache):
+class PagedCache(Cache, ReadableInPlace):
     """The pool as one call of the model sees it.
 
     Args:
@@ -82,17 +83,20 @@ class PagedCache(Cache):
         self._pool = pool
         self._length = slots.shape[1]
         self._new_tokens = new_tokens
+        self._slots = slots
         self._all_slots = slots.flatten()
         self._new_slots = slots[:, -new_tokens:].flatten()
         self._buffers: dict[tuple[torch.Size, torch.Size], tuple[_Buffer, _Buffer]] = {}
         self._updated: set[int] = set()
 
+    def pages(self, k: Tensor, v: Tensor, layer_idx: int) -> Pages:
+        return Pages(self._storage_to_update(k, v, layer_idx), self._slots)
+
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """The results are valid until the next layer's update."""
-        if layer_idx not in self._pool.layers:
-            self._pool.add_layer(layer_idx, key_states, value_states)
+        storage = self._storage_to_update(key_states, value_states, layer_idx)
         shapes = key_states.shape, value_states.shape
         if shapes not in self._buffers:
             self._buffers[shapes] = (
@@ -100,13 +104,18 @@ class PagedCache(Cache):
                 _Buffer(key_states, value_states, self._length),
             )
         new, gathered = self._buffers[shapes]
-        storage = self._pool.layers[layer_idx]
         new.keys.copy_(key_states)
         new.values.copy_(value_states)
         storage.index_copy_(0, self._new_slots, new.flat)
         torch.index_select(storage, 0, self._all_slots, out=gathered.flat)
-        self._updated.add(layer_idx)
+        self._pool.gathers += 1
         return gathered.keys, gathered.values
+
+    def _storage_to_update(self, keys: Tensor, values: Tensor, layer_idx: int) -> Tensor:
+        if layer_idx not in self._pool.layers:
+            self._pool.add_layer(layer_idx, keys, values)
+        self._updated.add(layer_idx)
+        return self._pool.layers[layer_idx]
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._length if layer_idx in self._updated else self._length - self._new_tokens

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
@@ -34,6 +35,7 @@ def choose_runner(model: PreTrainedModel, adapters: Adapters) -> ModelRunner:
     ):
         warnings.warn(f"{name} cannot share a batch, so its answers take turns.", stacklevel=1)
         return TurnRunner(model, adapters)
+    paged.decodes_in_place = _decodes_in_place(paged)
     paged.mixes_adapters = all(_mixes_with_base(paged, adapter) for adapter in adapters.names)
     if not paged.mixes_adapters:
         warnings.warn(f"{name} reorders rows before an adapted layer, so its adapters take turns.", stacklevel=1)
@@ -106,6 +108,17 @@ def _logits_after(runner: PagedRunner, value: float, distance: int) -> Tensor:
     last = distance // BLOCK_TOKENS
     blocks = [0, *[1] * (last - 1), 2] if last else [0]
     return runner.run([Chunk(0, _PROMPT[:1], distance, blocks)])[0, -1]
+
+
+def _decodes_in_place(runner: PagedRunner) -> bool:
+    """Whether no layer gathers for a decoding call, on any stage: all stages must plan the same calls."""
+    before = runner.pool.gathers
+    runner.run([Chunk(0, _PROMPT[:1], 1, [0])])
+    gathers = torch.tensor(runner.pool.gathers - before, device=runner.model.device)
+    pipeline = runner.model.mpu.pipeline
+    if pipeline.size > 1:
+        dist.all_reduce(gathers, group=pipeline.group)
+    return not gathers.item()
 
 
 def _mixes_with_base(runner: PagedRunner, adapter: str) -> bool:

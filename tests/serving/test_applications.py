@@ -1,10 +1,8 @@
 """What applications and evaluation harnesses send, to a server with a small cache and an adapter."""
 
 import json
-import os
 import random
 import shutil
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -16,6 +14,7 @@ import pytest
 import torch
 
 from oslo.serving import DeployConfig
+from oslo.serving.request import BLOCK_TOKENS
 from oslo.serving.served import Served
 from tests.serving.test_server import CHAT, Plain, figure
 from tests.support.chats import FOLDER
@@ -190,27 +189,20 @@ def test_a_short_request_passes_one_with_more_answers_than_places(server, client
         client.completions.create(model="base", prompt="a", max_tokens=CACHE_TOKENS)
 
 
-@pytest.mark.slow
-def test_a_mixed_load_on_stages_with_too_small_a_cache_and_a_worker_killed(chatty):
-    plain, outcomes = Plain(chatty), []
-    prompts = ["Be brief. " * (3 * (number % 4)) + f"Ship {number}" * (1 + number % 5) for number in range(12)]
-    expected = {prompt: plain(prompt, 40) for prompt in prompts}
+def test_min_p_is_that_of_generate(client, plain):
+    asked = {"model": "base", "prompt": "Oslo", "temperature": 1.5, "seed": 4, "logit_bias": {"1": -100}}
+    options = {"do_sample": True, "temperature": 1.5, "top_k": 0, "suppress_tokens": [1]}
+    found = client.completions.create(**asked, extra_body={"min_p": 0.6}).choices[0].text
+    assert found == plain("Oslo", 16, 4, min_p=0.6, **options) != plain("Oslo", 16, 4, **options)
 
-    def request(number):
-        prompt = random.Random(number).choice(prompts)
-        status, body = call(server.url, "completions", {"prompt": prompt, "max_tokens": 40})
-        if status == 200:
-            outcomes.append("right" if body["choices"][0]["text"] == expected[prompt] else "wrong")
-        else:
-            outcomes.append("told" if "Send the request again" in body["error"]["message"] else body)
 
-    config = DeployConfig(model=chatty, port=0, pipeline_parallel_size=2, max_cache_tokens=256)
-    with running(config) as server, ThreadPoolExecutor(12) as clients:
-        requests = clients.map(request, range(72), timeout=300)
-        wait_until(lambda: len(outcomes) > 24)
-        os.kill(server.dispatcher.replicas[0].group.pids[1], signal.SIGKILL)
-        list(requests)
-        assert figure(server, "oslo_preemptions") and figure(server, "oslo_reused_tokens")
-        assert figure(server, "oslo_cache_free_tokens") == figure(server, "oslo_cache_tokens") == 256
-        assert figure(server, "oslo_worker_restarts") == 1
-    assert set(outcomes) == {"right", "told"} and outcomes.count("told") <= 12
+def test_the_prompt_of_many_answers_and_of_an_earlier_turn_is_read_once(server, client):
+    def reused_by(**asked):
+        before = figure(server, "oslo_reused_tokens")
+        client.completions.create(model="base", max_tokens=2, **asked)
+        return figure(server, "oslo_reused_tokens") - before
+
+    prompt = random.Random(0).choices(range(3, 259), k=1000)
+    whole_blocks = 1000 - 1000 % BLOCK_TOKENS
+    assert reused_by(prompt=prompt, n=16) == 15 * whole_blocks
+    assert reused_by(prompt=[*prompt, 5, 6, 7]) == whole_blocks

@@ -172,15 +172,36 @@ def test_two_stages_each_decode_half_of_the_answers_at_every_step(ranks):
         assert [rows for rows, _ in shapes] == [2] * 20
 
 
-def test_a_long_request_is_not_in_one_call_with_short_ones():
-    runner = PagedRunner(plain(CONFIGS["llama"]), None, blocks=1000)
-    chunks = [scheduler.Chunk(key, [1], 4 if key else 3000, []) for key in range(32)]
-    assert [len(call) for call in runner.plan(scheduler.Step(chunks, [], [], []))] == [31, 1]
+def cost_of_a_step(fuses, lengths):
+    """The bytes of a decoding step's largest tensor and of the tokens in one layer, and the rows of each call."""
+    config = models.config_for("LlamaForCausalLM", max_position_embeddings=4096, head_dim=128)
+    model = oslo.parallelize(plain(config))
+    adapters = Adapters(model, {})
+    engine = Engine(model.fuse() if fuses else model, adapters)
+    planner = scheduler.Scheduler(engine.allocate(256, 4096), len(lengths))
+    for key, length in enumerate(lengths):
+        planner.add(Request(key, [3 + key] * length, 50, group=key))
+    while not all(planner.sequence(key).has_answer for key in range(len(lengths))):
+        for output in engine.step(planner.schedule()):
+            planner.update(output)
+    step = planner.schedule()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        engine.step(step)
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    held = sum(chunk.stop for chunk in step.chunks) * engine.bytes_per_token
+    return largest, held // config.num_hidden_layers, [len(call) for call in engine.runner.plan(step)]
+
+
+@pytest.mark.parametrize("fuses", [True, False], ids=["read in place", "gathered"])
+def test_a_long_prompt_beside_31_short_ones_costs_only_the_tokens_held(ranks, fuses):
+    largest, one_layer, calls = ranks.run(1, cost_of_a_step, fuses, [3000, *[4] * 31])[0]
+    assert calls == ([32] if fuses else [31, 1])
+    assert 0 < largest <= (one_layer / 10 if fuses else one_layer)  # with padding, it would be 27 times a layer
 
 
 def with_adapters(config, layout, folders, arrivals):
     engine = engine_for(config, layout, folders)
-    assert engine.runner.mixes_adapters
+    assert engine.runner.mixes_adapters and engine.runner.decodes_in_place
     return tokens_of(serve(engine, arrivals, blocks=16)[0])
 
 

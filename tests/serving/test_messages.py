@@ -3,11 +3,14 @@
 import json
 
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from oslo.serving import protocol
 from oslo.serving.answer import Answer, Delta
 from oslo.serving.chat import ChatFormat
 from oslo.serving.errors import ApiError
+from oslo.serving.replies import ChatReply, usage
 from oslo.serving.request import Output
 from oslo.serving.text import StopStrings, TokenDecoder
 from tests.support.chats import TOOLS, assistant, tokenizer_with, user
@@ -23,15 +26,23 @@ def prompt_for(tokenizer, **body):
     return ChatFormat(tokenizer).prompt(request)
 
 
-def answer_from(tokenizer, text, reason="stop", stops_at_call=False, **body):
-    """The whole answer, if the model writes this text token by token."""
+def deltas_from(tokenizer, text, reason="stop", stops_at_call=False, **body):
+    """The answer's pieces, if the model writes this text token by token."""
     parser = prompt_for(tokenizer, **body).new_parser(body.get("tools", []))
-    answer, whole = Answer(TokenDecoder(tokenizer, ()), StopStrings([]), parser, stops_at_call), Delta()
+    answer = Answer(TokenDecoder(tokenizer, ()), StopStrings([]), parser, stops_at_call)
     tokens = tokenizer.encode(text, add_special_tokens=False)
     for place, token in enumerate(tokens, 1):
-        whole.extend(answer.add(Output(0, token, reason if place == len(tokens) else None)))
-        if whole.finish_reason:
-            return whole
+        delta = answer.add(Output(0, token, reason if place == len(tokens) else None))
+        yield delta
+        if delta.finish_reason:
+            return
+
+
+def answer_from(*args, **kwargs):
+    whole = Delta()
+    for delta in deltas_from(*args, **kwargs):
+        whole.extend(delta)
+    return whole
 
 
 @pytest.mark.parametrize(
@@ -50,6 +61,20 @@ def test_an_answer_is_split_into_reasoning_content_and_calls(template, text, rea
     assert (found.reasoning, found.text, found.finish_reason) == (reasoning, content, "tool_calls" if calls else "stop")
     assert [(call.name, call.arguments) for call in found.tool_calls] == [("weather", '{"city": "Tromsø"}')] * calls
     assert len({call.id for call in found.tool_calls}) == calls
+
+
+def test_the_openai_client_reads_the_same_reasoning_and_calls_whole_and_streamed():
+    tokenizer = tokenizer_with("qwen3")
+    text = f"<think>\nIt may snow.\n</think>\n\nOne moment.\n{JSON_CALL}\n{JSON_CALL}"
+    whole = ChatReply("a", None).whole([answer_from(tokenizer, text, tools=TOOLS)], usage(1, 1))
+    reply, stream = ChatReply("a", None), ChatCompletionStreamState()
+    for delta in deltas_from(tokenizer, text, tools=TOOLS):
+        stream.handle_chunk(ChatCompletionChunk.model_validate_json(reply.chunk(0, delta).removeprefix("data: ")))
+    for completion in (ChatCompletion.model_validate(whole), stream.get_final_completion()):
+        (choice,) = completion.choices
+        assert (choice.message.reasoning_content, choice.message.content) == ("It may snow.", "One moment.")
+        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+        assert (calls, choice.finish_reason) == ([("weather", '{"city": "Tromsø"}')] * 2, "tool_calls")
 
 
 @pytest.mark.parametrize("text", ["So. " + JSON_CALL[:-20], JSON_CALL.replace("}}", "}") + " Done.", "<tool_call>3"])
