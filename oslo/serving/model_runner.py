@@ -12,6 +12,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
+from oslo.kernels.matmul import MAX_MATVEC_ROWS
 from oslo.kernels.paged_attention import PADDING_SLOT
 from oslo.serving.lora import Adapters
 from oslo.serving.paged_cache import KvPool, PagedCache, slots_of
@@ -82,7 +83,7 @@ class PagedRunner(ModelRunner):
 
     def plan(self, step: Step) -> list[Call]:
         alike = defaultdict(list)
-        for chunk in step.chunks:
+        for chunk in self._with_short_prompts_as_rows(step.chunks) if self.decodes_in_place else step.chunks:
             adapter = None if self.mixes_adapters else chunk.adapter
             alike[len(chunk.tokens), chunk.scores_prompt, adapter].append(chunk)
         return [self._with_spare_rows(call) for chunks in alike.values() for call in self._by_length(chunks)]
@@ -98,6 +99,23 @@ class PagedRunner(ModelRunner):
             arguments["attention_mask"] = (slots != PADDING_SLOT).long()
         cache = PagedCache(self.pool, slots, len(call[0].tokens))
         return self._call_model(call, cache=cache, **arguments).logits
+
+    def _with_short_prompts_as_rows(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Lets a few tokens of a prompt join the decoding call, a row each, which saves a pass over the weights.
+
+        That is sound because each layer stores the keys and values of all rows before any row attends.
+        """
+        planned: list[Chunk] = []
+        rows = 0  # of the decoding call
+        for chunk in sorted(chunks, key=lambda chunk: len(chunk.tokens)):
+            rows += len(chunk.tokens)
+            if chunk.scores_prompt or len(chunk.tokens) == 1 or rows > MAX_MATVEC_ROWS:
+                planned.append(chunk)
+                continue
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                samples = chunk.samples and position == chunk.stop - 1
+                planned.append(chunk._replace(tokens=[token], start=position, samples=samples))
+        return planned
 
     def _by_length(self, chunks: list[Chunk]) -> list[Call]:
         """Keeps long requests apart from short ones, and a call's buffer within the size of one layer of the pool."""

@@ -15,6 +15,7 @@ import torch
 
 from oslo.serving import DeployConfig
 from oslo.serving.request import BLOCK_TOKENS
+from oslo.serving.scheduler import PREFILL_TOKENS
 from oslo.serving.served import Served
 from tests.serving.test_server import CHAT, Plain, figure
 from tests.support.chats import FOLDER
@@ -187,6 +188,12 @@ def test_a_short_request_passes_one_with_more_answers_than_places(server, client
     wait_until(lambda: figure(server, "oslo_cache_free_tokens") == CACHE_TOKENS)
     with pytest.raises(openai.BadRequestError, match=f"exceed the context of {CACHE_TOKENS}"):
         client.completions.create(model="base", prompt="a", max_tokens=CACHE_TOKENS)
+
+
+def test_a_prompt_that_is_read_in_several_steps_gets_the_answer_of_generate(client, plain):
+    prompt = "Tromsø is north of Bergen. " * 22
+    assert plain.tokens(prompt).shape[1] > 2 * PREFILL_TOKENS + 32
+    assert client.completions.create(model="base", prompt=prompt).choices[0].text == plain(prompt, 16)
 
 
 def test_min_p_is_that_of_generate(client, plain):

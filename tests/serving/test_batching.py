@@ -169,7 +169,16 @@ def test_decoding_can_keep_to_a_few_shapes_and_takes_the_fused_step(ranks):
 def test_two_stages_each_decode_half_of_the_answers_at_every_step(ranks):
     arrivals = [(0, Request(key, [5 + key, 6], 11, group=key)) for key in range(4)]
     for _, shapes, _ in ranks.run(2, with_shapes_noted, Layout(1, 2), None, arrivals):
-        assert [rows for rows, _ in shapes] == [2] * 20
+        assert [rows for rows, _ in shapes] == [8] + [2] * 20  # first the prompts' tokens, a row each
+
+
+def test_a_short_prompt_joins_the_decoding_call_and_a_long_one_has_its_own():
+    runner = PagedRunner(plain(CONFIGS["llama"]), None, blocks=10)
+    runner.decodes_in_place = True
+    chunks = [scheduler.Chunk(key, [1] * count, 16, []) for key, count in enumerate([40, 3, 1])]
+    decoding, long = runner.plan(scheduler.Step(chunks, [], [], []))
+    rows = [(chunk.request_id, chunk.start, chunk.samples) for chunk in decoding]
+    assert rows == [(2, 16, True), (1, 16, False), (1, 17, False), (1, 18, True)] and long == chunks[:1]
 
 
 def cost_of_a_step(fuses, lengths):
