@@ -116,7 +116,7 @@ class RowLora(nn.Module):
 class _MultipliesInInputDtype(nn.Module):
     """Mixin for `A`: casts its small weight down, where peft would cast its large input up."""
 
-    name_prefix = ""
+    name_prefix = ""  # the module keeps the name of its class
     weight: Tensor
 
     def forward(self, x: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ from oslo.parallel.data.fsdp import FsdpEngine
 class AdaptedModel(nn.Module):
     """What it does not define is peft's, or else the base model's: `mpu`, `clip_grad_norm_` and `generate`."""
 
-    name_prefix = ""
+    name_prefix = ""  # the module keeps the name of its class
     active_adapter: str
     base_model: Any
     get_base_model: Any

@@ -28,7 +28,7 @@ class _Lookup(nn.Module):
 class Prompted(nn.Module):
     """Mixin for peft's model."""
 
-    name_prefix = ""
+    name_prefix = ""  # the module keeps the name of its class
     base_model: Any
     active_peft_config: Any
 

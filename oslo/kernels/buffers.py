@@ -117,6 +117,7 @@ def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype |
     if not torch.compiler.is_compiling():
         count = math.prod(shape)
         if count * dtype.itemsize >= _MIN_POOLED_BYTES and like.is_cpu and _IS_USABLE:
+            # `resize_` gives the shape without making a view, which autograd would not let a caller change in place.
             return torch.frombuffer(_pool.take(count * dtype.itemsize), dtype=dtype, count=count).resize_(shape)
     return like.new_empty(shape, dtype=dtype)
 

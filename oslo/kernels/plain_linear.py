@@ -17,7 +17,7 @@ from oslo.kernels.postponed import Defer, overlap_with_all_reduce, weight_gradie
 class PostponingLinear(Projection):
     """Mixin for a linear layer that is not fused: PyTorch's own products, with a backward pass in two halves."""
 
-    name_prefix = ""
+    name_prefix = ""  # the module keeps the name of its class
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`: (..., in_features) -> (..., out_features). `FusedLinear` overrides it."""

@@ -13,7 +13,7 @@ from oslo.losses.tasks import IGNORED, Batch, CausalLm
 
 
 def edited(output: ModelOutput, **changes: Any) -> ModelOutput:
-    """A copy of the output with some fields changed. An output cannot lose a field, and adds one out of order."""
+    """A copy of the output with some fields changed. `ModelOutput` cannot delete a key, and appends new ones last."""
     return type(output)(**{**output, **changes})
 
 

@@ -94,7 +94,7 @@ def has_usual_loss(model: PreTrainedModel) -> bool:
 
 
 class RouterLoss:
-    """The loss of one batch. Each stage calls `count` for every micro-batch, `settle`, and then `with_gradient`."""
+    """The loss of one batch. Each stage calls `count` for every micro-batch, `reduce`, and then `with_gradient`."""
 
     def __init__(self, model: PreTrainedModel, mesh: Mesh) -> None:
         if not has_usual_loss(model):
@@ -113,7 +113,7 @@ class RouterLoss:
         self._batch_totals += totals
         return result
 
-    def settle(self) -> tuple[Tensor, Tensor]:
+    def reduce(self) -> tuple[Tensor, Tensor]:
         """Adds up the stages' totals. Returns the auxiliary loss, and the same times the model's coefficient for it."""
         dist.all_reduce(self._batch_totals, group=self._mesh.pipeline.group)
         loss = _balancing_loss(self._batch_totals, self._batch_totals[_PROBABILITIES])

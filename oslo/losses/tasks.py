@@ -49,8 +49,8 @@ class Task:
         """The batch for a call that computes no loss."""
         return {name: value for name, value in batch.items() if name not in self.labels}
 
-    def settle(self, batch: Batch, config: PreTrainedConfig) -> None:
-        """Makes the changes to the config that the head makes on seeing labels, on ranks without the head too."""
+    def infer_problem_type(self, batch: Batch, config: PreTrainedConfig) -> None:
+        """Sets `config.problem_type` from the labels as a classifier's head does, on ranks without the head too."""
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
         """For the arguments that hold class indices, how many classes there are."""
@@ -144,7 +144,7 @@ class SequenceClassification(Task):
 
     labels: ClassVar = {"labels": "loss"}
 
-    def settle(self, batch: Batch, config: PreTrainedConfig) -> None:
+    def infer_problem_type(self, batch: Batch, config: PreTrainedConfig) -> None:
         if config.problem_type is not None or batch.get("labels") is None:
             return
         if config.num_labels == 1:

@@ -1,1 +1,1 @@
-"""The mixin and the drop-in classes, which apply the passes in order."""
+"""The mixin and the drop-in classes, which load a model and rewrite it for a layout."""

@@ -77,11 +77,11 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
 
     @property
     def mpu(self) -> Mesh | None:
-        """This rank's groups and its place in each. None until the model is parallelized."""
+        """Megatron's "model-parallel unit": this rank's groups and its place in each. None if not parallelized."""
         return self._placement.mesh if self._placement else None
 
     def gpu_modules(self) -> Self:
-        """This rank's module, for `deepspeed.initialize` or `DistributedDataParallel`."""
+        """Returns the model itself, on any device, after preparing its parameters and this process for DeepSpeed."""
         if self._placement is not None:
             deepspeed_setup.mark_parameters(self)
             deepspeed_setup.prepare_process(self._placement.mesh)
@@ -126,8 +126,9 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], PassThrough):
-            return args[0].losses
-        if not self._is_sharded and not torch.compiler.is_compiling():  # sharded ranks look for that together
+            return args[0].losses  # DeepSpeed has to see each micro-batch's losses come out of its engine's forward
+        # A class may have been patched since fuse(). The ranks of a split model check that together, in `agree`.
+        if not self._is_sharded and not torch.compiler.is_compiling():
             refuse_late_patch(self._replaced_classes)
         has_own_loss = "loss_fn" in kwargs or call_context.current.head is not None
         if self._placement is None and not self._fuses_head and not has_own_loss:

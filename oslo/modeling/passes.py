@@ -1,4 +1,7 @@
-"""Runs the passes in order: pipeline, tensor, data parallel, and then this rank's weights. `fuse()` comes later."""
+"""Rewrites a model for a layout, once, when it is loaded. As in a compiler, each rewrite is called a pass.
+
+The order is pipeline, tensor, data parallel, and then this rank's weights are read. `fuse()` comes later.
+"""
 
 import torch
 from torch import nn

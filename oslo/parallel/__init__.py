@@ -1,1 +1,1 @@
-"""One folder for each kind of parallelism: its pass over the model, and what runs the result."""
+"""One folder for each kind of parallelism: the code that rewrites the model for it, and what runs the result."""

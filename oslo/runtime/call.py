@@ -30,6 +30,8 @@ from oslo.runtime.state import Placement
 
 
 class Call:
+    """Made by the model's `forward` for each call. It checks the batch, picks the engine, and runs any stages."""
+
     def __init__(self, model: PreTrainedModel, forward: Callable[..., Any], batch: dict[str, Any]) -> None:
         """`forward` is transformers' own, bound to the model. `batch` has the call's arguments by name."""
         context = call_context.current
@@ -51,10 +53,15 @@ class Call:
             self._batch["use_cache"] = False  # or transformers would not look for them
 
     def run(self) -> Any:
-        """The model's output or, from a training call with stages, what its schedule returns."""
+        """Returns the model's usual output, except from a training call with stages.
+
+        There, 1F1B returns an iterator over the micro-batches' outputs. The interleaved and zero-bubble schedules
+        return a dict of losses, which get their values when `backward` runs the schedule.
+        """
         context = call_context.current
         if not context.backward_follows and context.embed is None and context.head is None:
             return self._run()
+        # `__init__` has read these requests. They are cleared so that a model which this one calls does not get them.
         with call_context.using(backward_follows=False, embed=None, head=None):
             return self._run()
 

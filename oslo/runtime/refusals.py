@@ -66,7 +66,7 @@ def check_batch(model: PreTrainedModel, task: Task, batch: Batch, has_own_loss: 
     for name in task.labels:
         if (labels := batch.get(name)) is not None and labels.shape[:1] != (rows,):
             raise ValueError(f"{name} has the shape {tuple(labels.shape)}, but the batch has {rows} rows.")
-    task.settle(batch, model.config)
+    task.infer_problem_type(batch, model.config)
     classes = {} if has_own_loss else task.classes(batch, model.config)
     batches.check_indices(batch, model._placement.vocab_size, classes)
 

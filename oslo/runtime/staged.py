@@ -54,7 +54,7 @@ class StagedCall:
                 return run()
             with torch.no_grad():
                 output = self._routers.count(batch, run)
-        aux_loss, term = self._routers.settle()
+        aux_loss, term = self._routers.reduce()
         return edited(output, aux_loss=aux_loss, **{name: output[name] + term for name in scorer.losses})
 
     def micro_batches(self, host_batch: Batch) -> Work:
@@ -110,7 +110,7 @@ class StagedCall:
             forward = self._with_weights(self._scorer.pass_through, {**micro, "logits_to_keep": 1})
             with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
                 routers.count(micro, partial(relay, stage, forward, failure, _rows(micro)))
-        value, _ = routers.settle()
+        value, _ = routers.reduce()
         return AuxiliaryLoss(value, self._model.router_aux_loss_coef)
 
     def _loss_share(self, micro: Batch) -> ModelOutput:

@@ -37,19 +37,24 @@ class Targets:
         self.loss_fn = None if is_heads_own else loss_fn
 
     def prepare(self, batch: dict[str, Any], counts: bool = True) -> tuple[dict[str, Any], int]:
-        """The arguments of the call, and its targets. A batch with none gets some, for a loss that is not NaN."""
+        """Returns the arguments of the call, and its number of targets.
+
+        A batch with no target gets dummy labels, so that its loss is not NaN, and counts as 0. So does a batch for
+        which `counts` is False, which only keeps its replica in step with the others.
+        """
         if isinstance(self._task, QuestionAnswering):
-            return batch, counts * len(batch["input_ids"])
+            return batch, len(batch["input_ids"]) if counts else 0
         if not isinstance(labels := batch.get("labels"), Tensor):
             raise ValueError(f"The dataset's items need labels, but have only {', '.join(batch)}.")
         batch = {**batch, "use_cache": False} if self.is_causal else dict(batch)
         if self._ignored != IGNORED:
             batch["labels"] = labels = labels.masked_fill(labels == self._ignored, IGNORED)
-        self._task.settle(batch, self._config)
+        self._task.infer_problem_type(batch, self._config)
         scored = F.pad(labels, (1, 0), value=IGNORED) if self._virtual and self.is_causal else labels
         count = int(self._task.count({**batch, "labels": scored}, "loss", self._config))
         if not count:
             if self.is_causal and labels.shape[-1] == 1:
                 batch = {key: v.repeat(1, 2) if isinstance(v, Tensor) else v for key, v in batch.items()}
-            batch["labels"] = torch.full_like(batch["labels"], int(self._ignored == 0))
-        return batch, counts * count
+            dummy_label = 1 if self._ignored == 0 else 0
+            batch["labels"] = torch.full_like(batch["labels"], dummy_label)
+        return batch, count if counts else 0

@@ -1,4 +1,4 @@
-"""The interface of a data-parallel engine. Its base class is the engine of a model that has none."""
+"""The interface of a data-parallel engine. The base class does nothing, and serves a lone replica."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -27,8 +27,10 @@ class Engine:
         model: the transformers model inside that.
     """
 
-    reduces_gradients = False  # so a replica cannot stop in the middle of a backward pass without the others
-    partitions_weights = False  # so all the replicas must make every call of the model together
+    # Whether a backward pass communicates across replicas, so that none can stop in the middle without the others.
+    reduces_gradients = False
+    # Whether each replica stores only a part of the weights, so that all must make every call of the model together.
+    partitions_weights = False
     # Whether the engine adds up the gradients of several backward passes and reduces them when it is told to. For any
     # other engine, a schedule makes its passes look like one.
     accumulates_micro_batches = False

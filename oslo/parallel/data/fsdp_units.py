@@ -48,7 +48,7 @@ def _inside(units: Sequence[Unit], function: Callable[..., Any]) -> Callable[...
 class GatheredBlock(nn.Module):
     """Mixin for a block, whose weights are whole only while it is being called."""
 
-    name_prefix = ""
+    name_prefix = ""  # the module keeps the name of its class
     fsdp_units: list[Unit]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

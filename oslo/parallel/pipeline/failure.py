@@ -32,8 +32,7 @@ class RowShapes:
 @torch.no_grad()
 def row_shapes(model: torch.nn.Module, stage: Stage, forward: Callable[[], ModelOutput]) -> RowShapes:
     """Runs `forward`, a pass over one row, on stubs alone."""
-    no_chunk = len(stage.chunks)
-    with stage.only(model, no_chunk), stage.connected(lambda x, _: x, lambda *_: None, no_chunk):
+    with stage.only(model, stage.no_chunk), stage.connected(lambda x, _: x, lambda *_: None, stage.no_chunk):
         output = forward()
     return RowShapes(stage.boundary.elements, output)
 

@@ -1,4 +1,11 @@
-"""Hands a training call's micro-batches to the model's schedule."""
+"""Hands a training call's micro-batches to the model's schedule.
+
+    pipeline_schedule               runs in         its order of passes is in
+    "1f1b"                          one_f_one_b.py  one_f_one_b_order.py
+    "interleaved", "zero_bubble"    two_chunks.py   two_chunks_order.py
+
+GPipe, in gpipe.py, cannot be selected. `runtime/call.py` uses it for a call that needs the whole batch's output.
+"""
 
 from torch import Tensor, nn
 

@@ -64,6 +64,11 @@ class Stage:
         return [chunk for chunk, rank in zip(self.chunks, self.owners, strict=True) if rank == self.mesh.pipeline.rank]
 
     @property
+    def no_chunk(self) -> int:
+        """An index that no chunk has, for a forward pass on stubs alone."""
+        return len(self.chunks)
+
+    @property
     def dtype(self) -> torch.dtype:
         """The dtype of everything that travels between stages, losses aside."""
         layer, name = self.largest_weight
@@ -89,7 +94,7 @@ class Stage:
         Args:
             enter: gets a placeholder and the index of the stub before the chunk, and returns the hidden states.
             leave: gets the hidden states and the index of the stub after the chunk.
-            chunk: the chunk to compute. None is all of this rank's, and the number of chunks is none at all.
+            chunk: the chunk to compute. None computes all of this rank's, and `no_chunk` runs stubs alone.
         """
         chunks = self.own_chunks if chunk is None else self.chunks[chunk : chunk + 1]
         boundary = self.boundary
@@ -117,7 +122,7 @@ class Stage:
 
     @contextmanager
     def only(self, model: nn.Module, chunk: int) -> Iterator[None]:
-        """In the body, stubs replace this rank's other chunks too. With the number of chunks, they replace all."""
+        """In the body, stubs replace this rank's other chunks too. With `no_chunk`, they replace them all."""
         others = {path: model.get_submodule(path) for path, (own, _) in self.spare_stubs.items() if own != chunk}
         for path in others:
             model.set_submodule(path, self.spare_stubs[path][1])

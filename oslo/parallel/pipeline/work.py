@@ -16,7 +16,7 @@ class ChunkResult(NamedTuple):
     # In the last chunk, the model's output, whose losses are this micro-batch's terms of the batch's. In any other,
     # placeholders of the same shapes, and no losses.
     output: ModelOutput
-    # A zero, with the gradient of this chunk's and this micro-batch's term of the routers' auxiliary loss.
+    # Its value is 0. Backward, it gives this chunk's and this micro-batch's share of the auxiliary loss's gradient.
     router_term: Tensor | None
 
 
@@ -29,6 +29,8 @@ class AuxiliaryLoss(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
+    """The micro-batches of one call, and the function that runs a chunk of blocks on one of them."""
+
     rows: Sequence[int]  # of each micro-batch
     losses: Sequence[str]  # the names of the outputs that hold a loss
     forward: Callable[[int, int], ChunkResult]  # takes a chunk and a micro-batch

@@ -12,8 +12,8 @@ from oslo.distributed.axis import Axis
 from oslo.families.description import Attention, Packed, Size
 from oslo.kernels.attention_interface import route_to_entry
 from oslo.parallel.tensor import layers, packed_qkv
+from oslo.parallel.tensor.attention_hooks import NormOverAllHeads, PerHeadArguments
 from oslo.parallel.tensor.branch import make_region
-from oslo.parallel.tensor.head_hooks import NormOverAllHeads, PerHeadArguments
 from oslo.parallel.tensor.heads import Heads, deal_heads, scaled
 from oslo.parallel.tensor.slices import keep, keep_outputs
 

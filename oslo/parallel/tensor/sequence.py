@@ -112,7 +112,7 @@ class _SplitTokensScope:
 class SequenceParallelBlock(nn.Module):
     """Mixin for a block. In training, the first of a run splits the tokens, and the last gathers them again."""
 
-    name_prefix = ""
+    name_prefix = ""  # the module keeps the name of its class
     tensor_axis: Axis
     is_first: bool  # of a run of blocks that this rank computes in one go
     is_last: bool

@@ -70,7 +70,7 @@ class VocabularyCheck:
     def _classes(self, batch: Mapping[str, Any]) -> dict[str, int]:
         if not isinstance(batch.get("labels"), Tensor):
             return {}
-        self._task.settle(batch, self._config)
+        self._task.infer_problem_type(batch, self._config)
         return self._task.classes(batch, self._config)
 
 

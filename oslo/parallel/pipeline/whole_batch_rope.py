@@ -17,11 +17,11 @@ from oslo.parallel.pipeline.stubs import Boundary
 class WholeBatchRope(nn.Module):
     """Mixin for a RoPE module: appends the batch's largest position to each row, and drops it from the tables."""
 
-    name_prefix = ""
+    name_prefix = ""  # the module keeps the name of its class
     boundary: Boundary
 
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        largest = self.boundary.largest_position
+        largest = self.boundary.largest_position  # set by `StagedCall.micro_batches`, if the batch has position_ids
         if largest is None:
             return super().forward(x, position_ids, *args, **kwargs)
         length = position_ids.shape[-1]
@@ -37,7 +37,7 @@ class WholeBatchRope(nn.Module):
         return trimmed(tables) if isinstance(tables, Tensor) else tuple(map(trimmed, tables))
 
 
-def share_largest_position(model: nn.Module, boundary: Boundary) -> None:
+def install_whole_batch_rope(model: nn.Module, boundary: Boundary) -> None:
     """Adds `WholeBatchRope` to each RoPE module that scales its frequencies."""
     for module in model.modules():
         rope_type = vars(module).get("rope_type", "default")

@@ -1,4 +1,4 @@
-"""Hooks that fit what concerns all of a model's heads to a rank that has only some: arguments, and norms."""
+"""Hooks for attention that is split by head: they slice per-head masks and biases, and run norms over all heads."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +12,17 @@ from oslo.distributed.collectives import sum_gradients, sum_parts
 
 @dataclass
 class PerHeadArguments:
-    """Cuts a mask or a bias that has a plane for each of the model's heads, such as ALiBi's, down to this rank's.
+    """Slices dimension 1 of each (batch, heads, queries, keys) argument named `*mask` or `*bias`, such as ALiBi's.
 
-    If such an argument is learned, each rank has only its own heads' part of the gradient, so they add them up.
+    Masks and RoPE tables that all heads share stay whole. If any of these is learned, a rank computes only its own
+    heads' part of the gradient, so that gradient is all-reduced.
     """
 
     axis: Axis
     all_heads: int
     local_heads: range
     argument_names: tuple[str, ...]  # of the attention module's `forward`
-    folded_names: tuple[str, ...]  # those that are shaped (batch * heads, ...)
+    batch_by_head_names: tuple[str, ...]  # those that are shaped (batch * heads, ...)
 
     def narrow(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -37,16 +38,16 @@ class PerHeadArguments:
         if not isinstance(value, Tensor):
             return value
 
-        if name in self.folded_names:
+        if name in self.batch_by_head_names:
             by_head = sum_gradients(value, self.axis).unflatten(0, (-1, self.all_heads))
-            return self._local_planes(by_head).flatten(0, 1)
+            return self._local_heads_of(by_head).flatten(0, 1)
         if name.endswith(("mask", "bias")) and value.ndim == 4 and value.shape[1] == self.all_heads:
-            return self._local_planes(sum_gradients(value, self.axis))
+            return self._local_heads_of(sum_gradients(value, self.axis))
         if name.endswith(("mask", "position_embeddings")):  # one for all heads
             return sum_gradients(value, self.axis)
-        return value  # a bias without every plane was made by an earlier block, for this rank's heads alone
+        return value  # a bias with fewer heads was made by an earlier block, for this rank's heads alone
 
-    def _local_planes(self, value: Tensor) -> Tensor:
+    def _local_heads_of(self, value: Tensor) -> Tensor:
         """(batch, all heads, ...) -> (batch, this rank's heads, ...)."""
         return value.narrow(1, self.local_heads.start, len(self.local_heads))
 
@@ -66,6 +67,7 @@ class NormOverAllHeads:
         if self.is_copy:
             x = x * 0  # and not new zeros, so that this rank still joins the backward pass
         padded = F.pad(x, (self.local_features.start, self.all_features - self.local_features.stop))
+        # An all-reduce in both directions, since each rank uses only its slice of the norm's output.
         return sum_gradients(sum_parts(padded, self.axis), self.axis)
 
     def narrow_output(self, norm: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
