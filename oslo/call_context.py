@@ -6,16 +6,17 @@ The state is per thread, so one thread may train while another generates. It is 
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Size, Tensor, nn
+from torch import Size, Tensor, UntypedStorage, nn
 
 # Takes transformers' `forward` and a batch, on the rank that has the model's head. With stages, it gets one micro-batch
 # at a time, and each tensor in the output that it returns has an entry for each row.
 Head = Callable[[Callable[..., Any], Mapping[str, Any]], Any]
+WeightCasts = dict[Hashable, tuple[UntypedStorage, Tensor]]  # see kernels/weight_casts.py
 
 
 @dataclass
@@ -32,6 +33,7 @@ class RegionCall:
 class CallContext(threading.local):
     # The model whose ranks have already compared their prompt, so that each token's call need not compare again.
     generating_model: nn.Module | None = None
+    checks_after_generating: list[Callable[[], None]] | None = None  # what would cost a wait for each token
 
     # Requests to the next call of a model. That call clears them, so a model that it calls in turn does not see them.
     backward_follows: bool = False  # `forward_backward` is the caller
@@ -40,6 +42,9 @@ class CallContext(threading.local):
 
     # With stages, a training call returns one ordinary output for the whole batch, in place of micro-batches.
     returns_whole_batch: bool = False
+
+    # The 16-bit copies of weights that micro-batches share under autocast.
+    weight_casts: WeightCasts | None = None
 
     # Calling this layer calls `diversion` in its place. The loss takes the head's input that way.
     diverted_layer: nn.Module | None = None

@@ -22,14 +22,14 @@ class Initializer:
         self._model = copy.deepcopy(meta_model)
         self._seed = seed
 
-    def tensor(self, name: str) -> Tensor:
-        """The parameter or buffer of that name, on the CPU."""
+    def tensor(self, name: str, device: torch.device = CPU) -> Tensor:
+        """The whole parameter or buffer of that name. A GPU draws other numbers than the CPU, and far sooner."""
         path, _, attribute = name.rpartition(".")
         owner = self._model.get_submodule(path)
         placeholder = getattr(owner, attribute)
-        value = torch.full_like(placeholder, torch.nan if placeholder.is_floating_point() else 0, device=CPU)
+        value = torch.full_like(placeholder, torch.nan if placeholder.is_floating_point() else 0, device=device)
         setattr(owner, attribute, nn.Parameter(value, False) if isinstance(placeholder, nn.Parameter) else value)
-        with seeded(derive_seed(self._seed, name), CPU), torch.no_grad():
+        with seeded(derive_seed(self._seed, name), device), torch.no_grad():
             # Innermost first, as transformers goes: a parent may overrule its children.
             for model, module in reversed(self._ancestry(path)):
                 run_initializer(model, module)

@@ -82,7 +82,7 @@ def fill(
     for parameter, shard in local_shards(model).items():
         values[parameter] = torch.empty_like(parameter, device=weights_device)
         if matching is None or shard.name not in matching.sources:
-            shard.take(initializer.tensor(shard.name), values[parameter])
+            shard.take(initializer.tensor(shard.name, device), values[parameter])
         elif shard.name in matching.resized:
             _read_resized(matching.reader, matching.sources[shard.name], shard, values[parameter])
         else:

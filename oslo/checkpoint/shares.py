@@ -22,6 +22,8 @@ from oslo.distributed.shard import Shard
 Read = Callable[[Tensor], Tensor]  # called on every replica, since ZeRO 3 and FSDP2 collect a tensor from them all
 Held = dict[str, tuple[Tensor, Shard]]  # tensors with their records, by name
 
+_MOST_BYTES_AHEAD = 2**30
+
 
 class Shares:
     """The primary shards of each rank of a replica. The first replica writes them."""
@@ -29,6 +31,7 @@ class Shares:
     def __init__(self, held: Held, mesh: Mesh, read: Read) -> None:
         self._held, self._mesh, self._read = held, mesh, read
         self._buffers: dict[str, Tensor] = {}
+        self._bytes_ahead = 0
         listings = all_gather_objects([(shard, parameter.dtype) for parameter, shard in held.values()], mesh.model)
         self._holders: dict[str, dict[int, Shard]] = {}  # by place in the replica
         tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
@@ -78,25 +81,38 @@ class Shares:
 
     def _gather(self, name: str) -> Tensor:
         """The whole tensor, on the CPU of rank 0, until the next call. Other ranks get it on the meta device."""
-        mesh, like = self._mesh, self._outline[name]
+        mesh = self._mesh
+        like = self._outline[name]
+        self._keep_in_step(like.nbytes)
         local = self._read(self._held[name][0]) if name in self._held else None
         if mesh.world.rank != 0:
             if local is not None and mesh.data.rank == 0:
-                dist.send(local.contiguous(), 0, group=mesh.model.group)
+                dist.send(self._on_host(local), 0, group=mesh.model.group)
             return like
-        whole = self._reused("whole", like, torch.device("cpu"))
+        whole = self._reused("whole", like)
         for place, shard in self._holders[name].items():
             if place or local is None:
-                local = self._reused("part", like.new_empty(shard.local_shape), mesh.device)
+                local = self._reused("part", like.new_empty(shard.local_shape))
                 dist.recv(local, mesh.model.ranks[place], group=mesh.model.group)
             shard.put(local, whole)
         return whole
 
-    def _reused(self, purpose: str, like: Tensor, device: torch.device) -> Tensor:
-        """Valid until the next call. Fresh tensors of many sizes would fragment the heap."""
+    def _on_host(self, part: Tensor) -> Tensor:
+        """Parts travel over gloo. NCCL would make a communicator for each pair of ranks, on GPUs that may be full."""
+        return part.contiguous() if part.is_cpu else self._reused("part", part).copy_(part)
+
+    def _keep_in_step(self, size: int) -> None:
+        """Lets no rank run far ahead of the one that writes, or its last wait could outlast the group's timeout."""
+        self._bytes_ahead += size
+        if self._bytes_ahead >= _MOST_BYTES_AHEAD:
+            self._bytes_ahead = 0
+            all_gather_objects(None, self._mesh.world)
+
+    def _reused(self, purpose: str, like: Tensor) -> Tensor:
+        """A tensor on the host. Valid until the next call. Fresh tensors of many sizes would fragment the heap."""
         if purpose not in self._buffers or self._buffers[purpose].nbytes < like.nbytes:
             self._buffers.pop(purpose, None)  # before the next is allocated
-            self._buffers[purpose] = torch.empty(like.nbytes, dtype=torch.uint8, device=device)
+            self._buffers[purpose] = torch.empty(like.nbytes, dtype=torch.uint8, device="cpu")
         return self._buffers[purpose][: like.nbytes].view(like.dtype).view(like.shape)
 
     @contextmanager

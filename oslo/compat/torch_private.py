@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed._composable.contract import STATE_KEY
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from oslo.compat.torch_versions import fsdp_parameter_groups
 
@@ -183,6 +184,43 @@ class WatchesOperators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return self.run(func, args, kwargs or {})
+
+
+class LazyTensor(Tensor):
+    """A tensor with a shape and no values. Any operator that is given it gets the result of `build` in its place."""
+
+    was_used = False  # by an operator
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def with_shape(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
+        made: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        made._built = []  # shared with its aliases
+        return made
+
+    def build(self) -> Tensor:
+        raise NotImplementedError
+
+    def value(self) -> Tensor:
+        """The result of `build`, which runs once."""
+        built: list[Tensor] = vars(self)["_built"]
+        if not built:
+            built.append(self.build())
+        return built[0]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:  # as gradient checkpointing does to a block's arguments
+            alias = cls.with_shape(args[0].shape, args[0].dtype, args[0].device)
+            vars(alias).update(vars(args[0]))
+            return alias
+
+        def value_of(lazy: LazyTensor) -> Tensor:
+            lazy.was_used = True
+            return lazy.value()
+
+        args, kwargs = tree_map_only(LazyTensor, value_of, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def group_among(arguments: Iterable[Any]) -> dist.ProcessGroup:

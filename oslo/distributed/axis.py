@@ -44,13 +44,22 @@ def _lone_axis() -> Axis:
     return Groups(device, DEFAULT_TIMEOUT).axis(torch.arange(dist.get_world_size(), device="cpu"), dims=())
 
 
+def _with_host_backend(config: str) -> str | None:
+    """For the default group's backends, such as "cuda:nccl", those of a new group. None keeps the same ones."""
+    return None if "cpu:" in config else f"cpu:gloo,{config}"
+
+
 class Groups:
-    """Makes process groups. Axes with the same ranks share one, since each holds memory on a GPU."""
+    """Makes process groups. Axes with the same ranks share one, since each holds memory on a GPU.
+
+    Every group also carries tensors that are on the host, over gloo. Checks, objects and checkpoints go that way, so
+    they neither wait for a GPU nor take its memory.
+    """
 
     def __init__(self, device: torch.device, timeout: timedelta, backend: str | None = None) -> None:
         self._device = device
         self._timeout = timeout
-        self._backend = backend
+        self._backend = backend or _with_host_backend(dist.get_backend_config())
         self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     def axis(self, grid: Tensor, dims: tuple[int, ...]) -> Axis:

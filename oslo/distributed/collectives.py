@@ -76,14 +76,17 @@ class _SumParts(torch.autograd.Function):
         return grad, None
 
 
+def _joined(part: Tensor, widths: Sequence[int], axis: Axis) -> Tensor:
+    padded = all_gather(F.pad(part, (0, max(widths) - widths[axis.rank])), axis)  # it needs parts of one size
+    return torch.cat([piece[..., :width] for piece, width in zip(padded, widths, strict=True)], dim=-1)
+
+
 class _JoinParts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, widths: Sequence[int], axis: Axis) -> Tensor:
         ctx.start = sum(widths[: axis.rank])
         ctx.width = widths[axis.rank]
-        # An all-gather needs parts of one size.
-        padded = all_gather(F.pad(part, (0, max(widths) - ctx.width)), axis)
-        return torch.cat([piece[..., :width] for piece, width in zip(padded, widths, strict=True)], dim=-1)
+        return _joined(part, widths, axis)
 
     @staticmethod
     @first_order_only
@@ -104,9 +107,13 @@ def sum_parts(part: Tensor, axis: Axis) -> Tensor:
 
     It adds up the ranks' partial results, such as a row layer's products.
     """
-    return _SumParts.apply(part.contiguous(), axis)
+    part = part.contiguous()
+    if part.requires_grad:
+        return _SumParts.apply(part, axis)
+    dist.all_reduce(part, group=axis.group)  # which torch.compile puts into its graph
+    return part
 
 
 def join_parts(part: Tensor, widths: Sequence[int], axis: Axis) -> Tensor:
     """Concatenates the ranks' features, (..., widths[rank]) -> (..., sum(widths)). Backward, each keeps its slice."""
-    return _JoinParts.apply(part, widths, axis)
+    return _JoinParts.apply(part, widths, axis) if part.requires_grad else _joined(part, widths, axis)

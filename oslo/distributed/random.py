@@ -60,6 +60,6 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 def follow_first_rank(axis: Axis, device: torch.device) -> None:
     """Puts the generator that samples on the device in the state that it has on the axis's first rank."""
     generator = _generators(device)[-1]
-    state = generator.get_state().to(device)
+    state = generator.get_state()
     dist.broadcast(state, axis.ranks[0], group=axis.group)
-    generator.set_state(state.cpu())
+    generator.set_state(state)

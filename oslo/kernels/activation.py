@@ -14,6 +14,7 @@ from oslo.kernels import buffers, native, selfcheck
 from oslo.kernels.arguments import add_partial_sums, apply, as_rows, autocast_dtype, checked, new_partial_sums
 from oslo.kernels.linear import linear, project, weight_gradient
 from oslo.kernels.postponed import weight_gradients
+from oslo.kernels.weight_casts import cast_weight
 
 
 class Activation(IntEnum):
@@ -62,7 +63,7 @@ def bias_activation(
         if not torch.is_grad_enabled() or dtype not in (None, x.dtype):
             y = apply(_BiasActivation, as_rows(x), bias, None, int(kind), intermediate_size)
             return linear(y, [weight])
-        weight = weight.to(dtype or weight.dtype)
+        weight = cast_weight(weight, dtype or weight.dtype)
     return apply(_BiasActivation, as_rows(x), bias, weight, int(kind), intermediate_size)
 
 

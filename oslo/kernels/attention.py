@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
@@ -15,6 +14,7 @@ from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype, cpu_threads, with_contiguous_rows
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.dropout import dropout_reference, seed_for
+from oslo.kernels.sdpa import sdpa, takes_varlen, varlen_attention
 from oslo.kernels.softmax import masked_softmax, masked_softmax_reference
 
 
@@ -44,8 +44,8 @@ def attention(
     if not (q.is_cpu and mask.has_kernel("attention", q, k, v)):
         return attention_in_torch(q, k, v, scale, mask, p)
 
-    q, k, v = with_contiguous_rows(q), with_contiguous_rows(k), with_contiguous_rows(v)
-    mask_tensor = mask.tensor_for_kernel((batch, heads, queries, k.shape[2]))
+    q, k, v = map(with_contiguous_rows, (q, k, v))
+    mask_tensor = mask.with_dense_documents().tensor_for_kernel((batch, heads, queries, k.shape[2]))
     settings = (scale, mask.is_causal, mask.window, p)
     return apply(_Attention, q, k, v, mask_tensor, seed_for(p, seed), settings)
 
@@ -64,7 +64,7 @@ def attention_with_weights(
     k, v = _repeat_kv(k, q.shape[1]), _repeat_kv(v, q.shape[1])
     score_dtype = torch.promote_types(q.dtype, torch.float32)
     scores = (q.to(score_dtype) @ k.to(score_dtype).mT).to(score_dtype)  # autocast lowers the product again
-    weights = dropout_reference(softmax(scores, scale, mask).to(v.dtype), p, seed)
+    weights = dropout_reference(softmax(scores, scale, mask.with_dense_documents()).to(v.dtype), p, seed)
     return (weights @ v).transpose(1, 2), weights
 
 
@@ -77,9 +77,10 @@ def attention_reference(
 
 
 def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: AttentionMask, p: float = 0.0) -> Tensor:
-    """`attention` by `F.scaled_dot_product_attention` (SDPA), which is the path of every GPU."""
-    heads = q.shape[1]
-    attn_mask, is_causal = _sdpa_mask(mask, q, keys=k.shape[2])
+    """`attention` by PyTorch's variable-length attention or its SDPA, which is the path of every GPU."""
+    if takes_varlen(q, k, mask, p):
+        return varlen_attention(q, k, v, scale, mask)
+    attn_mask, is_causal = _sdpa_mask(mask.with_dense_documents(), q, keys=k.shape[2])
     if torch.is_grad_enabled() and attn_mask is not None and _may_hide_all_keys(attn_mask):
         # SDPA keeps each row's log-sum-exp for the backward pass. Beside the lowest number, that loses the count of
         # keys, so the gradients of such a row are that many times too large.
@@ -87,13 +88,7 @@ def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Atte
             native.warn_of_fallback("attention stores its scores, since its mask may hide all keys from a query")
         output, _ = attention_with_weights(q, k, v, scale, mask, p)
         return output
-
-    # Of SDPA's fast kernels only flash attention takes grouped heads, and it takes neither a mask nor fp32.
-    if attn_mask is not None or q.dtype == torch.float32:
-        k, v = _repeat_kv(k, heads), _repeat_kv(v, heads)
-    is_grouped = k.shape[1] != heads
-    output = F.scaled_dot_product_attention(q, k, v, attn_mask, p, is_causal, scale=scale, enable_gqa=is_grouped)
-    return output.transpose(1, 2)
+    return sdpa(q, k, v, scale, attn_mask, is_causal, p)
 
 
 def _sdpa_mask(mask: AttentionMask, q: Tensor, keys: int) -> tuple[Tensor | None, bool]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from oslo.kernels.attention import attention, attention_with_weights
 from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.causal_mask import CausalMask
 
 AttentionResult = tuple[Tensor, Tensor | None]  # the output, and the weights if the backend has them
 Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, float], AttentionResult]
@@ -40,7 +41,7 @@ def attend(
         q: (batch, heads, queries, head_dim), after RoPE.
         k: (batch, kv_heads, keys, head_dim), after RoPE, and with the cache's keys in front.
         v: (batch, kv_heads, keys, head_dim), likewise.
-        mask: the keys that each query sees. Padding, packed documents and ALiBi are all in its tensor.
+        mask: the keys that each query sees. Its tensor may be a `CausalMask`, from runtime/masks.py.
         scale: the factor of the scores.
         dropout_p: the dropout probability of the weights; 0 outside training.
         backend: computes the result from the arguments above.
@@ -52,12 +53,22 @@ def attend(
         The backend of `BlockDecoder` alone goes on to the end of its block, and returns the block's output. So a step
         that is added here to change the output must also make that decoder decline.
     """
-    if causal_if_unmasked and mask.tensor is None and q.shape[2] > 1:
+    if isinstance(mask.tensor, CausalMask):
+        mask = _from_rule(mask.tensor, mask, backend, causal_if_unmasked)
+    if causal_if_unmasked and not mask.is_causal and mask.tensor is None and q.shape[2] > 1:
         mask = _CAUSAL
         queries = q.shape[2]
         if k.shape[2] > queries:  # a static cache, whose later slots are still empty
             k, v = k[:, :, :queries], v[:, :, :queries]
     return backend(module, q, k, v, mask, scale, dropout_p)
+
+
+def _from_rule(rule: CausalMask, mask: AttentionMask, backend: Backend, causal_if_unmasked: bool) -> AttentionMask:
+    """Replaces a mask's `CausalMask` by what the backend takes. Only the fused one takes windows and documents."""
+    if backend is fused_backend:
+        windows = [window for window in (mask.window, rule.window) if window]
+        return AttentionMask(None, True, min(windows, default=0), rule.documents)
+    return mask._replace(tensor=None if rule.is_plain and causal_if_unmasked else rule.value())
 
 
 def fused_backend(

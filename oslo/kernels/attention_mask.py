@@ -7,6 +7,7 @@ from torch import Tensor
 
 from oslo.kernels import native
 from oslo.kernels.arguments import with_contiguous_rows
+from oslo.kernels.causal_mask import Documents, causal_band
 
 
 class AttentionMask(NamedTuple):
@@ -17,17 +18,21 @@ class AttentionMask(NamedTuple):
             added to the scores, which is how ALiBi arrives.
         is_causal: whether a query sees no later key. The last query stands at the last key.
         window: if causal, the most keys that a query sees, as in sliding-window attention. 0 means all.
+        documents: if given, a query sees only the keys of its own. There is then no `tensor`.
     """
 
     tensor: Tensor | None = None
     is_causal: bool = False
     window: int = 0
+    documents: Documents | None = None
 
     def causal_band(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """(queries, keys), boolean: the keys that the causal rule and the window allow."""
-        query_positions = torch.arange(keys - queries, keys, device=device)
-        distance = query_positions[:, None] - torch.arange(keys, device=device)
-        return (distance >= 0) & (distance < (self.window or keys))
+        return causal_band(queries, keys, self.window, device)
+
+    def with_dense_documents(self) -> "AttentionMask":
+        """The same mask for code that knows no documents, which become its tensor."""
+        return self if self.documents is None else self._replace(tensor=self.documents.dense, documents=None)
 
     def has_kernel(self, operation: str, *tensors: Tensor) -> bool:
         """`native.supports`, for an operation that takes these tensors and this mask."""

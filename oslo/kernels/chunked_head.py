@@ -16,6 +16,8 @@ from torch import Tensor
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import autocast_dtype, checked
 from oslo.kernels.matmul import matmul, matmul_reference
+from oslo.kernels.weight_casts import cast_weight
+from oslo.transfer import upload
 
 # Fewer rows would leave the products waiting for memory; more chunks would add collectives and rounding.
 _MIN_CHUNK_ROWS = 256
@@ -177,7 +179,8 @@ def prepare_head(
     """Checks a fused loss's arguments, follows autocast, and drops the ignored positions.
 
     Args:
-        given: the hidden states and the targets may have any leading dimensions.
+        given: the hidden states and the targets may have any leading dimensions. Targets that are not on the host
+            cost one wait for the device.
 
     Returns:
         The head, its inputs, and the index of each of their rows among the flattened positions.
@@ -188,21 +191,23 @@ def prepare_head(
         raise ValueError(f"There are {targets.numel()} labels for {hidden.shape[:-1].numel()} positions.")
     if soft_cap is not None and not soft_cap > 0:
         raise ValueError(f"soft_cap must be positive, not {soft_cap}.")
-    if targets.device != hidden.device:
+    if not targets.is_cpu and targets.device != hidden.device:
         raise RuntimeError(f"The labels are on {targets.device}, but the hidden states are on {hidden.device}.")
     if targets.is_floating_point():
         raise TypeError(f"Labels must be integers, not {targets.dtype}.")
 
     # Ignored positions are dropped before the products: in instruction tuning they are most of the batch.
-    positions = (targets.flatten() != ignore_index).nonzero()[:, 0]
-    hidden = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions)
-    targets = targets.flatten()[positions].long()
+    targets = targets.cpu().flatten().long()
+    positions = (targets != ignore_index).nonzero()[:, 0]
+    targets = targets[positions]
     if ((targets < 0) | (targets >= vocabulary.size)).any():
         raise IndexError(f"Labels must be {ignore_index}, or from 0 to {vocabulary.size - 1}.")
+    positions, targets = upload(torch.stack([positions, targets]), hidden.device)
+    hidden = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions)
 
     if dtype := autocast_dtype(hidden):
         hidden = hidden.to(dtype)
-        weight = weight.to(dtype)
+        weight = cast_weight(weight, dtype)
     bias = checked("bias", bias, weight.shape[:1])
     is_native = use_native and native.supports("cross_entropy", hidden, weight)
     return ChunkedHead(vocabulary, soft_cap or 0.0, is_native), HeadInputs(hidden, weight, bias, targets), positions

@@ -1,4 +1,7 @@
-"""Linear layers that share an input, as one product: queries, keys and values, or gate and up."""
+"""Linear layers that share an input and write into one output: queries, keys and values, or gate and up.
+
+The weights are never concatenated, which would copy them in every pass. Their gradients come from one product.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +15,9 @@ from oslo.kernels import buffers
 from oslo.kernels.arguments import apply, autocast_dtype, checked
 from oslo.kernels.matmul import matmul, matvec
 from oslo.kernels.postponed import Defer, overlap_with_all_reduce, weight_gradients
+from oslo.kernels.weight_casts import cast_weight
 
-# With fewer rows than this, concatenating the weights costs more than one product saves.
-_MIN_ROWS_TO_CONCATENATE = 512
+_MOST_DECODING_ROWS = 512
 
 
 def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
@@ -40,10 +43,10 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> 
         return linear_reference(x, weights, bias)  # a quantized or distributed weight has a product of its own
     defer = overlap_with_all_reduce(x, weights)
     if dtype is not None:
-        if not torch.is_grad_enabled() and x.shape[:-1].numel() < _MIN_ROWS_TO_CONCATENATE:
+        if not torch.is_grad_enabled() and x.shape[:-1].numel() < _MOST_DECODING_ROWS:
             return linear_reference(x, weights, bias)  # autocast keeps its casts of the weights from token to token
         x = x.to(dtype)
-        weights = [weight.to(dtype) for weight in weights]
+        weights = [cast_weight(weight, dtype) for weight in weights]
     return apply(_Linear, x, bias, defer, *weights)
 
 
@@ -73,11 +76,15 @@ def weight_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return project(dy_t, x_t) if is_row_major else project(x_t, dy_t).t()
 
 
-def _concatenated(weights: Sequence[Tensor]) -> Tensor:
-    if len(weights) == 1:
-        return weights[0]
-    shape = (sum(len(weight) for weight in weights), weights[0].shape[1])
-    return torch.cat(list(weights), out=buffers.empty(weights[0], shape))
+def _input_gradient(dy: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """`dy @ cat(weights)`, as a sum over each weight's columns of `dy`: (..., out_features) -> (..., in_features)."""
+    sizes = [len(weight) for weight in weights]
+    first, *others = dy.reshape(-1, sum(sizes)).split_with_sizes(sizes, -1)
+    dx = buffers.empty(dy, (*dy.shape[:-1], weights[0].shape[1]))
+    matmul(first, weights[0].t(), dx)
+    for columns, weight in zip(others, weights[1:], strict=True):
+        matmul(columns, weight.t(), dx, adds=True)
+    return dx
 
 
 class _Linear(torch.autograd.Function):
@@ -85,13 +92,16 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, defer: Defer | None, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, *weights)
         ctx.defer = defer
-        if len(weights) == 1 or torch.compiler.is_compiling() or x.shape[:-1].numel() >= _MIN_ROWS_TO_CONCATENATE:
-            return project(x, _concatenated(weights), bias)
+        if len(weights) == 1:
+            return project(x, weights[0], bias)
+
+        sizes = [weight.shape[0] for weight in weights]
+        biases = [None] * len(weights) if bias is None else bias.split_with_sizes(sizes)
+        if torch.compiler.is_compiling():  # a graph cannot write into a part of a tensor
+            return torch.cat([project(x, *layer) for layer in zip(weights, biases, strict=True)], dim=-1)
 
         # A product for each weight, into its columns of the result.
-        sizes = [weight.shape[0] for weight in weights]
         y = buffers.empty(x, (*x.shape[:-1], sum(sizes)))
-        biases = [None] * len(weights) if bias is None else bias.split_with_sizes(sizes)
         for weight, columns, own_bias in zip(weights, y.split_with_sizes(sizes, -1), biases, strict=True):
             matmul(x, weight, columns, own_bias)
         return y
@@ -102,7 +112,7 @@ class _Linear(torch.autograd.Function):
         x, *weights = ctx.saved_tensors
         needs_dx, needs_dbias, _, *needs_dweights = ctx.needs_input_grad
         dy = dy.contiguous()
-        dx = project(dy, _concatenated(weights).t()) if needs_dx else None
+        dx = _input_gradient(dy, weights) if needs_dx else None
         dbias = dy.sum_to_size(dy.shape[-1]) if needs_dbias else None
 
         def compute_dweights() -> Sequence[Tensor]:

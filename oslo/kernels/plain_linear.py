@@ -12,6 +12,7 @@ from oslo.compat.mixins import add_mixin
 from oslo.kernels.arguments import autocast_dtype
 from oslo.kernels.matmul import matmul_reference
 from oslo.kernels.postponed import Defer, overlap_with_all_reduce, weight_gradients
+from oslo.kernels.weight_casts import cast_weight
 
 
 class PostponingLinear(Projection):
@@ -27,7 +28,8 @@ class PostponingLinear(Projection):
             return F.linear(x, matrix(self), bias)
         defer = overlap_with_all_reduce(x, [weight])
         if dtype := autocast_dtype(x):
-            x, weight = x.to(dtype), weight.to(dtype)
+            x = x.to(dtype)
+            weight = cast_weight(weight, dtype)
         is_transposed = output_dim(self) == 1  # GPT-2's Conv1D stores (in_features, out_features)
         return _PlainLinear.apply(x, weight, bias, is_transposed, defer)
 

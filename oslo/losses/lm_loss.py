@@ -10,6 +10,9 @@ from transformers.utils import ModelOutput
 from oslo.kernels.cross_entropy import head_cross_entropy
 from oslo.losses.head_input import can_skip_logits, forward_to_head
 from oslo.losses.tasks import IGNORED, Batch, CausalLm
+from oslo.transfer import upload
+
+LABELS = ("labels", "shift_labels")
 
 
 def edited(output: ModelOutput, **changes: Any) -> ModelOutput:
@@ -24,10 +27,12 @@ def forward_without_logits(
 
     Args:
         forward: transformers' own, bound to the model.
+        batch: its labels may still be on the host, where finding the targets waits for no GPU.
         is_fused: whether to use the native kernels.
     """
     if not can_skip_logits(model):
-        return edited(forward(**batch), logits=None)
+        labels = {name: upload(batch[name], model.device) for name in LABELS if batch.get(name) is not None}
+        return edited(forward(**{**batch, **labels}), logits=None)
 
     task = CausalLm()
     output, head = forward_to_head(model, forward, task.without_labels(batch))
@@ -36,7 +41,7 @@ def forward_without_logits(
         head.hidden,
         head.weight,
         head.bias,
-        task.targets(batch).to(head.hidden.device),
+        task.targets(batch),
         vocabulary=head.vocabulary,
         reduction="mean" if count is None else "sum",
         ignore_index=batch.get("ignore_index", IGNORED),

@@ -26,6 +26,7 @@ from oslo.compat import source
 from oslo.compat.patches import author_of
 from oslo.distributed.mesh import Mesh
 from oslo.losses.tasks import Batch
+from oslo.transfer import upload
 
 SWITCH = "output_router_logits"  # the argument, and the config's field, that turns the loss on
 _CHOICES, _PROBABILITIES, _TOKENS = range(3)  # the rows of what `_routing_totals` gives
@@ -60,7 +61,7 @@ def _routing_totals(router_logits: Tensor, top_k: int, attention_mask: Tensor | 
     chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1)
     per_token = torch.stack([chosen, probabilities, torch.ones_like(chosen)]).float()  # (3, tokens, num_experts)
     if attention_mask is not None:
-        per_token = per_token * attention_mask.reshape(-1, 1)
+        per_token = per_token * upload(attention_mask, per_token.device).reshape(-1, 1)
     return per_token.sum(1)
 
 

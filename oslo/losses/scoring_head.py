@@ -11,6 +11,7 @@ from transformers.utils import ModelOutput
 from oslo.kernels.token_scores import head_token_scores, scores_of_logits
 from oslo.losses.head_input import can_skip_logits, forward_to_head
 from oslo.losses.tasks import IGNORED, Batch, CausalLm
+from oslo.transfer import upload
 
 
 @dataclass
@@ -49,7 +50,6 @@ class ScoringHead:
         inputs = {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
         if can_skip_logits(self.model):
             output, head = forward_to_head(self.model, forward, inputs, self.temperature)
-            targets = targets.to(head.hidden.device)
             scores = head_token_scores(
                 head.hidden,
                 head.weight,
@@ -64,12 +64,12 @@ class ScoringHead:
             )
         else:
             output = forward(**inputs)
-            targets = targets.to(output.logits.device)
+            targets = upload(targets, output.logits.device)
             logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
             scores = scores_of_logits(logits / self.temperature, targets, self.wanted, ignore_index)
 
         fields = {name: values for name, values in scores._asdict().items() if values is not None}
-        fields["label_mask"] = targets != ignore_index
+        fields["label_mask"] = upload(targets != ignore_index, scores.log_probs.device)
         if batch.get("shift_labels") is None:  # the last position has no next label
             fields = {name: values[:, :-1] for name, values in fields.items()}
         aux_loss = output.get("aux_loss")

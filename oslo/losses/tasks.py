@@ -17,6 +17,7 @@ from transformers.utils import ModelOutput
 
 from oslo.compat import source
 from oslo.compat.patches import author_of, is_foreign, is_stock
+from oslo.transfer import upload
 
 Batch = Mapping[str, Any]  # the keyword arguments of one call of a model
 IGNORED = -100  # the label of a position that is not scored
@@ -25,13 +26,12 @@ _CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 def share(mean: Tensor, part: Tensor | int, whole: Tensor | int) -> Tensor:
     """`mean * part / whole`: what a mean over `part` targets adds to the mean over all `whole` of them."""
-    part = torch.as_tensor(part, device=mean.device)
-    whole = torch.as_tensor(whole, device=mean.device)
-    weight = part / whole.clamp(min=1)
+    part = int(part)
+    whole = int(whole)
     # The mean of no targets is NaN. As in transformers, that shows only if the whole batch has none, and then it has
     # no gradient.
-    counts = (part > 0) | (whole == 0)
-    return torch.where(counts, mean.float() * weight, 0)
+    counts = torch.full((), part > 0 or whole == 0, device=mean.device)
+    return torch.where(counts, mean.float() * (part / max(whole, 1)), 0)
 
 
 class Task:
@@ -178,7 +178,8 @@ class QuestionAnswering(Task):
 def _position_share(logits: Tensor, positions: Tensor, whole_positions: Tensor) -> Tensor:
     """The summed cross entropy of a micro-batch's (rows, length) logits, over the whole batch's number of targets."""
     length = logits.shape[1]
-    total = F.cross_entropy(logits.float(), positions.flatten().clamp(0, length), ignore_index=length, reduction="sum")
+    targets = upload(positions.flatten().clamp(0, length), logits.device)
+    total = F.cross_entropy(logits.float(), targets, ignore_index=length, reduction="sum")
     return total / (whole_positions < length).sum()
 
 

@@ -55,10 +55,14 @@ class _LoadOptions:
     generation_config: GenerationConfig | None
     dtype: torch.dtype | str | None  # None is the checkpoint's own
     attention: dict[str, Any]  # `attn_implementation`, if it was given
+    stays_on_host: bool  # device_map="cpu": the weights wait there for ZeRO 3 to partition them
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> Self:
         """Removes these arguments from `kwargs`."""
+        stays_on_host = kwargs.get("device_map") == "cpu"
+        if stays_on_host:
+            del kwargs["device_map"]
         for name, reason in _REFUSED.items():
             if kwargs.pop(name, None) is not None:
                 raise ValueError(f"from_pretrained_with_parallel does not take {name}: {reason}.")
@@ -73,6 +77,7 @@ class _LoadOptions:
             generation_config=kwargs.pop("generation_config", None),
             dtype=next((dtype for dtype in dtypes if dtype not in (None, "auto")), None),
             attention={name: kwargs.pop(name) for name in ("attn_implementation",) if name in kwargs},
+            stays_on_host=stays_on_host,
         )
 
 
@@ -82,6 +87,8 @@ def from_pretrained(class_for: ClassFor, source: str | os.PathLike[str], kwargs:
     layout = Layout.take_from(kwargs)
     options = _LoadOptions.take_from(kwargs)
     changes = kwargs.pop(CONFIG_CHANGES, {})
+    if options.stays_on_host and layout.fsdp:
+        raise ValueError('device_map="cpu" is for ZeRO 3. With fsdp=True, leave it out or pass fsdp_cpu_offload=True.')
 
     refuse_old_split_files(source)
     config = kwargs.pop("config", None) or source
@@ -105,7 +112,7 @@ def from_pretrained(class_for: ClassFor, source: str | os.PathLike[str], kwargs:
         weights = open_weights(source, options.hub, options.variant, options.use_safetensors)
         reader = vendors.native_reader(stored_config, weights)
         model, matching = _match_checkpoint(cls, config, reader, options, layout, mesh)
-        passes.shard_and_fill(model.eval(), layout, mesh, seed, matching)
+        passes.shard_and_fill(model.eval(), layout, mesh, seed, matching, options.stays_on_host)
     model._placement.fusing_refusal = fusing_refusal
     return model
 
@@ -173,7 +180,16 @@ def read_config(
 def outline(class_for: ClassFor, source: str, kwargs: dict[str, Any]) -> PreTrainedModel:
     """The whole model that `from_pretrained` would build, with no weights. Reads nothing but the config."""
     hub = {name: value for name, value in kwargs.items() if name in HUB_OPTIONS}
-    others = (*HUB_OPTIONS, *_NO_EFFECT, "variant", "dtype", "torch_dtype", "attn_implementation", "config")
+    others = (
+        *HUB_OPTIONS,
+        *_NO_EFFECT,
+        "variant",
+        "dtype",
+        "torch_dtype",
+        "attn_implementation",
+        "config",
+        "device_map",
+    )
     overrides = {name: value for name, value in kwargs.items() if name not in (*others, CONFIG_CHANGES)}
     refuse_old_split_files(source)
     config = kwargs.get("config") or source

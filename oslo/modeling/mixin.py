@@ -32,6 +32,8 @@ from oslo.runtime import refusals
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
 from oslo.runtime.call import Call
+from oslo.runtime.compiled import decode_step, is_static_decoding
+from oslo.runtime.mask_probe import takes_prepared_masks
 from oslo.runtime.state import Placement
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
 
     _placement: Placement | None = None
     _fuses_head = False
+    _takes_prepared_masks = False  # see runtime/masks.py
     _replaced_classes: frozenset[type] = frozenset()  # whose code the fused modules do not run
 
     @classmethod
@@ -114,6 +117,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
             if classes is None or any(isinstance(self, cls) for cls in classes):
                 self._fuses_head = True
                 fuse_vocabulary(anatomy)
+                self._takes_prepared_masks = takes_prepared_masks(self)
             self._replaced_classes = replaced_classes(self)
         return self
 
@@ -121,6 +125,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         """Puts transformers' own modules back."""
         unfuse(self)
         self._fuses_head = False
+        self._takes_prepared_masks = False
         self._replaced_classes = frozenset()
         return self
 
@@ -130,6 +135,8 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         # A class may have been patched since fuse(). The ranks of a split model check that together, in `agree`.
         if not self._is_sharded and not torch.compiler.is_compiling():
             refuse_late_patch(self._replaced_classes)
+        if torch.compiler.is_compiling() and is_static_decoding(self._placement, kwargs):
+            return decode_step(self._placement, super().forward, args, kwargs)
         has_own_loss = "loss_fn" in kwargs or call_context.current.head is not None
         if self._placement is None and not self._fuses_head and not has_own_loss:
             kwargs.pop("output_logits", None)
@@ -198,6 +205,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         if placement is None:
             return super().generate(inputs, *args, **kwargs)
         mesh = placement.mesh
+        given = inputs  # which may be on the host, where the checks wait for no GPU
         batch = to_device({"inputs": inputs, **kwargs}, mesh.device)
         inputs = batch.pop("inputs")
         engine = engine_of(self)
@@ -207,16 +215,25 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         if not placement.is_sharded:
             return _with_weights(engine, generate)
 
-        prompt = batch if inputs is None else {**batch, self.main_input_name: inputs}
+        prompt = kwargs if given is None else {**kwargs, self.main_input_name: given}
         refusals.check_generation(self, kwargs)
         agree(self, prompt)
         check_indices(prompt, placement.vocab_size, {})
         follow_first_rank(mesh.model, mesh.device)
-        with call_context.using(generating_model=self):
-            return _with_weights(engine, generate)
+        checks: list[Callable[[], None]] = []
+        with call_context.using(generating_model=self, checks_after_generating=checks):
+            output = _with_weights(engine, generate)
+        for check in checks:
+            check()
+        return output
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
-        return StopTogether(criteria, self._placed().mesh.model) if self._is_sharded else criteria
+        if not self._is_sharded:
+            return criteria
+        together = StopTogether(criteria, self._placed().mesh.model)
+        if (checks := call_context.current.checks_after_generating) is not None:
+            checks.append(together.check)
+        return together
 
 
 def drop_in(cls: type) -> Any:

@@ -25,12 +25,18 @@ from oslo.runtime.state import Placement
 
 
 def shard_and_fill(
-    model: PreTrainedModel, layout: Layout, mesh: Mesh, seed: int, matching: load.Matching | None
+    model: PreTrainedModel,
+    layout: Layout,
+    mesh: Mesh,
+    seed: int,
+    matching: load.Matching | None,
+    stays_on_host: bool = False,
 ) -> None:
     """Takes a model on the meta device. Weights that `matching` does not find in a checkpoint start from `seed`."""
     initializer = Initializer(model, seed)
     _run_passes(model, layout, mesh)
-    weights_device = torch.device("cpu") if layout.fsdp_cpu_offload else mesh.device
+    model._placement.is_on_host = stays_on_host
+    weights_device = torch.device("cpu") if layout.fsdp_cpu_offload or stays_on_host else mesh.device
     load.fill(model, matching, initializer, mesh.device, weights_device)
     _prepare_engine(model, mesh)
 

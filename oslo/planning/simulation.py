@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from oslo.compat.torch_private import WatchesOperators, start_fake_world
+from oslo.compat.torch_private import WatchesOperators, group_among, start_fake_world
 from oslo.kernels import native
 from oslo.nested import tensors_in
 
@@ -131,6 +131,8 @@ class _KnownValues(WatchesOperators):
 
     def _communicate(self, operator: Any, args: tuple[Any, ...], given: list[Tensor]) -> Any:
         if not all(tensor.is_meta for tensor in given):
+            if group_among(args) is not dist.group.WORLD:  # oslo's own groups have gloo for the host's tensors
+                return operator(*args)
             raise RuntimeError(f"{operator} was given a tensor on the CPU, which NCCL cannot send.")
         is_known = all(_known(tensor) is not None for tensor in given)
         result = operator(*_mapped(args, _known if is_known else lambda tensor: torch.empty(0)))

@@ -49,7 +49,7 @@ def _own_facts(model: PreTrainedModel, batch: Batch, has_fault: bool, trains_sta
 
 
 def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, needs_seed: bool = False) -> int:
-    """Compares the ranks of a replica in one all-gather, and raises on all of them if they differ.
+    """Compares the ranks of a replica in one all-gather between their hosts, and raises on all of them if they differ.
 
     Returns:
         With `needs_seed`, a seed that the first rank has drawn.
@@ -60,7 +60,7 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
     own = _own_facts(model, batch, fault is not None, trains_stages, needs_seed)
     placement.took_scaled_step = False
 
-    message = torch.tensor([*own, 0], device=mesh.device)
+    message = torch.tensor([*own, 0], device="cpu")
     message[-1] = checksum(batch)
     messages = all_gather(message, mesh.model).tolist()
     ranks = [_Facts(*values[:-1]) for values in messages]
@@ -100,18 +100,26 @@ def _differ(answers: Iterable[int]) -> bool:
 
 
 class StopTogether(StoppingCriteriaList):
-    """A row ends on every rank when it ends on any, as a clock or a client may decide on one alone."""
+    """A row ends on every rank when it ends on any, as a clock or a client may decide on one alone.
+
+    All rows end if the ranks choose different tokens. That is found on the device, so a token costs no further wait.
+    """
 
     def __init__(self, criteria: StoppingCriteriaList, axis: Axis) -> None:
         super().__init__(criteria)
         self._axis = axis
+        self._have_differed: Tensor | bool = False
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         mine = torch.stack([super().__call__(input_ids, scores, **kwargs).long(), input_ids[:, -1]])
-        ended, tokens = all_gather(mine, self._axis).unbind(1)
-        if (tokens != tokens[0]).any():
+        ended, tokens = all_gather(mine, self._axis).unbind(1)  # each (ranks, rows)
+        self._have_differed = (tokens != tokens[0]).any() | self._have_differed
+        return ended.any(0) | self._have_differed
+
+    def check(self) -> None:
+        """Raises on every rank if they have chosen different tokens."""
+        if self._have_differed:
             raise ValueError(
                 f"Ranks {list(self._axis.ranks)} hold parts of one model, but chose different tokens. Give generate "
                 "the same settings and logits processors on all of them."
             )
-        return ended.any(0)

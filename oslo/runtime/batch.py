@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import Cache
 
 from oslo.losses.tasks import IGNORED, Batch
+from oslo.transfer import upload
 
 _DOCUMENT_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")  # where each packed document starts in the flattened rows
 _NOT_BY_ROW = ("logits_to_keep", "num_items_in_batch", "cache_position", *_DOCUMENT_OFFSETS)
@@ -31,7 +32,22 @@ def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
 
 def to_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+    """Moves the arguments that are tensors. The host does not wait for the copies."""
+    return {name: upload(value, device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+
+
+def with_indices_on_host(batch: Batch) -> dict[str, Any]:
+    """Fetches the tokens, masks and labels, so that the call waits for the device once and not at each look at them."""
+    fetched = dict(batch)
+    for name in ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels"):
+        value = batch.get(name)
+        if isinstance(value, Tensor) and value.ndim <= 2 and not value.requires_grad:
+            fetched[name] = value.cpu()
+    return fetched
+
+
+def has_cache(batch: Batch) -> bool:
+    return any(isinstance(value, Cache) for value in batch.values())
 
 
 def main_input(batch: Batch) -> Tensor:
@@ -52,8 +68,7 @@ def has_packed_documents(batch: Batch) -> bool:
     positions = batch.get("position_ids")
     if not isinstance(positions, Tensor) or positions.shape[-1] < 2 or batch.get("attention_mask") is not None:
         return False
-    has_cache = any(isinstance(value, Cache) for value in batch.values())
-    return not has_cache and bool((positions[..., 1:] == 0).any())
+    return not has_cache(batch) and bool((positions[..., 1:] == 0).any())
 
 
 def media_beside_text(batch: Batch) -> str | None:

@@ -46,8 +46,9 @@ class Call:
         return_dict = batch.get("return_dict")
         self._returns_tuple = not (model.config.return_dict if return_dict is None else return_dict)
         batch["return_dict"] = True
-        self._host_batch = batch
-        self._batch = batches.to_device(batch, self._placement.mesh.device) if self._placement else batch
+        # The batch is checked and cut on the host. `Scorer` sends it to the device when the model runs.
+        is_decoding = self._is_generating or batches.has_cache(batch)
+        self._batch = batch if self._placement is None or is_decoding else batches.with_indices_on_host(batch)
         if batches.has_packed_documents(self._batch):
             isolation.require(model)
             self._batch["use_cache"] = False  # or transformers would not look for them
@@ -114,10 +115,10 @@ class Call:
         call = StagedCall(self._model, self._scorer, engine, self._batch, self._dropout_stream)
         if self._scorer.head is not None or (trains and self._returns_whole_batch):
             with torch.set_grad_enabled(trains):
-                work = call.micro_batches(self._host_batch)
+                work = call.micro_batches()
                 return self._finish(WholeBatch(self._model, stage, work, engine).run())
         if trains:
-            work = call.micro_batches(self._host_batch)
+            work = call.micro_batches()
             return schedules.train(self._model, stage, work, engine, self._returns_tuple)
         return self._finish(call.infer())
 

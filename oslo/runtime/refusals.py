@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from oslo.fusion.fuse import refuse_late_patch
 from oslo.losses.tasks import Batch, Task, task_of
@@ -51,7 +51,7 @@ def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, ret
             raise ValueError(f"{name} is not available at this layout: no rank has them all. Leave it out.")
     if placement.stage and (media := batches.media_beside_text(batch)):
         raise ValueError(f"Pipeline stages carry text alone, but were given {media}. Use tensor_parallel_size.")
-    if trains_stages and any(isinstance(value, Cache) for value in batch.values()):
+    if trains_stages and batches.has_cache(batch):
         raise ValueError("With pipeline stages, a training call cannot take a cache. Leave it out.")
     if returns_micro_batches and placement.stage and placement.stage.schedule != "1f1b":
         raise ValueError(

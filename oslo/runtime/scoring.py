@@ -1,25 +1,29 @@
 """One pass of transformers' `forward` on this rank, and the choice of what computes its loss."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
-from oslo.compat.transformers_private import has_custom_loss
-from oslo.losses.lm_loss import edited, forward_without_logits
+from oslo.compat.patches import is_stock
+from oslo.compat.transformers_private import attention_implementation, has_custom_loss
+from oslo.losses.lm_loss import LABELS, edited, forward_without_logits
 from oslo.losses.tasks import Batch, CausalLm, Task, task_of
+from oslo.runtime.batch import to_device
+from oslo.runtime.masks import prepared_masks
 from oslo.runtime.state import Placement
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]  # of whole logits and unshifted labels
 
 
 class Scorer:
-    """Runs the model on a batch or a micro-batch.
+    """Runs the model's forward pass on a batch or a micro-batch, and computes its loss.
 
     The loss comes from the first of these that applies: a head in the call context, the caller's `loss_fn`, oslo's
     language-model loss that builds no logits, and the model's own.
@@ -47,6 +51,7 @@ class Scorer:
             self.losses = ["loss"]
         else:
             self.losses = self.task.losses(batch)
+        self._prepares_masks = embed is None and _prepares_masks(model, self.task)
         self._skips_logits = self._can_skip_logits(wants_logits)
 
         if self.mean_over not in ("tokens", "rows"):
@@ -64,23 +69,25 @@ class Scorer:
         return has_own_head and has_usual_loss and bool(self.losses)
 
     def score(self, batch: Batch) -> ModelOutput:
-        """The forward pass on a rank that has the head."""
+        """Runs the forward pass and the loss, on a rank that has the head."""
         if self.head is not None:
-            return self.head(self._forward, batch)
+            return self.head(self._forward, self._inputs(batch, on_host=LABELS))
         if self._skips_logits:
-            return forward_without_logits(self._model, self._forward, batch, self._model._fuses_head)
+            inputs = self._inputs(batch, on_host=LABELS)
+            return forward_without_logits(self._model, self._forward, inputs, self._model._fuses_head)
+        inputs = self._inputs(batch)
         if self.loss_fn is None:
-            return self._forward(**batch)
+            return self._forward(**inputs)
 
-        output = self.without_loss(batch)
-        loss = self.loss_fn(output.logits, batch["labels"])
+        output = self._forward(**self.task.without_labels(inputs))
+        loss = self.loss_fn(output.logits, inputs["labels"])
         has_stages = self._placement is not None and self._placement.stage is not None
         if has_stages and not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise ValueError("With pipeline stages, loss_fn must return a tensor with one element: a mean.")
         return edited(output, loss=loss)
 
     def without_loss(self, batch: Batch) -> ModelOutput:
-        return self._forward(**self.task.without_labels(batch))
+        return self._forward(**self.task.without_labels(self._inputs(batch, on_host=self.task.labels)))
 
     def pass_through(self, batch: Batch) -> ModelOutput:
         """The forward pass on an earlier stage. Its output has the shapes of the model's own, and no losses."""
@@ -88,6 +95,29 @@ class Scorer:
             batch = {**batch, "logits_to_keep": 1}  # nobody reads the placeholder, which a soft cap would fill in
         output = self.without_loss(batch)
         return edited(output, logits=None) if self._skips_logits else output
+
+    def _inputs(self, batch: Batch, on_host: Container[str] = ()) -> Batch:
+        """The batch with its attention masks prepared, and its tensors on the device, but for those in `on_host`."""
+        model = self._model
+        device = None if self._placement is None else self._placement.mesh.device
+        if self._prepares_masks:
+            has_labels = any(batch.get(name) is not None for name in LABELS)
+            scores_only = has_labels and (self._skips_logits or self.head is not None)
+            masks = prepared_masks(model, batch, device or model.device, scores_only)
+            if masks is not None:
+                batch = {**batch, "attention_mask": masks}
+        if device is None or device.type == "cpu":
+            return batch
+        return {**batch, **to_device({name: batch[name] for name in batch if name not in on_host}, device)}
+
+
+def _prepares_masks(model: PreTrainedModel, task: Task) -> bool:
+    """Whether the model is still as `fuse()` found it, and returns nothing that another mask could change."""
+    if not model._takes_prepared_masks or torch.compiler.is_compiling():
+        return False
+    config = model.config
+    is_plain_config = attention_implementation(config) == "sdpa" and not config.output_hidden_states
+    return is_plain_config and isinstance(task, CausalLm) and is_stock(model.base_model)
 
 
 def _forward_embedded(

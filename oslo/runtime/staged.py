@@ -10,6 +10,8 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from oslo.call_context import WeightCasts
+from oslo.kernels.weight_casts import sharing_casts
 from oslo.losses import router_loss
 from oslo.losses.lm_loss import edited
 from oslo.losses.router_loss import RouterLoss
@@ -21,6 +23,7 @@ from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.work import AuxiliaryLoss, ChunkResult, Work
 from oslo.runtime import batch as batches
 from oslo.runtime.scoring import Scorer
+from oslo.transfer import upload
 
 DropoutStream = Callable[[int, int], AbstractContextManager[None]]  # for a chunk and a micro-batch
 
@@ -57,16 +60,16 @@ class StagedCall:
         aux_loss, term = self._routers.reduce()
         return edited(output, aux_loss=aux_loss, **{name: output[name] + term for name in scorer.losses})
 
-    def micro_batches(self, host_batch: Batch) -> Work:
-        """The passes of a training call. `host_batch` is the batch as it was given, where counting waits for no GPU."""
+    def micro_batches(self) -> Work:
+        """The forward passes of a training call, for a schedule to run."""
         size = self._model._placement.micro_batch_size
         micro_batches = batches.split(self._batch, size)
         failure = self._failure(spans_replicas=self._engine.reduces_gradients)
         if isinstance(positions := self._batch.get("position_ids"), Tensor):
-            self._stage.boundary.largest_position = positions.max()
+            self._stage.boundary.largest_position = upload(positions.max(), self._stage.mesh.device)
 
         has_loss_fn = self._scorer.loss_fn is not None
-        weights = self._loss_fn_weights(batches.split(host_batch, size)) if has_loss_fn else []
+        weights = self._loss_fn_weights(micro_batches) if has_loss_fn else []
         routers = None if has_loss_fn else self._routers  # their loss is part of the head's, which loss_fn replaces
         auxiliary_loss = None if routers is None else self._auxiliary_loss(routers, micro_batches, failure)
 
@@ -74,6 +77,7 @@ class StagedCall:
         device_type = self._stage.mesh.device.type.replace("meta", "cpu")  # which has no autocast
         autocast_dtype = torch.get_autocast_dtype(device_type)
         is_autocast = torch.is_autocast_enabled(device_type)
+        casts: WeightCasts = {}
 
         def forward(chunk: int, index: int) -> ChunkResult:
             micro = micro_batches[index]
@@ -83,7 +87,8 @@ class StagedCall:
                 run = self._with_weights(partial(self._loss_fn_share, weights[index]), micro)
             else:
                 run = self._with_weights(self._loss_share, micro)
-            with torch.autocast(device_type, autocast_dtype, is_autocast), self._dropout_stream(chunk, index):
+            autocast = torch.autocast(device_type, autocast_dtype, is_autocast)
+            with autocast, sharing_casts(casts), self._dropout_stream(chunk, index):
                 output, router_term = (run(), None) if routers is None else routers.with_gradient(micro, run)
             caches = [name for name, value in output.items() if isinstance(value, Cache)]
             return ChunkResult(edited(output, **dict.fromkeys(caches)), router_term)

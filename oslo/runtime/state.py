@@ -22,6 +22,7 @@ class Placement:
     units: Units | None = None  # FSDP2's hooks, under fsdp=True
     engine: Engine | None = None  # the one that is calling the model now, if it has said so
     fusing_refusal: str | None = None  # if the config failed its check when fused at this layout
+    is_on_host: bool = False  # the weights were loaded to the host, for ZeRO 3 to partition one at a time
     took_scaled_step: bool = False  # under torch's own GradScaler, since the last call
 
     @property

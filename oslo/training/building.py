@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import torch
 import transformers
 
 import oslo
@@ -12,7 +13,7 @@ from oslo.distributed import startup
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
-from oslo.training import precision
+from oslo.training import ds_config, precision
 from oslo.training.adapter_config import adapter_config
 from oslo.training.data import tokenizer_setup
 from oslo.training.options import TrainOptions
@@ -93,11 +94,21 @@ def check_added_tokens(model: Any, base: Any, tokenizer: Any) -> None:
         )
 
 
+def _must_load_on_host(config: TrainOptions, whole: transformers.PreTrainedModel) -> bool:
+    """Whether ZeRO 3 is to partition weights of which a rank's share would crowd its GPU before that."""
+    if ds_config.section(config.ds_config, "zero_optimization").get("stage") != 3 or not torch.cuda.is_available():
+        return False
+    share = whole.num_parameters() * precision.weight_dtype(config).itemsize / config.tp_size
+    return share > torch.cuda.get_device_properties(0).total_memory / 2
+
+
 def build_model(config: TrainOptions) -> Any:
     check_process_count(config)
     whole = checked_outline(config)
     adapter = None if config.adapter else adapter_config(config, whole)
     arguments = {"dtype": precision.weight_dtype(config)} | layout_arguments(config) | model_arguments(config)
+    if _must_load_on_host(config, whole):
+        arguments.setdefault("device_map", "cpu")
     if config.add_tokens:
         tokenizer = tokenizer_setup.build_tokenizer(config)
         if size := grown_vocabulary(config, whole, tokenizer):

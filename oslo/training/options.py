@@ -80,6 +80,7 @@ class TrainOptions(Settings):
     eval_on_start: bool = setting(True, "evaluate before the first step, as after the last")
     eval_per_n_steps: NonNegativeInt | None = setting(None, "steps between evaluations")
     eval_per_n_epochs: NonNegativeInt | None = setting(1, "epochs between evaluations; 0 is never")
+    log_per_n_steps: PositiveInt | None = setting(None, "steps between readings of the losses; 1, or 10 on a GPU")
     save_per_n_steps: NonNegativeInt | None = setting(None, "steps between checkpoints")
     async_save: bool = setting(False, "go on training while a checkpoint is written, from a copy in host memory")
     keep_checkpoints: PositiveInt = setting(2, "the latest ones, besides the best")

@@ -4,9 +4,12 @@ import math
 import random
 import sys
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
@@ -15,6 +18,7 @@ from oslo.training.data.loader import ParallelDataLoader, tokens_in
 from oslo.training.loss import Targets
 from oslo.training.state import StepReport
 from oslo.training.updaters import Updater
+from oslo.transfer import upload
 
 # The scale halves at each overflow. A run that gets this far would otherwise skip all its steps, and end untrained.
 _LOWEST_LOSS_SCALE = 2**-10
@@ -32,21 +36,40 @@ def _peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def exchange(values: list[float], axis: Axis, device: torch.device) -> list[list[float]]:
-    """For each value, every rank's."""
+def exchange(values: list[float], axis: Axis) -> list[list[float]]:
+    """For each value, every rank's. They travel between the hosts, which wait for no GPU."""
     if axis.size == 1:
         return [[value] for value in values]
-    return all_gather(torch.tensor(values, dtype=torch.float64, device=device), axis).t().tolist()
+    return all_gather(torch.tensor(values, dtype=torch.float64, device="cpu"), axis).t().tolist()
+
+
+class _Taken(NamedTuple):
+    """A step that the device may still be computing."""
+
+    step: int  # counted from 1
+    learning_rate: float
+    tokens: int
+    figures: Tensor  # (3), on the device: this rank's loss, whether the update was left out, and the gradient norm
 
 
 class Stepper:
+    """`take` queues a step's work on the device. Only `reports` waits for it. Call both on every rank."""
+
     def __init__(self, updater: Updater, loader: ParallelDataLoader, targets: Targets) -> None:
-        self._updater, self._loader, self._targets, self._config = updater, loader, targets, updater.config
+        self._updater = updater
+        self._loader = loader
+        self._targets = targets
+        self._config = updater.config
+        self._unread: list[_Taken] = []
+        self._started = 0.0  # the first of those
         self.per_epoch = loader.steps(self._config.gradient_accumulation_steps)
 
-    def take(self, step: int) -> StepReport:
+    def take(self, step: int) -> None:
         """`step` counts from 0."""
-        updater, mesh, started = self._updater, self._updater.mesh, time.perf_counter()
+        updater = self._updater
+        mesh = updater.mesh
+        if not self._unread:
+            self._started = time.perf_counter()
         # So no generator's state needs saving, and nothing that happens between steps can change a run.
         seed = derive_seed(self._config.seed, "step", step, mesh.data.rank)
         for seed_with in (random.seed, np.random.seed, torch.manual_seed):
@@ -55,30 +78,46 @@ class Stepper:
         dealt = self._loader.step(*divmod(step, self.per_epoch), self._config.gradient_accumulation_steps)
         batches = [self._targets.prepare(batch, counts) for batch, counts in dealt]
         mine = [sum(count for _, count in batches), sum(tokens_in(batch) for batch, counts in dealt if counts)]
-        targets, tokens = map(sum, exchange(list(map(float, mine)), mesh.data, mesh.device))
+        targets, tokens = map(sum, exchange(list(map(float, mine)), mesh.data))
 
         rate = float(updater.optimizer.param_groups[0]["lr"])
         loss = updater.step([(batch, count * mesh.data.size / max(targets, 1)) for batch, count in batches])
-        norm = math.nan if updater.grad_norm is None else float(updater.grad_norm)
-        figures = [float(loss), float(updater.is_rejected), _peak_memory(mesh.device)]
-        losses, rejections, peaks = exchange(figures, mesh.world, mesh.device)
-        report = StepReport(
-            step=step + 1,
-            epoch=(step + 1) / self.per_epoch,
-            loss=sum(losses) / len(losses),
-            learning_rate=rate,
-            grad_norm=norm if math.isfinite(norm) else None,
-            seconds=time.perf_counter() - started,
-            tokens=int(tokens),
-            devices=mesh.world.size,
-            peak_memory=int(max(peaks)),
-        )
-        if fault := self._fault(report.loss, any(rejections)):
-            raise FloatingPointError(
-                f"{fault} at step {report.step}, so the run stops. No gradient that is not finite was applied, and no "
-                "checkpoint was replaced. Try a lower learning_rate, or another precision."
+        norm = math.nan if updater.grad_norm is None else updater.grad_norm
+        figures = torch.stack([_scalar(value, mesh.device) for value in (loss, updater.is_rejected, norm)])
+        self._unread.append(_Taken(step + 1, rate, int(tokens), figures))
+
+    def reports(self) -> Iterator[StepReport]:
+        """The steps since the last call, each with an equal share of their time.
+
+        Raises:
+            FloatingPointError: in place of the first one whose loss or gradients were not finite.
+        """
+        unread = self._unread
+        self._unread = []
+        if not unread:
+            return
+        mesh = self._updater.mesh
+        figures = torch.stack([taken.figures for taken in unread]).tolist()
+        seconds = (time.perf_counter() - self._started) / len(unread)
+        for taken, (own_loss, is_rejected, norm) in zip(unread, figures, strict=True):
+            losses, rejections, peaks = exchange([own_loss, is_rejected, _peak_memory(mesh.device)], mesh.world)
+            report = StepReport(
+                step=taken.step,
+                epoch=taken.step / self.per_epoch,
+                loss=sum(losses) / len(losses),
+                learning_rate=taken.learning_rate,
+                grad_norm=norm if math.isfinite(norm) else None,
+                seconds=seconds,
+                tokens=taken.tokens,
+                devices=mesh.world.size,
+                peak_memory=int(max(peaks)),
             )
-        return report
+            if fault := self._fault(report.loss, any(rejections)):
+                raise FloatingPointError(
+                    f"{fault} at step {report.step}, so the run stops. No gradient that is not finite was applied, and "
+                    "no checkpoint was replaced. Try a lower learning_rate, or another precision."
+                )
+            yield report
 
     def _fault(self, loss: float, is_rejected: bool) -> str | None:
         """Why the run cannot go on after this step, if it cannot. It is the same on every rank."""
@@ -88,3 +127,10 @@ class Stepper:
         if not math.isfinite(loss) and not updater.scales_loss:
             return f"The loss is {loss}"
         return "A gradient is not finite" if is_rejected else None
+
+
+def _scalar(value: Tensor | float, device: torch.device) -> Tensor:
+    """In fp64 on the device, without a copy that the host would wait for."""
+    if isinstance(value, Tensor):
+        return upload(value.detach(), device).double().reshape(())
+    return torch.full((), float(value), dtype=torch.float64, device=device)

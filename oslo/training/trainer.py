@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,14 @@ from oslo.training.reporting import logs
 from oslo.training.reporting.evaluators import Evaluator, EvaluatorForPerplexity
 from oslo.training.reporting.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.reporting.provider import BaseProvider
-from oslo.training.state import TrainerState
+from oslo.training.state import StepReport, TrainerState
 from oslo.training.stepper import Stepper, exchange
 from oslo.training.updaters import make_updater
 from oslo.workers import signals
 
 Folder = str | os.PathLike[str]
+
+_LOG_PERIOD = 10  # steps, on a GPU
 
 
 class Trainer:
@@ -78,6 +80,7 @@ class Trainer:
         self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
         self.state, self._mesh, self._is_stopping = TrainerState(), model.mpu, False
         self._logs: logs.Logs | None = None
+        self._log_period = 1
         feed = make_feed(model, config, train_dataset, eval_dataset, evaluators is None, collate_fn, tokenizer, loss_fn)
         self.tokenizer = feed.tokenizer
         for note in feed.notes:
@@ -139,6 +142,7 @@ class Trainer:
             self._output.holds_this_run = True
             self.model.train()
             self._tell("on_train_begin")
+            self._log_period = self._choose_log_period()
             if self.config.eval_on_start and not self.state.step:
                 self._evaluate()
             while self.state.step < self.total_steps and self._goes_on(received):
@@ -180,9 +184,7 @@ class Trainer:
         """What any rank has been asked since the last step, all do. `received` has this rank's signals."""
         provider = self.data_provider
         mine: list[float] = [signals.strongest(received), self._is_stopping, bool(provider and provider.has_prompt)]
-        numbers, stop_requests, prompts, written = exchange(
-            [*mine, self._writer.is_done], self._mesh.world, self._mesh.device
-        )
+        numbers, stop_requests, prompts, written = exchange([*mine, self._writer.is_done], self._mesh.world)
         if all(written):
             self._writer.finish()
         if number := signals.strongest([int(number) for number in numbers if number]):
@@ -196,14 +198,16 @@ class Trainer:
     def _step(self) -> None:
         if not self._base.training:  # a callback may have generated
             self.model.train()
-        config, report = self.config, self._stepper.take(self.state.step)
-        self.state.step = step = report.step
+        config = self.config
+        step = self.state.step + 1
+        epochs, rest = divmod(step, self._stepper.per_epoch)
+        self._stepper.take(self.state.step)
+        # Read before the state moves on, so that a step that is not finite does not count if it is found at once.
+        reports = list(self._stepper.reports()) if _is_due(step, self._log_period) or not rest else []
+        self.state.step = step
         if self.lr_scheduler and not isinstance(self.lr_scheduler, ReduceLROnPlateau):
             self.lr_scheduler.step()
-        if self._logs:
-            self._logs.after_step(report)
-        self._tell("on_step_end", report)
-        epochs, rest = divmod(step, self._stepper.per_epoch)
+        self._report(reports)
         is_due = _is_due(step, config.eval_per_n_steps) or (not rest and _is_due(epochs, config.eval_per_n_epochs))
         is_best = (is_due or step == self.total_steps) and self._evaluate()
         if not rest:
@@ -211,7 +215,20 @@ class Trainer:
         if is_best or _is_due(step, config.save_per_n_steps):
             self._save_periodic(in_background=config.async_save)
 
+    def _report(self, reports: Iterable[StepReport]) -> None:
+        for report in reports:
+            if self._logs:
+                self._logs.after_step(report)
+            self._tell("on_step_end", report)
+
+    def _choose_log_period(self) -> int:
+        """Reading a step's loss makes the host wait for a GPU. Callbacks may need each step's as soon as it ends."""
+        (have_callbacks,) = exchange([bool(self.callbacks)], self._mesh.world)
+        is_free = self._mesh.device.type == "cpu"
+        return self.config.log_per_n_steps or (1 if is_free or any(have_callbacks) else _LOG_PERIOD)
+
     def _end(self) -> None:
+        self._report(self._stepper.reports())
         self._writer.finish()
         if self._evaluate():
             self._save_periodic()
@@ -236,6 +253,7 @@ class Trainer:
         state = self.state
         if not self.evaluators or state.evaluated_at == state.step:
             return False
+        self._report(self._stepper.reports())
         state.evaluated_at, results = state.step, self.eval()
         if self._logs:
             self._logs.after_evaluation(results)
@@ -246,6 +264,7 @@ class Trainer:
         return self._retention.is_new_best(results)
 
     def _save_periodic(self, in_background: bool = False) -> Path:
+        self._report(self._stepper.reports())
         self._writer.finish()
         self._output.before_periodic_save(self.state.step)
         folder, outdated = self._retention.add()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
+from oslo.kernels.weight_casts import sharing_casts
 from oslo.modeling.step import forward_backward
 from oslo.parallel.data import deepspeed_setup
 from oslo.parallel.data.choice import engine_of, replicate
@@ -110,9 +112,12 @@ class TorchUpdater(Updater):
         return finite.has_bad_gradient(copies, self.engine, self.grad_norm)
 
     def _gradients(self, batches: Sequence[Weighted]) -> Tensor:
-        with self.engine.no_sync():
-            losses = [self._backward(*weighted) for weighted in batches[:-1]]
-        losses.append(self._backward(*batches[-1]))
+        # Under autocast, the step's batches share one 16-bit copy of the weights, unless memory is what is short.
+        saves_memory = self.engine.partitions_weights or self.config.gradient_checkpointing
+        with nullcontext() if saves_memory or len(batches) == 1 else sharing_casts({}):
+            with self.engine.no_sync():
+                losses = [self._backward(*weighted) for weighted in batches[:-1]]
+            losses.append(self._backward(*batches[-1]))
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         if self.config.max_grad_norm:

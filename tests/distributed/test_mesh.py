@@ -1,5 +1,10 @@
+from unittest import mock
+
+import pytest
+import torch
 import torch.distributed as dist
 
+from oslo.distributed.axis import DEFAULT_TIMEOUT, Groups
 from oslo.distributed.collectives import failing_together
 from oslo.modeling.layout import Layout
 from tests.support.compare import error_from
@@ -40,3 +45,14 @@ def named_axes():
 
 def test_the_device_mesh_has_named_axes_and_equal_axes_share_a_group(ranks):
     assert ranks.run(4, named_axes)[1] == (("pipeline", "data", "context", "tensor"), [1, 3], True)
+
+
+@pytest.mark.parametrize(("default", "new"), [("cuda:nccl", "cpu:gloo,cuda:nccl"), ("cpu:gloo,cuda:gloo", None)])
+def test_groups_on_gpus_also_get_gloo_for_the_hosts_tensors(default, new):
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value=default),
+        mock.patch.object(dist, "get_rank", return_value=5),
+        mock.patch.object(dist, "new_group") as new_group,
+    ):
+        Groups(torch.device("cuda", 0), DEFAULT_TIMEOUT).axis_if_member(torch.tensor([[0, 1]]), (1,))
+    assert new_group.call_args.kwargs["backend"] == new

@@ -12,5 +12,5 @@ from tests.kernels.harness import assert_matches, draw, integers
 def test_the_gradient_matches_with_repeated_tokens(shape, padding):
     ids = integers(7, *shape)
     assert_matches(
-        partial(embedding, ids, padding=padding), partial(F.embedding, ids, padding_idx=padding), draw(3000, 32)
+        partial(embedding, ids, padding_idx=padding), partial(F.embedding, ids, padding_idx=padding), draw(3000, 32)
     )

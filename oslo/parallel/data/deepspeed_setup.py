@@ -11,6 +11,7 @@ import sysconfig
 import warnings
 from typing import Any
 
+import torch
 from torch import nn
 
 from oslo.distributed.mesh import Mesh
@@ -27,8 +28,22 @@ def initialize(model: Any, settings: dict[str, Any], **arguments: Any) -> DeepSp
         deepspeed.logger.setLevel(max(deepspeed.logger.level, logging.ERROR))
         skip_inference_all_reduce()
         forget_last_mpu()
-        engine, *_ = deepspeed.initialize(model=model.gpu_modules(), mpu=model.mpu, config=settings, **arguments)
+        module = model.gpu_modules()
+        if model._placement.is_on_host and settings.get("zero_optimization", {}).get("stage") == 3:
+            _partition(module, settings)
+        engine, *_ = deepspeed.initialize(model=module, mpu=model.mpu, config=settings, **arguments)
     return DeepSpeedEngine(engine)
+
+
+def _partition(model: Any, settings: dict[str, Any]) -> None:
+    """Moves one weight at a time to the device, and keeps its partition. The engine would move them all at once."""
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    dtype = next((dtypes[name] for name in dtypes if settings.get(name, {}).get("enabled")), torch.float32)
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    group = model.mpu.gradient.group
+    sys.modules["deepspeed"].zero.Init(model, data_parallel_group=group, config_dict_or_path=settings, mpu=model.mpu)
 
 
 def mark_parameters(model: nn.Module) -> None:

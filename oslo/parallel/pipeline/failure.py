@@ -86,7 +86,7 @@ class Failure:
         mine = _LEFT if has_left else _FINISHED
         if self.error:
             mine = _FAILED
-        outcomes = set(all_gather(torch.tensor(mine, device=stage.mesh.device), axis).tolist())
+        outcomes = set(all_gather(torch.tensor(mine, device="cpu"), axis).tolist())
         if outcomes in ({_FINISHED}, {_LEFT}):
             return
         stage.is_abandoned = False  # one error is enough

@@ -54,7 +54,7 @@ class PerHeadArguments:
 
 @dataclass
 class NormOverAllHeads:
-    """Hooks for a norm over all heads' features at once, such as OLMo 2's `q_norm`. Every rank computes all of it."""
+    """Hooks for a norm over all heads' features at once such as a `q_norm`. Every rank computes all of it."""
 
     axis: Axis
     all_features: int

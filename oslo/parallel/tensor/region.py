@@ -22,6 +22,8 @@ from oslo.distributed.collectives import sum_parts
 from oslo.kernels.postponed import OverlappedGradients
 from oslo.parallel.tensor.sequence import TokenSplit, active_token_split
 
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 @dataclass(eq=False)
 class Region:
@@ -50,11 +52,17 @@ class Region:
         call = current.region_calls.get(self.name)
         return call is not None and call.region() is self
 
-    @torch.compiler.disable
-    def begin(
-        self, holder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    @property
+    def _is_compiled_inference(self) -> bool:
+        """Without gradients or dropout, f does nothing, so a compiled graph needs no state."""
+        return torch.compiler.is_compiling() and not (torch.is_grad_enabled() or self.holder.training)
+
+    def begin(self, holder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         """The holder's forward pre-hook."""
+        return (args, kwargs) if self._is_compiled_inference else self._begin(args, kwargs)
+
+    @torch.compiler.disable
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         call = self._start_call()
         if self.input_name is None:
             return args, kwargs
@@ -64,7 +72,7 @@ class Region:
 
     def column_input(self, x: Tensor) -> Tensor:
         """A column-parallel layer's input after f. Layers that are given the same tensor share one all-reduce."""
-        if self.input_name is not None:
+        if self.input_name is not None or self._is_compiled_inference:
             return x
         # Where the holder is the block itself, as in OPT, gradient checkpointing replays it without its hooks.
         call = current.region_calls[self.name] if self.is_active else self._start_call()

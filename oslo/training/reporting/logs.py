@@ -104,25 +104,27 @@ class Logs:
         self._bar = tqdm(total=steps, initial=state.step, unit="step", dynamic_ncols=True)
 
     def after_step(self, report: StepReport) -> None:
-        self._write({name: value for one in self._monitors for name, value in one.after_step(report).items()})
+        values = {name: value for one in self._monitors for name, value in one.after_step(report).items()}
+        self._write(report.step, values)
         self._bar.set_postfix_str(f"loss {report.loss:.4f}, {report.tokens / report.seconds:,.0f} tokens/s", False)
         with suppress(OSError):
             self._bar.update()
 
     def after_evaluation(self, results: dict[str, Any]) -> None:
-        self._write({name: value for one in self._monitors for name, value in one.after_evaluation(results).items()})
+        values = {name: value for one in self._monitors for name, value in one.after_evaluation(results).items()}
+        self._write(self._state.step, values)
         if figures := [f"{name} {value:.4f}" for name, value in plain(results).items() if is_number(value)]:
             show(f"Evaluation at step {self._state.step}: {', '.join(figures)}")
         self._bar.unpause()  # or the evaluation would count as a slow step
 
-    def _write(self, values: dict[str, Any]) -> None:
+    def _write(self, step: int, values: dict[str, Any]) -> None:
         values = {name: plain(value) for name, value in values.items()}
         for name, value in values.items():
-            self._state.history.setdefault(name, []).append((self._state.step, value))
+            self._state.history.setdefault(name, []).append((step, value))
         working = []
         for writer in self._writers:
             with _warning_on_failure(f"The log of {type(writer).__name__}"):
-                writer.write(self._state.step, values)
+                writer.write(step, values)
                 working.append(writer)
             if writer not in working:
                 with suppress(Exception):

@@ -1,16 +1,20 @@
 """Weights that are loaded after `deepspeed.initialize` outlast the next step."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import oslo
+from oslo.parallel.data import deepspeed_setup
+from oslo.training import TrainConfig, Trainer
 from tests.support import models
 from tests.support.compare import assert_same, weights
 from tests.support.engines import ACCUMULATED, Recipe, deepspeed_engine
 from tests.support.models import Layout
-from tests.support.training import TINY
+from tests.support.training import TINY, records, train_command, zero
 
 
 def started(recipe, layout):
@@ -71,3 +75,22 @@ def loaded_under_zero_3(folder):
 def test_zero_3_warns_with_a_way_out_that_works(ranks, tmp_path):
     for after, loaded in ranks.run(2, loaded_under_zero_3, tmp_path):
         assert_same([after], loaded, 0)
+
+
+def trained_under_zero_3(folder, out, model_args):
+    config = TrainConfig.from_file(folder / "run.yaml")
+    config.model_args = model_args
+    config.ds_config = zero(3)
+    config.output_dir = str(folder / out)
+    with mock.patch.object(deepspeed_setup, "_partition", wraps=deepspeed_setup._partition) as partition:
+        trainer = Trainer(config.build_model(), config, records())
+    trainer.train()
+    trainer.save_model()
+    return partition.call_count
+
+
+def test_zero_3_partitions_weights_that_were_loaded_to_the_host_before_the_engine_moves_them(ranks, tmp_path):
+    train_command(tmp_path)
+    assert ranks.run(2, trained_under_zero_3, tmp_path, "device", {}) == [0, 0]
+    assert ranks.run(2, trained_under_zero_3, tmp_path, "host", {"device_map": "cpu"}) == [1, 1]
+    assert_same([load_file(tmp_path / "host/model.safetensors")], load_file(tmp_path / "device/model.safetensors"), 0)

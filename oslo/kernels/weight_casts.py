@@ -1,0 +1,49 @@
+"""Under autocast, gives all the micro-batches of a call one 16-bit copy of each weight."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oslo import call_context
+from oslo.compat.derivatives import first_order_only
+
+
+@contextmanager
+def sharing_casts(casts: call_context.WeightCasts) -> Iterator[None]:
+    """Keeps the body's casts in `casts`, unless an outer scope does. No weight may change while that is in use."""
+    outer = call_context.current.weight_casts
+    with call_context.using(weight_casts=casts if outer is None else outer):
+        yield
+
+
+def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight.to(dtype)`, which inside `sharing_casts` is computed once for each weight."""
+    if weight.dtype == dtype or torch.compiler.is_compiling():
+        return weight.to(dtype)
+    casts = call_context.current.weight_casts
+    if casts is None:
+        return weight.to(dtype)
+    # By memory, since a layer may be given a new view of its parameter in each call.
+    storage = weight.untyped_storage()
+    key = (id(storage), weight.storage_offset(), weight.shape, weight.stride(), dtype)
+    if key not in casts:
+        casts[key] = storage, weight.detach().to(dtype)  # the storage is held so that no other gets its id
+    _, copy = casts[key]
+    return _KnownCast.apply(weight, copy)
+
+
+class _KnownCast(torch.autograd.Function):
+    """A cast whose result exists already. Each micro-batch gets its own node, so their gradients add up in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        ctx.dtype = weight.dtype
+        return copy.detach()
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.to(ctx.dtype), None

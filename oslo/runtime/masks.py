@@ -1,0 +1,132 @@
+"""Prepares a fused language model's attention masks from the batch on the host.
+
+transformers builds a dense (batch, 1, length, length) mask for any padded or packed batch, which flash attention cannot
+take, and waits for the device to decide on it. It uses a mask that is already 4-D as it is, so oslo passes it one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, masking_utils
+
+from oslo.kernels.causal_mask import CausalMask, Documents
+from oslo.losses import router_loss
+from oslo.losses.tasks import IGNORED, Batch, CausalLm
+from oslo.runtime.batch import main_input
+from oslo.transfer import upload
+
+Masks = Tensor | dict[str, Tensor]  # one for all the blocks, or one for each of the config's `layer_types`
+
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
+_DIMENSIONS = {"input_ids": 2, "inputs_embeds": 3, "attention_mask": 2}  # of ordinary rows of tokens
+# With any other tensor, such as token_type_ids or an image, the model may add to the mask.
+_PLAIN_TENSORS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels"),
+    *("num_items_in_batch", "logits_to_keep", "cu_seq_lens_q", "cu_seq_lens_k"),
+}
+
+
+def has_known_layers(config: PreTrainedConfig) -> bool:
+    """Whether each block has full or sliding-window attention."""
+    return set(getattr(config.get_text_config(), "layer_types", None) or ()) <= {_FULL, _SLIDING}
+
+
+def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, scores_only: bool) -> Masks | None:
+    """What to pass as `attention_mask`, or None to leave the batch's own to transformers.
+
+    Args:
+        batch: the call's arguments. Its tensors that are not on the host cost a wait each.
+        scores_only: whether the call's output depends only on the positions that have a target.
+    """
+    if not _is_plain_call(model, batch):
+        return None
+    tokens = main_input(batch)
+    rows, length = tokens.shape[:2]
+    cache = next((value for value in batch.values() if isinstance(value, Cache)), None)
+    if cache is not None and type(cache) is not DynamicCache:
+        return None
+    if cache is not None and cache.get_seq_length():
+        return _masks_over_cache(model, batch, cache, device)
+    if length == 1:
+        return None
+
+    is_start = torch.zeros(rows, length, dtype=torch.bool, device="cpu")
+    is_padding = None
+    if (attention_mask := batch.get("attention_mask")) is not None:
+        if attention_mask.shape != (rows, length):
+            return None
+        is_token = attention_mask.cpu().bool()
+        is_padding = is_token.cumsum(1) == 0  # on the left
+        if not _can_leave_unmasked(~is_token & ~is_padding, batch, scores_only):
+            return None
+        is_start[:, 1:] = is_padding[:, :-1] & ~is_padding[:, 1:]
+    elif cache is None and (positions := batch.get("position_ids")) is not None:
+        if positions.shape not in ((1, length), (rows, length)):
+            return None
+        is_start[:, 1:] = positions.cpu().diff() != 1  # transformers' rule for packed documents
+        if is_start.any() and batch.get("use_cache") is not False:
+            return None  # whether they count depends on whether the model makes a cache
+
+    if is_padding is not None and not is_padding.any():
+        is_padding = None
+    documents = None
+    if is_padding is not None or is_start.any():
+        is_start[:, 0] = True
+        documents = Documents.starting_at(is_start, is_padding, device)
+    return _by_layer_type(model.config, lambda window: CausalMask.of(rows, length, window, documents, device))
+
+
+def _is_plain_call(model: PreTrainedModel, batch: Batch) -> bool:
+    """Whether the call has rows of tokens, at most a padding mask, and no other use for that mask."""
+    has_other_tensors = any(isinstance(value, Tensor) and name not in _PLAIN_TENSORS for name, value in batch.items())
+    if has_other_tensors or batch.get("is_causal") is not None or router_loss.is_wanted(model, batch):
+        return False
+    given = [name for name in _DIMENSIONS if batch.get(name) is not None]
+    if ("input_ids" in given) == ("inputs_embeds" in given):
+        return False
+    tensors = {name: batch[name] for name in given if isinstance(batch[name], Tensor)}
+    return all(name in tensors and tensors[name].ndim == _DIMENSIONS[name] and tensors[name].numel() for name in given)
+
+
+def _can_leave_unmasked(is_gap: Tensor, batch: Batch, scores_only: bool) -> bool:
+    """Whether the padding after each row's first token, (batch, length), changes nothing that the call returns.
+
+    Under a causal mask no token sees padding at the end of its row. Only the padding's own outputs change.
+    """
+    if not is_gap.any():
+        return True
+    is_at_end = bool((is_gap[:, :-1] <= is_gap[:, 1:]).all())
+    if not (is_at_end and scores_only) or batch.get("output_hidden_states"):
+        return False
+    has_target = CausalLm().targets(batch).cpu() != batch.get("ignore_index", IGNORED)
+    return has_target.shape == is_gap.shape and not (has_target & is_gap).any()
+
+
+def _masks_over_cache(model: PreTrainedModel, batch: Batch, cache: Cache, device: torch.device) -> Masks | None:
+    """transformers' own masks for padded rows, without its look at whether any token is padding."""
+    if batch.get("attention_mask") is None:
+        return None
+    rows, length = main_input(batch).shape[:2]
+    shape_of_inputs = torch.empty(rows, length, 0, dtype=model.dtype, device=device)
+
+    padding_mask = upload(batch["attention_mask"], device)
+
+    def make(window: int) -> Any:
+        create = masking_utils.create_sliding_window_causal_mask if window else masking_utils.create_causal_mask
+        config = model.config.get_text_config()
+        return create(config, shape_of_inputs, padding_mask, cache, allow_is_causal_skip=False)
+
+    return _by_layer_type(model.config, make)
+
+
+def _by_layer_type(config: PreTrainedConfig, make: Callable[[int], Tensor]) -> Masks:
+    """In the form in which `generate` passes masks for a static cache. `make` takes a window, or 0."""
+    text = config.get_text_config()
+    window = getattr(text, "sliding_window", None) or 0
+    layer_types = getattr(text, "layer_types", None)
+    if layer_types is None:
+        return make(window)
+    return {kind: make(window if kind == _SLIDING else 0) for kind in dict.fromkeys(layer_types)}

@@ -1,0 +1,65 @@
+"""A fused model makes no copy of its weights, but for one in 16 bits under autocast."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+import oslo
+from oslo.compat.torch_private import WatchesOperators
+from oslo.nested import tensors_in
+from oslo.training import Trainer
+from tests.support import models
+from tests.support.models import Layout
+from tests.support.training import config_for, records
+
+aten = torch.ops.aten
+
+
+class WeightCopies(WatchesOperators):
+    """Counts, by name, the casts and concatenations of a model's matrices."""
+
+    def __init__(self, model):
+        super().__init__()
+        self._names = {p.untyped_storage().data_ptr(): name for name, p in model.named_parameters() if p.ndim == 2}
+        self.casts = Counter()
+        self.concatenations = Counter()
+
+    def run(self, operator, args, kwargs):
+        counts = {aten._to_copy: self.casts, aten.cat: self.concatenations}.get(operator.overloadpacket)
+        for tensor in tensors_in(args) if counts is not None else ():
+            if name := self._names.get(tensor.untyped_storage().data_ptr()):
+                counts[name] += 1
+        return operator(*args, **kwargs)
+
+
+def copies_in_a_step(name, layout, autocast):
+    """Of eight micro-batches, with more than 512 tokens in the batch."""
+    model = models.sharded(name, layout, fused=True, micro_batch_size=8).train()
+    with WeightCopies(model) as copies, torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        oslo.forward_backward(model, **models.labelled(name, rows=64))
+    return copies.casts, copies.concatenations
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel"])
+@pytest.mark.parametrize("layout", [Layout(1, 2), Layout(2, 2), Layout(1, 2, schedule="zero_bubble")], ids=str)
+def test_all_micro_batches_share_one_16_bit_copy_of_each_weight(ranks, layout, name):
+    for casts, _ in ranks.run(layout.size, copies_in_a_step, name, layout, True):
+        assert len(casts) >= 4 and set(casts.values()) == {1}, casts
+
+
+def test_queries_keys_and_values_are_multiplied_where_they_lie(ranks):
+    assert ranks.run(1, copies_in_a_step, "LlamaForCausalLM", Layout(1, 1), False) == [({}, {})]
+
+
+def casts_in_an_accumulated_step(folder):
+    model = models.sharded("LlamaForCausalLM", Layout(1, 1), fused=True)
+    trainer = Trainer(model, config_for(Layout(1, 1), folder, accumulated=4, max_steps=2, precision="bf16"), records())
+    with WeightCopies(model) as copies:
+        trainer.train()
+    return copies.casts
+
+
+def test_the_trainer_casts_once_for_each_step_however_many_batches_it_has(ranks, tmp_path):
+    (casts,) = ranks.run(1, casts_in_an_accumulated_step, tmp_path)
+    assert len(casts) > 28 and set(casts.values()) == {2}, casts

@@ -1,0 +1,107 @@
+"""The masks that a fused model prepares on the host give what transformers' own dense ones do."""
+
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from oslo.compat import varlen
+from oslo.kernels import attention_entry
+from oslo.kernels.attention import attention_in_torch
+from oslo.kernels.causal_mask import CausalMask
+from oslo.modeling.mixin import drop_in
+from oslo.runtime.masks import prepared_masks
+from tests.support import models
+from tests.support.compare import assert_same, backward, gradients
+
+LLAMA = "LlamaForCausalLM"
+CPU = torch.device("cpu")
+_SIZES = {"vocab_size": 101, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
+_GROUPED = _SIZES | {"num_key_value_heads": 2, "intermediate_size": 37}
+CONFIGS = {
+    "llama": transformers.LlamaConfig(**_GROUPED),
+    "one window": transformers.MistralConfig(**_GROUPED, sliding_window=3),
+    "two kinds of layer": transformers.Gemma3TextConfig(
+        **_GROUPED, head_dim=8, sliding_window=3, layer_types=["sliding_attention", "full_attention"]
+    ),
+    "positions from the mask": transformers.OPTConfig(**_SIZES, ffn_dim=37, word_embed_proj_dim=32, dropout=0.0),
+}
+
+
+def batch_of(kind):
+    batch = models.tokens(4, side="both" if kind in ("packed", "hole") else kind)
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    if kind == "packed":
+        positions = torch.arange(9) % torch.arange(3, 7)[:, None]
+        return {"input_ids": ids, "labels": ids, "position_ids": positions}
+    if kind == "hole":
+        mask[0, 4] = 0
+    return {**batch, "labels": ids.masked_fill(mask == 0, -100)}  # the last padding on the left has a target
+
+
+def varlen_by_loop(q, k, v, offsets, _, longest, __, *, scale, window_size, enable_gqa=False):
+    """What torch documents for `varlen_attn`, which has no kernel for CPUs."""
+    outputs = []
+    for start, stop in pairwise(offsets):
+        assert stop - start <= longest and window_size[1] == 0
+        is_visible = torch.ones(stop - start, stop - start, dtype=torch.bool).tril()
+        if window_size[0] >= 0:
+            is_visible = is_visible.triu(-window_size[0])
+        own = (x[start:stop].transpose(0, 1) for x in (q, k, v))
+        outputs.append(F.scaled_dot_product_attention(*own, is_visible, scale=scale, enable_gqa=enable_gqa))
+    return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+@pytest.fixture(params=["native", "sdpa", "varlen"])
+def attention_path(request, monkeypatch):
+    if request.param != "native":
+        monkeypatch.setattr(attention_entry, "attention", attention_in_torch)
+    if request.param == "varlen":
+        monkeypatch.setattr(varlen, "supports", lambda q, k: True)
+        monkeypatch.setattr(varlen, "varlen", mock.Mock(varlen_attn=varlen_by_loop))
+
+
+def pair(kind):
+    config = CONFIGS[kind]
+    plain = models.randomized(transformers.AutoModelForCausalLM.from_config(config)).train()
+    return models.randomized(drop_in(type(plain))(config)).train().fuse(), plain
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_training_and_generating_give_transformers_results(attention_path, kind):
+    ours, theirs = pair(kind)
+    assert ours._takes_prepared_masks == (kind != "positions from the mask")
+    for name in ["right", "left", "both", "hole", *(["packed"] if ours._takes_prepared_masks else [])]:
+        batch = batch_of(name) | {"use_cache": False}
+        assert_same(
+            [(backward(ours, batch), gradients(ours))], (backward(theirs, batch), gradients(theirs)), where=name
+        )
+    prompts = models.tokens(3, 6, side="left") | {"max_new_tokens": 5}
+    assert_same([ours.eval().generate(**prompts)], theirs.eval().generate(**prompts))
+
+
+def test_padding_whose_outputs_are_read_keeps_its_mask():
+    ours, theirs = pair("llama")
+    batch = batch_of("right")
+    assert_same([ours(**batch, output_logits=True).logits], theirs(**batch).logits)
+    batch["labels"] = batch["input_ids"]  # padding is scored too
+    assert_same([ours(**batch).loss], theirs(**batch).loss)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_a_mask_that_a_block_takes_by_position(reentrant):
+    ours, theirs = models.drop_in("GPT2LMHeadModel").fuse(), models.plain("GPT2LMHeadModel").train()
+    ours.activation_checkpointing_enable({"use_reentrant": reentrant})
+    batch = batch_of("both") | {"use_cache": False}
+    assert_same([(backward(ours, batch), gradients(ours))], (backward(theirs, batch), gradients(theirs)))
+
+
+def test_other_code_that_computes_with_a_prepared_mask_gets_the_dense_one():
+    model, batch = models.plain(LLAMA), models.tokens(4, side="left")
+    mask = prepared_masks(model, batch, CPU, scores_only=False)
+    assert isinstance(mask, CausalMask) and not mask.was_used
+    expected = torch.ones(9, 9).tril() * batch["attention_mask"][:, None, None, :]
+    assert torch.equal(mask.float(), expected)
