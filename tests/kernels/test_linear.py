@@ -65,10 +65,10 @@ def test_a_decoding_step_takes_any_strides_and_refuses_what_does_not_fit(cpu_lau
             linear(x, *arguments)
 
 
-def test_layers_that_share_many_rows_share_each_product(cpu_launches):
+def test_layers_that_share_an_input_get_their_weight_gradients_from_one_product(cpu_launches):
     x, weights = draw(512, 16).requires_grad_(), [draw(8, 16, seed=seed).requires_grad_() for seed in range(3)]
     linear(x, weights).sum().backward()
-    assert cpu_launches == {"matmul": 3}
+    assert cpu_launches == {"matmul": 3 + 3 + 1}  # outputs, input gradients, weight gradients
 
 
 def test_a_weight_that_does_not_fit_never_reaches_the_kernel(cpu_launches):
