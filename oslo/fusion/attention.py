@@ -1,4 +1,4 @@
-"""The fused attention: one product for queries, keys and values, one RoPE kernel, and no score matrix."""
+"""The fused attention: one output for queries, keys and values, one RoPE kernel, and no score matrix."""
 
 from typing import Any
 

@@ -28,7 +28,7 @@ def argument_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def concatenated_outputs(layers: Sequence[Any], x: Tensor) -> Tensor:
-    """`cat([layer(x) for layer in layers], -1)`, as one product unless a layer is wrapped or hooked.
+    """`cat([layer(x) for layer in layers], -1)`, written straight into one output unless a layer is wrapped or hooked.
 
     x: (..., hidden_size) -> (..., the sum of the layers' out_features).
     """
