@@ -6,10 +6,12 @@ A step is forward, backward and fused AdamW, all in one dtype, on a batch that s
 
 import argparse
 import statistics
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import harness
+import liger_on_cpu
 import machine
 import torch
 import transformers
@@ -48,6 +50,8 @@ def build(options: argparse.Namespace, device: torch.device) -> Any:
     if "liger" in options.side:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
+        if device.type == "cpu":
+            liger_on_cpu.prepare()
         apply_liger_kernel_to_llama(model=model)
     return oslo.parallelize(model).fuse() if "oslo" in options.side else model
 
@@ -93,7 +97,9 @@ def measure(options: argparse.Namespace, device: torch.device) -> dict[str, Any]
     model = build(options, device)
     ids = workload.tokens(model, options, torch.device("cpu"))
     step = (training if options.task == "train" else decoding)(model, ids, options)
-    warm_up = [harness.timed(step, device) for _ in range(options.warm_up)]
+    with warnings.catch_warnings(record=True) as warned:
+        warm_up = [harness.timed(step, device) for _ in range(options.warm_up)]
+    fallbacks = [str(one.message) for one in warned if "Fused modules" in str(one.message)]
     machine.reset_peak(device)
     rounds = [harness.timed(step, device) for _ in range(options.rounds)]
     if "oslo" in options.side and not native.launched:
@@ -102,7 +108,7 @@ def measure(options: argparse.Namespace, device: torch.device) -> dict[str, Any]
     seconds = statistics.median(seconds for seconds, _ in rounds)
     results = [result for _, result in warm_up + rounds]
     row = {"peak GB": machine.peak_memory(device) / 1e9, "warm-up seconds": sum(seconds for seconds, _ in warm_up)}
-    batch = f"{options.batch_size} x {options.length} tokens"
+    batch = " ".join([*fallbacks, f"{options.batch_size} x {options.length} tokens"])
     if options.task == "decode":
         steps = results[-1].shape[1] - options.length
         weights = sum(parameter.nbytes for parameter in model.parameters())
