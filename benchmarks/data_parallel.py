@@ -27,7 +27,16 @@ def with_oslo(name: str, options: argparse.Namespace, device: torch.device, fuse
     model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(
         name, dtype=harness.DTYPES[options.dtype], fsdp=True
     )
-    return workload.training(model.fuse() if fused else model, workload.tokens(model, options, device))
+    optimizer = workload.adamw((model.fuse() if fused else model).train().parameters())
+    batch = workload.tokens(model, options, device)
+
+    def step() -> dict[str, float]:
+        loss = oslo.forward_backward(model, input_ids=batch, labels=batch, use_cache=False)
+        optimizer.step()
+        optimizer.zero_grad()
+        return {"loss": loss.item()}
+
+    return step
 
 
 SIDES = {"fully_shard": with_fully_shard, "oslo": with_oslo, "oslo-fused": partial(with_oslo, fused=True)}

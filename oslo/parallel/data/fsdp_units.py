@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from oslo.compat.mixins import add_mixin
 from oslo.compat.torch_versions import reduce_unused_parameters
 from oslo.distributed.shard import replace_parameters
+from oslo.parallel.data.fsdp_gloo import use_direct_collectives
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,8 @@ class Units:
             offload_policy=offload if options.cpu_offload else fsdp.OffloadPolicy(),
             ignored_params=set(unit.parameters()) - parameters,
         )
+        if options.device_mesh.device_type == "cpu":
+            use_direct_collectives(unit)
         return unit
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
