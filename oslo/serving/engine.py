@@ -11,7 +11,7 @@ from oslo.serving.lora import Adapters
 from oslo.serving.model_runner import Call, PagedRunner
 from oslo.serving.probes import choose_runner
 from oslo.serving.request import Output, Request, Step
-from oslo.serving.sampling import Sampler
+from oslo.serving.sampling import Sampler, choose_tokens
 from oslo.serving.scheduler import Capacity
 from oslo.serving.stages import OverlappedStage, can_overlap
 
@@ -80,10 +80,7 @@ class Engine:
 
     def _sample(self, call: Call, logits: Tensor) -> list[Output]:
         """logits: (rows, positions, vocabulary)."""
-        last = logits[:, -1].float()
-        largest, likeliest = last.max(-1)
-        are_finite, tokens = largest.isfinite().tolist(), likeliest.tolist()
-        outputs = []
+        samplers: dict[int, Sampler] = {}  # by row
         for row, chunk in enumerate(call):
             sampler = self._samplers.get(chunk.request_id)
             if sampler is None:  # it has ended while this chunk was on earlier stages
@@ -91,5 +88,10 @@ class Engine:
             if chunk.scores_prompt:
                 sampler.score_prompt(logits[row], chunk.start)
             if chunk.samples:
-                outputs.append(sampler.next_output(last[row], tokens[row], are_finite[row]))
-        return outputs
+                samplers[row] = sampler
+        if not samplers:
+            return []
+        last = logits[:, -1] if len(samplers) == len(logits) else logits[list(samplers), -1]
+        last = last.float()
+        tokens = choose_tokens(list(samplers.values()), last)
+        return list(map(Sampler.next_output, samplers.values(), last, tokens))

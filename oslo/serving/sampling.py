@@ -1,4 +1,8 @@
-"""Chooses one answer's tokens by its own settings and its own generator, whatever else is in the batch."""
+"""Chooses a batch's next tokens at once. Each answer goes by its own settings and generator, whatever the others'."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -9,6 +13,26 @@ from oslo.serving.request import Logprob, Output, Request
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _NOT_FINITE = "Its logits are not finite."
+_NO_TOKEN = -1  # for a row whose logits are not finite
+
+
+class _Warping(NamedTuple):
+    """The settings that reshape a distribution. Rows that share them are sampled together."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float | None
+
+    def warpers(self) -> list[transformers.LogitsProcessor]:
+        warpers = [transformers.TemperatureLogitsWarper(float(self.temperature))]
+        if self.top_k:
+            warpers.append(transformers.TopKLogitsWarper(self.top_k))
+        if self.top_p < 1:
+            warpers.append(transformers.TopPLogitsWarper(self.top_p))
+        if self.min_p:
+            warpers.append(transformers.MinPLogitsWarper(self.min_p))
+        return warpers
 
 
 def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
@@ -34,12 +58,13 @@ class Sampler:
         self._context = context
         self._constraint = constraint
         self._generator = torch.Generator(device).manual_seed(request.seed)
-        self._warpers = _warpers(request)
+        self._grammar_error: str | None = None
         self._prompt_logprobs: list[Logprob] = []
         self._is_prompt_finite = True
         self.answer: list[int] = []
+        self.warping = _Warping(request.temperature, request.top_k, request.top_p, request.min_p)
         has_penalty = request.presence_penalty or request.frequency_penalty or request.repetition_penalty != 1
-        self._takes_largest = not (request.temperature or request.logit_bias or has_penalty or constraint)
+        self.takes_largest = not (request.temperature or request.logit_bias or has_penalty or constraint)
 
     def score_prompt(self, logits: Tensor, start: int) -> None:
         """logits: (positions, vocabulary), from position `start` on. After a preemption, they start again from zero."""
@@ -49,13 +74,14 @@ class Sampler:
             self._is_prompt_finite &= bool(logits.amax(-1).isfinite().all())
             self._prompt_logprobs[start:] = logprobs_of(logits, targets, self._request.top_logprobs or 0)
 
-    def next_output(self, logits: Tensor, likeliest: int, is_finite: bool) -> Output:
-        """logits: (vocabulary), in fp32. The caller finds their largest for the whole batch at once."""
+    def next_output(self, logits: Tensor, token: int) -> Output:
+        """Adds the token that `choose_tokens` gave for these logits, of shape (vocabulary), to the answer."""
         request = self._request
-        if not (is_finite and self._is_prompt_finite):
+        if token == _NO_TOKEN or not self._is_prompt_finite:
             return Output(request.id, error=_NOT_FINITE)
+        if self._grammar_error is not None:
+            return Output(request.id, error=self._grammar_error)
         try:
-            token = likeliest if self._takes_largest else self.choose(logits.clone())
             is_complete = self._constraint is not None and self._constraint.accept(token)
         except GrammarError as error:
             return Output(request.id, error=str(error))
@@ -72,35 +98,51 @@ class Sampler:
             output.finish_reason = "length"
         return output
 
-    def choose(self, logits: Tensor) -> int:
-        """logits: (vocabulary), in fp32, which this overwrites."""
-        request, device = self._request, logits.device
-        scores = logits[None]
+    def adjust(self, scores: Tensor) -> None:
+        """Applies this answer's biases, penalties and grammar to its logits, of shape (vocabulary), in place."""
+        request = self._request
+        device = scores.device
         if request.logit_bias:
-            scores[0, list(request.logit_bias)] += torch.tensor(list(request.logit_bias.values()), device=device)
+            scores[list(request.logit_bias)] += torch.tensor(list(request.logit_bias.values()), device=device)
         if request.repetition_penalty != 1:
             penalty = transformers.RepetitionPenaltyLogitsProcessor(float(request.repetition_penalty))
-            scores = penalty(torch.tensor([self._context + self.answer], device=device), scores)
+            scores.copy_(penalty(torch.tensor([self._context + self.answer], device=device), scores[None])[0])
         if self.answer and (request.presence_penalty or request.frequency_penalty):
-            tokens, counts = torch.tensor(self.answer, device=device).unique(return_counts=True)
-            scores[0, tokens] -= request.presence_penalty + request.frequency_penalty * counts
+            tokens, counts = torch.tensor(self.answer).unique(return_counts=True)
+            scores[tokens.to(device)] -= (request.presence_penalty + request.frequency_penalty * counts).to(device)
         if self._constraint is not None:
-            self._constraint.mask(scores[0])
-        if not request.temperature:
-            return int(scores.argmax())
-        for warper in self._warpers:
-            scores = warper(None, scores)
-        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+            try:
+                self._constraint.mask(scores)
+            except GrammarError as error:
+                self._grammar_error = str(error)
+
+    def draw_noise(self, out: Tensor) -> None:
+        """The numbers that `torch.multinomial` would draw from this answer's generator."""
+        out.exponential_(generator=self._generator)
 
 
-def _warpers(request: Request) -> list[transformers.LogitsProcessor]:
-    if not request.temperature:
-        return []
-    warpers = [transformers.TemperatureLogitsWarper(float(request.temperature))]
-    if request.top_k:
-        warpers.append(transformers.TopKLogitsWarper(request.top_k))
-    if request.top_p < 1:
-        warpers.append(transformers.TopPLogitsWarper(request.top_p))
-    if request.min_p:
-        warpers.append(transformers.MinPLogitsWarper(request.min_p))
-    return warpers
+def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int]:
+    """Each row's next token, with one read from the device. logits: (rows, vocabulary), in fp32."""
+    largest, tokens = logits.max(-1)
+    rows_by_warping: dict[_Warping, list[int]] = defaultdict(list)
+    for row, sampler in enumerate(samplers):
+        if not sampler.takes_largest:
+            rows_by_warping[sampler.warping].append(row)
+    for warping, rows in rows_by_warping.items():
+        tokens[rows] = _draw([samplers[row] for row in rows], logits[rows], warping)
+    return tokens.masked_fill(~largest.isfinite(), _NO_TOKEN).tolist()
+
+
+def _draw(samplers: Sequence[Sampler], scores: Tensor, warping: _Warping) -> Tensor:
+    """scores: (rows, vocabulary), which this overwrites -> (rows)."""
+    for sampler, row in zip(samplers, scores, strict=True):
+        sampler.adjust(row)
+    if not warping.temperature:
+        return scores.argmax(-1)
+    for warper in warping.warpers():
+        scores = warper(None, scores)
+    # The largest of probability / exponential noise is a sample, and is how `torch.multinomial` takes one.
+    noise = torch.empty_like(scores)
+    for sampler, row in zip(samplers, noise, strict=True):
+        sampler.draw_noise(row)
+    return scores.softmax(-1).div_(noise).argmax(-1)
