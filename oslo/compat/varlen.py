@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ def causal_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, scale: float, window: int
 ) -> Tensor:
     """q, k, v: (tokens, its heads, head_dim) -> (tokens, heads, head_dim). A `window` of 0 is none."""
-    grouping = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
+    grouping: dict[str, Any] = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
     earlier_keys = window - 1  # -1 is torch's value for all of them
     output = varlen.varlen_attn(
         q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=(earlier_keys, 0), **grouping

@@ -31,8 +31,8 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Attent
     else:
         offsets = documents.offsets
         longest = documents.longest
-    tokens = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]  # each (batch * length, its heads, head_dim)
-    output = varlen.causal_attention(*tokens, offsets, longest, scale, mask.window).unflatten(0, (batch, length))
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))  # each (batch * length, its heads, head_dim)
+    output = varlen.causal_attention(q, k, v, offsets, longest, scale, mask.window).unflatten(0, (batch, length))
     if documents is None or documents.is_padding is None:
         return output
     return output.masked_fill(documents.is_padding[:, :, None, None], 0)
