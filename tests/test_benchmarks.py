@@ -81,6 +81,7 @@ def test_trls_trainers_and_oslos_train_alike(small_gpt2, tmp_path):
 
 def test_the_plan_has_the_bytes_of_a_real_run_and_its_peak_within_15_percent(tmp_path):
     cases = "2x2x1, checkpointing", "2x1x2, DDP", "1x2x2, ZeRO 1", "1x1x2, ZeRO 2", "2x2x1, LoRA", "2x1x2, LOMO"
+    cases += "1x1x2, FSDP2", "1x2x2, FSDP2"
     for row in rows_from("plan_accuracy.py", tmp_path, "--tied", "--length", "32", "--cases", *cases).values():
         assert row["parameters, predicted"] == row["sent, predicted"] == 1 and row["sent MB"] > 1
         assert row["peak, predicted"] == pytest.approx(1, abs=0.15)

@@ -27,5 +27,5 @@ class Placement:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether a replica spans several ranks."""
+        """Whether the model is split over tensor ranks or stages. FSDP2 or ZeRO alone does not count."""
         return self.mesh.model.size > 1

@@ -12,6 +12,7 @@ from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import Engine
+from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.training.optimizers.lomo import sum_of_squares
 
 
@@ -52,9 +53,11 @@ def step_unless(is_bad: Tensor, optimizer: Optimizer) -> None:
 def check_weights(model: nn.Module, mesh: Mesh, step: int) -> None:
     """Raises on every rank if a trained weight is not finite, as one can be after an update by a finite gradient."""
     engine = engine_of(model)
+    # Under FSDP2 each replica looks at its own rows. ZeRO 3 leaves a parameter empty until it is gathered.
+    read = engine.stored_value if isinstance(engine, FsdpEngine) else engine.gathered_value
     extremes = {}
     for parameter, shard in local_shards(model).items():
-        if parameter.requires_grad and (value := engine.gathered_value(parameter)).numel():
+        if parameter.requires_grad and (value := read(parameter)).numel():
             extremes[shard.name] = torch.stack(value.aminmax()).to(mesh.device)
     with failing_together(mesh.world):
         for name, pair in extremes.items():
