@@ -1,6 +1,5 @@
 import os
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +7,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import oslo
-from oslo.checkpoint.reader import Reader
 from tests.support import models
 from tests.support.compare import assert_same, check, error_from, weights
 from tests.support.models import LANGUAGE_MODELS, LAYOUTS, Layout
+from tests.support.reads import counting_reads
 
 NAME = "GPT2LMHeadModel"
 
@@ -76,24 +75,7 @@ def test_a_base_model_a_dtype_and_config_overrides(ranks, tmp_path, name, option
 
 
 def elements_read_and_held(folder):
-    sizes, open_whole = [], Reader.open
-
-    class Counting:
-        def __init__(self, reader, name):
-            self.context = open_whole(reader, name)
-
-        def __enter__(self):
-            self.stored = self.context.__enter__()
-            return self
-
-        def __getitem__(self, index):
-            sizes.append(self.stored[index].numel())
-            return self.stored[index]
-
-        def __exit__(self, *error):
-            return self.context.__exit__(*error)
-
-    with mock.patch.object(Reader, "open", lambda reader, name: Counting(reader, name)):
+    with counting_reads() as sizes:
         model = load(NAME, Layout(2, 2), folder)
     return sum(sizes), sum(parameter.numel() for parameter in model.parameters())
 

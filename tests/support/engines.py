@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -171,3 +171,16 @@ def check_training(ranks, recipe, layout, folder=None):
     if recipe.engine != "zero0":  # which keeps no norm in fp32
         assert_same(norms, expected_norms)
     return expected
+
+
+def check_16_bit_training(ranks, recipe, layout):
+    """It ends as near to the weights of fp32 training as plain transformers in 16 bits does."""
+    exact = reference(replace(recipe, dtype=torch.float32, autocast=False), layout.data)[1].values
+    mixed = reference(recipe, layout.data)[1].values
+    for _, result in ranks.run(layout.size, train, recipe, layout):
+        ours, theirs = [], []
+        for name, (shard, value) in result.values.items():
+            truth, eager = (shard.take(whole[name][1], torch.empty(value.shape)) for whole in (exact, mixed))
+            ours.append((value - truth).flatten())
+            theirs.append((eager - truth).flatten())
+        assert 0.1 * torch.cat(theirs).norm() < torch.cat(ours).norm() < 1.1 * torch.cat(theirs).norm()

@@ -1,6 +1,5 @@
 """DDP and DeepSpeed over every layout and schedule, against plain transformers on the global batch."""
 
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 import oslo
 from tests.support import models
 from tests.support.compare import assert_same, weights
-from tests.support.engines import STEPS, Recipe, Training, check_training, reference, train
+from tests.support.engines import STEPS, Recipe, Training, check_16_bit_training, check_training, reference
 from tests.support.models import Layout
 
 ENGINES = ["ddp", "zero0", "zero1", "zero2", "zero3"]
@@ -71,15 +70,7 @@ def reloaded(folder):
     + allowed([SEQUENCE, STAGES, CHUNKED[1]], ["ddp", "zero2"], autocast=True)
 )
 def test_16_bit_training_is_as_near_to_fp32_as_it_is_in_one_process(ranks, layout, recipe):
-    exact = reference(replace(recipe, dtype=torch.float32, autocast=False), layout.data)[1].values
-    mixed = reference(recipe, layout.data)[1].values
-    for _, result in ranks.run(layout.size, train, recipe, layout):
-        ours, theirs = [], []
-        for name, (shard, value) in result.values.items():
-            truth, eager = (shard.take(whole[name][1], torch.empty(value.shape)) for whole in (exact, mixed))
-            ours.append((value - truth).flatten())
-            theirs.append((eager - truth).flatten())
-        assert 0.1 * torch.cat(theirs).norm() < torch.cat(ours).norm() < 1.1 * torch.cat(theirs).norm()
+    check_16_bit_training(ranks, recipe, layout)
 
 
 # DeepSpeed refuses fp16 on a CPU that would be slow at it.

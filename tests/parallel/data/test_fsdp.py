@@ -1,14 +1,12 @@
 """FSDP2 over every layout and schedule, against plain transformers on the global batch."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import transformers
 
 import oslo
 from tests.support.compare import assert_same, weights
-from tests.support.engines import Recipe, check_training, reference, train
+from tests.support.engines import Recipe, check_16_bit_training, check_training
 from tests.support.models import Layout
 
 REPLICAS, TENSOR, STAGES = Layout(1, 1, 2), Layout(2, 1, 2), Layout(1, 2, 2)
@@ -55,13 +53,4 @@ def test_both_saved_forms_hold_the_trained_weights(ranks, tmp_path, layout, reci
 @pytest.mark.sampled(every=3)
 @cases(each([REPLICAS, SEQUENCE, STAGES], autocast=True) + each([REPLICAS, SEQUENCE, STAGES], dtype=torch.bfloat16))
 def test_16_bit_training_is_as_near_to_fp32_as_it_is_in_one_process(ranks, layout, recipe):
-    exact = reference(replace(recipe, dtype=torch.float32, autocast=False), layout.data)[1].values
-    mixed = reference(recipe, layout.data)[1].values
-    for _, result in ranks.run(layout.size, train, recipe, layout):
-        ours, theirs = [], []
-        for name, (shard, value) in result.values.items():
-            assert value.dtype == torch.float32
-            truth, eager = (shard.take(whole[name][1], torch.empty(value.shape)) for whole in (exact, mixed))
-            ours.append((value - truth).flatten())
-            theirs.append((eager - truth).flatten())
-        assert 0.1 * torch.cat(theirs).norm() < torch.cat(ours).norm() < 1.1 * torch.cat(theirs).norm()
+    check_16_bit_training(ranks, recipe, layout)

@@ -1,7 +1,6 @@
 """What else a model under FSDP2 does: loading, generating, adapters, loss scaling, and what it refuses."""
 
 import copy
-from unittest import mock
 
 import peft
 import pytest
@@ -12,13 +11,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import oslo
-from oslo.checkpoint.reader import Reader
 from tests.adapters.test_adapters import P_TUNING, answers, lora, train
 from tests.support import models
 from tests.support.compare import assert_same, error_from, gradients, weights
 from tests.support.engines import Recipe, deepspeed_engine
 from tests.support.kernels import ARE_BUILT, Recorder
 from tests.support.models import Layout
+from tests.support.reads import counting_reads
 
 GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
 FSDP = {"fsdp": True}
@@ -31,24 +30,7 @@ def load(layout, folder, **options):
 
 
 def loaded_while_counting(layout, folder):
-    sizes, open_whole = [], Reader.open
-
-    class Counting:
-        def __init__(self, reader, name):
-            self.context = open_whole(reader, name)
-
-        def __enter__(self):
-            self.stored = self.context.__enter__()
-            return self
-
-        def __getitem__(self, index):
-            sizes.append(self.stored[index].numel())
-            return self.stored[index]
-
-        def __exit__(self, *error):
-            return self.context.__exit__(*error)
-
-    with mock.patch.object(Reader, "open", lambda reader, name: Counting(reader, name)):
+    with counting_reads() as sizes:
         model = load(layout, folder)
     held = sum(parameter.to_local().numel() for parameter in model.parameters())
     return sum(sizes), held, weights(model)
