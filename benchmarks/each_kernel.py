@@ -17,7 +17,19 @@ import machine
 import torch
 from torch import Tensor
 
-from oslo.kernels import activation, attention, cross_entropy, dropout, linear, matmul, native, ngram, norm, rotary
+from oslo.kernels import (
+    activation,
+    attention,
+    cross_entropy,
+    dropout,
+    linear,
+    matmul,
+    native,
+    ngram,
+    norm,
+    paged_attention,
+    rotary,
+)
 from oslo.kernels.activation import Activation
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.softmax import masked_softmax, masked_softmax_reference
@@ -89,6 +101,13 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
         settings = {"scale": 0.125, "mask": AttentionMask(None, True), "p": p}
         heads = [new(1, 12, length, 64) for _ in range(3)]
         yield both(f"attention, dropout {p}", attention.attention, attention.attention_in_torch, *heads, **settings)
+    if targets.is_cpu:  # the only device with this kernel
+        pages = paged_attention.Pages(
+            new(8 * length + 1, 2 * 4 * 64).detach(), torch.randperm(8 * length).view(8, -1) + 1
+        )
+        token = [new(8, count, 1, 64).detach() for count in (12, 4, 4)]
+        pair = paged_attention.paged_attention, paged_attention.paged_attention_reference
+        yield both("paged attention", *pair, *token, pages=pages, scale=0.125, mask=AttentionMask())
     inputs = integers(100, (16, length)), new(16, vocabulary).detach()
     yield both("n-gram blocking", ngram.block_ngrams, ngram.block_ngrams_reference, *inputs, size=3)
     for name, count, outputs in (("matrix product", length, width), ("matrix-vector product", 1, rows)):

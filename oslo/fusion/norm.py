@@ -19,7 +19,7 @@ class FusedNorm(Fused):
         """The module's present parameters and epsilon, as the kernel takes them."""
         formula = self.formula
         weight: Tensor | None = self.weight
-        if weight is not None and formula.adds_one:  # as Gemma's does
+        if weight is not None and formula.adds_one:  # such a norm stores its gain less one
             weight = 1 + weight.float()
         bias = self.bias if formula.is_centered else None
         return Norm(weight, bias, getattr(self, formula.eps), formula.is_centered, formula.widens)

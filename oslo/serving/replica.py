@@ -1,9 +1,10 @@
 """One group of workers, and the thread that steps them, passes their results on, and restarts them."""
 
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -13,9 +14,6 @@ from oslo.serving.errors import ApiError
 from oslo.serving.request import Output, Request
 from oslo.serving.scheduler import Capacity, Scheduler
 from oslo.workers.group import Group, WorkerError, packed
-
-if TYPE_CHECKING:
-    from oslo.serving.dispatcher import Dispatcher
 
 Result = Delta | np.ndarray | ApiError
 
@@ -44,8 +42,20 @@ class EmbeddingTicket(Ticket):
     embedding: worker.Embedding
 
 
+class TicketQueue(Protocol):
+    """What a replica needs of the dispatcher that feeds it."""
+
+    closed: threading.Event
+
+    def take(self, replica: "Replica", may_wait: bool) -> list[Ticket]: ...
+
+    def put_back(self, tickets: Sequence[Ticket]) -> None: ...
+
+    def fail_if_hopeless(self) -> None: ...
+
+
 class Replica:
-    def __init__(self, dispatcher: "Dispatcher", group: Group, max_batch_size: int) -> None:
+    def __init__(self, dispatcher: TicketQueue, group: Group, max_batch_size: int) -> None:
         self._dispatcher = dispatcher
         self._max_batch_size = max_batch_size
         self.group = group
