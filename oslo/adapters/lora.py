@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-from oslo.compat.linear import output_dim, refresh_sizes
+from oslo.compat.linear import Projection, output_dim, refresh_sizes
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.axis import Axis
 from oslo.distributed.shard import Partition, records
@@ -113,11 +113,10 @@ class RowLora(nn.Module):
         return self.base_layer(x)
 
 
-class _MultipliesInInputDtype(nn.Module):
+class _MultipliesInInputDtype(Projection):
     """Mixin for `A`: casts its small weight down, where peft would cast its large input up."""
 
     name_prefix = ""  # the module keeps the name of its class
-    weight: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight

@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from oslo.compat.mixins import original_classes
+
+_LORA_LINEAR = ("peft.tuners.lora.layer", "Linear")
 _is_invited = ContextVar("is_invited", default=False)
 
 
@@ -42,3 +45,21 @@ def without_adapters(model: nn.Module) -> Iterator[set[nn.Module]]:
     finally:
         for path, wrapper in wrappers.items():
             model.set_submodule(path, wrapper)
+
+
+def active_lora(module: Any) -> list[tuple[Any, Any, nn.Module, float]] | None:
+    """A, B, the dropout and the scale of each adapter that peft's LoRA wrapper would add to its linear layer now.
+
+    None for any other module, and for a wrapper that would do more, as with DoRA.
+    """
+    cls = original_classes(type(module))[0]
+    if (cls.__module__, cls.__name__) != _LORA_LINEAR:
+        return None
+    if module.disable_adapters:
+        return None if module.merged else []  # a call would first take the merged adapter out
+    if module.merged:
+        return []
+    names = [name for name in module.active_adapters if name in module.lora_A]
+    if any(name in module.lora_variant for name in names):
+        return None
+    return [(module.lora_A[n], module.lora_B[n], module.lora_dropout[n], module.scaling[n]) for n in names]
