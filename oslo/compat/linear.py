@@ -19,6 +19,10 @@ class Projection(nn.Module):
         return product
 
 
+class OwnProduct(nn.Module):
+    """Mixin for a linear layer that stores its weight in a form of its own, such as 4 bits, and has to be called."""
+
+
 def is_linear(layer: nn.Module) -> bool:
     """Whether the layer is an `nn.Linear` or a `Conv1D`, or of any subclass."""
     return isinstance(layer, nn.Linear | Conv1D)
@@ -50,6 +54,8 @@ def refresh_sizes(layer: Any) -> None:
 
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling the layer would compute its product, add its bias and do nothing else."""
+    if isinstance(layer, OwnProduct):
+        return False
     return (is_stock_linear(layer) or isinstance(layer, Projection)) and not is_intercepted(layer)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from oslo.compat import source
-from oslo.compat.linear import is_stock_linear
+from oslo.compat.linear import OwnProduct, is_stock_linear
 from oslo.compat.patches import author_of, class_patch, is_foreign
 from oslo.families.anatomy import Anatomy
 from oslo.families.description import Attention, Branch, Mlp
@@ -88,6 +88,8 @@ def _in_block(anatomy: Anatomy, block: nn.Module, adapted: Collection[nn.Module]
 
     for module in block.modules():
         if module in in_whole_branches and module not in adapted:
+            continue
+        if isinstance(module, OwnProduct):
             continue
         if isinstance(module, FusedLinear | PostponingLinear) or is_stock_linear(module):
             yield Candidate(module, FusedLinear)
