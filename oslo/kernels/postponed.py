@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from oslo.compat.torch_private import viewed
 
@@ -49,20 +50,23 @@ def weight_gradients(
     if defer is not None:
         defer(compute)
     elif _queue is not None:
-        _queue.append(lambda: _accumulate(weights, compute))
+        # Under gradient checkpointing a saved weight is an alias, which leads to its parameter only while the graph
+        # lasts. An edge keeps that way open.
+        edges = [get_gradient_edge(weight) if weight.requires_grad else None for weight in weights]
+        _queue.append(lambda: _accumulate(edges, compute))
     else:
         return compute()
     return [None] * len(weights)
 
 
-def _accumulate(weights: Sequence[Tensor], compute: ComputeGradients) -> None:
+def _accumulate(edges: Sequence[GradientEdge | None], compute: ComputeGradients) -> None:
     """Through autograd, since a weight may be a cast or a transpose of its parameter, and since hooks must see it."""
     with torch.no_grad():
         grads = compute()
     trained, trained_grads = [], []
-    for weight, grad in zip(weights, grads, strict=True):
-        if weight.requires_grad and grad is not None:
-            trained.append(weight)
+    for edge, grad in zip(edges, grads, strict=True):
+        if edge is not None and grad is not None:
+            trained.append(edge)
             trained_grads.append(grad)
     if trained:
         torch.autograd.backward(trained, trained_grads)

@@ -45,6 +45,7 @@ def cases(pairs):
     + allowed([TENSOR], clip=0.01)
     + allowed([SEQUENCE, CHUNKED[1]], ["ddp", "zero2", "zero3"], fused=False)
     + allowed([SEQUENCE, STAGES, *CHUNKED], ["ddp", "zero2", "zero3"], checkpointing="non-reentrant")
+    + allowed([CHUNKED[1]], ["ddp"], checkpointing="non-reentrant", name="LlamaForCausalLM")  # weights are no views
     + allowed([SEQUENCE, STAGES, CHUNKED[1]], ["ddp", "zero1", "zero3"], checkpointing="reentrant")
     + allowed([SEQUENCE, STAGES, CHUNKED[1]], ["ddp", "zero2", "zero3"], frozen=("wte", "h.0.", "h.2.mlp", "ln_1"))
 )
