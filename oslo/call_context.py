@@ -50,6 +50,12 @@ class CallContext(threading.local):
     diverted_layer: nn.Module | None = None
     diversion: Callable[[Tensor], Tensor] | None = None
 
+    # Of the whole batch, while a micro-batch or a part of its rows runs. See parallel/whole_batch_rope.py.
+    largest_position: Tensor | None = None
+
+    # Context parallelism: the `SplitRows` of this forward pass. None if each rank computes whole rows.
+    split_rows: Any = None
+
     # Sequence parallelism: the (batch, length) of the tokens of which this rank holds a part. None if it has them all.
     split_tokens_between_blocks: Size | None = None
 

@@ -14,8 +14,8 @@ class Idle(nn.Module):
 
     def __init__(self, stage: Stage) -> None:
         super().__init__()
-        # One element for each replica, or ZeRO would leave some without a partition.
-        size = 2 * stage.mesh.data.size
+        # Some elements for each rank, or ZeRO would leave some without a partition.
+        size = 2 * stage.mesh.gradient.size
         self.weight = nn.Parameter(torch.zeros(size, device=stage.mesh.device))
         records(self)["weight"] = Shard("idle.weight", (size,), pipeline=Partition(is_copy=True))
         self.hook = stage.blocks[stage.own_chunks[0].start].register_forward_pre_hook(self._join)

@@ -5,7 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -27,6 +27,7 @@ from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import Shard, local_shards, record_whole, records
 from oslo.modeling.classes import unfused
 from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.fsdp import FsdpEngine
 
@@ -55,6 +56,10 @@ class AdaptedModel(nn.Module):
             return engine.with_weights(forward)
         return forward()
 
+    @cached_property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        return names_outside_ddp(self, self.get_base_model())
+
     def gpu_modules(self) -> Self:
         self.get_base_model().gpu_modules()
         return self
@@ -82,12 +87,14 @@ class AdaptedModel(nn.Module):
         parts = []
         for name, (parameter, shard) in self.by_whole_name().items():
             if name in self.stored_names and shard.is_primary:
-                parts.append((name, shard.gathered, engine.gathered_value(parameter).cpu()))
-        if mesh.data.rank:
+                value = engine.gathered_value(parameter)
+                if mesh.is_first_holder(shard):
+                    parts.append((name, shard.gathered, value.cpu()))
+        if mesh.expert_gradient.rank:
             return {}
-        gathered: Any = [parts] * mesh.model.size if mesh.world.rank == 0 else None
-        if mesh.model.size > 1:
-            dist.gather_object(parts, gathered, dst=0, group=mesh.model.group)
+        gathered: Any = [parts] * mesh.holders.size if mesh.world.rank == 0 else None
+        if mesh.holders.size > 1:
+            dist.gather_object(parts, gathered, dst=0, group=mesh.holders.group)
         wholes: dict[str, Tensor] = {}
         for name, shard, value in (part for parts in gathered or () for part in parts):
             shard.put(value, wholes.setdefault(name, torch.empty(shard.shape, dtype=value.dtype)))

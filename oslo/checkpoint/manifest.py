@@ -34,8 +34,8 @@ class Manifest:
             name: {
                 "shape": parts[0].shard.shape,
                 "dtype": DTYPE_CODES[parts[0].dtype],
-                "dim": parts[0].shard.tensor.dim,
-                "parts": {part.file: _pairs(part.shard.tensor.ranges) for part in parts},
+                "dim": _cut_of(parts[0].shard).dim,
+                "parts": {part.file: _pairs(_cut_of(part.shard).ranges) for part in parts},
             }
             for name, parts in self.tensors.items()
         }
@@ -66,6 +66,14 @@ class Manifest:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
             cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise OSError(f"The manifest {path} is damaged or incomplete: {cause}.") from error
+
+
+def _cut_of(shard: Shard) -> Partition:
+    """What the tensor ranks and the expert ranks have left of the tensor. Both cut along the same dimension."""
+    if not shard.is_expert:
+        return shard.tensor
+    ((dim, ranges),) = shard.ranges_by_dim().items()
+    return Partition(dim, tuple(ranges))
 
 
 def _pairs(ranges: tuple[range, ...] | None) -> list[list[int]] | None:

@@ -26,14 +26,17 @@ _MOST_BYTES_AHEAD = 2**30
 
 
 class Shares:
-    """The primary shards of each rank of a replica. The first replica writes them."""
+    """Each rank's primary shards. Every rank reads its own, and those of the first `mesh.holders` write them."""
 
     def __init__(self, held: Held, mesh: Mesh, read: Read) -> None:
         self._held, self._mesh, self._read = held, mesh, read
         self._buffers: dict[str, Tensor] = {}
         self._bytes_ahead = 0
-        listings = all_gather_objects([(shard, parameter.dtype) for parameter, shard in held.values()], mesh.model)
-        self._holders: dict[str, dict[int, Shard]] = {}  # by place in the replica
+        self._is_writer = mesh.expert_gradient.rank == 0
+        own = {name: (shard, tensor.dtype) for name, (tensor, shard) in held.items() if mesh.is_first_holder(shard)}
+        self._own_names = set(own)
+        listings = all_gather_objects(list(own.values()), mesh.holders)
+        self._holders: dict[str, dict[int, Shard]] = {}  # by place among the holders
         tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         for place, listing in enumerate(listings):
             for shard, dtype in listing:
@@ -43,10 +46,11 @@ class Shares:
         self._outline = outline_of(tensors)
 
     def write_split(self, save: Save, origin: Origin | None) -> str:
-        mesh, names = self._mesh, [name for name in self._outline if name in self._held]
-        file, size = save.names.part(save.id, mesh.model.rank), None
-        with self._drained(self._read(self._held[name][0]) for name in names) as values:
-            if mesh.data.rank == 0 and names:
+        mesh = self._mesh
+        names = [name for name in self._outline if name in self._own_names]
+        file, size = save.names.part(save.id, mesh.holders.rank), None
+        with self._drained(self._own_values()) as values:
+            if self._is_writer and names:
                 if not save.path.is_dir():
                     raise FileNotFoundError(
                         f"{save.folder} is not the folder in which rank 0 is saving. A split checkpoint needs one "
@@ -55,7 +59,7 @@ class Shares:
                 outline = {name: self._outline[name].new_empty(self._held[name][1].local_shape) for name in names}
                 write_tensors(save.path / file, outline, values, {"name": file})
                 size = (save.path / file).stat().st_size
-        files = all_gather_objects((file, size), mesh.model)
+        files = all_gather_objects((file, size), mesh.holders)
         with failing_together(mesh.world):
             if mesh.world.rank == 0:
                 tensors = {
@@ -79,6 +83,13 @@ class Shares:
                 return ""
             return write_merged(save, publisher.outline, publisher.convert(values), max_shard_size)
 
+    def _own_values(self) -> Iterator[Tensor]:
+        """Reads the other tensors too, since the ranks that write those may be collecting them from this one."""
+        for name in self._outline:
+            value = self._read(self._held[name][0]) if name in self._held else None
+            if value is not None and name in self._own_names:
+                yield value
+
     def _gather(self, name: str) -> Tensor:
         """The whole tensor, on the CPU of rank 0, until the next call. Other ranks get it on the meta device."""
         mesh = self._mesh
@@ -86,14 +97,14 @@ class Shares:
         self._keep_in_step(like.nbytes)
         local = self._read(self._held[name][0]) if name in self._held else None
         if mesh.world.rank != 0:
-            if local is not None and mesh.data.rank == 0:
-                dist.send(self._on_host(local), 0, group=mesh.model.group)
+            if local is not None and self._is_writer and name in self._own_names:
+                dist.send(self._on_host(local), 0, group=mesh.holders.group)
             return like
         whole = self._reused("whole", like)
         for place, shard in self._holders[name].items():
             if place or local is None:
                 local = self._reused("part", like.new_empty(shard.local_shape))
-                dist.recv(local, mesh.model.ranks[place], group=mesh.model.group)
+                dist.recv(local, mesh.holders.ranks[place], group=mesh.holders.group)
             shard.put(local, whole)
         return whole
 

@@ -5,12 +5,14 @@ import importlib
 import os
 import sys
 
-from oslo.cli.arguments import add_layout
+from oslo.cli.arguments import add_layout, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="hub name, folder or model type; only its config is read")
-    add_layout(parser, "default: 1, or 2 x 2 if neither is given")
+    add_layout(parser, "default: 1, or 2 x 2 if no size is given")
+    parser.add_argument("--context-parallel-size", "--cp", type=positive, default=1, metavar="N", help="default: 1")
+    parser.add_argument("--expert-parallel-size", "--ep", type=positive, default=1, metavar="N", help="default: 1")
     parser.add_argument("--sequence-parallel", action="store_true", help="tensor ranks divide the tokens too")
     parser.add_argument("--pipeline-schedule", default="1f1b", metavar="NAME", help="default: %(default)s")
     parser.add_argument("--import", dest="module", help="a module of yours to import, which calls register_family")
@@ -34,19 +36,24 @@ def run(arguments: argparse.Namespace) -> None:
                 f"--import {arguments.module} failed: {error}. Give a module's name, not a file's."
             ) from None
     sizes = (arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
-    tensor, stages = (size or 1 for size in sizes) if any(sizes) else (2, 2)
-    if 0 < torch.cuda.device_count() < tensor * stages:
+    context, expert = arguments.context_parallel_size, arguments.expert_parallel_size
+    tensor, stages = (size or 1 for size in sizes) if any(sizes) or context * expert > 1 else (2, 2)
+    if 0 < torch.cuda.device_count() < tensor * stages * context * expert:
         print("There are fewer GPUs than ranks, so the ranks run on the CPU.")
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     name, (unfused, fused) = check(
         arguments.model,
         tensor_parallel_size=tensor,
         pipeline_parallel_size=stages,
+        context_parallel_size=context,
+        expert_parallel_size=expert,
         sequence_parallel=arguments.sequence_parallel,
         pipeline_schedule=arguments.pipeline_schedule,
     )
 
-    print(f"A tiny {name} at tensor x pipeline = {tensor} x {stages}. The largest relative differences:")
+    further = {"context": context, "expert": expert}
+    others = "".join(f", on {size} {kind} ranks" for kind, size in further.items() if size > 1)
+    print(f"A tiny {name} at tensor x pipeline = {tensor} x {stages}{others}. The largest relative differences:")
     print(f"\n{'':<18}{'unfused':>10}{'fused':>10}")
     for what in unfused.differences:
         cells = (f"{side.differences[what]:.1e}" if what in side.differences else "" for side in (unfused, fused))

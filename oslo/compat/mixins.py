@@ -25,6 +25,24 @@ def add_mixin(module: Any, mixin: type[Mixin], **attributes: Any) -> Mixin:
     return module
 
 
+def add_inner_mixin(module: Any, mixin: type[Mixin], **attributes: Any) -> Mixin:
+    """As `add_mixin`, but beneath the mixins that the module has already, so that their `super()` leads to it."""
+    if not isinstance(module, mixin):
+        module.__class__ = _with_inner_mixin(mixin, module.__class__)
+    vars(module).update(attributes)
+    return module
+
+
+def _with_inner_mixin(mixin: type, cls: type) -> type:
+    if not hasattr(cls, "_is_mixed"):
+        return with_mixin(mixin, cls)
+    if not _is_mixed_class(cls):  # another library's subclass of a mixed class
+        bases = (_with_inner_mixin(mixin, base) if hasattr(base, "_is_mixed") else base for base in cls.__bases__)
+        return _rebased(cls, tuple(bases))
+    outer, base = cls.__bases__
+    return with_mixin(outer, _with_inner_mixin(mixin, base))
+
+
 def with_mixin(mixin: type, base: type) -> Any:
     """The subclass of `base` that has `mixin` in front, named `mixin.name_prefix` + the name of `base`."""
     if issubclass(base, mixin):

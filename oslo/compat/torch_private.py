@@ -1,6 +1,6 @@
 """Every use of torch's private attributes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -23,6 +23,21 @@ def child(module: Any, path: str) -> Any:
     for name in path.split("."):
         module = module._modules[name]
     return module
+
+
+def backward_pass_id() -> int:
+    """Tells the running backward pass from every other."""
+    return torch._C._current_graph_task_id()
+
+
+def at_end_of_backward(function: Callable[[], None]) -> None:
+    """Calls the function when the running backward pass has computed all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
+    """Those that a DistributedDataParallel broadcasts and averages. Empty early in its `__init__`."""
+    return vars(ddp).get("_module_parameters", [])
 
 
 def viewed(tensor: Tensor) -> Tensor | None:

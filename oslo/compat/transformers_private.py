@@ -95,11 +95,16 @@ def dtypes_by_pattern(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, t
 
 
 class SwitchedAttention(ConfigView):
-    """A view of a config that gives its `replacement` as the attention implementation while the model is on sdpa."""
+    """A view of a config that gives its `replacement` as the attention implementation while the model is on sdpa.
+
+    It may have an `eager_replacement` too.
+    """
 
     @property
     def _attn_implementation(self) -> str:
         chosen = self.whole_config._attn_implementation
+        if chosen == "eager":
+            return getattr(self, "eager_replacement", chosen)
         return self.replacement if chosen == "sdpa" else chosen
 
 

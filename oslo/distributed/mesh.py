@@ -1,5 +1,6 @@
 """Where each rank stands in a layout: a torch `DeviceMesh` with named axes, and `model.mpu` as a facade over it."""
 
+import math
 import os
 import weakref
 from datetime import timedelta
@@ -11,25 +12,34 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from oslo.distributed import startup
 from oslo.distributed.axis import Axis, Groups
+from oslo.distributed.shard import Shard
 
 # Ranks are numbered along the last axis first, so the busiest traffic stays within a machine.
 AXIS_NAMES = ("pipeline", "data", "context", "tensor")
 PIPELINE, DATA, CONTEXT, TENSOR = range(len(AXIS_NAMES))
 
 
-def check_process_count(tensor_size: int, pipeline_size: int) -> None:
-    needed, running = tensor_size * pipeline_size, startup.world_size()
-    if running % needed:
-        raise ValueError(
-            f"tensor_parallel_size={tensor_size} x pipeline_parallel_size={pipeline_size} needs a multiple of "
-            f"{needed} processes, but {running} {'is' if running == 1 else 'are'} running. "
-            f"Start it with `torchrun --nproc-per-node {needed} your_script.py`, or for inference pass deployment=True."
-        )
+def check_process_count(tensor_size: int, pipeline_size: int, context_size: int = 1, expert_size: int = 1) -> None:
+    needed = tensor_size * pipeline_size * context_size * expert_size
+    running = startup.world_size()
+    if running % needed == 0:
+        return
+    factors = [f"tensor_parallel_size={tensor_size}", f"pipeline_parallel_size={pipeline_size}"]
+    if context_size > 1:
+        factors.append(f"context_parallel_size={context_size}")
+    if expert_size > 1:
+        factors.append(f"expert_parallel_size={expert_size}")
+    or_deploy = ", or for inference pass deployment=True" if context_size == expert_size == 1 else ""
+    raise ValueError(
+        f"{' x '.join(factors)} needs a multiple of {needed} processes, but {running} "
+        f"{'is' if running == 1 else 'are'} running. "
+        f"Start it with `torchrun --nproc-per-node {needed} your_script.py`{or_deploy}."
+    )
 
 
-def rank_grid(ranks: int, tensor_size: int, pipeline_size: int) -> torch.Tensor:
-    """Each rank's number, in a tensor of shape (pipeline, data, context, tensor). No pass uses context ranks yet."""
-    return torch.arange(ranks, device="cpu").view(pipeline_size, -1, 1, tensor_size)
+def rank_grid(ranks: int, tensor_size: int, pipeline_size: int, context_size: int = 1) -> torch.Tensor:
+    """Each rank's number, in a tensor of shape (pipeline, data, context, tensor)."""
+    return torch.arange(ranks, device="cpu").view(pipeline_size, -1, context_size, tensor_size)
 
 
 class Mesh:
@@ -39,15 +49,25 @@ class Mesh:
         device_mesh: torch's mesh of all the ranks, with the axes in `AXIS_NAMES`.
         pipeline: the stages of one replica.
         data: the replicas, each of which gets other rows of the global batch.
+        context: the ranks of a replica that hold the same weights, and divide each row's tokens.
         tensor: the ranks that hold slices of the same layers.
-        gradient: the ranks that hold the same weights, and whose gradients are therefore averaged.
-        model: all the ranks of one replica.
+        expert: neighbouring replicas that divide the experts. They are a part of `data`, and no axis of `device_mesh`.
+        gradient: the ranks that hold the same weights, and whose gradients are therefore averaged: data x context.
+        expert_gradient: those of them that also hold the same experts. The first is the one that saves.
+        replica: the ranks that are given the same batch: pipeline x context x tensor.
+        model: the ranks that hold one replica's weights between them: pipeline x tensor.
+        holders: the ranks that hold the whole model between them, all experts included: pipeline x expert x tensor.
         world: every rank.
         ends: the first and the last stage, which share tied embeddings. None on other stages, and without stages.
     """
 
     def __init__(
-        self, grid: torch.Tensor, device: torch.device, timeout: timedelta, backend: str | None = None
+        self,
+        grid: torch.Tensor,
+        device: torch.device,
+        timeout: timedelta,
+        backend: str | None = None,
+        expert_size: int = 1,
     ) -> None:
         """Call it on every rank, with the result of `rank_grid`."""
         self.device = device
@@ -58,25 +78,40 @@ class Mesh:
         self.device_mesh = DeviceMesh.from_group(groups, _device_type(device), grid, mesh_dim_names=AXIS_NAMES)
         self.pipeline = Axis.of(self.device_mesh.get_group("pipeline"))
         self.data = Axis.of(self.device_mesh.get_group("data"))
+        self.context = Axis.of(self.device_mesh.get_group("context"))
         self.tensor = Axis.of(self.device_mesh.get_group("tensor"))
 
         self.gradient = self._groups.axis(grid, (DATA, CONTEXT))
-        self.model = self._groups.axis(grid, (PIPELINE, CONTEXT, TENSOR))
+        self.replica = self._groups.axis(grid, (PIPELINE, CONTEXT, TENSOR))
+        self.model = self._groups.axis(grid, (PIPELINE, TENSOR))
         self.world = self._groups.axis(grid, (PIPELINE, DATA, CONTEXT, TENSOR))
         self.ends = self._groups.axis_if_member(grid[[0, -1]], (PIPELINE,)) if self.pipeline.size > 1 else None
         self._grid = grid
 
+        # (pipeline, the ranks with the same experts, expert, tensor)
+        self._expert_grid = grid.unflatten(DATA, (-1, expert_size)).transpose(2, 3).flatten(1, 2)
+        self.expert_gradient = self._groups.axis(self._expert_grid, (1,))
+        self.expert = self._groups.axis(self._expert_grid, (2,))
+        self.holders = self._groups.axis(self._expert_grid, (0, 2, 3))
+
     @staticmethod
-    def create(tensor_size: int, pipeline_size: int, timeout: timedelta) -> "Mesh":
+    def create(
+        tensor_size: int, pipeline_size: int, timeout: timedelta, context_size: int = 1, expert_size: int = 1
+    ) -> "Mesh":
         """Call it on every rank. Models with the same layout share one mesh, since a group holds memory on a GPU."""
-        check_process_count(tensor_size, pipeline_size)
+        check_process_count(tensor_size, pipeline_size, context_size, expert_size)
         device = startup.start(timeout)
         known = _meshes.setdefault(dist.group.WORLD, {})
-        key = (tensor_size, pipeline_size, timeout)
+        key = (tensor_size, pipeline_size, context_size, expert_size, timeout)
         if key not in known:
-            known[key] = Mesh(rank_grid(dist.get_world_size(), tensor_size, pipeline_size), device, timeout)
+            grid = rank_grid(dist.get_world_size(), tensor_size, pipeline_size, context_size)
+            known[key] = Mesh(grid, device, timeout, expert_size=expert_size)
         _default_data_axis[dist.group.WORLD] = known[key].data.rank, known[key].data.size
         return known[key]
+
+    def is_first_holder(self, shard: Shard) -> bool:
+        """Whether this rank is the one of `holders` that answers for the shard's elements."""
+        return shard.is_primary and (shard.is_expert or self.expert.rank == 0)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -112,6 +147,24 @@ class Mesh:
     def get_pipeline_parallel_world_size(self) -> int:
         return self.pipeline.size
 
+    def get_context_parallel_group(self) -> dist.ProcessGroup:
+        return self.context.group
+
+    def get_context_parallel_rank(self) -> int:
+        return self.context.rank
+
+    def get_context_parallel_world_size(self) -> int:
+        return self.context.size
+
+    def get_expert_parallel_group(self) -> dist.ProcessGroup:
+        return self.expert.group
+
+    def get_expert_parallel_rank(self) -> int:
+        return self.expert.rank
+
+    def get_expert_parallel_world_size(self) -> int:
+        return self.expert.size
+
     def get_model_parallel_group(self) -> dist.ProcessGroup:
         return self.model.group
 
@@ -126,6 +179,17 @@ class Mesh:
 
     def is_pipeline_last_stage(self) -> bool:
         return self.pipeline.rank == self.pipeline.size - 1
+
+    # The ranks over which DeepSpeed averages gradients, and ZeRO partitions.
+
+    def get_sequence_data_parallel_group(self) -> dist.ProcessGroup:
+        return self.gradient.group
+
+    def get_sequence_data_parallel_rank(self) -> int:
+        return self.gradient.rank
+
+    def get_sequence_data_parallel_world_size(self) -> int:
+        return self.gradient.size
 
     # DeepSpeed's names for the same things.
     get_tensor_model_parallel_group = get_tensor_parallel_group
@@ -146,27 +210,43 @@ def stage_ranks(mesh: Mesh) -> list[int]:
     return mesh._grid[mesh.pipeline.rank].flatten().tolist()
 
 
-def sharding_mesh(mesh: Mesh, shard_size: int) -> DeviceMesh:
-    """The ranks of `mesh.gradient`, as FSDP2 takes them. Call it on every rank.
+def computing_ranks(mesh: Mesh) -> list[int]:
+    """The ranks that this one exchanges with inside a block, directly or through another."""
+    by_replica = mesh._grid[mesh.pipeline.rank].unflatten(0, (-1, mesh.expert.size))
+    return by_replica[mesh.data.rank // mesh.expert.size].flatten().tolist()
 
-    Its last axis, "shard", has `shard_size` neighbouring replicas. If there are more, an axis "replicate" comes first.
+
+def sharding_meshes(mesh: Mesh, shard_size: int) -> tuple[DeviceMesh, DeviceMesh | None]:
+    """The ranks of `mesh.gradient` as FSDP2 takes them and, with expert ranks, those of `mesh.expert_gradient`.
+
+    The last axis, "shard", has `shard_size` neighbouring ranks, or for experts as many of those as divide their own
+    ranks. If there are more ranks, an axis "replicate" comes first. Call it on every rank.
     """
+    dense = _sharding_mesh(mesh, mesh.gradient, mesh._grid.flatten(DATA, CONTEXT), shard_size)
+    if mesh.expert.size == 1:
+        return dense, None
+    expert_shard_size = math.gcd(shard_size, mesh.expert_gradient.size)
+    return dense, _sharding_mesh(mesh, mesh.expert_gradient, mesh._expert_grid, expert_shard_size)
+
+
+def _sharding_mesh(mesh: Mesh, axis: Axis, grid: torch.Tensor, shard_size: int) -> DeviceMesh:
+    """`grid` has every rank, and `axis` runs along its dimension 1."""
     device_type = _device_type(mesh.device)
-    if shard_size == mesh.gradient.size:
-        return DeviceMesh.from_group(mesh.gradient.group, device_type, mesh_dim_names=("shard",))
-    grid = mesh._grid.view(mesh.pipeline.size, -1, shard_size, mesh.tensor.size)
+    if shard_size == axis.size:
+        return DeviceMesh.from_group(axis.group, device_type, mesh_dim_names=("shard",))
+    grid = grid.unflatten(1, (-1, shard_size))
     groups = [mesh._groups.axis(grid, (dim,)).group for dim in (1, 2)]
-    own_grid = grid[mesh.pipeline.rank, :, :, mesh.tensor.rank]
+    own_grid = torch.tensor(axis.ranks, device="cpu").view(-1, shard_size)
     return DeviceMesh.from_group(groups, device_type, own_grid, mesh_dim_names=("replicate", "shard"))
 
 
 def host_mesh(mesh: Mesh) -> Mesh:
     """The same layout on gloo groups of its own, for a thread that communicates while the model's groups are busy."""
-    return Mesh(mesh._grid, torch.device("cpu"), mesh.timeout, backend="gloo")
+    return Mesh(mesh._grid, torch.device("cpu"), mesh.timeout, "gloo", mesh.expert.size)
 
 
 # Both are by the default process group, so that they end with it.
-_meshes: weakref.WeakKeyDictionary[Any, dict[tuple[int, int, timedelta], Mesh]] = weakref.WeakKeyDictionary()
+_meshes: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Mesh]] = weakref.WeakKeyDictionary()
 _default_data_axis: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 

@@ -26,18 +26,24 @@ class Partition:
 
 @dataclass(frozen=True)
 class Shard:
-    """A parameter's record. The axes cut in turn, so `data` counts the rows of the tensor rank's slice."""
+    """A parameter's record. The axes cut in turn, each within what the one before has left: tensor, expert, data."""
 
     name: str  # of the original parameter; for tied weights, the first of their names
     shape: tuple[int, ...]  # of the original parameter
     pipeline: Partition = Partition()  # never cut, but a tied embedding has a copy on the last stage
     tensor: Partition = Partition()
     data: Partition = Partition()  # cut by FSDP2 alone
+    expert: Partition = Partition()  # cut for a stack of experts alone
 
     @property
     def is_primary(self) -> bool:
-        """Within a replica, the primary shards hold each element of the model exactly once."""
+        """Over the ranks of `mesh.model`, the primary shards hold each element of a replica exactly once."""
         return not (self.pipeline.is_copy or self.tensor.is_copy)
+
+    @property
+    def is_expert(self) -> bool:
+        """Whether expert ranks divide it, so that it differs between replicas."""
+        return self.expert.ranges is not None
 
     @property
     def gathered(self) -> "Shard":
@@ -55,7 +61,7 @@ class Shard:
     def ranges_by_dim(self) -> dict[int, list[range]]:
         """For each dimension that some axis cuts, the ranges of the original tensor that this rank stores."""
         held: dict[int, list[range]] = {}
-        for partition in (self.tensor, self.data):
+        for partition in (self.tensor, self.expert, self.data):
             if partition.ranges is not None:
                 before = held.get(partition.dim, [range(self.shape[partition.dim])])
                 held[partition.dim] = [span for wanted in partition.ranges for span in _select(before, wanted)]
@@ -135,6 +141,15 @@ def local_shards(model: nn.Module) -> dict[nn.Parameter, Shard]:
                     "over the ranks is unknown. Add it first, then call oslo.parallelize."
                 )
             found[parameter] = records(module)[attribute]
+    return found
+
+
+def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those that expert ranks divide."""
+    found = set()
+    for child in model.children():  # the model's own `named_modules` may be the caller
+        for module in child.modules():
+            found |= {module.get_parameter(name) for name, shard in records(module).items() if shard.is_expert}
     return found
 
 

@@ -31,6 +31,8 @@ FEATURES = {
     "tensor": Feature("split over tensor ranks", "--tp 2"),
     "sequence": Feature("run with sequence_parallel", "--tp 2 --sequence-parallel"),
     "pipeline": Feature("split into pipeline stages", "--pp 2"),
+    "context": Feature("run on context ranks", "--cp 2"),
+    "expert": Feature("run on expert ranks", "--ep 2"),
     "fused": Feature("fused", "--tp 1"),
 }
 
@@ -79,6 +81,11 @@ def _entry_for(config: PreTrainedConfig) -> Entry | None:
     if key in results():
         return results()[key]
     return next((entry for entry in results().values() if entry.get("runs as") == key), None)
+
+
+def was_swept(config: PreTrainedConfig) -> bool:
+    """Whether the sweep has a result for the config's type."""
+    return _entry_for(config) is not None
 
 
 def count(feature: str) -> int:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from oslo.compat.torch_private import LazyTensor
 from oslo.kernels.attention import attention, attention_with_weights
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.causal_mask import CausalMask
@@ -20,7 +21,23 @@ from oslo.kernels.causal_mask import CausalMask
 AttentionResult = tuple[Tensor, Tensor | None]  # the output, and the weights if the backend has them
 Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, float], AttentionResult]
 
-_CAUSAL = AttentionMask(is_causal=True)
+
+class SplitRowsMask(LazyTensor):
+    """The mask of a block that holds only a part of each row's tokens. It knows how to reach the other parts."""
+
+    def attend(
+        self,
+        module: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: AttentionMask,
+        scale: float,
+        dropout_p: float,
+        backend: Backend,
+    ) -> Tensor:
+        """The output of `attend` for this rank's queries, over all the ranks' keys."""
+        raise NotImplementedError
 
 
 def attend(
@@ -41,7 +58,7 @@ def attend(
         q: (batch, heads, queries, head_dim), after RoPE.
         k: (batch, kv_heads, keys, head_dim), after RoPE, and with the cache's keys in front.
         v: (batch, kv_heads, keys, head_dim), likewise.
-        mask: the keys that each query sees. Its tensor may be a `CausalMask`, from runtime/masks.py.
+        mask: the keys that each query sees. Its tensor may be a `CausalMask` or a `SplitRowsMask`.
         scale: the factor of the scores.
         dropout_p: the dropout probability of the weights; 0 outside training.
         backend: computes the result from the arguments above.
@@ -53,10 +70,12 @@ def attend(
         The backend of `BlockDecoder` alone goes on to the end of its block, and returns the block's output. So a step
         that is added here to change the output must also make that decoder decline.
     """
+    if isinstance(mask.tensor, SplitRowsMask):
+        return mask.tensor.attend(module, q, k, v, mask, scale, dropout_p, backend), None
     if isinstance(mask.tensor, CausalMask):
         mask = _from_rule(mask.tensor, mask, backend, causal_if_unmasked)
     if causal_if_unmasked and not mask.is_causal and mask.tensor is None and q.shape[2] > 1:
-        mask = _CAUSAL
+        mask = mask._replace(is_causal=True)
         queries = q.shape[2]
         if k.shape[2] > queries:  # a static cache, whose later slots are still empty
             k, v = k[:, :, :queries], v[:, :, :queries]
@@ -67,7 +86,7 @@ def _from_rule(rule: CausalMask, mask: AttentionMask, backend: Backend, causal_i
     """Replaces a mask's `CausalMask` by what the backend takes. Only the fused one takes windows and documents."""
     if backend is fused_backend:
         windows = [window for window in (mask.window, rule.window) if window]
-        return AttentionMask(None, True, min(windows, default=0), rule.documents)
+        return mask._replace(tensor=None, is_causal=True, window=min(windows, default=0), documents=rule.documents)
     return mask._replace(tensor=None if rule.is_plain and causal_if_unmasked else rule.value())
 
 

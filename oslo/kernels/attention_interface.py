@@ -2,10 +2,13 @@
 
 Such a module looks its attention function up in transformers' `AttentionInterface`, by a name in its config. oslo
 registers two functions there, and shows their names to single modules only. It does so only while the model is set to
-`sdpa`, so masks are built as for SDPA, and eager, flash and flex attention stay transformers' own.
+`sdpa`, so masks are built as for SDPA, and eager, flash and flex attention stay transformers' own. Context ranks need
+eager attention to reach `attend` too, and have a third function for that.
 """
 
+import functools
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,6 +26,7 @@ from oslo.kernels.attention_mask import AttentionMask
 
 FUSED = "oslo"  # `attend`, with the fused kernel as its backend
 UNFUSED = "oslo_sdpa"  # `attend`, with transformers' SDPA function as its backend
+EAGER = "oslo_eager"  # `attend`, with the family's own eager function as its backend
 
 _OPTIONS_WITHOUT_KERNEL = ("position_bias", "softcap", "s_aux")
 
@@ -47,6 +51,24 @@ def route_to_entry(branch: nn.Module) -> None:
     for module in branch.modules():
         if uses_interface(module) and is_stock(module) and not _helper_reads_name(module):
             vars(module)["config"] = _UnfusedConfig(module.config, replacement=UNFUSED)
+
+
+def route_all_to_entry(block: nn.Module) -> None:
+    """For context ranks: eager attention too, and modules that only ask whether the implementation is eager."""
+    for module in block.modules():
+        if "config" not in vars(module) or not source.mentions(module, "get_interface") or _helper_reads_name(module):
+            continue
+        if uses_interface(module) or "'sdpa'" not in (source.text(module) or "'sdpa'"):
+            eager = EAGER if uses_interface(module) and _eager_function_of(type(module)) else "eager"
+            config = unrouted_config(module)
+            vars(module)["config"] = _UnfusedConfig(config, replacement=UNFUSED, eager_replacement=eager)
+
+
+@functools.cache
+def _eager_function_of(cls: type) -> Callable[..., AttentionResult] | None:
+    """The function that the class's `forward` falls back on."""
+    bindings = forward_code(original_classes(cls)[0]).bindings
+    return next((value for _, name, value in bindings if name.endswith("eager_attention_forward")), None)
 
 
 def _helper_reads_name(module: nn.Module) -> bool:
@@ -116,5 +138,21 @@ def _transformers_backend(
     return ALL_ATTENTION_FUNCTIONS["sdpa"](module, q, k, v, mask.tensor, dropout=dropout_p, scaling=scale, **options)
 
 
+def _eager_attention_function(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> AttentionResult:
+    """Takes and returns what the family's `eager_attention_forward` does."""
+    function = _eager_function_of(type(module))
+    assert function is not None
+
+    def backend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *_: float) -> AttentionResult:
+        return function(module, q, k, v, mask.tensor, **options)
+
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    mask = AttentionMask(attention_mask)
+    return attention_entry.attend(module, query, key, value, mask, scale, options.get("dropout", 0.0), backend)
+
+
+AttentionInterface.register(EAGER, _eager_attention_function)
 AttentionInterface.register(FUSED, partial(_attention_function, is_fused=True))
 AttentionInterface.register(UNFUSED, partial(_attention_function, is_fused=False))

@@ -19,12 +19,16 @@ class AttentionMask(NamedTuple):
         is_causal: whether a query sees no later key. The last query stands at the last key.
         window: if causal, the most keys that a query sees, as in sliding-window attention. 0 means all.
         documents: if given, a query sees only the keys of its own. There is then no `tensor`.
+        softcap: unless 0, the scaled scores become `softcap * tanh(scores / softcap)` before they are masked.
+        sinks: (heads), a logit for each query head that takes part in the softmax and has no value.
     """
 
     tensor: Tensor | None = None
     is_causal: bool = False
     window: int = 0
     documents: Documents | None = None
+    softcap: float = 0.0
+    sinks: Tensor | None = None
 
     def causal_band(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """(queries, keys), boolean: the keys that the causal rule and the window allow."""

@@ -7,9 +7,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from oslo import call_context
 from oslo.kernels.cross_entropy import head_cross_entropy
 from oslo.losses.head_input import can_skip_logits, forward_to_head
-from oslo.losses.tasks import IGNORED, Batch, CausalLm
+from oslo.losses.tasks import IGNORED, Batch, CausalLm, share
 from oslo.transfer import upload
 
 LABELS = ("labels", "shift_labels")
@@ -37,19 +38,27 @@ def forward_without_logits(
     task = CausalLm()
     output, head = forward_to_head(model, forward, task.without_labels(batch))
     count = batch.get("num_items_in_batch")
+    split = call_context.current.split_rows
+    all_targets = task.targets(batch)
+    targets = all_targets if split is None else split.parts.cut(all_targets)
+    ignore_index = batch.get("ignore_index", IGNORED)
     loss = head_cross_entropy(
         head.hidden,
         head.weight,
         head.bias,
-        task.targets(batch),
+        targets,
         vocabulary=head.vocabulary,
         reduction="mean" if count is None else "sum",
-        ignore_index=batch.get("ignore_index", IGNORED),
+        ignore_index=ignore_index,
         soft_cap=head.soft_cap,
         use_native=is_fused,
     )
     if count is not None:
         loss = loss / count
+    elif split is not None:
+        loss = share(loss, (targets != ignore_index).sum(), (all_targets != ignore_index).sum())
+    if split is not None:
+        loss = split.parts.sum(loss)
     if isinstance(output.get("aux_loss"), Tensor):
         loss = loss + model.router_aux_loss_coef * output.aux_loss
     return edited(output, loss=loss, logits=None)

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from oslo import call_context
 from oslo.kernels.token_scores import head_token_scores, scores_of_logits
 from oslo.losses.head_input import can_skip_logits, forward_to_head
 from oslo.losses.tasks import IGNORED, Batch, CausalLm
@@ -48,13 +49,15 @@ class ScoringHead:
         targets = CausalLm().targets(batch)
         ignore_index = batch.get("ignore_index", IGNORED)
         inputs = {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
+        split = None  # of the scores
         if can_skip_logits(self.model):
+            split = call_context.current.split_rows
             output, head = forward_to_head(self.model, forward, inputs, self.temperature)
             scores = head_token_scores(
                 head.hidden,
                 head.weight,
                 head.bias,
-                targets,
+                targets if split is None else split.parts.cut(targets),
                 self.wanted,
                 vocabulary=head.vocabulary,
                 ignore_index=ignore_index,
@@ -69,6 +72,8 @@ class ScoringHead:
             scores = scores_of_logits(logits / self.temperature, targets, self.wanted, ignore_index)
 
         fields = {name: values for name, values in scores._asdict().items() if values is not None}
+        if split is not None:
+            fields = {name: split.parts.gather(values) for name, values in fields.items()}
         fields["label_mask"] = upload(targets != ignore_index, scores.log_probs.device)
         if batch.get("shift_labels") is None:  # the last position has no next label
             fields = {name: values[:, :-1] for name, values in fields.items()}

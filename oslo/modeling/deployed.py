@@ -34,6 +34,11 @@ def loading_call(cls: Any, method: str, source: Any, kwargs: dict[str, Any]) -> 
         raise ValueError(f"The workers cannot import {cls.__name__}. Define it in a module of its own.")
     rest = dict(kwargs)
     layout = Layout.take_from(rest)
+    if layout.context_parallel_size > 1 or layout.expert_parallel_size > 1:
+        raise ValueError(
+            "deployment=True runs one replica, and decoding divides no rows. Use tensor_parallel_size, which divides "
+            "the experts too, in place of context_parallel_size and expert_parallel_size."
+        )
     if isinstance(source, PreTrainedConfig):
         layout.check_model(build_on_meta(cls._class_for(source), copy.deepcopy(source)))
     else:

@@ -1,5 +1,6 @@
 """The arguments that say how to spread a model over ranks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
@@ -12,10 +13,14 @@ from oslo.distributed.mesh import Mesh
 from oslo.families import anatomy_of, verified
 from oslo.losses.tasks import task_of
 from oslo.parallel.data import fsdp_weights
+from oslo.parallel.expert.split import check_experts
 from oslo.parallel.pipeline.balance import check_stages
 from oslo.parallel.pipeline.checks import check_code, check_stack
 from oslo.parallel.pipeline.two_chunks_order import SCHEDULES, chunk_owners
 from oslo.parallel.tensor.split import check_tensors
+from oslo.runtime.context_probe import check_context
+
+_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "expert_parallel_size")
 
 
 def check_positive(name: str, value: Any) -> None:
@@ -41,6 +46,8 @@ class Layout:
     fsdp_shard_size: int | None = None
     fsdp_param_dtype: torch.dtype | None = None
     fsdp_cpu_offload: bool = False
+    context_parallel_size: int = 1
+    expert_parallel_size: int = 1
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> "Layout":
@@ -48,7 +55,7 @@ class Layout:
         return cls(**{field.name: kwargs.pop(field.name) for field in fields(cls) if field.name in kwargs})
 
     def __post_init__(self) -> None:
-        for name in ("tensor_parallel_size", "pipeline_parallel_size", "micro_batch_size"):
+        for name in (*_SIZES, "micro_batch_size"):
             check_positive(name, getattr(self, name))
         if self.resize_token_embeddings is not None:
             check_positive("resize_token_embeddings", self.resize_token_embeddings)
@@ -77,6 +84,16 @@ class Layout:
                 raise ValueError(f"{name} is an option of FSDP2. Pass fsdp=True as well.")
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of the tensor, pipeline, context and expert axes."""
+        return tuple(getattr(self, name) for name in _SIZES)
+
+    @property
+    def fewest_ranks(self) -> int:
+        """The number of processes must be a multiple of this."""
+        return math.prod(self.sizes)
+
+    @property
     def splits_tokens(self) -> bool:
         return self.sequence_parallel and self.tensor_parallel_size > 1
 
@@ -87,6 +104,8 @@ class Layout:
             "tensor": self.tensor_parallel_size > 1,
             "sequence": self.splits_tokens,
             "pipeline": self.pipeline_parallel_size > 1,
+            "context": self.context_parallel_size > 1,
+            "expert": self.expert_parallel_size > 1,
         }
         return [feature for feature in is_used if is_used[feature]]
 
@@ -115,6 +134,10 @@ class Layout:
                 f"{type(model).__name__} has a forward or a loss of its own, so oslo cannot tell how to add up its "
                 "loss over micro-batches. Use tensor_parallel_size, or another head and a loss_fn."
             )
+        if self.expert_parallel_size > 1:
+            check_experts(anatomy, self.expert_parallel_size, self.tensor_parallel_size)
+        if self.context_parallel_size > 1:
+            check_context(anatomy)
         if self.fsdp:
             fsdp_weights.check_parameters(model)
         if self.fsdp and anatomy.has_layerdrop:
@@ -123,8 +146,14 @@ class Layout:
 
     def mesh(self) -> Mesh:
         """Joins the other processes. Call it on every rank."""
-        mesh = Mesh.create(self.tensor_parallel_size, self.pipeline_parallel_size, timedelta(seconds=self.timeout))
-        if mesh.gradient.size % (self.fsdp_shard_size or 1):
+        mesh = Mesh.create(
+            self.tensor_parallel_size,
+            self.pipeline_parallel_size,
+            timedelta(seconds=self.timeout),
+            self.context_parallel_size,
+            self.expert_parallel_size,
+        )
+        if mesh.data.size % (self.fsdp_shard_size or 1):
             raise ValueError(
                 f"fsdp_shard_size={self.fsdp_shard_size} must divide the number of replicas, which is {mesh.data.size}."
             )

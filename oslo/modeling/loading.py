@@ -20,12 +20,16 @@ class ParallelLoadingMixin:
     def from_pretrained_with_parallel(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
         """Loads this rank's part of a checkpoint, and reads nothing else. Call it on every rank.
 
-        The processes form replicas of `tensor_parallel_size` x `pipeline_parallel_size` ranks each.
+        The processes form replicas of `tensor_parallel_size` x `pipeline_parallel_size` x `context_parallel_size` ranks
+        each. All the ranks of a replica are given the same batch.
 
         Args:
             pretrained_model_name_or_path: a hub name, a Hugging Face folder or a split checkpoint.
             tensor_parallel_size: ranks that share each layer, up to the number of attention heads.
             pipeline_parallel_size: stages, up to the number of blocks.
+            context_parallel_size: ranks that divide each row's tokens, and exchange them for heads around attention.
+            expert_parallel_size: replicas that divide the experts and exchange tokens. It divides the number of
+                replicas, which must then call the model together.
             micro_batch_size: rows in each pipeline micro-batch.
             pipeline_schedule: "1f1b"; or "interleaved" or "zero_bubble", with two chunks of blocks on each stage.
             pipeline_split: blocks in each stage or chunk; by default balanced by cost, head included.

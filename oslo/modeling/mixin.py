@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,6 +26,7 @@ from oslo.modeling.loading import ParallelLoadingMixin
 from oslo.modeling.token_scores import ScoresTokens
 from oslo.parallel.data import deepspeed_setup, detect
 from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.engine import Engine
 from oslo.runtime import refusals
@@ -82,6 +83,10 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
     def mpu(self) -> Mesh | None:
         """Megatron's "model-parallel unit": this rank's groups and its place in each. None if not parallelized."""
         return self._placement.mesh if self._placement else None
+
+    @cached_property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        return names_outside_ddp(self, self)
 
     def gpu_modules(self) -> Self:
         """Returns the model itself, on any device, after preparing its parameters and this process for DeepSpeed."""
@@ -145,8 +150,9 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips the gradients by the whole model's norm, and returns that norm. Call it on every rank."""
-        norm = engine_of(self).grad_norm()
-        nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
+        engine = engine_of(self)
+        norm = engine.grad_norm()
+        engine.clip_gradients(max_norm, norm)
         return norm
 
     def save_pretrained_with_parallel(
@@ -209,8 +215,8 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         batch = to_device({"inputs": inputs, **kwargs}, mesh.device)
         inputs = batch.pop("inputs")
         engine = engine_of(self)
-        if mesh.data.size > 1 and engine.partitions_weights:
-            batch.setdefault("synced_gpus", True)  # a replica that has finished must go on lending its partitions
+        if mesh.data.size > 1 and (engine.partitions_weights or mesh.expert.size > 1):
+            batch.setdefault("synced_gpus", True)  # a replica that has finished must go on lending its weights
         generate = partial(super().generate, inputs, *args, **batch)
         if not placement.is_sharded:
             return _with_weights(engine, generate)
@@ -219,7 +225,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         refusals.check_generation(self, kwargs)
         agree(self, prompt)
         check_indices(prompt, placement.vocab_size, {})
-        follow_first_rank(mesh.model, mesh.device)
+        follow_first_rank(mesh.replica, mesh.device)
         checks: list[Callable[[], None]] = []
         with call_context.using(generating_model=self, checks_after_generating=checks):
             output = _with_weights(engine, generate)
@@ -230,7 +236,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         if not self._is_sharded:
             return criteria
-        together = StopTogether(criteria, self._placed().mesh.model)
+        together = StopTogether(criteria, self._placed().mesh.replica)
         if (checks := call_context.current.checks_after_generating) is not None:
             checks.append(together.check)
         return together

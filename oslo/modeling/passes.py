@@ -1,6 +1,7 @@
 """Rewrites a model for a layout, once, when it is loaded. As in a compiler, each rewrite is called a pass.
 
-The order is pipeline, tensor, data parallel, and then this rank's weights are read. `fuse()` comes later.
+The order is pipeline, tensor, expert, context, data parallel, and then this rank's weights are read. `fuse()` comes
+later.
 """
 
 import torch
@@ -9,14 +10,16 @@ from transformers import PreTrainedModel
 
 from oslo.checkpoint import load
 from oslo.checkpoint.initialize import Initializer
-from oslo.distributed.mesh import Mesh, sharding_mesh
+from oslo.distributed.mesh import Mesh, sharding_meshes
 from oslo.distributed.shard import record_whole
 from oslo.families import anatomy_of
 from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.modeling.layout import Layout
+from oslo.parallel.context.decoder import split_context
 from oslo.parallel.data import deepspeed_setup, fsdp_weights
 from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.data.fsdp_units import FsdpOptions, Units
+from oslo.parallel.expert.split import split_experts
 from oslo.parallel.pipeline.split import keep_stage
 from oslo.parallel.tensor.guard import SliceGuard
 from oslo.parallel.tensor.split import split_tensors
@@ -56,7 +59,7 @@ def _run_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
 
 
 def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
-    """The pipeline pass and the tensor pass, which leave the model as one rank of a replica holds it."""
+    """The passes that leave the model as one rank of a replica holds it."""
     anatomy = anatomy_of(model)
     vocab_size = anatomy.token_embedding.num_embeddings if anatomy.token_embedding else None
     block_runs = [list(stack) for stack in anatomy.stacks.values()]  # this rank's runs of consecutive blocks
@@ -68,23 +71,27 @@ def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         block_runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
     if mesh.tensor.size > 1:
         split_tensors(anatomy, mesh.tensor, block_runs if layout.splits_tokens else ())
+    if mesh.expert.size > 1:
+        split_experts(anatomy, mesh.expert)
+    if mesh.context.size > 1:
+        split_context(anatomy, stage)
     if stage is not None and stage.schedule == "zero_bubble":
         postpone_weight_gradients(stage.blocks)
 
     model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, vocab_size)
     if mesh.tensor.size > 1 and stage is None:  # stages refuse any call of a part of the model
         model._placement.guard = SliceGuard(model, mesh.tensor)
-    if mesh.model.size > 1:
+    if mesh.holders.size > 1:
         watch_for_torch_scaler(model)
 
 
 def _shard_over_replicas(model: PreTrainedModel, blocks: list[nn.Module], layout: Layout, mesh: Mesh) -> None:
     """The data-parallel pass, under FSDP2. `blocks` are those of the whole model."""
     placement: Placement = model._placement
-    device_mesh = sharding_mesh(mesh, layout.fsdp_shard_size or mesh.gradient.size)
-    fsdp_weights.cut_rows(model, fsdp_weights.shard_axis(device_mesh))
+    device_mesh, expert_mesh = sharding_meshes(mesh, (layout.fsdp_shard_size or mesh.data.size) * mesh.context.size)
+    options = FsdpOptions(device_mesh, layout.fsdp_param_dtype, layout.fsdp_cpu_offload, expert_mesh)
+    fsdp_weights.cut_rows(model, options)
     on_this_stage = set(model.modules())
-    options = FsdpOptions(device_mesh, layout.fsdp_param_dtype, layout.fsdp_cpu_offload)
     placement.units = Units(model, [block for block in blocks if block in on_this_stage], options)
     if placement.stage is not None:
         placement.stage.compute_dtype = layout.fsdp_param_dtype

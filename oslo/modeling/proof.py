@@ -5,7 +5,6 @@ the user's own ranks. So the check starts no process, and sees the families that
 """
 
 import copy
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from oslo.compat.mixins import original_classes
 from oslo.compat.patches import class_patch
 from oslo.compat.transformers_private import attention_implementation
 from oslo.distributed.collectives import all_gather_objects
-from oslo.distributed.mesh import Mesh
+from oslo.distributed.mesh import Mesh, computing_ranks
 from oslo.distributed.roll_call import absent_ranks
 from oslo.families import family_of, registered, tiny, verdicts, verified
 from oslo.families.switches import switches_of
@@ -26,12 +25,11 @@ from oslo.families.verdicts import Verdict
 from oslo.losses.tasks import CausalLm, MaskedLm, task_of
 from oslo.modeling import trial
 from oslo.modeling.layout import Layout
-from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 
 Value = TypeVar("Value")
 ShardPass = Callable[[PreTrainedModel, Layout, Mesh], None]
 _SEEDS = (0, 1)  # a near tie between two tokens or two experts can fail a right model once, but hardly twice
-_PATIENCE = 10.0  # seconds that a rank whose trial raised waits to see the other tensor ranks raise too
+_PATIENCE = 10.0  # seconds that a rank whose trial raised waits to see the others of its stage raise too
 
 
 class _CannotCheck(Exception):
@@ -47,7 +45,7 @@ def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh, shard: ShardP
         mesh: the ranks of that layout.
         shard: the pass that will shard it.
     """
-    if mesh.model.size == 1 or mesh.device.type == "meta":
+    if layout.fewest_ranks == 1 or mesh.device.type == "meta":
         return None
     is_seen = verified.passed_sweep(model.config, layout.features)
     is_needed = verified.should_check() and not is_seen
@@ -79,6 +77,10 @@ def _command(model: PreTrainedModel, layout: Layout) -> str:
     words = ["oslo check", model.config.name_or_path or model.config.model_type, f"--tp {layout.tensor_parallel_size}"]
     if layout.pipeline_parallel_size > 1:
         words.append(f"--pp {layout.pipeline_parallel_size}")
+    if layout.context_parallel_size > 1:
+        words.append(f"--cp {layout.context_parallel_size}")
+    if layout.expert_parallel_size > 1:
+        words.append(f"--ep {layout.expert_parallel_size}")
     if layout.splits_tokens:
         words.append("--sequence-parallel")
     return " ".join(words)
@@ -132,10 +134,9 @@ class _Check:
         layout = self.layout
         family = family_of(config)
         description = replace(family, refuse=None) if config.model_type in registered else None
-        sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
         cls = original_classes(type(self.model))[0]
         facts = cls, switches_of(config), self._attention(), description, self.device.type
-        return repr((*facts, *sizes, layout.pipeline_schedule, layout.splits_tokens))
+        return repr((*facts, *layout.sizes, layout.pipeline_schedule, layout.splits_tokens))
 
     def _attention(self) -> dict[str, str]:
         """The model's attention as a loading option, if it is eager or sdpa. The others need 16 bits or a compiler."""
@@ -171,12 +172,10 @@ class _Check:
 
     def _reference(self, layout: Layout, seed: int) -> tuple[PreTrainedModel, trial.Outcome]:
         """A tiny model that is not sharded yet, and what it computes as it is."""
-        heads = 4 * math.ceil(layout.tensor_parallel_size / 4)
-        blocks = max(4, len(chunk_owners(layout.pipeline_schedule, layout.pipeline_parallel_size)))
         obstacle = None
         try:
             cls = self._head_class()
-            config = tiny.tiny_config(cls, self.model.config, heads, blocks)
+            config = tiny.tiny_config(cls, self.model.config, *trial.heads_and_blocks(layout))
             model = tiny.random_model(cls, config, seed, **self._attention()).to(self.device)
             layout.check_model(model)
             expected = trial.observe(copy.deepcopy(model), self.device)
@@ -203,7 +202,7 @@ class _Check:
             wrong = trial.faults(trial.differences([outcome], expected))
             fault = f"the {', '.join(wrong)} differ from plain transformers'" if wrong else None
         except Exception as error:
-            if self.mesh is not None and absent_ranks(self.mesh, "proof", self.mesh.tensor.ranks, _PATIENCE):
+            if self.mesh is not None and absent_ranks(self.mesh, "proof", computing_ranks(self.mesh), _PATIENCE):
                 raise  # the others are waiting for this rank in a collective
             self.is_repeatable = False
             fault = " ".join(f"a step fails with {type(error).__name__}: {error}".split()).rstrip(".")

@@ -11,7 +11,9 @@ from transformers import PreTrainedModel
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import tiny
 from oslo.losses.router_loss import SWITCH, is_wanted
+from oslo.modeling.layout import Layout
 from oslo.modeling.step import forward_backward
+from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 from oslo.runtime.batch import to_device
 
 TOLERANCE = 1e-4
@@ -27,6 +29,12 @@ class Outcome:
     gradients: dict[Shard, Tensor]  # of the parameters that one rank holds
     tokens: Tensor | None = None  # (rows, length + new tokens)
     generated_logits: Tensor | None = None  # (new tokens, rows, vocab_size)
+
+
+def heads_and_blocks(layout: Layout) -> tuple[int, int]:
+    """The sizes of a tiny model that the layout can divide. It has as many experts as heads."""
+    heads = 4 * math.ceil(layout.tensor_parallel_size * layout.expert_parallel_size / 4)
+    return heads, max(4, len(chunk_owners(layout.pipeline_schedule, layout.pipeline_parallel_size)))
 
 
 def observe(model: PreTrainedModel, device: torch.device) -> Outcome:

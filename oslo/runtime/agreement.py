@@ -1,6 +1,8 @@
 """The exchanges in which the ranks of a replica make sure that they are about to do the same thing."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +12,10 @@ from transformers import PreTrainedModel, StoppingCriteriaList
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, failing_together
 from oslo.distributed.random import draw_seed
+from oslo.losses import router_loss
 from oslo.losses.tasks import Batch
 from oslo.runtime import refusals
-from oslo.runtime.batch import checksum
+from oslo.runtime.batch import checksum, main_input
 from oslo.runtime.state import Placement
 
 _NO_OPINION = -1  # of a rank that does not hold what the question is about
@@ -62,13 +65,13 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
 
     message = torch.tensor([*own, 0], device="cpu")
     message[-1] = checksum(batch)
-    messages = all_gather(message, mesh.model).tolist()
+    messages = all_gather(message, mesh.replica).tolist()
     ranks = [_Facts(*values[:-1]) for values in messages]
     checksums = [values[-1] for values in messages]
     micro_sizes = [rank.micro_batch_size for rank in ranks]
 
     if any(rank.has_fault for rank in ranks):
-        with failing_together(mesh.model):
+        with failing_together(mesh.replica):
             if fault is not None:
                 raise fault
     if _differ(rank.took_scaled_step for rank in ranks):
@@ -78,7 +81,7 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
         )
     if _differ(checksums):
         raise ValueError(
-            f"Ranks {list(mesh.model.ranks)} hold parts of one model, but were given different batches. Shard the "
+            f"Ranks {list(mesh.replica.ranks)} hold parts of one model, but were given different batches. Shard the "
             "data by model.mpu.get_data_parallel_rank(), not by the rank in the world, and shuffle with one seed."
         )
     if _differ(rank.is_training for rank in ranks) or _differ(rank.is_grad_enabled for rank in ranks):
@@ -93,6 +96,33 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
             "Call model.get_input_embeddings().requires_grad_(False) on every rank."
         )
     return ranks[0].seed
+
+
+@contextmanager
+def agreeing_on_exchanges(model: PreTrainedModel, batch: Batch, has_micro_batches: bool) -> Iterator[None]:
+    """Surrounds a replica's own checks of a call, and raises on all its expert ranks if any would not join the others.
+
+    Each pass through a block is an all-to-all between them, so they must make the same passes.
+    """
+    placement: Placement = model._placement
+    axis = placement.mesh.expert
+    with failing_together(axis):
+        yield
+        rows = len(main_input(batch))
+    passes = math.ceil(rows / placement.micro_batch_size) if has_micro_batches else 1
+    counts_routing = placement.stage is not None and router_loss.is_wanted(model, batch)
+    own = torch.tensor([passes, model.training, torch.is_grad_enabled(), counts_routing], device="cpu")
+    all_passes, *modes = all_gather(own, axis).T.tolist()
+    if _differ(all_passes):
+        raise ValueError(
+            f"Ranks {list(axis.ranks)} divide the experts, but their batches make {all_passes} micro-batches. Give "
+            "every replica the same number of rows."
+        )
+    if any(map(_differ, modes)):
+        raise ValueError(
+            f"Ranks {list(axis.ranks)} divide the experts, but only some are in train() mode, are under "
+            f"torch.no_grad() or have {router_loss.SWITCH}. Call the model alike on all replicas."
+        )
 
 
 def _differ(answers: Iterable[int]) -> bool:

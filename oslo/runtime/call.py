@@ -22,8 +22,8 @@ from oslo.parallel.pipeline.gpipe import WholeBatch
 from oslo.parallel.pipeline.one_f_one_b import check_last_loop_ended
 from oslo.parallel.pipeline.stage import Stage
 from oslo.runtime import batch as batches
-from oslo.runtime import refusals
-from oslo.runtime.agreement import agree
+from oslo.runtime import refusals, split_rows
+from oslo.runtime.agreement import agree, agreeing_on_exchanges
 from oslo.runtime.scoring import Scorer
 from oslo.runtime.staged import StagedCall
 from oslo.runtime.state import Placement
@@ -73,12 +73,24 @@ class Call:
 
         has_graph = torch.is_grad_enabled() and (bool(self._scorer.losses) or self._returns_whole_batch)
         trains_stages = placement.stage is not None and has_graph
-        self._check(placement, trains_stages)
+        with self._in_step_with_expert_ranks(placement, trains_stages):
+            self._check(placement, trains_stages)
         engine = self._engine(placement)
         engine.before_call()
-        if placement.stage is not None:
-            return self._run_stages(placement.stage, engine, trains_stages)
+        if placement.stage is None:
+            output = self._run_blocks(placement, engine)
+        else:
+            output = self._run_stages(placement.stage, engine, trains_stages)
+        engine.average_after_backward(output)
+        return output
 
+    def _in_step_with_expert_ranks(self, placement: Placement, trains_stages: bool) -> AbstractContextManager[None]:
+        if placement.mesh.expert.size == 1 or self._is_generating:
+            return nullcontext()
+        is_cut = placement.stage is not None and (trains_stages or self._scorer.head is not None)
+        return agreeing_on_exchanges(self._model, self._batch, is_cut)
+
+    def _run_blocks(self, placement: Placement, engine: Engine) -> Any:
         guard = nullcontext() if placement.guard is None else placement.guard.checked_call(is_stock(self._model))
         with guard, self._dropout_stream(0, 0):
             score = partial(self._scorer.score, self._batch)
@@ -93,7 +105,6 @@ class Call:
             refusals.check_options(model, batch, trains_stages, returns_micro_batches)
         if placement.stage is not None:
             check_last_loop_ended(placement.stage)
-            placement.stage.boundary.largest_position = None
         if self._is_generating:
             return
         if placement.is_sharded or model.training:
@@ -101,6 +112,8 @@ class Call:
             self._seed = seed if model.training else None
         if placement.is_sharded:
             refusals.check_batch(model, self._scorer.task, batch, self._scorer.loss_fn is not None)
+        if self._scorer.divides_rows:
+            split_rows.check_batch(model, batch)
 
     def _engine(self, placement: Placement) -> Engine:
         if placement.engine is not None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from oslo.compat.mixins import original_classes
 from oslo.families import anatomy_of, tiny
@@ -27,18 +27,19 @@ def takes_prepared_masks(model: PreTrainedModel) -> bool:
     if key not in _probed:
         with tiny.undisturbed(), torch.no_grad():
             try:
-                _probed[key] = _probe(_tiny_model(cls, model))
+                _probed[key] = _probe(tiny_model_with_window(cls, model.config, "sdpa"))
             except Exception:  # it has no tiny form, or does not take such masks
                 _probed[key] = False
     return _probed[key]
 
 
-def _tiny_model(cls: type[PreTrainedModel], model: PreTrainedModel) -> PreTrainedModel:
-    config = tiny.tiny_config(cls, model.config)
+def tiny_model_with_window(cls: type[PreTrainedModel], config: PreTrainedConfig, attention: str) -> PreTrainedModel:
+    """A tiny model with the config's switches, whose sliding window, if it has one, is shorter than a row."""
+    config = tiny.tiny_config(cls, config)
     if getattr(config.get_text_config(), "sliding_window", None):
         config.get_text_config().sliding_window = _WINDOW
     config.output_router_logits = False
-    made = tiny.random_model(cls, config, attn_implementation="sdpa").eval()
+    made = tiny.random_model(cls, config, attn_implementation=attention).eval()
     route_to_entry(made)
     return made
 

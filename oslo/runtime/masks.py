@@ -60,7 +60,7 @@ def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, s
             return None
         is_token = attention_mask.cpu().bool()
         is_padding = is_token.cumsum(1) == 0  # on the left
-        if not _can_leave_unmasked(~is_token & ~is_padding, batch, scores_only):
+        if not can_leave_unmasked(~is_token & ~is_padding, batch, scores_only):
             return None
         is_start[:, 1:] = is_padding[:, :-1] & ~is_padding[:, 1:]
     elif cache is None and (positions := batch.get("position_ids")) is not None:
@@ -76,7 +76,7 @@ def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, s
     if is_padding is not None or is_start.any():
         is_start[:, 0] = True
         documents = Documents.starting_at(is_start, is_padding, device)
-    return _by_layer_type(model.config, lambda window: CausalMask.of(rows, length, window, documents, device))
+    return by_layer_type(model.config, lambda window: CausalMask.of(rows, length, window, documents, device))
 
 
 def _is_plain_call(model: PreTrainedModel, batch: Batch) -> bool:
@@ -91,7 +91,7 @@ def _is_plain_call(model: PreTrainedModel, batch: Batch) -> bool:
     return all(name in tensors and tensors[name].ndim == _DIMENSIONS[name] and tensors[name].numel() for name in given)
 
 
-def _can_leave_unmasked(is_gap: Tensor, batch: Batch, scores_only: bool) -> bool:
+def can_leave_unmasked(is_gap: Tensor, batch: Batch, scores_only: bool) -> bool:
     """Whether the padding after each row's first token, (batch, length), changes nothing that the call returns.
 
     Under a causal mask no token sees padding at the end of its row. Only the padding's own outputs change.
@@ -119,10 +119,10 @@ def _masks_over_cache(model: PreTrainedModel, batch: Batch, cache: Cache, device
         config = model.config.get_text_config()
         return create(config, shape_of_inputs, padding_mask, cache, allow_is_causal_skip=False)
 
-    return _by_layer_type(model.config, make)
+    return by_layer_type(model.config, make)
 
 
-def _by_layer_type(config: PreTrainedConfig, make: Callable[[int], Tensor]) -> Masks:
+def by_layer_type(config: PreTrainedConfig, make: Callable[[int], Tensor]) -> Masks:
     """In the form in which `generate` passes masks for a static cache. `make` takes a window, or 0."""
     text = config.get_text_config()
     window = getattr(text, "sliding_window", None) or 0

@@ -13,10 +13,14 @@ from transformers.utils import ModelOutput
 from oslo import call_context
 from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import attention_implementation, has_custom_loss
+from oslo.losses import router_loss
 from oslo.losses.lm_loss import LABELS, edited, forward_without_logits
 from oslo.losses.tasks import Batch, CausalLm, Task, task_of
-from oslo.runtime.batch import to_device
+from oslo.parallel.context.decoder import ContextParallelDecoder
+from oslo.parallel.context.tokens import TokenParts
+from oslo.runtime.batch import main_input, to_device
 from oslo.runtime.masks import prepared_masks
+from oslo.runtime.split_rows import divides_rows, split_rows
 from oslo.runtime.state import Placement
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]  # of whole logits and unshifted labels
@@ -31,6 +35,7 @@ class Scorer:
     Attributes:
         task: what the model's head computes.
         losses: the names of the outputs that will hold a loss.
+        divides_rows: whether context ranks divide the tokens of this call.
     """
 
     def __init__(self, model: PreTrainedModel, forward: Callable[..., Any], batch: dict[str, Any]) -> None:
@@ -51,7 +56,9 @@ class Scorer:
             self.losses = ["loss"]
         else:
             self.losses = self.task.losses(batch)
-        self._prepares_masks = embed is None and _prepares_masks(model, self.task)
+        context_size = 1 if self._placement is None else self._placement.mesh.context.size
+        self.divides_rows = divides_rows(model, batch, context_size, bool(self.losses) or self.head is not None)
+        self._prepares_masks = embed is None and not self.divides_rows and _prepares_masks(model, self.task)
         self._skips_logits = self._can_skip_logits(wants_logits)
 
         if self.mean_over not in ("tokens", "rows"):
@@ -70,6 +77,9 @@ class Scorer:
 
     def score(self, batch: Batch) -> ModelOutput:
         """Runs the forward pass and the loss, on a rank that has the head."""
+        return self._on_own_tokens(self._score, batch)
+
+    def _score(self, batch: Batch) -> ModelOutput:
         if self.head is not None:
             return self.head(self._forward, self._inputs(batch, on_host=LABELS))
         if self._skips_logits:
@@ -87,23 +97,44 @@ class Scorer:
         return edited(output, loss=loss)
 
     def without_loss(self, batch: Batch) -> ModelOutput:
+        return self._on_own_tokens(self._without_loss, batch)
+
+    def _without_loss(self, batch: Batch) -> ModelOutput:
         return self._forward(**self.task.without_labels(self._inputs(batch, on_host=self.task.labels)))
 
     def pass_through(self, batch: Batch) -> ModelOutput:
         """The forward pass on an earlier stage. Its output has the shapes of the model's own, and no losses."""
-        if self.head is not None and "logits_to_keep" in inspect.signature(self._model.forward).parameters:
+        has_no_logits = self.head is not None or self._skips_logits
+        if has_no_logits and "logits_to_keep" in inspect.signature(self._model.forward).parameters:
             batch = {**batch, "logits_to_keep": 1}  # nobody reads the placeholder, which a soft cap would fill in
         output = self.without_loss(batch)
         return edited(output, logits=None) if self._skips_logits else output
+
+    def _scores_only(self, batch: Batch) -> bool:
+        """Whether the output depends only on the positions that have a target."""
+        has_labels = any(batch.get(name) is not None for name in LABELS)
+        return has_labels and (self._skips_logits or self.head is not None)
+
+    def _on_own_tokens(self, run: Callable[[Batch], ModelOutput], batch: Batch) -> ModelOutput:
+        """Has the blocks compute only this context rank's part of each row, if the call divides them."""
+        if not self.divides_rows:
+            return run(batch)
+        model = self._model
+        mesh = model._placement.mesh
+        parts = TokenParts(mesh.context, main_input(batch).shape[1])
+        split = split_rows(model, batch, parts, mesh.device, self._scores_only(batch))
+        batch = {**batch, "use_cache": False}
+        if not isinstance(model.base_model, ContextParallelDecoder) and not router_loss.is_wanted(model, batch):
+            batch["attention_mask"] = split.masks  # or a multimodal model would build dense ones for its decoder
+        with call_context.using(split_rows=split):
+            return run(batch)
 
     def _inputs(self, batch: Batch, on_host: Container[str] = ()) -> Batch:
         """The batch with its attention masks prepared, and its tensors on the device, but for those in `on_host`."""
         model = self._model
         device = None if self._placement is None else self._placement.mesh.device
         if self._prepares_masks:
-            has_labels = any(batch.get(name) is not None for name in LABELS)
-            scores_only = has_labels and (self._skips_logits or self.head is not None)
-            masks = prepared_masks(model, batch, device or model.device, scores_only)
+            masks = prepared_masks(model, batch, device or model.device, self._scores_only(batch))
             if masks is not None:
                 batch = {**batch, "attention_mask": masks}
         if device is None or device.type == "cpu":

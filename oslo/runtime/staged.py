@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from oslo import call_context
 from oslo.call_context import WeightCasts
 from oslo.kernels.weight_casts import sharing_casts
 from oslo.losses import router_loss
@@ -37,6 +38,7 @@ class StagedCall:
         self._scorer = scorer
         self._engine = engine
         self._dropout_stream = dropout_stream
+        self._largest_position: Tensor | None = None  # of the whole batch, once it is cut into micro-batches
 
         # No stage has all the routers' logits, so their auxiliary loss is computed here and not by the model.
         self._routers: RouterLoss | None = None
@@ -64,9 +66,10 @@ class StagedCall:
         """The forward passes of a training call, for a schedule to run."""
         size = self._model._placement.micro_batch_size
         micro_batches = batches.split(self._batch, size)
-        failure = self._failure(spans_replicas=self._engine.reduces_gradients)
+        has_expert_ranks = self._stage.mesh.expert.size > 1  # which average their gradients without an engine too
+        failure = self._failure(spans_replicas=self._engine.reduces_gradients or has_expert_ranks)
         if isinstance(positions := self._batch.get("position_ids"), Tensor):
-            self._stage.boundary.largest_position = upload(positions.max(), self._stage.mesh.device)
+            self._largest_position = upload(positions.max(), self._stage.mesh.device)
 
         has_loss_fn = self._scorer.loss_fn is not None
         weights = self._loss_fn_weights(micro_batches) if has_loss_fn else []
@@ -96,7 +99,11 @@ class StagedCall:
         return Work(list(map(_rows, micro_batches)), self._scorer.losses, forward, auxiliary_loss, failure)
 
     def _with_weights(self, forward: Callable[[Batch], ModelOutput], batch: Batch) -> Callable[[], ModelOutput]:
-        return partial(self._engine.with_weights, partial(forward, batch))
+        def run() -> ModelOutput:
+            with call_context.using(largest_position=self._largest_position):
+                return self._engine.with_weights(partial(forward, batch))
+
+        return run
 
     def _failure(self, spans_replicas: bool) -> Failure:
         return Failure(self._stage, self._row_shapes, spans_replicas)

@@ -1,8 +1,9 @@
 """What oslo remembers about a model from one call to the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oslo.distributed.mesh import Mesh
+from oslo.parallel.data.averaging import AfterBackward
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Units
 from oslo.parallel.pipeline.stage import Stage
@@ -24,8 +25,9 @@ class Placement:
     fusing_refusal: str | None = None  # if the config failed its check when fused at this layout
     is_on_host: bool = False  # the weights were loaded to the host, for ZeRO 3 to partition one at a time
     took_scaled_step: bool = False  # under torch's own GradScaler, since the last call
+    after_backward: AfterBackward = field(default_factory=AfterBackward)
 
     @property
     def is_sharded(self) -> bool:
-        """Whether the model is split over tensor ranks or stages. FSDP2 or ZeRO alone does not count."""
-        return self.mesh.model.size > 1
+        """Whether the model has tensor, context or expert ranks, or stages. FSDP2 or ZeRO alone does not count."""
+        return self.mesh.replica.size > 1 or self.mesh.expert.size > 1

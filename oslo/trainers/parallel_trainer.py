@@ -127,7 +127,7 @@ class ParallelTrainer(Checkpoints):
         name = self.model.main_input_name
         if name not in inputs or self.accelerator.has_filler:
             return 0
-        return 6 * inputs[name].numel() * self._flop_parameters / self.model.mpu.model.size
+        return 6 * inputs[name].numel() * self._flop_parameters / self.model.mpu.replica.size
 
     def get_num_trainable_parameters(self) -> int:
         """Call it on every rank."""

@@ -17,8 +17,7 @@ from oslo.compat.transformers_private import build_on_meta
 from oslo.families import tiny, verified
 from oslo.modeling.build import read_config
 from oslo.modeling.layout import Layout
-from oslo.modeling.trial import difference, differences, faults, observe, worst
-from oslo.parallel.pipeline.two_chunks_order import chunk_owners
+from oslo.modeling.trial import difference, differences, faults, heads_and_blocks, observe, worst
 from oslo.verification import trial
 from oslo.verification.defaults import default_config
 from oslo.workers.pool import Pool
@@ -113,9 +112,5 @@ def check(source: str, **layout: Any) -> tuple[str, list[Comparison]]:
     chosen = Layout(**layout)
     with verified.checking():
         chosen.check_model(build_on_meta(cls, tiny.config_for(cls, config)))
-    tensor = chosen.tensor_parallel_size
-    stages = chosen.pipeline_parallel_size
-    heads = 4 * math.ceil(tensor / 4)
-    blocks = max(4, len(chunk_owners(chosen.pipeline_schedule, stages)))
-    with Subject.of(cls, config, heads, blocks) as subject, Pool(tensor * stages) as pool:
+    with Subject.of(cls, config, *heads_and_blocks(chosen)) as subject, Pool(chosen.fewest_ranks) as pool:
         return cls.__name__, subject.compare(pool, (False, True), **layout)

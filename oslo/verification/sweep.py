@@ -31,7 +31,10 @@ _LAYOUTS: dict[str, list[dict[str, Any]]] = {
     "tensor": [{"tensor_parallel_size": 2}],
     "sequence": [{"tensor_parallel_size": 2, "sequence_parallel": True}],
     "pipeline": [{"pipeline_parallel_size": 2}, {"pipeline_parallel_size": 2, "pipeline_schedule": "interleaved"}],
+    "context": [{"context_parallel_size": 2}],
+    "expert": [{"expert_parallel_size": 2}],
 }
+_DIVIDE_THE_BLOCKS = ("tensor", "sequence", "pipeline")
 # The tensor pass's classes, and the way of splitting that each shows.
 _SPLIT_BY = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
 
@@ -94,14 +97,14 @@ def _try_features(subject: Subject, pool: Pool) -> tuple[dict[str, str], set[str
             # Only a feature's first layout is also fused, saved, and required to divide the blocks.
             is_first = layout is layouts[0]
             fusings = _fusings(feature, may_fuse=is_first and "fused" not in refused)
-            saves = is_first and feature in ("tensor", "pipeline")
+            saves = is_first and feature in ("tensor", "pipeline", "expert")
             try:
                 comparisons = subject.compare(pool, fusings, saves, **layout)
             except (RankError, ValueError) as error:
                 refused[feature] = _brief(getattr(error, "summary", str(error)))
                 break
             kinds |= comparisons[0].kinds
-            fault = _first_fault(comparisons, must_share=is_first and feature != "fused")
+            fault = _first_fault(comparisons, must_share=is_first and feature in _DIVIDE_THE_BLOCKS)
             if fault:
                 refused[feature] = fault
                 break

@@ -13,6 +13,26 @@ VOCABULARY, PAD = 101, 0
 _COMMON = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": 2, "num_labels": 3}
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 _GPT = {"n_embd": 24, "n_head": 3, "n_inner": 37, "n_layer": 4, "n_positions": 32, **_NO_DROPOUT}
+_LLAMA = {
+    "hidden_size": 36,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "intermediate_size": 37,
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 32,
+    "classifier_dropout": 0.0,
+}
+# transformers' grouped products want sizes that are multiples of four.
+_MIXTURE = {**_LLAMA, "moe_intermediate_size": 12, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+_LATENT = {
+    "num_attention_heads": 3,
+    "q_lora_rank": 10,
+    "kv_lora_rank": 7,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 6,
+    "v_head_dim": 5,
+    "first_k_dense_replace": 1,
+}
 
 # Three heads, an odd MLP width and an odd vocabulary: nothing divides by two.
 CONFIGS = {
@@ -28,15 +48,13 @@ CONFIGS = {
         "classifier_dropout": 0.0,
     },
     "gptj": {**_GPT, "rotary_dim": 4},
-    "llama": {
-        "hidden_size": 36,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 3,
-        "intermediate_size": 37,
-        "num_hidden_layers": 4,
-        "max_position_embeddings": 32,
-        "classifier_dropout": 0.0,
-    },
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, "sliding_window": 4},
+    "gemma2": {**_LLAMA, "head_dim": 6, "sliding_window": 4, "attn_logit_softcapping": 0.5},
+    "qwen2_moe": {**_MIXTURE, "num_experts": 5, "shared_expert_intermediate_size": 13, "mlp_only_layers": [1]},
+    "qwen3_moe": {**_MIXTURE, "num_experts": 5},
+    "gpt_oss": {**_MIXTURE, "head_dim": 6, "sliding_window": 4, "num_local_experts": 5, "intermediate_size": 12},
+    "deepseek_v3": {**_MIXTURE, **_LATENT, "n_routed_experts": 6, "n_group": 2, "topk_group": 1},
 }
 LANGUAGE_MODELS = ["GPT2LMHeadModel", "GPTNeoForCausalLM", "GPTJForCausalLM", "LlamaForCausalLM"]
 OTHER_HEADS = [name for name in oslo.__all__ if "For" in name or "Heads" in name]
@@ -50,18 +68,23 @@ class Layout(NamedTuple):
     data: int = 1
     schedule: str = "1f1b"
     sequence: bool = False
+    context: int = 1
+    expert: int = 1  # a factor of `data`
 
     @property
     def size(self):
-        return self.tensor * self.pipeline * self.data
+        return self.tensor * self.pipeline * self.data * self.context
 
     @property
     def arguments(self):
         sizes = {"tensor_parallel_size": self.tensor, "pipeline_parallel_size": self.pipeline}
+        further = {"context_parallel_size": self.context, "expert_parallel_size": self.expert}
+        sizes |= {name: size for name, size in further.items() if size > 1}
         return {**sizes, "pipeline_schedule": self.schedule, "sequence_parallel": self.sequence, "timeout": 120}
 
     def __str__(self):
         words = ["x".join(map(str, self[: 3 if self.data > 1 else 2])), self.schedule, self.sequence and "sequence"]
+        words += [self.context > 1 and f"context{self.context}", self.expert > 1 and f"expert{self.expert}"]
         return "-".join(word for word in words if word not in (False, "1f1b"))
 
 

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oslo.compat.wrapped import model_in
+from oslo.distributed.shard import expert_parameters
 from oslo.parallel.data.ddp import DdpEngine
 from oslo.parallel.data.deepspeed import DeepSpeedEngine, ZeroWeights, is_deepspeed, is_partitioned
 from oslo.parallel.data.engine import Engine
@@ -28,5 +29,8 @@ def replicate(model: Any, **ddp_options: Any) -> Engine:
     """An engine that averages the replicas' gradients: the model's own FSDP2, or else DDP. Call it on every rank."""
     engine = engine_of(model)
     if engine.reduces_gradients or model.mpu.gradient.size == 1:
+        return engine
+    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    if model.mpu.expert.size > 1 and trained <= expert_parameters(model):  # which the model averages itself
         return engine
     return DdpEngine.wrap(model, **ddp_options)

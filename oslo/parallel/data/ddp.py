@@ -5,23 +5,38 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from oslo.compat.torch_private import ddp_parameters
 from oslo.compat.torch_versions import ddp_buffer_option
+from oslo.distributed.axis import Axis
 from oslo.distributed.mesh import Mesh
-from oslo.distributed.shard import stored_buffers
+from oslo.distributed.shard import expert_parameters, stored_buffers
 from oslo.parallel.data.engine import Engine
 
 # Wrappers whose reduction is switched off until their loop begins, which it never does if the caller drops it.
 _paused: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-def check_ddp_group(ddp: DistributedDataParallel, mesh: Mesh) -> None:
+def names_outside_ddp(wrapped: nn.Module, model: Any) -> list[str]:
+    """Divided experts differ between replicas, so DDP must leave them alone. `wrapped` is the model or its adapter."""
+    if model.mpu is None or model.mpu.expert.size == 1:
+        return []
+    experts = expert_parameters(model)
+    return [name for name, parameter in wrapped.named_parameters(remove_duplicate=False) if parameter in experts]
+
+
+def check_ddp(ddp: DistributedDataParallel, model: Any) -> None:
     """Refuses a wrapper over other ranks than the replicas. It works on one that is still being built."""
+    mesh: Mesh = model.mpu
+    if mesh.expert.size > 1 and expert_parameters(model).intersection(ddp_parameters(ddp)):
+        raise ValueError(
+            "DistributedDataParallel would overwrite every replica's experts with the first one's. Put it directly "
+            "around the model or its adapter, which tell it to leave those alone."
+        )
     group = vars(ddp).get("process_group")
-    if group is not None and tuple(dist.get_process_group_ranks(group)) != mesh.gradient.ranks:
+    if group is not None and Axis.of(group).ranks not in (mesh.gradient.ranks, mesh.data.ranks):
         raise ValueError(
             "DistributedDataParallel spans ranks that hold different parts of the model, and would overwrite them "
             "with rank 0's. Pass process_group=model.mpu.get_data_parallel_group()."
@@ -39,7 +54,7 @@ class DdpEngine(Engine):
         self._syncs = True  # in this call; False under no_sync()
         if self._placement is None or not self._placement.is_sharded:
             return
-        check_ddp_group(ddp, self.mesh)
+        check_ddp(ddp, self.model)
         if self.mesh.pipeline.size > 1 and (ddp.find_unused_parameters or ddp.static_graph):
             raise ValueError("With pipeline stages, turn off DDP's find_unused_parameters and static_graph.")
 
@@ -53,6 +68,12 @@ class DdpEngine(Engine):
 
     def no_sync(self) -> AbstractContextManager[Any]:
         return self.module.no_sync()
+
+    def _axes_left_to_average(self) -> tuple[Axis | None, Axis] | None:
+        if not self.module.require_backward_grad_sync:
+            return None
+        spans_context_ranks = self.module.process_group.size() == self.mesh.gradient.size
+        return (None if spans_context_ranks else self.mesh.context), self.mesh.expert_gradient
 
     def expect_backward(self, loss: Tensor) -> None:
         """For a loss from calls of the model that passed by the wrapper, whose gradients DDP would not reduce."""
@@ -75,3 +96,4 @@ class DdpEngine(Engine):
     def before_backward(self, losses: Sequence[Tensor], is_final: bool) -> None:
         if is_final and self._syncs:
             self.module.reducer.prepare_for_backward([])
+        super().before_backward(losses, is_final)

@@ -37,8 +37,25 @@ def check_deepspeed(engine: Any, mesh: Mesh) -> None:
             "deepspeed.initialize was not given this model's mpu, and would overwrite every rank's part of the "
             "model with rank 0's. Pass mpu=model.mpu."
         )
+    if mesh.expert.size > 1:
+        raise ValueError("DeepSpeed would mix different experts. With expert ranks, use fsdp=True or DDP.")
     if mesh.pipeline.size > 1 and vars(engine).get("_config") and engine.zero_optimization_stage() == 3:
         raise ValueError("ZeRO stage 3 does not work with pipeline stages. Use stage 0, 1 or 2, or one stage.")
+
+
+def is_partitioner(caller: object) -> bool:
+    """Whether this is ZeRO 3's `zero.Init`."""
+    return "deepspeed" in sys.modules and isinstance(caller, sys.modules["deepspeed"].zero.Init)
+
+
+def partition_over_context_ranks(partitioner: Any, mesh: Mesh) -> None:
+    """ZeRO 3 reduces gradients over replicas and context ranks, but would cut the weights over the replicas alone."""
+    if mesh.context.size == 1 or vars(partitioner).get("ds_process_group") is not mesh.data.group:
+        return
+    axis = mesh.gradient
+    vars(partitioner).update(ds_process_group=axis.group, rank=axis.rank, dp_world_size=axis.size)
+    if partitioner.zero_param_process_group is None:  # ZeRO++'s second partition
+        vars(partitioner).update(num_ranks_in_param_group=axis.size, rank_in_group=axis.rank)
 
 
 def is_partitioned(parameter: Tensor) -> bool:

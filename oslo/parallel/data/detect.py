@@ -16,8 +16,14 @@ from torch.nn.parallel import DistributedDataParallel
 from oslo.compat.peft import refuse_stock_peft
 from oslo.compat.torch_private import COMPOSING_FUNCTION, being_composed
 from oslo.distributed.mesh import Mesh
-from oslo.parallel.data.ddp import DdpEngine, check_ddp_group
-from oslo.parallel.data.deepspeed import DeepSpeedEngine, check_deepspeed, is_deepspeed
+from oslo.parallel.data.ddp import DdpEngine, check_ddp
+from oslo.parallel.data.deepspeed import (
+    DeepSpeedEngine,
+    check_deepspeed,
+    is_deepspeed,
+    is_partitioner,
+    partition_over_context_ranks,
+)
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Unit
 from oslo.parallel.data.other_wrappers import check_new_composition, check_wrapper, refuse_beside_fsdp
@@ -95,9 +101,11 @@ def check_new_wrapper(model: nn.Module, mesh: Mesh, has_fsdp: bool) -> None:
         if has_fsdp and (is_torchs or isinstance(caller, DistributedDataParallel) or is_deepspeed(caller)):
             refuse_beside_fsdp(type(caller).__name__)
         if isinstance(caller, DistributedDataParallel):
-            check_ddp_group(caller, mesh)
+            check_ddp(caller, model)
         elif is_deepspeed(caller):
             check_deepspeed(caller, mesh)
+        elif is_partitioner(caller):
+            partition_over_context_ranks(caller, mesh)
         else:
             refuse_stock_peft(caller)
         if is_torchs:

@@ -1,7 +1,8 @@
-"""The interface of a data-parallel engine. The base class does nothing, and serves a lone replica."""
+"""The interface of a data-parallel engine. The base class serves a model that nothing wraps."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,9 +13,12 @@ from torch.optim import Optimizer
 from oslo.checkpoint import optimizer_state
 from oslo.checkpoint.reader import Reader
 from oslo.compat.wrapped import model_in
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
+from oslo.nested import tensors_in
+from oslo.parallel.data.averaging import average_gradients
 
 Result = TypeVar("Result")
 
@@ -77,6 +81,29 @@ class Engine:
         """For all but the last batch of a step. The engine may then put off reducing their gradients."""
         return nullcontext()
 
+    def average_after_backward(self, output: Any) -> None:
+        """Has a backward pass from the output's tensors end by averaging the gradients that the engine leaves alone."""
+        placement = self._placement
+        if placement is None or placement.mesh.context.size == placement.mesh.expert.size == 1:
+            return
+        axes = self._axes_left_to_average()
+        if axes is not None:
+            placement.after_backward.watch(tensors_in(output), partial(self._average, *axes))
+
+    def _axes_left_to_average(self) -> tuple[Axis | None, Axis] | None:
+        """The ranks over which dense weights' gradients, and divided experts', are still to be averaged."""
+        if self.reduces_gradients:
+            return None
+        # The replicas are the caller's to average, unless they have computed for each other's tokens.
+        mesh = self.mesh
+        return (mesh.gradient if mesh.expert.size > 1 else mesh.context), mesh.expert_gradient
+
+    def _average(self, dense_axis: Axis | None, expert_axis: Axis) -> None:
+        trained = {parameter: shard for parameter, shard in local_shards(self.model).items() if parameter.requires_grad}
+        if dense_axis is not None:
+            average_gradients([parameter for parameter in trained if not trained[parameter].is_expert], dense_axis)
+        average_gradients([parameter for parameter in trained if trained[parameter].is_expert], expert_axis)
+
     # The micro-batches of a pipeline, in the order in which a schedule calls these
 
     def expect_micro_batches(self) -> None:
@@ -87,6 +114,8 @@ class Engine:
 
     def before_backward(self, losses: Sequence[Tensor], is_final: bool) -> None:
         """Runs before each backward pass of the caller's. Only the final one may reduce the gradients."""
+        if is_final:
+            self.average_after_backward(losses)
 
     def finish_gradients(self, is_complete: bool) -> None:
         """Runs on all the stages after the last backward pass. `is_complete` is False on one that has failed."""
@@ -116,10 +145,19 @@ class Engine:
         placement = self._placement
         if placement is None or not placement.is_sharded:
             return self._norm_of(list(self.model.parameters()))
-        counted = [parameter for parameter, shard in local_shards(self.model).items() if shard.is_primary]
-        return torch.linalg.vector_norm(all_gather(self._norm_of(counted).float(), self.mesh.model))
+        counted = {parameter: shard for parameter, shard in local_shards(self.model).items() if shard.is_primary}
+        dense = [parameter for parameter in counted if not counted[parameter].is_expert]
+        norms = all_gather(self._norm_of(dense).float(), self.mesh.model)
+        if self.mesh.expert.size > 1:
+            experts = [parameter for parameter in counted if counted[parameter].is_expert]
+            norms = torch.cat([norms, all_gather(self._norm_of(experts, of_experts=True).float(), self.mesh.holders)])
+        return torch.linalg.vector_norm(norms)
 
-    def _norm_of(self, parameters: Sequence[nn.Parameter]) -> Tensor:
+    def clip_gradients(self, max_norm: float, norm: Tensor) -> None:
+        """Scales the gradients down, if `norm`, the whole model's, is above `max_norm`."""
+        nn.utils.clip_grads_with_norm_(self.model.parameters(), max_norm, norm)
+
+    def _norm_of(self, parameters: Sequence[nn.Parameter], of_experts: bool = False) -> Tensor:
         norms = []
         for parameter in parameters:
             if parameter.grad is not None:
@@ -131,8 +169,8 @@ class Engine:
 
     def snapshot(self, tensor: Tensor, host: Mesh) -> Tensor:
         """A copy of this rank's part on the CPU. Its `gathered_value` communicates on the groups of `host`."""
-        if host.data.rank:
-            return torch.empty_like(tensor, device="meta")  # only the first replica writes
+        if host.expert_gradient.rank:
+            return torch.empty_like(tensor, device="meta")  # only the first ranks that have it write
         return tensor.detach().to("cpu", copy=True)
 
     def save_optimizer(self, optimizer: Optimizer, folder: Path) -> None:

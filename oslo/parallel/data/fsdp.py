@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from oslo.compat.torch_private import finish_fsdp_backward
 from oslo.distributed.collectives import all_gather
-from oslo.distributed.mesh import Mesh, sharding_mesh
-from oslo.distributed.shard import Partition, local_shards, swap_parameters
+from oslo.distributed.mesh import Mesh, sharding_meshes
+from oslo.distributed.shard import Partition, expert_parameters, local_shards, swap_parameters
 from oslo.parallel.data import fsdp_weights
 from oslo.parallel.data.engine import Engine, Result
 from oslo.parallel.data.fsdp_units import Units
@@ -32,7 +32,6 @@ class FsdpEngine(Engine):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._units: Units = self._placement.units
-        self._axis = fsdp_weights.shard_axis(self._units.options.device_mesh)
         self._tied: _TiedSum | None = None
         self._has_reduced = False  # the gradients of the present micro-batches
         self._has_failed = False
@@ -40,9 +39,9 @@ class FsdpEngine(Engine):
     def distribute(self) -> None:
         """Makes DTensors of the parameters that are still plain, once they have their values."""
         options = self._units.options
-        fsdp_weights.cut_rows(self.model, self._axis)
+        fsdp_weights.cut_rows(self.model, options)
         device = torch.device("cpu") if options.cpu_offload else self.mesh.device
-        fsdp_weights.distribute(self.model, options.device_mesh, device)
+        fsdp_weights.distribute(self.model, options, device)
 
     @contextmanager
     def plain_parameters(self, with_values: Container[nn.Parameter]) -> Iterator[None]:
@@ -152,19 +151,30 @@ class FsdpEngine(Engine):
     def own_part(self, parameter: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.stored_value(parameter), value
 
-    def _norm_of(self, parameters: Sequence[nn.Parameter]) -> Tensor:
+    def clip_gradients(self, max_norm: float, norm: Tensor) -> None:
+        # One multiplication takes DTensors of one mesh, and divided experts have another.
+        experts = expert_parameters(self.model)
+        for group in (set(self.model.parameters()) - experts, experts):
+            nn.utils.clip_grads_with_norm_(group, max_norm, norm)
+
+    def _norm_of(self, parameters: Sequence[nn.Parameter], of_experts: bool = False) -> Tensor:
         own_rows = super()._norm_of(parameters).to(self.mesh.device, torch.float32)
-        return torch.linalg.vector_norm(all_gather(own_rows, self._axis))
+        axis = fsdp_weights.shard_axis(self._units.options.mesh_for(of_experts))
+        return torch.linalg.vector_norm(all_gather(own_rows, axis))
 
     def snapshot(self, tensor: Tensor, host: Mesh) -> Tensor:
         if not isinstance(tensor, DTensor):
             return super().snapshot(tensor, host)
         rows = self.stored_value(tensor).to("cpu", copy=True)
-        return fsdp_weights.as_dtensor(rows, sharding_mesh(host, self._axis.size), tuple(tensor.shape))
+        # Both meshes on every rank, since one may need new groups, and a stage may have no experts.
+        options = self._units.options
+        dense, experts = sharding_meshes(host, options.device_mesh.shape[-1])
+        is_expert = experts is not None and tensor.device_mesh == options.expert_mesh
+        return fsdp_weights.as_dtensor(rows, experts if is_expert else dense, tuple(tensor.shape))
 
-    def _like_parameter(self, stored: Tensor, parameter: Tensor) -> Tensor:
+    def _like_parameter(self, stored: Tensor, parameter: Any) -> Tensor:
         rows = stored.to(parameter.device)
-        return fsdp_weights.as_dtensor(rows, self._units.options.device_mesh, tuple(parameter.shape))
+        return fsdp_weights.as_dtensor(rows, parameter.device_mesh, tuple(parameter.shape))
 
 
 class _TiedSum:

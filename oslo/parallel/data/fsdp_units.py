@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from oslo.compat.mixins import add_mixin
 from oslo.compat.torch_versions import reduce_unused_parameters
-from oslo.distributed.shard import replace_parameters
+from oslo.distributed.shard import expert_parameters, replace_parameters
 from oslo.parallel.data.fsdp_gloo import use_direct_collectives
 
 
@@ -26,6 +26,10 @@ class FsdpOptions:
     device_mesh: DeviceMesh
     param_dtype: torch.dtype | None  # to gather and compute in; None is each weight's own
     cpu_offload: bool
+    expert_mesh: DeviceMesh | None = None  # for the experts that expert ranks divide
+
+    def mesh_for(self, is_expert: bool) -> DeviceMesh:
+        return self.expert_mesh if is_expert and self.expert_mesh is not None else self.device_mesh
 
 
 class Unit(nn.Module):
@@ -59,7 +63,8 @@ class GatheredBlock(nn.Module):
 class Units:
     """The units of one model: some for each block, and some for all its other parameters.
 
-    A group has one dtype, so a block in bf16 with an adapter in fp32 has two units.
+    A group has one dtype, so a block in bf16 with an adapter in fp32 has two units. Divided experts are sharded over
+    fewer ranks than the other weights, and so have units of their own too.
 
     Attributes:
         outer: the units of the other parameters. The first is FSDP2's root, and holds all the rest.
@@ -140,9 +145,11 @@ class Units:
 
     def _shard_outlines(self) -> None:
         others = self.outer_parameters()
+        experts = expert_parameters(self._model)
         for block in self._blocks:
             own = set(block.parameters()) - others
-            block.fsdp_units = [self._unit([block], group) for group in _by_dtype(own)]
+            block.fsdp_units = [self._unit([block], group) for group in _by_dtype(own - experts)]
+            block.fsdp_units += [self._unit([block], group, is_expert=True) for group in _by_dtype(own & experts)]
             self.of_blocks += block.fsdp_units
         for unit in self.of_blocks:
             reduce_unused_parameters(unit)  # an expert may get no token on one of the replicas
@@ -151,7 +158,7 @@ class Units:
         inner = [self._unit([self._model], group) for group in further]
         self.outer = [self._unit([*self.of_blocks, *inner, self._model], first), *inner]
 
-    def _unit(self, modules: list[nn.Module], parameters: set[nn.Parameter]) -> Unit:
+    def _unit(self, modules: list[nn.Module], parameters: set[nn.Parameter], is_expert: bool = False) -> Unit:
         """A unit for these parameters of the modules."""
         from torch.distributed import fsdp  # which takes a second to import
 
@@ -161,7 +168,7 @@ class Units:
         offload = fsdp.CPUOffloadPolicy(pin_memory=options.device_mesh.device_type != "cpu")
         fsdp.fully_shard(
             unit,
-            mesh=options.device_mesh,
+            mesh=options.mesh_for(is_expert),
             reshard_after_forward=True,
             mp_policy=fsdp.MixedPrecisionPolicy(options.param_dtype, reduce_dtype, cast_forward_inputs=False),
             offload_policy=offload if options.cpu_offload else fsdp.OffloadPolicy(),

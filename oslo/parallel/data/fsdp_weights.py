@@ -17,6 +17,7 @@ from oslo.compat.torch_private import with_local_tensor
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.shard import Partition, local_shards, records, replace_parameters
+from oslo.parallel.data.fsdp_units import FsdpOptions
 
 
 def check_parameters(model: nn.Module) -> None:
@@ -31,12 +32,13 @@ def shard_axis(device_mesh: DeviceMesh) -> Axis:
     return Axis.of(device_mesh.get_group("shard"))
 
 
-def cut_rows(model: nn.Module, axis: Axis) -> None:
+def cut_rows(model: nn.Module, options: FsdpOptions) -> None:
     """Keeps this replica's rows of each parameter that is still whole. Those on the meta device stay there."""
     partitions: dict[nn.Parameter, Partition] = {}
     values: dict[nn.Parameter, Tensor] = {}
     for parameter, shard in local_shards(model).items():
         if shard.data.ranges is None:
+            axis = shard_axis(options.mesh_for(shard.is_expert))
             most = math.ceil(len(parameter) / axis.size)
             rows = range(len(parameter))[axis.rank * most : (axis.rank + 1) * most]
             partitions[parameter] = Partition(0, (rows,))
@@ -54,11 +56,12 @@ def record_rows(model: nn.Module, partitions: dict[nn.Parameter, Partition]) -> 
                 held[name] = replace(held[name], data=partitions[parameter])
 
 
-def distribute(model: nn.Module, device_mesh: DeviceMesh, device: torch.device) -> None:
+def distribute(model: nn.Module, options: FsdpOptions, device: torch.device) -> None:
     """Turns the parameters that hold this replica's rows into DTensors, whose values are on `device`."""
     values: dict[nn.Parameter, Tensor] = {}
     for parameter, shard in local_shards(model).items():
         if not isinstance(parameter, DTensor):
+            device_mesh = options.mesh_for(shard.is_expert)
             values[parameter] = as_dtensor(parameter.detach().to(device), device_mesh, shard.gathered.local_shape)
     replace_parameters(model, values)
 

@@ -13,6 +13,11 @@ _ON_BLOCKS = "With pipeline stages, fully_shard works only on the blocks, and on
 
 
 def _require_replicas(wrapper: str, ranks: Iterable[int], mesh: Mesh) -> None:
+    if mesh.context.size > 1 or mesh.expert.size > 1:
+        raise ValueError(
+            f"{wrapper} does not know which gradients context ranks and expert ranks share. Load the model with "
+            "fsdp=True, or use DistributedDataParallel."
+        )
     if not set(ranks) <= set(mesh.gradient.ranks):
         raise ValueError(
             f"{wrapper} spans ranks that hold different parts of the model, and would mix their weights or gradients. "

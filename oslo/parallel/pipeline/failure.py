@@ -13,7 +13,7 @@ import torch
 from transformers.utils import ModelOutput
 
 from oslo.distributed.collectives import all_gather, failing_together
-from oslo.distributed.mesh import stage_ranks
+from oslo.distributed.mesh import computing_ranks, stage_ranks
 from oslo.distributed.roll_call import absent_ranks
 from oslo.parallel.pipeline.stage import Stage
 
@@ -67,7 +67,7 @@ class Failure:
         If not, they are inside a collective, and going on would hang this rank before it prints its error.
         """
         mesh = self._stage.mesh
-        ranks = stage_ranks(mesh) if self._spans_replicas else mesh.tensor.ranks
+        ranks = stage_ranks(mesh) if self._spans_replicas else computing_ranks(mesh)
         self._stage.is_out_of_step = bool(absent_ranks(mesh, "stop", ranks, _PATIENCE))
         return not self._stage.is_out_of_step
 

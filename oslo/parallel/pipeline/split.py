@@ -14,7 +14,7 @@ from oslo.parallel.pipeline.checks import check_stack
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, make_remote
 from oslo.parallel.pipeline.two_chunks_order import chunk_owners
-from oslo.parallel.pipeline.whole_batch_rope import install_whole_batch_rope
+from oslo.parallel.whole_batch_rope import install_whole_batch_rope
 
 ParameterNames = dict[nn.Module, list[str]]  # some of each module's own parameters
 
@@ -29,7 +29,7 @@ def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int]
 
     _note_tied_weight(anatomy, stage)
     _install_stubs(anatomy, stage, _make_stubs(anatomy, stage))
-    install_whole_batch_rope(anatomy.model, stage.boundary)
+    install_whole_batch_rope(anatomy.model)
 
     parameters = dict(blocks.named_parameters())
     path, _, name = max(parameters, key=lambda key: parameters[key].numel()).rpartition(".")

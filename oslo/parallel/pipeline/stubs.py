@@ -32,7 +32,6 @@ class Boundary:
     computed: Container[int] = ()  # the blocks that this call runs
     # The crossings that this call has still to make, in order: the block on the other side, and "enter" or "leave".
     crossings: list[tuple[int, str]] = field(default_factory=list)
-    largest_position: Tensor | None = None  # of the whole batch, while its micro-batches run
     dtype: torch.dtype = torch.float32  # the model's, which may have been cast since the stubs were made
     elements: int = 0  # of the hidden states that a block's stub last got
 

@@ -23,7 +23,7 @@ def stores_weight(layer: nn.Module) -> bool:
     return "weight" in dict(layer.named_parameters(recurse=False))
 
 
-def _foreign_code(block: nn.Module, branch: Branch) -> str | None:
+def foreign_code(block: nn.Module, branch: Branch) -> str | None:
     """Describes the first code in the branch that its family's description does not vouch for, if there is any."""
     module = block.get_submodule(branch.path)
     trusted_packages = {"torch", "transformers", "oslo", package_of(author_of(block))}
@@ -47,7 +47,7 @@ def divisible_branches(anatomy: Anatomy, block: nn.Module) -> list[Branch]:
     described_by_user = () if family in FAMILIES else (family.attention, family.mlp)  # who thereby vouches for them
     divisible = []
     for branch in anatomy.branches(block):
-        reason = None if branch in described_by_user else _foreign_code(block, branch)
+        reason = None if branch in described_by_user else foreign_code(block, branch)
         if reason is None:
             divisible.append(branch)
         else:

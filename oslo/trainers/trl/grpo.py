@@ -45,7 +45,7 @@ class GRPOTrainer(TrlMixin, GrpoHooks):
 
     def _gather_rewards(self, rewards: Tensor) -> Tensor:
         """A replica takes its first rank's, since a reward function may not answer alike twice."""
-        return self.accelerator.gather(all_gather(rewards, self.model.mpu.model)[0])
+        return self.accelerator.gather(all_gather(rewards, self.model.mpu.replica)[0])
 
     @property
     def _is_sharded(self) -> bool:
@@ -64,5 +64,5 @@ class GRPOTrainer(TrlMixin, GrpoHooks):
     def collect_rollouts(self, collect: Callable[[], Any]) -> Any:
         rollouts = collect()
         if self._is_sharded:  # its ranks must shuffle alike, whatever the reward functions have drawn on each
-            torch.set_rng_state(all_gather_objects(torch.get_rng_state(), self.model.mpu.model)[0])
+            torch.set_rng_state(all_gather_objects(torch.get_rng_state(), self.model.mpu.replica)[0])
         return rollouts

@@ -65,7 +65,7 @@ def _check_reference(reference: Any, model: Any, is_synced: bool) -> None:
     elif is_synced:
         is_usable = _parts(reference) == _parts(model)
     else:
-        is_usable = set(reference.mpu.model.ranks) <= set(model.mpu.model.ranks)
+        is_usable = set(reference.mpu.replica.ranks) <= set(model.mpu.replica.ranks)
     if not all(all_gather_objects(is_usable, model.mpu.world)):
         raise _refusal("A ref_model at another layout", "their ranks do not match", "Load it alike, or leave it out")
 

@@ -27,7 +27,7 @@ def _checksum(path: Path) -> str:
 def add_checksums(folder: Path, stored: Stored, mesh: Mesh) -> None:
     """Reads back each file that a resume needs, and writes the state file again with their checksums.
 
-    Call it on every rank, once the checkpoint is in place. The ranks of the first replica share the reading.
+    Call it on every rank, once the checkpoint is in place. The ranks that wrote them share the reading.
     """
     names: list[str] = []
     with failing_together(mesh.world):
@@ -37,7 +37,7 @@ def add_checksums(folder: Path, stored: Stored, mesh: Mesh) -> None:
             names += sorted(path.relative_to(folder).as_posix() for path in inner)
     names = all_gather_objects(names, mesh.world)[0]
     with failing_together(mesh.world):
-        share = names[mesh.model.rank :: mesh.model.size] if mesh.data.rank == 0 else []
+        share = names[mesh.holders.rank :: mesh.holders.size] if mesh.expert_gradient.rank == 0 else []
         mine = {name: _checksum(folder / name) for name in share}
     for checksums in all_gather_objects(mine, mesh.world):
         stored.checksums.update(checksums)

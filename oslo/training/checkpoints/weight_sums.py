@@ -32,10 +32,12 @@ def weight_sums(model: Any) -> dict[str, WeightSum]:
     for parameter, shard in local_shards(model).items():
         if shard.is_primary and parameter in used:
             dtype = str(parameter.dtype).removeprefix("torch.")
-            parts.append((shard.name, dtype, parameter.requires_grad, _bit_sums(engine.gathered_value(parameter))))
+            value = engine.gathered_value(parameter)
+            if mesh.is_first_holder(shard):
+                parts.append((shard.name, dtype, parameter.requires_grad, _bit_sums(value)))
 
     sums: dict[str, WeightSum] = {}
-    for rank_parts in all_gather_objects(parts, mesh.model):
+    for rank_parts in all_gather_objects(parts, mesh.holders):
         for name, dtype, is_trained, (exact, rounded) in rank_parts:
             whole = sums.setdefault(name, WeightSum(dtype=dtype, exact=0, rounded=0, is_trained=is_trained))
             whole["exact"] += exact

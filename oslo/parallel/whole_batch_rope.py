@@ -1,7 +1,7 @@
-"""Gives every micro-batch the RoPE frequencies of the whole batch.
+"""Gives every micro-batch, and every context rank's part of a row, the RoPE frequencies of the whole batch.
 
 LongRoPE and dynamic NTK scaling choose their frequencies by the largest position that they are given, which a
-micro-batch may not have.
+part of the batch may not have.
 """
 
 import inspect
@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oslo import call_context
 from oslo.compat.mixins import add_mixin
-from oslo.parallel.pipeline.stubs import Boundary
 
 
 class WholeBatchRope(nn.Module):
     """Mixin for a RoPE module: appends the batch's largest position to each row, and drops it from the tables."""
 
     name_prefix = ""  # the module keeps the name of its class
-    boundary: Boundary
 
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        largest = self.boundary.largest_position  # set by `StagedCall.micro_batches`, if the batch has position_ids
+        largest = call_context.current.largest_position
         if largest is None:
             return super().forward(x, position_ids, *args, **kwargs)
         length = position_ids.shape[-1]
@@ -37,7 +36,7 @@ class WholeBatchRope(nn.Module):
         return trimmed(tables) if isinstance(tables, Tensor) else tuple(map(trimmed, tables))
 
 
-def install_whole_batch_rope(model: nn.Module, boundary: Boundary) -> None:
+def install_whole_batch_rope(model: nn.Module) -> None:
     """Adds `WholeBatchRope` to each RoPE module that scales its frequencies."""
     for module in model.modules():
         rope_type = vars(module).get("rope_type", "default")
@@ -46,4 +45,4 @@ def install_whole_batch_rope(model: nn.Module, boundary: Boundary) -> None:
             continue
         arguments = list(inspect.signature(module.forward).parameters)
         if len(arguments) > 1 and arguments[1] == "position_ids":
-            add_mixin(module, WholeBatchRope, boundary=boundary)
+            add_mixin(module, WholeBatchRope)

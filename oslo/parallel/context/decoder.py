@@ -1,0 +1,108 @@
+"""The context pass: makes the module that embeds the tokens and runs the blocks do so for this rank's tokens only.
+
+Whatever calls that module still gives it whole rows, and gets whole rows back. Only oslo's own loss takes a part.
+"""
+
+import inspect
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from oslo import call_context
+from oslo.compat.mixins import add_mixin
+from oslo.distributed import random
+from oslo.families.anatomy import Anatomy
+from oslo.kernels.attention_interface import route_all_to_entry
+from oslo.parallel.context.tokens import TokenParts
+from oslo.parallel.pipeline.stage import Stage
+from oslo.parallel.whole_batch_rope import install_whole_batch_rope
+
+
+@dataclass(frozen=True)
+class SplitRows:
+    """How one forward pass divides its rows. It is the call context's `split_rows`."""
+
+    rows: int
+    parts: TokenParts
+    masks: Tensor | dict[str, Tensor]  # a `ContextMask`, or one for each of the config's `layer_types`
+
+
+class ContextParallelDecoder(nn.Module):
+    """Mixin for the model that holds the blocks. A call without `split_rows`, as in `generate`, runs whole rows."""
+
+    name_prefix = ""  # the module keeps the name of its class
+    stage: Stage | None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        split: SplitRows | None = call_context.current.split_rows
+        if split is None:
+            return super().forward(*args, **kwargs)
+        inputs = dict(zip(inspect.signature(self.forward).parameters, args, strict=False)) | kwargs
+        device = next(value.device for value in inputs.values() if isinstance(value, Tensor))
+        positions = inputs.pop("position_ids", None)
+        if positions is None:
+            positions = torch.arange(split.parts.length, device=device)[None]
+
+        own_inputs = {name: _own_tokens(value, split) for name, value in inputs.items() if name != "attention_mask"}
+        own_inputs |= {"attention_mask": split.masks, "position_ids": split.parts.cut(positions, dim=-1)}
+        largest = call_context.current.largest_position
+        with (
+            call_context.using(largest_position=positions.max() if largest is None else largest),
+            self._own_dropout(split.parts.axis.rank, device),
+        ):
+            output = super().forward(**own_inputs)
+        return self._with_whole_rows(output, split)
+
+    def _own_dropout(self, rank: int, device: torch.device) -> AbstractContextManager[None]:
+        """Other tokens need other dropout masks."""
+        return random.seeded(random.derive_seed(random.draw_seed(), rank), device) if self.training else nullcontext()
+
+    def _with_whole_rows(self, output: ModelOutput, split: SplitRows) -> ModelOutput:
+        fields = {name: value for name, value in output.items() if name != "last_hidden_state"}
+        fields = {name: _all_tokens(value, split) for name, value in fields.items()}
+        hidden = output["last_hidden_state"]
+        if self.stage is not None and len(self.stage.blocks) - 1 not in self.stage.boundary.computed:
+            hidden = hidden.new_zeros(()).expand(split.rows, split.parts.length, *hidden.shape[2:])  # a placeholder
+        elif call_context.current.diverted_layer is None:
+            hidden = split.parts.gather(hidden)
+        return type(output)(last_hidden_state=hidden, **fields)
+
+
+def _own_tokens(value: Any, split: SplitRows) -> Any:
+    is_by_token = isinstance(value, Tensor) and value.shape[:2] == (split.rows, split.parts.length)
+    return split.parts.cut(value) if is_by_token else value
+
+
+def _all_tokens(value: Any, split: SplitRows) -> Any:
+    """Gathers what the blocks have recorded: hidden states, or routers' logits, which may have their rows flattened."""
+    if isinstance(value, tuple):
+        return tuple(_all_tokens(part, split) for part in value)
+    if not isinstance(value, Tensor):
+        return value
+    if value.ndim == 2:
+        return split.parts.gather(value.unflatten(0, (split.rows, -1))).flatten(0, 1)
+    return split.parts.gather(value)
+
+
+def decoder_of(anatomy: Anatomy) -> PreTrainedModel:
+    """The innermost model that holds the blocks: the base model, or the language model inside a multimodal one."""
+    (path,) = anatomy.stacks
+    while True:
+        path = path.rpartition(".")[0]
+        module = anatomy.model.get_submodule(path)
+        if isinstance(module, PreTrainedModel):
+            return module
+
+
+def split_context(anatomy: Anatomy, stage: Stage | None) -> None:
+    """Changes the model in place. Its parameters stay as they are."""
+    decoder = decoder_of(anatomy)
+    add_mixin(decoder, ContextParallelDecoder, stage=stage)
+    install_whole_batch_rope(decoder)
+    for block in anatomy.local_blocks:
+        route_all_to_entry(block)

@@ -1,0 +1,111 @@
+"""The two all-to-alls around attention: tokens for heads, and heads for tokens. Each is the other's backward pass.
+
+    by tokens: (batch, this rank's tokens, all heads, head_dim)
+    by heads:  (batch, length, this rank's heads, head_dim)
+
+Several tensors travel in one message, token by token, so that the parts that arrive are already whole rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oslo.compat.derivatives import first_order_only
+from oslo.distributed.all_to_all import all_to_all
+from oslo.distributed.shard import split_evenly
+from oslo.parallel.context.tokens import TokenParts
+from oslo.parallel.tensor.heads import Heads
+
+
+def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[Heads]:
+    """Query heads in even shares, each with the KV heads that it needs. A share may be empty."""
+    group_size = heads // kv_heads
+    dealt = []
+    for queries in split_evenly(heads, ranks):
+        key_values = range(queries[0] // group_size, queries[-1] // group_size + 1) if queries else range(0)
+        dealt.append(Heads(queries, key_values))
+    return dealt
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Says for each of some tensors which of its heads each rank gets. Two ranks may get the same KV head."""
+
+    parts: TokenParts
+    heads: Sequence[Sequence[range]]  # by tensor and rank
+    head_dims: Sequence[int]  # by tensor
+
+    def to_heads(self, *by_tokens: Tensor) -> tuple[Tensor, ...]:
+        return _Exchanged.apply(self._to_heads, self._to_tokens, *by_tokens)
+
+    def to_tokens(self, *by_heads: Tensor) -> tuple[Tensor, ...]:
+        return _Exchanged.apply(self._to_tokens, self._to_heads, *by_heads)
+
+    def _to_heads(self, by_tokens: Sequence[Tensor]) -> list[Tensor]:
+        batch = len(by_tokens[0])
+        axis = self.parts.axis
+        sent, received = self._sizes(batch)
+        message = by_tokens[0].new_empty(sum(sent))
+        for rank, to_rank in enumerate(message.split(sent)):
+            for heads, x, place in zip(self.heads, by_tokens, self._places(to_rank, rank, batch), strict=True):
+                place.copy_(x[:, :, heads[rank].start : heads[rank].stop])
+        arrived = all_to_all(message, sent, received, axis)
+        return self._places(arrived, axis.rank, batch, self.parts.length)
+
+    def _to_tokens(self, by_heads: Sequence[Tensor]) -> list[Tensor]:
+        batch = len(by_heads[0])
+        axis = self.parts.axis
+        received, sent = self._sizes(batch)
+        message = by_heads[0].new_empty(sum(sent))
+        for x, place in zip(by_heads, self._places(message, axis.rank, batch, self.parts.length), strict=True):
+            place.copy_(x)
+        arrived = all_to_all(message, sent, received, axis).split(received)
+        by_rank = [self._places(from_rank, rank, batch) for rank, from_rank in enumerate(arrived)]
+        return [_join_heads(pieces, heads) for *pieces, heads in zip(*by_rank, self.heads, strict=True)]
+
+    def _features(self, rank: int) -> list[int]:
+        """For each tensor, how many features of a token that rank gets."""
+        return [len(heads[rank]) * head_dim for heads, head_dim in zip(self.heads, self.head_dims, strict=True)]
+
+    def _sizes(self, batch: int) -> tuple[list[int], list[int]]:
+        """The elements that this rank sends to each, and receives from each, on the way to the heads."""
+        axis = self.parts.axis
+        sent = [len(self.parts.own) * batch * sum(self._features(rank)) for rank in range(axis.size)]
+        received = [length * batch * sum(self._features(axis.rank)) for length in self.parts.lengths]
+        return sent, received
+
+    def _places(self, message: Tensor, rank: int, batch: int, tokens: int | None = None) -> list[Tensor]:
+        """Each tensor in a message with that rank's heads, as (batch, tokens, those heads, head_dim)."""
+        features = self._features(rank)
+        by_row = message.view(tokens or len(self.parts.own), batch, sum(features)).transpose(0, 1)
+        return [
+            part.unflatten(-1, (len(heads[rank]), head_dim))
+            for part, heads, head_dim in zip(by_row.split(features, -1), self.heads, self.head_dims, strict=True)
+        ]
+
+
+def _join_heads(pieces: Sequence[Tensor], heads: Sequence[range]) -> Tensor:
+    """Lays the ranks' heads side by side. Where two have the same KV head, their gradients add up."""
+    all_heads = max(own.stop for own in heads)
+    if sum(map(len, heads)) == all_heads:
+        return torch.cat(list(pieces), dim=2)
+    batch, tokens, _, head_dim = pieces[0].shape
+    total = pieces[0].new_zeros(batch, tokens, all_heads, head_dim)
+    for piece, own in zip(pieces, heads, strict=True):
+        total[:, :, own.start : own.stop] += piece
+    return total
+
+
+class _Exchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, there: Any, back: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.back = back
+        return tuple(there(tensors))
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.back(grads)

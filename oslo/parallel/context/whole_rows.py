@@ -1,0 +1,132 @@
+"""Causal attention over whole rows, with windows, documents and padding, and no tensor of (length, length).
+
+q: (batch, heads, length, head_dim); k and v: (batch, kv_heads, length, their head_dim).
+The output is (batch, length, heads, v's head_dim).
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from oslo.kernels.attention_entry import Backend, fused_backend
+from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.causal_mask import Documents, causal_band
+from oslo.kernels.sdpa import takes_varlen, varlen_attention
+
+_TILE = 256  # queries whose mask, and whose scores if the backend stores them, exist at one time
+
+
+class Run(NamedTuple):
+    """One document, or the padding on the left of a row."""
+
+    length: int
+    is_padding: bool
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which earlier keys a query sees, apart from the window. With neither `runs` nor `is_key`, it sees them all.
+
+    Attributes:
+        is_eager: the model is set to eager attention, whose masks are added to the scores.
+        runs: each row's runs, which attend only within themselves.
+        documents: the same runs, for variable-length attention.
+        is_key: (batch, length), boolean. For padding that is no run: only these tokens are attended to.
+        leading_padding: with `is_key`, the most padding that a row starts with.
+    """
+
+    is_eager: bool
+    runs: list[list[Run]] | None = None
+    documents: Documents | None = None
+    is_key: Tensor | None = None
+    leading_padding: int = 0
+
+
+@dataclass(frozen=True)
+class WholeRowAttention:
+    """One call of `attend`, as a context rank makes it. `mask` has no tensor, and is causal."""
+
+    module: Any
+    mask: AttentionMask
+    scale: float
+    dropout_p: float
+    backend: Backend
+    visibility: Visibility
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        visibility = self.visibility
+        if visibility.is_key is not None:
+            return self._by_tiles(q, k, v)
+        with_documents = self.mask._replace(documents=visibility.documents)
+        if self._is_plain and k.shape == v.shape and takes_varlen(q, k, with_documents, self.dropout_p):
+            return varlen_attention(q, k, v, self.scale, with_documents)
+        if visibility.runs is None:
+            return self._causal(q, k, v)
+        rows = zip(q.split(1), k.split(1), v.split(1), visibility.runs, strict=True)
+        return torch.cat([self._by_runs(*row) for row in rows])
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the backend is known to compute what SDPA does. An eager function may cap the scores, for one."""
+        if self.mask.softcap or self.mask.sinks is not None:
+            return False
+        return self.backend is fused_backend or not self.visibility.is_eager
+
+    def _by_runs(self, q: Tensor, k: Tensor, v: Tensor, runs: list[Run]) -> Tensor:
+        """For one row."""
+        lengths = [run.length for run in runs]
+        outputs = []
+        for run, *inputs in zip(runs, q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True):
+            if run.is_padding:  # which sees no key
+                outputs.append(v.new_zeros(1, run.length, q.shape[1], v.shape[-1]))
+            else:
+                outputs.append(self._causal(*inputs))
+        return torch.cat(outputs, dim=1)
+
+    def _causal(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """For rows of one document each."""
+        has_window = 0 < self.mask.window < q.shape[2]
+        if self.backend is fused_backend and q.is_cpu:  # the native kernel takes windows and dropout
+            return self._call(q, k, v, self.mask)
+        stores_scores = not self._is_plain or (self.dropout_p > 0 and q.is_cpu)
+        if has_window or stores_scores or v.shape[-1] > k.shape[-1]:
+            return self._by_tiles(q, k, v)
+        # Flash attention takes no values that are narrower than the keys, as those of latent attention are.
+        head_dim = v.shape[-1]
+        wide_v = v if head_dim == k.shape[-1] else F.pad(v, (0, k.shape[-1] - head_dim))
+        return self._call(q, k, wide_v, self.mask._replace(window=0))[..., :head_dim]
+
+    def _by_tiles(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """A few queries at a time, each with a mask of its own that the backward pass makes again."""
+        outputs = []
+        for index, queries in enumerate(q.split(_TILE, dim=2)):
+            tile = partial(self._tile, index * _TILE)
+            outputs.append(checkpoint(tile, queries, k, v, use_reentrant=False))
+        return torch.cat(outputs, dim=1)
+
+    def _tile(self, start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        visibility = self.visibility
+        window = self.mask.window
+        stop = start + q.shape[2]
+        keys = slice(max(start - window + 1, 0) if window else 0, stop)
+        # Under an added mask, a query that sees no key takes the mean of all values, the later ones included.
+        may_see_no_key = visibility.is_key is not None and (window > 0 or start < visibility.leading_padding)
+        if visibility.is_eager and may_see_no_key:
+            keys = slice(0, k.shape[2])
+
+        band = causal_band(stop - start, stop - keys.start, window, q.device)
+        mask = F.pad(band, (0, keys.stop - stop))[None, None]  # (1, 1, queries, keys)
+        if visibility.is_key is not None:
+            mask = mask & visibility.is_key[:, None, None, keys]
+        if visibility.is_eager:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, torch.finfo(q.dtype).min)
+        return self._call(q, k[:, :, keys], v[:, :, keys], self.mask._replace(tensor=mask, is_causal=False, window=0))
+
+    def _call(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
+        output, _ = self.backend(self.module, q, k, v, mask, self.scale, self.dropout_p)
+        return output

@@ -1,0 +1,60 @@
+"""Averages the gradients that no engine does: those of context ranks without one, and those of divided experts.
+
+It happens when a backward pass has ended. Gradients that earlier passes left are averaged again, which changes nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from oslo.compat.torch_private import at_end_of_backward, backward_pass_id
+from oslo.distributed.axis import Axis
+
+_LARGE = 2**20  # elements. Smaller gradients travel together
+
+
+class AfterBackward:
+    """Runs a function once after each backward pass that reaches some tensors, however many calls they came from."""
+
+    def __init__(self) -> None:
+        self._last_pass: int | None = None
+
+    def watch(self, tensors: Iterable[Tensor], function: Callable[[], None]) -> None:
+        def queue(grad: Tensor) -> None:
+            if self._last_pass != backward_pass_id():
+                self._last_pass = backward_pass_id()
+                # Queued twice, it runs after DDP's own callback, which overwrites the gradients.
+                at_end_of_backward(lambda: at_end_of_backward(function))
+
+        for tensor in tensors:
+            if tensor.requires_grad:
+                tensor.register_hook(queue)
+
+
+@torch.no_grad()
+def average_gradients(parameters: Sequence[nn.Parameter], axis: Axis) -> None:
+    """Call it on every rank of the axis. A gradient that only some ranks have counts as zero on the others."""
+    if axis.size == 1 or not parameters:
+        return
+    is_used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")
+    dist.all_reduce(is_used, group=axis.group)
+
+    small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for parameter, count in zip(parameters, is_used.tolist(), strict=True):
+        if not count:
+            continue
+        grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.grad = grad
+        if grad.numel() >= _LARGE and grad.is_contiguous():
+            dist.all_reduce(grad.div_(axis.size), group=axis.group)
+        else:
+            small[grad.dtype].append(grad)
+
+    for grads in small.values():
+        joined = torch.cat([grad.flatten() for grad in grads])
+        dist.all_reduce(joined.div_(axis.size), group=axis.group)
+        for grad, mean in zip(grads, joined.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(mean.view(grad.shape))

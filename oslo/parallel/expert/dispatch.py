@@ -1,0 +1,72 @@
+"""Sends tokens to their experts' ranks by all-to-all, and brings the results back. No token is dropped.
+
+A pair is one token with one of its `top_k` experts. Sorted by expert, the pairs are sorted by rank too.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oslo.distributed.all_to_all import all_to_all, scale_gradient
+from oslo.distributed.axis import Axis
+from oslo.distributed.collectives import all_gather
+
+
+class _Routes(NamedTuple):
+    pairs: Tensor  # (sum(sent)): the pairs to send, as indices into the flattened (tokens, top_k)
+    sent: list[int]  # how many pairs go to each rank
+    received: list[int]  # how many come from each
+    local_ids: Tensor  # (sum(received)): the expert of each that comes, counted from this rank's first
+
+
+def _routes(expert_ids: Tensor, experts_by_rank: list[range], axis: Axis) -> _Routes:
+    """Waits for the device once, since the host has to know the sizes of the messages."""
+    ids = expert_ids.flatten().long()
+    # The last count is of pairs that are marked as another tensor rank's. They sort last, and are not sent.
+    counts = ids.new_zeros(experts_by_rank[-1].stop + 1).scatter_add_(0, ids, torch.ones_like(ids))
+    counts = all_gather(counts, axis)  # (ranks, experts + 1)
+    on_host = counts.cpu()
+
+    own = experts_by_rank[axis.rank]
+    sent = [int(on_host[axis.rank, experts.start : experts.stop].sum()) for experts in experts_by_rank]
+    received = on_host[:, own.start : own.stop].sum(1).tolist()
+    each_local_id = torch.arange(len(own), device=ids.device).repeat(axis.size)
+    local_ids = each_local_id.repeat_interleave(counts[:, own.start : own.stop].flatten(), output_size=sum(received))
+    return _Routes(ids.argsort(stable=True)[: sum(sent)], sent, received, local_ids)
+
+
+class AllToAllExperts(nn.Module):
+    """Mixin for transformers' stack of experts, which holds this rank's share of them."""
+
+    name_prefix = "AllToAll"
+    expert_axis: Axis
+    experts_by_rank: list[range]  # counted within the tensor rank's share
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """x: (tokens, hidden_size); expert_ids and routing_weights: (tokens, top_k) -> (tokens, hidden_size)."""
+        x, expert_ids, routing_weights = (*args, *kwargs.values())  # families name them differently
+        axis = self.expert_axis
+        tokens, top_k = expert_ids.shape
+        routes = _routes(expert_ids, self.experts_by_rank, axis)
+
+        # An expert's gradient adds up all these replicas' tokens, where the engine wants their mean.
+        x = scale_gradient(x, axis.size)
+        routing_weights = scale_gradient(routing_weights, axis.size)
+
+        arrived = all_to_all(x.index_select(0, routes.pairs // top_k), routes.sent, routes.received, axis)
+        results = self._local_results(arrived, routes.local_ids)
+        results = all_to_all(results, routes.received, routes.sent, axis)
+
+        by_pair = results.new_zeros(tokens * top_k, results.shape[-1]).index_copy_(0, routes.pairs, results)
+        output = (by_pair.unflatten(0, (tokens, top_k)) * routing_weights[..., None]).sum(1)
+        return scale_gradient(output.to(x.dtype), 1 / axis.size)
+
+    def _local_results(self, x: Tensor, local_ids: Tensor) -> Tensor:
+        """(pairs, hidden_size) -> the same shape, each row from its one expert and not yet weighted."""
+        if len(x):
+            return super().forward(x, local_ids[:, None], x.new_ones(len(x), 1)).to(x.dtype)
+        # No token came here, but the other ranks will wait for this one's gradients. Adding zeros makes a graph.
+        for parameter in self.parameters():
+            x = x + 0 * parameter.flatten()[0].to(x.dtype)
+        return x
