@@ -5,13 +5,14 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 VERSION = 1  # of config files
 Text = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+Quantization = Literal["nf4", "nf4-double", "fp4", "int8"]  # "-double" also quantizes the scales
 
 
 def setting(default: Any, description: str, **rules: Any) -> Any:

@@ -32,6 +32,7 @@ from oslo.parallel.data.deepspeed import is_partitioned
 from oslo.parallel.data.deepspeed_setup import mark_parameters
 from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.pipeline.stubs import RemoteModule
+from oslo.quantization.convert import quantized_weights
 
 
 def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") -> Any:
@@ -71,6 +72,7 @@ def load_peft_model(
         config.inference_mode = not is_trainable
         outline = _checked_outline(model, config, adapter_name)
         values = outline.read(source, peft.load_peft_weights(source, "cpu", **hub))
+        refusals.check_quantized(outline, config, quantized_weights(model), values)
     return attach(model, config, outline, values).train(is_trainable)
 
 
@@ -82,6 +84,7 @@ def _checked_outline(model: Any, config: Any, name: str) -> Outline:
     refusals.check_type(config, model._placement)
     outline = Outline(model, config, name)
     refusals.check_layers(outline, model._placement)
+    refusals.check_quantized(outline, config, quantized_weights(model))
     return outline
 
 

@@ -27,6 +27,7 @@ _HEADS = {"CAUSAL_LM": "CausalLM", "SEQ_2_SEQ_LM": "Seq2SeqLM", "SEQ_CLS": "Sequ
 _KEEP_THE_LOGITS = re.compile(
     r".*(drop|jitter|loss).*|.*_token_id|output_.*|id2label|label2id|problem_type|initializer_range|pretraining_tp"
     r"|gradient_checkpointing"
+    r"|quantization_config"  # which does change them, but an adapter is commonly used on its 16-bit base
 )
 
 

@@ -20,6 +20,7 @@ from oslo.distributed.shard import Partition, records
 from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.region import Region
 from oslo.parallel.tensor.replicated import SumsGradients, sum_replicated_gradients
+from oslo.quantization.layer import weight_record
 
 # The column-parallel mixins that do more than a product, each with its attributes. `B` gets its base layer's.
 _MIXINS_FOR_B: dict[type[nn.Module], tuple[str, ...]] = {
@@ -39,7 +40,7 @@ def split_lora(layer: LoraLinear, adapter_name: str) -> None:
     """
     base = layer.base_layer
     lora_a, lora_b = layer.lora_A[adapter_name], layer.lora_B[adapter_name]
-    partition = records(base)["weight"].tensor
+    partition = weight_record(base).tensor
     if partition.ranges is None:
         if isinstance(base, SumsGradients):
             sum_replicated_gradients([lora_a, lora_b], base.scope)

@@ -12,13 +12,18 @@ from oslo.checkpoint import preprocessors
 from oslo.checkpoint.generation import stop_at_end_token
 from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.source import read_tokenizer
+from oslo.quantization.config import is_quantized
 
 
-def merge_adapter(source: Path, target: Path, max_shard_size: int | str, dtype: torch.dtype | None = None) -> str:
+def merge_adapter(
+    source: Path, target: Path, max_shard_size: int | str, dtype: torch.dtype | None = None, dequantize: bool = False
+) -> str:
     """Merges the adapter into its base, loaded as it was for training.
 
     Args:
         dtype: by default the base's.
+        dequantize: for an adapter that was trained on a base that was quantized as it loaded: whether to merge it
+            into those rounded weights, and not into the checkpoint's own.
 
     Returns:
         The name of the base model.
@@ -30,8 +35,14 @@ def merge_adapter(source: Path, target: Path, max_shard_size: int | str, dtype: 
     if target.resolve() in (source.resolve(), Path(base).resolve()):
         raise ValueError(f"{target} holds the adapter or its base. Give a folder of its own.")
     transformers.logging.disable_progress_bar()
-    arguments = arguments_for_base(str(source), {"dtype": dtype})
-    model = load_peft_model(auto.from_pretrained_with_parallel(base, **arguments), source).merge_and_unload()
+    given = {"dtype": dtype} if dequantize else {"dtype": dtype, "quantization_config": None}
+    arguments = arguments_for_base(str(source), given)
+    model = auto.from_pretrained_with_parallel(base, **arguments)
+    if is_quantized(model.config):
+        model.dequantize()
+    elif dequantize:
+        raise ValueError(f"{source} was not trained on a quantized model. Leave --dequantize out.")
+    model = load_peft_model(model, source).merge_and_unload()
 
     tokenizer = read_tokenizer(str(source), {})
     if tokenizer is not None and model.can_generate():

@@ -30,6 +30,7 @@ from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.fsdp import FsdpEngine
+from oslo.quantization.layer import quantized_layers
 
 
 class AdaptedModel(nn.Module):
@@ -144,7 +145,8 @@ class AdaptedModel(nn.Module):
     def merge_and_unload(self, *args: Any, **kwargs: Any) -> Any:
         """Adds the adapter to this rank's weights, and returns the base model, still sharded and fused.
 
-        If the adapter changes an embedding or a head that are tied, the result has them untied.
+        If the adapter changes an embedding or a head that are tied, the result has them untied. A quantized model is
+        dequantized first, so that the result computes what the adapted model did.
         """
         model = self.get_base_model()
         if self.peft_config[self.active_adapter].is_prompt_learning:
@@ -156,6 +158,8 @@ class AdaptedModel(nn.Module):
             raise ValueError("This adapter changes a tied embedding. Merge it on a model that is not sharded.")
         copies = [path for path, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper)]
         with unfused(model):
+            if quantized_layers(model):
+                model.dequantize()
             if self.changes_tied_weight:
                 untie(model)
             self.base_model.merge_and_unload(*args, **kwargs)

@@ -1,6 +1,6 @@
 """The adapters whose answer on a sharded model would not be stock peft's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 from peft import PeftType, TaskType
@@ -29,6 +29,26 @@ def check_type(config: Any, placement: Placement) -> None:
 def check_layers(outline: Outline, placement: Placement) -> None:
     if placement.is_sharded and (obstacle := next(_obstacles(outline, placement), None)):
         _refuse(obstacle, "Leave that out of the adapter's config.")
+
+
+def check_quantized(outline: Outline, config: Any, quantized: Set[str], loaded: Iterable[str] = ()) -> None:
+    """Refuses an adapter that would change a quantized weight.
+
+    Args:
+        quantized: the names of such weights in the base.
+        loaded: the names, in the adapted model, of the tensors in a saved adapter.
+    """
+    if quantized and getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
+        raise ValueError(
+            f'A quantized model cannot take init_lora_weights={config.init_lora_weights!r}. Use True or "gaussian".'
+        )
+    for key in (*outline.stored, *loaded):
+        name = key.removeprefix("base_model.model.").replace(f".modules_to_save.{outline.name}.", ".")
+        if (name := name.replace(".base_layer.", ".")) in quantized:
+            raise ValueError(
+                f"The adapter replaces {name}, which is quantized. Add its layer, and the head, to the "
+                "llm_int8_skip_modules of quantization_config."
+            )
 
 
 def _obstacles(outline: Outline, placement: Placement) -> Iterator[str]:

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from oslo.adapters.record import LOCATION, BaseRecord
@@ -43,13 +44,18 @@ class SourceModel:
             return cls(location, None, origin.new_weights)
         config, shapes = found
         # A model that was loaded by transformers and then resized has no other trace of that.
-        reshaped = [shard.name for shard in local_shards(model).values() if shapes.get(shard.name) != shard.shape]
+        shards = [shard for parameter, shard in local_shards(model).items() if _is_unquantized(parameter)]
+        reshaped = [shard.name for shard in shards if shapes.get(shard.name) != shard.shape]
         return cls(location, config, origin.new_weights.union(*all_gather_objects(reshaped, world)))
 
     def record_for(self, model: PreTrainedModel) -> BaseRecord:
         changes = {} if self.config is None else changes_from(self.config, model.config)
         changed_base = model.name_or_path if origin_of(model).has_merged_adapter else None
         return BaseRecord(self.location, changes, changed_base)
+
+
+def _is_unquantized(parameter: nn.Parameter) -> bool:
+    return parameter.is_floating_point() and not hasattr(parameter, "quant_state")
 
 
 def _config_and_shapes(

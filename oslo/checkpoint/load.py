@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.reader import Reader
+from oslo.compat.linear import OwnProduct
 from oslo.compat.transformers_private import dtypes_by_pattern, harmless_keys
 from oslo.distributed.shard import Shard, local_shards, replace_parameters, stored_buffers
 
@@ -77,9 +78,11 @@ def fill(
     device: torch.device,
     weights_device: torch.device,
 ) -> None:
-    """Gives every tensor its values. Parameters go to `weights_device`, which is the CPU if they are offloaded."""
+    """Gives values to the tensors that have none. Parameters go to `weights_device`: the CPU, if they are offloaded."""
     values = {}
     for parameter, shard in local_shards(model).items():
+        if not parameter.is_meta:
+            continue
         values[parameter] = torch.empty_like(parameter, device=weights_device)
         if matching is None or shard.name not in matching.sources:
             shard.take(initializer.tensor(shard.name, device), values[parameter])
@@ -92,6 +95,8 @@ def fill(
 
     # Most buffers, such as rotary tables and causal masks, follow from the config.
     for name, buffer in list(model.named_buffers()):
+        if isinstance(model.get_submodule(name.rpartition(".")[0]), OwnProduct):
+            continue
         if matching is not None and name in matching.sources:
             with matching.reader.open(matching.sources[name]) as stored:
                 value = torch.empty_like(buffer, device=device).copy_(stored[...])

@@ -22,6 +22,7 @@ from oslo.checkpoint.published import Naming, Publisher
 from oslo.checkpoint.shares import Held, Read, Shares
 from oslo.checkpoint.tensor_file import Outline
 from oslo.compat.mixins import original_classes
+from oslo.compat.transformers_quantizers import refuse_saving
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.roll_call import absent_ranks
@@ -40,6 +41,8 @@ class ModelSave:
     """
 
     def __init__(self, model: PreTrainedModel, mesh: Mesh, is_merged: bool, options: dict[str, Any]) -> None:
+        if getattr(model, "hf_quantizer", None) is not None:
+            refuse_saving()
         check_that_all_ranks_save(mesh)
         buffers = all_gather_objects(list(stored_buffers(model)), mesh.model)
         with failing_together(mesh.world):

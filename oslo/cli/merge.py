@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto is a split checkpoint's own, and for a trainer's checkpoint or an adapter the source model's",
     )
+    parser.add_argument(
+        "--dequantize",
+        action="store_true",
+        help="merge a QLoRA adapter into the rounded weights that it was trained on, and not into the base's own",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,8 +31,13 @@ def run(arguments: argparse.Namespace) -> None:
     if (arguments.split_dir / "adapter_config.json").is_file():
         from oslo.adapters.merging import merge_adapter
 
-        base = merge_adapter(arguments.split_dir, arguments.out_dir, arguments.max_shard_size, dtype)
+        base = merge_adapter(
+            arguments.split_dir, arguments.out_dir, arguments.max_shard_size, dtype, arguments.dequantize
+        )
         return print(f"Merged the adapter into {base}, and wrote the model in {arguments.out_dir}")
+
+    if arguments.dequantize:
+        raise ValueError(f"--dequantize is for an adapter, and {arguments.split_dir} is none.")
 
     from oslo.checkpoint.merge import merge_folder
 

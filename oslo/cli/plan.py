@@ -4,10 +4,11 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from oslo.cli.arguments import positive
 from oslo.planning.job import MODES, USABLE, Workload
+from oslo.settings import Quantization
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="hub name or folder; only its config is read")
     add("--gpus", type=positive, required=True, metavar="N", help="in all")
     add("--gpu-memory", required=True, metavar="SIZE", help="of one, such as 80GB")
-    add("--mode", default="full", choices=MODES, help="full is AdamW with no offload (default: %(default)s)")
+    add("--mode", choices=MODES, help="full is AdamW with no offload (default: full, or lora if quantized)")
+    add("--quantization", choices=get_args(Quantization), help="of the weights, for lora or inference; nf4 is QLoRA")
     add("--seq-len", type=positive, metavar="L", help="tokens in a row (default: 2048, or the model's limit)")
     add(
         "--batch-size",
@@ -33,6 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     from oslo.checkpoint.merge import size_in_bytes
     from oslo.planning import search
     from oslo.planning.stage import bucket_for
+    from oslo.quantization.config import is_quantized
 
     if (memory := size_in_bytes(arguments.gpu_memory, "--gpu-memory")) < 10**6:
         raise ValueError(f"--gpu-memory is {memory} bytes. Give it a unit, as in 80GB.")
@@ -40,22 +43,46 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(
             f"{arguments.gpus} GPUs are not whole machines of {arguments.gpus_per_node}. Set --gpus-per-node."
         )
-    whole = search.outline(arguments.model, arguments.precision)
-    given = {name: getattr(arguments, name) for name in ("mode", "batch_size", "precision", "gpus_per_node")}
+    whole = search.outline(arguments.model, arguments.precision, arguments.quantization)
+    given = {name: getattr(arguments, name) for name in ("batch_size", "precision", "gpus_per_node", "quantization")}
+    given["mode"] = arguments.mode or ("lora" if is_quantized(whole.config) else "full")
+    if is_quantized(whole.config) and given["mode"] not in ("lora", "inference"):
+        raise ValueError("Quantized weights cannot be trained. Use --mode lora or inference.")
     job = Workload(arguments.model, arguments.gpus, memory, search.checked_length(whole, arguments.seq_len), **given)
     with search.Planner.of(whole, job.mode) as planner:
         found, bucket = planner.plan(job), bucket_for(planner.profiler)
         needed = None if found else planner.gpus_needed(job)
+        nearest = None if found else planner.nearest(job)
     layouts = [_described(job, one, found[0].seconds, bucket) for one in found]
     if arguments.json:
         facts = {"batch_size": job.rows, "parameters": planner.profiler.elements, "gpus_needed": needed}
+        if nearest is not None:
+            shortfall = {"missing": nearest.memory.total - job.room}
+            facts["nearest"] = _described(job, nearest, nearest.seconds, bucket) | shortfall
         print(json.dumps(asdict(job) | facts | {"layouts": layouts}, indent=1))
     elif layouts:
         _print_table(job, planner.profiler.elements, layouts, arguments.top)
     if not layouts:
         advice = f"{needed} GPUs would do" if needed else f"Nor would {search.MOST_GPUS} GPUs do"
-        others = "lower --seq-len or --batch-size" + ", or try --mode lora or lomo" * (job.mode == "full")
-        sys.exit(f"oslo: Nothing fits on {job.gpus} x {arguments.gpu_memory}. {advice}. Or {others}.")
+        others = "lower --seq-len or --batch-size"
+        if job.mode == "full":
+            others += ", or try --mode lora or lomo"
+        elif job.mode != "lomo" and not is_quantized(whole.config):
+            others += ", or try --quantization nf4"
+        elif job.quantization not in (None, "nf4-double"):
+            others += ", or try --quantization nf4-double"
+        fault = f"Nothing fits on {job.gpus} x {arguments.gpu_memory}.{_shortfall(job, nearest)}"
+        sys.exit(f"oslo: {fault} {advice}. Or {others}.")
+
+
+def _shortfall(job: Workload, nearest: Any) -> str:
+    if nearest is None:
+        return ""
+    choice, total = nearest.choice, nearest.memory.total
+    return (
+        f" The nearest layout, tensor x pipeline x data = {choice.tensor} x {choice.pipeline} x {choice.data}, takes "
+        f"{total / 1e9:.1f} GB, which is {(total - job.room) / 1e9:.2f} GB more than {USABLE:.0%} of a GPU."
+    )
 
 
 def _described(job: Workload, found: Any, least_seconds: float, bucket: int) -> dict[str, Any]:
@@ -82,7 +109,8 @@ def _sharding(layout: dict[str, Any]) -> str:
 
 def _print_table(job: Workload, parameters: int, layouts: list[dict[str, Any]], top: int) -> None:
     work = f"{job.rows} x {job.seq_len} tokens {'on each replica' if job.mode == 'inference' else 'a step'}"
-    print(f"{job.model}: {parameters / 1e9:.2f}B parameters, {job.mode}, {job.precision}, {work}.")
+    kind = ", ".join(filter(None, (job.mode, job.quantization, job.precision)))
+    print(f"{job.model}: {parameters / 1e9:.2f}B parameters, {kind}, {work}.")
     print(f"Layouts that fit in {USABLE:.0%} of {job.gpus} x {job.gpu_memory / 1e9:g} GB: {len(layouts)}.\n")
     heads = ["#", "tensor", "pipeline", "data", "sharding", "micro-batch", "checkpointing", *layouts[0]["memory"]]
     table = [[*heads, "within", "between", "bubble", "time"]]

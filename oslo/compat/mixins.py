@@ -52,6 +52,14 @@ def with_mixin(mixin: type, base: type) -> Any:
     return _mixed_classes[mixin, base]
 
 
+def with_innermost_mixin(mixin: type, cls: type) -> Any:
+    """The class that a module would have if it had been given `mixin` before all its other mixins."""
+    if not _is_mixed_class(cls):
+        return with_mixin(mixin, cls)
+    outer, base = cls.__bases__
+    return with_mixin(outer, with_innermost_mixin(mixin, base))
+
+
 def _make_mixed_class(mixin: Any, base: Any) -> type:
     namespace = {
         "_is_mixed": True,

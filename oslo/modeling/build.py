@@ -29,6 +29,9 @@ from oslo.distributed.shard import stored_buffers
 from oslo.modeling import passes, proof
 from oslo.modeling.config_changes import CONFIG_CHANGES, apply_changes
 from oslo.modeling.layout import Layout
+from oslo.quantization import config as quantization
+from oslo.quantization.foreign import load_whole
+from oslo.quantization.stored import dequantizing
 
 ClassFor = Callable[[PreTrainedConfig], type[PreTrainedModel]]  # gives the class to build for a config
 
@@ -38,7 +41,6 @@ _REFUSED = {
     "device_map": "the layout decides where each weight goes",
     "distributed_config": "pass tensor_parallel_size instead",
     "tp_plan": "pass tensor_parallel_size instead",
-    "quantization_config": "oslo cannot shard a quantized model",
     "gguf_file": "oslo reads safetensors and .bin files",
     "state_dict": "load it with from_pretrained, then call oslo.parallelize",
 }
@@ -87,6 +89,7 @@ def from_pretrained(class_for: ClassFor, source: str | os.PathLike[str], kwargs:
     layout = Layout.take_from(kwargs)
     options = _LoadOptions.take_from(kwargs)
     changes = kwargs.pop(CONFIG_CHANGES, {})
+    wanted_quantization = kwargs.pop("quantization_config", None)
     if options.stays_on_host and layout.fsdp:
         raise ValueError('device_map="cpu" is for ZeRO 3. With fsdp=True, leave it out or pass fsdp_cpu_offload=True.')
 
@@ -99,21 +102,36 @@ def from_pretrained(class_for: ClassFor, source: str | os.PathLike[str], kwargs:
         raise TypeError(f"from_pretrained_with_parallel got unexpected arguments: {', '.join(kwargs)}.")
     config = copy.deepcopy(config)
     config.name_or_path = source
-    cls, config = _class_and_config(class_for, config, layout, changes)
+    stored_quantization = quantization.fields_in(config)
+    cls, config = _class_and_config(class_for, config, layout, changes, wanted_quantization)
 
     # Every fault that the config shows is found before any rank waits for another or downloads weights.
     whole = build_on_meta(cls, copy.deepcopy(config), **options.attention)
     layout.check_model(whole)
     mesh = layout.mesh()
+    if quantization.foreign_method(config):
+        return _from_transformers(cls, config, options, layout, mesh)
     fusing_refusal = proof.for_layout(whole, layout, mesh, passes.shard)
     seed = _agree_on_seed(layout, mesh)
 
     with failing_together(mesh.world):
         weights = open_weights(source, options.hub, options.variant, options.use_safetensors)
-        reader = vendors.native_reader(stored_config, weights)
+        reader = vendors.native_reader(stored_config, dequantizing(weights, whole, stored_quantization))
         model, matching = _match_checkpoint(cls, config, reader, options, layout, mesh)
         passes.shard_and_fill(model.eval(), layout, mesh, seed, matching, options.stays_on_host)
     model._placement.fusing_refusal = fusing_refusal
+    return model
+
+
+def _from_transformers(
+    cls: type[PreTrainedModel], config: PreTrainedConfig, options: _LoadOptions, layout: Layout, mesh: Mesh
+) -> PreTrainedModel:
+    """For a quantization that only transformers can load, which every rank then holds whole."""
+    names = ("variant", "use_safetensors", "ignore_mismatched_sizes", "generation_config", "dtype")
+    others = {name: getattr(options, name) for name in names}
+    with failing_together(mesh.world):
+        model = load_whole(cls, config, mesh.device, options.hub, **others, **options.attention)
+    in_place(model, layout)
     return model
 
 
@@ -189,6 +207,7 @@ def outline(class_for: ClassFor, source: str, kwargs: dict[str, Any]) -> PreTrai
         "attn_implementation",
         "config",
         "device_map",
+        "quantization_config",
     )
     overrides = {name: value for name, value in kwargs.items() if name not in (*others, CONFIG_CHANGES)}
     refuse_old_split_files(source)
@@ -196,13 +215,16 @@ def outline(class_for: ClassFor, source: str, kwargs: dict[str, Any]) -> PreTrai
     if not isinstance(config, PreTrainedConfig):
         config = read_config(os.fspath(config), hub, kwargs.get("variant"), overrides)[0]
     layout = Layout(resize_token_embeddings=kwargs.get("resize_token_embeddings"))
-    return build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), layout, kwargs.get(CONFIG_CHANGES, {})))
+    changes, wanted_quantization = kwargs.get(CONFIG_CHANGES, {}), kwargs.get("quantization_config")
+    return build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), layout, changes, wanted_quantization))
 
 
 def from_config(class_for: ClassFor, config: PreTrainedConfig, kwargs: dict[str, Any]) -> PreTrainedModel:
     """Builds this rank's part of a model with random weights, which one seed makes the same at every layout."""
     layout = Layout.take_from(kwargs)
-    model = build_on_meta(*_class_and_config(class_for, copy.deepcopy(config), layout, {}), **kwargs)
+    wanted_quantization = kwargs.pop("quantization_config", None)
+    cls, config = _class_and_config(class_for, copy.deepcopy(config), layout, {}, wanted_quantization)
+    model = build_on_meta(cls, config, **kwargs)
     layout.check_model(model)
     remember_origin(model, Origin(Naming.of(model)))
     mesh = layout.mesh()
@@ -225,6 +247,8 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
     if mesh.world.size > 1:
         # Ranks may have drawn different weights, for a new head at least.
         for tensor in (*model.parameters(), *stored_buffers(model).values()):
+            if type(tensor) not in (torch.Tensor, nn.Parameter) and quantization.is_quantized(model.config):
+                continue  # another library's quantized weight, which every rank has made from the same checkpoint
             value = tensor.detach().to(mesh.device).contiguous()
             dist.broadcast(value, 0, group=mesh.world.group)
             tensor.detach().copy_(value)
@@ -235,7 +259,7 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
 
 
 def _class_and_config(
-    class_for: ClassFor, config: PreTrainedConfig, layout: Layout, changes: dict[str, Any]
+    class_for: ClassFor, config: PreTrainedConfig, layout: Layout, changes: dict[str, Any], wanted_quantization: Any
 ) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
     """The class to build, and its config with the caller's changes. It changes `config` in place."""
     cls = class_for(config)
@@ -244,10 +268,13 @@ def _class_and_config(
         # The language model of a multimodal checkpoint.
         text.name_or_path = config.name_or_path
         text.dtype = text.dtype or config.dtype
-        if quantization := getattr(config, "quantization_config", None):
-            text.quantization_config = quantization
+        if stored_quantization := getattr(config, "quantization_config", None):
+            text.quantization_config = stored_quantization
         config = text
+    if wanted_quantization is not None:  # it replaces the one with which an adapter was trained
+        changes = {name: value for name, value in changes.items() if name != "quantization_config"}
     apply_changes(config, changes)
+    quantization.request(config, wanted_quantization)
     if layout.resize_token_embeddings:
         text.vocab_size = layout.resize_token_embeddings
     return cls, config

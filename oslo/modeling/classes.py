@@ -18,6 +18,7 @@ from oslo.modeling import build
 from oslo.modeling.layout import Layout
 from oslo.modeling.loading import ParallelLoadingMixin
 from oslo.modeling.mixin import drop_in
+from oslo.quantization import config as quantization
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -33,7 +34,8 @@ def parallelize(model: Model, **layout: Any) -> Model:
 
     Args:
         model: the whole model, plain or fused. All ranks start from rank 0's weights.
-        **layout: the layout arguments of `from_pretrained_with_parallel`, but for `deployment`.
+        **layout: the layout arguments of `from_pretrained_with_parallel` but for `deployment`, and its
+            `quantization_config`.
 
     Returns:
         The same object, which now holds this rank's part and has oslo's methods.
@@ -42,6 +44,8 @@ def parallelize(model: Model, **layout: Any) -> Model:
         raise TypeError(f"parallelize takes a transformers model, not {type(model).__name__}.")
     if getattr(model, "_placement", None) is not None:
         raise ValueError("This model is parallel already. Load it again to change its layout.")
+    if (wanted := layout.pop("quantization_config", None)) is not None:
+        quantization.request(model.config, wanted)
     chosen = Layout(**layout)
     with unfused(_adopt(model)):
         build.in_place(model, chosen)

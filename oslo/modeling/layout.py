@@ -18,6 +18,7 @@ from oslo.parallel.pipeline.balance import check_stages
 from oslo.parallel.pipeline.checks import check_code, check_stack
 from oslo.parallel.pipeline.two_chunks_order import SCHEDULES, chunk_owners
 from oslo.parallel.tensor.split import check_tensors
+from oslo.quantization.config import check_shardable
 from oslo.runtime.context_probe import check_context
 
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "expert_parallel_size")
@@ -114,8 +115,8 @@ class Layout:
         anatomy = anatomy_of(model)
         config = model.config
         stages = self.pipeline_parallel_size
-        if getattr(config, "quantization_config", None):
-            raise ValueError("oslo cannot shard a quantized model. Load an unquantized checkpoint.")
+        if self.tensor_parallel_size > 1 or stages > 1 or self.expert_parallel_size > 1 or self.fsdp:
+            check_shardable(model)
         if self.features and anatomy.family.refuse and (reason := anatomy.family.refuse(config)):
             raise ValueError(f"This {config.model_type} model cannot be sharded: {reason}.")
         if self.tensor_parallel_size > 1:

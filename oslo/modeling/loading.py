@@ -41,6 +41,8 @@ class ParallelLoadingMixin:
             fsdp_param_dtype: the dtype in which FSDP2 gathers the weights and computes. They are kept in their own.
             fsdp_cpu_offload: keep the shards and their gradients in the host's memory.
             resize_token_embeddings: a new vocabulary size.
+            quantization_config: transformers' `BitsAndBytesConfig`. Each rank quantizes its own slices as it reads
+                them. A checkpoint that is stored quantized needs none. See docs/quantization.md.
             seed: for new weights and for torch's generators; by default rank 0 draws one for all.
             timeout: seconds, for every process group.
             deployment: needs no launcher. Workers hold the weights, and the result passes calls on to them.

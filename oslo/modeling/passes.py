@@ -1,7 +1,7 @@
 """Rewrites a model for a layout, once, when it is loaded. As in a compiler, each rewrite is called a pass.
 
-The order is pipeline, tensor, expert, context, data parallel, and then this rank's weights are read. `fuse()` comes
-later.
+The order is pipeline, tensor, expert, context, quantization, data parallel, and then this rank's weights are read.
+`fuse()` comes later.
 """
 
 import torch
@@ -23,6 +23,7 @@ from oslo.parallel.expert.split import split_experts
 from oslo.parallel.pipeline.split import keep_stage
 from oslo.parallel.tensor.guard import SliceGuard
 from oslo.parallel.tensor.split import split_tensors
+from oslo.quantization.convert import Quantization
 from oslo.runtime.scaler import watch_for_torch_scaler
 from oslo.runtime.state import Placement
 
@@ -37,23 +38,28 @@ def shard_and_fill(
 ) -> None:
     """Takes a model on the meta device. Weights that `matching` does not find in a checkpoint start from `seed`."""
     initializer = Initializer(model, seed)
-    _run_passes(model, layout, mesh)
+    quantization = Quantization(model, matching or initializer)
+    _run_passes(model, layout, mesh, quantization)
     model._placement.is_on_host = stays_on_host
     weights_device = torch.device("cpu") if layout.fsdp_cpu_offload or stays_on_host else mesh.device
+    quantization.fill(model, mesh.device, weights_device)
     load.fill(model, matching, initializer, mesh.device, weights_device)
     _prepare_engine(model, mesh)
 
 
 def shard_in_memory(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     """Takes a model that has its weights, the same ones on every rank."""
-    _run_passes(model, layout, mesh)
+    quantization = Quantization(model)
+    _run_passes(model, layout, mesh, quantization)
+    quantization.fill(model, mesh.device, mesh.device)
     model.to(mesh.device)
     _prepare_engine(model, mesh)
 
 
-def _run_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+def _run_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh, quantization: Quantization) -> None:
     blocks = [block for stack in anatomy_of(model).stacks.values() for block in stack]
     shard(model, layout, mesh)
+    quantization.replace_weights(model, layout.fsdp)
     if layout.fsdp:
         _shard_over_replicas(model, blocks, layout, mesh)
 

@@ -20,6 +20,7 @@ class Workload:
     batch_size: int | None = None
     precision: str = "bf16"
     gpus_per_node: int = 8
+    quantization: str | None = None  # as in `TrainConfig`
 
     @property
     def rows(self) -> int:
@@ -47,6 +48,9 @@ class Choice:
 
     def settings(self, job: Workload, bucket: int) -> dict[str, Any]:
         """The fields of a `TrainConfig`, or for inference of a `DeployConfig`."""
+        return self._layout_settings(job, bucket) | ({"quantization": job.quantization} if job.quantization else {})
+
+    def _layout_settings(self, job: Workload, bucket: int) -> dict[str, Any]:
         if job.mode == "inference":
             sizes = {
                 "tensor_parallel_size": self.tensor,
@@ -78,6 +82,11 @@ class Choice:
         if job.mode == "inference":
             if self.tensor * self.pipeline > job.gpus_per_node:  # which is more than the server spans
                 sizes = f"tensor_parallel_size={self.tensor}, pipeline_parallel_size={self.pipeline}"
+                if job.quantization:
+                    from oslo.quantization.config import with_quantization
+
+                    fields = with_quantization({}, job.quantization, settings["dtype"])["quantization_config"]
+                    sizes += f", quantization_config={fields}"
                 call = f"from_pretrained_with_parallel({job.model!r}, {sizes}, dtype={settings['dtype']!r})"
                 return f"oslo.AutoModelForCausalLM.{call}  # under torchrun, on {nodes} machines"
             settings["replicas"] = min(job.gpus, job.gpus_per_node) // (self.tensor * self.pipeline)

@@ -29,6 +29,8 @@ from oslo.parallel.pipeline.split import balanced_split, ends_of
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary
 from oslo.planning.simulation import META, on_shapes
 from oslo.planning.trace import AFTER, BEFORE, Recorder, Trace
+from oslo.quantization.convert import Quantization
+from oslo.quantization.layer import quantized_layers
 from oslo.training.adapter_config import adapter_config
 from oslo.training.config import TrainConfig
 from oslo.training.presets import PeftType
@@ -78,7 +80,9 @@ class Profiler:
         mesh = Mesh(rank_grid(1, 1, 1), META, timedelta(minutes=1))
         mesh.tensor = mesh.model = Axis(dist.new_group(list(range(size))), tuple(range(size)), rank)
         with verified.checking():
+            quantization = Quantization(model)
             passes.shard(model, Layout(tensor_parallel_size=size), mesh)
+            quantization.replace_weights(model)
             adapted = model.fuse() if self.can_fuse else model
             if self._adapter:
                 from oslo.adapters.attach import attach
@@ -100,10 +104,12 @@ class Profiler:
         model = self._sharded(size, rank)[0]
         blocks, text = model.get_submodule(self._path), model.config.get_text_config()
         chosen = getattr(text, "num_experts_per_tok", 1)
-        experts = {
+        shares = {
             p: chosen / (m.num_experts * size) for m in blocks.modules() if is_expert_stack(m) for p in m.parameters()
         }
-        found = {part: _holding(blocks[part].parameters(), experts) for part in {*self.parts}}
+        for layer in quantized_layers(blocks):  # whose bytes are not its elements
+            shares |= {layer.weight_codes: layer.packing.format.codes_per_byte, layer.weight_scales: 0}
+        found = {part: _holding(blocks[part].parameters(), shares) for part in {*self.parts}}
         for part, end in zip((BEFORE, AFTER), ends_of(anatomy_of(model)), strict=True):
             parameters = {layer.get_parameter(name) for layer, names in end.items() for name in names}
             found[part] = _holding(parameters, dict.fromkeys(parameters, 0.0) if part == BEFORE else {})

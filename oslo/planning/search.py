@@ -17,6 +17,7 @@ from oslo.planning.estimate import Estimate, estimate
 from oslo.planning.job import Choice, Workload
 from oslo.planning.profile import Profiler
 from oslo.planning.simulation import as_rank
+from oslo.quantization.config import foreign_method, with_quantization
 from oslo.training.building import length_limit
 from oslo.training.config import TrainConfig
 
@@ -25,12 +26,15 @@ _MOST_TENSOR_RANKS = 64
 _MOST_TOKENS = 16384  # in a micro-batch; more make it no faster
 
 
-def outline(model: str, precision: str) -> Any:
-    whole = build.outline(oslo.AutoModelForCausalLM._class_for, model, {})
+def outline(model: str, precision: str, quantization: str | None = None) -> Any:
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    whole = build.outline(oslo.AutoModelForCausalLM._class_for, model, with_quantization({}, quantization, dtype))
+    if method := foreign_method(whole.config):
+        raise ValueError(f"oslo cannot plan for a model that is quantized with {method}, which it does not shard.")
     if not isinstance(task_of(whole), CausalLm) or not getattr(whole.config, "is_decoder", True):
         raise ValueError(f"oslo plans for causal language models, and {model} is of type {whole.config.model_type}.")
     Layout().check_model(whole)
-    whole.config.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    whole.config.dtype = dtype
     return whole.to(whole.config.dtype)
 
 
@@ -103,6 +107,24 @@ class Planner:
         found = list(self.fitting(job))
         least = min((one.seconds for one in found), default=1)
         return sorted(found, key=lambda one: (int((one.seconds / least - 1) / 0.02), one.memory.total))
+
+    def nearest(self, job: Workload) -> Estimate | None:
+        """The layout that takes the least memory, whether or not it fits."""
+        unbounded = replace(job, gpu_memory=2**60)
+        if job.mode == "inference":
+            choices = [replace(choice, micro_batch=job.rows) for choice in self._choices(job)]
+        else:
+            checkpointing = self.profiler.whole.supports_gradient_checkpointing
+            choices = [
+                replace(
+                    choice,
+                    micro_batch=job.rows // choice.data if job.mode == "lomo" else 1,
+                    checkpointing=checkpointing,
+                )
+                for choice in self._choices(job)
+            ]
+        found = filter(None, (estimate(self.profiler, unbounded, choice) for choice in choices))
+        return min(found, key=lambda one: one.memory.total, default=None)
 
     def gpus_needed(self, job: Workload) -> int | None:
         """The least number above the job's that would do, among those that machines come in."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validator
 
-from oslo.settings import Settings, Text, setting
+from oslo.settings import Quantization, Settings, Text, setting
 
 
 def _listed(value: Any) -> Any:
@@ -25,6 +25,7 @@ class DeployConfig(Settings):
     tokenizer: Text | None = setting(None, "by default the model's")
     chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "auto is the checkpoint's")
+    quantization: Quantization | None = setting(None, "of the weights; by default as they are stored or were trained")
     fuse: bool = setting(True, "use the fused kernels")
     name: str | None = setting(None, "by which requests name the model; by default as it was given")
     description: str = setting("", "shown by /v1/models")

@@ -17,6 +17,7 @@ from oslo.adapters.base import arguments_for_base
 from oslo.checkpoint.source import locate, read_tokenizer
 from oslo.data.template_source import read_chat_template
 from oslo.modeling import build, deployed
+from oslo.quantization.config import with_quantization
 from oslo.serving import protocol, worker
 from oslo.serving.adapter_folders import check_adapter
 from oslo.serving.chat import ChatFormat
@@ -50,6 +51,8 @@ class Served:
         model_args = arguments_for_base(adapter, config.model_args) if adapter else config.model_args
         base_hub = {key: value for key, value in model_args.items() if key in build.HUB_OPTIONS}
         model_config = build.read_config(source, base_hub, model_args.get("variant"), {})[0]
+        dtype = model_config.dtype if config.dtype == "auto" else config.dtype
+        model_args = with_quantization(model_args, config.quantization, dtype)
         auto = _auto_class(model_config, config.service_type)
         self.tokenizer = self._tokenizer((config.tokenizer or config.model, self._hub), (source, base_hub))
         if config.chat_template:

@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 
 import oslo
 from oslo.modeling import hosted
+from oslo.quantization.config import is_quantized
 from oslo.serving.engine import Engine, gives_results
 from oslo.serving.grammar import Constraints
 from oslo.serving.lora import Adapters
@@ -50,7 +51,9 @@ def prepare(setup: Setup) -> dict[str, GenerationConfig]:
     """Returns each adapter's generation config."""
     model = hosted.model()
     if setup.merged_adapter:
-        oslo.load_peft_model(model, setup.merged_adapter).merge_and_unload()
+        adapted = oslo.load_peft_model(model, setup.merged_adapter)
+        if not is_quantized(model.config):  # which merging would widen to 16 bits
+            adapted.merge_and_unload()
     _Held.adapters = Adapters(model, setup.adapters)
     if setup.fuses:
         try:

@@ -13,10 +13,12 @@ from oslo.distributed import startup
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
+from oslo.quantization.config import is_quantized, with_quantization
 from oslo.training import ds_config, precision
 from oslo.training.adapter_config import adapter_config
 from oslo.training.data import tokenizer_setup
 from oslo.training.options import TrainOptions
+from oslo.training.presets import PeftType
 
 LONGEST = 4096  # tokens in a record, unless the config says
 
@@ -38,7 +40,8 @@ def layout_arguments(config: TrainOptions) -> dict[str, Any]:
 
 def model_arguments(config: TrainOptions) -> dict[str, Any]:
     """`model_args`, on top of those with which a saved adapter's base was loaded."""
-    return arguments_for_base(config.adapter, config.model_args, config.model) if config.adapter else config.model_args
+    given = with_quantization(config.model_args, config.quantization, precision.weight_dtype(config))
+    return arguments_for_base(config.adapter, given, config.model) if config.adapter else given
 
 
 def check_process_count(config: TrainOptions) -> None:
@@ -58,6 +61,8 @@ def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
     layout = Layout.take_from(arguments)
     model = outline(oslo.AutoModelForCausalLM._class_for, config.model, arguments)
     layout.check_model(model)
+    if is_quantized(model.config) and config.peft_type == PeftType.ALL:
+        raise ValueError(f"{config.model} is quantized, so only an adapter can be trained. Set peft_type to LoRA.")
     return model
 
 
@@ -177,4 +182,8 @@ def parallel_base(model: Any, config: TrainOptions) -> Any:
     base = model_in(model)
     if config.fsdp and not base._has_fsdp:
         raise ValueError("The config has fsdp, but the model was built without it. Load it with fsdp=True.")
+    if config.quantization and not is_quantized(base.config):
+        raise ValueError("The config has quantization, but the model was built without. Use config.build_model().")
+    if is_quantized(base.config) and base is model:
+        raise ValueError("The model is quantized, so only an adapter can be trained. Add one with oslo.get_peft_model.")
     return base

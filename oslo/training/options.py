@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from oslo.settings import Settings, Text, read_mapping, setting
+from oslo.settings import Quantization, Settings, Text, read_mapping, setting
 from oslo.training import ds_config as deepspeed
 from oslo.training.presets import PeftType, preset_for
 
@@ -74,6 +74,7 @@ class TrainOptions(Settings):
 
     peft_type: PeftType = setting(PeftType.ALL, "what is trained")
     peft_config: dict[str, Any] | None = setting(None, "arguments of peft's config for that type")
+    quantization: Quantization | None = setting(None, "of the frozen weights under an adapter; nf4 is QLoRA")
     adapter: Text | None = setting(None, "a saved adapter to train further")
 
     eval_batch_size: PositiveInt | None = setting(None, "by default train_micro_batch_size")
@@ -130,16 +131,22 @@ class TrainOptions(Settings):
         if self.packing:
             raise ValueError(f"packing does not work with {self.peft_type}: only a row's first record would get it.")
 
+    @property
+    def _needs_adapter(self) -> bool:
+        return bool(self.peft_config or self.adapter or self.quantization)
+
     def _fill_defaults(self) -> None:
         """Those that follow other fields, for as long as they are not given themselves."""
         named = (self.peft_config or {}).get("peft_type")
         if named and PeftType._missing_(named) is None:
             raise ValueError(f"peft_config is for {named}. Build that model yourself, with oslo.get_peft_model.")
-        implied = PeftType(named) if named else PeftType.LoRA if self.peft_config or self.adapter else PeftType.ALL
+        implied = PeftType(named) if named else PeftType.LoRA if self._needs_adapter else PeftType.ALL
         if "peft_type" not in self.model_fields_set:
             vars(self)["peft_type"] = implied
         elif implied != self.peft_type and (named or self.peft_type == PeftType.ALL):
-            raise ValueError(f"peft_type is {self.peft_type}, but peft_config or adapter is for {implied}.")
+            raise ValueError(
+                f"peft_type is {self.peft_type}, but peft_config, adapter or quantization is for {implied}."
+            )
         if "learning_rate" not in self.model_fields_set:
             vars(self)["learning_rate"] = 2e-5 if self.peft_type == PeftType.ALL else 2e-4
 

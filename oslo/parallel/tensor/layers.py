@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oslo.compat.linear import OwnProduct
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import join_parts, sum_gradients, sum_parts
 from oslo.distributed.shard import records
@@ -79,7 +80,10 @@ class SharedColumnParallel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shared = {name: self._with_summed_gradient(name, value) for name, value in self.named_parameters(recurse=False)}
-        return F.linear(self.region.column_input(x), shared["weight"], shared.get("bias"))
+        x = self.region.column_input(x)
+        if isinstance(self, OwnProduct):
+            return self.product(x, shared.get("bias"))  # type: ignore[operator]
+        return F.linear(x, shared["weight"], shared.get("bias"))
 
     def _with_summed_gradient(self, name: str, value: Tensor) -> Tensor:
         if not (torch.is_grad_enabled() and value.requires_grad):

@@ -26,7 +26,7 @@ DATA_SOURCES = frozenset(
         *("tokenizer", "chat_template", "max_seq_len"),
     }
 )
-MODEL_SOURCES = frozenset({"model", "model_args", "adapter", "peft_type", "peft_config", "ds_config"})
+MODEL_SOURCES = frozenset({"model", "model_args", "adapter", "peft_type", "peft_config", "ds_config", "quantization"})
 
 # Keys of ds_config, at any depth, that change only speed, memory or reporting, or that mirror a field of the config.
 _APPLIED_IN_DEEPSPEED = frozenset(

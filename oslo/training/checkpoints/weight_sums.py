@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from oslo.distributed.collectives import all_gather_objects
-from oslo.distributed.shard import local_shards
 from oslo.parallel.data.choice import engine_of
+from oslo.quantization.convert import dense_parameters
 
 _CHUNK = 1 << 20  # elements
 
@@ -29,10 +29,10 @@ def weight_sums(model: Any) -> dict[str, WeightSum]:
     named = model.named_parameters(remove_duplicate=False)
     used = {parameter for name, parameter in named if ".original_module." not in name}
     parts = []
-    for parameter, shard in local_shards(model).items():
+    for parameter, shard, read in dense_parameters(model, engine.gathered_value):
         if shard.is_primary and parameter in used:
             dtype = str(parameter.dtype).removeprefix("torch.")
-            value = engine.gathered_value(parameter)
+            value = read()
             if mesh.is_first_holder(shard):
                 parts.append((shard.name, dtype, parameter.requires_grad, _bit_sums(value)))
 

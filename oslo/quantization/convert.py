@@ -1,0 +1,191 @@
+"""The quantization pass. It comes after the tensor pass and before FSDP2's, and never holds a whole weight.
+
+whole model: choose the layers  ->  this rank's slices: replace their weights  ->  read and quantize, row by row
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from oslo.checkpoint.initialize import Initializer
+from oslo.checkpoint.load import Matching
+from oslo.compat.linear import matrix, output_dim
+from oslo.compat.transformers_private import is_expert_stack
+from oslo.compat.transformers_quantizers import mark_as_quantized
+from oslo.distributed.shard import Shard, local_shards, records
+from oslo.quantization.config import bitsandbytes_config, foreign_method, layers_to_quantize
+from oslo.quantization.formats import INT8, Format
+from oslo.quantization.layer import CODES, QuantizedLinear, quantized_layers, replace_weight, restore_weight
+from oslo.quantization.sources import Quantizer, Source, chunks
+from oslo.quantization.stored import StoredMatrix
+
+Open = Callable[[str], AbstractContextManager[Any]]  # from a weight's name to something that can be sliced
+_NAMES = "_quantized_weights"  # an attribute of the model
+
+
+class Quantization:
+    """The pass for one model. It does nothing unless the model's config has bitsandbytes' `quantization_config`.
+
+    Args:
+        model: the whole model, before any pass.
+        values: where its weights are: in a checkpoint, still to be drawn, or with None in the model itself.
+    """
+
+    def __init__(self, model: PreTrainedModel, values: Matching | Initializer | None = None) -> None:
+        is_done = getattr(model, "hf_quantizer", None) is not None  # by transformers
+        if not is_done and (method := foreign_method(model.config)):
+            raise ValueError(
+                f"Only from_pretrained_with_parallel can quantize with {method}. Use a BitsAndBytesConfig."
+            )
+        self._settings = None if is_done else bitsandbytes_config(model.config)
+        self._formats: dict[str, Format] = {}  # by the weights' names
+        if self._settings is None:
+            return
+        layers = {f"{path}.weight": layer for path, layer in layers_to_quantize(model, self._settings).items()}
+        self._open = _opener(layers, values)
+        if isinstance(values, Matching):  # a new layer has to be trained, or saved with an adapter
+            layers = {name: layer for name, layer in layers.items() if name in values.sources}
+            self._formats = self._stored_formats(list(layers))
+        if not self._formats:
+            self._formats = {name: self._new_format(layer) for name, layer in layers.items()}
+        _check_layers(model, {name: layers[name] for name in self._formats})
+
+    def _stored_formats(self, names: list[str]) -> dict[str, Format]:
+        formats = {}
+        for name in names:
+            with self._open(name) as weight:
+                if isinstance(weight, StoredMatrix):
+                    formats[name] = weight.format
+        return formats
+
+    def _new_format(self, layer: nn.Module) -> Format:
+        settings: Any = self._settings
+        out_features, in_features = matrix(layer).shape
+        if settings.load_in_8bit:
+            return Format(INT8, (out_features, in_features))
+        return Format(settings.bnb_4bit_quant_type, (out_features, in_features), settings.bnb_4bit_use_double_quant)
+
+    def replace_weights(self, model: PreTrainedModel, has_fsdp: bool = False) -> None:
+        """Takes the model as one rank of a replica holds it. The new parameters are on the meta device."""
+        if self._settings is None:
+            return
+        for layer in model.modules():
+            shard = records(layer).get("weight")
+            if shard is not None and (format := self._formats.get(shard.name)):
+                product_dtype = None if format.kind == INT8 else self._settings.bnb_4bit_compute_dtype
+                replace_weight(layer, format, product_dtype)
+        vars(model)[_NAMES] = frozenset(self._formats)
+        mark_as_quantized(model, self._settings, _dequantize, invites_casts=not has_fsdp)
+
+    def fill(self, model: PreTrainedModel, device: torch.device, weights_device: torch.device) -> None:
+        """Gives those parameters their values. The work is done on `device`."""
+        for layer in quantized_layers(model):
+            packing = layer.packing
+            with self._open(packing.shard.name) as weight:
+                source: Source
+                if isinstance(weight, StoredMatrix):
+                    source = weight
+                else:
+                    source = Quantizer(weight, packing.format, output_dim(layer) == 1, layer.weight_dtype, device)
+                _fill_layer(layer, source, device, weights_device)
+
+
+def quantized_weights(model: nn.Module) -> frozenset[str]:
+    """The names of the whole model's weights that the pass has quantized, on whichever rank."""
+    return vars(model).get(_NAMES, frozenset())
+
+
+def _opener(layers: dict[str, nn.Module], values: Matching | Initializer | None) -> Open:
+    if isinstance(values, Matching):
+        return lambda name: values.reader.open(values.sources[name])
+    if isinstance(values, Initializer):
+        return lambda name: nullcontext(values.tensor(name))
+    wholes = {name: layer.get_parameter("weight").detach() for name, layer in layers.items()}
+    return lambda name: nullcontext(wholes.pop(name))  # so that each is freed once it is quantized
+
+
+def _check_layers(model: PreTrainedModel, layers: dict[str, nn.Module]) -> None:
+    head = model.get_output_embeddings()
+    owners = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
+    shared = {parameter for parameter, count in Counter(owners).items() if count > 1}
+    for name, layer in layers.items():
+        if layer is head or layer.weight in shared:
+            path = name.removesuffix(".weight")
+            raise ValueError(
+                f"oslo quantizes neither a language model's head nor a tied weight. Add {path!r} to "
+                "llm_int8_skip_modules, which replaces the default list."
+            )
+    if not layers:
+        raise ValueError(f"quantization_config leaves {type(model).__name__} no linear layer to quantize.")
+    if any(map(is_expert_stack, model.modules())):
+        warnings.warn("bitsandbytes quantizes linear layers, so the stacked experts keep their dtype.", stacklevel=2)
+
+
+def _fill_layer(layer: QuantizedLinear, source: Source, device: torch.device, weights_device: torch.device) -> None:
+    packing = layer.packing
+    codes = torch.empty_like(layer.weight_codes, device=weights_device)
+    scales = torch.empty_like(layer.weight_scales, device=weights_device)
+    done = 0
+    for span in _stored_rows(layer):
+        for rows in chunks(span, packing.format.shape[1]):
+            part = source.read(rows, packing.stored_columns)
+            codes[done : done + len(rows)] = part.codes
+            scales[done : done + len(rows)] = _as_bytes(part.scales).view(len(rows), -1)
+            done += len(rows)
+    layer.weight_codes = nn.Parameter(codes, requires_grad=False)
+    layer.weight_scales = nn.Parameter(scales, requires_grad=False)
+    if packing.format.is_nested:
+        layer.nested_scales = torch.cat([_as_bytes(field).to(device) for field in source.nested()])
+        layer.whole_rows = torch.cat([torch.arange(span.start, span.stop, device=device) for span in packing.rows])
+
+
+def _stored_rows(layer: QuantizedLinear) -> list[range]:
+    """The rows of the whole matrix that this rank stores, which under FSDP2 are fewer than it computes with."""
+    return records(layer)[CODES].ranges_by_dim().get(0, [range(layer.packing.format.shape[0])])
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def dense_parameters(
+    model: nn.Module, gathered_value: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[nn.Parameter, Shard, Callable[[], Tensor]]]:
+    """This rank's parameters, with their records and functions that give their values as one replica has them.
+
+    A quantized layer appears once, with the record and the values of the weight that it stands for.
+    """
+    shards = local_shards(model)
+    for layer in quantized_layers(model):
+        del shards[layer.weight_codes], shards[layer.weight_scales]
+        yield layer.weight_codes, layer.packing.shard, partial(_gathered_weight, layer, gathered_value)
+    for parameter, shard in shards.items():
+        yield parameter, shard, partial(_gathered_parameter, parameter, gathered_value)
+
+
+def _gathered_weight(layer: QuantizedLinear, gathered_value: Callable[[Tensor], Tensor]) -> Tensor:
+    codes, scales = gathered_value(layer.weight_codes), gathered_value(layer.weight_scales)
+    return layer.dense_weight(codes, scales, torch.float32)
+
+
+def _gathered_parameter(parameter: Tensor, gathered_value: Callable[[Tensor], Tensor]) -> Tensor:
+    value = gathered_value(parameter)
+    is_quantized_elsewhere = type(value) is not Tensor and type(value).__module__.startswith(("torchao", "optimum"))
+    return value.dequantize() if is_quantized_elsewhere else value
+
+
+def _dequantize(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Behind transformers' `model.dequantize()`."""
+    layers = quantized_layers(model)
+    if any(type(layer.weight_codes) is not nn.Parameter or not layer.weight_codes.numel() for layer in layers):
+        raise ValueError("FSDP2 or ZeRO 3 has this model's weights, so it cannot be dequantized. Load it without.")
+    for layer in layers:
+        restore_weight(layer, dtype)
+    del vars(model)[_NAMES]
