@@ -62,3 +62,19 @@ def is_plain_linear(layer: nn.Module) -> bool:
 def finished(layer: nn.Module, product: Tensor) -> Tensor:
     """A plain layer's output before its bias, given `product = x @ weight.T` of shape (..., out_features)."""
     return layer.finish(product) if isinstance(layer, Projection) else product
+
+
+def started(layer: nn.Module, x: Tensor) -> Tensor:
+    """A plain layer's input as its product takes it. For a column-parallel layer, that is after Megatron's f."""
+    region = vars(layer).get("region")
+    return x if region is None else region.column_input(x)
+
+
+def feature_counts(layer: Any) -> tuple[int, int]:
+    """The widths of a linear layer's input and output on this rank, whatever has become of its weight."""
+    in_features, out_features = (
+        (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+    )
+    if "local_kv_features" in vars(layer):  # a packed layer, whose ranks exchange their parts of a shared KV head
+        out_features += len(layer.local_kv_features) - layer.kv_features_by_rank[layer.region.axis.rank]
+    return in_features, out_features

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
 from transformers.core_model_loading import WeightTransform
+from transformers.integrations import moe
 from transformers.modeling_utils import _get_tied_weight_keys
 from transformers.models.auto import auto_factory
 
@@ -82,6 +83,21 @@ def attention_implementation(config: PreTrainedConfig) -> str:
 def is_expert_stack(module: nn.Module) -> bool:
     """Whether the module holds all of a block's experts, behind transformers' experts interface."""
     return hasattr(module, "_is_expert_parallel")
+
+
+def has_default_gate(stack: nn.Module) -> bool:
+    """Whether a gated stack computes `act_fn(gate) * up` between its layers, with the gate's features first."""
+    return getattr(type(stack), "_apply_gate", None) is moe._default_apply_gate
+
+
+def apply_own_gate(stack: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
+    """What a gated stack computes between its layers: (rows, 2 * intermediate_size) -> (rows, intermediate_size)."""
+    return stack._apply_gate(gate_and_up)
+
+
+def experts_implementation(stack: Any) -> str:
+    """The products that the model's experts are set to, such as "grouped_mm"."""
+    return stack.config._experts_implementation or "eager"
 
 
 def skip_experts_beyond_the_last(experts: Any) -> None:

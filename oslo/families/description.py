@@ -1,9 +1,9 @@
-"""The terms in which a family is described. The tensor, pipeline and fuse passes read nothing else about a model.
+"""The terms in which a family is described. The tensor and pipeline passes read nothing else about a model.
 
 A block is one transformer layer. A branch is a block's attention, MLP or experts: a part whose output is added to the
 residual stream. As in Megatron, a branch starts with column-parallel layers and ends with one row-parallel layer.
 
-Paths are dotted attribute names: a family's start at the base model, a branch's `path` and `norm` at the block, and
+Paths are dotted attribute names: a family's start at the base model, a branch's `path` at the block, and
 the rest at the branch.
 """
 
@@ -52,47 +52,6 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Rotary:
-    """How RoPE is applied to queries and keys, from the two tables in attention's `position_embeddings` argument.
-
-    Args:
-        is_interleaved: features 2i and 2i + 1 form a pair, and the tables have one angle for each pair. Otherwise
-            feature i of the first half pairs with feature i of the second, and the tables give each angle twice.
-        has_sin_first: the tables are (sin, cos), and not (cos, sin).
-    """
-
-    is_interleaved: bool = False
-    has_sin_first: bool = False
-
-
-@dataclass(frozen=True)
-class Core:
-    """What attention computes between its projections, so that kernels can replace all of its `forward`.
-
-    That `forward` must return a tuple that starts with `dropout(out(softmax(scale * q @ k.T) @ v))`. Each string is the
-    name of an attribute of the attention module.
-
-    Args:
-        dropout: the rate, or the `nn.Dropout`, for the attention probabilities.
-        scale: the factor on the scores. None if they are not scaled.
-        head_width: the head_dim.
-        queries_per_key: query heads for each KV head. None if the heads are not grouped.
-        cache_layer: the block's index in the KV cache.
-        rotary: how RoPE is applied. None if it is not.
-        window: for attention that is causal whatever its mask says. Given the module, it returns how many keys a query
-            sees, or 0 for all earlier ones.
-    """
-
-    dropout: str
-    scale: str | None = "scaling"
-    head_width: str = "head_dim"
-    queries_per_key: str | None = None
-    cache_layer: str = "layer_idx"
-    rotary: Rotary | None = None
-    window: Callable[[nn.Module], int] | None = None
-
-
-@dataclass(frozen=True)
 class Attention:
     """A block's attention. Between `qkv` and `out` each head must be computed alone, so tensor ranks can divide them.
 
@@ -100,10 +59,9 @@ class Attention:
         path: the attention module, from the block.
         qkv: the query, key and value projections: three paths, or one `Packed` layer.
         out: the output projection.
-        core: what is computed between the projections. With it, `fuse` replaces the whole module.
-        dropout: the dropout after `out`, if there is one.
-        norm: from the block, the norm whose output attention reads. Naming it says that the block is no more than its
-            norms, attention, MLP and residual adds, so that `fuse` can replace the whole block.
+        core: not read. `fuse` derives what attention computes.
+        dropout: not read, likewise.
+        norm: not read, likewise.
         gates: further linear layers that read attention's input and have outputs for each query head.
         per_head: parameters with an entry for each query head, such as sinks, and the dimension that runs over heads.
         wide_norms: norms that span all heads at once, each with "q" or "k" for what it normalises.
@@ -114,7 +72,7 @@ class Attention:
     path: str
     qkv: Packed | tuple[str, str, str]
     out: str
-    core: Core | None = None
+    core: object = None
     dropout: str | None = None
     norm: str | None = None
     gates: tuple[str, ...] = ()
@@ -159,7 +117,7 @@ class Attention:
         Returns:
             The query heads and the KV heads, or None if the shapes do not come to whole heads.
         """
-        head_dim = _head_dim(self.holder(branch))
+        head_dim = head_dim_of(self.holder(branch))
         out_features = [len(matrix(branch.get_submodule(path))) for path in self.input_layers]
         context_size = matrix(branch.get_submodule(self.out)).shape[1]  # the outputs of all heads, side by side
         if head_dim is None:
@@ -179,7 +137,8 @@ class Attention:
         return int(heads), int(kv_heads)
 
 
-def _head_dim(attention: nn.Module) -> int | None:
+def head_dim_of(attention: nn.Module) -> int | None:
+    """The size of a head, if the module keeps it under a usual name."""
     for name in _HEAD_DIM_NAMES:
         if value := getattr(attention, name, None):
             return value if isinstance(value, int) else None
@@ -195,11 +154,11 @@ class Mlp:
         up: the layer from hidden_size to intermediate_size.
         down: the layer from intermediate_size to hidden_size.
         activation: the activation module. Naming it says that `forward` is `dropout(down(activation(up(x))))`, or with
-            a gate `dropout(down(activation(gate(x)) * up(x)))`, so that `fuse` can replace the whole module.
+            a gate `dropout(down(activation(gate(x)) * up(x)))`, with no dropout inside.
         gate: a gated MLP's second layer from hidden_size to intermediate_size.
         is_packed: `up` is both layers in one. The gate's features come first.
         dropout: the dropout after `down`, if there is one.
-        norm: from the block, the norm that reads the residual stream once attention has been added to it.
+        norm: not read. `fuse` derives where a block's norms are.
     """
 
     path: str

@@ -1,53 +1,97 @@
-"""The fused block: its own `forward` runs, and its branches may defer their last steps to its residual adds."""
+"""The fused block: its formula runs in place of its `forward`, and calls its attention and its feed-forward module."""
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from oslo.call_context import current
-from oslo.compat.torch_private import child, is_intercepted, is_output_watched
-from oslo.fusion.base import Fused
-from oslo.fusion.decoding import BlockDecoder
-from oslo.fusion.norm import FusedNorm
-from oslo.fusion.residual import FusedBranch
+from oslo.compat.torch_private import child, is_output_watched
+from oslo.fusion.attention import FusedAttention
+from oslo.fusion.base import CACHE_ARGUMENTS, Arguments, BlockCall, Derived, Fused, cache_in
+from oslo.fusion.formula import BlockFormula, MlpFormula, outer_layer
+from oslo.fusion.mlp import FusedMlp, run_mlp
+from oslo.fusion.projections import last_projection
+from oslo.fusion.residual import BranchOutput, add_branch
+from oslo.kernels import native
 
 
 class FusedBlock(Fused):
-    """Mixin for a block that its family describes as norms, attention and an MLP, and nothing else."""
+    """Mixin for a block that was seen to compute `formula`."""
 
     name_prefix = ""  # FSDP and accelerate find blocks by their class's name
-    branches: tuple[tuple[str, str | None], ...]  # the path of each, and of the norm after its residual add
-    decoder: BlockDecoder
+    formula: BlockFormula
+    derived: Derived[BlockFormula]
+    call: BlockCall
+    argument_names: tuple[str, ...]  # of the block's own `forward`
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        decoded = self.decoder.try_decode(self, args, kwargs)
-        if decoded is not None:
-            return decoded
-
-        outer_branches = current.deferring_branches  # a hook in one block may call another model
-        current.deferring_branches = self._deferring_branches()
-        try:
+        """hidden_states: (batch, length, hidden_size) -> the same shape, alone or first in a tuple."""
+        arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
+        if obstacle := self.derived.obstacle(self, arguments):
+            native.warn_of_fallback(f"a block {obstacle}, so its own forward runs, over its fused modules")
             return super().forward(*args, **kwargs)
-        finally:
-            current.deferring_branches = outer_branches
-            current.precomputed_norm = None
 
-    def _deferring_branches(self) -> tuple[tuple[nn.Module, nn.Module | None], ...]:
-        """Each fused branch whose output only this block will see, with the next norm if a kernel may compute that."""
-        found = []
-        for branch_path, norm_path in self.branches:
-            branch = self._unwatched(branch_path)
-            if isinstance(branch, FusedBranch):
-                norm = child(self, norm_path) if norm_path else None
-                may_precompute = isinstance(norm, FusedNorm) and not is_intercepted(norm)
-                found.append((branch, norm if may_precompute else None))
-        return tuple(found)
+        formula = self.formula
+        first, second = formula.around_attention, formula.around_feed_forward
+        x = arguments[self.argument_names[0]]
+        normed = self._normalized(first.norm_before, x)
+        attended, weights = self._attend(normed, arguments)
+        if formula.is_parallel:
+            if second.norm_before != first.norm_before:
+                normed = self._normalized(second.norm_before, x)
+            x, _ = add_branch(self, attended, first, x, first.norm_of_sum)
+        elif first.norm_of_sum is None:
+            normed, x = add_branch(self, attended, first, x, second.norm_before)
+        else:
+            x, _ = add_branch(self, attended, first, x, first.norm_of_sum)
+            normed = self._normalized(second.norm_before, x)
+        x, _ = add_branch(self, self._feed_forward(normed), second, x, second.norm_of_sum)
 
-    def _unwatched(self, path: str) -> nn.Module | None:
-        """The module at that path, or None if a hook or a wrapper on the way would see its output."""
-        module: nn.Module = self
-        for name in path.split("."):
-            module = child(module, name)
-            if is_output_watched(module):
-                return None
-        return module
+        if self.call.returns_weights is None:
+            return x
+        return (x, *[weights if is_weights else None for is_weights in self.call.returns_weights])
+
+    def _normalized(self, path: str | None, x: Tensor) -> Tensor:
+        return x if path is None else child(self, path)(x)
+
+    def _attend(self, x: Tensor, arguments: Arguments) -> tuple[BranchOutput, Tensor | None]:
+        """Calls attention as the block's own `forward` would. Returns its output and its weights."""
+        call = self.call
+        values = {**arguments, **dict.fromkeys(CACHE_ARGUMENTS, cache_in(arguments)), call.input_name: x}
+        kwargs = {name: values.get(name) for name in call.keywords}
+        if call.hands_on_others:
+            taken = (*self.argument_names, *call.positional, *CACHE_ARGUMENTS)
+            kwargs.update({name: value for name, value in arguments.items() if name not in taken})
+        attention = child(self, self.formula.attention.path)
+        if _answers_block_alone(attention, FusedAttention):
+            kwargs["for_block"] = True
+        output, weights = attention(*[values.get(name) for name in call.positional], **kwargs)
+        return self._ended(output, outer_layer(self.formula.attention)), weights
+
+    def _feed_forward(self, x: Tensor) -> BranchOutput:
+        formula = self.formula.feed_forward
+        if isinstance(formula, MlpFormula) and not formula.path:
+            return run_mlp(self, formula, x)
+        module = child(self, formula.path)
+        output = module(x, for_block=True) if _answers_block_alone(module, FusedMlp) else module(x)
+        if isinstance(output, tuple) and not isinstance(output, BranchOutput):  # a mixture's, with its router's scores
+            output = output[0]
+        return self._ended(output, outer_layer(formula))
+
+    def _ended(self, output: Tensor | BranchOutput, last_layer: str | None) -> BranchOutput:
+        """What a branch's module returned, after the branch's last layer if that lies outside the module."""
+        if not isinstance(output, BranchOutput):
+            output = BranchOutput(output)
+        return (
+            output if last_layer is None else BranchOutput(*last_projection(child(self, last_layer), output.compute()))
+        )
+
+
+def _answers_block_alone(module: nn.Module, mixin: type) -> bool:
+    """Whether what that mixin's `forward` returns would reach the block with no hook or other mixin on the way."""
+    return _is_outermost(type(module), mixin) and not is_output_watched(module)
+
+
+@torch.compiler.assume_constant_result
+def _is_outermost(cls: type, mixin: type) -> bool:
+    return cls.__bases__[0] is mixin

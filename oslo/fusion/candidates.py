@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from oslo.compat import source
-from oslo.compat.linear import OwnProduct, is_stock_linear
-from oslo.compat.patches import author_of, class_patch, is_foreign
+from oslo.compat.linear import OwnProduct, is_linear, is_stock_linear
+from oslo.compat.patches import class_patch, is_foreign
 from oslo.families.anatomy import Anatomy
-from oslo.families.description import Attention, Branch, Mlp
 from oslo.families.probes import norm_formula
 from oslo.fusion.attention import FusedAttention
-from oslo.fusion.base import Fused, argument_names
+from oslo.fusion.base import Derived, Fused, argument_names
+from oslo.fusion.block import FusedBlock
+from oslo.fusion.derivation.derive import derive, runs_library_code
 from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedLinear
 from oslo.fusion.mlp import FusedMlp, activation_kind
 from oslo.fusion.norm import FusedNorm
@@ -21,7 +23,15 @@ from oslo.kernels import native
 from oslo.kernels.attention_interface import uses_interface
 from oslo.kernels.plain_linear import PostponingLinear
 
-CANDIDATE_MIXINS = (FusedAttention, FusedMlp, FusedLinear, FusedActivation, FusedAttentionFunction, FusedNorm)
+CANDIDATE_MIXINS = (
+    FusedBlock,
+    FusedAttention,
+    FusedMlp,
+    FusedLinear,
+    FusedActivation,
+    FusedAttentionFunction,
+    FusedNorm,
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ def find_candidates(anatomy: Anatomy, adapted: Collection[nn.Module]) -> list[Ca
     """What can be fused in this rank's blocks, and all the model's norms. Each `adapted` layer is fused by itself."""
     found: list[Candidate] = []
     for block in anatomy.local_blocks:
-        found += _in_block(anatomy, block, adapted)
+        found += _in_block(block, adapted)
     found += _norms(anatomy.model)
     return [candidate for candidate in found if is_unpatched(candidate.module)]
 
@@ -68,44 +78,40 @@ def is_unpatched(module: nn.Module) -> bool:
     return patch is None
 
 
-def runs_stock_forward(module: nn.Module) -> bool:
-    """Whether the module is what its family describes, and not a class that someone put in its place. Warns if not."""
-    if author_of(module).__module__.startswith("transformers.models."):
-        return True
-    native.warn_of_fallback(f"{type(module).__name__} has a forward of its own, and is left as it is")
-    return False
+def _in_block(block: nn.Module, adapted: Collection[nn.Module]) -> Iterator[Candidate]:
+    """The block and its branches where their formulas are known, and single modules elsewhere."""
+    found = derive(block)
+    _warn_of_foreign_code(block)
+    if found.whole is not None:
+        derived, call = found.whole
+        yield _by_formula(block, FusedBlock, derived, call=call)
+    branches = [_by_formula(block.get_submodule(path), FusedAttention, one) for path, one in found.attention.items()]
+    branches += [_by_formula(block.get_submodule(path), FusedMlp, one) for path, one in found.mlps.items()]
+    yield from branches
 
-
-def _in_block(anatomy: Anatomy, block: nn.Module, adapted: Collection[nn.Module]) -> Iterator[Candidate]:
-    """Whole branches where the family gives their formula, and single modules elsewhere."""
-    in_whole_branches: set[nn.Module] = set()
-    for branch in anatomy.branches(block):
-        candidate = _whole_branch(block.get_submodule(branch.path), branch)
-        if candidate is not None:
-            in_whole_branches.update(candidate.module.modules())
-            if runs_stock_forward(candidate.module):
-                yield candidate
-
+    in_branches = {module for branch in branches for module in branch.module.modules()}
     for module in block.modules():
-        if module in in_whole_branches and module not in adapted:
-            continue
-        if isinstance(module, OwnProduct):
-            continue
-        if isinstance(module, FusedLinear | PostponingLinear) or is_stock_linear(module):
-            yield Candidate(module, FusedLinear)
-        elif (kind := activation_kind(module)) is not None:
+        if (kind := activation_kind(module)) is not None:
             yield Candidate(module, FusedActivation, {"kind": kind})
+        elif isinstance(module, OwnProduct) or (module in in_branches and module not in adapted):
+            continue
+        elif isinstance(module, FusedLinear | PostponingLinear) or is_stock_linear(module):
+            yield Candidate(module, FusedLinear)
         elif uses_interface(module):
             yield Candidate(module, FusedAttentionFunction)
 
 
-def _whole_branch(module: nn.Module, branch: Branch) -> Candidate | None:
-    if isinstance(branch, Attention) and branch.core:
-        attributes = {"parts": branch, "core": branch.core, "argument_names": argument_names(module)}
-        return Candidate(module, FusedAttention, attributes)
-    if isinstance(branch, Mlp) and branch.activation:
-        return Candidate(module, FusedMlp, {"parts": branch})
-    return None
+def _by_formula(module: nn.Module, mixin: type[Fused], derived: Derived[Any], **attributes: object) -> Candidate:
+    attributes.update(derived=derived, formula=derived.formula, argument_names=argument_names(module))
+    return Candidate(module, mixin, attributes)
+
+
+def _warn_of_foreign_code(block: nn.Module) -> None:
+    """Names each class that someone has put in the place of transformers' own, or has patched."""
+    for module in block.modules():
+        could_have_formula = module is block or any(map(is_linear, module.children()))
+        if could_have_formula and is_unpatched(module) and not runs_library_code(module):
+            native.warn_of_fallback(f"{type(module).__name__} has a forward of its own, and is left as it is")
 
 
 def _norms(model: nn.Module) -> Iterator[Candidate]:

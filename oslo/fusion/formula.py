@@ -1,4 +1,4 @@
-"""What a block computes, in the terms that the kernels follow. `derive.py` finds it, and checks it against the block.
+"""What a block computes, in the terms that the kernels follow. `derivation/` finds it, and checks it against the block.
 
     x = attention branch(x)         a branch:  norm_of_sum(x + multiplier * dropout(norm_after(body(norm_before(x)))))
     x = feed-forward branch(x)
@@ -11,7 +11,7 @@ A part that a block lacks is None. Head counts are those of this rank.
 """
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -49,6 +49,7 @@ class Rotary:
     is_interleaved: bool = False  # pair i is features 2i and 2i + 1, and not i and i + pairs
     has_sin_first: bool = False  # the tables are (sin, cos)
     is_reversed: bool = False  # the sines are negated
+    is_optional: bool = False  # a call without tables turns nothing
 
 
 class NormInput(Enum):
@@ -164,6 +165,7 @@ class MixtureFormula:
     router: RouterFormula | None = None
     shared: MlpFormula | None = None
     shared_gate: str | None = None  # a linear layer with one output
+    returns_tuple: bool = False  # the output is the first of two values
 
 
 @dataclass(frozen=True)
@@ -219,23 +221,44 @@ def value_of(module: nn.Module, number: Number | None, default: float = 0.0) -> 
     return default if value is None else float(value)
 
 
+def outer_layer(body: AttentionFormula | MlpFormula | MixtureFormula) -> str | None:
+    """A branch's last linear layer if that lies outside the module at its `path`, as BERT's do."""
+    if isinstance(body, MixtureFormula) or not body.path:
+        return None
+    last = body.out if isinstance(body, AttentionFormula) else body.down
+    return None if last is None or last.startswith(body.path + ".") else last
+
+
+def joined(prefix: str, path: str) -> str:
+    """One dotted path after another. Either may be empty."""
+    return f"{prefix}.{path}" if prefix and path else prefix or path
+
+
 Part = TypeVar("Part")
+
+
+def under(part: Part, path: str) -> Part:
+    """A formula of the module at `path`, with its paths starting where that path does."""
+    return _with_paths(part, lambda inner: joined(path, inner))
 
 
 def relative_to(part: Part, path: str) -> Part:
     """A part of a formula with its paths starting at the module at `path`. What lies outside that becomes None."""
-    return _relative(part, path) if path else part
+
+    def inside(outer: str) -> str | None:
+        return outer.removeprefix(path).removeprefix(".") if f"{outer}.".startswith(f"{path}.") else None
+
+    return _with_paths(part, inside) if path else part
 
 
-def _relative(value: Any, path: str) -> Any:
-    relative = functools.partial(_relative, path=path)
+def _with_paths(value: Any, change: Callable[[str], str | None]) -> Any:
     if isinstance(value, str):
-        return value.removeprefix(path).removeprefix(".") if f"{value}.".startswith(f"{path}.") else None
+        return change(value)
     if isinstance(value, Attribute):
-        return Attribute(inside) if (inside := relative(value.path)) else None
+        return Attribute(path) if (path := change(value.path)) else None
     if isinstance(value, tuple):
-        return tuple(map(relative, value))
+        return tuple(_with_paths(entry, change) for entry in value)
     if dataclasses.is_dataclass(value):
-        fields = {field.name: relative(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        fields = {field.name: _with_paths(getattr(value, field.name), change) for field in dataclasses.fields(value)}
         return type(value)(**fields)  # type: ignore[operator]
     return value

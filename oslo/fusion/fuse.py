@@ -4,13 +4,11 @@ from collections.abc import Collection, Iterable
 
 from torch import nn
 
-from oslo.compat.mixins import add_mixin, original_classes, without_mixins
+from oslo.compat.mixins import add_inner_mixin, add_mixin, original_classes, without_mixins
 from oslo.compat.patches import forward_code, package_of
 from oslo.families.anatomy import Anatomy
 from oslo.fusion.base import Fused
-from oslo.fusion.block import FusedBlock
-from oslo.fusion.candidates import CANDIDATE_MIXINS, find_candidates, is_unpatched, runs_stock_forward, within_classes
-from oslo.fusion.decoding import BlockDecoder
+from oslo.fusion.candidates import CANDIDATE_MIXINS, find_candidates, is_unpatched, within_classes
 from oslo.fusion.vocabulary import FusedEmbedding, FusedHead
 from oslo.kernels import buffers
 
@@ -27,21 +25,9 @@ def fuse(anatomy: Anatomy, classes: Iterable[type] | None = None, adapted: Colle
     if classes is not None:
         candidates = within_classes(candidates, anatomy.model, classes)
     for candidate in candidates:
-        add_mixin(candidate.module, candidate.mixin, **candidate.attributes)
-    _fuse_blocks(anatomy)
-
-
-def _fuse_blocks(anatomy: Anatomy) -> None:
-    """Fuses across the branches of each block, if the family says that a block is just its norms and two branches."""
-    attention, mlp = anatomy.family.attention, anatomy.family.mlp
-    if attention is None or mlp is None or not attention.norm:
-        return
-    branches = ((attention.path, mlp.norm), (mlp.path, None))  # the norm after the MLP is the next block's
-    for block in anatomy.local_blocks:
-        if not (runs_stock_forward(block) and is_unpatched(block)):
-            continue
-        if any(isinstance(block.get_submodule(path), Fused) for path in (attention.path, mlp.path)):
-            add_mixin(block, FusedBlock, branches=branches, decoder=BlockDecoder(block, attention, mlp))
+        # A formula stands for the module's own `forward`, which the other passes' mixins call.
+        add = add_inner_mixin if "derived" in candidate.attributes else add_mixin
+        add(candidate.module, candidate.mixin, **candidate.attributes)
 
 
 def fuse_vocabulary(anatomy: Anatomy) -> None:
@@ -62,7 +48,6 @@ def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Fused):
             module.__class__ = without_mixins(type(module), Fused)
-            vars(module).pop("decoder", None)  # it holds the block's modules, which the next pass may drop
     buffers.empty_cache()
 
 

@@ -1,6 +1,6 @@
 """Single modules on the kernels, for the parts of a block that are not fused as a whole branch."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from oslo.compat.linear import Projection, matrix
 from oslo.compat.transformers_private import SwitchedAttention
@@ -8,18 +8,17 @@ from oslo.fusion.base import Fused
 from oslo.kernels import attention_interface
 from oslo.kernels.activation import Activation, bias_activation
 from oslo.kernels.linear import linear
+from oslo.kernels.plain_linear import PostponingLinear
 
 
-class FusedLinear(Fused):
+class FusedLinear(Fused, Projection):
     """Mixin for `nn.Linear` and `Conv1D`: (..., in_features) -> (..., out_features)."""
-
-    bias: nn.Parameter | None
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return linear(x, [matrix(self)], bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self, Projection):  # a column- or row-parallel layer, which calls `product` among its collectives
+        if isinstance(self, PostponingLinear):  # it may be parallel, and calls `product` among its collectives
             return super().forward(x)
         return self.product(x, self.bias)
 

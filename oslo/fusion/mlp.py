@@ -6,13 +6,15 @@ from functools import partial
 from torch import Tensor, nn
 from transformers import activations
 
-from oslo.compat.linear import finished, is_plain_linear, matrix
+from oslo.compat.linear import finished, is_plain_linear, matrix, started
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import child, is_intercepted
-from oslo.families.description import Mlp
 from oslo.families.probes import computes
-from oslo.fusion.base import concatenated_outputs
-from oslo.fusion.residual import DeferredOutput, FusedBranch
+from oslo.fusion.base import Derived, Fused, dropout_rate
+from oslo.fusion.formula import MlpFormula
+from oslo.fusion.layers import FusedActivation
+from oslo.fusion.projections import concatenated_outputs, last_projection
+from oslo.fusion.residual import BranchOutput
 from oslo.kernels import native
 from oslo.kernels.activation import Activation, bias_activation, bias_activation_reference
 from oslo.kernels.linear import linear
@@ -46,32 +48,66 @@ def activation_kind(module: nn.Module) -> Activation | None:
     return None
 
 
-class FusedMlp(FusedBranch):
-    """Mixin for `dropout(down(activation(up(x))))`, or the same with `activation(gate(x)) * up(x)` inside."""
+class FusedMlp(Fused):
+    """Mixin that replaces the whole `forward` of a module which was seen to compute `formula`."""
 
-    parts: Mlp
+    formula: MlpFormula  # its paths start at this module
+    derived: Derived[MlpFormula]
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor | DeferredOutput:
-        """(..., hidden_size) -> (..., hidden_size)."""
-        parts = self.parts
-        activation = child(self, str(parts.activation))
-        kind = ACTIVATIONS.get(type(activation))
-        if kind is None or is_intercepted(activation):
-            native.warn_of_fallback(f"{type(activation).__name__} is hooked, or has no fused kernel")
+    def forward(self, *args: Tensor, for_block: bool = False, **kwargs: Tensor) -> Tensor | BranchOutput:
+        """(..., hidden_size) -> (..., hidden_size). With `for_block`, a fused block alone sees the result."""
+        if obstacle := self.derived.obstacle(self, {}):
+            native.warn_of_fallback(f"an MLP {obstacle}")
             return super().forward(*args, **kwargs)
-
         (x,) = (*args, *kwargs.values())  # families name it differently
-        up = child(self, parts.up)
-        is_gated = bool(parts.gate) or parts.is_packed
-        if not is_gated and is_plain_linear(up):
-            intermediate = linear(x, [matrix(up)])
-            bias = up.bias  # left to the activation's kernel, which sums its gradient as it goes
-        else:
-            intermediate = concatenated_outputs([child(self, parts.gate), up] if parts.gate else [up], x)
-            bias = None
+        output = run_mlp(self, self.formula, x)
+        return output if for_block else output.compute()
 
-        down = child(self, parts.down)
-        if not is_plain_linear(down):
-            return self.output(down(bias_activation(intermediate, bias, kind, is_gated)), None, parts.dropout)
-        product = bias_activation(intermediate, bias, kind, is_gated, matrix(down))
-        return self.output(finished(down, product), down.bias, parts.dropout)  # a row-parallel layer all-reduces here
+
+def run_mlp(module: nn.Module, formula: MlpFormula, x: Tensor) -> BranchOutput:
+    """The formula, whose paths start at `module`, on x: (..., hidden_size)."""
+    columns = [child(module, path) for path in formula.columns]
+    activation = child(module, formula.activation)
+    kind = kernel_for(activation)
+    if kind is not None and not formula.is_gated and is_plain_linear(columns[0]):
+        intermediate = linear(started(columns[0], x), [matrix(columns[0])])
+        bias = columns[0].bias  # left to the activation's kernel, which sums its gradient as it goes
+    else:
+        intermediate = concatenated_outputs(columns, x)
+        bias = None
+
+    down = None if formula.down is None else child(module, formula.down)
+    inner_p = dropout_rate(module, formula.dropout)
+    output_p = dropout_rate(module, formula.output_dropout)
+    goes_straight_down = down is not None and not inner_p and formula.inner_norm is None and is_plain_linear(down)
+    if kind is not None and down is not None and goes_straight_down:
+        product = bias_activation(intermediate, bias, kind, formula.is_gated, matrix(down))
+        return BranchOutput(finished(down, product), down.bias, output_p)  # a row-parallel layer all-reduces here
+
+    if kind is not None:
+        hidden = bias_activation(intermediate, bias, kind, formula.is_gated)
+    else:
+        hidden = call_activation(activation, intermediate, formula.is_gated)
+    hidden = BranchOutput(hidden, None, inner_p).compute()
+    if formula.inner_norm is not None:
+        hidden = child(module, formula.inner_norm)(hidden)
+    if down is None:
+        return BranchOutput(hidden, None, output_p)
+    return BranchOutput(*last_projection(down, hidden), output_p)
+
+
+def kernel_for(activation: nn.Module) -> Activation | None:
+    """The kernel that may compute this module now. If there is none, the user is told."""
+    kind = activation.kind if isinstance(activation, FusedActivation) else None
+    if kind is None or is_intercepted(activation):
+        native.warn_of_fallback(f"{original_classes(type(activation))[0].__name__} is hooked, or has no fused kernel")
+        return None
+    return kind
+
+
+def call_activation(activation: nn.Module, x: Tensor, is_gated: bool) -> Tensor:
+    """`bias_activation` with no bias, by the module itself."""
+    if not is_gated:
+        return activation(x)
+    gate, up = x.chunk(2, dim=-1)
+    return activation(gate) * up

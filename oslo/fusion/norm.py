@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 
-from oslo.call_context import current
 from oslo.families.probes import NormFormula
 from oslo.fusion.base import Fused
 from oslo.kernels.norm import Norm, normalize
@@ -26,8 +25,4 @@ class FusedNorm(Fused):
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())  # classes name it differently
-        if current.precomputed_norm is not None:  # by the residual add that made `x`
-            module, norm_input, result = current.precomputed_norm
-            if module is self and norm_input is x:
-                return result
         return normalize(x, self.settings())

@@ -1,12 +1,15 @@
 """Reads the linear layer at a formula's path as tensors, for a kernel that computes it without calling it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from oslo.compat.linear import is_plain_linear, matrix
+from oslo.compat.linear import finished, is_plain_linear, matrix, started
 from oslo.compat.peft import active_lora
 from oslo.compat.torch_private import is_intercepted
+from oslo.kernels.linear import linear
 
 
 class LowRank(NamedTuple):
@@ -44,3 +47,28 @@ def linear_parts(module: nn.Module) -> LinearParts | None:
         p = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
         updates.append(LowRank(a.weight, b.weight, scale, p))
     return LinearParts(base, matrix(base), tuple(updates))
+
+
+def concatenated_outputs(layers: Sequence[Any], x: Tensor) -> Tensor:
+    """`cat([layer(x) for layer in layers], -1)`, written straight into one output unless a layer is wrapped or hooked.
+
+    x: (..., hidden_size) -> (..., the sum of the layers' out_features).
+    """
+    if not all(map(is_plain_linear, layers)):
+        return layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], dim=-1)
+    x = started(layers[0], x)
+    weights = [matrix(layer) for layer in layers]
+    biases = [layer.bias for layer in layers]
+    if len(layers) == 1 or all(bias is None for bias in biases):
+        return linear(x, weights, biases[0])
+    biases_or_zeros = [
+        weight.new_zeros(len(weight)) if bias is None else bias for weight, bias in zip(weights, biases, strict=True)
+    ]
+    return linear(x, weights, torch.cat(biases_or_zeros))
+
+
+def last_projection(layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A branch's last layer: its output, (..., hidden_size), and the bias that is still to be added to that."""
+    if not is_plain_linear(layer):
+        return layer(x), None
+    return finished(layer, linear(x, [matrix(layer)])), layer.bias  # a row-parallel layer all-reduces here

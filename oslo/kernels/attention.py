@@ -41,6 +41,9 @@ def attention(
     dtype = autocast_dtype(q) or q.dtype
     if not dtype == q.dtype == k.dtype == v.dtype:
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if mask.softcap or mask.sinks is not None:
+        native.warn_of_fallback("attention stores its scores, since it has a soft cap or sinks")
+        return attention_with_weights(q, k, v, scale, mask, p, seed)[0]
     if not (q.is_cpu and mask.has_kernel("attention", q, k, v)):
         return attention_in_torch(q, k, v, scale, mask, p)
 

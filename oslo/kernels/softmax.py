@@ -26,20 +26,31 @@ def masked_softmax(x: Tensor, scale: float, mask: AttentionMask) -> Tensor:
     """
     if x.ndim != 4:
         raise ValueError(f"Scores must be (batch, heads, queries, keys), not {tuple(x.shape)}.")
+    if mask.sinks is not None:
+        native.warn_of_fallback("the softmax kernel takes no attention sinks")
+        return masked_softmax_reference(x, scale, mask)
     if not mask.has_kernel("softmax", x):
         return masked_softmax_reference(x, scale, mask)
+    if mask.softcap:
+        x = torch.tanh(x * (scale / mask.softcap))
+        scale = mask.softcap
     return apply(_MaskedSoftmax, x.contiguous(), mask.tensor_for_kernel(x.shape), scale, mask.is_causal, mask.window)
 
 
 def masked_softmax_reference(x: Tensor, scale: float, mask: AttentionMask) -> Tensor:
     """`masked_softmax` in PyTorch's operations."""
     scores = x.to(torch.promote_types(x.dtype, torch.float32)) * scale
+    if mask.softcap:
+        scores = mask.softcap * torch.tanh(scores / mask.softcap)
     is_additive = mask.tensor is not None and mask.tensor.dtype != torch.bool
     if mask.is_causal:
         hidden_score = torch.finfo(scores.dtype).min if is_additive else -torch.inf
         scores = scores.where(mask.causal_band(x.shape[-2], x.shape[-1], x.device), hidden_score)
     if mask.tensor is not None:
         scores = scores + mask.tensor if is_additive else scores.where(mask.tensor, -torch.inf)
+    if mask.sinks is not None:
+        sinks = mask.sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, sinks.to(scores.dtype)], dim=-1).softmax(-1)[..., :-1].to(x.dtype)
     sees_no_key = (scores == -torch.inf).all(-1, keepdim=True)
     return scores.masked_fill(sees_no_key, 0).softmax(-1).masked_fill(sees_no_key, 0).to(x.dtype)
 

@@ -54,15 +54,17 @@ def test_fused_attention_and_the_decoding_step_go_through_the_entry(implementati
     with Recorder() as kernels:
         result, shapes = with_doubled_values(models.drop_in(NAME, attn_implementation=implementation).fuse())
     assert_same([result], expected_logits(models.plain(NAME)))
-    assert shapes == expected_shapes(6) and kernels.counts["BlockStep"] == 4
+    assert shapes == expected_shapes(6) and kernels.counts["attention_forward"] == 8
 
 
 def test_a_module_that_keeps_its_own_forward_goes_through_the_entry():
-    config = transformers.Qwen3Config(vocab_size=models.VOCABULARY, head_dim=6, **models.CONFIGS["llama"])
+    config = transformers.Ministral3Config(
+        vocab_size=models.VOCABULARY, pad_token_id=0, head_dim=6, **models.CONFIGS["llama"]
+    )
     ours = models.randomized(oslo.AutoModelForCausalLM.from_config(config)).fuse()
     with Recorder() as kernels:
         result, shapes = with_doubled_values(ours)
-    assert_same([result], expected_logits(models.randomized(transformers.Qwen3ForCausalLM(config))))
+    assert_same([result], expected_logits(models.randomized(transformers.Ministral3ForCausalLM(config))))
     assert shapes == expected_shapes(6) and kernels.counts["attention_forward"] == 8
 
 

@@ -8,6 +8,7 @@ from oslo.compat import source
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.axis import Axis
 from oslo.families.description import Attention, Mlp
+from oslo.fusion.derivation.derive import derive
 from oslo.parallel.tensor.divisible import mark_as_divided
 from oslo.parallel.tensor.layers import RowParallel
 from oslo.parallel.tensor.region import Region
@@ -56,8 +57,16 @@ def input_only_feeds_columns(block: nn.Module, branch: Attention | Mlp) -> bool:
     holder, columns = _holder_and_columns(block, branch)
     if holder is block or holder is not block.get_submodule(branch.path):
         return False
-    has_formula = branch.core if isinstance(branch, Attention) else branch.activation
-    return bool(has_formula) or source.input_only_feeds(holder, columns)
+    if source.input_only_feeds(holder, columns):
+        return True
+    if isinstance(branch, Mlp):
+        return bool(branch.activation)
+    whole = derive(block).whole
+    if whole is None:
+        return False
+    attention = whole[0].formula.attention
+    readers = [path.rpartition(".")[2] for path in (*attention.qkv, attention.gate) if path]
+    return attention.path == branch.path and set(readers) <= set(columns)
 
 
 def _holder_and_columns(block: nn.Module, branch: Attention | Mlp) -> tuple[nn.Module, tuple[str, ...]]:

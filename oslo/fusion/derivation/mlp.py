@@ -1,0 +1,71 @@
+"""Derives the formula of an MLP."""
+
+from torch import Tensor, nn
+
+from oslo.compat.linear import feature_counts, is_linear
+from oslo.fusion.base import Derived
+from oslo.fusion.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn
+from oslo.fusion.derivation.trace import Node, dropout_of, is_close, path_of, peel, require
+from oslo.fusion.formula import MlpFormula
+
+
+def derive_mlp(module: nn.Module) -> Derived[MlpFormula]:
+    """What a module that takes one tensor computes, with paths that start at it."""
+    copy = StandIn(module)
+    hidden_size, _ = feature_counts(next(filter(is_linear, module.children())))
+    x = fixed_randn("input", ROWS, LENGTH, hidden_size)
+    with copy.start(is_training=True) as trace:
+        y = copy.module(trace.add(x.clone(), "input"))
+    formula, source = read_mlp(trace.node_of(y))
+    require(source.op == "input", "its first layers do not read its input")
+
+    for is_training in (True, False):
+        with copy.start(is_training):
+            actual, expected = copy.module(x.clone()), mlp_reference(copy, formula, x)
+        require(is_close(actual, expected), "its MLP gives other numbers than the formula")
+    return Derived.of(module, formula, trace.called)
+
+
+def read_mlp(output: Node) -> tuple[MlpFormula, Node]:
+    """The MLP that ends at this node, and the node that it reads."""
+    output_dropout, node = peel(output, "dropout")
+    down, node = peel(node, "linear")
+    inner_norm = None
+    if node.op == "layer" and node.inputs[0].op in ("mul", "layer", "dropout"):
+        inner_norm, node = peel(node, "layer")
+    dropout, node = peel(node, "dropout")
+
+    is_gated = node.op == "mul" and len(node.inputs) == 2
+    factors = sorted(node.inputs, key=lambda factor: factor.op != "layer") if is_gated else [node]
+    activation, gate = peel(factors[0], "layer")
+    require(activation, "its MLP has no activation module in the usual place")
+    halves = [gate, *factors[1:]]
+    if is_gated and all(half.op in ("chunk", "split") for half in halves):
+        halves = [half.inputs[0] for half in halves]
+    columns = list(dict.fromkeys(halves))
+    require(all(column.op == "linear" for column in columns), "its MLP has steps before the activation")
+    require(len({column.inputs for column in columns}) == 1, "its gate and up layers read different tensors")
+
+    formula = MlpFormula(
+        path="",
+        columns=tuple(column.path for column in columns),
+        down=path_of(down),
+        activation=factors[0].path,
+        is_gated=is_gated,
+        dropout=dropout_of(dropout),
+        inner_norm=path_of(inner_norm),
+        output_dropout=dropout_of(output_dropout),
+    )
+    return formula, columns[0].inputs[0]
+
+
+def mlp_reference(copy: StandIn, formula: MlpFormula, x: Tensor) -> Tensor:
+    """The formula on a stand-in's layers."""
+    parts = [copy.apply(path, x) for path in formula.columns]
+    if formula.is_gated and len(parts) == 1:
+        parts = list(parts[0].chunk(2, dim=-1))
+    hidden = copy.apply(formula.activation, parts[0])
+    if formula.is_gated:
+        hidden = hidden * parts[1]
+    hidden = copy.apply(formula.inner_norm, copy.drop(formula.dropout, hidden))
+    return copy.drop(formula.output_dropout, copy.apply(formula.down, hidden))

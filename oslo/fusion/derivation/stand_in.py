@@ -1,0 +1,142 @@
+"""A copy of a module that runs the module's own code at its own sizes, but holds none of its weights."""
+
+import functools
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oslo.compat.config_view import ConfigView
+from oslo.compat.linear import feature_counts, is_linear
+from oslo.compat.mixins import original_classes
+from oslo.compat.torch_private import stand_in
+from oslo.families.config_fields import is_rate
+from oslo.fusion.derivation.trace import NamedNumber, Trace, require
+from oslo.fusion.formula import Dropout, joined, member
+
+# The shape of a traced batch. No model has so many heads, so the dimensions can be told apart.
+ROWS = 3
+LENGTH = 13
+
+_RANK = 8  # of a linear layer's probe
+_MOST_NUMBERS = 1 << 23  # in a parameter that is not a linear layer's, such as a router's
+
+
+def fixed_randn(name: str, *shape: int) -> Tensor:
+    """Normal numbers that depend only on the arguments."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.randn(shape, generator=generator)
+
+
+def linear_probe(path: str, out_features: int, x: Tensor) -> Tensor:
+    """A low-rank layer of its own for each path: (..., in_features) -> (..., out_features)."""
+    down = fixed_randn(path, x.shape[-1], _RANK) * x.shape[-1] ** -0.5
+    up = fixed_randn(f"{path} up", _RANK, out_features) * _RANK**-0.5
+    return (x.float() @ down @ up + 0.1).to(x.dtype)
+
+
+def layer_probe(path: str, x: Tensor) -> Tensor:
+    """Stands for a norm or an activation. It is not linear, and mixes the features of the last dimension."""
+    return (x + x.roll(1, -1).sin() * (1 + 0.3 * fixed_randn(path, x.shape[-1]))).to(x.dtype)
+
+
+class Probe(nn.Module):
+    """A module that calls the given function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class _NamingConfig(ConfigView):
+    def __getattr__(self, name: str) -> Any:
+        return _named(super().__getattr__(name), joined(self.own_path, name))
+
+
+def _named(value: Any, path: str) -> Any:
+    is_number = type(value) is float or is_rate(path.rpartition(".")[2], value)
+    return NamedNumber(value, path) if is_number else value
+
+
+class StandIn:
+    """A module's copy, and the trace of its latest call.
+
+    Args:
+        module: the original. Its hooks and oslo's mixins are left out.
+        replaced: functions to call in place of the modules at these paths.
+    """
+
+    def __init__(self, module: nn.Module, replaced: Mapping[str, Callable[..., Any]] | None = None) -> None:
+        self.trace = Trace()
+        self._replaced = replaced or {}
+        self._configs: list[_NamingConfig] = []
+        self.module = self._copy(module, "")
+
+    def start(self, is_training: bool, implementation: str = "eager") -> Trace:
+        """Begins a new trace, for the caller to enter."""
+        self.module.train(is_training)
+        for config in self._configs:
+            vars(config)["_attn_implementation"] = implementation
+        self.trace = Trace()
+        for path, parameter in self.module.named_parameters():
+            self.trace.add(parameter, "parameter", path=path)
+        return self.trace
+
+    def apply(self, path: str | None, x: Tensor) -> Tensor:
+        """Calls the copy's layer at a path, if there is one."""
+        return x if path is None else member(self.module, path)(x)
+
+    def drop(self, dropout: Dropout | None, x: Tensor) -> Tensor:
+        """Applies a formula's dropout, if it has one."""
+        if dropout is None:
+            return x
+        rate = member(self.module, dropout.path)
+        return rate(x) if isinstance(rate, nn.Module) else F.dropout(x, rate, self.module.training)
+
+    def _copy(self, module: nn.Module, path: str) -> Any:
+        if path in self._replaced:
+            return Probe(self._replaced[path])
+        if path and is_linear(module):
+            return self._probe("linear", path, functools.partial(linear_probe, path, feature_counts(module)[1]))
+        if path and self.is_layer(module):
+            return self._probe("layer", path, functools.partial(layer_probe, path))
+
+        made = stand_in(module, original_classes(type(module))[0])
+        attributes = vars(made)
+        attributes.update({name: _named(value, joined(path, name)) for name, value in attributes.items()})
+        attributes["gradient_checkpointing"] = False
+        if "config" in attributes:
+            attributes["config"] = _NamingConfig(module.config, own_path=joined(path, "config"))
+            self._configs.append(attributes["config"])
+        self._copy_tensors(module, made, path)
+        for name, child in module.named_children():
+            made.add_module(name, self._copy(child, joined(path, name)))
+        if path:
+            made.register_forward_pre_hook(lambda *_: self.trace.called.append(path))
+        return made
+
+    def is_layer(self, module: nn.Module) -> bool:
+        """Whether a module inside is one step of the trace, as a norm is, and not looked into."""
+        return not list(module.children()) and original_classes(type(module))[0] not in (nn.Dropout, nn.Identity)
+
+    def _probe(self, op: str, path: str, compute: Callable[[Tensor], Tensor]) -> Probe:
+        return Probe(lambda x: self.trace.as_one_step(op, path, compute, x))
+
+    def _copy_tensors(self, module: nn.Module, made: nn.Module, path: str) -> None:
+        """Parameters and floating-point buffers get new values, and a causal rule's buffer keeps its own."""
+        for name, parameter in module.named_parameters(recurse=False):
+            require(parameter.numel() <= _MOST_NUMBERS, f"it computes with {name} itself")
+            scale = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 1.0
+            values = scale * fixed_randn(joined(path, name), *parameter.shape)
+            made.register_parameter(name, nn.Parameter(values))
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point():
+                made.register_buffer(name, fixed_randn(joined(path, name), *buffer.shape))
+            else:
+                made.register_buffer(name, buffer if buffer.is_meta else buffer.cpu())

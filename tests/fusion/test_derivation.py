@@ -1,0 +1,135 @@
+"""`fuse()` finds what a block computes by running it, and leaves alone what fits no formula."""
+
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from oslo.compat.transformers_private import build_on_meta
+from oslo.families import anatomy_of
+from oslo.fusion.block import FusedBlock
+from oslo.fusion.coverage import coverage
+from oslo.fusion.derivation.derive import derive
+from oslo.fusion.formula import Angles, Attribute, NormInput, Packing, Residual
+from tests.fusion.families import generated_logits, pair, plain, step, twin
+from tests.fusion.test_fuse import doubled
+from tests.support.compare import assert_same
+from tests.support.tiers import slow_except
+
+pytestmark = pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch")
+
+NAMED = ["qwen3", "gemma2", "gemma3_text", "phi3", "gpt_neox", "granite", "mixtral", "qwen3_moe"]
+# Each has a part of the formula that those lack.
+OTHERS = ["bert", "opt", "gpt_oss", "olmo", "olmo2", "cohere", "glm4", "codegen", "nanochat", "afmoe", "bitnet", "phi"]
+SWITCHES = {
+    "gemma2": {"attn_logit_softcapping": 0.05},
+    "granite": {"residual_multiplier": 0.3},
+    "olmo": {"clip_qkv": 0.6},
+}
+
+
+def blocks_of(model):
+    return anatomy_of(model).local_blocks
+
+
+def formula_of(model_type, **switches):
+    derived, _ = derive(blocks_of(plain(model_type, **switches))[-1]).whole
+    return derived.formula
+
+
+@pytest.mark.parametrize("model_type", slow_except([*NAMED, "bert", "opt", "gpt_oss"], [*NAMED, *OTHERS]))
+def test_whole_blocks_run_on_the_kernels_and_equal_transformers(launches, model_type):
+    ours, theirs = pair(model_type, **SWITCHES.get(model_type, {}))
+    expected = step(theirs)
+    assert all(isinstance(block, FusedBlock) for block in blocks_of(ours))
+    with (
+        mock.patch.object(type(blocks_of(theirs)[0]), "forward", side_effect=AssertionError),
+        mock.patch("oslo.modeling.mixin.refuse_late_patch"),
+    ):
+        assert_same([step(ours)], expected)
+    assert launches["attention_backward"] + launches["softmax_backward"] == 2 or model_type == "gpt_oss"
+    assert_same([generated_logits(ours)], generated_logits(theirs))
+
+
+def test_the_formula_names_each_part():
+    gemma = formula_of("gemma3_text")
+    assert gemma.around_attention == Residual("input_layernorm", "post_attention_layernorm")
+    assert gemma.attention.qk_norm.input == NormInput.HEAD_MAJOR and gemma.attention.cache_layer == 1
+
+    neox = formula_of("gpt_neox")
+    assert neox.is_parallel and neox.attention.packing == Packing(parts=neox.attention.heads)
+
+    mixture = formula_of("gpt_oss")
+    assert mixture.attention.sinks == "self_attn.sinks" and mixture.attention.rotary.angles == Angles.ONCE
+    assert mixture.feed_forward.router.bias == "mlp.router.bias" and mixture.feed_forward.router.normalizes
+
+    assert formula_of("granite").around_feed_forward.multiplier == Attribute("residual_multiplier")
+
+
+def test_a_number_that_is_set_after_fusing_takes_effect():
+    models = pair("granite")
+    for model in models:
+        model.model.layers[1].residual_multiplier = 0.4
+        model.model.layers[0].self_attn.scaling = 2.0
+    assert_same([step(models[0])], step(models[1]))
+
+
+def test_a_full_size_block_needs_no_weights_and_leaves_the_random_stream_alone():
+    config = transformers.Qwen3Config(
+        hidden_size=8192, num_attention_heads=64, num_key_value_heads=8, num_hidden_layers=1
+    )
+    (block,) = blocks_of(build_on_meta(transformers.Qwen3ForCausalLM, config))
+    state = torch.get_rng_state()
+    attention = derive(block).whole[0].formula.attention
+    assert (attention.heads, attention.kv_heads, attention.head_dim) == (64, 8, 128)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "obstacle"),
+    [
+        ("ministral3", "other numbers"),  # its queries grow with their position, but only after thousands of tokens
+        ("deepseek_v3", "several layers"),
+        ("roformer", "sinusoidal_pos"),
+    ],
+)
+def test_what_fits_no_formula_is_reported_and_keeps_its_answer(model_type, obstacle):
+    ours, theirs = pair(model_type)
+    found = coverage(theirs)
+    assert (found.blocks, found.whole, str(found)) == (2, 0, "by layers") and obstacle in found.obstacle
+    assert_same([step(ours)], step(theirs))
+
+
+def test_a_block_with_a_layer_put_in_is_not_taken_for_the_usual_one():
+    theirs = plain("qwen3")
+    ours = twin(theirs)
+    for model in (ours, theirs):
+        mlp = model.model.layers[1].mlp
+        mlp.up_proj = nn.Sequential(mlp.up_proj, nn.Tanh())
+    assert [isinstance(block, FusedBlock) for block in blocks_of(ours.fuse())] == [True, False]
+    assert str(coverage(theirs)) == "some whole blocks"
+    assert_same([step(ours)], step(theirs))
+
+
+@pytest.mark.parametrize("model_type", slow_except(["bert"], ["bert", "opt", "gemma3_text", "gpt_neox"]))
+def test_a_hook_on_any_module_of_a_block_takes_effect(model_type):
+    ours, theirs = pair(model_type)
+    for path, _ in blocks_of(theirs)[1].named_modules():
+        hooks = [blocks_of(model)[1].get_submodule(path).register_forward_hook(doubled) for model in (ours, theirs)]
+        assert_same([step(ours)], step(theirs), where=path)
+        for hook in hooks:
+            hook.remove()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
+def test_a_hook_on_attention_sees_the_arguments_that_it_sees_unfused(model_type):
+    seen = []
+    for model in pair(model_type):
+        attention = next(module for module in blocks_of(model)[0].modules() if hasattr(module, "scaling"))
+        attention.register_forward_hook(
+            lambda _, args, kwargs, out: seen.append((len(args), {*kwargs})), with_kwargs=True
+        )
+        step(model)
+    assert seen[0] == seen[1]
