@@ -44,6 +44,7 @@ Entry = TypedDict(
         "split by": list[str],  # how tensor ranks divide its blocks
         "refused": dict[str, str],  # the reason for each feature that failed
         "isolates documents": bool,
+        "has experts": bool,  # whether or not they are stacked, as expert ranks need them
         "runs as": str,  # the key of the model that was built, if it is another: a multimodal type's language model
         "variants": dict[str, "Entry"],  # results for other configs of the type, by a description of each
     },

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from oslo.activations.offload import check_offloading
+from oslo.activations.tiles import check_tiling
 from oslo.distributed.mesh import Mesh
 from oslo.families import anatomy_of, verified
 from oslo.losses.tasks import task_of
@@ -49,6 +51,9 @@ class Layout:
     fsdp_cpu_offload: bool = False
     context_parallel_size: int = 1
     expert_parallel_size: int = 1
+    offload_activations: bool = False
+    mlp_tile_size: int | None = None
+    split_latent_attention: bool = True
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> "Layout":
@@ -58,15 +63,16 @@ class Layout:
     def __post_init__(self) -> None:
         for name in (*_SIZES, "micro_batch_size"):
             check_positive(name, getattr(self, name))
-        if self.resize_token_embeddings is not None:
-            check_positive("resize_token_embeddings", self.resize_token_embeddings)
+        for name in ("resize_token_embeddings", "mlp_tile_size"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
         if self.seed is not None and not isinstance(self.seed, int):
             raise ValueError(f"seed must be a whole number or None, not {self.seed!r}.")
         if not isinstance(self.timeout, int | float) or not self.timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
         if self.pipeline_schedule not in SCHEDULES:
             raise ValueError(f"pipeline_schedule must be one of {SCHEDULES}, not {self.pipeline_schedule!r}.")
-        for name in ("sequence_parallel", "fsdp", "fsdp_cpu_offload"):
+        for name in ("sequence_parallel", "fsdp", "fsdp_cpu_offload", "offload_activations", "split_latent_attention"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         self._check_fsdp_options()
@@ -139,6 +145,10 @@ class Layout:
             check_experts(anatomy, self.expert_parallel_size, self.tensor_parallel_size)
         if self.context_parallel_size > 1:
             check_context(anatomy)
+        if self.offload_activations:
+            check_offloading(anatomy.local_blocks)
+        if self.mlp_tile_size:
+            check_tiling(anatomy)
         if self.fsdp:
             fsdp_weights.check_parameters(model)
         if self.fsdp and anatomy.has_layerdrop:

@@ -40,6 +40,9 @@ class ParallelLoadingMixin:
                 default all replicas are one group.
             fsdp_param_dtype: the dtype in which FSDP2 gathers the weights and computes. They are kept in their own.
             fsdp_cpu_offload: keep the shards and their gradients in the host's memory.
+            offload_activations: turns gradient checkpointing on, and keeps each block's input in the host's memory.
+            mlp_tile_size: MLPs and experts run on this many tokens at a time, and again in the backward pass.
+            split_latent_attention: False has tensor ranks split latent attention layer by layer, and not by head.
             resize_token_embeddings: a new vocabulary size.
             quantization_config: transformers' `BitsAndBytesConfig`. Each rank quantizes its own slices as it reads
                 them. A checkpoint that is stored quantized needs none. See docs/quantization.md.

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from oslo.activations.offload import offload_inputs
+from oslo.activations.tiles import tile_mlps
 from oslo.checkpoint import load
 from oslo.checkpoint.initialize import Initializer
 from oslo.distributed.mesh import Mesh, sharding_meshes
@@ -76,11 +78,16 @@ def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         stage = keep_stage(anatomy, mesh, layout.pipeline_schedule, layout.pipeline_split)
         block_runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
     if mesh.tensor.size > 1:
-        split_tensors(anatomy, mesh.tensor, block_runs if layout.splits_tokens else ())
+        split_tensors(anatomy, mesh.tensor, block_runs if layout.splits_tokens else (), layout.split_latent_attention)
     if mesh.expert.size > 1:
         split_experts(anatomy, mesh.expert)
     if mesh.context.size > 1:
         split_context(anatomy, stage)
+    if layout.mlp_tile_size:
+        tile_mlps(anatomy, layout.mlp_tile_size, mesh)
+    if layout.offload_activations:
+        model.activation_checkpointing_enable()
+        offload_inputs(anatomy.local_blocks)
     if stage is not None and stage.schedule == "zero_bubble":
         postpone_weight_gradients(stage.blocks)
 

@@ -86,8 +86,8 @@ def _probe(cls: type[PreTrainedModel], config: PreTrainedConfig, implementation:
             _compare(model, batch, plain)
     except _Obstacle as obstacle:
         return str(obstacle)
-    except Exception as error:
-        return f"a tiny one fails on a part of a row, with {type(error).__name__}"
+    except Exception:
+        return "it builds its masks or positions in a way of its own, which fails on a part of a row"
     return None
 
 

@@ -7,9 +7,12 @@ import torch
 import transformers
 
 import oslo
+from oslo.activations.offload import OffloadingBlock
+from oslo.activations.tiles import Tiled
 from oslo.adapters.base import arguments_for_base
 from oslo.compat.wrapped import model_in
 from oslo.distributed import startup
+from oslo.distributed.collectives import all_gather_objects
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
@@ -27,6 +30,10 @@ def layout_arguments(config: TrainOptions) -> dict[str, Any]:
     return {
         "tensor_parallel_size": config.tp_size,
         "pipeline_parallel_size": config.pp_size,
+        "context_parallel_size": config.cp_size,
+        "expert_parallel_size": config.ep_size,
+        "offload_activations": config.offload_activations,
+        "mlp_tile_size": config.mlp_tile_size,
         "micro_batch_size": config.pipeline_micro_batch_size,
         "pipeline_schedule": config.pipeline_schedule,
         "sequence_parallel": config.sequence_parallel,
@@ -45,10 +52,12 @@ def model_arguments(config: TrainOptions) -> dict[str, Any]:
 
 
 def check_process_count(config: TrainOptions) -> None:
-    needed, running = config.tp_size * config.pp_size * (config.dp_size or 0), startup.world_size()
+    needed = config.tp_size * config.pp_size * config.cp_size * (config.dp_size or 0)
+    running = startup.world_size()
     if needed and needed != running:
+        with_context = " x cp_size" if config.cp_size > 1 else ""
         raise ValueError(
-            f"tp_size x pp_size x dp_size needs {needed} processes, but there are {running}. "
+            f"tp_size x pp_size{with_context} x dp_size needs {needed} processes, but there are {running}. "
             f"Start it with `torchrun --nproc-per-node {needed}`, or leave dp_size out."
         )
 
@@ -174,7 +183,9 @@ def parallel_base(model: Any, config: TrainOptions) -> Any:
     if getattr(model, "mpu", None) is None:
         check_process_count(config)
         parallelize(model, **layout_arguments(config))
-    for name, axis in (("tp_size", model.mpu.tensor), ("pp_size", model.mpu.pipeline), ("dp_size", model.mpu.data)):
+    mesh = model.mpu
+    axes = {"tp": mesh.tensor, "pp": mesh.pipeline, "cp": mesh.context, "ep": mesh.expert, "dp": mesh.data}
+    for name, axis in ((f"{kind}_size", axis) for kind, axis in axes.items()):
         if name in config.model_fields_set and getattr(config, name) not in (None, axis.size):
             raise ValueError(
                 f"The config has {name}={getattr(config, name)}, but the model was built with {axis.size}."
@@ -182,6 +193,10 @@ def parallel_base(model: Any, config: TrainOptions) -> Any:
     base = model_in(model)
     if config.fsdp and not base._has_fsdp:
         raise ValueError("The config has fsdp, but the model was built without it. Load it with fsdp=True.")
+    for name, mixin in (("offload_activations", OffloadingBlock), ("mlp_tile_size", Tiled)):
+        has_it = any(isinstance(module, mixin) for module in base.modules())
+        if getattr(config, name) and not any(all_gather_objects(has_it, mesh.world)):
+            raise ValueError(f"The config has {name}, but the model was built without it. Pass it while loading.")
     if config.quantization and not is_quantized(base.config):
         raise ValueError("The config has quantization, but the model was built without. Use config.build_model().")
     if is_quantized(base.config) and base is model:

@@ -50,8 +50,9 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
         vocabulary.check_all(dataset)
     open_weights(config.model, tokenizer_setup.hub_options(config), config.model_args.get("variant"), None)
 
-    replica = config.tp_size * config.pp_size
-    ranks = replica * (config.dp_size or max(1, torch.cuda.device_count() // replica))
+    replica = config.tp_size * config.pp_size * config.cp_size
+    groups_that_fit = max(1, torch.cuda.device_count() // (replica * config.ep_size))
+    ranks = replica * (config.dp_size or groups_that_fit * config.ep_size)
     if is_launched() or ranks == 1:
         _train(config, tokenizer, data, resume_from)
     else:
@@ -144,6 +145,8 @@ def _train(config: TrainConfig, tokenizer: Any, data: tuple[Any, Any], resume_fr
     if is_rank_0():
         mesh = trainer.model.mpu
         layout = f"tensor x pipeline x data = {mesh.tensor.size} x {mesh.pipeline.size} x {mesh.data.size}"
+        for kind, axis in (("context", mesh.context), ("expert", mesh.expert)):
+            layout += f", {axis.size} {kind} ranks" if axis.size > 1 else ""
         unit = "rows" if config.packing else "records"
         print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} {unit} on {mesh.device.type}, {layout}.")
     trainer.train(resume_from)

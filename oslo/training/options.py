@@ -22,6 +22,8 @@ class TrainOptions(Settings):
     aliases: ClassVar = {
         **dict.fromkeys(("tensor_parallel_size", "tp"), "tp_size"),
         **dict.fromkeys(("pipeline_parallel_size", "pp"), "pp_size"),
+        **dict.fromkeys(("context_parallel_size", "cp"), "cp_size"),
+        **dict.fromkeys(("expert_parallel_size", "ep"), "ep_size"),
         "dp": "dp_size",
         "epoch": "train_epochs",
         "batch_size": "train_micro_batch_size",
@@ -46,6 +48,8 @@ class TrainOptions(Settings):
 
     tp_size: PositiveInt = setting(1, "tensor ranks")
     pp_size: PositiveInt = setting(1, "pipeline stages")
+    cp_size: PositiveInt = setting(1, "context ranks, which divide each row's tokens")
+    ep_size: PositiveInt = setting(1, "replicas that divide the experts; a factor of dp_size")
     dp_size: PositiveInt | None = setting(None, "replicas; by default as many as there are processes or GPUs for")
     pipeline_micro_batch_size: PositiveInt = setting(1, "rows that go through a stage at once")
     pipeline_schedule: Literal["1f1b", "interleaved", "zero_bubble"] = setting("1f1b", "of the stages")
@@ -56,6 +60,8 @@ class TrainOptions(Settings):
     ds_config: dict[str, Any] | None = setting(None, "DeepSpeed's config, or its file; may hold monitor_config")
     fuse: bool = setting(True, "use the fused kernels")
     gradient_checkpointing: bool = setting(False, "recompute activations in the backward pass")
+    offload_activations: bool = setting(False, "gradient checkpointing, with each block's input kept on the host")
+    mlp_tile_size: PositiveInt | None = setting(None, "tokens that an MLP runs on at a time; by default all")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 on GPUs that have it, else fp32")
 
     train_epochs: PositiveInt = setting(1, "passes over the data")
@@ -119,6 +125,7 @@ class TrainOptions(Settings):
         self._fill_defaults()
         self._check_engine()
         self._check_fsdp()
+        self._check_expert_ranks()
         self._check_virtual_tokens()
         self._advise()
         return self
@@ -181,10 +188,17 @@ class TrainOptions(Settings):
         if self.dp_size and self.dp_size % (self.fsdp_shard_size or 1):
             raise ValueError(f"fsdp_shard_size={self.fsdp_shard_size} must divide dp_size={self.dp_size}.")
 
+    def _check_expert_ranks(self) -> None:
+        if self.dp_size and self.dp_size % self.ep_size:
+            raise ValueError(f"ep_size={self.ep_size} must divide dp_size={self.dp_size}.")
+        if self.ep_size > 1 and deepspeed.engine_settings(self.ds_config):
+            raise ValueError("DeepSpeed would mix different experts. With ep_size, use fsdp in place of ds_config.")
+
     def check_for_lomo(self, stages: int) -> None:
         obstacles = {
             "pipeline stages, which add up gradients over micro-batches. Use tp_size": stages > 1,
             "fsdp. Use ZeRO stage 3 in ds_config": self.fsdp,
+            "ep_size. Use tp_size, which divides the experts too": self.ep_size > 1,
             "gradient accumulation. Raise the batch size instead": self.gradient_accumulation_steps > 1,
             "fp16, whose overflow would show too late. Use bf16": "fp16"
             in (self.precision, deepspeed.precision(self.ds_config)),

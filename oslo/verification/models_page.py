@@ -4,20 +4,23 @@ from collections.abc import Collection, Mapping
 
 from oslo.families.verified import FEATURES, Entry
 
+_COLUMNS = (
+    *("Type", "Tensor ranks, split by", "`sequence_parallel`", "Stages", "Context ranks", "Expert ranks", "Fused"),
+    "[Isolates documents](data.md#packing)",
+)
 _HEAD = """# Models
 
 `make sweep` writes this page. Of the {total} causal-LM types in transformers {version}, **{tensor}** run over tensor
-ranks, **{pipeline}** over stages, {sequence} with `sequence_parallel`, and {fused} fused. The other cases are refused,
-with the reason given here. The last rows are types that are not among those {total}. A row with words after the type is
-for switches that published checkpoints set.
+ranks, **{pipeline}** over stages, **{context}** on context ranks, {sequence} with `sequence_parallel`, and {fused} fused. Of the
+{with_experts} that have experts, **{expert}** run on expert ranks. The other cases are refused, with the reason given here.
+The last rows are types that are not among those {total}. A row with words after the type is for switches that published
+checkpoints set.
 
 "Yes" means that a shrunken model of that config, on two CPU ranks, gives plain transformers' loss,
 gradients, logits and cached generation from padded prompts, fused and not; that transformers reloads what it saves; and
-that neither rank holds over 65% of the blocks' parameters. [families.md](families.md) has the method, says what a split
+that neither tensor rank or stage holds over 65% of the blocks. [families.md](families.md) has the method, says what a split
 by layers costs, and shows how to check your own config.
 
-| Type | Tensor ranks, split by | `sequence_parallel` | Stages | Fused | [Isolates documents](data.md#packing) |
-|---|---|---|---|---|---|
 """
 
 
@@ -25,7 +28,9 @@ def _row(title: str, entry: Entry) -> str:
     cells = []
     for feature in FEATURES:
         reason = entry["refused"].get(feature, "").replace("|", "\\|").replace("<", "\\<")
-        if not reason:
+        if feature == "expert" and not entry.get("has experts", True):
+            cells.append("")
+        elif not reason:
             cells.append(f"yes: {', '.join(entry['split by'])}" if feature == "tensor" else "yes")
         else:
             cells.append("no: the same" if f"no: {reason}" in cells else f"no: {reason}")
@@ -37,8 +42,9 @@ def page(results: Mapping[str, Entry], others: Collection[str], version: str) ->
     """The page's text. `others` are the keys that are no causal-LM types, and `version` is transformers'."""
     causal = sorted(key for key in results if key not in others)
     counts = {feature: sum(feature not in results[key]["refused"] for key in causal) for feature in FEATURES}
-    head = _HEAD.format(total=len(causal), version=version, **counts)
-    rows = []
+    with_experts = sum(results[key].get("has experts", False) for key in causal)
+    head = _HEAD.format(total=len(causal), with_experts=with_experts, version=version, **counts)
+    rows = [f"| {' | '.join(_COLUMNS)} |\n", "|---" * len(_COLUMNS) + "|\n"]
     for key in causal + [other for other in others if other in results]:
         rows.append(_row(f"`{key}`", results[key]))
         rows += [_row(f"`{key}`, {name}", variant) for name, variant in results[key].get("variants", {}).items()]

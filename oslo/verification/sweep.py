@@ -43,6 +43,7 @@ def _brief(message: str) -> str:
     """An error's first sentence, without its prefixes, as a reason of at most 200 characters."""
     message = re.sub(r"On rank \d+: ", "", message)
     message = re.sub(r"(StrictDataclass\w+: )?Class validation error for validator '\w+':\s+\w+: ", "", message)
+    message = re.sub(r"Context ranks cannot divide the rows of a \S+ model: ", "", message)
     sentence = re.split(r"\. [A-Z]", " ".join(message.removeprefix("ValueError: ").split()))[0].rstrip(".")
     sentence = re.sub(r"^\w+(Error|Iteration):", "its forward fails there with \\g<0>", sentence).rstrip(":")
     return sentence if len(sentence) <= 200 else f"{sentence[:197]}..."
@@ -74,12 +75,14 @@ def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> Entry:
         with Subject.of(cls, config) as subject:
             refused, kinds = _try_features(subject, pool)
             isolates = isolates_documents(subject.model)
+            has_experts = any("expert" in name for name, _ in subject.model.named_parameters())
             runs_as = verified.key_of(subject.model.config)
         digest = switches_of(config_for(cls, config))
     except Exception as error:
         return {"refused": dict.fromkeys(verified.FEATURES, _brief(str(error)))}
     split_by = [way for kind, way in _SPLIT_BY.items() if kind in kinds]
     entry: Entry = {"switches": digest, "split by": split_by, "refused": refused, "isolates documents": isolates}
+    entry["has experts"] = has_experts
     if runs_as != key:
         entry["runs as"] = runs_as
     return entry

@@ -44,6 +44,7 @@ def waits_in_steps(name, layout, rank):
         (Layout(1, 2), 0),
         (Layout(1, 2), 1),
         (Layout(1, 2, schedule="zero_bubble"), 0),
+        (Layout(1, 1, context=2), 1),
     ],
     ids=str,
 )

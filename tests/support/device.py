@@ -57,12 +57,12 @@ def generate(model, prompts, tokens):
 
 
 @contextmanager
-def simulated(name, layout, rank=0, dtype=torch.bfloat16, **overrides):
+def simulated(name, layout, rank=0, dtype=torch.bfloat16, options=None, **overrides):
     """Yields a rank's part of a fused model, and the `Waits` of the body. It needs a process with no group."""
     with as_rank(rank, layout.size), warnings.catch_warnings(action="ignore"):
         with torch.device("meta"):
             model = drop_in(type(models.plain(name, **overrides)))(models.config_for(name, **overrides)).to(dtype)
-        chosen = Layout(layout.tensor, layout.pipeline, micro_batch_size=2, pipeline_schedule=layout.schedule)
+        chosen = Layout(micro_batch_size=2, **layout.arguments, **options or {})
         passes.shard(model, chosen, chosen.mesh())
         model.fuse().train()
         with on_shapes(), Waits() as waits:

@@ -49,6 +49,21 @@ def test_fsdp(ranks, tmp_path, layout, lora):
     check(ranks, script, layout, tmp_path, fsdp=True)
 
 
+@pytest.mark.parametrize(
+    ("layout", "fsdp"),
+    [
+        (Layout(1, 1, context=2), False),
+        (Layout(1, 1, 2, expert=2), False),
+        pytest.param(Layout(1, 1, 2, context=2, expert=2), True, marks=slow),
+        pytest.param(Layout(1, 2, context=2), False, marks=slow),
+        pytest.param(Layout(1, 2, 2, expert=2), False, marks=slow),
+    ],
+    ids=str,
+)
+def test_context_and_expert_ranks(ranks, tmp_path, layout, fsdp):
+    check(ranks, Script("Qwen3MoeForCausalLM", arguments=ACCUMULATING.arguments), layout, tmp_path, fsdp=fsdp)
+
+
 @slow
 def test_sequence_classification_under_fsdp(ranks, tmp_path):
     check(ranks, Script(CLASSIFIER, False, ACCUMULATING.arguments), Layout(1, 2, 2), tmp_path, fsdp=True)

@@ -3,9 +3,12 @@
 What a block does outside its branches (norms, dropout, residual adds) works on one token at a time, so its own
 `forward` runs on a part unchanged. A branch all-gathers the tokens where it starts, and reduce-scatters its output
 where it ends. That is the traffic of the all-reduce which they replace.
+
+A mixture of experts, or latent attention, computes some things whole on every rank. It gathers the tokens, runs as it
+does without sequence parallelism, and keeps this rank's part of its output.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +17,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oslo.call_context import current
+from oslo.call_context import current, using
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.mixins import add_mixin
 from oslo.compat.torch_versions import all_gather_single, reduce_scatter_single
@@ -141,12 +144,41 @@ class SequenceParallelBlock(nn.Module):
         if token_split is None:
             return super().forward(x, *args, **kwargs)
         current.split_tokens_in_block = token_split.shape
+        current.shared_seed_in_block = random.draw_seed()
         try:
             # Other tokens need other dropout masks.
-            with random.seeded(random.derive_seed(random.draw_seed(), self.tensor_axis.rank), x.device):
+            with random.seeded(random.derive_seed(current.shared_seed_in_block, self.tensor_axis.rank), x.device):
                 return super().forward(x, *args, **kwargs)
         finally:
             current.split_tokens_in_block = None
+
+
+class GathersTokens(nn.Module):
+    """Mixin for a block's child that takes the hidden states first, and needs all their tokens."""
+
+    name_prefix = ""  # the module keeps the name of its class
+    tensor_axis: Axis
+    path_in_block: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        split = active_token_split(self.tensor_axis)
+        if split is None:
+            return super().__call__(*args, **kwargs)
+        whole = split.all_gather_with_gradient(args[0] if args else kwargs.pop("hidden_states"))
+        # What the ranks compute alike, such as a router's noise, they must also draw alike.
+        seed = random.derive_seed(current.shared_seed_in_block, self.path_in_block)
+        with using(split_tokens_in_block=None), random.seeded(seed, whole.device):
+            output = super().__call__(whole, *args[1:], **kwargs)
+
+        hidden = output[0] if isinstance(output, tuple) else output
+        part = split.local_part_with_gradient(hidden.view(whole.shape))
+        return (part, *output[1:]) if isinstance(output, tuple) else part
+
+
+def gather_tokens_in(block: nn.Module, paths: Iterable[str], axis: Axis) -> None:
+    """Makes these children of a sequence-parallel block run on all the tokens."""
+    for path in paths:
+        add_mixin(block.get_submodule(path), GathersTokens, tensor_axis=axis, path_in_block=path)
 
 
 def split_tokens(runs: Sequence[Sequence[nn.Module]], axis: Axis) -> None:

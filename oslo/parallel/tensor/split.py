@@ -13,13 +13,15 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.shard import Partition, local_shards, records, replace_parameters, split_evenly
 from oslo.families.anatomy import Anatomy
 from oslo.families.description import Attention, Branch, Experts, Mlp
+from oslo.families.latent import latent_attentions
 from oslo.families.probes import norm_formula
 from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.attention import split_attention
 from oslo.parallel.tensor.branch import input_only_feeds_columns, make_region
 from oslo.parallel.tensor.divisible import check_vocabulary, divisible_branches, stores_weight
 from oslo.parallel.tensor.experts import count_experts, split_experts
-from oslo.parallel.tensor.sequence import split_tokens
+from oslo.parallel.tensor.latent_attention import divisible_latents, split_latent_attention
+from oslo.parallel.tensor.sequence import gather_tokens_in, split_tokens
 from oslo.parallel.tensor.slices import keep_outputs
 
 
@@ -54,13 +56,16 @@ def check_tensors(anatomy: Anatomy, size: int, splits_tokens: bool) -> None:
         )
 
 
-def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence[nn.Module]] = ()) -> None:
+def split_tensors(
+    anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence[nn.Module]] = (), splits_latents: bool = True
+) -> None:
     """Makes the model tensor-parallel in place. Works alike on real and on meta parameters.
 
     Args:
         anatomy: the model, whose parameters have shard records.
         axis: the tensor ranks.
         sequence_runs: the runs of consecutive blocks within which the tokens are split too.
+        splits_latents: whether latent attention is split by head. Otherwise its layers are, one by one.
     """
     # Until a slice is recorded for it, a parameter is replicated, and the first rank's counts as the original.
     replicated = Partition(is_copy=axis.rank > 0)
@@ -70,6 +75,10 @@ def split_tensors(anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence
             shards[name] = replace(shard, tensor=replicated)
 
     for block in anatomy.local_blocks:
+        if sequence_runs:
+            gather_tokens_in(block, _children_that_gather(anatomy, block), axis)
+        for latent in divisible_latents(anatomy, block, axis.size) if splits_latents else ():
+            split_latent_attention(block, latent, axis)
         for branch in divisible_branches(anatomy, block):
             if isinstance(branch, Attention):
                 heads, kv_heads = _count_heads(block, branch)
@@ -105,9 +114,19 @@ def _intermediate_size(block: nn.Module, mlp: Mlp) -> int:
     return matrix(block.get_submodule(mlp.path).get_submodule(mlp.down)).shape[1]
 
 
+def _children_that_gather(anatomy: Anatomy, block: nn.Module) -> list[str]:
+    """The block's children that hold a stack of experts with its router, or latent attention."""
+    stacks = [branch.path for branch in anatomy.branches(block) if isinstance(branch, Experts) and "." in branch.path]
+    latents = [latent.path for latent in latent_attentions(block, anatomy.family)]
+    children = dict.fromkeys(path.partition(".")[0] for path in (*stacks, *latents))
+    return [name for name in children if not isinstance(block.get_submodule(name), nn.ModuleList)]
+
+
 def _parts_that_need_all_tokens(anatomy: Anatomy, block: nn.Module) -> Iterator[str]:
     """The names of the block's modules with parameters that are neither norms nor in a branch that can gather."""
     in_gathering_branch: set[nn.Module] = set()
+    for name in _children_that_gather(anatomy, block):
+        in_gathering_branch.update(block.get_submodule(name).modules())
     for branch in divisible_branches(anatomy, block):
         if not isinstance(branch, Experts) and input_only_feeds_columns(block, branch):
             in_gathering_branch.update(block.get_submodule(branch.path).modules())

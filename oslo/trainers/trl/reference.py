@@ -23,6 +23,8 @@ def layout_of(model: Any) -> dict[str, Any]:
     layout = {
         "tensor_parallel_size": mesh.tensor.size,
         "pipeline_parallel_size": mesh.pipeline.size,
+        "context_parallel_size": mesh.context.size,
+        "expert_parallel_size": mesh.expert.size,
         "sequence_parallel": placement.splits_tokens,
         "micro_batch_size": placement.micro_batch_size,
         "timeout": mesh.timeout.total_seconds(),
@@ -33,7 +35,7 @@ def layout_of(model: Any) -> dict[str, Any]:
     if placement.units is not None:
         options = placement.units.options
         layout["fsdp"] = True
-        layout["fsdp_shard_size"] = options.device_mesh.shape[-1]
+        layout["fsdp_shard_size"] = options.device_mesh.shape[-1] // mesh.context.size
         layout["fsdp_param_dtype"] = options.param_dtype
         layout["fsdp_cpu_offload"] = options.cpu_offload
     return layout

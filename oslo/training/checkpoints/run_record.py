@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.parallel.tensor.latent_attention import LatentHeads
 from oslo.training.checkpoints import resume_rules
 from oslo.training.checkpoints.comparing import changes, comparable
 from oslo.training.checkpoints.state_file import STATE_FILE, Stored
@@ -14,6 +15,7 @@ from oslo.training.data.data_digest import digest_of
 from oslo.training.reporting.evaluators import Evaluator
 from oslo.training.updaters import Updater
 
+_LATENT = "latent_attention"  # a key of the layout, if tensor ranks split that by head
 _MOST_NAMED = 8  # differences in one message
 
 
@@ -41,6 +43,10 @@ class RunRecord:
             "dp_size": mesh.data.size,
             "blocks": comparable([[len(chunk) for chunk in stage.chunks], stage.owners]) if stage else None,
         }
+        if mesh.context.size > 1:
+            self.layout["cp_size"] = mesh.context.size
+        if any(all_gather_objects(any(isinstance(module, LatentHeads) for module in base.modules()), mesh.world)):
+            self.layout[_LATENT] = "by head"
         with failing_together(mesh.world):
             digests = {"data": digest_of(data), "evaluation": _evaluation(config, evaluators)}
         adapter = model.active_peft_config.to_dict() if self._has_adapter else {}
@@ -94,6 +100,11 @@ class RunRecord:
             if len(differences) > _MOST_NAMED:
                 differences[_MOST_NAMED:] = [f"and {len(differences) - _MOST_NAMED} more differences"]
             raise ValueError(f"{folder} is of a run with {'; '.join(differences)}. {way_out}")
+        if "deepspeed" in self._own and stored.layout | {_LATENT: "by head"} == self.layout != stored.layout:
+            raise ValueError(
+                f"DeepSpeed's state in {folder} has latent attention cut layer by layer. To resume it, add "
+                "split_latent_attention: false to model_args, or pass it while loading the model."
+            )
         if "deepspeed" in self._own and stored.layout != self.layout:
             raise ValueError(
                 f"DeepSpeed's state in {folder} is cut for the layout {stored.layout}, and cannot move to "

@@ -39,6 +39,18 @@ def test_replicas_under_fsdp_do(ranks, tmp_path, method, adapter, layout):
     runs.check(ranks, Script(method, adapter), layout, tmp_path, fsdp=True)
 
 
+@pytest.mark.parametrize(("method", "adapter"), cases([("DPO", None)], METHODS, [None, "config"]))
+def test_context_ranks_do(ranks, tmp_path, method, adapter):
+    runs.check(ranks, Script(method, adapter), Layout(1, 1, context=2), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_expert_ranks_do(ranks, tmp_path, method):
+    script = Script(method, model="mixtral").with_options(router_aux_loss_coef=0.0)  # which is each replica's own
+    runs.check(ranks, script, Layout(1, 1, 2, expert=2), tmp_path)
+
+
 @pytest.mark.slow
 def test_a_reference_model_takes_fsdps_options_too(ranks, tmp_path):
     runs.check(ranks, DPO, Layout(1, 1, 4), tmp_path, fsdp=True, fsdp_shard_size=2, fsdp_cpu_offload=True)
@@ -59,7 +71,8 @@ _OPTIONS = {
 
 
 @pytest.mark.parametrize(
-    ("option", "layout"), cases([("packing", Layout(2, 2))], _OPTIONS, [Layout(2, 2), Layout(1, 2, 2)])
+    ("option", "layout"),
+    cases([("packing", Layout(2, 2))], _OPTIONS, [Layout(2, 2), Layout(1, 2, 2), Layout(1, 1, 2, context=2)]),
 )
 def test_an_option_means_the_same(ranks, tmp_path, option, layout):
     runs.check(ranks, _OPTIONS[option], layout, tmp_path)
