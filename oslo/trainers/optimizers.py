@@ -53,7 +53,7 @@ def check_built(optimizer: Any, args: TrainingArguments, model: Any) -> None:
     """For the optimizer that the trainer ends up with, which may be the user's own."""
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
-    is_declared = getattr(optimizer, "is_elementwise", False)
+    is_declared = getattr(optimizer, "is_elementwise", False) or getattr(optimizer, "handles_slices", False)
     if not _holds_slices(model) or is_declared or isinstance(optimizer, _ELEMENTWISE_CLASSES):
         return
     named_class, _ = Trainer.get_optimizer_cls_and_kwargs(args, model)
@@ -61,5 +61,5 @@ def check_built(optimizer: Any, args: TrainingArguments, model: Any) -> None:
         raise ValueError(
             f"With tensor ranks or fsdp=True each rank holds slices of the weights, and {type(optimizer).__name__} is "
             "not known to update each element on its own. If it does, set is_elementwise = True on it. Otherwise use "
-            "AdamW, or only pipeline stages and replicas."
+            "AdamW, oslo.training.Muon, or only pipeline stages and replicas."
         )

@@ -17,6 +17,7 @@ _NAMES = {
     "reporting.gradio_page": ["GradioProvider"],
     "data.loader": ["ParallelDataLoader"],
     "optimizers.lomo": ["Lomo"],
+    "optimizers.muon": ["Muon"],
     "loops": [
         "AnnealingScheduler",
         "CycledDataLoader",

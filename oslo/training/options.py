@@ -68,7 +68,7 @@ class TrainOptions(Settings):
     max_steps: PositiveInt | None = setting(None, "overrides train_epochs")
     train_micro_batch_size: PositiveInt = setting(4, "records in one call of a replica")
     gradient_accumulation_steps: PositiveInt = setting(1, "such calls in a step")
-    optimizer: Literal["adamw", "sgd", "lomo", "adalomo"] = setting("adamw", "unless the Trainer is given one")
+    optimizer: Literal["adamw", "sgd", "lomo", "adalomo", "muon"] = setting("adamw", "unless the Trainer is given one")
     learning_rate: float = setting(2e-5, "with an adapter the default is 2e-4", gt=0)
     lr_scheduler_type: Schedule | None = setting(
         None, "by default linear, or constant if the Trainer gets an optimizer"
@@ -180,6 +180,8 @@ class TrainOptions(Settings):
         has_deepspeed = bool(deepspeed.engine_settings(self.ds_config))
         if self.fsdp and has_deepspeed:
             raise ValueError("fsdp and ds_config both shard the replicas' state. Leave one of them out.")
+        if self.optimizer == "muon" and has_deepspeed:
+            raise ValueError("Muon needs whole matrices, and DeepSpeed flattens them. Use fsdp in place of ds_config.")
         if self.async_save and has_deepspeed:
             raise ValueError("async_save does not work with ds_config, since DeepSpeed writes its own state. Use fsdp.")
         for name in ("fsdp_shard_size", "fsdp_cpu_offload"):

@@ -27,6 +27,7 @@ from oslo.training.config import TrainConfig
 from oslo.training.loops import all_reduce_mean
 from oslo.training.optimizers import choice, finite
 from oslo.training.optimizers.lomo import Lomo
+from oslo.training.optimizers.muon import NOT_WITH_DEEPSPEED, Muon
 
 # A batch, and the factor on its loss. The mean over the replicas of each one's sum is the step's loss.
 Weighted = tuple[dict[str, Any], float]
@@ -230,6 +231,8 @@ def make_updater(model: Any, config: TrainConfig, loss_fn: LossFunction | None, 
         groups = optimizer.param_groups if optimizer is not None else ()
         if not {parameter for group in groups for parameter in group["params"]} <= {*model.parameters()}:
             raise ValueError("The optimizer has parameters that the model has not. Make it after sharding.")
+    if settings and isinstance(optimizer, Muon):
+        raise ValueError(NOT_WITH_DEEPSPEED)
     if isinstance(optimizer, Lomo):
         return LomoUpdater(model, config, loss_fn, optimizer)
     if settings and optimizer is not None and "optimizer" in settings:

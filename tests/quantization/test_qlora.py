@@ -65,6 +65,7 @@ def check(ranks, folder, case, saved):
         Case(Layout(1, 1, 2), fused=True, fsdp=True, recomputes=True),
         Case(Layout(2, 1, 2), "odd", "nf4-double", fsdp=True),
         Case(Layout(2, 1), "conv1d", "int8"),
+        Case(Layout(2, 1, context=2), fused=True),
     ],
     ids=str,
 )

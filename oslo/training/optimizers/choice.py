@@ -10,12 +10,15 @@ from oslo.distributed.shard import Shard
 from oslo.training.config import TrainConfig
 from oslo.training.optimizers.adalomo import AdaLomo
 from oslo.training.optimizers.lomo import Lomo
+from oslo.training.optimizers.muon import Muon
 
-_NOT_BY_ELEMENT = ("adafactor", "lamb", "lars", "lbfgs", "muon", "shampoo", "soap")
+_NOT_BY_ELEMENT = ("adafactor", "lamb", "lars", "lbfgs", "shampoo", "soap")
 _WAY_OUT = "Use AdaLomo, which is Adafactor on whole tensors, or an optimizer that works element by element."
 
 
 def make_optimizer(model: Any, config: TrainConfig) -> Optimizer:
+    if config.optimizer == "muon":
+        return Muon(model, config.learning_rate, config.weight_decay)
     if config.optimizer.endswith("lomo"):
         cls = Lomo if config.optimizer == "lomo" else AdaLomo
         # AdaLomo bounds each update by itself, without the second pass that a norm takes.
@@ -46,6 +49,12 @@ def make_scheduler(optimizer: Optimizer, config: TrainConfig, steps: int, is_use
 
 def check_on_slices(optimizer: Optimizer, is_sliced: bool, is_staged: bool) -> None:
     name = type(optimizer).__name__
+    if isinstance(optimizer, Muon):
+        return
+    if is_sliced and name.lower().endswith("muon"):
+        raise ValueError(
+            f"{name} needs whole matrices, and would see this rank's slices. Use oslo.training.Muon(model)."
+        )
     if (is_sliced and name.lower().endswith(_NOT_BY_ELEMENT)) or (is_staged and name == "LBFGS"):
         raise ValueError(f"{name} takes statistics of whole tensors, and would see this rank's slices. {_WAY_OUT}")
 

@@ -76,6 +76,8 @@ class Lomo(Optimizer):
             raise ValueError("LOMO stores no gradient, so it does not work with FSDP2. Use ZeRO stage 3 instead.")
         if self.mesh and self.mesh.pipeline.size > 1:
             raise ValueError("LOMO stores no gradient to add up over pipeline micro-batches. Use tensor ranks.")
+        if self.mesh and self.mesh.expert.size > 1:
+            raise ValueError("LOMO averages each gradient over all replicas, so it does not work with expert ranks.")
         if self.mesh and self.mesh.gradient.size > 1 and anatomy_of(base).has_layerdrop:
             raise ValueError("With layerdrop, replicas would have gradients for different blocks. Turn it off.")
         if any(parameter.dtype == torch.float16 for parameter in self.param_groups[0]["params"]):
@@ -100,7 +102,7 @@ class Lomo(Optimizer):
             self.update(parameter, grad.masked_fill_(has_failed, 0), 1.0, group)
 
         loss = self._pass(closure, update_if_finite)
-        failures = all_gather(has_failed.float(), self.mesh.model) if self.mesh else has_failed
+        failures = all_gather(has_failed.float(), self.mesh.replica) if self.mesh else has_failed
         if failures.any():
             raise FloatingPointError(
                 "A gradient is not finite, and was not applied. LOMO had already updated the layers after that one, "
