@@ -43,13 +43,7 @@ SIDES = {"fully_shard": with_fully_shard, "oslo": with_oslo, "oslo-fused": parti
 
 
 def prepare(side: str, name: str, options: argparse.Namespace, device: torch.device) -> harness.Run:
-    step = SIDES[side](name, options, device)
-
-    def run() -> dict[str, float]:
-        machine.reset_peak(device)
-        return {**step(), "peak MB": machine.peak_memory(device) / 1e6}
-
-    return run
+    return machine.with_peak(SIDES[side](name, options, device), device)
 
 
 def main() -> None:
@@ -60,9 +54,7 @@ def main() -> None:
     with workload.source(options) as name:
         sides = [harness.Side(side, partial(prepare, side, name, options), options.ranks) for side in options.sides]
         rows = harness.compare(sides, options)
-    harness.report(
-        __file__, options, rows, {"seconds": "{:.3f}", "speed": "{:.2f}x", "peak MB": "{:.0f}", "loss": "{:.3f}"}
-    )
+    harness.report(__file__, options, rows, workload.STEP_FORMATS)
 
 
 if __name__ == "__main__":

@@ -50,3 +50,13 @@ def reset_peak(device: torch.device) -> None:
 
 def peak_memory(device: torch.device) -> float:
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _status("VmHWM")
+
+
+def with_peak(step: harness.Run, device: torch.device) -> harness.Run:
+    """Adds the peak of each run to its figures."""
+
+    def run() -> dict[str, float]:
+        reset_peak(device)
+        return {**step(), "peak MB": peak_memory(device) / 1e6}
+
+    return run

@@ -40,6 +40,13 @@ CASES = {  # the mode, the layout, and the micro-batches of a replica
     "2x1x2, FSDP2, LoRA": ("lora", Choice(2, 1, 2, None, 2, fsdp=True), 1),
     "2x2x1, LoRA": ("lora", Choice(2, 2, 1, None, 2), 2),
     "2x1x1, LoRA, checkpointing": ("lora", Choice(2, 1, 1, None, 4, True), 1),
+    "2x1x1, sequence_parallel": ("full", Choice(2, 1, 1, None, 4, sequence=True), 1),
+    "1x2x1, interleaved": ("full", Choice(1, 2, 1, None, 1, schedule="interleaved"), 4),
+    "1x2x1, zero_bubble": ("full", Choice(1, 2, 1, None, 1, schedule="zero_bubble"), 4),
+    "2 context ranks": ("full", Choice(1, 1, 1, None, 4, context=2), 1),
+    "2 context ranks, FSDP2, tiles": ("full", Choice(1, 1, 1, None, 4, fsdp=True, context=2, tile_size=128), 1),
+    "2 expert ranks": ("full", Choice(1, 1, 2, None, 2, expert=2), 1),
+    "2 expert ranks of 4, FSDP2": ("full", Choice(1, 1, 4, None, 2, fsdp=True, expert=2), 1),
     "2x1x2, LOMO": ("lomo", Choice(2, 1, 2, None, 2), 1),
 }
 SMALL = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 6, "num_attention_heads": 8}
@@ -64,7 +71,8 @@ def trained(settings: dict[str, Any], folder: str) -> tuple[int, Trainer]:
 
 def measured(settings: dict[str, Any], folder: str) -> tuple[float, float, float]:
     buffers._IS_USABLE = False  # as on a GPU, where the kernels have no pool of their own
-    _, tiny = trained(settings | {"model": f"{folder}/tiny"}, folder)  # so that no library loads later
+    tiny_model = f"{folder}/tiny-experts" if "ep" in settings else f"{folder}/tiny"
+    _, tiny = trained(settings | {"model": tiny_model}, folder)  # so that no library loads later
     before = machine.memory(device := tiny.model.device)
     machine.reset_peak(device)
     held, trainer = trained(settings, folder)
@@ -77,9 +85,11 @@ def measured(settings: dict[str, Any], folder: str) -> tuple[float, float, float
 
 def compare(name: str, model: str, folder: str, options: argparse.Namespace) -> dict[str, float]:
     mode, choice, count = CASES[name]
-    if options.dtype == "bf16" and mode == "full" and not choice.fsdp:
+    if options.dtype == "bf16" and mode == "full" and not choice.fsdp and choice.expert == 1:
         choice = replace(choice, zero=choice.zero or 1)
-    ranks, rows = choice.tensor * choice.pipeline * choice.data, choice.micro_batch * count * choice.data
+    if choice.expert > 1 and not options.model:
+        model = f"{folder}/small-experts"
+    ranks, rows = choice.tensor * choice.pipeline * choice.sharers, choice.micro_batch * count * choice.data
     job = Workload(model, ranks, 0, options.length, mode, rows, options.dtype)
     with ProcessPoolExecutor(1, CONTEXT) as process:
         settings, expected = process.submit(predicted, job, choice).result()
@@ -106,13 +116,16 @@ def main() -> None:
         tiny = {
             "hidden_size": 16,
             "intermediate_size": 16,
-            "num_hidden_layers": 2,
+            "num_hidden_layers": 4,
             "num_attention_heads": 2,
+            "num_key_value_heads": 2,
             "vocab_size": 16,
         }
         small = SMALL | {"num_key_value_heads": 4, "vocab_size": 16000, "tie_word_embeddings": options.tied}
         for name, sizes in {"tiny": tiny, "small": small}.items():
             transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(f"{folder}/{name}")
+            mixture = transformers.MixtralConfig(**sizes | {"intermediate_size": sizes["hidden_size"]})
+            transformers.MixtralForCausalLM(mixture).save_pretrained(f"{folder}/{name}-experts")
         rows = {name: compare(name, options.model or f"{folder}/small", folder, options) for name in options.cases}
     formats = {key: "{:.1f}" if key.endswith("MB") else "{:.4f}x" for key in next(iter(rows.values()))}
     harness.report(__file__, options, rows, formats)

@@ -19,28 +19,35 @@ LLAMA = {
     "num_key_value_heads": 4,
     "vocab_size": 32000,
 }
+STEP_FORMATS = {"seconds": "{:.3f}", "speed": "{:.2f}x", "peak MB": "{:.0f}", "loss": "{:.3f}"}
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
 def parser(
-    description: str | None, model: str | None, batch_size: int = 2, length: int = 512
+    description: str | None,
+    model: str | None,
+    batch_size: int = 2,
+    length: int = 512,
+    random_model: str = "Llama of 125M",
 ) -> argparse.ArgumentParser:
     found = harness.parser(description)
-    found.add_argument("--model", default=model, help="hub name or folder; None is a random Llama of 125M parameters")
+    found.add_argument("--model", default=model, help=f"hub name or folder; None is a random {random_model} parameters")
     found.add_argument("--batch-size", type=int, default=batch_size, help="rows")
     found.add_argument("--length", type=int, default=length, help="tokens in a row")
     return found
 
 
 @contextmanager
-def source(options: argparse.Namespace) -> Iterator[str]:
+def source(options: argparse.Namespace, config: transformers.PreTrainedConfig | None = None) -> Iterator[str]:
+    """The model that the options name, or else a random one of this config."""
     if options.model:
         yield options.model
         return
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)).save_pretrained(folder)
+        config = config or transformers.LlamaConfig(**LLAMA)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         yield folder
 
 
@@ -51,9 +58,9 @@ def load(library: Any, name: str, options: argparse.Namespace, device: torch.dev
     return model
 
 
-def tokens(model: Any, options: argparse.Namespace, device: torch.device) -> torch.Tensor:
+def tokens(model: Any, options: argparse.Namespace, device: torch.device, seed: int = 0) -> torch.Tensor:
     shape = options.batch_size, options.length
-    return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(device)
+    return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
 def matrix_flops(model: transformers.PreTrainedModel, options: argparse.Namespace) -> float:

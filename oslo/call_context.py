@@ -64,10 +64,6 @@ class CallContext(threading.local):
 
     split_tokens_in_block: Size | None = None
     shared_seed_in_block: int = 0  # for what the tensor ranks must draw alike while their tokens are split
-    # Each branch of the running fused block that may return a `DeferredOutput`, with the norm after its residual add.
-    deferring_branches: tuple[tuple[nn.Module, nn.Module | None], ...] = ()
-    # A norm that a residual add has already computed: the module, its input and its result.
-    precomputed_norm: tuple[nn.Module, Tensor, Tensor] | None = None
 
     def __init__(self) -> None:
         # The regions that have begun and not ended, by `Region.name`.

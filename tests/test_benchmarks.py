@@ -56,6 +56,24 @@ def test_a_parallel_peer_trains_the_same_model(tmp_path, script, peer):
     assert rows["oslo-fused"]["loss"] == pytest.approx(rows[peer]["loss"], rel=1e-5)
 
 
+def test_ulysses_trains_the_same_model_as_context_ranks(tmp_path):
+    models.plain("LlamaForCausalLM", num_key_value_heads=2).save_pretrained(tmp_path)
+    rows = rows_from("context_parallel.py", tmp_path, "--model", tmp_path, "--length", "16")
+    assert rows["oslo-fused"]["loss"] == pytest.approx(rows["ulysses"]["loss"], rel=1e-5)
+
+
+def test_both_sides_expert_ranks_hold_half_the_experts_and_train_the_same_model(tmp_path):
+    models.plain("Qwen3MoeForCausalLM", num_experts=4).save_pretrained(tmp_path)
+    rows = rows_from("expert_parallel.py", tmp_path, "--model", tmp_path, "--length", "16")
+    assert rows["oslo-fused"]["loss"] == pytest.approx(rows["transformers"]["loss"], rel=1e-5)
+    assert {row["M expert weights"] for row in rows.values()} == {4 * 2 * 3 * 36 * 12 / 1e6}
+
+
+def test_a_context_rank_takes_its_share_of_a_steps_memory(tmp_path):
+    rows = rows_from("context_memory.py", tmp_path, "--lengths", "6144")
+    assert rows["2 ranks, 6144 tokens"]["share"] < 0.58 and rows["4 ranks, 6144 tokens"]["share"] < 0.33
+
+
 def test_checkpoint_memory_has_a_row_for_loading_and_saving_each_form(small_gpt2, tmp_path):
     rows = rows_from("checkpoint_memory.py", tmp_path, "--model", small_gpt2, "--tp", "1", "--pp", "1")
     assert len(rows) == 4 and all(row["peak MB"] > row["share MB"] > 0 for row in rows.values())

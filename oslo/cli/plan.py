@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="hub name or folder; only its config is read")
     add("--gpus", type=positive, required=True, metavar="N", help="in all")
     add("--gpu-memory", required=True, metavar="SIZE", help="of one, such as 80GB")
-    add("--mode", choices=MODES, help="full is AdamW with no offload (default: full, or lora if quantized)")
+    add("--mode", choices=MODES, help="full is AdamW (default: full, or lora if quantized)")
     add("--quantization", choices=get_args(Quantization), help="of the weights, for lora or inference; nf4 is QLoRA")
     add("--seq-len", type=positive, metavar="L", help="tokens in a row (default: 2048, or the model's limit)")
     add(
@@ -79,9 +79,11 @@ def _shortfall(job: Workload, nearest: Any) -> str:
     if nearest is None:
         return ""
     choice, total = nearest.choice, nearest.memory.total
+    context = f" with {choice.context} context ranks" if choice.context > 1 else ""
+    sizes = f"{choice.tensor} x {choice.pipeline} x {choice.data}{context}"
     return (
-        f" The nearest layout, tensor x pipeline x data = {choice.tensor} x {choice.pipeline} x {choice.data}, takes "
-        f"{total / 1e9:.1f} GB, which is {(total - job.room) / 1e9:.2f} GB more than {USABLE:.0%} of a GPU."
+        f" The nearest layout, tensor x pipeline x data = {sizes}, takes {total / 1e9:.1f} GB, which is "
+        f"{(total - job.room) / 1e9:.2f} GB more than {USABLE:.0%} of a GPU."
     )
 
 
@@ -94,6 +96,7 @@ def _described(job: Workload, found: Any, least_seconds: float, bucket: int) -> 
             "within_nodes": round(traffic.total - traffic.between_nodes),
             "between_nodes": round(traffic.between_nodes),
         },
+        "host_memory": found.host_bytes,
         "bubble": found.bubble,
         "relative_time": found.seconds / least_seconds,
         "config": found.choice.settings(job, bucket),
@@ -107,23 +110,37 @@ def _sharding(layout: dict[str, Any]) -> str:
     return f"ZeRO-{layout['zero']}" if layout["zero"] else "-"
 
 
+def _options(layout: dict[str, Any]) -> str:
+    names = {
+        layout["schedule"]: layout["schedule"] != "1f1b",
+        "sequence": layout["sequence"],
+        "checkpointing": layout["checkpointing"] and not layout["offloads_activations"],
+        "offload-activations": layout["offloads_activations"],
+        "tiles": layout["tile_size"],
+        "offload-state": layout["offloads_state"],
+    }
+    return ",".join(name for name, is_on in names.items() if is_on) or "-"
+
+
 def _print_table(job: Workload, parameters: int, layouts: list[dict[str, Any]], top: int) -> None:
     work = f"{job.rows} x {job.seq_len} tokens {'on each replica' if job.mode == 'inference' else 'a step'}"
     kind = ", ".join(filter(None, (job.mode, job.quantization, job.precision)))
     print(f"{job.model}: {parameters / 1e9:.2f}B parameters, {kind}, {work}.")
     print(f"Layouts that fit in {USABLE:.0%} of {job.gpus} x {job.gpu_memory / 1e9:g} GB: {len(layouts)}.\n")
-    heads = ["#", "tensor", "pipeline", "data", "sharding", "micro-batch", "checkpointing", *layouts[0]["memory"]]
+    shown = layouts[:top]
+    further = [axis for axis in ("context", "expert") if any(one[axis] > 1 for one in shown)]
+    axes = ["tensor", "pipeline", "data", *further]
+    heads = ["#", *axes, "sharding", "micro-batch", "options", *layouts[0]["memory"], "host"]
     table = [[*heads, "within", "between", "bubble", "time"]]
-    for number, one in enumerate(layouts[:top], 1):
-        cells = [number, one["tensor"], one["pipeline"], one["data"], _sharding(one), one["micro_batch"]]
-        cells += ["yes" if one["checkpointing"] else "no", *(f"{size / 1e9:.1f}" for size in one["memory"].values())]
+    for number, one in enumerate(shown, 1):
+        cells = [number, *(one[axis] for axis in axes), _sharding(one), one["micro_batch"], _options(one)]
+        cells += [f"{size / 1e9:.1f}" for size in (*one["memory"].values(), one["host_memory"])]
         cells += [f"{size / 1e9:.3f}" if size < 1e8 else f"{size / 1e9:.1f}" for size in one["traffic"].values()]
         table.append([*map(str, cells), f"{one['bubble']:.0%}", f"{one['relative_time']:.2f}x"])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print(*map(str.rjust, row, widths))
-    print(
-        "\nMemory is the fullest GPU's, in GB. Within and between machines is what the busiest sends in a step, in GB."
-    )
+    print("\nMemory is the fullest GPU's, in GB, and host is what that GPU offloads.")
+    print("Within and between machines is what the busiest sends in a step, in GB.")
     print("Time is a rough guess, for putting them in order. To run the first (--json has them all):\n")
     print(layouts[0]["command"])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from oslo.planning import schedule
 from oslo.planning.fsdp_stage import FsdpStage
 from oslo.planning.job import Choice, Workload
 from oslo.planning.profile import Profiler
@@ -14,7 +15,8 @@ class Estimate:
     memory: Memory  # of the fullest rank
     traffic: Traffic  # of the busiest
     bubble: float  # the share of a step in which a stage has nothing to do
-    seconds: float  # for the whole job's rows, at the rates above
+    seconds: float  # for the whole job's rows, at the rates in stage.py
+    host_bytes: int  # that the fullest rank offloads
 
 
 def stages_of(profiler: Profiler, job: Workload, choice: Choice) -> list[Stage]:
@@ -30,6 +32,7 @@ def estimate(profiler: Profiler, job: Workload, choice: Choice) -> Estimate | No
     memory = max((stage.memory() for stage in stages), key=lambda memory: memory.total)
     if memory.total > job.room:
         return None
-    bubble = (choice.pipeline - 1) / (choice.micro_batches(job) + choice.pipeline - 1)
+    bubble = schedule.bubble(choice.schedule, choice.pipeline, choice.micro_batches(job))
     seconds = max(stage.seconds() for stage in stages) / (1 - bubble) / (choice.data if job.mode == "inference" else 1)
-    return Estimate(choice, memory, max((stage.traffic() for stage in stages), key=lambda t: t.total), bubble, seconds)
+    traffic = max((stage.traffic() for stage in stages), key=lambda traffic: traffic.total)
+    return Estimate(choice, memory, traffic, bubble, seconds, max(stage.host_bytes() for stage in stages))

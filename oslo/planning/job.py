@@ -3,11 +3,12 @@
 import json
 import shlex
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 MODES = ("full", "lora", "lomo", "inference")
 USABLE = 0.9  # of a GPU's memory; the rest is for its driver, NCCL and fragmentation
 BUCKET = 50_000_000  # elements that ZeRO moves at once, at most
+TILE_SIZE = 8192  # tokens. A GPU's products are no faster on more
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,17 @@ class Workload:
         return int(USABLE * self.gpu_memory)
 
 
+class Cut(NamedTuple):
+    """What decides a block's work on one rank: the ranks that divide it, and how it keeps its activations."""
+
+    tensor: int
+    context: int = 1
+    expert: int = 1
+    sequence: bool = False
+    offloads_activations: bool = False
+    tile_size: int | None = None
+
+
 @dataclass(frozen=True)
 class Choice:
     tensor: int
@@ -41,6 +53,22 @@ class Choice:
     micro_batch: int = 1  # rows that go through the model at once
     checkpointing: bool = False
     fsdp: bool = False
+    context: int = 1
+    expert: int = 1  # a factor of `data`
+    sequence: bool = False
+    schedule: str = "1f1b"
+    offloads_activations: bool = False  # only with checkpointing
+    tile_size: int | None = None
+    offloads_state: bool = False  # FSDP2 keeps weights, gradients and the optimizer's state on the host
+
+    @property
+    def sharers(self) -> int:
+        """The ranks that hold the same dense weights, and between which ZeRO or FSDP2 divides their state."""
+        return self.data * self.context
+
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.tensor, self.context, self.expert, self.sequence, self.offloads_activations, self.tile_size)
 
     def micro_batches(self, job: Workload) -> int:
         """Of one replica, in a step."""
@@ -68,7 +96,16 @@ class Choice:
         values |= {"peft_type": "LoRA" if job.mode == "lora" else "ALL"}  # whatever the model's preset says
         values |= {"optimizer": "lomo"} if job.mode == "lomo" else {}
         values |= {"gradient_checkpointing": True} if self.checkpointing else {}
-        values |= {"fsdp": True} if self.fsdp else {}
+        values |= {name: size for name, size in (("cp", self.context), ("ep", self.expert)) if size > 1}
+        values |= {"pipeline_schedule": self.schedule} if self.schedule != "1f1b" else {}
+        switches = {
+            "sequence_parallel": self.sequence,
+            "offload_activations": self.offloads_activations,
+            "mlp_tile_size": self.tile_size,
+            "fsdp": self.fsdp,
+            "fsdp_cpu_offload": self.offloads_state,
+        }
+        values |= {name: value for name, value in switches.items() if value}
         if self.zero is not None:
             zero = {"stage": self.zero, "reduce_bucket_size": bucket}
             if self.zero == 3:  # so that it keeps no weight gathered for later

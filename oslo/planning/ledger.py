@@ -1,6 +1,7 @@
 """Counts the bytes that tensors take, and the bytes that a rank sends, on any device."""
 
 import weakref
+from collections import defaultdict
 from typing import Any
 
 from oslo.compat.torch_private import WatchesOperators, group_among
@@ -10,7 +11,10 @@ CONTROL_BYTES = 128  # messages below this are checksums, norms and losses, and 
 
 
 def ring_share(ranks: int) -> float:
-    """Of a whole tensor, what each rank sends to gather it, or to scatter its sum. An all-reduce does both."""
+    """Of a whole tensor, what each rank sends to gather it, to scatter its sum, or in an all-to-all.
+
+    An all-reduce both scatters and gathers.
+    """
     return (ranks - 1) / ranks
 
 
@@ -18,9 +22,13 @@ class Ledger(WatchesOperators):
     def __init__(self) -> None:
         super().__init__()
         self.level = self.peak = 0  # of the tensors made since it was entered
-        self.sent: float = 0
+        self.sent_by_group: defaultdict[str, float] = defaultdict(float)  # by the process group's name
         self.collectives = 0
         self._counted: set[int] = set()
+
+    @property
+    def sent(self) -> float:
+        return sum(self.sent_by_group.values())
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
@@ -42,8 +50,10 @@ class Ledger(WatchesOperators):
 
     def _note_traffic(self, name: str, args: tuple[Any, ...]) -> None:
         sizes = [size for argument in args if (size := sum(tensor.nbytes for tensor in tensors_in(argument)))] or [0]
-        whole, ranks = max(sizes), group_among(args).size()
+        group = group_among(args)
+        whole, ranks = max(sizes), group.size()
         if min(sizes) >= CONTROL_BYTES and ranks > 1 and not name.startswith("recv"):
             passes = 2 if name.startswith("allreduce") else 1
-            self.sent += whole * (1 if name.startswith("send") else passes * ring_share(ranks))
+            share = 1 if name.startswith("send") else passes * ring_share(ranks)
+            self.sent_by_group[group.group_name] += whole * share
             self.collectives += 1

@@ -8,7 +8,7 @@ import copy
 import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -27,8 +27,9 @@ from oslo.modeling.layout import Layout
 from oslo.nested import tensors_in
 from oslo.parallel.pipeline.split import balanced_split, ends_of
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary
+from oslo.planning.job import Cut
 from oslo.planning.simulation import META, on_shapes
-from oslo.planning.trace import AFTER, BEFORE, Recorder, Trace
+from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Recorder, Trace
 from oslo.quantization.convert import Quantization
 from oslo.quantization.layer import quantized_layers
 from oslo.training.adapter_config import adapter_config
@@ -43,6 +44,8 @@ class Holding:
     trained_elements: int
     largest: int  # bytes of one tensor
     multiplied: float  # elements that a token meets in products
+    experts: "Holding | None" = None  # the part of all that which is in stacks of experts
+    expert_count: int = 0  # in one stack, on this rank
 
 
 class Profiler:
@@ -67,23 +70,34 @@ class Profiler:
         self.sample = copy.deepcopy(whole, stubs)
         if self.is_tied:  # so that each end has a gradient of its own, as on two stages
             self.sample.get_output_embeddings().weight = nn.Parameter(torch.empty_like(head.weight))
+        self.hidden_size = anatomy.hidden_size
+        self.heads = getattr(whole.config.get_text_config(), "num_attention_heads", 1)
         self.embedding = cache(self._embedding)
         self.holdings, self.trace, self.split = cache(self._holdings), cache(self._trace), cache(self._split)
         self._sharded, self.fullest_rank = cache(self._shard), cache(self._fullest_rank)
 
-    def _split(self, stages: int) -> list[int]:
-        return balanced_split(anatomy_of(self.whole), stages) if stages > 1 else [len(self.parts)]
+    def _split(self, chunks: int) -> list[int]:
+        return balanced_split(anatomy_of(self.whole), chunks) if chunks > 1 else [len(self.parts)]
 
-    def _shard(self, size: int, rank: int) -> Any:
+    def _shard(self, cut: Cut, rank: int) -> Any:
+        """The part of the first context rank and the first expert rank, whose shares are the largest."""
         model = copy.deepcopy(self.sample)
         # Alone in every other direction, and with nobody to agree with.
         mesh = Mesh(rank_grid(1, 1, 1), META, timedelta(minutes=1))
-        mesh.tensor = mesh.model = Axis(dist.new_group(list(range(size))), tuple(range(size)), rank)
+        mesh.tensor = mesh.model = mesh.replica = _axis(cut.tensor, rank)
+        mesh.context = _axis(cut.context, 0)
+        mesh.expert = _axis(cut.expert, 0)
+        layout = Layout(
+            tensor_parallel_size=cut.tensor,
+            sequence_parallel=cut.sequence,
+            offload_activations=cut.offloads_activations,
+            mlp_tile_size=cut.tile_size,
+        )
         with verified.checking():
             quantization = Quantization(model)
-            passes.shard(model, Layout(tensor_parallel_size=size), mesh)
+            passes.shard(model, layout, mesh)
             quantization.replace_weights(model)
-            adapted = model.fuse() if self.can_fuse else model
+            adapted = model
             if self._adapter:
                 from oslo.adapters.attach import attach
                 from oslo.adapters.lora import multiply_in_input_dtype
@@ -95,34 +109,42 @@ class Profiler:
 
     def _fullest_rank(self, size: int) -> int:
         """Longer slices go to the first rank. With more ranks than KV heads, the last may have more queries."""
-        return max(
-            (0, size - 1),
-            key=lambda rank: sum(self.holdings(size, rank)[part].weights for part in (BEFORE, AFTER, *self.parts)),
-        )
 
-    def _holdings(self, size: int, rank: int) -> dict[int, Holding]:
-        model = self._sharded(size, rank)[0]
+        def weights(rank: int) -> int:
+            holdings = self.holdings(Cut(size), rank)
+            return sum(holdings[part].weights for part in (BEFORE, AFTER, *self.parts))
+
+        return max((0, size - 1), key=weights)
+
+    def _holdings(self, cut: Cut, rank: int) -> dict[int, Holding]:
+        model = self._sharded(cut, rank)[0]
         blocks, text = model.get_submodule(self._path), model.config.get_text_config()
         chosen = getattr(text, "num_experts_per_tok", 1)
         shares = {
-            p: chosen / (m.num_experts * size) for m in blocks.modules() if is_expert_stack(m) for p in m.parameters()
+            parameter: chosen / (stack.num_experts * cut.tensor)
+            for stack in filter(is_expert_stack, blocks.modules())
+            for parameter in stack.parameters()
         }
         for layer in quantized_layers(blocks):  # whose bytes are not its elements
             shares |= {layer.weight_codes: layer.packing.format.codes_per_byte, layer.weight_scales: 0}
-        found = {part: _holding(blocks[part].parameters(), shares) for part in {*self.parts}}
+        found = {part: _block_holding(blocks[part], shares) for part in {*self.parts}}
         for part, end in zip((BEFORE, AFTER), ends_of(anatomy_of(model)), strict=True):
             parameters = {layer.get_parameter(name) for layer, names in end.items() for name in names}
             found[part] = _holding(parameters, dict.fromkeys(parameters, 0.0) if part == BEFORE else {})
         return found
 
     def _embedding(self, size: int, rank: int) -> Holding:
-        return _holding([self._sharded(size, rank)[0].get_input_embeddings().weight], {})
+        return _holding([self._sharded(Cut(size), rank)[0].get_input_embeddings().weight], {})
 
-    def _trace(self, size: int, rank: int, rows: int, length: int, recomputes: bool, is_hooked: bool) -> Trace:
+    def _trace(self, cut: Cut, rank: int, rows: int, length: int, recomputes: bool, is_hooked: bool) -> Trace:
         """`is_hooked` is as under ZeRO 3, whose hooks on every module keep some kernels from running."""
-        model, adapted = self._sharded(size, rank)
+        model, adapted = self._sharded(cut, rank)
+        if self.can_fuse and not model._fuses_head:  # not before, since many layouts are ruled out by their weights
+            with verified.checking():
+                adapted.fuse()
         ids, trains = torch.ones(rows, length, dtype=torch.long), self._mode != "inference"
-        recorder = Recorder(model.get_submodule(self._path), sorted({*self.parts}))
+        groups = {axis: getattr(model.mpu, axis).group.group_name for axis in BLOCK_AXES}
+        recorder = Recorder(model.get_submodule(self._path), sorted({*self.parts}), groups)
         if recomputes:
             model.activation_checkpointing_enable({"use_reentrant": False})
         hooks = [module.register_forward_hook(lambda *_: None) for module in model.modules() if is_hooked]
@@ -147,7 +169,22 @@ class Profiler:
         if recomputes:
             model.activation_checkpointing_disable()
             model.disable_input_require_grads()
+        if cut.offloads_activations:
+            recorder.note_offloading(max(self.parts))
         return recorder.trace
+
+
+def _axis(size: int, rank: int) -> Axis:
+    return Axis(dist.new_group(list(range(size))), tuple(range(size)), rank)
+
+
+def _block_holding(block: nn.Module, shares: dict[Any, float]) -> Holding:
+    holding = _holding(block.parameters(), shares)
+    stacks: list[Any] = list(filter(is_expert_stack, block.modules()))
+    if not stacks:
+        return holding
+    experts = _holding((parameter for stack in stacks for parameter in stack.parameters()), shares)
+    return replace(holding, experts=experts, expert_count=stacks[0].num_experts)
 
 
 def _cache_bytes(output: Any) -> list[int]:

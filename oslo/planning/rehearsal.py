@@ -17,14 +17,14 @@ from oslo.planning.simulation import as_rank, on_shapes
 class Rehearsal:
     parameter_bytes: int
     peak: int  # of activations and gradients
-    sent: float  # within its replica
+    sent: float  # within its replica; with context or expert ranks, also to average the gradients
     collectives: int
 
 
 def rehearse(
     model: Any, layout: Layout, rank: int, ranks: int, rows: int, length: int, recomputes: bool = False
 ) -> Rehearsal:
-    """Uses up the model, which is whole and on the meta device. Replicas exchange nothing here."""
+    """Uses up the model, which is whole and on the meta device. It has no engine, and keeps whole gradients."""
     with as_rank(rank, ranks), warnings.catch_warnings(action="ignore"):
         passes.shard(model, layout, layout.mesh())
         model.fuse().train()

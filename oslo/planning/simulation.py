@@ -134,6 +134,9 @@ class _KnownValues(WatchesOperators):
             if group_among(args) is not dist.group.WORLD:  # oslo's own groups have gloo for the host's tensors
                 return operator(*args)
             raise RuntimeError(f"{operator} was given a tensor on the CPU, which NCCL cannot send.")
+        if operator.__name__.startswith("alltoall_base"):  # its list of sizes must fit its tensors
+            args[0].known_values = None
+            return operator(torch.empty(0), torch.empty(0), args[2], [], [], *args[5:])
         is_known = all(_known(tensor) is not None for tensor in given)
         result = operator(*_mapped(args, _known if is_known else lambda tensor: torch.empty(0)))
         return (args[0], result[1]) if isinstance(result, tuple) else result

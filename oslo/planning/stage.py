@@ -1,16 +1,22 @@
 """Adds a model's parts up to a pipeline stage under DDP or ZeRO: its memory, its traffic and roughly its time."""
 
+from collections import defaultdict
 from dataclasses import astuple, dataclass
 from itertools import accumulate, pairwise
 
-from oslo.distributed.mesh import CONTEXT, rank_grid
-from oslo.planning.job import BUCKET, Choice, Workload
+import torch
+
+from oslo.distributed.mesh import rank_grid
+from oslo.parallel.pipeline.two_chunks_order import chunk_owners
+from oslo.planning import schedule
+from oslo.planning.job import BUCKET, Choice, Cut, Workload
 from oslo.planning.ledger import CONTROL_BYTES, ring_share
 from oslo.planning.profile import Profiler
-from oslo.planning.trace import AFTER, BEFORE, Pass, Trace
+from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Pass, Trace
 
 # Only for putting layouts in order: roughly an H100 with NVLink, and InfiniBand between machines.
 _FLOPS, _MEMORY_RATE, _RATE_WITHIN, _RATE_BETWEEN = 5e14, 2.5e12, 2e11, 2.5e10
+HOST_RATE = 2.5e10  # bytes a second between a GPU and its host
 _BLOCK_SECONDS, _MESSAGE_SECONDS = 2e-4, 2e-5  # that a block's pass, and a collective, take however small they are
 
 
@@ -35,11 +41,13 @@ class Traffic:
     tensor: float
     pipeline: float
     data: float
-    between_nodes: float  # of all that, on average over the stage's ranks
+    between_nodes: float  # of all that and of the rest, on average over the stage's ranks
+    context: float = 0
+    expert: float = 0
 
     @property
     def total(self) -> float:
-        return self.tensor + self.pipeline + self.data
+        return self.tensor + self.pipeline + self.data + self.context + self.expert
 
 
 class Stage:
@@ -48,18 +56,21 @@ class Stage:
     def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int) -> None:
         self._profiler, self._job, self._choice, self._index = profiler, job, choice, index
         self._rank = profiler.fullest_rank(choice.tensor)
-        start, stop = list(pairwise(accumulate(profiler.split(choice.pipeline), initial=0)))[index]
-        self._is_first, self._is_last = index == 0, index == choice.pipeline - 1
-        self._parts = [*[BEFORE] * self._is_first, *profiler.parts[start:stop], *[AFTER] * self._is_last]
-        self._holdings, self._count = profiler.holdings(choice.tensor, self._rank), choice.micro_batches(job)
+        self._chunks = _parts_by_chunk(profiler, choice, index)
+        self._parts = [part for chunk in self._chunks for part in chunk]
+        self._is_first = BEFORE in self._parts
+        self._is_last = AFTER in self._parts
+        self._holdings = profiler.holdings(Cut(choice.tensor, expert=choice.expert), self._rank)
+        self._count = choice.micro_batches(job)
 
         held = [self._holdings[part] for part in self._parts]
         self._embedding = profiler.embedding(choice.tensor, self._rank)
-        self._has_both_ends = profiler.is_tied and choice.pipeline == 1
+        self._has_both_ends = profiler.is_tied and self._is_first and self._is_last
         self.parameter_bytes, self._trained, self._elements = (
             sum(getattr(one, name) for one in held) - self._has_both_ends * getattr(self._embedding, name)
             for name in ("weights", "trained", "trained_elements")
         )
+        self._experts = [one for one in held if one.experts is not None]
         self._largest = max(one.largest for one in held)
         self._width = 2 if job.precision == "bf16" else 4
         if choice.zero is not None:  # DeepSpeed casts an adapter to the model's dtype
@@ -70,7 +81,7 @@ class Stage:
 
     def _trace(self, rows: int, length: int) -> Trace:
         choice = self._choice
-        return self._profiler.trace(choice.tensor, self._rank, rows, length, choice.checkpointing, choice.zero == 3)
+        return self._profiler.trace(choice.cut, self._rank, rows, length, choice.checkpointing, choice.zero == 3)
 
     def _step(self) -> Trace:
         job = self._job
@@ -80,12 +91,38 @@ class Stage:
 
     def resting(self) -> Memory:
         """What needs no trace."""
-        zero, replicas, mode = self._choice.zero or 0, self._choice.data, self._job.mode
+        zero, replicas, mode = self._choice.zero or 0, self._choice.sharers, self._job.mode
         weights = self.parameter_bytes // (replicas if zero == 3 else 1)
         if mode in ("lomo", "inference"):
             return Memory(weights, 0, 0, 0)
         optimizer = 12 * self._elements // replicas if zero else 2 * self._trained  # ZeRO has an fp32 copy too
         return Memory(weights, self._trained // (replicas if zero > 1 else 1), optimizer, 0)
+
+    def host_bytes(self) -> int:
+        """What this rank keeps in the host's memory."""
+        if not self._choice.offloads_activations:
+            return 0
+        blocks = [sum(part >= 0 for part in chunk) for chunk in self._chunks]
+        return self._step().hidden * self._fullest(blocks)
+
+    def _fullest(self, by_chunk: list[int]) -> int:
+        """The most that the stage keeps at one time, if a forward pass of each chunk keeps so much."""
+        choice = self._choice
+        moments = schedule.in_flight(choice.schedule, choice.pipeline, self._index, self._count)
+        return max(sum(count * size for count, size in zip(counts, by_chunk, strict=True)) for counts in moments)
+
+    def _between_stages(self) -> int:
+        """Bytes of a micro-batch's hidden states. Under sequence parallelism they are gathered first."""
+        return self._step().hidden * (self._choice.tensor if self._choice.sequence else 1)
+
+    def _kept_for_others(self) -> int:
+        """By the micro-batches that wait for their backward pass, beside the one that is running."""
+        forward = self._step().forward
+        kept = [
+            self._between_stages() * (BEFORE not in chunk) + sum(forward[part].kept for part in chunk)
+            for chunk in self._chunks
+        ]
+        return max(self._fullest(kept) - sum(kept), 0)
 
     def memory(self) -> Memory:
         resting, zero = self.resting(), self._choice.zero
@@ -106,11 +143,9 @@ class Stage:
         """Follows one micro-batch, from the moment when the most others are waiting for their backward pass."""
         trace, choice, zero = self._step(), self._choice, self._choice.zero or 0
         keeps = gradients > 0 and zero < 2
-        grows = keeps and self._count == 1 and (choice.data == 1 or zero == 1)  # otherwise they are there already
-        travelling = trace.hidden * (not self._is_first)
-        waiting = min(choice.pipeline - self._index, self._count) - 1
-        level = (0 if grows else gradients) + travelling
-        level += waiting * (travelling + sum(trace.forward[part].kept for part in self._parts))
+        grows = keeps and self._count == 1 and (choice.sharers == 1 or zero == 1)  # otherwise they are there already
+        travelling = self._between_stages() * (len(self._chunks) - self._is_first)
+        level = (0 if grows else gradients) + travelling + self._kept_for_others()
         level += self._width * self.bucket * (zero > 1 and gradients > 0)
         level += (self._width * self.bucket + self._largest) * (zero == 3)  # gathered weights
         peak = 0
@@ -131,7 +166,7 @@ class Stage:
         """ZeRO gives its optimizer a flat fp32 copy of this replica's part of the gradient."""
         if not (self._choice.zero and gradients):
             return gradients
-        part = self._elements // self._choice.data
+        part = self._elements // self._choice.sharers
         if self._choice.zero == 3:
             return gradients + 4 * min(part, 10**9) + self._width * self.bucket
         return max(gradients + self._width * part, (self._width + 4) * part)
@@ -141,27 +176,38 @@ class Stage:
         return [passes[part] for passes in (trace.forward, trace.backward) for part in self._parts if part in passes]
 
     def traffic(self) -> Traffic:
-        job, choice, trace = self._job, self._choice, self._step()
+        job, choice = self._job, self._choice
         runs = self._count * (2 if job.mode == "lomo" else 1)  # LOMO finds the norm in a pass of its own
-        grid = rank_grid(job.gpus, choice.tensor, choice.pipeline).squeeze(CONTEXT) // job.gpus_per_node
-        own = grid[self._index]
+        nodes = rank_grid(job.gpus, choice.tensor, choice.pipeline, choice.context) // job.gpus_per_node
+        own = nodes[self._index]  # (data, context, tensor)
 
-        sends = {self._index + 1: trace.hidden * runs} if not self._is_last else {}
-        if not self._is_first and job.mode != "inference":
-            sends[self._index - 1] = trace.hidden * runs
-        if choice.pipeline > 1 and (self._is_first or self._is_last):
-            other = choice.pipeline - 1 - self._index
+        sends = self._sends(runs)
+        tensor, context, expert = (runs * sum(one.sent.get(axis, 0) for one in self._passes()) for axis in BLOCK_AXES)
+        data = self._data_traffic(runs)
+        between = tensor * _share_of_ring_between(own, 2) + data * _share_of_ring_between(own.flatten(0, 1), 0)
+        between += context * _share_of_pairs_between(own, 1)
+        between += expert * _share_of_pairs_between(own.unflatten(0, (-1, choice.expert)), 1)
+        between += sum(size * float((own != nodes[stage]).float().mean()) for stage, size in sends.items())
+        return Traffic(tensor, sum(sends.values()), data, between, context, expert)
+
+    def _sends(self, runs: int) -> dict[int, float]:
+        """Bytes to each other stage."""
+        job, choice = self._job, self._choice
+        sends: dict[int, float] = defaultdict(float)
+        if choice.pipeline == 1:
+            return sends
+        owners = chunk_owners(choice.schedule, choice.pipeline)
+        for chunk in schedule.own_chunks(choice.schedule, choice.pipeline, self._index):
+            for neighbour in [chunk + 1] if job.mode == "inference" else [chunk + 1, chunk - 1]:
+                if 0 <= neighbour < len(owners) and owners[neighbour] != self._index:
+                    sends[owners[neighbour]] += self._between_stages() * runs
+        if self._is_first != self._is_last:
             logits = job.rows * self._profiler.vocabulary * self._width * (self._is_last and job.mode == "inference")
-            sends[other] = sends.get(other, 0) + self._profiler.is_tied * self._tied_traffic() + logits
-
-        tensor, data = runs * sum(one.sent for one in self._passes()), self._data_traffic(runs)
-        crossing = [float((own != neighbours).float().mean()) for neighbours in (own.roll(1, 1), own.roll(1, 0))]
-        between = tensor * crossing[0] + data * crossing[1]
-        between += sum(size * float((own != grid[stage]).float().mean()) for stage, size in sends.items())
-        return Traffic(tensor, sum(sends.values()), data, between)
+            sends[choice.pipeline - 1 - self._index] += self._profiler.is_tied * self._tied_traffic() + logits
+        return sends
 
     def _data_traffic(self, runs: int) -> float:
-        replicas, zero, is_lomo = self._choice.data, self._choice.zero or 0, self._job.mode == "lomo"
+        replicas, zero, is_lomo = self._choice.sharers, self._choice.zero or 0, self._job.mode == "lomo"
         share = ring_share(replicas)
         if self._job.mode == "inference":
             return 0
@@ -169,7 +215,9 @@ class Stage:
             gathered = 2 * (self.parameter_bytes + self._has_both_ends * self._embedding.weights)
             return runs * share * (gathered + self._trained * (2 if is_lomo else 1))
         if not zero:
-            return 2 * share * self._trained * (runs if is_lomo else 1)
+            experts = sum(one.experts.trained for one in self._experts if one.experts)
+            averaged = share * (self._trained - experts) + ring_share(replicas // self._choice.expert) * experts
+            return 2 * averaged * (runs if is_lomo else 1)
         padded = self._width * (self._elements + -self._elements % (2 * replicas))
         again = (runs - 1) * (self._trained - (self._choice.pipeline > 1) * self._tied_gradient()) * (zero == 2)
         return share * (2 * (self._trained + again) + padded)
@@ -189,14 +237,37 @@ class Stage:
         """While this stage is busy."""
         job, choice, traffic = self._job, self._choice, self.traffic()
         trains, blocks = job.mode != "inference", sum(part >= 0 for part in self._parts)
-        products = {"full": 3, "lora": 2, "lomo": 3, "inference": 1}[job.mode] + choice.checkpointing
+        products: float = {"full": 3, "lora": 2, "lomo": 3, "inference": 1}[job.mode] + choice.checkpointing
+        products += 0.7 * bool(choice.tile_size)  # MLPs, about that much of a block, run once more
         runs = self._count * (2 if job.mode == "lomo" else 1)
-        tokens = choice.micro_batch * job.seq_len if trains else job.rows
-        flops = 2 * tokens * sum(self._holdings[part].multiplied for part in self._parts)
+        tokens = choice.micro_batch * job.seq_len / choice.context if trains else job.rows
+        attended = trains * blocks * job.seq_len * self._profiler.hidden_size / choice.tensor  # under a causal mask
+        flops = 2 * tokens * (attended + sum(self._holdings[part].multiplied for part in self._parts))
         one = flops / _FLOPS + self._whole_bytes / _MEMORY_RATE + blocks * _BLOCK_SECONDS
         messages = sum(one.collectives for one in self._passes()) + blocks * self._messages_per_block()
         sending = (traffic.total - traffic.between_nodes) / _RATE_WITHIN + traffic.between_nodes / _RATE_BETWEEN
-        return runs * (products * one + messages * _MESSAGE_SECONDS) + sending
+        offloaded = 2 * blocks * self._step().hidden * choice.offloads_activations
+        return runs * (products * one + messages * _MESSAGE_SECONDS + offloaded / HOST_RATE) + sending
+
+
+def _parts_by_chunk(profiler: Profiler, choice: Choice, stage: int) -> list[list[int]]:
+    chunks = schedule.own_chunks(choice.schedule, choice.pipeline, stage)
+    edges = accumulate(profiler.split(choice.pipeline * len(chunks)), initial=0)
+    parts = [profiler.parts[start:stop] for start, stop in pairwise(edges)]
+    parts[0].insert(0, BEFORE)
+    parts[-1].append(AFTER)
+    return [parts[chunk] for chunk in chunks]
+
+
+def _share_of_ring_between(nodes: torch.Tensor, dim: int) -> float:
+    """Of the links of the rings along `dim`, those that join two machines. `nodes` has each rank's machine."""
+    return float((nodes != nodes.roll(1, dim)).float().mean())
+
+
+def _share_of_pairs_between(nodes: torch.Tensor, dim: int) -> float:
+    """The same for all-to-alls, in which each rank sends to every other."""
+    others = range(1, nodes.shape[dim])
+    return sum(float((nodes != nodes.roll(step, dim)).float().mean()) for step in others) / max(len(others), 1)
 
 
 def bucket_for(profiler: Profiler) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from oslo.planning.ledger import Ledger
 
 BEFORE, AFTER = -1, -2  # a block's part is the index of the block that stands for it
+BLOCK_AXES = ("tensor", "context", "expert")  # along which a rank exchanges inside a block
 
 
 @dataclass
@@ -14,7 +15,7 @@ class Pass:
 
     kept: int = 0
     peak: int = 0
-    sent: float = 0
+    sent: dict[str, float] = field(default_factory=dict)  # by the axis of the mesh
     collectives: int = 0
 
 
@@ -29,7 +30,9 @@ class Trace:
 class Recorder:
     """Cuts the ledger's account where each block's pass begins."""
 
-    def __init__(self, blocks: Any, indices: list[int]) -> None:
+    def __init__(self, blocks: Any, indices: list[int], groups: dict[str, str]) -> None:
+        """`groups` has the name of each axis's process group."""
+        self._groups = groups
         self.ledger, self.trace = Ledger(), Trace()
         self._passes, self._open, self._start = self.trace.forward, None, Pass()
         self.hooks = [blocks[i].register_forward_pre_hook(lambda _, args, i=i: self._enter(i, args)) for i in indices]
@@ -41,12 +44,13 @@ class Recorder:
 
     def begin(self, part: Any) -> None:
         ledger, start = self.ledger, self._start
-        now = Pass(ledger.level, ledger.peak, ledger.sent, ledger.collectives)
+        sent = {axis: ledger.sent_by_group[name] for axis, name in self._groups.items()}
+        now = Pass(ledger.level, ledger.peak, sent, ledger.collectives)
         if self._open is not None:
             changes = (
                 now.kept - start.kept,
                 now.peak - start.kept,
-                now.sent - start.sent,
+                {axis: size - start.sent.get(axis, 0) for axis, size in sent.items()},
                 now.collectives - start.collectives,
             )
             self._passes[self._open] = Pass(*changes)
@@ -56,6 +60,14 @@ class Recorder:
         self.begin(None)
         self._passes = self.trace.backward
         self.begin(AFTER)
+
+    def note_offloading(self, last: int) -> None:
+        """A block's offloaded input is freed when the block has returned, by which time `AFTER` has begun."""
+        forward = self.trace.forward
+        if last:
+            forward[last].kept -= self.trace.hidden
+            forward[AFTER].kept += self.trace.hidden
+            forward[AFTER].peak += self.trace.hidden
 
     def _enter(self, index: int, args: tuple[Any, ...]) -> None:
         if self._passes is self.trace.forward:  # and not a checkpoint's second run

@@ -70,10 +70,42 @@ def test_every_layout_fits_is_supported_and_comes_with_a_command_that_parses(lla
 
 
 def test_when_nothing_fits_it_fails_and_names_a_number_that_does(llama):
-    plan, error = planned(llama, 1, "24GB")
+    plan, error = planned(llama, 1, "12GB")
     assert not plan["layouts"] and f"{plan['gpus_needed']} GPUs would do" in error
-    assert planned(llama, plan["gpus_needed"], "24GB")[0]["layouts"]
-    assert not planned(llama, plan["gpus_needed"] // 2, "24GB")[0]["layouts"]
+    assert planned(llama, plan["gpus_needed"], "12GB")[0]["layouts"]
+    assert not planned(llama, plan["gpus_needed"] // 2, "12GB")[0]["layouts"]
+
+
+def config_from(layout):
+    arguments = make_parser().parse_args(shlex.split(layout["command"])[1:])
+    return TrainConfig.from_values(given_fields(arguments, TrainConfig))
+
+
+def test_the_state_goes_to_the_host_only_if_nothing_else_fits(llama):
+    (layout,) = planned(llama, 1, "24GB")[0]["layouts"]
+    assert config_from(layout).fsdp_cpu_offload and layout["host_memory"] >= 16 * 8_030_261_248
+    assert not any(one["offloads_state"] for one in planned(llama, 4, "80GB")[0]["layouts"])
+
+
+def test_a_long_row_gets_context_ranks_offloading_and_tiles(llama):
+    first = planned(llama, 2, "80GB", "--mode", "lora", "--seq-len", 600_000, "--batch-size", 1)[0]["layouts"][0]
+    config = config_from(first)
+    assert config.cp_size == 2 and config.offload_activations and config.mlp_tile_size
+    assert first["host_memory"] == 32 * 300_000 * 4096 * 2  # each block's input
+
+
+def test_expert_ranks_hold_a_share_of_the_experts_and_send_tokens(tmp_path):
+    transformers.MixtralConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    layouts = planned(tmp_path, 2, "80GB", "--mode", "lora", "--batch-size", 2)[0]["layouts"]
+    whole, divided = (
+        next(one for one in layouts if (one["data"], one["expert"], one["fsdp"], one["zero"]) == (2, size, False, None))
+        for size in (1, 2)
+    )
+    assert config_from(divided).ep_size == 2
+    assert whole["memory"]["weights"] - divided["memory"]["weights"] == 2 * 4 * 3 * 4096 * 14336 * 2
+    # Half of the pairs go to the other rank and back, in both passes of two blocks.
+    tokens_sent = divided["traffic"]["within_nodes"] - whole["traffic"]["within_nodes"]
+    assert tokens_sent == pytest.approx(2 * 2 * 2 * 2048 * 4096 * 2, rel=0.01)
 
 
 def test_fsdp_is_offered_with_stages_too_and_holds_a_part_of_fp32_weights(llama):
@@ -119,7 +151,8 @@ def planned_and_rehearsed(folder, choice, stage):
     with search.Planner.of(search.outline(folder, "bf16"), job.mode) as planner:
         plan = stages_of(planner.profiler, job, choice)[stage]
         expected, slice_ = (plan.parameter_bytes, plan.traffic()), planner.profiler.fullest_rank(choice.tensor)
-    rank, layout = stage * ranks // choice.pipeline + slice_, Layout(choice.tensor, choice.pipeline)
+    rank = stage * ranks // choice.pipeline + slice_
+    layout = Layout(choice.tensor, choice.pipeline, pipeline_schedule=choice.schedule)
     found = rehearse(search.outline(folder, "bf16"), layout, rank, ranks, 3, 32, choice.checkpointing)
     return (found.parameter_bytes, found.sent), (expected[0], expected[1].tensor + expected[1].pipeline)
 
@@ -135,8 +168,10 @@ _EXPERTS = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, 
         (models.config_for("GPTNeoForCausalLM"), Choice(2, 2, 64, checkpointing=True), 1),
         (models.config_for("LlamaForCausalLM"), Choice(4, 4, 16), 1),  # more ranks than KV heads
         (transformers.MixtralConfig(**_EXPERTS, num_key_value_heads=2, vocab_size=101), Choice(2, 2, 64), 1),
+        (models.config_for("LlamaForCausalLM"), Choice(2, 2, 64, schedule="interleaved"), 1),
+        (models.config_for("GPT2LMHeadModel"), Choice(2, 2, 64, schedule="zero_bubble"), 0),
     ],
-    ids=["gpt2", "gpt_neo", "llama", "mixtral"],
+    ids=["gpt2", "gpt_neo", "llama", "mixtral", "interleaved", "zero_bubble"],
 )
 def test_one_rank_of_256_runs_a_step_on_shapes_and_agrees_with_the_plan(tmp_path, config, choice, stage):
     config.save_pretrained(tmp_path)
