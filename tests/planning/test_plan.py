@@ -70,10 +70,10 @@ def test_every_layout_fits_is_supported_and_comes_with_a_command_that_parses(lla
 
 
 def test_when_nothing_fits_it_fails_and_names_a_number_that_does(llama):
-    plan, error = planned(llama, 1, "12GB")
+    plan, error = planned(llama, 1, "8GB")
     assert not plan["layouts"] and f"{plan['gpus_needed']} GPUs would do" in error
-    assert planned(llama, plan["gpus_needed"], "12GB")[0]["layouts"]
-    assert not planned(llama, plan["gpus_needed"] // 2, "12GB")[0]["layouts"]
+    assert planned(llama, plan["gpus_needed"], "8GB")[0]["layouts"]
+    assert not planned(llama, plan["gpus_needed"] // 2, "8GB")[0]["layouts"]
 
 
 def config_from(layout):

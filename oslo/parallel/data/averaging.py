@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from oslo.compat.torch_private import at_end_of_backward, backward_pass_id
 from oslo.distributed.axis import Axis
 
-_LARGE = 2**20  # elements. Smaller gradients travel together
+_BUCKET = 2**20  # elements. Smaller gradients travel together, in messages of about this size
 
 
 class AfterBackward:
@@ -42,19 +42,24 @@ def average_gradients(parameters: Sequence[nn.Parameter], axis: Axis) -> None:
     is_used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")
     dist.all_reduce(is_used, group=axis.group)
 
-    small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    buckets: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for parameter, count in zip(parameters, is_used.tolist(), strict=True):
         if not count:
             continue
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         parameter.grad = grad
-        if grad.numel() >= _LARGE and grad.is_contiguous():
+        if grad.numel() >= _BUCKET and grad.is_contiguous():
             dist.all_reduce(grad.div_(axis.size), group=axis.group)
-        else:
-            small[grad.dtype].append(grad)
+            continue
+        buckets[grad.dtype].append(grad)
+        if sum(map(torch.numel, buckets[grad.dtype])) >= _BUCKET:
+            _average_together(buckets.pop(grad.dtype), axis)
+    for grads in buckets.values():
+        _average_together(grads, axis)
 
-    for grads in small.values():
-        joined = torch.cat([grad.flatten() for grad in grads])
-        dist.all_reduce(joined.div_(axis.size), group=axis.group)
-        for grad, mean in zip(grads, joined.split([grad.numel() for grad in grads]), strict=True):
-            grad.copy_(mean.view(grad.shape))
+
+def _average_together(grads: list[Tensor], axis: Axis) -> None:
+    joined = torch.cat([grad.flatten() for grad in grads])
+    dist.all_reduce(joined.div_(axis.size), group=axis.group)
+    for grad, mean in zip(grads, joined.split([grad.numel() for grad in grads]), strict=True):
+        grad.copy_(mean.view(grad.shape))
