@@ -14,6 +14,7 @@ from oslo.adapters.record import FILE, LOCATION, BaseRecord
 from oslo.checkpoint.generation import add_stop_tokens, stop_tokens
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import locate
+from oslo.families.vision import vision_of
 from oslo.modeling.build import HUB_OPTIONS, outline
 from oslo.modeling.classes import lookup
 from oslo.modeling.config_changes import CONFIG_CHANGES, fields_of
@@ -35,6 +36,16 @@ def auto_class(task_type: str | None) -> Any:
     """The `AutoModel*` class for one of peft's tasks. None if oslo merges no adapter for it."""
     head = _HEADS.get(task_type or "CAUSAL_LM")
     return lookup(f"AutoModelFor{head}") if head else None
+
+
+def auto_class_for_merging(adapter: str, task_type: str | None, base: PreTrainedConfig) -> Any:
+    """As `auto_class`, but with the image tower if the adapter's names show that its model had one."""
+    auto = auto_class(task_type)
+    if auto is not lookup("AutoModelForCausalLM") or vision_of(base) is None:
+        return auto
+    path = next(filter(None, (locate(adapter, name, {}) for name in _WEIGHT_FILES)), None)
+    is_of_text_form = path is not None and any(".model.model.layers." in name for name in Reader([path]).shapes)
+    return auto if is_of_text_form else lookup("AutoModelForImageTextToText")
 
 
 def arguments_for_base(adapter: str, given: Mapping[str, Any], base: str | None = None) -> dict[str, Any]:

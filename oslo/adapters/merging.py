@@ -7,12 +7,13 @@ import torch
 import transformers
 
 from oslo.adapters.attach import load_peft_model
-from oslo.adapters.base import arguments_for_base, auto_class
+from oslo.adapters.base import arguments_for_base, auto_class, auto_class_for_merging
 from oslo.checkpoint import preprocessors
 from oslo.checkpoint.generation import stop_at_end_token
 from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.source import read_tokenizer
-from oslo.quantization.config import is_quantized
+from oslo.modeling.build import HUB_OPTIONS, read_config
+from oslo.quantization.config import foreign_method, is_quantized
 
 
 def merge_adapter(
@@ -37,9 +38,19 @@ def merge_adapter(
     transformers.logging.disable_progress_bar()
     given = {"dtype": dtype} if dequantize else {"dtype": dtype, "quantization_config": None}
     arguments = arguments_for_base(str(source), given)
+    hub = {name: value for name, value in arguments.items() if name in HUB_OPTIONS}
+    auto = auto_class_for_merging(
+        str(source), config.task_type, read_config(base, hub, arguments.get("variant"), {})[0]
+    )
     model = auto.from_pretrained_with_parallel(base, **arguments)
     if is_quantized(model.config):
-        model.dequantize()
+        try:
+            model.dequantize()
+        except NotImplementedError:
+            raise ValueError(
+                f"transformers cannot widen the {foreign_method(model.config)} weights of {base}. Name its unquantized "
+                "checkpoint as base_model_name_or_path in the adapter's adapter_config.json."
+            ) from None
     elif dequantize:
         raise ValueError(f"{source} was not trained on a quantized model. Leave --dequantize out.")
     model = load_peft_model(model, source).merge_and_unload()

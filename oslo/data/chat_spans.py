@@ -6,7 +6,9 @@ and a turn runs from the generation prompt before it to the closer after it. No 
 
 import functools
 import json
+import os
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +69,33 @@ class ChatRenderer:
         except TemplateRefusal as error:
             raise ValueError(f"the chat template refuses its messages: {error}") from None
 
+    def render_with_parts(self, chat: Chat, parts: Mapping[int, list[dict[str, Any]]]) -> Rendered:
+        """As `render`, with these contents for some messages that are not trained, by their index.
+
+        The spans are found in the chat's text alone, and are then moved by what each content adds.
+        """
+        rendered = self.render(chat)
+        if not parts:
+            return rendered
+        template, _ = self._template_for(bool(chat.tools), json.dumps(chat.variables) if chat.variables else "{}")
+        messages = list(chat.messages)
+        text, spans = template.render(messages, chat.tools), rendered.spans
+        ending = rendered.text[len(text) :]
+        for index in sorted(parts):
+            messages[index] = messages[index] | {"content": parts[index]}
+            try:
+                longer = template.render(messages, chat.tools)
+            except TemplateRefusal as error:
+                raise ValueError(f"the chat template refuses its images: {error}") from None
+            place = len(os.path.commonprefix([text, longer]))  # noqa: RUF071
+            text, spans = longer, moved(spans, place, len(longer) - len(text))
+        text += ending
+        if [text[slice(*span)] for span in spans] != [rendered.text[slice(*span)] for span in rendered.spans]:
+            raise ValueError(
+                f"with images, the chat template writes the assistant's turns otherwise. {_OTHER_TEMPLATE}"
+            )
+        return rendered._replace(text=text, spans=spans)
+
     def stops(self) -> set[str]:
         """The markers at which the template's turns stop."""
         _, markers = self._template_for(False, "{}")
@@ -110,6 +139,11 @@ class ChatRenderer:
                 remarks.add(f"end their turns with {stop!r}, which is no token to stop at. List it in add_tokens.")
         keys = {key for message in chat.messages for key in message}.union(chat.variables) - _OWN_KEYS
         return Rendered(text, spans, stops, remarks, {key for key in keys if not template.reads(key)})
+
+
+def moved(spans: list[Span], place: int, added: int) -> list[Span]:
+    """The spans of a text, once it has grown by so many characters at that place."""
+    return [(start + added, end + added) if start >= place else (start, end) for start, end in spans]
 
 
 def _ending_of(markers: TurnMarkers, is_call: bool) -> Ending:

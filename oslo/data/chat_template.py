@@ -113,7 +113,7 @@ class ChatTemplate:
             message["content"] = json.loads(message["content"])
         elif dialect.omits_empty_content and "tool_calls" in message and not message["content"]:
             del message["content"]
-        elif dialect.content_as_parts:
+        elif dialect.content_as_parts and isinstance(message["content"], str):
             message["content"] = [{"type": "text", "text": message["content"]}]
         if dialect.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]

@@ -14,9 +14,11 @@ class FieldAccount:
 
     Attributes:
         unused: the names to show in the summary.
+        takes_images: whether the reader will use a message's images, which are otherwise refused.
     """
 
-    def __init__(self, ignored: Collection[str] = ()) -> None:
+    def __init__(self, ignored: Collection[str] = (), takes_images: bool = False) -> None:
+        self.takes_images = takes_images
         self._ignored = {name.strip().casefold() for name in ignored}
         self.unused: set[str] = set()
 

@@ -19,7 +19,7 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _PREFERENCES = ("chosen", "rejected", "rejected_response", "preferred_output", "non_preferred_output")
 # Fields to which common formats give a meaning. One that the record's form has not used is refused, for this reason.
 _MEANINGFUL = {
-    **dict.fromkeys((*MEDIA, "pixel_values", "input_features"), "and oslo trains on text alone"),
+    **dict.fromkeys((*MEDIA, "pixel_values", "input_features"), "and this run trains on text alone"),
     **dict.fromkeys(_PREFERENCES, "which belongs to a preference pair, and this trainer learns from examples alone"),
     "completions": "which holds steps or answers to be judged, and this trainer learns from examples alone",
     **dict.fromkeys(("tools", "functions", "chat_template_kwargs"), "which only a record with messages can use"),

@@ -14,6 +14,8 @@ from oslo.data.fields import FieldAccount, as_flag, as_list, as_object, as_text,
 Message = dict[str, Any]
 
 IS_JSON = "content_is_json"  # the key of a tool's message whose result was given as an object or a list
+PARTS = "content_parts"  # the key of a message with images: its texts and its images, in their order
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _ROLES = {
     "developer": "system",
@@ -144,6 +146,7 @@ def _is_data(content: Any) -> bool:
 def _put_parts(parts: Any, message: Message, account: FieldAccount) -> None:
     texts: list[str] = []
     thoughts: list[str] = []
+    images: list[tuple[int, Any]] = []  # each with the number of texts before it
     for part in parts:
         if not isinstance(part, Mapping):
             texts.append(as_text(part, "content"))
@@ -153,13 +156,22 @@ def _put_parts(parts: Any, message: Message, account: FieldAccount) -> None:
         if kind not in _TEXT_PARTS and account.ignores(kind):
             account.unused.add(kind)
             continue
+        if kind in _IMAGE_PARTS and account.takes_images:
+            key = next((key for key in (*_IMAGE_PARTS, "url", "path") if not is_blank(values.get(key))), None)
+            images.append((len(texts), values.pop(key) if key else None))
+            account.unused.update(name for name, value in values.items() if not is_blank(value))
+            continue
         if kind not in (*_TEXT_PARTS, *_REASONING_KEYS):
-            raise refusal(kind, "as a part of a message, and oslo trains on text alone")
+            raise refusal(kind, "as a part of a message, and this run trains on text alone")
         key = next((key for key in (kind, "text", "content", "value") if key in values), None)
         text = as_text(values.pop(key, None) if key else None, f"{kind} part")
         (texts if kind in _TEXT_PARTS else thoughts).append(text)
         account.unused.update(values)
     message["content"] = "\n".join(texts)
+    if images:
+        message[PARTS] = [{"type": "text", "text": text} for text in texts]
+        for place, image in reversed(images):
+            message[PARTS].insert(place, {"type": "image", "image": image})
     if thoughts:
         message["reasoning_content"] = "\n".join(filter(None, [message.get("reasoning_content"), *thoughts]))
 

@@ -12,16 +12,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.utils import ModelOutput
 
 from oslo.compat import source
 from oslo.compat.patches import author_of, is_foreign, is_stock
+from oslo.families.vision import VISION
 from oslo.transfer import upload
 
 Batch = Mapping[str, Any]  # the keyword arguments of one call of a model
 IGNORED = -100  # the label of a position that is not scored
-_CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+_CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()) | {
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]
+    for model_type in VISION.keys() & MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys()
+}
 
 
 def share(mean: Tensor, part: Tensor | int, whole: Tensor | int) -> Tensor:

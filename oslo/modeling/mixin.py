@@ -29,7 +29,7 @@ from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.engine import Engine
-from oslo.runtime import refusals
+from oslo.runtime import images, refusals
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
 from oslo.runtime.call import Call
@@ -217,12 +217,13 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         engine = engine_of(self)
         if mesh.data.size > 1 and (engine.partitions_weights or mesh.expert.size > 1):
             batch.setdefault("synced_gpus", True)  # a replica that has finished must go on lending its weights
-        generate = partial(super().generate, inputs, *args, **batch)
+        generate = partial(super().generate, inputs, *args, **images.for_this_stage(placement, batch))
         if not placement.is_sharded:
             return _with_weights(engine, generate)
 
         prompt = kwargs if given is None else {**kwargs, self.main_input_name: given}
         refusals.check_generation(self, kwargs)
+        images.check(self, prompt, splits_tokens=False)
         agree(self, prompt)
         check_indices(prompt, placement.vocab_size, {})
         follow_first_rank(mesh.replica, mesh.device)

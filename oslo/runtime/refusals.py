@@ -10,6 +10,7 @@ from oslo.losses.tasks import Batch, Task, task_of
 from oslo.parallel.data.other_wrappers import check_composed
 from oslo.parallel.tensor.divisible import check_still_divisible
 from oslo.runtime import batch as batches
+from oslo.runtime import images
 from oslo.runtime.state import Placement
 
 
@@ -49,8 +50,7 @@ def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, ret
         is_asked_for = getattr(model.config, name) if argument is None else argument is not False
         if is_asked_for:
             raise ValueError(f"{name} is not available at this layout: no rank has them all. Leave it out.")
-    if placement.stage and (media := batches.media_beside_text(batch)):
-        raise ValueError(f"Pipeline stages carry text alone, but were given {media}. Use tensor_parallel_size.")
+    images.check(model, batch, splits_tokens)
     if trains_stages and batches.has_cache(batch):
         raise ValueError("With pipeline stages, a training call cannot take a cache. Leave it out.")
     if returns_micro_batches and placement.stage and placement.stage.schedule != "1f1b":

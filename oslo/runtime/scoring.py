@@ -19,6 +19,7 @@ from oslo.losses.tasks import Batch, CausalLm, Task, task_of
 from oslo.parallel.context.decoder import ContextParallelDecoder
 from oslo.parallel.context.tokens import TokenParts
 from oslo.runtime.batch import main_input, to_device
+from oslo.runtime.images import with_tower_in_place
 from oslo.runtime.masks import prepared_masks
 from oslo.runtime.split_rows import divides_rows, split_rows
 from oslo.runtime.state import Placement
@@ -48,6 +49,7 @@ class Scorer:
         self.mean_over: str = batch.pop("mean_over", "tokens")
         wants_logits: bool | None = batch.pop("output_logits", None)
 
+        forward = with_tower_in_place(model, forward)
         embed = call_context.current.embed
         self._forward = forward if embed is None else partial(_forward_embedded, forward, embed)
         if self.head is not None:

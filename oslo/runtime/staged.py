@@ -23,6 +23,7 @@ from oslo.parallel.pipeline.inference import infer, relay
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.work import AuxiliaryLoss, ChunkResult, Work
 from oslo.runtime import batch as batches
+from oslo.runtime import images
 from oslo.runtime.scoring import Scorer
 from oslo.transfer import upload
 
@@ -66,6 +67,7 @@ class StagedCall:
         """The forward passes of a training call, for a schedule to run."""
         size = self._model._placement.micro_batch_size
         micro_batches = batches.split(self._batch, size)
+        images.deal(self._model, self._batch, micro_batches)
         has_expert_ranks = self._stage.mesh.expert.size > 1  # which average their gradients without an engine too
         failure = self._failure(spans_replicas=self._engine.reduces_gradients or has_expert_ranks)
         if isinstance(positions := self._batch.get("position_ids"), Tensor):

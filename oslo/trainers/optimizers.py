@@ -32,7 +32,7 @@ _ELEMENTWISE_CLASSES = tuple(
 
 
 def _holds_slices(model: Any) -> bool:
-    return model.mpu.tensor.size > 1 or engine_of(model).partitions_weights
+    return model.mpu.tensor.size > 1 or model.mpu.expert.size > 1 or engine_of(model).partitions_weights
 
 
 def check_name(name: str, model: Any) -> None:

@@ -8,6 +8,7 @@ _NAMES = {
     "callbacks": ["Callback"],
     "config": ["TrainConfig"],
     "data.dataset": ["DatasetForTraining"],
+    "data.image_dataset": ["DatasetWithImages"],
     "reporting.evaluators": [
         "Evaluator",
         "EvaluatorForClassification",

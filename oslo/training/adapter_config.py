@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from oslo.compat.linear import is_linear
 from oslo.families import anatomy_of
+from oslo.families.vision import image_modules
 from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
 
@@ -29,7 +30,10 @@ def adapter_config(config: TrainOptions, whole: transformers.PreTrainedModel) ->
     import peft
 
     kinds: dict[PeftType, tuple[Any, dict[str, Any]]] = {
-        PeftType.LoRA: (peft.LoraConfig, {"r": 16, "lora_alpha": 32, "target_modules": _block_layers(whole)}),
+        PeftType.LoRA: (
+            peft.LoraConfig,
+            {"r": 16, "lora_alpha": 32, "target_modules": _default_targets(config, whole)},
+        ),
         PeftType.PTuning: (peft.PromptEncoderConfig, {"num_virtual_tokens": 20, "encoder_hidden_size": 128}),
         PeftType.PromptTuning: (peft.PromptTuningConfig, {"num_virtual_tokens": 20}),
     }
@@ -53,6 +57,23 @@ def _as_meant(name: str, value: Any, kind: Any) -> Any:
     if isinstance(value, bool) and not isinstance(converted, bool):
         raise ValueError(f"peft_config has {name}={value!r}, but {name} is not a switch.")
     return converted
+
+
+def _default_targets(config: TrainOptions, whole: transformers.PreTrainedModel) -> str:
+    """The linear layers of the blocks and, in a run with images, those on the images' way that are not frozen."""
+    tower, projectors = image_modules(whole)
+    is_of_text_form = type(whole.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not tower or (is_of_text_form and not config.images and not config.freeze_tower):
+        return _block_layers(whole)
+    modules = {
+        f"{path}.{name}": layer
+        for path, stack in anatomy_of(whole).stacks.items()
+        for name, layer in stack.named_modules()
+    }
+    if config.images:
+        modules |= projectors if config.freeze_tower else projectors | tower
+    paths = (re.escape(path) for path, layer in modules.items() if is_linear(layer))
+    return "|".join(sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", path) for path in paths}))
 
 
 def _block_layers(whole: transformers.PreTrainedModel) -> str:

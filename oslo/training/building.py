@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import transformers
 
-import oslo
 from oslo.activations.offload import OffloadingBlock
 from oslo.activations.tiles import Tiled
 from oslo.adapters.base import arguments_for_base
@@ -17,7 +16,7 @@ from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
 from oslo.quantization.config import is_quantized, with_quantization
-from oslo.training import ds_config, precision
+from oslo.training import ds_config, precision, vision
 from oslo.training.adapter_config import adapter_config
 from oslo.training.data import tokenizer_setup
 from oslo.training.options import TrainOptions
@@ -68,7 +67,7 @@ def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
         raise ValueError("The config names no model. Use TrainConfig.from_pretrained(name), or set config.model.")
     arguments = layout_arguments(config) | model_arguments(config)
     layout = Layout.take_from(arguments)
-    model = outline(oslo.AutoModelForCausalLM._class_for, config.model, arguments)
+    model = outline(lambda found: vision.auto_class(config, found)._class_for(found), config.model, arguments)
     layout.check_model(model)
     if is_quantized(model.config) and config.peft_type == PeftType.ALL:
         raise ValueError(f"{config.model} is quantized, so only an adapter can be trained. Set peft_type to LoRA.")
@@ -131,7 +130,7 @@ def build_model(config: TrainOptions) -> Any:
             own = list(adapter.modules_to_save or ())
             missing = [name for name in _embedding_names(whole) if not name.endswith(tuple(own))]
             adapter.modules_to_save = own + missing
-    model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(config.model, **arguments)
+    model = vision.auto_class(config, whole.config).from_pretrained_with_parallel(config.model, **arguments)
     if config.fuse:
         try:
             model.fuse()
@@ -150,6 +149,8 @@ def build_model(config: TrainOptions) -> Any:
         else:
             model = attach.get_peft_model(model, adapter)
         multiply_in_input_dtype(model)
+    if config.freeze_tower:
+        vision.freeze_tower(model_in(model))
     return model.train()
 
 
@@ -197,6 +198,8 @@ def parallel_base(model: Any, config: TrainOptions) -> Any:
         has_it = any(isinstance(module, mixin) for module in base.modules())
         if getattr(config, name) and not any(all_gather_objects(has_it, mesh.world)):
             raise ValueError(f"The config has {name}, but the model was built without it. Pass it while loading.")
+    if config.freeze_tower:  # for a model that the user has built
+        vision.freeze_tower(base)
     if config.quantization and not is_quantized(base.config):
         raise ValueError("The config has quantization, but the model was built without. Use config.build_model().")
     if is_quantized(base.config) and base is model:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ from torch.utils.data import ConcatDataset
 from oslo.checkpoint.source import open_weights
 from oslo.data.packed import DatasetForCausalLM
 from oslo.modeling.layout import Layout
-from oslo.training import building
+from oslo.training import building, vision
 from oslo.training.adapter_config import adapter_config
 from oslo.training.checkpoints import saving
 from oslo.training.config import TrainConfig
 from oslo.training.data import tokenizer_setup
 from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.feeding import check_packing
+from oslo.training.data.image_dataset import DatasetWithImages, any_images
 from oslo.training.data.preview import print_preview
 from oslo.training.data.token_cache import RecordFiles
 from oslo.training.data.vocabulary import VocabularyCheck
@@ -44,6 +46,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     if isinstance(resume_from, str):
         saving.find(Path(resume_from))
     logs.destinations(config)
+    config = _with_images_settled(config)
     tokenizer, limit, vocabulary = _examine(config)
     data = _datasets(config, tokenizer, limit)
     for dataset in data:
@@ -64,6 +67,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
 def preview(config: TrainConfig, count: int) -> None:
     """Prints the first records as the model sees them. It reads no others and no weights, and writes nothing."""
     _be_quiet()
+    config = _with_images_settled(config)
     tokenizer, limit, _ = _examine(config)
     if any(map(_token_prefix, config.data)):
         dataset = _read(config, config.data, tokenizer, limit)
@@ -81,10 +85,27 @@ def _first_records(config: TrainConfig, tokenizer: Any, limit: int, count: int) 
     files = RecordFiles(config.data, config.data_format, config.data_encoding)
     taken = count
     while True:
-        dataset = DatasetForTraining(itertools.islice(files, taken), tokenizer, limit, config.ignore_fields)
+        dataset = _records(config, itertools.islice(files, taken), tokenizer, limit)
         if len(dataset) >= count or len(dataset) + dataset.dropped < taken:
             return dataset
         taken *= 2
+
+
+def _with_images_settled(config: TrainConfig) -> TrainConfig:
+    """For a vision-language model, looks through the data for an image, unless the config says."""
+    names = [name for name in (*config.data, *config.eval_data) if not _token_prefix(name)]
+    if config.images is None and config.model and names and vision.is_vision_model(config):
+        files = RecordFiles(names, config.data_format, config.data_encoding)
+        config = config.model_copy(update={"images": any_images(files, config.ignore_fields) or None})
+    if config.images:
+        vision.check_settings(config)
+    return config
+
+
+def _records(config: TrainConfig, records: Iterable[Any], tokenizer: Any, limit: int) -> DatasetForTraining:
+    if not config.images:
+        return DatasetForTraining(records, tokenizer, limit, config.ignore_fields)
+    return DatasetWithImages(records, vision.build_processor(config, tokenizer), limit, config.ignore_fields)
 
 
 def _examine(config: TrainConfig) -> tuple[Any, int, VocabularyCheck]:
@@ -119,7 +140,7 @@ def _read(config: TrainConfig, names: list[str], tokenizer: Any, limit: int, **p
     if any(prefixes):
         raise ValueError("The data has both token files and other files. Give one kind.")
     files = RecordFiles(names, config.data_format, config.data_encoding)
-    dataset = DatasetForTraining(files, tokenizer, limit, config.ignore_fields)
+    dataset = _records(config, files, tokenizer, limit)
     if not len(dataset):
         raise ValueError(f"{', '.join(names)}: no record has anything to predict within {limit} tokens.")
     return dataset

@@ -45,6 +45,8 @@ class TrainOptions(Settings):
     ignore_fields: Names = setting([], "of the records, to train without though they have a meaning")
     chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
     add_tokens: Names = setting([], "to add to the tokenizer and the embedding, and to train")
+    images: bool | None = setting(None, "load the model with its image tower; by default if the data has images")
+    freeze_tower: bool = setting(False, "train the projector and the language model, but not the image tower")
 
     tp_size: PositiveInt = setting(1, "tensor ranks")
     pp_size: PositiveInt = setting(1, "pipeline stages")

@@ -73,7 +73,7 @@ class TorchUpdater(Updater):
         super().__init__(model, config, loss_fn)
         self.optimizer = optimizer
         model.zero_grad()
-        is_sliced = self.mesh.tensor.size > 1 or engine_of(model).partitions_weights
+        is_sliced = self.mesh.tensor.size > 1 or self.mesh.expert.size > 1 or engine_of(model).partitions_weights
         choice.check_on_slices(optimizer, is_sliced, self.mesh.pipeline.size > 1)
         self._is_checked = not is_sliced  # by the state that the optimizer's first step leaves
         if precision.chosen(config) == "fp16":

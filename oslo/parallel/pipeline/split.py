@@ -9,6 +9,7 @@ from torch import nn
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Partition, records
 from oslo.families.anatomy import Anatomy
+from oslo.families.vision import blocks_that_get_images, image_modules
 from oslo.parallel.pipeline.balance import balance
 from oslo.parallel.pipeline.checks import check_stack
 from oslo.parallel.pipeline.stage import Stage
@@ -88,6 +89,7 @@ def ends_of(anatomy: Anatomy) -> tuple[ParameterNames, ParameterNames]:
     """The parameters outside the blocks: those that are used before the blocks, and those that are used after them."""
     model = anatomy.model
     early_paths = [f"{path}." for path in anatomy.before_blocks()]
+    early_paths += [f"{path}." for part in image_modules(model) for path in part]
     in_blocks = set(check_stack(anatomy).modules())
     embedding = anatomy.token_embedding
     head = model.get_output_embeddings()
@@ -110,4 +112,8 @@ def balanced_split(anatomy: Anatomy, chunks: int) -> list[int]:
     _, after_blocks = ends_of(anatomy)
     head_size = sum(layer.get_parameter(name).numel() for layer, names in after_blocks.items() for name in names)
     block_sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in check_stack(anatomy)]
-    return balance(block_sizes, chunks, head_size)
+    counts = balance(block_sizes, chunks, head_size)
+    least = blocks_that_get_images(anatomy.model.config)  # which must be with the tower
+    if counts[0] < least <= len(block_sizes) - chunks + 1:
+        return [least, *balance(block_sizes[least:], chunks - 1, head_size)]
+    return counts

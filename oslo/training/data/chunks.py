@@ -49,7 +49,7 @@ def read_chunks(records: Iterable[Any], ignore_fields: Collection[str], report: 
     lines: list[bytes] = []
     size = 0
     for index, record in enumerate(records):
-        before, number, after = _origin(record, index)
+        before, number, after = origin_of_record(record, index)
         account.unused.clear()
         try:
             example = read_example(record.fields if isinstance(record, Record) else record, account)
@@ -75,7 +75,7 @@ def _line(values: list[Any]) -> bytes:
         raise ValueError("its text has half of a surrogate pair, which is no character.") from None
 
 
-def _origin(record: Any, index: int) -> tuple[str, int, str]:
+def origin_of_record(record: Any, index: int) -> tuple[str, int, str]:
     """The record's number, with the words that go before and after it."""
     if not isinstance(record, Record):
         return "Record ", index, ""
@@ -106,7 +106,7 @@ class _ChunkTokenizer:
         tokens, rows = [], []
         start = 0
         for (source, number, *_), result in zip(lines, results, strict=True):
-            pairs, row = self._stored(result, start, source, number)
+            pairs, row = stored_form(result, self._limit, start, source, number)
             tokens.append(pairs)
             rows.append(row)
             start += len(pairs)
@@ -116,17 +116,20 @@ class _ChunkTokenizer:
         report.stop_tokens = sorted(stop_tokens)
         return TokenStore(np.concatenate(tokens), np.array(rows, ROW), report)
 
-    def _stored(self, result: Tokenized, start: int, source: int, number: int) -> tuple[np.ndarray, tuple[Any, ...]]:
-        """The tokens that are kept, and their ROW."""
-        if isinstance(result.labels, int):
-            pairs = token_pairs(result.ids[: self._limit], result.labels)
-            label, first_target = max(result.labels, -1), 0 if result.labels >= 0 else len(pairs)
-        else:
-            pairs = token_pairs(result.ids[: self._limit], result.labels[: self._limit])
-            targets = np.flatnonzero(pairs[1:, 1] != IGNORED)  # nothing predicts a row's first token
-            label, first_target = -1, targets[0] + 1 if len(targets) else len(pairs)
-        largest, is_cut = pairs.max(initial=0), len(pairs) < len(result.ids)
-        return pairs, (start, len(pairs), first_target, label, largest, source, number, digest_of(pairs, label), is_cut)
+
+def stored_form(
+    result: Tokenized, limit: int | None, start: int, source: int, number: int
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """The tokens that are kept, and their ROW."""
+    if isinstance(result.labels, int):
+        pairs = token_pairs(result.ids[:limit], result.labels)
+        label, first_target = max(result.labels, -1), 0 if result.labels >= 0 else len(pairs)
+    else:
+        pairs = token_pairs(result.ids[:limit], result.labels[:limit])
+        targets = np.flatnonzero(pairs[1:, 1] != IGNORED)  # nothing predicts a row's first token
+        label, first_target = -1, targets[0] + 1 if len(targets) else len(pairs)
+    largest, is_cut = pairs.max(initial=0), len(pairs) < len(result.ids)
+    return pairs, (start, len(pairs), first_target, label, largest, source, number, digest_of(pairs, label), is_cut)
 
 
 def tokenize_chunks(chunks: Iterable[bytes], tokenizer: Any, limit: int | None, report: Report) -> Iterator[TokenStore]:

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Subset
 
 from oslo.distributed.random import derive_seed
 from oslo.training.data.token_cache import prepare
-from oslo.training.data.token_store import digest_of
+from oslo.training.data.token_store import TokenStore, digest_of
 
 _MOST_NAMES = 30  # of unused fields, in the summary
 
@@ -26,7 +26,7 @@ class DatasetForTraining(Dataset[Any]):
             docs/records.md lists the forms.
         max_seq_len: longer records lose their end. The trainer applies its config's limit as well.
         ignore_fields: fields to train without, at any depth of a record. One that changes a record's meaning and
-            cannot be honoured, such as an image, is refused unless it is listed here.
+            cannot be honoured, such as a video, is refused unless it is listed here.
 
     Attributes:
         dropped: how many records were left out, because they have nothing to predict, or nothing within the limit.
@@ -44,12 +44,15 @@ class DatasetForTraining(Dataset[Any]):
         _check_limit(max_seq_len)
         self.tokenizer = tokenizer
         self.ignore_fields = [ignore_fields] if isinstance(ignore_fields, str) else list(ignore_fields)
-        self._store = prepare(dataset, tokenizer, max_seq_len, self.ignore_fields)
+        self._store = self._prepare(dataset, max_seq_len)
         # All else about a record stays in the store, which the ranks share.
         rows = self._store.rows
         self._chosen = np.flatnonzero(rows["first_target"] < rows["length"])
         self._limit = max_seq_len or 2**62
         self.dropped = len(rows) - len(self._chosen)
+
+    def _prepare(self, records: Iterable[Any], limit: int | None) -> TokenStore:
+        return prepare(records, self.tokenizer, limit, self.ignore_fields)
 
     def within(self, max_seq_len: int) -> Self:
         """The records cut to that many tokens, without those that then have nothing to predict."""

@@ -12,10 +12,13 @@ from oslo.compat.wrapped import model_in
 from oslo.data.blender import DatasetBlender
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import verified
+from oslo.families.vision import vision_of
 from oslo.losses.tasks import CausalLm, task_of
+from oslo.training import vision
 from oslo.training.building import check_added_tokens, length_limit, virtual_tokens
 from oslo.training.data import tokenizer_setup
 from oslo.training.data.dataset import DatasetForTraining, hold_out
+from oslo.training.data.image_dataset import DatasetWithImages
 from oslo.training.data.loader import Collate, ParallelDataLoader, pad, pad_token_of
 from oslo.training.data.packing import PackedRecords
 from oslo.training.data.vocabulary import VocabularyCheck
@@ -51,6 +54,12 @@ def make_feed(
         train = []
     for dataset in (train, held_out):
         _check_settings(dataset, config)
+        if any(isinstance(part, DatasetWithImages) for part in _parts(dataset)):
+            vision.check_settings(config)
+            if vision_of(base.config) is None:
+                raise ValueError(
+                    f"The data is for images, but {type(base).__name__} takes none. Set images in the config."
+                )
     tokenizer = getattr(train, "tokenizer", None) if tokenizer is None else tokenizer
     tokenizer = tokenizer_setup.configured(tokenizer, config)
     if config.add_tokens:

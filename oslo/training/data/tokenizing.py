@@ -7,11 +7,11 @@ after the prompt, which for many tokenizers are not those that it has alone.
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from oslo.data.chat_spans import ChatRenderer, Rendered
+from oslo.data.chat_spans import ChatRenderer, Rendered, moved
 from oslo.data.forms import IGNORED, Completion, Example, Tokens
 from oslo.data.messages import Chat
 
@@ -81,6 +81,34 @@ class ExampleTokenizer:
                 results.append(self._chat(chats[index], next(chat_tokens)))
         return results
 
+    def with_images(
+        self, chat: Chat, parts: Mapping[int, list[Any]], marker: str, expansions: Sequence[str]
+    ) -> tuple[Tokenized, list[range]]:
+        """Tokenises a chat with images, and gives the tokens of each.
+
+        Args:
+            parts: the contents of the messages that have images, by index.
+            marker: what the chat template writes for an image.
+            expansions: for each image, the text that takes the marker's place.
+        """
+        rendered = self._chats.render_with_parts(chat, parts)
+        text, *after_markers = rendered.text.split(marker)
+        if len(after_markers) != len(expansions):
+            raise ValueError(
+                f"it has {len(expansions)} images, but its text in the chat template has {len(after_markers)} "
+                f"{marker}. Remove any from its messages, and use a chat_template that writes one for each image."
+            )
+        spans, places = rendered.spans, []
+        for expansion, following in zip(expansions, after_markers, strict=True):
+            spans = moved(spans, len(text), len(expansion) - len(marker))
+            places.append((len(text), len(text) + len(expansion)))
+            text += expansion + following
+        (encoded,) = self._encode_whole([text], with_offsets=True)
+        if encoded.offsets is None:
+            raise ValueError("images need a tokenizer that gives offsets, as one with a tokenizer.json does.")
+        ranges = [range(*_overlapping(encoded.offsets, place)) for place in places]
+        return self._chat(rendered._replace(text=text, spans=spans), encoded), ranges
+
     def continuation(self, before: str, before_ids: list[int], text: str) -> list[int]:
         """The tokens of `text` where it follows. If one token would span both, it gets them as if after a break."""
         joint = self._encode(before + text)
@@ -112,8 +140,7 @@ class ExampleTokenizer:
             if offsets is None:
                 first, last = self._tokens_before(chat.text[:start], ids), len(self._encode(chat.text[:end]))
             else:
-                first = bisect_right(offsets, start, key=itemgetter(1))
-                last = bisect_left(offsets, end, key=itemgetter(0))
+                first, last = _overlapping(offsets, (start, end))
             if first >= len(ids):
                 break
             labels[first:last] = ids[first:last]
@@ -151,6 +178,11 @@ class ExampleTokenizer:
         if with_offsets:
             return [_Encoded(one.ids, one.offsets) for one in backend.encode_batch(texts, add_special_tokens=False)]
         return [_Encoded(one.ids, None) for one in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _overlapping(offsets: list[tuple[int, int]], span: tuple[int, int]) -> tuple[int, int]:
+    """The first token that has a character of the span, and the one after the last."""
+    return bisect_right(offsets, span[0], key=itemgetter(1)), bisect_left(offsets, span[1], key=itemgetter(0))
 
 
 def plain_backend(tokenizer: Any) -> Any:

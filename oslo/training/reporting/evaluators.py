@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import derive_seed
+from oslo.families.vision import PIXELS
 from oslo.losses import router_loss
 from oslo.losses.tasks import IGNORED
 from oslo.training.building import length_limit
@@ -53,6 +54,8 @@ class Evaluator:
         raise NotImplementedError
 
     def _prompts_and_answers(self, batch: dict[str, Any]) -> tuple[list[list[int]], list[list[int]]]:
+        if PIXELS in batch:
+            raise ValueError(f"{type(self).__name__} prompts with text alone, and a record has images. Use perplexity.")
         pairs = list(prompts_and_answers(batch, self.tokenizer, getattr(self.dataset, "stop_tokens", ())))
         return [prompt for prompt, _ in pairs], [answer for _, answer in pairs]
 

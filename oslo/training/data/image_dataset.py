@@ -1,0 +1,181 @@
+"""Chat records with images. They are tokenised once, and an item's pixels are made when it is read."""
+
+import copy
+import functools
+import hashlib
+import itertools
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from oslo import extras
+from oslo.data.fields import FieldAccount
+from oslo.data.images import Illustrated, Source, has_images, open_image, read_illustrated
+from oslo.data.lines import DataError
+from oslo.data.messages import Chat
+from oslo.data.records import Record, rows_of
+from oslo.training.data.chunks import origin_of_record, stored_form
+from oslo.training.data.dataset import DatasetForTraining
+from oslo.training.data.token_store import ROW, Report, TokenStore
+from oslo.training.data.tokenizing import ExampleTokenizer, Tokenized
+
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # the names under which processors mark an image's tokens
+_RECORDS_AT_ONCE = 256
+
+
+class _Image(NamedTuple):
+    source: Source
+    tokens: range  # in its record, with the markers around it
+    digest: bytes
+
+
+class _Read(NamedTuple):
+    origin: tuple[str, int, str]
+    record: Illustrated
+
+
+def any_images(records: Iterable[Any], ignore_fields: Iterable[str] = ()) -> bool:
+    """Reads as far as the first record that has one."""
+    account = FieldAccount([*ignore_fields], takes_images=True)
+    return any(has_images(one.fields if isinstance(one, Record) else one, account) for one in rows_of(records))
+
+
+class DatasetWithImages(DatasetForTraining):
+    """A `DatasetForTraining` for a vision-language model, whose items also have what its processor gives.
+
+    Every image is read once at the start, so that a bad one is found before any training.
+
+    Args:
+        dataset: records as for `DatasetForTraining`, whose chats may have images. docs/images.md has the forms.
+        processor: the model's, from `AutoProcessor`.
+        max_seq_len: longer records lose their end, and the whole of any image that it would cut.
+    """
+
+    def __init__(
+        self, dataset: Iterable[Any], processor: Any, max_seq_len: int | None = None, ignore_fields: Iterable[str] = ()
+    ) -> None:
+        if not all(getattr(processor, name, None) for name in ("image_processor", "tokenizer", "image_token")):
+            raise TypeError(
+                f"DatasetWithImages takes a model's processor for images, not a {type(processor).__name__}."
+            )
+        self.processor = processor
+        tokenizer = processor.tokenizer
+        if processor.chat_template and processor.chat_template != tokenizer.chat_template:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.chat_template = processor.chat_template
+        self._images: list[list[_Image]] = []  # for each row of the store
+        self._type_keys = [key for key in _TOKEN_TYPES if key in self._process([_blank((224, 224))])]
+        super().__init__(dataset, tokenizer, max_seq_len, ignore_fields)
+
+    def _process(self, images: list[Any], **options: Any) -> Any:
+        text = [self.processor.image_token * len(images)]
+        return self.processor(text=text, images=[images], add_special_tokens=False, **options)
+
+    def _expansion(self, size: tuple[int, int]) -> str:
+        """The text that the processor puts in place of an image's marker. It depends on the image's size alone."""
+        processed = self._process([_blank(size)], return_text_replacement_offsets=True)
+        return processed["text_replacement_offsets"][0][0]["replacement"]
+
+    def _prepare(self, records: Iterable[Any], limit: int | None) -> TokenStore:
+        report = Report()
+        tokenize = ExampleTokenizer(self.tokenizer)
+        expansion = functools.cache(self._expansion)
+        sources: dict[tuple[str, str], int] = {}
+        tokens, rows = [np.empty((0, 2), np.int32)], []
+        start = 0
+        for ((before, number, after), record), facts in _with_facts(_read(records, self.ignore_fields, report)):
+            try:
+                result, ranges = self._tokenize(tokenize, record, [expansion(size) for size, _ in facts])
+            except ValueError as error:
+                raise DataError(f"{before}{number}{after}", None, str(error)) from None
+            pairs, row = stored_form(result, limit, start, sources.setdefault((before, after), len(sources)), number)
+            tokens.append(pairs)
+            rows.append(row)
+            start += len(pairs)
+            self._images.append(list(map(_Image, record.images, ranges, (digest for _, digest in facts))))
+            report.add(Report([], Counter(result.unused), Counter(result.remarks), sorted(result.stop_tokens)))
+        report.sources = [list(source) for source in sources]
+        return TokenStore(np.concatenate(tokens), np.array(rows, ROW), report)
+
+    def _tokenize(
+        self, tokenize: ExampleTokenizer, record: Illustrated, expansions: list[str]
+    ) -> tuple[Tokenized, list[range]]:
+        if isinstance(record.example, Chat):
+            result, ranges = tokenize.with_images(record.example, record.parts, self.processor.image_token, expansions)
+        else:
+            (result,), ranges = tokenize([record.example]), []
+        (kinds,) = self.processor.create_mm_token_type_ids([result.ids])
+        if sum(map(bool, kinds)) != sum(bool(kinds[place]) for span in ranges for place in span):
+            raise ValueError("its text has one of the model's tokens for images or video, with no image behind it.")
+        return result, ranges
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the tokens, the labels and the pixels of the items, in their order."""
+        digest = hashlib.sha256(super().fingerprint.encode())
+        for row in self._chosen:
+            digest.update(b"".join(image.digest for image in self._images[row]))
+        return digest.hexdigest()
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        if isinstance(item, DatasetWithImages):
+            return item
+        length, images = len(item["input_ids"]), self._images[self._chosen[index]]
+        end = min([length, *(image.tokens.start for image in images if image.tokens.stop > length)])
+        item = {key: value[:end] if value.ndim else value for key, value in item.items()}
+        for key in self._type_keys:
+            item[key] = torch.tensor(self.processor.create_mm_token_type_ids([item["input_ids"].tolist()])[0])
+        if kept := [image for image in images if image.tokens.stop <= end]:
+            try:
+                opened = [open_image(image.source) for image in kept]
+            except ValueError as error:  # it has changed since the start
+                raise DataError(self.origin(index), None, str(error)) from None
+            processed = self._process(opened, return_tensors="pt")
+            item |= {key: processed[key] for key in processed if key not in ("input_ids", "attention_mask", *item)}
+        return item
+
+
+def _blank(size: tuple[int, int]) -> Any:
+    extras.require("images", "Reading images", "PIL")
+    from PIL import Image
+
+    return Image.new("RGB", size)
+
+
+def _read(records: Iterable[Any], ignore_fields: list[str], report: Report) -> Iterator[_Read]:
+    account = FieldAccount(ignore_fields, takes_images=True)
+    for index, record in enumerate(rows_of(records)):
+        origin = origin_of_record(record, index)
+        folder = record.source.parent if isinstance(record, Record) and isinstance(record.source, Path) else Path()
+        account.unused.clear()
+        try:
+            fields = record.fields if isinstance(record, Record) else record
+            yield _Read(origin, read_illustrated(fields, account, folder.absolute()))
+        except ValueError as error:
+            raise DataError("".join(map(str, origin)), None, str(error)) from None
+        report.unused.update(account.unused)
+
+
+def _with_facts(reads: Iterator[_Read]) -> Iterator[tuple[_Read, Sequence[tuple[tuple[int, int], bytes]]]]:
+    """Adds the size and a digest of each image. Threads decode them."""
+    progress = tqdm(desc="Reading images", unit=" records", delay=2, leave=False)
+    with ThreadPoolExecutor(os.cpu_count()) as threads, progress:
+        while some := list(itertools.islice(reads, _RECORDS_AT_ONCE)):
+            yield from zip(some, threads.map(_facts, some), strict=True)
+            progress.update(len(some))
+
+
+def _facts(read: _Read) -> list[tuple[tuple[int, int], bytes]]:
+    try:
+        images = map(open_image, read.record.images)
+        return [(image.size, hashlib.blake2b(image.tobytes(), digest_size=8).digest()) for image in images]
+    except ValueError as error:
+        raise DataError("".join(map(str, read.origin)), None, str(error)) from None

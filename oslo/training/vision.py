@@ -1,0 +1,76 @@
+"""What the settings `images` and `freeze_tower` mean for a run."""
+
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+import oslo
+from oslo import extras
+from oslo.compat.processors import load_processor
+from oslo.families.vision import VISION, image_modules, vision_of
+from oslo.modeling.build import read_config
+from oslo.training import ds_config
+from oslo.training.data.tokenizer_setup import hub_options
+from oslo.training.options import TrainOptions
+from oslo.training.presets import PeftType
+
+
+def is_vision_model(config: TrainOptions) -> bool:
+    """Whether the run's model is of a type whose images oslo can read."""
+    return vision_of(_model_config(config)) is not None
+
+
+def _model_config(config: TrainOptions) -> PreTrainedConfig:
+    return read_config(config.model, hub_options(config), config.model_args.get("variant"), {})[0]
+
+
+def auto_class(config: TrainOptions, model_config: PreTrainedConfig) -> Any:
+    """The `AutoModel*` class of a run. Without images, a model that has a form for text alone is loaded in that."""
+    wants_images = config.images or config.freeze_tower
+    if vision_of(model_config) is None:
+        if wants_images:
+            raise ValueError(
+                f"images and freeze_tower are for models of the types {', '.join(VISION)}, and {config.model} is of "
+                f"the type {model_config.model_type}."
+            )
+        return oslo.AutoModelForCausalLM
+    has_text_form = type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return oslo.AutoModelForCausalLM if has_text_form and not wants_images else oslo.AutoModelForImageTextToText
+
+
+def check_settings(config: TrainOptions) -> None:
+    """Raises if the run cannot take records with images."""
+    obstacles = {
+        "packing": config.packing,
+        "context ranks": config.cp_size > 1,
+        "virtual tokens. Use LoRA": config.peft_type not in (PeftType.ALL, PeftType.LoRA),
+        "ZeRO stage 3, under which every replica would need an image in every batch. Use fsdp": (
+            ds_config.zero_stage(ds_config.engine_settings(config.ds_config)) == 3
+        ),
+    }
+    for obstacle, is_there in obstacles.items():
+        if is_there:
+            raise ValueError(f"Images do not work with {obstacle}.")
+
+
+def build_processor(config: TrainOptions, tokenizer: Any) -> Any:
+    """The model's processor, around the run's tokenizer."""
+    extras.require("images", "Reading images", "PIL")
+    processor = load_processor(config.model, _model_config(config), hub_options(config))
+    if not hasattr(processor, "image_processor"):
+        raise ValueError(f"The data has images, but {config.model} has no processor for them. Save one there.")
+    if config.chat_template:
+        processor.chat_template = tokenizer.chat_template
+    processor.tokenizer = tokenizer
+    return processor
+
+
+def freeze_tower(model: PreTrainedModel) -> None:
+    """The projector, which takes the tower's features to the language model, is still trained."""
+    tower, _ = image_modules(model)
+    if not tower:
+        raise ValueError(f"The config has freeze_tower, but oslo knows of no image tower in {type(model).__name__}.")
+    for module in tower.values():
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False)
