@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The switch is part of each stamp's name, so that changing it installs again.
 INSTALLED := .venv/installed$(CPP_AVAILABLE)
 FOR_DEMO := .venv/installed-for-demo$(CPP_AVAILABLE)
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/* tools/*.py)
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/* csrc/*/*/* tools/*.py)
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 GPU_PYTHON_VERSION := 3.12
 GPU_MACHINE := x86_64

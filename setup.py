@@ -24,7 +24,7 @@ CUDA_FLAGS = ["-std=c++17", "-O3", "-Xcompiler", "-fPIC,-fvisibility=hidden"]
 AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
 # The same sources become one module per instruction set, and oslo.kernels.native imports the best that the
 # CPU has. Separate modules keep the linker from sharing an AVX-512 copy of an inline function with the others.
-X86_BUILDS = {"avx2": ["-mavx2", "-mfma"], "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+X86_BUILDS = {"avx2": ["-mavx2", "-mfma"], "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni"]}
 
 
 def switch(name: str, default: bool) -> bool:
@@ -66,7 +66,7 @@ def extensions() -> list[Extension]:
     is_for_host = switch("OSLO_BUILD_FOR_HOST", False)
     if is_for_host:
         builds = best_for_this_cpu(builds)
-    found = [extension(f"_cpu_{name}", "cpu/*.cpp", flags) for name, flags in builds.items()]
+    found = [extension(f"_cpu_{name}", "cpu/**/*.cpp", flags) for name, flags in builds.items()]
 
     nvcc = cuda_compiler.find_nvcc()
     has_use_for_cuda = not is_for_host or shutil.which("nvidia-smi") is not None

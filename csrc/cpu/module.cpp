@@ -2,8 +2,11 @@
 #include <pybind11/stl.h>
 
 #include "../common/binding.h"
-#include "decode.h"
 #include "products.h"
+
+namespace oslo::decode {
+void bind(py::module_& m);  // in decode/binding.cpp
+}
 
 PYBIND11_MODULE(OSLO_MODULE, m) {
   oslo::bind_kernels(m);
@@ -12,17 +15,7 @@ PYBIND11_MODULE(OSLO_MODULE, m) {
   m.def("attention_forward", oslo::attention_forward, oslo::WithoutGil());
   m.def("attention_backward", oslo::attention_backward, oslo::WithoutGil());
   m.def("paged_attention", oslo::paged_attention, oslo::WithoutGil());
-  using oslo::BlockStep, oslo::View;
-  py::class_<BlockStep>(m, "BlockStep", py::module_local())
-      .def(py::init([](std::tuple<int, bool, bool, bool, bool, bool, int> fields, View x,
-                       std::vector<BlockStep::Layer> layers, View cos, View sin, int64_t head_width) {
-        const auto shape = std::apply([](auto... field) { return BlockStep::Shape{field...}; }, fields);
-        return BlockStep(shape, x, std::move(layers), cos, sin, head_width);
-      }))
-      .def("heads", &BlockStep::heads)
-      .def("project", &BlockStep::project, oslo::WithoutGil())
-      .def("finish_after_attention", &BlockStep::finish_after_attention, oslo::WithoutGil())
-      .def("finish", &BlockStep::finish, oslo::WithoutGil());
+  oslo::decode::bind(m);
   m.attr("is_cuda") = false;
 #ifdef _OPENMP
   m.attr("is_threaded") = true;

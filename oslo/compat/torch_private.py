@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -109,41 +110,30 @@ def finish_fsdp_backward(root: Any) -> None:
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
-class Snapshot:
-    """The modules inside one module, and their classes."""
-
-    def __init__(self, root: nn.Module) -> None:
-        inside = list(root.modules())
-        self._entries = [
-            (None if parent is root else parent, name, module, type(module))
-            for parent in inside
-            for name, module in parent.named_children()
-        ]
-
-    def is_idle_and_unchanged(self, root: nn.Module) -> bool:
-        """Whether they are all still in place, in evaluation mode, and with nothing around their `forward`."""
-        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-            return False
-        for parent, name, module, cls in self._entries:
-            state = module.__dict__
-            if (root if parent is None else parent)._modules.get(name) is not module or type(module) is not cls:
-                return False
-            if state["training"] or state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
-                return False
-        return True
+def forward_hook_tables(module: nn.Module | None = None) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of the hooks that run before and after the module's `forward`, or with None every module's."""
+    if module is None:
+        return torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks
+    return module._forward_pre_hooks, module._forward_hooks
 
 
-def weights_and_biases(layers: list[nn.Module]) -> list[tuple[Tensor, Tensor | None]] | None:
-    """None unless every layer has a weight, and all are plain parameters on the CPU."""
-    found: list[Any] = []
-    for layer in layers:
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-        if type(weight) is not nn.Parameter or not weight.is_cpu or layer._buffers or "bias" in layer.__dict__:
-            return None
-        if bias is not None and (type(bias) is not nn.Parameter or not bias.is_cpu):
-            return None
-        found.append((weight, bias))
-    return found
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The live tables of the module's own children, parameters and buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+def count_of_writes(tensor: Tensor) -> int:
+    """It grows with each in-place operation that does not go through `.data`. Zero for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def group_timeout(group: dist.ProcessGroup) -> timedelta | None:
+    """How long the group's collectives on the host wait. None unless gloo carries them."""
+    try:
+        backend = group._get_backend(torch.device("cpu"))
+    except RuntimeError:
+        return None
+    return backend.options._timeout if isinstance(backend, dist.ProcessGroupGloo) else None
 
 
 @contextmanager

@@ -6,11 +6,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedConfig,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
 from transformers.core_model_loading import WeightTransform
 from transformers.integrations import moe
 from transformers.modeling_utils import _get_tied_weight_keys
 from transformers.models.auto import auto_factory
+from transformers.utils import output_capturing
 
 from oslo.compat.config_view import ConfigView
 
@@ -110,6 +119,41 @@ def dtypes_by_pattern(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, t
     return model._get_dtype_plan(dtype)
 
 
+def is_capturing_hook(hook: object) -> bool:
+    """Whether it is one that transformers leaves on a module for good once `output_attentions` or the like was used."""
+    return getattr(hook, "__module__", None) == output_capturing.__name__
+
+
+def captured_outputs() -> set[str]:
+    """What those hooks record in the running call, such as "attentions"."""
+    return {name for name in output_capturing._active_collector.get() or () if not name.startswith("_")}
+
+
+def padding_token(generation_config: GenerationConfig) -> int | None:
+    """What `generate` puts after the end of a finished row."""
+    token = generation_config._pad_token_tensor
+    return None if token is None else int(token)
+
+
+def read_prompt(
+    model: Any, input_ids: torch.Tensor, generation_config: GenerationConfig, arguments: dict[str, Any]
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """`generate`'s first call of the model. Returns the logits, and the arguments for the next token."""
+    outputs = model._prefill(input_ids, generation_config, arguments)
+    return outputs.logits, next_arguments(model, outputs, arguments)
+
+
+def next_arguments(model: Any, outputs: Any, arguments: dict[str, Any], new_tokens: int = 1) -> dict[str, Any]:
+    """`generate`'s arguments for the model, with the cache of `outputs`, and masks and positions for more tokens."""
+    return model._update_model_kwargs_for_generation(outputs, dict(arguments), num_new_tokens=new_tokens)
+
+
+def has_stock_token_loop(cls: type) -> bool:
+    """Whether the class leaves the steps of `generate` that lie between two calls of the model as they are."""
+    names = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_has_unfinished_sequences")
+    return all(getattr(cls, name) is getattr(GenerationMixin, name) for name in names)
+
+
 class SwitchedAttention(ConfigView):
     """A view of a config that gives its `replacement` as the attention implementation while the model is on sdpa.
 
@@ -138,6 +182,13 @@ class EditsGeneration:
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         """A subclass overrides this to change the criteria that `generate` has put together."""
         return criteria
+
+    def _token_loop(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        """A subclass overrides this to replace the loop of greedy decoding and sampling, which it is given."""
+        return stock
+
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+        return self._token_loop(super()._sample)(*args, **kwargs)  # type: ignore[misc]
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
         criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]

@@ -10,7 +10,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.call_context import current
 from oslo.compat.derivatives import first_order_only
+from oslo.distributed import shared_memory
 from oslo.distributed.axis import Axis
 
 
@@ -18,6 +20,9 @@ def all_gather(x: Tensor, axis: Axis) -> Tensor:
     """(...) on each rank -> (ranks, ...)."""
     if axis.size == 1:
         return x[None]
+    # The ranks are known to be in step only once `generate` has compared them.
+    if current.generating_model is not None and (channel := shared_memory.channel_for(x, axis)):
+        return shared_memory.all_gather(x, channel, axis.size)
     gathered = x.new_empty(axis.size, *x.shape)
     dist.all_gather(list(gathered), x.contiguous(), group=axis.group)
     return gathered
@@ -110,6 +115,9 @@ def sum_parts(part: Tensor, axis: Axis) -> Tensor:
     part = part.contiguous()
     if part.requires_grad:
         return _SumParts.apply(part, axis)
+    is_inference = not torch.is_grad_enabled() and part.dtype in shared_memory.SUMMED_DTYPES
+    if is_inference and (channel := shared_memory.channel_for(part, axis)):
+        return shared_memory.all_reduce(part, channel)
     dist.all_reduce(part, group=axis.group)  # which torch.compile puts into its graph
     return part
 

@@ -14,9 +14,9 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
+from oslo.cpu_builds import load, usable_builds
 from oslo.kernels import selfcheck
 
-_CPU_BUILDS = ("avx512_bf16", "avx512", "avx2", "portable")  # a CPU that runs one also runs those after it
 _CPU_DTYPES = (torch.float32, torch.bfloat16)
 _CPU_ONLY = ("matmul", "attention")  # on CUDA these are PyTorch's by design, which is no cause for a warning
 
@@ -24,22 +24,6 @@ launched: set[str] = set()  # the names of the kernels that have run, for `oslo 
 _usable: dict[tuple[str, torch.device, tuple[torch.dtype, ...]], bool] = {}  # by operation, device and dtypes
 _is_simulating = False
 _is_quiet = False
-
-
-def usable_builds() -> list[str]:
-    """The CPU builds that are installed and that this CPU runs, best first. `ATEN_CPU_CAPABILITY` lowers the choice."""
-    best = torch.backends.cpu.get_cpu_capability().lower()
-    if best == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
-        best = "avx512_bf16"
-    if best not in _CPU_BUILDS:
-        best = "portable"
-    candidates = _CPU_BUILDS[_CPU_BUILDS.index(best) :]
-    return [build for build in candidates if importlib.util.find_spec(f"oslo.kernels._cpu_{build}")]
-
-
-def load(build: str) -> ModuleType:
-    """The extension module of one CPU build."""
-    return importlib.import_module(f"oslo.kernels._cpu_{build}")
 
 
 @functools.cache

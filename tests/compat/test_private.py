@@ -1,6 +1,7 @@
 """One test for each private attribute of another library, so that a change there fails here by name."""
 
 import inspect
+from datetime import timedelta
 
 import pytest
 import torch
@@ -95,11 +96,52 @@ def test_transformers_keys_to_ignore_on_load_unexpected():
 
 def test_torch_module_modules():
     outer = nn.Sequential(nn.Sequential(inner := nn.Linear(1, 1))).eval()
-    snapshot = torch_private.Snapshot(outer)
-    assert torch_private.child(outer, "0.0") is inner and snapshot.is_idle_and_unchanged(outer)
-    assert torch_private.weights_and_biases([inner]) == [(inner.weight, inner.bias)]
-    outer[0][0] = nn.Linear(1, 1).eval()
-    assert not snapshot.is_idle_and_unchanged(outer)
+    assert torch_private.child(outer, "0.0") is inner
+    assert torch_private.member_tables(inner) == ({}, {"weight": inner.weight, "bias": inner.bias}, {})
+    assert torch_private.member_tables(outer[0])[0] == {"0": inner}
+
+
+def test_torch_forward_hook_tables_are_live():
+    layer = nn.Linear(1, 1)
+    tables = [*torch_private.forward_hook_tables(layer), *torch_private.forward_hook_tables()]
+    registers = [layer.register_forward_pre_hook, layer.register_forward_hook]
+    registers += [torch_module.register_module_forward_pre_hook, torch_module.register_module_forward_hook]
+    for table, register in zip(tables, registers, strict=True):
+        with register(print):
+            assert list(table.values()) == [print]
+
+
+def test_torch_tensor_version():
+    x = torch.ones(1)
+    assert torch_private.count_of_writes(x) + 1 == torch_private.count_of_writes(x.add_(1))
+
+
+def timeout_of_a_new_group():
+    return torch_private.group_timeout(dist.new_group(timeout=timedelta(seconds=17), backend="gloo"))
+
+
+def test_torch_gloo_timeout(ranks):
+    assert ranks.run(2, timeout_of_a_new_group) == [timedelta(seconds=17)] * 2
+
+
+def test_transformers_output_capturing():
+    model, seen = models.plain(NAME), []
+    block = model.transformer.h[0]
+    block.register_forward_pre_hook(lambda *_: seen.append(transformers_private.captured_outputs()))
+    model(torch.tensor([[3]]), output_hidden_states=True)
+    (hook,) = torch_private.forward_hook_tables(block)[1].values()
+    assert seen == [{"hidden_states"}] and transformers_private.is_capturing_hook(hook)
+
+
+def test_transformers_token_loop():
+    parameters = list(inspect.signature(transformers.GenerationMixin._sample).parameters)
+    assert parameters[1:5] == ["input_ids", "logits_processor", "stopping_criteria", "generation_config"]
+    assert parameters[5:] == ["synced_gpus", "streamer", "model_kwargs"]
+    model, ids = models.plain(NAME), torch.tensor([[3, 4]])
+    assert transformers_private.has_stock_token_loop(type(model))
+    given = {"use_cache": True, "attention_mask": torch.ones_like(ids)}
+    logits, arguments = transformers_private.read_prompt(model, ids, model.generation_config, given)
+    assert len(logits) == 1 and arguments["cache"].get_seq_length() == 2 and arguments["attention_mask"].shape == (1, 3)
 
 
 def test_transformers_attn_implementation():

@@ -10,7 +10,8 @@ from oslo.kernels import native
 from oslo.kernels.norm import Norm, normalize, normalize_reference
 from tests.kernels.harness import draw
 
-CPU_ONLY = {"BlockStep", "matmul", "matvec", "paged_attention", "attention_forward", "attention_backward"}
+CPU_ONLY = {"DecodeStep", "Int8Matrix", "Channel", "decode"}
+CPU_ONLY |= {"matmul", "matvec", "paged_attention", "attention_forward", "attention_backward"}
 
 
 @pytest.mark.parametrize(

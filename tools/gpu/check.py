@@ -51,7 +51,7 @@ def describe_machine(device: str, environment: dict[str, str]) -> dict[str, str]
 
 def source_digest() -> str:
     """A copied folder need not be a git repository."""
-    paths = sorted([*ROOT.glob("oslo/**/*.py"), *ROOT.glob("csrc/*/*")])
+    paths = sorted([*ROOT.glob("oslo/**/*.py"), *ROOT.glob("csrc/**/*.*")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 

@@ -1,0 +1,149 @@
+// Binds the decoding step. Python gives each struct as a named tuple with the same fields in the same order.
+#include "../../common/binding.h"
+
+#include <pybind11/stl.h>
+
+#include "step.h"
+
+namespace oslo::decode {
+namespace {
+
+// Reads a tuple's items in order. The items of a braced list are evaluated from left to right.
+class Fields {
+ public:
+  explicit Fields(py::handle tuple) : tuple_(py::reinterpret_borrow<py::object>(tuple)) {}
+
+  py::object next() { return tuple_[index_++]; }
+  View view() { return next().cast<View>(); }
+  int64_t integer() { return next().cast<int64_t>(); }
+  float number() { return next().cast<float>(); }
+  bool flag() { return next().cast<bool>(); }
+
+  template <class T>
+  T one(T read(Fields)) {
+    return read(Fields(next()));
+  }
+
+  template <class T>
+  std::optional<T> maybe(T read(Fields)) {
+    const py::object item = next();
+    return item.is_none() ? std::nullopt : std::optional<T>(read(Fields(item)));
+  }
+
+  template <class T>
+  std::vector<T> many(T read(Fields)) {
+    std::vector<T> items;
+    for (py::handle item : next()) items.push_back(read(Fields(item)));
+    return items;
+  }
+
+ private:
+  py::tuple tuple_;
+  size_t index_ = 0;
+};
+
+LowRank low_rank(Fields f) { return {f.view(), f.view(), f.number(), int(f.integer())}; }
+Linear linear(Fields f) { return {f.view(), f.view(), f.next().cast<const Int8Matrix*>(), f.many(low_rank)}; }
+Norm norm(Fields f) { return {f.view(), f.view(), f.number(), f.flag(), f.flag()}; }
+Rotary rotary(Fields f) { return {f.integer(), f.integer(), f.flag(), f.flag()}; }
+Mlp mlp(Fields f) { return {f.many(linear), f.one(linear), int(f.integer()), f.flag(), f.maybe(norm)}; }
+Residual residual(Fields f) { return {f.maybe(norm), f.maybe(norm), f.maybe(norm), f.number(), f.flag()}; }
+Head head(Fields f) { return {f.maybe(norm), f.one(linear), f.number(), f.number(), f.integer(), f.flag()}; }
+Context context(Fields f) { return {f.view(), f.view(), f.integer(), f.integer(), f.integer()}; }
+Tables tables(Fields f) { return {f.view(), f.view()}; }
+
+Call call(Fields f) {
+  return {f.view(), f.view(), f.integer(), f.view(), f.view(), f.integer(), f.many(tables), f.integer()};
+}
+
+Attention attention(Fields f) {
+  return {
+      f.many(linear), f.one(linear), f.integer(), f.integer(),     f.integer(),   f.next().cast<std::vector<int64_t>>(),
+      f.number(),     f.number(),    f.number(),  f.maybe(norm),   f.maybe(norm), f.maybe(norm),
+      f.flag(),       f.flag(),      f.flag(),    f.maybe(rotary), f.view(),      f.integer()};
+}
+
+Router router(Fields f) {
+  return {f.one(linear), f.view(), int(f.integer()), f.flag(), f.flag(), f.number(), f.integer()};
+}
+
+FeedForward feed_forward_layers(Fields f) { return {f.maybe(mlp), f.maybe(linear), f.maybe(router), f.many(mlp)}; }
+
+Block block(Fields f) {
+  return {f.one(attention), f.one(residual), f.one(feed_forward_layers), f.one(residual), f.flag()};
+}
+
+// The contexts of a step's blocks, read once for as many tokens as they serve.
+struct Contexts {
+  std::vector<Context> items;
+};
+
+// It keeps no tensor alive: Python does, for as long as it runs the step.
+class Step {
+ public:
+  Step(py::iterable blocks, py::object last, int64_t hidden_size) : hidden_size_(hidden_size) {
+    for (py::handle item : blocks) {
+      const Block& added = blocks_.emplace_back(block(Fields(item)));
+      is_partial_ |= added.around_attention.is_partial || added.around_feed_forward.is_partial;
+    }
+    if (!last.is_none()) head_ = head(Fields(last));
+    is_partial_ |= head_ && head_->is_partial;
+    check_model(blocks_, head_or_null(), hidden_size);
+  }
+
+  // `channel` is the address of a `Channel`, which may be another build's, or zero.
+  void operator()(const Contexts& contexts, py::handle arguments, uintptr_t channel, View hidden, View logits,
+                  View tokens) const {
+    if (is_partial_ && !channel) throw std::invalid_argument("The decoding step needs a channel to the other ranks.");
+    const Call given = call(Fields(arguments));
+    const Outputs outputs{hidden, logits, tokens};
+    py::gil_scoped_release unlocked;
+    check_call(blocks_, head_or_null(), hidden_size_, contexts.items, given, outputs);
+    run(blocks_, head_or_null(), reinterpret_cast<Channel*>(channel), contexts.items, given, outputs);
+  }
+
+ private:
+  const Head* head_or_null() const { return head_ ? &*head_ : nullptr; }
+
+  std::vector<Block> blocks_;
+  std::optional<Head> head_;
+  int64_t hidden_size_;
+  bool is_partial_ = false;
+};
+
+}  // namespace
+
+void bind(py::module_& m) {
+  py::class_<Int8Matrix>(m, "Int8Matrix", py::module_local())
+      .def(py::init<View>())
+      .def("is_stale", &Int8Matrix::is_stale)
+      .def("bytes", &Int8Matrix::bytes);
+
+  py::class_<Step> step(m, "DecodeStep", py::module_local());
+  py::class_<Contexts>(step, "Contexts", py::module_local());
+  step.def(py::init<py::iterable, py::object, int64_t>());
+  m.def("decode", &Step::operator());
+  step.def_static("contexts", [](py::iterable items) {
+    Contexts contexts;
+    for (py::handle item : items) contexts.items.push_back(context(Fields(item)));
+    return contexts;
+  });
+
+  // Tensors come as their addresses here, since they may have any dtype.
+  py::class_<Channel>(m, "Channel", py::module_local())
+      .def(py::init<std::string, int, int, double>())
+      .def("address", [](Channel& channel) { return reinterpret_cast<uintptr_t>(&channel); })
+      .def("all_agree", &Channel::all_agree, WithoutGil())
+      .def(
+          "all_reduce",
+          [](Channel& channel, uintptr_t floats, int64_t count) { channel.all_reduce((float*)floats, count); },
+          WithoutGil())
+      .def(
+          "all_gather",
+          [](Channel& channel, uintptr_t own, int64_t bytes, uintptr_t all) {
+            channel.all_gather((const void*)own, bytes, (void*)all);
+          },
+          WithoutGil());
+}
+
+}  // namespace oslo::decode

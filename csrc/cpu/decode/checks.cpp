@@ -1,0 +1,161 @@
+// The step checks its own arguments, since that would take Python longer than the step takes.
+#include <stdexcept>
+
+#include "../products.h"
+#include "step.h"
+
+namespace oslo::decode {
+namespace {
+
+void expect(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(std::string("The decoding step cannot take ") + what + ".");
+}
+
+bool is_floating(const View& view) { return view && (view.dtype == Dtype::kFloat32 || view.dtype == Dtype::kBFloat16); }
+bool is_floating_rows(const View& view) { return is_floating(view) && has_plain_rows(view); }
+bool broadcasts(int64_t size, int64_t to) { return size == 1 || size == to; }
+
+bool is_matrix(const View& view, int64_t rows, int64_t cols) {
+  return view && has_plain_rows(view) && view.rows == rows && view.cols == cols;
+}
+
+bool is_absent_or_vector(const View& view, int64_t size) {
+  return !view ||
+         (is_floating_rows(view) && view.rows * view.cols == size && (view.rows == 1 || view.pitch == view.cols));
+}
+
+// Returns the number of its outputs.
+int64_t check_layer(const Linear& layer, int64_t inputs) {
+  const View& weight = layer.weight;
+  expect(is_floating(weight) && is_operand(weight) && weight.rows && weight.cols == inputs, "this weight");
+  expect(!layer.int8 || layer.int8->has_shape_of(weight), "these int8 weights");
+  expect(is_absent_or_vector(layer.bias, weight.rows), "this bias");
+  for (const LowRank& update : layer.updates) {
+    const bool has_shapes =
+        is_matrix(update.a, update.a.rows, inputs) && is_matrix(update.b, weight.rows, update.a.rows);
+    expect(has_shapes && is_floating(update.a) && is_floating(update.b), "this adapter");
+  }
+  return weight.rows;
+}
+
+int64_t check_layers(const std::vector<Linear>& layers, int64_t inputs) {
+  int64_t outputs = 0;
+  for (const Linear& layer : layers) outputs += check_layer(layer, inputs);
+  return outputs;
+}
+
+bool has_width(const std::optional<Norm>& norm, int64_t width) {
+  return !norm || (is_absent_or_vector(norm->weight, width) && is_absent_or_vector(norm->bias, width) &&
+                   (norm->weight || !norm->bias));
+}
+
+void check_attention(const Attention& attention, int64_t hidden_size) {
+  const int64_t heads = attention.heads, kv_heads = attention.kv_heads, head_dim = attention.head_dim;
+  const int64_t all_heads = heads + 2 * kv_heads;
+  expect(heads > 0 && kv_heads > 0 && head_dim > 0 && heads % kv_heads == 0, "these numbers of heads");
+  const int64_t projected = (all_heads + (attention.has_gate ? heads : 0)) * head_dim;
+  expect(check_layers(attention.inputs, hidden_size) == projected, "layers that do not come to the heads");
+  expect(check_layer(attention.out, heads * head_dim) == hidden_size, "this output layer");
+  expect(int64_t(attention.places.size()) == all_heads, "this order of heads");
+  for (int64_t place : attention.places) expect(0 <= place && place < all_heads, "this order of heads");
+
+  for (const auto& [norm, count] : {std::pair{attention.query_norm, heads}, {attention.key_norm, kv_heads}})
+    expect(has_width(norm, count * head_dim) || (!attention.norms_all_heads && has_width(norm, head_dim)),
+           "this QK norm");
+  expect(has_width(attention.inner_norm, heads * head_dim), "this norm");
+  expect(is_absent_or_vector(attention.sinks, heads) && attention.window >= 0, "these sinks, or this window");
+}
+
+void check_mlp(const Mlp& mlp, int64_t hidden_size) {
+  const int64_t width = mlp.down.inputs();
+  expect(check_layers(mlp.columns, hidden_size) == (mlp.is_gated ? 2 : 1) * width,
+         "an MLP whose layers differ in width");
+  expect(check_layer(mlp.down, width) == hidden_size && has_width(mlp.inner_norm, width), "this MLP");
+}
+
+void check_feed_forward(const FeedForward& layers, int64_t hidden_size) {
+  expect(layers.router || layers.shared, "a block with no MLP");
+  if (layers.shared) check_mlp(*layers.shared, hidden_size);
+  if (layers.shared_gate) expect(check_layer(*layers.shared_gate, hidden_size) == 1, "this gate");
+  for (const Mlp& expert : layers.experts) check_mlp(expert, hidden_size);
+  if (const auto& router = layers.router) {
+    const int64_t experts = check_layer(router->scores, hidden_size);
+    expect(router->top_k <= experts && is_absent_or_vector(router->selection_bias, experts), "this router");
+  }
+}
+
+void check_context(const Attention& attention, const Context& context, const Call& call, int64_t last_slot) {
+  const int64_t rows = call.x.rows, capacity = call.slots ? last_slot + 1 : call.seen - context.dropped;
+  expect(0 <= context.dropped && context.dropped < call.seen && context.window >= 0, "this position in the cache");
+  for (const View* cache : {&context.keys, &context.values}) {
+    const bool has_shape = cache->size[0] == (call.slots ? 1 : rows) && cache->size[1] == attention.kv_heads &&
+                           cache->size[2] >= capacity && cache->cols == attention.head_dim;
+    expect(is_floating_rows(*cache) && cache->dtype == call.x.dtype && has_shape, "this cache");
+  }
+  if (const View& mask = call.mask) {
+    const bool has_shape =
+        broadcasts(mask.size[0], rows) && broadcasts(mask.size[1], attention.heads) && mask.size[2] == 1;
+    const bool covers_keys =
+        call.first_masked <= first_visible(attention, context, call.seen) && call.first_masked + mask.cols >= call.seen;
+    const bool has_dtype = is_floating(mask) || mask.dtype == Dtype::kBool;
+    expect(has_dtype && has_plain_rows(mask) && has_shape && covers_keys, "this mask");
+  }
+  if (const auto& rotary = attention.rotary) {
+    expect(size_t(context.tables) < call.tables.size(), "a block without its tables for RoPE");
+    const Tables& tables = call.tables[context.tables];
+    for (const View* table : {&tables.cos, &tables.sin}) {
+      const bool has_shape = table->size[0] == 1 && broadcasts(table->size[1], rows) && 0 <= call.step &&
+                             call.step < table->size[2] && table->cols == tables.cos.cols;
+      const bool has_pairs =
+          table->cols % rotary->columns_for_pair == 0 && 2 * rotary->pairs(*table) <= attention.head_dim;
+      expect(is_floating_rows(*table) && has_shape && has_pairs, "these tables for RoPE");
+    }
+  }
+}
+
+// Returns the largest.
+int64_t check_slots(const Call& call) {
+  expect(call.slots.dtype == Dtype::kInt64 && is_matrix(call.slots, call.x.rows, call.seen), "these slots");
+  int64_t last_slot = 0;
+  for (int64_t row = 0; row < call.slots.rows; ++row) {
+    const int64_t *begin = call.slots.row<int64_t>(row), *end = begin + call.seen;
+    const int64_t* first = std::find_if(begin, end, [](int64_t slot) { return slot != 0; });
+    expect(first != end && *std::min_element(first, end) > 0, "padding that is not on the left");
+    last_slot = std::max(last_slot, *std::max_element(first, end));
+  }
+  return last_slot;
+}
+
+}  // namespace
+
+void check_model(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size) {
+  for (const Block& block : blocks) {
+    check_attention(block.attention, hidden_size);
+    check_feed_forward(block.feed_forward, hidden_size);
+    for (const Residual* residual : {&block.around_attention, &block.around_feed_forward}) {
+      for (const auto* norm : {&residual->norm_before, &residual->norm_after, &residual->norm_of_sum})
+        expect(has_width(*norm, hidden_size), "this norm");
+    }
+  }
+  if (head) expect(check_layer(head->layer, hidden_size) && has_width(head->norm, hidden_size), "this head");
+}
+
+void check_call(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size,
+                const std::vector<Context>& contexts, const Call& call, const Outputs& outputs) {
+  const int64_t rows = call.x.rows;
+  const auto is_absent_or_indices = [&](const View& view) {
+    return !view || (view.dtype == Dtype::kInt64 && is_matrix(view, 1, rows));
+  };
+  expect(is_floating(call.x) && is_matrix(call.x, rows, hidden_size) && call.seen > 0, "these hidden states");
+  expect(is_absent_or_indices(call.adapters), "these adapters");
+  expect(contexts.size() == blocks.size(), "a cache with other layers");
+  const int64_t last_slot = call.slots ? check_slots(call) : 0;
+  for (size_t i = 0; i < blocks.size(); ++i) check_context(blocks[i].attention, contexts[i], call, last_slot);
+
+  const View &hidden = outputs.hidden, &logits = outputs.logits;
+  expect(!hidden || (is_floating(hidden) && is_matrix(hidden, rows, hidden_size)), "this output");
+  expect(!logits || (head && is_floating(logits) && is_matrix(logits, rows, head->layer.outputs())), "this output");
+  expect(!outputs.tokens || (head && is_absent_or_indices(outputs.tokens)), "this output");
+}
+
+}  // namespace oslo::decode

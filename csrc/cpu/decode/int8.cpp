@@ -1,0 +1,176 @@
+#include "int8.h"
+
+#include <sys/mman.h>
+
+#include <cmath>
+
+namespace oslo::decode {
+namespace {
+
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using PairBytes = int8_t __attribute__((vector_size(2 * kLanes)));
+
+OSLO_FUNCTION Shorts widen_pairs(const void* pairs) {
+  const PairBytes bytes = read<PairBytes>(pairs, sizeof(PairBytes));
+#if defined(__AVX512F__)
+  return (Shorts)_mm512_cvtepi8_epi16((__m256i)bytes);
+#elif defined(__AVX2__)
+  return (Shorts)_mm256_cvtepi8_epi16((__m128i)bytes);
+#else
+  return __builtin_convertvector(bytes, Shorts);
+#endif
+}
+
+// Adds to each lane the dot product of that lane's pair with `pair`.
+OSLO_FUNCTION Integers add_pairs(Integers sums, Shorts weights, const int16_t* pair) {
+#ifdef __AVX2__
+  int32_t word;
+  std::memcpy(&word, pair, sizeof word);
+#if defined(__AVX512VNNI__)
+  sums = (Integers)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)weights, _mm512_set1_epi32(word));
+#elif defined(__AVX512F__)
+  sums += (Integers)_mm512_madd_epi16((__m512i)weights, _mm512_set1_epi32(word));
+#else
+  sums += (Integers)_mm256_madd_epi16((__m256i)weights, _mm256_set1_epi32(word));
+#endif
+  asm("" : "+v"(sums));  // or the compiler reorders the sum, and runs out of registers
+  return sums;
+#else
+  return sums + ((Integers)((Bits)weights << 16) >> 16) * pair[0] + ((Integers)weights >> 16) * pair[1];
+#endif
+}
+
+// The nearest integers, in the low bits of each lane.
+OSLO_FUNCTION Bits rounded(Vec v) { return (Bits)(v + 0x1.8p23f); }
+
+// One group, and the largest of its magnitudes, which is NaN if any value is not finite.
+struct Group {
+  Vec parts[kGroup / kLanes];
+
+  OSLO_INLINE float largest_magnitude() const {
+    Vec top{}, zeros{};
+    for (const Vec& part : parts) {
+      top = larger(top, larger(part, -part));
+      zeros += part * 0.f;
+    }
+    return largest(top) + sum(zeros);
+  }
+};
+
+template <class T>
+OSLO_FUNCTION Group load_group(const T* values, int64_t count) {
+  Group group{};
+  for_vectors(std::min<int64_t>(count, kGroup),
+              [&](int64_t i, int n) OSLO_INLINE { group.parts[i / kLanes] = load(values + i, n); });
+  return group;
+}
+
+float inverse_or_zero(float scale) { return scale > 1e-37f ? 1 / scale : 0; }
+
+}  // namespace
+
+void quantize_input(const float* values, int64_t count, Int16Group* out) {
+  for (int64_t start = 0; start < count; start += kGroup, ++out) {
+    const Group group = load_group(values + start, count - start);
+    out->scale = group.largest_magnitude() / 32767;
+    const float inverse = inverse_or_zero(out->scale);
+    for (int part = 0; part < kGroup / kLanes; ++part) {
+      const Halves integers = __builtin_convertvector(rounded(group.parts[part] * inverse), Halves);
+      write(out->values + part * kLanes, sizeof integers, integers);
+    }
+  }
+}
+
+void Int8Matrix::Unmap::operator()(Tile* tiles) const { munmap(tiles, bytes); }
+
+Int8Matrix::Int8Matrix(View weight)
+    : weight_(weight), panels_(ceil_div(weight.rows, kLanes)), groups_(ceil_div(weight.cols, kGroup)) {
+  void* memory = mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(memory, bytes(), MADV_HUGEPAGE);
+#endif
+  tiles_ = {static_cast<Tile*>(memory), Unmap{size_t(bytes())}};
+  const int runs = threads_for(panels_, weight.rows * weight.cols);
+  in_parallel(runs, [&](int run) {
+    for (int64_t panel = panels_ * run / runs; panel < panels_ * (run + 1) / runs; ++panel)
+      with_type(weight, [&](auto type) { fill<decltype(type)>(panel); });
+  });
+  sample_ = sample();
+}
+
+template <class T>
+void Int8Matrix::fill(int64_t panel) {
+  const int lanes = std::min<int64_t>(kLanes, weight_.rows - panel * kLanes);
+  const int64_t step = weight_.stride[3];
+  for (int64_t index = 0; index < groups_; ++index) {
+    Tile& tile = tiles_[panel * groups_ + index];
+    const int64_t count = std::min<int64_t>(kGroup, weight_.cols - index * kGroup);
+    for (int lane = 0; lane < lanes; ++lane) {
+      const T* values = weight_.row<T>(panel * kLanes + lane) + index * kGroup * step;
+      T gathered[kGroup];
+      for (int i = 0; step != 1 && i < count; ++i) gathered[i] = values[i * step];
+      const Group group = load_group(step == 1 ? values : gathered, count);
+
+      // The scale is rounded up to bf16 first, so that its own rounding adds no error and no integer exceeds 127.
+      const Bits scale = ((Bits)splat(group.largest_magnitude() / 127) + 0xffff) & 0xffff0000;
+      tile.scales[lane].bits = scale[0] >> 16;
+      const float inverse = inverse_or_zero(((Vec)scale)[0]);
+      uint32_t integers[kGroup];
+      for (int i = 0; i < kGroup; i += kLanes)
+        write(integers + i, sizeof(Bits), rounded(group.parts[i / kLanes] * inverse));
+      for (int i = 0; i < kGroup; ++i) tile.pairs[i / 2][lane][i % 2] = int8_t(integers[i]);
+    }
+  }
+}
+
+uint64_t Int8Matrix::sample() const {
+  const int size = weight_.dtype == Dtype::kFloat32 ? 4 : 2;
+  const char* row = static_cast<const char*>(weight_.data) + weight_.rows / 2 * weight_.pitch * size;
+  uint64_t hash = 0;
+  for (int64_t col = 0; col < std::min<int64_t>(weight_.cols, 16); ++col) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, row + col * weight_.stride[3] * size, size);
+    hash = hash * 1000003 + bits;
+  }
+  return hash;
+}
+
+// Takes the rows kCount at a time, and the rest in one go. The panel comes from memory once, and then from the cache.
+template <int kCount>
+void Int8Matrix::multiply_panel(const Int16Group* x, int64_t panel, int64_t end, Rows out) const {
+  constexpr int kAhead = 4096;
+  const Tile* tiles = &tiles_[panel * groups_];
+  for (; out.count >= kCount; out = out.rows(kCount, out.count - kCount), x += kCount * groups_) {
+    Vec totals[kCount] = {};
+    for (int64_t index = 0; index < groups_; ++index) {
+      const Tile& tile = tiles[index];
+      Integers sums[kCount] = {};
+#pragma GCC unroll 16
+      for (int pair = 0; pair < kGroup / 2; ++pair) {
+        if (pair * sizeof tile.pairs[0] % 64 == 0) __builtin_prefetch(tile.pairs[pair][0] + kAhead, 0, 2);
+        const Shorts weights = widen_pairs(tile.pairs[pair]);
+#pragma GCC unroll 8
+        for (int row = 0; row < kCount; ++row)
+          sums[row] = add_pairs(sums[row], weights, x[row * groups_ + index].values + 2 * pair);
+      }
+      __builtin_prefetch(reinterpret_cast<const char*>(&tile) + kAhead, 0, 2);
+      const Vec scales = load(tile.scales, kLanes);
+#pragma GCC unroll 8
+      for (int row = 0; row < kCount; ++row)
+        totals[row] += __builtin_convertvector(sums[row], Vec) * (scales * x[row * groups_ + index].scale);
+    }
+    const int lanes = std::min<int64_t>(kLanes, end - panel * kLanes);
+#pragma GCC unroll 8
+    for (int row = 0; row < kCount; ++row) store(out[row] + panel * kLanes, lanes, totals[row]);
+  }
+  if constexpr (kCount > 1) multiply_panel<kCount - 1>(x, panel, end, out);
+}
+
+void Int8Matrix::multiply(const Int16Group* x, int64_t begin, int64_t end, Rows out) const {
+  constexpr int kAtOnce = kLanes == 16 ? 8 : 4;  // as many as there are registers for
+  for (int64_t panel = begin / kLanes; panel * kLanes < end; ++panel) multiply_panel<kAtOnce>(x, panel, end, out);
+}
+
+}  // namespace oslo::decode

@@ -1,0 +1,58 @@
+// Weights in eight bits: each group of 32 along a row is `scale * integers`, with a bf16 scale. That is 8.5 bits each.
+// Inputs are cut into the same groups and get 16 bits, so nearly all of the error is the weights'.
+#pragma once
+
+#include <memory>
+
+#include "team.h"
+
+namespace oslo::decode {
+
+constexpr int kGroup = 32;
+
+// One group of one input row.
+struct Int16Group {
+  int16_t values[kGroup];
+  float scale;
+};
+
+// out: a group for each 32 values, of which the last is filled with zeros.
+void quantize_input(const float* values, int64_t count, Int16Group* out);
+
+class Int8Matrix {
+ public:
+  // weight: (out_features, in_features), with any strides. Its memory must last as long as `is_stale` is called.
+  explicit Int8Matrix(View weight);
+
+  // Whether a sample of the weight has changed since it was quantized.
+  bool is_stale() const { return sample() != sample_; }
+  int64_t bytes() const { return panels_ * groups_ * sizeof(Tile); }
+  bool has_shape_of(const View& weight) const { return weight.rows == weight_.rows && weight.cols == weight_.cols; }
+
+  // Sets the columns from `begin`, a multiple of kLanes, to `end`. x: the groups of each of out's rows.
+  void multiply(const Int16Group* x, int64_t begin, int64_t end, Rows out) const;
+
+ private:
+  // One group of kLanes rows, so that a vector holds one pair of each row and no sum runs across lanes.
+  struct Tile {
+    BFloat16 scales[kLanes];
+    int8_t pairs[kGroup / 2][kLanes][2];
+  };
+  struct Unmap {
+    size_t bytes;
+    void operator()(Tile* tiles) const;
+  };
+
+  template <class T>
+  void fill(int64_t panel);
+  template <int kCount>
+  void multiply_panel(const Int16Group* x, int64_t panel, int64_t end, Rows out) const;
+  uint64_t sample() const;
+
+  View weight_;
+  int64_t panels_, groups_;
+  std::unique_ptr<Tile[], Unmap> tiles_;  // panel by panel
+  uint64_t sample_;
+};
+
+}  // namespace oslo::decode

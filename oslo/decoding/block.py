@@ -1,0 +1,108 @@
+"""One token through one block in a native call, for when transformers' own `forward` has to call the blocks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oslo.compat.transformers_private import captured_outputs
+from oslo.decoding.reader import Unsupported, classes_inside
+from oslo.decoding.settings import Settings
+from oslo.decoding.step import Decoder, Member, Step, is_decoding_mode
+from oslo.fusion.base import Arguments, Fused, cache_in
+from oslo.fusion.formula import member
+from oslo.kernels import native
+
+
+class BlockDecoder(Decoder):
+    """A block keeps it as `native_decoder`.
+
+    Attributes:
+        classes: of the modules in the block, by path, when its formula was found.
+    """
+
+    def __init__(self, block: nn.Module, settings: Settings) -> None:
+        super().__init__(settings)
+        self.classes = classes_inside(block)
+
+    def _make_step(self, block: Any) -> Step:
+        return Step([Member(block)], self.settings)
+
+    def _decline(self, reason: Unsupported) -> None:
+        self.settings.warn(str(reason))
+
+    def try_decode(self, block: Any, arguments: Arguments) -> Tensor | None:
+        """The block's hidden states, or None if the native step does not cover this call."""
+        x = arguments[block.argument_names[0]]
+        cache = cache_in(arguments)
+        if cache is None or x.ndim != 3 or x.shape[1] != 1 or not self.settings.takes_rows(len(x)):
+            return None
+        if not x.is_cpu:
+            if self.settings.int8 is not None:
+                self.settings.warn("the model is not on the CPU")
+            return None
+        if not native.supports("matmul", x):
+            return None
+        mask = arguments.get("attention_mask")
+        step = self.current_step(block) if _is_plain_call(block, arguments) else None
+        is_ready = (
+            step is not None
+            and x.dtype == step.dtype
+            and self.takes_cache(step, cache, len(x))
+            and _fits(mask, step.cache.past(cache) + 1)
+        )
+        if not self.settings.on_all_ranks(is_ready) or step is None:
+            return None
+
+        room = step.cache.room(cache)
+        first_masked = 0 if mask is None else room.past + 1 - mask.shape[3]  # a window's mask is as short as its cache
+        call = step.call(room, x, mask, _tables(block, arguments))._replace(first_masked=first_masked)
+        y = torch.empty_like(call.x)
+        try:
+            step.run(room, call, hidden=y)
+        except (TypeError, ValueError) as error:
+            self._decline(Unsupported.of(error))
+            return None
+        room.advance(cache, 1)
+        return y
+
+
+class DecodingBlock(Fused):
+    """Mixin for a `FusedBlock`."""
+
+    name_prefix = ""  # FSDP and accelerate find blocks by their class's name
+    native_decoder: BlockDecoder
+    argument_names: tuple[str, ...]
+    call: Any
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if is_decoding_mode():
+            y = self.native_decoder.try_decode(self, dict(zip(self.argument_names, args, strict=False), **kwargs))
+            if y is not None:
+                others = self.call.returns_weights
+                return y if others is None else (y, *[None] * len(others))
+        return super().forward(*args, **kwargs)
+
+
+def _is_plain_call(block: Any, arguments: Arguments) -> bool:
+    """Whether the call wants nothing from inside the block, and gives it nothing that its formula leaves out."""
+    if arguments.get("output_attentions") or captured_outputs() - {"hidden_states"}:
+        return False
+    attention = block.formula.attention
+    inner = getattr(member(block, attention.path), "derived", block.derived)
+    if any(arguments.get(name) is not None for name in (*block.derived.unknown_arguments, *inner.unknown_arguments)):
+        return False
+    return attention.rotary is None or arguments.get("position_embeddings") is not None
+
+
+def _fits(mask: object, seen: int) -> bool:
+    return mask is None or (type(mask) is Tensor and mask.is_cpu and mask.ndim == 4 and mask.shape[3] <= seen)
+
+
+def _tables(block: Any, arguments: Arguments) -> list[tuple[Tensor, Tensor]]:
+    """RoPE's cosines and sines, if the block takes them."""
+    rotary = block.formula.attention.rotary
+    if rotary is None:
+        return []
+    first, second = arguments["position_embeddings"]
+    return [(second, first) if rotary.has_sin_first else (first, second)]

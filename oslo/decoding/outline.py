@@ -1,0 +1,228 @@
+"""Finds what a language model computes around its blocks, by running its `forward` with probes in place of its layers.
+
+    x = multiplier * embedding(tokens) + position_embedding(positions)
+    x = block(x, a causal mask with padding and a window, rope(positions))      for each block
+    logits = softcap * tanh(scale * head(norm(x)) / softcap)
+
+A probe returns new random numbers, so the trial needs no weights and no other rank. A model that does anything else
+has no outline, and its own `forward` then calls its blocks one by one.
+"""
+
+import bisect
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oslo.decoding.probes import Mismatch, Trial, Use, require
+
+_POSITIONS, _HIDDEN = "<positions>", "<hidden states>"  # stand for those tensors among a module's arguments
+_LONGEST_TRIAL = 1 << 20
+_MOST_POSITIONS = 1 << 24
+
+
+class Rope(NamedTuple):
+    """One call of a module that makes RoPE's tables."""
+
+    module: nn.Module
+    args: tuple[object, ...]
+    kwargs: tuple[tuple[str, object], ...]
+    has_sin_first: bool
+
+    def tables(self, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """positions: (rows or 1, steps) -> the cosines and the sines, each (rows or 1, steps, width)."""
+        given = {_POSITIONS: positions, _HIDDEN: like}
+        args = [given.get(value, value) for value in self.args]  # type: ignore[call-overload]
+        first, second = self.module(*args, **{name: given.get(value, value) for name, value in self.kwargs})  # type: ignore[call-overload]
+        return (second, first) if self.has_sin_first else (first, second)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The parts of the formula above. `windows` and `rope_of_block` have an entry for each block."""
+
+    embedding: nn.Module
+    multiplier: float
+    position_embedding: nn.Module | None
+    blocks: tuple[nn.Module, ...]
+    windows: tuple[int, ...]
+    ropes: tuple[Rope, ...]
+    rope_of_block: tuple[int, ...]
+    norm: nn.Module | None
+    head: nn.Module
+    scale: float
+    softcap: float  # 0 for none
+    widens_logits: bool  # to fp32
+    output_class: type
+    counts_positions: bool = False  # without `position_ids`, a token's position is the length of the cache
+    fixed_angles: int = 0  # up to so many positions, one's angles do not depend on the last, as dynamic RoPE's do
+
+
+def find_outline(model: Any, blocks: Sequence[nn.Module]) -> Outline | None:
+    """The model's outline, or None if it has none."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 4096
+    past = min(context, _LONGEST_TRIAL)
+    try:
+        outline = _observe(Trial(model, blocks, past, gives_positions=True))
+        # At another length, a mask of chunks no longer looks like a window.
+        require(_observe(Trial(model, blocks, past - 1, gives_positions=True), outline.windows) == outline)
+        fixed_angles = min((_fixed_angles(rope) for rope in outline.ropes), default=_MOST_POSITIONS)
+    except Exception:  # the model's own code may fail in any way on the probes
+        return None
+    try:
+        counts_positions = _observe(Trial(model, blocks, 3, gives_positions=False), outline.windows) == outline
+    except Exception:
+        counts_positions = False
+    return replace(outline, counts_positions=counts_positions, fixed_angles=fixed_angles)
+
+
+def _observe(trial: Trial, windows: tuple[int, ...] | None = None) -> Outline:
+    """Raises unless the trial went as the formula says, with these windows if they are given."""
+    uses = [use for use in trial.uses if use.module not in trial.blocks]
+    block_uses = [use for use in trial.uses if use.module in trial.blocks]
+    require([use.module for use in block_uses] == list(trial.blocks))
+    rope_uses = [use for use in uses if isinstance(use.output, tuple)]
+    first_block = trial.uses.index(block_uses[0])
+    before = [use for use in trial.uses[:first_block] if use not in rope_uses]
+    *norms, head = [use for use in trial.uses[first_block:] if use not in (*block_uses, *rope_uses)]
+
+    embedding, *position_embeddings = sorted(before, key=lambda use: use.module is not trial.embedding)
+    require(embedding.module is trial.embedding and torch.equal(embedding.only_input(), trial.tokens))
+    require(len(position_embeddings) <= 1 and len(norms) <= 1 and head.module is trial.head)
+    embedded = block_uses[0].first_input()
+    for use in position_embeddings:
+        require(trial.are_positions(use.only_input()))
+        embedded = embedded - use.output
+    multiplier = _rounded((embedded * embedding.output).sum() / embedding.output.square().sum())
+    require(torch.allclose(embedded.double(), embedding.output * multiplier, rtol=1e-6, atol=1e-6))
+
+    chain = [*block_uses, *norms, head]
+    for earlier, later in pairwise(chain):
+        given = later.first_input() if later in block_uses else later.only_input()
+        require(torch.equal(given, earlier.hidden_output()))
+
+    ropes: list[Rope] = []
+    rope_of_block = []
+    for use in block_uses:
+        rope = _rope_of(use, rope_uses, trial)
+        if rope is not None and rope not in ropes:
+            ropes.append(rope)
+        rope_of_block.append(0 if rope is None else ropes.index(rope))
+
+    scale, softcap = _scale_and_softcap(head.output, trial.output.logits)
+    require(set(trial.output.keys()) == {"logits", "cache"} and trial.output.cache is trial.cache)
+    return Outline(
+        embedding=embedding.module,
+        multiplier=multiplier,
+        position_embedding=position_embeddings[0].module if position_embeddings else None,
+        blocks=tuple(trial.blocks),
+        windows=_windows(block_uses, trial, windows),
+        ropes=tuple(ropes),
+        rope_of_block=tuple(rope_of_block),
+        norm=norms[0].module if norms else None,
+        head=head.module,
+        scale=scale,
+        softcap=softcap,
+        widens_logits=trial.output.logits.dtype == torch.float32,
+        output_class=type(trial.output),
+    )
+
+
+def _rounded(number: Tensor) -> float:
+    """To fp32, so that two trials find the same."""
+    return float(number.float())
+
+
+def _windows(block_uses: Sequence[Use], trial: Trial, known: tuple[int, ...] | None) -> tuple[int, ...]:
+    """Each block's window, or 0. Raises unless its mask hides the padding and what lies beyond that, and no more."""
+    by_mask: dict[tuple[int, int | None], int] = {}
+    windows = []
+    for index, use in enumerate(block_uses):
+        if not trial.is_own(use.module):
+            windows.append(0)
+            continue
+        arguments = use.arguments()
+        require(any(value is trial.cache for value in arguments.values()))
+        key = id(arguments["attention_mask"]), None if known is None else known[index]
+        if key not in by_mask:
+            by_mask[key] = _window_of(arguments["attention_mask"], trial.padding_mask, key[1])
+        windows.append(by_mask[key])
+    return tuple(windows)
+
+
+def _window_of(mask: Tensor, padding_mask: Tensor, window: int | None) -> int:
+    rows, length = padding_mask.shape
+    require(mask.shape == (rows, 1, 1, length))
+    shown = mask[:, 0, 0]
+    if mask.dtype != torch.bool:
+        require(bool(((shown == 0) | (shown < -1e30)).all()))
+        shown = shown == 0
+    if window is None:  # the first row has no padding
+        window = 0 if shown[0].all() else int(shown[0].sum())
+    expected = padding_mask.bool()
+    if window:
+        expected[:, :-window] = False
+    require(torch.equal(shown, expected))
+    return window
+
+
+def _rope_of(block_use: Use, rope_uses: Sequence[Use], trial: Trial) -> Rope | None:
+    """The call that made the block's tables. None if the block takes none, or is another stage's."""
+    rotary = block_use.module.formula.attention.rotary if trial.is_own(block_use.module) else None
+    if rotary is None:
+        return None
+    first, second = block_use.arguments()["position_embeddings"]
+    for use in rope_uses:
+        if use.output[0] is first and use.output[1] is second:
+            args = tuple(_named(value, trial) for value in use.args)
+            kwargs = tuple((name, _named(value, trial)) for name, value in use.kwargs.items())
+            require(_POSITIONS in (*args, *dict(kwargs).values()))
+            return Rope(use.module, args, kwargs, rotary.has_sin_first)
+    raise Mismatch
+
+
+def _named(value: object, trial: Trial) -> object:
+    if not isinstance(value, Tensor):
+        require(value is None or isinstance(value, str))
+        return value
+    if value.is_floating_point():
+        return _HIDDEN
+    require(trial.are_positions(value))
+    return _POSITIONS
+
+
+def _fixed_angles(rope: Rope) -> int:
+    """How many positions may be asked for before the angles of the earlier ones change."""
+    rope = rope._replace(module=copy.deepcopy(rope.module))  # dynamic RoPE remembers the longest row
+    like = torch.empty(0, device="cpu")
+
+    def early_sines(last_position: int) -> Tensor:
+        return rope.tables(like, torch.tensor([[1, last_position]], device="cpu"))[1][:, 0]
+
+    def changes_them(last_position: int) -> bool:
+        expected = early_sines(1)
+        try:
+            return not torch.equal(early_sines(last_position), expected)
+        except (IndexError, RuntimeError):  # its table ends before that
+            return True
+
+    early_sines(1)  # raises if the module reads more of the hidden states than their dtype
+    if not changes_them(_MOST_POSITIONS):
+        return _MOST_POSITIONS
+    return bisect.bisect_left(range(_MOST_POSITIONS), True, key=changes_them)
+
+
+def _scale_and_softcap(given: Tensor, logits: Tensor) -> tuple[float, float]:
+    """`given` is what the head's probe returned: its first number is tiny, and its second huge."""
+    require(logits.shape == given.shape)
+    logits = logits.double()
+    tiny, huge = logits.flatten()[:2] / given.flatten()[:2]
+    is_capped = not torch.isclose(tiny, huge, rtol=1e-5)
+    scale, softcap = _rounded(tiny), _rounded(logits.flatten()[1]) if is_capped else 0.0
+    expected = softcap * torch.tanh(scale * given / softcap) if is_capped else scale * given
+    require(torch.allclose(logits, expected, rtol=1e-6, atol=0))
+    return scale, softcap

@@ -1,0 +1,147 @@
+"""One pass of a model's own `forward` over probes, which record what each layer is given. See outline.py."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from oslo.compat import source
+from oslo.compat.mixins import original_classes
+from oslo.compat.torch_private import stand_in
+from oslo.decoding.reader import base_layer
+from oslo.fusion.base import argument_names
+from oslo.parallel.pipeline.stubs import BlockStub, Stub
+
+_ROWS = 2
+
+
+class Mismatch(Exception):
+    """The model does something that an outline cannot say."""
+
+
+def require(holds: bool) -> None:
+    if not holds:
+        raise Mismatch
+
+
+@dataclass(eq=False)
+class Use:
+    """One call of a layer, and what its probe returned."""
+
+    module: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(argument_names(self.module), self.args, strict=False), **self.kwargs)
+
+    def first_input(self) -> Tensor:
+        return (*self.args, *self.kwargs.values())[0]
+
+    def only_input(self) -> Tensor:
+        require(len(self.args) + len(self.kwargs) == 1)
+        return self.first_input()
+
+    def hidden_output(self) -> Tensor:
+        return self.output[0] if isinstance(self.output, tuple) else self.output
+
+
+class _CacheOfLength(Cache):
+    def __init__(self, past: int) -> None:
+        super().__init__(layers=[])
+        self._past = past
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._past
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._past + query_length, 0
+
+
+class _Probe(nn.Module):
+    """Has the attributes of a layer, which the model may read."""
+
+    def __init__(self, layer: nn.Module, trial: "Trial") -> None:
+        super().__init__()
+        vars(self).update(probed=layer, trial=trial)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["probed"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.trial.answer(Use(self.probed, args, kwargs))
+
+
+class Trial:
+    """Two rows of one token each, after `past` others, of which some in the second row are padding.
+
+    Attributes:
+        uses: the calls of the layers, in order.
+        output: the model's.
+    """
+
+    def __init__(self, model: Any, blocks: Sequence[nn.Module], past: int, gives_positions: bool) -> None:
+        self.blocks = blocks
+        self.embedding = model.get_input_embeddings()
+        self.head = model.get_output_embeddings()
+        self.uses: list[Use] = []
+        self.cache = _CacheOfLength(past)
+        self.tokens = torch.tensor([[3], [4]], device="cpu")
+        self.padding_mask = torch.ones(_ROWS, past + 1, dtype=torch.long, device="cpu")
+        self.padding_mask[1, [0, -2]] = 0
+        self._positions = torch.tensor([[5], [2]] if gives_positions else [[past], [past]], device="cpu")
+        self._hidden_size = model.config.get_text_config().hidden_size
+        self._generator = torch.Generator().manual_seed(0)
+
+        arguments = {"position_ids": self._positions} if gives_positions else {}
+        arguments |= {"input_ids": self.tokens, "attention_mask": self.padding_mask.clone(), "cache": self.cache}
+        with torch.no_grad():
+            self.output = self._with_probes(model).eval().forward(**arguments, use_cache=True, return_dict=True)
+
+    def is_own(self, block: nn.Module) -> bool:
+        return not isinstance(block, BlockStub)
+
+    def are_positions(self, value: Tensor) -> bool:
+        return value.ndim == 2 and torch.equal(value.expand_as(self._positions), self._positions)
+
+    def answer(self, use: Use) -> Any:
+        """What a probe returns. The model gets a copy, so that an in-place change shows."""
+        self.uses.append(use)
+        layer = use.module
+        if _holds_only_buffers(layer):
+            use.output = copy.deepcopy(layer).forward(*use.args, **use.kwargs)
+            require(isinstance(use.output, tuple))
+            return use.output
+
+        width = base_layer(layer).out_features if layer is self.head else self._hidden_size
+        use.output = torch.randn(_ROWS, 1, width, generator=self._generator, dtype=torch.float64, device="cpu")
+        if layer is self.head:
+            use.output *= 30
+            use.output[0, 0, :2] = torch.tensor([1e-6, 1e12], device="cpu")
+        length = None
+        if layer in self.blocks:
+            length = layer.tuple_length if isinstance(layer, BlockStub) else source.tuple_length(layer)
+        return use.output.clone() if length is None else (use.output.clone(), *[None] * (length - 1))
+
+    def _with_probes(self, module: nn.Module) -> nn.Module:
+        """A copy without hooks, in which each layer is a probe."""
+        has_state = any(True for _ in module.parameters(recurse=False)) or _holds_only_buffers(module)
+        is_layer = module in (*self.blocks, self.embedding, self.head) or isinstance(module, Stub)
+        if is_layer or has_state:
+            return _Probe(module, self)
+        made = stand_in(module, original_classes(type(module))[0])
+        for name, child in module.named_children():
+            made.add_module(name, self._with_probes(child))
+        for name, buffer in module.named_buffers(recurse=False):
+            made.register_buffer(name, buffer)
+        return made
+
+
+def _holds_only_buffers(module: nn.Module) -> bool:
+    """As a module for RoPE does."""
+    return not list(module.children()) and not list(module.parameters()) and bool(list(module.buffers()))

@@ -1,0 +1,276 @@
+"""Reads a block's modules, by its formula, into the tensors and numbers that the native step takes."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from oslo.compat.linear import OwnProduct, matrix
+from oslo.compat.mixins import original_classes
+from oslo.compat.peft import active_lora
+from oslo.decoding import layout
+from oslo.decoding.int8 import Int8Copy
+from oslo.decoding.settings import Settings
+from oslo.fusion import formula as formulas
+from oslo.fusion.base import dropout_rate
+from oslo.fusion.formula import Angles, NormInput, member, value_of
+from oslo.fusion.mlp import activation_kind
+from oslo.fusion.norm import FusedNorm
+from oslo.parallel.tensor.experts import ExpertParallel
+from oslo.parallel.tensor.layers import GatheredColumnParallel, PackedColumnParallel, RowParallel, VocabParallel
+
+DROPS_OUT = "the model is in training mode, with dropout or experts"
+
+
+class Unsupported(Exception):
+    """The native step cannot compute something. The message says what, for the user."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Unsupported":
+        """For an argument that the native code has refused."""
+        message = str(error).rstrip(".")
+        return cls(message[:1].lower() + message[1:])
+
+
+def is_plain_product(layer: nn.Module) -> bool:
+    """Whether the layer is `x @ weight.T + bias` on this rank, but for a sum or a join of the ranks' results."""
+    is_more = isinstance(layer, OwnProduct | GatheredColumnParallel | PackedColumnParallel)
+    return original_classes(type(layer))[0] in (nn.Linear, Conv1D) and not is_more
+
+
+def base_layer(module: nn.Module) -> Any:
+    """The layer itself, or the one inside peft's wrapper."""
+    return getattr(module, "base_layer", module)
+
+
+def classes_inside(module: nn.Module, prefix: str = "") -> dict[str, type]:
+    """The class that each module inside had before oslo's passes, by its path. peft's wrappers do not count."""
+    found = {}
+    for name, child in module.named_children():
+        layer = base_layer(child)
+        found[prefix + name] = original_classes(type(layer))[0]
+        found |= classes_inside(layer, f"{prefix}{name}.")
+    return found
+
+
+class Reader:
+    """Raises `Unsupported` for a part that would have to be called.
+
+    Attributes:
+        int8_copies: those of the layers that it has read.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.int8_copies: list[Int8Copy] = []
+
+    def block(self, block: nn.Module, formula: formulas.BlockFormula) -> layout.Block:
+        attention, residuals = formula.attention, (formula.around_attention, formula.around_feed_forward)
+        _refuse_dropout(block, attention.dropout, attention.output_dropout, *(one.dropout for one in residuals))
+        is_attention_partial = _is_row_parallel(block, formula.attention.out)
+        if isinstance(formula.feed_forward, formulas.MixtureFormula):
+            feed_forward = self._mixture(block, formula.feed_forward)
+            is_partial = isinstance(member(block, formula.feed_forward.experts), ExpertParallel)
+        else:
+            feed_forward = layout.FeedForward(self._mlp(block, formula.feed_forward))
+            is_partial = _is_row_parallel(block, formula.feed_forward.down)
+        return layout.Block(
+            attention=self._attention(block, formula.attention),
+            around_attention=_residual(block, formula.around_attention, is_attention_partial),
+            feed_forward=feed_forward,
+            around_feed_forward=_residual(block, formula.around_feed_forward, is_partial),
+            is_parallel=formula.is_parallel,
+        )
+
+    def head(self, norm: nn.Module | None, layer: nn.Module, scale: float, softcap: float) -> layout.Head:
+        base = base_layer(layer)
+        is_partial = isinstance(base, VocabParallel)
+        first_token = base.tokens.start if is_partial else 0
+        read_norm = None if norm is None else _read_norm(norm)
+        return layout.Head(read_norm, self._linear(layer), scale, softcap, first_token, is_partial)
+
+    def _linear(self, module: nn.Module) -> layout.Linear:
+        adapters = active_lora(module)
+        layer = module if adapters is None else base_layer(module)
+        if not is_plain_product(layer):
+            raise Unsupported(f"a {type(layer).__name__} is more than a plain linear layer")
+
+        updates = []
+        for a, b, _, scale in adapters or ():
+            if not (is_plain_product(a) and is_plain_product(b)) or b.bias is not None:
+                raise Unsupported("an adapter is more than plain LoRA")
+            updates.append(layout.LowRank(_plain(a.weight), _plain(b.weight), scale))
+        if self._settings.row_adapters is not None:
+            by_row = self._settings.row_adapters.updates(layer)
+            if by_row is None:
+                raise Unsupported("an adapter is more than plain LoRA")
+            updates += by_row
+
+        axis = self._settings.tensor_axis
+        first_rank_adds_bias = isinstance(layer, RowParallel) and axis is not None and axis.rank > 0
+        bias = None if first_rank_adds_bias else _optional(layer.bias)
+        (int8,) = self._int8(_plain(layer.weight), [matrix(layer)])
+        return layout.Linear(matrix(layer), bias, int8, updates)
+
+    def _linears(self, block: nn.Module, paths: Sequence[str | None]) -> list[layout.Linear]:
+        return [self._linear(member(block, path)) for path in paths if path is not None]
+
+    def _int8(self, parameter: Tensor, views: Sequence[Tensor]) -> Sequence[object]:
+        if self._settings.int8 is None:
+            return [None] * len(views)
+        self.int8_copies.append(self._settings.int8.of(parameter, views))
+        return self.int8_copies[-1].matrices
+
+    def _attention(self, block: nn.Module, formula: formulas.AttentionFormula) -> layout.Attention:
+        qk_norm = formula.qk_norm
+        (out,) = self._linears(block, [formula.out])
+        return layout.Attention(
+            inputs=self._linears(block, [*formula.qkv, formula.gate]),
+            out=out,
+            heads=formula.heads,
+            kv_heads=formula.kv_heads,
+            head_dim=formula.head_dim,
+            places=_places_of_heads(formula),
+            scale=value_of(block, formula.scale, 1.0) * value_of(block, formula.query_scale, 1.0),
+            clip=value_of(block, formula.clip),
+            softcap=value_of(block, formula.softcap),
+            query_norm=_norm(block, qk_norm.query) if qk_norm else None,
+            key_norm=_norm(block, qk_norm.key) if qk_norm else None,
+            inner_norm=_norm(block, formula.inner_norm),
+            norms_all_heads=qk_norm is not None and qk_norm.input is NormInput.ALL_HEADS,
+            norms_after_rotary=qk_norm is not None and qk_norm.is_after_rotary,
+            has_gate=formula.gate is not None,
+            rotary=None if formula.rotary is None else _rotary(formula.rotary),
+            sinks=_tensor_at(block, formula.sinks),
+            window=formula.own_window or 0,
+        )
+
+    def _mlp(self, block: nn.Module, formula: formulas.MlpFormula) -> layout.Mlp:
+        _refuse_dropout(block, formula.dropout, formula.output_dropout)
+        *columns, down = self._linears(block, [*formula.columns, formula.down])
+        activation = _activation(member(block, formula.activation))
+        return layout.Mlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))
+
+    def _mixture(self, block: nn.Module, formula: formulas.MixtureFormula) -> layout.FeedForward:
+        stack, router = member(block, formula.experts), formula.router
+        if router is None:
+            raise Unsupported(f"{type(member(block, formula.path)).__name__} chooses experts in a way of its own")
+        if member(block, formula.path).training:  # some routers then add noise
+            raise Unsupported(DROPS_OUT)
+        is_split = isinstance(stack, ExpertParallel)
+        if formula.shared is not None and _is_row_parallel(block, formula.shared.down) != is_split:
+            raise Unsupported("tensor ranks divide only some of the experts")
+
+        scores = layout.Linear(_plain(_member(block, router.weight)), _tensor_at(block, router.bias))
+        routing = layout.Router(
+            scores=scores,
+            selection_bias=_tensor_at(block, router.selection_bias),
+            top_k=router.top_k,
+            is_sigmoid=router.is_sigmoid,
+            normalizes=router.normalizes,
+            scale=router.scale,
+            first_expert=stack.local_experts.start if is_split else 0,
+        )
+        shared = None if formula.shared is None else self._mlp(block, formula.shared)
+        shared_gate = None if formula.shared_gate is None else self._linear(member(block, formula.shared_gate))
+        return layout.FeedForward(shared, shared_gate, routing, self._experts(stack))
+
+    def _experts(self, stack: nn.Module) -> list[layout.Mlp]:
+        formula = getattr(stack, "formula", None)
+        if not isinstance(formula, formulas.ExpertsFormula) or formula.activation is None:
+            raise Unsupported(f"{type(stack).__name__} has no kernel")
+
+        def layers(weight_path: str, bias_path: str | None) -> list[layout.Linear]:
+            parameter, biases = _plain(member(stack, weight_path)), _tensor_at(stack, bias_path)
+            weights = (parameter.mT if formula.is_transposed else parameter).unbind()
+            by_expert = [None] * len(weights) if biases is None else biases.unbind()
+            return list(map(layout.Linear, weights, by_expert, self._int8(parameter, weights)))
+
+        activation = _activation(member(stack, formula.activation))
+        pairs = zip(layers(formula.up, formula.up_bias), layers(formula.down, formula.down_bias), strict=True)
+        return [layout.Mlp([up], down, activation, formula.is_gated) for up, down in pairs]
+
+
+def _refuse_dropout(block: nn.Module, *dropouts: formulas.Dropout | None) -> None:
+    for dropout in filter(None, dropouts):
+        owner, _, name = dropout.path.rpartition(".")
+        if dropout_rate(member(block, owner) if owner else block, formulas.Attribute(name)):
+            raise Unsupported(DROPS_OUT)
+
+
+def _member(block: nn.Module, path: str) -> Any:
+    """`member`, for a tensor that is read without its module, which must then not have been wrapped."""
+    owner, _, _ = path.rpartition(".")
+    if owner and hasattr(module := member(block, owner), "base_layer"):
+        raise Unsupported(f"{owner} is inside a {type(module).__name__}")
+    return member(block, path)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or not tensor.numel():
+        raise Unsupported("some weights are not plain tensors on the CPU")
+    return tensor
+
+
+def _optional(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else _plain(tensor)
+
+
+def _tensor_at(block: nn.Module, path: str | None) -> Tensor | None:
+    return None if path is None else _optional(_member(block, path))
+
+
+def _is_row_parallel(block: nn.Module, path: str | None) -> bool:
+    return path is not None and isinstance(base_layer(member(block, path)), RowParallel)
+
+
+def _activation(module: nn.Module) -> int:
+    kind = activation_kind(module)
+    if kind is None:
+        raise Unsupported(f"{type(module).__name__} has no kernel")
+    return int(kind)
+
+
+def _norm(block: nn.Module, path: str | None) -> layout.Norm | None:
+    return None if path is None else _read_norm(member(block, path))
+
+
+def _read_norm(norm: nn.Module) -> layout.Norm:
+    if not isinstance(norm, FusedNorm):
+        raise Unsupported(f"{type(norm).__name__} has no kernel")
+    formula = norm.formula
+    weight = _optional(getattr(norm, "weight", None))
+    bias = _optional(getattr(norm, "bias", None)) if formula.is_centered else None
+    return layout.Norm(weight, bias, getattr(norm, formula.eps), formula.is_centered, formula.adds_one)
+
+
+def _residual(block: nn.Module, formula: formulas.Residual, is_partial: bool) -> layout.Residual:
+    return layout.Residual(
+        norm_before=_norm(block, formula.norm_before),
+        norm_after=_norm(block, formula.norm_after),
+        norm_of_sum=_norm(block, formula.norm_of_sum),
+        multiplier=value_of(block, formula.multiplier, 1.0),
+        is_partial=is_partial,
+    )
+
+
+def _rotary(formula: formulas.Rotary) -> layout.Rotary:
+    columns_for_pair = 1 if formula.angles is Angles.ONCE else 2
+    angle_step = 2 if formula.angles is Angles.IN_PAIRS else 1
+    return layout.Rotary(columns_for_pair, angle_step, formula.is_interleaved, formula.is_reversed)
+
+
+def _places_of_heads(formula: formulas.AttentionFormula) -> list[int]:
+    """Where each query head, key head and value head is, among the heads that the input layers give."""
+    packing = formula.packing if len(formula.qkv) == 1 else formulas.Packing()
+    in_part = [count // packing.parts for count in (formula.heads, formula.kv_heads, formula.kv_heads)]
+    offsets = accumulate((in_part[kind] for kind in packing.order), initial=0)
+    starts = dict(zip(packing.order, offsets, strict=False))
+    return [
+        part * sum(in_part) + starts[kind] + head
+        for kind in range(3)
+        for part in range(packing.parts)
+        for head in range(in_part[kind])
+    ]

@@ -1,0 +1,51 @@
+"""What all the decoders of one model share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from oslo.decoding.int8 import Int8Copies
+from oslo.decoding.layout import LowRank
+from oslo.distributed import shared_memory
+from oslo.distributed.axis import Axis
+from oslo.kernels import native
+
+_MOST_ROWS = 64  # beyond about this, products of packed tiles beat streaming the weights
+
+
+class RowAdapters:
+    """Base of an object whose hooks add a different LoRA adapter to each row. The step does that in their place.
+
+    Attributes:
+        numbers: (rows), the number of each row's adapter in the calls that follow. None if no row has one.
+    """
+
+    numbers: Tensor | None = None
+
+    def updates(self, layer: nn.Module) -> Sequence[LowRank] | None:
+        """The layer's adapters, each with its number. None if one is more than two plain products."""
+        raise NotImplementedError
+
+
+@dataclass
+class Settings:
+    tensor_axis: Axis | None  # None unless there are several tensor ranks
+    int8: Int8Copies | None = None
+    row_adapters: RowAdapters | None = None
+
+    def takes_rows(self, rows: int) -> bool:
+        """int8 weights serve any number, so that an answer does not depend on how many others are with it."""
+        return rows > 0 and (rows <= _MOST_ROWS or self.int8 is not None)
+
+    def on_all_ranks(self, is_ready: bool, plan: int = 0) -> bool:
+        """Whether every tensor rank is ready, with the same plan. One rank alone may have a hook, for example."""
+        if self.tensor_axis is None:
+            return is_ready
+        channel = shared_memory.channel_of(self.tensor_axis)
+        return channel is not None and channel.all_agree(2 * plan + is_ready) and is_ready
+
+    def warn(self, reason: str) -> None:
+        """Tells the user why a token does not take the native step."""
+        unused = "" if self.int8 is None else ", and without the int8 weights"
+        native.warn_of_fallback(f"decoding runs layer by layer{unused}, since {reason}")

@@ -1,0 +1,177 @@
+"""The native step for a run of consecutive blocks, and perhaps the head after them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from oslo.decoding import layout
+from oslo.decoding.cache import CacheAccess, CacheUse, Room
+from oslo.decoding.reader import DROPS_OUT, Reader, Unsupported, classes_inside
+from oslo.decoding.settings import Settings
+from oslo.decoding.watch import Watch
+from oslo.distributed import shared_memory
+from oslo.fusion.attention import FusedAttention
+from oslo.fusion.formula import BlockFormula
+from oslo.kernels import native
+
+_HOOKED = Unsupported("a module inside a block has a hook")
+
+
+class Member(NamedTuple):
+    """A block, and what the model gives it."""
+
+    block: Any
+    window: int = 0  # of its mask, if the step is given padding alone
+    tables: int = 0  # which of a call's tables for RoPE it takes
+
+
+class Step:
+    """Has the addresses of the weights as they are now. It may run for as long as a `Watch` sees no change.
+
+    Args:
+        head: the arguments of `Reader.head`.
+
+    Raises:
+        Unsupported: if it cannot compute the blocks.
+    """
+
+    def __init__(self, members: Sequence[Member], settings: Settings, head: tuple[Any, ...] | None = None) -> None:
+        self._settings = settings
+        self._library = native.required_library("cpu")
+        if self._library.is_cuda:
+            raise Unsupported("there is no kernel for it on this device")
+        self._row_adapters = settings.row_adapters
+        reader = Reader(settings)
+        formulas = [_formula_of(member.block) for member in members]
+        blocks = [reader.block(member.block, formula) for member, formula in zip(members, formulas, strict=True)]
+        self.head = None if head is None else reader.head(*head)
+        self._int8_copies = reader.int8_copies
+
+        weight = blocks[0].attention.out.weight
+        self.dtype = weight.dtype
+        uses = []
+        for member, formula in zip(members, formulas, strict=True):
+            attention = formula.attention
+            if attention.cache_layer is None:
+                raise Unsupported(f"{type(member.block).__name__} takes no cache")
+            uses.append(CacheUse(attention.cache_layer, attention.kv_heads, attention.head_dim, *member[1:]))
+        self.cache = CacheAccess(uses, self.dtype)
+        try:
+            self._native = self._library.DecodeStep(blocks, self.head, len(weight))
+        except (TypeError, ValueError) as error:  # a dtype, a shape or a stride
+            raise Unsupported.of(error) from None
+
+    def is_current(self) -> bool:
+        """Whether the int8 copies are of the weights' present values. Only if the `Watch` sees no change."""
+        has_same_parts = self._library is native.library("cpu") and self._row_adapters is self._settings.row_adapters
+        return has_same_parts and all(copy.is_current() for copy in self._int8_copies)
+
+    def call(self, room: Room, x: Tensor, mask: Tensor | None, tables: Sequence[tuple[Tensor, Tensor]]) -> layout.Call:
+        """The arguments for the first token that the room has not seen."""
+        adapters = None if self._row_adapters is None else self._row_adapters.numbers
+        return layout.Call(x.contiguous(), mask, 0, room.slots, adapters, room.past + 1, tables, 0)
+
+    def run(
+        self,
+        room: Room,
+        call: layout.Call,
+        hidden: Tensor | None = None,
+        logits: Tensor | None = None,
+        tokens: Tensor | None = None,
+    ) -> None:
+        """Writes the new keys and values into the room, and the outputs that are given.
+
+        Args:
+            hidden: (rows, 1, hidden_size), after the last block.
+            logits: (rows, 1, this rank's tokens).
+            tokens: (rows), those of the largest logits over all ranks.
+
+        Raises:
+            ValueError: having done nothing, if a tensor does not fit.
+        """
+        axis = self._settings.tensor_axis
+        channel = None if axis is None else shared_memory.channel_of(axis)
+        address = 0 if channel is None else channel.address()
+        self._library.decode(self._native, room.contexts, call, address, hidden, logits, tokens)
+        native.launched.add("decode")
+
+
+class Decoder:
+    """Keeps a module's step up to date. The module keeps the decoder, and is passed to its methods."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._watch: Watch | None = None
+        self._step: Step | Unsupported | None = None  # None until the module is seen without hooks
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_watch": None, "_step": None}
+
+    def current_step(self, module: nn.Module) -> Step | None:
+        """The step for the module as it is now, or None if the module's own code has to run."""
+        step = self._step
+        if self._watch is not None and self._watch.has_hooks(self.settings) and self._watch.has_same_members():
+            return self._decline(_HOOKED)
+        if self._watch is None or not self._watch.is_unchanged(module):
+            self._watch = Watch(module)
+            if self._watch.has_hooks(self.settings):
+                self._step = None
+                return self._decline(_HOOKED)
+            step = None
+        if step is None or (isinstance(step, Step) and not step.is_current()):
+            earlier, self._step = self._step, None  # which keeps its int8 copies for the new step
+            step = self._step = self._step_or_reason(module)
+            del earlier
+        return step if isinstance(step, Step) else self._decline(step)
+
+    def takes_cache(self, step: Step, cache: object, rows: int) -> bool:
+        if step.cache.takes(cache, rows):
+            return True
+        if type(cache) is not DynamicCache:
+            self._decline(Unsupported(f"the cache is a {type(cache).__name__}"))
+        return False
+
+    def storages(self) -> list[object]:
+        """Whoever holds these keeps the memory of the step's weights from being freed."""
+        return [] if self._watch is None else self._watch.storages()
+
+    def _step_or_reason(self, module: nn.Module) -> Step | Unsupported:
+        try:
+            _require_idle(module)
+            return self._make_step(module)
+        except Unsupported as reason:
+            return Unsupported(*reason.args)  # without the traceback, which holds the module
+
+    def _make_step(self, module: Any) -> Step:
+        raise NotImplementedError
+
+    def _decline(self, reason: Unsupported) -> None:
+        raise NotImplementedError
+
+
+def is_decoding_mode() -> bool:
+    """Whether nothing records or changes the operations of this thread."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+
+
+def _require_idle(root: nn.Module) -> None:
+    """Raises if a module inside is in a state in which it has to be called, hooks aside."""
+    for module in root.modules():
+        if isinstance(module, nn.Dropout) and module.training and module.p:
+            raise Unsupported(DROPS_OUT)
+        if module is not root and "forward" in vars(module):
+            raise Unsupported(f"the forward of one {type(module).__name__} is patched")
+        if isinstance(module, FusedAttention) and module.implementation() not in ("sdpa", "eager"):
+            raise Unsupported(f"attention is left to {module.implementation()}")
+
+
+def _formula_of(block: Any) -> BlockFormula:
+    decoder = getattr(block, "native_decoder", None)
+    if not isinstance(decoder, Decoder):
+        raise Unsupported(f"{type(block).__name__} is not fused whole")
+    if classes_inside(block) != block.native_decoder.classes:
+        raise Unsupported(f"a module in a {type(block).__name__} was replaced after fuse()")
+    return block.formula
