@@ -23,6 +23,7 @@ from oslo.checkpoint.folder import sync
 from oslo.checkpoint.generation import write_generation_config
 from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.save import check_that_all_ranks_save
+from oslo.decoding.install import Weights
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import Shard, local_shards, record_whole, records
 from oslo.modeling.classes import unfused
@@ -65,8 +66,8 @@ class AdaptedModel(nn.Module):
         self.get_base_model().gpu_modules()
         return self
 
-    def fuse(self, modules: Iterable[type] | None = None) -> Self:
-        self.get_base_model().fuse(modules)
+    def fuse(self, modules: Iterable[type] | None = None, weights: Weights | None = None) -> Self:
+        self.get_base_model().fuse(modules, weights)
         return self
 
     def unfuse(self) -> Self:

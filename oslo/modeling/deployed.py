@@ -13,6 +13,7 @@ from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedMod
 
 from oslo import families
 from oslo.compat.transformers_private import build_on_meta
+from oslo.decoding.install import Weights
 from oslo.distributed import startup
 from oslo.distributed.random import draw_seed
 from oslo.modeling import build, hosted
@@ -126,18 +127,19 @@ class DeployedModel:
                 streamer.end()  # or whoever reads it would wait for ever
             raise
 
-    def fuse(self, modules: Iterable[type] | None = None) -> Self:
+    def fuse(self, modules: Iterable[type] | None = None, weights: Weights | None = None) -> Self:
         """Switches the workers' model to the fused kernels.
 
         Args:
             modules: the classes of the modules to fuse; by default all that can be.
+            weights: "int8" makes decoding on a CPU read 8-bit copies of the weights.
 
         Returns:
             This model.
         """
         if modules is not None and not isinstance(modules, type):
             modules = list(modules)  # an iterator cannot be sent
-        return self._change("fuse", modules)
+        return self._change("fuse", modules, weights)
 
     def unfuse(self) -> Self:
         """Undoes `fuse`, and returns this model."""

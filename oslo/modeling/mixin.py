@@ -15,6 +15,8 @@ from oslo.checkpoint.save import add_source_files, save_model
 from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
 from oslo.compat.transformers_private import EditsGeneration, auto_model_class
+from oslo.decoding.install import Weights, check_weights, install_decoder, remove_decoders
+from oslo.decoding.model import ModelDecoder
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import follow_first_rank
 from oslo.families import anatomy_of, verified
@@ -32,9 +34,9 @@ from oslo.parallel.data.engine import Engine
 from oslo.runtime import images, refusals
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
-from oslo.runtime.call import Call
 from oslo.runtime.compiled import decode_step, is_static_decoding
 from oslo.runtime.mask_probe import takes_prepared_masks
+from oslo.runtime.native_decoding import run_call, token_loop
 from oslo.runtime.state import Placement
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
 
     _placement: Placement | None = None
     _fuses_head = False
+    _decoder: ModelDecoder | None = None  # see oslo/decoding
     _takes_prepared_masks = False  # see runtime/masks.py
     _replaced_classes: frozenset[type] = frozenset()  # whose code the fused modules do not run
 
@@ -109,8 +112,14 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         check_positive("micro_batch_size", micro_batch_size)
         self._placed().micro_batch_size = micro_batch_size
 
-    def fuse(self, modules: Iterable[type] | None = None) -> Self:
-        """Swaps in the fused kernels: everywhere, or in modules of the given classes. Parameters stay as they are."""
+    def fuse(self, modules: Iterable[type] | None = None, weights: Weights | None = None) -> Self:
+        """Swaps in the fused kernels. Parameters stay as they are.
+
+        Args:
+            modules: the classes of the modules to fuse; by default all that can be.
+            weights: "int8" makes decoding on a CPU read 8-bit copies of the weights. Prompts and training do not.
+        """
+        check_weights(weights)
         if isinstance(modules, type):
             modules = [modules]
         classes = None if modules is None else list(modules)
@@ -124,11 +133,13 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
                 fuse_vocabulary(anatomy)
                 self._takes_prepared_masks = takes_prepared_masks(self)
             self._replaced_classes = replaced_classes(self)
+        self._decoder = install_decoder(anatomy, self.mpu, weights)
         return self
 
     def unfuse(self) -> Self:
         """Puts transformers' own modules back."""
         unfuse(self)
+        remove_decoders(self)
         self._fuses_head = False
         self._takes_prepared_masks = False
         self._replaced_classes = frozenset()
@@ -146,7 +157,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         if self._placement is None and not self._fuses_head and not has_own_loss:
             kwargs.pop("output_logits", None)
             return super().forward(*args, **kwargs)
-        return Call(self, super().forward, by_name(type(self).forward, args, kwargs)).run()
+        return run_call(self, super().forward, by_name(type(self).forward, args, kwargs))
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips the gradients by the whole model's norm, and returns that norm. Call it on every rank."""
@@ -233,6 +244,9 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         for check in checks:
             check()
         return output
+
+    def _token_loop(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        return token_loop(self, stock)
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         if not self._is_sharded:
