@@ -1,6 +1,5 @@
 """The exchanges in which the ranks of a replica make sure that they are about to do the same thing."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from oslo.distributed.random import draw_seed
 from oslo.losses import router_loss
 from oslo.losses.tasks import Batch
 from oslo.runtime import refusals
-from oslo.runtime.batch import checksum, main_input
+from oslo.runtime.batch import checksum
 from oslo.runtime.state import Placement
 
 _NO_OPINION = -1  # of a rank that does not hold what the question is about
@@ -99,7 +98,7 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
 
 
 @contextmanager
-def agreeing_on_exchanges(model: PreTrainedModel, batch: Batch, has_micro_batches: bool) -> Iterator[None]:
+def agreeing_with_expert_ranks(model: PreTrainedModel, batch: Batch, has_loss: bool) -> Iterator[None]:
     """Surrounds a replica's own checks of a call, and raises on all its expert ranks if any would not join the others.
 
     Each pass through a block is an all-to-all between them, so they must make the same passes.
@@ -108,20 +107,13 @@ def agreeing_on_exchanges(model: PreTrainedModel, batch: Batch, has_micro_batche
     axis = placement.mesh.expert
     with failing_together(axis):
         yield
-        rows = len(main_input(batch))
-    passes = math.ceil(rows / placement.micro_batch_size) if has_micro_batches else 1
-    counts_routing = placement.stage is not None and router_loss.is_wanted(model, batch)
-    own = torch.tensor([passes, model.training, torch.is_grad_enabled(), counts_routing], device="cpu")
-    all_passes, *modes = all_gather(own, axis).T.tolist()
-    if _differ(all_passes):
+    modes = [model.training, torch.is_grad_enabled()]
+    if placement.stage is not None:  # whose passes these decide too
+        modes += [has_loss, router_loss.is_wanted(model, batch)]
+    if any(map(_differ, all_gather(torch.tensor(modes, dtype=torch.long, device="cpu"), axis).T.tolist())):
         raise ValueError(
-            f"Ranks {list(axis.ranks)} divide the experts, but their batches make {all_passes} micro-batches. Give "
-            "every replica the same number of rows."
-        )
-    if any(map(_differ, modes)):
-        raise ValueError(
-            f"Ranks {list(axis.ranks)} divide the experts, but only some are in train() mode, are under "
-            f"torch.no_grad() or have {router_loss.SWITCH}. Call the model alike on all replicas."
+            f"Ranks {list(axis.ranks)} divide the experts, but differ in train() mode, torch.no_grad(), labels or "
+            f"{router_loss.SWITCH}. Call the model alike on all replicas."
         )
 
 

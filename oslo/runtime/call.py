@@ -23,7 +23,7 @@ from oslo.parallel.pipeline.one_f_one_b import check_last_loop_ended
 from oslo.parallel.pipeline.stage import Stage
 from oslo.runtime import batch as batches
 from oslo.runtime import refusals, split_rows
-from oslo.runtime.agreement import agree, agreeing_on_exchanges
+from oslo.runtime.agreement import agree, agreeing_with_expert_ranks
 from oslo.runtime.scoring import Scorer
 from oslo.runtime.staged import StagedCall
 from oslo.runtime.state import Placement
@@ -73,7 +73,7 @@ class Call:
 
         has_graph = torch.is_grad_enabled() and (bool(self._scorer.losses) or self._returns_whole_batch)
         trains_stages = placement.stage is not None and has_graph
-        with self._in_step_with_expert_ranks(placement, trains_stages):
+        with self._in_step_with_expert_ranks(placement):
             self._check(placement, trains_stages)
         engine = self._engine(placement)
         engine.before_call()
@@ -84,11 +84,10 @@ class Call:
         engine.average_after_backward(output)
         return output
 
-    def _in_step_with_expert_ranks(self, placement: Placement, trains_stages: bool) -> AbstractContextManager[None]:
+    def _in_step_with_expert_ranks(self, placement: Placement) -> AbstractContextManager[None]:
         if placement.mesh.expert.size == 1 or self._is_generating:
             return nullcontext()
-        is_cut = placement.stage is not None and (trains_stages or self._scorer.head is not None)
-        return agreeing_on_exchanges(self._model, self._batch, is_cut)
+        return agreeing_with_expert_ranks(self._model, self._batch, bool(self._scorer.losses))
 
     def _run_blocks(self, placement: Placement, engine: Engine) -> Any:
         guard = nullcontext() if placement.guard is None else placement.guard.checked_call(is_stock(self._model))
@@ -129,7 +128,7 @@ class Call:
         if self._scorer.head is not None or (trains and self._returns_whole_batch):
             with torch.set_grad_enabled(trains):
                 work = call.micro_batches()
-                return self._finish(WholeBatch(self._model, stage, work, engine).run())
+                return self._finish(call.without_fillers(WholeBatch(self._model, stage, work, engine).run()))
         if trains:
             work = call.micro_batches()
             return schedules.train(self._model, stage, work, engine, self._returns_tuple)

@@ -12,11 +12,12 @@ from transformers.utils import ModelOutput
 
 from oslo import call_context
 from oslo.call_context import WeightCasts
+from oslo.distributed.collectives import all_gather
 from oslo.kernels.weight_casts import sharing_casts
 from oslo.losses import router_loss
 from oslo.losses.lm_loss import edited
 from oslo.losses.router_loss import RouterLoss
-from oslo.losses.tasks import Batch
+from oslo.losses.tasks import Batch, share
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.pipeline.failure import Failure, RowShapes, row_shapes
 from oslo.parallel.pipeline.inference import infer, relay
@@ -39,7 +40,9 @@ class StagedCall:
         self._scorer = scorer
         self._engine = engine
         self._dropout_stream = dropout_stream
-        self._largest_position: Tensor | None = None  # of the whole batch, once it is cut into micro-batches
+        # Once the batch is cut into micro-batches: its largest position, and how many of them are not fillers.
+        self._largest_position: Tensor | None = None
+        self._real_count = 0
 
         # No stage has all the routers' logits, so their auxiliary loss is computed here and not by the model.
         self._routers: RouterLoss | None = None
@@ -76,6 +79,8 @@ class StagedCall:
         has_loss_fn = self._scorer.loss_fn is not None
         weights = self._loss_fn_weights(micro_batches) if has_loss_fn else []
         routers = None if has_loss_fn else self._routers  # their loss is part of the head's, which loss_fn replaces
+        self._real_count = len(micro_batches)
+        micro_batches += micro_batches[-1:] * self._count_fillers()
         auxiliary_loss = None if routers is None else self._auxiliary_loss(routers, micro_batches, failure)
 
         # The schedule may run later, when the caller's or DeepSpeed's autocast block has ended.
@@ -86,19 +91,39 @@ class StagedCall:
 
         def forward(chunk: int, index: int) -> ChunkResult:
             micro = micro_batches[index]
+            is_filler = index >= self._real_count
             if chunk < len(self._stage.chunks) - 1:
                 run = self._with_weights(self._scorer.pass_through, micro)
             elif has_loss_fn:
-                run = self._with_weights(partial(self._loss_fn_share, weights[index]), micro)
+                run = self._with_weights(partial(self._loss_fn_share, 0 if is_filler else weights[index]), micro)
             else:
-                run = self._with_weights(self._loss_share, micro)
+                run = self._with_weights(self._no_loss_share if is_filler else self._loss_share, micro)
             autocast = torch.autocast(device_type, autocast_dtype, is_autocast)
             with autocast, sharing_casts(casts), self._dropout_stream(chunk, index):
-                output, router_term = (run(), None) if routers is None else routers.with_gradient(micro, run)
+                if routers is None:
+                    output, router_term = run(), None
+                else:
+                    output, router_term = routers.with_gradient(self._as_routers_count_it(micro, index), run)
             caches = [name for name, value in output.items() if isinstance(value, Cache)]
             return ChunkResult(edited(output, **dict.fromkeys(caches)), router_term)
 
         return Work(list(map(_rows, micro_batches)), self._scorer.losses, forward, auxiliary_loss, failure)
+
+    def without_fillers(self, output: ModelOutput) -> ModelOutput:
+        """Takes the joined outputs of all the micro-batches."""
+        rows = _rows(self._batch)
+        return edited(output, **{name: value[:rows] for name, value in output.items() if value.ndim})
+
+    def _count_fillers(self) -> int:
+        """Each micro-batch is an exchange between expert ranks, so a replica with fewer repeats its last one."""
+        counts = all_gather(torch.tensor(self._real_count, device="cpu"), self._stage.mesh.expert)
+        return int(counts.max()) - self._real_count
+
+    def _as_routers_count_it(self, micro: Batch, index: int) -> Batch:
+        """A filler is all padding to them."""
+        if index < self._real_count:
+            return micro
+        return {"attention_mask": torch.zeros(batches.main_input(micro).shape[:2], device="cpu")}
 
     def _with_weights(self, forward: Callable[[Batch], ModelOutput], batch: Batch) -> Callable[[], ModelOutput]:
         def run() -> ModelOutput:
@@ -123,7 +148,8 @@ class StagedCall:
         for index, micro in enumerate(micro_batches):
             forward = self._with_weights(self._scorer.pass_through, {**micro, "logits_to_keep": 1})
             with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
-                routers.count(micro, partial(relay, stage, forward, failure, _rows(micro)))
+                run = partial(relay, stage, forward, failure, _rows(micro))
+                routers.count(self._as_routers_count_it(micro, index), run)
         value, _ = routers.reduce()
         return AuxiliaryLoss(value, self._model.router_aux_loss_coef)
 
@@ -133,6 +159,10 @@ class StagedCall:
         if not self._scorer.losses:
             return output
         return edited(output, **self._scorer.task.shares(output, micro, self._batch, self._model.config))
+
+    def _no_loss_share(self, filler: Batch) -> ModelOutput:
+        output = self._scorer.score(filler)
+        return edited(output, **{name: share(output[name], 0, 1) for name in self._scorer.losses})
 
     def _loss_fn_weights(self, micro_batches: list[dict[str, Any]]) -> list[float]:
         """Each micro-batch's part of what `loss_fn` averages over. A batch without targets goes by its rows."""

@@ -24,8 +24,10 @@ def test_five_experts_are_three_and_two(ranks):
 
 
 def batch_for(replica):
-    """The replicas' rows differ in length."""
-    return models.labelled(QWEN3, rows=5, length=9 + 4 * replica, seed=replica) | {"output_router_logits": True}
+    """The replicas' batches differ in their rows' length, and in their number of micro-batches."""
+    return models.labelled(QWEN3, rows=5 - 3 * replica, length=9 + 4 * replica, seed=replica) | {
+        "output_router_logits": True
+    }
 
 
 def only_experts_0_and_1(model):
@@ -61,6 +63,18 @@ def test_each_replica_has_its_own_loss_and_all_the_mean_gradient(ranks, layout, 
         assert_same([loss], expected_losses[replica])
     assert_same([found for *_, found in results], expected)
     assert is_idle != bool(expected.values["model.layers.0.mlp.experts.down_proj"][1][3:].any())
+
+
+def scored(layout, replica=None):
+    model = models.sharded(QWEN3, layout, micro_batch_size=2) if layout else models.drop_in(QWEN3)
+    replica = model.mpu.get_data_parallel_rank() if layout else replica
+    with torch.no_grad():
+        return replica, model.token_log_probs(**models.labelled(QWEN3, rows=5 - 3 * replica))
+
+
+def test_a_replica_with_fewer_micro_batches_gets_only_its_own_rows_back(ranks):
+    for replica, log_probs in ranks.run(4, scored, STAGES):
+        assert_same([log_probs], scored(None, replica)[1])
 
 
 def generated(layout, replica=None, fused=False):
@@ -103,9 +117,9 @@ def test_a_split_checkpoint_loads_at_other_layouts(ranks, tmp_path):
         assert_same(ranks.run(layout.size, reloaded, tmp_path, layout), weights(models.plain(QWEN3)))
 
 
-def more_rows_on_one_replica():
-    model = models.sharded(QWEN3, STAGES).train()
-    oslo.forward_backward(model, **models.labelled(QWEN3, rows=3 + 3 * model.mpu.get_data_parallel_rank()))
+def one_replica_evaluates():
+    model = models.sharded(QWEN3, TWO)
+    model.train(model.mpu.get_data_parallel_rank() == 0)(**models.labelled(QWEN3))
 
 
 def a_bad_token_on_one_replica():
@@ -124,7 +138,7 @@ def ddp_around_another_module():
 @pytest.mark.parametrize(
     ("size", "mistake", "message"),
     [
-        (4, more_rows_on_one_replica, "their batches make [1, 2] micro-batches"),
+        (2, one_replica_evaluates, "Call the model alike on all replicas"),
         (2, a_bad_token_on_one_replica, "input_ids contains 1000"),
         (2, under_deepspeed, "With expert ranks, use fsdp=True or DDP"),
         (2, ddp_around_another_module, "would overwrite every replica's experts"),
