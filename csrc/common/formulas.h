@@ -48,6 +48,13 @@ struct Relu {
   OSLO_DEVICE static Point at(Real x) { return {x <= 0.f ? Real{} : x, x <= 0.f ? Real{} : splat(1)}; }
 };
 
+struct ReluSquared {
+  OSLO_DEVICE static Point at(Real x) {
+    const Real positive = x <= 0.f ? Real{} : x;
+    return {positive * positive, 2.f * positive};
+  }
+};
+
 // Calls body with the activation of that number in oslo/kernels/activation.py.
 template <class Body>
 void with_activation(int activation, Body body) {
@@ -56,6 +63,7 @@ void with_activation(int activation, Body body) {
     case 1: return body(GeluTanh{});
     case 2: return body(Silu{});
     case 3: return body(Relu{});
+    case 4: return body(ReluSquared{});
   }
 }
 

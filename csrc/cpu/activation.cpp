@@ -1,4 +1,4 @@
-// Bias + activation, optionally gated: GELU (exact and tanh), SiLU and ReLU, and so SwiGLU and GeGLU.
+// Bias + activation, optionally gated: GELU (exact and tanh), SiLU, ReLU and its square, and so SwiGLU and GeGLU.
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("schedule-insns", "sched-pressure")  // on x86 it would not interleave the chains of `map_vectors`
 #endif

@@ -5,6 +5,8 @@
 #include "matvec.h"
 #include "products.h"
 #include "scores.h"
+// After the vectors that it computes on.
+#include "../common/formulas.h"
 
 namespace oslo {
 namespace {
@@ -27,8 +29,8 @@ View by_head(View view) {
 }
 
 struct Problem {
-  View q, k, v, mask;
-  float scale;
+  View q, k, v, mask, sinks;
+  float scale, cap;
   Band band;
   Dropout dropout;
 
@@ -59,6 +61,23 @@ struct Strip {
   QueryMask visible(int64_t row) const { return {problem.mask, problem.band, batch, head, first + row}; }
   RowMask kept(int64_t row) const {
     return {problem.dropout, (batch * problem.heads() + head) * problem.band.queries + first + row};
+  }
+
+  // Turns a row's products into its weights, less the factor that it returns. With a soft cap, `slopes` gets the cap's.
+  float exponentiate(int64_t row, float* line, float* slopes = nullptr, float* sink_probability = nullptr) const {
+    const float scale = problem.scale, cap = problem.cap;
+    if (cap != 0) {
+      const auto at = [=](int64_t i, int n) OSLO_INLINE { return capped(load(line + i, n) * scale, cap); };
+      map_vectors(count(), at, [=](int64_t i, int, Point point) OSLO_INLINE {
+        store(line + i, kLanes, point.value);
+        if (slopes) store(slopes + i, kLanes, point.slope);
+      });
+    }
+    Sink sink{problem.sinks ? problem.sinks.row<float>(0)[head] : 0};
+    const float share =
+        visible(row).exponentiate<float>(line, cap != 0 ? 1 : scale, keys, line, nullptr, problem.sinks ? &sink : nullptr);
+    if (sink_probability) *sink_probability = sink.probability;
+    return share;
   }
 
   // These rows of `queries` against every key in reach: (rows, count).
@@ -111,7 +130,7 @@ void attend_one_query(const Problem& problem, int64_t batch, int64_t head, const
   std::fill_n(scores, count, 0.f);
   std::fill_n(sums, width, 0.f);
   add_matvec(head_of<T>(problem.k, batch, source).part(begin, count, 0, width), query, scores);
-  const float share = strip.visible(0).exponentiate(scores, problem.scale, strip.keys, scores);
+  const float share = strip.exponentiate(0, scores);
   const RowMask kept = strip.kept(0);
   for (int64_t i = 0; i < count; i += kLanes) store(scores + i, kLanes, load(scores + i, kLanes) * kept.at(begin + i));
   add_matvec(head_of<T>(problem.v, batch, source, true).part(0, width, begin, count), scores, sums);
@@ -127,7 +146,7 @@ void attend(const Strip& strip, Right keys, Right values, const View& out) {
   float shares[kStrip];
   for (int64_t row = 0; row < strip.rows; ++row) {
     float* line = scores + row * pitch;
-    shares[row] = strip.visible(row).exponentiate(line, strip.problem.scale, strip.keys, line);
+    shares[row] = strip.exponentiate(row, line);
     const RowMask kept = strip.kept(row);
     for (int64_t i = 0; i < count; i += kLanes)
       store(weights + row * pitch + i, kLanes, load(line + i, kLanes) * kept.at(begin + i));
@@ -140,21 +159,24 @@ struct KeysAndValues {
   float *key_sums, *value_sums;  // their gradients
 };
 
+// Returns these queries' part of the gradient of the head's sink.
 template <class T>
-void attend_backward(const Strip& strip, const KeysAndValues& held, const View& dout, const View& dq) {
-  static thread_local Scratch scratch[6], for_spread[2];
+float attend_backward(const Strip& strip, const KeysAndValues& held, const View& dout, const View& dq) {
+  static thread_local Scratch scratch[7], for_spread[2];
   const Problem& problem = strip.problem;
   const int64_t pitch = problem.score_pitch(), count = strip.count(), begin = strip.keys.begin;
   float* scores = strip.score<T>(problem.q, held.keys, scratch[0], scratch[1]);
   float* dweights = strip.score<T>(dout, held.values, scratch[0], scratch[2]);
   Packed<T>*weights = scratch[3].get<Packed<T>>(kStrip * pitch), *dscores = scratch[4].get<Packed<T>>(kStrip * pitch);
+  float* slopes = problem.cap != 0 ? scratch[6].get(pitch) : nullptr;
 
+  float dsink = 0;
   for (int64_t row = 0; row < strip.rows; ++row) {
     float *line = scores + row * pitch, *dline = dweights + row * pitch;
     Packed<T>*weight_line = weights + row * pitch, *dscore_line = dscores + row * pitch;
-    const QueryMask visible = strip.visible(row);
     const RowMask kept = strip.kept(row);
-    const float share = visible.exponentiate(line, problem.scale, strip.keys, line);
+    float sink_probability;
+    const float share = strip.exponentiate(row, line, slopes, &sink_probability);
     Vec along{};
     for_vectors(count, [&](int64_t i, int n) OSLO_INLINE {
       const Vec weight = load(line + i, kLanes) * share * kept.at(begin + i), term = weight * load(dline + i, n);
@@ -163,9 +185,11 @@ void attend_backward(const Strip& strip, const KeysAndValues& held, const View& 
       store(dline + i, kLanes, term);
     });
     const float level = sum(along) * share, scale = problem.scale;
-    const Span band = visible.band();
+    dsink -= sink_probability * sum(along);
+    const Span band = strip.visible(row).band();
     for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec dscore = (load(dline + i, kLanes) - load(line + i, kLanes) * level) * scale;
+      Vec dscore = (load(dline + i, kLanes) - load(line + i, kLanes) * level) * scale;
+      if (slopes) dscore *= load(slopes + i, kLanes);
       store(dscore_line + i, kLanes, within(band, begin + i, dscore, 0));
     }
     for (int64_t i = round_up(count, kLanes); i < count + kTileRows; i += kLanes) {
@@ -176,15 +200,16 @@ void attend_backward(const Strip& strip, const KeysAndValues& held, const View& 
   strip.mix<T>(dscores, held.keys_by_feature, nullptr, dq, scratch[5]);
   strip.spread<T>(dscores, problem.q, held.key_sums, for_spread);
   strip.spread<T>(weights, dout, held.value_sums, for_spread);
+  return dsink;
 }
 
 }  // namespace
 
-void attention_forward(View q, View k, View v, View mask, View seed, View out, float scale, bool is_causal, int window,
-                       double p) {
+void attention_forward(View q, View k, View v, View mask, View sinks, View seed, View out, float scale, float cap,
+                       bool is_causal, int window, double p) {
   if (!q.rows) return;
   out = by_head(out);
-  const Problem problem{q, k, v, mask, scale, {is_causal, window, q.size[2], k.size[2]}, {p, seed}};
+  const Problem problem{q, k, v, mask, sinks, scale, cap, {is_causal, window, q.size[2], k.size[2]}, {p, seed}};
   const int64_t heads = problem.heads(), all_heads = q.size[0] * heads, strips = ceil_div(q.size[2], kStrip);
   const int runs = threads_for(all_heads * strips, problem.elements());
   // Where heads do not share out evenly, each is cut into parts that take every n-th strip, and so cost about the same.
@@ -214,9 +239,9 @@ void attention_forward(View q, View k, View v, View mask, View seed, View out, f
   });
 }
 
-void attention_backward(View dout, View q, View k, View v, View mask, View seed, View dq, View dk, View dv, float scale,
-                        bool is_causal, int window, double p) {
-  const Problem problem{q, k, v, mask, scale, {is_causal, window, q.size[2], k.size[2]}, {p, seed}};
+void attention_backward(View dout, View q, View k, View v, View mask, View sinks, View seed, View dq, View dk, View dv,
+                        View dsinks, float scale, float cap, bool is_causal, int window, double p) {
+  const Problem problem{q, k, v, mask, sinks, scale, cap, {is_causal, window, q.size[2], k.size[2]}, {p, seed}};
   for (View* view : {&dout, &dq, &dk, &dv}) *view = by_head(*view);
   const int64_t groups = dk.size[1], group_size = problem.heads() / groups, items = q.size[0] * groups;
   const int64_t pitch = problem.feature_pitch(), sums = (k.size[2] + kTileRows) * pitch;
@@ -235,8 +260,10 @@ void attention_backward(View dout, View q, View k, View v, View mask, View seed,
         std::fill_n(held.key_sums, sums, 0.f);
         std::fill_n(held.value_sums, sums, 0.f);
         for (int64_t head = group * group_size; head < (group + 1) * group_size; ++head) {
+          float dsink = 0;
           for (int64_t first = 0; first < q.size[2]; first += kStrip)
-            attend_backward<T>({problem, batch, head, first}, held, dout, dq);
+            dsink += attend_backward<T>({problem, batch, head, first}, held, dout, dq);
+          if (dsinks) dsinks.row<float>(batch)[head] = dsink;
         }
         for (int64_t key = 0; key < k.size[2]; ++key) {
           convert(held.key_sums + key * pitch, k.cols, dk.at<T>(batch, group, key));

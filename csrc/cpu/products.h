@@ -21,11 +21,14 @@ bool matvec(View a, const std::vector<View>& bs, View bias, View out);
 
 // out = dropout(softmax(masked(q k' * scale))) v. The inputs are (batch, heads, length, width), and `k` and `v` may
 // have fewer heads than `q`. `out` and all gradients are (batch, length, heads, width). masking.h defines the mask.
-void attention_forward(View q, View k, View v, View mask, View seed, View out, float scale, bool is_causal, int window,
-                       double p);
+// With a `cap` other than zero, a score counts as cap * tanh(score / cap). `sinks` is fp32, (heads): for each head, one
+// more logit in the softmax.
+void attention_forward(View q, View k, View v, View mask, View sinks, View seed, View out, float scale, float cap,
+                       bool is_causal, int window, double p);
 // `dk` and `dv` have the heads of `k`, or those of `q`: that gives more threads work, and leaves a sum to the caller.
-void attention_backward(View dout, View q, View k, View v, View mask, View seed, View dq, View dk, View dv, float scale,
-                        bool is_causal, int window, double p);
+// `dsinks` is fp32, (batch, heads).
+void attention_backward(View dout, View q, View k, View v, View mask, View sinks, View seed, View dq, View dk, View dv,
+                        View dsinks, float scale, float cap, bool is_causal, int window, double p);
 
 // One query in each row, over the `slots` (batch, keys) of `storage` (slots, keys' features and then values'). Slot 0 is
 // padding, on the left. It first stores `k` and `v` in each row's last slot. Throws if its arguments do not fit.

@@ -12,6 +12,11 @@ OSLO_FUNCTION Vec within(Span span, int64_t key, Vec v, float fill) {
   return lane_index() + uint32_t(key - span.begin) < uint32_t(span.end - span.begin) ? v : splat(fill);
 }
 
+// A logit that takes part in a query's softmax and has no key.
+struct Sink {
+  float logit, probability = 0;
+};
+
 class QueryMask {
  public:
   QueryMask(const View& mask, const Band& band, int64_t batch, int64_t head, int64_t query)
@@ -38,13 +43,14 @@ class QueryMask {
 
   // Writes exp(masked score - the largest) for the span's keys, then zeros to the end of a vector, and returns what
   // they must be multiplied by to sum to one. Both pointers are at the span's first key, and may be the same.
-  // `next` is scores to bring from memory in the meantime.
+  // `next` is scores to bring from memory in the meantime. A `sink` counts in that sum, and gets its probability.
   template <class T>
-  float exponentiate(const T* scores, float scale, Span span, float* weights, const T* next = nullptr) const {
+  float exponentiate(const T* scores, float scale, Span span, float* weights, const T* next = nullptr,
+                     Sink* sink = nullptr) const {
     const QueryMask self = *this;  // a copy that the stores cannot alias
     const int64_t count = span.end - span.begin;
     const bool is_banded = band_.begin > span.begin || band_.end < span.end;
-    Vec tops = splat(kLowest), totals{};
+    Vec tops = splat(sink ? std::max(sink->logit, kLowest) : kLowest), totals{};
     // A loop for each kind of mask, so that none tests for it.
     const auto apply_mask = [&](auto addend) OSLO_INLINE {
       for_vectors(count, [&](int64_t i, int n) OSLO_INLINE {
@@ -70,8 +76,10 @@ class QueryMask {
       totals += v;
       store(weights + i, kLanes, v);
     });
-    const float total = sum(totals);
-    return total == 0 ? 0 : 1 / total;
+    const float in_sink = sink ? exponential(splat(sink->logit - top))[0] : 0, total = sum(totals) + in_sink;
+    const float share = total == 0 ? 0 : 1 / total;
+    if (sink) sink->probability = in_sink * share;
+    return share;
   }
 
  private:

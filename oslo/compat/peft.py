@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from oslo.compat.mixins import original_classes
 
 _LORA_LINEAR = ("peft.tuners.lora.layer", "Linear")
+_LORA_PARAMETER = ("peft.tuners.lora.layer", "ParamWrapper")
 _is_invited = ContextVar("is_invited", default=False)
 
 
@@ -32,8 +33,8 @@ def refuse_stock_peft(caller: Any) -> None:
 
 
 @contextmanager
-def without_adapters(model: nn.Module) -> Iterator[set[nn.Module]]:
-    """Puts each adapted layer back in its wrapper's place for a while, and yields those layers."""
+def without_adapters(model: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
+    """Puts each adapted layer back in its wrapper's place for a while, and yields those layers with their wrappers."""
     wrappers: dict[str, Any] = {
         path: module for path, module in model.named_modules() if hasattr(type(module), "get_base_layer")
     }
@@ -41,7 +42,7 @@ def without_adapters(model: nn.Module) -> Iterator[set[nn.Module]]:
     for path, wrapper in wrappers.items():
         model.set_submodule(path, wrapper.get_base_layer())
     try:
-        yield {wrapper.get_base_layer() for wrapper in wrappers.values()}
+        yield {wrapper.get_base_layer(): wrapper for wrapper in wrappers.values()}
     finally:
         for path, wrapper in wrappers.items():
             model.set_submodule(path, wrapper)
@@ -63,3 +64,31 @@ def active_lora(module: Any) -> list[tuple[Any, Any, nn.Module, float]] | None:
     if any(name in module.lora_variant for name in names):
         return None
     return [(module.lora_A[n], module.lora_B[n], module.lora_dropout[n], module.scaling[n]) for n in names]
+
+
+class StackedUpdate(NamedTuple):
+    """One adapter of a parameter: `scale * b @ a` for each expert. A plain matrix counts as one expert."""
+
+    a: Tensor  # (experts, rank, in_features)
+    b: Tensor  # (experts, out_features, rank)
+    scale: float
+
+
+def is_parameter_lora(module: nn.Module) -> bool:
+    """Whether the module is peft's LoRA wrapper of a parameter, from `target_parameters`."""
+    cls = original_classes(type(module))[0]
+    return (cls.__module__, cls.__name__) == _LORA_PARAMETER
+
+
+def parameter_lora(wrapper: Any) -> list[StackedUpdate]:
+    """The adapters that such a wrapper would add to its parameter now."""
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    return [parameter_lora_matrices(wrapper, name) for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+def parameter_lora_matrices(wrapper: Any, adapter_name: str) -> StackedUpdate:
+    """One adapter of such a wrapper, as views of its two matrices."""
+    a = wrapper.lora_A[adapter_name].weight.unflatten(0, (wrapper.num_experts, -1))
+    b = wrapper.lora_B[adapter_name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    return StackedUpdate(a, b, wrapper.scaling[adapter_name])

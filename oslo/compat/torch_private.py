@@ -46,10 +46,13 @@ def viewed(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def is_output_watched(module: nn.Module) -> bool:
-    """Whether a hook or a wrapper around `forward` would see what the module returns."""
+def is_output_watched(module: nn.Module, but_from: str | None = None) -> bool:
+    """Whether a hook or a wrapper would see what the module returns. Hooks from the file `but_from` do not count."""
+    hooks: Any = module._forward_hooks
+    if hooks and but_from is not None:
+        hooks = [hook for hook in hooks.values() if getattr(hook, "__module__", None) != but_from]
     return bool(
-        module._forward_hooks
+        hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or torch_module._global_forward_hooks

@@ -23,6 +23,8 @@ from transformers.utils import output_capturing
 
 from oslo.compat.config_view import ConfigView
 
+RECORDS_OUTPUTS = output_capturing.__name__  # the file of the hooks that collect what a call has asked for
+
 
 def build(cls: type[PreTrainedModel], config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
     """A new model of the class. `kwargs` are those of `AutoModel.from_config`, such as `dtype`."""
@@ -102,6 +104,11 @@ def has_default_gate(stack: nn.Module) -> bool:
 def apply_own_gate(stack: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     """What a gated stack computes between its layers: (rows, 2 * intermediate_size) -> (rows, intermediate_size)."""
     return stack._apply_gate(gate_and_up)
+
+
+def grouped_product(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """`x @ matrices[e]` for the rows of each group e, by PyTorch's grouped kernel where the device has one."""
+    return moe._grouped_mm(x, matrices, offs=ends)
 
 
 def experts_implementation(stack: Any) -> str:

@@ -4,6 +4,7 @@ What runs is a stand-in with the module's class and small CPU weights, so the mo
 """
 
 import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -81,22 +82,25 @@ def norm_formula(module: Any) -> NormFormula | None:
 
     eps_names = [name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)]
     parameters = dict(module.named_parameters())
-    if not eps_names or list(parameters) != ["weight"]:
+    shapes = {tuple(parameter.shape) for parameter in parameters.values()}
+    if not eps_names or list(parameters) not in ([], ["weight"], ["weight", "bias"]) or list(module.children()):
         return None
-    shape = parameters["weight"].shape
-    if len(shape) != 1 or shape[0] == 0:
+    if len(shapes) > 1 or any(len(shape) != 1 or shape[0] == 0 for shape in shapes):
         return None
 
-    x = _probe_input(shape[0])
-    weight = _fixed_randn(shape[0])
-    probe = stand_in(module, cls, weight=weight)
-    normed = F.rms_norm(x, shape, eps=getattr(module, eps_names[0]))
-    for adds_one, scale in ((False, weight), (True, 1 + weight)):
-        if not _gives(probe, x, normed * scale):
+    (features,) = shapes.pop() if shapes else (_HIDDEN_SIZE,)
+    x = _probe_input(features)
+    values = dict(zip(parameters, _fixed_randn(2, features), strict=False))
+    probe = stand_in(module, cls, **values)
+    eps = getattr(module, eps_names[0])
+    for is_centered, adds_one in itertools.product((False, True), repeat=2):
+        normed = F.layer_norm(x, (features,), eps=eps) if is_centered else F.rms_norm(x, (features,), eps=eps)
+        expected = normed * (values.get("weight", 1) + adds_one) + (values.get("bias", 0) if is_centered else 0)
+        if not _gives(probe, x, expected):
             continue
         output_for_bf16 = _try_forward(probe, x.bfloat16())
         if output_for_bf16 is not None:
-            return NormFormula(eps_names[0], adds_one=adds_one, widens=output_for_bf16.dtype == weight.dtype)
+            return NormFormula(eps_names[0], is_centered, adds_one, widens=output_for_bf16.dtype == torch.float32)
     return None
 
 

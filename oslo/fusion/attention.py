@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers import EncoderDecoderCache
 
-from oslo.compat.torch_private import child
+from oslo.compat.torch_private import child, is_output_watched
 from oslo.compat.transformers_private import attention_implementation
 from oslo.fusion.base import Arguments, Derived, Fused, cache_in, dropout_rate
 from oslo.fusion.formula import AttentionFormula, member, value_of
@@ -29,7 +29,8 @@ class FusedAttention(Fused):
     def forward(self, *args: Any, for_block: bool = False, **kwargs: Any) -> tuple[Any, ...]:
         """hidden_states: (batch, length, hidden_size) -> an output of that shape, and the weights or None.
 
-        With `for_block`, a fused block alone sees the result. The output is then a `BranchOutput`.
+        With `for_block`, only a fused block and transformers' recording of outputs see the result. The output may then
+        be a `BranchOutput`, and the weights are built only if they are asked for.
         """
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
         implementation = self.implementation()
@@ -46,7 +47,7 @@ class FusedAttention(Fused):
         dropout_p = dropout_rate(self, self.formula.dropout)
         causal_if_unmasked = implementation == "sdpa" and not mask.is_causal and self._is_causal(arguments)
         # Eager attention returns its weights, and a hook may read them without asking.
-        needs_weights = implementation == "eager" and (arguments.get("output_attentions") or not for_block)
+        needs_weights = implementation == "eager" and (not for_block or self._is_asked_for_weights(arguments))
         backend = attention_entry.weights_backend if needs_weights else attention_entry.fused_backend
         has_plain_scores = not (needs_weights or dropout_p or mask.softcap) and mask.sinks is None
         pages = self.cache_pages(q, k, v, arguments) if has_plain_scores else None
@@ -58,7 +59,7 @@ class FusedAttention(Fused):
             self, q, k, v, mask, self.score_scale(), dropout_p, backend, causal_if_unmasked
         )
         output = self._project_output(attended.flatten(2), x)
-        return output if for_block else output.compute(), weights
+        return output if for_block and not is_output_watched(self) else output.compute(), weights
 
     def implementation(self) -> str:
         """The attention that the model is set to. A module without a config knows only its own eager code."""
@@ -101,6 +102,10 @@ class FusedAttention(Fused):
         if rotary is not None and not rotary.is_optional and arguments.get("position_embeddings") is None:
             return "is given no position_embeddings"
         return self.derived.obstacle(self, arguments)
+
+    def _is_asked_for_weights(self, arguments: Arguments) -> bool:
+        by_config = "config" in vars(self) and unrouted_config(self).output_attentions
+        return bool(arguments.get("output_attentions") or by_config)
 
     def _is_causal(self, arguments: Arguments) -> bool:
         is_causal = arguments.get("is_causal")

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from oslo.compat.torch_private import child, is_output_watched
+from oslo.compat.transformers_private import RECORDS_OUTPUTS
 from oslo.fusion.attention import FusedAttention
 from oslo.fusion.base import CACHE_ARGUMENTS, Arguments, BlockCall, Derived, Fused, cache_in
 from oslo.fusion.formula import BlockFormula, MlpFormula, outer_layer
@@ -63,7 +64,9 @@ class FusedBlock(Fused):
             taken = (*self.argument_names, *call.positional, *CACHE_ARGUMENTS)
             kwargs.update({name: value for name, value in arguments.items() if name not in taken})
         attention = child(self, self.formula.attention.path)
-        if _answers_block_alone(attention, FusedAttention):
+        if _is_outermost(type(attention), FusedAttention) and not is_output_watched(
+            attention, but_from=RECORDS_OUTPUTS
+        ):
             kwargs["for_block"] = True
         output, weights = attention(*[values.get(name) for name in call.positional], **kwargs)
         return self._ended(output, outer_layer(self.formula.attention)), weights
@@ -73,7 +76,8 @@ class FusedBlock(Fused):
         if isinstance(formula, MlpFormula) and not formula.path:
             return run_mlp(self, formula, x)
         module = child(self, formula.path)
-        output = module(x, for_block=True) if _answers_block_alone(module, FusedMlp) else module(x)
+        is_seen_by_block_alone = _is_outermost(type(module), FusedMlp) and not is_output_watched(module)
+        output = module(x, for_block=True) if is_seen_by_block_alone else module(x)
         if isinstance(output, tuple) and not isinstance(output, BranchOutput):  # a mixture's, with its router's scores
             output = output[0]
         return self._ended(output, outer_layer(formula))
@@ -87,11 +91,7 @@ class FusedBlock(Fused):
         )
 
 
-def _answers_block_alone(module: nn.Module, mixin: type) -> bool:
-    """Whether what that mixin's `forward` returns would reach the block with no hook or other mixin on the way."""
-    return _is_outermost(type(module), mixin) and not is_output_watched(module)
-
-
 @torch.compiler.assume_constant_result
 def _is_outermost(cls: type, mixin: type) -> bool:
+    """Whether what that mixin's `forward` returns passes no other mixin."""
     return cls.__bases__[0] is mixin

@@ -16,6 +16,7 @@ from oslo.fusion.attention import FusedAttention
 from oslo.fusion.base import Derived, Fused, argument_names
 from oslo.fusion.block import FusedBlock
 from oslo.fusion.derivation.derive import derive, runs_library_code
+from oslo.fusion.experts import FusedExperts
 from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedLinear
 from oslo.fusion.mlp import FusedMlp, activation_kind
 from oslo.fusion.norm import FusedNorm
@@ -23,15 +24,8 @@ from oslo.kernels import native
 from oslo.kernels.attention_interface import uses_interface
 from oslo.kernels.plain_linear import PostponingLinear
 
-CANDIDATE_MIXINS = (
-    FusedBlock,
-    FusedAttention,
-    FusedMlp,
-    FusedLinear,
-    FusedActivation,
-    FusedAttentionFunction,
-    FusedNorm,
-)
+BY_FORMULA = (FusedBlock, FusedAttention, FusedMlp, FusedExperts)
+CANDIDATE_MIXINS = (*BY_FORMULA, FusedLinear, FusedActivation, FusedAttentionFunction, FusedNorm)
 
 
 @dataclass(frozen=True)
@@ -88,6 +82,8 @@ def _in_block(block: nn.Module, adapted: Collection[nn.Module]) -> Iterator[Cand
     branches = [_by_formula(block.get_submodule(path), FusedAttention, one) for path, one in found.attention.items()]
     branches += [_by_formula(block.get_submodule(path), FusedMlp, one) for path, one in found.mlps.items()]
     yield from branches
+    for path, formula in found.experts.items():
+        yield Candidate(block.get_submodule(path), FusedExperts, {"formula": formula})
 
     in_branches = {module for branch in branches for module in branch.module.modules()}
     for module in block.modules():

@@ -1,33 +1,44 @@
 """The fuse pass: moves the modules that a family describes to their fused classes, and back."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
 from oslo.compat.mixins import add_inner_mixin, add_mixin, original_classes, without_mixins
 from oslo.compat.patches import forward_code, package_of
+from oslo.compat.peft import is_parameter_lora
 from oslo.families.anatomy import Anatomy
 from oslo.fusion.base import Fused
-from oslo.fusion.candidates import CANDIDATE_MIXINS, find_candidates, is_unpatched, within_classes
+from oslo.fusion.candidates import BY_FORMULA, CANDIDATE_MIXINS, find_candidates, is_unpatched, within_classes
+from oslo.fusion.experts import FusedExperts
+from oslo.fusion.stacked_lora import FusedLoraInModule, hand_to_module
 from oslo.fusion.vocabulary import FusedEmbedding, FusedHead
 from oslo.kernels import buffers
 
 
-def fuse(anatomy: Anatomy, classes: Iterable[type] | None = None, adapted: Collection[nn.Module] = ()) -> None:
+def fuse(
+    anatomy: Anatomy, classes: Iterable[type] | None = None, adapted: Mapping[nn.Module, nn.Module] | None = None
+) -> None:
     """Fuses a model's blocks and norms in place. Its parameters and their names stay.
 
     Args:
         anatomy: the model, with its family's description.
         classes: if given, only the modules of these classes, and what is inside them, are fused.
-        adapted: the layers that an adapter will call. Each is fused by itself too, as its branch will not compute it.
+        adapted: the layers that an adapter wraps, with their wrappers. Each is fused by itself too, for it to call.
     """
+    adapted = adapted or {}
     candidates = find_candidates(anatomy, adapted)
     if classes is not None:
         candidates = within_classes(candidates, anatomy.model, classes)
     for candidate in candidates:
         # A formula stands for the module's own `forward`, which the other passes' mixins call.
-        add = add_inner_mixin if "derived" in candidate.attributes else add_mixin
+        add = add_inner_mixin if candidate.mixin in BY_FORMULA else add_mixin
         add(candidate.module, candidate.mixin, **candidate.attributes)
+    for module, outermost in adapted.items():
+        if isinstance(module, FusedExperts):
+            for wrapper in filter(is_parameter_lora, outermost.modules()):
+                if wrapper.parameter_name in (module.formula.up, module.formula.down):
+                    hand_to_module(wrapper, FusedLoraInModule)
 
 
 def fuse_vocabulary(anatomy: Anatomy) -> None:

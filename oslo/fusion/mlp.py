@@ -27,6 +27,7 @@ ACTIVATIONS: dict[type, Activation] = {
     activations.SiLUActivation: Activation.SILU,
     nn.SiLU: Activation.SILU,
     nn.ReLU: Activation.RELU,
+    activations.ReLUSquaredActivation: Activation.RELU_SQUARED,
 }
 _OSLO_ATTRIBUTES = {"kind", "_shards"}  # what oslo's passes leave on an activation module
 
@@ -39,6 +40,8 @@ def activation_kind(module: nn.Module) -> Activation | None:
     cls = original_classes(type(module))[0]
     if cls in ACTIVATIONS:
         return ACTIVATIONS[cls]
+    if cls is nn.GELU:
+        return Activation.GELU_TANH if module.approximate == "tanh" else Activation.GELU
     settings = vars(module).keys() - vars(nn.Module()).keys() - _OSLO_ATTRIBUTES
     if settings or not re.search("gelu|silu|swish", cls.__name__, re.IGNORECASE):
         return None

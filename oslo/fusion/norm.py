@@ -1,6 +1,6 @@
 """The fused LayerNorm and RMSNorm."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from oslo.families.probes import NormFormula
 from oslo.fusion.base import Fused
@@ -10,17 +10,15 @@ from oslo.kernels.norm import Norm, normalize
 class FusedNorm(Fused):
     """Mixin for a module that was seen to compute `formula`."""
 
-    weight: nn.Parameter | None
-    bias: nn.Parameter | None
     formula: NormFormula
 
     def settings(self) -> Norm:
         """The module's present parameters and epsilon, as the kernel takes them."""
         formula = self.formula
-        weight: Tensor | None = self.weight
+        weight: Tensor | None = getattr(self, "weight", None)
         if weight is not None and formula.adds_one:  # such a norm stores its gain less one
             weight = 1 + weight.float()
-        bias = self.bias if formula.is_centered else None
+        bias = getattr(self, "bias", None) if formula.is_centered else None
         return Norm(weight, bias, getattr(self, formula.eps), formula.is_centered, formula.widens)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:

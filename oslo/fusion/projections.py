@@ -1,4 +1,4 @@
-"""Reads the linear layer at a formula's path as tensors, for a kernel that computes it without calling it."""
+"""A formula's linear layers as tensors, LoRA included, and their products without a call of the modules."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from oslo.compat.linear import finished, is_plain_linear, matrix, started
 from oslo.compat.peft import active_lora
 from oslo.compat.torch_private import is_intercepted
+from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.linear import linear
+from oslo.kernels.lora import add_low_rank
 
 
 class LowRank(NamedTuple):
@@ -50,25 +52,48 @@ def linear_parts(module: nn.Module) -> LinearParts | None:
 
 
 def concatenated_outputs(layers: Sequence[Any], x: Tensor) -> Tensor:
-    """`cat([layer(x) for layer in layers], -1)`, written straight into one output unless a layer is wrapped or hooked.
+    """`cat([layer(x) for layer in layers], -1)`, written straight into one output unless a layer has to be called.
 
     x: (..., hidden_size) -> (..., the sum of the layers' out_features).
     """
-    if not all(map(is_plain_linear, layers)):
+    found = [parts for parts in map(linear_parts, layers) if parts is not None]
+    if len(found) < len(layers):
         return layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], dim=-1)
-    x = started(layers[0], x)
-    weights = [matrix(layer) for layer in layers]
-    biases = [layer.bias for layer in layers]
-    if len(layers) == 1 or all(bias is None for bias in biases):
-        return linear(x, weights, biases[0])
-    biases_or_zeros = [
-        weight.new_zeros(len(weight)) if bias is None else bias for weight, bias in zip(weights, biases, strict=True)
-    ]
-    return linear(x, weights, torch.cat(biases_or_zeros))
+    x = started(found[0].layer, x)
+    biases = [parts.layer.bias for parts in found]
+    bias = biases[0]
+    if len(found) > 1 and any(own is not None for own in biases):
+        zeros = [parts.weight.new_zeros(len(parts.weight)) for parts in found]
+        bias = torch.cat([zero if own is None else own for zero, own in zip(zeros, biases, strict=True)])
+    return _with_updates(linear(x, [parts.weight for parts in found], bias), x, found)
 
 
-def last_projection(layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+def last_projection(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """A branch's last layer: its output, (..., hidden_size), and the bias that is still to be added to that."""
-    if not is_plain_linear(layer):
+    parts = linear_parts(layer)
+    if parts is None:
         return layer(x), None
-    return finished(layer, linear(x, [matrix(layer)])), layer.bias  # a row-parallel layer all-reduces here
+    product = _with_updates(linear(x, [parts.weight]), x, [parts])
+    return finished(parts.layer, product), parts.layer.bias  # a row-parallel layer all-reduces here
+
+
+def _with_updates(y: Tensor, x: Tensor, layers: Sequence[LinearParts]) -> Tensor:
+    """Adds the layers' LoRA updates to their joint output `y`. The updates' first matrices share one product."""
+    updates: list[LowRank] = []
+    starts = []
+    start = 0
+    for parts in layers:
+        updates += parts.updates
+        starts += [start] * len(parts.updates)
+        start += len(parts.weight)
+    if not updates:
+        return y
+
+    # An adapter in fp32 multiplies in the model's 16 bits, as it would under autocast.
+    x = x.to(y.dtype)
+    if any(update.p for update in updates):  # each has a mask of its own
+        inputs = [bias_dropout_add(x, None, None, update.p) for update in updates]
+        h = torch.cat([linear(own, [update.a.to(y.dtype)]) for own, update in zip(inputs, updates, strict=True)], -1)
+    else:
+        h = linear(x, [torch.cat([update.a for update in updates]).to(y.dtype)])
+    return add_low_rank(y, h, [(update.scale * update.b).to(y.dtype) for update in updates], starts)

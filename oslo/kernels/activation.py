@@ -24,6 +24,7 @@ class Activation(IntEnum):
     GELU_TANH = 1
     SILU = 2
     RELU = 3
+    RELU_SQUARED = 4
 
 
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -31,6 +32,7 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
     Activation.SILU: F.silu,
     Activation.RELU: F.relu,
+    Activation.RELU_SQUARED: lambda x: F.relu(x).square(),
 }
 
 

@@ -73,6 +73,9 @@ class _NoGradContext:
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         pass
 
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        pass
+
 
 def apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
     """`function.apply`. Without gradients it skips autograd, which costs more than a decoding step's kernel."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
-from oslo.kernels.arguments import apply, autocast_dtype, cpu_threads, with_contiguous_rows
+from oslo.kernels.arguments import add_partial_sums, apply, autocast_dtype, checked, cpu_threads, with_contiguous_rows
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.dropout import dropout_reference, seed_for
 from oslo.kernels.sdpa import sdpa, takes_varlen, varlen_attention
@@ -41,16 +41,14 @@ def attention(
     dtype = autocast_dtype(q) or q.dtype
     if not dtype == q.dtype == k.dtype == v.dtype:
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    if mask.softcap or mask.sinks is not None:
-        native.warn_of_fallback("attention stores its scores, since it has a soft cap or sinks")
-        return attention_with_weights(q, k, v, scale, mask, p, seed)[0]
     if not (q.is_cpu and mask.has_kernel("attention", q, k, v)):
         return attention_in_torch(q, k, v, scale, mask, p)
 
     q, k, v = map(with_contiguous_rows, (q, k, v))
     mask_tensor = mask.with_dense_documents().tensor_for_kernel((batch, heads, queries, k.shape[2]))
-    settings = (scale, mask.is_causal, mask.window, p)
-    return apply(_Attention, q, k, v, mask_tensor, seed_for(p, seed), settings)
+    sinks = None if mask.sinks is None else checked("sinks", mask.sinks.float(), (heads,))
+    settings = (scale, mask.softcap, mask.is_causal, mask.window, p)
+    return apply(_Attention, q, k, v, mask_tensor, sinks, seed_for(p, seed), settings)
 
 
 def attention_with_weights(
@@ -81,6 +79,11 @@ def attention_reference(
 
 def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: AttentionMask, p: float = 0.0) -> Tensor:
     """`attention` by PyTorch's variable-length attention or its SDPA, which is the path of every GPU."""
+    if mask.softcap or mask.sinks is not None:
+        if not q.is_cpu:  # a CPU gets here only after another warning
+            native.warn_of_fallback("attention stores its scores, since PyTorch's takes no soft cap or sinks")
+        output, _ = attention_with_weights(q, k, v, scale, mask, p)
+        return output
     if takes_varlen(q, k, mask, p):
         return varlen_attention(q, k, v, scale, mask)
     attn_mask, is_causal = _sdpa_mask(mask.with_dense_documents(), q, keys=k.shape[2])
@@ -141,18 +144,25 @@ def _empty_token_major(like: Tensor, heads: int) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, settings: tuple[float, ...]
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        sinks: Tensor | None,
+        seed: Tensor | None,
+        settings: tuple[float, ...],
     ) -> Tensor:
         out = _empty_token_major(q, q.shape[1])
-        native.launch("attention_forward", (q, k, v, mask, seed), (out,), *settings)
-        ctx.save_for_backward(q, k, v, mask, seed)
+        native.launch("attention_forward", (q, k, v, mask, sinks, seed), (out,), *settings)
+        ctx.save_for_backward(q, k, v, mask, sinks, seed)
         ctx.settings = settings
         return out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, mask, seed = ctx.saved_tensors
+        q, k, v, mask, sinks, seed = ctx.saved_tensors
         batch, heads = q.shape[:2]
         kv_heads = k.shape[1]
 
@@ -166,13 +176,14 @@ class _Attention(torch.autograd.Function):
         dq = _empty_token_major(q, heads)
         dk = _empty_token_major(k, gradient_heads)
         dv = _empty_token_major(v, gradient_heads)
-        inputs = (with_contiguous_rows(dout), q, k, v, mask, seed)
-        native.launch("attention_backward", inputs, (dq, dk, dv), *ctx.settings)
+        dsinks = None if sinks is None else sinks.new_empty(batch, heads)
+        inputs = (with_contiguous_rows(dout), q, k, v, mask, sinks, seed)
+        native.launch("attention_backward", inputs, (dq, dk, dv, dsinks), *ctx.settings)
         if gradient_heads != kv_heads:
             groups = (kv_heads, heads // kv_heads)
             dk = dk.unflatten(2, groups).sum(3)
             dv = dv.unflatten(2, groups).sum(3)
-        return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), None, None, None
+        return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), None, add_partial_sums(dsinks), None, None
 
 
 def split_qkv(qkv: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -70,7 +70,10 @@ def add_and_normalize(
 def normalize_reference(x: Tensor, norm: Norm) -> Tensor:
     """`normalize` in PyTorch's operations."""
     if norm.is_centered:
-        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+        weight, bias = norm.weight, norm.bias
+        if weight is not None and bias is not None and weight.dtype != bias.dtype:  # a gain that was stored less one
+            weight = weight.to(bias.dtype)
+        return F.layer_norm(x, x.shape[-1:], weight, bias, norm.eps)
     y = F.rms_norm(x, x.shape[-1:], eps=norm.eps)
     if norm.weight is not None:
         y = norm.weight * y
@@ -90,7 +93,7 @@ def _promotes_to_fp32(x: Tensor, norm: Norm) -> bool:
     if x.dtype == torch.float32:
         return False
     if norm.is_centered:
-        return x.is_cuda and torch.is_autocast_enabled("cuda")
+        return norm.widens and x.is_cuda and torch.is_autocast_enabled("cuda")
     return norm.widens and norm.weight is not None and norm.weight.dtype != x.dtype
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from oslo.compat.mixins import original_classes
-from oslo.families import anatomy_of, tiny
+from oslo.families import tiny
 from oslo.families.switches import switches_of
+from oslo.fusion.coverage import has_only_whole_blocks
 from oslo.kernels.attention_interface import route_to_entry
 from oslo.losses.tasks import CausalLm, task_of
 from oslo.nested import tensors_in
@@ -61,10 +62,8 @@ def _probe(model: PreTrainedModel) -> bool:
 def _prepared_logits(model: PreTrainedModel, batch: dict[str, Any]) -> Tensor:
     masks = prepared_masks(model, batch, tiny.CPU, scores_only=True)
     logits = model(**batch | {"attention_mask": masks}).logits
-    attention = anatomy_of(model).family.attention
-    is_replaced_when_fused = attention is not None and attention.core is not None
     was_used = any(getattr(mask, "was_used", False) for mask in tensors_in(masks))
-    if masks is None or (was_used and not is_replaced_when_fused):
+    if masks is None or (was_used and not has_only_whole_blocks(model)):
         raise ValueError("The model computes with its mask outside attention, so a dense one would be built anyway.")
     return logits
 

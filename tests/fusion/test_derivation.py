@@ -49,7 +49,7 @@ def test_whole_blocks_run_on_the_kernels_and_equal_transformers(launches, model_
         mock.patch("oslo.modeling.mixin.refuse_late_patch"),
     ):
         assert_same([step(ours)], expected)
-    assert launches["attention_backward"] + launches["softmax_backward"] == 2 or model_type == "gpt_oss"
+    assert launches["attention_backward"] == 2
     assert_same([generated_logits(ours)], generated_logits(theirs))
 
 

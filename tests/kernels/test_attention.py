@@ -66,3 +66,19 @@ def test_keys_that_do_not_fit_never_reach_the_kernel(cpu_launches, shape):
     with pytest.raises(ValueError, match="cannot attend"):
         attention(draw(2, 3, 5, 7), draw(*shape), draw(*shape), 1.0, AttentionMask())
     assert not cpu_launches
+
+
+@masks
+@pytest.mark.parametrize("size", SIZES[1:4], ids=str)
+@pytest.mark.parametrize(("softcap", "has_sinks"), [(1.5, False), (0.0, True), (1.5, True)])
+def test_a_soft_cap_and_sinks_match_the_reference(cpu_launches, softcap, has_sinks, size, mask, dtype):
+    def scored(function):
+        def call(q, k, v, sinks=None):
+            plain = attention_mask(mask, len(q), q.shape[2], k.shape[2], q.dtype)
+            return function(q, k, v, 0.2, plain._replace(softcap=softcap, sinks=sinks), 0.25, torch.tensor(3))
+
+        return call
+
+    sinks = [draw(size[1], dtype=dtype, scale=3)] if has_sinks else []
+    assert_matches(scored(attention), scored(attention_reference), *inputs(*size, dtype), *sinks)
+    assert cpu_launches == {"attention_forward": 1, "attention_backward": 1}

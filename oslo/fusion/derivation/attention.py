@@ -19,7 +19,7 @@ from oslo.compat.transformers_private import attention_implementation
 from oslo.families.description import head_dim_of
 from oslo.fusion.base import CACHE_ARGUMENTS, Derived, argument_names, unknown_arguments
 from oslo.fusion.derivation.attention_call import AttentionCall, RecordingCache, tables_for
-from oslo.fusion.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn
+from oslo.fusion.derivation.stand_in import HIDDEN_INDEX, LENGTH, ROWS, StandIn, fixed_randn
 from oslo.fusion.derivation.trace import (
     NamedNumber,
     Node,
@@ -35,6 +35,8 @@ from oslo.fusion.derivation.trace import (
 from oslo.fusion.formula import Angles, AttentionFormula, NormInput, Number, Packing, QkNorm, Rotary
 from oslo.kernels.attention_interface import unrouted_config
 from oslo.kernels.causal_mask import causal_band
+
+OWN_INDEX = -1  # as a `cache_layer`: the one that the module keeps, which `derive` puts in its place
 
 _SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)  # what tables that do not fit raise
 
@@ -116,7 +118,7 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
         kv_heads=kv_heads,
         head_dim=head_dim,
         scale=scale,
-        cache_layer=cache.updates[0][2] if cache.updates else None,
+        cache_layer=_cache_layer(cache),
         clip=None if clamp is None else as_number(max(clamp.numbers)),
         query_scale=query_scale,
         qk_norm=_qk_norm([node for node in trace.with_op("layer") if node in in_scores], in_keys),
@@ -129,6 +131,13 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
         inner_norm=path_of(inner_norm),
         output_dropout=dropout_of(output_dropout),
     )
+
+
+def _cache_layer(cache: RecordingCache) -> int | None:
+    if not cache.updates:
+        return None
+    _, _, index = cache.updates[0]
+    return OWN_INDEX if index is HIDDEN_INDEX else index  # type: ignore[comparison-overlap]
 
 
 def _score_factors(steps: list[Node]) -> tuple[Number, Number | None, Number | None]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,10 +16,11 @@ from oslo.compat.patches import author_of, class_patch, package_of
 from oslo.compat.transformers_private import is_expert_stack
 from oslo.families import tiny
 from oslo.fusion.base import BlockCall, Derived, argument_names
-from oslo.fusion.derivation.attention import derive_attention
+from oslo.fusion.derivation.attention import OWN_INDEX, derive_attention
 from oslo.fusion.derivation.block import derive_block
 from oslo.fusion.derivation.mixture import derive_experts, derive_mixture
 from oslo.fusion.derivation.mlp import derive_mlp
+from oslo.fusion.derivation.stand_in import INDEX_NAMES
 from oslo.fusion.derivation.trace import NoFormulaError
 from oslo.fusion.formula import (
     AttentionFormula,
@@ -55,7 +56,7 @@ def derive(block: nn.Module) -> Findings:
     obstacles = []
     with _tracing():
         for path, module in block.named_modules():
-            if is_expert_stack(module):
+            if is_expert_stack(module) and runs_library_code(module):
                 _note(found.experts, path, _attempt(derive_experts, module))
             elif path and _may_be_mlp(module):
                 _note(found.mlps, path, _recall(derive_mlp, module))
@@ -70,8 +71,23 @@ def derive(block: nn.Module) -> Findings:
                 obstacles.append(whole)
             else:
                 found.whole = whole
+    if path in found.attention:
+        _put_in_cache_layer(found, block, path)
     found.obstacle = next(iter(obstacles), None)
     return found
+
+
+def _put_in_cache_layer(found: Findings, block: nn.Module, path: str) -> None:
+    attention = found.attention[path]
+    attributes = vars(block.get_submodule(path))
+    if attention.formula.cache_layer != OWN_INDEX:
+        return
+    index = next(attributes[name] for name in INDEX_NAMES if type(attributes.get(name)) is int)
+    found.attention[path] = replace(attention, formula=replace(attention.formula, cache_layer=index))
+    if found.whole is not None:
+        whole, call = found.whole
+        formula = replace(whole.formula, attention=replace(whole.formula.attention, cache_layer=index))
+        found.whole = replace(whole, formula=formula), call
 
 
 def _may_be_attention(module: nn.Module) -> bool:
@@ -159,6 +175,6 @@ def _fingerprint(module: nn.Module) -> Hashable:
 
 
 def _settings(owner: object, has_private: bool = False) -> str:
-    attributes = vars(owner).items()
+    attributes = [(name, type(value) is int if name in INDEX_NAMES else value) for name, value in vars(owner).items()]
     plain = [(name, value) for name, value in attributes if type(value) in _PLAIN_TYPES and name != "training"]
     return repr([(name, value) for name, value in plain if has_private or not name.startswith("_")])

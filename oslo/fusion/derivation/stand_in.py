@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +14,15 @@ from oslo.compat.linear import feature_counts, is_linear
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import stand_in
 from oslo.families.config_fields import is_rate
-from oslo.fusion.derivation.trace import NamedNumber, Trace, require
+from oslo.fusion.derivation.trace import NamedNumber, NoFormulaError, Trace, require
 from oslo.fusion.formula import Dropout, joined, member
 
 # The shape of a traced batch. No model has so many heads, so the dimensions can be told apart.
 ROWS = 3
 LENGTH = 13
+
+# Where a module keeps its block's place. A stand-in has `HIDDEN_INDEX` there, so all blocks can share one trace.
+INDEX_NAMES = ("layer_idx", "layer_id")
 
 _RANK = 8  # of a linear layer's probe
 _MOST_NUMBERS = 1 << 23  # in a parameter that is not a linear layer's, such as a router's
@@ -59,8 +62,23 @@ class _NamingConfig(ConfigView):
         return _named(super().__getattr__(name), joined(self.own_path, name))
 
 
+class _HiddenIndex:
+    """A number that can be handed on, and nothing else."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise NoFormulaError("it computes with its block's index")
+
+    __eq__ = __bool__ = __hash__ = __index__ = __str__ = _refuse
+
+
+HIDDEN_INDEX = _HiddenIndex()
+
+
 def _named(value: Any, path: str) -> Any:
-    is_number = type(value) is float or is_rate(path.rpartition(".")[2], value)
+    name = path.rpartition(".")[2]
+    if name in INDEX_NAMES and type(value) is int:
+        return HIDDEN_INDEX
+    is_number = type(value) is float or is_rate(name, value)
     return NamedNumber(value, path) if is_number else value
 
 

@@ -1,0 +1,66 @@
+"""The fused stack of experts: one permutation, grouped products with the activation between them, one scatter."""
+
+import torch
+from torch import Tensor, nn
+
+from oslo.compat.torch_private import child
+from oslo.compat.transformers_private import apply_own_gate, experts_implementation
+from oslo.fusion.base import Fused
+from oslo.fusion.formula import ExpertsFormula
+from oslo.fusion.mlp import call_activation, kernel_for
+from oslo.fusion.stacked_lora import updates_of, with_whole_updates
+from oslo.kernels import native
+from oslo.kernels.activation import bias_activation
+from oslo.kernels.experts import Routes, combine, dispatch, grouped_linear, route
+
+_REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")
+
+
+class FusedExperts(Fused):
+    """Mixin for transformers' stack of experts. It computes those whose weights it has, however many they are."""
+
+    formula: ExpertsFormula
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """x: (tokens, hidden_size); expert_ids and routing_weights: (tokens, top_k) -> (tokens, hidden_size)."""
+        x, expert_ids, routing_weights = (*args, *kwargs.values())  # families name them differently
+        if not self._takes(x):
+            with with_whole_updates(self):
+                return super().forward(*args, **kwargs)
+        formula = self.formula
+        routes = route(expert_ids, len(getattr(self, formula.up)))
+        intermediate = self._project(dispatch(x, routes), formula.up, formula.up_bias, routes)
+        y = self._project(self._activate(intermediate), formula.down, formula.down_bias, routes)
+        return combine(y, routing_weights, routes).to(x.dtype)
+
+    def _takes(self, x: Tensor) -> bool:
+        """Whether this call is not left to transformers' own products."""
+        implementation = experts_implementation(self)
+        if implementation not in _REPLACED_IMPLEMENTATIONS:
+            native.warn_of_fallback(f"the experts are left to {implementation}, which the model was told to use")
+            return False
+        if not (x.is_cpu or torch.is_grad_enabled()):
+            return False  # for decoding on a GPU it has products that a CUDA graph can capture
+        weights = [getattr(self, name) for name in (self.formula.up, self.formula.down)]
+        if any(type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point() for weight in weights):
+            native.warn_of_fallback("the experts' weights are no plain tensors")
+            return False
+        return True
+
+    def _project(self, x: Tensor, name: str, bias_name: str | None, routes: Routes) -> Tensor:
+        bias = None if bias_name is None else getattr(self, bias_name)
+        y = grouped_linear(x, getattr(self, name), self.formula.is_transposed, routes, bias)
+        for a, b, scale in updates_of(self, name):
+            low_rank = grouped_linear(x, a.to(y.dtype), False, routes)
+            y = y + grouped_linear(low_rank, (scale * b).to(y.dtype).contiguous(), False, routes)
+        return y
+
+    def _activate(self, x: Tensor) -> Tensor:
+        formula = self.formula
+        if formula.activation is None:
+            return apply_own_gate(self, x)
+        activation = child(self, formula.activation)
+        kind = kernel_for(activation)
+        if kind is None:
+            return call_activation(activation, x, formula.is_gated)
+        return bias_activation(x, None, kind, formula.is_gated)

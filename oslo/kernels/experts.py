@@ -1,0 +1,200 @@
+"""The steps of a mixture's experts: one permutation, grouped products, and one weighted scatter.
+
+A pair is a token with one of its `top_k` experts. Between `dispatch` and `combine` each pair has a row, and an expert's
+rows lie together. On a CPU the host knows how many each expert has. Elsewhere it must not ask, and PyTorch's grouped
+product reads the counts on the device.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from oslo.compat.derivatives import first_order_only
+from oslo.compat.transformers_private import grouped_product
+from oslo.kernels import buffers
+from oslo.kernels.arguments import apply, autocast_dtype
+from oslo.kernels.matmul import matmul, matvec
+from oslo.kernels.postponed import weight_gradients
+from oslo.kernels.weight_casts import cast_weight
+
+
+class Routes(NamedTuple):
+    """Where each pair's row lies."""
+
+    pairs: Tensor  # (rows): each row's pair, as an index into the flattened (tokens, top_k)
+    tokens: Tensor  # (rows): each row's token
+    experts: Tensor  # (rows): each row's expert
+    ends: Tensor  # (experts), int32: where each expert's rows end
+    by_token: Tensor  # (rows): the rows, in the order of their pairs
+    token_starts: Tensor  # (tokens): where each token's rows start in `by_token`
+    is_skipped: Tensor | None  # (rows, 1), unless skipped pairs have no rows, as they have none on the host
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.is_skipped is None
+
+
+def has_counts_on_host(x: Tensor) -> bool:
+    """Whether reading a tensor's values costs neither a wait nor a break in a graph."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def route(expert_ids: Tensor, experts: int) -> Routes:
+    """Sorts the pairs by expert. expert_ids: (tokens, top_k), where `experts` marks a pair that is to be skipped."""
+    tokens, top_k = expert_ids.shape
+    device = expert_ids.device
+    sorted_ids, pairs = expert_ids.flatten().long().sort(stable=True)
+    ends = torch.searchsorted(sorted_ids, torch.arange(experts, device=device), right=True, out_int32=True)
+    is_skipped = None
+    if has_counts_on_host(expert_ids):
+        rows = int(ends[-1])
+        sorted_ids, pairs = sorted_ids[:rows], pairs[:rows]
+    else:
+        is_skipped = (sorted_ids >= experts)[:, None]
+        sorted_ids = sorted_ids.clamp(max=experts - 1)
+    ordered_pairs, by_token = pairs.sort()
+    token_starts = torch.searchsorted(ordered_pairs, top_k * torch.arange(tokens, device=device))
+    return Routes(pairs, pairs // top_k, sorted_ids, ends, by_token, token_starts, is_skipped)
+
+
+def dispatch(x: Tensor, routes: Routes) -> Tensor:
+    """Gives each pair a copy of its token: (tokens, hidden_size) -> (rows, hidden_size)."""
+    return apply(_Dispatch, x, routes)
+
+
+def combine(y: Tensor, routing_weights: Tensor, routes: Routes) -> Tensor:
+    """Each token's weighted sum of its rows.
+
+    y: (rows, hidden_size); routing_weights: (tokens, top_k) -> (tokens, hidden_size).
+    """
+    return apply(_Combine, y, routing_weights.flatten()[routes.pairs].to(y.dtype), routes)
+
+
+def grouped_linear(
+    x: Tensor, weight: Tensor, is_transposed: bool, routes: Routes, bias: Tensor | None = None
+) -> Tensor:
+    """`x @ weight[e].T + bias[e]`, for the rows of each expert e.
+
+    Args:
+        x: (rows, in_features).
+        weight: (experts, out_features, in_features).
+        is_transposed: whether the last two dimensions of `weight` are the other way round.
+        routes: the rows' experts.
+        bias: (experts, out_features).
+
+    Returns:
+        (rows, out_features).
+    """
+    if dtype := autocast_dtype(x):
+        weight = cast_weight(weight, dtype)
+    x = x.to(weight.dtype)
+    if routes.is_skipped is None:
+        return apply(_GroupedLinear, x, weight, bias, is_transposed, routes.ends.tolist())
+    # The product leaves the skipped rows unwritten, in both directions.
+    y = grouped_product(x.masked_fill(routes.is_skipped, 0), weight if is_transposed else weight.mT, routes.ends)
+    if bias is not None:
+        y = y + bias[routes.experts].to(y.dtype)
+    return y.masked_fill(routes.is_skipped, 0)
+
+
+def _gathered(x: Tensor, routes: Routes) -> Tensor:
+    if not routes.is_on_host:
+        return x.index_select(0, routes.tokens)
+    return torch.index_select(x, 0, routes.tokens, out=buffers.empty(x, (len(routes.tokens), x.shape[1])))
+
+
+def _summed_by_token(y: Tensor, routes: Routes, weights: Tensor | None = None) -> Tensor:
+    """In one pass, and with no atomic adds, so the result repeats exactly."""
+    if not len(y):
+        return y.new_zeros(len(routes.token_starts), y.shape[1])
+    factors = None if weights is None else weights.detach()[routes.by_token]
+    return F.embedding_bag(routes.by_token, y.detach(), routes.token_starts, mode="sum", per_sample_weights=factors)
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, routes: Routes) -> Tensor:
+        ctx.routes = routes
+        return _gathered(x, routes)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return _summed_by_token(dy.contiguous(), ctx.routes), None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, weights: Tensor, routes: Routes) -> Tensor:
+        ctx.save_for_backward(y, weights)
+        ctx.routes = routes
+        return _summed_by_token(y, routes, weights)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        y, weights = ctx.saved_tensors
+        dy = _gathered(dout, ctx.routes)
+        dweights = None
+        if ctx.needs_input_grad[1]:
+            dweights = (torch.mul(dy, y, out=buffers.empty(y)) if ctx.routes.is_on_host else dy * y).sum(-1)
+        return dy.mul_(weights[:, None]), dweights, None
+
+
+def _rows_by_expert(ends: list[int]) -> Iterator[tuple[int, slice]]:
+    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        yield expert, slice(start, end)
+
+
+def _grouped_matmul(x: Tensor, matrices: Tensor, bias: Tensor | None, ends: list[int]) -> Tensor:
+    """x: (rows, in_features); matrices: (experts, out_features, in_features) -> (rows, out_features)."""
+    y = buffers.empty(x, (len(x), matrices.shape[1]))
+    for expert, rows in _rows_by_expert(ends):
+        if rows.start == rows.stop:
+            continue
+        own_bias = None if bias is None else bias[expert]
+        few_rows = matvec(x[rows], [matrices[expert]], own_bias) if rows.stop - rows.start <= 4 else None
+        if few_rows is None:
+            matmul(x[rows], matrices[expert], y[rows], own_bias)
+        else:
+            y[rows] = few_rows
+    return y
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """Takes the weight as it is stored, since a saved view would keep alive what ZeRO 3 frees."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool, ends: list[int]
+    ) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.is_transposed = is_transposed
+        ctx.ends = ends
+        return _grouped_matmul(x, weight.mT if is_transposed else weight, bias, ends)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
+        is_transposed, ends = ctx.is_transposed, ctx.ends
+        dy = dy.contiguous()
+        dx = _grouped_matmul(dy, weight if is_transposed else weight.mT, None, ends) if needs_dx else None
+        dbias = torch.stack([dy[rows].sum(0) for _, rows in _rows_by_expert(ends)]) if needs_dbias else None
+
+        def compute_dweight() -> list[Tensor]:
+            left, right = (x, dy) if is_transposed else (dy, x)
+            dweight = buffers.empty(dy, (len(ends), left.shape[1], right.shape[1]))
+            for expert, rows in _rows_by_expert(ends):
+                if rows.start == rows.stop:
+                    dweight[expert] = 0
+                else:
+                    matmul(left[rows].t(), right[rows].t(), dweight[expert])
+            return [dweight]
+
+        (dweight,) = weight_gradients([weight], compute_dweight) if needs_dweight else [None]
+        return dx, dweight, dbias, None, None
