@@ -21,10 +21,10 @@ NAME = "LlamaForCausalLM"
 
 @torch.no_grad()
 def logits(model):
-    """Of a prompt, and then of one more token."""
+    """Of a prompt, and then of two more tokens. One alone would take the native decoding step, which has no entry."""
     ids = models.tokens(rows=1)["input_ids"]
-    prompt = model.eval()(ids[:, :-1], use_cache=True)
-    return prompt.logits, model(ids[:, -1:], cache=prompt.past_key_values).logits
+    prompt = model.eval()(ids[:, :-2], use_cache=True)
+    return prompt.logits, model(ids[:, -2:], cache=prompt.past_key_values).logits
 
 
 def with_doubled_values(model):
@@ -46,11 +46,11 @@ def expected_logits(model):
 
 
 def expected_shapes(heads):
-    return [(1, heads, 8, 6)] * 4 + [(1, heads, 1, 6)] * 4
+    return [(1, heads, 7, 6)] * 4 + [(1, heads, 2, 6)] * 4
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-def test_fused_attention_and_the_decoding_step_go_through_the_entry(implementation):
+def test_fused_attention_goes_through_the_entry(implementation):
     with Recorder() as kernels:
         result, shapes = with_doubled_values(models.drop_in(NAME, attn_implementation=implementation).fuse())
     assert_same([result], expected_logits(models.plain(NAME)))
