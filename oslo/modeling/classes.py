@@ -13,6 +13,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 from oslo import vendors
 from oslo.compat.mixins import with_mixin
 from oslo.compat.transformers_private import auto_model_class, is_auto_model
+from oslo.decoding.install import weights_of
 from oslo.fusion.fuse import fused_classes
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
@@ -57,12 +58,13 @@ def unfused(model: Any) -> Iterator[None]:
     """Unfuses the model while the body changes its modules, and then fuses again what was fused."""
     was_fused_whole = model._fuses_head
     classes = None if was_fused_whole else fused_classes(model)
+    weights = weights_of(model)
     model.unfuse()
     try:
         yield
     finally:
         if was_fused_whole or classes:
-            model.fuse(classes)
+            model.fuse(classes, weights)
 
 
 class AutoMixin(ParallelLoadingMixin):
