@@ -15,8 +15,10 @@ from unittest import mock
 import harness
 import machine
 import torch
+import transformers
 from torch import Tensor
 
+import oslo
 from oslo.kernels import (
     activation,
     attention,
@@ -108,12 +110,27 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
         token = [new(8, count, 1, 64).detach() for count in (12, 4, 4)]
         pair = paged_attention.paged_attention, paged_attention.paged_attention_reference
         yield both("paged attention", *pair, *token, pages=pages, scale=0.125, mask=AttentionMask())
+        yield decoding_step(new(1).dtype, width)
     inputs = integers(100, (16, length)), new(16, vocabulary).detach()
     yield both("n-gram blocking", ngram.block_ngrams, ngram.block_ngrams_reference, *inputs, size=3)
     for name, count, outputs in (("matrix product", length, width), ("matrix-vector product", 1, rows)):
         inputs = new(count, width).detach(), new(outputs, width).detach()
         ours = torch.no_grad()(lambda x, weight: linear.linear(x, [weight]))
         yield Case(name, ours, torch.nn.functional.linear, list(inputs))
+
+
+def decoding_step(dtype: torch.dtype, width: int) -> Case:
+    """One token through a Llama of one block, over a cache that grows from run to run."""
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // 64}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=1024)
+    token = torch.ones(1, 1, dtype=torch.long)
+
+    def step_of(model: Any) -> Callable[..., Any]:
+        forward = torch.no_grad()(model.eval())
+        return partial(forward, cache=forward(token).cache)
+
+    ours, eager = (library.AutoModelForCausalLM.from_config(config, dtype=dtype) for library in (oslo, transformers))
+    return Case("decoding step", step_of(ours.fuse()), step_of(eager), [token])
 
 
 GROUPS = {"element-wise": element_wise, "others": others}
@@ -135,10 +152,10 @@ def passes(function: Callable[..., Any], inputs: list[Tensor], is_whole: bool) -
 
 def launched_by(run: Callable[[], Any], device: torch.device) -> tuple[list[str], int]:
     """The native kernels that run, and the bytes of their arguments."""
-    spy = mock.Mock(wraps=native.library(device.type))
+    spy = mock.Mock(wraps=native.library(device.type), is_cuda=device.type == "cuda")
     with mock.patch.object(native, "library", lambda device_type: spy):
         run()
-    calls = [call for call in spy.method_calls if call[0] != "set_target"]
+    calls = [call for call in spy.method_calls if call[0].islower() and call[0] != "set_target"]
     tensors = [x for call in calls for x in call.args if isinstance(x, Tensor)]
     return sorted({call[0] for call in calls}), sum(
         x.untyped_storage().nbytes() if 0 in x.stride() else x.nbytes for x in tensors

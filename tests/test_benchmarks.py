@@ -108,5 +108,5 @@ def test_the_plan_has_the_bytes_of_a_real_run_and_its_peak_within_15_percent(tmp
 def test_every_kernel_has_a_row(tmp_path):
     rows = rows_from("each_kernel.py", tmp_path, "--rows", "64", "--width", "64")
     assert {kernel for row in rows.values() for kernel in row["kernels"]} == {
-        name for name in dir(native.library("cpu")) if not name.startswith(("_", "is_", "BlockStep"))
+        name for name in dir(native.library("cpu")) if name.islower() and not name.startswith(("_", "is_"))
     }

@@ -33,6 +33,7 @@ class Settings:
     tensor_axis: Axis | None  # None unless there are several tensor ranks
     int8: Int8Copies | None = None
     row_adapters: RowAdapters | None = None
+    is_frozen: bool = False  # the model's owner promises not to change it, so a step is not checked again
 
     def takes_rows(self, rows: int) -> bool:
         """int8 weights serve any number, so that an answer does not depend on how many others are with it."""

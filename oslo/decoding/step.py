@@ -43,7 +43,7 @@ class Step:
         self._library = native.required_library("cpu")
         if self._library.is_cuda:
             raise Unsupported("there is no kernel for it on this device")
-        self._row_adapters = settings.row_adapters
+        self.row_adapters = settings.row_adapters
         reader = Reader(settings)
         formulas = [_formula_of(member.block) for member in members]
         blocks = [reader.block(member.block, formula) for member, formula in zip(members, formulas, strict=True)]
@@ -66,12 +66,12 @@ class Step:
 
     def is_current(self) -> bool:
         """Whether the int8 copies are of the weights' present values. Only if the `Watch` sees no change."""
-        has_same_parts = self._library is native.library("cpu") and self._row_adapters is self._settings.row_adapters
+        has_same_parts = self._library is native.library("cpu") and self.row_adapters is self._settings.row_adapters
         return has_same_parts and all(copy.is_current() for copy in self._int8_copies)
 
     def call(self, room: Room, x: Tensor, mask: Tensor | None, tables: Sequence[tuple[Tensor, Tensor]]) -> layout.Call:
         """The arguments for the first token that the room has not seen."""
-        adapters = None if self._row_adapters is None else self._row_adapters.numbers
+        adapters = None if self.row_adapters is None else self.row_adapters.numbers
         return layout.Call(x.contiguous(), mask, 0, room.slots, adapters, room.past + 1, tables, 0)
 
     def run(
@@ -113,6 +113,8 @@ class Decoder:
     def current_step(self, module: nn.Module) -> Step | None:
         """The step for the module as it is now, or None if the module's own code has to run."""
         step = self._step
+        if self.settings.is_frozen and isinstance(step, Step) and step.row_adapters is self.settings.row_adapters:
+            return step
         if self._watch is not None and self._watch.has_hooks(self.settings) and self._watch.has_same_members():
             return self._decline(_HOOKED)
         if self._watch is None or not self._watch.is_unchanged(module):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from oslo.call_context import current
-from oslo.decoding.greedy import generate_tokens
+from oslo.decoding.loop import generate_tokens
 from oslo.decoding.model import ModelDecoder
 from oslo.decoding.step import is_decoding_mode
 from oslo.runtime.call import Call

@@ -26,6 +26,8 @@ class Engine:
         self._model = model
         self._constraints = constraints
         self._samplers: dict[int, Sampler] = {}
+        if model._decoder is not None:
+            model._decoder.settings.row_adapters = adapters
         self.runner = choose_runner(model, adapters)
         self._stage: OverlappedStage | None = None
         if isinstance(self.runner, PagedRunner) and can_overlap(model):

@@ -12,23 +12,31 @@ from torch.utils.hooks import RemovableHandle
 from transformers import GenerationConfig, PreTrainedModel
 
 import oslo
+from oslo.decoding.layout import LowRank
+from oslo.decoding.reader import is_plain_product
+from oslo.decoding.settings import RowAdapters
 from oslo.parallel.tensor.layers import RowParallel
+
+_BASE = -1  # the number of a row without an adapter
 
 
 class _Lora(NamedTuple):
     """One adapter's part in one layer, cut for this rank as the layer is."""
 
-    down: nn.Module
-    up: nn.Module
+    down: nn.Linear
+    up: nn.Linear
     scaling: float
     dtype: torch.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.up(self.down(x.to(self.dtype))) * self.scaling
 
+    def is_plain(self) -> bool:
+        return is_plain_product(self.down) and is_plain_product(self.up) and self.up.bias is None
 
-class Adapters:
-    """They act through hooks that are there only while a row needs them. A call for the base alone runs at full speed.
+
+class Adapters(RowAdapters):
+    """They act through hooks that are there only while a row needs them. The native decoding step adds them itself.
 
     Args:
         model: the base, not yet fused.
@@ -52,6 +60,7 @@ class Adapters:
         if not self.names or list(names) == self._selected:
             return
         self._selected = list(names)
+        self.numbers = torch.tensor([_BASE if name is None else self.names.index(name) for name in names], device="cpu")
         before = self._rows.keys()
         self._rows = {
             name: torch.tensor([row for row, own in enumerate(names) if own == name], device=self._device)
@@ -60,6 +69,15 @@ class Adapters:
         }
         if self._rows.keys() != before:
             self._place_hooks()
+
+    def updates(self, layer: nn.Module) -> list[LowRank] | None:
+        loras = self._layers.get(layer, {})
+        if not all(lora.is_plain() for lora in loras.values()):
+            return None
+        return [
+            LowRank(lora.down.weight, lora.up.weight, lora.scaling, self.names.index(name))
+            for name, lora in loras.items()
+        ]
 
     def _load(self, model: PreTrainedModel, name: str, folder: str) -> None:
         """Lets oslo load and cut the adapter as for any use, keeps its layers, and takes peft's wrappers off again."""

@@ -2,8 +2,8 @@
 
 A rank keeps one tensor for each layer that it holds, with a row (a slot) for each token. A call writes its new tokens
 to their slots. Each layer then gathers the slots of the call's requests into one buffer that all layers reuse, padded
-on the left. So the model's own attention runs unchanged, and padding is never stored. In decoding on a CPU, a fused
-attention module reads the slots in place instead.
+on the left. So the model's own attention runs unchanged, and padding is never stored. In decoding on a CPU, the native
+step or a fused attention module reads the slots in place instead.
 """
 
 from collections.abc import Sequence

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from oslo.decoding.install import weights_of
 from oslo.serving.lora import Adapters
 from oslo.serving.model_runner import ModelRunner, PagedRunner, TurnRunner
 from oslo.serving.paged_cache import FIRST_SLOT
@@ -47,7 +48,8 @@ def _gives(model: PreTrainedModel, expected: Tensor, trial: Callable[[], Tensor]
         found = trial().float()
     except (RuntimeError, TypeError, AttributeError, LookupError, ValueError, AssertionError):
         return False
-    tolerance = 1e-4 if model.dtype == torch.float32 else 0.2
+    is_exact = model.dtype == torch.float32 and weights_of(model) is None
+    tolerance = 1e-4 if is_exact else 0.2
     return bool((found - expected).norm() <= tolerance * expected.norm())
 
 

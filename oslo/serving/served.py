@@ -79,7 +79,9 @@ class Served:
         self.generates = self.routes != {"embedding"}
         self.can_constrain = "chat" in self.routes and hasattr(self.tokenizer, "backend_tokenizer")
         constraints = self._constraints() if self.can_constrain else None
-        setup = worker.Setup(adapter, config.adapters, config.fuse, self.generates, constraints)
+        if config.weights is not None and not config.fuse:
+            raise ValueError(f"weights={config.weights} is for the fused decoding step. Leave it out, or fuse.")
+        setup = worker.Setup(adapter, config.adapters, config.fuse, self.generates, constraints, config.weights)
         self.setup = [load, packed(worker.prepare, setup)]
 
     @functools.cached_property

@@ -17,6 +17,7 @@ from transformers.utils import ModelOutput
 
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.pipeline.link import NEXT, PREVIOUS, Link
+from oslo.runtime.native_decoding import decoded_or
 from oslo.serving.model_runner import Call
 
 
@@ -55,7 +56,7 @@ class OverlappedStage:
     def forward(self, **arguments: Any) -> ModelOutput:
         """One of the calls that are due. Only the last stage's output means anything."""
         with self._stage.connected(self._enter, self._leave):
-            return self._own_forward(**arguments)
+            return decoded_or(self._model, self._own_forward, **arguments)
 
     def _own_forward(self, **arguments: Any) -> ModelOutput:
         """transformers' `forward`, without the part of oslo's that takes a call through all stages."""

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 import oslo
+from oslo.decoding.install import Weights
 from oslo.modeling import hosted
 from oslo.quantization.config import is_quantized
 from oslo.serving.engine import Engine, gives_results
@@ -29,6 +30,7 @@ class Setup:
     fuses: bool
     generates: bool
     constraints: Constraints | None
+    weights: Weights | None = None
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,17 @@ def prepare(setup: Setup) -> dict[str, GenerationConfig]:
         if not is_quantized(model.config):  # which merging would widen to 16 bits
             adapted.merge_and_unload()
     _Held.adapters = Adapters(model, setup.adapters)
-    if setup.fuses:
+    if setup.weights is not None:
+        model.fuse(weights=setup.weights)
+    elif setup.fuses:
         try:
             model.fuse()
         except ValueError as error:
             warnings.warn(f"The model runs unfused. {error}", stacklevel=1)
     if setup.generates:
         _Held.engine = Engine(model, _Held.adapters, setup.constraints)
+        if model._decoder is not None:
+            model._decoder.settings.is_frozen = True
     return _Held.adapters.generation_configs
 
 

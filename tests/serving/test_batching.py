@@ -12,13 +12,13 @@ import torch.distributed as dist
 import transformers
 
 import oslo
-from oslo.fusion.decoding import BlockDecoder
 from oslo.serving import scheduler
 from oslo.serving.engine import Engine
 from oslo.serving.lora import Adapters
 from oslo.serving.model_runner import PagedRunner
 from oslo.serving.request import BLOCK_TOKENS, Request
 from oslo.serving.sampling import Sampler, choose_tokens
+from tests.decoding.support import native_calls
 from tests.support import models
 from tests.support.compare import error_from
 from tests.support.models import Layout
@@ -141,10 +141,10 @@ def test_answers_join_and_leave_with_their_own_settings(ranks, kind, layout):
 
 
 def with_shapes_noted(layout, padded_up_to, arrivals):
-    """Also returns the rows and the cached length of each decoding call, and how many took the fused step."""
-    engine, shapes, fused = engine_for(CONFIGS["llama"], layout), [], []
+    """Also returns the rows and the cached length of each decoding call, and the number of native calls."""
+    engine, shapes = engine_for(CONFIGS["llama"], layout), []
     engine.runner.padded_up_to = padded_up_to
-    forward, decode = engine.runner.forward, BlockDecoder.try_decode
+    forward = engine.runner.forward
 
     def noting(input_ids, cache, **rest):
         if input_ids.shape[1] == 1:
@@ -152,10 +152,9 @@ def with_shapes_noted(layout, padded_up_to, arrivals):
         return forward(input_ids=input_ids, cache=cache, **rest)
 
     engine.runner.forward = noting
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(BlockDecoder, "try_decode", lambda *args: fused.append(decode(*args)) or fused[-1])
+    with native_calls() as calls:
         outputs, _ = serve(engine, arrivals, blocks=16)
-    return tokens_of(outputs), shapes, sum(result is not None for result in fused)
+    return tokens_of(outputs), shapes, len(calls)
 
 
 def test_decoding_can_keep_to_a_few_shapes_and_takes_the_fused_step(ranks):
@@ -163,12 +162,13 @@ def test_decoding_can_keep_to_a_few_shapes_and_takes_the_fused_step(ranks):
     answers, shapes, fused = ranks.run(1, with_shapes_noted, Layout(1, 1), 128, ARRIVALS)[0]
     assert answers == {request.id: alone(model, request) for _, request in ARRIVALS}
     assert {size for shape in shapes for size in shape} <= {1, 2, 4, 8, 16, 32, 64}
-    assert fused == len(shapes) * model.config.num_hidden_layers
+    assert fused == len(shapes)
 
 
 def test_two_stages_each_decode_half_of_the_answers_at_every_step(ranks):
     arrivals = [(0, Request(key, [5 + key, 6], 11, group=key)) for key in range(4)]
-    for _, shapes, _ in ranks.run(2, with_shapes_noted, Layout(1, 2), None, arrivals):
+    for _, shapes, fused in ranks.run(2, with_shapes_noted, Layout(1, 2), None, arrivals):
+        assert fused == len(shapes)
         assert [rows for rows, _ in shapes] == [8] + [2] * 20  # first the prompts' tokens, a row each
 
 
@@ -211,7 +211,10 @@ def test_a_long_prompt_beside_31_short_ones_costs_only_the_tokens_held(ranks, fu
 def with_adapters(config, layout, folders, arrivals):
     engine = engine_for(config, layout, folders)
     assert engine.runner.mixes_adapters and engine.runner.decodes_in_place
-    return tokens_of(serve(engine, arrivals, blocks=16)[0])
+    with native_calls() as calls:
+        outputs, _ = serve(engine, arrivals, blocks=16)
+    assert calls and (set(calls) == {"logits"} or layout.pipeline > 1)
+    return tokens_of(outputs)
 
 
 @pytest.mark.parametrize(

@@ -137,40 +137,52 @@ uint64_t Int8Matrix::sample() const {
   return hash;
 }
 
-// Takes the rows kCount at a time, and the rest in one go. The panel comes from memory once, and then from the cache.
-template <int kCount>
-void Int8Matrix::multiply_panel(const Int16Group* x, int64_t panel, int64_t end, Rows out) const {
-  constexpr int kAhead = 4096;
-  const Tile* tiles = &tiles_[panel * groups_];
+// kPanels panels, `gap` apart, against the rows of `out`: kCount at a time, and the rest in one go. The panels come
+// from memory once, and then from the cache.
+template <int kPanels, int kCount>
+void Int8Matrix::multiply_panels(const Int16Group* x, int64_t first, int64_t gap, int64_t end, Rows out) const {
+  constexpr int kAhead = 1024, kPairBytes = sizeof(Tile::pairs[0]);
   for (; out.count >= kCount; out = out.rows(kCount, out.count - kCount), x += kCount * groups_) {
-    Vec totals[kCount] = {};
+    Vec totals[kCount][kPanels] = {};
     for (int64_t index = 0; index < groups_; ++index) {
-      const Tile& tile = tiles[index];
-      Integers sums[kCount] = {};
+      const auto tile = [&](int panel) OSLO_INLINE { return &tiles_[(first + panel * gap) * groups_ + index]; };
+      Integers sums[kCount][kPanels] = {};
 #pragma GCC unroll 16
       for (int pair = 0; pair < kGroup / 2; ++pair) {
-        if (pair * sizeof tile.pairs[0] % 64 == 0) __builtin_prefetch(tile.pairs[pair][0] + kAhead, 0, 2);
-        const Shorts weights = widen_pairs(tile.pairs[pair]);
-#pragma GCC unroll 8
-        for (int row = 0; row < kCount; ++row)
-          sums[row] = add_pairs(sums[row], weights, x[row * groups_ + index].values + 2 * pair);
+#pragma GCC unroll 4
+        for (int panel = 0; panel < kPanels; ++panel) {
+          if (pair * kPairBytes % 64 == 0) __builtin_prefetch(tile(panel)->pairs[pair][0] + kAhead, 0, 2);
+          const Shorts weights = widen_pairs(tile(panel)->pairs[pair]);
+#pragma GCC unroll 4
+          for (int row = 0; row < kCount; ++row)
+            sums[row][panel] = add_pairs(sums[row][panel], weights, x[row * groups_ + index].values + 2 * pair);
+        }
       }
-      __builtin_prefetch(reinterpret_cast<const char*>(&tile) + kAhead, 0, 2);
-      const Vec scales = load(tile.scales, kLanes);
-#pragma GCC unroll 8
-      for (int row = 0; row < kCount; ++row)
-        totals[row] += __builtin_convertvector(sums[row], Vec) * (scales * x[row * groups_ + index].scale);
+#pragma GCC unroll 4
+      for (int panel = 0; panel < kPanels; ++panel) {
+        __builtin_prefetch(reinterpret_cast<const char*>(tile(panel)) + kAhead, 0, 2);
+        const Vec scales = load(tile(panel)->scales, kLanes);
+#pragma GCC unroll 4
+        for (int row = 0; row < kCount; ++row)
+          totals[row][panel] +=
+              __builtin_convertvector(sums[row][panel], Vec) * (scales * x[row * groups_ + index].scale);
+      }
     }
-    const int lanes = std::min<int64_t>(kLanes, end - panel * kLanes);
-#pragma GCC unroll 8
-    for (int row = 0; row < kCount; ++row) store(out[row] + panel * kLanes, lanes, totals[row]);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int64_t column = (first + panel * gap) * kLanes;
+      for (int row = 0; row < kCount; ++row)
+        store(out[row] + column, std::min<int64_t>(kLanes, end - column), totals[row][panel]);
+    }
   }
-  if constexpr (kCount > 1) multiply_panel<kCount - 1>(x, panel, end, out);
+  if constexpr (kCount > 1) multiply_panels<kPanels, kCount - 1>(x, first, gap, end, out);
 }
 
+// As in dot.h, memory is read as a few long streams.
 void Int8Matrix::multiply(const Int16Group* x, int64_t begin, int64_t end, Rows out) const {
-  constexpr int kAtOnce = kLanes == 16 ? 8 : 4;  // as many as there are registers for
-  for (int64_t panel = begin / kLanes; panel * kLanes < end; ++panel) multiply_panel<kAtOnce>(x, panel, end, out);
+  constexpr int kPanels = kLanes == 16 ? 4 : 2, kCount = 4;  // as many as there are registers for
+  const int64_t first = begin / kLanes, last = ceil_div(end, kLanes), gap = (last - first) / kPanels;
+  for (int64_t panel = first; panel < first + gap; ++panel) multiply_panels<kPanels, kCount>(x, panel, gap, end, out);
+  for (int64_t panel = first + kPanels * gap; panel < last; ++panel) multiply_panels<1, kCount>(x, panel, 0, end, out);
 }
 
 }  // namespace oslo::decode

@@ -45,8 +45,8 @@ class Int8Matrix {
 
   template <class T>
   void fill(int64_t panel);
-  template <int kCount>
-  void multiply_panel(const Int16Group* x, int64_t panel, int64_t end, Rows out) const;
+  template <int kPanels, int kCount>
+  void multiply_panels(const Int16Group* x, int64_t first, int64_t gap, int64_t end, Rows out) const;
   uint64_t sample() const;
 
   View weight_;

@@ -58,7 +58,7 @@ class Worker {
     for (int turn = 0; turn < std::min(threads_, kMostPartsVisited); ++turn) {
       std::atomic<Stretch>& left = team_.parts[(index_ + turn) % threads_].left;
       for (Stretch seen = left.load(std::memory_order_relaxed); seen.begin < seen.end;) {
-        const int32_t count = ceil_div(seen.end - seen.begin, 3);
+        const int32_t count = ceil_div(seen.end - seen.begin, 2);
         const int32_t first = turn == 0 ? seen.begin : seen.end - count;
         const Stretch rest = turn == 0 ? Stretch{first + count, seen.end} : Stretch{seen.begin, first};
         if (!left.compare_exchange_weak(seen, rest, std::memory_order_relaxed)) continue;

@@ -1,0 +1,95 @@
+"""int8 weights give what plain transformers gives with weights that are rounded alike."""
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import oslo
+from tests.decoding.support import fused, logits, native_calls, plain, prompts, relative_error
+from tests.support import models
+from tests.support.kernels import CPU_BUILDS, Recorder, library_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch")
+
+
+def rounded(weight):
+    """(..., in_features): each 32 are integers up to 127, times a scale that is rounded up to bf16."""
+    groups = F.pad(weight, (0, -weight.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    return ((groups * (1 / scales)).round() * scales).flatten(-2)[..., : weight.shape[-1]]
+
+
+@torch.no_grad()
+def next_logits(model, rows, change=lambda model: None):
+    """Of one token, after a prompt that is read before the change."""
+    ids = models.tokens(rows)["input_ids"]
+    cache = model(ids[:, :-1]).cache
+    change(model)
+    return model(ids[:, -1:], cache=cache).logits
+
+
+def round_weights(model):
+    for name, module in model.named_modules():
+        if isinstance(module, transformers.Conv1D):
+            module.weight.data = rounded(module.weight.T).T
+        elif isinstance(module, torch.nn.Linear) and "lora_" not in name:
+            module.weight = torch.nn.Parameter(rounded(module.weight))  # which unties the head
+        elif name.endswith("experts"):
+            for parameter in module.parameters():
+                parameter.data = rounded(parameter)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("build", CPU_BUILDS)
+def test_the_step_reads_rounded_weights_and_the_prompt_does_not(build, model_type):
+    with Recorder(library_of(build)), native_calls() as calls:
+        ours = fused(model_type, weights="int8")
+        for rows in (1, 70):
+            found = next_logits(ours, rows)
+            assert relative_error(found, next_logits(plain(model_type), rows, round_weights)) < 3e-4
+            assert relative_error(found, next_logits(plain(model_type), rows)) > 3e-3
+    assert calls == ["logits"] * 2
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+@torch.no_grad()
+def test_the_copies_follow_the_weights(through_data):
+    ours, expected = fused("llama", weights="int8"), fused("llama", weights="int8")
+    before = logits(ours)
+    for model in (ours, expected):
+        weight = model.model.layers[1].mlp.down_proj.weight
+        weight.data.neg_() if through_data else weight[0].mul_(9)
+    assert torch.equal(logits(ours), logits(expected)) and not torch.equal(logits(ours), before)
+
+
+def test_the_choice_outlasts_an_adapter_and_ends_with_unfuse():
+    model = fused("llama", weights="int8")
+    expected = logits(model)
+    adapted = oslo.get_peft_model(model, peft.LoraConfig()).eval()  # which adds zero so far
+    assert relative_error(logits(adapted), expected) < 3e-4
+    exact = logits(plain("llama"))
+    assert relative_error(logits(adapted.unfuse().fuse()), exact) < 1e-5
+    assert relative_error(logits(adapted.fuse(weights="int8")), expected) < 3e-4 < relative_error(exact, expected) / 10
+
+
+def test_a_weight_that_is_not_finite_shows():
+    model = fused("llama", weights="int8")
+    found = next_logits(model, 1, lambda model: model.model.layers[0].mlp.up_proj.weight[3, 5].fill_(torch.nan))
+    assert found.isnan().all()
+
+
+def test_a_call_that_cannot_use_them_says_so():
+    with Recorder(), pytest.warns(UserWarning, match="without the int8 weights, since the cache is a StaticCache"):
+        fused("llama", weights="int8").generate(**prompts(), max_new_tokens=2, cache_implementation="static")
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="weights must be \"int8\" or None, not 'int4'"):
+        fused("llama", weights="int4")
+    with pytest.raises(ValueError, match="not a decoder-only language model"):
+        models.drop_in("GPT2ForSequenceClassification").fuse(weights="int8")
+    with pytest.raises(ValueError, match=r"cannot take.*this weight"):
+        plain("llama", oslo.AutoModelForCausalLM).half().fuse(weights="int8")
