@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import peft
-from peft.tuners.lora import Linear
+from peft.tuners.lora import Linear, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import DUMMY_TARGET_MODULES
@@ -19,6 +19,7 @@ from oslo.adapters.idle import Idle
 from oslo.adapters.lora import split_lora
 from oslo.adapters.model import AdaptedModel
 from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline
+from oslo.adapters.parameters import split_parameter_lora
 from oslo.adapters.prompts import Prompted, place_encoder
 from oslo.adapters.source_model import SourceModel
 from oslo.compat.mixins import add_mixin
@@ -124,9 +125,12 @@ def _attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor]
             add_mixin(adapted, Prompted)
             model.has_virtual_tokens = True
         _record(adapted, outline)
-        layers = {path: module for path, module in adapted.named_modules() if isinstance(module, Linear)}
-        for layer in layers.values() if placement.mesh.tensor.size > 1 else ():
-            split_lora(layer, name)
+        layers = {path: module for path, module in adapted.named_modules() if isinstance(module, Linear | ParamWrapper)}
+        for layer in layers.values():
+            if isinstance(layer, ParamWrapper) and placement.is_sharded:
+                split_parameter_lora(layer, name)
+            elif placement.mesh.tensor.size > 1:
+                split_lora(layer, name)
 
     ends = (outline.whole.get_input_embeddings(), outline.whole.get_output_embeddings())
     is_tied = getattr(model.config, "tie_word_embeddings", False)

@@ -11,7 +11,7 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora import Linear
+from peft.tuners.lora import Linear, ParamWrapper
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -60,7 +60,7 @@ class Outline:
         values: dict[str, Tensor] = {}
         for path in layers:
             layer = self.model.get_submodule(path)
-            if not isinstance(layer, Linear):
+            if not isinstance(layer, Linear | ParamWrapper):
                 continue
             with seeded(derive_seed(seed, path), CPU):
                 for half in (layer.lora_A[self.name], layer.lora_B[self.name]):

@@ -4,15 +4,16 @@ from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 from peft import PeftType, TaskType
-from peft.tuners.lora import Linear, LoraLayer
+from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 
 from oslo.adapters.outline import PLAIN_STARTS, Outline
+from oslo.adapters.parameters import can_shard
 from oslo.compat.linear import is_linear
 from oslo.runtime.state import Placement
 
 _TYPES = (PeftType.LORA, PeftType.P_TUNING, PeftType.PROMPT_TUNING)
-_OPTIONS = ("ensure_weight_tying", "layer_replication", "target_parameters", "trainable_token_indices")
+_OPTIONS = ("ensure_weight_tying", "layer_replication", "trainable_token_indices")
 
 
 def check_type(config: Any, placement: Placement) -> None:
@@ -57,7 +58,10 @@ def _obstacles(outline: Outline, placement: Placement) -> Iterator[str]:
     if has_slices and getattr(config, "lora_bias", False):
         yield "lora_bias over tensor ranks"
     for path, module in outline.whole.named_modules():
-        if isinstance(module, LoraLayer) and not (isinstance(module, Linear) and is_linear(module.base_layer)):
+        if isinstance(module, ParamWrapper):
+            if not can_shard(module):
+                yield f"target_parameters on {path}.{module.parameter_name}, which is no stack of experts or router"
+        elif isinstance(module, LoraLayer) and not (isinstance(module, Linear) and is_linear(module.base_layer)):
             yield f"LoRA on {path}, which is not a linear layer"
         elif isinstance(module, LoraLayer) and module.lora_variant and has_slices:
             yield "DoRA or another variant of LoRA over tensor ranks"
