@@ -21,6 +21,7 @@ TESTS = {
     "tensor": ["tests/gpu/test_tensor.py"],
     "pipeline": ["tests/gpu/test_pipeline.py"],
     "data": ["tests/gpu/test_data.py"],
+    "context-and-experts": ["tests/gpu/test_context_and_experts.py"],
     "saving": ["tests/gpu/test_saving.py"],
     "serving": ["tests/gpu/test_serving.py"],
     "compile": ["tests/gpu/test_compile.py", "tests/fusion/test_compile.py"],
