@@ -54,7 +54,11 @@ class _FlashAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *map(torch.empty_like, ctx.saved_tensors[:3]), None
+        q, k, v = ctx.saved_tensors[:3]
+        # While it runs, it has the queries' gradient in fp32 too, and those of grouped keys and values for each head.
+        workspace = [torch.empty_like(q, dtype=torch.float32)] if q.dtype != torch.float32 else []
+        workspace += [torch.empty_like(q), torch.empty_like(q)] if k.shape[1] < q.shape[1] else []
+        return *map(torch.empty_like, (q, k, v)), None
 
 
 class _KeepsLiterals(TorchFunctionMode):
