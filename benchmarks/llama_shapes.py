@@ -19,6 +19,7 @@ import workload
 
 import oslo
 from oslo.kernels import native
+from oslo.training.reporting.flops import nominal_rate
 
 _LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 SHAPES = {
@@ -36,8 +37,6 @@ SMALL = {
 # Rows and tokens in a row. With 2048 tokens, eager transformers should just fit 8B and its optimizer into 80 GB.
 BATCHES = {"train": {"1b": (4, 2048), "8b": (1, 2048)}, "decode": {"1b": (8, 128), "8b": (8, 128)}}
 SIDES = ("eager", "compile", "liger", "liger+compile", "oslo", "oslo+compile")
-# Dense 16-bit TFLOP/s, by a part of the GPU's name. The first match counts.
-NOMINAL_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 Step = Callable[[], torch.Tensor]
 
@@ -86,9 +85,8 @@ def decoding(model: Any, ids: torch.Tensor, options: argparse.Namespace) -> Step
 def peak_rate(options: argparse.Namespace, device: torch.device) -> tuple[float, str]:
     """The FLOP/s of which MFU is a share, and where that figure is from."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and options.dtype != "fp32" else ""
-    for part, tflops in NOMINAL_TFLOPS.items():
-        if part in name:
-            return tflops * 1e12, "nominal"
+    if rate := nominal_rate(name):
+        return rate, "nominal"
     return machine.matrix_rate(device, harness.DTYPES[options.dtype]), "measured"
 
 

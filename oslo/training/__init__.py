@@ -34,6 +34,7 @@ _NAMES = {
         "EvalMonitor",
         "LRMonitor",
         "LossMonitor",
+        "MFUMonitor",
         "MemoryMonitor",
         "StepTimeMonitor",
         "TGSMonitor",

@@ -10,7 +10,7 @@ class Callback:
     def on_train_begin(self, trainer: Any) -> None: ...
 
     def on_step_end(self, trainer: Any, report: Any) -> None:
-        """`report` has step, epoch, loss, learning_rate, grad_norm, seconds, tokens, devices and peak_memory."""
+        """`report` has step, epoch, loss, learning_rate, grad_norm, seconds, tokens, flops, devices, peak_memory."""
 
     def on_evaluate(self, trainer: Any, results: dict[str, Any]) -> None: ...
 

@@ -97,6 +97,8 @@ class TrainOptions(Settings):
     save_dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "of the final model; auto is the source's")
     load_best_at_end: bool = setting(False, "end with the best checkpoint's weights")
     report_to: list[Literal["csv", "tensorboard", "wandb"]] | None = setting(None, "by default those that are set up")
+    device_tflops: float | None = setting(None, "a device's peak, for MFU; by default that of a known GPU", gt=0)
+    profile_steps: NonNegativeInt = setting(0, "steps to record with torch's profiler, into output_dir/profile")
 
     strict_limits: bool = setting(False, "a value outside its advised range is an error, not a warning")
     extras: dict[str, Any] = setting({}, "for your own code; oslo does not read it")

@@ -29,3 +29,4 @@ class StepReport:
     tokens: int  # in the global batch, without padding
     devices: int
     peak_memory: int  # bytes, on the fullest rank, since the process began
+    flops: float = 0.0  # that the global batch needs: see reporting/flops.py

@@ -16,6 +16,7 @@ from oslo.distributed.collectives import all_gather
 from oslo.distributed.random import derive_seed
 from oslo.training.data.loader import ParallelDataLoader, tokens_in
 from oslo.training.loss import Targets
+from oslo.training.reporting.flops import FlopCounter
 from oslo.training.state import StepReport
 from oslo.training.updaters import Updater
 from oslo.transfer import upload
@@ -49,16 +50,18 @@ class _Taken(NamedTuple):
     step: int  # counted from 1
     learning_rate: float
     tokens: int
+    flops: float
     figures: Tensor  # (3), on the device: this rank's loss, whether the update was left out, and the gradient norm
 
 
 class Stepper:
     """`take` queues a step's work on the device. Only `reports` waits for it. Call both on every rank."""
 
-    def __init__(self, updater: Updater, loader: ParallelDataLoader, targets: Targets) -> None:
+    def __init__(self, updater: Updater, loader: ParallelDataLoader, targets: Targets, flops: FlopCounter) -> None:
         self._updater = updater
         self._loader = loader
         self._targets = targets
+        self._flops = flops
         self._config = updater.config
         self._unread: list[_Taken] = []
         self._started = 0.0  # the first of those
@@ -77,14 +80,19 @@ class Stepper:
 
         dealt = self._loader.step(*divmod(step, self.per_epoch), self._config.gradient_accumulation_steps)
         batches = [self._targets.prepare(batch, counts) for batch, counts in dealt]
-        mine = [sum(count for _, count in batches), sum(tokens_in(batch) for batch, counts in dealt if counts)]
-        targets, tokens = map(sum, exchange(list(map(float, mine)), mesh.data))
+        counted = [(batch, tokens_in(batch)) for batch, counts in dealt if counts]
+        mine = [
+            sum(count for _, count in batches),
+            sum(tokens for _, tokens in counted),
+            sum(self._flops.of(batch, tokens) for batch, tokens in counted),
+        ]
+        targets, tokens, flops = map(sum, exchange(list(map(float, mine)), mesh.data))
 
         rate = float(updater.optimizer.param_groups[0]["lr"])
         loss = updater.step([(batch, count * mesh.data.size / max(targets, 1)) for batch, count in batches])
         norm = math.nan if updater.grad_norm is None else updater.grad_norm
         figures = torch.stack([_scalar(value, mesh.device) for value in (loss, updater.is_rejected, norm)])
-        self._unread.append(_Taken(step + 1, rate, int(tokens), figures))
+        self._unread.append(_Taken(step + 1, rate, int(tokens), flops, figures))
 
     def reports(self) -> Iterator[StepReport]:
         """The steps since the last call, each with an equal share of their time.
@@ -111,6 +119,7 @@ class Stepper:
                 tokens=taken.tokens,
                 devices=mesh.world.size,
                 peak_memory=int(max(peaks)),
+                flops=taken.flops,
             )
             if fault := self._fault(report.loss, any(rejections)):
                 raise FloatingPointError(

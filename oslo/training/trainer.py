@@ -28,7 +28,9 @@ from oslo.training.optimizers import finite
 from oslo.training.optimizers.choice import make_scheduler
 from oslo.training.reporting import logs
 from oslo.training.reporting.evaluators import Evaluator, EvaluatorForPerplexity
+from oslo.training.reporting.flops import FlopCounter
 from oslo.training.reporting.monitors import EVERY_MONITOR, BaseMonitor
+from oslo.training.reporting.profiling import profiling
 from oslo.training.reporting.provider import BaseProvider
 from oslo.training.state import StepReport, TrainerState
 from oslo.training.stepper import Stepper, exchange
@@ -96,10 +98,12 @@ class Trainer:
         self._record = RunRecord(config, model, self._base, self.train_dataset, self.evaluators)
         self._output = OutputFolder(config, self._mesh.world, self._say)
 
+        flops = FlopCounter(self._base)
         targets = Targets(model, self._base, loss_fn)
         self._updater = make_updater(model, config, targets.loss_fn, optimizer)
         rows = config.train_micro_batch_size
-        self._stepper, self.optimizer = Stepper(self._updater, feed.loader, targets), self._updater.optimizer
+        self._stepper = Stepper(self._updater, feed.loader, targets, flops)
+        self.optimizer = self._updater.optimizer
         self.total_steps = config.max_steps or config.train_epochs * self._stepper.per_epoch
         self.lr_scheduler = self._scheduler(lr_scheduler, optimizer is not None)
         self.global_batch_size = rows * config.gradient_accumulation_steps * self._mesh.data.size
@@ -145,8 +149,12 @@ class Trainer:
             self._log_period = self._choose_log_period()
             if self.config.eval_on_start and not self.state.step:
                 self._evaluate()
-            while self.state.step < self.total_steps and self._goes_on(received):
-                self._step()
+            steps_left = self.total_steps - self.state.step
+            traces = Path(self.config.output_dir, "profile")
+            with profiling(self.config.profile_steps, steps_left, traces, self._mesh) as after_step:
+                while self.state.step < self.total_steps and self._goes_on(received):
+                    self._step()
+                    after_step()
             self._end()
         return self.state
 

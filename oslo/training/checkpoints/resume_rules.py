@@ -16,7 +16,7 @@ APPLIED = frozenset(
         *("eval_data", "eval_batch_size", "eval_on_start", "eval_per_n_steps", "eval_per_n_epochs", "best_metric"),
         *("output_dir", "save_per_n_steps", "keep_checkpoints", "load_best_at_end", "save_dtype", "report_to"),
         *("fsdp", "fsdp_shard_size", "fsdp_cpu_offload", "async_save", "log_per_n_steps"),
-        *("cp_size", "ep_size", "offload_activations", "mlp_tile_size"),
+        *("cp_size", "ep_size", "offload_activations", "mlp_tile_size", "device_tflops", "profile_steps"),
         *("strict_limits", "extras"),
     }
 )

@@ -106,7 +106,10 @@ class Logs:
     def after_step(self, report: StepReport) -> None:
         values = {name: value for one in self._monitors for name, value in one.after_step(report).items()}
         self._write(report.step, values)
-        self._bar.set_postfix_str(f"loss {report.loss:.4f}, {report.tokens / report.seconds:,.0f} tokens/s", False)
+        figures = f"loss {report.loss:.4f}, {report.tokens / report.seconds:,.0f} tokens/s"
+        if is_number(values.get("mfu")):
+            figures += f", MFU {values['mfu']:.0%}"
+        self._bar.set_postfix_str(figures, refresh=False)
         with suppress(OSError):
             self._bar.update()
 

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+import torch
+
+from oslo.training import precision
+from oslo.training.reporting.flops import nominal_rate
 from oslo.training.state import StepReport
 
 
@@ -28,6 +32,25 @@ class TGSMonitor(BaseMonitor):
         return {"tokens_per_second_per_device": report.tokens / report.seconds / report.devices}
 
 
+class MFUMonitor(BaseMonitor):
+    """Model FLOPs utilization: the arithmetic that a step needs, as a share of the devices' peak in its time.
+
+    The peak is the config's `device_tflops`, or else the maker's figure for a known GPU in 16 bits. Without one, it
+    records nothing.
+    """
+
+    def after_step(self, report: StepReport) -> dict[str, Any]:
+        rate = self._peak_rate()
+        return {} if rate is None else {"mfu": report.flops / (report.seconds * report.devices * rate)}
+
+    def _peak_rate(self) -> float | None:
+        if self.config is not None and self.config.device_tflops:
+            return self.config.device_tflops * 1e12
+        if not torch.cuda.is_available() or (self.config is not None and precision.chosen(self.config) == "fp32"):
+            return None
+        return nominal_rate(torch.cuda.get_device_name())
+
+
 class MemoryMonitor(BaseMonitor):
     """The fullest rank's peak: of tensors on a GPU, and of the whole process on a CPU."""
 
@@ -50,4 +73,4 @@ class EvalMonitor(BaseMonitor):
         return {f"eval/{name}": value for name, value in results.items()}
 
 
-EVERY_MONITOR = (LossMonitor, EvalMonitor, LRMonitor, TGSMonitor, StepTimeMonitor, MemoryMonitor)
+EVERY_MONITOR = (LossMonitor, EvalMonitor, LRMonitor, TGSMonitor, MFUMonitor, StepTimeMonitor, MemoryMonitor)
