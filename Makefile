@@ -11,7 +11,7 @@ DEVICE := cuda
 # The machine's own Python, unless `make install` has run here and there is no bundle.
 CHECKED_PYTHON := $(if $(wildcard gpu-bundle),$(PYTHON),$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)))
 
-.PHONY: install demo test test-all test-core lint benchmark sweep gpu-bundle gpu-check gpu-check-kernels
+.PHONY: install demo test test-all test-core lint benchmark docs sweep gpu-bundle gpu-check gpu-check-kernels
 
 install: $(INSTALLED)
 
@@ -41,6 +41,10 @@ lint: install
 benchmark: install
 	$(BIN)/python benchmarks/train_step.py
 	$(BIN)/python benchmarks/decode.py
+
+# Rewrites docs/reference.md and docs/config.md.
+docs: install
+	$(BIN)/python -m tools.reference
 
 # Rewrites oslo/families/verified.json and docs/models.md. TYPES="llama bloom" checks only those again.
 sweep: install

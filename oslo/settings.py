@@ -71,7 +71,7 @@ class Settings(BaseModel):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """From YAML or JSON."""
+        """Reads a YAML or JSON file. `overrides` replace its fields."""
         values = read_mapping(path)
         if (version := values.pop("version", VERSION)) != VERSION:
             raise ValueError(f"{path} has version {version!r}, and this oslo reads version {VERSION}. Upgrade oslo.")

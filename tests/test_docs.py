@@ -24,6 +24,7 @@ from oslo.serving import DeployConfig
 from tests.support.commands import printed_by
 from tests.support.ranks import in_new_process
 from tests.support.serving import call, running
+from tools import reference
 
 ROOT = Path(__file__).parents[1]
 GPT2, CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -138,6 +139,11 @@ RUNNERS = {"oslo": run_oslo, "make": run_make, "pip": run_pip, "torchrun": run_t
 def test_each_command_runs(ranks, small_gpt2, chatty, tmp_path, words):
     models = {GPT2: small_gpt2, CHAT: chatty, "EleutherAI/pythia-70m": small_gpt2}
     assert RUNNERS[words[0]](words, ranks, models, tmp_path)
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_a_generated_page_is_what_the_code_gives_now(name):
+    assert (ROOT / "docs" / name).read_text(encoding="utf-8") == reference.PAGES[name](), "Run `make docs`."
 
 
 def test_links_lead_to_files_and_headings():

@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from oslo.settings import Settings, parse_mapping
 
 
-def _kinds(annotation: Any) -> list[Any]:
+def kinds_of(annotation: Any) -> list[Any]:
+    """The types that a field takes, without pydantic's rules."""
     if get_origin(annotation) is Annotated:
-        return _kinds(get_args(annotation)[0])
+        return kinds_of(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
-        return [kind for part in get_args(annotation) for kind in _kinds(part)]
+        return [kind for part in get_args(annotation) for kind in kinds_of(part)]
     return [annotation]
 
 
@@ -47,7 +48,7 @@ def add_fields(parser: argparse.ArgumentParser, cls: type[Settings], skipped: tu
             *(f"--{one.replace('_', '-')}" for one in names),
             default=argparse.SUPPRESS,
             help=text.replace("%", "%%"),
-            **_options(_kinds(field.annotation)[0]),
+            **_options(kinds_of(field.annotation)[0]),
         )
 
 

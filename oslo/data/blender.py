@@ -9,7 +9,9 @@ from torch.utils.data import Dataset
 
 
 class DatasetBlender(Dataset[Any]):
-    """As long as its datasets together. One that is weighted above its length repeats; one below shows only its start.
+    """Mixes datasets by weight.
+
+    As long as its datasets together. One that is weighted above its length repeats; one below shows only its start.
 
     A dataset's items are evenly spaced, so every prefix keeps to the weights: within one item for up to three datasets,
     and within `(1 + weight * datasets) / 2` for more. Without weights, each item appears once.

@@ -14,7 +14,9 @@ _IGNORED = -100
 
 
 class DatasetForCausalLM(Dataset[dict[str, Tensor]]):
-    """An item is `input_ids`, `attention_mask` and `labels`. Each token is in one, but for a last, partial item.
+    """Lays the documents of a pair of token files end to end, and cuts them into items of one length.
+
+    An item is `input_ids`, `attention_mask` and `labels`. Each token is in one, but for a last, partial item.
 
     The index is two arrays in memory, so ranks write nothing and wait for nobody.
 

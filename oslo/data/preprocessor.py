@@ -35,7 +35,7 @@ class Summary:
 
 
 class DatasetPreprocessor:
-    """Writes Megatron's `.bin` and `.idx` files.
+    """Tokenises text into Megatron's `.bin` and `.idx` files.
 
     Args:
         tokenizer: a transformers tokenizer. A document is `tokenizer(text).input_ids`, never truncated.

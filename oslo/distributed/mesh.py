@@ -43,10 +43,13 @@ def rank_grid(ranks: int, tensor_size: int, pipeline_size: int, context_size: in
 
 
 class Mesh:
-    """`model.mpu`: this rank's place on each axis of the layout.
+    """This rank's place on each axis of the layout. It is `model.mpu`, Megatron's "model-parallel unit".
+
+    For each of data, tensor, pipeline, context and expert it has `get_data_parallel_group()`,
+    `get_data_parallel_rank()` and `get_data_parallel_world_size()` under that word.
 
     Attributes:
-        device_mesh: torch's mesh of all the ranks, with the axes in `AXIS_NAMES`.
+        device_mesh: torch's mesh of all the ranks, with the axes pipeline, data, context and tensor.
         pipeline: the stages of one replica.
         data: the replicas, each of which gets other rows of the global batch.
         context: the ranks of a replica that hold the same weights, and divide each row's tokens.

@@ -109,6 +109,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         return super().named_modules(*args, **kwargs)
 
     def set_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Sets how many rows go through a pipeline stage at once. Call it on every rank."""
         check_positive("micro_batch_size", micro_batch_size)
         self._placed().micro_batch_size = micro_batch_size
 
@@ -183,7 +184,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         save_model(self, self._placement.mesh, read, Path(save_directory), save_with_merging, kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """Always the whole model. If it is sharded, call this on every rank."""
+        """Writes a plain Hugging Face folder with the whole model. If it is sharded, call this on every rank."""
         is_partitioned = kwargs.get("state_dict") is None and engine_of(self).partitions_weights
         if self._is_sharded or self._has_fsdp or (self._placement is not None and is_partitioned):
             options = by_name(super().save_pretrained.__func__, (save_directory, *args), kwargs)

@@ -17,6 +17,8 @@ def _listed(value: Any) -> Any:
 
 
 class DeployConfig(Settings):
+    """Everything that a server can be told. docs/config.md lists the fields."""
+
     aliases: ClassVar = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}
 
     model: Text = setting("", "hub name, or a folder: a Hugging Face one, a split checkpoint or a LoRA adapter")

@@ -5,7 +5,10 @@ from typing import Any
 
 
 class Callback:
-    """Each method is called on every rank. `trainer.stop()`, on any of them, ends the run on all."""
+    """Your own code at the turns of a run.
+
+    Each method is called on every rank. `trainer.stop()`, on any of them, ends the run on all.
+    """
 
     def on_train_begin(self, trainer: Any) -> None: ...
 

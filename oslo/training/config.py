@@ -8,7 +8,7 @@ from oslo.training.presets import preset_for
 
 
 class TrainConfig(TrainOptions):
-    """See `oslo train --help` for the fields."""
+    """Everything that a run can be told. docs/config.md lists the fields."""
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **values: Any) -> Self:

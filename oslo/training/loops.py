@@ -15,6 +15,7 @@ from oslo.distributed.mesh import Mesh
 
 
 def is_rank_0() -> bool:
+    """Whether this is the first process of the job, or the only one."""
     return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
 
 
@@ -32,7 +33,7 @@ def _to_send(tensor: Tensor, axis: Axis) -> Tensor:
 
 
 def all_reduce_sum(tensor: Tensor, mpu: Mesh | None = None) -> Tensor:
-    """Over the replicas if `mpu` is given, and otherwise over all ranks. The result has no gradient."""
+    """The sum over the replicas if `mpu` is given, and otherwise over all ranks. It has no gradient."""
     if (axis := _axis(mpu)) is None:
         return tensor.detach().clone()
     total = _to_send(tensor, axis)
@@ -41,7 +42,7 @@ def all_reduce_sum(tensor: Tensor, mpu: Mesh | None = None) -> Tensor:
 
 
 def all_reduce_mean(tensor: Tensor, mpu: Mesh | None = None) -> Tensor:
-    """See `all_reduce_sum`."""
+    """The mean over the replicas if `mpu` is given, and otherwise over all ranks. It has no gradient."""
     axis = _axis(mpu)
     return all_reduce_sum(tensor, mpu) / (axis.size if axis else 1)
 
@@ -64,12 +65,17 @@ def all_gather_tensors(tensors: Sequence[Tensor], mpu: Mesh | None = None) -> li
 
 
 class CycledDataLoader(InfiniteDataLoader):
+    """An `InfiniteDataLoader` whose next batch is also `loader.next()`."""
+
     def next(self) -> Any:
         return next(self)
 
 
 class AnnealingScheduler:
-    """`start` through the warm-up, then a straight line to `end` at step `annealing_step`, and `end` from there on."""
+    """A schedule for a temperature.
+
+    `start` through the warm-up, then a straight line to `end` at step `annealing_step`, and `end` from there on.
+    """
 
     def __init__(self, start: float, end: float, warmup_steps: int = 100, annealing_step: int = 2000) -> None:
         if not 0 <= warmup_steps < annealing_step:

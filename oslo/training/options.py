@@ -35,7 +35,7 @@ class TrainOptions(Settings):
     output_dir: Text = setting("outputs", "for the model, checkpoints and logs")
 
     data: Files = setting([], "text, JSON, CSV or Parquet files, a hub dataset, or token files")
-    eval_data: Files = setting([], "likewise; by default, trainset_rate of the data")
+    eval_data: Files = setting([], "to evaluate on; by default, trainset_rate percent of the data")
     data_format: str | None = setting(None, "txt, json, jsonl, csv, tsv or parquet; by default each file's suffix")
     data_encoding: str | None = setting(None, "of files without a byte order mark; by default utf-8")
     trainset_rate: float = setting(20, "percent held out when no evaluation set is given", ge=0, lt=100)

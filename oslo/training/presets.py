@@ -13,6 +13,8 @@ def _letters(text: object) -> str:
 
 
 class PeftType(StrEnum):
+    """What a run trains: `ALL` the weights, or an adapter by `LoRA`, `P-tuning` or `prompt-tuning`."""
+
     ALL = "ALL"
     LoRA = "LoRA"
     PTuning = "P-tuning"
@@ -24,7 +26,7 @@ class PeftType(StrEnum):
 
 
 class TrainLimit(BaseModel):
-    """A range includes both its ends. None advises nothing."""
+    """The advised ranges of a preset. Each includes both its ends, and None advises nothing."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -47,6 +49,8 @@ class TrainLimit(BaseModel):
 
 
 class ModelInfo(BaseModel):
+    """A model's preset: its defaults for `TrainConfig`, and the ranges that are advised for it."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     base_model_type: str

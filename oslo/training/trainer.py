@@ -43,7 +43,7 @@ _LOG_PERIOD = 10  # steps, on a GPU
 
 
 class Trainer:
-    """Make it, and call its methods, on every rank.
+    """oslo's own trainer, which `oslo train` runs. Make it, and call its methods, on every rank.
 
     Args:
         model: from `config.build_model()`, or any model from oslo. One that is not parallel yet is sharded as the

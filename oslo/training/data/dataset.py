@@ -17,7 +17,9 @@ _MOST_NAMES = 30  # of unused fields, in the summary
 
 
 class DatasetForTraining(Dataset[Any]):
-    """An item is `input_ids` and `labels`. A slice is a dataset, which shares this one's memory.
+    """Tokenises records for fine-tuning.
+
+    An item is `input_ids` and `labels`. A slice is a dataset, which shares this one's memory.
 
     Many records are tokenised on all cores, once for the ranks of a machine, into a cache that a later run reuses.
 

@@ -64,7 +64,9 @@ def tokens_in(batch: Mapping[str, Tensor]) -> int:
 
 
 class ParallelDataLoader:
-    """The ranks of one replica get the same batches, and all replicas get equally many.
+    """Pads records into batches, and gives each replica its share.
+
+    The ranks of one replica get the same batches, and all replicas get equally many.
 
     The last records are shared out evenly. If there are fewer than replicas, one is repeated. A finished pass starts
     the next epoch, in a new order.

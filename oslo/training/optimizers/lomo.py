@@ -34,7 +34,9 @@ def sum_of_squares(tensor: Tensor) -> Tensor:
 
 
 class Lomo(Optimizer):
-    """Give it to a `Trainer`, or call `optimizer.step(closure)` with one that runs forward and backward.
+    """SGD that updates each weight during the backward pass, and so stores no gradients.
+
+    Give it to a `Trainer`, or call `optimizer.step(closure)` with one that runs forward and backward.
 
     It averages each gradient over the replicas itself, so the model needs no `DistributedDataParallel`.
 

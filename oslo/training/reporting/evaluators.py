@@ -24,7 +24,10 @@ from oslo.training.reporting.prompting import evaluating, generation_settings, p
 
 
 class Evaluator:
-    """Subclass it with `eval_fn`, whose results go to the metrics. Call `eval` on every rank."""
+    """Scores a model on a dataset. Subclass it with `eval_fn`, whose results go to the metrics.
+
+    Call `eval` on every rank.
+    """
 
     _scores_labels = False  # whether the model gets the labels, which must then be among its classes
 

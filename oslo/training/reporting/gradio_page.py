@@ -8,7 +8,9 @@ from oslo.training.reporting.provider import WAITING, BaseProvider
 
 
 class GradioProvider(BaseProvider):
-    """The page is on this machine alone, has no public link and sends no analytics, unless you say otherwise.
+    """A web page on which to prompt the model while it trains.
+
+    The page is on this machine alone, has no public link and sends no analytics, unless you say otherwise.
 
     Args:
         port: by default the first free one from 7860. Once the training has begun, `url` has the address.

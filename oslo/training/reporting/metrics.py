@@ -5,6 +5,8 @@ from typing import Any
 
 
 class BaseMetric:
+    """Adds up what an evaluator makes of each batch. Subclass it with `reset`, `update` and `get_metric`."""
+
     greater_is_better = True
 
     def reset(self) -> None:
@@ -36,6 +38,8 @@ class LossMetric(BaseMetric):
 
 
 class PPLMetric(LossMetric):
+    """Perplexity: e to the power of the mean loss over all targets."""
+
     def get_metric(self) -> float:
         return math.inf if (loss := super().get_metric()) > 700 else math.exp(loss)
 

@@ -10,6 +10,8 @@ from oslo.training.state import StepReport
 
 
 class BaseMonitor:
+    """Turns a step or an evaluation into figures by name, for the logs. Subclass it with either method."""
+
     def __init__(self, config: Any = None) -> None:
         self.config = config
 
@@ -21,6 +23,8 @@ class BaseMonitor:
 
 
 class StepTimeMonitor(BaseMonitor):
+    """Records the seconds that each step takes."""
+
     def after_step(self, report: StepReport) -> dict[str, Any]:
         return {"step_seconds": report.seconds}
 
@@ -59,16 +63,22 @@ class MemoryMonitor(BaseMonitor):
 
 
 class LossMonitor(BaseMonitor):
+    """Records the loss, and the gradient norm before clipping."""
+
     def after_step(self, report: StepReport) -> dict[str, Any]:
         return {"loss": report.loss} | ({} if report.grad_norm is None else {"grad_norm": report.grad_norm})
 
 
 class LRMonitor(BaseMonitor):
+    """Records the learning rate."""
+
     def after_step(self, report: StepReport) -> dict[str, Any]:
         return {"learning_rate": report.learning_rate}
 
 
 class EvalMonitor(BaseMonitor):
+    """Records each metric of an evaluation, as `eval/NAME`."""
+
     def after_evaluation(self, results: dict[str, Any]) -> dict[str, Any]:
         return {f"eval/{name}": value for name, value in results.items()}
 

@@ -33,7 +33,9 @@ class _Request(BaseStreamer):
 
 
 class BaseProvider:
-    """Call `ask` from any thread of rank 0. A subclass offers it to people, between `start` and `stop`.
+    """Lets someone prompt the model between two steps of a run.
+
+    Call `ask` from any thread of rank 0. A subclass offers it to people, between `start` and `stop`.
 
     Args:
         generation_config: arguments of `generate`; by default, 32 greedy tokens.
