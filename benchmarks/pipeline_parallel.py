@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 import workload
+from tensor_parallel import in_one_process
 from torch import Tensor, nn
 
 import oslo
@@ -115,6 +116,7 @@ SIDES = {
     "deepspeed": with_deepspeed,
     "oslo": with_oslo,
     "oslo-fused": partial(with_oslo, fused=True),
+    "one-process": in_one_process,
 }
 
 
@@ -144,7 +146,8 @@ def main() -> None:
     options = parser.parse_args()
     with workload.source(options) as name, tempfile.TemporaryDirectory() as untied:
         save_untied(name, untied, options)
-        sides = [harness.Side(side, partial(prepare, side, untied, options), options.ranks) for side in options.sides]
+        ranks = {side: 1 if side == "one-process" else options.ranks for side in options.sides}
+        sides = [harness.Side(side, partial(prepare, side, untied, options), ranks[side]) for side in options.sides]
         rows = harness.compare(sides, options)
     formats = {"seconds": "{:.3f}", "speed": "{:.2f}x", "peak MB": "{:.0f}", "loss": "{:.3f}"}
     harness.report(__file__, options, rows, formats)

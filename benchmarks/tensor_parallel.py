@@ -46,11 +46,18 @@ def with_oslo(name: str, options: argparse.Namespace, device: torch.device, fuse
     return workload.training(model.fuse() if fused else model, workload.tokens(model, options, device))
 
 
+def in_one_process(name: str, options: argparse.Namespace, device: torch.device) -> harness.Run:
+    """Fused, and with all the ranks' threads: what they could reach if they never waited."""
+    model = workload.load(oslo, name, options, device).fuse()
+    return workload.training(model, workload.tokens(model, options, device))
+
+
 SIDES = {
     "transformers": with_transformers,
     "autotp": with_autotp,
     "oslo": with_oslo,
     "oslo-fused": partial(with_oslo, fused=True),
+    "one-process": in_one_process,
 }
 
 
@@ -74,7 +81,8 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="speed is against the first")
     options = parser.parse_args()
     with workload.source(options) as name:
-        sides = [harness.Side(side, partial(prepare, side, name, options), options.ranks) for side in options.sides]
+        ranks = {side: 1 if side == "one-process" else options.ranks for side in options.sides}
+        sides = [harness.Side(side, partial(prepare, side, name, options), ranks[side]) for side in options.sides]
         rows = harness.compare(sides, options)
     formats = {"seconds": "{:.3f}", "speed": "{:.2f}x", "collectives": "{:.0f}", "M elements sent": "{:.1f}"}
     harness.report(__file__, options, rows, formats | {"peak MB": "{:.0f}", "loss": "{:.3f}"})

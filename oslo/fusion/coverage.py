@@ -10,6 +10,8 @@ from oslo.families import anatomy_of, tiny
 from oslo.fusion.base import argument_names
 from oslo.fusion.derivation.derive import Findings, derive
 
+WHOLE = "whole blocks"
+
 
 class Coverage(NamedTuple):
     """Counts of a model's blocks. In those that are not whole, norms, linear layers and activations are still fused."""
@@ -25,7 +27,7 @@ class Coverage(NamedTuple):
     def __str__(self) -> str:
         """A few words for a table."""
         if self.is_whole:
-            return "whole blocks"
+            return WHOLE
         return "some whole blocks" if self.whole else "by layers"
 
 

@@ -48,7 +48,7 @@ def derive_attention(module: nn.Module) -> Derived[AttentionFormula]:
     has_cache = any(name in CACHE_ARGUMENTS for name in argument_names(module))
     call = AttentionCall(copy, fixed_randn("input", ROWS, LENGTH, hidden_size), None, has_cache)
 
-    failure: Exception = NoFormulaError("its attention does not run on RoPE's tables")
+    failure: Exception = NoFormulaError("its attention does not run on a mask, a KV cache and RoPE's tables alone")
     for angles in (Angles.IN_HALVES, Angles.IN_PAIRS, Angles.ONCE):
         for pairs in _likely_pairs(module):
             call.tables = tables_for(angles, pairs)
