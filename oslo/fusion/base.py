@@ -83,13 +83,13 @@ class BlockCall:
 
 def argument_names(module: nn.Module) -> tuple[str, ...]:
     """The names of the arguments that the module's own `forward` takes by position, without `self`."""
-    _, *parameters = inspect.signature(original_classes(type(module))[0].forward).parameters.values()  # type: ignore[attr-defined]
+    _, *parameters = inspect.signature(original_classes(type(module))[0].forward).parameters.values()
     return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
 
 
 def unknown_arguments(module: nn.Module) -> tuple[str, ...]:
     """The names that `forward` takes or may look up among its keywords, and that no formula accounts for."""
-    code = inspect.unwrap(original_classes(type(module))[0].forward).__code__  # type: ignore[attr-defined]
+    code = inspect.unwrap(original_classes(type(module))[0].forward).__code__
     _, _, *parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]  # after the hidden states
     keys = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
     names = dict.fromkeys([*parameters, *keys, "position_bias"])  # transformers' SDPA function reads the last

@@ -258,7 +258,7 @@ def _with_paths(value: Any, change: Callable[[str], str | None]) -> Any:
         return Attribute(path) if (path := change(value.path)) else None
     if isinstance(value, tuple):
         return tuple(_with_paths(entry, change) for entry in value)
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: _with_paths(getattr(value, field.name), change) for field in dataclasses.fields(value)}
-        return type(value)(**fields)  # type: ignore[operator]
+        return dataclasses.replace(value, **fields)
     return value

@@ -137,7 +137,7 @@ def _cache_layer(cache: RecordingCache) -> int | None:
     if not cache.updates:
         return None
     _, _, index = cache.updates[0]
-    return OWN_INDEX if index is HIDDEN_INDEX else index  # type: ignore[comparison-overlap]
+    return OWN_INDEX if index is HIDDEN_INDEX else index
 
 
 def _score_factors(steps: list[Node]) -> tuple[Number, Number | None, Number | None]:
@@ -196,7 +196,7 @@ def _matching(
     def fills_cache_alike(formula: AttentionFormula, index: int) -> bool:
         with call.copy.start(call.is_training):
             _, *keys_and_values = call.heads(formula)
-        return all(is_close(update[index], keys_and_values[index]) for update in cache.updates)
+        return all(is_close((k, v)[index], keys_and_values[index]) for k, v, _ in cache.updates)
 
     if outline.rotary is not None and call.tables is not None:
         pairs = call.tables[0].shape[-1] // (1 if angles is Angles.ONCE else 2)

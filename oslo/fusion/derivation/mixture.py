@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oslo.compat.linear import is_linear
+from oslo.compat.linear import feature_counts, is_linear
 from oslo.compat.transformers_private import has_default_gate
 from oslo.fusion.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn, layer_probe, linear_probe
 from oslo.fusion.derivation.trace import NoFormulaError, is_close, require
@@ -138,7 +138,7 @@ def _with_shared(
     require(routed.shape == output.shape, "its experts read other tokens")
     if is_close(output, routed):
         return formula
-    gates = [path for path, layer in module.named_children() if is_linear(layer) and len(layer.weight) == 1]
+    gates = [path for path, layer in module.named_children() if is_linear(layer) and feature_counts(layer)[1] == 1]
     for (path, mlp), gate in itertools.product(mlps.items(), [None, *gates]):
         factor = 1 if gate is None else linear_probe(gate, 1, x).sigmoid()
         if mlp.down is not None and is_close(output, routed + factor * layer_probe(path, x)):
