@@ -59,6 +59,9 @@ def run(arguments: argparse.Namespace) -> None:
         cells = (f"{side.differences[what]:.1e}" if what in side.differences else "" for side in (unfused, fused))
         print(f"{what:<18}" + "".join(f"{cell:>10}" for cell in cells))
     print(f"\nNo rank holds more than {unfused.share:.0%} of the blocks' parameters.")
+    if (coverage := fused.coverage) is not None:
+        why = f" The rest are fused by layers. In the first, {coverage.obstacle}." if coverage.obstacle else ""
+        print(f"Blocks that are fused whole: {coverage.whole} of {coverage.blocks}.{why}")
     print(f"Native kernels that ran: {', '.join(sorted(fused.kernels)) or 'none; see oslo info'}.")
     if faults := dict.fromkeys(unfused.faults + fused.faults):
         sys.exit(f"FAILED: the {', '.join(faults)} differ from plain transformers' by more than {TOLERANCE:g}.")

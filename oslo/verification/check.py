@@ -15,6 +15,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from oslo import families, vendors
 from oslo.compat.transformers_private import build_on_meta
 from oslo.families import tiny, verified
+from oslo.fusion.coverage import Coverage, coverage
 from oslo.modeling.build import read_config
 from oslo.modeling.layout import Layout
 from oslo.modeling.trial import difference, differences, faults, heads_and_blocks, observe, worst
@@ -31,6 +32,7 @@ class Comparison:
     share: float  # of the blocks' parameters, on the rank that holds most
     kinds: set[str]  # the classes of the modules in the blocks, which show how they were split
     kernels: set[str]  # the native kernels that ran
+    coverage: Coverage | None = None  # of the blocks by `fuse`. `check` gives it to its fused comparison
 
     @property
     def faults(self) -> list[str]:
@@ -113,4 +115,5 @@ def check(source: str, **layout: Any) -> tuple[str, list[Comparison]]:
     with verified.checking():
         chosen.check_model(build_on_meta(cls, tiny.config_for(cls, config)))
     with Subject.of(cls, config, *heads_and_blocks(chosen)) as subject, Pool(chosen.fewest_ranks) as pool:
-        return cls.__name__, subject.compare(pool, (False, True), **layout)
+        unfused, fused = subject.compare(pool, (False, True), **layout)
+        return cls.__name__, [unfused, replace(fused, coverage=coverage(subject.model))]

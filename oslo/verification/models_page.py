@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from oslo.families.verified import FEATURES, Entry
+from oslo.fusion.coverage import WHOLE
 
 _COLUMNS = (
     *("Type", "Tensor ranks, split by", "`sequence_parallel`", "Stages", "Context ranks", "Expert ranks", "Fused"),
@@ -12,7 +13,8 @@ _HEAD = """# Models
 
 `make sweep` writes this page. Of the {total} causal-LM types in transformers {version}, **{tensor}** run over tensor
 ranks, **{pipeline}** over stages, **{context}** on context ranks, {sequence} with `sequence_parallel`, and {fused}
-fused. Of the {with_experts} that have experts, **{expert}** run on expert ranks. The other cases are refused, with the
+fused, **{whole}** of them as [whole blocks](families.md#what-is-fused). Of the {with_experts} that have experts,
+**{expert}** run on expert ranks. The other cases are refused, with the
 reason given here. The last rows are types that are not among those {total}. A row with words after the type is for
 switches that published checkpoints set.
 
@@ -30,6 +32,8 @@ def _row(title: str, entry: Entry) -> str:
         reason = entry["refused"].get(feature, "").replace("|", "\\|").replace("<", "\\<")
         if feature == "expert" and not entry.get("has experts", True):
             cells.append("")
+        elif not reason and feature == "fused" and "fused as" in entry:
+            cells.append(f"yes: {entry['fused as']}")
         elif not reason:
             cells.append(f"yes: {', '.join(entry['split by'])}" if feature == "tensor" else "yes")
         else:
@@ -43,7 +47,9 @@ def page(results: Mapping[str, Entry], others: Collection[str], version: str) ->
     causal = sorted(key for key in results if key not in others)
     counts = {feature: sum(feature not in results[key]["refused"] for key in causal) for feature in FEATURES}
     with_experts = sum(results[key].get("has experts", False) for key in causal)
-    head = _HEAD.format(total=len(causal), with_experts=with_experts, version=version, **counts)
+    fused = [results[key] for key in causal if "fused" not in results[key]["refused"]]
+    whole = sum(entry.get("fused as") == WHOLE for entry in fused)
+    head = _HEAD.format(total=len(causal), whole=whole, with_experts=with_experts, version=version, **counts)
     rows = [f"| {' | '.join(_COLUMNS)} |\n", "|---" * len(_COLUMNS) + "|\n"]
     for key in causal + [other for other in others if other in results]:
         rows.append(_row(f"`{key}`", results[key]))

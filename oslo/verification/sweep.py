@@ -16,6 +16,7 @@ from oslo.families.isolation import isolates_documents
 from oslo.families.switches import switches_of
 from oslo.families.tiny import config_for
 from oslo.families.verified import Entry
+from oslo.fusion.coverage import coverage
 from oslo.verification.check import Comparison, Subject, class_for
 from oslo.verification.defaults import default_config
 from oslo.verification.models_page import page
@@ -76,6 +77,7 @@ def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> Entry:
             refused, kinds = _try_features(subject, pool)
             isolates = isolates_documents(subject.model)
             has_experts = any("expert" in name for name, _ in subject.model.named_parameters())
+            fused_as = str(coverage(subject.model))
             runs_as = verified.key_of(subject.model.config)
         digest = switches_of(config_for(cls, config))
     except Exception as error:
@@ -83,6 +85,7 @@ def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> Entry:
     split_by = [way for kind, way in _SPLIT_BY.items() if kind in kinds]
     entry: Entry = {"switches": digest, "split by": split_by, "refused": refused, "isolates documents": isolates}
     entry["has experts"] = has_experts
+    entry["fused as"] = fused_as
     if runs_as != key:
         entry["runs as"] = runs_as
     return entry

@@ -25,7 +25,7 @@ def check(model):
         ("qwen3_next", "linear_attention"),
         ("rwkv", "none of its blocks goes through|fails on a part"),
         ("bloom", "builds its masks or positions in a way of its own"),
-        ("gptj", "computes with its attention mask itself"),
+        ("gpt_neo", "computes with its attention mask itself"),
         ("t5 (encoder-decoder)", "not one stack of causal blocks"),
     ],
 )
