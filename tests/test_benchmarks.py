@@ -39,9 +39,16 @@ def test_train_step_reports_both_sides_and_more_tokens(small_gpt2, tmp_path):
     assert rows["oslo, 10x the tokens"]["floor"] == pytest.approx(10 * rows["oslo"]["floor"])
 
 
-def test_decoding_makes_as_many_tokens_on_both_sides(small_gpt2, tmp_path):
-    rows = rows_from("decode.py", tmp_path, "--model", small_gpt2, "--new-tokens", "5")
-    assert [row["tokens"] for row in rows.values()] == [5, 5]
+def test_decoding_makes_as_many_tokens_on_all_sides(small_gpt2, tmp_path):
+    sides = ["eager", "oslo", "oslo-int8", "oslo-2-ranks", "memory"]
+    rows = rows_from("decode.py", tmp_path, "--model", small_gpt2, "--new-tokens", "5", "--sides", *sides)
+    assert [row["tokens"] for row in rows.values()] == [5] * len(sides)
+
+
+def test_int8_weights_change_the_perplexity_a_little(tmp_path):
+    exact, int8 = rows_from("perplexity.py", tmp_path, "--batch-size", "2", "--length", "16").values()
+    assert exact["KL divergence"] == 0 < int8["KL divergence"] < 0.05
+    assert int8["perplexity"] == pytest.approx(exact["perplexity"], rel=0.1)
 
 
 @pytest.mark.parametrize(

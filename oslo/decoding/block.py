@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from oslo.compat.transformers_private import captured_outputs
-from oslo.decoding.reader import Unsupported, classes_inside
+from oslo.decoding.plain import Unsupported, classes_inside
 from oslo.decoding.settings import Settings
 from oslo.decoding.step import Decoder, Member, Step, is_decoding_mode
 from oslo.fusion.base import Arguments, Fused, cache_in

@@ -110,7 +110,7 @@ class CacheAccess:
         # A paged cache learns a layer's size from its first keys.
         self._examples = [torch.empty(0, use.kv_heads, 1, use.head_dim, dtype=dtype, device="cpu") for use in uses]
 
-    def takes(self, cache: object, rows: int) -> bool:
+    def takes(self, cache: Any, rows: int) -> bool:
         """Whether `room` can be called. It changes nothing."""
         if isinstance(cache, ReadableInPlace):
             return True

@@ -8,7 +8,7 @@ from oslo.compat.mixins import add_mixin
 from oslo.decoding.block import BlockDecoder, DecodingBlock
 from oslo.decoding.int8 import Int8Copies
 from oslo.decoding.model import ModelDecoder
-from oslo.decoding.reader import Unsupported
+from oslo.decoding.plain import Unsupported
 from oslo.decoding.settings import Settings
 from oslo.decoding.step import Member, Step
 from oslo.distributed.mesh import Mesh
@@ -43,8 +43,8 @@ def install_decoder(anatomy: Anatomy, mesh: Mesh | None, weights: Weights | None
     for block in blocks:
         add_mixin(block, DecodingBlock, native_decoder=BlockDecoder(block, settings))
     if weights is not None:
-        for block in anatomy.local_blocks:
-            _require_step(model, block, settings)
+        for local_block in anatomy.local_blocks:
+            _require_step(model, local_block, settings)
         settings.int8 = Int8Copies()
     (stack,) = anatomy.stacks
     return ModelDecoder(stack, settings)

@@ -10,7 +10,7 @@ from oslo.compat.patches import is_stock
 from oslo.decoding import layout
 from oslo.decoding.cache import Room
 from oslo.decoding.outline import Outline, find_outline
-from oslo.decoding.reader import Unsupported, base_layer
+from oslo.decoding.plain import Unsupported, base_layer
 from oslo.decoding.settings import Settings
 from oslo.decoding.step import Decoder, Member, Step, is_decoding_mode
 from oslo.distributed.collectives import join_parts

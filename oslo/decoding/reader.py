@@ -5,13 +5,12 @@ from itertools import accumulate
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from oslo.compat.linear import OwnProduct, matrix
-from oslo.compat.mixins import original_classes
+from oslo.compat.linear import matrix
 from oslo.compat.peft import active_lora
 from oslo.decoding import layout
 from oslo.decoding.int8 import Int8Copy
+from oslo.decoding.plain import DROPS_OUT, Unsupported, base_layer, is_plain_product, optional_tensor, plain_tensor
 from oslo.decoding.settings import Settings
 from oslo.fusion import formula as formulas
 from oslo.fusion.base import dropout_rate
@@ -19,40 +18,7 @@ from oslo.fusion.formula import Angles, NormInput, member, value_of
 from oslo.fusion.mlp import activation_kind
 from oslo.fusion.norm import FusedNorm
 from oslo.parallel.tensor.experts import ExpertParallel
-from oslo.parallel.tensor.layers import GatheredColumnParallel, PackedColumnParallel, RowParallel, VocabParallel
-
-DROPS_OUT = "the model is in training mode, with dropout or experts"
-
-
-class Unsupported(Exception):
-    """The native step cannot compute something. The message says what, for the user."""
-
-    @classmethod
-    def of(cls, error: Exception) -> "Unsupported":
-        """For an argument that the native code has refused."""
-        message = str(error).rstrip(".")
-        return cls(message[:1].lower() + message[1:])
-
-
-def is_plain_product(layer: nn.Module) -> bool:
-    """Whether the layer is `x @ weight.T + bias` on this rank, but for a sum or a join of the ranks' results."""
-    is_more = isinstance(layer, OwnProduct | GatheredColumnParallel | PackedColumnParallel)
-    return original_classes(type(layer))[0] in (nn.Linear, Conv1D) and not is_more
-
-
-def base_layer(module: nn.Module) -> Any:
-    """The layer itself, or the one inside peft's wrapper."""
-    return getattr(module, "base_layer", module)
-
-
-def classes_inside(module: nn.Module, prefix: str = "") -> dict[str, type]:
-    """The class that each module inside had before oslo's passes, by its path. peft's wrappers do not count."""
-    found = {}
-    for name, child in module.named_children():
-        layer = base_layer(child)
-        found[prefix + name] = original_classes(type(layer))[0]
-        found |= classes_inside(layer, f"{prefix}{name}.")
-    return found
+from oslo.parallel.tensor.layers import RowParallel, VocabParallel
 
 
 class Reader:
@@ -93,7 +59,7 @@ class Reader:
 
     def _linear(self, module: nn.Module) -> layout.Linear:
         adapters = active_lora(module)
-        layer = module if adapters is None else base_layer(module)
+        layer: Any = module if adapters is None else base_layer(module)
         if not is_plain_product(layer):
             raise Unsupported(f"a {type(layer).__name__} is more than a plain linear layer")
 
@@ -101,7 +67,7 @@ class Reader:
         for a, b, _, scale in adapters or ():
             if not (is_plain_product(a) and is_plain_product(b)) or b.bias is not None:
                 raise Unsupported("an adapter is more than plain LoRA")
-            updates.append(layout.LowRank(_plain(a.weight), _plain(b.weight), scale))
+            updates.append(layout.LowRank(plain_tensor(a.weight), plain_tensor(b.weight), scale))
         if self._settings.row_adapters is not None:
             by_row = self._settings.row_adapters.updates(layer)
             if by_row is None:
@@ -110,8 +76,8 @@ class Reader:
 
         axis = self._settings.tensor_axis
         first_rank_adds_bias = isinstance(layer, RowParallel) and axis is not None and axis.rank > 0
-        bias = None if first_rank_adds_bias else _optional(layer.bias)
-        (int8,) = self._int8(_plain(layer.weight), [matrix(layer)])
+        bias = None if first_rank_adds_bias else optional_tensor(layer.bias)
+        (int8,) = self._int8(plain_tensor(layer.weight), [matrix(layer)])
         return layout.Linear(matrix(layer), bias, int8, updates)
 
     def _linears(self, block: nn.Module, paths: Sequence[str | None]) -> list[layout.Linear]:
@@ -163,7 +129,7 @@ class Reader:
         if formula.shared is not None and _is_row_parallel(block, formula.shared.down) != is_split:
             raise Unsupported("tensor ranks divide only some of the experts")
 
-        scores = layout.Linear(_plain(_member(block, router.weight)), _tensor_at(block, router.bias))
+        scores = layout.Linear(plain_tensor(_member(block, router.weight)), _tensor_at(block, router.bias))
         routing = layout.Router(
             scores=scores,
             selection_bias=_tensor_at(block, router.selection_bias),
@@ -183,7 +149,7 @@ class Reader:
             raise Unsupported(f"{type(stack).__name__} has no kernel")
 
         def layers(weight_path: str, bias_path: str | None) -> list[layout.Linear]:
-            parameter, biases = _plain(member(stack, weight_path)), _tensor_at(stack, bias_path)
+            parameter, biases = plain_tensor(member(stack, weight_path)), _tensor_at(stack, bias_path)
             weights = (parameter.mT if formula.is_transposed else parameter).unbind()
             by_expert = [None] * len(weights) if biases is None else biases.unbind()
             return list(map(layout.Linear, weights, by_expert, self._int8(parameter, weights)))
@@ -195,8 +161,11 @@ class Reader:
 
 def _refuse_dropout(block: nn.Module, *dropouts: formulas.Dropout | None) -> None:
     for dropout in filter(None, dropouts):
-        owner, _, name = dropout.path.rpartition(".")
-        if dropout_rate(member(block, owner) if owner else block, formulas.Attribute(name)):
+        # A rate applies if the last module on its path is training. The rest of the path may lead through a config.
+        owner, path = block, dropout.path.split(".")
+        while len(path) > 1 and isinstance(inner := getattr(owner, path[0]), nn.Module):
+            owner, path = inner, path[1:]
+        if dropout_rate(owner, formulas.Attribute(".".join(path))):
             raise Unsupported(DROPS_OUT)
 
 
@@ -208,18 +177,8 @@ def _member(block: nn.Module, path: str) -> Any:
     return member(block, path)
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or not tensor.numel():
-        raise Unsupported("some weights are not plain tensors on the CPU")
-    return tensor
-
-
-def _optional(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else _plain(tensor)
-
-
 def _tensor_at(block: nn.Module, path: str | None) -> Tensor | None:
-    return None if path is None else _optional(_member(block, path))
+    return None if path is None else optional_tensor(_member(block, path))
 
 
 def _is_row_parallel(block: nn.Module, path: str | None) -> bool:
@@ -241,8 +200,8 @@ def _read_norm(norm: nn.Module) -> layout.Norm:
     if not isinstance(norm, FusedNorm):
         raise Unsupported(f"{type(norm).__name__} has no kernel")
     formula = norm.formula
-    weight = _optional(getattr(norm, "weight", None))
-    bias = _optional(getattr(norm, "bias", None)) if formula.is_centered else None
+    weight = optional_tensor(getattr(norm, "weight", None))
+    bias = optional_tensor(getattr(norm, "bias", None)) if formula.is_centered else None
     return layout.Norm(weight, bias, getattr(norm, formula.eps), formula.is_centered, formula.adds_one)
 
 

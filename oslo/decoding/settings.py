@@ -44,7 +44,10 @@ class Settings:
         if self.tensor_axis is None:
             return is_ready
         channel = shared_memory.channel_of(self.tensor_axis)
-        return channel is not None and channel.all_agree(2 * plan + is_ready) and is_ready
+        if channel is None:
+            self.warn(f"the tensor ranks share no memory in {shared_memory.FOLDER}")
+            return False
+        return channel.all_agree(2 * plan + is_ready) and is_ready
 
     def warn(self, reason: str) -> None:
         """Tells the user why a token does not take the native step."""

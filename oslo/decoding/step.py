@@ -9,7 +9,8 @@ from transformers import DynamicCache
 
 from oslo.decoding import layout
 from oslo.decoding.cache import CacheAccess, CacheUse, Room
-from oslo.decoding.reader import DROPS_OUT, Reader, Unsupported, classes_inside
+from oslo.decoding.plain import DROPS_OUT, Unsupported, classes_inside
+from oslo.decoding.reader import Reader
 from oslo.decoding.settings import Settings
 from oslo.decoding.watch import Watch
 from oslo.distributed import shared_memory
@@ -112,22 +113,28 @@ class Decoder:
 
     def current_step(self, module: nn.Module) -> Step | None:
         """The step for the module as it is now, or None if the module's own code has to run."""
+        step = self._refreshed(module)
+        if isinstance(step, Step):
+            return step
+        self._decline(step)
+        return None
+
+    def _refreshed(self, module: nn.Module) -> Step | Unsupported:
         step = self._step
         if self.settings.is_frozen and isinstance(step, Step) and step.row_adapters is self.settings.row_adapters:
             return step
         if self._watch is not None and self._watch.has_hooks(self.settings) and self._watch.has_same_members():
-            return self._decline(_HOOKED)
+            return _HOOKED
+        earlier = step  # which keeps its int8 copies for a new step
         if self._watch is None or not self._watch.is_unchanged(module):
+            step = self._step = None
             self._watch = Watch(module)
             if self._watch.has_hooks(self.settings):
-                self._step = None
-                return self._decline(_HOOKED)
-            step = None
+                return _HOOKED
         if step is None or (isinstance(step, Step) and not step.is_current()):
-            earlier, self._step = self._step, None  # which keeps its int8 copies for the new step
             step = self._step = self._step_or_reason(module)
-            del earlier
-        return step if isinstance(step, Step) else self._decline(step)
+        del earlier
+        return step
 
     def takes_cache(self, step: Step, cache: object, rows: int) -> bool:
         if step.cache.takes(cache, rows):

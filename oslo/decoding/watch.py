@@ -49,7 +49,7 @@ class Watch:
         members = [(table, name) for table in self._tables[len(self._attributes) :] for name in table]
         containers = [(table, name) for table in self._attributes for name in _containers_in(table)]
         self._member_tables, self._member_names = _unzipped([*members, *containers])
-        self._members = list(map(dict.get, self._member_tables, self._member_names))
+        self._members: list[Any] = list(map(dict.get, self._member_tables, self._member_names))
         self._containers = self._members[len(members) :]
         self._contents = [container.copy() for container in self._containers]
 

@@ -5,7 +5,6 @@ They take microseconds where gloo takes hundreds, which decides the speed of dec
 
 import contextlib
 import secrets
-import warnings
 import weakref
 from pathlib import Path
 from typing import Protocol
@@ -82,11 +81,6 @@ def _connect(axis: Axis) -> Channel | None:
     finally:  # the memory lasts while a rank has it mapped, and so nothing is left behind
         with contextlib.suppress(OSError):
             (FOLDER / name).unlink()
-    if not is_connected and cpu_builds.usable_builds():
-        warnings.warn(
-            f"Ranks {list(axis.ranks)} share no memory in {FOLDER}, so they decode over gloo, which is slower.",
-            stacklevel=1,
-        )
     return channel if is_connected else None
 
 

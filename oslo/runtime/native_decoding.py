@@ -34,7 +34,7 @@ def token_loop(model: Any, stock: Callable[..., Any]) -> Callable[..., Any]:
     decoder = _decoder_of(model)
     if decoder is None or not _needs_no_exchange(model):
         return stock
-    if model._is_sharded and model.mpu.model.size > model.mpu.tensor.size:  # only tensor ranks agree on the loop
+    if model._is_sharded and model.mpu.replica.size > model.mpu.tensor.size:  # only tensor ranks agree on the loop
         return stock
     return partial(generate_tokens, model, decoder, stock)
 

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 import oslo
 from oslo.decoding.layout import LowRank
-from oslo.decoding.reader import is_plain_product
+from oslo.decoding.plain import is_plain_product
 from oslo.decoding.settings import RowAdapters
 from oslo.parallel.tensor.layers import RowParallel
 

@@ -7,9 +7,12 @@ import torch.nn.functional as F
 import transformers
 
 import oslo
+from oslo.serving import DeployConfig
+from oslo.serving.server import Server
 from tests.decoding.support import fused, logits, native_calls, plain, prompts, relative_error
 from tests.support import models
 from tests.support.kernels import CPU_BUILDS, Recorder, library_of
+from tests.support.serving import call, running
 
 pytestmark = pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch")
 
@@ -84,6 +87,26 @@ def test_a_weight_that_is_not_finite_shows():
 def test_a_call_that_cannot_use_them_says_so():
     with Recorder(), pytest.warns(UserWarning, match="without the int8 weights, since the cache is a StaticCache"):
         fused("llama", weights="int8").generate(**prompts(), max_new_tokens=2, cache_implementation="static")
+
+
+@pytest.mark.slow
+def test_the_server_decodes_with_them(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.save_pretrained(tmp_path)
+    plain("llama").save_pretrained(tmp_path)
+    prompt = list(range(3, 43))  # too long to join a decoding call
+
+    def log_probs(weights):
+        options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        found = fused("llama", weights=weights).generate(torch.tensor([prompt]), **options).logits
+        return torch.cat(found).log_softmax(-1).amax(-1)
+
+    with running(DeployConfig(model=tmp_path, weights="int8", port=0)) as server:
+        asked = {"model": str(tmp_path), "prompt": prompt, "max_tokens": 4, "logprobs": 1, "temperature": 0}
+        found = torch.tensor(call(server.url, "completions", asked)[1]["choices"][0]["logprobs"]["token_logprobs"])
+    assert relative_error(found, log_probs("int8")) < 3e-4 < relative_error(found, log_probs(None))
+    with pytest.raises(ValueError, match="is for the fused decoding step"):
+        Server(DeployConfig(model=tmp_path, weights="int8", fuse=False, port=0)).load()
 
 
 def test_refusals():

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import oslo
 from oslo.distributed import shared_memory
 from oslo.distributed.axis import Axis
+from oslo.kernels import native
 from tests.decoding.support import BLOCKS, fused, logits, native_calls, plain, prompts, relative_error
 from tests.support.compare import assert_same, error_from
 from tests.support.models import Layout
@@ -56,6 +57,27 @@ def test_stages(ranks, model_type, layout):
     assert calls[0][-4:] == ["hidden"] * 4 and calls[-1][-4:] == ["logits"] * 4
 
 
+def with_other_axes(model_type, arguments):
+    with mock.patch("oslo.families.verified.should_check", return_value=False):
+        model = oslo.parallelize(plain(model_type), **arguments).fuse().eval()
+    with native_calls() as calls:
+        return model.generate(**prompts(), max_new_tokens=4), set(calls)
+
+
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize(
+    ("model_type", "arguments", "outputs"),
+    [
+        ("qwen3", {"context_parallel_size": 2}, {"logits"}),
+        ("llama", {"fsdp": True}, {"hidden"}),
+        ("mixtral", {"expert_parallel_size": 2}, set()),
+    ],
+)
+def test_other_axes(ranks, model_type, arguments, outputs):
+    expected = plain(model_type).generate(**prompts(), max_new_tokens=4)
+    assert_same(ranks.run(2, with_other_axes, model_type, arguments), (expected, outputs))
+
+
 def with_a_hook_on_one_rank():
     model = fused("llama", TWO)
     if dist.get_rank() == 1:
@@ -87,6 +109,7 @@ def test_lora_and_int8_on_tensor_ranks(ranks, tmp_path):
 
 def without_shared_memory(folder):
     unreachable = mock.patch.object(shared_memory, "FOLDER", folder if dist.get_rank() else shared_memory.FOLDER)
+    native.forget()
     unconnected = mock.patch.object(shared_memory, "_channels", {})
     with unreachable, unconnected, pytest.warns(match="share no memory"), native_calls() as calls:
         return answers(fused("llama", TWO)), calls

@@ -62,7 +62,7 @@ def test_rows_of_several_chunks_of_keys(model_type):
 @pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     "model_type",
-    ["opt", "phi", "stablelm", "glm4", "gpt_bigcode", "starcoder2", "smollm3", "exaone4", "olmoe"],
+    ["opt", "persimmon", "phi", "stablelm", "glm4", "gpt_bigcode", "starcoder2", "smollm3", "exaone4", "olmoe"],
 )
 def test_other_formulas(model_type):
     ours, theirs = families.pair(model_type)
@@ -183,6 +183,18 @@ def test_unmerged_lora_is_part_of_the_step(model_type):
         ours.merge_adapter()
         assert_same([logits(ours)], logits(theirs))
     assert calls == ["logits"] * 24
+
+
+def test_lora_on_experts_is_not_passed_by():
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    ours = fused("mixtral")
+    before = logits(ours)
+    assert_same([logits(adapted(ours))], expected := logits(adapted(plain("mixtral"))))
+    assert relative_error(before, expected) > 1e-3
 
 
 @torch.no_grad()
