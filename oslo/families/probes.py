@@ -85,6 +85,8 @@ def norm_formula(module: Any) -> NormFormula | None:
     shapes = {tuple(parameter.shape) for parameter in parameters.values()}
     if not eps_names or list(parameters) not in ([], ["weight"], ["weight", "bias"]) or list(module.children()):
         return None
+    if any(getattr(module, name, None) is not None for name in {"weight", "bias"} - parameters.keys()):
+        return None  # a kernel would take a mere buffer of that name for the norm's own
     if len(shapes) > 1 or any(len(shape) != 1 or shape[0] == 0 for shape in shapes):
         return None
 

@@ -37,4 +37,6 @@ class FusedAttentionFunction(Fused):
 
     @property
     def config(self) -> SwitchedAttention:
-        return SwitchedAttention(attention_interface.unrouted_config(self), replacement=attention_interface.FUSED)
+        for_eager = getattr(vars(self)["config"], "eager_replacement", "eager")  # context ranks have a route for it
+        config = attention_interface.unrouted_config(self)
+        return SwitchedAttention(config, replacement=attention_interface.FUSED, eager_replacement=for_eager)

@@ -133,3 +133,11 @@ def test_a_hook_on_attention_sees_the_arguments_that_it_sees_unfused(model_type)
         )
         step(model)
     assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("model_type", slow_except(["falcon_mamba"], ["falcon_mamba", "nemotron", "nanochat"]))
+def test_norms_of_other_forms_keep_their_answer(launches, model_type):
+    """One has a buffer named `weight` that it does not use, one stores its gain less one, and one has no gain."""
+    ours, theirs = pair(model_type)
+    assert_same([step(ours)], step(theirs))
+    assert launches["norm_backward"]
