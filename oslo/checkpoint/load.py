@@ -78,10 +78,13 @@ def fill(
     device: torch.device,
     weights_device: torch.device,
 ) -> None:
-    """Gives values to the tensors that have none. Parameters go to `weights_device`: the CPU, if they are offloaded."""
+    """Gives every tensor its values. Parameters go to `weights_device`, which is the CPU if they are offloaded."""
+    # The quantization pass has filled these. Having values says nothing: some models make real tensors on "meta".
+    quantized_layers = [module for module in model.modules() if isinstance(module, OwnProduct)]
+    filled = {value for layer in quantized_layers for name, value in layer.named_parameters() if name != "bias"}
     values = {}
     for parameter, shard in local_shards(model).items():
-        if not parameter.is_meta:
+        if parameter in filled:
             continue
         values[parameter] = torch.empty_like(parameter, device=weights_device)
         if matching is None or shard.name not in matching.sources:

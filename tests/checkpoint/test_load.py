@@ -166,3 +166,15 @@ def test_a_bad_checkpoint_is_named_on_every_rank(ranks, tmp_path, damage, messag
 def test_an_argument_that_would_be_ignored_is_refused(tmp_path, options, message):
     models.plain(NAME).save_pretrained(tmp_path)
     assert message in error_from(load, NAME, Layout(1, 1), tmp_path, **options)
+
+
+def loaded_state(folder):
+    return oslo.AutoModelForCausalLM.from_pretrained_with_parallel(folder).state_dict()
+
+
+def test_a_parameter_that_has_values_even_on_the_meta_device_is_read_too(ranks, tmp_path):
+    """DiffLlama draws its lambdas with `torch.normal`, which ignores the default device."""
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = models.randomized(transformers.DiffLlamaForCausalLM(transformers.DiffLlamaConfig(vocab_size=11, **sizes)))
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(ranks.run(1, loaded_state, tmp_path)[0], model.state_dict(), rtol=0, atol=0)
