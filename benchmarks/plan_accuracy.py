@@ -53,7 +53,7 @@ SMALL = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 6, 
 
 
 def predicted(job: Workload, choice: Choice) -> tuple[dict[str, Any], list[float]]:
-    with search.Planner.of(search.outline(job.model, job.precision), job.mode) as planner:
+    with search.Planner.of(search.outline(job.model, job.precision, job.quantization), job.mode) as planner:
         stages = stages_of(planner.profiler, job, choice)
         figures = [(stage.parameter_bytes, stage.traffic().total, stage.memory().total) for stage in stages]
         return choice.settings(job, bucket_for(planner.profiler)), list(map(max, zip(*figures, strict=True)))
@@ -91,6 +91,8 @@ def compare(name: str, model: str, folder: str, options: argparse.Namespace) -> 
         model = f"{folder}/small-experts"
     ranks, rows = choice.tensor * choice.pipeline * choice.sharers, choice.micro_batch * count * choice.data
     job = Workload(model, ranks, 0, options.length, mode, rows, options.dtype)
+    if mode == "lora":
+        job = replace(job, quantization=options.quantization)
     with ProcessPoolExecutor(1, CONTEXT) as process:
         settings, expected = process.submit(predicted, job, choice).result()
     with Pool(ranks) as pool:
@@ -107,6 +109,7 @@ def main() -> None:
         "--cases", nargs="+", default=list(CASES), choices=CASES, metavar="CASE", help=f"of {list(CASES)}"
     )
     parser.add_argument("--tied", action="store_true", help="the random model's embedding is its head")
+    parser.add_argument("--quantization", help="of the frozen weights in the cases with LoRA, such as nf4")
     parser.set_defaults(dtype="fp32")
     options = parser.parse_args()
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "65536", "TQDM_DISABLE": "1"}

@@ -86,6 +86,19 @@ def test_checkpoint_memory_has_a_row_for_loading_and_saving_each_form(small_gpt2
     assert len(rows) == 4 and all(row["peak MB"] > row["share MB"] > 0 for row in rows.values())
 
 
+def test_qlora_has_the_loss_of_stock_peft_and_a_peak_while_loading(tmp_path):
+    models.plain("LlamaForCausalLM", hidden_size=192, intermediate_size=128).save_pretrained(tmp_path)
+    rows = rows_from("qlora.py", tmp_path, "--model", tmp_path, "--length", "16", "--pp", "1")
+    assert rows["step, oslo"]["loss"] == pytest.approx(rows["step, peft"]["loss"], rel=1e-5)
+    assert rows["load"]["peak MB"] > rows["load"]["share MB"] > 0
+
+
+def test_the_plan_for_qlora_has_a_real_runs_bytes_and_its_peak_within_15_percent(tmp_path):
+    (row,) = rows_from("plan_accuracy.py", tmp_path, "--quantization", "nf4", "--cases", "2x2x1, LoRA").values()
+    assert row["parameters, predicted"] == row["sent, predicted"] == 1
+    assert row["peak, predicted"] == pytest.approx(1, abs=0.15)
+
+
 def test_preprocessing_gives_the_peers_tokens(small_gpt2, tmp_path):
     options = "--megabytes", "0.05", "--documents", "1000", "--warm-up", "0", "--peers", "map-threads"
     rows = rows_from("preprocess.py", tmp_path, "--tokenizer", small_gpt2, *options)

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         nearest = None if found else planner.nearest(job)
     layouts = [_described(job, one, found[0].seconds, bucket) for one in found]
     if arguments.json:
-        facts = {"batch_size": job.rows, "parameters": planner.profiler.elements, "gpus_needed": needed}
+        facts: dict[str, Any] = {"batch_size": job.rows, "parameters": planner.profiler.elements, "gpus_needed": needed}
         if nearest is not None:
             shortfall = {"missing": nearest.memory.total - job.room}
             facts["nearest"] = _described(job, nearest, nearest.seconds, bucket) | shortfall

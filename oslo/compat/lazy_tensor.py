@@ -41,5 +41,5 @@ class LazyTensor(Tensor):
     def data(self, value: Tensor) -> None:
         self._refuse()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._compute())

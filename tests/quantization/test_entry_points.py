@@ -1,6 +1,7 @@
 """Quantization in the commands, the trainers and a deployment."""
 
 import json
+from pathlib import Path
 
 import peft
 import pytest
@@ -43,6 +44,24 @@ def test_oslo_train_resumes_at_another_layout_and_oslo_merge_gives_a_plain_model
 
 
 @pytest.mark.slow
+def test_qlora_at_two_by_two_lowers_a_published_models_held_out_loss(ranks, tmp_path):
+    words = (Path(__file__).parents[2] / "LICENSE").read_text().split()
+    with (tmp_path / "chats.jsonl").open("w") as file:
+        for start in range(0, 1200, 30):
+            question, answer = " ".join(words[start : start + 10]), " ".join(words[start + 10 : start + 30])
+            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            print(json.dumps({"messages": messages}), file=file)
+    command = ["train", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", tmp_path / "chats.jsonl"]
+    flags = ["--quantization", "nf4", "--tp", 2, "--pp", 2, "--pipeline-micro-batch-size", 2, "--learning-rate", 1e-3]
+    ranks.run(4, printed_by, [*command, *flags, "--output-dir", tmp_path / "out", "--report-to", "csv"])
+    before, after = (
+        float(line.split(",")[1]) for line in (tmp_path / "out/logs/eval_loss.csv").read_text().split()[1:]
+    )
+    print(f"Held-out loss: {before:.3f} before, {after:.3f} after.")
+    assert after < before - 0.1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 def test_zero_trains_an_adapter_on_quantized_weights(ranks, checkpoints, tmp_path, stage):
     alone = train(ranks, 1, checkpoints["blocks"], tmp_path / "alone")
@@ -72,7 +91,9 @@ def with_trl(method, layout, source, folder):
         return runs.run(script, layout, source, folder)
 
 
-@pytest.mark.parametrize(("method", "layout"), [("SFT", Layout(2, 2)), training.slow("DPO", Layout(2, 1, 2))], ids=str)
+@pytest.mark.parametrize(
+    ("method", "layout"), [training.slow("SFT", Layout(2, 2)), training.slow("DPO", Layout(2, 1, 2))], ids=str
+)
 def test_trls_trainers_log_what_they_log_with_bitsandbytes(ranks, checkpoints, tmp_path, method, layout):
     (tmp_path / "blocks").symlink_to(checkpoints["blocks"])
     peft.get_peft_model(stock(checkpoints["blocks"], None), lora()).save_pretrained(tmp_path / "adapter")

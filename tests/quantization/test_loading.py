@@ -28,7 +28,7 @@ def loaded(folder, layout, kind, **options):
     ("checkpoint", "kind", "storage"),
     [
         ("blocks", "nf4-double", "uint8"),
-        ("odd", "fp4", "uint8"),
+        pytest.param("odd", "fp4", "uint8", marks=pytest.mark.slow),
         ("conv1d", "nf4", "bfloat16"),
         pytest.param("conv1d", "int8", "uint8", marks=pytest.mark.slow),
         pytest.param("odd", "nf4-double", "uint8", marks=pytest.mark.slow),

@@ -10,7 +10,7 @@ import oslo
 from oslo.parallel.data.choice import replicate
 from oslo.planning.ledger import Ledger
 from oslo.quantization.layer import quantized_layers
-from tests.quantization.support import answers, batch, load, lora, stock, with_stock_adapter
+from tests.quantization.support import answers, batch, load, lora, stock, with_stock_adapter, write_checkpoint
 from tests.support.compare import Slices, assert_same, error_from, gradients
 from tests.support.models import Layout
 
@@ -23,9 +23,10 @@ class Case:
     fused: bool = False
     fsdp: bool = False
     recomputes: bool = False
+    offloads: bool = False  # and tiles the MLPs
 
     def __str__(self):
-        flags = [name for name in ("fused", "fsdp", "recomputes") if getattr(self, name)]
+        flags = [name for name in ("fused", "fsdp", "recomputes", "offloads") if getattr(self, name)]
         return " ".join([str(self.layout), self.checkpoint, self.kind, *flags])
 
 
@@ -34,7 +35,8 @@ def adapter_gradients(model):
 
 
 def on_ranks(folder, case, saved):
-    model = load(folder, case.layout, case.kind, fsdp=case.fsdp)
+    saving_memory = {"offload_activations": True, "mlp_tile_size": 16} if case.offloads else {}
+    model = load(folder, case.layout, case.kind, fsdp=case.fsdp, **saving_memory)
     assert quantized_layers(model)
     if case.recomputes:
         model.activation_checkpointing_enable({"use_reentrant": False})
@@ -80,6 +82,7 @@ def test_qlora_gives_the_loss_gradients_and_tokens_of_one_process(ranks, checkpo
         Case(Layout(1, 1), fused=True),
         Case(Layout(2, 1), kind="fp4"),
         Case(Layout(2, 1, sequence=True), kind="nf4-double", fused=True),
+        Case(Layout(2, 1, sequence=True), kind="nf4-double", fused=True, offloads=True),  # as planned for a 70B
         Case(Layout(4, 1)),  # ranks share a KV head
         Case(Layout(1, 2, 2), fsdp=True),
         Case(Layout(2, 1, 2), kind="int8", fused=True),  # DDP
@@ -91,6 +94,17 @@ def test_qlora_gives_the_loss_gradients_and_tokens_of_one_process(ranks, checkpo
 )
 def test_so_it_does_with_other_formats_and_layouts(ranks, checkpoints, tmp_path, case):
     check(ranks, checkpoints[case.checkpoint], case, tmp_path)
+
+
+def mixture_on_ranks(folder, layout):
+    with pytest.warns(UserWarning, match="stacked experts keep their dtype"):
+        return answers(load(folder, layout).fuse())
+
+
+@pytest.mark.slow
+def test_expert_ranks_divide_the_experts_beside_quantized_attention(ranks, tmp_path):
+    write_checkpoint(tmp_path, "Qwen3MoeForCausalLM", {})
+    assert_same(ranks.run(4, mixture_on_ranks, tmp_path, Layout(2, 1, 2, expert=2)), answers(stock(tmp_path)))
 
 
 def merged(folder, layout, saved):

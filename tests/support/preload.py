@@ -1,6 +1,8 @@
 """The slow imports, done once in the process that ranks fork from."""
 
 import gc
+from contextlib import suppress
+from unittest import mock
 
 import deepspeed  # noqa: F401
 import peft  # noqa: F401
@@ -19,6 +21,11 @@ import oslo.training.job
 import oslo.training.trainer
 import oslo.verification.trial
 from tests.support import models
+
+# peft imports it, if it is installed. On some CPUs it would ask the hub for a kernel, over a connection that every
+# rank would then inherit.
+with suppress(ImportError), mock.patch("kernels.get_kernel", side_effect=OSError("not in tests")):
+    import bitsandbytes  # noqa: F401
 
 for name in models.LANGUAGE_MODELS:
     getattr(oslo, name)

@@ -102,6 +102,7 @@ def distance(results, expected):
     return float(total.sqrt())
 
 
+@pytest.mark.slow
 def test_two_by_two_is_no_further_from_one_process_than_twice_a_reordering_of_its_rows(ranks):
     """Now and then a batch magnifies rounding tenfold, in either run. So the median of three sets of data decides."""
     ratios = []

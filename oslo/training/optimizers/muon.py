@@ -101,7 +101,7 @@ class Muon(Optimizer):
         self._matrices: WholeMatrices | None = None  # made in the first step, since that communicates
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._muon_step(self.param_groups[0])
