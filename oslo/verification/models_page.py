@@ -14,9 +14,8 @@ _HEAD = """# Models
 `make sweep` writes this page. Of the {total} causal-LM types in transformers {version}, **{tensor}** run over tensor
 ranks, **{pipeline}** over stages, **{context}** on context ranks, {sequence} with `sequence_parallel`, and {fused}
 fused, **{whole}** of them as [whole blocks](families.md#what-is-fused). Of the {with_experts} that have experts,
-**{expert}** run on expert ranks. The other cases are refused, with the
-reason given here. The last rows are types that are not among those {total}. A row with words after the type is for
-switches that published checkpoints set.
+**{expert}** run on expert ranks. The other cases are refused, with the reason given here. The last rows are types that
+are not among those {total}. A row with words after the type is for switches that published checkpoints set.
 
 "Yes" means that a shrunken model of that config, on two CPU ranks, gives plain transformers' loss, gradients, logits
 and cached generation from padded prompts, fused and not. With tensor ranks, stages or expert ranks, transformers also
