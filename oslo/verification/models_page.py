@@ -1,5 +1,6 @@
 """docs/models.md, from the sweep's results."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from oslo.families.verified import FEATURES, Entry
@@ -25,10 +26,17 @@ reloads what it saves, and neither tensor rank nor stage holds over 65% of the b
 """
 
 
+def _in_words(reason: str) -> str:
+    """Without the exception's own text, which the error at loading still gives."""
+    if reason.startswith("its forward fails there"):
+        return "its forward does not run at this layout"
+    return re.sub(r"(at a tiny size):.*", r"\1", reason).replace("|", "\\|").replace("<", "\\<")
+
+
 def _row(title: str, entry: Entry) -> str:
     cells = []
     for feature in FEATURES:
-        reason = entry["refused"].get(feature, "").replace("|", "\\|").replace("<", "\\<")
+        reason = _in_words(entry["refused"].get(feature, ""))
         if feature == "expert" and not entry.get("has experts", True):
             cells.append("")
         elif not reason and feature == "fused" and "fused as" in entry:
