@@ -1,9 +1,10 @@
 """The one entry to attention.
 
-    fusion/attention.py     a fused attention module                 -+
-    fusion/decoding.py      one token through a whole block           +->  attend  ->  a backend
+    fusion/attention.py     a fused attention module                 -+->  attend  ->  a backend
     attention_interface.py  transformers' own `forward`, in a module -+
                             that is fused or split by head
+
+Only the native step in oslo/decoding passes it by, for one new token over a cache.
 
 What must happen around every attention belongs in `attend`, and is then written once: an all-to-all that trades
 tokens for heads (Ulysses), or the choice of a variable-length or paged kernel.
@@ -67,8 +68,6 @@ def attend(
 
     Returns:
         The output, (batch, queries, heads, head_dim); and the weights, (batch, heads, queries, keys), or None.
-        The backend of `BlockDecoder` alone goes on to the end of its block, and returns the block's output. So a step
-        that is added here to change the output must also make that decoder decline.
     """
     if isinstance(mask.tensor, SplitRowsMask):
         return mask.tensor.attend(module, q, k, v, mask, scale, dropout_p, backend), None
