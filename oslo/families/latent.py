@@ -40,7 +40,7 @@ def latent_attentions(block: nn.Module, family: Family) -> list[LatentAttention]
             continue
         owners = {name.partition(".")[0] for name, _ in module.named_parameters()}
         head_features = (len(matrix(layers[query])), len(matrix(layers[_KV_UP])), matrix(layers[_OUT]).shape[1])
-        has_whole_heads = all(features % module.num_heads == 0 for features in head_features)  # type: ignore[operator]
+        has_whole_heads = all(features % module.num_heads == 0 for features in head_features)
         if has_whole_heads and owners <= {query, _KV_UP, _OUT, *_BEFORE_THE_HEADS}:
             found.append(LatentAttention(path, query))
     return found

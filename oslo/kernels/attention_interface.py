@@ -59,14 +59,19 @@ def route_all_to_entry(block: nn.Module) -> None:
         if "config" not in vars(module) or not source.mentions(module, "get_interface") or _helper_reads_name(module):
             continue
         if uses_interface(module) or "'sdpa'" not in (source.text(module) or "'sdpa'"):
-            eager = EAGER if uses_interface(module) and _eager_function_of(type(module)) else "eager"
+            eager = EAGER if uses_interface(module) and _eager_function(module) else "eager"
             config = unrouted_config(module)
             vars(module)["config"] = _UnfusedConfig(config, replacement=UNFUSED, eager_replacement=eager)
 
 
+def _eager_function(module: nn.Module) -> Callable[..., AttentionResult] | None:
+    """The function that the module's `forward` falls back on."""
+    cls: type = type(module)
+    return _eager_function_of(cls)
+
+
 @functools.cache
-def _eager_function_of(cls: type) -> Callable[..., AttentionResult] | None:
-    """The function that the class's `forward` falls back on."""
+def _eager_function_of(cls: type) -> Any:
     bindings = forward_code(original_classes(cls)[0]).bindings
     return next((value for _, name, value in bindings if name.endswith("eager_attention_forward")), None)
 
@@ -142,7 +147,7 @@ def _eager_attention_function(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> AttentionResult:
     """Takes and returns what the family's `eager_attention_forward` does."""
-    function = _eager_function_of(type(module))
+    function = _eager_function(module)
     assert function is not None
 
     def backend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *_: float) -> AttentionResult:

@@ -111,7 +111,7 @@ class _RecordingMask(ContextMask):
     def build(self) -> Tensor:
         raise _Obstacle("it computes with its attention mask itself, and not through transformers' attention interface")
 
-    def attend(  # type: ignore[override]
+    def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *options: Any
     ) -> Tensor:
         if self.parts.axis.size == 1:

@@ -169,8 +169,8 @@ class FsdpEngine(Engine):
         # Both meshes on every rank, since one may need new groups, and a stage may have no experts.
         options = self._units.options
         dense, experts = sharding_meshes(host, options.device_mesh.shape[-1])
-        is_expert = experts is not None and tensor.device_mesh == options.expert_mesh
-        return fsdp_weights.as_dtensor(rows, experts if is_expert else dense, tuple(tensor.shape))
+        on_host = experts if experts is not None and tensor.device_mesh == options.expert_mesh else dense
+        return fsdp_weights.as_dtensor(rows, on_host, tuple(tensor.shape))
 
     def _like_parameter(self, stored: Tensor, parameter: Any) -> Tensor:
         rows = stored.to(parameter.device)

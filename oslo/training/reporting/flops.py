@@ -71,7 +71,7 @@ def _flops_by_weight(model: Any) -> dict[str, float]:
     stacked = {parameter for stack in filter(is_expert_stack, model.modules()) for parameter in stack.parameters()}
     chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
 
-    found = {}
+    found: dict[str, float] = {}
     for parameter, shard, _ in dense_parameters(model, Tensor.detach):
         shape = shard.shape[1:] if parameter in stacked else shard.shape
         if parameter in multiplied and len(shape) > 1:
