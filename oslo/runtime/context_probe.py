@@ -111,9 +111,7 @@ class _RecordingMask(ContextMask):
     def build(self) -> Tensor:
         raise _Obstacle("it computes with its attention mask itself, and not through transformers' attention interface")
 
-    def attend(
-        self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *options: Any
-    ) -> Tensor:
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *options: Any) -> Tensor:
         if self.parts.axis.size == 1:
             output = self.over_whole_rows(module, mask, *options)(q, k, v)
             self.calls.append((q, k, v, output))

@@ -108,9 +108,19 @@ class Scorer:
         """The forward pass on an earlier stage. Its output has the shapes of the model's own, and no losses."""
         has_no_logits = self.head is not None or self._skips_logits
         if has_no_logits and "logits_to_keep" in inspect.signature(self._model.forward).parameters:
-            batch = {**batch, "logits_to_keep": 1}  # nobody reads the placeholder, which a soft cap would fill in
-        output = self.without_loss(batch)
+            output = self._with_last_logits(batch)
+        else:
+            output = self.without_loss(batch)
         return edited(output, logits=None) if self._skips_logits else output
+
+    def _with_last_logits(self, batch: Batch) -> ModelOutput:
+        """Cuts the logits to one position: nobody reads that placeholder, which a soft cap would fill in."""
+        output = self.without_loss({**batch, "logits_to_keep": 1})
+        hidden = output.get("last_hidden_state")
+        if hidden is None:
+            return output
+        # Some models return the hidden states as they cut them for the head. The last stage sends them whole.
+        return edited(output, last_hidden_state=hidden.expand(-1, main_input(batch).shape[1], -1))
 
     def _scores_only(self, batch: Batch) -> bool:
         """Whether the output depends only on the positions that have a target."""
