@@ -1,6 +1,6 @@
 """Each kernel on large inputs, beside PyTorch's operations and, on a GPU where it is installed, Liger-Kernel.
 
-A row's bytes are the sizes of the tensors that its kernels read and write. It needs torch, but not transformers.
+A row's bytes are the sizes of the tensors that its kernels read and write. On a GPU it needs only torch.
 """
 
 import argparse
@@ -15,7 +15,6 @@ from unittest import mock
 import harness
 import machine
 import torch
-import transformers
 from torch import Tensor
 
 import oslo
@@ -121,6 +120,8 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
 
 def decoding_step(dtype: torch.dtype, width: int) -> Case:
     """One token through a Llama of one block, over a cache that grows from run to run."""
+    import transformers
+
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // 64}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=1024)
     token = torch.ones(1, 1, dtype=torch.long)

@@ -33,8 +33,10 @@ def test_every_offered_name_imports_and_no_other():
 @pytest.mark.parametrize("model_type", models.CONFIGS)
 def test_every_head_that_transformers_has_is_offered(model_type):
     module = getattr(getattr(transformers.models, model_type), f"modeling_{model_type}")
-    heads = {name for name in module.__all__ if "Model" in name or "For" in name}
-    assert heads and {name for name in heads if "PreTrained" not in name} <= set(oslo.__all__)
+    heads = {name for name in module.__all__ if ("Model" in name or "For" in name) and "PreTrained" not in name}
+    assert heads and all(hasattr(getattr(oslo, name), "from_pretrained_with_parallel") for name in heads)
+    if model_type in ("gpt2", "gpt_neo", "gptj", "llama"):  # the rest are found when they are asked for
+        assert heads <= set(oslo.__all__)
 
 
 def test_configs_tokenizers_and_layers_are_transformers_own():
