@@ -27,7 +27,7 @@ def child(module: Any, path: str) -> Any:
 
 
 def backward_pass_id() -> int:
-    """Tells the running backward pass from every other."""
+    """Tells the running backward pass from every other. -1 outside one."""
     return torch._C._current_graph_task_id()
 
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import EncoderDecoderCache
 
-from oslo.compat.torch_private import child, is_output_watched
-from oslo.compat.transformers_private import attention_implementation
+from oslo.compat.torch_private import backward_pass_id, child, is_output_watched
+from oslo.compat.transformers_private import attention_implementation, captured_outputs
 from oslo.fusion.base import Arguments, Derived, Fused, cache_in, dropout_rate
 from oslo.fusion.formula import AttentionFormula, member, value_of
 from oslo.fusion.heads import normalized_heads, rope_tables, unpacked
@@ -25,6 +26,7 @@ class FusedAttention(Fused):
     formula: AttentionFormula  # its paths start at this module
     derived: Derived[AttentionFormula]
     argument_names: tuple[str, ...]  # of the module's own `forward`
+    _is_recorded = False  # transformers recorded the attention weights in the last forward pass
 
     def forward(self, *args: Any, for_block: bool = False, **kwargs: Any) -> tuple[Any, ...]:
         """hidden_states: (batch, length, hidden_size) -> an output of that shape, and the weights or None.
@@ -104,8 +106,11 @@ class FusedAttention(Fused):
         return self.derived.obstacle(self, arguments)
 
     def _is_asked_for_weights(self, arguments: Arguments) -> bool:
+        """Some models do not hand `output_attentions` on, and only record what their attention returns."""
+        if torch.compiler.is_compiling() or backward_pass_id() < 0:  # a recomputation does as the first run did
+            self._is_recorded = "attentions" in captured_outputs()
         by_config = "config" in vars(self) and unrouted_config(self).output_attentions
-        return bool(arguments.get("output_attentions") or by_config)
+        return bool(arguments.get("output_attentions") or by_config or self._is_recorded)
 
     def _is_causal(self, arguments: Arguments) -> bool:
         is_causal = arguments.get("is_causal")

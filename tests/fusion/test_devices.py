@@ -99,6 +99,19 @@ def test_attention_weights_and_hidden_states_are_given_when_asked_for(launches, 
 
 
 @families
+def test_attention_weights_are_given_under_checkpointing(launches, name):
+    batch = placed(models.labelled(name)) | {"output_attentions": True}
+    found = []
+    for model in pair(name, attn_implementation="eager"):
+        model.train().gradient_checkpointing_enable()
+        output = model(**batch)
+        output.loss.backward()
+        found.append((output.attentions, gradients(model)))
+    assert len(found[0][0]) == 4
+    assert_same(found[:1], found[1])
+
+
+@families
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generation_with_ngram_blocking_matches(launches, beams, name):
     ours, theirs = (model.eval() for model in pair(name))
