@@ -96,7 +96,7 @@ class AttentionFormula:
     Padding, sliding windows and ALiBi are in the mask that the model gives the block as `attention_mask`.
     """
 
-    path: str  # the module that calls `qkv`. It need not hold `out`, as BERT's does not
+    path: str  # the module that calls `qkv`. It need not hold `out`
     qkv: tuple[str, ...]  # three layers, or one
     out: str | None  # None only after `relative_to`
     heads: int
@@ -222,7 +222,7 @@ def value_of(module: nn.Module, number: Number | None, default: float = 0.0) -> 
 
 
 def outer_layer(body: AttentionFormula | MlpFormula | MixtureFormula) -> str | None:
-    """A branch's last linear layer if that lies outside the module at its `path`, as BERT's do."""
+    """A branch's last linear layer if that lies outside the module at its `path`."""
     if isinstance(body, MixtureFormula) or not body.path:
         return None
     last = body.out if isinstance(body, AttentionFormula) else body.down

@@ -16,6 +16,7 @@ from oslo import families
 from oslo.families import verified
 from oslo.families.shrink import shrink
 from oslo.families.switches import switches_of
+from oslo.fusion.attention import FusedAttention
 from oslo.modeling import trial
 from oslo.verification.defaults import default_config
 from tests.support import models
@@ -93,10 +94,10 @@ def test_a_wrong_one_is_refused_on_every_rank_and_remembered_unless_the_check_is
 
 
 def test_a_config_that_the_kernels_get_wrong_is_refused_by_fuse(tmp_path):
-    mlp = oslo.Mlp("mlp", gate="up_proj", up="gate_proj", activation="act_fn", down="down_proj")
-    with checking(tmp_path), pytest.raises(ValueError, match="llama model cannot be fused: in a tiny model"):
-        oslo.register_family(oslo.Family(("llama",), mlp=mlp))
-        tiny("llama").fuse()
+    wrong_scale = mock.patch.object(FusedAttention, "score_scale", lambda self: 9.0)
+    refusal = pytest.raises(ValueError, match="llama model cannot be fused: in a tiny model")
+    with checking(tmp_path), wrong_scale, refusal:
+        tiny("llama", mlp_bias=True).fuse()
 
 
 def test_a_damaged_verdict_or_a_cache_that_cannot_be_written_costs_only_another_check(tmp_path):
