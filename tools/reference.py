@@ -56,14 +56,18 @@ _CONFIG_HEAD = """# Config fields
 """
 
 
-def _signature(function: Any) -> str:
-    """Without annotations, which the descriptions make plainer."""
+def _signature(name: str, function: Any) -> str:
+    """Without annotations, which the descriptions make plainer. A long one has a line for each parameter."""
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name != "self"
     ]
-    return str(inspect.Signature(parameters))
+    listed = str(inspect.Signature(parameters))
+    if len(name + listed) <= 120:
+        return name + listed
+    lines = "".join(f"    {part},\n" for part in re.split(r", (?=[*/]|\w+(?:=|,|$))", listed[1:-1]))
+    return f"{name}(\n{lines})"
 
 
 def _as_markdown(docstring: str) -> str:
@@ -85,7 +89,7 @@ def _entry(name: str, found: Any, level: str = "###", has_signature: bool = True
     docstring = inspect.cleandoc(found.__doc__ or "")
     if not docstring:
         raise ValueError(f"{name} is public, and has no docstring.")
-    call = f"```python\n{name}{_signature(found)}\n```\n\n" if has_signature else ""
+    call = f"```python\n{_signature(name, found)}\n```\n\n" if has_signature else ""
     return f"\n{level} `{name}`\n\n{call}{_as_markdown(docstring)}\n"
 
 
