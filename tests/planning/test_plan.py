@@ -87,6 +87,7 @@ def test_the_state_goes_to_the_host_only_if_nothing_else_fits(llama):
     assert not any(one["offloads_state"] for one in planned(llama, 4, "80GB")[0]["layouts"])
 
 
+@pytest.mark.slow
 def test_a_long_row_gets_context_ranks_offloading_and_tiles(llama):
     first = planned(llama, 2, "80GB", "--mode", "lora", "--seq-len", 600_000, "--batch-size", 1)[0]["layouts"][0]
     config = config_from(first)

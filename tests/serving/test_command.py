@@ -28,7 +28,8 @@ def test_an_adapter_is_served_over_stages_and_sigterm_drains(chatty, tmp_path):
         try:
             url = next(found[1] for line in process.stdout if (found := re.search(r" at (\S+)", line)))
             workers = psutil.Process(process.pid).children()
-            listening = [c for one in (psutil.Process(process.pid), *workers) for c in one.net_connections()]
+            sockets = [c for one in (psutil.Process(process.pid), *workers) for c in one.net_connections()]
+            listening = [c for c in sockets if not c.raddr]  # importing bitsandbytes may connect to the Hub
             assert len(workers) == 2 and {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
             assert call(url, "models", headers={"Origin": "https://example.com"})[0] == 403
             assert (

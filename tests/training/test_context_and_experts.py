@@ -23,10 +23,10 @@ CONTEXT, EXPERTS = Layout(1, 1, context=2), Layout(1, 1, 2, expert=2)
     ("before", "first", "after", "second"),
     [
         (CONTEXT, FSDP, EXPERTS, {}),
-        (Layout(1, 1, 4, expert=2), {**FSDP, "async_save": True}, Layout(1, 2, context=2), {}),
+        slow(Layout(1, 1, 4, expert=2), {**FSDP, "async_save": True}, Layout(1, 2, context=2), {}),
         slow(Layout(2, 1, 2, expert=2), {"async_save": True}, Layout(1, 2, 2, expert=2), FSDP),
         slow(EXPERTS, LORA, CONTEXT, LORA),
-        (CONTEXT, {"ds_config": zero(3)}, CONTEXT, {"ds_config": zero(3)}),
+        slow(CONTEXT, {"ds_config": zero(3)}, CONTEXT, {"ds_config": zero(3)}),
         slow(Layout(1, 2, context=2), {"ds_config": zero(1)}, Layout(1, 2, context=2), {"ds_config": zero(1)}),
     ],
     ids=lambda value: str(value) if isinstance(value, Layout) else "+".join(value),
