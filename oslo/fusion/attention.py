@@ -107,10 +107,12 @@ class FusedAttention(Fused):
 
     def _is_asked_for_weights(self, arguments: Arguments) -> bool:
         """Some models do not hand `output_attentions` on, and only record what their attention returns."""
+        by_config = "config" in vars(self) and unrouted_config(self).output_attentions
+        if by_config or "output_attentions" in arguments:
+            return bool(by_config or arguments["output_attentions"])
         if torch.compiler.is_compiling() or backward_pass_id() < 0:  # a recomputation does as the first run did
             self._is_recorded = "attentions" in captured_outputs()
-        by_config = "config" in vars(self) and unrouted_config(self).output_attentions
-        return bool(arguments.get("output_attentions") or by_config or self._is_recorded)
+        return self._is_recorded
 
     def _is_causal(self, arguments: Arguments) -> bool:
         is_causal = arguments.get("is_causal")
