@@ -22,6 +22,16 @@ SIZES = {
 }
 
 
+def wide_llama(layout):
+    """With matrices scaled for its width. Otherwise it magnifies fp32's rounding to 1e-5, in plain transformers too."""
+    model = models.sharded(LLAMA, layout, layout is not None, **SIZES)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 2:
+                parameter.mul_((models.CONFIGS["llama"]["hidden_size"] / SIZES["hidden_size"]) ** 0.5)
+    return model
+
+
 def batch_of(kind):
     if kind in ("left", "right"):
         return models.labelled(LLAMA, 5, LENGTH, side=kind)
@@ -35,7 +45,7 @@ def batch_of(kind):
 
 def gradient(layout, kind, precision):
     """Of all the parameters, as one vector. Without a layout it is plain transformers', on the same device."""
-    model = models.sharded(LLAMA, layout, layout is not None, **SIZES).to(DEVICE).train()
+    model = wide_llama(layout).to(DEVICE).train()
     batch = batch_of(kind)
     if layout is None:
         batch = {name: value.to(DEVICE) for name, value in batch.items()}
@@ -61,7 +71,7 @@ def test_gradients_are_those_of_plain_transformers(ranks, kind, precision):
 
 def decoded_logits(layout, dtype, answer=None):
     """The tokens and each step's logits, for prompts padded on the left. Given an answer, it is made to repeat it."""
-    model = models.sharded(LLAMA, layout, layout is not None, **SIZES).to(DEVICE, dtype).eval()
+    model = wide_llama(layout).to(DEVICE, dtype).eval()
     prompts = {name: value.to(DEVICE) for name, value in models.tokens(3, 9, side="left").items()}
     options = {"max_new_tokens": 8, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
     if answer is not None:
