@@ -41,7 +41,7 @@ struct py::detail::type_caster<oslo::View> {
   static handle name_of(const char* text) { return PyUnicode_InternFromString(text); }
 
   static oslo::Dtype code_of(handle dtype) {
-    constexpr const char* kNames[] = {"float32", "bfloat16", "float16", "int64", "bool"};  // as in Dtype
+    constexpr const char* kNames[] = {"float32", "bfloat16", "float16", "int64", "bool", "uint8"};  // as in Dtype
     static handle known[std::size(kNames)];
     for (size_t code = 0; code < std::size(kNames); ++code) {
       if (!known[code]) known[code] = object(module_::import("torch").attr(kNames[code])).release();

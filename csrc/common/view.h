@@ -17,7 +17,7 @@ namespace oslo {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-enum class Dtype { kFloat32, kBFloat16, kFloat16, kInt64, kBool };
+enum class Dtype { kFloat32, kBFloat16, kFloat16, kInt64, kBool, kUInt8 };
 
 // An optional argument that is absent has no data.
 struct View {

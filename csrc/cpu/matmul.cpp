@@ -76,6 +76,13 @@ int64_t panels_in_cache() {
   return bytes * 9 / 16 / (4 * kBlockWords * kTileCols);
 }
 
+// The narrowest tile with so many columns. A LoRA adapter's products are only as wide as its rank.
+template <class T>
+auto tile_for(int64_t width) {
+  if (width <= kLanes) return multiply_tile<T, 1>;
+  return width <= 2 * kLanes ? multiply_tile<T, 2> : multiply_tile<T, kTileVectors>;
+}
+
 // A block of `b` stays in L2 while the rows of `a` pass over it, each tile's rows from L1.
 template <class T>
 void multiply_block(Operand<T> a, Operand<T> b, Result<T> result, int64_t first_row, int64_t first_col) {
@@ -103,8 +110,8 @@ void multiply_block(Operand<T> a, Operand<T> b, Result<T> result, int64_t first_
             const T* target = result.out.template row<T>(out_row + i) + first_col + col;
             for (int64_t j = 0; j < width; j += 64 / sizeof(T)) __builtin_prefetch(target + j, 1, 2);
           }
-          multiply_tile<T>({left.data + row * left.line_step, left.line_step, 1}, right.from(col, 0).data,
-                           words_in<T>(source.depth), tile, kTileCols, start > 0);
+          tile_for<T>(width)({left.data + row * left.line_step, left.line_step, 1}, right.from(col, 0).data,
+                             words_in<T>(source.depth), tile, kTileCols, start > 0);
           for (int64_t i = 0; is_last && i < height; ++i)
             result.put(out_row + i, first_col + col, tile + i * kTileCols, width);
         }
@@ -114,10 +121,11 @@ void multiply_block(Operand<T> a, Operand<T> b, Result<T> result, int64_t first_
 }
 
 template <class T>
-void multiply_matrices(Operand<T> a, Operand<T> b, Result<T> result) {
+void multiply_matrices(Operand<T> a, Operand<T> b, Result<T> result, bool on_one_thread = false) {
   static const int64_t most_panels = panels_in_cache();
   const int64_t tiles = ceil_div(a.lines, kTileRows), panels = ceil_div(b.lines, kTileCols);
-  const int runs = threads_for(tiles * panels, (a.lines + b.lines) * a.depth + a.lines * b.lines);
+  const int64_t elements = (a.lines + b.lines) * a.depth + a.lines * b.lines;
+  const int runs = on_one_thread ? 1 : threads_for(tiles * panels, elements);
   // Packing costs least when a thread's part of the result is square.
   const int64_t square = std::sqrt(double(a.lines) * b.lines / runs) / kTileCols + 1;
   const int64_t blocks = ceil_div(panels, std::min(most_panels, square));
@@ -138,6 +146,60 @@ void multiply_matrices(Operand<T> a, Operand<T> b, Result<T> result) {
       at = next;
     }
   });
+}
+
+// One expert's part of a grouped product.
+template <class T>
+struct Product {
+  Operand<T> a, b;
+  Result<T> result;
+
+  int64_t cost() const { return a.lines * b.lines * (a.depth + 1); }
+};
+
+// The threads share a product that is a large part of the work. They take the others whole, largest first, which packs
+// no operand twice and makes them wait for each other only once.
+template <class T>
+void multiply_each(std::vector<Product<T>> products) {
+  std::sort(products.begin(), products.end(), [](const auto& x, const auto& y) { return x.cost() > y.cost(); });
+  int64_t remaining = 0;
+  for (const Product<T>& product : products) remaining += product.cost();
+  const int runs = threads_for(remaining, remaining);
+
+  std::atomic<size_t> next = 0;
+  for (; next < products.size() && 3 * runs * products[next].cost() > remaining; ++next) {
+    const Product<T>& product = products[next];
+    multiply_matrices(product.a, product.b, product.result);
+    remaining -= product.cost();
+  }
+  in_parallel(runs, [&](int) {
+    for (size_t index = next++; index < products.size(); index = next++) {
+      multiply_matrices(products[index].a, products[index].b, products[index].result, true);
+    }
+  });
+}
+
+// Some rows of a matrix.
+template <class T>
+View rows_of(View view, int64_t begin, int64_t end) {
+  view.data = view.row<T>(begin);
+  view.rows = end - begin;
+  return view;
+}
+
+// One matrix of a stack.
+template <class T>
+View matrix_of(View stack, int64_t index) {
+  stack.data = stack.at<T>(0, index, 0);
+  stack.rows = stack.size[2];
+  stack.pitch = stack.stride[2];
+  return stack;
+}
+
+// A matrix with plain rows, as the operand whose lines are its columns.
+template <class T>
+Operand<T> transposed(const View& view) {
+  return {view.row<T>(0), view.cols, view.rows, view.pitch, true};
 }
 
 }  // namespace
@@ -170,6 +232,38 @@ void matmul(View a, View b, View bias, View out, bool adds) {
     using T = decltype(type);
     const Result<T> result{out, bias ? columns(scratch, bias, out.cols) : nullptr, adds};
     multiply_matrices(operand<T>(a), operand<T>(b), result);
+  });
+}
+
+void grouped_matmul(View a, View bs, View biases, View ends, View out) {
+  constexpr int64_t kMostVectors = 4;  // up to here, streaming an expert's weight beats packing it
+  with_type(out, [&](auto type) {
+    using T = decltype(type);
+    std::vector<Product<T>> products;
+    for (int64_t group = 0, begin = 0; group < ends.cols; begin = ends.row<int64_t>(0)[group++]) {
+      const int64_t end = ends.row<int64_t>(0)[group];
+      const Product<T> product{operand<T>(rows_of<T>(a, begin, end)), operand<T>(matrix_of<T>(bs, group)),
+                               Result<T>{rows_of<T>(out, begin, end), biases.row<float>(group), false}};
+      if (end - begin > kMostVectors) {
+        products.push_back(product);
+      } else if (end > begin) {
+        multiply_vectors(product.a, product.b, product.result);
+      }
+    }
+    multiply_each(std::move(products));
+  });
+}
+
+void grouped_outer(View a, View b, View ends, View outs) {
+  with_type(outs, [&](auto type) {
+    using T = decltype(type);
+    std::vector<Product<T>> products;
+    for (int64_t group = 0, begin = 0; group < ends.cols; begin = ends.row<int64_t>(0)[group++]) {
+      const int64_t end = ends.row<int64_t>(0)[group];
+      products.push_back({transposed<T>(rows_of<T>(a, begin, end)), transposed<T>(rows_of<T>(b, begin, end)),
+                          Result<T>{matrix_of<T>(outs, group), nullptr, false}});
+    }
+    multiply_each(std::move(products));
   });
 }
 

@@ -19,6 +19,17 @@ void matmul(View a, View b, View bias, View out, bool adds);
 // would take Python longer than the product takes. Returns false, having done nothing, if they do not fit.
 bool matvec(View a, const std::vector<View>& bs, View bias, View out);
 
+// In a grouped product, group g has the rows up to ends[g] that no earlier group has. `ends` is int64, (groups). No
+// tensor may be empty, though a group may.
+// out[rows of g] = a[rows of g] bs[g]' + biases[g]. bs: (groups, n, depth), which may be stored transposed; `biases` is
+// fp32.
+void grouped_matmul(View a, View bs, View biases, View ends, View out);
+// outs[g] = a[rows of g]' b[rows of g], the gradient of such a product's weights.
+void grouped_outer(View a, View b, View ends, View outs);
+
+// out = table[code] * its block's scale. A byte of `codes` has two, and a block is a multiple of 16 values.
+void widen_four_bits(View codes, View scales, View table, View out);
+
 // out = dropout(softmax(masked(q k' * scale))) v. The inputs are (batch, heads, length, width), and `k` and `v` may
 // have fewer heads than `q`. `out` and all gradients are (batch, length, heads, width). masking.h defines the mask.
 // With a `cap` other than zero, a score counts as cap * tanh(score / cap). `sinks` is fp32, (heads): for each head, one

@@ -153,30 +153,30 @@ OSLO_FUNCTION Vec multiply_add(Bits a, Bits b, Vec total) {
   return total + (Vec)a * (Vec)b;
 }
 
-// Sets a whole tile of `out` to the product, or adds the product to it.
-template <class T>
+// Sets the first `kVectors` vectors in each row of a tile of `out` to the product, or adds the product to them.
+template <class T, int kVectors = kTileVectors>
 __attribute__((noinline)) void multiply_tile(Left a, const Word* b, int64_t words, float* out, int64_t pitch,
                                              bool adds) {
-  Vec totals[kTileRows][kTileVectors];
+  Vec totals[kTileRows][kVectors];
 #pragma GCC unroll 24
-  for (int i = 0; i < kTileRows * kTileVectors; ++i) totals[i / kTileVectors][i % kTileVectors] = Vec{};
+  for (int i = 0; i < kTileRows * kVectors; ++i) totals[i / kVectors][i % kVectors] = Vec{};
   const Word* left = a.data;
 #pragma GCC unroll 2
   for (const Word* end = b + words * kTileCols; b != end; b += kTileCols, left += a.word_step) {
-    Bits right[kTileVectors];
+    Bits right[kVectors];
 #pragma GCC unroll 4
-    for (int j = 0; j < kTileVectors; ++j) right[j] = read<Bits>(b + j * kLanes, sizeof(Bits));
+    for (int j = 0; j < kVectors; ++j) right[j] = read<Bits>(b + j * kLanes, sizeof(Bits));
 #pragma GCC unroll 6
     for (int i = 0; i < kTileRows; ++i) {
       const Bits word = Bits{} + left[i * a.line_step];
 #pragma GCC unroll 4
-      for (int j = 0; j < kTileVectors; ++j) totals[i][j] = multiply_add<T>(word, right[j], totals[i][j]);
+      for (int j = 0; j < kVectors; ++j) totals[i][j] = multiply_add<T>(word, right[j], totals[i][j]);
     }
   }
 #pragma GCC unroll 24
-  for (int i = 0; i < kTileRows * kTileVectors; ++i) {
-    float* target = out + i / kTileVectors * pitch + i % kTileVectors * kLanes;
-    const Vec total = totals[i / kTileVectors][i % kTileVectors];
+  for (int i = 0; i < kTileRows * kVectors; ++i) {
+    float* target = out + i / kVectors * pitch + i % kVectors * kLanes;
+    const Vec total = totals[i / kVectors][i % kVectors];
     store(target, kLanes, adds ? total + load(target, kLanes) : total);
   }
 }

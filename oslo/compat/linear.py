@@ -20,7 +20,13 @@ class Projection(nn.Module):
 
 
 class OwnProduct(nn.Module):
-    """Mixin for a linear layer that stores its weight in a form of its own, such as 4 bits, and has to be called."""
+    """Mixin for a linear layer that stores its weight in a form of its own, such as 4 bits. No kernel reads it."""
+
+    bias: nn.Parameter | None
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias`, in a tensor that the caller may write to."""
+        raise NotImplementedError
 
 
 def is_linear(layer: nn.Module) -> bool:
@@ -52,11 +58,14 @@ def refresh_sizes(layer: Any) -> None:
         vars(layer).update(out_features=out_features, in_features=in_features)
 
 
-def is_plain_linear(layer: nn.Module) -> bool:
+def is_only_product(layer: nn.Module) -> bool:
     """Whether calling the layer would compute its product, add its bias and do nothing else."""
-    if isinstance(layer, OwnProduct):
-        return False
     return (is_stock_linear(layer) or isinstance(layer, Projection)) and not is_intercepted(layer)
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether the layer is only a product, with a weight that a kernel can read."""
+    return not isinstance(layer, OwnProduct) and is_only_product(layer)
 
 
 def finished(layer: nn.Module, product: Tensor) -> Tensor:

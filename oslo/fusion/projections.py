@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from oslo.compat.linear import finished, is_plain_linear, matrix, started
+from oslo.compat.linear import OwnProduct, feature_counts, finished, is_only_product, is_plain_linear, matrix, started
 from oslo.compat.peft import active_lora
 from oslo.compat.torch_private import is_intercepted
 from oslo.kernels.dropout import bias_dropout_add
@@ -30,16 +30,19 @@ class LinearParts(NamedTuple):
     """
 
     layer: Any  # the `nn.Linear` or `Conv1D`, without peft's wrapper
-    weight: Tensor  # (out_features, in_features); a transposed view for a `Conv1D`
     updates: tuple[LowRank, ...] = ()
+
+    @property
+    def out_features(self) -> int:
+        return feature_counts(self.layer)[1] if isinstance(self.layer, OwnProduct) else len(matrix(self.layer))
 
 
 def linear_parts(module: nn.Module) -> LinearParts | None:
-    """The layer as it is now, or None if it has to be called: it is quantized, hooked, or more than plain LoRA."""
-    if is_plain_linear(module):
-        return LinearParts(module, matrix(module))
+    """The layer as it is now, or None if it has to be called: it is hooked, or more than plain LoRA."""
+    if is_only_product(module):
+        return LinearParts(module)
     adapters = active_lora(module)
-    if adapters is None or is_intercepted(module) or not is_plain_linear(base := module.get_submodule("base_layer")):
+    if adapters is None or is_intercepted(module) or not is_only_product(base := module.get_submodule("base_layer")):
         return None
 
     updates = []
@@ -48,7 +51,7 @@ def linear_parts(module: nn.Module) -> LinearParts | None:
             return None
         p = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
         updates.append(LowRank(a.weight, b.weight, scale, p))
-    return LinearParts(base, matrix(base), tuple(updates))
+    return LinearParts(base, tuple(updates))
 
 
 def concatenated_outputs(layers: Sequence[Any], x: Tensor) -> Tensor:
@@ -60,12 +63,7 @@ def concatenated_outputs(layers: Sequence[Any], x: Tensor) -> Tensor:
     if len(found) < len(layers):
         return layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], dim=-1)
     x = started(found[0].layer, x)
-    biases = [parts.layer.bias for parts in found]
-    bias = biases[0]
-    if len(found) > 1 and any(own is not None for own in biases):
-        zeros = [parts.weight.new_zeros(len(parts.weight)) for parts in found]
-        bias = torch.cat([zero if own is None else own for zero, own in zip(zeros, biases, strict=True)])
-    return _with_updates(linear(x, [parts.weight for parts in found], bias), x, found)
+    return _with_updates(_joint_product([parts.layer for parts in found], x), x, found)
 
 
 def last_projection(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -73,8 +71,27 @@ def last_projection(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor | None]
     parts = linear_parts(layer)
     if parts is None:
         return layer(x), None
-    product = _with_updates(linear(x, [parts.weight]), x, [parts])
-    return finished(parts.layer, product), parts.layer.bias  # a row-parallel layer all-reduces here
+    base = parts.layer
+    product = base.product(x, None) if isinstance(base, OwnProduct) else linear(x, [matrix(base)])
+    return finished(base, _with_updates(product, x, [parts])), base.bias  # a row-parallel layer all-reduces here
+
+
+def _joint_product(layers: Sequence[Any], x: Tensor) -> Tensor:
+    """`x @ weight.T + bias` of each layer, side by side."""
+    if any(isinstance(layer, OwnProduct) for layer in layers):
+        outputs = [
+            layer.product(x, layer.bias) if isinstance(layer, OwnProduct) else linear(x, [matrix(layer)], layer.bias)
+            for layer in layers
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+    weights = [matrix(layer) for layer in layers]
+    biases = [layer.bias for layer in layers]
+    bias = biases[0]
+    if len(layers) > 1 and any(own is not None for own in biases):
+        zeros = [weight.new_zeros(len(weight)) for weight in weights]
+        bias = torch.cat([zero if own is None else own for zero, own in zip(zeros, biases, strict=True)])
+    return linear(x, weights, bias)
 
 
 def _with_updates(y: Tensor, x: Tensor, layers: Sequence[LinearParts]) -> Tensor:
@@ -85,7 +102,7 @@ def _with_updates(y: Tensor, x: Tensor, layers: Sequence[LinearParts]) -> Tensor
     for parts in layers:
         updates += parts.updates
         starts += [start] * len(parts.updates)
-        start += len(parts.weight)
+        start += parts.out_features
     if not updates:
         return y
 

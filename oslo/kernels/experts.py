@@ -5,7 +5,6 @@ rows lie together. On a CPU the host knows how many each expert has. Elsewhere i
 product reads the counts on the device.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from oslo.compat.derivatives import first_order_only
 from oslo.compat.transformers_private import grouped_product
 from oslo.kernels import buffers
 from oslo.kernels.arguments import apply, autocast_dtype
-from oslo.kernels.matmul import matmul, matvec
+from oslo.kernels.grouped import grouped_matmul, grouped_outer, rows_by_group
 from oslo.kernels.postponed import weight_gradients
 from oslo.kernels.weight_casts import cast_weight
 
@@ -144,26 +143,6 @@ class _Combine(torch.autograd.Function):
         return dy.mul_(weights[:, None]), dweights, None
 
 
-def _rows_by_expert(ends: list[int]) -> Iterator[tuple[int, slice]]:
-    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        yield expert, slice(start, end)
-
-
-def _grouped_matmul(x: Tensor, matrices: Tensor, bias: Tensor | None, ends: list[int]) -> Tensor:
-    """x: (rows, in_features); matrices: (experts, out_features, in_features) -> (rows, out_features)."""
-    y = buffers.empty(x, (len(x), matrices.shape[1]))
-    for expert, rows in _rows_by_expert(ends):
-        if rows.start == rows.stop:
-            continue
-        own_bias = None if bias is None else bias[expert]
-        few_rows = matvec(x[rows], [matrices[expert]], own_bias) if rows.stop - rows.start <= 4 else None
-        if few_rows is None:
-            matmul(x[rows], matrices[expert], y[rows], own_bias)
-        else:
-            y[rows] = few_rows
-    return y
-
-
 class _GroupedLinear(torch.autograd.Function):
     """Takes the weight as it is stored, since a saved view would keep alive what ZeRO 3 frees."""
 
@@ -174,7 +153,7 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.is_transposed = is_transposed
         ctx.ends = ends
-        return _grouped_matmul(x, weight.mT if is_transposed else weight, bias, ends)
+        return grouped_matmul(x, weight.mT if is_transposed else weight, bias, ends)
 
     @staticmethod
     @first_order_only
@@ -183,18 +162,12 @@ class _GroupedLinear(torch.autograd.Function):
         needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
         is_transposed, ends = ctx.is_transposed, ctx.ends
         dy = dy.contiguous()
-        dx = _grouped_matmul(dy, weight if is_transposed else weight.mT, None, ends) if needs_dx else None
-        dbias = torch.stack([dy[rows].sum(0) for _, rows in _rows_by_expert(ends)]) if needs_dbias else None
+        dx = grouped_matmul(dy, weight if is_transposed else weight.mT, None, ends) if needs_dx else None
+        dbias = torch.stack([dy[rows].sum(0) for rows in rows_by_group(ends)]) if needs_dbias else None
 
         def compute_dweight() -> list[Tensor]:
             left, right = (x, dy) if is_transposed else (dy, x)
-            dweight = buffers.empty(dy, (len(ends), left.shape[1], right.shape[1]))
-            for expert, rows in _rows_by_expert(ends):
-                if rows.start == rows.stop:
-                    dweight[expert] = 0
-                else:
-                    matmul(left[rows].t(), right[rows].t(), dweight[expert])
-            return [dweight]
+            return [grouped_outer(left, right, ends)]
 
         (dweight,) = weight_gradients([weight], compute_dweight) if needs_dweight else [None]
         return dx, dweight, dbias, None, None

@@ -30,7 +30,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, adds: 
         raise ValueError(f"Cannot multiply {tuple(a.shape)} by a weight of {tuple(b.shape)} into {tuple(out.shape)}.")
     if not a.dtype == b.dtype == out.dtype:
         raise TypeError(f"Cannot multiply {a.dtype} by a weight of {b.dtype} into {out.dtype}.")
-    if a.is_cpu and prefers_native(a.dtype) and native.supports("matmul", a, b, bias):
+    if uses_kernel(a, b, bias):
         native.launch("matmul", (_as_operand(a), _as_operand(b), bias), (out,), adds)
         return out
     return matmul_reference(a, b, out, bias, adds)
@@ -65,6 +65,11 @@ def matvec(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor 
     out = x.new_empty((*leading, sum([weight.shape[0] for weight in weights])))
     has_run = native.required_library("cpu").matvec(x.contiguous(), weights, bias, out)  # it checks its own arguments
     return out if has_run else None
+
+
+def uses_kernel(a: Tensor, *others: Tensor | None) -> bool:
+    """Whether a large product of these tensors goes to oslo's kernel, and not to PyTorch's library."""
+    return a.is_cpu and prefers_native(a.dtype) and native.supports("matmul", a, *others)
 
 
 @torch.compiler.assume_constant_result

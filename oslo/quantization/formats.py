@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo import extras
+from oslo.kernels import four_bits
 
 INT8 = "int8"
 BLOCK_SIZE = 64  # values that share a scale
@@ -114,10 +115,12 @@ def dequantize(part: Part, format: Format, columns: int, dtype: torch.dtype) -> 
         return codes.new_empty((len(codes), columns), dtype=dtype)
     if format.kind == INT8:
         return codes.view(torch.int8).to(dtype).mul_(scales * (1 / 127))
-    functional = bitsandbytes().functional
+    table = _table(format.kind, codes.device)
     if format.run == format.block_size:
-        return functional.dequantize_4bit(codes.reshape(-1, 1), quant_state(part, format, dtype))
-    values = _table(format.kind, codes.device)[unpack(codes)[:, :columns].int()]
+        if (widened := four_bits.widen(codes, scales, table, dtype)) is not None:
+            return widened
+        return bitsandbytes().functional.dequantize_4bit(codes.reshape(-1, 1), quant_state(part, format, dtype))
+    values = table[unpack(codes)[:, :columns].int()]
     return (values.view(len(codes), -1, format.run) * scales[..., None]).flatten(1).to(dtype)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.lazy_tensor import LazyTensor
-from oslo.compat.linear import OwnProduct, Projection, output_dim
+from oslo.compat.linear import OwnProduct, Projection, is_stock_linear, output_dim
 from oslo.compat.mixins import add_mixin, with_innermost_mixin, without_mixins
 from oslo.distributed.shard import Partition, Shard, records
 from oslo.kernels.arguments import apply, autocast_dtype, without_autocast
@@ -67,10 +67,12 @@ class _Quantized(OwnProduct):
 class _CallsProduct(_Quantized):
     """Takes the place of the layer's own `forward`, behind any mixin that the tensor pass has added."""
 
-    product: Any
-
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x, self.bias)
+
+
+class _IsOnlyProduct(_CallsProduct, Projection):
+    """The same for a layer that has no other mixin, so that a fused branch need not call it."""
 
 
 class QuantizedLinear(_Quantized):
@@ -156,7 +158,8 @@ class _QuantizedProduct(torch.autograd.Function):
         is_whole_blocks = format.kind != INT8 and format.run == format.block_size
         if is_decoding and is_whole_blocks and packing.columns == packing.stored_columns:
             state = quant_state(layer.part(codes, scales), format, x.dtype)
-            return bitsandbytes().matmul_4bit(x, codes, state, bias=bias)
+            y = bitsandbytes().matmul_4bit(x, codes, state, bias=bias)
+            return y.clone()  # it may be a view, to which autograd would not let LoRA add
         return project(x, layer.matrix(codes, scales, x.dtype), bias)
 
     @staticmethod
@@ -203,7 +206,8 @@ def replace_weight(layer: Any, format: Format, product_dtype: torch.dtype | None
         layer.register_buffer("whole_rows", nested.new_empty(packing.shape[0], dtype=torch.int64), persistent=False)
 
     if not isinstance(layer, Projection):  # whose `forward` calls `product` already
-        layer.__class__ = with_innermost_mixin(_CallsProduct, type(layer))
+        mixin = _IsOnlyProduct if is_stock_linear(layer) else _CallsProduct
+        layer.__class__ = with_innermost_mixin(mixin, type(layer))
     return add_mixin(layer, QuantizedLinear, packing=packing, weight_dtype=weight_dtype)
 
 

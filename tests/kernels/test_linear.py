@@ -7,6 +7,7 @@ from tests.kernels.harness import assert_matches, draw, strided
 
 # Few rows; one tile; tails on every side; several steps along the depth; several blocks of rows; nothing to do.
 SIZES = [(1, 301, 203), (3, 70, 1), (4, 1, 9), (6, 64, 16), (103, 67, 131), (50, 900, 1571), (2300, 65, 40)]
+SIZES += [(50, 7, 900), (50, 30, 900)]  # narrow tiles
 SIZES += [(0, 5, 7), (5, 0, 7), (5, 7, 0), (1, 7, 0)]
 
 

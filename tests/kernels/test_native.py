@@ -11,7 +11,8 @@ from oslo.kernels.norm import Norm, normalize, normalize_reference
 from tests.kernels.harness import draw
 
 CPU_ONLY = {"DecodeStep", "Int8Matrix", "Channel", "decode"}
-CPU_ONLY |= {"matmul", "matvec", "paged_attention", "attention_forward", "attention_backward"}
+CPU_ONLY |= {"matmul", "matvec", "grouped_matmul", "grouped_outer", "widen_four_bits"}
+CPU_ONLY |= {"paged_attention", "attention_forward", "attention_backward"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """LoRA on quantized slices, against bitsandbytes and peft in one process."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from oslo.planning.ledger import Ledger
 from oslo.quantization.layer import quantized_layers
 from tests.quantization.support import answers, batch, load, lora, stock, with_stock_adapter, write_checkpoint
 from tests.support.compare import Slices, assert_same, error_from, gradients
+from tests.support.kernels import Recorder
 from tests.support.models import Layout
 
 
@@ -94,6 +96,18 @@ def test_qlora_gives_the_loss_gradients_and_tokens_of_one_process(ranks, checkpo
 )
 def test_so_it_does_with_other_formats_and_layouts(ranks, checkpoints, tmp_path, case):
     check(ranks, checkpoints[case.checkpoint], case, tmp_path)
+
+
+def kernels_without_pefts_forward(folder):
+    model = oslo.get_peft_model(load(folder, Layout(1, 1)).fuse(), lora()).train()
+    called = mock.patch.object(peft.tuners.lora.Linear, "forward", autospec=True, side_effect=AssertionError)
+    with Recorder() as kernels, called:
+        model(**batch()).loss.backward()
+    return set(kernels.counts)
+
+
+def test_a_fused_model_widens_its_weights_and_adds_the_adapter_by_itself(ranks, checkpoints):
+    assert "widen_four_bits" in ranks.run(1, kernels_without_pefts_forward, checkpoints["blocks"])[0]
 
 
 def mixture_on_ranks(folder, layout):

@@ -82,7 +82,7 @@ class SharedColumnParallel(nn.Module):
         shared = {name: self._with_summed_gradient(name, value) for name, value in self.named_parameters(recurse=False)}
         x = self.region.column_input(x)
         if isinstance(self, OwnProduct):
-            return self.product(x, shared.get("bias"))  # type: ignore[operator]
+            return self.product(x, shared.get("bias"))
         return F.linear(x, shared["weight"], shared.get("bias"))
 
     def _with_summed_gradient(self, name: str, value: Tensor) -> Tensor:
