@@ -4,14 +4,12 @@ import argparse
 from functools import partial
 
 import harness
-import machine
+import layouts
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 import workload
-
-import oslo
 
 
 def with_ulysses(name: str, options: argparse.Namespace, device: torch.device) -> harness.Run:
@@ -41,27 +39,18 @@ def with_ulysses(name: str, options: argparse.Namespace, device: torch.device) -
 
 
 def with_oslo(name: str, options: argparse.Namespace, device: torch.device, fused: bool = False) -> harness.Run:
-    model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(
-        name, dtype=harness.DTYPES[options.dtype], context_parallel_size=options.ranks
-    )
-    return workload.training(model.fuse() if fused else model, workload.tokens(model, options, device))
+    return layouts.oslo_step(layouts.load(name, options, fused, context_parallel_size=options.ranks), options, device)
 
 
 SIDES = {"ulysses": with_ulysses, "oslo": with_oslo, "oslo-fused": partial(with_oslo, fused=True)}
 
 
-def prepare(side: str, name: str, options: argparse.Namespace, device: torch.device) -> harness.Run:
-    return machine.with_peak(SIDES[side](name, options, device), device)
-
-
 def main() -> None:
     parser = workload.parser(__doc__, None, batch_size=1, length=2048)
-    parser.add_argument("--ranks", type=int, default=2, help="that divide the row")
-    parser.add_argument("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="speed is against the first")
+    layouts.add_arguments(parser, SIDES, "that divide the row")
     options = parser.parse_args()
     with workload.source(options) as name:
-        sides = [harness.Side(side, partial(prepare, side, name, options), options.ranks) for side in options.sides]
-        rows = harness.compare(sides, options)
+        rows = layouts.compare(SIDES, name, options)
     harness.report(__file__, options, rows, workload.STEP_FORMATS)
 
 

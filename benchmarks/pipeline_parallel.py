@@ -11,16 +11,14 @@ from functools import partial
 from typing import Any
 
 import harness
-import machine
+import layouts
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 import workload
-from tensor_parallel import in_one_process
 from torch import Tensor, nn
 
-import oslo
 from oslo.families import anatomy_of
 from oslo.parallel.pipeline.split import balanced_split
 
@@ -96,19 +94,8 @@ def with_deepspeed(name: str, options: argparse.Namespace, device: torch.device)
 
 
 def with_oslo(name: str, options: argparse.Namespace, device: torch.device, fused: bool = False) -> harness.Run:
-    model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(
-        name, dtype=harness.DTYPES[options.dtype], pipeline_parallel_size=options.ranks, pipeline_split=options.split
-    )
-    model = (model.fuse() if fused else model).train()
-    batch, optimizer = workload.tokens(model, options, device), workload.adamw(model.parameters())
-
-    def step() -> dict[str, float]:
-        loss = oslo.forward_backward(model, input_ids=batch, labels=batch, use_cache=False)
-        optimizer.step()
-        optimizer.zero_grad()
-        return {"loss": loss.item()}
-
-    return step
+    model = layouts.load(name, options, fused, pipeline_parallel_size=options.ranks, pipeline_split=options.split)
+    return layouts.oslo_step(model, options, device)
 
 
 SIDES = {
@@ -116,18 +103,8 @@ SIDES = {
     "deepspeed": with_deepspeed,
     "oslo": with_oslo,
     "oslo-fused": partial(with_oslo, fused=True),
-    "one-process": in_one_process,
+    layouts.ONE_PROCESS: layouts.in_one_process,
 }
-
-
-def prepare(side: str, name: str, options: argparse.Namespace, device: torch.device) -> harness.Run:
-    step = SIDES[side](name, options, device)
-
-    def run() -> dict[str, float]:
-        machine.reset_peak(device)
-        return {**step(), "peak MB": machine.peak_memory(device) / 1e6}
-
-    return run
 
 
 def save_untied(name: str, folder: str, options: argparse.Namespace) -> None:
@@ -140,17 +117,13 @@ def save_untied(name: str, folder: str, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = workload.parser(__doc__, None)
-    parser.add_argument("--ranks", type=int, default=2, help="stages")
+    layouts.add_arguments(parser, SIDES, "stages")
     parser.add_argument("--split", type=int, nargs="+", help="blocks in each stage; None balances them by cost")
-    parser.add_argument("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="speed is against the first")
     options = parser.parse_args()
     with workload.source(options) as name, tempfile.TemporaryDirectory() as untied:
         save_untied(name, untied, options)
-        ranks = {side: 1 if side == "one-process" else options.ranks for side in options.sides}
-        sides = [harness.Side(side, partial(prepare, side, untied, options), ranks[side]) for side in options.sides]
-        rows = harness.compare(sides, options)
-    formats = {"seconds": "{:.3f}", "speed": "{:.2f}x", "peak MB": "{:.0f}", "loss": "{:.3f}"}
-    harness.report(__file__, options, rows, formats)
+        rows = layouts.compare(SIDES, untied, options)
+    harness.report(__file__, options, rows, workload.STEP_FORMATS)
 
 
 if __name__ == "__main__":
