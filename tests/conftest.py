@@ -49,6 +49,12 @@ def ranks():
     pools.close()
 
 
+@pytest.fixture(autouse=True)
+def paused_ranks(ranks):
+    yield
+    ranks.pause()
+
+
 @pytest.fixture
 def launches():
     """Counts, by name, the native kernels that run."""

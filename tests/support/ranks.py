@@ -6,6 +6,8 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
+import psutil
+
 from oslo.workers.launch import join
 from oslo.workers.pool import CONTEXT, Pool
 
@@ -50,12 +52,39 @@ def _call_and_tidy(function, /, *args, **kwargs):
         gc.freeze()
 
 
+class _PausingPool(Pool):
+    """Each gloo group has a thread that wakes every 10 ms. A pool gathers hundreds, which would take half a core."""
+
+    _MOST_THREADS = 600  # in all its ranks; a group has three on each
+
+    def _processes(self):
+        return [psutil.Process(process.pid) for process in self._ranks.values() if process.is_alive()]
+
+    def run(self, function, *args, **kwargs):
+        for process in self._processes():
+            process.resume()
+        return super().run(function, *args, **kwargs)
+
+    def pause(self):
+        """Stops the ranks until their next call. If they have too many groups, that call starts new ones."""
+        processes = self._processes()
+        if sum(process.num_threads() for process in processes) > self._MOST_THREADS:
+            self.close()
+            return
+        for process in processes:
+            process.suspend()
+
+
 class Ranks:
     def __init__(self):
         self._pools = {}
 
     def pool(self, size):
-        return self._pools.setdefault(size, Pool(size, TIMEOUT))
+        return self._pools.setdefault(size, _PausingPool(size, TIMEOUT))
+
+    def pause(self):
+        for pool in self._pools.values():
+            pool.pause()
 
     def run(self, size, function, *args, **kwargs):
         """Calls a module-level function on `size` ranks, and returns each rank's result."""
