@@ -2,18 +2,16 @@ import pytest
 import torch
 
 from oslo.kernels.four_bits import widen
-from oslo.quantization.formats import bitsandbytes
 from tests.kernels.harness import draw
 
 
 @pytest.mark.parametrize(("shape", "block_size"), [((1, 64), 64), ((301, 192), 64), ((5, 512), 256)], ids=str)
-@pytest.mark.parametrize("kind", ["nf4", "fp4"])
-def test_the_values_are_those_of_bitsandbytes(cpu_launches, kind, shape, block_size, dtype):
-    functional = bitsandbytes().functional
-    codes, state = functional.quantize_4bit(draw(*shape, dtype=dtype), blocksize=block_size, quant_type=kind)
-    table = functional.get_4bit_type(kind, device="cpu")
-    values = widen(codes.view(shape[0], -1), state.absmax.view(shape[0], -1), table, dtype)
-    assert torch.equal(values, functional.dequantize_4bit(codes, state))
+def test_each_value_is_its_entry_in_the_table_times_its_scale(cpu_launches, shape, block_size, dtype):
+    indices = torch.randint(16, shape, generator=torch.Generator().manual_seed(0))
+    codes = (16 * indices[:, ::2] + indices[:, 1::2]).to(torch.uint8)
+    table, scales = draw(16), draw(shape[0], shape[1] // block_size, seed=1)
+    expected = table[indices] * scales.repeat_interleave(block_size, dim=1)
+    assert torch.equal(widen(codes, scales, table, dtype), expected.to(dtype))
     assert cpu_launches == {"widen_four_bits": 1}
 
 
