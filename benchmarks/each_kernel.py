@@ -23,6 +23,8 @@ from oslo.kernels import (
     attention,
     cross_entropy,
     dropout,
+    four_bits,
+    grouped,
     linear,
     matmul,
     native,
@@ -102,7 +104,7 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
         settings = {"scale": 0.125, "mask": AttentionMask(None, True), "p": p}
         heads = [new(1, 12, length, 64) for _ in range(3)]
         yield both(f"attention, dropout {p}", attention.attention, attention.attention_in_torch, *heads, **settings)
-    if targets.is_cpu:  # the only device with this kernel
+    if targets.is_cpu:  # the only device with these kernels
         pages = paged_attention.Pages(
             new(8 * length + 1, 2 * 4 * 64).detach(), torch.randperm(8 * length).view(8, -1) + 1
         )
@@ -110,12 +112,42 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
         pair = paged_attention.paged_attention, paged_attention.paged_attention_reference
         yield both("paged attention", *pair, *token, pages=pages, scale=0.125, mask=AttentionMask())
         yield decoding_step(new(1).dtype, width)
+        yield from experts(new, rows, width)
+        yield four_bit_weight(new(1).dtype, rows, width)
     inputs = integers(100, (16, length)), new(16, vocabulary).detach()
     yield both("n-gram blocking", ngram.block_ngrams, ngram.block_ngrams_reference, *inputs, size=3)
     for name, count, outputs in (("matrix product", length, width), ("matrix-vector product", 1, rows)):
         inputs = new(count, width).detach(), new(outputs, width).detach()
         ours = torch.no_grad()(lambda x, weight: linear.linear(x, [weight]))
         yield Case(name, ours, torch.nn.functional.linear, list(inputs))
+
+
+def experts(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
+    """Against a product for each of 32 experts, which have equally many rows."""
+    count = 32
+    ends = [rows * (expert + 1) // count for expert in range(count)]
+    x = new(rows, width // 4).detach()
+    dy = new(rows, width // 8).detach()
+    stack = new(count, width // 8, width // 4).detach()
+
+    def products(x: Tensor, stack: Tensor) -> Tensor:
+        return torch.cat([part @ matrix.t() for part, matrix in zip(x.chunk(count), stack, strict=True)])
+
+    def gradients(dy: Tensor, x: Tensor) -> Tensor:
+        return torch.stack([left.t() @ right for left, right in zip(dy.chunk(count), x.chunk(count), strict=True)])
+
+    yield Case("experts' products", partial(grouped.grouped_matmul, biases=None, ends=ends), products, [x, stack])
+    yield Case("experts' weight gradients", partial(grouped.grouped_outer, ends=ends), gradients, [dy, x])
+
+
+def four_bit_weight(dtype: torch.dtype, rows: int, width: int) -> Case:
+    def looked_up(codes: Tensor, scales: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+        values = table[torch.stack([codes >> 4, codes & 15], -1).int()]
+        return (values.view(rows, -1, 64) * scales[..., None]).flatten(1).to(dtype)
+
+    codes = torch.randint(256, (rows, width // 2), dtype=torch.uint8)
+    inputs = codes, torch.rand(rows, width // 64), torch.randn(16)
+    return both("widening 4-bit weights", four_bits.widen, looked_up, *inputs, dtype=dtype)
 
 
 def decoding_step(dtype: torch.dtype, width: int) -> Case:
