@@ -1,6 +1,6 @@
 """Runs one rank of any layout on shapes alone: the meta device stands for its GPU, and a fake group for its peers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -43,7 +43,7 @@ def on_shapes() -> Iterator[None]:
 
 
 class _FlashAttention(torch.autograd.Function):
-    """Keeps what that does. On the meta device, torch would keep the scores."""
+    """Holds the tensors that flash attention holds. On the meta device, torch would also keep the scores."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -75,18 +75,22 @@ def _attention(
     return _FlashAttention.apply(query, key, value, attn_mask)
 
 
-def _mapped(value: Any, change: Any) -> Any:
+def _grouped_product(a: Tensor, b: Tensor, ends: Tensor, *_: Any) -> Tensor:
+    """The result of `aten._grouped_mm`. A GPU takes fp32 and fp16 too, but torch's rule for shapes refuses them."""
+    if b.ndim == 3:  # a: (rows, in_features); b: (experts, in_features, out_features)
+        return a.new_empty(len(a), b.shape[2])
+    return a.new_empty(len(ends), len(a), b.shape[1])  # the weights' gradient, which sums over each expert's rows
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Tensor | None]) -> Any:
+    """An operator's arguments, with each tensor changed and each device replaced by the CPU."""
     if isinstance(value, list | tuple):
         return type(value)([_mapped(part, change) for part in value])
     if isinstance(value, dict):
         return {name: _mapped(part, change) for name, part in value.items()}
-    return (
-        torch.device("cpu")
-        if isinstance(value, torch.device)
-        else change(value)
-        if isinstance(value, Tensor)
-        else value
-    )
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def _known(tensor: Tensor) -> Tensor | None:
@@ -113,6 +117,9 @@ class _KnownValues(WatchesOperators):
             and any(t.is_cpu and t.ndim for t in given)
         ):
             raise RuntimeError(f"{operator} was given tensors on the CPU and on the device.")
+
+        if operator is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+            return _grouped_product(*args)
 
         def on_cpu() -> Any:
             return operator(*_mapped(args, _known_or_ones), **_mapped(kwargs, _known_or_ones))

@@ -158,6 +158,14 @@ def planned_and_rehearsed(folder, choice, stage):
     return (found.parameter_bytes, found.sent), (expected[0], expected[1].tensor + expected[1].pipeline)
 
 
+def test_experts_are_planned_in_fp32_too(tmp_path):
+    transformers.MixtralConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    flags = "--mode", "lora", "--batch-size", 1, "--precision"
+    half, full = (planned(tmp_path, 1, "80GB", *flags, name)[0]["layouts"][0]["memory"] for name in ("bf16", "fp32"))
+    assert full["weights"] == pytest.approx(2 * half["weights"], rel=0.01)
+    assert full["activations"] == pytest.approx(2 * half["activations"], rel=0.25)
+
+
 _EXPERTS = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 
 
