@@ -74,7 +74,8 @@ def with_torch(name: str, options: argparse.Namespace, device: torch.device) -> 
 
     def step() -> dict[str, float]:
         losses: list[Tensor] = []
-        schedule.step(*[batch][: stage.is_first], target=batch, losses=losses, return_outputs=False)
+        inputs = [batch] if stage.is_first else []
+        schedule.step(*inputs, target=batch, losses=losses, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
         return {"loss": sum(loss.item() for loss in losses) / len(batch)}

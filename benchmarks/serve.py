@@ -149,7 +149,7 @@ def prefix(url: str, options: argparse.Namespace) -> None:
 
 @contextmanager
 def long_answer(url: str, prompt: list[int], tokens: int) -> Iterator[None]:
-    """It is under way for the whole body, with its prompt read."""
+    """Keeps one answer streaming during the `with` block, which starts once the prompt has been read."""
     asked = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True, "logprobs": 0}
     with post(f"{url}/v1/completions", asked) as response:  # the headers come with the first token
         is_over = threading.Event()

@@ -57,7 +57,10 @@ def trainer_loop(model: Any, config: TrainConfig, rows: torch.Tensor, pause: Pau
 def stepwise(side: str, name: str, folder: str, options: argparse.Namespace) -> tuple[Any, Callable[[], float]]:
     """The model, and a function that lets its loop take one step. Every side's loop has a thread of its own."""
     config = TrainConfig(model=name, output_dir=folder, precision=options.dtype, **SIDES[side])
-    config.batch_size, config.max_steps, config.trainset_rate, config.shuffle = options.batch_size, 10**9, 0, False
+    config.batch_size = options.batch_size
+    config.max_steps = 10**9
+    config.trainset_rate = 0
+    config.shuffle = False
     model = config.build_model()
     wanted, losses = threading.Semaphore(0), queue.SimpleQueue[float]()
 

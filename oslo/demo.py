@@ -23,7 +23,9 @@ from oslo.modeling.layout import Layout
 from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
 from oslo.workers.launch import is_launched, run_on_ranks
 
-ROWS, LENGTH, MICRO_BATCH_ROWS = 4, 64, 2
+ROWS = 4
+LENGTH = 64
+MICRO_BATCH_ROWS = 2
 HELD_OUT_ROWS = 8
 PROMPT = "A function definition"
 
@@ -125,7 +127,8 @@ def _engine(model: Any) -> Any:
 def _train(engine: Any, rows: Tensor, steps: int) -> Iterator[tuple[float, float]]:
     """Yields each step's loss and tokens per second."""
     engine.train()
-    replicas, replica = engine.mpu.get_data_parallel_world_size(), engine.mpu.get_data_parallel_rank()
+    replicas = engine.mpu.get_data_parallel_world_size()
+    replica = engine.mpu.get_data_parallel_rank()
     for step in range(steps):
         started = time.perf_counter()
         tokens = rows[(torch.arange(ROWS) + (step * replicas + replica) * ROWS) % len(rows)]
@@ -144,10 +147,14 @@ def _rows_of_text(tokenizer: Any) -> Tensor:
 
 
 def _holdings(model: Any) -> str:
-    anatomy, mpu = anatomy_of(model), model.mpu
+    anatomy = anatomy_of(model)
+    mpu = model.mpu
     held = [i for stack in anatomy.stacks.values() for i, block in enumerate(stack) if block in anatomy.local_blocks]
-    parts = ["embeddings"] * mpu.is_pipeline_first_stage()
-    parts += [f"blocks {held[0]}-{held[-1]}"] + ["head"] * mpu.is_pipeline_last_stage()
+    parts = [f"blocks {held[0]}-{held[-1]}"]
+    if mpu.is_pipeline_first_stage():
+        parts.insert(0, "embeddings")
+    if mpu.is_pipeline_last_stage():
+        parts.append("head")
     return (
         f"rank {mpu.world.rank} on {model.device}: {sum(p.numel() for p in model.gpu_parameters()) / 1e6:5.1f}M "
         f"parameters, slice {mpu.tensor.rank + 1}/{mpu.tensor.size} of {', '.join(parts)}"

@@ -49,7 +49,8 @@ class Settings(BaseModel):
         return getattr(self, self.aliases[name]) if name in self.aliases else super().__getattr__(name)  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        values, given = dict(vars(self)), set(self.model_fields_set)
+        values = dict(vars(self))
+        given = set(self.model_fields_set)
         try:
             super().__setattr__(name if name.startswith("_") else self._field(name), value)
         except Exception:  # pydantic keeps a value that only a check of several fields has refused

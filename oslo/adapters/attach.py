@@ -158,7 +158,8 @@ def _attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor]
 
 def _wrap(model: Any, config: Any, outline: Outline, seed: int) -> Any:
     """peft would look for its targets among this rank's layers, and start a prompt from this rank's tokens."""
-    local, changes = copy.deepcopy(outline.config if model._is_sharded else config), {}
+    local = copy.deepcopy(outline.config if model._is_sharded else config)
+    changes = {}
     local.inference_mode = config.inference_mode
     if config.peft_type == peft.PeftType.PROMPT_TUNING:
         changes = {"prompt_tuning_init": peft.PromptTuningInit.RANDOM}

@@ -10,7 +10,7 @@ from oslo.parallel.pipeline.stage import Stage
 
 
 class Idle(nn.Module):
-    """Its gradient is zero. As a copy, it is neither saved nor counted in the gradient norm."""
+    """A parameter with a zero gradient. As a copy, it is neither saved nor counted in the gradient norm."""
 
     def __init__(self, stage: Stage) -> None:
         super().__init__()

@@ -30,7 +30,8 @@ def merge_adapter(
         The name of the base model.
     """
     config = peft.PeftConfig.from_pretrained(str(source))
-    base, auto = config.base_model_name_or_path, auto_class(config.task_type)
+    base = config.base_model_name_or_path
+    auto = auto_class(config.task_type)
     if config.is_prompt_learning or not (base and auto):
         raise ValueError(f"{source} cannot be merged here: it has virtual tokens, names no base, or has another task.")
     if target.resolve() in (source.resolve(), Path(base).resolve()):
@@ -58,7 +59,8 @@ def merge_adapter(
     tokenizer = read_tokenizer(str(source), {})
     if tokenizer is not None and model.can_generate():
         stop_at_end_token(model.config, model.generation_config, tokenizer.eos_token_id)
-    files, own_files = origin_of(model).files, preprocessors.read_files(source)
+    files = origin_of(model).files
+    own_files = preprocessors.read_files(source)
     if "tokenizer_config.json" in own_files:  # whether or not it loads without code of its own
         files = preprocessors.with_tokenizer(files, own_files)
     model.save_pretrained_with_parallel(target, True, max_shard_size=max_shard_size, preprocessor_files=files)

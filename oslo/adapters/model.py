@@ -106,7 +106,8 @@ class AdaptedModel(nn.Module):
         self, values: dict[str, Tensor], folder: Path, files: preprocessors.Files | None = None, **options: Any
     ) -> None:
         """Each file is replaced whole. A README that is there already stays. `files` are a tokenizer's."""
-        model, config = self.get_base_model(), self.peft_config[self.active_adapter]
+        model = self.get_base_model()
+        config = self.peft_config[self.active_adapter]
         files = files or {}
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".oslo-adapter-") as hidden, warnings.catch_warnings():

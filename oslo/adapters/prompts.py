@@ -18,7 +18,8 @@ class _Lookup(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.table, self.num_embeddings = model.get_input_embeddings(), model._placement.vocab_size
+        self.table = model.get_input_embeddings()
+        self.num_embeddings = model._placement.vocab_size
         vars(self)["weight"] = self.table.weight
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -34,7 +35,8 @@ class Prompted(nn.Module):
 
     def word_embeddings(self, ids: Tensor) -> Tensor:
         placement = self.base_model._placement  # peft calls this before the base model has moved the inputs
-        vectors, stage = self.base_model.get_input_embeddings()(ids.to(placement.mesh.device)), placement.stage
+        vectors = self.base_model.get_input_embeddings()(ids.to(placement.mesh.device))
+        stage = placement.stage
         return vectors if stage is None else vectors.to(stage.dtype)
 
     def get_prompt(self, batch_size: int, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +67,9 @@ class Prompted(nn.Module):
 
 def place_encoder(adapted: Any, name: str, seed: int) -> None:
     """Moves it into the base model, whose parameters are the ones that clipping, schedules and engines go by."""
-    model, config, encoders = adapted.base_model, adapted.peft_config[name], adapted.prompt_encoder
+    model = adapted.base_model
+    config = adapted.peft_config[name]
+    encoders = adapted.prompt_encoder
     placement = model._placement
     del adapted.prompt_encoder, adapted.word_embeddings
     if placement.stage is not None and not placement.stage.is_first:

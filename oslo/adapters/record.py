@@ -7,7 +7,9 @@ from typing import Any
 
 from oslo.checkpoint.versioned import read_versioned
 
-FILE, FORMAT, VERSION = "oslo_adapter.json", "oslo-adapter", 1
+FILE = "oslo_adapter.json"
+FORMAT = "oslo-adapter"
+VERSION = 1
 LOCATION = ("revision", "subfolder", "variant")
 
 

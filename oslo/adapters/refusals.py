@@ -53,7 +53,8 @@ def check_quantized(outline: Outline, config: Any, quantized: Set[str], loaded: 
 
 
 def _obstacles(outline: Outline, placement: Placement) -> Iterator[str]:
-    config, has_slices = outline.config, placement.mesh.tensor.size > 1
+    config = outline.config
+    has_slices = placement.mesh.tensor.size > 1
     yield from (option for option in _OPTIONS if getattr(config, option, None))
     if has_slices and getattr(config, "lora_bias", False):
         yield "lora_bias over tensor ranks"

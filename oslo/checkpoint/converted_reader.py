@@ -20,9 +20,11 @@ class ConvertedReader(Reader):
 
     def __init__(self, reader: Reader, model: PreTrainedModel) -> None:
         super().__init__([])
-        self._reader, self._renamed = reader, {}
+        self._reader = reader
+        self._renamed = {}
         self._built: dict[str, Callable[[Callable[[str], Tensor]], dict[str, Tensor]]] = {}
-        mapping, wanted = get_model_conversion_mapping(model), model.state_dict()
+        mapping = get_model_conversion_mapping(model)
+        wanted = model.state_dict()
         renamings, converters = (
             [t for t in mapping if isinstance(t, kind)] for kind in (WeightRenaming, WeightConverter)
         )
@@ -41,7 +43,8 @@ class ConvertedReader(Reader):
         for name, sources in groups.items():
             build = partial(self._convert, name, by_pattern[sources[0][1]], sources)
             for target, like in build(lambda key: torch.empty(reader.shapes[key], device="meta")).items():
-                self.shapes[target], self._built[target] = tuple(like.shape), build
+                self.shapes[target] = tuple(like.shape)
+                self._built[target] = build
 
     def _convert(
         self, name: str, converter: Any, sources: list[tuple[str, str]], read: Callable[[str], Tensor]

@@ -34,5 +34,8 @@ def stop_at_end_token(config: PreTrainedConfig, generation_config: GenerationCon
 
 
 def write_generation_config(config: GenerationConfig, folder: Path) -> None:
-    """Its own `save_pretrained` refuses settings that loading only warns of, which would cost the trained weights."""
+    """Writes the config without validating it.
+
+    `save_pretrained` refuses settings that loading only warns of, and failing here would cost the trained weights.
+    """
     config.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True, keys_to_pop=["compile_config"])

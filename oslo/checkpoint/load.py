@@ -42,9 +42,11 @@ def contradicts_tying(model: PreTrainedModel, reader: Reader) -> bool:
 
 def match(model: PreTrainedModel, reader: Reader, resizable: set[nn.Parameter], ignore_mismatch: bool) -> Matching:
     """Takes the model before it is sharded, so that every rank finds the same faults."""
-    matching, entries = Matching(reader), _entries(model, reader)
+    matching = Matching(reader)
+    entries = _entries(model, reader)
     for name, parameter in model.named_parameters():
-        keys, wanted = entries[parameter], tuple(parameter.shape)
+        keys = entries[parameter]
+        wanted = tuple(parameter.shape)
         stored = reader.shapes[keys[0]] if keys else None
         if stored == wanted:
             matching.sources[name] = keys[0]

@@ -81,7 +81,9 @@ def _pairs(ranges: tuple[range, ...] | None) -> list[list[int]] | None:
 
 
 def _parts(name: str, entry: dict[str, Any], files: dict[str, int]) -> list[Part]:
-    shape, dim, parts = tuple(entry["shape"]), entry["dim"], []
+    shape = tuple(entry["shape"])
+    dim = entry["dim"]
+    parts = []
     if not all(type(number) is int and number >= 0 for number in (*shape, dim)) or dim >= max(len(shape), 1):
         raise ValueError(f"{name} has the shape {shape} and is split along dimension {dim}")
     for file, pairs in entry["parts"].items():

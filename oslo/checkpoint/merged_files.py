@@ -23,7 +23,8 @@ def size_in_bytes(size: int | str, name: str = "max_shard_size") -> int:
 def write_merged(save: Save, outline: Outline, values: Iterator[Tensor], max_shard_size: int | str) -> str:
     """Returns the name of the entry file."""
     files: list[dict[str, Tensor]] = []
-    limit, room = size_in_bytes(max_shard_size), -1
+    limit = size_in_bytes(max_shard_size)
+    room = -1
     for name, like in outline.items():
         if like.nbytes > room:
             files.append({})

@@ -54,7 +54,8 @@ class Naming:
         names_by_tensor: dict[int, list[str]] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             names_by_tensor.setdefault(id(tensor), []).append(name)
-        tied, is_copy = {}, is_tied_copy(model)
+        tied = {}
+        is_copy = is_tied_copy(model)
         for names in names_by_tensor.values():
             if len(names) > 1 and is_copy(names[0]):
                 tied[names[0]] = next((name for name in names if not is_copy(name)), max(names))
@@ -97,7 +98,8 @@ class Publisher:
         self, tensors: Outline, naming: Naming, config: PreTrainedConfig | None, dtypes: Mapping[str, torch.dtype]
     ) -> None:
         """`dtypes` has the tensors to cast, by their names in memory."""
-        self._config, self._dtypes = config, dtypes
+        self._config = config
+        self._dtypes = dtypes
         self._tensors = {name: like.to(dtypes.get(name, like.dtype)) for name, like in tensors.items()}
         self._model = _Shapes(self._tensors, config)
         steps = self._plan(naming)
@@ -156,7 +158,8 @@ class _Shapes:
     """Stands in for the whole model, which no rank has, where a conversion looks up a parameter's shape."""
 
     def __init__(self, tensors: Outline, config: Any) -> None:
-        self._tensors, self.config = tensors, config
+        self._tensors = tensors
+        self.config = config
 
     def get_parameter(self, name: str) -> nn.Parameter:
         return nn.Parameter(self._tensors[name], requires_grad=False)

@@ -29,7 +29,9 @@ class Shares:
     """Each rank's primary shards. Every rank reads its own, and those of the first `mesh.holders` write them."""
 
     def __init__(self, held: Held, mesh: Mesh, read: Read) -> None:
-        self._held, self._mesh, self._read = held, mesh, read
+        self._held = held
+        self._mesh = mesh
+        self._read = read
         self._buffers: dict[str, Tensor] = {}
         self._bytes_ahead = 0
         self._is_writer = mesh.expert_gradient.rank == 0
@@ -48,7 +50,8 @@ class Shares:
     def write_split(self, save: Save, origin: Origin | None) -> str:
         mesh = self._mesh
         names = [name for name in self._outline if name in self._own_names]
-        file, size = save.names.part(save.id, mesh.holders.rank), None
+        file = save.names.part(save.id, mesh.holders.rank)
+        size = None
         with self._drained(self._own_values()) as values:
             if self._is_writer and names:
                 if not save.path.is_dir():

@@ -13,6 +13,7 @@ from torch import Tensor
 from oslo.checkpoint.manifest import Manifest, Part
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.tensor_file import DTYPE_CODES
+from oslo.compat.slices import selected_ranges
 
 
 class SplitReader(Reader):
@@ -20,10 +21,13 @@ class SplitReader(Reader):
         """`locate` gives the local path of a file that the manifest lists; by default it lies beside it."""
         super().__init__([])
         manifest = Manifest.read(manifest_path)
-        self._manifest_path, self._parts, self._files = manifest_path, manifest.tensors, {}
+        self._manifest_path = manifest_path
+        self._parts = manifest.tensors
+        self._files = {}
         self.shapes = {name: parts[0].shard.shape for name, parts in self._parts.items()}
         self.dtypes = {name: parts[0].dtype for name, parts in self._parts.items()}
-        self.source_dtype, self.conversions = manifest.source_dtype, manifest.conversions
+        self.source_dtype = manifest.source_dtype
+        self.conversions = manifest.conversions
         for name, size in manifest.file_sizes.items():
             path = (locate and locate(name)) or str(manifest_path.with_name(name))
             if not os.path.isfile(path):
@@ -39,7 +43,8 @@ class SplitReader(Reader):
 
     @contextmanager
     def _open_part(self, part: Part) -> Iterator[Any]:
-        path, shard = self._files[part.file], part.shard
+        path = self._files[part.file]
+        shard = part.shard
         try:
             with safe_open(path, "pt") as file:
                 # Its name holds the save's id and the rank, so this finds another save's file, or another rank's.
@@ -57,12 +62,12 @@ class _Assembled:
     """Gives a block of the whole tensor when it is sliced, from the parts that overlap that block."""
 
     def __init__(self, parts: list[Part], open_part: Callable[[Part], Any]) -> None:
-        self._parts, self._open_part = parts, open_part
+        self._parts = parts
+        self._open_part = open_part
 
     def __getitem__(self, index: Any) -> Tensor:
         shape, dim = self._parts[0].shard.shape, self._parts[0].shard.tensor.dim
-        given = () if index is ... else index if isinstance(index, tuple) else (index,)
-        wanted = [range(size)[given[axis] if axis < len(given) else slice(None)] for axis, size in enumerate(shape)]
+        wanted = selected_ranges(index, shape)
         block = [slice(span.start, span.stop) for span in wanted]
         out = torch.empty([len(span) for span in wanted], dtype=self._parts[0].dtype, device="cpu")
         for part in self._parts if out.numel() else ():
@@ -72,7 +77,8 @@ class _Assembled:
                 continue
             offset = 0  # of the span in the part
             for span in part.shard.tensor.ranges:
-                start, stop = max(span.start, wanted[dim].start), min(span.stop, wanted[dim].stop)
+                start = max(span.start, wanted[dim].start)
+                stop = min(span.stop, wanted[dim].stop)
                 if start < stop:
                     block[dim] = slice(offset + start - span.start, offset + stop - span.start)
                     with self._open_part(part) as stored:

@@ -26,7 +26,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = make_parser().parse_args(argv)
-    usual, warnings.formatwarning = warnings.formatwarning, _as_a_line
+    usual = warnings.formatwarning
+    warnings.formatwarning = _as_a_line
     try:
         arguments.run(arguments)
     except (ValueError, OSError, FloatingPointError, MissingExtra) as error:

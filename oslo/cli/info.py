@@ -8,7 +8,7 @@ from oslo import __version__
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """`oslo info` takes no arguments."""
 
 
 def _version(package: str) -> str:

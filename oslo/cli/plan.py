@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("Quantized weights cannot be trained. Use --mode lora or inference.")
     job = Workload(arguments.model, arguments.gpus, memory, search.checked_length(whole, arguments.seq_len), **given)
     with search.Planner.of(whole, job.mode) as planner:
-        found, bucket = planner.plan(job), bucket_for(planner.profiler)
+        found = planner.plan(job)
+        bucket = bucket_for(planner.profiler)
         needed = None if found else planner.gpus_needed(job)
         nearest = None if found else planner.nearest(job)
     layouts = [_described(job, one, found[0].seconds, bucket) for one in found]

@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     from oslo.data.lines import RECORD_LIMIT
     from oslo.data.records import RecordReader
 
-    keys, limit = list(dict.fromkeys(arguments.key or ["text"])), arguments.max_record_size or RECORD_LIMIT
+    keys = list(dict.fromkeys(arguments.key or ["text"]))
+    limit = arguments.max_record_size or RECORD_LIMIT
     stem = re.sub(r"\.(bin|idx)$", "", arguments.output)
     prefixes = {key: stem + "_" + re.sub(r"\W", "_", key) if len(keys) > 1 else stem for key in keys}
     if len({prefix.casefold() for prefix in prefixes.values()}) < len(keys):

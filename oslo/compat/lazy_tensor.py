@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class LazyTensor(Tensor):
-    """It is read-only: a change would be lost, and raises `ValueError(refusal)`."""
+    """A read-only tensor that is computed on use. A write would be lost, so it raises `ValueError(refusal)`."""
 
     _compute: Callable[[], Tensor]
     _refusal: str

@@ -126,7 +126,7 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def count_of_writes(tensor: Tensor) -> int:
-    """It grows with each in-place operation that does not go through `.data`. Zero for an inference tensor."""
+    """The number of in-place operations on the tensor, except through `.data`. Zero for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -143,7 +143,8 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta | None:
 def substituted(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
     """Makes the module compute with `value`, which may have a history, in place of a parameter."""
     parameters: dict[str, Any] = module._parameters
-    original, parameters[name] = parameters[name], value
+    original = parameters[name]
+    parameters[name] = value
     try:
         yield
     finally:

@@ -79,7 +79,8 @@ class ChatRenderer:
             return rendered
         template, _ = self._template_for(bool(chat.tools), json.dumps(chat.variables) if chat.variables else "{}")
         messages = list(chat.messages)
-        text, spans = template.render(messages, chat.tools), rendered.spans
+        text = template.render(messages, chat.tools)
+        spans = rendered.spans
         ending = rendered.text[len(text) :]
         for index in sorted(parts):
             messages[index] = messages[index] | {"content": parts[index]}
@@ -121,7 +122,8 @@ class ChatRenderer:
         if markers.has_generation_blocks:
             text, blocks = template.render_with_spans(chat.messages, chat.tools)
         else:
-            text, blocks = template.render(chat.messages, chat.tools), None
+            text = template.render(chat.messages, chat.tools)
+            blocks = None
         placement = place_messages(template, chat.messages, chat.tools, text)
         spans = _trained_spans(chat, text, blocks, placement, markers)
 
@@ -209,7 +211,8 @@ def _turns(chat: Chat, text: str, pieces: list[_Piece], markers: TurnMarkers) ->
     limits.reverse()
 
     turns = []
-    cursor, previous = 0, _NO_MESSAGE
+    cursor = 0
+    previous = _NO_MESSAGE
     for place, piece in enumerate(pieces):
         message = chat.messages[piece.message]
         start = (

@@ -108,7 +108,8 @@ class ChatTemplate:
             raise TemplateRefusal(str(error)) from None
 
     def _in_dialect(self, message: Message) -> Message:
-        dialect, message = self._dialect, dict(message)
+        dialect = self._dialect
+        message = dict(message)
         if message.pop(IS_JSON, False) and dialect.results_as_objects:
             message["content"] = json.loads(message["content"])
         elif dialect.omits_empty_content and "tool_calls" in message and not message["content"]:
@@ -135,7 +136,8 @@ class ChatTemplate:
 
     def _try(self, dialect: _Dialect, messages: list[Message], word: str) -> bool:
         """Adopts the dialect if the word appears under it, and not within Python's repr of a dict."""
-        before, self._dialect = self._dialect, dialect
+        before = self._dialect
+        self._dialect = dialect
         text = self.probe(messages) or ""
         comes_through = word in text and f"'key': '{word}'" not in text
         if not comes_through:

@@ -35,10 +35,14 @@ class _Window:
     """The part of the file that has been read and not yet parsed."""
 
     def __init__(self, text: Text) -> None:
-        self._text, self._held, self._at, self.line = text, "", 0, 1
+        self._text = text
+        self._held = ""
+        self._at = 0
+        self.line = 1
 
     def _extend(self) -> bool:
-        self._held, self._at = self._held[self._at :], 0
+        self._held = self._held[self._at :]
+        self._at = 0
         if len(self._held) > self._text.limit:
             raise too_long(self._text.path, self.line, self._text.limit)
         more = self._text.read(max(_BLOCK, len(self._held)))
@@ -46,7 +50,8 @@ class _Window:
         return bool(more)
 
     def _advance(self, to: int) -> None:
-        self.line, self._at = self.line + self._held.count("\n", self._at, to), to
+        self.line = self.line + self._held.count("\n", self._at, to)
+        self._at = to
 
     def peek(self) -> str:
         """The next character that is not a space, or "" at the end."""

@@ -39,7 +39,9 @@ class Text:
     """A file's characters, with every line ending as a line feed."""
 
     def __init__(self, path: Path, file: TextIO, limit: int) -> None:
-        self.path, self.limit, self._file = path, limit, file
+        self.path = path
+        self.limit = limit
+        self._file = file
         self._line = 1  # of the next character
 
     def _checked(self, text: str) -> str:
@@ -56,7 +58,8 @@ class Text:
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each with its number, and without its ending."""
         while line := self._file.readline(self.limit + 1):
-            number, line = self._line, self._checked(line).removesuffix("\n")
+            number = self._line
+            line = self._checked(line).removesuffix("\n")
             if len(line) > self.limit:
                 raise too_long(self.path, number, self.limit)
             yield number, line.removeprefix("\ufeff")  # files that were joined keep their marks

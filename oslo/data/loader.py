@@ -14,7 +14,9 @@ class InfiniteDataLoader(Iterator[Any]):
     """Starts the loader's next epoch whenever one ends. Its state counts batches that were taken, not prefetched."""
 
     def __init__(self, loader: Any) -> None:
-        self.loader, self.epoch, self._taken = loader, 0, 0
+        self.loader = loader
+        self.epoch = 0
+        self._taken = 0
         self._batches: Iterator[Any] | None = None
         batch_sampler = getattr(loader, "batch_sampler", None)
         self._sampler = getattr(batch_sampler, "sampler", getattr(loader, "sampler", None))
@@ -39,10 +41,13 @@ class InfiniteDataLoader(Iterator[Any]):
                     f"The loader gives no batch in epoch {self.epoch}. Its dataset is empty, is smaller than one batch "
                     "with drop_last, or can be read only once."
                 )
-            self.epoch, self._taken, self._batches = self.epoch + 1, 0, None
+            self.epoch = self.epoch + 1
+            self._taken = 0
+            self._batches = None
 
     def _start(self) -> Iterator[Any]:
-        seed, skipped = derive_seed(self._seed, self.epoch), self._taken
+        seed = derive_seed(self._seed, self.epoch)
+        skipped = self._taken
         for part in self._parts:
             start_epoch(part, self.epoch, seed)
         if isinstance(self._sampler, DistributedProxySampler):
@@ -62,7 +67,10 @@ class InfiniteDataLoader(Iterator[Any]):
             raise ValueError(
                 f"This state is of a loader with {state['settings']}, and this one has {self._settings()}."
             )
-        self.epoch, self._taken, self._seed, self._batches = state["epoch"], state["taken"], state["seed"], None
+        self.epoch = state["epoch"]
+        self._taken = state["taken"]
+        self._seed = state["seed"]
+        self._batches = None
 
     def _settings(self) -> dict[str, Any]:
         """What decides which items the batches that were taken held."""

@@ -45,9 +45,13 @@ class DatasetForCausalLM(Dataset[dict[str, Tensor]]):
             raise ValueError(f"max_seq_length must be a whole number of at least 1, not {max_seq_length!r}.")
         if not 0 <= start_weight < end_weight <= 1:
             raise ValueError(f"The weights must be 0 <= start < end <= 1, not {start_weight} and {end_weight}.")
-        self.data_name, self.max_seq_length = os.path.abspath(data_name), max_seq_length
-        self.split_type, self.isolate_documents = split_type, isolate_documents
-        self._mode, self._weights, self._seed = binarization_impl, (start_weight, end_weight), seed
+        self.data_name = os.path.abspath(data_name)
+        self.max_seq_length = max_seq_length
+        self.split_type = split_type
+        self.isolate_documents = isolate_documents
+        self._mode = binarization_impl
+        self._weights = (start_weight, end_weight)
+        self._seed = seed
         self._open()
         if not len(self):
             raise ValueError(
@@ -76,10 +80,12 @@ class DatasetForCausalLM(Dataset[dict[str, Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         start = range(len(self))[index] * self.max_seq_length
-        stop, pieces = start + self.max_seq_length, []
+        stop = start + self.max_seq_length
+        pieces = []
         for place in range(self._edges.searchsorted(start, "right") - 1, self._edges.searchsorted(stop)):
             shift = int(self._file.edges[self._order[place]] - self._edges[place])
-            first, last = max(start, int(self._edges[place])), min(stop, int(self._edges[place + 1]))
+            first = max(start, int(self._edges[place]))
+            last = min(stop, int(self._edges[place + 1]))
             pieces.append(self._file.read(first + shift, last + shift))
         ids = torch.from_numpy(np.concatenate(pieces, dtype=np.int64))
         if not self.isolate_documents:

@@ -54,9 +54,12 @@ class DatasetPreprocessor:
         chunk_size: int = 4096,
     ) -> None:
         check_reading_mode(binarization_impl)
-        self.tokenizer, self.chunk_size = tokenizer, chunk_size
+        self.tokenizer = tokenizer
+        self.chunk_size = chunk_size
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1
-        self._end = (tokenizer.eos_token_id if eod_token_id is None else eod_token_id) if append_eod else None
+        if eod_token_id is None and append_eod:
+            eod_token_id = tokenizer.eos_token_id
+        self._end = eod_token_id if append_eod else None
         if append_eod and self._end is None:
             raise ValueError("The tokenizer has no end token. Give eod_token_id, or append_eod=False.")
         if self._end is not None and not 0 <= self._end < 2**31:
@@ -102,12 +105,14 @@ class DatasetPreprocessor:
         self, records: Iterable[Record], prefixes: Mapping[str, Prefix], log_interval: int, limit: int = RECORD_LIMIT
     ) -> dict[str, Summary]:
         """A pair of files for each key."""
-        summaries, vocabulary = {key: Summary() for key in prefixes}, max(self._vocabulary, (self._end or 0) + 1)
+        summaries = {key: Summary() for key in prefixes}
+        vocabulary = max(self._vocabulary, (self._end or 0) + 1)
         with ExitStack() as stack:
             writers = {key: stack.enter_context(TokenWriter(prefix, vocabulary)) for key, prefix in prefixes.items()}
             shown = stack.enter_context(tqdm(records, unit=" records", miniters=log_interval, disable=not log_interval))
             # The tokenizer's threads work on one chunk while this one writes the last and reads the next.
-            pool, working = stack.enter_context(ThreadPoolExecutor(1)), []
+            pool = stack.enter_context(ThreadPoolExecutor(1))
+            working = []
             for key, texts in self._chunks(shown, summaries, limit):
                 working.append((key, pool.submit(self._encode, texts)))
                 if len(working) > 1:
@@ -138,7 +143,8 @@ class DatasetPreprocessor:
                 sizes[key] += len(text)
                 if len(held[key]) >= self.chunk_size or sizes[key] >= _CHUNK_CHARACTERS:
                     yield key, held[key]
-                    held[key], sizes[key] = [], 0
+                    held[key] = []
+                    sizes[key] = 0
         yield from ((key, texts) for key, texts in held.items() if texts)
 
     def _encode(self, texts: list[str]) -> Iterable[list[int]]:
@@ -157,7 +163,8 @@ class DatasetPreprocessor:
             documents.append(ids)
         lengths = np.fromiter(map(len, documents), np.int32)
         writer.add(np.fromiter(itertools.chain.from_iterable(documents), writer.dtype, lengths.sum()), lengths)
-        summary.documents, summary.tokens = writer.documents, writer.tokens
+        summary.documents = writer.documents
+        summary.tokens = writer.tokens
 
 
 def _text(record: Record, key: str) -> str | None:

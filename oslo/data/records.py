@@ -144,7 +144,8 @@ class RecordReader:
         whole_file = self.documents == "file"
         groups = itertools.groupby(text.lines(), lambda item: whole_file or bool(item[1].strip()))
         for lines in (lines for has_text, lines in groups if has_text):
-            held, size = [], 0
+            held = []
+            size = 0
             for number, line in lines:
                 held.append(line)
                 if (size := size + len(line) + 1) > self.limit:
@@ -210,7 +211,8 @@ class RecordReader:
         return fields
 
     def _matched(self, source: object, rows: Iterable[tuple[int | str, Any]]) -> Iterator[Record]:
-        unseen, example = {*self.keys}, None
+        unseen = {*self.keys}
+        example = None
         for place, row in rows:
             is_pairs = isinstance(row, list) and row and isinstance(row[0], tuple)
             if isinstance(row, str | None) and self._has_a_form(self.keys[:1]):

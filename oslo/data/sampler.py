@@ -29,8 +29,12 @@ class DistributedProxySampler(Sampler[Any]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        self.sampler, self.shuffle, self.seed, self.drop_last = sampler, shuffle, seed, drop_last
-        self._num_replicas, self._rank = num_replicas, rank
+        self.sampler = sampler
+        self.shuffle = shuffle
+        self.seed = seed
+        self.drop_last = drop_last
+        self._num_replicas = num_replicas
+        self._rank = rank
         self.epoch = self._served = self._resumed = 0
         if num_replicas is not None and rank is not None:
             self._check()
@@ -55,10 +59,14 @@ class DistributedProxySampler(Sampler[Any]):
     def set_epoch(self, epoch: int) -> None:
         """A state that was loaded for this epoch still holds."""
         if epoch != self.epoch:
-            self.epoch, self._served, self._resumed = epoch, 0, 0
+            self.epoch = epoch
+            self._served = 0
+            self._resumed = 0
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, self._served, self._resumed = self.epoch, self._resumed, 0
+        epoch = self.epoch
+        self._served = self._resumed
+        self._resumed = 0
         seed = derive_seed(self.seed, epoch)
         start_epoch(self.sampler, epoch, seed)
         with seeded(seed, torch.device("cpu")):
@@ -81,7 +89,8 @@ class DistributedProxySampler(Sampler[Any]):
                 f"This state is from the middle of an epoch on {state['replicas']} replicas, and there are "
                 f"{self.num_replicas} now. Resume with as many, or start the next epoch with set_epoch."
             )
-        self.epoch, self.seed = state["epoch"], state["seed"]
+        self.epoch = state["epoch"]
+        self.seed = state["seed"]
         self._served = self._resumed = state["served"]
 
 

@@ -51,7 +51,8 @@ def place_messages(template: ChatTemplate, messages: list[Message], tools: Tools
 
 class _Marker:
     def __init__(self, marks_blanks: bool, marks_calls: bool) -> None:
-        self._marks_blanks, self._marks_calls = marks_blanks, marks_calls
+        self._marks_blanks = marks_blanks
+        self._marks_calls = marks_calls
         self._marks: list[Mark] = []
 
     def message(self, message: Message, index: int) -> Message:

@@ -17,7 +17,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _header(text: Text, lines: list[tuple[int, str]], fits: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
-    """Its place among the lines, its separator and its names."""
+    """Finds the header, and returns its place among the lines, the separator and the columns' names."""
     for place, (_, line) in enumerate(lines):
         readings = [(separator, _cells(line, separator)) for separator in (_ONE_COLUMN, *SEPARATORS)]
         if fitting := [reading for reading in readings if fits(reading[1])]:
@@ -32,13 +32,17 @@ def table_rows(text: Text, fits: Callable[[list[str]], bool]) -> Iterator[tuple[
     lines = text.lines()
     first = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
     place, separator, names = _header(text, first, fits)
-    waiting, taken = deque(first[place + 1 :]), list[tuple[int, str]]()
+    waiting = deque(first[place + 1 :])
+    taken = list[tuple[int, str]]()
     width = max(index + 1 for index, name in enumerate(names) if name.strip())
     is_spaced = separator != "\t" and f"{separator} " in first[place][1]
 
+    def next_line() -> tuple[int, str] | None:
+        return waiting.popleft() if waiting else next(lines, None)
+
     def feed() -> Iterator[str]:
         size = 0
-        while item := waiting.popleft() if waiting else next(lines, None):
+        while item := next_line():
             size = len(item[1]) + (size if taken else 0)
             taken.append(item)
             if size > text.limit:
@@ -60,14 +64,16 @@ def table_rows(text: Text, fits: Callable[[list[str]], bool]) -> Iterator[tuple[
         except StopIteration:
             return
         except csv.Error as error:
-            row, fault = ["?"], f"its quotes do not pair up ({error})"
+            row = ["?"]
+            fault = f"its quotes do not pair up ({error})"
         number, line = taken[0]
         if not any(cell.strip(f" \t{SEPARATORS}") for cell in row) and (fault or not line.strip(f" {SEPARATORS}")):
             continue
         if fault and separator == "\t" and is_whole(line.split("\t")):
             # Many TSV files use no quoting, so a quote that opens a cell is part of its text.
             waiting.extendleft(reversed(taken[1:]))
-            row, reader = line.split("\t"), start()
+            row = line.split("\t")
+            reader = start()
         elif fault:
             raise DataError(
                 text.path, number, f"{fault}. Put a cell with a separator, a quote or a line break in quotes."

@@ -31,18 +31,20 @@ def _paths(prefix: Prefix, ending: str = "") -> tuple[Path, Path]:
 
 
 class TokenFile:
-    """It holds the `.bin` file open, so a pair that is replaced meanwhile changes nothing."""
+    """Reads a `.bin` and `.idx` pair. It holds the `.bin` open, so replacing the pair meanwhile changes nothing."""
 
     def __init__(self, prefix: Prefix, mode: str = "mmap") -> None:
         check_reading_mode(mode)
         (tokens, index), ready = _paths(prefix), _paths(prefix, ".ready")
         if ready[1].exists():
-            tokens, index = ready[0] if ready[0].exists() else tokens, ready[1]
+            tokens = ready[0] if ready[0].exists() else tokens
+            index = ready[1]
         for path in (index, tokens):
             if not path.is_file():
                 raise FileNotFoundError(f"{path} is missing. `oslo preprocess` makes a .bin file and its .idx file.")
         found = read_index(index, tokens)
-        self.dtype, self.edges = found.dtype, found.edges
+        self.dtype = found.dtype
+        self.edges = found.edges
         self._file = tokens.open("rb", buffering=0)
         self._whole: Any = None
         if mode == "cached" or not self.edges[-1]:
@@ -75,7 +77,8 @@ class TokenWriter:
     """The pair takes effect when the `with` block ends without an error."""
 
     def __init__(self, prefix: Prefix, vocabulary: int) -> None:
-        self._prefix, self.dtype = prefix, np.dtype("<u2" if vocabulary < 65_500 else "<i4")
+        self._prefix = prefix
+        self.dtype = np.dtype("<u2" if vocabulary < 65_500 else "<i4")
         self._partial = _paths(prefix, f".partial-{secrets.token_hex(4)}")
         self.documents = self.tokens = 0
 
@@ -91,7 +94,8 @@ class TokenWriter:
         """Documents of these lengths, end to end."""
         self._tokens.write(tokens.astype(self.dtype, copy=False).tobytes())
         self._lengths.write(lengths.astype("<i4", copy=False).tobytes())
-        self.documents, self.tokens = self.documents + len(lengths), self.tokens + len(tokens)
+        self.documents = self.documents + len(lengths)
+        self.tokens = self.tokens + len(tokens)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:

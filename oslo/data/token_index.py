@@ -13,7 +13,9 @@ _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
 _DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
 # oslo's one addition, after all that Megatron reads: a mark, its version, and a digest of the `.bin` file.
-_TRAILER, _MARK, _TRAILER_VERSION = struct.Struct("<4sI8s"), b"OSLO", 1
+_TRAILER = struct.Struct("<4sI8s")
+_MARK = b"OSLO"
+_TRAILER_VERSION = 1
 _SAMPLES, _SAMPLE_BYTES = 32, 4096
 
 
@@ -25,7 +27,8 @@ class Index:
 
 def _digest(tokens: Path) -> bytes:
     """Of evenly spaced samples, so that it costs the same for any size."""
-    digest, size = hashlib.blake2b(digest_size=8), tokens.stat().st_size
+    digest = hashlib.blake2b(digest_size=8)
+    size = tokens.stat().st_size
     with tokens.open("rb") as file:
         for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
             file.seek(start)
@@ -35,7 +38,9 @@ def _digest(tokens: Path) -> bytes:
 
 def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, tokens: Path) -> None:
     """Each document is one sequence. `lengths` may be a memory map, and is read a block at a time."""
-    code, count, block = next(code for code, known in _DTYPES.items() if known == dtype), len(lengths), 1 << 18
+    code = next(code for code, known in _DTYPES.items() if known == dtype)
+    count = len(lengths)
+    block = 1 << 18
     file.write(_HEADER.pack(_MAGIC, 1, code, count, count + 1))
     for start in range(0, count, block):
         file.write(lengths[start : start + block].astype("<i4").tobytes())
@@ -52,7 +57,8 @@ def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, tokens: Pa
 def read_index(path: Path, tokens: Path) -> Index:
     """Checks all of it, against itself and against the `.bin` file."""
     with path.open("rb") as file:
-        header, size = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
+        header = file.read(_HEADER.size)
+        size = os.fstat(file.fileno()).st_size
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
             raise OSError(f"{path} is not a token index in Megatron's format. Make one with `oslo preprocess`.")
         if len(header) < _HEADER.size:
@@ -63,12 +69,14 @@ def read_index(path: Path, tokens: Path) -> Index:
         if (extra := size - (_HEADER.size + 12 * sequences + 8 * boundaries)) < 0:
             raise OSError(f"{path} is truncated: it lacks {-extra} bytes.")
         lengths, offsets = np.fromfile(file, "<i4", sequences), np.fromfile(file, "<i8", sequences)
-        documents, trailer = np.fromfile(file, "<i8", boundaries), file.read(_TRAILER.size + 1)
+        documents = np.fromfile(file, "<i8", boundaries)
+        trailer = file.read(_TRAILER.size + 1)
 
     is_ours = extra == _TRAILER.size and trailer.startswith(_MARK)
     if not is_ours and (extra not in (0, sequences) or trailer.startswith(_MARK)):  # Megatron may add a byte for each
         raise OSError(f"{path} is damaged or truncated: it has {extra} bytes that belong to nothing.")
-    dtype, starts = _DTYPES[code], np.zeros(sequences + 1, np.int64)
+    dtype = _DTYPES[code]
+    starts = np.zeros(sequences + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=starts[1:])
     if (lengths < 0).any() or not np.array_equal(offsets, starts[:-1] * dtype.itemsize):
         raise OSError(f"{path} is damaged: its offsets do not follow from its lengths.")

@@ -40,7 +40,9 @@ class TurnMarkers:
     """
 
     def __init__(self, template: ChatTemplate, tokenizer: Any, is_token: Callable[[str], bool]) -> None:
-        self._template, self._end_token, self._is_token = template, tokenizer.eos_token or "", is_token
+        self._template = template
+        self._end_token = tokenizer.eos_token or ""
+        self._is_token = is_token
         dialogue = template.probe([QUESTION, _ANSWER, _FOLLOW_UP, _LAST]) or template.probe([QUESTION, _ANSWER])
         if dialogue is None:
             template.render([QUESTION, _ANSWER])  # raises, with the template's reason

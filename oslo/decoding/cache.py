@@ -65,7 +65,8 @@ class _Buffers(Room):
             keys, values = _with_room(layer.keys, room), _with_room(layer.values, room)
             self._buffers.append(Context(keys, values, dropped, window, use.tables))
             # At once, so that only one layer is ever held twice.
-            layer.keys, layer.values = keys[:, :, :-room], values[:, :, :-room]
+            layer.keys = keys[:, :, :-room]
+            layer.values = values[:, :, :-room]
         self._shown = _tensors_of(layers)
         self.contexts = native.required_library("cpu").DecodeStep.contexts(self._buffers)
 

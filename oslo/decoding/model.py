@@ -137,7 +137,8 @@ class ModelDecoder(Decoder):
         step = None if inputs is None or not _runs_stock_code(model, self._stack) else self.current_step(model)
         if inputs is None or not isinstance(step, ModelStep) or not step.cache.takes(inputs.cache, len(inputs.tokens)):
             return None
-        rows, seen = len(inputs.tokens), step.cache.past(inputs.cache) + 1
+        rows = len(inputs.tokens)
+        seen = step.cache.past(inputs.cache) + 1
         if inputs.padding_mask is not None and inputs.padding_mask.shape != (rows, seen):
             return None
         if inputs.positions is None:

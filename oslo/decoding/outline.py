@@ -222,7 +222,8 @@ def _scale_and_softcap(given: Tensor, logits: Tensor) -> tuple[float, float]:
     logits = logits.double()
     tiny, huge = logits.flatten()[:2] / given.flatten()[:2]
     is_capped = not torch.isclose(tiny, huge, rtol=1e-5)
-    scale, softcap = _rounded(tiny), _rounded(logits.flatten()[1]) if is_capped else 0.0
+    scale = _rounded(tiny)
+    softcap = _rounded(logits.flatten()[1]) if is_capped else 0.0
     expected = softcap * torch.tanh(scale * given / softcap) if is_capped else scale * given
     require(torch.allclose(logits, expected, rtol=1e-6, atol=0))
     return scale, softcap

@@ -41,7 +41,7 @@ class Use:
         return dict(zip(argument_names(self.module), self.args, strict=False), **self.kwargs)
 
     def first_input(self) -> Tensor:
-        return (*self.args, *self.kwargs.values())[0]
+        return self.args[0] if self.args else next(iter(self.kwargs.values()))
 
     def only_input(self) -> Tensor:
         require(len(self.args) + len(self.kwargs) == 1)

@@ -33,7 +33,8 @@ class Reader:
         self.int8_copies: list[Int8Copy] = []
 
     def block(self, block: nn.Module, formula: formulas.BlockFormula) -> layout.Block:
-        attention, residuals = formula.attention, (formula.around_attention, formula.around_feed_forward)
+        attention = formula.attention
+        residuals = (formula.around_attention, formula.around_feed_forward)
         _refuse_dropout(block, attention.dropout, attention.output_dropout, *(one.dropout for one in residuals))
         is_attention_partial = _is_row_parallel(block, formula.attention.out)
         if isinstance(formula.feed_forward, formulas.MixtureFormula):
@@ -120,7 +121,8 @@ class Reader:
         return layout.Mlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))
 
     def _mixture(self, block: nn.Module, formula: formulas.MixtureFormula) -> layout.FeedForward:
-        stack, router = member(block, formula.experts), formula.router
+        stack = member(block, formula.experts)
+        router = formula.router
         if router is None:
             raise Unsupported(f"{type(member(block, formula.path)).__name__} chooses experts in a way of its own")
         if member(block, formula.path).training:  # some routers then add noise
@@ -149,7 +151,8 @@ class Reader:
             raise Unsupported(f"{type(stack).__name__} has no kernel")
 
         def layers(weight_path: str, bias_path: str | None) -> list[layout.Linear]:
-            parameter, biases = plain_tensor(member(stack, weight_path)), _tensor_at(stack, bias_path)
+            parameter = plain_tensor(member(stack, weight_path))
+            biases = _tensor_at(stack, bias_path)
             weights = (parameter.mT if formula.is_transposed else parameter).unbind()
             by_expert = [None] * len(weights) if biases is None else biases.unbind()
             return list(map(layout.Linear, weights, by_expert, self._int8(parameter, weights)))
@@ -162,9 +165,11 @@ class Reader:
 def _refuse_dropout(block: nn.Module, *dropouts: formulas.Dropout | None) -> None:
     for dropout in filter(None, dropouts):
         # A rate applies if the last module on its path is training. The rest of the path may lead through a config.
-        owner, path = block, dropout.path.split(".")
+        owner = block
+        path = dropout.path.split(".")
         while len(path) > 1 and isinstance(inner := getattr(owner, path[0]), nn.Module):
-            owner, path = inner, path[1:]
+            owner = inner
+            path = path[1:]
         if dropout_rate(owner, formulas.Attribute(".".join(path))):
             raise Unsupported(DROPS_OUT)
 

@@ -83,7 +83,8 @@ class Groups:
             if is_new:
                 self._made[ranks] = dist.new_group(list(ranks), timeout=self._timeout, backend=self._backend)
             if dist.get_rank() in ranks:
-                own, own_is_new = Axis.of(self._made[ranks]), is_new
+                own = Axis.of(self._made[ranks])
+                own_is_new = is_new
         if own is not None and own_is_new and own.size > 1:
             # NCCL needs every member in a group's first operation, which a send between two stages would not have.
             dist.all_reduce(torch.zeros(1, device=self._device), group=own.group)

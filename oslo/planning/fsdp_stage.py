@@ -46,7 +46,8 @@ class FsdpStage(Stage):
 
     def _passes_peak(self, gradients: int) -> int:
         """Follows one micro-batch. The unit of the embedding and the head stays gathered throughout."""
-        trace, replicas = self._step(), self._choice.sharers
+        trace = self._step()
+        replicas = self._choice.sharers
         outer_weights = self._whole_bytes - sum(block.weights for block in self._blocks)
         outer_gradients = self._trained - sum(block.trained for block in self._blocks)
         outer_reduced = self._reduced - sum(4 * block.trained_elements for block in self._blocks)
@@ -62,7 +63,8 @@ class FsdpStage(Stage):
             level += trace.forward[part].kept
 
         for part in reversed(self._parts):
-            backward, holding = trace.backward.get(part, Pass()), self._holdings[part]
+            backward = trace.backward.get(part, Pass())
+            holding = self._holdings[part]
             if part in (BEFORE, AFTER) or has_stages:
                 peak = max(peak, level + backward.peak)
                 level += backward.kept + (0 if has_stages else holding.trained)

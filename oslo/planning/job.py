@@ -128,7 +128,8 @@ class Choice:
                 return f"oslo.AutoModelForCausalLM.{call}  # under torchrun, on {nodes} machines"
             settings["replicas"] = min(job.gpus, job.gpus_per_node) // (self.tensor * self.pipeline)
             words = ["oslo", "serve", settings.pop("model"), *_flags(settings)]
-            return shlex.join(words) + f"  # on each of {nodes} machines" * (nodes > 1)
+            command = shlex.join(words)
+            return f"{command}  # on each of {nodes} machines" if nodes > 1 else command
         launcher = ["torchrun", "--nnodes", str(nodes), "--nproc-per-node", str(job.gpus_per_node)]
         launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "FIRST_MACHINE:29500", "-m"]
         return shlex.join([*launcher * (nodes > 1), "oslo", "train", "--data", "FILE", *_flags(settings)])
@@ -137,6 +138,7 @@ class Choice:
 def _flags(settings: dict[str, Any]) -> list[str]:
     words = []
     for name, value in settings.items():
-        text = json.dumps(value) if isinstance(value, dict) else str(value)
-        words += [f"--{name.replace('_', '-')}", *[text] * (value is not True)]
+        words.append(f"--{name.replace('_', '-')}")
+        if value is not True:  # a switch takes no value
+            words.append(json.dumps(value) if isinstance(value, dict) else str(value))
     return words

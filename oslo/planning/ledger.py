@@ -51,7 +51,8 @@ class Ledger(WatchesOperators):
     def _note_traffic(self, name: str, args: tuple[Any, ...]) -> None:
         sizes = [size for argument in args if (size := sum(tensor.nbytes for tensor in tensors_in(argument)))] or [0]
         group = group_among(args)
-        whole, ranks = max(sizes), group.size()
+        whole = max(sizes)
+        ranks = group.size()
         if min(sizes) >= CONTROL_BYTES and ranks > 1 and not name.startswith("recv"):
             passes = 2 if name.startswith("allreduce") else 1
             share = 1 if name.startswith("send") else passes * ring_share(ranks)

@@ -51,7 +51,9 @@ class Holding:
 class Profiler:
     def __init__(self, whole: Any, mode: str) -> None:
         """`whole` is on the meta device. Use it within `as_rank(0, ...)`, of at least as many ranks as any size."""
-        self.whole, self._mode, anatomy = whole, mode, anatomy_of(whole)
+        self.whole = whole
+        self._mode = mode
+        anatomy = anatomy_of(whole)
         if len(anatomy.stacks) != 1:
             raise ValueError(f"oslo plans for models with one list of blocks, and this has {len(anatomy.stacks)}.")
         ((self._path, blocks),) = anatomy.stacks.items()
@@ -59,7 +61,8 @@ class Profiler:
             (not index, type(b), *((n, p.shape) for n, p in b.named_parameters())) for index, b in enumerate(blocks)
         ]
         self.parts = [kinds.index(kind) for kind in kinds]
-        head, self.elements = whole.get_output_embeddings(), sum(map(torch.numel, whole.parameters()))
+        head = whole.get_output_embeddings()
+        self.elements = sum(map(torch.numel, whole.parameters()))
         self.vocabulary = whole.config.get_text_config().vocab_size
         self.is_tied = getattr(head, "weight", None) is getattr(anatomy.token_embedding, "weight", False)
         self.can_fuse = "fused" not in verified.results().get(verified.key_of(whole.config), {}).get("refused", ())
@@ -73,8 +76,11 @@ class Profiler:
         self.hidden_size = anatomy.hidden_size
         self.heads = getattr(whole.config.get_text_config(), "num_attention_heads", 1)
         self.embedding = cache(self._embedding)
-        self.holdings, self.trace, self.split = cache(self._holdings), cache(self._trace), cache(self._split)
-        self._sharded, self.fullest_rank = cache(self._shard), cache(self._fullest_rank)
+        self.holdings = cache(self._holdings)
+        self.trace = cache(self._trace)
+        self.split = cache(self._split)
+        self._sharded = cache(self._shard)
+        self.fullest_rank = cache(self._fullest_rank)
 
     def _split(self, chunks: int) -> list[int]:
         return balanced_split(anatomy_of(self.whole), chunks) if chunks > 1 else [len(self.parts)]
@@ -118,7 +124,8 @@ class Profiler:
 
     def _holdings(self, cut: Cut, rank: int) -> dict[int, Holding]:
         model = self._sharded(cut, rank)[0]
-        blocks, text = model.get_submodule(self._path), model.config.get_text_config()
+        blocks = model.get_submodule(self._path)
+        text = model.config.get_text_config()
         chosen = getattr(text, "num_experts_per_tok", 1)
         shares = {
             parameter: chosen / (stack.num_experts * cut.tensor)
@@ -142,7 +149,8 @@ class Profiler:
         if self.can_fuse and not model._fuses_head:  # not before, since many layouts are ruled out by their weights
             with verified.checking():
                 adapted.fuse()
-        ids, trains = torch.ones(rows, length, dtype=torch.long), self._mode != "inference"
+        ids = torch.ones(rows, length, dtype=torch.long)
+        trains = self._mode != "inference"
         groups = {axis: getattr(model.mpu, axis).group.group_name for axis in BLOCK_AXES}
         recorder = Recorder(model.get_submodule(self._path), sorted({*self.parts}), groups)
         if recomputes:

@@ -106,7 +106,8 @@ class _KnownValues(WatchesOperators):
     """Token ids, masks and counts steer the code, so their values are computed on the CPU beside the shapes."""
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given, name = list(tensors_in((args, kwargs))), operator.__name__.partition(".")[0]
+        given = list(tensors_in((args, kwargs)))
+        name = operator.__name__.partition(".")[0]
         if operator.namespace == "c10d":
             return self._communicate(operator, args, given)
         if not any(tensor.is_meta for tensor in given) and kwargs.get("device") != META:

@@ -15,9 +15,13 @@ from oslo.planning.profile import Profiler
 from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Pass, Trace
 
 # Only for putting layouts in order: roughly an H100 with NVLink, and InfiniBand between machines.
-_FLOPS, _MEMORY_RATE, _RATE_WITHIN, _RATE_BETWEEN = 5e14, 2.5e12, 2e11, 2.5e10
+_FLOPS = 5e14
+_MEMORY_RATE = 2.5e12  # bytes a second
+_RATE_WITHIN = 2e11  # bytes a second between the GPUs of a machine
+_RATE_BETWEEN = 2.5e10  # bytes a second between machines
 HOST_RATE = 2.5e10  # bytes a second between a GPU and its host
-_BLOCK_SECONDS, _MESSAGE_SECONDS = 2e-4, 2e-5  # that a block's pass, and a collective, take however small they are
+_BLOCK_SECONDS = 2e-4  # the least that a block's pass takes
+_MESSAGE_SECONDS = 2e-5  # the least that a collective takes
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,10 @@ class Stage:
     """The fullest tensor rank of one stage."""
 
     def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int) -> None:
-        self._profiler, self._job, self._choice, self._index = profiler, job, choice, index
+        self._profiler = profiler
+        self._job = job
+        self._choice = choice
+        self._index = index
         self._rank = profiler.fullest_rank(choice.tensor)
         self._chunks = _parts_by_chunk(profiler, choice, index)
         self._parts = [part for chunk in self._chunks for part in chunk]
@@ -91,7 +98,9 @@ class Stage:
 
     def resting(self) -> Memory:
         """What needs no trace."""
-        zero, replicas, mode = self._choice.zero or 0, self._choice.sharers, self._job.mode
+        zero = self._choice.zero or 0
+        replicas = self._choice.sharers
+        mode = self._job.mode
         weights = self.parameter_bytes // (replicas if zero == 3 else 1)
         if mode in ("lomo", "inference"):
             return Memory(weights, 0, 0, 0)
@@ -125,7 +134,8 @@ class Stage:
         return max(self._fullest(kept) - sum(kept), 0)
 
     def memory(self) -> Memory:
-        resting, zero = self.resting(), self._choice.zero
+        resting = self.resting()
+        zero = self._choice.zero
         if self._job.mode == "inference":
             return Memory(resting.weights, 0, 0, self._inference_peak())
         peak = max(self._passes_peak(resting.gradients), self._update_peak(resting.gradients))
@@ -141,7 +151,9 @@ class Stage:
 
     def _passes_peak(self, gradients: int) -> int:
         """Follows one micro-batch, from the moment when the most others are waiting for their backward pass."""
-        trace, choice, zero = self._step(), self._choice, self._choice.zero or 0
+        trace = self._step()
+        choice = self._choice
+        zero = self._choice.zero or 0
         keeps = gradients > 0 and zero < 2
         grows = keeps and self._count == 1 and (choice.sharers == 1 or zero == 1)  # otherwise they are there already
         travelling = self._between_stages() * (len(self._chunks) - self._is_first)
@@ -150,10 +162,13 @@ class Stage:
         level += (self._width * self.bucket + self._largest) * (zero == 3)  # gathered weights
         peak = 0
         for part in self._parts:
-            peak, level = max(peak, level + trace.forward[part].peak), level + trace.forward[part].kept
+            peak = max(peak, level + trace.forward[part].peak)
+            level = level + trace.forward[part].kept
         for part in reversed(self._parts):
-            backward, trained = trace.backward.get(part, Pass()), self._holdings[part].trained
-            peak, level = max(peak, level + backward.peak), level + backward.kept
+            backward = trace.backward.get(part, Pass())
+            trained = self._holdings[part].trained
+            peak = max(peak, level + backward.peak)
+            level = level + backward.kept
             if part == AFTER and self._profiler.is_tied and not grows:  # it waits for the embedding's
                 level += self._embedding.trained
             if part == AFTER and zero == 2 and self._count > 1:  # this pass's partition, beside the sum so far
@@ -207,7 +222,9 @@ class Stage:
         return sends
 
     def _data_traffic(self, runs: int) -> float:
-        replicas, zero, is_lomo = self._choice.sharers, self._choice.zero or 0, self._job.mode == "lomo"
+        replicas = self._choice.sharers
+        zero = self._choice.zero or 0
+        is_lomo = self._job.mode == "lomo"
         share = ring_share(replicas)
         if self._job.mode == "inference":
             return 0
@@ -235,8 +252,11 @@ class Stage:
 
     def seconds(self) -> float:
         """While this stage is busy."""
-        job, choice, traffic = self._job, self._choice, self.traffic()
-        trains, blocks = job.mode != "inference", sum(part >= 0 for part in self._parts)
+        job = self._job
+        choice = self._choice
+        traffic = self.traffic()
+        trains = job.mode != "inference"
+        blocks = sum(part >= 0 for part in self._parts)
         products: float = {"full": 3, "lora": 2, "lomo": 3, "inference": 1}[job.mode] + choice.checkpointing
         products += 0.7 * bool(choice.tile_size)  # MLPs, about that much of a block, run once more
         runs = self._count * (2 if job.mode == "lomo" else 1)

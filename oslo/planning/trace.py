@@ -33,8 +33,11 @@ class Recorder:
     def __init__(self, blocks: Any, indices: list[int], groups: dict[str, str]) -> None:
         """`groups` has the name of each axis's process group."""
         self._groups = groups
-        self.ledger, self.trace = Ledger(), Trace()
-        self._passes, self._open, self._start = self.trace.forward, None, Pass()
+        self.ledger = Ledger()
+        self.trace = Trace()
+        self._passes = self.trace.forward
+        self._open = None
+        self._start = Pass()
         self.hooks = [blocks[i].register_forward_pre_hook(lambda _, args, i=i: self._enter(i, args)) for i in indices]
         self.hooks += [
             blocks[i].register_forward_hook(lambda _, __, output, i=i: self._leave(i, output, i == indices[-1]))
@@ -54,7 +57,9 @@ class Recorder:
                 now.collectives - start.collectives,
             )
             self._passes[self._open] = Pass(*changes)
-        self._open, self._start, ledger.peak = part, now, ledger.level
+        self._open = part
+        self._start = now
+        ledger.peak = ledger.level
 
     def turn(self) -> None:
         self.begin(None)

@@ -66,7 +66,8 @@ def request(config: PreTrainedConfig, quantization: Any) -> None:
         config: the checkpoint's, which is changed in place.
         quantization: one of transformers' quantization configs, its fields as a dict, or None.
     """
-    stored, wanted = fields_in(config), _as_fields(quantization)
+    stored = fields_in(config)
+    wanted = _as_fields(quantization)
     if wanted and is_quantized(config) and _format_name(stored) != _format_name(wanted):
         raise ValueError(
             f"The model is quantized with {_format_name(stored)} already, so it cannot be loaded as "

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from oslo.checkpoint.reader import Reader
 from oslo.compat.linear import output_dim
+from oslo.compat.slices import selected_ranges
 from oslo.quantization.config import is_block_fp8
 from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, Part, cut_codes, dequantize
 
@@ -23,13 +24,6 @@ _STATE = ".quant_state.bitsandbytes__"  # between a 4-bit weight's name and its 
 _COMPANIONS_4BIT = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 _FP8_SCALES = "_scale_inv"  # after an FP8 weight's name
 _FP8_BLOCK = (128, 128)
-
-
-def _ranges(index: Any, shape: Sequence[int]) -> list[range]:
-    """The range that an index of slices selects along each dimension."""
-    slices = [] if index is ... else list(index) if isinstance(index, tuple) else [index]
-    slices += [slice(None)] * (len(shape) - len(slices))
-    return [range(size)[part] for size, part in zip(shape, slices, strict=True)]
 
 
 def _whole(reader: Reader, name: str) -> Tensor:
@@ -60,9 +54,11 @@ class StoredMatrix:
             return Part(codes.view(torch.uint8), self._scales[rows.start : rows.stop, None].float())
 
         # The bytes are stored as a column, of any dtype. Blocks begin on the edges of its elements.
-        width, around = format.shape[1], format.whole_blocks(rows)
+        width = format.shape[1]
+        around = format.whole_blocks(rows)
         size = self._codes[:1].element_size()
-        first, last = around.start * width // 2, math.ceil(around.stop * width / 2)
+        first = around.start * width // 2
+        last = math.ceil(around.stop * width / 2)
         packed = self._codes[first // size : math.ceil(last / size)].flatten().view(torch.uint8)
         codes = cut_codes(packed, width, range(rows.start - around.start, rows.stop - around.start), columns)
         scales = self._scales[self._blocks(rows, columns)]
@@ -73,9 +69,9 @@ class StoredMatrix:
 
     def __getitem__(self, index: Any) -> Tensor:
         if self._is_transposed:
-            columns, rows = _ranges(index, self.format.shape[::-1])
+            columns, rows = selected_ranges(index, self.format.shape[::-1])
             return self._values(rows, columns).t()
-        return self._values(*_ranges(index, self.format.shape))
+        return self._values(*selected_ranges(index, self.format.shape))
 
     def _values(self, rows: range, columns: range) -> Tensor:
         stored = self.format.covering(columns)
@@ -97,7 +93,7 @@ class Fp8Tensor:
         self._factors = (factors.float() - 127).exp2() if factors.dtype == torch.uint8 else factors.float()
 
     def __getitem__(self, index: Any) -> Tensor:
-        *leading, rows, columns = _ranges(index, self._shape)
+        *leading, rows, columns = selected_ranges(index, self._shape)
         factors = self._factors[tuple(slice(span.start, span.stop) for span in leading)]
         by_column = factors[..., torch.arange(columns.start, columns.stop) // self._block[1]]
         values = self._values[index].float()
@@ -164,7 +160,8 @@ class DequantizingReader(Reader):
         self._wrappers[name] = partial(StoredMatrix, self._reader, name, **options)
 
     def _add_fp8(self, name: str, block: Sequence[int]) -> None:
-        key, shape = name + _FP8_SCALES, self._reader.shapes[name]
+        key = name + _FP8_SCALES
+        shape = self._reader.shapes[name]
         blocks = (math.ceil(size / side) for size, side in zip(shape[-2:], block, strict=False))
         if self._reader.shapes[key] != (*shape[:-2], *blocks):
             raise ValueError(

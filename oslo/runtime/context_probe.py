@@ -34,7 +34,7 @@ _probed: dict[tuple[type, str, str], str | None] = {}  # by a model's class, its
 
 
 class _Obstacle(Exception):
-    """Its message is the reason for a refusal."""
+    """Something in a model that context ranks cannot run. The message is the reason for the refusal."""
 
 
 def check_context(anatomy: Anatomy) -> None:

@@ -12,7 +12,7 @@ from oslo.losses.tasks import Batch
 from oslo.parallel.context.attention import ContextMask
 from oslo.parallel.context.decoder import SplitRows
 from oslo.parallel.context.tokens import TokenParts
-from oslo.parallel.context.whole_rows import Run, Visibility
+from oslo.parallel.context.whole_rows import RowMask, Run
 from oslo.runtime import batch as batches
 from oslo.runtime.masks import by_layer_type, can_leave_unmasked
 from oslo.transfer import upload
@@ -78,12 +78,12 @@ def split_rows(
 ) -> SplitRows:
     """For a batch or a micro-batch. With `scores_only`, the output depends only on positions that have a target."""
     rows = len(batches.main_input(batch))
-    visibility = _visibility(model, batch, device, scores_only)
-    masks = by_layer_type(model.config, lambda window: mask_class.of(rows, parts, visibility, window, device))
+    row_mask = _row_mask(model, batch, device, scores_only)
+    masks = by_layer_type(model.config, lambda window: mask_class.of(rows, parts, row_mask, window, device))
     return SplitRows(rows, parts, masks)
 
 
-def _visibility(model: PreTrainedModel, batch: Batch, device: torch.device, scores_only: bool) -> Visibility:
+def _row_mask(model: PreTrainedModel, batch: Batch, device: torch.device, scores_only: bool) -> RowMask:
     is_eager = attention_implementation(model.config.get_text_config()) == "eager"
     rows, length = batches.main_input(batch).shape[:2]
     is_start = torch.zeros(rows, length, dtype=torch.bool, device="cpu")
@@ -94,7 +94,7 @@ def _visibility(model: PreTrainedModel, batch: Batch, device: torch.device, scor
         is_padding = is_token.cumsum(1) == 0
         needs_mask = not can_leave_unmasked(~is_token & ~is_padding, batch, scores_only)
         if needs_mask or (is_eager and is_padding.any()):
-            return Visibility(is_eager, is_key=upload(is_token, device), leading_padding=int(is_padding.sum(1).max()))
+            return RowMask(is_eager, is_key=upload(is_token, device), leading_padding=int(is_padding.sum(1).max()))
         is_start[:, 1:] = is_padding[:, :-1] & ~is_padding[:, 1:]
     elif (positions := batch.get("position_ids")) is not None and positions.ndim == 2:
         if not _makes_cache(model, batch):
@@ -103,10 +103,10 @@ def _visibility(model: PreTrainedModel, batch: Batch, device: torch.device, scor
             isolation.require(model)
 
     if not is_start.any() and not is_padding.any():
-        return Visibility(is_eager)
+        return RowMask(is_eager)
     is_start[:, 0] = True
     documents = Documents.starting_at(is_start, is_padding if is_padding.any() else None, device)
-    return Visibility(is_eager, list(map(_runs, is_start, is_padding)), documents)
+    return RowMask(is_eager, list(map(_runs, is_start, is_padding)), documents)
 
 
 def _runs(is_start: Tensor, is_padding: Tensor) -> list[Run]:

@@ -54,7 +54,9 @@ class StagedCall:
 
     def infer(self) -> ModelOutput:
         """The whole batch in one pass without a graph. The output's cache is this stage's own."""
-        stage, batch, scorer = self._stage, self._batch, self._scorer
+        stage = self._stage
+        batch = self._batch
+        scorer = self._scorer
         forward = self._with_weights(scorer.score if stage.is_last else scorer.pass_through, batch)
         failure = self._failure(spans_replicas=self._engine.partitions_weights)
         run = partial(infer, stage, forward, scorer.losses, failure, _rows(batch))
@@ -101,7 +103,8 @@ class StagedCall:
             autocast = torch.autocast(device_type, autocast_dtype, is_autocast)
             with autocast, sharing_casts(casts), self._dropout_stream(chunk, index):
                 if routers is None:
-                    output, router_term = run(), None
+                    output = run()
+                    router_term = None
                 else:
                     output, router_term = routers.with_gradient(self._as_routers_count_it(micro, index), run)
             caches = [name for name, value in output.items() if isinstance(value, Cache)]

@@ -48,7 +48,8 @@ class Api:
         self._created = int(time.time())
 
     def app(self) -> FastAPI:
-        app, prefix = FastAPI(openapi_url=None), self._config.endpoint_prefix
+        app = FastAPI(openapi_url=None)
+        prefix = self._config.endpoint_prefix
         posts: dict[str, tuple[str, type[protocol.ModelRequest], Handler]] = {
             "completions": ("completions", protocol.CompletionRequest, self._complete),
             "chat": ("chat/completions", protocol.ChatRequest, self._chat),

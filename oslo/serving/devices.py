@@ -10,7 +10,8 @@ from oslo.serving.config import DeployConfig
 
 def environments(config: DeployConfig, ranks: int) -> list[dict[str, str]]:
     """The variables for each replica's workers."""
-    workers, gpus = ranks * config.replicas, torch.cuda.device_count()
+    workers = ranks * config.replicas
+    gpus = torch.cuda.device_count()
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // workers)))}
     if "cpu" in (config.devices or ()) or not (config.devices or gpus):
         return [threads | {"CUDA_VISIBLE_DEVICES": ""}] * config.replicas

@@ -105,7 +105,8 @@ class MessageParser:
 
 
 def _tool_call(function: dict[str, Any]) -> ToolCall:
-    name, arguments = function["name"], function.get("arguments", {})
+    name = function["name"]
+    arguments = function.get("arguments", {})
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(name, str) or not isinstance(arguments, dict):

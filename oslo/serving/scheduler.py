@@ -51,7 +51,7 @@ class Scheduler:
         return self.running.get(request_id) or self.waiting[request_id]
 
     def add(self, request: Request) -> None:
-        """Its prompt and longest answer must fit in an empty cache."""
+        """Queues a request, whose prompt and longest answer must fit in an empty cache."""
         self.waiting[request.id] = Sequence(request)
 
     def remove(self, request_id: int, has_failed: bool = False) -> None:
@@ -140,7 +140,7 @@ class Scheduler:
         self._places -= Counter([sequence.request.group])
 
     def _preempt(self, sequence: Sequence) -> None:
-        """It keeps its tokens. When it runs again, it reads those whose blocks have been evicted meanwhile."""
+        """Pauses a sequence. When it runs again, it rereads the tokens whose blocks have been evicted meanwhile."""
         self._stop_running(sequence)
         self._preempted.append(sequence.request.id)
         self.preemptions += 1

@@ -23,7 +23,8 @@ class Server:
     """Made before anything slow happens, so that a port in use or a wrong config shows at once."""
 
     def __init__(self, config: DeployConfig) -> None:
-        self._config, self._served = config, Served(config)
+        self._config = config
+        self._served = Served(config)
         self._sides = 2 if self._served.is_encoder_decoder else 1
         size_cache(config, self._served.context, self._sides, affordable=None)  # refuses limits that disagree
         self._environments = environments(config, self._served.ranks)

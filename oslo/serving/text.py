@@ -36,7 +36,8 @@ class TokenDecoder:
         self._pending.append(token)
         text = self._step(token)
         if text:
-            self._context, self._pending = self._pending, []
+            self._context = self._pending
+            self._pending = []
         return text
 
     def flush(self) -> str:

@@ -140,7 +140,8 @@ class ReplicaAccelerator(Accelerator):
     @contextmanager
     def without_filler(self) -> Iterator[None]:
         """In the body, gathers leave out the replicas that have a filler batch."""
-        before, self._drops_filler = self._drops_filler, True
+        before = self._drops_filler
+        self._drops_filler = True
         try:
             yield
         finally:

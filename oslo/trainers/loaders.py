@@ -85,7 +85,8 @@ class _EndsWithFiller(BatchSamplerShard):
 
     def __iter__(self) -> Iterator[list[int]]:
         self.ends_with_filler = False
-        count, indices = 0, [0]
+        count = 0
+        indices = [0]
         for indices in super().__iter__():
             count += 1
             yield indices
@@ -119,7 +120,8 @@ class ReplicaStream(DataLoaderStateMixin):
 
     def _global_batches(self) -> Iterator[list[Any]]:
         """Each is a list with a batch for each replica. The last may be shorter."""
-        batches, replicas = iter(self._loader), self._accelerator.num_processes
+        batches = iter(self._loader)
+        replicas = self._accelerator.num_processes
         while group := list(islice(batches, replicas)):
             if len(group) == replicas or not self._loader.drop_last:
                 yield group

@@ -124,7 +124,8 @@ def read_generators(mesh: Mesh, folder: Path) -> None:
     random.setstate(own["python"])
     np.random.set_state(own["numpy"])
     current = streams.states(mesh.device)  # the CPU's, then the device's, which a run on CPUs does not have
-    streams.restore([*own["torch"], *current[len(own["torch"]) :]][: len(current)], mesh.device)
+    saved = own["torch"][: len(current)]
+    streams.restore([*saved, *current[len(saved) :]], mesh.device)
 
     is_shared = all(torch.equal(replica["torch"][0], own["torch"][0]) for replica in replicas)
     if mesh.data.rank >= len(replicas) and not is_shared:

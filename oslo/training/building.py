@@ -91,8 +91,9 @@ def _embedding_names(whole: transformers.PreTrainedModel) -> list[str]:
 
 
 def check_added_tokens(model: Any, base: Any, tokenizer: Any) -> None:
-    """That a model, however it was built, has rows for the tokenizer's added tokens and trains them."""
-    needed, rows = tokenizer_setup.vocabulary_size(tokenizer), base.config.get_text_config().vocab_size
+    """Checks that a model, however it was built, has rows for the tokenizer's added tokens and trains them."""
+    needed = tokenizer_setup.vocabulary_size(tokenizer)
+    rows = base.config.get_text_config().vocab_size
     if needed > rows:
         raise ValueError(
             f"With add_tokens there are {needed} tokens, and the model has {rows}. Make it with config.build_model(), "
@@ -167,7 +168,8 @@ def positions(model: Any) -> int:
 
 def length_limit(config: TrainOptions, model: Any, reserved: int = 0) -> int:
     """Tokens in a record. Rotary positions go on past the config's number, but a table of them ends."""
-    text, room = model.config.get_text_config(), positions(model) - reserved
+    text = model.config.get_text_config()
+    room = positions(model) - reserved
     has_table = hasattr(text, "max_position_embeddings") and not getattr(text, "rope_parameters", None)
     if config.max_seq_len and config.max_seq_len > room and has_table:
         raise ValueError(f"max_seq_len is {config.max_seq_len}, but this model has positions for {room} tokens.")

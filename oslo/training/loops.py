@@ -82,7 +82,10 @@ class AnnealingScheduler:
             raise ValueError(
                 f"It must be that 0 <= warmup_steps < annealing_step, not {warmup_steps}, {annealing_step}."
             )
-        self.start, self.end, self.warmup_steps, self.annealing_step = start, end, warmup_steps, annealing_step
+        self.start = start
+        self.end = end
+        self.warmup_steps = warmup_steps
+        self.annealing_step = annealing_step
         self.step = 0
 
     def get_temperature(self) -> float:

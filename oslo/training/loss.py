@@ -16,7 +16,8 @@ class GPTLMLoss(nn.Module):
 
     def __init__(self, ignore_index: int = IGNORED, label_smoothing: float = 0.0) -> None:
         super().__init__()
-        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         """logits: (..., length, vocabulary); labels: (..., length), not shifted."""
@@ -29,7 +30,9 @@ class Targets:
     """Counts what a batch's loss is a mean over."""
 
     def __init__(self, model: Any, base: Any, loss_fn: Callable[..., Tensor] | None = None) -> None:
-        self._task, self._config, self._virtual = task_of(base) or Task(), base.config, virtual_tokens(model)
+        self._task = task_of(base) or Task()
+        self._config = base.config
+        self._virtual = virtual_tokens(model)
         self.is_causal = isinstance(self._task, CausalLm)
         self._ignored = loss_fn.ignore_index if isinstance(loss_fn, GPTLMLoss) else IGNORED
         # The head computes that one itself, without building the logits.

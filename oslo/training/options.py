@@ -151,7 +151,8 @@ class TrainOptions(Settings):
         named = (self.peft_config or {}).get("peft_type")
         if named and PeftType._missing_(named) is None:
             raise ValueError(f"peft_config is for {named}. Build that model yourself, with oslo.get_peft_model.")
-        implied = PeftType(named) if named else PeftType.LoRA if self._needs_adapter else PeftType.ALL
+        default = PeftType.LoRA if self._needs_adapter else PeftType.ALL
+        implied = PeftType(named) if named else default
         if "peft_type" not in self.model_fields_set:
             vars(self)["peft_type"] = implied
         elif implied != self.peft_type and (named or self.peft_type == PeftType.ALL):

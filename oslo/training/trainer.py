@@ -77,17 +77,23 @@ class Trainer:
         config = config.model_copy(deep=True)
         config.ds_config = config.ds_config  # checks it again, as it may have been edited in place
         logs.destinations(config)
-        self.model, self.config, self._base = model, config, building.parallel_base(model, config)
-        self.callbacks, self.data_provider = list(callbacks), data_provider
+        self.model = model
+        self.config = config
+        self._base = building.parallel_base(model, config)
+        self.callbacks = list(callbacks)
+        self.data_provider = data_provider
         self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
-        self.state, self._mesh, self._is_stopping = TrainerState(), model.mpu, False
+        self.state = TrainerState()
+        self._mesh = model.mpu
+        self._is_stopping = False
         self._logs: logs.Logs | None = None
         self._log_period = 1
         feed = make_feed(model, config, train_dataset, eval_dataset, evaluators is None, collate_fn, tokenizer, loss_fn)
         self.tokenizer = feed.tokenizer
         for note in feed.notes:
             self._say(note)
-        self.train_dataset, self.evaluators = feed.train, list(evaluators or ())
+        self.train_dataset = feed.train
+        self.evaluators = list(evaluators or ())
         if feed.held_out is not None and len(feed.held_out):
             self.evaluators.insert(0, EvaluatorForPerplexity(model, config, feed.held_out, collate_fn=collate_fn))
         self._retention = Retention(config, self.state, self.evaluators)
@@ -159,7 +165,8 @@ class Trainer:
         return self.state
 
     def _begin(self, resume_from: Folder | bool | None) -> None:
-        output_dir, self._is_stopping = Path(self.config.output_dir), False
+        output_dir = Path(self.config.output_dir)
+        self._is_stopping = False
         if not len(self.train_dataset):
             raise ValueError("There is nothing to train on: train_dataset has no record with a target.")
         with failing_together(self._mesh.world):
@@ -262,7 +269,8 @@ class Trainer:
         if not self.evaluators or state.evaluated_at == state.step:
             return False
         self._report(self._stepper.reports())
-        state.evaluated_at, results = state.step, self.eval()
+        results = self.eval()
+        state.evaluated_at = state.step
         if self._logs:
             self._logs.after_evaluation(results)
         self._tell("on_evaluate", results)
@@ -359,7 +367,8 @@ class Trainer:
             logs.show(text)
 
     def _close_logs(self) -> None:
-        opened, self._logs = self._logs, None
+        opened = self._logs
+        self._logs = None
         if opened:
             opened.close()
 

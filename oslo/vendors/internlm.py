@@ -58,7 +58,8 @@ def _key_value_heads(fields: Fields) -> int:
 
 
 def _weights_2(fields: Fields) -> Weights:
-    groups, width = _key_value_heads(fields), fields["hidden_size"]
+    groups = _key_value_heads(fields)
+    width = fields["hidden_size"]
     return Weights(
         renamed={
             r"\.tok_embeddings\.": ".embed_tokens.",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from oslo.checkpoint.reader import Reader
+from oslo.compat.slices import slices_in
 
 _BUFFERS = re.compile(r"\.(inv_freq|causal_mask)$")
 
@@ -49,7 +50,8 @@ class _Source:
 
 def translate(reader: Reader, weights: Weights) -> Reader:
     """A tensor that `weights` does not mention keeps its name, so that loading reports it if it is not used."""
-    sources, qkv = {}, weights.qkv
+    sources = {}
+    qkv = weights.qkv
     for stored, shape in reader.shapes.items():
         if _BUFFERS.search(stored):
             continue
@@ -72,7 +74,8 @@ def translate(reader: Reader, weights: Weights) -> Reader:
 class _TranslatedReader(Reader):
     def __init__(self, reader: Reader, sources: dict[str, _Source]) -> None:
         super().__init__([])
-        self._reader, self._sources = reader, sources
+        self._reader = reader
+        self._sources = sources
         for name, source in sources.items():
             shape = reader.shapes[source.name]
             self.shapes[name] = shape if source.spans is None else (sum(map(len, source.spans)), *shape[1:])
@@ -88,13 +91,14 @@ class _Rows:
     """Some spans of a stored tensor's rows, end to end. Slicing it reads only the rows asked for."""
 
     def __init__(self, stored: Any, spans: list[range]) -> None:
-        self._stored, self._spans = stored, spans
+        self._stored = stored
+        self._spans = spans
 
     def __getitem__(self, index: Any) -> Tensor:
-        given = () if index is ... else index if isinstance(index, tuple) else (index,)
-        rows, *others = given or (slice(None),)
+        rows, *others = slices_in(index) or (slice(None),)
         first, last, step = rows.indices(sum(map(len, self._spans)))
-        pieces, offset = [], 0
+        pieces = []
+        offset = 0
         for span in self._spans:
             if wanted := span[max(first - offset, 0) : max(last - offset, 0)]:
                 pieces.append(self._stored[(slice(wanted.start, wanted.stop), *others)])

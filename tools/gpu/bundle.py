@@ -60,7 +60,8 @@ def unpack(folder: Path, site: Path) -> None:
     """Makes `site` a folder for PYTHONPATH that holds the bundle's packages, unless it is one already."""
     text = (folder / MANIFEST).read_text()
     manifest = json.loads(text)
-    python_version, machine = "{}.{}".format(*sys.version_info), os.uname().machine
+    python_version = "{}.{}".format(*sys.version_info)
+    machine = os.uname().machine
     if (manifest["python"], manifest["machine"]) != (python_version, machine):
         raise ValueError(
             f"{folder} is for Python {manifest['python']} on {manifest['machine']}, and this is {python_version} on "

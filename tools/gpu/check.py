@@ -17,7 +17,7 @@ SITE = ROOT / "build/gpu-check/site"
 
 
 def environment_for(device: str) -> dict[str, str]:
-    """That of every part. The bundle's packages, if there is one, come before the machine's own."""
+    """The environment of every part. The bundle's packages, if there is one, come before the machine's own."""
     paths = [ROOT]
     if (bundle.FOLDER / bundle.MANIFEST).is_file():
         bundle.unpack(bundle.FOLDER, SITE)

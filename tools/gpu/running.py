@@ -14,7 +14,9 @@ from typing import Any
 from tools.gpu.bundle import ROOT
 from tools.gpu.parts import Part
 
-PASSED, FAILED, TIMED_OUT = "passed", "FAILED", "TIMED OUT"
+PASSED = "passed"
+FAILED = "FAILED"
+TIMED_OUT = "TIMED OUT"
 _GRACE_SECONDS = 20
 
 
@@ -36,7 +38,7 @@ class Result:
 
 
 def run(part: Part, folder: Path, environment: dict[str, str], limit: float, setting: str) -> Result:
-    """Its output goes to a log in the folder. No process of its group is left afterwards."""
+    """Runs a part, with its output in a log in the folder. No process of its group is left afterwards."""
     log = folder / f"{part.name}.log"
     if part.figures:
         part.figures.unlink(missing_ok=True)

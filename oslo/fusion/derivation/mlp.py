@@ -21,7 +21,8 @@ def derive_mlp(module: nn.Module) -> Derived[MlpFormula]:
 
     for is_training in (True, False):
         with copy.start(is_training):
-            actual, expected = copy.module(x.clone()), mlp_reference(copy, formula, x)
+            actual = copy.module(x.clone())
+            expected = mlp_reference(copy, formula, x)
         require(is_close(actual, expected), "its MLP gives other numbers than the formula")
     return Derived.of(module, formula, trace.called)
 

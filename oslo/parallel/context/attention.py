@@ -13,7 +13,7 @@ from oslo.kernels.attention_entry import Backend, SplitRowsMask
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.parallel.context.tokens import TokenParts
 from oslo.parallel.context.ulysses import Exchange, deal_heads
-from oslo.parallel.context.whole_rows import Visibility, WholeRowAttention
+from oslo.parallel.context.whole_rows import RowMask, WholeRowAttention
 from oslo.parallel.tensor.heads import Heads
 
 
@@ -21,14 +21,14 @@ class ContextMask(SplitRowsMask):
     """To transformers, a mask of shape (batch, 1, this rank's tokens, this rank's tokens). It has no values."""
 
     parts: TokenParts
-    visibility: Visibility
+    row_mask: RowMask
     window: int  # 0 for none
 
     @classmethod
-    def of(cls, rows: int, parts: TokenParts, visibility: Visibility, window: int, device: torch.device) -> Self:
+    def of(cls, rows: int, parts: TokenParts, row_mask: RowMask, window: int, device: torch.device) -> Self:
         mask = cls.with_shape((rows, 1, len(parts.own), len(parts.own)), torch.bool, device)
         mask.parts = parts
-        mask.visibility = visibility
+        mask.row_mask = row_mask
         mask.window = window
         return mask
 
@@ -77,7 +77,7 @@ class ContextMask(SplitRowsMask):
         """What computes attention once the tokens are together. `mask` may add a window of the module's own."""
         windows = [window for window in (mask.window, self.window) if window]
         causal = mask._replace(tensor=None, is_causal=True, window=min(windows, default=0))
-        return WholeRowAttention(module, causal, scale, dropout_p, backend, self.visibility)
+        return WholeRowAttention(module, causal, scale, dropout_p, backend, self.row_mask)
 
 
 def _in_equal_groups(x: Tensor, own: Heads, group_size: int) -> Tensor:

@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Visibility:
+class RowMask:
     """Which earlier keys a query sees, apart from the window. With neither `runs` nor `is_key`, it sees them all.
 
     Attributes:
@@ -56,18 +56,18 @@ class WholeRowAttention:
     scale: float
     dropout_p: float
     backend: Backend
-    visibility: Visibility
+    row_mask: RowMask
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        visibility = self.visibility
-        if visibility.is_key is not None:
+        row_mask = self.row_mask
+        if row_mask.is_key is not None:
             return self._by_tiles(q, k, v)
-        with_documents = self.mask._replace(documents=visibility.documents)
+        with_documents = self.mask._replace(documents=row_mask.documents)
         if self._is_plain and k.shape == v.shape and takes_varlen(q, k, with_documents, self.dropout_p):
             return varlen_attention(q, k, v, self.scale, with_documents)
-        if visibility.runs is None:
+        if row_mask.runs is None:
             return self._causal(q, k, v)
-        rows = zip(q.split(1), k.split(1), v.split(1), visibility.runs, strict=True)
+        rows = zip(q.split(1), k.split(1), v.split(1), row_mask.runs, strict=True)
         return torch.cat([self._by_runs(*row) for row in rows])
 
     @property
@@ -75,7 +75,7 @@ class WholeRowAttention:
         """Whether the backend is known to compute what SDPA does. An eager function may cap the scores, for one."""
         if self.mask.softcap or self.mask.sinks is not None:
             return False
-        return self.backend is fused_backend or not self.visibility.is_eager
+        return self.backend is fused_backend or not self.row_mask.is_eager
 
     def _by_runs(self, q: Tensor, k: Tensor, v: Tensor, runs: list[Run]) -> Tensor:
         """For one row."""
@@ -110,20 +110,20 @@ class WholeRowAttention:
         return torch.cat(outputs, dim=1)
 
     def _tile(self, start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        visibility = self.visibility
+        row_mask = self.row_mask
         window = self.mask.window
         stop = start + q.shape[2]
         keys = slice(max(start - window + 1, 0) if window else 0, stop)
         # Under an added mask, a query that sees no key takes the mean of all values, the later ones included.
-        may_see_no_key = visibility.is_key is not None and (window > 0 or start < visibility.leading_padding)
-        if visibility.is_eager and may_see_no_key:
+        may_see_no_key = row_mask.is_key is not None and (window > 0 or start < row_mask.leading_padding)
+        if row_mask.is_eager and may_see_no_key:
             keys = slice(0, k.shape[2])
 
         band = causal_band(stop - start, stop - keys.start, window, q.device)
         mask = F.pad(band, (0, keys.stop - stop))[None, None]  # (1, 1, queries, keys)
-        if visibility.is_key is not None:
-            mask = mask & visibility.is_key[:, None, None, keys]
-        if visibility.is_eager:
+        if row_mask.is_key is not None:
+            mask = mask & row_mask.is_key[:, None, None, keys]
+        if row_mask.is_eager:
             mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, torch.finfo(q.dtype).min)
         return self._call(q, k[:, :, keys], v[:, :, keys], self.mask._replace(tensor=mask, is_causal=False, window=0))
 

@@ -61,7 +61,8 @@ class Engine:
         if placement is None or may_hide_engine:
             yield
             return
-        earlier, placement.engine = placement.engine, self
+        earlier = placement.engine
+        placement.engine = self
         try:
             yield
         finally:

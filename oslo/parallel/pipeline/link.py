@@ -7,7 +7,8 @@ from torch import Tensor
 
 from oslo.distributed.axis import Axis
 
-PREVIOUS, NEXT = -1, 1
+PREVIOUS = -1
+NEXT = 1
 
 
 class Link:

@@ -35,7 +35,8 @@ class _OnBackward(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        action, ctx.action = ctx.action, None
+        action = ctx.action
+        ctx.action = None
         if action is None:
             raise RuntimeError("With pipeline stages, call backward once for each micro-batch: add its losses first.")
         grad = action(*grads)

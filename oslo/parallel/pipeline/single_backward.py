@@ -36,7 +36,8 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        run_backward, ctx.run_backward = ctx.run_backward, None
+        run_backward = ctx.run_backward
+        ctx.run_backward = None
         if run_backward is None:
             raise RuntimeError("With pipeline stages, call backward once for each call: add its losses first.")
         with torch.enable_grad():

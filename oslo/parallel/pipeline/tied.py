@@ -33,7 +33,7 @@ class TiedGradient:
     """
 
     def __init__(self, stage: Stage, is_needed: bool) -> None:
-        """It is not needed under an engine that adds up the micro-batches' gradients itself."""
+        """`is_needed` is False under an engine that adds up the micro-batches' gradients itself."""
         self._stage = stage
         layer: Any = stage.tied_layer
         self._layer = layer if is_needed and layer is not None and layer.weight.requires_grad else None
@@ -44,7 +44,8 @@ class TiedGradient:
     def _summed(self, grad: Tensor) -> Tensor:
         """The last micro-batch's gradient, with those of the earlier ones and of the other end."""
         assert self._stage.mesh.ends is not None
-        earlier, self._stand_in.grad = self._stand_in.grad, None
+        earlier = self._stand_in.grad
+        self._stand_in.grad = None
         total = grad.clone(memory_format=torch.contiguous_format) if earlier is None else earlier.add_(grad)
         dist.all_reduce(total, group=self._stage.mesh.ends.group)
         self._is_summed = True

@@ -21,8 +21,10 @@ def save_result(model: Any, tokenizer: Any, config: TrainOptions, folder: Path) 
 
     Under "auto", a model gets the dtype of the checkpoint that it was loaded from, and an adapter keeps its own.
     """
-    base, mesh = model_in(model), model.mpu
-    origin, files = origin_of(base), None
+    base = model_in(model)
+    mesh = model.mpu
+    origin = origin_of(base)
+    files = None
     with failing_together(mesh.world):
         if tokenizer is not None and base.can_generate():
             stop_at_end_token(base.config, base.generation_config, getattr(tokenizer, "eos_token_id", None))

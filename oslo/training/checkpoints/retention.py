@@ -14,7 +14,9 @@ from oslo.training.state import TrainerState
 
 class Retention:
     def __init__(self, config: TrainConfig, state: TrainerState, evaluators: Sequence[Evaluator]) -> None:
-        self._config, self._state, self._folder = config, state, Path(config.output_dir)
+        self._config = config
+        self._state = state
+        self._folder = Path(config.output_dir)
         self.saves = bool(config.save_per_n_steps or config.load_best_at_end)
         self._metrics = {name: metric for one in evaluators for name, metric in one.metrics.items()}
         if len(self._metrics) < sum(len(one.metrics) for one in evaluators):
@@ -49,17 +51,20 @@ class Retention:
         return value if self._state.step and is_number(value) and not math.isnan(value) else None
 
     def is_new_best(self, results: dict[str, Any]) -> bool:
-        """And must be saved."""
-        state, value = self._state, self.score(results)
+        """Whether these results beat the best so far, so that this step must be saved."""
+        state = self._state
+        value = self.score(results)
         sign = 1 if getattr(self._metrics.get(self._deciding(results) or ""), "greater_is_better", True) else -1
         if value is None or (state.best_value is not None and sign * value <= sign * state.best_value):
             return False
-        state.best_value, state.best_checkpoint = value, f"checkpoint-{state.step}" if self.saves else None
+        state.best_value = value
+        state.best_checkpoint = f"checkpoint-{state.step}" if self.saves else None
         return self.saves
 
     def add(self) -> tuple[Path, list[Path]]:
         """This step's folder, and those to remove once it is saved."""
-        state, name = self._state, f"checkpoint-{self._state.step}"
+        state = self._state
+        name = f"checkpoint-{self._state.step}"
         saved = list(dict.fromkeys([*state.checkpoints, name]))
         kept = (*saved[-self._config.keep_checkpoints :], state.best_checkpoint)
         state.checkpoints = [one for one in saved if one in kept]

@@ -165,7 +165,8 @@ class RunRecord:
 
 def _is_of_run(source: Path, checkpoint: Path) -> bool:
     """Whether the folder is the checkpoint, another of its run, or the run's result."""
-    source, checkpoint = source.resolve(), checkpoint.resolve()
+    source = source.resolve()
+    checkpoint = checkpoint.resolve()
     is_sibling = source.parent == checkpoint.parent and (source / STATE_FILE).is_file()
     return is_sibling or source in (checkpoint, checkpoint.parent)
 

@@ -63,7 +63,8 @@ def read_chunks(records: Iterable[Any], ignore_fields: Collection[str], report: 
         size += len(lines[-1])
         if size >= CHUNK_BYTES:
             yield b"\n".join(lines)
-            lines, size = [], 0
+            lines = []
+            size = 0
     if lines:
         yield b"\n".join(lines)
 
@@ -87,12 +88,13 @@ def origin_of_record(record: Any, index: int) -> tuple[str, int, str]:
 
 
 class _BadLine(Exception):
-    """Its arguments are the record's source and number, and the cause. Unlike a DataError, it can be pickled."""
+    """A bad record's source and number, and the cause. Unlike a DataError, it can be pickled."""
 
 
 class _ChunkTokenizer:
     def __init__(self, tokenizer: Any, limit: int | None) -> None:
-        self._tokenize, self._limit = ExampleTokenizer(tokenizer, limit), limit
+        self._tokenize = ExampleTokenizer(tokenizer, limit)
+        self._limit = limit
 
     def __call__(self, chunk: bytes) -> TokenStore:
         lines = [json.loads(line) for line in chunk.split(b"\n")]
@@ -102,7 +104,8 @@ class _ChunkTokenizer:
         except BadExample as error:
             raise _BadLine(*lines[error.index][:2], str(error)) from None
 
-        report, stop_tokens = Report(), set[int]()
+        report = Report()
+        stop_tokens = set[int]()
         tokens, rows = [], []
         start = 0
         for (source, number, *_), result in zip(lines, results, strict=True):
@@ -123,12 +126,15 @@ def stored_form(
     """The tokens that are kept, and their ROW."""
     if isinstance(result.labels, int):
         pairs = token_pairs(result.ids[:limit], result.labels)
-        label, first_target = max(result.labels, -1), 0 if result.labels >= 0 else len(pairs)
+        label = max(result.labels, -1)
+        first_target = 0 if result.labels >= 0 else len(pairs)
     else:
         pairs = token_pairs(result.ids[:limit], result.labels[:limit])
         targets = np.flatnonzero(pairs[1:, 1] != IGNORED)  # nothing predicts a row's first token
-        label, first_target = -1, targets[0] + 1 if len(targets) else len(pairs)
-    largest, is_cut = pairs.max(initial=0), len(pairs) < len(result.ids)
+        label = -1
+        first_target = targets[0] + 1 if len(targets) else len(pairs)
+    largest = pairs.max(initial=0)
+    is_cut = len(pairs) < len(result.ids)
     return pairs, (start, len(pairs), first_target, label, largest, source, number, digest_of(pairs, label), is_cut)
 
 

@@ -44,8 +44,9 @@ def make_feed(
     tokenizer: Any = None,
     loss_fn: Callable[..., Tensor] | None = None,
 ) -> Feed:
-    """Also makes the model's generation config stop at the tokens that the data trains it to stop at.
+    """Prepares the training and held-out data for the trainer.
 
+    It also makes the model's generation config stop at the tokens that the data trains it to stop at.
     With `may_hold_out` and no `held_out`, `config.trainset_rate` percent of `train` is held out. `tokenizer` and
     `loss_fn` are those that the trainer was given.
     """
@@ -89,7 +90,8 @@ def make_feed(
         train = _packed(train, config, limit, vocabulary)
         records = len(train.records)
         notes.append(f"Packed {records:,} records into {len(train):,} rows of {limit:,} tokens, {train.fill:.1%} full.")
-    rows, pad_token = config.train_micro_batch_size, pad_token_of(model.config)
+    rows = config.train_micro_batch_size
+    pad_token = pad_token_of(model.config)
     loader = ParallelDataLoader(train, rows, config.shuffle, config.seed, False, pad_token, collate_fn, model.mpu)
     if not isinstance(train, PackedRecords):
         vocabulary.guard(loader)

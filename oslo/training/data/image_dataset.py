@@ -128,7 +128,8 @@ class DatasetWithImages(DatasetForTraining):
         item = super().__getitem__(index)
         if isinstance(item, DatasetWithImages):
             return item
-        length, images = len(item["input_ids"]), self._images[self._chosen[index]]
+        length = len(item["input_ids"])
+        images = self._images[self._chosen[index]]
         end = min([length, *(image.tokens.start for image in images if image.tokens.stop > length)])
         item = {key: value[:end] if value.ndim else value for key, value in item.items()}
         for key in self._type_keys:

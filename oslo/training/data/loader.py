@@ -94,8 +94,14 @@ class ParallelDataLoader:
             )
         if not isinstance(batch_size, int) or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-        self.dataset, self.batch_size, self.shuffle, self.seed = dataset, batch_size, shuffle, seed
-        self.drop_last, self.pad_token_id, self.collate_fn, self.mpu = drop_last, pad_token_id, collate_fn, mpu
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.drop_last = drop_last
+        self.pad_token_id = pad_token_id
+        self.collate_fn = collate_fn
+        self.mpu = mpu
         self.epoch = 0
         self.check: Check | None = None  # what it raises on one replica is raised on all
         self._order: tuple[int, np.ndarray] | None = None  # with its epoch

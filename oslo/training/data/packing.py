@@ -64,7 +64,8 @@ class PackedRecords(Dataset[dict[str, Tensor]]):
         seed: int | None = None,
         check: Callable[[Mapping[str, Tensor], int], None] | None = None,
     ) -> None:
-        self.records, self.tokenizer = records, getattr(records, "tokenizer", None)
+        self.records = records
+        self.tokenizer = getattr(records, "tokenizer", None)
         if isinstance(records, DatasetForTraining):
             lengths, fingerprint = records.lengths, records.fingerprint
         else:
@@ -100,7 +101,8 @@ class PackedRecords(Dataset[dict[str, Tensor]]):
 
 def _measured(records: Any, check: Callable[[Mapping[str, Tensor], int], None] | None) -> tuple[np.ndarray, str]:
     """The items' lengths, and a digest of them all."""
-    lengths, digest = np.empty(len(records), np.int64), hashlib.sha256()
+    lengths = np.empty(len(records), np.int64)
+    digest = hashlib.sha256()
     for index in range(len(records)):
         item = _unpadded(records[index])
         if check:

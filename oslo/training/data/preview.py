@@ -18,7 +18,8 @@ def print_preview(dataset: Any, count: int, tokenizer: Any) -> None:
     _show(f"Trained tokens are between {OPEN} and {CLOSE}.")
     for index in range(min(count, len(dataset))):
         item = dataset[index]
-        ids, labels = item["input_ids"].tolist(), item["labels"]
+        ids = item["input_ids"].tolist()
+        labels = item["labels"]
         is_trained = [False] * len(ids)
         if labels.ndim:
             is_trained[1:] = (labels[1:] != IGNORED).tolist()  # nothing predicts the first
@@ -30,7 +31,9 @@ def print_preview(dataset: Any, count: int, tokenizer: Any) -> None:
 def _marked(ids: list[int], is_trained: list[bool], tokenizer: Any) -> str:
     """Each run is decoded after those before it, on which its spaces and its split characters depend."""
     whole = _decoded(ids, tokenizer)
-    pieces, end, shown = [], 0, 0
+    pieces = []
+    end = 0
+    shown = 0
     for trained, run in itertools.groupby(is_trained):
         end += len(list(run))
         reached = max(shown, len(os.path.commonprefix([_decoded(ids[:end], tokenizer), whole])))  # noqa: RUF071

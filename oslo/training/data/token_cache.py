@@ -68,7 +68,8 @@ def prepare(records: Iterable[Any], tokenizer: Any, limit: int | None, ignore_fi
     if len(first) < CHUNK_BYTES:
         return TokenStore.joined(parts_of([first] if first else []), report)
     with tempfile.TemporaryFile() as waiting:
-        digest, sizes = hashlib.sha256(), []
+        digest = hashlib.sha256()
+        sizes = []
         for chunk in itertools.chain([first], chunks):
             digest.update(chunk)
             sizes.append(waiting.write(chunk))

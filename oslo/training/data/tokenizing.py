@@ -46,12 +46,14 @@ class ExampleTokenizer:
     """`limit` is the most tokens of an example that will be used."""
 
     def __init__(self, tokenizer: Any, limit: int | None = None) -> None:
-        self.tokenizer, self._limit = tokenizer, limit
+        self.tokenizer = tokenizer
+        self._limit = limit
         self._chats = ChatRenderer(tokenizer)
         self._start: list[int] = []
         self._end: list[int] = []
         if tokenizer is not None:
-            plain, marked = self._encode("a"), tokenizer("a")["input_ids"]
+            plain = self._encode("a")
+            marked = tokenizer("a")["input_ids"]
             self._start = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
@@ -98,7 +100,8 @@ class ExampleTokenizer:
                 f"it has {len(expansions)} images, but its text in the chat template has {len(after_markers)} "
                 f"{marker}. Remove any from its messages, and use a chat_template that writes one for each image."
             )
-        spans, places = rendered.spans, []
+        spans = rendered.spans
+        places = []
         for expansion, following in zip(expansions, after_markers, strict=True):
             spans = moved(spans, len(text), len(expansion) - len(marker))
             places.append((len(text), len(text) + len(expansion)))
@@ -138,7 +141,8 @@ class ExampleTokenizer:
         labels = [IGNORED] * len(ids)
         for start, end in chat.spans:
             if offsets is None:
-                first, last = self._tokens_before(chat.text[:start], ids), len(self._encode(chat.text[:end]))
+                first = self._tokens_before(chat.text[:start], ids)
+                last = len(self._encode(chat.text[:end]))
             else:
                 first, last = _overlapping(offsets, (start, end))
             if first >= len(ids):

@@ -34,10 +34,13 @@ class AdaLomo(Lomo):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(model, lr, clip_grad_norm, clip_grad_value, weight_decay)
-        self.eps, self.clip_threshold, self.decay_rate = eps, clip_threshold, decay_rate
+        self.eps = eps
+        self.clip_threshold = clip_threshold
+        self.decay_rate = decay_rate
 
     def update(self, parameter: nn.Parameter, grad: Tensor, scale: float, group: dict[str, Any]) -> None:
-        shard, state = self.shards.get(parameter) or Shard("", tuple(grad.shape)), self.state[parameter]
+        shard = self.shards.get(parameter) or Shard("", tuple(grad.shape))
+        state = self.state[parameter]
         state["step"] = state.get("step", 0) + 1
         change = (grad if grad.element_size() > 2 else buffers.empty(grad, dtype=torch.float32).copy_(grad)).mul_(scale)
         if grad.ndim < 2:

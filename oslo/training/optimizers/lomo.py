@@ -27,7 +27,8 @@ def sum_of_squares(tensor: Tensor) -> Tensor:
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     if not tensor.is_cpu or tensor.dtype == dtype:
         return torch.linalg.vector_norm(tensor, dtype=dtype).square()
-    wide, total = buffers.empty(tensor, (_CHUNK,), dtype), tensor.new_zeros((), dtype=dtype)
+    wide = buffers.empty(tensor, (_CHUNK,), dtype)
+    total = tensor.new_zeros((), dtype=dtype)
     for part in tensor.reshape(-1).split(_CHUNK):
         total += torch.linalg.vector_norm(wide[: len(part)].copy_(part)).square()
     return total
@@ -63,7 +64,9 @@ class Lomo(Optimizer):
             if not (value or 0) >= 0:
                 raise ValueError(f"{name} must not be negative, but is {value}.")
         super().__init__([parameter for parameter in model.parameters() if parameter.requires_grad], settings)
-        self.model, self.clip_grad_norm, self.clip_grad_value = model, clip_grad_norm, clip_grad_value
+        self.model = model
+        self.clip_grad_norm = clip_grad_norm
+        self.clip_grad_value = clip_grad_value
         self.grad_norm: float | None = None  # of the last step, if it was clipped by it
         self.mesh: Any = None
         self._weights = ZeroWeights(model)
@@ -120,12 +123,14 @@ class Lomo(Optimizer):
         """`scale * grad` is the gradient of this rank's whole slice, and may be overwritten."""
         weights, grad = self._weights.own_part(parameter, grad)
         if group["weight_decay"]:
-            grad, scale = grad.mul_(scale).add_(weights, alpha=group["weight_decay"]), 1.0
+            grad = grad.mul_(scale).add_(weights, alpha=group["weight_decay"])
+            scale = 1.0
         weights.add_(grad, alpha=-group["lr"] * scale)
 
     def _clipping(self, closure: Callable[[], Any]) -> float:
         device = self._device
-        total, states = torch.zeros((), device=device), random.states(device)
+        total = torch.zeros((), device=device)
+        states = random.states(device)
 
         def measure(parameter: nn.Parameter, grad: Tensor, group: dict[str, Any]) -> None:
             if not self.mesh or self.shards[parameter].is_primary:
@@ -146,7 +151,8 @@ class Lomo(Optimizer):
 
         @torch.no_grad()
         def take(parameter: Any) -> None:
-            grad, parameter.grad = parameter.grad, None
+            grad = parameter.grad
+            parameter.grad = None
             if grad is None:
                 return
             if parameter in seen:

@@ -40,7 +40,9 @@ class Evaluator:
         tokenizer: Any = None,
         collate_fn: Collate | None = None,
     ) -> None:
-        self.model, self.config, self.collate_fn = model, config, collate_fn
+        self.model = model
+        self.config = config
+        self.collate_fn = collate_fn
         self.tokenizer: Any = getattr(dataset, "tokenizer", None) if tokenizer is None else tokenizer
         self.metrics = dict(self.default_metrics() if metrics is None else metrics)
         self.dataset = (
@@ -66,7 +68,8 @@ class Evaluator:
         model, config = self.model, self.config
         if (mesh := getattr(model, "mpu", None)) is None:
             raise ValueError("An evaluator needs a parallel model. Use config.build_model(), or oslo.parallelize.")
-        rows, token = config.eval_batch_size or config.train_micro_batch_size, pad_token_of(model.config)
+        rows = config.eval_batch_size or config.train_micro_batch_size
+        token = pad_token_of(model.config)
         loader = ParallelDataLoader(self.dataset, rows, pad_token_id=token, collate_fn=self.collate_fn, mpu=mesh)
         VocabularyCheck(model_in(model), checks_labels=self._scores_labels).guard(loader)
         results = []
@@ -117,8 +120,10 @@ class EvaluatorForGeneration(Evaluator):
 
     def eval_fn(self, batch: dict[str, Any]) -> dict[str, Any]:
         if self.model.config.is_encoder_decoder:
-            inputs, start = {key: batch[key] for key in ("input_ids", "attention_mask")}, 0
-            prompts, answers = batch["input_ids"].tolist(), [row[row != IGNORED].tolist() for row in batch["labels"]]
+            inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+            start = 0
+            prompts = batch["input_ids"].tolist()
+            answers = [row[row != IGNORED].tolist() for row in batch["labels"]]
         else:
             prompts, answers = self._prompts_and_answers(batch)
             inputs = pad([{"input_ids": one[-self._room :]} for one in prompts], self._settings["pad_token_id"], "left")

@@ -45,7 +45,8 @@ def destinations(config: TrainConfig) -> dict[str, dict[str, Any]]:
         chosen = [name for name, section in sections.items() if section and section.get("enabled", True)]
     else:  # wandb sends figures off the machine, so it waits for a sign that it is wanted
         is_set_up = any(f"WANDB_{name}" in os.environ for name in ("API_KEY", "MODE", "PROJECT"))
-        chosen = ["csv", *filter(extras.is_installed, ["tensorboard", *["wandb"] * is_set_up])]
+        optional = ["tensorboard", "wandb"] if is_set_up else ["tensorboard"]
+        chosen = ["csv", *filter(extras.is_installed, optional)]
     for name in {*chosen} - {"csv"}:
         extras.require(name, f"Logging to {name}")
     return {name: sections[name] for name in chosen}
@@ -84,9 +85,12 @@ class Logs:
         steps: int,
         continues: bool = False,
     ) -> None:
-        self._monitors, self._state, self._output_dir = monitors, state, Path(config.output_dir)
+        self._monitors = monitors
+        self._state = state
+        self._output_dir = Path(config.output_dir)
         self._writers: list[Any] = []
-        tag, chosen = ds_config.section(config.ds_config, "monitor_config").get("tag"), destinations(config)
+        tag = ds_config.section(config.ds_config, "monitor_config").get("tag")
+        chosen = destinations(config)
         self._draws = bool(chosen)
         self._picture = self._output_dir / "curves.png"
         if self._draws and not continues and self._picture.is_file():

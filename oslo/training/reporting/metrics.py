@@ -27,7 +27,8 @@ class LossMetric(BaseMetric):
     _total, _targets = 0.0, 0
 
     def reset(self) -> None:
-        self._total, self._targets = 0.0, 0
+        self._total = 0.0
+        self._targets = 0
 
     def update(self, result: dict[str, Any]) -> None:
         self._total += result["loss"] * result["targets"]

@@ -39,7 +39,8 @@ def prompts_and_answers(
     """The answer is the last run of labels, through its first stop token. A plain text is a prompt with no answer."""
     masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
     for ids, labels, mask in zip(batch["input_ids"], batch.get("labels", batch["input_ids"]), masks, strict=True):
-        ids, is_target = ids[mask], labels[mask] != IGNORED
+        ids = ids[mask]
+        is_target = labels[mask] != IGNORED
         start = max(((is_target[1:] & ~is_target[:-1]).nonzero() + 1).flatten().tolist(), default=0)
         if ids[:start].tolist() not in ([], [tokenizer.bos_token_id]):
             answer = ids[start:][is_target[start:]].tolist()

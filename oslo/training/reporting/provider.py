@@ -48,10 +48,12 @@ class BaseProvider:
         generation_config: GenerationConfig | Mapping[str, Any] | None = None,
         chat: bool | None = None,
     ) -> None:
-        self.tokenizer, self.generation_config = tokenizer, generation_config
+        self.tokenizer = tokenizer
+        self.generation_config = generation_config
         self.chat = bool(tokenizer.chat_template) if chat is None else chat
         self._waiting: list[_Request] = []
-        self._lock, self._is_open = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_open = False
 
     def start(self) -> None: ...
 
@@ -116,7 +118,10 @@ class BaseProvider:
 
     def close(self) -> None:
         with self._lock:
-            was_open, self._is_open, waiting, self._waiting = self._is_open, False, self._waiting, []
+            was_open = self._is_open
+            self._is_open = False
+            waiting = self._waiting
+            self._waiting = []
         for request in waiting:
             request.events.put(ValueError("The training ended before this prompt's turn."))
         if was_open:

@@ -41,7 +41,8 @@ class CsvWriter:
 
     def _open(self, name: str, is_table: bool, lines: str = "") -> TextIO:
         """Starts the file with the checkpoint's `lines`. An existing file that holds anything more is set aside."""
-        stem, suffix = file_name(name), ".csv" if is_table else ".jsonl"
+        stem = file_name(name)
+        suffix = ".csv" if is_table else ".jsonl"
         taken = {Path(file.name).name.casefold() for file in self._files.values()}
         while (stem + suffix).casefold() in taken:
             stem += "_"

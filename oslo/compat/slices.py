@@ -1,0 +1,20 @@
+"""Reads the indices that transformers and safetensors give to a stored tensor: `...`, a slice, or a tuple of slices."""
+
+from collections.abc import Sequence
+from types import EllipsisType
+
+Index = EllipsisType | slice | tuple[slice, ...]
+
+
+def slices_in(index: Index) -> tuple[slice, ...]:
+    """The slices of the leading dimensions. The dimensions after them are taken whole."""
+    if index is ...:
+        return ()
+    return index if isinstance(index, tuple) else (index,)
+
+
+def selected_ranges(index: Index, shape: Sequence[int]) -> list[range]:
+    """The range that the index selects along each dimension."""
+    slices = list(slices_in(index))
+    slices += [slice(None)] * (len(shape) - len(slices))
+    return [range(size)[part] for size, part in zip(shape, slices, strict=True)]
