@@ -6,6 +6,11 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
+LABELS = {
+    "one-process": "oslo-fused, unsharded",
+    "memory": "reading the weights",
+}  # where a side's name says too little
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -22,8 +27,8 @@ def main() -> None:
         panel.remove()
     for panel, path in zip(panels.flat, options.files, strict=False):
         run = json.loads(path.read_text())
-        speeds = {name: row["speed"] for name, row in run["rows"].items() if "speed" in row}
-        colors = ["#1f6fb2" if name.startswith("oslo") else "#a6adb4" for name in speeds]
+        speeds = {LABELS.get(name, name): row["speed"] for name, row in run["rows"].items() if "speed" in row}
+        colors = ["#1f6fb2" if "oslo" in name else "#a6adb4" for name in speeds]
         panel.bar_label(panel.barh(list(speeds), list(speeds.values()), color=colors), fmt="%.2fx", padding=3)
         model = Path(run["settings"]["model"] or "Llama 125M").name
         title = f"{run['benchmark'].replace('_', ' ')}: {model}, {run['settings']['dtype']}"
