@@ -94,7 +94,9 @@ class TrainOptions(Settings):
     async_save: bool = setting(False, "go on training while a checkpoint is written, from a copy in host memory")
     keep_checkpoints: PositiveInt = setting(2, "the latest ones, besides the best")
     best_metric: str | None = setting(None, "decides which is best; by default the first that is a number")
-    save_dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "of the final model; auto is the source's")
+    save_dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "of the final model; auto keeps each tensor's trained precision, and bf16 rounds"
+    )
     load_best_at_end: bool = setting(False, "end with the best checkpoint's weights")
     report_to: list[Literal["csv", "tensorboard", "wandb"]] | None = setting(None, "by default those that are set up")
     device_tflops: float | None = setting(None, "a device's peak, for MFU; by default that of a known GPU", gt=0)
