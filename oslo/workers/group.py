@@ -46,13 +46,11 @@ class Group:
     def __init__(self, size: int, environment: Mapping[str, str] | None = None) -> None:
         if os.name != "posix":
             raise OSError("oslo's background workers need Linux or macOS.")
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
         self._environment = {
             **os.environ,
             **(environment or {}),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
-        self._environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         self.size = size
         self.setup: list[bytes] = []
         self.starts = 0

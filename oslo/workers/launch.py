@@ -3,7 +3,8 @@
 import os
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, spawn
 
 from oslo.distributed import startup
+from oslo.distributed.loopback import LOOPBACK
 from oslo.workers.signals import INTERRUPTED, TERMINATED, exit_for, on_stop_request, strongest
 
 TIMEOUT = 600  # seconds, as for a model's own groups
@@ -31,7 +33,9 @@ def run_on_ranks(size: int, function: Callable[..., None], *arguments: Any, time
     """
     # They meet through a file, so no port has to be chosen or opened for it.
     with tempfile.TemporaryDirectory(prefix="oslo-") as folder:
-        ranks: Any = spawn(_rank, (size, folder, timeout, function, arguments), nprocs=size, join=False)
+        # torch picks a temporary file for each rank's traceback, which the rank writes and this process unpickles.
+        with _temporary_files_in(folder):
+            ranks: Any = spawn(_rank, (size, folder, timeout, function, arguments), nprocs=size, join=False)
 
         def pass_on() -> None:
             # Always as SIGTERM: a terminal sends Ctrl-C to the ranks too, and a second one would cut their save short.
@@ -59,9 +63,20 @@ def run_on_ranks(size: int, function: Callable[..., None], *arguments: Any, time
             raise ChildProcessError(f"Rank {error.error_index} failed: {str(error).strip()}") from None
 
 
+@contextmanager
+def _temporary_files_in(folder: str) -> Iterator[None]:
+    usual = tempfile.tempdir
+    tempfile.tempdir = folder
+    try:
+        yield
+    finally:
+        tempfile.tempdir = usual
+
+
 def join(rank: int, size: int, folder: str, timeout: float = TIMEOUT) -> None:
-    """Makes this process a rank of the group that meets in the folder."""
+    """Makes this process a rank of the group that meets in the folder. Its sockets are on loopback."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ.update(LOOPBACK)  # whatever interface the environment names for jobs on several machines
     if os.environ.get("OSLO_SHARE_GPUS") == "1":
         os.environ.update(_sharing_gpus(rank, size, torch.cuda.device_count()))
     if "OMP_NUM_THREADS" not in os.environ:
@@ -76,7 +91,7 @@ def _sharing_gpus(rank: int, size: int, gpus: int) -> dict[str, str]:
     """
     if not 0 < gpus < size:
         return {}
-    as_own_host = {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+    as_own_host = {"NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket"}
     return {"LOCAL_RANK": str(rank % gpus), "LOCAL_WORLD_SIZE": "1", **as_own_host}
 
 

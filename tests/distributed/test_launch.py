@@ -1,15 +1,19 @@
 """What the launcher of ranks on one machine tells each of them."""
 
 import os
+import stat
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
 from oslo.distributed import startup
 from oslo.training import TrainConfig, job
 from oslo.workers import launch
+from tests.support.ranks import CONTEXT
 from tests.support.training import train_command
 
 
@@ -47,3 +51,41 @@ def test_a_runs_timeout_is_that_of_the_default_group(tmp_path, monkeypatch):
     with mock.patch.object(startup, "start", side_effect=EOFError) as start, pytest.raises(EOFError):
         job.main(config, None)
     assert start.call_args.args[0] == timedelta(hours=2)
+
+
+def listening(folder):
+    torch.distributed.new_group()
+    addresses = {one.laddr.ip for one in psutil.Process().net_connections() if one.status == psutil.CONN_LISTEN}
+    (folder / os.environ["RANK"]).write_text(" ".join([os.environ["NCCL_SOCKET_IFNAME"], *addresses]))
+    torch.distributed.barrier()
+
+
+def join_where_the_environment_names_the_network(rank, folder):
+    os.environ.update(GLOO_SOCKET_IFNAME="cluster0", NCCL_SOCKET_IFNAME="cluster0")
+    launch.join(rank, 2, str(folder))
+    listening(folder)
+
+
+def test_ranks_listen_on_loopback_whatever_the_environment_names(tmp_path):
+    target = join_where_the_environment_names_the_network
+    processes = [CONTEXT.Process(target=target, args=(rank, tmp_path), daemon=True) for rank in range(2)]
+    for process in processes:
+        process.start()
+    for rank, process in enumerate(processes):
+        process.join(120)
+        assert (tmp_path / str(rank)).read_text() == "lo 127.0.0.1"
+
+
+@pytest.mark.slow
+def test_a_ranks_traceback_is_written_where_no_other_user_can_go(monkeypatch):
+    modes = []
+
+    def spawn(*arguments, **options):
+        ranks = torch.multiprocessing.spawn(*arguments, **options)
+        modes.extend(stat.S_IMODE(Path(path).parent.stat().st_mode) for path in ranks.error_files)
+        return ranks
+
+    monkeypatch.setattr(launch, "spawn", spawn)
+    with pytest.raises(ChildProcessError, match="ZeroDivisionError"):
+        launch.run_on_ranks(1, divmod, 1, 0)
+    assert modes == [0o700]
