@@ -98,7 +98,7 @@ class TrainOptions(Settings):
         "auto", "of the final model; auto keeps each tensor's trained precision, and bf16 rounds"
     )
     load_best_at_end: bool = setting(False, "end with the best checkpoint's weights")
-    report_to: list[Literal["csv", "tensorboard", "wandb"]] | None = setting(None, "by default those that are set up")
+    report_to: list[Literal["csv", "tensorboard", "wandb"]] | None = setting(None, "by default csv and tensorboard")
     device_tflops: float | None = setting(None, "a device's peak, for MFU; by default that of a known GPU", gt=0)
     profile_steps: NonNegativeInt = setting(0, "steps to record with torch's profiler, into output_dir/profile")
 

@@ -1,16 +1,20 @@
 """A page on which a person prompts the model while it trains."""
 
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
 from oslo import extras
 from oslo.training.reporting.provider import WAITING, BaseProvider
 
+_STARTED = "/gradio_api/startup-events"  # gradio asks itself for this as it launches, and is told true or false
+
 
 class GradioProvider(BaseProvider):
     """A web page on which to prompt the model while it trains.
 
-    The page is on this machine alone, has no public link and sends no analytics, unless you say otherwise.
+    Its address has a secret, without which no one gets an answer. The page is on this machine alone, has no public link
+    and sends no analytics, unless you say otherwise.
 
     Args:
         port: by default the first free one from 7860. Once the training has begun, `url` has the address.
@@ -44,6 +48,9 @@ class GradioProvider(BaseProvider):
 
     def start(self) -> None:
         import gradio
+        from starlette.middleware import Middleware
+
+        from oslo.training.reporting.secret_path import SecretPath
 
         with gradio.Blocks(title="oslo", analytics_enabled=False) as page:
             gradio.Markdown("# Prompt the model while it trains\nIt answers between two steps, with its weights then.")
@@ -56,8 +63,10 @@ class GradioProvider(BaseProvider):
         self._page = page.queue(max_size=4 * WAITING)
         theme = gradio.themes.Base(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
         quietly = {"prevent_thread_lock": True, "quiet": True, "inline": False, "ssr_mode": False, "footer_links": []}
-        _, local, public = page.launch(**self._launch, **quietly, theme=theme)
-        self.url = public or local
+        secret = secrets.token_hex(16)
+        guarded = {"middleware": [Middleware(SecretPath, secret, [_STARTED])], "root_path": f"/{secret}"}
+        _, local, public = page.launch(**self._launch, **quietly, theme=theme, app_kwargs=guarded)
+        self.url = f"{(public or local).rstrip('/')}/{secret}/"
         print(f"Prompt the model at {self.url}", flush=True)
 
     def stop(self) -> None:

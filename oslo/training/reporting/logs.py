@@ -1,7 +1,6 @@
 """What rank 0 shows and writes of a run: the progress bar, the monitors' figures and the picture of them."""
 
 import json
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -43,10 +42,8 @@ def destinations(config: TrainConfig) -> dict[str, dict[str, Any]]:
         chosen = config.report_to
     elif any(sections.values()):
         chosen = [name for name, section in sections.items() if section and section.get("enabled", True)]
-    else:  # wandb sends figures off the machine, so it waits for a sign that it is wanted
-        is_set_up = any(f"WANDB_{name}" in os.environ for name in ("API_KEY", "MODE", "PROJECT"))
-        optional = ["tensorboard", "wandb"] if is_set_up else ["tensorboard"]
-        chosen = ["csv", *filter(extras.is_installed, optional)]
+    else:  # never wandb, which sends figures and generated text off the machine
+        chosen = ["csv", "tensorboard"] if extras.is_installed("tensorboard") else ["csv"]
     for name in {*chosen} - {"csv"}:
         extras.require(name, f"Logging to {name}")
     return {name: sections[name] for name in chosen}

@@ -84,7 +84,7 @@ def test_monitor_config_is_honoured_and_text_stays_text(tmp_path):
     assert json.loads((folder / "text.jsonl").read_text(encoding="utf-8"))["value"] == ["=1+1", "奥"]
 
 
-def test_wandb_is_used_once_it_is_set_up_or_asked_for(tmp_path, monkeypatch):
+def test_wandb_is_used_only_if_it_is_named(tmp_path, monkeypatch):
     logged = []
     run = types.SimpleNamespace(log=lambda values, step: logged.append(values), finish=lambda: logged.append("end"))
     monkeypatch.setattr(extras, "is_installed", lambda name: False)
@@ -93,8 +93,8 @@ def test_wandb_is_used_once_it_is_set_up_or_asked_for(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=lambda **_: run))
     monkeypatch.setattr(extras, "is_installed", lambda name: name == "wandb")
     for name in ("API_KEY", "MODE", "PROJECT"):
-        monkeypatch.delenv(f"WANDB_{name}", raising=False)
-    assert list(destinations(TrainConfig())) == ["csv"]
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    write(TrainConfig(output_dir=tmp_path), {"a": 1})
+        monkeypatch.setenv(f"WANDB_{name}", "online")
+    write(TrainConfig(output_dir=tmp_path), {"a": 0})
+    assert not logged
+    write(TrainConfig(output_dir=tmp_path, report_to=["wandb"]), {"a": 1})
     assert logged == [{"a": 1}, "end"]

@@ -2,7 +2,9 @@
 
 import threading
 import time
+from urllib.parse import urlsplit
 
+import httpx
 import psutil
 import pytest
 import transformers
@@ -14,6 +16,16 @@ from tests.support.compare import assert_same, weights
 from tests.support.training import records
 
 PROMPT = "<b>Oslo</b> is"
+
+
+def statuses(url):
+    """Of the printed address, and of requests by someone who knows only its port."""
+    with httpx.Client(base_url=f"http://{urlsplit(url).netloc}", trust_env=False) as client:
+        own = client.get(url).status_code
+        paths = ["/", "/config", "/gradio_api/info", f"/{'0' * 32}/", "/å/", urlsplit(url).path[:-2] + "/"]
+        replies = [client.get(path) for path in paths]
+        replies += [client.post(f"/gradio_api/{path}", json={"data": ["a"]}) for path in ("call/ask", "upload")]
+        return own, {reply.status_code for reply in replies}
 
 
 class Visitor(Callback):
@@ -29,8 +41,9 @@ class Visitor(Callback):
     def visit(self, url):
         from gradio_client import Client
 
-        port = int(url.rstrip("/").rpartition(":")[2])
+        port = urlsplit(url).port
         self.addresses = {c.laddr.ip for c in psutil.Process().net_connections() if c.laddr.port == port}
+        self.statuses = statuses(url)
         client = Client(url, verbose=False, analytics_enabled=False)
         self.replies = [client.predict(prompt, api_name="/ask") for prompt in (" ", "word " * 100, PROMPT)]
         client.close()
@@ -50,15 +63,15 @@ def train(source, folder, steps, has_page):
     Trainer(model, config, records(), data_provider=page, callbacks=[visitor] * has_page).train()
     tokens = model.eval().generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=5)[0, -5:]
     values = {name: value for name, (_, value) in weights(model).values.items()}
-    return values, tokenizer.decode(tokens), getattr(visitor, "replies", None), getattr(visitor, "addresses", None)
+    return values, tokenizer.decode(tokens), *map(vars(visitor).get, ("replies", "addresses", "statuses"))
 
 
 def test_a_prompt_is_answered_between_steps_and_changes_nothing(ranks, small_gpt2, tmp_path):
     with_page, without = (ranks.run(2, train, small_gpt2, tmp_path, 4, has_page) for has_page in (True, False))
     for visited, alone in zip(with_page, without, strict=True):
         assert_same([visited[0]], alone[0], 0)
-    (empty, long, answered), addresses = with_page[0][2:]
-    assert addresses == {"127.0.0.1"}
+    (empty, long, answered), addresses, (own, strangers) = with_page[0][2:]
+    assert addresses == {"127.0.0.1"} and own == 200 and strangers == {401}
     assert empty == ("", "The prompt is empty.") and "too long" in long[1]
     assert answered == (ranks.run(2, train, small_gpt2, tmp_path, 2, False)[0][1], "Answered after step 2.")
 
