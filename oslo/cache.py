@@ -9,3 +9,10 @@ def cache_folder(name: str) -> Path:
     if chosen := os.environ.get("OSLO_CACHE"):
         return Path(chosen, name).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "oslo", name).expanduser()
+
+
+def make_private_folder(folder: Path) -> None:
+    """Makes the folder and any missing parents, for this user alone. One that exists keeps its mode."""
+    for path in (*reversed(folder.parents), folder):
+        if not path.is_dir():
+            path.mkdir(0o700, exist_ok=True)

@@ -4,18 +4,23 @@ Two files cannot be renamed at once. So a finished pair is first named `*.ready`
 one that oslo reads, and the old index goes before either takes its final name.
 """
 
+import glob
 import os
+import re
 import secrets
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
 from typing import Any, BinaryIO, Self
 
 import numpy as np
 
+from oslo.data.partial_files import remove_if_abandoned, writers_lock
 from oslo.data.token_index import read_index, write_index
 
 READING_MODES = ("mmap", "lazy", "cached")
+_PARTIAL = re.compile(r"(\.partial-[0-9a-f]{8})(\.lock)?$")
 Prefix = str | os.PathLike[str]
 
 
@@ -28,6 +33,10 @@ def _paths(prefix: Prefix, ending: str = "") -> tuple[Path, Path]:
     stem = os.fspath(prefix)
     stem = stem[:-4] if stem.endswith((".bin", ".idx")) else stem
     return Path(f"{stem}.bin{ending}"), Path(f"{stem}.idx{ending}")
+
+
+def _lock_of(partial: Path) -> Path:
+    return partial.with_name(f"{partial.name}.lock")
 
 
 class TokenFile:
@@ -86,9 +95,26 @@ class TokenWriter:
         folder = self._partial[0].parent
         folder.mkdir(parents=True, exist_ok=True)
         self._complete()
-        self._lengths = tempfile.TemporaryFile(dir=folder)
-        self._tokens = self._partial[0].open("xb")
+        self._remove_abandoned()
+        with ExitStack() as stack:
+            lock = _lock_of(self._partial[0])
+            stack.callback(lock.unlink, missing_ok=True)
+            stack.enter_context(writers_lock(lock))
+            for path in self._partial:
+                stack.callback(path.unlink, missing_ok=True)
+            self._lengths = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            self._tokens = stack.enter_context(self._partial[0].open("xb"))
+            self._opened = stack.pop_all()
         return self
+
+    def _remove_abandoned(self) -> None:
+        """What writers of this pair have left when they were killed."""
+        tokens = _paths(self._prefix)[0]
+        names = [path.name for path in tokens.parent.glob(f"{glob.escape(tokens.stem)}.*.partial-*")]
+        for ending in {found[1] for name in names if (found := _PARTIAL.search(name))}:
+            partials = _paths(self._prefix, ending)
+            lock = _lock_of(partials[0])
+            remove_if_abandoned([*partials, lock], lock)
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
         """Documents of these lengths, end to end."""
@@ -98,13 +124,9 @@ class TokenWriter:
         self.tokens = self.tokens + len(tokens)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        try:
-            with self._tokens, self._lengths:
-                if error is None:
-                    self._commit()
-        finally:
-            for path in self._partial:
-                path.unlink(missing_ok=True)
+        with self._opened:
+            if error is None:
+                self._commit()
 
     def _commit(self) -> None:
         _sync(self._tokens)

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -10,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oslo.data.token_file import READING_MODES, TokenFile
+from oslo.data.token_file import READING_MODES, TokenFile, TokenWriter
 from oslo.data.token_index import write_index
 from tests.data.files import read, write
+from tests.support.ranks import CONTEXT
 
 SAMPLES = Path(__file__).parent / "samples"
 DOCUMENTS = [[5, 60000, 7], [8], [9, 10, 11, 12]]
@@ -104,3 +106,20 @@ def test_an_open_file_outlives_its_replacement(tmp_path, mode):
     opened = TokenFile(write(tmp_path / "corpus", [[1, 2]]), mode)
     write(tmp_path / "corpus", [[3]])
     assert opened[0].tolist() == [1, 2]
+
+
+def killed_while_writing(prefix):
+    with TokenWriter(prefix, 100):
+        signal.raise_signal(signal.SIGKILL)
+
+
+def test_the_next_write_removes_a_killed_ones_files_but_not_a_living_ones(tmp_path):
+    prefix = tmp_path / "a[1].b"
+    process = CONTEXT.Process(target=killed_while_writing, args=[prefix])
+    process.start()
+    process.join(120)
+    assert list(tmp_path.glob("*.partial-*"))
+    with TokenWriter(prefix, 100) as living:
+        write(prefix, DOCUMENTS)
+        living.add(np.array([1, 2]), np.array([2]))
+    assert read(prefix) == [[1, 2]] and sorted(os.listdir(tmp_path)) == ["a[1].b.bin", "a[1].b.idx"]

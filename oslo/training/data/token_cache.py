@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import pickle
-import secrets
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -20,11 +19,11 @@ from typing import Any
 
 import tokenizers
 import transformers
-from filelock import FileLock
 from tqdm import tqdm
 
-from oslo.cache import cache_folder
+from oslo.cache import cache_folder, make_private_folder
 from oslo.data.forms import FORMS, KEYS
+from oslo.data.partial_files import remove_if_abandoned, writers_lock
 from oslo.data.records import Record, RecordReader, rows_of
 from oslo.training.data.chunks import CHUNK_BYTES, read_chunks, tokenize_chunks
 from oslo.training.data.token_store import VERSION, Report, TokenStore, is_whole, map_store, write_store
@@ -107,14 +106,15 @@ def _entry_name(data: list[Any], tokenizer: Any, limit: int | None, ignore_field
 def _cached(name: str, make_parts: Callable[[], Iterator[TokenStore]], report: Report) -> TokenStore:
     folder = cache_folder("records")
     path = folder / f"{name}.tokens"
+    _remove_abandoned(folder)
     if is_whole(path):
         return map_store(path)
-    partial = folder / f"{name}.{secrets.token_hex(4)}.partial"
+    partial = folder / f"{name}.partial"
     with ExitStack() as stack:
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / f"{name}.lock"))
-            partial.touch()
+            make_private_folder(folder)
+            stack.enter_context(writers_lock(folder / f"{name}.lock"))
+            partial.touch(0o600)  # the tokens give the records away
         except OSError as error:
             advice = "Set OSLO_CACHE to a folder that can be written"
             warnings.warn(f"The tokens stay in memory, and are not cached: {error}. {advice}.", stacklevel=4)
@@ -129,3 +129,10 @@ def _cached(name: str, make_parts: Callable[[], Iterator[TokenStore]], report: R
                 raise OSError(f"There is no room for the tokens in {folder}. Empty it, or set OSLO_CACHE.") from None
             os.replace(partial, path)
         return map_store(path)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """What runs that were killed while tokenising have left, of any data."""
+    for partial in folder.glob("*.partial"):
+        name = partial.name.partition(".")[0]
+        remove_if_abandoned([partial], folder / f"{name}.lock")

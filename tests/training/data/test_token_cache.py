@@ -4,14 +4,18 @@ import json
 import multiprocessing.reduction
 import os
 import pickle
+import signal
+import stat
 
 import pytest
 import transformers
+from filelock import FileLock
 
 from oslo.training import DatasetForTraining
 from oslo.training.data import chunks, token_cache, token_store
 from oslo.training.data.token_cache import RecordFiles
 from tests.support.chats import assistant, user
+from tests.support.ranks import job
 
 RECORDS = [{"id": index, "messages": [user(f"Twice {index}?"), assistant(str(2 * index))]} for index in range(60)]
 
@@ -107,6 +111,32 @@ def test_without_a_cache_that_can_be_written_the_tokens_stay_in_memory(tokenizer
     cache.parent.write_text("a file in the folder's place")
     with pytest.warns(UserWarning, match="not cached.*OSLO_CACHE"):
         assert items(DatasetForTraining(files, tokenizer)) == items(DatasetForTraining(RECORDS, tokenizer))
+
+
+def killed_while_tokenising(files, folder, cache):
+    os.environ["OSLO_CACHE"] = str(cache.parent)
+    token_cache.tokenize_chunks = lambda *_: map(signal.raise_signal, [signal.SIGKILL])
+    DatasetForTraining(files, transformers.AutoTokenizer.from_pretrained(folder), 100)
+
+
+def test_what_a_killed_run_has_left_is_removed_but_not_a_living_ones(chatty, tokenizer, cache, files):
+    DatasetForTraining(files, tokenizer)
+    with job(1, killed_while_tokenising, files, chatty, cache) as (process,):
+        process.join(120)
+    assert len(list(cache.glob("*.partial"))) == 1
+    with FileLock(cache / "living.lock"):
+        (cache / "living.partial").touch()
+        DatasetForTraining(files, tokenizer)
+    assert list(cache.glob("*.partial")) == [cache / "living.partial"]
+
+
+def test_no_other_user_can_read_the_cache(tokenizer, cache, files):
+    usual = os.umask(0)
+    try:
+        DatasetForTraining(files, tokenizer)
+    finally:
+        os.umask(usual)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (cache.parent, cache, *cache.iterdir())} == {0o700, 0o600}
 
 
 def read_on_a_rank(files, folder, cache):
