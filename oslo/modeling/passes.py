@@ -28,6 +28,7 @@ from oslo.parallel.tensor.split import split_tensors
 from oslo.quantization.convert import Quantization
 from oslo.runtime.scaler import watch_for_torch_scaler
 from oslo.runtime.state import Placement
+from oslo.runtime.state_dicts import guard_state_dicts
 
 
 def shard_and_fill(
@@ -96,6 +97,8 @@ def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         model._placement.guard = SliceGuard(model, mesh.tensor)
     if mesh.holders.size > 1:
         watch_for_torch_scaler(model)
+    if mesh.world.size > 1:
+        guard_state_dicts(model, mesh)
 
 
 def _shard_over_replicas(model: PreTrainedModel, blocks: list[nn.Module], layout: Layout, mesh: Mesh) -> None:

@@ -1,18 +1,16 @@
-"""Finds the wrappers that users build around a model by hand. This is the only file that reads the call stack.
+"""Finds the wrappers that users build around a model by hand, on the call stack.
 
 DDP, DeepSpeed, `fully_shard`, peft and torch's GradScaler do not tell a model that they exist. oslo's own loops do,
 through `Engine.calling`, and never depend on this search.
 """
 
 import sys
-from collections.abc import Iterator
-from types import FrameType
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from oslo.compat.call_stack import callers_of, variables_of
 from oslo.compat.peft import refuse_stock_peft
 from oslo.compat.torch_private import COMPOSING_FUNCTION, being_composed
 from oslo.distributed.mesh import Mesh
@@ -37,26 +35,12 @@ _DROP_INS = {
 }
 
 
-def _frames(function: str) -> Iterator[dict[str, Any]]:
-    """The local variables of the functions of that name that are running on this thread, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == function:
-            yield frame.f_locals
-        frame = frame.f_back
-
-
-def _callers(method: str) -> Iterator[Any]:
-    """The objects whose method of that name is running on this thread, innermost first."""
-    return (variables.get("self") for variables in _frames(method))
-
-
 def _refuse_stock_trainer(model: nn.Module) -> None:
     """transformers' and TRL's trainers list the model's modules before they compute with it."""
     trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     if trainer_class is None:
         return
-    for caller in (*_callers("train"), *_callers("evaluation_loop"), *_callers("compute_ref_log_probs")):
+    for caller in (*callers_of("train"), *callers_of("evaluation_loop"), *callers_of("compute_ref_log_probs")):
         if not isinstance(caller, trainer_class) or getattr(caller, "is_parallel_trainer", False):
             continue
         trained = caller.model
@@ -89,14 +73,14 @@ def _way_out(trainer_class: type) -> str:
 def check_new_wrapper(model: nn.Module, mesh: Mesh, has_fsdp: bool) -> None:
     """Refuses a wrapper that is being built around the model now, if it is set up wrongly."""
     _refuse_stock_trainer(model)
-    for variables in _frames(COMPOSING_FUNCTION):
+    for variables in variables_of(COMPOSING_FUNCTION):
         composition = being_composed(variables)
         if composition is not None and not isinstance(composition.module, Unit):
             if has_fsdp:
                 refuse_beside_fsdp(composition.name)
             check_new_composition(composition.name, composition.ranks, mesh)
 
-    for caller in _callers("__init__"):
+    for caller in callers_of("__init__"):
         is_torchs = isinstance(caller, nn.Module) and type(caller).__module__.startswith("torch.distributed.")
         if has_fsdp and (is_torchs or isinstance(caller, DistributedDataParallel) or is_deepspeed(caller)):
             refuse_beside_fsdp(type(caller).__name__)
@@ -114,7 +98,7 @@ def check_new_wrapper(model: nn.Module, mesh: Mesh, has_fsdp: bool) -> None:
 
 def calling_engine(model: nn.Module, mesh: Mesh) -> Engine:
     """The engine whose `forward` is calling the model now. Refuses one that is set up wrongly."""
-    for caller in _callers("forward"):
+    for caller in callers_of("forward"):
         if isinstance(caller, DistributedDataParallel) and model in caller.modules():
             return DdpEngine(caller)
         if is_deepspeed(caller) and model in caller.modules():
@@ -126,9 +110,9 @@ def calling_engine(model: nn.Module, mesh: Mesh) -> Engine:
 
 def is_deepspeed_loading() -> bool:
     """Whether this thread is inside a DeepSpeed engine's `load_checkpoint`."""
-    return any(map(is_deepspeed, _callers("load_checkpoint")))
+    return any(map(is_deepspeed, callers_of("load_checkpoint")))
 
 
 def stepping_scaler() -> torch.amp.GradScaler | None:
     """The loss scaler whose `step` is calling an optimizer now."""
-    return next((caller for caller in _callers("step") if isinstance(caller, torch.amp.GradScaler)), None)
+    return next((caller for caller in callers_of("step") if isinstance(caller, torch.amp.GradScaler)), None)
