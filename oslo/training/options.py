@@ -77,7 +77,7 @@ class TrainOptions(Settings):
     )
     warmup_steps: NonNegativeInt = setting(0, "over which the rate rises from zero")
     weight_decay: float = setting(0.0, "of matrices, and not of biases or norms", ge=0)
-    max_grad_norm: float = setting(1.0, "0 does not clip", ge=0)
+    max_grad_norm: float = setting(1.0, "0 does not clip, and is the default with adalomo", ge=0)
     seed: int = setting(42, "for new weights, the order of the data and dropout", ge=0, lt=2**63)
 
     peft_type: PeftType = setting(PeftType.ALL, "what is trained")
@@ -180,6 +180,12 @@ class TrainOptions(Settings):
                 vars(self)[name] = settings.get(key, type(self).model_fields[name].default)
             elif settings.get(key, getattr(self, name)) != getattr(self, name):
                 raise ValueError(f"{name} is {getattr(self, name)}, but ds_config has {key}={settings[key]}.")
+        # AdaLomo bounds each update by itself, without the second pass that a norm takes.
+        is_clipping_given = "max_grad_norm" in self.model_fields_set or "gradient_clipping" in settings
+        if self.optimizer == "adalomo" and not is_clipping_given:
+            vars(self)["max_grad_norm"] = 0.0
+        if self.optimizer != "adamw" and "optimizer" in settings:
+            raise ValueError(f"optimizer is {self.optimizer}, and ds_config has one too. Leave one of them out.")
         if self.optimizer.endswith("lomo"):
             self.check_for_lomo(self.pp_size)
 

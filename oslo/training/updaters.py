@@ -1,6 +1,5 @@
 """The three ways to take a step: with a torch optimizer, with DeepSpeed's own, and with LOMO."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -77,6 +76,7 @@ class TorchUpdater(Updater):
         choice.check_on_slices(optimizer, is_sliced, self.mesh.pipeline.size > 1)
         self._is_checked = not is_sliced  # by the state that the optimizer's first step leaves
         if precision.chosen(config) == "fp16":
+            _refuse_fp16_gradients(model)
             self.scaler = GradScaler(model)
         # Under DDP, gradients live in its buckets. Those are small from the start, so rebuilding them takes no room.
         self.engine = replicate(model, gradient_as_bucket_view=True, bucket_cap_mb_list=[25])
@@ -124,6 +124,16 @@ class TorchUpdater(Updater):
         if self.config.max_grad_norm:
             self.grad_norm = self.model.clip_grad_norm_(self.config.max_grad_norm)
         return torch.stack(losses).sum()
+
+
+def _refuse_fp16_gradients(model: Any) -> None:
+    with failing_together(model.mpu.world):
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and parameter.dtype == torch.float16:
+                raise ValueError(
+                    f"{name} is trained in fp16, where its gradient would underflow once the loss scale is taken off. "
+                    "Use precision bf16, or load the model in fp32 with model_args: {dtype: float32}."
+                )
 
 
 def _start_deepspeed(model: Any, config: TrainConfig, settings: dict[str, Any], **arguments: Any) -> DeepSpeedEngine:
@@ -192,17 +202,20 @@ class LomoUpdater(Updater):
         self.optimizer = optimizer
         self._partitioner: DeepSpeedEngine | None = None
         settings = ds_config.engine_settings(config.ds_config)
-        if optimizer.clip_grad_norm is None and (
-            "max_grad_norm" in config.model_fields_set or "gradient_clipping" in settings
-        ):
+        is_given = "max_grad_norm" in config.model_fields_set or "gradient_clipping" in settings
+        if optimizer.clip_grad_norm is None:
             optimizer.clip_grad_norm = config.max_grad_norm
-        if ignored := {"optimizer", "scheduler"} & settings.keys():
-            warnings.warn(f"With LOMO, the {' and '.join(sorted(ignored))} in ds_config has no effect.", stacklevel=4)
+        elif is_given and optimizer.clip_grad_norm != config.max_grad_norm:
+            raise ValueError(
+                f"The optimizer has clip_grad_norm={optimizer.clip_grad_norm}, and the config clips at "
+                f"{config.max_grad_norm}. Leave one of them out."
+            )
+        if unusable := {"optimizer", "scheduler"} & settings.keys():
+            raise ValueError(f"LOMO takes its own steps, so it cannot use the {min(unusable)} in ds_config. Remove it.")
         if ds_config.zero_stage(settings) == 3:
             settings["zero_optimization"].pop("offload_optimizer", None)
             # Its hooks on the modules gather the weights. The engine itself is never called.
-            used = {key: value for key, value in settings.items() if key not in ignored}
-            self._partitioner = _start_deepspeed(model, config, used)
+            self._partitioner = _start_deepspeed(model, config, settings)
         self.engine = engine_of(model)
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
@@ -226,7 +239,7 @@ def make_updater(model: Any, config: TrainConfig, loss_fn: LossFunction | None, 
     with failing_together(model.mpu.world):
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             optimizer = optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
-        elif optimizer is None and ("optimizer" not in settings or config.optimizer.endswith("lomo")):
+        elif optimizer is None and "optimizer" not in settings:
             optimizer = choice.make_optimizer(model, config)
         groups = optimizer.param_groups if optimizer is not None else ()
         if not {parameter for group in groups for parameter in group["params"]} <= {*model.parameters()}:

@@ -42,6 +42,7 @@ def test_a_refused_assignment_changes_nothing():
         ({"optimizer": "lomo", "gradient_accumulation_steps": 2}, "does not work with gradient accumulation"),
         ({"optimizer": "lomo", "ds_config": {"fp16": {"enabled": True}}}, "does not work with fp16"),
         ({"batch_size": 2, "ds_config": {"train_micro_batch_size_per_gpu": 3}}, "ds_config has train_micro"),
+        ({"optimizer": "sgd", "ds_config": {"optimizer": {"type": "Adam"}}}, "ds_config has one too"),
         ({"ds_config": {"zero_optimization": 3}}, "zero_optimization must hold names"),
         ({"precision": "fp32", "ds_config": {"bf16": {"enabled": True}}}, "ds_config says bf16"),
     ],

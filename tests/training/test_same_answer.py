@@ -121,6 +121,8 @@ OFFLOADED = zero(3, offload_optimizer={"device": "cpu"}, offload_param={"device"
 )
 def test_lomo_matches_clipped_sgd(ranks, tmp_path, layout, clipping, values):
     sgd = functools.partial(SGD, weight_decay=0.01)
+    if "clip_grad_norm" not in clipping:
+        values = values | {"max_grad_norm": 0}
     expected = by_hand(sgd, STEPS // 2, norm=clipping.get("clip_grad_norm"), value=clipping.get("clip_grad_value"))
     lomo = functools.partial(with_optimizer, Lomo, {"lr": 0.3, "weight_decay": 0.01, **clipping})
     check(ranks, layout, tmp_path, expected, lomo, accumulated=1, max_steps=STEPS // 2, **values)
@@ -133,7 +135,18 @@ def test_adalomo_matches_adafactor_on_whole_tensors(ranks, tmp_path, layout, val
     options = {"lr": 0.01, "weight_decay": 0.1}
     expected = by_hand(functools.partial(transformers.Adafactor, relative_step=False, **options), name=LLAMA)
     adalomo = functools.partial(with_optimizer, AdaLomo, options)
-    check(ranks, layout, tmp_path, expected, adalomo, name=LLAMA, accumulated=1, **values)
+    check(ranks, layout, tmp_path, expected, adalomo, name=LLAMA, accumulated=1, max_grad_norm=0, **values)
+
+
+@pytest.mark.parametrize(
+    ("cls", "reference"),
+    [(Lomo, torch.optim.SGD), (AdaLomo, functools.partial(transformers.Adafactor, relative_step=False))],
+    ids=["Lomo", "AdaLomo"],
+)
+def test_a_lomo_with_no_norm_of_its_own_clips_at_the_configs_default(ranks, tmp_path, cls, reference):
+    expected = by_hand(functools.partial(reference, lr=0.01), name=LLAMA, norm=1.0)
+    lomo = functools.partial(with_optimizer, cls, {"lr": 0.01})
+    check(ranks, Layout(2, 1), tmp_path, expected, lomo, name=LLAMA, accumulated=1)
 
 
 def test_lomo_never_holds_many_gradients_and_repeats_its_dropout():

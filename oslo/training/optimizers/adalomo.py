@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from oslo.distributed.shard import Shard
 from oslo.kernels import buffers
 from oslo.parallel.data.deepspeed import is_partitioned
+from oslo.training.optimizers import rounding
 from oslo.training.optimizers.lomo import Lomo, sum_of_squares
 
 
@@ -51,7 +52,7 @@ class AdaLomo(Lomo):
             for dim, factor in ((-1, rows / rows.mean(-1, keepdim=True)), (-2, columns)):
                 change *= _local(factor.rsqrt().unsqueeze(dim), shard, grad.ndim + dim)
 
-        weights, own = self._weights.own_part(parameter, grad.copy_(change))
+        weights, own = self._weights.own_part(parameter, change)
         sizes = torch.stack([sum_of_squares(weights).to(change), sum_of_squares(change)])
         if is_partitioned(parameter):
             dist.all_reduce(sizes[:1], group=self.mesh.gradient.group)
@@ -59,7 +60,8 @@ class AdaLomo(Lomo):
         own /= (change_size / self.clip_threshold).clamp(min=1)
         if group["weight_decay"]:
             own.add_(weights, alpha=group["weight_decay"])
-        weights.sub_(own.mul_(group["lr"] * weight_size.clamp(min=self.eps[1])))
+        own *= group["lr"] * weight_size.clamp(min=self.eps[1])
+        rounding.add_(weights, own, -1.0, self._updates.seed(parameter, group))
 
     def _average(self, state: dict[str, Any], name: str, squares: Tensor) -> Tensor:
         old = state[name].to(squares) if name in state else torch.zeros_like(squares)

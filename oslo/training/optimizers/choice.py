@@ -7,7 +7,9 @@ import transformers
 from torch.optim import Optimizer
 
 from oslo.distributed.shard import Shard
+from oslo.training import ds_config
 from oslo.training.config import TrainConfig
+from oslo.training.optimizers import rounding, sixteen_bits
 from oslo.training.optimizers.adalomo import AdaLomo
 from oslo.training.optimizers.lomo import Lomo
 from oslo.training.optimizers.muon import Muon
@@ -21,16 +23,9 @@ def make_optimizer(model: Any, config: TrainConfig) -> Optimizer:
         return Muon(model, config.learning_rate, config.weight_decay)
     if config.optimizer.endswith("lomo"):
         cls = Lomo if config.optimizer == "lomo" else AdaLomo
-        # AdaLomo bounds each update by itself, without the second pass that a norm takes.
-        clip = config.max_grad_norm if cls is Lomo else None
-        optimizer: Optimizer = cls(model, config.learning_rate, clip_grad_norm=clip)
+        optimizer: Optimizer = cls(model, config.learning_rate)
     else:
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not trained:
-            raise ValueError("This rank has no parameter that requires a gradient. Leave each stage one to train.")
-        is_adam = config.optimizer == "adamw"
-        kind: Any = torch.optim.AdamW if is_adam else torch.optim.SGD
-        optimizer = kind(trained, config.learning_rate, weight_decay=0.0, fused=is_adam or None)
+        optimizer = _by_element(model, config)
     (group,) = optimizer.param_groups
     matrices, others = ([p for p in group["params"] if (p.ndim > 1) == wanted] for wanted in (True, False))
     if config.weight_decay and matrices:
@@ -38,6 +33,21 @@ def make_optimizer(model: Any, config: TrainConfig) -> Optimizer:
         if others:
             optimizer.add_param_group({"params": others})
     return optimizer
+
+
+def _by_element(model: Any, config: TrainConfig) -> Optimizer:
+    """AdamW or SGD."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trained:
+        raise ValueError("This rank has no parameter that requires a gradient. Leave each stage one to train.")
+    is_adam = config.optimizer == "adamw"
+    has_fp32_copy = bool(ds_config.engine_settings(config.ds_config))
+    # Frozen weights count too, so that all stages choose alike.
+    if any(map(rounding.is_narrow, model.parameters())) and not has_fp32_copy:
+        return (sixteen_bits.AdamW if is_adam else sixteen_bits.SGD)(model, trained, config.learning_rate)
+    if is_adam:
+        return torch.optim.AdamW(trained, config.learning_rate, weight_decay=0.0, fused=True)
+    return torch.optim.SGD(trained, config.learning_rate)
 
 
 def make_scheduler(optimizer: Optimizer, config: TrainConfig, steps: int, is_users: bool) -> Any:

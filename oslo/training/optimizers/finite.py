@@ -13,6 +13,7 @@ from oslo.distributed.shard import local_shards
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp import FsdpEngine
+from oslo.training.optimizers import sixteen_bits
 from oslo.training.optimizers.lomo import sum_of_squares
 
 
@@ -39,7 +40,7 @@ def step_unless(is_bad: Tensor, optimizer: Optimizer) -> None:
 
     Fused Adam reads the flag on the device, as it does for torch's GradScaler. For any other optimizer the host does.
     """
-    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, sixteen_bits.AdamW)
     if is_adam and all(group.get("fused") for group in optimizer.param_groups):
         vars(optimizer)["found_inf"] = is_bad
         try:

@@ -17,6 +17,8 @@ from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
 from oslo.kernels import buffers
 from oslo.parallel.data.deepspeed import ZeroWeights
+from oslo.training.optimizers import rounding
+from oslo.training.optimizers.sixteen_bits import Updates, count_step
 
 _CHUNK = 1 << 18  # elements
 LOOP = "loss = optimizer.step(lambda: oslo.forward_backward(model, **batch))"
@@ -39,11 +41,12 @@ class Lomo(Optimizer):
 
     Give it to a `Trainer`, or call `optimizer.step(closure)` with one that runs forward and backward.
 
-    It averages each gradient over the replicas itself, so the model needs no `DistributedDataParallel`.
+    It averages each gradient over the replicas itself, so the model needs no `DistributedDataParallel`. bf16
+    weights are rounded stochastically, so that they get SGD's update in expectation.
 
     Args:
         clip_grad_norm: clips by the whole model's norm. A first pass finds it, so the closure runs twice, with the
-            same dropout.
+            same dropout. If it is None, a `Trainer` sets it to its `max_grad_norm`.
         clip_grad_value: clamps each element, before any clipping by norm.
     """
 
@@ -70,6 +73,7 @@ class Lomo(Optimizer):
         self.grad_norm: float | None = None  # of the last step, if it was clipped by it
         self.mesh: Any = None
         self._weights = ZeroWeights(model)
+        self._updates = Updates(model)
         self._look_at_model()
 
     def _look_at_model(self) -> None:
@@ -93,6 +97,8 @@ class Lomo(Optimizer):
             raise ValueError(f"LOMO updates the weights during the backward pass, so it has to run that: {LOOP}")
         if self.mesh is None:
             self._look_at_model()
+        for group in self.param_groups:
+            count_step(group)
         if not self.clip_grad_norm:
             return self._unclipped_pass(closure)
         scale = self._clipping(closure)
@@ -122,10 +128,8 @@ class Lomo(Optimizer):
     def update(self, parameter: nn.Parameter, grad: Tensor, scale: float, group: dict[str, Any]) -> None:
         """`scale * grad` is the gradient of this rank's whole slice, and may be overwritten."""
         weights, grad = self._weights.own_part(parameter, grad)
-        if group["weight_decay"]:
-            grad = grad.mul_(scale).add_(weights, alpha=group["weight_decay"])
-            scale = 1.0
-        weights.add_(grad, alpha=-group["lr"] * scale)
+        rate = group["lr"]
+        rounding.add_(weights, grad, -rate * scale, self._updates.seed(parameter, group), rate * group["weight_decay"])
 
     def _clipping(self, closure: Callable[[], Any]) -> float:
         device = self._device

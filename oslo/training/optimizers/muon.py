@@ -12,14 +12,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.adamw import adamw
 
 from oslo.compat.wrapped import model_in
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
-from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.deepspeed import is_partitioned
+from oslo.training.optimizers import rounding
+from oslo.training.optimizers.sixteen_bits import Updates, WideMoments, count_step
 from oslo.training.optimizers.whole_matrices import WholeMatrices
 
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -39,11 +38,12 @@ def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
     return x.t() if is_tall else x
 
 
-class Muon(Optimizer):
+class Muon(WideMoments):
     """`torch.optim.Muon`'s update for each matrix in the model's blocks, and AdamW's for the other parameters.
 
     Make it from the model once that is sharded and has any adapter, and call `step` on every rank. Its groups are
     Muon's matrices, AdamW's matrices (such as embeddings and stacked experts), and vectors, which do not decay.
+    16-bit weights are rounded stochastically.
 
     Args:
         model: a transformers model, parallel or not, or an adapter or DDP around one.
@@ -97,7 +97,8 @@ class Muon(Optimizer):
         ]
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
         self._model = base
-        self._local = engine_of(base).stored_value
+        self._updates = Updates(base)
+        self._local = self._updates.local
         self._matrices: WholeMatrices | None = None  # made in the first step, since that communicates
 
     @torch.no_grad()
@@ -106,7 +107,7 @@ class Muon(Optimizer):
             loss = None if closure is None else closure()
         self._muon_step(self.param_groups[0])
         for group in self.param_groups[1:]:
-            self._adamw_step(group)
+            self._updates.adamw(group, self.state)
         return loss
 
     def _shards(self) -> dict[nn.Parameter, Shard]:
@@ -115,6 +116,7 @@ class Muon(Optimizer):
         return {value: Shard(name, tuple(value.shape)) for name, value in self._model.named_parameters()}
 
     def _muon_step(self, group: dict[str, Any]) -> None:
+        count_step(group)
         mesh = getattr(self._model, "mpu", None)
         if self._matrices is None:
             shards = self._shards()
@@ -139,35 +141,9 @@ class Muon(Optimizer):
             parameter, shard = self._by_name[name]
             if parameter.grad is not None:
                 weight = self._local(parameter)
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update.to(weight.device), alpha=-group["lr"] * _scale(shard.shape, group["adjust_lr_fn"]))
-
-    def _adamw_step(self, group: dict[str, Any]) -> None:
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        if not parameters:
-            return
-        states = [self.state[parameter] for parameter in parameters]
-        for parameter, state in zip(parameters, states, strict=True):
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=self._local(parameter).device)
-                state["exp_avg"] = torch.zeros_like(parameter)
-                state["exp_avg_sq"] = torch.zeros_like(parameter)
-        adamw(
-            params=[self._local(parameter) for parameter in parameters],
-            grads=[self._local(parameter.grad) for parameter in parameters],
-            exp_avgs=[self._local(state["exp_avg"]) for state in states],
-            exp_avg_sqs=[self._local(state["exp_avg_sq"]) for state in states],
-            max_exp_avg_sqs=[],
-            state_steps=[state["step"] for state in states],
-            fused=True,
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
+                rate = group["lr"] * _scale(shard.shape, group["adjust_lr_fn"])
+                seed = self._updates.seed(parameter, group)
+                rounding.add_(weight, update.to(weight.device), -rate, seed, group["lr"] * group["weight_decay"])
 
 
 def _hidden_matrices(model: Any) -> set[nn.Parameter]:
