@@ -64,8 +64,10 @@ class GradioProvider(BaseProvider):
         theme = gradio.themes.Base(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
         quietly = {"prevent_thread_lock": True, "quiet": True, "inline": False, "ssr_mode": False, "footer_links": []}
         secret = secrets.token_hex(16)
-        guarded = {"middleware": [Middleware(SecretPath, secret, [_STARTED])], "root_path": f"/{secret}"}
-        _, local, public = page.launch(**self._launch, **quietly, theme=theme, app_kwargs=guarded)
+        guard = Middleware(SecretPath, secret, [_STARTED])
+        guarded = {"root_path": f"/{secret}", "app_kwargs": {"middleware": [guard]}}
+        # A browser keeps the history by port, so whoever serves there next could read it.
+        _, local, public = page.launch(**self._launch, **quietly, **guarded, theme=theme, run_history=False)
         self.url = f"{(public or local).rstrip('/')}/{secret}/"
         print(f"Prompt the model at {self.url}", flush=True)
 
