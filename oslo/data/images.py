@@ -108,16 +108,18 @@ def _source(given: Any, folder: Path) -> Source:
 
 
 def open_image(source: Source) -> Any:
-    """A PIL image in RGB, upright as its EXIF data says. Raises ValueError with the cause."""
+    """A PIL image in RGB, as a viewer shows it. Raises ValueError with the cause."""
     extras.require("images", "Reading images", "PIL")
-    from PIL import Image, ImageOps
+    from PIL import Image
+
+    from oslo.data.pixels import as_shown
 
     name = f"its image {source}" if isinstance(source, Path) else "an image in it"
     try:
         if not isinstance(source, Path | bytes):
-            return ImageOps.exif_transpose(source).convert("RGB")
+            return as_shown(source)
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
+            return as_shown(image)
     except FileNotFoundError:
         raise ValueError(f"{name} does not exist. A relative path starts in the data file's folder.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
