@@ -291,7 +291,7 @@ class Trainer:
             self._tell("on_save", folder)
 
         if not in_background:
-            self.save_checkpoint(folder)
+            self._save_now(folder, outdated)
             afterwards()
             return folder
 
@@ -299,13 +299,22 @@ class Trainer:
             save_tokenizer(self.tokenizer, folder, self._mesh)
             afterwards()
 
-        self._writer.start(self._prepare_checkpoint(folder, self._writer.host), with_tokenizer)
+        self._writer.start(self._prepare_checkpoint(folder, outdated, self._writer.host), with_tokenizer)
         return folder
 
-    def _prepare_checkpoint(self, folder: Path, host: Mesh | None = None) -> Callable[[], None]:
+    def _save_now(self, folder: Path, replaces: Sequence[Path] = ()) -> None:
+        with signals.postponing_stop_requests():
+            self._writer.finish()
+            write = self._prepare_checkpoint(folder, replaces)
+            write()
+            save_tokenizer(self.tokenizer, folder, self._mesh)
+
+    def _prepare_checkpoint(
+        self, folder: Path, replaces: Sequence[Path], host: Mesh | None = None
+    ) -> Callable[[], None]:
         self._checkpoints.check_before_saving(self.state.step)
         self._output.before_writing(folder)
-        return self._checkpoints.prepare(folder, self.state, host)
+        return self._checkpoints.prepare(folder, self.state, replaces, host)
 
     def stop(self) -> None:
         """Ends the run before its next step. Any rank may call it."""
@@ -328,11 +337,7 @@ class Trainer:
 
     def save_checkpoint(self, folder: Folder) -> None:
         """All that a run needs to go on. A kill at any moment leaves the folder's last checkpoint whole."""
-        with signals.postponing_stop_requests():
-            self._writer.finish()
-            write = self._prepare_checkpoint(Path(folder))
-            write()
-            save_tokenizer(self.tokenizer, Path(folder), self._mesh)
+        self._save_now(Path(folder))
 
     def load_checkpoint(self, folder: Folder) -> None:
         """From a checkpoint, or the latest in a folder of them. `train` then continues from there.
@@ -354,7 +359,7 @@ class Trainer:
         is_scored_alike = self._record.is_scored_as(stored)
         if stored.state.best_value is not None and not is_scored_alike:
             notes.append("The evaluation has changed, so the search for the best checkpoint starts again.")
-        self._retention.resume(stored.state, self._output.resume(found, stored.state.step), is_scored_alike)
+        self._retention.resume(stored.state, self._output.resume(found, stored), is_scored_alike)
         self._say(" ".join([f"Resuming from {found}, after step {stored.state.step}.", *notes]))
 
     def _tell(self, event: str, *arguments: Any) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -19,6 +20,7 @@ _WEIGHTS = (
 )
 # Besides those of the tokenizer and the processor.
 _COMPANIONS = ("config.json", "*_config.json", "*.index*.json", "oslo_*.json", "train_config.yaml", "README.md")
+_BEGUN = re.compile(r"(optimizer|\.oslo-saving(\.trained)?)-[0-9a-f]{8}")  # what a save writes first
 
 
 class OutputFolder:
@@ -36,17 +38,20 @@ class OutputFolder:
         self._own: set[Path] = set()  # the folders whose contents are this run's, which it may replace
         self._earlier: dict[Path, Path] = {}  # for a folder, the subfolder into which this run sets things aside
         self._is_clear = False  # of other runs' checkpoints
+        self._replaced: list[Path] = []  # by the checkpoint that this run resumes from
 
     @property
     def _path(self) -> Path:
         return Path(self._config.output_dir)
 
-    def resume(self, checkpoint: Path, step: int) -> list[str]:
+    def resume(self, checkpoint: Path, stored: state_file.Stored) -> list[str]:
         """Adopts the checkpoints that lead up to this one, if it lies in `output_dir`. Returns their names."""
         self.holds_this_run = checkpoint.resolve().parent == self._path.resolve()
+        step = stored.state.step
         adopted = []
         if self.holds_this_run:
             adopted = [path for path in state_file.numbered_folders(self._path) if state_file.step_of(path) <= step]
+        self._replaced = [path for path in adopted if path.name in stored.replaces]
         self._own = {path.resolve() for path in (checkpoint, *adopted)}
         self._is_clear = False
         return all_gather_objects([path.name for path in adopted if state_file.path_in(path)], self._world)[0]
@@ -62,8 +67,17 @@ class OutputFolder:
                 "another output_dir."
             )
         self._is_clear = False
+        self._finish_removing(sources)
         if not in_use:
             self.before_periodic_save(step)
+
+    def _finish_removing(self, sources: set[Path]) -> None:
+        """Removes what a kill has left: checkpoints that a later one had replaced, and the first parts of a save."""
+        with failing_together(self._world):
+            for path in state_file.numbered_folders(self._path) if self._world.rank == 0 else ():
+                if (path in self._replaced or _is_killed_save(path)) and path.resolve() not in sources:
+                    state_file.remove(path)
+        self._replaced = []
 
     def before_periodic_save(self, step: int) -> None:
         if self._is_clear:
@@ -123,10 +137,10 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _is_killed_save(folder: Path) -> bool:
-    """Whether the folder holds only the first parts of a checkpoint, which the next save there clears away."""
+    """Whether the folder holds only the first parts of a checkpoint."""
     if not folder.is_dir() or state_file.path_in(folder):
         return False
-    return all(path.name.startswith(("optimizer-", ".oslo-saving")) for path in folder.iterdir())
+    return all(_BEGUN.fullmatch(path.name) for path in folder.iterdir())
 
 
 def _copy(source: Path, target: Path, copy_file: Callable[..., object]) -> None:

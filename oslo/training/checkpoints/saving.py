@@ -8,7 +8,7 @@ import pickle
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,10 +66,13 @@ class Checkpoints:
         check_that_all_ranks_save(self._mesh)
         finite.check_weights(self._base, self._mesh, step)
 
-    def prepare(self, folder: Path, state: TrainerState, host: Mesh | None = None) -> Callable[[], None]:
+    def prepare(
+        self, folder: Path, state: TrainerState, replaces: Sequence[Path] = (), host: Mesh | None = None
+    ) -> Callable[[], None]:
         """Takes all that the checkpoint needs from the run, and returns the function that writes it.
 
         Args:
+            replaces: the checkpoints that the caller removes afterwards. If it is killed first, a resume does.
             host: groups on which another thread is to write, from copies on the CPU, while the run goes on.
         """
         mesh = host or self._mesh
@@ -78,6 +81,7 @@ class Checkpoints:
         own_entry = self._hyperparameters.state() | {"step": state.step}
         per_rank = copy.deepcopy(all_gather_objects(own_entry, self._mesh.model))
         stored = Stored(inner.name, self._record.run, self._record.layout, copy.deepcopy(state), self._record.to_save())
+        stored.replaces = [path.name for path in replaces]
 
         if host is None:
             write_optimizer = partial(self._engine.save_optimizer, self._updater.optimizer, inner)

@@ -23,7 +23,7 @@ TRAINED = Names("trained")  # with an adapter, only what is trained is saved
 
 @dataclass
 class Stored:
-    """The contents of a state file. Older ones have no `record` and no `checksums`."""
+    """The contents of a state file. Older ones have no `record`, `checksums` or `replaces`."""
 
     folder: str  # the subfolder with the optimizer's state
     run: dict[str, Any]
@@ -31,6 +31,7 @@ class Stored:
     state: TrainerState
     record: dict[str, Any] = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)  # by path within the checkpoint
+    replaces: list[str] = field(default_factory=list)  # its run's checkpoints that are to go once it is saved
 
     @property
     def manifest(self) -> str:
@@ -96,6 +97,7 @@ def read(folder: Path) -> Stored:
         state.history = {name: [(step, value) for step, value in rows] for name, rows in state.history.items()}
         optional = {key: dict(contents.get(key, {})) for key in ("record", "checksums")}
         stored = Stored(contents["folder"], dict(contents["run"]), dict(contents["layout"]), state, **optional)
+        stored.replaces = list(contents.get("replaces", ()))
         _check_names(stored)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise OSError(f"{path} is damaged or incomplete: {type(error).__name__}: {error}.") from error
@@ -104,7 +106,7 @@ def read(folder: Path) -> Stored:
 
 def _check_names(stored: Stored) -> None:
     """The trainer opens and removes these paths, so none may lead out of the run's folder."""
-    for name in (stored.folder, *stored.state.checkpoints):
+    for name in (stored.folder, *stored.state.checkpoints, *stored.replaces):
         if not re.fullmatch(r"optimizer-[0-9a-f]{8}|checkpoint-\d+", name):
             raise ValueError(f"{name!r} is not the name of a checkpoint's folder")
     for name in stored.checksums:
