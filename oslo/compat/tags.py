@@ -67,7 +67,12 @@ def _twin(tensor: Tensor) -> Tensor:
 
 
 def _through_tag(method: Function) -> Function:
-    return lambda *args, **kwargs: _Tagged.__torch_function__(method, (), args, kwargs)
+    @functools.wraps(method)
+    def with_alias(*args: Any, **kwargs: Any) -> Tensor:
+        result = method(*args, **kwargs)
+        return result.view_as(result)  # it may be the DTensor's own local tensor, which must get no tag
+
+    return lambda *args, **kwargs: _Tagged.__torch_function__(with_alias, (), args, kwargs)
 
 
 @functools.cache

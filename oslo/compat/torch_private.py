@@ -14,9 +14,11 @@ from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from oslo.compat.tags import ignoring_tags
 from oslo.compat.torch_versions import fsdp_parameter_groups
 
 COMPOSING_FUNCTION = "wrapper"  # the name of the frame that `fully_shard` and `replicate` run in
+OVERFLOW_CHECK = torch._amp_foreach_non_finite_check_and_unscale_  # GradScaler's; of (gradients, flag, 1 / scale)
 
 
 def child(module: Any, path: str) -> Any:
@@ -244,7 +246,8 @@ class SharesOverflow(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
-        found = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        with ignoring_tags():  # by which torch's own scaler shares the flag of each dtype, in an exchange for each
+            found = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
         total = sum((count.to(found_inf.device) for count in found.values()), torch.zeros_like(found_inf))
         self.share(total)
         return {found_inf.device: total.clamp_(max=1)}

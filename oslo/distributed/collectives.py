@@ -1,7 +1,7 @@
 """Collectives along an axis of the mesh, with the gradients that tensor parallelism needs."""
 
 import builtins
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,22 @@ def all_gather(x: Tensor, axis: Axis) -> Tensor:
         return shared_memory.all_gather(x, channel, axis.size)
     gathered = x.new_empty(axis.size, *x.shape)
     dist.all_gather(list(gathered), x.contiguous(), group=axis.group)
+    return gathered
+
+
+def all_gather_among(x: Tensor, axis: Axis, absent: Collection[int]) -> Tensor:
+    """`all_gather` between the ranks of the axis that are not `absent`, which has ranks in the world."""
+    present = [rank for rank in axis.ranks if rank not in absent]
+    if len(present) == axis.size:
+        return all_gather(x, axis)
+    x = x.contiguous()
+    gathered = x.expand(len(present), *x.shape).clone()
+    transfers = []
+    for rank, place in zip(present, gathered, strict=True):
+        if rank != axis.ranks[axis.rank]:
+            transfers += [dist.P2POp(dist.isend, x, rank, axis.group), dist.P2POp(dist.irecv, place, rank, axis.group)]
+    for work in dist.batch_isend_irecv(transfers) if transfers else ():
+        work.wait()
     return gathered
 
 

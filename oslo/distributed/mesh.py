@@ -208,9 +208,9 @@ def _device_type(device: torch.device) -> str:
     return "cpu" if device.type == "meta" else device.type
 
 
-def stage_ranks(mesh: Mesh) -> list[int]:
-    """All the ranks of this rank's stage, across the replicas."""
-    return mesh._grid[mesh.pipeline.rank].flatten().tolist()
+def stage_ranks(mesh: Mesh, stage: int) -> list[int]:
+    """All the ranks of a stage, across the replicas."""
+    return mesh._grid[stage].flatten().tolist()
 
 
 def computing_ranks(mesh: Mesh) -> list[int]:

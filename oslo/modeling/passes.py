@@ -26,7 +26,8 @@ from oslo.parallel.pipeline.split import keep_stage
 from oslo.parallel.tensor.guard import SliceGuard
 from oslo.parallel.tensor.split import split_tensors
 from oslo.quantization.convert import Quantization
-from oslo.runtime.scaler import watch_for_torch_scaler
+from oslo.runtime import optimizer_steps
+from oslo.runtime.gradients import Gradients
 from oslo.runtime.state import Placement
 from oslo.runtime.state_dicts import guard_state_dicts
 
@@ -53,10 +54,13 @@ def shard_and_fill(
 def shard_in_memory(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     """Takes a model that has its weights, the same ones on every rank."""
     quantization = Quantization(model)
+    earlier_parameters = set(model.parameters())
     _run_passes(model, layout, mesh, quantization)
     quantization.fill(model, mesh.device, mesh.device)
     model.to(mesh.device)
     _prepare_engine(model, mesh)
+    if mesh.tensor.size > 1 or mesh.expert.size > 1 or layout.fsdp:
+        optimizer_steps.note_replaced(earlier_parameters - set(model.parameters()))
 
 
 def _run_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh, quantization: Quantization) -> None:
@@ -93,10 +97,12 @@ def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         postpone_weight_gradients(stage.blocks)
 
     model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, vocab_size)
-    if mesh.tensor.size > 1 and stage is None:  # stages refuse any call of a part of the model
-        model._placement.guard = SliceGuard(model, mesh.tensor)
     if mesh.holders.size > 1:
-        watch_for_torch_scaler(model)
+        gradients = model._placement.gradients = Gradients(model, mesh)
+        if mesh.tensor.size > 1 and stage is None:  # stages refuse any call of a part of the model
+            model._placement.guard = SliceGuard(model, mesh.tensor, gradients.tag_after_backward)
+    if mesh.holders.size > 1 or layout.fsdp:
+        optimizer_steps.watch(model)
     if mesh.world.size > 1:
         guard_state_dicts(model, mesh)
 

@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
 from oslo.distributed.axis import Axis
-from oslo.distributed.collectives import all_gather, failing_together
+from oslo.distributed.collectives import all_gather
+from oslo.distributed.meeting import Purpose, meet
+from oslo.distributed.mesh import Mesh, stage_ranks
 from oslo.distributed.random import draw_seed
 from oslo.losses import router_loss
 from oslo.losses.tasks import Batch
@@ -23,27 +25,29 @@ _NO_OPINION = -1  # of a rank that does not hold what the question is about
 class _Facts(NamedTuple):
     """What one rank tells the others before a call."""
 
-    has_fault: int
     seed: int
+    checksum: int
+    has_trained_weights: int
     inputs_need_gradients: int
     trains_tied_weight: int
-    took_scaled_step: int
+    took_step: int
     micro_batch_size: int
     is_training: int
     is_grad_enabled: int
 
 
-def _own_facts(model: PreTrainedModel, batch: Batch, has_fault: bool, trains_stages: bool, needs_seed: bool) -> _Facts:
+def _own_facts(model: PreTrainedModel, batch: Batch, trains_stages: bool, needs_seed: bool) -> _Facts:
     placement: Placement = model._placement
     tied_layer = placement.stage.tied_layer if trains_stages and placement.stage is not None else None
     has_trained_weights = any(parameter.requires_grad for parameter in model.parameters())
     inputs = [value for value in batch.values() if isinstance(value, Tensor)]
     return _Facts(
-        has_fault=has_fault,
         seed=draw_seed() if needs_seed else 0,
+        checksum=int(checksum(batch)),
+        has_trained_weights=has_trained_weights,
         inputs_need_gradients=trains_stages and any(value.requires_grad for value in inputs),
         trains_tied_weight=_NO_OPINION if tied_layer is None else tied_layer.weight.requires_grad,
-        took_scaled_step=placement.took_scaled_step if has_trained_weights else _NO_OPINION,
+        took_step=placement.took_step if has_trained_weights and placement.took_step is not None else _NO_OPINION,
         micro_batch_size=placement.micro_batch_size if trains_stages else 0,
         is_training=model.training,
         is_grad_enabled=torch.is_grad_enabled(),
@@ -59,26 +63,20 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
     placement: Placement = model._placement
     mesh = placement.mesh
     fault = refusals.fault_in_modules(model) if placement.is_sharded else None
-    own = _own_facts(model, batch, fault is not None, trains_stages, needs_seed)
-    placement.took_scaled_step = False
-
-    message = torch.tensor([*own, 0], device="cpu")
-    message[-1] = checksum(batch)
-    messages = all_gather(message, mesh.replica).tolist()
-    ranks = [_Facts(*values[:-1]) for values in messages]
-    checksums = [values[-1] for values in messages]
+    own = _own_facts(model, batch, trains_stages, needs_seed)
+    if placement.took_step:
+        placement.took_step = False
+    ranks = [_Facts(*numbers) for numbers in meet(mesh.replica, Purpose.CALL, own, fault)]
     micro_sizes = [rank.micro_batch_size for rank in ranks]
+    if trains_stages and placement.gradients is not None:
+        placement.gradients.resting_ranks = _resting_ranks(mesh, ranks)
 
-    if any(rank.has_fault for rank in ranks):
-        with failing_together(mesh.replica):
-            if fault is not None:
-                raise fault
-    if _differ(rank.took_scaled_step for rank in ranks):
+    if _differ(rank.took_step for rank in ranks):
         raise RuntimeError(
-            "The gradients overflowed on some ranks only, and torch's GradScaler let the others take the step, so "
-            "the model's parts no longer match. Go back to a checkpoint, and use oslo.GradScaler(model)."
+            "Only some ranks have taken the optimizer's step, so the model's parts no longer match. Go back to a "
+            "checkpoint. To skip a step, go by what all ranks share: the loss, or the result of clip_grad_norm_."
         )
-    if _differ(checksums):
+    if _differ(rank.checksum for rank in ranks):
         raise ValueError(
             f"Ranks {list(mesh.replica.ranks)} hold parts of one model, but were given different batches. Shard the "
             "data by model.mpu.get_data_parallel_rank(), not by the rank in the world, and shuffle with one seed."
@@ -97,6 +95,13 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
     return ranks[0].seed
 
 
+def _resting_ranks(mesh: Mesh, ranks: list[_Facts]) -> frozenset[int]:
+    """All the ranks of the stages that train nothing."""
+    per_stage = mesh.replica.size // mesh.pipeline.size
+    stages = [stage for stage in range(mesh.pipeline.size) if not ranks[stage * per_stage].has_trained_weights]
+    return frozenset(rank for stage in stages for rank in stage_ranks(mesh, stage))
+
+
 @contextmanager
 def agreeing_with_expert_ranks(model: PreTrainedModel, batch: Batch, has_loss: bool) -> Iterator[None]:
     """Surrounds a replica's own checks of a call, and raises on all its expert ranks if any would not join the others.
@@ -105,12 +110,15 @@ def agreeing_with_expert_ranks(model: PreTrainedModel, batch: Batch, has_loss: b
     """
     placement: Placement = model._placement
     axis = placement.mesh.expert
-    with failing_together(axis):
+    fault = None
+    try:
         yield
+    except Exception as error:
+        fault = error
     modes = [model.training, torch.is_grad_enabled()]
     if placement.stage is not None:  # whose passes these decide too
         modes += [has_loss, router_loss.is_wanted(model, batch)]
-    if any(map(_differ, all_gather(torch.tensor(modes, dtype=torch.long, device="cpu"), axis).T.tolist())):
+    if any(other != modes for other in meet(axis, Purpose.CALL, modes, fault)):
         raise ValueError(
             f"Ranks {list(axis.ranks)} divide the experts, but differ in train() mode, torch.no_grad(), labels or "
             f"{router_loss.SWITCH}. Call the model alike on all replicas."

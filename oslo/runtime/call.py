@@ -22,7 +22,7 @@ from oslo.parallel.pipeline.gpipe import WholeBatch
 from oslo.parallel.pipeline.one_f_one_b import check_last_loop_ended
 from oslo.parallel.pipeline.stage import Stage
 from oslo.runtime import batch as batches
-from oslo.runtime import refusals, split_rows
+from oslo.runtime import optimizer_steps, refusals, split_rows
 from oslo.runtime.agreement import agree, agreeing_with_expert_ranks
 from oslo.runtime.scoring import Scorer
 from oslo.runtime.staged import StagedCall
@@ -75,13 +75,15 @@ class Call:
         trains_stages = placement.stage is not None and has_graph
         with self._in_step_with_expert_ranks(placement):
             self._check(placement, trains_stages)
+        if placement.gradients is not None:
+            optimizer_steps.watch(self._model)  # which may be a copy of the one that was sharded
         engine = self._engine(placement)
         engine.before_call()
         if placement.stage is None:
             output = self._run_blocks(placement, engine)
         else:
             output = self._run_stages(placement.stage, engine, trains_stages)
-        engine.average_after_backward(output)
+        engine.watch_backward(output)
         return output
 
     def _in_step_with_expert_ranks(self, placement: Placement) -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Units
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.tensor.guard import SliceGuard
+from oslo.runtime.gradients import Gradients
 
 
 @dataclass
@@ -24,7 +25,8 @@ class Placement:
     engine: Engine | None = None  # the one that is calling the model now, if it has said so
     fusing_refusal: str | None = None  # if the config failed its check when fused at this layout
     is_on_host: bool = False  # the weights were loaded to the host, for ZeRO 3 to partition one at a time
-    took_scaled_step: bool = False  # under torch's own GradScaler, since the last call
+    gradients: Gradients | None = None  # if ranks divide the weights
+    took_step: bool | None = None  # whether an optimizer has, since the last call. None until one does
     after_backward: AfterBackward = field(default_factory=AfterBackward)
 
     @property

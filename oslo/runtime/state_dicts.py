@@ -33,9 +33,7 @@ class _OneRanksPart(Tag):
         result = function(*args, **kwargs)
         # Joining FSDP2's rows gives a whole weight, unless other ranks divide the model too.
         is_still_a_part = name in _COPIES or (name in DTENSOR_METHODS and self.mesh.holders.size > 1)
-        if not is_still_a_part or tensor is not args[0]:
-            return result
-        return result if result is tensor else add_tag(result.detach(), self)  # which may be the model's own tensor
+        return add_tag(result, self) if is_still_a_part and tensor is args[0] else result
 
     def before_pickling(self) -> None:
         is_sent = _caller_of("__reduce_ex__").startswith(_SENDERS)

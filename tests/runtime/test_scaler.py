@@ -1,7 +1,5 @@
 """Loss scaling, when the gradients overflow on one rank alone."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oslo
 from tests.support import models
-from tests.support.compare import assert_same, error_from, weights
+from tests.support.compare import assert_same, weights
 from tests.support.models import Layout
 
 NAME = "GPT2LMHeadModel"
@@ -49,17 +47,10 @@ def test_an_overflow_on_stage_0_alone_makes_every_rank_skip_the_step(ranks, layo
     assert_same(ranks.run(layout.size, overflowing_at_step_1, layout, oslo.GradScaler, is_fused), expected)
 
 
-def with_torch_scaler(is_fused):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        error = error_from(overflowing_at_step_1, Layout(1, 2), torch_scaler, is_fused)
-    return error, " ".join(str(warning.message) for warning in caught)
-
-
-@pytest.mark.parametrize("is_fused", [False, True], ids=["plain optimizer", "fused optimizer"])
-def test_torchs_own_scaler_warns_and_stops_every_rank_once_they_differ(ranks, is_fused):
-    for error, warned in ranks.run(2, with_torch_scaler, is_fused):
-        assert "overflowed on some ranks only" in error and "Use oslo.GradScaler(model)" in warned
+@pytest.mark.parametrize(("layout", "is_fused"), [(Layout(1, 2), False), (Layout(2, 1), True)], ids=str)
+def test_so_it_does_with_torchs_own_scaler(ranks, layout, is_fused):
+    expected = overflowing_at_step_1(None, torch_scaler, is_fused)
+    assert_same(ranks.run(2, overflowing_at_step_1, layout, torch_scaler, is_fused), expected)
 
 
 def test_the_scaler_takes_torchs_options_after_the_model():

@@ -107,6 +107,9 @@ class DeepSpeedEngine(ZeroWeights):
     def backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
         self.module.backward(loss)
 
+    def watch_backward(self, output: Any) -> None:
+        """DeepSpeed keeps the gradients, and clips them itself."""
+
     def begin_micro_batches(self) -> None:
         self._callers_choice = self.module._is_gradient_accumulation_boundary
         self._is_boundary = self.module.is_gradient_accumulation_boundary()

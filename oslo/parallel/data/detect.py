@@ -1,12 +1,11 @@
 """Finds the wrappers that users build around a model by hand, on the call stack.
 
-DDP, DeepSpeed, `fully_shard`, peft and torch's GradScaler do not tell a model that they exist. oslo's own loops do,
+DDP, DeepSpeed, `fully_shard` and peft do not tell a model that they exist. oslo's own loops do,
 through `Engine.calling`, and never depend on this search.
 """
 
 import sys
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -111,8 +110,3 @@ def calling_engine(model: nn.Module, mesh: Mesh) -> Engine:
 def is_deepspeed_loading() -> bool:
     """Whether this thread is inside a DeepSpeed engine's `load_checkpoint`."""
     return any(map(is_deepspeed, callers_of("load_checkpoint")))
-
-
-def stepping_scaler() -> torch.amp.GradScaler | None:
-    """The loss scaler whose `step` is calling an optimizer now."""
-    return next((caller for caller in callers_of("step") if isinstance(caller, torch.amp.GradScaler)), None)

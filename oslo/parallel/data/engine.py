@@ -1,6 +1,6 @@
 """The interface of a data-parallel engine. The base class serves a model that nothing wraps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 
 from oslo.checkpoint import optimizer_state
 from oslo.checkpoint.reader import Reader
+from oslo.compat.tags import ignoring_tags, untagged
 from oslo.compat.wrapped import model_in
 from oslo.distributed.axis import Axis
-from oslo.distributed.collectives import all_gather
+from oslo.distributed.collectives import all_gather_among
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
 from oslo.nested import tensors_in
@@ -82,14 +83,21 @@ class Engine:
         """For all but the last batch of a step. The engine may then put off reducing their gradients."""
         return nullcontext()
 
-    def average_after_backward(self, output: Any) -> None:
-        """Has a backward pass from the output's tensors end by averaging the gradients that the engine leaves alone."""
-        placement = self._placement
-        if placement is None or placement.mesh.context.size == placement.mesh.expert.size == 1:
-            return
-        axes = self._axes_left_to_average()
-        if axes is not None:
-            placement.after_backward.watch(tensors_in(output), partial(self._average, *axes))
+    @torch.compiler.disable
+    def watch_backward(self, output: Any) -> None:
+        """Has a backward pass from the output's tensors end with what the engine leaves undone."""
+        if self._placement is not None:
+            finish = partial(self._finish_backward, self._axes_left_to_average())
+            self._placement.after_backward.watch(tensors_in(output), finish)
+
+    def _finish_backward(self, axes: tuple[Axis | None, Axis] | None) -> None:
+        """Runs after the engine's own reduction."""
+        mesh = self.mesh
+        if axes is not None and mesh.context.size * mesh.expert.size > 1:
+            with ignoring_tags():
+                self._average(*axes)
+        if self._placement.gradients is not None:
+            self._placement.gradients.tag_new()
 
     def _axes_left_to_average(self) -> tuple[Axis | None, Axis] | None:
         """The ranks over which dense weights' gradients, and divided experts', are still to be averaged."""
@@ -116,7 +124,7 @@ class Engine:
     def before_backward(self, losses: Sequence[Tensor], is_final: bool) -> None:
         """Runs before each backward pass of the caller's. Only the final one may reduce the gradients."""
         if is_final:
-            self.average_after_backward(losses)
+            self.watch_backward(losses)
 
     def finish_gradients(self, is_complete: bool) -> None:
         """Runs on all the stages after the last backward pass. `is_complete` is False on one that has failed."""
@@ -128,11 +136,11 @@ class Engine:
 
     def gathered_value(self, tensor: Tensor) -> Tensor:
         """A parameter, its gradient or its optimizer state, as one replica has it. Call it on every replica."""
-        return tensor.detach()
+        return untagged(tensor)
 
     def stored_value(self, tensor: Tensor) -> Tensor:
         """The plain tensor that this rank holds of a gradient, or of the optimizer's state."""
-        return tensor
+        return untagged(tensor)
 
     def own_part(self, parameter: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The elements of a parameter that this rank stores, to change in place, and the same elements of `value`.
@@ -145,26 +153,38 @@ class Engine:
         """The L2 norm of the whole model's gradient. Call it on every rank."""
         placement = self._placement
         if placement is None or not placement.is_sharded:
-            return self._norm_of(list(self.model.parameters()))
-        counted = {parameter: shard for parameter, shard in local_shards(self.model).items() if shard.is_primary}
-        dense = [parameter for parameter in counted if not counted[parameter].is_expert]
-        norms = all_gather(self._norm_of(dense).float(), self.mesh.model)
-        if self.mesh.expert.size > 1:
-            experts = [parameter for parameter in counted if counted[parameter].is_expert]
-            norms = torch.cat([norms, all_gather(self._norm_of(experts, of_experts=True).float(), self.mesh.holders)])
-        return torch.linalg.vector_norm(norms)
+            return self._norm_of(self._gradients(), 2)
+        shards = local_shards(self.model).items()
+        return self.norm([(parameter.grad, shard) for parameter, shard in shards if parameter.grad is not None], 2)
+
+    def norm(self, parts: Sequence[tuple[Tensor, Shard]], order: float, absent: Collection[int] = ()) -> Tensor:
+        """The norm of tensors of which this rank has these parts. Call it on every rank that is not `absent`."""
+        mesh = self.mesh
+        dense = [part for part, shard in parts if shard.is_primary and not shard.is_expert]
+        norms = all_gather_among(self._norm_of(dense, order).float(), mesh.model, absent)
+        if mesh.expert.size > 1:
+            experts = [part for part, shard in parts if shard.is_primary and shard.is_expert]
+            of_experts = self._norm_of(experts, order, of_experts=True).float()
+            norms = torch.cat([norms, all_gather_among(of_experts, mesh.holders, absent)])
+        return torch.linalg.vector_norm(norms, order)
 
     def clip_gradients(self, max_norm: float, norm: Tensor) -> None:
         """Scales the gradients down, if `norm`, the whole model's, is above `max_norm`."""
-        nn.utils.clip_grads_with_norm_(self.model.parameters(), max_norm, norm)
+        with ignoring_tags():
+            nn.utils.clip_grads_with_norm_(self.model.parameters(), max_norm, norm)
 
-    def _norm_of(self, parameters: Sequence[nn.Parameter], of_experts: bool = False) -> Tensor:
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+
+    def _norm_of(self, tensors: Sequence[Tensor], order: float, of_experts: bool = False) -> Tensor:
         norms = []
-        for parameter in parameters:
-            if parameter.grad is not None:
-                grad = self.stored_value(parameter.grad)
-                norms.append(torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32)))
-        return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros((), device=self.model.device)
+        for part in map(self.stored_value, tensors):
+            if part.numel():  # FSDP2 may leave a replica no rows
+                dtype = torch.promote_types(part.dtype, torch.float32)
+                norms.append(torch.linalg.vector_norm(part, order, dtype=dtype))
+        if not norms:
+            return torch.zeros((), device=self.model.device)
+        return torch.linalg.vector_norm(torch.stack(norms), order)
 
     # Checkpoints
 

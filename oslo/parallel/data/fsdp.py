@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from oslo.compat.tags import ignoring_tags, untagged
 from oslo.compat.torch_private import finish_fsdp_backward
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Mesh, sharding_meshes
@@ -114,6 +115,7 @@ class FsdpEngine(Engine):
         # The final pass reduces each block's gradients as soon as it has them.
         self._set_reduces(is_final)
         self._has_reduced = is_final
+        super().before_backward(losses, is_final)
 
     def finish_gradients(self, is_complete: bool) -> None:
         if is_complete and not self._has_reduced:
@@ -143,10 +145,10 @@ class FsdpEngine(Engine):
             unit.set_is_last_backward(reduces)
 
     def gathered_value(self, tensor: Tensor) -> Tensor:
-        return fsdp_weights.gather_rows(tensor) if isinstance(tensor, DTensor) else tensor.detach()
+        return fsdp_weights.gather_rows(tensor) if isinstance(tensor, DTensor) else untagged(tensor)
 
     def stored_value(self, tensor: Tensor) -> Tensor:
-        return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
+        return fsdp_weights.stored_part(tensor)
 
     def own_part(self, parameter: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.stored_value(parameter), value
@@ -155,12 +157,13 @@ class FsdpEngine(Engine):
         # One multiplication takes DTensors of one mesh, and divided experts have another.
         experts = expert_parameters(self.model)
         for group in (set(self.model.parameters()) - experts, experts):
-            nn.utils.clip_grads_with_norm_(group, max_norm, norm)
+            with ignoring_tags():
+                nn.utils.clip_grads_with_norm_(group, max_norm, norm)
 
-    def _norm_of(self, parameters: Sequence[nn.Parameter], of_experts: bool = False) -> Tensor:
-        own_rows = super()._norm_of(parameters).to(self.mesh.device, torch.float32)
+    def _norm_of(self, tensors: Sequence[Tensor], order: float, of_experts: bool = False) -> Tensor:
+        own_rows = super()._norm_of(tensors, order).to(self.mesh.device, torch.float32)
         axis = fsdp_weights.shard_axis(self._units.options.mesh_for(of_experts))
-        return torch.linalg.vector_norm(all_gather(own_rows, axis))
+        return torch.linalg.vector_norm(all_gather(own_rows, axis), order)
 
     def snapshot(self, tensor: Tensor, host: Mesh) -> Tensor:
         if not isinstance(tensor, DTensor):
@@ -198,7 +201,7 @@ class _TiedSum:
         if self._weight.grad is None:
             self._weight.grad = torch.zeros_like(self._weight)
         assert self._mesh.ends is not None
-        rows = self._weight.grad.to_local()
+        rows = fsdp_weights.stored_part(self._weight.grad)
         total = rows.to(self._mesh.device)  # they may be offloaded
         dist.all_reduce(total, group=self._mesh.ends.group)
         rows.copy_(total)

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as ShardedAlong
 
+from oslo.compat.tags import untagged
 from oslo.compat.torch_private import with_local_tensor
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
@@ -75,10 +76,16 @@ def as_dtensor(rows: Tensor, device_mesh: DeviceMesh, shape: tuple[int, ...]) ->
     return with_local_tensor(outline, rows)
 
 
+def stored_part(tensor: Tensor) -> Tensor:
+    """This replica's rows of a DTensor, or all of a plain tensor, detached and in the same memory."""
+    tensor = untagged(tensor)
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def gather_rows(tensor: DTensor) -> Tensor:
     """Joins the replicas' rows. Call it on every replica."""
     axis = shard_axis(tensor.device_mesh)
-    rows = tensor.to_local().detach()
+    rows = stored_part(tensor)
     padded = torch.zeros(
         (math.ceil(len(tensor) / axis.size), *rows.shape[1:]), dtype=rows.dtype, device=tensor.device_mesh.device_type
     )

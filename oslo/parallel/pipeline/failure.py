@@ -67,7 +67,7 @@ class Failure:
         If not, they are inside a collective, and going on would hang this rank before it prints its error.
         """
         mesh = self._stage.mesh
-        ranks = stage_ranks(mesh) if self._spans_replicas else computing_ranks(mesh)
+        ranks = stage_ranks(mesh, mesh.pipeline.rank) if self._spans_replicas else computing_ranks(mesh)
         self._stage.is_out_of_step = bool(absent_ranks(mesh, "stop", ranks, _PATIENCE))
         return not self._stage.is_out_of_step
 

@@ -6,7 +6,7 @@ does not know has had the hidden states.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -48,8 +48,10 @@ def _checksum(tensor: Tensor) -> _Checksum:
 class SliceGuard:
     """Hooks on a tensor-parallel model and on its base model, which compare the ranks around unknown code."""
 
-    def __init__(self, model: PreTrainedModel, axis: Axis) -> None:
+    def __init__(self, model: PreTrainedModel, axis: Axis, on_direct_call: Callable[[object], None]) -> None:
+        """`on_direct_call` gets the output whenever someone calls the base model, and not the model."""
         self._axis = axis
+        self._on_direct_call = on_direct_call
         self._is_checked_call = False  # oslo's own `forward` is running, and has compared the ranks' batches
         self._is_known_code = False  # that call runs one of transformers' own heads
         self._has_exposed = False  # unknown code has had the hidden states since the model was last called
@@ -86,6 +88,8 @@ class SliceGuard:
         if self._is_known_code:
             return
         self._has_exposed = True
+        if not self._is_checked_call:
+            self._on_direct_call(output)
         hidden = next(tensors_in(output), None)
         if hidden is not None and hidden.ndim > 1 and hidden.requires_grad:
             self._watch_gradient(hidden)

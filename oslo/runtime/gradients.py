@@ -1,0 +1,185 @@
+"""Makes code that takes a rank's gradients for the whole model's either right or an error.
+
+When a backward pass has ended, each gradient gets a tag, which then sees what a training loop does with it:
+
+- torch's `get_total_norm`, and so its `clip_grad_norm_` and accelerate's, get the whole model's norm;
+- torch's `GradScaler` finds an overflow on any rank;
+- code that measures the gradients in another way and then scales them must use one factor on all ranks.
+"""
+
+import struct
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from oslo.compat import call_stack
+from oslo.compat.tags import Function, Tag, add_tag, name_of, new_tensors, remove_tag, tag_of
+from oslo.compat.torch_private import OVERFLOW_CHECK
+from oslo.distributed.collectives import all_gather_among
+from oslo.distributed.meeting import Purpose, meet
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.shard import Shard, local_shards
+from oslo.nested import tensors_in
+from oslo.parallel.data.averaging import AfterBackward
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.fsdp_weights import stored_part
+
+_NORMS = ("linalg_vector_norm", "_foreach_norm")  # the two ways in which `get_total_norm` measures tensors
+_SCALINGS = frozenset({"mul", "multiply", "div", "divide", "truediv", "true_divide", "rmul", "imul", "itruediv"})
+
+
+class Gradients:
+    """The gradients of a model whose weights several ranks divide.
+
+    Attributes:
+        resting_ranks: those of the stages that train nothing, and so take part in nothing here.
+        was_measured: whether unknown code has reduced a gradient to a number, and no factor has been compared since.
+    """
+
+    def __init__(self, model: PreTrainedModel, mesh: Mesh) -> None:
+        self._model = model
+        self._mesh = mesh
+        self._shards: dict[nn.Parameter, Shard] = {}
+        self._after_backward = AfterBackward()
+        self.resting_ranks: frozenset[int] = frozenset()
+        self.was_measured = False
+
+    @torch.compiler.disable
+    def tag_after_backward(self, output: Any) -> None:
+        """For a call that passes by the engine, as one of the base model does."""
+        self._after_backward.watch(tensors_in(output), self.tag_new)
+
+    def tag_new(self) -> None:
+        """After a backward pass."""
+        if any(parameter not in self._shards for parameter in self._model.parameters()):
+            self._shards = local_shards(self._model)
+        self.was_measured = False
+        self.tag()
+
+    def tag(self) -> None:
+        owner = weakref.ref(self)  # Python's collector does not see the way back, from a parameter to its gradient
+        for parameter, shard in self._shards.items():
+            if parameter.grad is not None:
+                add_tag(parameter.grad, _GradientTag(owner, shard))
+
+    def untag(self) -> None:
+        for parameter in self._shards:
+            if parameter.grad is not None:
+                remove_tag(parameter.grad)
+
+    def total_norm(self, parts: Sequence[tuple[Tensor, Shard]], order: float) -> Tensor:
+        """The norm of these gradients, with their other parts on other ranks."""
+        held = {shard.name for parameter, shard in self._shards.items() if parameter.grad is not None}
+        has_some_only = self._mesh.pipeline.size > 1 and held != {shard.name for _, shard in parts}
+        self._require_same(Purpose.NORM, order, is_refused=has_some_only or not order > 0)
+        self.was_measured = False
+        return engine_of(self._model).norm(parts, order, self.resting_ranks)
+
+    def share_overflow(self, has_overflowed: Tensor) -> None:
+        """Sets the flag on every rank if it is set on any."""
+        self._require_same(Purpose.OVERFLOW, 0.0)
+        flags = all_gather_among(has_overflowed.to(self._mesh.device), self._mesh.holders, self.resting_ranks)
+        has_overflowed.copy_(flags.amax(0))
+
+    def require_same_factor(self, factor: Tensor | float) -> None:
+        """A factor on the device makes the host wait here, as code that clips by hand mostly has already."""
+        self.was_measured = False
+        self._require_same(Purpose.SCALING, float(factor))
+
+    def _require_same(self, purpose: Purpose, value: float, is_refused: bool = False) -> None:
+        """Raises on all the ranks that hold the model, unless they have come for the same with the same value."""
+        (bits,) = struct.unpack("q", struct.pack("d", value))
+        fault: Exception | None = None
+        for axis, absent in ((self._mesh.replica, self.resting_ranks), (self._mesh.expert, frozenset())):
+            try:
+                answers = meet(axis, purpose, [bits, is_refused], fault, absent)
+            except (RuntimeError, ValueError) as error:
+                fault = error
+                continue
+            if any(answer != [bits, False] for answer in answers):
+                fault = ValueError(_REFUSALS[purpose])
+        if fault is not None:
+            raise fault
+
+
+_REFUSALS = {
+    Purpose.NORM: (
+        "The ranks hold parts of one model, so they take its gradients' norm together: give all the same positive "
+        "norm_type and, with pipeline stages, all the model's parameters. Or call model.clip_grad_norm_(max_norm)."
+    ),
+    Purpose.SCALING: (
+        "The ranks hold parts of one model, and are scaling their gradients by different factors, as they do when each "
+        "takes the norm of its own. Use torch.nn.utils.clip_grad_norm_, or get_total_norm, which count all the ranks'."
+    ),
+}
+
+
+@dataclass(slots=True)
+class _GradientTag(Tag):
+    """On a gradient, and on what is computed from one. `shard` is None if that has other elements than it has."""
+
+    owner: weakref.ref[Gradients]
+    shard: Shard | None
+
+    def run(self, tensor: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        gradients = self.owner()
+        if gradients is None:
+            return function(*args, **kwargs)
+        name = name_of(function)
+        if name in _NORMS and self.shard is not None and (norm := call_stack.total_norm_being_taken()):
+            terms = self._terms_of(norm, list(tensors_in(args[0])), gradients)
+            return terms[0] if isinstance(args[0], Tensor) else terms
+        if gradients.was_measured and (factor := _factor(name, args)) is not None:
+            gradients.require_same_factor(factor)
+        if name == "_foreach_mul_" and isinstance(args[1], Tensor):
+            return function([stored_part(grad) for grad in args[0]], *args[1:])  # DTensors may be of two meshes
+
+        result = function(*args, **kwargs)
+        if function is OVERFLOW_CHECK:
+            gradients.share_overflow(args[1])
+        for made in new_tensors(result, args, kwargs):
+            self._pass_on(tensor, made, gradients, is_alone=isinstance(result, Tensor))
+        return result
+
+    def _terms_of(self, norm: call_stack.TotalNorm, tensors: list[Tensor], gradients: Gradients) -> list[Tensor]:
+        """What to give `get_total_norm` for these tensors' norms: the model's for its first gradient, and 0 after."""
+        first = next(tensor for tensor in norm.tensors if self._shard_of(tensor))
+        zero = torch.zeros((), dtype=first.dtype, device=first.device)
+        terms = []
+        for tensor in tensors:
+            if tensor is first:
+                parts = [(part, shard) for part in norm.tensors if (shard := self._shard_of(part))]
+                terms.append(gradients.total_norm(parts, norm.order).to(zero))
+            elif self._shard_of(tensor):
+                terms.append(zero)
+            else:  # of a parameter outside the model
+                terms.append(torch.linalg.vector_norm(tensor, norm.order))
+        return terms
+
+    def _shard_of(self, tensor: Tensor) -> Shard | None:
+        tag = tag_of(tensor)
+        return tag.shard if isinstance(tag, _GradientTag) and tag.owner is self.owner else None
+
+    def _pass_on(self, source: Tensor, made: Tensor, gradients: Gradients, is_alone: bool) -> None:
+        if not made.is_floating_point():
+            return
+        if made.numel() == 1 and made.ndim < source.ndim:
+            gradients.was_measured = True
+            return
+        is_stored_alike = isinstance(source, DTensor) == isinstance(made, DTensor)
+        is_same_part = is_alone and is_stored_alike and made.numel() == source.numel()
+        add_tag(made, self if is_same_part else _GradientTag(self.owner, None))
+
+
+def _factor(name: str, args: tuple[Any, ...]) -> Tensor | float | None:
+    """The number by which this call multiplies or divides, if it does."""
+    if name.strip("_").removeprefix("foreach_") not in _SCALINGS:
+        return None
+    numbers = (one for one in args if isinstance(one, int | float) or (isinstance(one, Tensor) and one.numel() == 1))
+    return next((number for number in numbers if tag_of(number) is None), None)
