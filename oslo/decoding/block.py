@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from oslo.compat.transformers_private import captured_outputs
+from oslo.decoding.int8 import doubt_copies
 from oslo.decoding.plain import Unsupported, classes_inside
 from oslo.decoding.settings import Settings
 from oslo.decoding.step import Decoder, Member, Step, is_decoding_mode
@@ -54,7 +55,7 @@ class BlockDecoder(Decoder):
         if not self.settings.on_all_ranks(is_ready) or step is None:
             return None
 
-        room = step.cache.room(cache)
+        room = step.room(cache)
         first_masked = 0 if mask is None else room.past + 1 - mask.shape[3]  # a window's mask is as short as its cache
         call = step.call(room, x, mask, _tables(block, arguments))._replace(first_masked=first_masked)
         y = torch.empty_like(call.x)
@@ -63,7 +64,7 @@ class BlockDecoder(Decoder):
         except (TypeError, ValueError) as error:
             self._decline(Unsupported.of(error))
             return None
-        room.advance(cache, 1)
+        room.advance(1)
         return y
 
 
@@ -76,12 +77,24 @@ class DecodingBlock(Fused):
     call: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().forward(*args, **kwargs)
+        arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
+        if self.native_decoder.settings.int8 is not None and not _continues_answer(self, arguments):
+            doubt_copies()
         if is_decoding_mode():
-            y = self.native_decoder.try_decode(self, dict(zip(self.argument_names, args, strict=False), **kwargs))
+            y = self.native_decoder.try_decode(self, arguments)
             if y is not None:
                 others = self.call.returns_weights
                 return y if others is None else (y, *[None] * len(others))
         return super().forward(*args, **kwargs)
+
+
+def _continues_answer(block: Any, arguments: Arguments) -> bool:
+    """Whether the call adds one token to earlier ones. A block before this one may have added it to the cache."""
+    cache = cache_in(arguments)
+    x = arguments[block.argument_names[0]]
+    return cache is not None and x.shape[1] == 1 and not torch.is_grad_enabled() and cache.get_seq_length() > 1
 
 
 def _is_plain_call(block: Any, arguments: Arguments) -> bool:

@@ -18,7 +18,9 @@ from oslo.compat import transformers_private
 from oslo.compat.mixins import original_classes
 from oslo.compat.patches import is_foreign, package_of
 from oslo.compat.torch_private import forward_hook_tables
+from oslo.decoding.int8 import doubt_copies
 from oslo.decoding.model import Inputs, ModelDecoder, ModelStep, positions_of
+from oslo.decoding.roomy import give_back_room
 from oslo.decoding.rows import Rows
 from oslo.decoding.watch import is_harmless
 from oslo.fusion.base import Arguments
@@ -43,20 +45,26 @@ def generate_tokens(
     rows = None
     if input_ids.is_cpu:
         is_plain = _has_plain_settings(generation_config, logits_processor, stopping_criteria) and not synced_gpus
-        if is_plain and arguments.get("use_cache") and _may_skip_calls(model, decoder):
+        callbacks = [streamer, *logits_processor, *stopping_criteria]
+        if is_plain and arguments.get("use_cache") and _may_skip_calls(model, decoder, callbacks):
             rows = Rows(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
         plan = 0 if rows is None else zlib.crc32(repr(rows.plan()).encode())
         if not decoder.settings.on_all_ranks(rows is not None, plan):
             rows = None
     if rows is None:
         settings = {"generation_config": generation_config, "synced_gpus": synced_gpus, "streamer": streamer}
-        return stock_loop(input_ids, logits_processor, stopping_criteria, **settings, **arguments)
+        doubt_copies()
+        output = stock_loop(input_ids, logits_processor, stopping_criteria, **settings, **arguments)
+        give_back_room(arguments.get("cache"))
+        return output
 
+    doubt_copies()  # the prompt may be all in the cache already
     logits, arguments = transformers_private.read_prompt(model, input_ids, generation_config, arguments)
     rows.add(rows.choose(logits))
     del logits
     while not rows.are_done:
         arguments = _decode_stretch(model, decoder, rows, arguments)
+    give_back_room(arguments.get("cache"))
     sequences = rows.sequences()
     if streamer is not None:
         streamer.end()
@@ -75,8 +83,8 @@ def _has_plain_settings(config: GenerationConfig, processors: Any, criteria: Sto
     return not has_own_processor and MaxLengthCriteria in map(type, criteria)
 
 
-def _may_skip_calls(model: Any, decoder: ModelDecoder) -> bool:
-    """Whether nobody expects to see the model called, or its inputs prepared, for each token."""
+def _may_skip_calls(model: Any, decoder: ModelDecoder, callbacks: list[object]) -> bool:
+    """Whether nobody expects to see the model called for each token, or can change it between two."""
     hooks = [hook for table in forward_hook_tables(model) for hook in table.values()]
     if "forward" in vars(model) or not all(is_harmless(hook, decoder.settings) for hook in hooks):
         return False
@@ -84,7 +92,7 @@ def _may_skip_calls(model: Any, decoder: ModelDecoder) -> bool:
     if is_foreign(getattr(prepare, "__func__", prepare), "peft"):
         return False
     is_stock_loop = transformers_private.has_stock_token_loop(original_classes(type(model))[0])
-    return is_stock_loop and decoder.has_step(model)
+    return is_stock_loop and decoder.has_step(model) and not decoder.may_be_changed_by(callbacks)
 
 
 def _decode_stretch(model: Any, decoder: ModelDecoder, rows: Rows, arguments: Arguments) -> Arguments:
@@ -97,8 +105,7 @@ def _decode_stretch(model: Any, decoder: ModelDecoder, rows: Rows, arguments: Ar
         return transformers_private.next_arguments(model, outputs, arguments)
 
     count = _stretch_length(model, step, rows, arguments, inputs)
-    storages = decoder.storages()  # a streamer is user code, and might free the weights
-    room = step.cache.room(inputs.cache, count)
+    room = step.room(inputs.cache, count)
     position_embeddings, tables = step.by_position(positions_of(inputs, room) + torch.arange(count, device="cpu"))
     mask = None
     if inputs.padding_mask is not None and not inputs.padding_mask.all():
@@ -118,8 +125,7 @@ def _decode_stretch(model: Any, decoder: ModelDecoder, rows: Rows, arguments: Ar
             done += 1
             rows.add(tokens)
     finally:
-        room.advance(inputs.cache, done)
-    del storages
+        room.advance(done)
     return transformers_private.next_arguments(model, {"cache": inputs.cache}, arguments, done)
 
 

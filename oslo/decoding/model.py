@@ -10,11 +10,12 @@ from oslo.compat.patches import is_stock
 from oslo.decoding import layout
 from oslo.decoding.cache import Room
 from oslo.decoding.outline import Outline, find_outline
-from oslo.decoding.plain import Unsupported, base_layer
+from oslo.decoding.plain import Unsupported
 from oslo.decoding.settings import Settings
 from oslo.decoding.step import Decoder, Member, Step, is_decoding_mode
 from oslo.distributed.collectives import join_parts
 from oslo.fusion.base import Arguments
+from oslo.fusion.formula import base_layer
 from oslo.parallel.pipeline.stubs import BlockStub, Stub
 
 _RECORDED = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -52,6 +53,8 @@ class ModelStep(Step):
             raise Unsupported("the head is not on the last block's stage")
         head = (outline.norm, outline.head, outline.scale, outline.softcap)
         super().__init__(members, settings, head if has_head else None)
+        if self.cache_layers != own:  # the model then sizes its masks and positions by other layers than theirs
+            raise Unsupported("the blocks are not numbered in order")
 
     def embedded(self, tokens: Tensor, position_embeddings: Tensor | None) -> Tensor:
         """tokens: (rows, 1) -> the first block's input, (rows, 1, hidden_size)."""
@@ -86,7 +89,7 @@ class ModelDecoder(Decoder):
         self._stack = stack
 
     def _make_step(self, model: Any) -> ModelStep:
-        if any(module.training for module in model.modules()):
+        if any(module.training and not isinstance(module, nn.ModuleList) for module in model.modules()):
             raise Unsupported("the outline is that of evaluation mode")
         outline = find_outline(model, tuple(model.get_submodule(self._stack)))
         if outline is None:
@@ -104,7 +107,7 @@ class ModelDecoder(Decoder):
         if not self.settings.on_all_ranks(step is not None) or step is None or inputs is None:
             return None
 
-        room = step.cache.room(inputs.cache)
+        room = step.room(inputs.cache)
         position_embeddings, tables = step.by_position(positions_of(inputs, room))
         x = _through_stubs(step.stubs_before, step.embedded(inputs.tokens, position_embeddings), inputs.cache)
         mask = None if inputs.padding_mask is None else inputs.padding_mask.bool().contiguous()[:, None, None]
@@ -115,7 +118,7 @@ class ModelDecoder(Decoder):
             hidden = torch.empty_like(call.x)
             step.run(room, call, hidden=hidden)
             logits = step.outline.head(_through_stubs(step.stubs_after, hidden, inputs.cache))
-        room.advance(inputs.cache, 1)
+        room.advance(1)
         if step.outline.widens_logits:
             logits = logits.float()
         return step.outline.output_class(logits=logits, cache=inputs.cache)

@@ -1,12 +1,11 @@
 """Tells the modules and tensors that the native step can read from those that have to be called."""
 
-from typing import Any
-
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from oslo.compat.linear import OwnProduct
 from oslo.compat.mixins import original_classes
+from oslo.fusion.formula import base_layer
 from oslo.parallel.tensor.layers import GatheredColumnParallel, PackedColumnParallel
 
 DROPS_OUT = "the model is in training mode, with dropout or experts"
@@ -26,11 +25,6 @@ def is_plain_product(layer: nn.Module) -> bool:
     """Whether the layer is `x @ weight.T + bias` on this rank, but for a sum or a join of the ranks' results."""
     is_more = isinstance(layer, OwnProduct | GatheredColumnParallel | PackedColumnParallel)
     return original_classes(type(layer))[0] in (nn.Linear, Conv1D) and not is_more
-
-
-def base_layer(module: nn.Module) -> Any:
-    """The layer itself, or the one inside peft's wrapper."""
-    return getattr(module, "base_layer", module)
 
 
 def classes_inside(module: nn.Module, prefix: str = "") -> dict[str, type]:

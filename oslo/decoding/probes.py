@@ -12,8 +12,8 @@ from transformers import Cache
 from oslo.compat import source
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import stand_in
-from oslo.decoding.plain import base_layer
 from oslo.fusion.base import argument_names
+from oslo.fusion.formula import base_layer
 from oslo.parallel.pipeline.stubs import BlockStub, Stub
 
 _ROWS = 2

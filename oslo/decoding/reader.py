@@ -10,11 +10,13 @@ from oslo.compat.linear import matrix
 from oslo.compat.peft import active_lora
 from oslo.decoding import layout
 from oslo.decoding.int8 import Int8Copy
-from oslo.decoding.plain import DROPS_OUT, Unsupported, base_layer, is_plain_product, optional_tensor, plain_tensor
+from oslo.decoding.plain import DROPS_OUT, Unsupported, is_plain_product, optional_tensor, plain_tensor
 from oslo.decoding.settings import Settings
 from oslo.fusion import formula as formulas
-from oslo.fusion.base import dropout_rate
-from oslo.fusion.formula import Angles, NormInput, member, value_of
+from oslo.fusion.base import Fused, dropout_rate
+from oslo.fusion.derivation.derive import present_mixture
+from oslo.fusion.formula import Angles, NormInput, base_layer, member, value_of
+from oslo.fusion.layers import FusedActivation
 from oslo.fusion.mlp import activation_kind
 from oslo.fusion.norm import FusedNorm
 from oslo.parallel.tensor.experts import ExpertParallel
@@ -37,14 +39,15 @@ class Reader:
         residuals = (formula.around_attention, formula.around_feed_forward)
         _refuse_dropout(block, attention.dropout, attention.output_dropout, *(one.dropout for one in residuals))
         is_attention_partial = _is_row_parallel(block, formula.attention.out)
+        read_attention = self._attention(block, formula.attention)
         if isinstance(formula.feed_forward, formulas.MixtureFormula):
-            feed_forward = self._mixture(block, formula.feed_forward)
+            feed_forward = self._mixture(block, formula.feed_forward, hidden_size=len(read_attention.out.weight))
             is_partial = isinstance(member(block, formula.feed_forward.experts), ExpertParallel)
         else:
             feed_forward = layout.FeedForward(self._mlp(block, formula.feed_forward))
             is_partial = _is_row_parallel(block, formula.feed_forward.down)
         return layout.Block(
-            attention=self._attention(block, formula.attention),
+            attention=read_attention,
             around_attention=_residual(block, formula.around_attention, is_attention_partial),
             feed_forward=feed_forward,
             around_feed_forward=_residual(block, formula.around_feed_forward, is_partial),
@@ -66,7 +69,8 @@ class Reader:
 
         updates = []
         for a, b, _, scale in adapters or ():
-            if not (is_plain_product(a) and is_plain_product(b)) or b.bias is not None:
+            are_products = all(is_plain_product(half) and half.bias is None for half in (a, b))
+            if not are_products or not isinstance(scale, int | float):
                 raise Unsupported("an adapter is more than plain LoRA")
             updates.append(layout.LowRank(plain_tensor(a.weight), plain_tensor(b.weight), scale))
         if self._settings.row_adapters is not None:
@@ -87,10 +91,14 @@ class Reader:
     def _int8(self, parameter: Tensor, views: Sequence[Tensor]) -> Sequence[object]:
         if self._settings.int8 is None:
             return [None] * len(views)
-        self.int8_copies.append(self._settings.int8.of(parameter, views))
+        try:
+            self.int8_copies.append(self._settings.int8.of(parameter, views))
+        except (TypeError, ValueError) as error:  # a dtype or a stride
+            raise Unsupported.of(error) from None
         return self.int8_copies[-1].matrices
 
     def _attention(self, block: nn.Module, formula: formulas.AttentionFormula) -> layout.Attention:
+        _require_same_formula(block, formula)
         qk_norm = formula.qk_norm
         (out,) = self._linears(block, [formula.out])
         return layout.Attention(
@@ -115,12 +123,15 @@ class Reader:
         )
 
     def _mlp(self, block: nn.Module, formula: formulas.MlpFormula) -> layout.Mlp:
+        if formula.path:
+            _require_same_formula(block, formula)
         _refuse_dropout(block, formula.dropout, formula.output_dropout)
         *columns, down = self._linears(block, [*formula.columns, formula.down])
         activation = _activation(member(block, formula.activation))
         return layout.Mlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))
 
-    def _mixture(self, block: nn.Module, formula: formulas.MixtureFormula) -> layout.FeedForward:
+    def _mixture(self, block: nn.Module, formula: formulas.MixtureFormula, hidden_size: int) -> layout.FeedForward:
+        formula = present_mixture(block, formula, hidden_size)
         stack = member(block, formula.experts)
         router = formula.router
         if router is None:
@@ -162,6 +173,13 @@ class Reader:
         return [layout.Mlp([up], down, activation, formula.is_gated) for up, down in pairs]
 
 
+def _require_same_formula(block: nn.Module, formula: formulas.AttentionFormula | formulas.MlpFormula) -> None:
+    """The branch's module may have been replaced by another of its class, which is not fused or has other settings."""
+    module = member(block, formula.path)
+    if not isinstance(module, Fused) or vars(module).get("formula") != formulas.relative_to(formula, formula.path):
+        raise Unsupported(f"a {type(module).__name__} was replaced after fuse()")
+
+
 def _refuse_dropout(block: nn.Module, *dropouts: formulas.Dropout | None) -> None:
     for dropout in filter(None, dropouts):
         # A rate applies if the last module on its path is training. The rest of the path may lead through a config.
@@ -191,7 +209,7 @@ def _is_row_parallel(block: nn.Module, path: str | None) -> bool:
 
 
 def _activation(module: nn.Module) -> int:
-    kind = activation_kind(module)
+    kind = module.kind if isinstance(module, FusedActivation) else activation_kind(module)
     if kind is None:
         raise Unsupported(f"{type(module).__name__} has no kernel")
     return int(kind)

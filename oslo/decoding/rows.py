@@ -67,6 +67,7 @@ class Rows:
         if self._newest:
             self._sequences = torch.cat([self._sequences, torch.tensor(self._newest, device="cpu").T], dim=1)
             self._newest = []
-            for criterion in () if self.needs_logits else self._criteria:
-                criterion(self._sequences, None)  # which warns of a length beyond the model's context
+            if not self.needs_logits:
+                for criterion in self._criteria:
+                    criterion(self._sequences, None)  # which warns of a length beyond the model's context
         return self._sequences

@@ -1,22 +1,29 @@
 """The native step for a run of consecutive blocks, and perhaps the head after them."""
 
-from collections.abc import Sequence
+import operator
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from oslo.compat.mixins import original_classes
+from oslo.compat.torch_private import viewed
 from oslo.decoding import layout
 from oslo.decoding.cache import CacheAccess, CacheUse, Room
+from oslo.decoding.callbacks import may_reach_model
 from oslo.decoding.plain import DROPS_OUT, Unsupported, classes_inside
 from oslo.decoding.reader import Reader
 from oslo.decoding.settings import Settings
 from oslo.decoding.watch import Watch
 from oslo.distributed import shared_memory
 from oslo.fusion.attention import FusedAttention
-from oslo.fusion.formula import BlockFormula
+from oslo.fusion.base import Fused
+from oslo.fusion.formula import BlockFormula, cache_layer_of
 from oslo.kernels import native
+from oslo.nested import tensors_in
 
 _HOOKED = Unsupported("a module inside a block has a hook")
 
@@ -32,6 +39,11 @@ class Member(NamedTuple):
 class Step:
     """Has the addresses of the weights as they are now. It may run for as long as a `Watch` sees no change.
 
+    It holds the tensors, and while it runs their memory too. In between, `model.to(...)` is free to give that back.
+
+    Attributes:
+        cache_layers: each block's index in the KV cache.
+
     Args:
         head: the arguments of `Reader.head`.
 
@@ -42,23 +54,27 @@ class Step:
     def __init__(self, members: Sequence[Member], settings: Settings, head: tuple[Any, ...] | None = None) -> None:
         self._settings = settings
         self._library = native.required_library("cpu")
-        if self._library.is_cuda:
-            raise Unsupported("there is no kernel for it on this device")
         self.row_adapters = settings.row_adapters
         reader = Reader(settings)
         formulas = [_formula_of(member.block) for member in members]
         blocks = [reader.block(member.block, formula) for member, formula in zip(members, formulas, strict=True)]
         self.head = None if head is None else reader.head(*head)
         self._int8_copies = reader.int8_copies
+        self._int8_shares = 1 if settings.int8 is None else settings.int8.shares()
+        owners = [tensor if (whole := viewed(tensor)) is None else whole for tensor in tensors_in([blocks, self.head])]
+        self._tensors = list(dict.fromkeys(owners))
+        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in self._tensors]
 
         weight = blocks[0].attention.out.weight
         self.dtype = weight.dtype
         uses = []
         for member, formula in zip(members, formulas, strict=True):
             attention = formula.attention
-            if attention.cache_layer is None:
+            layer = cache_layer_of(member.block, attention)
+            if layer is None:
                 raise Unsupported(f"{type(member.block).__name__} takes no cache")
-            uses.append(CacheUse(attention.cache_layer, attention.kv_heads, attention.head_dim, *member[1:]))
+            uses.append(CacheUse(layer, attention.kv_heads, attention.head_dim, *member[1:]))
+        self.cache_layers = [use.layer for use in uses]
         self.cache = CacheAccess(uses, self.dtype)
         try:
             self._native = self._library.DecodeStep(blocks, self.head, len(weight))
@@ -68,7 +84,14 @@ class Step:
     def is_current(self) -> bool:
         """Whether the int8 copies are of the weights' present values. Only if the `Watch` sees no change."""
         has_same_parts = self._library is native.library("cpu") and self.row_adapters is self._settings.row_adapters
-        return has_same_parts and all(copy.is_current() for copy in self._int8_copies)
+        return has_same_parts and all(copy.is_current(self._int8_shares) for copy in self._int8_copies)
+
+    def room(self, cache: Any, tokens: int = 1) -> Room:
+        """Room in the cache for so many tokens. The weights' memory lasts for as long as it does."""
+        storages = list(map(operator.call, self._storages))
+        if None in storages:
+            raise RuntimeError("A weight was replaced while the model was decoding.")
+        return self.cache.room(cache, tokens, storages)
 
     def call(self, room: Room, x: Tensor, mask: Tensor | None, tables: Sequence[tuple[Tensor, Tensor]]) -> layout.Call:
         """The arguments for the first token that the room has not seen."""
@@ -123,10 +146,14 @@ class Decoder:
         step = self._step
         if self.settings.is_frozen and isinstance(step, Step) and step.row_adapters is self.settings.row_adapters:
             return step
-        if self._watch is not None and self._watch.has_hooks(self.settings) and self._watch.has_same_members():
+        if native.required_library("cpu").is_cuda:
+            return Unsupported("there is no kernel for it on this device")
+        watch = self._watch
+        has_same_objects = watch is not None and watch.has_same_objects(module)
+        if watch is not None and has_same_objects and watch.has_hooks(self.settings):
             return _HOOKED
         earlier = step  # which keeps its int8 copies for a new step
-        if self._watch is None or not self._watch.is_unchanged(module):
+        if watch is None or not has_same_objects or not watch.has_same_tensors():
             step = self._step = None
             self._watch = Watch(module)
             if self._watch.has_hooks(self.settings):
@@ -143,9 +170,9 @@ class Decoder:
             self._decline(Unsupported(f"the cache is a {type(cache).__name__}"))
         return False
 
-    def storages(self) -> list[object]:
-        """Whoever holds these keeps the memory of the step's weights from being freed."""
-        return [] if self._watch is None else self._watch.storages()
+    def may_be_changed_by(self, callbacks: Iterable[object]) -> bool:
+        """Whether these could change the module that `current_step` was last given, or look into a cache."""
+        return self._watch is None or may_reach_model(callbacks, self._watch.covers)
 
     def _step_or_reason(self, module: nn.Module) -> Step | Unsupported:
         try:
@@ -175,6 +202,12 @@ def _require_idle(root: nn.Module) -> None:
             raise Unsupported(f"the forward of one {type(module).__name__} is patched")
         if isinstance(module, FusedAttention) and module.implementation() not in ("sdpa", "eager"):
             raise Unsupported(f"attention is left to {module.implementation()}")
+        if isinstance(module, Fused) and "assumptions" in vars(module):
+            name = module.assumptions.cls.__name__
+            if original_classes(type(module))[0] is not module.assumptions.cls:
+                raise Unsupported(f"a {name} has had its class changed since fuse()")
+            if change := module.change_since_fusing():
+                raise Unsupported(f"a {name} {change}")
 
 
 def _formula_of(block: Any) -> BlockFormula:

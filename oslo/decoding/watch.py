@@ -1,7 +1,7 @@
 """Notices any change to a module that the native step would otherwise pass by.
 
-The step has the addresses of the weights and copies of the settings, and calls no hook. Each check here is one `map`
-over a flat list, so that a whole model takes a fraction of a millisecond.
+The step has the addresses of the weights and copies of the settings, and calls no hook. It is not known which
+attributes matter, so all count: every dict and list inside the module must hold the very objects that it held.
 """
 
 import functools
@@ -10,19 +10,22 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from oslo.compat.config_view import ConfigView
-from oslo.compat.torch_private import forward_hook_tables, member_tables
+from oslo.compat.torch_private import count_of_writes, forward_hook_tables, member_tables
 from oslo.compat.transformers_private import is_capturing_hook
 from oslo.decoding.settings import Settings
+from oslo.kernels import native
 from oslo.parallel.tensor.attention_hooks import PerHeadArguments
 from oslo.parallel.tensor.guard import SliceGuard
 from oslo.parallel.tensor.region import Region
 
-_SCALARS = (bool, int, float, str, type(None))
-_MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}  # torch's own tables and flags
+_MODULE_STATE = frozenset(vars(nn.Module()))  # torch's own tables and flags
+_CONFIGS = (PreTrainedConfig, ConfigView)
+_ROOT_SETTINGS = (int, float, str, tuple, list, dict, type(None), Tensor, *_CONFIGS)
 _OWN_HOOKS = (Region, PerHeadArguments, SliceGuard)  # the step does their work, or makes it needless
 _size_in_bytes = attrgetter("nbytes")
 
@@ -32,45 +35,51 @@ class Watch:
 
     def __init__(self, root: nn.Module) -> None:
         self._modules = [module for module in root.modules() if module is not root]
-        self._classes = list(map(type, self._modules))
+        self._classes = list(map(type, [root, *self._modules]))
         self._hook_tables = [*forward_hook_tables(), *chain(*map(forward_hook_tables, self._modules))]
         self._harmless_hooks: set[int] = set()
-        self._root_settings = _settings_in(vars(root))
+        self._root_settings = _settings_of(root)
 
-        configs = {id(config): config for module in root.modules() for config in _configs_of(module)}
-        self._attributes = [vars(owner) for owner in (*self._modules, *configs.values())]
-        self._tables = [*self._attributes, *chain(*map(member_tables, root.modules()))]
-        self._lengths = list(map(len, self._tables))
+        self._found: dict[int, Any] = {id(module): module for module in self._modules}
+        self._found |= {id(vars(module)): vars(module) for module in self._modules}
+        for module in (root, *self._modules):
+            self._add([value for name, value in vars(module).items() if name not in _MODULE_STATE])
+            self._add(member_tables(module))
+        self._containers = [value for value in self._found.values() if isinstance(value, dict | list)]
+        self._items = [tuple(chain(*one.items()) if isinstance(one, dict) else one) for one in self._containers]
+        self._sets = [value for value in self._found.values() if isinstance(value, set)]
+        self._set_copies = list(map(set, self._sets))
 
-        scalars = [(table, name) for table in self._attributes for name in _settings_in(table)]
-        self._scalar_tables, self._scalar_names = _unzipped(scalars)
-        self._scalars = list(map(dict.get, self._scalar_tables, self._scalar_names))
-
-        members = [(table, name) for table in self._tables[len(self._attributes) :] for name in table]
-        containers = [(table, name) for table in self._attributes for name in _containers_in(table)]
-        self._member_tables, self._member_names = _unzipped([*members, *containers])
-        self._members: list[Any] = list(map(dict.get, self._member_tables, self._member_names))
-        self._containers = self._members[len(members) :]
-        self._contents = [container.copy() for container in self._containers]
-
-        self._tensors = [member for member in self._members if type(member) in (Tensor, nn.Parameter)]
+        self._tensors = [value for value in self._found.values() if type(value) in (Tensor, nn.Parameter)]
+        # A number may have been read from one of these. No parameter is read that way.
+        self._constants = [tensor for tensor in self._tensors if type(tensor) is Tensor]
         self._places = self._places_now()
 
-    def has_same_members(self) -> bool:
-        """Whether no module or parameter has been replaced."""
-        return all(map(is_, map(dict.get, self._member_tables, self._member_names), self._members))
+    def _add(self, values: Iterable[object]) -> None:
+        """Notes the containers, configs and tensors among the values, and those inside them."""
+        for value in values:
+            if id(value) in self._found or not isinstance(value, (dict, list, tuple, set, Tensor, *_CONFIGS)):
+                continue
+            self._found[id(value)] = value
+            if isinstance(value, _CONFIGS):
+                self._add([vars(value)])
+            elif isinstance(value, dict | list | tuple):
+                self._add(value.values() if isinstance(value, dict) else value)
 
-    def is_unchanged(self, root: nn.Module) -> bool:
-        """Whether all modules, parameters and settings are the same, and each tensor lies where it did."""
+    def has_same_objects(self, root: nn.Module) -> bool:
+        """Whether no module, parameter or setting has been added, removed or replaced."""
+        settings = _settings_of(root)
         return (
-            list(map(len, self._tables)) == self._lengths
-            and self.has_same_members()
-            and all(map(is_, map(dict.get, self._scalar_tables, self._scalar_names), self._scalars))
-            and all(map(is_, map(vars(root).get, self._root_settings), self._root_settings.values()))
-            and list(map(type, self._modules)) == self._classes
-            and self._containers == self._contents
-            and self._places_now() == self._places
+            native.required_library("cpu").hold_same_items(self._containers, self._items)
+            and len(settings) == len(self._root_settings)
+            and all(map(is_, settings, self._root_settings))
+            and list(map(type, [root, *self._modules])) == self._classes
+            and self._sets == self._set_copies
         )
+
+    def has_same_tensors(self) -> bool:
+        """Whether each tensor lies where it did, and none but a parameter has been written to."""
+        return self._places_now() == self._places
 
     def has_hooks(self, settings: Settings) -> bool:
         """Whether a hook on a module inside would miss the step."""
@@ -81,13 +90,20 @@ class Watch:
         self._harmless_hooks = {key for key, hook in hooks.items() if is_harmless(hook, settings)}
         return len(self._harmless_hooks) < len(hooks)
 
-    def storages(self) -> list[object]:
-        """Whoever holds these keeps the weights' memory from being freed."""
-        return list(map(Tensor.untyped_storage, self._tensors))
+    def covers(self, value: object) -> bool:
+        """Whether a change to this object, or through it, could be a change to the module."""
+        if isinstance(value, Tensor) and value.layout is torch.strided:
+            return id(value) in self._found or id(value.untyped_storage()) in self._storage_ids
+        return id(value) in self._found and not isinstance(value, tuple)
+
+    @functools.cached_property
+    def _storage_ids(self) -> set[int]:
+        return {id(tensor.untyped_storage()) for tensor in self._tensors}
 
     def _places_now(self) -> list[object]:
         tensors = self._tensors
-        return [*map(Tensor.data_ptr, tensors), *map(_size_in_bytes, tensors), *map(Tensor.stride, tensors)]
+        places = [*map(Tensor.data_ptr, tensors), *map(_size_in_bytes, tensors), *map(Tensor.stride, tensors)]
+        return [*places, *map(count_of_writes, self._constants)]
 
 
 def is_harmless(hook: object, settings: Settings) -> bool:
@@ -98,27 +114,6 @@ def is_harmless(hook: object, settings: Settings) -> bool:
     return is_row_adapter or isinstance(owner, _OWN_HOOKS) or is_capturing_hook(hook)
 
 
-def _configs_of(module: nn.Module) -> Iterable[PreTrainedConfig]:
-    config = vars(module).get("config")
-    while isinstance(config, ConfigView):
-        config = config.whole_config
-    return [config] if isinstance(config, PreTrainedConfig) else []
-
-
-def _settings_in(attributes: dict[str, Any]) -> dict[str, object]:
-    return {name: value for name, value in attributes.items() if type(value) in _SCALARS and name not in _MODULE_STATE}
-
-
-def _containers_in(attributes: dict[str, Any]) -> list[str]:
-    """The names of the lists and dicts of plain values, such as peft's active adapters and their scales."""
-    names = []
-    for name, value in attributes.items():
-        if type(value) in (list, dict) and name not in _MODULE_STATE:
-            items = value.values() if isinstance(value, dict) else value
-            if all(type(item) in _SCALARS for item in items):
-                names.append(name)
-    return names
-
-
-def _unzipped(pairs: list[tuple[dict[str, Any], str]]) -> tuple[list[dict[str, Any]], list[str]]:
-    return [table for table, _ in pairs], [name for _, name in pairs]
+def _settings_of(root: nn.Module) -> list[object]:
+    """The names and values of its attributes, but for such as its decoder, and methods that peft binds anew."""
+    return [part for item in vars(root).items() if isinstance(item[1], _ROOT_SETTINGS) for part in item]

@@ -8,8 +8,9 @@ from transformers import EncoderDecoderCache
 
 from oslo.compat.torch_private import backward_pass_id, child, is_output_watched
 from oslo.compat.transformers_private import attention_implementation, captured_outputs
+from oslo.fusion.assumptions import CausalRule
 from oslo.fusion.base import Arguments, Derived, Fused, cache_in, dropout_rate
-from oslo.fusion.formula import AttentionFormula, member, value_of
+from oslo.fusion.formula import AttentionFormula, cache_layer_of, member, value_of
 from oslo.fusion.heads import normalized_heads, rope_tables, unpacked
 from oslo.fusion.projections import concatenated_outputs, last_projection
 from oslo.fusion.residual import BranchOutput
@@ -26,6 +27,7 @@ class FusedAttention(Fused):
     formula: AttentionFormula  # its paths start at this module
     derived: Derived[AttentionFormula]
     argument_names: tuple[str, ...]  # of the module's own `forward`
+    causal_rule: CausalRule  # only if the formula has an `own_window`
     _is_recorded = False  # transformers recorded the attention weights in the last forward pass
 
     def forward(self, *args: Any, for_block: bool = False, **kwargs: Any) -> tuple[Any, ...]:
@@ -44,9 +46,14 @@ class FusedAttention(Fused):
             return super().forward(*args, **kwargs)
 
         x = arguments[self.argument_names[0]]
-        q, k, v = self._project_qkv(x, arguments.get("position_embeddings"))
+        formula = self.formula
+        qkv = concatenated_outputs([child(self, path) for path in formula.qkv], x)
+        if qkv.shape[-1] != (formula.heads + 2 * formula.kv_heads) * formula.head_dim:
+            native.warn_of_fallback("attention has had its number of heads changed since fuse()")
+            return super().forward(*args, **kwargs)
+        q, k, v = self._heads(qkv, arguments.get("position_embeddings"))
         mask = self.attention_mask(arguments)
-        dropout_p = dropout_rate(self, self.formula.dropout)
+        dropout_p = dropout_rate(self, formula.dropout)
         causal_if_unmasked = implementation == "sdpa" and not mask.is_causal and self._is_causal(arguments)
         # Eager attention returns its weights, and a hook may read them without asking.
         needs_weights = implementation == "eager" and (not for_block or self._is_asked_for_weights(arguments))
@@ -67,10 +74,17 @@ class FusedAttention(Fused):
         """The attention that the model is set to. A module without a config knows only its own eager code."""
         return attention_implementation(unrouted_config(self)) if "config" in vars(self) else "eager"
 
+    def change_since_fusing(self) -> str | None:
+        if self.formula.is_only_eager and self.implementation() == "sdpa":
+            return "has been set to sdpa since fuse()"
+        if self.formula.own_window is not None and not self.causal_rule.holds_in(self):
+            return "has had its causal mask changed since fuse()"
+        return super().change_since_fusing()
+
     def cache_pages(self, q: Tensor, k: Tensor, v: Tensor, arguments: Arguments) -> paged_attention.Pages | None:
         """This layer of the call's cache, if that is paged and the kernel can read it in place."""
         cache = cache_in(arguments)
-        layer = self.formula.cache_layer
+        layer = cache_layer_of(self, self.formula)
         if layer is not None and isinstance(cache, paged_attention.ReadableInPlace) and paged_attention.has_kernel(q):
             return cache.pages(k, v, layer)
         return None
@@ -82,7 +96,7 @@ class FusedAttention(Fused):
             return k, v
         if isinstance(cache, EncoderDecoderCache):
             cache = cache.self_attention_cache
-        return cache.update(k, v, self.formula.cache_layer, kwargs=kwargs)
+        return cache.update(k, v, cache_layer_of(self, self.formula), kwargs=kwargs)
 
     def attention_mask(self, arguments: Arguments) -> AttentionMask:
         """The call's mask, with what the module adds: a causal window of its own, a soft cap and sinks."""
@@ -118,10 +132,9 @@ class FusedAttention(Fused):
         is_causal = arguments.get("is_causal")
         return bool(getattr(self, "is_causal", True) if is_causal is None else is_causal)
 
-    def _project_qkv(self, x: Tensor, tables: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _heads(self, qkv: Tensor, tables: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values, after their norms and RoPE. Each is (batch, its heads, length, head_dim)."""
         formula = self.formula
-        qkv = concatenated_outputs([child(self, path) for path in formula.qkv], x)
         if clip := value_of(self, formula.clip):
             qkv = qkv.clamp(-clip, clip)
         qkv = unpacked(qkv, formula)

@@ -12,7 +12,9 @@ from torch import nn
 
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import child, is_intercepted
+from oslo.fusion.assumptions import Assumptions
 from oslo.fusion.formula import Dropout, member
+from oslo.kernels import native
 
 Arguments = dict[str, Any]  # of a call of transformers' `forward`, by name
 Formula = TypeVar("Formula")
@@ -28,6 +30,19 @@ class Fused(nn.Module):
     """The base of every mixin that `unfuse` removes."""
 
     name_prefix = "Fused"
+    assumptions: Assumptions  # only if the mixin has a formula
+
+    def change_since_fusing(self) -> str | None:
+        """What has happened to the module that its formula does not follow, or None if that holds."""
+        path = self.assumptions.broken_in(self)
+        return None if path is None else f"has had its {path} changed since fuse()"
+
+    def follows_formula(self) -> bool:
+        """Whether the module's formula holds now. If not, the user is told why."""
+        change = self.change_since_fusing()
+        if change is not None:
+            native.warn_of_fallback(f"a {self.assumptions.cls.__name__} {change}")
+        return change is None
 
 
 @dataclass(frozen=True)
@@ -37,23 +52,34 @@ class Derived(Generic[Formula]):
     Attributes:
         formula: with paths that start at the module.
         passed_by: the path and the class of each module that `forward` calls and the formula does not.
+        read: the path of each attribute of a module or a config that `forward` reads.
         unknown_arguments: those that `forward` reads, and that were absent when it was traced.
     """
 
     formula: Formula
     passed_by: tuple[tuple[str, type], ...]
+    read: tuple[str, ...]
     unknown_arguments: tuple[str, ...]
 
     @classmethod
-    def of(cls, module: nn.Module, formula: Formula, called: Iterable[str], unknown: tuple[str, ...] = ()) -> Self:
+    def of(
+        cls,
+        module: nn.Module,
+        formula: Formula,
+        called: Iterable[str],
+        read: Iterable[str],
+        unknown: tuple[str, ...] = (),
+    ) -> Self:
         classes = [(path, original_classes(type(child(module, path)))[0]) for path in dict.fromkeys(called)]
-        return cls(formula, tuple(classes), unknown)
+        return cls(formula, tuple(classes), tuple(sorted(read)), unknown)
 
-    def obstacle(self, module: nn.Module, arguments: Mapping[str, Any]) -> str | None:
+    def obstacle(self, module: Fused, arguments: Mapping[str, Any]) -> str | None:
         """Why the module's own `forward` has to run for this call, or None if the formula holds."""
         for name in self.unknown_arguments:
             if arguments.get(name) is not None:
                 return f"is given {name}"
+        if change := module.change_since_fusing():
+            return change
         for path, cls in self.passed_by:
             inner = child(module, path)
             if is_intercepted(inner) or original_classes(type(inner))[0] not in (cls,):

@@ -11,12 +11,16 @@ from oslo.compat import source
 from oslo.compat.linear import OwnProduct, is_linear, is_stock_linear
 from oslo.compat.patches import class_patch, is_foreign
 from oslo.families.anatomy import Anatomy
-from oslo.families.probes import norm_formula
+from oslo.families.probes import NormFormula, norm_formula
+from oslo.fusion.assumptions import Assumptions, CausalRule, settings_read_by
 from oslo.fusion.attention import FusedAttention
 from oslo.fusion.base import Derived, Fused, argument_names
 from oslo.fusion.block import FusedBlock
 from oslo.fusion.derivation.derive import derive, runs_library_code
+from oslo.fusion.derivation.mixture import DECLARED_BY_EXPERTS
+from oslo.fusion.derivation.stand_in import INDEX_NAMES
 from oslo.fusion.experts import FusedExperts
+from oslo.fusion.formula import AttentionFormula, attributes_in
 from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedLinear
 from oslo.fusion.mlp import FusedMlp, activation_kind
 from oslo.fusion.norm import FusedNorm
@@ -83,12 +87,15 @@ def _in_block(block: nn.Module, adapted: Collection[nn.Module]) -> Iterator[Cand
     branches += [_by_formula(block.get_submodule(path), FusedMlp, one) for path, one in found.mlps.items()]
     yield from branches
     for path, formula in found.experts.items():
-        yield Candidate(block.get_submodule(path), FusedExperts, {"formula": formula})
+        stack = block.get_submodule(path)
+        assumptions = Assumptions.of(stack, DECLARED_BY_EXPERTS)
+        yield Candidate(stack, FusedExperts, {"formula": formula, "assumptions": assumptions})
 
     in_branches = {module for branch in branches for module in branch.module.modules()}
     for module in block.modules():
         if (kind := activation_kind(module)) is not None:
-            yield Candidate(module, FusedActivation, {"kind": kind})
+            assumptions = Assumptions.of(module, settings_read_by(module))
+            yield Candidate(module, FusedActivation, {"kind": kind, "assumptions": assumptions})
         elif isinstance(module, OwnProduct) or (module in in_branches and module not in adapted):
             continue
         elif isinstance(module, FusedLinear | PostponingLinear) or is_stock_linear(module):
@@ -98,7 +105,14 @@ def _in_block(block: nn.Module, adapted: Collection[nn.Module]) -> Iterator[Cand
 
 
 def _by_formula(module: nn.Module, mixin: type[Fused], derived: Derived[Any], **attributes: object) -> Candidate:
-    attributes.update(derived=derived, formula=derived.formula, argument_names=argument_names(module))
+    formula = derived.formula
+    numbers = [attribute.path for attribute in attributes_in(formula)]
+    numbers += [f"{path}.p" for path in numbers]  # where the path leads to an `nn.Dropout`
+    numbers += [path for path in derived.read if path.rpartition(".")[2] in INDEX_NAMES]
+    attributes.update(derived=derived, formula=formula, argument_names=argument_names(module))
+    attributes.update(assumptions=Assumptions.of(module, derived.read, numbers))
+    if isinstance(formula, AttentionFormula) and formula.own_window is not None:
+        attributes.update(causal_rule=CausalRule(module, formula.own_window))
     return Candidate(module, mixin, attributes)
 
 
@@ -112,6 +126,14 @@ def _warn_of_foreign_code(block: nn.Module) -> None:
 
 def _norms(model: nn.Module) -> Iterator[Candidate]:
     for module in model.modules():
-        formula = module.formula if isinstance(module, FusedNorm) else norm_formula(module)
+        is_known = isinstance(module, FusedNorm) and module.change_since_fusing() is None
+        formula = module.formula if is_known else norm_formula(module)
         if formula is not None:
-            yield Candidate(module, FusedNorm, {"formula": formula})
+            yield Candidate(module, FusedNorm, {"formula": formula, "assumptions": _norm_assumptions(module, formula)})
+
+
+def _norm_assumptions(norm: nn.Module, formula: NormFormula) -> Assumptions:
+    """The kernel would use a weight or a bias that is added later, though the norm's own code may not."""
+    parameters = ("weight", "bias") if formula.is_centered else ("weight",)
+    absent = [name for name in parameters if getattr(norm, name, None) is None]
+    return Assumptions.of(norm, dict.fromkeys([*settings_read_by(norm), formula.eps, *absent]), [formula.eps])

@@ -39,6 +39,8 @@ class FusedExperts(Fused):
         if implementation not in _REPLACED_IMPLEMENTATIONS:
             native.warn_of_fallback(f"the experts are left to {implementation}, which the model was told to use")
             return False
+        if not self.follows_formula():
+            return False
         if not (x.is_cpu or torch.is_grad_enabled()):
             return False  # for decoding on a GPU it has products that a CUDA graph can capture
         weights = [getattr(self, name) for name in (self.formula.up, self.formula.down)]

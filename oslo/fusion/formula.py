@@ -11,7 +11,7 @@ A part that a block lacks is None. Head counts are those of this rank.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -103,7 +103,7 @@ class AttentionFormula:
     kv_heads: int
     head_dim: int
     scale: Number
-    cache_layer: int | None  # the block's index in the KV cache. None if it takes no cache
+    cache_layer: int | Attribute | None  # the block's index in the KV cache. None if it takes no cache
     packing: Packing = Packing()
     clip: Number | None = None
     query_scale: Number | None = None
@@ -117,6 +117,7 @@ class AttentionFormula:
     gate: str | None = None
     inner_norm: str | None = None
     output_dropout: Dropout | None = None
+    is_only_eager: bool = False  # under SDPA the module does something else
 
 
 @dataclass(frozen=True)
@@ -215,10 +216,30 @@ def member(module: nn.Module, path: str) -> Any:
     return found
 
 
+def base_layer(module: nn.Module) -> Any:
+    """The layer itself, or the one inside peft's wrapper."""
+    return getattr(module, "base_layer", module)
+
+
 def value_of(module: nn.Module, number: Number | None, default: float = 0.0) -> float:
     """A number's present value, or `default` if there is none. `module` is where the formula's paths start."""
     value = member(module, number.path) if isinstance(number, Attribute) else number
     return default if value is None else float(value)
+
+
+def cache_layer_of(module: nn.Module, formula: AttentionFormula) -> int | None:
+    """The present index of the attention's layer in the KV cache. `module` is where the formula's paths start."""
+    layer = formula.cache_layer
+    return member(module, layer.path) if isinstance(layer, Attribute) else layer
+
+
+def attributes_in(part: object) -> Iterator[Attribute]:
+    """The numbers that a formula reads in each call."""
+    if isinstance(part, Attribute):
+        yield part
+    elif dataclasses.is_dataclass(part):
+        for field in dataclasses.fields(part):
+            yield from attributes_in(getattr(part, field.name))
 
 
 def outer_layer(body: AttentionFormula | MlpFormula | MixtureFormula) -> str | None:

@@ -12,7 +12,7 @@ from oslo.fusion.base import Fused
 from oslo.fusion.candidates import BY_FORMULA, CANDIDATE_MIXINS, find_candidates, is_unpatched, within_classes
 from oslo.fusion.experts import FusedExperts
 from oslo.fusion.stacked_lora import FusedLoraInModule, hand_to_module
-from oslo.fusion.vocabulary import FusedEmbedding, FusedHead
+from oslo.fusion.vocabulary import FusedEmbedding, FusedHead, has_options
 from oslo.kernels import buffers
 
 
@@ -44,10 +44,9 @@ def fuse(
 def fuse_vocabulary(anatomy: Anatomy) -> None:
     """Fuses the token embedding and the head, where this rank has them and they are torch's own layers."""
     table = anatomy.token_embedding
-    if original_classes(type(table))[0] is nn.Embedding and not isinstance(table, FusedEmbedding):
-        has_options = table.max_norm or table.scale_grad_by_freq or table.sparse
-        if not has_options and is_unpatched(table):
-            add_mixin(table, FusedEmbedding, is_vocab_parallel=hasattr(table, "local_embeddings"))
+    is_plain_table = original_classes(type(table))[0] is nn.Embedding and not has_options(table)
+    if is_plain_table and not isinstance(table, FusedEmbedding) and is_unpatched(table):
+        add_mixin(table, FusedEmbedding, is_vocab_parallel=hasattr(table, "local_embeddings"))
 
     head = anatomy.model.get_output_embeddings()
     if original_classes(type(head))[0] is nn.Linear and not isinstance(head, FusedHead) and is_unpatched(head):

@@ -1,6 +1,7 @@
 """Single modules on the kernels, for the parts of a block that are not fused as a whole branch."""
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from oslo.compat.linear import Projection, matrix
 from oslo.compat.transformers_private import SwitchedAttention
@@ -29,7 +30,7 @@ class FusedActivation(Fused):
     kind: Activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return bias_activation(x, None, self.kind)
+        return bias_activation(x, None, self.kind) if self.follows_formula() else super().forward(x)
 
 
 class FusedAttentionFunction(Fused):
@@ -40,3 +41,7 @@ class FusedAttentionFunction(Fused):
         for_eager = getattr(vars(self)["config"], "eager_replacement", "eager")  # context ranks have a route for it
         config = attention_interface.unrouted_config(self)
         return SwitchedAttention(config, replacement=attention_interface.FUSED, eager_replacement=for_eager)
+
+    @config.setter
+    def config(self, config: PreTrainedConfig) -> None:
+        vars(self)["config"] = config

@@ -10,6 +10,7 @@ from oslo.compat.linear import finished, is_plain_linear, matrix, started
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import child, is_intercepted
 from oslo.families.probes import computes
+from oslo.fusion.assumptions import TORCH_NAMES
 from oslo.fusion.base import Derived, Fused, dropout_rate
 from oslo.fusion.formula import MlpFormula
 from oslo.fusion.layers import FusedActivation
@@ -29,7 +30,7 @@ ACTIVATIONS: dict[type, Activation] = {
     nn.ReLU: Activation.RELU,
     activations.ReLUSquaredActivation: Activation.RELU_SQUARED,
 }
-_OSLO_ATTRIBUTES = {"kind", "_shards"}  # what oslo's passes leave on an activation module
+_OSLO_ATTRIBUTES = {"kind", "assumptions", "_shards"}  # what oslo's passes leave on an activation module
 
 
 def activation_kind(module: nn.Module) -> Activation | None:
@@ -38,17 +39,18 @@ def activation_kind(module: nn.Module) -> Activation | None:
     A class that is not in `ACTIVATIONS` is run on some numbers, unless it has settings that could change its values.
     """
     cls = original_classes(type(module))[0]
-    if cls in ACTIVATIONS:
-        return ACTIVATIONS[cls]
     if cls is nn.GELU:
         return Activation.GELU_TANH if module.approximate == "tanh" else Activation.GELU
-    settings = vars(module).keys() - vars(nn.Module()).keys() - _OSLO_ATTRIBUTES
+    settings = vars(module).keys() - TORCH_NAMES - _OSLO_ATTRIBUTES
+    if cls in ACTIVATIONS:  # some keep their function as an attribute
+        return ACTIVATIONS[cls] if not settings or _computes(module, ACTIVATIONS[cls]) else None
     if settings or not re.search("gelu|silu|swish", cls.__name__, re.IGNORECASE):
         return None
-    for kind in Activation:
-        if computes(module, partial(bias_activation_reference, bias=None, kind=kind)):
-            return kind
-    return None
+    return next((kind for kind in Activation if _computes(module, kind)), None)
+
+
+def _computes(module: nn.Module, kind: Activation) -> bool:
+    return computes(module, partial(bias_activation_reference, bias=None, kind=kind))
 
 
 class FusedMlp(Fused):
@@ -101,11 +103,10 @@ def run_mlp(module: nn.Module, formula: MlpFormula, x: Tensor) -> BranchOutput:
 
 def kernel_for(activation: nn.Module) -> Activation | None:
     """The kernel that may compute this module now. If there is none, the user is told."""
-    kind = activation.kind if isinstance(activation, FusedActivation) else None
-    if kind is None or is_intercepted(activation):
+    if not isinstance(activation, FusedActivation) or is_intercepted(activation):
         native.warn_of_fallback(f"{original_classes(type(activation))[0].__name__} is hooked, or has no fused kernel")
         return None
-    return kind
+    return activation.kind if activation.follows_formula() else None
 
 
 def call_activation(activation: nn.Module, x: Tensor, is_gated: bool) -> Tensor:

@@ -22,5 +22,7 @@ class FusedNorm(Fused):
         return Norm(weight, bias, getattr(self, formula.eps), formula.is_centered, formula.widens)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        if not self.follows_formula():
+            return super().forward(*args, **kwargs)
         (x,) = (*args, *kwargs.values())  # classes name it differently
         return normalize(x, self.settings())

@@ -55,7 +55,7 @@ def add_branch(
     multiplier = value_of(block, around.multiplier, 1.0)
     if multiplier != 1.0:
         total = torch.add(stream, output.compute(), alpha=multiplier)
-    elif isinstance(norm, FusedNorm) and not is_intercepted(norm):
+    elif isinstance(norm, FusedNorm) and not is_intercepted(norm) and norm.follows_formula():
         return add_and_normalize(output.product, output.bias, stream, output.p, norm.settings())
     else:
         total = bias_dropout_add(output.product, output.bias, stream, output.p)

@@ -8,8 +8,14 @@ from torch import Tensor, nn
 
 from oslo.compat.diversion import Divertible
 from oslo.fusion.base import Fused
+from oslo.kernels import native
 from oslo.kernels.embedding import embedding
 from oslo.kernels.linear import linear
+
+
+def has_options(table: nn.Module) -> bool:
+    """Whether an `nn.Embedding` is set to do more than look its rows up."""
+    return bool(table.max_norm is not None or table.scale_grad_by_freq or table.sparse)
 
 
 class FusedEmbedding(Fused):
@@ -21,6 +27,9 @@ class FusedEmbedding(Fused):
 
     def local_embeddings(self, ids: Tensor) -> Tensor:
         """(...) -> (..., hidden_size)."""
+        if has_options(self):
+            native.warn_of_fallback("the embedding has max_norm, scale_grad_by_freq or sparse")
+            return super().local_embeddings(ids) if self.is_vocab_parallel else super().forward(ids)  # type: ignore[misc]
         return embedding(ids, self.weight, self.padding_idx)
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -146,7 +146,7 @@ def test_a_long_answer_outgrows_its_buffers():
 
 
 @torch.no_grad()
-def test_the_cache_grows_in_place_and_stays_an_ordinary_one():
+def test_copies_of_a_cache_go_their_own_ways():
     def branches(model):
         """Goes on from one cache in ways that would overwrite each other's tokens if they shared a buffer."""
         ids = prompts(2)["input_ids"]
@@ -159,17 +159,16 @@ def test_the_cache_grows_in_place_and_stays_an_ordinary_one():
         caches = [cache, shallow, copy.deepcopy(cache)]
         for index, one in enumerate(caches):
             model(ids[:, index + 1, None], cache=one)
-        is_in_place = cache.layers[0].keys.data_ptr() == earlier.data_ptr()
         caches[2].reorder_cache(torch.tensor([1, 0]))
         cache.crop(-2)
         found = [model(ids[:, -1:], cache=one).logits for one in caches]
         assert torch.equal(earlier, kept)
-        return found, is_in_place
+        return found
 
     with native_calls() as calls:
-        found, is_in_place = branches(fused("llama"))
-    assert_same([found], branches(plain("llama"))[0])
-    assert is_in_place and calls == ["logits"] * 7
+        found = branches(fused("llama"))
+    assert_same([found], branches(plain("llama")))
+    assert calls == ["logits"] * 7
 
 
 def test_a_second_turn_goes_on_from_the_cache():

@@ -56,7 +56,8 @@ def test_whole_blocks_run_on_the_kernels_and_equal_transformers(launches, model_
 def test_the_formula_names_each_part():
     gemma = formula_of("gemma3_text")
     assert gemma.around_attention == Residual("input_layernorm", "post_attention_layernorm")
-    assert gemma.attention.qk_norm.input == NormInput.HEAD_MAJOR and gemma.attention.cache_layer == 1
+    assert gemma.attention.qk_norm.input == NormInput.HEAD_MAJOR
+    assert gemma.attention.cache_layer == Attribute("self_attn.layer_idx")
 
     neox = formula_of("gpt_neox")
     assert neox.is_parallel and neox.attention.packing == Packing(parts=neox.attention.heads)

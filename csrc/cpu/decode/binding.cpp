@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include "digests.h"
 #include "step.h"
 
 namespace oslo::decode {
@@ -111,13 +112,38 @@ class Step {
   bool is_partial_ = false;
 };
 
+// Whether each dict and list holds the very objects of the tuple beside it: a list's items, or a dict's keys and values
+// in turn. Python would touch every object to compare it, which takes long once the weights have swept the caches.
+bool hold_same_items(const py::list& containers, const py::list& tuples) {
+  if (containers.size() != tuples.size()) return false;
+  for (size_t index = 0; index < containers.size(); ++index) {
+    PyObject *container = PyList_GET_ITEM(containers.ptr(), index), *tuple = PyList_GET_ITEM(tuples.ptr(), index);
+    if (!PyTuple_Check(tuple)) return false;
+    PyObject** expected = PySequence_Fast_ITEMS(tuple);
+    const Py_ssize_t count = PyTuple_GET_SIZE(tuple);
+    if (PyList_Check(container)) {
+      if (PyList_GET_SIZE(container) != count) return false;
+      if (!std::equal(expected, expected + count, PySequence_Fast_ITEMS(container))) return false;
+      continue;
+    }
+    if (!PyDict_Check(container) || 2 * PyDict_GET_SIZE(container) != count) return false;
+    PyObject *key, *value;
+    for (Py_ssize_t position = 0; count && PyDict_Next(container, &position, &key, &value); expected += 2)
+      if (key != expected[0] || value != expected[1]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind(py::module_& m) {
   py::class_<Int8Matrix>(m, "Int8Matrix", py::module_local())
       .def(py::init<View>())
-      .def("is_stale", &Int8Matrix::is_stale)
       .def("bytes", &Int8Matrix::bytes);
+  py::class_<RowDigests>(m, "RowDigests", py::module_local())
+      .def(py::init<View>())
+      .def("have_changed", &RowDigests::have_changed);
+  m.def("hold_same_items", hold_same_items);
 
   py::class_<Step> step(m, "DecodeStep", py::module_local());
   py::class_<Contexts>(step, "Contexts", py::module_local());

@@ -85,7 +85,7 @@ void quantize_input(const float* values, int64_t count, Int16Group* out) {
 void Int8Matrix::Unmap::operator()(Tile* tiles) const { munmap(tiles, bytes); }
 
 Int8Matrix::Int8Matrix(View weight)
-    : weight_(weight), panels_(ceil_div(weight.rows, kLanes)), groups_(ceil_div(weight.cols, kGroup)) {
+    : rows_(weight.rows), cols_(weight.cols), panels_(ceil_div(rows_, kLanes)), groups_(ceil_div(cols_, kGroup)) {
   void* memory = mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
@@ -95,20 +95,19 @@ Int8Matrix::Int8Matrix(View weight)
   const int runs = threads_for(panels_, weight.rows * weight.cols);
   in_parallel(runs, [&](int run) {
     for (int64_t panel = panels_ * run / runs; panel < panels_ * (run + 1) / runs; ++panel)
-      with_type(weight, [&](auto type) { fill<decltype(type)>(panel); });
+      with_type(weight, [&](auto type) { fill<decltype(type)>(weight, panel); });
   });
-  sample_ = sample();
 }
 
 template <class T>
-void Int8Matrix::fill(int64_t panel) {
-  const int lanes = std::min<int64_t>(kLanes, weight_.rows - panel * kLanes);
-  const int64_t step = weight_.stride[3];
+void Int8Matrix::fill(const View& weight, int64_t panel) {
+  const int lanes = std::min<int64_t>(kLanes, weight.rows - panel * kLanes);
+  const int64_t step = weight.stride[3];
   for (int64_t index = 0; index < groups_; ++index) {
     Tile& tile = tiles_[panel * groups_ + index];
-    const int64_t count = std::min<int64_t>(kGroup, weight_.cols - index * kGroup);
+    const int64_t count = std::min<int64_t>(kGroup, weight.cols - index * kGroup);
     for (int lane = 0; lane < lanes; ++lane) {
-      const T* values = weight_.row<T>(panel * kLanes + lane) + index * kGroup * step;
+      const T* values = weight.row<T>(panel * kLanes + lane) + index * kGroup * step;
       T gathered[kGroup];
       for (int i = 0; step != 1 && i < count; ++i) gathered[i] = values[i * step];
       const Group group = load_group(step == 1 ? values : gathered, count);
@@ -123,18 +122,6 @@ void Int8Matrix::fill(int64_t panel) {
       for (int i = 0; i < kGroup; ++i) tile.pairs[i / 2][lane][i % 2] = int8_t(integers[i]);
     }
   }
-}
-
-uint64_t Int8Matrix::sample() const {
-  const int size = weight_.dtype == Dtype::kFloat32 ? 4 : 2;
-  const char* row = static_cast<const char*>(weight_.data) + weight_.rows / 2 * weight_.pitch * size;
-  uint64_t hash = 0;
-  for (int64_t col = 0; col < std::min<int64_t>(weight_.cols, 16); ++col) {
-    uint32_t bits = 0;
-    std::memcpy(&bits, row + col * weight_.stride[3] * size, size);
-    hash = hash * 1000003 + bits;
-  }
-  return hash;
 }
 
 // kPanels panels, `gap` apart, against the rows of `out`: kCount at a time, and the rest in one go. The panels come

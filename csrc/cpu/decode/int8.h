@@ -21,13 +21,11 @@ void quantize_input(const float* values, int64_t count, Int16Group* out);
 
 class Int8Matrix {
  public:
-  // weight: (out_features, in_features), with any strides. Its memory must last as long as `is_stale` is called.
+  // weight: (out_features, in_features), with any strides. Only this constructor reads it.
   explicit Int8Matrix(View weight);
 
-  // Whether a sample of the weight has changed since it was quantized.
-  bool is_stale() const { return sample() != sample_; }
   int64_t bytes() const { return panels_ * groups_ * sizeof(Tile); }
-  bool has_shape_of(const View& weight) const { return weight.rows == weight_.rows && weight.cols == weight_.cols; }
+  bool has_shape_of(const View& weight) const { return weight.rows == rows_ && weight.cols == cols_; }
 
   // Sets the columns from `begin`, a multiple of kLanes, to `end`. x: the groups of each of out's rows.
   void multiply(const Int16Group* x, int64_t begin, int64_t end, Rows out) const;
@@ -44,15 +42,12 @@ class Int8Matrix {
   };
 
   template <class T>
-  void fill(int64_t panel);
+  void fill(const View& weight, int64_t panel);
   template <int kPanels, int kCount>
   void multiply_panels(const Int16Group* x, int64_t first, int64_t gap, int64_t end, Rows out) const;
-  uint64_t sample() const;
 
-  View weight_;
-  int64_t panels_, groups_;
+  int64_t rows_, cols_, panels_, groups_;
   std::unique_ptr<Tile[], Unmap> tiles_;  // panel by panel
-  uint64_t sample_;
 };
 
 }  // namespace oslo::decode

@@ -11,15 +11,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from oslo.compat.linear import feature_counts, is_linear
 from oslo.compat.transformers_private import attention_implementation
 from oslo.families.description import head_dim_of
+from oslo.fusion.assumptions import window_of
 from oslo.fusion.base import CACHE_ARGUMENTS, Derived, argument_names, unknown_arguments
 from oslo.fusion.derivation.attention_call import AttentionCall, RecordingCache, tables_for
-from oslo.fusion.derivation.stand_in import HIDDEN_INDEX, LENGTH, ROWS, StandIn, fixed_randn
+from oslo.fusion.derivation.stand_in import HIDDEN_INDEX, INDEX_NAMES, LENGTH, ROWS, StandIn, fixed_randn
 from oslo.fusion.derivation.trace import (
     NamedNumber,
     Node,
@@ -32,11 +32,8 @@ from oslo.fusion.derivation.trace import (
     peel,
     require,
 )
-from oslo.fusion.formula import Angles, AttentionFormula, NormInput, Number, Packing, QkNorm, Rotary
+from oslo.fusion.formula import Angles, AttentionFormula, Attribute, NormInput, Number, Packing, QkNorm, Rotary
 from oslo.kernels.attention_interface import unrouted_config
-from oslo.kernels.causal_mask import causal_band
-
-OWN_INDEX = -1  # as a `cache_layer`: the one that the module keeps, which `derive` puts in its place
 
 _SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)  # what tables that do not fit raise
 
@@ -62,7 +59,7 @@ def derive_attention(module: nn.Module) -> Derived[AttentionFormula]:
                 failure = error
                 break  # a module that takes this width must be right at it
             formula = _checked_in_other_calls(module, call, formula)
-            return Derived.of(module, formula, trace.called, unknown_arguments(module))
+            return Derived.of(module, formula, trace.called, copy.read, unknown_arguments(module))
     raise failure
 
 
@@ -118,7 +115,7 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
         kv_heads=kv_heads,
         head_dim=head_dim,
         scale=scale,
-        cache_layer=_cache_layer(cache),
+        cache_layer=_cache_layer(copy.module, cache),
         clip=None if clamp is None else as_number(max(clamp.numbers)),
         query_scale=query_scale,
         qk_norm=_qk_norm([node for node in trace.with_op("layer") if node in in_scores], in_keys),
@@ -133,11 +130,13 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
     )
 
 
-def _cache_layer(cache: RecordingCache) -> int | None:
+def _cache_layer(module: nn.Module, cache: RecordingCache) -> int | Attribute | None:
     if not cache.updates:
         return None
     _, _, index = cache.updates[0]
-    return OWN_INDEX if index is HIDDEN_INDEX else index
+    if index is not HIDDEN_INDEX:
+        return index
+    return Attribute(next(name for name in INDEX_NAMES if vars(module).get(name) is HIDDEN_INDEX))
 
 
 def _score_factors(steps: list[Node]) -> tuple[Number, Number | None, Number | None]:
@@ -181,10 +180,8 @@ def _own_window(module: nn.Module) -> int | None:
     buffers = [buffer for buffer in module.buffers(recurse=False) if not buffer.is_floating_point()]
     if not buffers:
         return None
-    rule = buffers[0].squeeze()
-    require(rule.dtype == torch.bool and rule.ndim == 2, "its attention has a buffer that is no causal rule")
-    window = int(rule[-1].sum()) % len(rule)
-    require(torch.equal(rule, causal_band(len(rule), len(rule), window, rule.device)), "it has a mask of its own")
+    window = window_of(buffers[0])
+    require(window is not None, "its attention has a buffer that is no causal rule")
     return window
 
 
@@ -228,11 +225,10 @@ def _rotaries(angles: Angles) -> Iterator[Rotary]:
 def _checked_in_other_calls(module: nn.Module, call: AttentionCall, formula: AttentionFormula) -> AttentionFormula:
     """Checks the formula in evaluation without a cache, and under SDPA. Notes whether RoPE's tables may be absent."""
     call = replace(call, is_training=False, has_cache=False)
-    calls = [call]
-    if "config" in vars(module) and attention_implementation(unrouted_config(module)) == "sdpa":
-        calls.append(replace(call, implementation="sdpa"))
-    for other in calls:
-        require(is_close(other.run()[0][0], other.by_formula(formula)), "its attention changes with its mode")
+    require(is_close(call.run()[0][0], call.by_formula(formula)), "its attention changes with its mode")
+    if "config" in vars(module) and not _holds_under_sdpa(call, formula):
+        require(attention_implementation(unrouted_config(module)) != "sdpa", "its attention changes with its mode")
+        formula = replace(formula, is_only_eager=True)
 
     if formula.rotary is None or "position_embeddings" not in inspect.signature(call.copy.module.forward).parameters:
         return formula
@@ -242,3 +238,11 @@ def _checked_in_other_calls(module: nn.Module, call: AttentionCall, formula: Att
     except _SHAPE_ERRORS:
         is_optional = False
     return replace(formula, rotary=replace(formula.rotary, is_optional=is_optional))
+
+
+def _holds_under_sdpa(call: AttentionCall, formula: AttentionFormula) -> bool:
+    call = replace(call, implementation="sdpa")
+    try:
+        return is_close(call.run()[0][0], call.by_formula(formula))
+    except Exception:  # a module that was not written for SDPA may fail in any way
+        return False

@@ -54,7 +54,7 @@ def derive_block(
     for dtype in (torch.float16, torch.bfloat16):  # some clamp their sums there, or keep them in fp32
         probe.run(is_training=True, dtype=dtype)
         require([node.op for node in probe.copy.trace.nodes] == [node.op for node in trace.nodes], f"{dtype} differs")
-    return Derived.of(block, formula, trace.called, unknown_arguments(block)), call
+    return Derived.of(block, formula, trace.called, probe.copy.read, unknown_arguments(block)), call
 
 
 def _hidden_states(output: Any) -> Tensor:

@@ -16,7 +16,7 @@ from oslo.compat.patches import author_of, class_patch, package_of
 from oslo.compat.transformers_private import is_expert_stack
 from oslo.families import tiny
 from oslo.fusion.base import BlockCall, Derived, argument_names
-from oslo.fusion.derivation.attention import OWN_INDEX, derive_attention
+from oslo.fusion.derivation.attention import derive_attention
 from oslo.fusion.derivation.block import derive_block
 from oslo.fusion.derivation.mixture import derive_experts, derive_mixture
 from oslo.fusion.derivation.mlp import derive_mlp
@@ -71,23 +71,22 @@ def derive(block: nn.Module) -> Findings:
                 obstacles.append(whole)
             else:
                 found.whole = whole
-    if path in found.attention:
-        _put_in_cache_layer(found, block, path)
     found.obstacle = next(iter(obstacles), None)
     return found
 
 
-def _put_in_cache_layer(found: Findings, block: nn.Module, path: str) -> None:
-    attention = found.attention[path]
-    attributes = vars(block.get_submodule(path))
-    if attention.formula.cache_layer != OWN_INDEX:
-        return
-    index = next(attributes[name] for name in INDEX_NAMES if type(attributes.get(name)) is int)
-    found.attention[path] = replace(attention, formula=replace(attention.formula, cache_layer=index))
-    if found.whole is not None:
-        whole, call = found.whole
-        formula = replace(whole.formula, attention=replace(whole.formula.attention, cache_layer=index))
-        found.whole = replace(whole, formula=formula), call
+def present_mixture(block: nn.Module, formula: MixtureFormula, hidden_size: int) -> MixtureFormula:
+    """The formula of the block's mixture with the settings that it has now. Its layers may have adapters."""
+    module = block.get_submodule(formula.path)
+    known = relative_to(formula, formula.path)
+    mlps = {} if known.shared is None else {known.shared.path: known.shared}
+
+    def derivation(module: nn.Module) -> MixtureFormula:
+        with _tracing():
+            return derive_mixture(module, known.experts, mlps, hidden_size)
+
+    found = _remember(derivation, module, (known.experts, known.shared))
+    return replace(formula, router=None) if isinstance(found, str) else under(found, formula.path)
 
 
 def _may_be_attention(module: nn.Module) -> bool:
@@ -145,12 +144,17 @@ def _attempt(derivation: Callable[[nn.Module], Result], module: nn.Module) -> Re
 
 
 def _recall(derivation: Callable[[nn.Module], Result], module: nn.Module, name: Hashable = None) -> Result | str:
-    """`_attempt`, once for all modules that are built alike."""
+    """`_remember`, unless the module runs someone else's code."""
     looked_into = [part for part in module.modules() if part is module or list(part.children())]
     for part in looked_into:
         if not runs_library_code(part):
             return f"{original_classes(type(part))[0].__name__} does not run transformers' own code"
-    key = (name or derivation, _fingerprint(module))
+    return _remember(derivation, module, name or derivation)
+
+
+def _remember(derivation: Callable[[nn.Module], Result], module: nn.Module, name: Hashable) -> Result | str:
+    """`_attempt`, once for all modules that are built alike."""
+    key = (name, _fingerprint(module))
     if key not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()

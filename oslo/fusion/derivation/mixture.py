@@ -13,8 +13,9 @@ from oslo.compat.linear import feature_counts, is_linear
 from oslo.compat.transformers_private import has_default_gate
 from oslo.fusion.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn, layer_probe, linear_probe
 from oslo.fusion.derivation.trace import NoFormulaError, is_close, require
-from oslo.fusion.formula import ExpertsFormula, MixtureFormula, MlpFormula, RouterFormula, joined, member
+from oslo.fusion.formula import ExpertsFormula, MixtureFormula, MlpFormula, RouterFormula, base_layer, joined, member
 
+DECLARED_BY_EXPERTS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm", "act_fn", "_apply_gate")
 _SCALES = (1.0, 0.1, 10.0)  # of the tokens: near ties and wide gaps between the experts' scores both occur
 
 
@@ -138,7 +139,8 @@ def _with_shared(
     require(routed.shape == output.shape, "its experts read other tokens")
     if is_close(output, routed):
         return formula
-    gates = [path for path, layer in module.named_children() if is_linear(layer) and feature_counts(layer)[1] == 1]
+    layers = {path: base_layer(layer) for path, layer in module.named_children()}
+    gates = [path for path, layer in layers.items() if is_linear(layer) and feature_counts(layer)[1] == 1]
     for (path, mlp), gate in itertools.product(mlps.items(), [None, *gates]):
         factor = 1 if gate is None else linear_probe(gate, 1, x).sigmoid()
         if mlp.down is not None and is_close(output, routed + factor * layer_probe(path, x)):

@@ -24,7 +24,7 @@ def derive_mlp(module: nn.Module) -> Derived[MlpFormula]:
             actual = copy.module(x.clone())
             expected = mlp_reference(copy, formula, x)
         require(is_close(actual, expected), "its MLP gives other numbers than the formula")
-    return Derived.of(module, formula, trace.called)
+    return Derived.of(module, formula, trace.called, copy.read)
 
 
 def read_mlp(output: Node) -> tuple[MlpFormula, Node]:

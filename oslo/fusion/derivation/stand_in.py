@@ -8,14 +8,16 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from oslo.compat.config_view import ConfigView
 from oslo.compat.linear import feature_counts, is_linear
-from oslo.compat.mixins import original_classes
+from oslo.compat.mixins import original_classes, with_mixin
 from oslo.compat.torch_private import stand_in
 from oslo.families.config_fields import is_rate
+from oslo.fusion.assumptions import TORCH_NAMES
 from oslo.fusion.derivation.trace import NamedNumber, NoFormulaError, Trace, require
-from oslo.fusion.formula import Dropout, joined, member
+from oslo.fusion.formula import Dropout, base_layer, joined, member
 
 # The shape of a traced batch. No model has so many heads, so the dimensions can be told apart.
 ROWS = 3
@@ -24,6 +26,7 @@ LENGTH = 13
 # Where a module keeps its block's place. A stand-in has `HIDDEN_INDEX` there, so all blocks can share one trace.
 INDEX_NAMES = ("layer_idx", "layer_id")
 
+_OWN_NAMES = ("config", "gradient_checkpointing")  # for which a stand-in has values of its own
 _RANK = 8  # of a linear layer's probe
 _MOST_NUMBERS = 1 << 23  # in a parameter that is not a linear layer's, such as a router's
 
@@ -59,7 +62,25 @@ class Probe(nn.Module):
 
 class _NamingConfig(ConfigView):
     def __getattr__(self, name: str) -> Any:
-        return _named(super().__getattr__(name), joined(self.own_path, name))
+        if name.startswith("__"):
+            raise AttributeError(name)
+        path = joined(self.own_path, name)
+        self.all_read.add(path)
+        value = super().__getattr__(name)
+        if isinstance(value, PreTrainedConfig):
+            self.all_read.remove(path)
+            return _NamingConfig(value, own_path=path, all_read=self.all_read)
+        return _named(value, path)
+
+
+class _NotesReads(nn.Module):
+    """Mixin that adds the path of each attribute that is asked for to `all_read`, whether the module has it or not."""
+
+    def __getattribute__(self, name: str) -> Any:
+        attributes = super().__getattribute__("__dict__")
+        if "all_read" in attributes and name not in TORCH_NAMES and name not in _OWN_NAMES and name[:2] != "__":
+            attributes["all_read"].add(joined(attributes["own_path"], name))
+        return super().__getattribute__(name)
 
 
 class _HiddenIndex:
@@ -88,10 +109,14 @@ class StandIn:
     Args:
         module: the original. Its hooks and oslo's mixins are left out.
         replaced: functions to call in place of the modules at these paths.
+
+    Attributes:
+        read: the path of each attribute of a module or a config that its calls have read.
     """
 
     def __init__(self, module: nn.Module, replaced: Mapping[str, Callable[..., Any]] | None = None) -> None:
         self.trace = Trace()
+        self.read: set[str] = set()
         self._replaced = replaced or {}
         self._configs: list[_NamingConfig] = []
         self.module = self._copy(module, "")
@@ -120,23 +145,24 @@ class StandIn:
     def _copy(self, module: nn.Module, path: str) -> Any:
         if path in self._replaced:
             return Probe(self._replaced[path])
-        if path and is_linear(module):
-            return self._probe("linear", path, functools.partial(linear_probe, path, feature_counts(module)[1]))
+        if path and is_linear(layer := base_layer(module)):
+            return self._probe("linear", path, functools.partial(linear_probe, path, feature_counts(layer)[1]))
         if path and self.is_layer(module):
             return self._probe("layer", path, functools.partial(layer_probe, path))
 
-        made = stand_in(module, original_classes(type(module))[0])
+        made = stand_in(module, with_mixin(_NotesReads, original_classes(type(module))[0]))
         attributes = vars(made)
         attributes.update({name: _named(value, joined(path, name)) for name, value in attributes.items()})
         attributes["gradient_checkpointing"] = False
         if "config" in attributes:
-            attributes["config"] = _NamingConfig(module.config, own_path=joined(path, "config"))
+            attributes["config"] = _NamingConfig(module.config, own_path=joined(path, "config"), all_read=self.read)
             self._configs.append(attributes["config"])
         self._copy_tensors(module, made, path)
         for name, child in module.named_children():
             made.add_module(name, self._copy(child, joined(path, name)))
         if path:
             made.register_forward_pre_hook(lambda *_: self.trace.called.append(path))
+        attributes.update(own_path=path, all_read=self.read)
         return made
 
     def is_layer(self, module: nn.Module) -> bool:
