@@ -16,7 +16,7 @@ from torch import Size, Tensor, UntypedStorage, nn
 # Takes transformers' `forward` and a batch, on the rank that has the model's head. With stages, it gets one micro-batch
 # at a time, and each tensor in the output that it returns has an entry for each row.
 Head = Callable[[Callable[..., Any], Mapping[str, Any]], Any]
-WeightCasts = dict[Hashable, tuple[UntypedStorage, Tensor]]  # see kernels/weight_casts.py
+WeightCasts = dict[Hashable, tuple[UntypedStorage, int, Tensor]]  # see kernels/weight_casts.py
 
 
 @dataclass

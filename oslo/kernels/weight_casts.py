@@ -9,6 +9,7 @@ from torch import Tensor
 
 from oslo import call_context
 from oslo.compat.derivatives import first_order_only
+from oslo.compat.torch_private import count_of_writes
 
 
 @contextmanager
@@ -29,9 +30,10 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     # By memory, since a layer may be given a new view of its parameter in each call.
     storage = weight.untyped_storage()
     key = (id(storage), weight.storage_offset(), weight.shape, weight.stride(), dtype)
-    if key not in casts:
-        casts[key] = storage, weight.detach().to(dtype)  # the storage is held so that no other gets its id
-    _, copy = casts[key]
+    writes = count_of_writes(weight)  # a hook may clip a weight before each micro-batch
+    if key not in casts or casts[key][1] != writes:
+        casts[key] = storage, writes, weight.detach().to(dtype)  # the storage is held so that no other gets its id
+    _, _, copy = casts[key]
     return _KnownCast.apply(weight, copy)
 
 
