@@ -43,6 +43,9 @@ class CallContext(threading.local):
     # With stages, a training call returns one ordinary output for the whole batch, in place of micro-batches.
     returns_whole_batch: bool = False
 
+    # In a trainer's step with replicas: the `ReplicaShare` by which the routers' loss is that of the global batch.
+    replica_share: Any = None
+
     # The 16-bit copies of weights that micro-batches share under autocast.
     weight_casts: WeightCasts | None = None
 
