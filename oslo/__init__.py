@@ -7,7 +7,7 @@ its configs and tokenizers, and its models' layer classes, which `oslo.models` a
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _OWN = {
     **dict.fromkeys(("Attention", "Family", "Mlp", "Packed"), "oslo.families.description"),

@@ -15,10 +15,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 import oslo
-from oslo.checkpoint.source import open_weights
+from oslo.checkpoint.source import load_tokenizer
 from oslo.distributed.collectives import all_gather_objects
 from oslo.families import anatomy_of
 from oslo.kernels import native
+from oslo.modeling import build
+from oslo.modeling.downloads import download
 from oslo.modeling.layout import Layout
 from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
 from oslo.workers.launch import is_launched, run_on_ranks
@@ -37,6 +39,7 @@ class DemoSettings:
     pipeline_parallel_size: int
     steps: int
     output_dir: Path
+    revision: str | None = None
 
 
 def default_layout() -> tuple[int, int]:
@@ -49,12 +52,11 @@ def main(job: DemoSettings) -> None:
     # Mistakes are found, and files downloaded, once and before any rank starts.
     if job.output_dir.is_file():
         raise NotADirectoryError(f"{job.output_dir} is a file. Give a folder for the output.")
-    config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
-    with torch.device("meta"):
-        outline = transformers.AutoModelForCausalLM.from_config(config)
+    hub = {"revision": job.revision}
+    outline = build.outline(oslo.AutoModelForCausalLM._class_for, job.model, hub)
     Layout(job.tensor_parallel_size, job.pipeline_parallel_size).check_model(outline)
-    transformers.AutoTokenizer.from_pretrained(job.model)
-    open_weights(job.model, {}, None, None)
+    load_tokenizer(job.model, hub)
+    download(job.model, hub)
     ranks = job.tensor_parallel_size * job.pipeline_parallel_size
     print(f"Starting {ranks} rank{'s' * (ranks > 1)}...", flush=True)
     run_on_ranks(ranks, _run, job)
@@ -63,9 +65,10 @@ def main(job: DemoSettings) -> None:
 def _run(job: DemoSettings) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    tokenizer = oslo.AutoTokenizer.from_pretrained(job.model)
+    tokenizer = load_tokenizer(job.model, {"revision": job.revision})
     model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(
         job.model,
+        revision=job.revision,
         tensor_parallel_size=job.tensor_parallel_size,
         pipeline_parallel_size=job.pipeline_parallel_size,
         micro_batch_size=MICRO_BATCH_ROWS,

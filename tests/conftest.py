@@ -24,6 +24,7 @@ torch.ones(1).tanh()
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import models  # noqa: E402
+from tests.support.hub import Client, Hub  # noqa: E402
 from tests.support.kernels import Recorder  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.tiers import mark_all_but_pairs_as_slow  # noqa: E402
@@ -53,6 +54,27 @@ def ranks():
 def paused_ranks(ranks):
     yield
     ranks.pause()
+
+
+@pytest.fixture(scope="session")
+def running_hub():
+    hub = Hub()
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def hub(running_hub):
+    """A Hub on loopback. What a test publishes stays, so each needs names of its own."""
+    running_hub.reset()
+    yield running_hub
+    assert not running_hub.strange_requests
+
+
+@pytest.fixture
+def client(hub, tmp_path):
+    """A machine that has downloaded nothing from that Hub."""
+    return Client(hub.endpoint, tmp_path / "huggingface")
 
 
 @pytest.fixture

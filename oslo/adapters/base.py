@@ -2,27 +2,33 @@
 
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from oslo.adapters.record import FILE, LOCATION, BaseRecord
 from oslo.checkpoint.generation import add_stop_tokens, stop_tokens
+from oslo.checkpoint.hub import HubOptions, hub_options_in, locate, pinned, without
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.source import locate
+from oslo.checkpoint.source import ADAPTER_WEIGHTS, base_of_adapter, first_file
+from oslo.distributed.axis import Axis
+from oslo.distributed.machines import once_on_each_machine, patiently
 from oslo.families.vision import vision_of
-from oslo.modeling.build import HUB_OPTIONS, outline
+from oslo.modeling.build import outline
 from oslo.modeling.classes import lookup
-from oslo.modeling.config_changes import CONFIG_CHANGES, fields_of
+from oslo.modeling.config_changes import fields_of
 from oslo.modeling.layout import Layout
+from oslo.modeling.load_options import AS_BASE
 from oslo.settings import read_mapping
 
-_ADAPTER_CONFIG = "adapter_config.json"
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_RUN_CONFIG = "train_config.yaml"
+_PLACE = ("revision", "subfolder")  # the hub options that differ between an adapter and its base
 _HEADS = {"CAUSAL_LM": "CausalLM", "SEQ_2_SEQ_LM": "Seq2SeqLM", "SEQ_CLS": "SequenceClassification"}
 # Fields that act only in training, or only name things. A model may differ in them and give the same logits.
 _KEEP_THE_LOGITS = re.compile(
@@ -38,14 +44,45 @@ def auto_class(task_type: str | None) -> Any:
     return lookup(f"AutoModelFor{head}") if head else None
 
 
-def auto_class_for_merging(adapter: str, task_type: str | None, base: PreTrainedConfig) -> Any:
+def auto_class_for_merging(folder: str, task_type: str | None, base: PreTrainedConfig) -> Any:
     """As `auto_class`, but with the image tower if the adapter's names show that its model had one."""
     auto = auto_class(task_type)
     if auto is not lookup("AutoModelForCausalLM") or vision_of(base) is None:
         return auto
-    path = next(filter(None, (locate(adapter, name, {}) for name in _WEIGHT_FILES)), None)
-    is_of_text_form = path is not None and any(".model.model.layers." in name for name in Reader([path]).shapes)
+    is_of_text_form = any(".model.model.layers." in name for name in _shapes(folder))
     return auto if is_of_text_form else lookup("AutoModelForImageTextToText")
+
+
+def adapter_folder(adapter: str, hub: HubOptions, world: Axis | None = None) -> str:
+    """A local folder with the files of an adapter, which is a folder or a hub name.
+
+    Args:
+        world: the ranks that all make this call. The first of each machine downloads.
+    """
+    hub = pinned(adapter, hub)
+    if world is None or os.path.exists(adapter):
+        return _download(adapter, hub)
+    once_on_each_machine(partial(_download, adapter, hub), world)
+    return patiently(partial(_download, adapter, without(hub, "force_download")), world)
+
+
+def _download(adapter: str, hub: HubOptions) -> str:
+    config_file = locate(adapter, ADAPTER_CONFIG_NAME, hub)
+    if config_file is None:
+        raise FileNotFoundError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG_NAME}.")
+    if first_file(adapter, ADAPTER_WEIGHTS, hub) is None:
+        raise FileNotFoundError(f"The adapter {adapter} has no weights: it has no {' or '.join(ADAPTER_WEIGHTS)}.")
+    for name in (FILE, _RUN_CONFIG, GENERATION_CONFIG_NAME):
+        locate(adapter, name, hub)
+    return os.path.dirname(config_file)
+
+
+def base_and_arguments(adapter: str, given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The adapter's base, and `arguments_for_base`. Here the `revision` and `subfolder` given are the adapter's."""
+    hub = without(hub_options_in(given), "force_download")
+    folder = adapter_folder(adapter, hub)
+    base = str(base_of_adapter(adapter, hub))
+    return base, arguments_for_base(folder, given if base == adapter else without(dict(given), *_PLACE), base)
 
 
 def arguments_for_base(adapter: str, given: Mapping[str, Any], base: str | None = None) -> dict[str, Any]:
@@ -56,27 +93,24 @@ def arguments_for_base(adapter: str, given: Mapping[str, Any], base: str | None 
         given: the user's own arguments, which prevail. Their `revision` and `subfolder` are the base's.
         base: the checkpoint to be loaded. By default, the one that the adapter names.
     """
-    hub = {name: given[name] for name in HUB_OPTIONS if name in given and name not in ("revision", "subfolder")}
-    config_file = locate(adapter, _ADAPTER_CONFIG, hub)
-    if config_file is None:
-        raise FileNotFoundError(f"{adapter} is not an adapter: it has no {_ADAPTER_CONFIG}.")
-    peft_config = json.loads(Path(config_file).read_bytes())
+    folder = Path(adapter_folder(adapter, options_for_adapter(given)))
+    peft_config = json.loads((folder / ADAPTER_CONFIG_NAME).read_bytes())
     named_base = peft_config.get("base_model_name_or_path")
     base = base or named_base
-    record = _record(adapter, hub)
+    record = _record(folder)
     if record.changed_base and record.changed_base == base:
         raise ValueError(
             f"{adapter} was trained after another adapter had been merged into {record.changed_base}. Save that "
-            f"merged model, and name it as base_model_name_or_path in {_ADAPTER_CONFIG}."
+            f"merged model, and name it as base_model_name_or_path in {ADAPTER_CONFIG_NAME}."
         )
 
-    arguments = {} if locate(adapter, FILE, hub) else _arguments_of_run(adapter, hub)
+    arguments = {} if (folder / FILE).is_file() else _arguments_of_run(folder)
     if peft_config.get("revision"):
         arguments["revision"] = peft_config["revision"]
     arguments |= record.location
     if base != named_base:  # a copy of it, or a relative, has revisions and folders of its own
-        arguments = {name: value for name, value in arguments.items() if name not in LOCATION}
-    if generation_config := _generation_config(adapter, hub):
+        arguments = without(arguments, *LOCATION)
+    if generation_config := _generation_config(folder):
         arguments["generation_config"] = generation_config
     arguments |= given
 
@@ -84,30 +118,33 @@ def arguments_for_base(adapter: str, given: Mapping[str, Any], base: str | None 
     changes = {name: value for name, value in record.config.items() if _field(name) not in named}
     tokens = changes.get("vocab_size") or changes.get("text_config.vocab_size")
     if not record.config:  # stock peft leaves no record, but its file shows whether tokens were added
-        tokens = _added_vocabulary(adapter, hub, auto_class(peft_config.get("task_type")), base, arguments)
+        tokens = _added_vocabulary(folder, auto_class(peft_config.get("task_type")), base, arguments)
     if tokens:
         arguments.setdefault("resize_token_embeddings", tokens)
     if any(_field(name) == "id2label" for name in changes):  # the adapter brings a head of another size
         arguments.setdefault("ignore_mismatched_sizes", True)
-    return arguments | {CONFIG_CHANGES: changes}
+    return arguments | {AS_BASE: changes}
 
 
-def prepare_for_adapter(model: Any, adapter: str, options: Mapping[str, Any]) -> None:
+def options_for_adapter(base_arguments: Mapping[str, Any]) -> HubOptions:
+    """Those of a base's hub options that serve to find its adapter too, such as the token."""
+    return without(hub_options_in(base_arguments), *_PLACE, "force_download")
+
+
+def prepare_for_adapter(model: Any, folder: str, hub: HubOptions | None = None) -> None:
     """Refuses a model whose logits would not be the trained model's, and gives it the adapter's stop tokens."""
     if not isinstance(getattr(model, "config", None), PreTrainedConfig):
         return
-    hub = {name: value for name, value in options.items() if name in HUB_OPTIONS}
-    if locate(adapter, _ADAPTER_CONFIG, hub) is None:
-        return  # for peft to report
+    folder = adapter_folder(folder, hub_options_in(hub or {}))
     fields = fields_of(model.config)
-    for name, value in _record(adapter, hub).config.items():
+    for name, value in _record(Path(folder)).config.items():
         if fields.get(name) != value and _changes_logits(name, model.config):
-            argument = "resize_token_embeddings" if _field(name) == "vocab_size" else name
+            argument = "resize_token_embeddings" if _field(name).startswith("vocab_size") else name
             raise ValueError(
-                f"The adapter {adapter} was trained with {name}={value!r}, and this model has {fields.get(name)!r}. "
+                f"The adapter {folder} was trained with {name}={value!r}, and this model has {fields.get(name)!r}. "
                 f"Load the model with {argument}={value!r}. To do without it, remove it from the adapter's {FILE}."
             )
-    generation_config = _generation_config(adapter, hub)
+    generation_config = _generation_config(Path(folder))
     if generation_config and getattr(model, "generation_config", None):
         add_stop_tokens(model.generation_config, stop_tokens(generation_config))
 
@@ -131,34 +168,31 @@ def _changes_logits(name: str, config: PreTrainedConfig) -> bool:
     return not _KEEP_THE_LOGITS.fullmatch(_field(name))
 
 
-def _record(adapter: str, hub: dict[str, Any]) -> BaseRecord:
-    path = locate(adapter, FILE, hub)
-    return BaseRecord.read(Path(path)) if path else BaseRecord()
+def _record(folder: Path) -> BaseRecord:
+    return BaseRecord.read(folder / FILE) if (folder / FILE).is_file() else BaseRecord()
 
 
-def _arguments_of_run(adapter: str, hub: dict[str, Any]) -> dict[str, Any]:
+def _arguments_of_run(folder: Path) -> dict[str, Any]:
     """For an adapter that `oslo train` left without a record: the run's `model_args` that describe the model."""
-    path = locate(adapter, "train_config.yaml", hub)
-    model_args = (read_mapping(path).get("model_args") or {}) if path else {}
+    path = folder / _RUN_CONFIG
+    model_args = (read_mapping(path).get("model_args") or {}) if path.is_file() else {}
     of_process = {field.name for field in dataclasses.fields(Layout)} - {"resize_token_embeddings"}
     of_process |= {"dtype", "torch_dtype", "attn_implementation", "cache_dir", "force_download"}
-    return {name: value for name, value in model_args.items() if name not in of_process}
+    return without(model_args, *of_process)
 
 
-def _generation_config(adapter: str, hub: dict[str, Any]) -> GenerationConfig | None:
-    path = locate(adapter, GENERATION_CONFIG_NAME, hub)
-    return GenerationConfig.from_pretrained(Path(path).parent) if path else None
+def _generation_config(folder: Path) -> GenerationConfig | None:
+    return GenerationConfig.from_pretrained(folder) if (folder / GENERATION_CONFIG_NAME).is_file() else None
 
 
-def _added_vocabulary(
-    adapter: str, hub: dict[str, Any], auto: Any, base: str | None, arguments: dict[str, Any]
-) -> int | None:
+def _shapes(folder: str | Path) -> dict[str, tuple[int, ...]]:
+    return Reader([str(first_file(str(folder), ADAPTER_WEIGHTS, {}))]).shapes
+
+
+def _added_vocabulary(folder: Path, auto: Any, base: str | None, arguments: dict[str, Any]) -> int | None:
     """The rows of an embedding or a language-model head in the adapter's file, if the base has another number."""
-    path = next(filter(None, (locate(adapter, name, hub) for name in _WEIGHT_FILES)), None)
-    if not (base and auto and path):
-        return None
-    shapes = {name.replace(".base_layer.", "."): shape for name, shape in Reader([path]).shapes.items()}
-    if all("lora_" in name for name in shapes):
+    shapes = {name.replace(".base_layer.", "."): shape for name, shape in _shapes(folder).items()}
+    if not (base and auto) or all("lora_" in name for name in shapes):
         return None
     model = outline(auto._class_for, base, arguments)
     ends = (model.get_input_embeddings(), model.get_output_embeddings())

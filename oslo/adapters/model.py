@@ -139,7 +139,7 @@ class AdaptedModel(nn.Module):
         check_that_all_ranks_save(mesh)
         values = self.gather_adapter()
         with failing_together(mesh.world):
-            if dtype is not None:
+            if dtype not in (None, "auto"):
                 values = {name: cast(name, value, as_dtype(dtype)) for name, value in values.items()}
             if mesh.world.rank == 0:
                 self.write_adapter(values, folder, **options)

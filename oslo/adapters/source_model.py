@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from oslo.adapters.record import LOCATION, BaseRecord
+from oslo.checkpoint.hub import asked_revision
 from oslo.checkpoint.origin import origin_of
 from oslo.compat.mixins import original_classes
 from oslo.distributed.collectives import all_gather_objects
@@ -36,7 +37,8 @@ class SourceModel:
         if not origin.source:
             return cls()
         options = origin.hub | {"variant": origin.variant}
-        location = {name: str(options[name]) for name in LOCATION if options.get(name)}
+        asked = options | {"revision": asked_revision(origin.hub)}
+        location = {name: str(asked[name]) for name in LOCATION if asked.get(name)}
         world = model.mpu.world
         found = _config_and_shapes(model, origin.source, options) if world.rank == 0 else None
         found = all_gather_objects(found, world)[0]

@@ -26,11 +26,6 @@ def as_dtype(value: torch.dtype | str) -> torch.dtype:
     return dtype
 
 
-def rounds(held: torch.dtype, saved: torch.dtype) -> bool:
-    """Whether some values of the first dtype have no equal in the second."""
-    return torch.promote_types(held, saved) != saved
-
-
 def with_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedConfig:
     """A copy, in which the configs of the model's parts have that dtype too."""
     config = copy.deepcopy(config)

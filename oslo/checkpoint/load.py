@@ -1,10 +1,11 @@
 """Fills a sharded model on the meta device with this rank's slices of a checkpoint, or with fresh weights."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from oslo.checkpoint.initialize import Initializer
@@ -19,39 +20,45 @@ class Matching:
     """Which checkpoint entry each of the whole model's parameters comes from."""
 
     reader: Reader
+    entries: dict[str, list[str]]  # of each parameter and stored buffer: none, one, or several if it is tied
     sources: dict[str, str] = field(default_factory=dict)
-    resized: set[str] = field(default_factory=set)  # parameters with another number of tokens than their entry
+    resized: set[str] = field(default_factory=set)  # tensors with another number of tokens than their entry
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
 
 
-def _entries(model: PreTrainedModel, reader: Reader) -> dict[Tensor, list[str]]:
-    """Each tensor's entries. A base model's checkpoint fits a model with a head, and the other way round."""
+def entries_of(model: PreTrainedModel, reader: Reader) -> dict[str, list[str]]:
+    """Each tensor's entries, by its first name. A base model's checkpoint fits a model with a head, and the reverse."""
     prefix = f"{model.base_model_prefix}."
-    found: dict[Tensor, list[str]] = {}
-    for name, parameter in (*model.named_parameters(remove_duplicate=False), *stored_buffers(model).items()):
+    first_names: dict[Tensor, str] = {}
+    found: dict[str, list[str]] = {}
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *stored_buffers(model).items()):
         spellings = (name, name.removeprefix(prefix), prefix + name)
-        found.setdefault(parameter, []).extend([key for key in spellings if key in reader.shapes][:1])
+        keys = found.setdefault(first_names.setdefault(tensor, name), [])
+        keys.extend([key for key in spellings if key in reader.shapes][:1])
     return found
 
 
 def contradicts_tying(model: PreTrainedModel, reader: Reader) -> bool:
     """Whether the checkpoint has different values for weights that the config ties."""
-    return any(not reader.are_equal(keys[0], key) for keys in _entries(model, reader).values() for key in keys[1:])
+    return any(not reader.are_equal(keys[0], key) for keys in entries_of(model, reader).values() for key in keys[1:])
 
 
-def match(model: PreTrainedModel, reader: Reader, resizable: set[nn.Parameter], ignore_mismatch: bool) -> Matching:
-    """Takes the model before it is sharded, so that every rank finds the same faults."""
-    matching = Matching(reader)
-    entries = _entries(model, reader)
+def match(model: PreTrainedModel, reader: Reader, token_tables: Container[str], ignore_mismatch: bool) -> Matching:
+    """Takes the model before it is sharded, so that every rank finds the same faults.
+
+    Args:
+        token_tables: the tensors that may have another number of tokens than their entries.
+    """
+    matching = Matching(reader, entries_of(model, reader))
     for name, parameter in model.named_parameters():
-        keys = entries[parameter]
+        keys = matching.entries[name]
         wanted = tuple(parameter.shape)
         stored = reader.shapes[keys[0]] if keys else None
         if stored == wanted:
             matching.sources[name] = keys[0]
             parameter.requires_grad_(parameter.is_floating_point())  # as from_pretrained does, to fixed tables too
-        elif stored and parameter in resizable and stored[1:] == wanted[1:]:
+        elif stored and name in token_tables and stored[1:] == wanted[1:]:
             matching.sources[name] = keys[0]
             matching.resized.add(name)
         elif stored is None or ignore_mismatch:
@@ -62,11 +69,16 @@ def match(model: PreTrainedModel, reader: Reader, resizable: set[nn.Parameter], 
                 "resize_token_embeddings for a new vocabulary, or ignore_mismatched_sizes=True to start it afresh."
             )
     for name, buffer in stored_buffers(model).items():
-        if entries[buffer] and reader.shapes[entries[buffer][0]] == buffer.shape:
-            matching.sources[name] = entries[buffer][0]
-        elif entries[buffer]:  # sized for another vocabulary or length. One that is absent follows from the config.
+        if not (keys := matching.entries.get(name, [])):
+            continue  # it follows from the config
+        if reader.shapes[keys[0]] == buffer.shape:
+            matching.sources[name] = keys[0]
+        elif name in token_tables:
+            matching.sources[name] = keys[0]
+            matching.resized.add(name)
+        else:  # sized for another length
             matching.missing.append(name)
-    used = {key for keys in entries.values() for key in keys}
+    used = {key for keys in matching.entries.values() for key in keys}
     buffers = (name.removeprefix(f"{model.base_model_prefix}.") for name, _ in model.named_buffers())
     harmless = re.compile("|".join([*harmless_keys(model), *map(re.escape, buffers)]))
     matching.unused = [key for key in reader.shapes if key not in used and not harmless.search(key)]
@@ -103,8 +115,10 @@ def fill(
         if isinstance(model.get_submodule(name.rpartition(".")[0]), OwnProduct):
             continue
         if matching is not None and name in matching.sources:
-            with matching.reader.open(matching.sources[name]) as stored:
-                value = torch.empty_like(buffer, device=device).copy_(stored[...])
+            stored = matching.reader.whole(matching.sources[name])
+            common = tuple(slice(size) for size in map(min, buffer.shape, stored.shape))
+            value = torch.zeros_like(buffer, device=device)  # which the biases of new tokens stay
+            value[common] = stored[common]
         else:
             value = initializer.tensor(name).to(device)
         path, _, attribute = name.rpartition(".")

@@ -1,18 +1,17 @@
 """The JSON file that says which file of a split checkpoint holds which part of each tensor: docs/checkpoints.md."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from oslo.checkpoint.tensor_file import DTYPE_CODES
+from oslo.checkpoint.tensor_file import DTYPE_CODES, DTYPES_BY_CODE
 from oslo.checkpoint.versioned import read_versioned
 from oslo.distributed.shard import Partition, Shard
 
-FORMAT, VERSION = "oslo-split", 1
-_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+FORMAT, VERSION = "oslo-split", 2
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,10 @@ class Part:
 class Manifest:
     file_sizes: dict[str, int]
     tensors: dict[str, list[Part]]  # whose parts hold each element once
-    source_dtype: torch.dtype | None = None  # of the checkpoint that the model was first loaded from
-    conversions: list[str] | None = None  # the keys of those that transformers applied to that checkpoint
+    conversions: list[str] | None = None  # the keys of those that transformers applied to the model's source
+    stored_as: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the source's names, where they differ
+    carried: str | None = None  # the file with the source's tensors that the model does not hold
+    text_class: str | None = None  # whose tensors these are, if only the config's language model was loaded
 
     def write(self, path: Path) -> None:
         tensors = {
@@ -40,11 +41,12 @@ class Manifest:
             for name, parts in self.tensors.items()
         }
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in tensors.items())
-        fields: dict[str, Any] = {"format": FORMAT, "version": VERSION, "files": self.file_sizes}
-        if self.source_dtype is not None:
-            fields["source_dtype"] = DTYPE_CODES[self.source_dtype]
+        added = {"stored_as": self.stored_as, "carried": self.carried, "text_class": self.text_class}
+        added = {name: value for name, value in added.items() if value}
+        fields: dict[str, Any] = {"format": FORMAT, "version": VERSION if added else 1, "files": self.file_sizes}
         if self.conversions is not None:
             fields["conversions"] = self.conversions
+        fields |= added
         head = json.dumps(fields, indent=1)
         path.write_text(f'{head[:-2]},\n "tensors": {{\n{rows}\n }}\n}}\n', encoding="utf-8")  # a line for each tensor
 
@@ -60,9 +62,13 @@ class Manifest:
             if not stored["tensors"]:
                 raise ValueError("it lists no tensors")
             tensors = {name: _parts(name, entry, sizes) for name, entry in stored["tensors"].items()}
-            source_dtype = _DTYPES[stored["source_dtype"]] if "source_dtype" in stored else None
             conversions = list(map(str, stored["conversions"])) if "conversions" in stored else None
-            return cls(sizes, tensors, source_dtype, conversions)
+            stored_as = {name: tuple(map(str, keys)) for name, keys in stored.get("stored_as", {}).items()}
+            carried = stored.get("carried")
+            if carried is not None and carried not in sizes:
+                raise ValueError(f"it does not list {carried!r}")
+            text_class = str(stored["text_class"]) if "text_class" in stored else None
+            return cls(sizes, tensors, conversions, stored_as, carried, text_class)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
             cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise OSError(f"The manifest {path} is damaged or incomplete: {cause}.") from error
@@ -90,7 +96,7 @@ def _parts(name: str, entry: dict[str, Any], files: dict[str, int]) -> list[Part
         if file not in files:
             raise ValueError(f"{name} is in {file}, which it does not list")
         ranges = None if pairs is None else tuple(range(start, stop) for start, stop in pairs)
-        parts.append(Part(file, Shard(name, shape, tensor=Partition(dim, ranges)), _DTYPES[entry["dtype"]]))
+        parts.append(Part(file, Shard(name, shape, tensor=Partition(dim, ranges)), DTYPES_BY_CODE[entry["dtype"]]))
     if [part.shard.tensor.ranges for part in parts] != [None]:
         spans = sorted((span.start, span.stop) for part in parts for span in part.shard.tensor.ranges or [range(-1, 0)])
         starts, stops = ([span[end] for span in spans] for end in (0, 1))

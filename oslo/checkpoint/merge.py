@@ -1,24 +1,30 @@
 """Turns a split checkpoint into the folder that a merged save would have written, without loading the model."""
 
 import copy
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from oslo import vendors
 from oslo.checkpoint import preprocessors
-from oslo.checkpoint.dtypes import dtype_name, dtypes_when_loaded, rounds, with_dtype
+from oslo.checkpoint.dtypes import dtypes_when_loaded, with_dtype
 from oslo.checkpoint.folder import Names, Save, current, live_entry
 from oslo.checkpoint.generation import stop_at_end_token, write_generation_config
+from oslo.checkpoint.hub import HubOptions, locate
+from oslo.checkpoint.manifest import Manifest
 from oslo.checkpoint.merged_files import MAX_SHARD_SIZE, size_in_bytes, write_merged
 from oslo.checkpoint.published import Naming, Publisher, conversions_by_key
-from oslo.checkpoint.source import read_tokenizer, refuse_old_split_files
+from oslo.checkpoint.reader import Reader
+from oslo.checkpoint.source import open_split, read_tokenizer, refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.checkpoint.tensor_file import outline_of
 from oslo.compat.transformers_private import build_on_meta, set_used_conversions
@@ -36,7 +42,7 @@ def merge_folder(
     """Merges a split checkpoint, with the tokenizer and processor files that lie beside it.
 
     Args:
-        dtype: by default the checkpoint's own. A trainer's checkpoint gets that of the model which the run began with.
+        dtype: to cast the model's tensors to. By default each keeps its own.
 
     Returns:
         The names of the files written.
@@ -44,32 +50,16 @@ def merge_folder(
     max_shard_size = size_in_bytes(max_shard_size)
     names = Names(variant)
     reader = _open(source, names)
-    tensors = outline_of({name: (shape, reader.dtypes[name]) for name, shape in reader.shapes.items()})
     config_file, generation_file = (current(source, names, file) for file in (CONFIG_NAME, GENERATION_CONFIG_NAME))
     files = preprocessors.read_files(source)
     files[CONFIG_NAME] = config_file.read_bytes()
     if generation_file.is_file():
         files[GENERATION_CONFIG_NAME] = generation_file.read_bytes()
     config = _parse_config(config_file)
-    cls = _model_class(config)
-
-    is_of_trainer = current(source, names, _TRAINER_STATE).is_file()
-    if is_of_trainer and target.resolve() == source.resolve() and not dtype:
-        dtype = config.dtype  # these weights replace the checkpoint's, so they must not be rounded
-    if is_of_trainer and not dtype:
-        dtype = reader.source_dtype
-        if dtype and config.dtype and rounds(config.dtype, dtype):
-            message = f"The weights are rounded to {dtype_name(dtype)}, the source's dtype. --dtype fp32 keeps them."
-            warnings.warn(message, stacklevel=2)
-    dtypes = {}
-    if dtype and dtype != config.dtype:
-        dtypes = dtypes_when_loaded(cls, config, dtype, tensors)
+    publisher = _publisher(reader, config, dtype)
+    if dtype:
         config = with_dtype(config, dtype)
-    publisher = Publisher(tensors, _naming(cls, config, reader), config, dtypes)
-
-    def whole(name: str) -> Tensor:
-        with reader.open(name) as stored:
-            return stored[...]
+    is_of_trainer = current(source, names, _TRAINER_STATE).is_file()
 
     save = Save.begin(target, names)
     try:
@@ -79,14 +69,54 @@ def merge_folder(
             generation_config = GenerationConfig.from_pretrained(save.path)
             stop_at_end_token(config, generation_config, tokenizer.eos_token_id)
             write_generation_config(generation_config, save.path)
-        if dtypes or tokenizer is not None:
+        if dtype or tokenizer is not None:
             config.save_pretrained(save.path)
-        values = publisher.convert(map(whole, publisher.inputs))
+        values = publisher.convert(map(reader.whole, publisher.inputs))
         written = save.commit(write_merged(save, publisher.outline, values, max_shard_size))
     finally:
         save.close()
     preprocessors.remove_earlier_tokenizer(target, written)
     return written
+
+
+def split_folder(source: str, hub: HubOptions, variant: str | None) -> Path:
+    """The folder itself, or for a hub name one that has all that `merge_folder` reads."""
+    if os.path.exists(source):
+        return Path(source)
+    manifest = locate(source, Names(variant).manifest, hub)
+    if manifest is None:
+        raise FileNotFoundError(f"{source} is not a folder here, nor a split checkpoint or an adapter on the hub.")
+    open_split(source, Path(manifest), hub)
+    for name in (CONFIG_NAME, GENERATION_CONFIG_NAME, _TRAINER_STATE):
+        locate(source, name, hub)
+    return preprocessors.fetch_files(source, hub)
+
+
+class MergedReader(Reader):
+    """Reads a split checkpoint as if it had been merged. `config` is the checkpoint's."""
+
+    def __init__(self, split: SplitReader, config: PreTrainedConfig) -> None:
+        super().__init__([])
+        self._split = split
+        self._publisher = _publisher(split, config, None)
+        self.shapes = {name: tuple(like.shape) for name, like in self._publisher.outline.items()}
+        self.dtypes = {name: like.dtype for name, like in self._publisher.outline.items()}
+        self.files = [*split.files, *split.carried.files]
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        with self._publisher.open(name, self._split) as stored:
+            yield stored
+
+
+def _publisher(reader: SplitReader, config: PreTrainedConfig, dtype: torch.dtype | None) -> Publisher:
+    if reader.manifest.text_class:
+        config = copy.deepcopy(config.get_text_config())
+        config.architectures = [reader.manifest.text_class]
+    cls = _model_class(config)
+    tensors = outline_of({name: (shape, reader.dtypes[name]) for name, shape in reader.shapes.items()})
+    dtypes = dtypes_when_loaded(cls, config, dtype, tensors) if dtype else {}
+    return Publisher(tensors, _naming(cls, config, reader.manifest), config, dtypes, reader.carried)
 
 
 def _open(source: Path, names: Names) -> SplitReader:
@@ -117,12 +147,12 @@ def _model_class(config: PreTrainedConfig) -> Any:
     return vendors.model_class(config) or (getattr(transformers, names[0], None) if names else None)
 
 
-def _naming(cls: Any, config: PreTrainedConfig, reader: SplitReader) -> Naming:
+def _naming(cls: Any, config: PreTrainedConfig, manifest: Manifest) -> Naming:
     if cls is None:
-        if reader.conversions:
+        if manifest.conversions:
             message = f"transformers has no class {config.architectures}, so the tensors keep their names in memory."
-            warnings.warn(f"{message} For the source's, load the checkpoint and call save_pretrained.", stacklevel=3)
+            warnings.warn(f"{message} For the source's, load the checkpoint and call save_pretrained.", stacklevel=4)
         return Naming()
     model = build_on_meta(cls, copy.deepcopy(config))
-    set_used_conversions(model, conversions_by_key(model, reader.conversions))
-    return Naming.of(model)
+    set_used_conversions(model, conversions_by_key(model, manifest.conversions))
+    return replace(Naming.of(model), stored_as=manifest.stored_as)

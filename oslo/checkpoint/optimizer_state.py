@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from oslo.checkpoint.folder import Names
 from oslo.checkpoint.save import save_shards
-from oslo.checkpoint.shares import Held, Read
+from oslo.checkpoint.source_weights import Held, Read
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh

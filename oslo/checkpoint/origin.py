@@ -8,30 +8,37 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
+from oslo.checkpoint.hub import HubOptions, without
 from oslo.checkpoint.preprocessors import Files, read_source_files
 from oslo.checkpoint.published import Naming
+from oslo.checkpoint.source_weights import SourceWeights
 
 
 @dataclass
 class Origin:
     """
     Attributes:
-        naming: how transformers would store the model's tensors.
+        naming: under which names the model's tensors are stored.
         source: the folder or hub name. None for a model that was built from a config.
-        hub: the options with which the source was found, such as `revision`.
+        hub: the options with which the source was found. Their `revision` is pinned to the commit that was read.
         variant: of the source's weights.
         dtype: the one in which transformers would load the source, whichever was asked for. None if unknown.
         new_weights: the parameters that the source did not supply, or supplied for another vocabulary.
+        weights: what a save takes from the source.
+        whole_config: the source's, if the model is only its language model.
         has_merged_adapter: whether an adapter has been added into the weights since.
     """
 
     naming: Naming = field(default_factory=Naming)
     source: str | None = None
-    hub: dict[str, Any] = field(default_factory=dict)
+    hub: HubOptions = field(default_factory=dict)
     variant: str | None = None
     dtype: torch.dtype | None = None
     new_weights: frozenset[str] = frozenset()
+    weights: SourceWeights = field(default_factory=SourceWeights)
+    whole_config: PreTrainedConfig | None = None
     has_merged_adapter: bool = False
 
     def __post_init__(self) -> None:
@@ -40,7 +47,7 @@ class Origin:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model must not give away the hub's access token."""
-        return vars(self) | {"hub": {name: value for name, value in self.hub.items() if name != "token"}}
+        return vars(self) | {"hub": without(self.hub, "token")}
 
     @cached_property
     def files(self) -> Files:

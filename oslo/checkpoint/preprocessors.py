@@ -7,53 +7,38 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from transformers import PreTrainedTokenizerBase
 
-from oslo.checkpoint.source import read_tokenizer
+from oslo.checkpoint.hub import HubOptions, fetch
+from oslo.checkpoint.source import TOKENIZER_FILES, read_tokenizer
 
 Files = dict[str, bytes]  # contents, by path within a model's folder
 
 _TEMPLATE = "chat_template.jinja"
 _PROCESSOR_TEMPLATE = "chat_template.json"
-_TOKENIZER_FILES = (
-    "tokenizer*",
-    "tokenization_*.py",
-    "vocab*",
-    "*_vocab.json",
-    "merges.txt",
-    "bpe.codes",
-    "tekken.json",
-    "*tokens*.json",
-    "*.model",
-    "*.spm",
-    "*.tiktoken",
-    "chat_template*.jinja",
-    "additional_chat_templates/*.jinja",
-)
 _PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json", _PROCESSOR_TEMPLATE)
 # transformers reads these but no longer writes them, so they would overrule a tokenizer that is saved later.
 _LEGACY_FILES = ("special_tokens_map.json", "added_tokens.json")
 
 
-def read_files(folder: Path, patterns: Iterable[str] = _TOKENIZER_FILES + _PROCESSOR_FILES) -> Files:
+def read_files(folder: Path, patterns: Iterable[str] = TOKENIZER_FILES + _PROCESSOR_FILES) -> Files:
     """By default, all the tokenizer and processor files that the folder has."""
     paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def read_source_files(source: str, hub: dict[str, Any]) -> Files:
+def fetch_files(source: str, hub: HubOptions) -> Path:
+    """A local folder that has those of a folder or a hub name."""
+    return fetch(source, TOKENIZER_FILES + _PROCESSOR_FILES, hub)
+
+
+def read_source_files(source: str, hub: HubOptions) -> Files:
     """Those of a folder or a hub name. A tokenizer in the legacy form is brought to the present one, if it loads."""
-    subfolder = hub.get("subfolder") or ""
-    root = source
     if os.path.isabs(source) and not os.path.isdir(source):
         raise FileNotFoundError("the folder is no longer there")
-    if not os.path.isdir(source):
-        patterns = [str(PurePosixPath(subfolder, pattern)) for pattern in _TOKENIZER_FILES + _PROCESSOR_FILES]
-        options = {name: hub[name] for name in ("cache_dir", "local_files_only", "revision", "token") if name in hub}
-        root = str(snapshot_download(source, allow_patterns=patterns, **options))
-    folder = Path(root, subfolder)
-    files = read_files(Path(root)) | read_files(folder)
+    root = fetch_files(source, hub)
+    folder = root / (hub.get("subfolder") or "")
+    files = read_files(root) | read_files(folder)
     if any(name in files for name in _LEGACY_FILES) and (tokenizer := read_tokenizer(str(folder), {})) is not None:
         files = {name: content for name, content in files.items() if name not in _LEGACY_FILES} | files_of(tokenizer)
     return files

@@ -7,6 +7,7 @@ device to learn every stored name and shape, and then on each conversion's own i
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ from transformers.core_model_loading import (
 )
 
 from oslo.checkpoint.dtypes import cast
+from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.tensor_file import Outline
 from oslo.compat.transformers_private import is_tied_copy, keys_left_out_of_saves, used_conversions
 
@@ -37,11 +39,13 @@ class Naming:
         conversions: those to undo, in the order in which loading applies them.
         tied: for a tied weight that is not stored under the first of its names, that name and the stored one.
         left_out: tensors that follow from the config, and are not stored.
+        stored_as: the names that tensors had in the model's source, which overrule all of the above.
     """
 
     conversions: tuple[WeightTransform, ...] = ()
     tied: Mapping[str, str] = field(default_factory=dict)
     left_out: frozenset[str] = frozenset()
+    stored_as: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Naming":
@@ -78,7 +82,7 @@ def conversions_by_key(model: PreTrainedModel, keys: list[str] | None) -> list[W
 
 @dataclass
 class _Step:
-    """One conversion, or one tensor that is at most renamed."""
+    """One conversion, one tensor that is at most renamed, or one that is carried and has no input."""
 
     converter: WeightConverter | None
     target: str
@@ -95,18 +99,30 @@ class Publisher:
     """
 
     def __init__(
-        self, tensors: Outline, naming: Naming, config: PreTrainedConfig | None, dtypes: Mapping[str, torch.dtype]
+        self,
+        tensors: Outline,
+        naming: Naming,
+        config: PreTrainedConfig | None,
+        dtypes: Mapping[str, torch.dtype],
+        carried: Reader | None = None,
     ) -> None:
-        """`dtypes` has the tensors to cast, by their names in memory."""
+        """`dtypes` has the tensors to cast, by their names in memory. Those of `carried` are stored as they are."""
         self._config = config
         self._dtypes = dtypes
+        self._carried = carried or Reader([])
         self._tensors = {name: like.to(dtypes.get(name, like.dtype)) for name, like in tensors.items()}
         self._model = _Shapes(self._tensors, config)
         steps = self._plan(naming)
+        _take_source_names(steps, naming.stored_as)
+        own = {name for step in steps for name in step.outputs}
+        for name in self._carried.shapes:
+            if name not in own:
+                steps.append(_Step(None, name, {}, {name: self._carried.outline(name)}))
         # Widest dtype first, so that each tensor starts at a multiple of its element's size.
         self._steps = sorted(steps, key=lambda step: -max(like.itemsize for like in step.outputs.values()))
         self.inputs = [name for step in self._steps for name in step.inputs]
         self.outline = {name: like for step in self._steps for name, like in step.outputs.items()}
+        self._step_of = {name: step for step in steps for name in step.outputs}
         if len(self.outline) < sum(len(step.outputs) for step in steps):
             raise ValueError("transformers would store two tensors under one name. Pass save_original_format=False.")
 
@@ -121,7 +137,9 @@ class Publisher:
         names = {tied.get(name, name): name for name in self._tensors}
         steps: list[_Step] = []
         conversions: dict[str, _Step] = {}
-        for key in sorted(names.keys() - naming.left_out, key=dot_natural_key):
+        for key in sorted(names, key=dot_natural_key):
+            if key in naming.left_out and names[key] not in naming.stored_as:
+                continue
             target, pattern = apply_converters(key, converters)
             if pattern is None:
                 target = apply_renamings(key, renamings)
@@ -141,17 +159,46 @@ class Publisher:
                 value = next(values)
                 value = cast(name, value, self._dtypes.get(name, value.dtype))
                 taken[name] = value.clone() if len(step.inputs) > 1 else value
-            del value
-            yield from self._run(step, taken).values()
+                del value
+            yield from self._outputs(step, taken)
+
+    @contextmanager
+    def open(self, name: str, reader: Reader) -> Iterator[Any]:
+        """One stored tensor, as `Reader.open` gives it. `reader` has the tensors in memory, and none is cast."""
+        step = self._step_of[name]
+        if step.converter is not None:
+            outputs = self._outputs(step, {source: reader.whole(source) for source in step.inputs})
+            yield outputs[list(step.outputs).index(name)]
+        else:
+            with reader.open(*step.inputs) if step.inputs else self._carried.open(name) as stored:
+                yield stored
+
+    def _outputs(self, step: _Step, values: dict[str, Tensor]) -> list[Tensor]:
+        if step.converter is not None:
+            return list(self._run(step, values).values())
+        return list(values.values()) * len(step.outputs) if values else [self._carried.whole(step.target)]
 
     def _run(self, step: _Step, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        if step.converter is None:
-            return values
-        converter = copy.deepcopy(step.converter)
+        converter: Any = copy.deepcopy(step.converter)
         for name, pattern in step.inputs.items():
             converter.add_tensor(step.target, name, pattern, values[name])
         made = converter.convert(step.target, model=self._model, config=self._config)
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+def _take_source_names(steps: list[_Step], stored_as: Mapping[str, tuple[str, ...]]) -> None:
+    """transformers adds the base model's prefix to a checkpoint that lacks it, and stores a tied weight once."""
+    # A name that a tied weight had may now be that of a tensor of its own.
+    taken = {name for step in steps if not step.inputs.keys() & stored_as.keys() for name in step.outputs}
+    for step in steps:
+        keys = [key for name in step.inputs for key in stored_as.get(name, ()) if key not in taken]
+        keys = sorted(set(keys), key=dot_natural_key)
+        if step.converter is None and keys:
+            step.outputs = dict.fromkeys(keys, *step.outputs.values())
+        elif len(keys) == len(step.outputs):
+            key_for = dict(zip(sorted(step.outputs, key=dot_natural_key), keys, strict=True))
+            if all(name.endswith(key) or key.endswith(name) for name, key in key_for.items()):
+                step.outputs = {key_for[name]: like for name, like in step.outputs.items()}
 
 
 class _Shapes:

@@ -1,62 +1,84 @@
 """Reads parts of the tensors in a Hugging Face checkpoint's weight files."""
 
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from oslo.checkpoint.weight_file import WeightFile
+
+_ROWS_AT_ONCE = 1024
 
 
 class Reader:
-    """The tensors of a checkpoint, by name. Files are memory-mapped, so only the parts asked for are read."""
+    """The tensors of a checkpoint, by name. A subclass may show another reader's under other names or shapes.
+
+    Attributes:
+        dtypes: those in which the tensors are stored.
+        files: all that it reads from.
+    """
 
     def __init__(self, paths: list[str]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, str] = {}
-        self._unpickled: dict[str, Tensor] = {}
-        for path in paths:
-            try:
-                shapes = self._list(path)
-            except (SafetensorError, RuntimeError, EOFError) as error:
-                raise OSError(f"The weight file {path} is damaged or incomplete: {error}") from error
-            self.shapes |= shapes
-            self._paths |= dict.fromkeys(shapes, path)
-
-    def _list(self, path: str) -> dict[str, tuple[int, ...]]:
-        if path.endswith(".safetensors"):
-            with safe_open(path, "pt") as file:
-                return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        # Files from before torch 1.6 are not zip files, and can only be read whole.
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        self._unpickled |= tensors
-        return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.dtypes: dict[str, torch.dtype] = {}
+        self.files = [WeightFile(path) for path in paths]
+        self._file_of: dict[str, WeightFile] = {}
+        for file in self.files:
+            for name, (shape, dtype) in file.listing().items():
+                self.shapes[name], self.dtypes[name], self._file_of[name] = shape, dtype, file
 
     @contextmanager
     def open(self, name: str) -> Iterator[Any]:
         """Yields an object that gives a tensor when it is sliced."""
-        if name in self._unpickled:
-            yield self._unpickled[name]
-        else:
-            # Mapped for one tensor at a time, so that the pages already copied stop counting as this process's.
-            with safe_open(self._paths[name], "pt") as file:
-                yield file.get_slice(name)
+        with self._file_of[name].open(name) as stored:
+            yield stored
 
-    def dtype(self) -> torch.dtype:
-        """Of the first floating-point tensor."""
-        for name, shape in self.shapes.items():
-            with self.open(name) as tensor:
-                if shape and tensor[:1].is_floating_point():
-                    return tensor[:1].dtype
-        return torch.get_default_dtype()
+    def files_of(self, names: Collection[str]) -> list[WeightFile]:
+        """Those that reading these tensors may need."""
+        if self._file_of:
+            return list(dict.fromkeys(self._file_of[name] for name in names))
+        return self.files if names else []
+
+    def whole(self, name: str) -> Tensor:
+        with self.open(name) as stored:
+            return stored[...]
+
+    def outline(self, name: str) -> Tensor:
+        """A tensor like the stored one, on the meta device."""
+        return torch.empty(self.shapes[name], dtype=self.dtypes[name], device="meta")
+
+    def dtype(self, otherwise: torch.dtype = torch.float32) -> torch.dtype:
+        """Of the first tensor that has 16 or more bits of floating point."""
+        usable = (dtype for dtype in self.dtypes.values() if dtype.is_floating_point and dtype.itemsize > 1)
+        return next(usable, otherwise)
 
     def blocks_of_rows(self, name: str) -> Iterator[Tensor]:
+        rows = self.shapes[name][0]
         with self.open(name) as tensor:
-            for start in range(0, self.shapes[name][0], 1024):
-                yield tensor[start : min(start + 1024, self.shapes[name][0])]
+            for start in range(0, rows, _ROWS_AT_ONCE):
+                yield tensor[start : min(start + _ROWS_AT_ONCE, rows)]
 
     def are_equal(self, one: str, other: str) -> bool:
         pairs = zip(self.blocks_of_rows(one), self.blocks_of_rows(other), strict=True)
         return self.shapes[one] == self.shapes[other] and all(torch.equal(a, b) for a, b in pairs)
+
+
+class Selection(Reader):
+    """Some of another reader's tensors."""
+
+    def __init__(self, reader: Reader, names: Iterable[str]) -> None:
+        super().__init__([])
+        self._reader = reader
+        self.shapes = {name: reader.shapes[name] for name in names}
+        self.dtypes = {name: reader.dtypes[name] for name in self.shapes}
+        self.files = reader.files_of(self.shapes)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        with self._reader.open(name) as stored:
+            yield stored
+
+    def whole(self, name: str) -> Tensor:
+        return super().whole(name).to(self.dtypes[name])  # a quantized tensor is read in fp32

@@ -1,27 +1,22 @@
 """Saves a model from all its ranks, split or merged. No rank holds more than its share and one whole tensor."""
 
-import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import HfApi
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from oslo.checkpoint import preprocessors
-from oslo.checkpoint.dtypes import as_dtype, dtypes_when_loaded, with_dtype
 from oslo.checkpoint.folder import Names, Save
-from oslo.checkpoint.generation import write_generation_config
-from oslo.checkpoint.merged_files import MAX_SHARD_SIZE
-from oslo.checkpoint.origin import Origin, origin_of
+from oslo.checkpoint.merged_files import MAX_SHARD_SIZE, write_merged
 from oslo.checkpoint.published import Naming, Publisher
-from oslo.checkpoint.shares import Held, Read, Shares
+from oslo.checkpoint.saved_form import SavedForm
+from oslo.checkpoint.shares import Shares
+from oslo.checkpoint.source_weights import Held, Read
 from oslo.checkpoint.tensor_file import Outline
-from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_quantizers import refuse_saving
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
@@ -36,8 +31,7 @@ class ModelSave:
     the model goes on training.
 
     Args:
-        options: `save_pretrained`'s, and two more. `dtype` is the one to merge into. `preprocessor_files` are saved
-            in place of the source's, and replace the folder's. The source's replace nothing.
+        options: those of `SavedForm`.
     """
 
     def __init__(self, model: PreTrainedModel, mesh: Mesh, is_merged: bool, options: dict[str, Any]) -> None:
@@ -47,16 +41,12 @@ class ModelSave:
         buffers = all_gather_objects(list(stored_buffers(model)), mesh.model)
         with failing_together(mesh.world):
             self.held: Held = {shard.name: (parameter, shard) for parameter, shard in local_shards(model).items()}
-            self._dtype = None if options.get("dtype") is None else as_dtype(options["dtype"])
-            if self._dtype and not is_merged:
+            self._form = SavedForm(model, options, mesh.world.rank == 0)
+            if self._form.dtype and not is_merged:
                 raise ValueError("A split checkpoint keeps the model's dtype. Leave dtype out, or save with merging.")
         self.held |= _own_buffers(model, mesh, buffers)
         self._is_merged = is_merged
         self._options = options
-        self._origin = origin_of(model)
-        self._model = model
-        self._config = _config_to_save(model, self._dtype)
-        self._generation_config = copy.deepcopy(model.generation_config) if model.can_generate() else None
 
     def write(self, mesh: Mesh, read: Read, folder: Path, write_more: Callable[[Path], None] | None = None) -> None:
         """Replaces the folder's checkpoint atomically.
@@ -65,34 +55,19 @@ class ModelSave:
             read: gives a tensor of `held` as one replica has it.
             write_more: what it puts in the folder that it is given is replaced together with the weights.
         """
-        given_files = self._options.get("preprocessor_files")
+        form = self._form
 
         def write_files(path: Path) -> None:
-            self._config.save_pretrained(path)
-            if self._generation_config is not None:
-                write_generation_config(self._generation_config, path)
+            form.write_configs(path)
             if write_more:
                 write_more(path)
-            files = given_files
-            if files is None:
-                files = preprocessors.missing_from(path, preprocessors.missing_from(folder, self._origin.files))
-            preprocessors.write_files(files, path)
+            form.write_preprocessors(path, folder)
 
-        save_shards(
-            self.held, mesh, read, folder, self._is_merged, self._options, write_files, self._origin, self._publisher
-        )
+        gather = partial(all_gather_objects, axis=mesh.world)
+        held, read = form.with_untrained_restored(_primary(self.held), read, gather)
+        save_shards(held, mesh, read, folder, self._is_merged, self._options, write_files, form)
         with failing_together(mesh.world):
-            if given_files and mesh.world.rank == 0:
-                preprocessors.remove_earlier_tokenizer(folder, given_files)
-
-    def _publisher(self, tensors: Outline) -> Publisher:
-        model, naming = self._model, self._origin.naming
-        if not self._options.get("save_original_format", True):
-            naming = replace(naming, conversions=())
-        dtypes = (
-            dtypes_when_loaded(_rebuildable_class(model), model.config, self._dtype, tensors) if self._dtype else {}
-        )
-        return Publisher(tensors, naming, model.config, dtypes)
+            form.tidy(folder, mesh.world.rank == 0)
 
 
 def save_model(
@@ -110,7 +85,44 @@ def save_model(
 
 def add_source_files(model: PreTrainedModel, folder: Path) -> None:
     """Completes a folder that transformers has saved the model in, with the source's files that it lacks."""
-    preprocessors.write_files(preprocessors.missing_from(folder, origin_of(model).files), folder)
+    SavedForm(model, {}, is_writer=False).write_preprocessors(folder, folder)
+
+
+def save_whole_model(model: PreTrainedModel, folder: Path, options: dict[str, Any]) -> None:
+    """A merged save of a model that this rank holds whole. It involves no other rank."""
+    form = SavedForm(model, options, is_writer=True)
+    held = _distinct_tensors(model, options.get("state_dict"))
+    held, read = form.with_untrained_restored(held, Tensor.detach, lambda value: [value])
+    outline = {name: tensor.new_empty(shard.shape, device="meta") for name, (tensor, shard) in held.items()}
+    publisher = form.publisher(outline)
+    save = Save.begin(folder, Names(options.get("variant")))
+    try:
+        form.write_configs(save.path)
+        form.write_preprocessors(save.path, folder)
+        values = publisher.convert(read(held[name][0]) for name in publisher.inputs)
+        entry = write_merged(save, publisher.outline, values, options.get("max_shard_size", MAX_SHARD_SIZE))
+        written = save.commit(entry)
+    finally:
+        save.close()
+    form.tidy(folder, is_writer=True)
+    if options.get("push_to_hub"):
+        _push(folder, written, options)
+
+
+def _distinct_tensors(model: PreTrainedModel, state_dict: dict[str, Tensor] | None) -> Held:
+    """Those of the state dict, by default the model's, with a tied weight under the first of its names alone."""
+    own = model.state_dict(keep_vars=True)
+    first_names = {tensor: name for name, tensor in reversed(own.items())}
+    held: Held = {}
+    for name, tensor in (own if state_dict is None else state_dict).items():
+        name = first_names[own[name]] if name in own else name
+        held.setdefault(name, (tensor, Shard(name, tuple(tensor.shape))))
+    return held
+
+
+def _primary(held: Held) -> Held:
+    """The shards that are no copies, with the records of what `read` gives for them."""
+    return {name: (tensor, shard.gathered) for name, (tensor, shard) in held.items() if shard.is_primary}
 
 
 def _as_in_memory(tensors: Outline) -> Publisher:
@@ -125,14 +137,12 @@ def save_shards(
     is_merged: bool,
     options: dict[str, Any],
     write_files: Callable[[Path], None] | None = None,
-    origin: Origin | None = None,
-    publisher_for: Callable[[Outline], Publisher] = _as_in_memory,
+    form: SavedForm | None = None,
 ) -> None:
     """Saves any tensors that have shard records. Call it on every rank.
 
     Args:
-        origin: a split checkpoint notes what `oslo merge` needs of it.
-        publisher_for: plans a merged save, given the whole tensors.
+        form: if they are a model's.
     """
     save = None
     try:
@@ -145,13 +155,13 @@ def save_shards(
         if len(set(forms)) > 1:
             raise ValueError("Some ranks are saving with merging and some without. Make the same call on every rank.")
 
-        primary = {name: (tensor, shard.gathered) for name, (tensor, shard) in held.items() if shard.is_primary}
-        shares = Shares(primary, mesh, read)
+        shares = Shares(_primary(held), mesh, read)
         if is_merged:
+            publisher_for = form.publisher if form else _as_in_memory
             entry = shares.write_merged(begun[0], publisher_for, options.get("max_shard_size", MAX_SHARD_SIZE))
         else:
             # Machines may mount the folder at different paths.
-            entry = shares.write_split(replace(begun[0], folder=folder), origin)
+            entry = shares.write_split(replace(begun[0], folder=folder), form)
         with failing_together(mesh.world):
             if save is not None:
                 written = save.commit(entry)
@@ -179,23 +189,6 @@ def check_that_all_ranks_save(mesh: Mesh) -> None:
             "the save in time. Do not put it under `if rank == 0`. If they are only late, call "
             "torch.distributed.barrier() first. Nothing was written."
         )
-
-
-def _rebuildable_class(model: PreTrainedModel) -> type | None:
-    """The model's own class, unless that needs more than a config."""
-    cls = original_classes(type(model))[0]
-    try:
-        inspect.signature(cls).bind(model.config)
-    except TypeError:
-        return None
-    return cls
-
-
-def _config_to_save(model: PreTrainedModel, dtype: torch.dtype | None) -> PreTrainedConfig:
-    config = with_dtype(model.config, dtype) if dtype else copy.deepcopy(model.config)
-    config.dtype = dtype or model.dtype
-    config.architectures = [type(model).__name__]
-    return config
 
 
 def _push(folder: Path, files: list[str], options: dict[str, Any]) -> None:

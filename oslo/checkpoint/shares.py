@@ -12,15 +12,14 @@ from torch import Tensor
 from oslo.checkpoint.folder import Save
 from oslo.checkpoint.manifest import Manifest, Part
 from oslo.checkpoint.merged_files import write_merged
-from oslo.checkpoint.origin import Origin
-from oslo.checkpoint.published import Publisher, conversion_key
+from oslo.checkpoint.published import Publisher
+from oslo.checkpoint.reader import Reader
+from oslo.checkpoint.saved_form import SavedForm
+from oslo.checkpoint.source_weights import Held, Read
 from oslo.checkpoint.tensor_file import Outline, outline_of, write_tensors
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard
-
-Read = Callable[[Tensor], Tensor]  # called on every replica, since ZeRO 3 and FSDP2 collect a tensor from them all
-Held = dict[str, tuple[Tensor, Shard]]  # tensors with their records, by name
 
 _MOST_BYTES_AHEAD = 2**30
 
@@ -47,7 +46,7 @@ class Shares:
                     raise ValueError(f"The ranks hold {shard.name} in different dtypes. Cast it on every rank.")
         self._outline = outline_of(tensors)
 
-    def write_split(self, save: Save, origin: Origin | None) -> str:
+    def write_split(self, save: Save, form: SavedForm | None) -> str:
         mesh = self._mesh
         names = [name for name in self._outline if name in self._own_names]
         file = save.names.part(save.id, mesh.holders.rank)
@@ -70,9 +69,8 @@ class Shares:
                     for name, like in self._outline.items()
                 }
                 manifest = Manifest({file: size for file, size in files if size}, tensors)
-                if origin is not None:
-                    conversions = list(map(conversion_key, origin.naming.conversions))
-                    manifest = replace(manifest, source_dtype=origin.dtype, conversions=conversions)
+                if form is not None:
+                    manifest = _with_carried(form.noted_in(manifest), form.carried, save, mesh.holders.size)
                 manifest.write(save.path / save.names.manifest)
         return save.names.manifest
 
@@ -139,3 +137,13 @@ class Shares:
                 deque(values, maxlen=0)
                 raise
             deque(values, maxlen=0)
+
+
+def _with_carried(manifest: Manifest, carried: Reader, save: Save, number: int) -> Manifest:
+    """Writes the carried tensors, if there are any, as the save's part of that number."""
+    if not carried.shapes:
+        return manifest
+    file = save.names.part(save.id, number)
+    outline = outline_of({name: (shape, carried.dtypes[name]) for name, shape in carried.shapes.items()})
+    write_tensors(save.path / file, outline, map(carried.whole, outline), {"name": file})
+    return replace(manifest, file_sizes=manifest.file_sizes | {file: (save.path / file).stat().st_size}, carried=file)

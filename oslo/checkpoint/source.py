@@ -1,18 +1,46 @@
-"""Finds the checkpoint that a hub name or a folder holds."""
+"""What a folder or a hub name holds: weights, an adapter, a tokenizer."""
 
+import glob
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-from transformers.utils import cached_file
+from transformers import AutoTokenizer, PreTrainedConfig
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    ADAPTER_WEIGHTS_NAME,
+    CONFIG_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+)
+from transformers.utils.hub import get_checkpoint_shard_files
 
 from oslo.checkpoint import folder
+from oslo.checkpoint.hub import HubOptions, OneBar, downloading, fetch, locate, pinned, without
+from oslo.checkpoint.manifest import Manifest
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.split_reader import SplitReader
+from oslo.compat.transformers_private import weight_files, with_variant
+
+ADAPTER_WEIGHTS = (ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME)
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "tokenization_*.py",
+    "vocab*",
+    "*_vocab.json",
+    "merges.txt",
+    "bpe.codes",
+    "tekken.json",
+    "*tokens*.json",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "chat_template*.jinja",
+    "additional_chat_templates/*.jinja",
+)
 
 
 def refuse_old_split_files(source: str) -> None:
@@ -23,47 +51,95 @@ def refuse_old_split_files(source: str) -> None:
         )
 
 
-@contextmanager
-def naming_what_is_missing(source: str) -> Iterator[None]:
-    """For a mistyped folder, the hub's own errors speak only of repositories and connections."""
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        if os.path.exists(source):
-            raise
-        raise OSError(f"{source} is not a folder here, and could not be read from the hub. {error}") from error
+def naming_what_is_missing(source: str) -> nullcontext[None]:
+    return nullcontext()
 
 
-def options_for_config(source: str, hub: dict[str, Any], variant: str | None, config_file: str) -> dict[str, Any]:
+def options_for_config(source: str, hub: HubOptions, variant: str | None, config_file: str) -> HubOptions:
     """The hub options with which transformers finds the config that belongs to the source's weights."""
     local = Path(source, hub.get("subfolder") or "")
     found = folder.current(local, folder.Names(variant), config_file).parent
     return hub if found == local else {**hub, "subfolder": os.path.relpath(found, source)}
 
 
-def open_weights(source: str, hub: dict[str, Any], variant: str | None, safetensors: bool | None) -> Reader:
-    """Downloads them if `source` is a hub name. `safetensors` of None prefers them to `.bin` files."""
+def first_file(source: str, names: tuple[str, ...], hub: HubOptions) -> str | None:
+    """The local path of the first of these files that the source has."""
+    return next(filter(None, (locate(source, name, hub) for name in names)), None)
+
+
+def open_weights(
+    source: str,
+    hub: HubOptions,
+    variant: str | None = None,
+    use_safetensors: bool | None = None,
+    config: PreTrainedConfig | None = None,
+) -> Reader:
+    """The weights that `from_pretrained` would read, or else a split checkpoint's. Those on the Hub are downloaded.
+
+    Args:
+        config: the checkpoint's, which may name its weight files.
+    """
+    hub = pinned(source, hub)
     names = folder.Names(variant)
-    pickled = (("pytorch_model", variant, "bin"), ("pytorch_model.bin.index", variant, "json"))
-    forms = {True: names.entries, False: [".".join(filter(None, parts)) for parts in pickled]}
-    entries = [entry for is_safe, form in forms.items() if safetensors in (None, is_safe) for entry in form]
-    for entry in entries:
-        if (path := locate(source, entry, hub)) is None:
-            continue
-        if entry == names.manifest:
-            return SplitReader(Path(path), lambda name: locate(source, name, hub))
-        if not entry.endswith(".json"):
-            return Reader([path])
-        try:
-            files = sorted(set(json.loads(Path(path).read_text(encoding="utf-8"))["weight_map"].values()))
-        except (ValueError, KeyError) as error:
-            raise OSError(f"{path} is not a valid index of weight files: {error!r}") from error
-        return Reader([cached_file(source, file, **hub) for file in files])
-    raise OSError(f"{source} has no weights: none of {', '.join(entries)} is there.")
+    named = getattr(config, "transformers_weights", None)
+    safe = () if use_safetensors is False else names.entries
+    pickled = (
+        () if use_safetensors else tuple(with_variant(name, variant) for name in (WEIGHTS_NAME, WEIGHTS_INDEX_NAME))
+    )
+    entries = (named,) if named else (*safe, *pickled)
+
+    # transformers would pass over a file that it fails to fetch. Here it finds them all in the cache.
+    entry = source if os.path.isfile(source) else first_file(source, entries, hub)
+    if entry is None:
+        raise OSError(f"{source} has no weights: none of {', '.join(entries)} is there.")
+    if os.path.basename(entry) == names.manifest:
+        return open_split(source, Path(entry), hub)
+    if entry.endswith(".json"):
+        _fetch_listed_files(source, entry, hub)
+    paths = weight_files(source, without(hub, "force_download"), variant, use_safetensors, named)
+    further = (locate(source, name, hub) for name in getattr(type(config), "extra_files", ()))
+    return Reader([*paths, *filter(None, further)])
 
 
-def read_tokenizer(source: str, hub: dict[str, Any]) -> Any:
-    """None if it has none that loads without code of its own."""
+def _fetch_listed_files(source: str, index: str, hub: HubOptions) -> None:
+    try:
+        get_checkpoint_shard_files(os.path.dirname(index), index)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise OSError(f"{index} is not a valid index of weight files: {error!r}") from error
+    if not os.path.isdir(source):
+        with downloading(source, "its weights"):
+            get_checkpoint_shard_files(source, index, tqdm_class=OneBar, **hub)
+
+
+def open_split(source: str, manifest: Path, hub: HubOptions) -> SplitReader:
+    """`manifest` is the local path of the source's."""
+    if not os.path.isdir(source):
+        fetch(source, map(glob.escape, Manifest.read(manifest).file_sizes), hub, shows_progress=True)
+    return SplitReader(manifest)
+
+
+def base_of_adapter(source: str, hub: HubOptions) -> str | None:
+    """The checkpoint on top of which `from_pretrained` loads the source's adapter. None if it has no adapter."""
+    config_file = locate(source, ADAPTER_CONFIG_NAME, hub)
+    if config_file is None:
+        return None
+    if os.path.isdir(source) and locate(source, CONFIG_NAME, hub):
+        return source
+    base = json.loads(Path(config_file).read_bytes()).get("base_model_name_or_path")
+    if not base:
+        raise ValueError(f"{source} is an adapter that names no base. Load the base, then call oslo.load_peft_model.")
+    return base
+
+
+def load_tokenizer(source: str, hub: HubOptions) -> Any:
+    """No code of the source's own is run."""
+    hub = _with_tokenizer_fetched(source, hub)
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
+
+
+def read_tokenizer(source: str, hub: HubOptions) -> Any:
+    """As `load_tokenizer`, but None if the source has none that loads. A failed download still raises."""
+    hub = _with_tokenizer_fetched(source, hub)
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
     except (OSError, ValueError, TypeError):
@@ -72,11 +148,9 @@ def read_tokenizer(source: str, hub: dict[str, Any]) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
-def locate(source: str, name: str, hub: dict[str, Any]) -> str | None:
-    """None if the file is just not there, as against a failed download or a refused token."""
-    try:
-        return cached_file(source, name, **hub)
-    except OSError as error:
-        if os.path.isdir(source) or "EntryNotFound" in type(error.__cause__).__name__:
-            return None
-        raise
+def _with_tokenizer_fetched(source: str, hub: HubOptions) -> HubOptions:
+    """The options with which transformers then finds its files in the cache, and so cannot pass over one."""
+    hub = without(pinned(source, hub), "force_download")
+    if not os.path.exists(source):
+        fetch(source, (*TOKENIZER_FILES, CONFIG_NAME), hub)
+    return hub

@@ -7,55 +7,65 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from oslo.checkpoint.manifest import Manifest, Part
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.tensor_file import DTYPE_CODES
+from oslo.checkpoint.weight_file import WeightFile
 from oslo.compat.slices import selected_ranges
 
 
 class SplitReader(Reader):
-    def __init__(self, manifest_path: Path, locate: Callable[[str], str | None] | None = None) -> None:
-        """`locate` gives the local path of a file that the manifest lists; by default it lies beside it."""
+    """The model's tensors, under the names that they have in memory.
+
+    Attributes:
+        carried: the tensors of the model's source that the model did not hold, under their names there.
+    """
+
+    def __init__(self, manifest_path: Path) -> None:
         super().__init__([])
-        manifest = Manifest.read(manifest_path)
+        self.manifest = Manifest.read(manifest_path)
         self._manifest_path = manifest_path
-        self._parts = manifest.tensors
-        self._files = {}
-        self.shapes = {name: parts[0].shard.shape for name, parts in self._parts.items()}
-        self.dtypes = {name: parts[0].dtype for name, parts in self._parts.items()}
-        self.source_dtype = manifest.source_dtype
-        self.conversions = manifest.conversions
-        for name, size in manifest.file_sizes.items():
-            path = (locate and locate(name)) or str(manifest_path.with_name(name))
+        self.shapes = {name: parts[0].shard.shape for name, parts in self.manifest.tensors.items()}
+        self.dtypes = {name: parts[0].dtype for name, parts in self.manifest.tensors.items()}
+        self._part_files = {}
+        for name, size in self.manifest.file_sizes.items():
+            path = str(manifest_path.with_name(name))
             if not os.path.isfile(path):
                 raise FileNotFoundError(f"{path} is missing. It is part of the split checkpoint {manifest_path}.")
             if (found := os.path.getsize(path)) != size:
                 fault = "is truncated" if found < size else "does not belong to this checkpoint"
                 raise OSError(f"{path} {fault}: it has {found} bytes, and {manifest_path.name} says {size}.")
-            self._files[name] = path
+            self._part_files[name] = WeightFile(path)
+        self.files = list(self._part_files.values())
+        self.carried = Reader([])
+        if self.manifest.carried:
+            with self._mapped(self.manifest.carried):
+                self.carried = Reader([self._part_files[self.manifest.carried].path])
 
     @contextmanager
     def open(self, name: str) -> Iterator[Any]:
-        yield _Assembled(self._parts[name], self._open_part)
+        yield _Assembled(self.manifest.tensors[name], self._open_part)
+
+    @contextmanager
+    def _mapped(self, name: str) -> Iterator[Any]:
+        with self._part_files[name].mapped() as file:
+            # Its name holds the save's id and the rank, so this finds another save's file, or another rank's.
+            if (saved_as := (file.metadata() or {}).get("name")) != name:
+                path = self._part_files[name].path
+                raise OSError(f"{path} does not belong to this checkpoint: it was saved as {saved_as}.")
+            yield file
 
     @contextmanager
     def _open_part(self, part: Part) -> Iterator[Any]:
-        path = self._files[part.file]
         shard = part.shard
-        try:
-            with safe_open(path, "pt") as file:
-                # Its name holds the save's id and the rank, so this finds another save's file, or another rank's.
-                if (saved_as := (file.metadata() or {}).get("name")) != part.file:
-                    raise OSError(f"{path} does not belong to this checkpoint: it was saved as {saved_as}.")
-                stored = file.get_slice(shard.name)
-                if (tuple(stored.get_shape()), stored.get_dtype()) != (shard.local_shape, DTYPE_CODES[part.dtype]):
-                    raise OSError(f"{shard.name} in {path} does not match {self._manifest_path.name}.")
-                yield stored
-        except SafetensorError as error:
-            raise OSError(f"The weight file {path} is damaged or incomplete: {error}") from error
+        with self._mapped(part.file) as file:
+            stored = file.get_slice(shard.name)
+            if (tuple(stored.get_shape()), stored.get_dtype()) != (shard.local_shape, DTYPE_CODES[part.dtype]):
+                path = self._part_files[part.file].path
+                raise OSError(f"{shard.name} in {path} does not match {self._manifest_path.name}.")
+            yield stored
 
 
 class _Assembled:

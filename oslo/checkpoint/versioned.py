@@ -6,11 +6,14 @@ from typing import Any
 
 
 def read_versioned(path: Path, name: str, version: int, way_out: str = "Upgrade oslo.") -> dict[str, Any]:
-    """The file's fields. Another version is an OSError. Any other fault is for the caller to report as damage."""
+    """The fields of a file of that version or an earlier one.
+
+    Another version is an OSError. Any other fault is for the caller to report as damage.
+    """
     stored = json.loads(path.read_bytes())
     if stored["format"] != name:
         raise ValueError(f"its format is {stored['format']!r}")
-    if stored["version"] != version:
+    if stored["version"] not in range(1, version + 1):
         found = stored["version"]
-        raise OSError(f"{path} has format version {found!r}, and this oslo reads version {version}. {way_out}")
+        raise OSError(f"{path} has format version {found!r}, and this oslo reads up to {version}. {way_out}")
     return stored

@@ -12,3 +12,7 @@ def positive(text: str) -> int:
 def add_layout(parser: argparse.ArgumentParser, defaults: str) -> None:
     parser.add_argument("--tensor-parallel-size", "--tp", type=positive, metavar="N", help=defaults)
     parser.add_argument("--pipeline-parallel-size", "--pp", type=positive, metavar="N", help=defaults)
+
+
+def add_revision(parser: argparse.ArgumentParser, of: str = "a hub name") -> None:
+    parser.add_argument("--revision", help=f"the branch, tag or commit of {of} (default: main)")

@@ -5,11 +5,12 @@ import importlib
 import os
 import sys
 
-from oslo.cli.arguments import add_layout, positive
+from oslo.cli.arguments import add_layout, add_revision, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="hub name, folder or model type; only its config is read")
+    add_revision(parser)
     add_layout(parser, "default: 1, or 2 x 2 if no size is given")
     parser.add_argument("--context-parallel-size", "--cp", type=positive, default=1, metavar="N", help="default: 1")
     parser.add_argument("--expert-parallel-size", "--ep", type=positive, default=1, metavar="N", help="default: 1")
@@ -43,6 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     name, (unfused, fused) = check(
         arguments.model,
+        arguments.revision,
         tensor_parallel_size=tensor,
         pipeline_parallel_size=stages,
         context_parallel_size=context,

@@ -3,11 +3,12 @@
 import argparse
 from pathlib import Path
 
-from oslo.cli.arguments import add_layout, positive
+from oslo.cli.arguments import add_layout, add_revision, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="openai-community/gpt2", help="hub name or folder (default: %(default)s)")
+    add_revision(parser)
     parser.add_argument("--steps", type=positive, default=30, help="optimizer steps (default: %(default)s)")
     parser.add_argument(
         "--output-dir", type=Path, default=Path("outputs/demo"), help="where to save (default: %(default)s)"
@@ -20,4 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     sizes = (arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
     tensor, pipeline = (size or 1 for size in sizes) if any(sizes) else demo.default_layout()
-    demo.main(demo.DemoSettings(arguments.model, tensor, pipeline, arguments.steps, arguments.output_dir))
+    job = demo.DemoSettings(
+        arguments.model, tensor, pipeline, arguments.steps, arguments.output_dir, arguments.revision
+    )
+    demo.main(job)

@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from typing import Any, get_args
 
-from oslo.cli.arguments import positive
+from oslo.cli.arguments import add_revision, positive
 from oslo.planning.job import MODES, USABLE, Workload
 from oslo.settings import Quantization
 
@@ -14,6 +14,7 @@ from oslo.settings import Quantization
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="hub name or folder; only its config is read")
+    add_revision(parser)
     add("--gpus", type=positive, required=True, metavar="N", help="in all")
     add("--gpu-memory", required=True, metavar="SIZE", help="of one, such as 80GB")
     add("--mode", choices=MODES, help="full is AdamW (default: full, or lora if quantized)")
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from oslo.checkpoint.merge import size_in_bytes
+    from oslo.checkpoint.merged_files import size_in_bytes
     from oslo.planning import search
     from oslo.planning.stage import bucket_for
     from oslo.quantization.config import is_quantized
@@ -43,8 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(
             f"{arguments.gpus} GPUs are not whole machines of {arguments.gpus_per_node}. Set --gpus-per-node."
         )
-    whole = search.outline(arguments.model, arguments.precision, arguments.quantization)
-    given = {name: getattr(arguments, name) for name in ("batch_size", "precision", "gpus_per_node", "quantization")}
+    whole = search.outline(arguments.model, arguments.precision, arguments.quantization, arguments.revision)
+    names = ("batch_size", "precision", "gpus_per_node", "quantization", "revision")
+    given = {name: getattr(arguments, name) for name in names}
     given["mode"] = arguments.mode or ("lora" if is_quantized(whole.config) else "full")
     if is_quantized(whole.config) and given["mode"] not in ("lora", "inference"):
         raise ValueError("Quantized weights cannot be trained. Use --mode lora or inference.")

@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from oslo.cli.arguments import positive
+from oslo.cli.arguments import add_revision, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files", nargs="+", metavar="FILE", help="a file (gzip and zstd too), a glob, a folder, or a hub dataset's name"
     )
     add("--tokenizer", required=True, metavar="NAME", help="hub name or folder")
+    add_revision(parser, "the tokenizer's hub name")
     add("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and .idx; with several keys, PREFIX_KEY.*")
     add("--key", action="append", help="the field or column with the text; may be repeated (default: text)")
     add("--format", help="txt, json, jsonl, csv, tsv or parquet (default: by each file's suffix)")
@@ -25,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from transformers import AutoTokenizer
-
-    from oslo.checkpoint.source import naming_what_is_missing
+    from oslo.checkpoint.source import load_tokenizer
     from oslo.data import DatasetPreprocessor
     from oslo.data.lines import RECORD_LIMIT
     from oslo.data.records import RecordReader
@@ -40,7 +39,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"The keys {keys} would share a file name. Preprocess them one by one.")
     options = arguments.format, arguments.encoding, arguments.documents, limit, arguments.subset, arguments.split
     records = RecordReader(keys, *options).read(arguments.files)
-    with naming_what_is_missing(arguments.tokenizer):
-        tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer, trust_remote_code=False)
+    tokenizer = load_tokenizer(arguments.tokenizer, {"revision": arguments.revision})
     preprocessor = DatasetPreprocessor(tokenizer, append_eod=not arguments.no_eod, eod_token_id=arguments.eod_token_id)
     preprocessor.write(records, prefixes, log_interval=1, limit=limit)

@@ -17,7 +17,7 @@ from transformers import (
 )
 from transformers.core_model_loading import WeightTransform
 from transformers.integrations import moe
-from transformers.modeling_utils import _get_tied_weight_keys
+from transformers.modeling_utils import _add_variant, _get_resolved_checkpoint_files, _get_tied_weight_keys
 from transformers.models.auto import auto_factory
 from transformers.utils import output_capturing
 
@@ -59,6 +59,28 @@ def auto_model_class(auto: Any, config: PreTrainedConfig) -> type | None:
     return auto_factory._get_model_class(config, auto._model_mapping)
 
 
+def with_variant(name: str, variant: str | None) -> str:
+    """The name that a weight file has in a variant, as "model.fp16.safetensors"."""
+    return _add_variant(name, variant)
+
+
+def weight_files(
+    source: str, hub: dict[str, Any], variant: str | None, use_safetensors: bool | None, named: str | None
+) -> list[str]:
+    """The local paths of the files that `from_pretrained` reads. `named` is the config's `transformers_weights`."""
+    paths, _ = _get_resolved_checkpoint_files(
+        source,
+        variant=variant,
+        gguf_file=None,
+        use_safetensors=use_safetensors,
+        user_agent=None,
+        is_remote_code=True,  # or it would ask the Hub's bot to open a pull request that converts .bin files
+        transformers_explicit_filename=named,
+        download_kwargs=hub | {"subfolder": hub.get("subfolder") or ""},
+    )
+    return paths
+
+
 def harmless_keys(model: PreTrainedModel) -> set[str]:
     """Patterns for checkpoint entries that the model is expected not to use."""
     patterns = model._keys_to_ignore_on_load_unexpected or ()
@@ -68,6 +90,12 @@ def harmless_keys(model: PreTrainedModel) -> set[str]:
 def keys_left_out_of_saves(model: PreTrainedModel) -> set[str]:
     """The tensors that `save_pretrained` does not store."""
     return set(model._keys_to_ignore_on_save or ())
+
+
+def is_saved_by_transformers(model: PreTrainedModel) -> bool:
+    """Whether `save_pretrained` writes something other than plain weights: quantized ones, an adapter, or code."""
+    has_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    return has_adapter or getattr(model, "hf_quantizer", None) is not None or model.is_remote_code()
 
 
 def is_tied_copy(model: PreTrainedModel) -> Callable[[str], bool]:

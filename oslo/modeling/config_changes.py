@@ -8,8 +8,6 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-CONFIG_CHANGES = "config_changes"  # the internal argument of `from_pretrained_with_parallel` that takes them
-
 # These describe a file or a process, and not the model.
 _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache", "return_dict")
 

@@ -12,11 +12,14 @@ import torch
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
 
 from oslo import families
+from oslo.checkpoint.hub import hub_options_in, pinned, without
 from oslo.compat.transformers_private import build_on_meta
 from oslo.decoding.install import Weights
 from oslo.distributed import startup
 from oslo.distributed.random import draw_seed
 from oslo.modeling import build, hosted
+from oslo.modeling.adapted_source import checkpoint_behind
+from oslo.modeling.downloads import download
 from oslo.modeling.layout import Layout
 from oslo.runtime.batch import by_name
 from oslo.workers.dispatcher import Dispatcher, WorkItem
@@ -24,7 +27,7 @@ from oslo.workers.group import Group, packed
 
 
 def loading_call(cls: Any, method: str, source: Any, kwargs: dict[str, Any]) -> tuple[bytes, int]:
-    """Checks the layout against the config, before any worker starts.
+    """Checks the layout against the config and downloads the weights, before any worker starts.
 
     Returns:
         The packed call with which workers run `cls.<method>(source, **kwargs)`, and how many workers it needs.
@@ -33,8 +36,7 @@ def loading_call(cls: Any, method: str, source: Any, kwargs: dict[str, Any]) -> 
         raise ValueError("deployment=True starts its own workers. Run the script with python, not with a launcher.")
     if cls.__module__ == "__main__":
         raise ValueError(f"The workers cannot import {cls.__name__}. Define it in a module of its own.")
-    rest = dict(kwargs)
-    layout = Layout.take_from(rest)
+    layout = Layout.take_from(dict(kwargs))
     if layout.context_parallel_size > 1 or layout.expert_parallel_size > 1:
         raise ValueError(
             "deployment=True runs one replica, and decoding divides no rows. Use tensor_parallel_size, which divides "
@@ -44,7 +46,11 @@ def loading_call(cls: Any, method: str, source: Any, kwargs: dict[str, Any]) -> 
         layout.check_model(build_on_meta(cls._class_for(source), copy.deepcopy(source)))
     else:
         source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
-        layout.check_model(build.outline(cls._class_for, source, rest))
+        kwargs = kwargs | pinned(source, hub_options_in(kwargs))  # so that workers which start again find this commit
+        checkpoint, arguments = checkpoint_behind(source, kwargs)
+        layout.check_model(build.outline(cls._class_for, checkpoint, arguments))
+        download(checkpoint, arguments)
+        kwargs = without(kwargs, "force_download")
     # With one seed, a new head has the same weights after a restart.
     seed = draw_seed() if layout.seed is None else layout.seed
     kwargs = kwargs | {"seed": seed}

@@ -1,11 +1,18 @@
 """The two ways to make a parallel model, which model classes and `AutoModel*` share."""
 
 import os
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedConfig
 
+from oslo.checkpoint.hub import hub_options_in, pinned, without
+from oslo.compat.transformers_private import is_auto_model
+from oslo.distributed.machines import once_on_each_machine
 from oslo.modeling import build, deployed
+from oslo.modeling.adapted_source import has_adapter, load_with_adapter
+from oslo.modeling.downloads import download
+from oslo.modeling.layout import Layout
 
 
 class ParallelLoadingMixin:
@@ -24,7 +31,8 @@ class ParallelLoadingMixin:
         each. All the ranks of a replica are given the same batch.
 
         Args:
-            pretrained_model_name_or_path: a hub name, a Hugging Face folder or a split checkpoint.
+            pretrained_model_name_or_path: a hub name, a Hugging Face folder or a split checkpoint. If it has an
+                adapter, the result is what `oslo.load_peft_model` makes of its base.
             tensor_parallel_size: ranks that share each layer, up to the number of attention heads.
             pipeline_parallel_size: stages, up to the number of blocks.
             context_parallel_size: ranks that divide each row's tokens, and exchange them for heads around attention.
@@ -56,7 +64,14 @@ class ParallelLoadingMixin:
         """
         if kwargs.pop("deployment", False):
             return deployed.from_pretrained(cls, pretrained_model_name_or_path, kwargs)
-        return build.from_pretrained(cls._class_for, pretrained_model_name_or_path, kwargs)
+        source = os.fspath(pretrained_model_name_or_path)
+        kwargs |= pinned(source, hub_options_in(kwargs))
+        if has_adapter(source, kwargs):
+            return load_with_adapter(cls, source, kwargs)
+        if kwargs.get("force_download"):
+            once_on_each_machine(partial(download, source, kwargs), Layout.take_from(dict(kwargs)).mesh().world)
+            kwargs = without(kwargs, "force_download")
+        return build.from_pretrained(cls._class_for, source, kwargs, is_auto_model(cls))
 
     @classmethod
     def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:

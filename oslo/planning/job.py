@@ -22,6 +22,7 @@ class Workload:
     precision: str = "bf16"
     gpus_per_node: int = 8
     quantization: str | None = None  # as in `TrainConfig`
+    revision: str | None = None  # of the model's hub name
 
     @property
     def rows(self) -> int:
@@ -79,6 +80,7 @@ class Choice:
         return self._layout_settings(job, bucket) | ({"quantization": job.quantization} if job.quantization else {})
 
     def _layout_settings(self, job: Workload, bucket: int) -> dict[str, Any]:
+        source = {"model": job.model} | ({"model_args": {"revision": job.revision}} if job.revision else {})
         if job.mode == "inference":
             sizes = {
                 "tensor_parallel_size": self.tensor,
@@ -86,8 +88,8 @@ class Choice:
                 "replicas": self.data,
             }
             dtype = "bfloat16" if job.precision == "bf16" else "float32"
-            return {"model": job.model, **sizes, "max_batch_size": job.rows, "max_context": job.seq_len, "dtype": dtype}
-        values: dict[str, Any] = {"model": job.model, "tp": self.tensor, "pp": self.pipeline, "dp": self.data}
+            return {**source, **sizes, "max_batch_size": job.rows, "max_context": job.seq_len, "dtype": dtype}
+        values: dict[str, Any] = {**source, "tp": self.tensor, "pp": self.pipeline, "dp": self.data}
         if self.pipeline > 1:
             values |= {"batch_size": job.rows // self.data, "pipeline_micro_batch_size": self.micro_batch}
         else:
@@ -124,6 +126,8 @@ class Choice:
 
                     fields = with_quantization({}, job.quantization, settings["dtype"])["quantization_config"]
                     sizes += f", quantization_config={fields}"
+                if job.revision:
+                    sizes += f", revision={job.revision!r}"
                 call = f"from_pretrained_with_parallel({job.model!r}, {sizes}, dtype={settings['dtype']!r})"
                 return f"oslo.AutoModelForCausalLM.{call}  # under torchrun, on {nodes} machines"
             settings["replicas"] = min(job.gpus, job.gpus_per_node) // (self.tensor * self.pipeline)

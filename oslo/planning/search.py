@@ -25,9 +25,10 @@ MOST_GPUS = 4096
 _MOST_TOKENS = 16384  # in a micro-batch; more make it no faster
 
 
-def outline(model: str, precision: str, quantization: str | None = None) -> Any:
+def outline(model: str, precision: str, quantization: str | None = None, revision: str | None = None) -> Any:
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    whole = build.outline(oslo.AutoModelForCausalLM._class_for, model, with_quantization({}, quantization, dtype))
+    arguments = with_quantization({"revision": revision}, quantization, dtype)
+    whole = build.outline(oslo.AutoModelForCausalLM._class_for, model, arguments)
     if method := foreign_method(whole.config):
         raise ValueError(f"oslo cannot plan for a model that is quantized with {method}, which it does not shard.")
     if not isinstance(task_of(whole), CausalLm) or not getattr(whole.config, "is_decoder", True):

@@ -26,11 +26,6 @@ _FP8_SCALES = "_scale_inv"  # after an FP8 weight's name
 _FP8_BLOCK = (128, 128)
 
 
-def _whole(reader: Reader, name: str) -> Tensor:
-    with reader.open(name) as stored:
-        return stored[...]
-
-
 class StoredMatrix:
     """A weight that bitsandbytes has quantized. It is a `Source` too, for a layer that keeps it so."""
 
@@ -41,10 +36,10 @@ class StoredMatrix:
         self._codes = codes
         self._state = state
         self._is_transposed = is_transposed
-        self._scales = _whole(reader, name.removesuffix("weight") + "SCB" if format.kind == INT8 else f"{name}.absmax")
+        self._scales = reader.whole(name.removesuffix("weight") + "SCB" if format.kind == INT8 else f"{name}.absmax")
 
     def nested(self) -> Nested:
-        table, scales = (_whole(self._reader, f"{self._name}.nested_{part}") for part in ("quant_map", "absmax"))
+        table, scales = (self._reader.whole(f"{self._name}.nested_{part}") for part in ("quant_map", "absmax"))
         return Nested(table.float(), torch.tensor([self._state["nested_offset"]], dtype=torch.float32), scales.float())
 
     def read(self, rows: range, columns: range) -> Part:
@@ -105,7 +100,7 @@ class Fp8Tensor:
 
 
 class DequantizingReader(Reader):
-    """Finds the quantized weights by the entries beside them.
+    """Finds the quantized weights by the entries beside them. They count as having the dtype of the other tensors.
 
     Args:
         model: the whole model. bitsandbytes stores the weight of a `Conv1D` transposed.
@@ -120,6 +115,7 @@ class DequantizingReader(Reader):
         conv1d_paths = (path for path, module in model.named_modules() if output_dim(module) == 1)
         self._transposed = {f"{path}.weight".removeprefix(self._prefix) for path in conv1d_paths}
         self.shapes = dict(reader.shapes)
+        self.files = reader.files
         for key in reader.shapes:
             if _STATE in key:
                 self._add_4bit(key.partition(_STATE)[0], key)
@@ -127,15 +123,17 @@ class DequantizingReader(Reader):
                 self._add_int8(key.removesuffix("SCB"))
             elif key.endswith(_FP8_SCALES) and key.removesuffix(_FP8_SCALES) in reader.shapes:
                 self._add_fp8(key.removesuffix(_FP8_SCALES), fp8_block or _FP8_BLOCK)
+        self.dtypes = {name: reader.dtypes[name] for name in self.shapes if name not in self._wrappers}
         if fp8_block:
             self._check_all_are_scaled()
+        self.dtypes |= dict.fromkeys(self._wrappers, self.dtype(otherwise=torch.bfloat16))
 
     def _hide(self, *keys: str) -> None:
         for key in keys:
             self.shapes.pop(key, None)
 
     def _add_4bit(self, name: str, state_key: str) -> None:
-        state = json.loads(_whole(self._reader, state_key).numpy().tobytes())
+        state = json.loads(self._reader.whole(state_key).numpy().tobytes())
         is_nested = "nested_offset" in state
         if is_nested and state["nested_blocksize"] != NESTED_BLOCK_SIZE:
             raise ValueError(f"{name} has nested blocks of {state['nested_blocksize']} scales, and oslo reads 256.")
@@ -147,7 +145,7 @@ class DequantizingReader(Reader):
     def _add_int8(self, layer: str) -> None:
         name, layout = f"{layer}weight", f"{layer}weight_format"
         self._require(name)
-        if layout in self._reader.shapes and _whole(self._reader, layout).any():
+        if layout in self._reader.shapes and self._reader.whole(layout).any():
             raise ValueError(f"{name} is stored in the tiles of an old bitsandbytes. Save it again with transformers.")
         self._hide(f"{layer}SCB", layout)
         out_features, in_features = self._reader.shapes[name]
@@ -169,33 +167,24 @@ class DequantizingReader(Reader):
                 f"blocks of {list(block)}. Check weight_block_size in the config's quantization_config."
             )
         self._hide(key, name.removesuffix("weight") + "activation_scale", f"{name}_activation_scale")
-        self._wrappers[name] = lambda values: Fp8Tensor(values, _whole(self._reader, key), shape, block)
+        self._wrappers[name] = partial(self._scaled, key, shape, block)
+
+    def _scaled(self, factors: str, shape: Sequence[int], block: Sequence[int], values: Any) -> Fp8Tensor:
+        return Fp8Tensor(values, self._reader.whole(factors), shape, block)
 
     def _require(self, *keys: str) -> None:
         if missing := [key for key in keys if key not in self._reader.shapes]:
             raise OSError(f"The quantized checkpoint is incomplete: it has no {missing[0]}.")
 
     def _check_all_are_scaled(self) -> None:
-        for name, shape in self.shapes.items():
-            if len(shape) > 1 and name not in self._wrappers:
-                with self._reader.open(name) as stored:
-                    first = stored[:1]
-                if first.is_floating_point() and first.element_size() == 1:
-                    self._require(name + _FP8_SCALES)
+        for name, dtype in self.dtypes.items():
+            if len(self.shapes[name]) > 1 and dtype.is_floating_point and dtype.itemsize == 1:
+                self._require(name + _FP8_SCALES)
 
     @contextmanager
     def open(self, name: str) -> Iterator[Any]:
         with self._reader.open(name) as stored:
             yield self._wrappers[name](stored) if name in self._wrappers else stored
-
-    def dtype(self) -> torch.dtype:
-        """Of the first floating-point tensor that is not quantized."""
-        for name, shape in self.shapes.items():
-            if shape and name not in self._wrappers:
-                with self._reader.open(name) as tensor:
-                    if tensor[:1].is_floating_point():
-                        return tensor[:1].dtype
-        return torch.bfloat16
 
 
 def dequantizing(reader: Reader, model: PreTrainedModel, quantization: Mapping[str, Any]) -> Reader:

@@ -58,7 +58,7 @@ def read(model: Any, engine: Engine, folder: Path) -> Callable[[], None]:
 
 
 def _model_reader(model: Any, folder: Path) -> Reader:
-    reader = open_weights(str(folder), {}, None, None)
+    reader = open_weights(str(folder), {})
     if isinstance(reader, SplitReader):
         return reader
     return ConvertedReader(reader, build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config)))

@@ -8,10 +8,11 @@ import transformers
 
 from oslo.activations.offload import OffloadingBlock
 from oslo.activations.tiles import Tiled
-from oslo.adapters.base import arguments_for_base
+from oslo.adapters.base import arguments_for_base, options_for_adapter
 from oslo.compat.wrapped import model_in
 from oslo.distributed import startup
 from oslo.distributed.collectives import all_gather_objects
+from oslo.modeling.adapted_source import checkpoint_behind, has_adapter
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
@@ -66,6 +67,11 @@ def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
     if not config.model:
         raise ValueError("The config names no model. Use TrainConfig.from_pretrained(name), or set config.model.")
     arguments = layout_arguments(config) | model_arguments(config)
+    if has_adapter(config.model, arguments):
+        raise ValueError(
+            f"{config.model} has an adapter. To train that further, set model to "
+            f"{checkpoint_behind(config.model, arguments)[0]} and adapter to {config.model}. Or run oslo merge first."
+        )
     layout = Layout.take_from(arguments)
     model = outline(lambda found: vision.auto_class(config, found)._class_for(found), config.model, arguments)
     layout.check_model(model)
@@ -146,7 +152,7 @@ def build_model(config: TrainOptions) -> Any:
         if config.adapter and config.peft_config:
             warnings.warn(f"peft_config has no effect: {config.adapter} keeps its own settings.", stacklevel=3)
         if config.adapter:
-            model = attach.load_peft_model(model, config.adapter, is_trainable=True)
+            model = attach.load_peft_model(model, config.adapter, is_trainable=True, **options_for_adapter(arguments))
         else:
             model = attach.get_peft_model(model, adapter)
         multiply_in_input_dtype(model)

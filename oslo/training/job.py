@@ -11,8 +11,9 @@ import torch
 import transformers
 from torch.utils.data import ConcatDataset
 
-from oslo.checkpoint.source import open_weights
+from oslo.checkpoint.hub import without
 from oslo.data.packed import DatasetForCausalLM
+from oslo.modeling.downloads import download
 from oslo.modeling.layout import Layout
 from oslo.training import building, vision
 from oslo.training.adapter_config import adapter_config
@@ -34,7 +35,7 @@ from oslo.workers.signals import postponing_stop_requests
 
 
 def main(config: TrainConfig, resume_from: str | bool | None) -> None:
-    """Mistakes are found, files downloaded and records tokenised once, before any rank starts."""
+    """Mistakes are found and records tokenised before any rank starts."""
     _be_quiet()
     if Path(config.output_dir).is_file():
         raise NotADirectoryError(f"{config.output_dir} is a file. Give a folder for the output.")
@@ -51,7 +52,6 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     data = _datasets(config, tokenizer, limit)
     for dataset in data:
         vocabulary.check_all(dataset)
-    open_weights(config.model, tokenizer_setup.hub_options(config), config.model_args.get("variant"), None)
 
     replica = config.tp_size * config.pp_size * config.cp_size
     groups_that_fit = max(1, torch.cuda.device_count() // (replica * config.ep_size))
@@ -59,6 +59,8 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     if is_launched() or ranks == 1:
         _train(config, tokenizer, data, resume_from)
     else:
+        download(config.model, building.model_arguments(config))
+        config = config.model_copy(update={"model_args": without(config.model_args, "force_download")})
         print(f"Starting {ranks} ranks...", flush=True)
         timeout = Layout(timeout=config.model_args.get("timeout", Layout.timeout)).timeout
         run_on_ranks(ranks, _train, config, tokenizer, data, resume_from, timeout=timeout)
@@ -123,7 +125,6 @@ def _examine(config: TrainConfig) -> tuple[Any, int, VocabularyCheck]:
 
 def _be_quiet() -> None:
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
 
 def _token_prefix(name: str) -> str | None:
@@ -174,8 +175,7 @@ def _train(config: TrainConfig, tokenizer: Any, data: tuple[Any, Any], resume_fr
     with postponing_stop_requests():  # or an earlier run's config could be left beside this run's model
         trainer.save_model()
         if is_rank_0():
-            without_secret = {name: value for name, value in config.model_args.items() if name != "token"}
-            stored = config.model_copy(update={"model_args": without_secret})
+            stored = config.model_copy(update={"model_args": without(config.model_args, "token")})
             stored.to_file(Path(config.output_dir, "train_config.yaml"))
     if is_rank_0():
         print(f"Saved the {'adapter' if hasattr(trainer.model, 'peft_config') else 'model'} in {config.output_dir}.")

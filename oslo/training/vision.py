@@ -9,7 +9,7 @@ import oslo
 from oslo import extras
 from oslo.compat.processors import load_processor
 from oslo.families.vision import VISION, image_modules, vision_of
-from oslo.modeling.build import read_config
+from oslo.modeling.configs import read_config
 from oslo.training import ds_config
 from oslo.training.data.tokenizer_setup import hub_options
 from oslo.training.options import TrainOptions

@@ -76,8 +76,10 @@ class _TranslatedReader(Reader):
         super().__init__([])
         self._reader = reader
         self._sources = sources
+        self.files = reader.files
         for name, source in sources.items():
             shape = reader.shapes[source.name]
+            self.dtypes[name] = reader.dtypes[source.name]
             self.shapes[name] = shape if source.spans is None else (sum(map(len, source.spans)), *shape[1:])
 
     @contextmanager

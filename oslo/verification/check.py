@@ -13,10 +13,12 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from oslo import families, vendors
+from oslo.checkpoint.hub import hub_options_in
 from oslo.compat.transformers_private import build_on_meta
 from oslo.families import tiny, verified
 from oslo.fusion.coverage import Coverage, coverage
-from oslo.modeling.build import read_config
+from oslo.modeling.adapted_source import checkpoint_behind
+from oslo.modeling.configs import read_config
 from oslo.modeling.layout import Layout
 from oslo.modeling.trial import difference, differences, faults, heads_and_blocks, observe, worst
 from oslo.verification import trial
@@ -98,18 +100,19 @@ class Subject:
         return Comparison(found, share, kinds, {kernel for report in reports for kernel in report.kernels})
 
 
-def _config_of(source: str) -> PreTrainedConfig:
+def _config_of(source: str, revision: str | None) -> PreTrainedConfig:
     """The config of a folder or a hub name, or the default one of a model type."""
     is_model_type = not os.path.exists(source) and (source in CONFIG_MAPPING or source in verified.results())
     if not is_model_type:
-        return read_config(source, {}, None, {})[0]
+        checkpoint, arguments = checkpoint_behind(source, {"revision": revision})
+        return read_config(checkpoint, hub_options_in(arguments), arguments.get("variant"), {})[0]
     as_encoder_decoder = source + verified.ENCODER_DECODER
     return default_config(as_encoder_decoder if as_encoder_decoder in verified.results() else source)
 
 
-def check(source: str, **layout: Any) -> tuple[str, list[Comparison]]:
+def check(source: str, revision: str | None = None, **layout: Any) -> tuple[str, list[Comparison]]:
     """The class that was checked, and its comparisons unfused and fused. `source` may be a model type."""
-    config = _config_of(source)
+    config = _config_of(source, revision)
     cls = class_for(config)
     chosen = Layout(**layout)
     with verified.checking():

@@ -57,6 +57,7 @@ def test_only_the_rows_asked_for_are_read():
 
     inner = Watched([])
     inner.shapes["model.layers.0.attention.wqkv.weight"] = (80, 48)
+    inner.dtypes = dict.fromkeys(inner.shapes, torch.float32)
     with vendors.native_reader(INTERNLM2, inner).open("model.layers.0.self_attn.k_proj.weight") as tensor:
         tensor[6:10]
     assert asked == [(slice(30, 32),), (slice(64, 66),)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from oslo.checkpoint import preprocessors
-from oslo.checkpoint.dtypes import DTYPES, dtype_name, rounds
+from oslo.checkpoint.dtypes import DTYPES
 from oslo.checkpoint.generation import stop_at_end_token
 from oslo.checkpoint.origin import origin_of
 from oslo.compat.wrapped import model_in
@@ -19,7 +19,7 @@ from oslo.training.options import TrainOptions
 def save_result(model: Any, tokenizer: Any, config: TrainOptions, folder: Path) -> None:
     """Saves the model or its adapter, in `config.save_dtype`. Call it on every rank.
 
-    Under "auto", a model gets the dtype of the checkpoint that it was loaded from, and an adapter keeps its own.
+    Under "auto", what has trained keeps its precision, and the rest has the source's bytes.
     """
     base = model_in(model)
     mesh = model.mpu
@@ -31,23 +31,16 @@ def save_result(model: Any, tokenizer: Any, config: TrainOptions, folder: Path) 
         if tokenizer is not None and mesh.world.rank == 0:
             files = preprocessors.with_tokenizer(origin.files, preprocessors.files_of(tokenizer))
 
-    def save(dtype: torch.dtype | None) -> None:
+    def save(dtype: torch.dtype | str) -> None:
         model.save_pretrained_with_parallel(folder, save_with_merging=True, dtype=dtype, preprocessor_files=files)
 
-    follows_source = config.save_dtype == "auto" and model is base
-    dtype = origin.dtype if follows_source else DTYPES.get(config.save_dtype)
     try:
-        save(dtype)
+        save(DTYPES.get(config.save_dtype, "auto"))
     except FloatingPointError as error:  # raised on every rank, before anything in the folder has changed
-        _warn(mesh, f"The result keeps the dtype that it was trained in, because {str(error).partition('. ')[0]}.")
-        save(None)
-    else:
-        if follows_source and dtype and rounds(base.dtype, dtype):
-            _warn(
-                mesh,
-                f"The weights were trained in {dtype_name(base.dtype)}, and are rounded to {dtype_name(dtype)}, the "
-                "source's dtype. save_dtype=fp32 keeps them as they are.",
-            )
+        if mesh.world.rank == 0:
+            reason = str(error).partition(". ")[0]
+            warnings.warn(f"The result keeps the dtype that it was trained in, because {reason}.", stacklevel=3)
+        save("auto")
 
 
 def save_tokenizer(tokenizer: Any, folder: Path, mesh: Mesh) -> None:
@@ -57,8 +50,3 @@ def save_tokenizer(tokenizer: Any, folder: Path, mesh: Mesh) -> None:
             files = preprocessors.with_tokenizer(preprocessors.read_files(folder), preprocessors.files_of(tokenizer))
             preprocessors.write_files(files, folder)
             preprocessors.remove_earlier_tokenizer(folder, files)
-
-
-def _warn(mesh: Mesh, message: str) -> None:
-    if mesh.world.rank == 0:
-        warnings.warn(message, stacklevel=4)

@@ -1,33 +1,34 @@
 """The tokenizer that a config describes: the model's, with the chosen chat template and the added tokens."""
 
 import copy
-import os
 from contextlib import suppress
 from typing import Any
 
 from tokenizers import AddedToken
 
+from oslo.adapters.base import options_for_adapter
+from oslo.checkpoint.hub import hub_options_in, locate
 from oslo.checkpoint.source import read_tokenizer
 from oslo.data.chat_spans import ChatRenderer
 from oslo.data.template_source import read_chat_template
-from oslo.modeling.build import HUB_OPTIONS
 from oslo.training.options import TrainOptions
 
 
 def hub_options(config: TrainOptions) -> dict[str, Any]:
-    return {name: value for name, value in config.model_args.items() if name in HUB_OPTIONS}
+    return hub_options_in(config.model_args)
 
 
 def build_tokenizer(config: TrainOptions) -> Any:
     """None if the model has none, which token files do not need, and the config asks nothing of one."""
+    elsewhere = options_for_adapter(config.model_args)
     if config.tokenizer:
-        tokenizer = read_tokenizer(config.tokenizer, {})
+        tokenizer = read_tokenizer(config.tokenizer, elsewhere)
         if tokenizer is None:
             raise ValueError(f"There is no tokenizer at {config.tokenizer}.")
     else:
         # An adapter that is trained further may have come with tokens or a template of its own.
-        has_own = config.adapter and os.path.isfile(os.path.join(config.adapter, "tokenizer_config.json"))
-        tokenizer = read_tokenizer(str(config.adapter), {}) if has_own else None
+        has_own = config.adapter and locate(config.adapter, "tokenizer_config.json", elsewhere)
+        tokenizer = read_tokenizer(str(config.adapter), elsewhere) if has_own else None
         if tokenizer is None:
             tokenizer = read_tokenizer(config.model, hub_options(config))
     if tokenizer is None and (config.chat_template or config.add_tokens):

@@ -8,7 +8,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from oslo.checkpoint.split_reader import SplitReader
 from oslo.cli import main
 from oslo.training import TrainConfig, Trainer
 from tests.checkpoint.folders import assert_same_tensors, json_in, publish, tensors_in, word_tokenizer
@@ -55,12 +54,17 @@ def run(request, ranks, tmp_path_factory):
     return root, ranks.run(2, warnings_of, printed_by, run_command(root, "--precision", "bf16", "--tp", 2))
 
 
-def test_a_run_leaves_the_names_shapes_and_dtypes_of_its_source(run):
+def test_a_run_leaves_the_names_and_shapes_of_its_source_and_rounds_nothing(run):
     root, said = run
-    assert outline(root / "out") == outline(root / "source") and json_in(root / "out")["dtype"] == "bfloat16"
-    source = tensors_in(root / "source")
-    assert any(not torch.equal(value, source[name]) for name, value in tensors_in(root / "out").items())
-    assert "rounded to bfloat16" in said[0] and "rounded" not in said[1]
+    source, result = tensors_in(root / "source"), tensors_in(root / "out")
+    assert {name: value.shape for name, value in result.items()} == {
+        name: value.shape for name, value in source.items()
+    }
+    trained = {name for name, value in result.items() if (value != source[name]).any()}
+    assert trained and json_in(root / "out")["dtype"] == "float32" and "round" not in said[0]
+    assert all(
+        value.dtype == (torch.float32 if name in trained else source[name].dtype) for name, value in result.items()
+    )
 
 
 def test_a_run_leaves_the_processor_and_the_template(run):
@@ -77,16 +81,17 @@ def test_the_result_stops_at_the_end_token_of_its_tokenizer(run):
     assert stops == plain.generation_config.eos_token_id and stops[0] == END
 
 
-def test_a_checkpoint_keeps_fp32_and_merges_into_the_result(run, tmp_path):
+def test_a_checkpoint_merges_into_the_result(run, tmp_path):
     root, _ = run
     checkpoint = root / "out/checkpoint-1"
-    assert set(SplitReader(checkpoint / "oslo_split.json").dtypes.values()) == {torch.float32}
-    assert "rounded to bfloat16" in warnings_of(main, ["merge", str(checkpoint), str(tmp_path)])
+    main(["merge", str(checkpoint), str(tmp_path)])
     assert_same_tensors(tmp_path, root / "out")
     for name in ("config.json", "generation_config.json", "preprocessor_config.json", "tokenizer.json"):
         assert json_in(tmp_path, name) == json_in(root / "out", name)
     main(["merge", str(checkpoint), str(tmp_path), "--dtype", "fp32"])
     assert {dtype for _, dtype in outline(tmp_path).values()} == {torch.float32}
+    main(["merge", str(checkpoint), str(tmp_path), "--dtype", "bf16"])
+    assert outline(tmp_path) == outline(root / "source")
 
 
 def test_an_adapter_leaves_its_overrides_stop_tokens_and_processor(ranks, tmp_path):
@@ -121,7 +126,7 @@ def test_an_adapter_is_trained_further_with_its_overrides_and_added_tokens(ranks
         assert_same(ranks.run(2, logits_when_trained_further, tmp_path, **values), expected)
 
 
-def save_untrained(root, tokenizer=None, norm=1.0, **values):
+def save_untrained(root, tokenizer=None, norm=1.0001, **values):
     config = TrainConfig(model=root / "source", output_dir=root / "out", report_to=[], trainset_rate=0, **values)
     trainer = Trainer(config.build_model(), config, records(), tokenizer=tokenizer)
     trainer.model.model.norm.weight.data.fill_(norm)
@@ -129,19 +134,20 @@ def save_untrained(root, tokenizer=None, norm=1.0, **values):
 
 
 @pytest.mark.parametrize(
-    ("values", "dtype", "words"),
+    ("values", "dtype", "of_untrained", "words"),
     [
-        ({}, torch.float16, "rounded to float16"),
-        ({"save_dtype": "fp32"}, torch.float32, ""),
-        ({"save_dtype": "bf16"}, torch.bfloat16, ""),
-        ({"norm": 1e5}, torch.float32, "too large for float16"),
+        ({}, torch.float32, torch.float16, ""),
+        ({"save_dtype": "fp32"}, torch.float32, torch.float32, ""),
+        ({"save_dtype": "bf16"}, torch.bfloat16, torch.bfloat16, ""),
+        ({"save_dtype": "fp16", "norm": 1e5}, torch.float32, torch.float16, "too large for float16"),
     ],
     ids=["auto", "fp32", "bf16", "overflow"],
 )
-def test_save_dtype_decides_and_no_rounding_is_silent(ranks, tmp_path, values, dtype, words):
+def test_save_dtype_decides_and_no_rounding_is_silent(ranks, tmp_path, values, dtype, of_untrained, words):
     models.plain("LlamaForCausalLM").half().save_pretrained(tmp_path / "source")
     (said,) = ranks.run(1, save_untrained, tmp_path, **values)
-    assert {found for _, found in outline(tmp_path / "out").values()} == {dtype}
+    dtypes = {name: found for name, (_, found) in outline(tmp_path / "out").items()}
+    assert dtypes.pop("model.norm.weight") == dtype and set(dtypes.values()) == {of_untrained}
     assert transformers.AutoConfig.from_pretrained(tmp_path / "out").dtype == dtype
     assert words in said and bool(words) == bool(said)
 

@@ -1,0 +1,116 @@
+"""A checkpoint's config and generation config, and the class and config that the caller's arguments make of them."""
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+from oslo import vendors
+from oslo.checkpoint.hub import HubOptions, locate, pinned, without
+from oslo.checkpoint.source import options_for_config
+from oslo.compat.transformers_private import build_on_meta
+from oslo.modeling.config_changes import apply_changes, changes_from, fields_of
+from oslo.modeling.load_options import LoadOptions
+from oslo.quantization import config as quantization
+
+ClassFor = Callable[[PreTrainedConfig], type[PreTrainedModel]]  # gives the class to build for a config
+
+
+def has_config(source: str, hub: HubOptions, variant: str | None) -> bool:
+    return locate(source, CONFIG_NAME, options_for_config(source, hub, variant, CONFIG_NAME)) is not None
+
+
+def read_config(
+    source: str, hub: HubOptions, variant: str | None, overrides: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any], dict[str, Any]]:
+    """The config, the file's own contents, and the overrides that name no field. No checkpoint's code is run."""
+    hub = pinned(source, hub)
+    if not os.path.isfile(source) and not has_config(source, hub, variant):
+        place = "has" if os.path.isdir(source) else "is not a folder here, and the hub's cache or repository has"
+        raise OSError(f"{source} {place} no {CONFIG_NAME}.")
+    where = options_for_config(source, without(hub, "force_download"), variant, CONFIG_NAME)
+    stored, _ = PreTrainedConfig.get_config_dict(source, **where)
+    if (native := vendors.native_config(stored)) is not None:
+        config, unused = type(native).from_dict(native.to_dict(), return_unused_kwargs=True, **overrides)
+    else:
+        options = {**where, **overrides, "trust_remote_code": False}
+        config, unused = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options)
+    return config, stored, {name: value for name, value in unused.items() if name in overrides}
+
+
+def asked_config(
+    source: str, options: LoadOptions, overrides: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any], dict[str, Any]]:
+    """As `read_config`, where the caller may have given a config, or another place to read it."""
+    config = options.config or source
+    if isinstance(config, PreTrainedConfig):
+        config, stored, unused = copy.deepcopy(config), {}, overrides
+    else:
+        config, stored, unused = read_config(os.fspath(config), options.hub, options.variant, overrides)
+    config.name_or_path = source
+    return config, stored, unused
+
+
+def read_generation_config(source: str, options: LoadOptions, overrides: dict[str, Any]) -> GenerationConfig | None:
+    """The one that the caller gave, or the source's. An older source has its settings in its config."""
+    if options.generation_config is not None:
+        return copy.deepcopy(options.generation_config)
+    hub, variant = options.hub, options.variant
+    if path := locate(source, GENERATION_CONFIG_NAME, options_for_config(source, hub, variant, GENERATION_CONFIG_NAME)):
+        settings = GenerationConfig.from_pretrained(Path(path).parent)
+        settings.update(**overrides)
+        return settings
+    where = options_for_config(source, without(hub, "force_download"), variant, CONFIG_NAME)
+    if path := locate(source, CONFIG_NAME, where):
+        return GenerationConfig.from_model_config(PreTrainedConfig.get_config_dict(path)[0])
+    return None
+
+
+def class_and_config(
+    class_for: ClassFor, config: PreTrainedConfig, tokens: int | None, changes: dict[str, Any], wanted_quantization: Any
+) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """The class to build, and its config with the caller's changes. It changes `config` in place.
+
+    Args:
+        tokens: the size to which the vocabulary is resized, if it is.
+    """
+    cls = class_for(config)
+    text = config.get_text_config()
+    if not isinstance(config, cls.config_class) and isinstance(text, cls.config_class):
+        # The language model of a multimodal checkpoint.
+        text.name_or_path = config.name_or_path
+        text.dtype = text.dtype or config.dtype
+        if stored_quantization := getattr(config, "quantization_config", None):
+            text.quantization_config = stored_quantization
+        config = text
+    if wanted_quantization is not None:  # it replaces the one with which an adapter was trained
+        changes = {name: value for name, value in changes.items() if name != "quantization_config"}
+    apply_changes(config, changes)
+    if tokens:
+        model = build_on_meta(cls, copy.deepcopy(config))
+        before = fields_of(model.config)
+        _resize(model, tokens)
+        apply_changes(config, changes_from(before, model.config))
+    quantization.request(config, wanted_quantization)
+    return cls, config
+
+
+def token_tables(model: PreTrainedModel) -> set[str]:
+    """The names of the tensors that `resize_token_embeddings` grows. Takes a model on the meta device."""
+    grown = copy.deepcopy(model)
+    _resize(grown, len(model.get_input_embeddings().weight) + 1)
+    before, after = model.state_dict(), grown.state_dict()
+    return {name for name in before.keys() & after.keys() if before[name].shape != after[name].shape}
+
+
+def _resize(model: PreTrainedModel, tokens: int) -> None:
+    try:
+        with torch.device("meta"):
+            model.resize_token_embeddings(tokens, mean_resizing=False)
+    except (NotImplementedError, TypeError) as error:
+        raise ValueError(f"oslo cannot resize the vocabulary of {type(model).__name__}: {error}") from error
