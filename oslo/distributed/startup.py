@@ -8,6 +8,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from oslo.distributed.loopback import LOOPBACK
+
 
 def world_size() -> int:
     """How many processes are running, whether or not their group has been started."""
@@ -21,6 +23,8 @@ def start(timeout: timedelta, store: dist.Store | None = None) -> torch.device:
         backend = dist.get_default_backend_for_device(device)
         if store is None and world_size() == 1:
             store = dist.HashStore()  # one process needs no launcher
+            for name, interface in LOOPBACK.items():  # even a group of one listens
+                os.environ.setdefault(name, interface)
         rank = int(os.environ.get("RANK", 0))
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world_size())
         atexit.register(_stop)

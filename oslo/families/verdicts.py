@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from oslo.cache import cache_folder
+from oslo.cache import cache_folder, make_private_folder
 
 _VERSION = 1
 
@@ -53,7 +53,7 @@ def remember(subject: str, verdict: Verdict) -> None:
     """Stores the verdict atomically. A cache that cannot be written costs only the time of the next check."""
     path = _path(subject)
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(path.parent)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
             json.dump({"version": _VERSION, "subject": subject, **verdict._asdict()}, file)
         os.replace(file.name, path)
