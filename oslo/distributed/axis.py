@@ -62,6 +62,13 @@ class Groups:
         self._backend = backend or _with_host_backend(dist.get_backend_config())
         self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Of this rank's groups, and of those that are made later."""
+        self._timeout = timeout
+        for ranks, group in self._made.items():
+            if dist.get_rank() in ranks:
+                group.set_timeout(timeout)
+
     def axis(self, grid: Tensor, dims: tuple[int, ...]) -> Axis:
         """This rank's axis through a grid of all the ranks' numbers. Call it on every rank.
 

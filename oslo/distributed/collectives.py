@@ -12,6 +12,7 @@ from torch import Tensor
 
 from oslo.call_context import current
 from oslo.compat.derivatives import first_order_only
+from oslo.compat.torch_private import group_timeout
 from oslo.distributed import shared_memory
 from oslo.distributed.axis import Axis
 
@@ -50,6 +51,15 @@ def all_gather_objects(value: Any, axis: Axis) -> list[Any]:
     if axis.size > 1:
         dist.all_gather_object(values, value, group=axis.group)
     return values
+
+
+def wait_for_transfer(request: dist.Work, tensor: Tensor, group: dist.ProcessGroup) -> None:
+    """Waits for the group's present timeout. By themselves, gloo's sends and receives keep its first one."""
+    timeout = group_timeout(group) if tensor.is_cpu else None
+    if timeout is None:
+        request.wait()
+    else:
+        request.wait(timeout)
 
 
 @contextmanager

@@ -112,6 +112,14 @@ class Mesh:
         _default_data_axis[dist.group.WORLD] = known[key].data.rank, known[key].data.size
         return known[key]
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Of its groups, for all the models that share them. Call it on every rank."""
+        self.timeout = timeout
+        self._groups.set_timeout(timeout)
+        known = _meshes.get(dist.group.WORLD, {})
+        for key in [key for key, mesh in known.items() if mesh is self]:
+            known[(*key[:-1], timeout)] = known.pop(key)
+
     def is_first_holder(self, shard: Shard) -> bool:
         """Whether this rank is the one of `holders` that answers for the shard's elements."""
         return shard.is_primary and (shard.is_expert or self.expert.rank == 0)

@@ -48,8 +48,8 @@ class StagedCall:
         self._routers: RouterLoss | None = None
         if router_loss.is_wanted(model, batch):
             batch = {**batch, router_loss.SWITCH: False}
-            if router_loss.is_used(model):
-                self._routers = RouterLoss(model, self._stage.mesh)
+            if scorer.head is not None or router_loss.is_used(model):
+                self._routers = RouterLoss(model, self._stage.mesh, is_for_head=scorer.head is not None)
         self._batch = batch
 
     def infer(self) -> ModelOutput:
@@ -154,7 +154,7 @@ class StagedCall:
                 run = partial(relay, stage, forward, failure, _rows(micro))
                 routers.count(self._as_routers_count_it(micro, index), run)
         value, _ = routers.reduce()
-        return AuxiliaryLoss(value, self._model.router_aux_loss_coef)
+        return AuxiliaryLoss(value, routers.coefficient)
 
     def _loss_share(self, micro: Batch) -> ModelOutput:
         """The output, with the micro-batch's terms of the whole batch's losses."""

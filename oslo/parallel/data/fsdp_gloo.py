@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oslo.distributed.collectives import wait_for_transfer
 from oslo.kernels import buffers
 
 
@@ -25,8 +26,8 @@ def _exchange(send: Tensor, receive: Tensor, group: dist.ProcessGroup, distance:
     receiving = dist.irecv(receive, group=group, group_src=(group.rank() - distance) % group.size())
     sending = dist.isend(send, group=group, group_dst=(group.rank() + distance) % group.size())
     assert receiving is not None and sending is not None
-    receiving.wait()
-    sending.wait()
+    wait_for_transfer(receiving, receive, group)
+    wait_for_transfer(sending, send, group)
 
 
 class _PooledMemory:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from oslo.distributed.collectives import wait_for_transfer
 from oslo.kernels.postponed import postponing
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.two_chunks_order import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Message, Pass, Transfer
@@ -26,9 +27,9 @@ class _InTransit(NamedTuple):
     tensor: Tensor  # flat
     requests: list[dist.Work]
 
-    def wait(self) -> Tensor:
+    def wait(self, group: dist.ProcessGroup) -> Tensor:
         for request in self.requests:
-            request.wait()
+            wait_for_transfer(request, self.tensor, group)
         return self.tensor
 
 
@@ -44,6 +45,7 @@ class ChunkRunner:
     def __init__(self, model: nn.Module, stage: Stage, work: Work, forward: Forward, gradients: Gradients) -> None:
         self._model = model
         self._stage = stage
+        self._group = stage.mesh.pipeline.group
         self._failure = work.failure
         self._run_forward = forward
         self._gradients = gradients
@@ -68,7 +70,7 @@ class ChunkRunner:
             if self._failure.error:
                 self._pass_zeros(step)
         while self._sends:
-            self._sends.popleft().wait()
+            self._sends.popleft().wait(self._group)
 
     def _pass(self, step: Pass) -> None:
         if step.kind == FORWARD:
@@ -88,7 +90,7 @@ class ChunkRunner:
             self._give(step.gives, self._stage.zeros(self._elements[step.micro_batch]))
 
     def _take(self, message: Message) -> Tensor:
-        return self._messages.pop(message).wait()
+        return self._messages.pop(message).wait(self._group)
 
     def _give(self, message: Message, tensor: Tensor) -> None:
         self._messages[message] = _InTransit(tensor, [])
@@ -101,7 +103,7 @@ class ChunkRunner:
             requests = dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor, peer, axis.group)])
             self._sends.append(_InTransit(tensor, requests))
             if len(self._sends) > _OPEN_SENDS:
-                self._sends.popleft().wait()
+                self._sends.popleft().wait(self._group)
         else:
             elements = self._elements[step.message.micro_batch]
             tensor = torch.empty(elements, dtype=self._stage.dtype, device=self._stage.mesh.device)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oslo.distributed.axis import Axis
+from oslo.distributed.collectives import wait_for_transfer
 
 PREVIOUS = -1
 NEXT = 1
@@ -40,7 +41,7 @@ class Link:
         self._held = []
         if operations:
             for work in dist.batch_isend_irecv(operations):
-                work.wait()
+                wait_for_transfer(work, operations[0].tensor, self._axis.group)
 
     def _operations(self, kind: object, tensors: Sequence[Tensor], side: int) -> list[dist.P2POp]:
         peer = self._axis.ranks[self._axis.rank + side]
