@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, StoppingCriteriaList
 
 from oslo import call_context
-from oslo.checkpoint.save import add_source_files, save_model
+from oslo.checkpoint.save import save_model, save_whole_model
 from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
-from oslo.compat.transformers_private import EditsGeneration, auto_model_class
+from oslo.compat.transformers_private import EditsGeneration, auto_model_class, is_saved_by_transformers
 from oslo.decoding.install import Weights, check_weights, install_decoder, remove_decoders
 from oslo.decoding.model import ModelDecoder
 from oslo.distributed.mesh import Mesh
@@ -185,14 +185,14 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Writes a plain Hugging Face folder with the whole model. If it is sharded, call this on every rank."""
-        is_partitioned = kwargs.get("state_dict") is None and engine_of(self).partitions_weights
+        options = by_name(super().save_pretrained.__func__, (save_directory, *args), kwargs)
+        is_partitioned = options.get("state_dict") is None and engine_of(self).partitions_weights
         if self._is_sharded or self._has_fsdp or (self._placement is not None and is_partitioned):
-            options = by_name(super().save_pretrained.__func__, (save_directory, *args), kwargs)
             self.save_pretrained_with_parallel(save_with_merging=True, **options)
-        else:
+        elif self._placement is None or is_saved_by_transformers(self):
             super().save_pretrained(save_directory, *args, **kwargs)
-            if self._placement is not None and self.should_save_on_this_rank(kwargs.get("is_main_process", True)):
-                add_source_files(self, Path(save_directory))
+        elif self.should_save_on_this_rank(options.get("is_main_process", True)):
+            save_whole_model(self, Path(save_directory), options)
 
     def tie_weights(self, *args: Any, **kwargs: Any) -> None:
         if not self._is_sharded:  # a sharded model is tied already, and may hold only one of the layers
