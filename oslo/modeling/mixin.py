@@ -35,7 +35,7 @@ from oslo.runtime import images, refusals
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
 from oslo.runtime.compiled import decode_step, is_static_decoding
-from oslo.runtime.mask_probe import takes_prepared_masks
+from oslo.runtime.mask_probe import MaskVerdict
 from oslo.runtime.native_decoding import run_call, token_loop
 from oslo.runtime.state import Placement
 
@@ -51,7 +51,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
     _placement: Placement | None = None
     _fuses_head = False
     _decoder: ModelDecoder | None = None  # see oslo/decoding
-    _takes_prepared_masks = False  # see runtime/masks.py
+    _mask_verdict: MaskVerdict | None = None  # see runtime/masks.py
     _replaced_classes: frozenset[type] = frozenset()  # whose code the fused modules do not run
 
     @classmethod
@@ -132,7 +132,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
             if classes is None or any(isinstance(self, cls) for cls in classes):
                 self._fuses_head = True
                 fuse_vocabulary(anatomy)
-                self._takes_prepared_masks = takes_prepared_masks(self)
+                self._mask_verdict = MaskVerdict(self)
             self._replaced_classes = replaced_classes(self)
         self._decoder = install_decoder(anatomy, self.mpu, weights)
         return self
@@ -142,7 +142,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         unfuse(self)
         remove_decoders(self)
         self._fuses_head = False
-        self._takes_prepared_masks = False
+        self._mask_verdict = None
         self._replaced_classes = frozenset()
         return self
 

@@ -9,6 +9,7 @@ from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from oslo.compat.mixins import original_classes
 from oslo.families import tiny
 from oslo.families.switches import switches_of
+from oslo.fusion.assumptions import snapshot
 from oslo.fusion.coverage import has_only_whole_blocks
 from oslo.kernels.attention_interface import route_to_entry
 from oslo.losses.tasks import CausalLm, task_of
@@ -17,6 +18,22 @@ from oslo.runtime.masks import has_known_layers, prepared_masks
 
 _WINDOW = 3  # shorter than the probe's documents
 _probed: dict[tuple[type, str], bool] = {}  # by a model's class and its config's switches
+
+
+class MaskVerdict:
+    """Keeps the answer of `takes_prepared_masks` for as long as the model's config stays as it is."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._fields: object = None
+        self.holds_for(model)
+
+    def holds_for(self, model: PreTrainedModel) -> bool:
+        config = model.config
+        fields = [vars(config), *(vars(one) for one in vars(config).values() if isinstance(one, PreTrainedConfig))]
+        if fields != self._fields:
+            self._holds = takes_prepared_masks(model)
+            self._fields = snapshot(fields)
+        return self._holds
 
 
 def takes_prepared_masks(model: PreTrainedModel) -> bool:

@@ -156,7 +156,7 @@ class Scorer:
 
 def _prepares_masks(model: PreTrainedModel, task: Task) -> bool:
     """Whether the model is still as `fuse()` found it, and returns nothing that another mask could change."""
-    if not model._takes_prepared_masks or torch.compiler.is_compiling():
+    if model._mask_verdict is None or torch.compiler.is_compiling() or not model._mask_verdict.holds_for(model):
         return False
     config = model.config
     is_plain_config = attention_implementation(config) == "sdpa" and not config.output_hidden_states

@@ -73,8 +73,9 @@ def pair(kind):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_training_and_generating_give_transformers_results(attention_path, kind):
     ours, theirs = pair(kind)
-    assert ours._takes_prepared_masks == (kind != "positions from the mask")
-    for name in ["right", "left", "both", "hole", *(["packed"] if ours._takes_prepared_masks else [])]:
+    takes_them = ours._mask_verdict.holds_for(ours)
+    assert takes_them == (kind != "positions from the mask")
+    for name in ["right", "left", "both", "hole", *(["packed"] if takes_them else [])]:
         batch = batch_of(name) | {"use_cache": False}
         assert_same(
             [(backward(ours, batch), gradients(ours))], (backward(theirs, batch), gradients(theirs)), where=name
