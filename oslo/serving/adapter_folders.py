@@ -1,16 +1,33 @@
 """Checks, before any worker starts, that an adapter can run beside others on one base."""
 
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from oslo.adapters.base import arguments_for_base
+from oslo.adapters.record import FILE, LOCATION, BaseRecord
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import locate
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights too
-# Options with which a layer computes more than its own output plus `scaling * B(A(x))`.
-_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config")
-_BEYOND_LAYERS = ("layer_replication", "target_parameters", "trainable_token_indices", "modules_to_save")
+# With any value of these, a layer computes its own output plus `scaling * B(A(x))`.
+PLAIN_OPTIONS = frozenset(
+    [
+        *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+        *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "lora_bias", "lora_dropout"),
+        # These act only through another option, which is checked.
+        *("eva_config", "loftq_config", "megatron_core", "qalora_group_size", "ensure_weight_tying"),
+    ]
+)
+_PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none", "all", "lora_only"),  # a trained bias shows among the weights
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base's weights too
+}
+_UNSET: tuple[Any, ...] = (None, False, [])  # which any other option must be, even one that peft has yet to add
 
 
 def check_adapter(name: str, folder: str) -> None:
@@ -20,10 +37,11 @@ def check_adapter(name: str, folder: str) -> None:
         raise ValueError(f"adapters.{name} is {folder}, which has no adapter_config.json with its weights.")
     config = json.loads(Path(config_file).read_bytes())
 
-    obstacles = [] if config.get("peft_type") == "LORA" else [f"the type {config.get('peft_type')}"]
-    obstacles += [option for option in (*_VARIANTS, *_BEYOND_LAYERS) if config.get(option)]
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
-        obstacles.append(f"init_lora_weights={config['init_lora_weights']!r}")
+    obstacles = [
+        f"{option}={value!r}" if option in _PLAIN_VALUES else option
+        for option, value in ({"peft_type": None} | config).items()
+        if option not in PLAIN_OPTIONS and value not in _PLAIN_VALUES.get(option, _UNSET)
+    ]
     for key, shape in Reader([weights_file]).shapes.items():
         is_lora_of_linear = (".lora_A." in key or ".lora_B." in key) and len(shape) <= 2
         if not is_lora_of_linear:
@@ -33,3 +51,21 @@ def check_adapter(name: str, folder: str) -> None:
             f"Only plain LoRA on linear layers can share a base, and adapters.{name} has {obstacles[0]}. "
             f"Serve it alone: oslo serve {folder}"
         )
+
+
+def check_base(name: str, folder: str, base: str, model_args: Mapping[str, Any]) -> None:
+    """Refuses an adapter whose record shows that it was trained on other weights than those of `base`."""
+    record_file = locate(folder, FILE, {})
+    changed_base = BaseRecord.read(Path(record_file)).changed_base if record_file else None
+    if changed_base and os.path.realpath(changed_base) == os.path.realpath(base):
+        raise ValueError(
+            f"adapters.{name} was trained after another adapter had been merged into {changed_base}. "
+            "Save that merged model, and serve it as the base."
+        )
+    trained_with = arguments_for_base(folder, model_args, base)
+    for argument in LOCATION:
+        value = trained_with.get(argument)
+        if value and argument not in model_args and (argument, value) != ("revision", "main"):
+            raise ValueError(
+                f"adapters.{name} was trained on the {argument} {value!r} of {base}. Name the {argument} in model_args."
+            )

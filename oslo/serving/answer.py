@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from oslo.serving.message_parser import MessageParser, MessagePart, ToolCall
 from oslo.serving.request import Logprob, Output
-from oslo.serving.text import StopStrings, TokenDecoder
+from oslo.serving.text import EndStrings, StopStrings, TokenDecoder
 
 
 class PlacedLogprob(NamedTuple):
@@ -44,6 +44,7 @@ class Answer:
         decoder: None if only the prompt is wanted, and the one token that the workers choose is not.
         parser: for a chat whose answers may have reasoning or tool calls.
         stops_at_call: whether the first tool call ends the answer.
+        ends: if the generation config has stop strings.
     """
 
     def __init__(
@@ -52,11 +53,13 @@ class Answer:
         stops: StopStrings,
         parser: MessageParser | None = None,
         stops_at_call: bool = False,
+        ends: EndStrings | None = None,
     ) -> None:
         self._decoder = decoder
         self._stops = stops
         self._parser = parser
         self._stops_at_call = stops_at_call
+        self._ends = ends
         self._characters = 0
         self._has_called = False
         self.tokens = 0
@@ -66,16 +69,19 @@ class Answer:
             return Delta(prompt_logprobs=output.prompt_logprobs, finish_reason="length")
         self.tokens += 1
         reason = output.finish_reason
+        if self._ends and self._ends.ends_with(output.token):
+            reason = "stop"
         logprobs = [PlacedLogprob(output.logprob, self._characters)] if output.logprob else []
-        text = self._decoder.add(output.token)
+        text = self._decoder.add(output.token) if output.has_text else ""
         if reason:
             text += self._decoder.flush()
         self._characters += len(text)
-        text = self._stops.add(text, is_last=bool(reason))
+        text = self._stops.add(text + self._stops.stand_in(output.token), is_last=bool(reason))
+        is_cut = reason == "length" or self._stops.has_stopped
         if self._stops.has_stopped:
             reason = "stop"
 
-        part = self._parser.add(text, is_last=bool(reason)) if self._parser else MessagePart(text)
+        part = self._parser.add(text, bool(reason), is_cut) if self._parser else MessagePart(text)
         if part.tool_calls and self._stops_at_call:
             del part.tool_calls[1:]
             reason = "stop"

@@ -20,14 +20,16 @@ from oslo.serving.config import DeployConfig
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
 from oslo.serving.exchange import Exchange
+from oslo.serving.lanes import Lanes
 from oslo.serving.metrics import Metrics
 from oslo.serving.served import Served
-from oslo.serving.worker import Embedding
 
-_EMBEDDED_TOKENS = 4096  # in one call of the model, with padding, unless a row is longer
 _MOST_INPUTS = 2048
+# A request beyond either of these is large, and waits for other large ones.
+_ORDINARY_BYTES = 2**18
+_ORDINARY_MESSAGES = 256
 
-Handler = Callable[[Any, Exchange], Awaitable[Response]]  # takes its route's kind of request
+Handler = Callable[[Any, Exchange, bool], Awaitable[Response]]  # takes its route's kind of request, and if it is large
 
 
 def api_key_of(config: DeployConfig) -> str | None:
@@ -45,6 +47,7 @@ class Api:
         self._dispatcher = dispatcher
         self._metrics = Metrics(dispatcher)
         self._key = api_key_of(config)
+        self._lanes = Lanes(config.max_queue)
         self._created = int(time.time())
 
     def app(self) -> FastAPI:
@@ -74,17 +77,20 @@ class Api:
             error = ApiError("The server failed. Its log says why.", status=500)
         return _json(error.body, error.status, error.headers)
 
+    def _check_caller(self, request: Request) -> None:
+        guards.check_caller(request, self._key, guards.is_loopback(self._config.host))
+
     async def _health(self, request: Request) -> Response:
         ready = sum(replica.is_ready and replica.group.is_running for replica in self._dispatcher.replicas)
         return _json({"status": "ok" if ready else "restarting", "replicas_ready": ready}, 200 if ready else 503)
 
     async def _figures(self, request: Request) -> Response:
-        guards.check_caller(request, self._key)
+        self._check_caller(request)
         figures = prometheus_client.generate_latest(self._metrics.registry)
         return Response(figures, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _models(self, request: Request) -> Response:
-        guards.check_caller(request, self._key)
+        self._check_caller(request)
         name = request.path_params.get("name")
         if name:
             return _json(self._card(self._served.variant(protocol.ModelRequest(model=name)).name))
@@ -97,13 +103,15 @@ class Api:
     async def _post(self, route: str, kind: type[protocol.ModelRequest], answer: Handler, request: Request) -> Response:
         exchange = Exchange(request, route, self._dispatcher, self._metrics)
         try:
-            guards.check_caller(request, self._key)
+            self._check_caller(request)
             if route not in self._served.routes:
                 message = f"This server does not serve {route}, only {' and '.join(sorted(self._served.routes))}."
                 raise ApiError(message, status=404, code="route_not_served")
-            asked = await asyncio.to_thread(kind.parse, await guards.read_body(request, self._config.max_body_bytes))
+            body = await guards.read_body(request, self._config.max_body_bytes)
+            is_large = len(body) > _ORDINARY_BYTES
+            asked = await self._lanes.prepare(is_large, kind.parse, body)
             self._served.variant(asked)  # an unknown model is the first fault to report
-            response = await answer(asked, exchange)
+            response = await answer(asked, exchange, is_large)
         except BaseException as error:
             exchange.end(error.status if isinstance(error, ApiError) else 500)
             raise
@@ -115,36 +123,39 @@ class Api:
         if count > limit:
             raise ApiError(f"The request comes to {count} pieces of work, and the limit is {limit}.", param)
 
-    async def _complete(self, asked: protocol.CompletionRequest, exchange: Exchange) -> Response:
+    async def _complete(self, asked: protocol.CompletionRequest, exchange: Exchange, is_large: bool) -> Response:
         self._check_count(asked.n * len(inputs.as_list(asked.prompt)), self._config.max_queue, "n")
-        return await _generate(asked, await asyncio.to_thread(inputs.completion, self._served, asked), exchange)
+        return await _generate(
+            asked, await self._lanes.prepare(is_large, inputs.completion, self._served, asked), exchange
+        )
 
-    async def _chat(self, asked: protocol.ChatRequest, exchange: Exchange) -> Response:
+    async def _chat(self, asked: protocol.ChatRequest, exchange: Exchange, is_large: bool) -> Response:
         self._check_count(asked.n, self._config.max_queue, "n")
-        return await _generate(asked, await asyncio.to_thread(inputs.chat, self._served, asked), exchange)
+        is_large = is_large or len(asked.messages) > _ORDINARY_MESSAGES
+        generation = await self._lanes.prepare(is_large, inputs.chat, self._served, asked)
+        first, _ = generation.choices[0]
+        if first.grammar is not None:
+            param = "tools" if asked.forced_functions else "response_format"
+            await self._lanes.try_grammar(first.grammar, param, first.cache_key)
+        return await _generate(asked, generation, exchange)
 
-    async def _embed(self, asked: protocol.EmbeddingRequest, exchange: Exchange) -> Response:
-        served = self._served
-        variant = served.variant(asked)
+    async def _embed(self, asked: protocol.EmbeddingRequest, exchange: Exchange, is_large: bool) -> Response:
         self._check_count(len(inputs.as_list(asked.input)), _MOST_INPUTS, "input")
-        rows = await asyncio.to_thread(inputs.rows, served, asked.input, "input", served.context)
-        batches: list[list[int]] = []
-        for place in sorted(range(len(rows)), key=lambda place: len(rows[place])):  # so that little is padding
-            if not batches or (len(batches[-1]) + 1) * len(rows[place]) > _EMBEDDED_TOKENS:
-                batches.append([])
-            batches[-1].append(place)
-        self._check_count(len(batches), self._config.max_queue, "input")
-        for batch in batches:
-            exchange.add_embedding(Embedding([rows[place] for place in batch], served.pooling, variant.adapter))
-        exchange.prompt_tokens = sum(map(len, rows))
+        calls = await self._lanes.prepare(is_large, inputs.embeddings, self._served, asked)
+        self._check_count(len(calls), self._config.max_queue, "input")
+        for _, work in calls:
+            exchange.add_embedding(work)
+            exchange.prompt_tokens += sum(map(len, work.rows))
         exchange.submit()
         found: dict[int, np.ndarray] = {}
         async for index, vectors in exchange.vectors():
-            found |= zip(batches[index], vectors, strict=True)
-        vectors = np.stack([found[place] for place in range(len(rows))])
+            places, _ = calls[index]
+            found |= zip(places, vectors, strict=True)
+        vectors = np.stack([found[place] for place in range(len(found))])
         if not np.isfinite(vectors).all():
             raise ApiError("The model failed on this input. Its hidden states are not finite.", status=500)
-        return _json(replies.embeddings(variant.name, vectors, asked.encoding_format, exchange.prompt_tokens))
+        name = self._served.variant(asked).name
+        return _json(replies.embeddings(name, vectors, asked.encoding_format, exchange.prompt_tokens))
 
 
 async def _generate(asked: protocol.GenerationRequest, generation: inputs.Generation, exchange: Exchange) -> Response:

@@ -14,16 +14,10 @@ from oslo.data.messages import Message, read_message
 from oslo.serving import grammar, protocol
 from oslo.serving.errors import ApiError
 from oslo.serving.message_parser import MessageParser
-from oslo.serving.response_templates import (
-    END_THINK,
-    FORCED_CALL,
-    THINK,
-    ResponseTemplate,
-    is_derived,
-    response_template,
-)
+from oslo.serving.response_templates import FORCED_CALL, ResponseTemplate, is_derived, reasoning_of, response_template
 
 _KEPT_TEMPLATES = 16  # each set of `chat_template_kwargs` has its own
+_REASONING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn it off
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -41,9 +35,12 @@ class ChatPrompt:
 
     def is_marker(self, special_token: str) -> bool:
         """Whether the parser must see this token, which a client would not."""
-        if self.response_template is None:
-            return False
-        return special_token in json.dumps(self.response_template["fields"], ensure_ascii=False).replace("\\", "")
+        return special_token in self._markers
+
+    @functools.cached_property
+    def _markers(self) -> str:
+        fields = self.response_template["fields"] if self.response_template else {}
+        return json.dumps(fields, ensure_ascii=False).replace("\\", "")
 
 
 class ChatFormat:
@@ -56,9 +53,9 @@ class ChatFormat:
 
     def prompt(self, request: protocol.ChatRequest) -> ChatPrompt:
         try:
-            messages = [read_message(one.model_dump(exclude_unset=True), FieldAccount())[0] for one in request.messages]
+            messages = [read_message(one.as_record(), FieldAccount())[0] for one in request.messages]
             template = self._template_for(request)
-        except ValueError as error:
+        except (ValueError, RecursionError, ArithmeticError) as error:
             raise ApiError(f"The chat cannot be read: {error}", "messages") from None
         if request.tools and not template.writes_schemas:
             raise ApiError("The model's chat template does not write tools.", "tools", code="unsupported_parameter")
@@ -66,8 +63,11 @@ class ChatFormat:
             raise ApiError("The model's chat template does not write tool calls.", "messages")
         try:
             text = _render(template, messages, request)
-        except TemplateRefusal as error:
+        except (TemplateRefusal, RecursionError, ArithmeticError) as error:
             raise ApiError(f"The model's chat template refuses these messages: {error}", "messages") from None
+        if request.reasoning_effort == "none" and _opened_reasoning(template, text, ""):
+            message = "The model's chat template has no way to turn its reasoning off."
+            raise ApiError(message, "reasoning_effort", code="unsupported_parameter")
 
         if request.forced_functions:
             schemas = {one["name"]: one.get("parameters") or _NO_ARGUMENTS for one in request.forced_functions}
@@ -90,24 +90,43 @@ class ChatFormat:
         if found is None or not is_derived(found):
             return ChatPrompt(text, None, found, text)
         begun = last["content"] if request.continue_final_message else ""
-        is_reasoning = text.rstrip().endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK)
-        return ChatPrompt(text, None, found, THINK if is_reasoning else "")
+        return ChatPrompt(text, None, found, _opened_reasoning(template, text, begun))
 
     def _template_for(self, request: protocol.ChatRequest) -> ChatTemplate:
         has_tools = bool(request.tools)
         plain = self._template(has_tools, "{}")
-        variables = dict(request.chat_template_kwargs)
-        if request.reasoning_effort is not None:
-            if not plain.reads("reasoning_effort"):
-                message = "The model's chat template has no reasoning_effort."
-                raise ApiError(message, "reasoning_effort", code="unsupported_parameter")
-            variables["reasoning_effort"] = request.reasoning_effort
+        variables = request.chat_template_kwargs | _variables_for_effort(plain, request.reasoning_effort)
         # The others change nothing in the text, and could be taken for arguments of the renderer.
         used = {name: value for name, value in variables.items() if plain.reads(name)}
         return self._template(has_tools, json.dumps(used))
 
     def _new_template(self, has_tools: bool, variables: str) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, has_tools, json.loads(variables))
+
+
+def _variables_for_effort(template: ChatTemplate, effort: str | None) -> dict[str, Any]:
+    """OpenAI's default is "medium", which therefore asks nothing of a template that has no levels."""
+    if effort == "none" and template.reads("enable_thinking"):
+        return dict.fromkeys(_REASONING_SWITCHES, False)
+    if effort is not None and template.reads("reasoning_effort"):
+        return {"reasoning_effort": effort}
+    if effort == "none":
+        return dict.fromkeys(_REASONING_SWITCHES, False)
+    if effort in (None, "medium"):
+        return {}
+    message = "The model's chat template has no reasoning_effort."
+    raise ApiError(message, "reasoning_effort", code="unsupported_parameter")
+
+
+def _opened_reasoning(template: ChatTemplate, prompt: str, begun: str) -> str:
+    """The marker that opens the reasoning, if the answer starts within it. `begun` is a message that is continued."""
+    marks = reasoning_of(template)
+    if marks is None:
+        return ""
+    is_open = prompt.rstrip().endswith(marks.opening.rstrip()) or begun.rfind(marks.opening) > begun.rfind(
+        marks.closing
+    )
+    return marks.opening if is_open else ""
 
 
 def _render(template: ChatTemplate, messages: list[Message], request: protocol.ChatRequest) -> str:

@@ -26,6 +26,7 @@ class DeployConfig(Settings):
     adapters: dict[str, Text] = setting({}, "LoRA adapters beside the model, as name: folder; requests pick by name")
     tokenizer: Text | None = setting(None, "by default the model's")
     chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
+    generation_config: dict[str, Any] = setting({}, "fields that replace those of the model's own; null unsets one")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "auto is the checkpoint's")
     quantization: Quantization | None = setting(None, "of the weights; by default as they are stored or were trained")
     fuse: bool = setting(True, "use the fused kernels")

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from oslo.serving.grammar import Constraints, GrammarError
 from oslo.serving.lora import Adapters
-from oslo.serving.model_runner import Call, PagedRunner
+from oslo.serving.model_runner import Call, PagedRunner, decoder_start_token
 from oslo.serving.probes import choose_runner
 from oslo.serving.request import Output, Request, Step
 from oslo.serving.sampling import Sampler, choose_tokens
@@ -65,7 +65,7 @@ class Engine:
             try:
                 self._samplers[request.id] = self._sampler(request)
             except GrammarError as error:
-                outputs.append(Output(request.id, error=str(error)))
+                outputs.append(Output(request.id, error=str(error), is_fault_of_request=True))
         for call, logits in results:
             outputs += self._sample(call, logits)
         return outputs
@@ -74,10 +74,10 @@ class Engine:
         constraint = None
         if request.grammar is not None:
             assert self._constraints is not None  # the server refuses a schema otherwise
-            constraint = self._constraints.start(request.grammar, request.end_tokens)
+            constraint = self._constraints.start(request)
         context = request.prompt
         if self._model.config.is_encoder_decoder:
-            context = [self._model.generation_config.decoder_start_token_id]
+            context = [decoder_start_token(self._model)]
         return Sampler(request, context, self._model.device, constraint)
 
     def _sample(self, call: Call, logits: Tensor) -> list[Output]:

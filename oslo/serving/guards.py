@@ -21,21 +21,25 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def _origin_host(origin: str) -> str | None:
+def _host_in(url: str) -> str | None:
     try:
-        return urlsplit(origin).hostname
+        return urlsplit(url).hostname
     except ValueError:
         return None
 
 
-def check_caller(request: Request, api_key: str | None) -> None:
+def check_caller(request: Request, api_key: str | None, is_local: bool) -> None:
+    """`is_local` says whether the server listens on loopback alone."""
     if api_key is not None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()):
             raise ApiError("Send this server's API key, as `Authorization: Bearer KEY`.", None, 401, "invalid_api_key")
-    elif (origin := request.headers.get("origin")) and not is_loopback(_origin_host(origin)):
+    elif (origin := request.headers.get("origin")) and not is_loopback(_host_in(origin)):
         # Or any page that is open in a browser on this machine could use the model.
         raise ApiError("Without an API key, this server takes no requests from other sites' pages.", status=403)
+    elif is_local and not is_loopback(_host_in("//" + request.headers.get("host", "localhost"))):
+        # A site can point its own name at this machine, and a browser then sends no Origin with a GET.
+        raise ApiError("Without an API key, this server answers only to localhost and its addresses.", status=403)
 
 
 async def read_body(request: Request, limit: int) -> bytes:

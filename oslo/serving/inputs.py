@@ -2,21 +2,26 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+from transformers import GenerationConfig
 
 from oslo.checkpoint.generation import stop_tokens
 from oslo.distributed.random import derive_seed
-from oslo.serving import protocol
+from oslo.serving import generation_settings, processors, protocol
 from oslo.serving.answer import Answer
 from oslo.serving.errors import ApiError
 from oslo.serving.replies import ChatReply, CompletionReply, Echo, Reply
 from oslo.serving.request import Request
 from oslo.serving.served import Served
-from oslo.serving.text import StopStrings, TokenDecoder
+from oslo.serving.text import EndStrings, StopStrings, TokenDecoder
+from oslo.serving.worker import Embedding
 
 _CHARACTERS_PER_TOKEN = 64  # no more than this, so that a huge text is refused without being read
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_EMBEDDED_TOKENS = 4096  # in one call of the model, with padding, unless a row is longer
+MOST_PROMPT_LOGPROBS = 2**21  # in one reply, counting the alternatives
 
 
 class Generation(NamedTuple):
@@ -54,8 +59,13 @@ def completion(served: Served, asked: protocol.CompletionRequest) -> Generation:
     if scores_prompt and served.is_encoder_decoder:
         raise ApiError("An encoder-decoder gives its prompt no log-probabilities. Leave out echo.", "echo")
     prompts = rows(served, asked.prompt, "prompt", served.context - 1)
+    logprobs_count = asked.n * sum(map(len, prompts)) * (1 + (asked.logprobs or 0))
+    if scores_prompt and logprobs_count > MOST_PROMPT_LOGPROBS:
+        message = f"The prompts come to {logprobs_count} log-probabilities, and the limit is {MOST_PROMPT_LOGPROBS}."
+        raise ApiError(message, "logprobs")
     choices = []
     echoes = []
+    special_stops = _named_in(asked.stop, served.special_tokens)
     for given, prompt in zip(as_list(asked.prompt), prompts, strict=True):
         echo = ""
         if asked.echo:
@@ -65,7 +75,8 @@ def completion(served: Served, asked: protocol.CompletionRequest) -> Generation:
         before = () if served.is_encoder_decoder else prompt
         for request in _with_seeds(first, asked):
             decoder = None if asked.max_tokens == 0 else TokenDecoder(served.tokenizer, served.special_tokens, before)
-            choices.append((request, Answer(decoder, StopStrings(asked.stop))))
+            stops = StopStrings(asked.stop, special_stops)
+            choices.append((request, Answer(decoder, stops, ends=_end_strings(served, request, before))))
             echoes.append(Echo(prompt, echo))
     logprobs = None if asked.logprobs is None else served.logprob_writer
     return Generation(choices, sum(map(len, prompts)), CompletionReply(served.variant(asked).name, logprobs, echoes))
@@ -74,7 +85,7 @@ def completion(served: Served, asked: protocol.CompletionRequest) -> Generation:
 def chat(served: Served, asked: protocol.ChatRequest) -> Generation:
     variant = served.variant(asked)
     chat_prompt = variant.chat_format.prompt(asked)
-    if chat_prompt.grammar is not None and not served.can_constrain:
+    if chat_prompt.grammar is not None and served.constraints is None:
         message = "Holding an answer to a schema needs a tokenizer of the tokenizers library, which this model lacks."
         raise ApiError(message, "response_format", code="unsupported_parameter")
     (prompt,) = rows(served, chat_prompt.text, "messages", served.context - 1, adds_special=False)
@@ -83,17 +94,56 @@ def chat(served: Served, asked: protocol.ChatRequest) -> Generation:
     if variant.end_of_turn is not None and variant.end_of_turn not in end_tokens:
         end_tokens += (variant.end_of_turn,)
     top_logprobs = asked.top_logprobs if asked.logprobs else None
-    first = dataclasses.replace(first, end_tokens=end_tokens, grammar=chat_prompt.grammar, top_logprobs=top_logprobs)
+    rules = processors.rules_of(served.generation_configs[variant.adapter], chat_prompt.grammar is not None)
+    first = dataclasses.replace(
+        first, end_tokens=end_tokens, grammar=chat_prompt.grammar, top_logprobs=top_logprobs, rules=rules
+    )
 
-    hidden = {token for token, text in served.special_tokens.items() if not chat_prompt.is_marker(text)}
-    hidden.update(end_tokens)
+    hidden = {token: text for token, text in served.special_tokens.items() if not chat_prompt.is_marker(text)}
+    if chat_prompt.grammar is None:  # under which an end token may be part of the text
+        hidden |= {token: served.special_tokens.get(token, "") for token in end_tokens}
+    special_stops = _named_in(asked.stop, hidden)
     before = prompt if asked.continue_final_message else ()
     choices = []
     for request in _with_seeds(first, asked):
         decoder = TokenDecoder(served.tokenizer, hidden, before)
         parser = chat_prompt.new_parser(asked.tools)
-        choices.append((request, Answer(decoder, StopStrings(asked.stop), parser, not asked.parallel_tool_calls)))
+        stops, ends = StopStrings(asked.stop, special_stops), _end_strings(served, request, prompt)
+        choices.append((request, Answer(decoder, stops, parser, not asked.parallel_tool_calls, ends)))
     return Generation(choices, len(prompt), ChatReply(variant.name, served.logprob_writer if asked.logprobs else None))
+
+
+def embeddings(served: Served, asked: protocol.EmbeddingRequest) -> list[tuple[list[int], Embedding]]:
+    """The calls of the model, each with the places of its rows in the input."""
+    if asked.dimensions not in (None, served.width):
+        message = f"This server does not support dimensions other than the model's {served.width}."
+        raise ApiError(message, "dimensions", code="unsupported_parameter")
+    recipe = served.recipe
+    given = as_list(asked.input)
+    is_text = isinstance(given[0], str)
+    texts = [text and recipe.text_for(text) for text in given] if is_text else given
+    tokens = rows(served, texts, "input", min(served.context, served.most_embedded_tokens))
+    batches: list[list[int]] = []
+    for place in sorted(range(len(tokens)), key=lambda place: len(tokens[place])):  # so that little is padding
+        length = len(tokens[place])
+        fits = batches and (len(batches[-1]) + 1) * length <= _EMBEDDED_TOKENS
+        if not (fits and (served.pads_embeddings or len(tokens[batches[-1][0]]) == length)):
+            batches.append([])
+        batches[-1].append(place)
+    unpooled = recipe.unpooled_tokens if is_text else 0
+    work = Embedding([], recipe.pooling, served.variant(asked).adapter, unpooled, recipe.dimensions)
+    return [(batch, dataclasses.replace(work, rows=[tokens[place] for place in batch])) for batch in batches]
+
+
+def _named_in(stops: list[str], texts: dict[int, str]) -> dict[int, str]:
+    """The tokens whose text is in a stop string."""
+    return {token: text for token, text in texts.items() if text and any(text in stop for stop in stops)}
+
+
+def _end_strings(served: Served, request: Request, before: Sequence[int]) -> EndStrings | None:
+    """None under a schema, whose value they would cut."""
+    strings = generation_settings.stop_strings(served.generation_configs[request.adapter])
+    return EndStrings(strings, served.tokenizer, before) if strings and request.grammar is None else None
 
 
 def _with_seeds(first: Request, asked: protocol.GenerationRequest) -> Iterator[Request]:
@@ -113,7 +163,9 @@ def _request(
     if not all(key.isdecimal() and len(key) < 10 and int(key) < served.vocabulary for key in asked.logit_bias):
         raise ApiError(f"The keys of logit_bias must be tokens, from 0 to {served.vocabulary - 1}.", "logit_bias")
     adapter = served.variant(asked).adapter
-    own = served.generation_config if adapter is None else served.adapter_generation_configs[adapter]
+    own = served.generation_configs[adapter]
+    if max_tokens is None:
+        max_tokens = min(room, _own_max_tokens(own, 1 if served.is_encoder_decoder else len(prompt)) or default_tokens)
 
     def setting(name: str, default: Any) -> Any:
         return next(value for value in (getattr(asked, name), getattr(own, name), default) if value is not None)
@@ -123,16 +175,27 @@ def _request(
     return Request(
         id=0,
         prompt=prompt,
-        max_tokens=min(room, default_tokens) if max_tokens is None else max_tokens,
+        max_tokens=max_tokens,
         end_tokens=tuple(stop_tokens(own)),
         adapter=adapter,
+        cache_key=asked.prompt_cache_key,
         ignores_end_tokens=asked.ignore_eos,
         temperature=temperature if temperature >= 1e-5 else 0.0,
-        top_k=setting("top_k", 0),
+        top_k=setting("top_k", generation_settings.DEFAULT_TOP_K),
         top_p=setting("top_p", 1.0),
         min_p=setting("min_p", 0.0),
         repetition_penalty=setting("repetition_penalty", 1.0),
         presence_penalty=asked.presence_penalty,
         frequency_penalty=asked.frequency_penalty,
         logit_bias={int(key): value for key, value in asked.logit_bias.items()},
+        rules=processors.rules_of(own, has_grammar=False),
     )
+
+
+def _own_max_tokens(config: GenerationConfig, tokens_before: int) -> int | None:
+    if config.max_new_tokens is not None or config.max_length is None:
+        return config.max_new_tokens
+    if tokens_before >= config.max_length:
+        message = f"The prompt fills the generation config's max_length of {config.max_length}. Give max_tokens."
+        raise ApiError(message, "max_tokens", code="context_length_exceeded")
+    return config.max_length - tokens_before

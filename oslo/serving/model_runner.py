@@ -1,6 +1,7 @@
 """Turns a step's chunks into calls of the model, on each worker. Every rank makes the same calls in the same order."""
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -70,6 +71,7 @@ class PagedRunner(ModelRunner):
     Attributes:
         mixes_adapters: whether the rows of one call may have different adapters.
         decodes_in_place: whether a decoding call gathers nothing, so that its padding costs nothing.
+        pads_within: the length up to which padding leaves a row's logits alone. A longer call has rows of one length.
         padded_up_to: if set, a decoding call's rows and length are rounded up to powers of two, though the length to no
             more than this. The few shapes that remain, over a pool that never moves, are what CUDA graphs need.
     """
@@ -79,6 +81,7 @@ class PagedRunner(ModelRunner):
         self.pool = KvPool(blocks)
         self.mixes_adapters = True
         self.decodes_in_place = False
+        self.pads_within = math.inf
         self.padded_up_to: int | None = None
 
     def plan(self, step: Step) -> list[Call]:
@@ -120,13 +123,14 @@ class PagedRunner(ModelRunner):
     def _by_length(self, chunks: list[Chunk]) -> list[Call]:
         """Keeps long requests apart from short ones, and a call's buffer within the size of one layer of the pool."""
         chunks = sorted(chunks, key=lambda chunk: chunk.stop)
-        if self.decodes_in_place and len(chunks[0].tokens) == 1:
+        if self.decodes_in_place and len(chunks[0].tokens) == 1 and chunks[-1].stop <= self.pads_within:
             return [chunks]
         calls: list[Call] = [[]]
         tokens = 0  # of the last call, without padding
         for chunk in chunks:
             padded = len(calls[-1]) * chunk.stop
-            if calls[-1] and (padded - tokens > _MOST_PADDING or padded + chunk.stop > self.pool.slots):
+            most_padding = _MOST_PADDING if chunk.stop <= self.pads_within else 0
+            if calls[-1] and (padded - tokens > most_padding or padded + chunk.stop > self.pool.slots):
                 calls.append([])
                 tokens = 0
             calls[-1].append(chunk)
@@ -134,7 +138,10 @@ class PagedRunner(ModelRunner):
         return calls
 
     def _shape_limit(self, call: Call) -> int | None:
-        return self.padded_up_to if len(call[0].tokens) == 1 else None
+        if self.padded_up_to is None or len(call[0].tokens) > 1:
+            return None
+        limit = int(min(self.padded_up_to, self.pads_within))
+        return limit if max(chunk.stop for chunk in call) <= limit else None
 
     def _with_spare_rows(self, call: Call) -> Call:
         """A spare row repeats the first, so it writes the same values to the same slot."""
@@ -187,11 +194,16 @@ class TurnRunner(ModelRunner):
     def _run_encoder_decoder(self, chunk: Chunk, turn: _Turn) -> ModelOutput:
         prompt = self._prompts[chunk.request_id]
         if chunk.start == 0:
-            turn.tokens[: len(prompt)] = [self.model.generation_config.decoder_start_token_id]
+            turn.tokens[: len(prompt)] = [decoder_start_token(self.model)]
         unread = self._tensor([turn.tokens[turn.cached :]])
         output = self._call_model([chunk], input_ids=self._tensor([prompt]), decoder_input_ids=unread, **turn.carried)
         turn.carried["encoder_outputs"] = (output.encoder_last_hidden_state,)
         return output
+
+
+def decoder_start_token(model: PreTrainedModel) -> int:
+    settings = model.generation_config
+    return settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
 
 
 def _power_of_two(number: int) -> int:

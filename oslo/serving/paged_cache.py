@@ -28,6 +28,7 @@ class KvPool:
         self.slots = FIRST_SLOT + blocks * BLOCK_TOKENS
         self.layers: dict[int, Tensor] = {}  # (slots, features of a token's keys and then of its values)
         self.key_features: dict[int, int] = {}
+        self.feigned_padding = 0  # added to the length that a cache reports, to see whether the model heeds it
         self.gathers = 0  # how often a layer's tokens have been copied out for attention
 
     @property
@@ -117,8 +118,11 @@ class PagedCache(Cache, ReadableInPlace):
         self._updated.add(layer_idx)
         return self._pool.layers[layer_idx]
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
+    def get_query_offset(self, layer_idx: int = 0) -> int:
         return self._length if layer_idx in self._updated else self._length - self._new_tokens
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.get_query_offset(layer_idx) + self._pool.feigned_padding
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self._length, 0

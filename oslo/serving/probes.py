@@ -3,6 +3,7 @@
 Every rank gets the same logits from these calls, so all choose alike.
 """
 
+import bisect
 import math
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from oslo.decoding.install import weights_of
@@ -21,6 +22,8 @@ from oslo.serving.request import BLOCK_TOKENS, Chunk, Request, Step
 
 _PROMPT = [3, 4, 5]
 _LONGER_PROMPT = list(range(3, 14))
+_LONGEST = 2**16  # tokens, for a model that states no limit
+_MODEL_ERRORS = (RuntimeError, TypeError, AttributeError, LookupError, ValueError, AssertionError)
 
 
 @torch.inference_mode()
@@ -36,6 +39,7 @@ def choose_runner(model: PreTrainedModel, adapters: Adapters) -> ModelRunner:
     ):
         warnings.warn(f"{name} cannot share a batch, so its answers take turns.", stacklevel=1)
         return TurnRunner(model, adapters)
+    paged.pads_within = _harmless_padding(paged)
     paged.decodes_in_place = _decodes_in_place(paged)
     paged.mixes_adapters = all(_mixes_with_base(paged, adapter) for adapter in adapters.names)
     if not paged.mixes_adapters:
@@ -46,7 +50,7 @@ def choose_runner(model: PreTrainedModel, adapters: Adapters) -> ModelRunner:
 def _gives(model: PreTrainedModel, expected: Tensor, trial: Callable[[], Tensor]) -> bool:
     try:
         found = trial().float()
-    except (RuntimeError, TypeError, AttributeError, LookupError, ValueError, AssertionError):
+    except _MODEL_ERRORS:
         return False
     is_exact = model.dtype == torch.float32 and weights_of(model) is None
     tolerance = 1e-4 if is_exact else 0.2
@@ -56,10 +60,15 @@ def _gives(model: PreTrainedModel, expected: Tensor, trial: Callable[[], Tensor]
 def _second_step_of_generate(model: PreTrainedModel) -> tuple[int, Tensor]:
     """The first token that `generate` chooses, and the logits that follow it."""
     prompt = torch.tensor([_PROMPT], device=model.device)
-    options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1, "pad_token_id": 0}
-    made = model.generate(
-        prompt, attention_mask=torch.ones_like(prompt), **options, output_logits=True, return_dict_in_generate=True
-    )
+    own = model.generation_config
+    tokens = {name: getattr(own, name) for name in ("bos_token_id", "decoder_start_token_id")}
+    # Not its own settings, by which it might stop early, need a tokenizer, or take several tokens in a step.
+    model.generation_config = GenerationConfig(**tokens, pad_token_id=0, use_cache=own.use_cache)
+    try:
+        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+        made = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+    finally:
+        model.generation_config = own
     return int(made.sequences[0, -2]), made.logits[1][0]
 
 
@@ -75,6 +84,37 @@ def _padded(runner: PagedRunner, token: int) -> Tensor:
     for row, prompt in enumerate(prompts):
         runner.run([Chunk(row, prompt, 0, [row])])
     return runner.run([Chunk(row, [token], len(prompt), [row]) for row, prompt in enumerate(prompts)])[0, -1]
+
+
+def _harmless_padding(runner: PagedRunner) -> float:
+    """The length up to which a row may be padded. Llama 4, for one, takes the cache's length for a token's position.
+
+    Only the reported length changes between these calls, and no shape does. So the logits must agree bit for bit,
+    which shows in 16 bits what a tolerance would hide.
+    """
+    own = len(_PROMPT) + 1
+    longest = max(getattr(runner.model.config.get_text_config(), "max_position_embeddings", None) or _LONGEST, own)
+
+    def logits_at(length: int) -> Tensor:
+        runner.pool.feigned_padding = length - own
+        try:
+            return runner.run([Chunk(0, _PROMPT[:1], len(_PROMPT), [0])])
+        finally:
+            runner.pool.feigned_padding = 0
+
+    def differs(length: int) -> bool:
+        return not torch.equal(logits_at(length), expected)
+
+    runner.run([Chunk(0, _PROMPT, 0, [0])])
+    expected = logits_at(own)
+    try:
+        if differs(own + 1):
+            return 0
+        if not differs(longest):
+            return math.inf
+    except _MODEL_ERRORS:  # it takes the length for a tensor's size, and `_padded` has tried that with real padding
+        return math.inf
+    return bisect.bisect_left(range(longest), True, lo=own, key=differs) - 1
 
 
 def _has_plain_cache(runner: PagedRunner) -> bool:

@@ -1,35 +1,43 @@
 """The requests that the server takes. Any other parameter is refused, unless its value asks for nothing."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from oslo.serving.body import check_size, read_object
 from oslo.serving.errors import ApiError
 
 # The values with which OpenAI's other parameters have no effect. Some clients always send them.
 _NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
+    "function_call": ["none", "auto"],
     "functions": [[]],
     "logprobs": [False],
-    "modalities": [["text"]],
+    "modalities": [["text"], []],
     "response_format": [{"type": "text"}],
     "store": [False],
     "suffix": [""],
     "tool_calls": [[]],
     "tools": [[]],
-    "annotations": [[]],
     "top_logprobs": [0],
+    "verbosity": ["medium"],
 }
 # These change no answer, whatever their values: they are for OpenAI's billing, logs and caches.
 _WITHOUT_EFFECT = frozenset(
-    ["metadata", "prediction", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier"]
+    ["metadata", "prediction", "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "service_tier"]
 )
-_MOST_STOPS = 16
+# Checked before any item is looked at.
+MOST_ITEMS = {"messages": 4096, "content": 1024, "tools": 1024, "tool_calls": 1024, "logit_bias": 1024, "stop": 16}
+MOST_VARIABLE_CHARACTERS = 2**26  # of `chat_template_kwargs` times the messages, for each of which they may be written
 _MOST_LOGPROBS = 20
+_UNION_LABELS = ("str", "constrained-str", "NamedToolChoice")  # which pydantic puts in the place of a fault
 
-Texts = str | list[str] | list[int] | list[list[int]]
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # or each wrong item would cost an error of its own
+Texts = str | Items[str] | Items[int] | Items[Items[int]]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Name = Annotated[str, Field(max_length=256)]  # a template may repeat one
 
 
 class _Strict(BaseModel):
@@ -43,25 +51,29 @@ class _Strict(BaseModel):
             return given
         if "tool_choice" not in cls.model_fields and given.get("tool_choice") == "none":
             given = given | {"tool_choice": None}
-        return {key: value for key, value in given.items() if key not in cls.ignored and not _is_neutral(key, value)}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {}
+        for key, value in given.items():
+            if key in cls.ignored or _is_neutral(key, value):
+                continue
+            if key not in known and kept.keys() - known:  # one error is enough
+                continue
+            if isinstance(value, list | dict) and len(value) > MOST_ITEMS.get(key, len(value)):
+                items = "strings" if key == "stop" else "items"
+                raise ApiError(f"{key} has {len(value)} {items}, and the limit is {MOST_ITEMS[key]}.", key)
+            kept[key] = value
+        return kept
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
-            given = json.loads(body)
-            json.dumps(given, ensure_ascii=False).encode()  # half of a surrogate pair is no text
-        except (ValueError, RecursionError) as error:
-            raise ApiError(f"The body is not valid JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise ApiError("The body must be a JSON object.")
+        given = read_object(body, "The body")
+        check_size(given)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            fault = max(error.errors()[:20], key=lambda fault: len(fault["loc"]))
+            fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
             place = ".".join(
-                str(part)[:80]
-                for part in fault["loc"]
-                if "[" not in str(part) and part not in ("str", "constrained-str", "NamedToolChoice")
+                str(part)[:80] for part in fault["loc"] if "[" not in str(part) and part not in _UNION_LABELS
             )
             if fault["type"] == "extra_forbidden":
                 raise ApiError(f"This server does not support {place}.", place, code="unsupported_parameter") from None
@@ -77,6 +89,7 @@ class ModelRequest(_Strict):
 
     model: str | None = None
     user: str | None = None
+    prompt_cache_key: str | None = Field(None, max_length=1024)
 
 
 class StreamOptions(_Strict):
@@ -96,7 +109,7 @@ class GenerationRequest(ModelRequest):
     stop: list[Stop] = []
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # These are not OpenAI's. They have transformers' and vLLM's names.
@@ -108,8 +121,6 @@ class GenerationRequest(ModelRequest):
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: Any) -> Any:
-        if isinstance(stop, list) and len(stop) > _MOST_STOPS:
-            raise ApiError(f"stop has {len(stop)} strings, and the limit is {_MOST_STOPS}.", "stop")
         return [stop] if isinstance(stop, str) else stop
 
 
@@ -125,37 +136,72 @@ class CompletionRequest(GenerationRequest):
             raise ApiError("max_tokens must be at least 1, unless echo asks for the prompt alone.", "max_tokens")
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_best_of(cls, given: Any) -> Any:
+        """The best n of n answers are all of them."""
+        if isinstance(given, dict) and given.get("best_of") == given.get("n"):
+            return given | {"best_of": None}
+        return given
+
 
 class TextPart(_Strict):
+    ignored = frozenset(["prompt_cache_breakpoint"])  # every whole block is cached
+
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_refusal(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("type") == "refusal":
+            return {"type": "text", "text": given.get("refusal")}
+        return given
 
 
 class Function(_Strict):
     ignored = frozenset(["parsed_arguments"])  # the openai client adds such keys to messages that it sends back
 
-    name: str
-    arguments: str | dict[str, Any] = ""
+    name: Name
+    arguments: dict[str, Any] = {}
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        arguments = read_object(given.strip() or "{}", "The text of a call's arguments", "messages")
+        check_size({"arguments": arguments})
+        return arguments
 
 
 class ToolCall(_Strict):
     ignored = frozenset(["index"])
 
-    id: str | None = None
+    id: Name | None = None
     type: Literal["function"] = "function"
     function: Function
 
 
 class Message(_Strict):
-    ignored = frozenset(["parsed"])
+    ignored = frozenset(["parsed", "annotations"])
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    name: str | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Items[TextPart] | None = None
+    refusal: str | None = None
+    name: Name | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_call_id: Name | None = None
+    function_call: Function | None = None
+
+    def as_record(self) -> dict[str, Any]:
+        """As a training record would have it. A refusal is what the assistant has said."""
+        record = self.model_dump(exclude_unset=True, exclude={"refusal"})
+        if self.role in ("assistant", "function") and not self.content:
+            record["content"] = self.refusal or ""
+        return record
 
 
 class FunctionName(_Strict):
@@ -171,7 +217,7 @@ class JsonSchema(_Strict):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
-    body: dict[str, Any] = Field(alias="schema")
+    body: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(_Strict):
@@ -190,15 +236,15 @@ class ResponseFormat(_Strict):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)
-    tools: list[dict[str, Any]] = []
+    tools: Items[dict[str, Any]] = []
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Name | None = None
     # These have the names that `apply_chat_template` and vLLM give them.
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
@@ -216,6 +262,29 @@ class ChatRequest(GenerationRequest):
             name = self.tool_choice.function.name
             return [tool["function"] for tool in self.tools if tool["function"]["name"] == name]
         return [tool["function"] for tool in self.tools] if self.tool_choice == "required" else []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_allowed_tools_alone(cls, given: Any) -> Any:
+        """For the `tool_choice` that names some of the tools, and how to choose among those."""
+        match given:
+            case {
+                "tools": list(tools),
+                "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}},
+            }:
+                names = set(map(_function_name, allowed))
+                if None in names or not names.issubset(map(_function_name, tools)):
+                    raise ApiError("tool_choice allows a function that is not among the tools.", "tool_choice")
+                return given | {"tools": [tool for tool in tools if _function_name(tool) in names], "tool_choice": mode}
+        return given
+
+    @model_validator(mode="after")
+    def _has_small_variables(self) -> Self:
+        most = MOST_VARIABLE_CHARACTERS // len(self.messages)
+        if len(json.dumps(self.chat_template_kwargs, ensure_ascii=False)) > most:
+            message = f"chat_template_kwargs is too long: with this many messages, the limit is {most} characters."
+            raise ApiError(message, "chat_template_kwargs")
+        return self
 
     @model_validator(mode="after")
     def _has_usable_tools(self) -> Self:
@@ -242,13 +311,18 @@ class ChatRequest(GenerationRequest):
         return self
 
 
+def _function_name(tool: Any) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} if tool.get("type", "function") == "function":
+            return name
+    return None
+
+
 def _is_function(tool: dict[str, Any]) -> bool:
-    function = tool.get("function")
-    if tool.get("type", "function") != "function" or not isinstance(function, dict):
-        return False
-    return isinstance(function.get("name"), str) and isinstance(function.get("parameters") or {}, dict)
+    return _function_name(tool) is not None and isinstance(tool["function"].get("parameters") or {}, dict)
 
 
 class EmbeddingRequest(ModelRequest):
     input: Texts
+    dimensions: int | None = None
     encoding_format: Literal["float", "base64"] = "float"

@@ -72,7 +72,7 @@ class Replica:
         while not self._dispatcher.closed.is_set():
             try:
                 if self.active or self.group.is_running:
-                    self._step(self._dispatcher.take(self, may_wait=not self.scheduler.has_work))
+                    self._step(self._dispatcher.take(self, may_wait=not (self.active or self.scheduler.has_work)))
                 else:
                     self._restart()
             except Exception as error:
@@ -83,9 +83,8 @@ class Replica:
             if isinstance(ticket, GenerationTicket):
                 self._generating[ticket.request.id] = ticket
                 self.scheduler.add(ticket.request)
-        for ticket in new:
-            if isinstance(ticket, EmbeddingTicket):
-                self._embed(ticket)
+        if len(self.active) > len(self._generating):  # one call of embeddings a step, so that the answers go on
+            self._embed(next(ticket for ticket in self.active if isinstance(ticket, EmbeddingTicket)))
         for ticket in [ticket for ticket in self._generating.values() if ticket.is_cancelled]:
             self._finish(ticket)
         if not self.scheduler.has_work:
@@ -97,10 +96,16 @@ class Replica:
 
     def _pass_on(self, ticket: GenerationTicket, output: Output) -> None:
         if output.error is not None:
-            self._finish(ticket, has_failed=True)
-            ticket.deliver(ApiError(f"The model failed on this prompt. {output.error}", status=500))
+            self._finish(ticket, has_failed=not output.is_fault_of_request)
+            failure = ApiError(f"The model failed on this prompt. {output.error}", status=500)
+            ticket.deliver(ApiError(output.error) if output.is_fault_of_request else failure)
             return
-        delta = ticket.answer.add(output)
+        try:
+            delta = ticket.answer.add(output)
+        except Exception as error:  # which is no reason for the other answers to fail
+            self._finish(ticket)
+            self._fail(error, [ticket])
+            return
         if delta.finish_reason:
             self._finish(ticket)
         else:

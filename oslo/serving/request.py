@@ -1,7 +1,7 @@
 """What the server's process and its workers tell each other at each step."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 BLOCK_TOKENS = 16  # in one block of the cache
 
@@ -16,6 +16,7 @@ class Request:
     end_tokens: tuple[int, ...] = ()
     group: int = 0  # the same for all the answers of one HTTP request
     adapter: str | None = None
+    cache_key: str | None = None  # only requests with the same one share anything
     grammar: str | None = None  # for llguidance
     top_logprobs: int | None = None  # alternatives to report with each token; None asks for no log-probabilities
     scores_prompt: bool = False  # report them for the prompt's tokens too
@@ -29,6 +30,7 @@ class Request:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    rules: dict[str, Any] = field(default_factory=dict)  # the generation config's other settings of the logits
 
 
 class Chunk(NamedTuple):
@@ -72,3 +74,5 @@ class Output:
     logprob: Logprob | None = None
     prompt_logprobs: list[Logprob] | None = None  # with the first token; for the prompt's second token onwards
     error: str | None = None
+    is_fault_of_request: bool = False  # the error is, as against the model's
+    has_text: bool = True  # an end token after a schema's value has none

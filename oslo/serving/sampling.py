@@ -2,37 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 
+from oslo.serving import processors
 from oslo.serving.grammar import Constraint, GrammarError
 from oslo.serving.request import Logprob, Output, Request
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _NOT_FINITE = "Its logits are not finite."
 _NO_TOKEN = -1  # for a row whose logits are not finite
-
-
-class _Warping(NamedTuple):
-    """The settings that reshape a distribution. Rows that share them are sampled together."""
-
-    temperature: float
-    top_k: int | None
-    top_p: float
-    min_p: float | None
-
-    def warpers(self) -> list[transformers.LogitsProcessor]:
-        warpers = [transformers.TemperatureLogitsWarper(float(self.temperature))]
-        if self.top_k:
-            warpers.append(transformers.TopKLogitsWarper(self.top_k))
-        if self.top_p < 1:
-            warpers.append(transformers.TopPLogitsWarper(self.top_p))
-        if self.min_p:
-            warpers.append(transformers.MinPLogitsWarper(self.min_p))
-        return warpers
 
 
 def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
@@ -55,16 +35,19 @@ class Sampler:
         self, request: Request, context: list[int], device: torch.device, constraint: Constraint | None = None
     ) -> None:
         self._request = request
-        self._context = context
         self._constraint = constraint
         self._generator = torch.Generator(device).manual_seed(request.seed)
-        self._grammar_error: str | None = None
+        self._error: str | None = None
         self._prompt_logprobs: list[Logprob] = []
         self._is_prompt_finite = True
         self.answer: list[int] = []
-        self.warping = _Warping(request.temperature, request.top_k, request.top_p, request.min_p)
-        has_penalty = request.presence_penalty or request.frequency_penalty or request.repetition_penalty != 1
-        self.takes_largest = not (request.temperature or request.logit_bias or has_penalty or constraint)
+        self._processors = processors.for_answer(request, context, device)
+        self._tokens = torch.tensor([context if self._processors else []], device=device)  # as they take them
+        warping = processors.Warping(request.temperature, request.top_k, request.top_p, request.min_p)
+        self.warping = warping.with_rules(request.rules)
+        has_penalty = request.presence_penalty or request.frequency_penalty
+        is_adjusted = request.logit_bias or has_penalty or self._processors or constraint
+        self.takes_largest = not (request.temperature or is_adjusted)
 
     def score_prompt(self, logits: Tensor, start: int) -> None:
         """logits: (positions, vocabulary), from position `start` on. After a preemption, they start again from zero."""
@@ -79,22 +62,32 @@ class Sampler:
         request = self._request
         if token == _NO_TOKEN or not self._is_prompt_finite:
             return Output(request.id, error=_NOT_FINITE)
-        if self._grammar_error is not None:
-            return Output(request.id, error=self._grammar_error)
-        try:
-            is_complete = self._constraint is not None and self._constraint.accept(token)
-        except GrammarError as error:
-            return Output(request.id, error=str(error))
-
+        if self._error is not None:
+            return Output(request.id, error=self._error, is_fault_of_request=True)
         output = Output(request.id, token)
+        if self._constraint is None:
+            is_complete = token in request.end_tokens and not request.ignores_end_tokens
+        elif token in request.end_tokens and self._constraint.may_end:
+            is_complete = True
+            output.has_text = False
+        else:
+            try:
+                is_complete = self._constraint.accept(token)
+            except GrammarError as error:
+                return Output(request.id, error=str(error), is_fault_of_request=True)
+
         if request.top_logprobs is not None:
             (output.logprob,) = logprobs_of(logits[None], [token], request.top_logprobs)
         if request.scores_prompt and not self.answer:
             output.prompt_logprobs = self._prompt_logprobs
         self.answer.append(token)
-        if is_complete or (token in request.end_tokens and not request.ignores_end_tokens):
+        if self._processors:
+            self._tokens = torch.cat([self._tokens, self._tokens.new_tensor([[token]])], 1)
+        is_full = len(self.answer) >= request.max_tokens
+        is_end_forced = is_full and "forced_eos_token_id" in request.rules
+        if is_complete and not is_end_forced:
             output.finish_reason = "stop"
-        elif len(self.answer) >= request.max_tokens:
+        elif is_full:
             output.finish_reason = "length"
         return output
 
@@ -104,9 +97,11 @@ class Sampler:
         device = scores.device
         if request.logit_bias:
             scores[list(request.logit_bias)] += torch.tensor(list(request.logit_bias.values()), device=device)
-        if request.repetition_penalty != 1:
-            penalty = transformers.RepetitionPenaltyLogitsProcessor(float(request.repetition_penalty))
-            scores.copy_(penalty(torch.tensor([self._context + self.answer], device=device), scores[None])[0])
+        try:
+            for processor in self._processors:
+                scores.copy_(processor(self._tokens, scores[None])[0])
+        except OverflowError:  # of a length penalty, long after the end tokens that the request ignores
+            self._error = "The answer is too long for the generation config's length penalty."
         if self.answer and (request.presence_penalty or request.frequency_penalty):
             tokens, counts = torch.tensor(self.answer).unique(return_counts=True)
             scores[tokens.to(device)] -= (request.presence_penalty + request.frequency_penalty * counts).to(device)
@@ -114,7 +109,7 @@ class Sampler:
             try:
                 self._constraint.mask(scores)
             except GrammarError as error:
-                self._grammar_error = str(error)
+                self._error = str(error)
 
     def draw_noise(self, out: Tensor) -> None:
         """The numbers that `torch.multinomial` would draw from this answer's generator."""
@@ -124,7 +119,7 @@ class Sampler:
 def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int]:
     """Each row's next token, with one read from the device. logits: (rows, vocabulary), in fp32."""
     largest, tokens = logits.max(-1)
-    rows_by_warping: dict[_Warping, list[int]] = defaultdict(list)
+    rows_by_warping: dict[processors.Warping, list[int]] = defaultdict(list)
     for row, sampler in enumerate(samplers):
         if not sampler.takes_largest:
             rows_by_warping[sampler.warping].append(row)
@@ -133,13 +128,13 @@ def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int]:
     return tokens.masked_fill(~largest.isfinite(), _NO_TOKEN).tolist()
 
 
-def _draw(samplers: Sequence[Sampler], scores: Tensor, warping: _Warping) -> Tensor:
+def _draw(samplers: Sequence[Sampler], scores: Tensor, warping: processors.Warping) -> Tensor:
     """scores: (rows, vocabulary), which this overwrites -> (rows)."""
     for sampler, row in zip(samplers, scores, strict=True):
         sampler.adjust(row)
     if not warping.temperature:
         return scores.argmax(-1)
-    for warper in warping.warpers():
+    for warper in warping.warpers(scores.device):
         scores = warper(None, scores)
     # The largest of probability / exponential noise is a sample, and is how `torch.multinomial` takes one.
     noise = torch.empty_like(scores)

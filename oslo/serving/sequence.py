@@ -36,10 +36,13 @@ class Sequence:
         return 0 if self.scores_prompt else (len(self.tokens) - 1) // BLOCK_TOKENS
 
     def digest(self, index: int) -> bytes:
-        """Identifies a full block's keys and values: by its tokens, all tokens before them, and the adapter."""
+        """Identifies a full block's keys and values: by its tokens, all tokens before them, and its owner."""
         while len(self._digests) <= index:
             start = len(self._digests) * BLOCK_TOKENS
-            before = self._digests[-1] if self._digests else repr(self.request.adapter).encode()
+            before = self._digests[-1] if self._digests else self._owner()
             tokens = array("q", self.tokens[start : start + BLOCK_TOKENS])
             self._digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return self._digests[index]
+
+    def _owner(self) -> bytes:
+        return hashlib.sha256(repr((self.request.adapter, self.request.cache_key)).encode()).digest()

@@ -1,6 +1,5 @@
 """What the server's own process knows of the model, which is all but its weights."""
 
-import copy
 import functools
 import json
 import os
@@ -10,25 +9,26 @@ from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file
 
 import oslo
 from oslo.adapters.base import arguments_for_base
-from oslo.checkpoint.source import locate, read_tokenizer
+from oslo.checkpoint.source import locate, naming_what_is_missing, read_tokenizer
 from oslo.data.template_source import read_chat_template
 from oslo.modeling import build, deployed
 from oslo.quantization.config import with_quantization
-from oslo.serving import protocol, worker
-from oslo.serving.adapter_folders import check_adapter
+from oslo.serving import generation_settings, protocol, worker
+from oslo.serving.adapter_folders import check_adapter, check_base
 from oslo.serving.chat import ChatFormat
 from oslo.serving.config import DeployConfig
+from oslo.serving.embedding_recipe import EmbeddingRecipe, read_recipe
 from oslo.serving.errors import ApiError
 from oslo.serving.grammar import Constraints
 from oslo.serving.logprobs import LogprobWriter
 from oslo.workers.group import packed
 
+Hub = dict[str, Any]  # the options with which files are found
+
 _LONGEST = 4096  # tokens, for a model that states no limit
-_POOLING = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,16 @@ class Served:
         if not config.model:
             raise ValueError("Give a model, or a config file that has one.")
         self.name = config.name or config.model
-        self._hub = {key: value for key, value in config.model_args.items() if key in build.HUB_OPTIONS}
-        source, adapter = self._source(config.model)
+        hub = {key: value for key, value in config.model_args.items() if key in build.HUB_OPTIONS}
+        source, adapter = _source(config.model, hub)
         model_args = arguments_for_base(adapter, config.model_args) if adapter else config.model_args
         base_hub = {key: value for key, value in model_args.items() if key in build.HUB_OPTIONS}
         model_config = build.read_config(source, base_hub, model_args.get("variant"), {})[0]
         dtype = model_config.dtype if config.dtype == "auto" else config.dtype
         model_args = with_quantization(model_args, config.quantization, dtype)
         auto = _auto_class(model_config, config.service_type)
-        self.tokenizer = self._tokenizer((config.tokenizer or config.model, self._hub), (source, base_hub))
+        places = [(adapter, _anywhere(hub)), (source, base_hub)] if adapter else [(source, base_hub)]
+        self.tokenizer = _tokenizer(config, hub, places)
         if config.chat_template:
             self.tokenizer.chat_template = read_chat_template(config.chat_template)
         self.special_tokens = _special_tokens(self.tokenizer)
@@ -62,26 +63,42 @@ class Served:
         self._by_name = {None: base, config.model: base, self.name: base}
         for name, folder in config.adapters.items():
             self._by_name[name] = self._adapter_variant(name, folder, keeps_template=bool(config.chat_template))
+            if not adapter:  # on a model that is itself an adapter, the base is no longer the one in any record
+                check_base(name, folder, source, model_args)
         self.names = [self.name, *config.adapters]
         self.routes = self._routes(auto, config.service_type)
-        self.pooling = (config.pooling or self._pooling(source)) if "embedding" in self.routes else "mean"
+        self.recipe = (
+            _recipe(places, self.tokenizer, config.pooling) if "embedding" in self.routes else EmbeddingRecipe()
+        )
         self.is_encoder_decoder = model_config.is_encoder_decoder
         text = build.outline(auto._class_for, source, model_args).config.get_text_config()  # with the overrides
         self.vocabulary = text.vocab_size
         self.context = _context(text, self.tokenizer, config.max_context)  # a small cache may lower it
+        self.width = self.recipe.dimensions or getattr(text, "hidden_size", None)  # of an embedding
+        self.most_embedded_tokens = config.max_context or self.recipe.most_tokens or self.context
+        self.generates = self.routes != {"embedding"}
+        if self.generates:
+            _check_generation_config(config, source, model_args, self.vocabulary)
         # These two are known once a replica has loaded the model.
-        self.generation_config = transformers.GenerationConfig()
-        self.adapter_generation_configs: dict[str, transformers.GenerationConfig] = {}
+        self.generation_configs = {name: transformers.GenerationConfig() for name in (None, *config.adapters)}
+        self.pads_embeddings = True
 
         sizes = {name: getattr(config, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
         arguments = {"dtype": config.dtype, **model_args, **sizes}
         load, self.ranks = deployed.loading_call(auto, "from_pretrained_with_parallel", source, arguments)
-        self.generates = self.routes != {"embedding"}
-        self.can_constrain = "chat" in self.routes and hasattr(self.tokenizer, "backend_tokenizer")
-        constraints = self._constraints() if self.can_constrain else None
+        can_constrain = "chat" in self.routes and hasattr(self.tokenizer, "backend_tokenizer")
+        self.constraints = Constraints(self.tokenizer, self.vocabulary) if can_constrain else None
         if config.weights is not None and not config.fuse:
             raise ValueError(f"weights={config.weights} is for the fused decoding step. Leave it out, or fuse.")
-        setup = worker.Setup(adapter, config.adapters, config.fuse, self.generates, constraints, config.weights)
+        setup = worker.Setup(
+            adapter,
+            config.adapters,
+            config.fuse,
+            self.generates,
+            self.constraints,
+            config.weights,
+            config.generation_config,
+        )
         self.setup = [load, packed(worker.prepare, setup)]
 
     @functools.cached_property
@@ -99,7 +116,7 @@ class Served:
         if name in self._by_name:
             raise ValueError(f"adapters.{name} has the name of the model itself. Give it another.")
         check_adapter(name, folder)
-        own = read_tokenizer(folder, {}) if locate(folder, "tokenizer_config.json", {}) else None
+        own = _adapter_tokenizer(folder, {})
         if own is None:
             return Variant(name, name, self._by_name[None].chat_format, self.tokenizer.eos_token_id)
         if own.get_vocab() != self.tokenizer.get_vocab():
@@ -107,36 +124,6 @@ class Served:
         if keeps_template or not own.chat_template:
             own.chat_template = self.tokenizer.chat_template
         return Variant(name, name, ChatFormat(own), own.eos_token_id)
-
-    def _constraints(self) -> Constraints:
-        backend = copy.copy(self.tokenizer.backend_tokenizer)
-        backend.no_padding()
-        backend.no_truncation()
-        return Constraints(backend.to_str(), max(self.vocabulary, len(self.tokenizer)))
-
-    def _json(self, source: str, name: str) -> Any:
-        try:
-            path = cached_file(source, name, **self._hub)
-            return path and json.loads(Path(path).read_bytes())
-        except OSError:
-            return None
-
-    def _source(self, model: str) -> tuple[str, str | None]:
-        """The weights, and any adapter for them."""
-        adapter = None if self._json(model, "config.json") else self._json(model, "adapter_config.json")
-        if not adapter:
-            return model, None
-        if adapter.get("num_virtual_tokens") or not adapter.get("base_model_name_or_path"):
-            raise ValueError(f"The server takes an adapter that names its base and can be merged, as {model} cannot.")
-        return adapter["base_model_name_or_path"], os.path.abspath(model) if os.path.exists(model) else model
-
-    def _tokenizer(self, *sources: tuple[str, dict[str, Any]]) -> Any:
-        """From the first that has one. Each source comes with its hub options."""
-        for source, hub in sources:
-            if (tokenizer := read_tokenizer(source, hub)) is not None:
-                tokenizer("a")  # its first call changes its settings, which two threads must not do at once
-                return tokenizer
-        raise ValueError(f"{sources[0][0]} has no tokenizer. Save one there, or give --tokenizer.")
 
     def _routes(self, auto: Any, wanted: str | None) -> set[str]:
         possible = {"embedding"} if auto is not oslo.AutoModelForSeq2SeqLM else set()
@@ -153,22 +140,69 @@ class Served:
             )
         return {wanted} if wanted else possible
 
-    def _pooling(self, source: str) -> str:
-        """As sentence-transformers has recorded it."""
-        steps = {step["type"].rpartition(".")[2]: step["path"] for step in self._json(source, "modules.json") or ()}
-        stored = (self._json(source, f"{steps['Pooling']}/config.json") if "Pooling" in steps else None) or {}
-        modes = [
-            key.removeprefix("pooling_mode_")
-            for key, value in stored.items()
-            if key.startswith("pooling_mode_") and value
-        ]
-        modes = modes or [str(stored.get("pooling_mode", "mean"))]
-        others = [*steps.keys() - {"Transformer", "Pooling", "Normalize"}, *modes[1:], *{modes[0]} - _POOLING.keys()]
-        if others:
-            raise ValueError(
-                f"{source} makes embeddings with {others[0]}, which oslo lacks. To do without, give --pooling."
-            )
-        return _POOLING[modes[0]]
+
+def _json(source: str, hub: Hub, name: str) -> Any:
+    path = locate(source, name, hub)
+    return json.loads(Path(path).read_bytes()) if path else None
+
+
+def _anywhere(hub: Hub) -> Hub:
+    """The options that also hold for another repository than the model's."""
+    return {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
+
+
+def _source(model: str, hub: Hub) -> tuple[str, str | None]:
+    """The weights, and any adapter for them."""
+    with naming_what_is_missing(model):
+        adapter = None if locate(model, "config.json", hub) else _json(model, hub, "adapter_config.json")
+    if not adapter:
+        return model, None
+    if adapter.get("num_virtual_tokens") or not adapter.get("base_model_name_or_path"):
+        raise ValueError(f"The server takes an adapter that names its base and can be merged, as {model} cannot.")
+    return adapter["base_model_name_or_path"], os.path.abspath(model) if os.path.exists(model) else model
+
+
+def _tokenizer(config: DeployConfig, hub: Hub, places: list[tuple[str, Hub]]) -> Any:
+    """The one that the config names, or else the adapter's, or else the base's."""
+    *adapters, base = places
+    if config.tokenizer and config.tokenizer != config.model:
+        with naming_what_is_missing(config.tokenizer):
+            tokenizer = read_tokenizer(config.tokenizer, _anywhere(hub))
+        if tokenizer is None:
+            raise ValueError(f"tokenizer is {config.tokenizer}, which is neither a folder nor a hub name with one.")
+    else:
+        tokenizer = _adapter_tokenizer(*adapters[0]) if adapters else None
+        tokenizer = read_tokenizer(*base) if tokenizer is None else tokenizer
+        if tokenizer is None:
+            raise ValueError(f"{config.model} has no tokenizer. Save one there, or give --tokenizer.")
+    tokenizer("a")  # its first call changes its settings, which two threads must not do at once
+    return tokenizer
+
+
+def _adapter_tokenizer(adapter: str, hub: Hub) -> Any:
+    """None if it was saved without one."""
+    if not locate(adapter, "tokenizer_config.json", hub):
+        return None
+    tokenizer = read_tokenizer(adapter, hub)
+    if tokenizer is None:
+        raise ValueError(f"The adapter {adapter} was saved with a tokenizer, which does not load.")
+    return tokenizer
+
+
+def _recipe(places: list[tuple[str, Hub]], tokenizer: Any, pooling: str | None) -> EmbeddingRecipe:
+    """An adapter's own, if it has one."""
+    source, hub = next((place for place in places[:-1] if _json(*place, "modules.json")), places[-1])
+    return read_recipe(source, functools.partial(_json, source, hub), tokenizer, pooling)
+
+
+def _check_generation_config(config: DeployConfig, source: str, model_args: dict[str, Any], vocabulary: int) -> None:
+    """The workers check the one that they get. This spares the wait for the weights."""
+    hub = {key: value for key, value in model_args.items() if key in build.HUB_OPTIONS}
+    stored = {} if "generation_config" in model_args else generation_settings.stored_in(source, hub)
+    settings = transformers.GenerationConfig()
+    given = {name: value for name, value in model_args.items() if name in vars(settings)}
+    generation_settings.override(settings, stored | given | config.generation_config)
+    generation_settings.check(settings, vocabulary)
 
 
 def _special_tokens(tokenizer: transformers.PreTrainedTokenizerBase) -> dict[int, str]:
@@ -194,8 +228,10 @@ def _auto_class(config: transformers.PreTrainedConfig, service_type: str | None)
 def _context(config: Any, tokenizer: Any, wanted: int | None) -> int:
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, one long row would change the frequencies of all
-        limit = rope.get("original_max_position_embeddings", limit)
+    for own in (rope, *rope.values()):  # it may have some for each type of layer
+        switches = isinstance(own, dict) and (own.get("rope_type") == "longrope" or "long_mscale" in own)
+        if switches and (original := own.get("original_max_position_embeddings")):
+            limit = min(limit or original, original)  # past this, one long row would change the frequencies of all
     if limit and limit - 2 == tokenizer.model_max_length:  # RoBERTa's positions start at 2
         limit -= 2
     if wanted and limit and wanted > limit:

@@ -4,6 +4,8 @@ import socket
 import warnings
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
 import uvicorn
 
@@ -42,10 +44,12 @@ class Server:
         self._uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", **options))
 
     def load(self) -> None:
-        facts, self._served.adapter_generation_configs = self.dispatcher.load()
-        self._served.generation_config = facts["generation_config"]
+        facts, generation_configs = self.dispatcher.load()
+        self._served.generation_configs |= generation_configs
         if self._served.generates:
             self._make_caches()
+        else:
+            self._served.pads_embeddings = self._ignores_padding(facts["dtype"])
         self.dispatcher.start()
         self._socket.listen(2048)
 
@@ -59,6 +63,18 @@ class Server:
         for replica in replicas:
             replica.set_capacity(replica.group.run(allocate)[0])
             replica.group.setup.append(allocate)
+
+    def _ignores_padding(self, dtype: torch.dtype) -> bool:
+        """Whether a text has the same embedding beside a longer one. An encoder that convolves or has no mask fails."""
+        short = [3, 4, 5, 6, 7, 8, 9, 10][: self._served.context]
+        long = (short * 8)[: self._served.context]
+
+        def embedded(*rows: list[int]) -> np.ndarray:
+            results = self.dispatcher.replicas[0].group.run(packed(worker.embed, worker.Embedding(rows, "mean", None)))
+            return next(result for result in results if result is not None)[0]
+
+        tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+        return bool(np.linalg.norm(embedded(short) - embedded(short, long)) <= tolerance)
 
     def run(self) -> None:
         with on_sigterm():  # uvicorn drains, and then raises the signal again

@@ -1,6 +1,6 @@
 """An answer's text as its tokens come: never half a character, and never the start of a stop string."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 _BROKEN = "\ufffd"  # what bytes that make no character decode to
 _CONTEXT_TOKENS = 4  # before the new ones, which decide such things as a leading space
 _CHARACTER_TOKENS = 4  # that one character may take
+_FIRST_STAND_IN = 0xD800  # a lone surrogate, which is in no decoded text and in no request
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:
@@ -72,21 +73,54 @@ class TokenDecoder:
 
 
 class StopStrings:
-    """Holds back text that may be the start of a stop string, and ends the text before a whole one."""
+    """Holds back text that may be the start of a stop string, and ends the text before a whole one.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    Args:
+        hidden: the texts of the tokens that a stop string spells out, and that add none to an answer.
+    """
+
+    def __init__(self, stops: Sequence[str], hidden: Mapping[int, str] | None = None) -> None:
+        named = sorted((hidden or {}).items(), key=lambda pair: -len(pair[1]))  # one may be part of another
+        self._stand_ins = {token: chr(_FIRST_STAND_IN + place) for place, (token, _) in enumerate(named)}
+        self._without_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
+        self._stops = list(stops)
+        for stop in stops if named else ():
+            for token, text in named:
+                stop = stop.replace(text, self._stand_ins[token])
+            self._stops.append(stop)
         self._held = ""
         self.has_stopped = False
+
+    def stand_in(self, token: int) -> str:
+        """What to add for a hidden token."""
+        return self._stand_ins.get(token, "")
 
     def add(self, piece: str, is_last: bool) -> str:
         """The text that may be sent now."""
         text = self._held + piece
         places = [text.find(stop) for stop in self._stops if stop in text]
-        if places:
-            self.has_stopped = True
-            return text[: min(places)]
+        self.has_stopped = bool(places)
         starts = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
-        cut = len(text) if is_last else next(starts, len(text))
+        cut = min(places, default=len(text)) if places or is_last else next(starts, len(text))
         self._held = text[cut:]
-        return text[:cut]
+        return text[:cut].translate(self._without_stand_ins) if self._stand_ins else text[:cut]
+
+
+class EndStrings:
+    """A generation config's `stop_strings`. As in `generate`, the token that completes one is the answer's last.
+
+    Args:
+        before: the tokens that the answer continues, in which such a string may begin.
+    """
+
+    def __init__(self, strings: Sequence[str], tokenizer: PreTrainedTokenizerBase, before: Sequence[int]) -> None:
+        self._strings = strings
+        self._longest = max(map(len, strings))
+        before = before[-_CHARACTER_TOKENS * self._longest :]
+        self._decoder = TokenDecoder(tokenizer, (), before)
+        self._tail = decode(tokenizer, before)
+
+    def ends_with(self, token: int) -> bool:
+        old = self._tail[-self._longest :]
+        self._tail = old + self._decoder.add(token)
+        return any(self._tail.find(string, max(len(old) - len(string) + 1, 0)) >= 0 for string in self._strings)

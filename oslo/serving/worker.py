@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ import oslo
 from oslo.decoding.install import Weights
 from oslo.modeling import hosted
 from oslo.quantization.config import is_quantized
+from oslo.serving import generation_settings
 from oslo.serving.engine import Engine, gives_results
 from oslo.serving.grammar import Constraints
 from oslo.serving.lora import Adapters
@@ -31,6 +33,7 @@ class Setup:
     generates: bool
     constraints: Constraints | None
     weights: Weights | None = None
+    generation_changes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Embedding:
     rows: Sequence[list[int]]
     pooling: str
     adapter: str | None
+    unpooled_tokens: int = 0  # at the start of each row
+    dimensions: int | None = None
 
 
 class _Held:
@@ -49,14 +54,17 @@ class _Held:
     engine: Engine
 
 
-def prepare(setup: Setup) -> dict[str, GenerationConfig]:
-    """Returns each adapter's generation config."""
+def prepare(setup: Setup) -> dict[str | None, GenerationConfig]:
+    """Returns the generation config of each adapter, and of the base under None."""
     model = hosted.model()
     if setup.merged_adapter:
         adapted = oslo.load_peft_model(model, setup.merged_adapter)
         if not is_quantized(model.config):  # which merging would widen to 16 bits
             adapted.merge_and_unload()
+        elif setup.adapters:
+            raise ValueError("The model is an adapter on a quantized base, so no others can go on it. Serve the base.")
     _Held.adapters = Adapters(model, setup.adapters)
+    generation_configs = _generation_configs(setup) if setup.generates else {}
     if setup.weights is not None:
         model.fuse(weights=setup.weights)
     elif setup.fuses:
@@ -68,7 +76,18 @@ def prepare(setup: Setup) -> dict[str, GenerationConfig]:
         _Held.engine = Engine(model, _Held.adapters, setup.constraints)
         if model._decoder is not None:
             model._decoder.settings.is_frozen = True
-    return _Held.adapters.generation_configs
+    return generation_configs
+
+
+def _generation_configs(setup: Setup) -> dict[str | None, GenerationConfig]:
+    model = hosted.model()
+    configs = {None: model.generation_config, **_Held.adapters.generation_configs}
+    for name, config in configs.items():
+        own = {} if name is None else generation_settings.stored_in(setup.adapters[name], {})
+        own.pop("eos_token_id", None)  # which have joined the base's
+        generation_settings.override(config, {**own, **setup.generation_changes})
+        generation_settings.check(config, model.config.get_text_config().vocab_size)
+    return configs
 
 
 def affordable_tokens(sharers: int) -> int | None:
@@ -103,8 +122,10 @@ def embed(work: Embedding) -> np.ndarray | None:
     if not gives_results(model):
         return None
     hidden = states[0].float().cpu()
+    first = lengths.clamp(max=work.unpooled_tokens + 1) - 1  # a row keeps at least its last token
     if work.pooling == "mean":
-        pooled = hidden.masked_fill(~mask[..., None], 0).sum(1)
+        is_pooled = mask & (torch.arange(ids.shape[1]) >= first[:, None])
+        pooled = hidden.masked_fill(~is_pooled[..., None], 0).sum(1)
     else:
-        pooled = hidden[torch.arange(len(ids)), 0 if work.pooling == "cls" else lengths - 1]
-    return F.normalize(pooled).numpy()
+        pooled = hidden[torch.arange(len(ids)), first if work.pooling == "cls" else lengths - 1]
+    return F.normalize(pooled[:, : work.dimensions]).numpy()

@@ -2,9 +2,12 @@
 
 import json
 import random
+import select
 import shutil
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Literal
 
 import openai
@@ -12,11 +15,12 @@ import peft
 import pydantic
 import pytest
 import torch
+from hypothesis import given, settings
 
 from oslo.serving import DeployConfig
 from oslo.serving.request import BLOCK_TOKENS
 from oslo.serving.scheduler import PREFILL_TOKENS
-from oslo.serving.served import Served
+from tests.serving import schemas
 from tests.serving.test_server import CHAT, Plain, figure
 from tests.support.chats import FOLDER
 from tests.support.serving import call, running, send, wait_until
@@ -45,6 +49,7 @@ def folder(chatty, tmp_path_factory):
     (folder / "base/generation_config.json").write_text('{"eos_token_id": 1}')
     lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64)
     peft.get_peft_model(Plain(folder / "base").model, lora).save_pretrained(folder / "adapter")
+    (folder / "adapter/generation_config.json").write_text('{"max_new_tokens": 20}')
     return folder
 
 
@@ -89,6 +94,7 @@ def test_the_request_of_lm_evaluation_harness_gets_the_prompts_logprobs(server, 
 
 def test_chat_logprobs_are_the_models_own_whole_and_streamed(client, plain):
     asked = {"model": "base", "messages": CHAT, "max_tokens": 12, "temperature": 1.5, "seed": 3, "logprobs": True}
+    asked["logit_bias"] = {"0": -100}  # a special token, which has a log-probability and no text
     whole = client.chat.completions.create(**asked, top_logprobs=3).choices[0]
     chunks = client.chat.completions.create(**asked, top_logprobs=3, stream=True)
     streamed = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
@@ -131,7 +137,7 @@ def test_the_client_completes_a_tool_call_and_its_answer(client):
 def test_every_sampled_answer_is_an_object_of_the_schema(client, count):
     def parsed(seed):
         asked = {"model": "base", "messages": CHAT, "response_format": Forecast, "temperature": 1.5, "seed": seed}
-        return client.chat.completions.parse(**asked).choices[0].message.parsed
+        return client.chat.completions.parse(**asked, extra_body={"top_k": 0}).choices[0].message.parsed
 
     with ThreadPoolExecutor(8) as clients:
         found = list(clients.map(parsed, range(count)))
@@ -151,32 +157,103 @@ def test_json_object_gives_an_object(client, plain):
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"$ref": "#/$defs/absent"}, "not supported"),
         ({"enum": list(range(30_000))}, "the limit is 100000"),
+        (schemas.chain(1000), "the limit is 128 levels"),
+        ({"$ref": "#"}, "leads back to itself"),
+        ({"anyOf": [{"$ref": "#"}]}, "too complex or not supported"),
+        (schemas.optional(2500), "2500 optional properties, and the limit is 1000"),
+        (schemas.nested(400), "the limit is 128 levels"),
+        ({"type": "string", "pattern": "a?" * 3000}, "6000 characters, and the limit is 4096"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_schema_that_cannot_be_enforced_is_refused_at_once(client, schema, words):
-    began, wanted = time.monotonic(), {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    with pytest.raises(openai.BadRequestError, match=words):
-        client.chat.completions.create(model="base", messages=CHAT, response_format=wanted)
-    assert time.monotonic() - began < 10
+def test_a_schema_that_cannot_be_enforced_is_refused_at_once(server, schema, words):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    for asked in (schemas.response_format(schema), {"tools": tools, "tool_choice": "required"}):
+        began = time.monotonic()
+        status, answer = call(server.url, "chat/completions", {"messages": CHAT, "max_tokens": 5, **asked})
+        assert status == 400 and words in answer["error"]["message"] and time.monotonic() - began < 10
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        schemas.chain(60),
+        schemas.nested(60),
+        schemas.optional(1000),
+        schemas.chain(40, names="ab"),  # which forces 2**40 values
+        {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"},
+        {"type": "string", "pattern": "^(" + "|".join(f"a{at}" for at in range(800)) + ")$"},
+        {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}},
+    ],
+    ids=["chain", "nested", "optional", "doubling", "repeats", "long pattern", "recursive"],
+)
+def test_a_schema_within_the_limits_is_followed(server, schema):
+    asked = {"messages": CHAT, "max_tokens": 12, "n": 2, **schemas.response_format(schema)}
+    status, answer = call(server.url, "chat/completions", asked)
+    assert status == 200 and answer["choices"][0]["message"]["content"][0] in '{"['
+
+
+def test_a_schema_that_ends_its_compiler_does_not_end_the_server(server):
+    asked = {"messages": CHAT, **schemas.response_format(schemas.chain_by_anchors(1300))}
+    status, answer = call(server.url, "chat/completions", asked)
+    assert status == 400 and "too deep or too complex" in answer["error"]["message"]
+
+
+def test_a_schema_that_fails_within_the_answer_is_the_requests_fault(server):
+    properties = {"a": {"const": "a" * 80}, "b": {"$ref": "#/$defs/b"}}
+    schema = {"properties": properties, "required": ["a", "b"], "$defs": {"b": {"anyOf": [{"$ref": "#/$defs/b"}]}}}
+    asked = {"messages": CHAT, **schemas.response_format(schema | {"type": "object"})}
+    status, answer = call(server.url, "chat/completions", asked)
+    assert status == 400 and "could not be followed" in answer["error"]["message"]
+
+
+def test_a_schema_makes_the_server_fetch_nothing(server):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asked = schemas.response_format({"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/a.json"})
+        assert call(server.url, "chat/completions", {"messages": CHAT, **asked})[0] == 400
+        assert not select.select([listener], [], [], 0)[0]
+
+
+@pytest.mark.slow
+@settings(deadline=None, derandomize=True, max_examples=150)
+@given(schemas.SCHEMAS)
+def test_any_schema_gets_json_or_a_400(server, schema):
+    asked = {"messages": CHAT, "max_tokens": 40, "temperature": 1, "seed": 0, **schemas.response_format(schema)}
+    status, answer = call(server.url, "chat/completions", asked)
+    assert status in (200, 400) and figure(server, "oslo_worker_restarts") == 0
+    if status == 200 and answer["choices"][0]["finish_reason"] == "stop":
+        json.loads(answer["choices"][0]["message"]["content"])
+
+
+def test_the_text_of_a_special_token_is_a_stop_string(client, plain):
+    token, text = 0, plain.tokenizer.decode([0])
+    asked = {"model": "base", "max_tokens": 5, "logit_bias": {str(token): 100}}
+    for create in (
+        partial(client.completions.create, prompt="a"),
+        partial(client.chat.completions.create, messages=CHAT),
+    ):
+        for stop, tokens, reason in ((text, 1, "stop"), (text * 2, 2, "stop"), (text + "!", 5, "length")):
+            answer = create(**asked, stop=stop)
+            (choice,) = answer.choices
+            assert (answer.usage.completion_tokens, choice.finish_reason) == (tokens, reason)
+            assert (choice.text if hasattr(choice, "text") else choice.message.content) == ""
+
+
+def test_without_a_key_the_server_answers_only_to_a_local_name(server):
+    assert call(server.url, "/metrics", headers={"Host": "example.com:8000"})[0] == 403
+    assert call(server.url, "/metrics", headers={"Host": "localhost:8000"})[0] == 200
 
 
 def test_model_picks_an_adapter(client, folder, plain):
     tuned = Plain(folder / "base")
     tuned.model = peft.PeftModel.from_pretrained(tuned.model, folder / "adapter")
     assert [model.id for model in client.models.list()] == ["base", "tuned"] and tuned("Oslo", 16) != plain("Oslo", 16)
-    for name, reference in (("tuned", tuned), ("base", plain)):
+    for name, reference, count in (("tuned", tuned, 20), ("base", plain, 16)):
         answer = client.completions.create(model=name, prompt="Oslo")
-        assert (answer.model, answer.choices[0].text) == (name, reference("Oslo", 16))
+        assert (answer.model, answer.choices[0].text) == (name, reference("Oslo", count))
         mean = reference.model.get_decoder()(plain.tokens("Oslo")).last_hidden_state[0].mean(0)
         vector = client.embeddings.create(model=name, input="Oslo").data[0].embedding
         torch.testing.assert_close(torch.tensor(vector), mean / mean.norm())
-
-
-def test_an_adapter_that_cannot_share_the_base_is_refused(folder, tmp_path):
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", use_dora=True)
-    peft.get_peft_model(Plain(folder / "base").model, lora).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"adapters\.a has use_dora\. Serve it alone"):
-        Served(DeployConfig(model=folder / "base", adapters={"a": tmp_path}))
 
 
 def test_a_short_request_passes_one_with_more_answers_than_places(server, client, plain):
@@ -198,7 +275,7 @@ def test_a_prompt_that_is_read_in_several_steps_gets_the_answer_of_generate(clie
 
 def test_min_p_is_that_of_generate(client, plain):
     asked = {"model": "base", "prompt": "Oslo", "temperature": 1.5, "seed": 4, "logit_bias": {"1": -100}}
-    options = {"do_sample": True, "temperature": 1.5, "top_k": 0, "suppress_tokens": [1]}
+    options = {"do_sample": True, "temperature": 1.5, "suppress_tokens": [1]}
     found = client.completions.create(**asked, extra_body={"min_p": 0.6}).choices[0].text
     assert found == plain("Oslo", 16, 4, min_p=0.6, **options) != plain("Oslo", 16, 4, **options)
 
@@ -213,3 +290,12 @@ def test_the_prompt_of_many_answers_and_of_an_earlier_turn_is_read_once(server, 
     whole_blocks = 1000 - 1000 % BLOCK_TOKENS
     assert reused_by(prompt=prompt, n=16) == 15 * whole_blocks
     assert reused_by(prompt=[*prompt, 5, 6, 7]) == whole_blocks
+
+
+def test_only_requests_with_the_same_cache_key_share_a_prefix(server):
+    reused = []
+    for key in ("ann", "bob", None, "", "ann", None):
+        before = figure(server, "oslo_reused_tokens")
+        call(server.url, "completions", {"prompt": "A secret. " * 5, "max_tokens": 1, "prompt_cache_key": key})
+        reused.append(figure(server, "oslo_reused_tokens") > before)
+    assert reused == [False, False, False, False, True, True]

@@ -40,6 +40,19 @@ CONFIGS = {
     "state space": transformers.MambaConfig(**_SMALL, state_size=4),
     "t5": transformers.T5Config(**_SMALL, num_layers=2, d_kv=8, d_ff=37, decoder_start_token_id=0),
 }
+LLAMA_4 = transformers.Llama4TextConfig(
+    **_SMALL,
+    head_dim=8,
+    num_key_value_heads=2,
+    intermediate_size=36,
+    intermediate_size_mlp=36,
+    num_local_experts=2,
+    no_rope_layers=[1, 0],
+    attention_chunk_size=64,
+    floor_scale=32,
+    attn_scale=1.0,
+)
+LENGTHS = list(enumerate([225, 9, 5]))  # of prompts
 BLOCKS = 7  # too few for them all
 # The step at which each arrives. The third is read in several steps, and the last two start with its prompt.
 ARRIVALS = [
@@ -138,6 +151,36 @@ def test_answers_join_and_leave_with_their_own_settings(ranks, kind, layout):
     for answers, is_paged in ranks.run(layout.size, batched, CONFIGS[kind], layout):
         assert answers == expected | {3: expected[3][:2]}
         assert is_paged == (kind not in ("state space", "t5", "window without a mask"))
+
+
+def logprobs_beside_a_long_prompt(config):
+    engine = engine_for(config, Layout(1, 1))
+    requests = [
+        Request(key, [3 + at % 90 for at in range(size)], 4, group=key, top_logprobs=0) for key, size in LENGTHS
+    ]
+    # The short ones arrive when the long one has been read.
+    outputs, _ = serve(engine, [(29 if request.id else 0, request) for request in requests], blocks=64)
+    return {key: [output.logprob for output in own] for key, own in outputs.items()}
+
+
+def test_a_model_that_scales_by_the_caches_length_answers_as_it_does_alone(ranks):
+    found = ranks.run(1, logprobs_beside_a_long_prompt, LLAMA_4)[0]
+    for key, size in LENGTHS:
+        tokens = [3 + at % 90 for at in range(size)] + [logprob.token for logprob in found[key]]
+        logprobs = plain(LLAMA_4)(torch.tensor([tokens])).logits[0, size - 1 : -1].log_softmax(-1)
+        torch.testing.assert_close(torch.tensor([logprob.value for logprob in found[key]]), logprobs.amax(-1))
+
+
+def padding_limit(config, layout):
+    model = oslo.parallelize(plain(config).bfloat16(), **layout.arguments)
+    return Engine(model, Adapters(model, {})).runner.pads_within
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 1), pytest.param(Layout(1, 2), marks=pytest.mark.slow)], ids=str)
+def test_rows_share_a_call_up_to_the_length_at_which_padding_matters_even_in_16_bits(ranks, layout):
+    assert set(ranks.run(layout.size, padding_limit, LLAMA_4, layout)) == {31}
+    for kind in ("llama", "gpt2", "alibi", "sliding window"):
+        assert set(ranks.run(layout.size, padding_limit, CONFIGS[kind], layout)) == {float("inf")}
 
 
 def with_shapes_noted(layout, padded_up_to, arrivals):

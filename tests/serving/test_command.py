@@ -83,7 +83,7 @@ def test_routes_and_pooling_follow_the_model(small_gpt2, chatty, tmp_path):
     (tmp_path / "1").mkdir()
     (tmp_path / "1/config.json").write_text('{"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}')
     served = Served(DeployConfig(model=tmp_path, tokenizer=small_gpt2))
-    assert (served.routes, served.pooling, served.context) == ({"embedding"}, "cls", 512)
+    assert (served.routes, served.recipe.pooling, served.context) == ({"embedding"}, "cls", 512)
 
 
 def test_each_replica_gets_its_own_gpus(monkeypatch):

@@ -68,7 +68,7 @@ def figure(server, name):
 def test_chat_is_plain_transformers_whole_and_streamed(client, plain):
     asked = {"model": "a/b", "messages": CHAT, "max_tokens": 60, "temperature": 1.5, "seed": 3}
     expected, whole = (
-        plain(CHAT, 60, 3, do_sample=True, temperature=1.5, top_k=0),
+        plain(CHAT, 60, 3, do_sample=True, temperature=1.5),
         client.chat.completions.create(**asked),
     )
     assert any(0x7F < ord(character) < 0xFFFD for character in expected)
