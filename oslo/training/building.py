@@ -62,16 +62,21 @@ def check_process_count(config: TrainOptions) -> None:
         )
 
 
-def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
-    """The whole model without weights, once it has shown no fault in the layout or the adapter's arguments."""
+def check_source(config: TrainOptions) -> None:
     if not config.model:
         raise ValueError("The config names no model. Use TrainConfig.from_pretrained(name), or set config.model.")
-    arguments = layout_arguments(config) | model_arguments(config)
-    if has_adapter(config.model, arguments):
+    if not config.adapter and has_adapter(config.model, config.model_args):
+        base, _ = checkpoint_behind(config.model, config.model_args)
         raise ValueError(
-            f"{config.model} has an adapter. To train that further, set model to "
-            f"{checkpoint_behind(config.model, arguments)[0]} and adapter to {config.model}. Or run oslo merge first."
+            f"{config.model} has an adapter. To train that further, set model to {base} and adapter to {config.model}. "
+            "To train the result in full, run oslo merge first."
         )
+
+
+def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
+    """The whole model without weights, once it has shown no fault in the layout or the adapter's arguments."""
+    check_source(config)
+    arguments = layout_arguments(config) | model_arguments(config)
     layout = Layout.take_from(arguments)
     model = outline(lambda found: vision.auto_class(config, found)._class_for(found), config.model, arguments)
     layout.check_model(model)

@@ -95,8 +95,9 @@ def _first_records(config: TrainConfig, tokenizer: Any, limit: int, count: int) 
 
 def _with_images_settled(config: TrainConfig) -> TrainConfig:
     """For a vision-language model, looks through the data for an image, unless the config says."""
+    building.check_source(config)
     names = [name for name in (*config.data, *config.eval_data) if not _token_prefix(name)]
-    if config.images is None and config.model and names and vision.is_vision_model(config):
+    if config.images is None and names and vision.is_vision_model(config):
         files = RecordFiles(names, config.data_format, config.data_encoding)
         config = config.model_copy(update={"images": any_images(files, config.ignore_fields) or None})
     if config.images:

@@ -23,7 +23,7 @@ TOKEN = "hf_may_read_the_gated_ones"
 _NAME = r"(?P<name>[^/]+/[^/]+)"
 _ROUTES = {
     "info": rf"/api/models/{_NAME}(/revision/(?P<revision>[^/]+))?",
-    "tree": rf"/api/models/{_NAME}/tree/(?P<revision>[^/]+)",
+    "tree": rf"/api/models/{_NAME}/tree/(?P<revision>[^/]+)(/(?P<path>.+))?",
     "content": rf"/api/resolve-cache/models/{_NAME}/(?P<revision>[^/]+)/(?P<path>.+)",
     "resolve": rf"/{_NAME}/resolve/(?P<revision>[^/]+)/(?P<path>.+)",
 }
@@ -116,7 +116,11 @@ class Hub:
             fields = {"id": name, "sha": commit, "gated": repository.is_gated and "manual", "siblings": siblings}
             return 200, {}, json.dumps(fields).encode()
         if route == "tree":
-            return 200, {}, json.dumps([_tree_entry(*item) for item in files.items()]).encode()
+            folder = f"{unquote(found['path'])}/" if found["path"] else ""
+            entries = [_tree_entry(path, content) for path, content in files.items() if path.startswith(folder)]
+            if folder and not entries:
+                return _error(404, "EntryNotFound", f"{folder} does not exist on {revision}")
+            return 200, {}, json.dumps(entries).encode()
         if repository.is_gated and token != TOKEN:
             return _error(403 if token else 401, "GatedRepo", f"Access to model {name} is restricted.")
         return self._file(method, route, name, commit, unquote(found["path"]))
