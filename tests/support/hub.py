@@ -96,6 +96,8 @@ class Hub:
         self.requests += 1
         if url == "/api/agent-harnesses":  # which huggingface_hub asks for its User-Agent
             return 200, {}, b"{}"
+        if "kernels-community" in url:  # where bitsandbytes looks for a kernel when it is imported
+            return 404, {}, b""
         matches = ((route, re.fullmatch(pattern, url)) for route, pattern in _ROUTES.items())
         route, found = next(((route, found) for route, found in matches if found), (None, None))
         if route is None or method not in ("GET", "HEAD"):
