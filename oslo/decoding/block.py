@@ -80,21 +80,18 @@ class DecodingBlock(Fused):
         if torch.compiler.is_compiling():
             return super().forward(*args, **kwargs)
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
-        if self.native_decoder.settings.int8 is not None and not _continues_answer(self, arguments):
-            doubt_copies()
+        if (copies := self.native_decoder.settings.int8) is not None:
+            cache = cache_in(arguments)
+            if cache is not None and arguments[self.argument_names[0]].shape[1] == 1 and not torch.is_grad_enabled():
+                copies.note_token(cache)
+            else:
+                doubt_copies()
         if is_decoding_mode():
             y = self.native_decoder.try_decode(self, arguments)
             if y is not None:
                 others = self.call.returns_weights
                 return y if others is None else (y, *[None] * len(others))
         return super().forward(*args, **kwargs)
-
-
-def _continues_answer(block: Any, arguments: Arguments) -> bool:
-    """Whether the call adds one token to earlier ones. A block before this one may have added it to the cache."""
-    cache = cache_in(arguments)
-    x = arguments[block.argument_names[0]]
-    return cache is not None and x.shape[1] == 1 and not torch.is_grad_enabled() and cache.get_seq_length() > 1
 
 
 def _is_plain_call(block: Any, arguments: Arguments) -> bool:

@@ -1,9 +1,9 @@
 """8-bit copies of weights, which the native step reads in their place. csrc/cpu/decode/int8.h has the format.
 
 torch does not count every write to a tensor, so a copy is judged by the weight's values, of which it has a hash for
-each row. All rows are compared after anything that reads all the weights anyway: a prompt, a training pass or an
-optimizer's step. Between two tokens of one answer that would cost more than the copies save. There torch's count is
-compared, and another share of each weight's rows for each token.
+each row. All rows are compared for each answer, and after a prompt, a training pass or an optimizer's step. Between two
+tokens of one answer that would cost more than the copies save. There torch's count is compared, and another share of
+each weight's rows for each token.
 """
 
 import functools
@@ -70,10 +70,17 @@ class Int8Copies:
 
     def __init__(self) -> None:
         self._copies: weakref.WeakValueDictionary[Hashable, Int8Copy] = weakref.WeakValueDictionary()
+        self._caches: weakref.WeakSet[object] = weakref.WeakSet()
         _doubt_after_optimizers()
 
     def __reduce__(self) -> Any:
         return type(self), ()
+
+    def note_token(self, cache: object) -> None:
+        """Comes before each call that adds one token to a cache. A cache that is new here begins another answer."""
+        if cache not in self._caches:
+            self._caches.add(cache)
+            doubt_copies()
 
     def shares(self) -> int:
         """In how many tokens all the weights' rows are compared."""

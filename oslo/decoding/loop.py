@@ -5,7 +5,8 @@ that this loop does not take, transformers' own runs, and each of its calls of t
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from oslo.decoding.rows import Rows
 from oslo.decoding.watch import is_harmless
 from oslo.fusion.base import Arguments
 
-_STRETCH = 64  # tokens between two looks at the model, for which RoPE's tables and the mask are made at once
+_STRETCH = 64  # tokens for which RoPE's tables and the mask are made at once
 _PER_TOKEN_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
@@ -53,24 +54,35 @@ def generate_tokens(
             rows = None
     if rows is None:
         settings = {"generation_config": generation_config, "synced_gpus": synced_gpus, "streamer": streamer}
-        doubt_copies()
-        output = stock_loop(input_ids, logits_processor, stopping_criteria, **settings, **arguments)
-        give_back_room(arguments.get("cache"))
-        return output
+        with _one_answer(arguments.get("cache")):
+            return stock_loop(input_ids, logits_processor, stopping_criteria, **settings, **arguments)
 
-    doubt_copies()  # the prompt may be all in the cache already
-    logits, arguments = transformers_private.read_prompt(model, input_ids, generation_config, arguments)
-    rows.add(rows.choose(logits))
-    del logits
-    while not rows.are_done:
-        arguments = _decode_stretch(model, decoder, rows, arguments)
-    give_back_room(arguments.get("cache"))
+    with _one_answer(arguments.get("cache")):
+        logits, arguments = transformers_private.read_prompt(model, input_ids, generation_config, arguments)
+        if decoder.settings.int8 is not None and rows.length + 1 < rows.max_length:
+            decoder.settings.int8.note_token(arguments["cache"])
+            decoder.has_step(model)  # compares the copies with the weights now, so that the tokens come at an even pace
+        rows.add(rows.choose(logits))
+        del logits
+        while not rows.are_done:
+            arguments = _decode_stretch(model, decoder, rows, arguments)
     sequences = rows.sequences()
     if streamer is not None:
         streamer.end()
     if generation_config.return_dict_in_generate:
         return GenerateDecoderOnlyOutput(sequences=sequences, cache=arguments.get("cache"))
     return sequences
+
+
+@contextmanager
+def _one_answer(cache: object) -> Iterator[None]:
+    """The weights may be written to before and after it, whether or not a prompt is read in between."""
+    doubt_copies()
+    try:
+        yield
+    finally:
+        doubt_copies()
+        give_back_room(cache)
 
 
 def _has_plain_settings(config: GenerationConfig, processors: Any, criteria: StoppingCriteriaList) -> bool:

@@ -135,8 +135,10 @@ class ModelDecoder(Decoder):
         return batch.get("cache") is not None and self.settings.takes_rows(len(tokens)) and is_decoding_mode()
 
     def prepare(self, model: Any, batch: Arguments) -> tuple[ModelStep, Inputs] | None:
-        """The step and its inputs, if this rank can take the call. It changes nothing, and does not communicate."""
+        """The step and its inputs, if this rank can take the call. It neither communicates nor changes the cache."""
         inputs = _plain_inputs(model, batch)
+        if self.settings.int8 is not None:
+            self.settings.int8.note_token(batch["cache"])
         step = None if inputs is None or not _runs_stock_code(model, self._stack) else self.current_step(model)
         if inputs is None or not isinstance(step, ModelStep) or not step.cache.takes(inputs.cache, len(inputs.tokens)):
             return None

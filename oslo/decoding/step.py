@@ -149,11 +149,10 @@ class Decoder:
         if native.required_library("cpu").is_cuda:
             return Unsupported("there is no kernel for it on this device")
         watch = self._watch
-        has_same_objects = watch is not None and watch.has_same_objects(module)
-        if watch is not None and has_same_objects and watch.has_hooks(self.settings):
+        if watch is not None and watch.has_hooks(self.settings) and watch.has_same_modules():
             return _HOOKED
         earlier = step  # which keeps its int8 copies for a new step
-        if watch is None or not has_same_objects or not watch.has_same_tensors():
+        if watch is None or not (watch.has_same_objects(module) and watch.has_same_tensors()):
             step = self._step = None
             self._watch = Watch(module)
             if self._watch.has_hooks(self.settings):

@@ -36,7 +36,7 @@ class Watch:
     def __init__(self, root: nn.Module) -> None:
         self._modules = [module for module in root.modules() if module is not root]
         self._classes = list(map(type, [root, *self._modules]))
-        self._hook_tables = [*forward_hook_tables(), *chain(*map(forward_hook_tables, self._modules))]
+        self._hook_tables = self._hook_tables_now()
         self._harmless_hooks: set[int] = set()
         self._root_settings = _settings_of(root)
 
@@ -46,11 +46,14 @@ class Watch:
             self._add([value for name, value in vars(module).items() if name not in _MODULE_STATE])
             self._add(member_tables(module))
         self._containers = [value for value in self._found.values() if isinstance(value, dict | list)]
-        self._items = [tuple(chain(*one.items()) if isinstance(one, dict) else one) for one in self._containers]
+        self._items = list(map(_items_of, self._containers))
+        self._child_tables = [member_tables(module)[0] for module in (root, *self._modules)]
+        self._children = list(map(_items_of, self._child_tables))
         self._sets = [value for value in self._found.values() if isinstance(value, set)]
         self._set_copies = list(map(set, self._sets))
 
-        self._tensors = [value for value in self._found.values() if type(value) in (Tensor, nn.Parameter)]
+        tensors = [value for value in self._found.values() if type(value) in (Tensor, nn.Parameter)]
+        self._tensors = [tensor for tensor in tensors if tensor.layout is torch.strided]
         # A number may have been read from one of these. No parameter is read that way.
         self._constants = [tensor for tensor in self._tensors if type(tensor) is Tensor]
         self._places = self._places_now()
@@ -65,6 +68,11 @@ class Watch:
                 self._add([vars(value)])
             elif isinstance(value, dict | list | tuple):
                 self._add(value.values() if isinstance(value, dict) else value)
+
+    def has_same_modules(self) -> bool:
+        """Whether `has_hooks` still looks in the right places."""
+        has_same_children = native.required_library("cpu").hold_same_items(self._child_tables, self._children)
+        return has_same_children and all(map(is_, self._hook_tables_now(), self._hook_tables))
 
     def has_same_objects(self, root: nn.Module) -> bool:
         """Whether no module, parameter or setting has been added, removed or replaced."""
@@ -100,6 +108,9 @@ class Watch:
     def _storage_ids(self) -> set[int]:
         return {id(tensor.untyped_storage()) for tensor in self._tensors}
 
+    def _hook_tables_now(self) -> list[dict[int, Any]]:
+        return [*forward_hook_tables(), *chain(*map(forward_hook_tables, self._modules))]
+
     def _places_now(self) -> list[object]:
         tensors = self._tensors
         places = [*map(Tensor.data_ptr, tensors), *map(_size_in_bytes, tensors), *map(Tensor.stride, tensors)]
@@ -112,6 +123,11 @@ def is_harmless(hook: object, settings: Settings) -> bool:
     owner = getattr(method, "__self__", None)
     is_row_adapter = owner is not None and owner is settings.row_adapters
     return is_row_adapter or isinstance(owner, _OWN_HOOKS) or is_capturing_hook(hook)
+
+
+def _items_of(container: dict[Any, Any] | list[Any]) -> tuple[object, ...]:
+    """In the form that the native `hold_same_items` compares."""
+    return tuple(chain(*dict.items(container)) if isinstance(container, dict) else container)
 
 
 def _settings_of(root: nn.Module) -> list[object]:

@@ -59,7 +59,7 @@ class Assumptions:
                 live.append(place)
             elif isinstance(value, nn.Module):
                 children.append(place)
-            elif inspect.isroutine(value) and name not in vars(owner):
+            elif _is_method(owner, name):
                 methods.append(place)
             elif not (isinstance(value, Tensor) and name not in vars(owner)):  # a formula reads parameters afresh
                 values.append((place, snapshot(value)))
@@ -89,6 +89,15 @@ def snapshot(value: object) -> object:
     if isinstance(value, dict):
         return {key: snapshot(item) for key, item in value.items()}
     return list(map(snapshot, value)) if isinstance(value, list) else value
+
+
+def overrides_method(module: nn.Module) -> bool:
+    """Whether this one instance has a function of its own in place of a method that its `forward` may call."""
+    return any(_is_method(module, name) for name in vars(module).keys() - TORCH_NAMES)
+
+
+def _is_method(owner: object, name: str) -> bool:
+    return inspect.isfunction(getattr(type(owner), name, None))
 
 
 def _owner(module: nn.Module, path: str) -> Any:

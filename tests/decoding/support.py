@@ -1,5 +1,6 @@
 """Tiny language models, ways to decode with them, and a record of the native calls."""
 
+import copy
 from contextlib import contextmanager
 from unittest import mock
 
@@ -45,7 +46,8 @@ SWITCHES = {
 
 
 def plain(model_type, auto=transformers.AutoModelForCausalLM, **overrides):
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON | SWITCHES.get(model_type, {}) | overrides)
+    fields = copy.deepcopy(_COMMON | SWITCHES.get(model_type, {}) | overrides)  # a test may change a config's lists
+    config = transformers.AutoConfig.for_model(model_type, **fields)
     return models.randomized(auto.from_config(config)).eval()
 
 

@@ -3,13 +3,17 @@
 import copy
 import gc
 import weakref
+from functools import partial
+from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 from torch import nn
 
+from oslo.kernels.weight_casts import cast_weight, sharing_casts
 from tests.decoding.support import BLOCKS, fused, logits, native_calls, plain, prompts, relative_error
 from tests.fusion import families
 from tests.support import models
@@ -18,6 +22,8 @@ from tests.support.compare import assert_same
 pytestmark = pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch")
 
 LARGE = {"intermediate_size": 4096}  # so that a token compares only a few of an int8 copy's rows
+GLM = {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "head_dim": 8}
+GLM |= {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
 
 
 def generated(model, **options):
@@ -86,8 +92,25 @@ def test_int8_copies_follow_an_optimizer_between_two_tokens():
         assert_has_new_copies(model, lambda model: model(ids[:, :1], cache=copy.deepcopy(cache)).logits)
 
 
-GLM = {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "head_dim": 8}
-GLM |= {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
+@pytest.mark.parametrize("is_copied", [False, True])
+@torch.no_grad()
+def test_int8_copies_follow_a_write_before_an_answer_goes_on(is_copied):
+    model = fused("llama", weights="int8", **LARGE)
+    first = model.generate(prompts(1)["input_ids"], max_new_tokens=3, return_dict_in_generate=True)
+    ids, cache = first.sequences[:, -1:], first.cache
+    if is_copied:
+        cache = copy.deepcopy(model(ids, cache=cache).cache)
+    WRITES["data"](model.model.layers[1].mlp.down_proj.weight)
+    expected = partial(copy.deepcopy(model), ids, cache=copy.deepcopy(cache))
+    assert torch.equal(model(ids, cache=cache).logits, expected().logits)
+
+
+def test_a_routers_scale_may_be_numpys_number():
+    ours, theirs = fused("glm4_moe", **GLM), plain("glm4_moe", **GLM)
+    for scale in np.linspace(1, 2, 2):
+        for model in (ours, theirs):
+            model.model.layers[1].mlp.gate.routed_scaling_factor = scale
+        assert_same([logits(ours, steps=1)], logits(theirs, steps=1))
 
 
 @pytest.mark.parametrize(
@@ -219,6 +242,8 @@ OTHER_CHANGES = {
     "an activation's function": ("gpt_neox", setting("gpt_neox.layers.1.mlp.act.act", torch.sin)),
     "an expert's gate": ("mixtral", setting("model.layers.1.mlp.experts._apply_gate", lambda x: x[..., :44].sin())),
     "an option of the embedding": ("llama", setting("model.embed_tokens.max_norm", 0.5)),
+    "a switch of the mask": ("gemma3_text", configured(use_bidirectional_attention=True)),
+    "a model that is no longer causal": ("llama", configured(is_causal=False)),
     "pruned heads": ("llama", with_other_heads),
     "another attention": ("llama", with_other_attention),
     "a parametrized norm": (
@@ -345,3 +370,19 @@ def test_each_attribute_of_each_module_and_of_the_config(model_type):
                 for owner in pair:
                     vars(owner)[name] = old
     assert effective > 3
+
+
+def test_the_step_is_made_once_for_a_model_that_does_not_change():
+    model = peft.get_peft_model(fused("qwen3_moe", weights="int8"), peft.LoraConfig(target_modules=["q_proj"])).eval()
+    generated(model)
+    with mock.patch("oslo.decoding.step.Watch", side_effect=AssertionError), native_calls() as calls:
+        generated(model, output_scores=True)
+        generated(model)
+    assert calls == ["logits"] * 4 + ["tokens"] * 4
+
+
+def test_micro_batches_share_a_cast_only_until_its_weight_is_written_to():
+    weight = torch.ones(2, 2)
+    with sharing_casts({}):
+        first, second = (cast_weight(weight, torch.bfloat16) for _ in range(2))
+        assert first.data_ptr() == second.data_ptr() and cast_weight(weight.mul_(2), torch.bfloat16).eq(2).all()

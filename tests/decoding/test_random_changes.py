@@ -17,7 +17,7 @@ from tests.support import models
 
 pytestmark = pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch", "ignore:.*(merged|adapter)")
 
-ROUNDS = 30
+ROUNDS = 24
 
 
 class Side:

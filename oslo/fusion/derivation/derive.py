@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from oslo.compat.config_view import ConfigView
 from oslo.compat.linear import feature_counts, is_linear
@@ -15,6 +16,7 @@ from oslo.compat.mixins import original_classes
 from oslo.compat.patches import author_of, class_patch, package_of
 from oslo.compat.transformers_private import is_expert_stack
 from oslo.families import tiny
+from oslo.fusion.assumptions import overrides_method
 from oslo.fusion.base import BlockCall, Derived, argument_names
 from oslo.fusion.derivation.attention import derive_attention
 from oslo.fusion.derivation.block import derive_block
@@ -154,6 +156,8 @@ def _recall(derivation: Callable[[nn.Module], Result], module: nn.Module, name: 
 
 def _remember(derivation: Callable[[nn.Module], Result], module: nn.Module, name: Hashable) -> Result | str:
     """`_attempt`, once for all modules that are built alike."""
+    if any(map(overrides_method, module.modules())):
+        return "a method of one of its modules is patched"
     key = (name, _fingerprint(module))
     if key not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
@@ -180,5 +184,10 @@ def _fingerprint(module: nn.Module) -> Hashable:
 
 def _settings(owner: object, has_private: bool = False) -> str:
     attributes = [(name, type(value) is int if name in INDEX_NAMES else value) for name, value in vars(owner).items()]
-    plain = [(name, value) for name, value in attributes if type(value) in _PLAIN_TYPES and name != "training"]
+    plain = [(name, value) for name, value in attributes if _is_setting(value) and name != "training"]
     return repr([(name, value) for name, value in plain if has_private or not name.startswith("_")])
+
+
+def _is_setting(value: object) -> bool:
+    is_number = isinstance(value, np.generic) or (isinstance(value, Tensor) and value.numel() == 1)
+    return is_number or type(value) in _PLAIN_TYPES
