@@ -8,7 +8,6 @@ import argparse
 import json
 import shlex
 import subprocess
-import time
 from functools import partial
 from pathlib import Path
 
@@ -24,19 +23,6 @@ MEMORY = "memory"  # a side that only reads as many bytes as the weights have, f
 _INT8_BITS = 8.5
 
 
-class Clock(transformers.generation.BaseStreamer):
-    """Notes when the prompt comes, and then each token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def prepare(side: str, name: str, options: argparse.Namespace, device: torch.device) -> harness.Run:
     if side == "oslo-2-ranks":
         layout = {"tensor_parallel_size": 2, "dtype": harness.DTYPES[options.dtype]}
@@ -49,7 +35,7 @@ def prepare(side: str, name: str, options: argparse.Namespace, device: torch.dev
     settings = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "eos_token_id": None}
 
     def run() -> dict[str, float]:
-        clock = Clock()
+        clock = workload.Clock()
         model.generate(prompt, max_new_tokens=1 + options.new_tokens, streamer=clock, **settings)
         return {"seconds": clock.times[-1] - clock.times[1], "tokens": len(clock.times[2:]) * options.batch_size}
 
