@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo.checkpoint import preprocessors
@@ -42,7 +43,8 @@ class SavedForm:
         asked = options.get("dtype")
         self.dtype = None if asked in (None, "auto") else as_dtype(asked)
         self._origin = origin = origin_of(model)
-        self._may_be_conversion = asked is None and model.dtype != origin.dtype and not origin.new_weights
+        own_dtype = _main_dtype(model)
+        self._may_be_conversion = asked is None and own_dtype != origin.dtype and not origin.new_weights
         self._given_files = options.get("preprocessor_files")
         self._class = _rebuildable_class(model)
         self._model_config = copy.deepcopy(model.config)
@@ -59,10 +61,10 @@ class SavedForm:
         self._text_class = type(model).__name__ if whole_config else None
         if whole_config is None:
             self._config = with_dtype(model.config, self.dtype) if self.dtype else copy.deepcopy(model.config)
-            self._config.dtype = self.dtype or model.dtype
+            self._config.dtype = self.dtype or own_dtype
             self._config.architectures = [type(model).__name__]
         else:
-            self._config = with_dtype(_around(model.config, whole_config), self.dtype or model.dtype)
+            self._config = with_dtype(_around(model.config, whole_config), self.dtype or own_dtype)
 
     def _can_carry(self) -> bool:
         try:
@@ -124,6 +126,12 @@ class SavedForm:
         self._origin.weights.release_memory()
         if self._given_files and is_writer:
             preprocessors.remove_earlier_tokenizer(folder, self._given_files)
+
+
+def _main_dtype(model: PreTrainedModel) -> torch.dtype:
+    """That of the largest parameter. `model.dtype` is the first one's, which some types keep in fp32."""
+    floating = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    return max(floating, key=torch.numel).dtype if floating else model.dtype
 
 
 def _rebuildable_class(model: PreTrainedModel) -> type | None:

@@ -104,7 +104,7 @@ class AlibiDecoderLayer(LlamaDecoderLayer):
         if shared is not None and shared.given is mask and shared.with_alibi.shape[-1] == keys:
             return shared.with_alibi
 
-        cached_tokens = 0 if cache is None else cache.get_seq_length(layer_idx)
+        cached_tokens = 0 if cache is None else cache.get_query_offset(layer_idx)
         query_positions = torch.arange(queries, device=cos.device) + cached_tokens
         distances = query_positions[:, None] - torch.arange(keys, device=cos.device)
         biased = with_alibi(mask, self.all_heads, distances, cos.dtype)

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
-from oslo.families.shrink import shrink
+from oslo.families.shrink import _shrunk, shrink
 from oslo.families.tiny import random_model
 from oslo.verification.check import class_for
 from oslo.verification.defaults import default_config
@@ -20,6 +20,8 @@ from tests.support.models import write_checkpoint
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 _TOWER = {"depth": 1, "patch_size": 4, "image_size": 16, "num_position_embeddings": 16, "out_hidden_size": 32}
 _TOWER |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim", "base_channels"), 32)
+_TOWER |= dict.fromkeys(("text_hidden_size", "codebook_dim", "adapter_in_dim", "adapter_out_dim"), 64)
+_TOWER["adapter_input_size"] = 64
 _COMPLETIONS = {
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
     "gemma4": {"vision_config": {}, "audio_config": {}},
@@ -63,9 +65,11 @@ def publish_in_full(key, folder):
 
 def _with_towers(model_type, text):
     fields = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMPLETIONS.get(model_type, {}))).to_dict()
-    fields = shrink(transformers.CONFIG_MAPPING[model_type].from_dict(fields), blocks=2).to_dict()
+    fields = _shrunk(fields, heads=4, blocks=2)
     for tower in (value for name, value in fields.items() if name.endswith("_config") and isinstance(value, dict)):
         tower |= {name: min(size, tower[name]) for name, size in _TOWER.items() if type(tower.get(name)) is int}
+    if "audio_token_offset" in fields:  # the towers' codes are tokens of the vocabulary
+        fields |= {"image_token_offset": 3, "audio_token_offset": 3 + fields["vision_config"]["codebook_size"]}
     return transformers.CONFIG_MAPPING[model_type].from_dict(fields | {"text_config": text.to_dict()})
 
 
