@@ -21,7 +21,7 @@ TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 _TOWER = {"depth": 1, "patch_size": 4, "image_size": 16, "num_position_embeddings": 16, "out_hidden_size": 32}
 _TOWER |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim", "base_channels"), 32)
 _TOWER |= dict.fromkeys(("text_hidden_size", "codebook_dim", "adapter_in_dim", "adapter_out_dim"), 64)
-_TOWER["adapter_input_size"] = 64
+_TOWER |= {"adapter_input_size": 64, "codebook_size": 16}
 _COMPLETIONS = {
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
     "gemma4": {"vision_config": {}, "audio_config": {}},
