@@ -4,6 +4,7 @@ A template's `{% generation %}` blocks give the spans if it has them. Otherwise 
 and a turn runs from the generation prompt before it to the closer after it. No text of a record is ever searched for.
 """
 
+import datetime
 import functools
 import json
 import os
@@ -19,27 +20,21 @@ from oslo.data.sentinels import Placement, place_messages
 from oslo.data.turn_markers import Ending, Opening, TurnMarkers
 
 _OWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", IS_JSON}
-_KNOWN_ROLES = {"system", "user", "assistant", "tool", "ipython"}
 _NO_MESSAGE: Message = {"role": "", "content": ""}
-_OTHER_TEMPLATE = "Choose another with chat_template."
-# What a template may leave out, each as the end of a sentence that begins with a number of records.
-_LOSSES = {
-    "reasoning": (
-        "lose reasoning, which the chat template strips. To train it, choose a chat_template that keeps it, or end a "
-        'record at each such turn and give the earlier turns "weight": 0.'
-    ),
-    "call": f"lose tool calls, which the chat template does not write in that place. {_OTHER_TEMPLATE}",
-    "answer": f"lose text of an assistant's, which the chat template does not write in that place. {_OTHER_TEMPLATE}",
-    "schemas": "lose their tools' schemas, which the chat template does not write. Put them in the system prompt.",
-}
+OTHER_TEMPLATE = "Choose another with chat_template."
+_NO_SCHEMAS = "lose their tools' schemas, which the chat template does not write. Put them in the system prompt."
 
 
 class Rendered(NamedTuple):
+    chat: Chat
     text: str
     spans: list[Span]
     stops: set[str]  # the markers at which it trains a model to stop
     remarks: set[str]  # for the summary, which puts a number of records before each
     unused: set[str]  # fields that the template does not read
+    lost: dict[int, set[str]]  # by a message's index, its fields that the text lacks
+    date: datetime.date | None  # that the template was given, if it reads one
+    is_joined: bool = False  # whether it is a generation prompt and a turn, and not the text of the whole chat
 
 
 @dataclass
@@ -54,7 +49,10 @@ class _Piece:
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any) -> None:
+    """`date` is what a template gets for today's."""
+
+    def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
+        self._date = date
         self._tokenizer = tokenizer
         self._template_for = functools.lru_cache(64)(self._study)
         self.token_of = functools.cache(self._token_of)
@@ -69,32 +67,43 @@ class ChatRenderer:
         except TemplateRefusal as error:
             raise ValueError(f"the chat template refuses its messages: {error}") from None
 
-    def render_with_parts(self, chat: Chat, parts: Mapping[int, list[dict[str, Any]]]) -> Rendered:
-        """As `render`, with these contents for some messages that are not trained, by their index.
+    def prompt(self, chat: Chat, index: int) -> str | None:
+        """The text after which a model would generate that message, or None if the template has none."""
+        try:
+            return self._studied(chat)[0].render(chat.messages[:index], chat.tools, is_prompt=True) if index else None
+        except TemplateRefusal:
+            return None
+
+    def header(self, chat: Chat) -> str:
+        """What opens a turn of the assistant's, or else what ends the user's before it."""
+        _, markers = self._studied(chat)
+        return markers.header.always if markers.header.always.strip() else markers.openings["user"].always
+
+    def with_parts(self, rendered: Rendered, parts: Mapping[int, list[dict[str, Any]]]) -> Rendered:
+        """The same chat, with these contents for some messages that are not trained, by their index.
 
         The spans are found in the chat's text alone, and are then moved by what each content adds.
         """
-        rendered = self.render(chat)
+        chat = rendered.chat
         if not parts:
             return rendered
-        template, _ = self._template_for(bool(chat.tools), json.dumps(chat.variables) if chat.variables else "{}")
-        messages = list(chat.messages)
-        text = template.render(messages, chat.tools)
+        template, _ = self._studied(chat)
+        messages = list(chat.messages[:-1] if rendered.is_joined else chat.messages)
+        text = template.render(messages, chat.tools, is_prompt=rendered.is_joined)
         spans = rendered.spans
-        ending = rendered.text[len(text) :]
+        shared = len(os.path.commonprefix([text, rendered.text]))  # noqa: RUF071
+        replaced, ending = text[shared:], rendered.text[shared:]
         for index in sorted(parts):
             messages[index] = messages[index] | {"content": parts[index]}
             try:
-                longer = template.render(messages, chat.tools)
+                longer = template.render(messages, chat.tools, is_prompt=rendered.is_joined)
             except TemplateRefusal as error:
                 raise ValueError(f"the chat template refuses its images: {error}") from None
             place = len(os.path.commonprefix([text, longer]))  # noqa: RUF071
             text, spans = longer, moved(spans, place, len(longer) - len(text))
-        text += ending
+        text = text.removesuffix(replaced) + ending
         if [text[slice(*span)] for span in spans] != [rendered.text[slice(*span)] for span in rendered.spans]:
-            raise ValueError(
-                f"with images, the chat template writes the assistant's turns otherwise. {_OTHER_TEMPLATE}"
-            )
+            raise ValueError(f"with images, the chat template writes the assistant's turns otherwise. {OTHER_TEMPLATE}")
         return rendered._replace(text=text, spans=spans)
 
     def stops(self) -> set[str]:
@@ -109,12 +118,15 @@ class ChatRenderer:
         ids = self._tokenizer(marker, add_special_tokens=False)["input_ids"]
         return ids[0] if len(ids) == 1 and ids[0] != self._tokenizer.unk_token_id else None
 
+    def _studied(self, chat: Chat) -> tuple[ChatTemplate, TurnMarkers]:
+        return self._template_for(bool(chat.tools), json.dumps(chat.variables) if chat.variables else "{}")
+
     def _study(self, has_tools: bool, variables: str) -> tuple[ChatTemplate, TurnMarkers]:
-        template = ChatTemplate(self._tokenizer, has_tools, json.loads(variables))
+        template = ChatTemplate(self._tokenizer, has_tools, json.loads(variables), self._date)
         return template, TurnMarkers(template, self._tokenizer, lambda marker: self.token_of(marker) is not None)
 
     def _render(self, chat: Chat) -> Rendered:
-        template, markers = self._template_for(bool(chat.tools), json.dumps(chat.variables) if chat.variables else "{}")
+        template, markers = self._studied(chat)
         has_calls = any("tool_calls" in message for message in chat.messages)
         if not template.writes_calls and (has_calls or (chat.tools and not template.writes_schemas)):
             reason = "which the chat template does not write. Choose one that does with chat_template"
@@ -127,9 +139,9 @@ class ChatRenderer:
         placement = place_messages(template, chat.messages, chat.tools, text)
         spans = _trained_spans(chat, text, blocks, placement, markers)
 
-        remarks = _losses(chat, placement)
+        remarks = set()
         if chat.tools and not template.writes_schemas:
-            remarks.add(_LOSSES["schemas"])
+            remarks.add(_NO_SCHEMAS)
         missing = _ending_of(markers, "tool_calls" in chat.messages[-1]).missing
         if missing and chat.trained[-1]:
             spans.append((len(text), len(text) + len(missing)))
@@ -140,7 +152,13 @@ class ChatRenderer:
             if self.token_of(stop) is None:
                 remarks.add(f"end their turns with {stop!r}, which is no token to stop at. List it in add_tokens.")
         keys = {key for message in chat.messages for key in message}.union(chat.variables) - _OWN_KEYS
-        return Rendered(text, spans, stops, remarks, {key for key in keys if not template.reads(key)})
+        unused = {key for key in keys if not template.reads(key)}
+        lost: dict[int, set[str]] = {}
+        for index, field in placement.lost:
+            lost.setdefault(index, set()).add(field)
+        return Rendered(
+            chat, text, spans, stops, remarks, unused, lost, template.clock.date if template.clock else None
+        )
 
 
 def moved(spans: list[Span], place: int, added: int) -> list[Span]:
@@ -150,18 +168,6 @@ def moved(spans: list[Span], place: int, added: int) -> list[Span]:
 
 def _ending_of(markers: TurnMarkers, is_call: bool) -> Ending:
     return markers.call_ending if is_call else markers.text_ending
-
-
-def _losses(chat: Chat, placement: Placement) -> set[str]:
-    roles = {message["role"] for message in chat.messages} - _KNOWN_ROLES
-    remarks = {f"have a message of the unknown role {role[:40]!r}, which is not trained." for role in roles}
-    for index, field in placement.lost:
-        role = chat.messages[index]["role"]
-        if role != "assistant" and field != "blank":
-            remarks.add(f"lose a message of the role {role[:40]!r}, which the chat template leaves out.")
-        elif role == "assistant" and (chat.trained[index] or field != "reasoning"):
-            remarks.add(_LOSSES["answer" if field == "content" else field])
-    return remarks
 
 
 def _trained_spans(

@@ -1,5 +1,6 @@
 """Renders messages of the shared form with a tokenizer's chat template, for training and for serving alike."""
 
+import datetime
 import functools
 import itertools
 import json
@@ -11,6 +12,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from oslo.data.messages import IS_JSON, Message
+from oslo.data.template_date import StoppedClock, reads_clock
 
 Span = tuple[int, int]  # of characters
 Tools = Sequence[Mapping[str, Any]]
@@ -48,17 +50,28 @@ class _Dialect(NamedTuple):
 class ChatTemplate:
     """A tokenizer's template, for conversations with tools or without, and with some variables set.
 
+    Args:
+        date: what `strftime_now` gives it. By default it reads the clock each time.
+
     Attributes:
         writes_calls: whether tool calls appear in its text.
+        clock: None unless it has been given a date, and may write one.
     """
 
-    def __init__(self, tokenizer: Any, has_tools: bool = False, variables: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        has_tools: bool = False,
+        variables: Mapping[str, Any] | None = None,
+        date: datetime.date | None = None,
+    ) -> None:
         self._probe_tools = [_TOOL] if has_tools else []
         self.source: str = tokenizer.get_chat_template(None, self._probe_tools or None)
         if reserved := _RESERVED.intersection(variables or ()):
             raise ValueError(f"its chat_template_kwargs must not set {min(reserved)}.")
         self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
         self._words = {*re.findall(r"\w+", self.source)}
+        self.clock = StoppedClock(date) if date and reads_clock(self.source) else None
         self._dialect = _Dialect()
         self.writes_calls = False
         self._learn_dialect()
@@ -100,8 +113,9 @@ class ChatTemplate:
 
     def _run(self, messages: Sequence[Message], tools: Tools, **options: bool) -> tuple[list[str], list[list[Span]]]:
         conversation = [self._in_dialect(message) for message in messages]
+        render = self.clock.render if self.clock else render_jinja_template
         try:
-            return render_jinja_template(
+            return render(
                 [conversation], tools=list(tools) or None, chat_template=self.source, **self._variables | options
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:

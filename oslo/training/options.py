@@ -1,5 +1,6 @@
 """Everything that a run can be told. It is checked as it is written, before torch or any model has loaded."""
 
+import datetime
 import json
 import os
 import warnings
@@ -44,6 +45,9 @@ class TrainOptions(Settings):
     packing: bool = setting(False, "join whole records into rows of max_seq_len; batch sizes then count rows")
     ignore_fields: Names = setting([], "of the records, to train without though they have a meaning")
     chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
+    template_date: datetime.date | None = setting(
+        None, "for a template that writes one; by default the run's first day"
+    )
     add_tokens: Names = setting([], "to add to the tokenizer and the embedding, and to train")
     images: bool | None = setting(None, "load the model with its image tower; by default if the data has images")
     freeze_tower: bool = setting(False, "train the projector and the language model, but not the image tower")

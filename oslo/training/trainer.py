@@ -1,9 +1,11 @@
 """The training loop."""
 
+import datetime
 import os
 import signal
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +23,14 @@ from oslo.training.checkpoints.result import save_result, save_tokenizer
 from oslo.training.checkpoints.retention import Retention
 from oslo.training.checkpoints.run_record import RunRecord
 from oslo.training.config import TrainConfig
-from oslo.training.data.feeding import make_feed
+from oslo.training.data.feeding import Feed, make_feed
 from oslo.training.data.loader import Collate
+from oslo.training.data.parts import on_date, template_dates
 from oslo.training.loss import Targets
 from oslo.training.optimizers import finite
 from oslo.training.optimizers.choice import make_scheduler
 from oslo.training.reporting import logs
-from oslo.training.reporting.evaluators import Evaluator, EvaluatorForPerplexity
+from oslo.training.reporting.evaluators import COUNTS, Evaluator, EvaluatorForPerplexity
 from oslo.training.reporting.flops import FlopCounter
 from oslo.training.reporting.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.reporting.profiling import profiling
@@ -88,34 +91,77 @@ class Trainer:
         self._is_stopping = False
         self._logs: logs.Logs | None = None
         self._log_period = 1
-        feed = make_feed(model, config, train_dataset, eval_dataset, evaluators is None, collate_fn, tokenizer, loss_fn)
-        self.tokenizer = feed.tokenizer
+        self._datasets = train_dataset, eval_dataset
+        self._make_feed = partial(
+            make_feed,
+            model,
+            config,
+            may_hold_out=evaluators is None,
+            collate_fn=collate_fn,
+            tokenizer=tokenizer,
+            loss_fn=loss_fn,
+        )
+        self._collate_fn = collate_fn
+        self._given_evaluators = list(evaluators or ())
+        # The ranks may have read their records on either side of midnight.
+        dates = all_gather_objects(template_dates(*self._datasets), self._mesh.world)
+        feed = self._take_data(config.template_date or min(set().union(*dates), default=None))
         for note in feed.notes:
             self._say(note)
-        self.train_dataset = feed.train
-        self.evaluators = list(evaluators or ())
-        if feed.held_out is not None and len(feed.held_out):
-            self.evaluators.insert(0, EvaluatorForPerplexity(model, config, feed.held_out, collate_fn=collate_fn))
         self._retention = Retention(config, self.state, self.evaluators)
         if config.gradient_checkpointing:
             self._base.activation_checkpointing_enable({"use_reentrant": False})
 
         # Before an engine casts or partitions the weights.
-        self._record = RunRecord(config, model, self._base, self.train_dataset, self.evaluators)
+        self._record = RunRecord(config, model, self._base)
         self._output = OutputFolder(config, self._mesh.world, self._say)
 
-        flops = FlopCounter(self._base)
-        targets = Targets(model, self._base, loss_fn)
-        self._updater = make_updater(model, config, targets.loss_fn, optimizer)
-        rows = config.train_micro_batch_size
-        self._stepper = Stepper(self._updater, feed.loader, targets, flops)
+        self._flops = FlopCounter(self._base)
+        self._targets = Targets(model, self._base, loss_fn)
+        self._updater = make_updater(model, config, self._targets.loss_fn, optimizer)
         self.optimizer = self._updater.optimizer
-        self.total_steps = config.max_steps or config.train_epochs * self._stepper.per_epoch
-        self.lr_scheduler = self._scheduler(lr_scheduler, optimizer is not None)
-        self.global_batch_size = rows * config.gradient_accumulation_steps * self._mesh.data.size
+        self.global_batch_size = (
+            config.train_micro_batch_size * config.gradient_accumulation_steps * self._mesh.data.size
+        )
+        self._make_scheduler = partial(self._scheduler, lr_scheduler, optimizer is not None)
+        self._plan_steps(feed)
+        self._follow_schedule()
+        self._writer = BackgroundWriter(self._mesh)
+
+    def _take_data(self, date: datetime.date | None) -> Feed:
+        """`date` is the one that the chat template is to write."""
+        datasets = [on_date(dataset, date) for dataset in self._datasets]
+        feed = self._make_feed(*datasets)
+        self._template_date = min(template_dates(*datasets), default=None)
+        self.tokenizer = feed.tokenizer
+        self.train_dataset = feed.train
+        self.evaluators = list(self._given_evaluators)
+        for evaluator in self.evaluators:
+            if hasattr(evaluator, "dataset"):
+                evaluator.dataset = on_date(evaluator.dataset, date)
+        if feed.held_out is not None and len(feed.held_out):
+            own = EvaluatorForPerplexity(self.model, self.config, feed.held_out, collate_fn=self._collate_fn)
+            self.evaluators.insert(0, own)
+        return feed
+
+    def _plan_steps(self, feed: Feed) -> None:
+        self._record.add_data(self.train_dataset, self.evaluators, self._template_date)
+        self._stepper = Stepper(self._updater, feed.loader, self._targets, self._flops)
+        self.total_steps = self.config.max_steps or self.config.train_epochs * self._stepper.per_epoch
+
+    def _follow_schedule(self) -> None:
+        self.lr_scheduler = self._make_scheduler()
         self._record.add_updater(self._updater, self.lr_scheduler, self.global_batch_size)
         self._checkpoints = saving.Checkpoints(self._updater, self._base, self.lr_scheduler, self._record)
-        self._writer = BackgroundWriter(self._mesh)
+
+    def _return_to(self, date: datetime.date | None) -> None:
+        """Makes the data again as it was on a resumed run's first day, whose date may pack into other rows."""
+        if self.config.template_date or date is None or self._template_date in (None, date):
+            return
+        steps = self.total_steps
+        self._plan_steps(self._take_data(date))
+        if self.total_steps != steps:
+            self._follow_schedule()
 
     def _scheduler(self, given: Any, has_own_optimizer: bool) -> Any:
         if self._updater.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
@@ -321,8 +367,13 @@ class Trainer:
         self._is_stopping = True
 
     def eval(self) -> dict[str, Any]:
-        """The metrics of all the evaluators, by name."""
-        return {name: value for evaluator in self.evaluators for name, value in evaluator.eval().items()}
+        """The metrics of all the evaluators, by name. With several, each count ends in its evaluator's number."""
+        results = {}
+        for number, evaluator in enumerate(self.evaluators, 1):
+            for name, value in evaluator.eval().items():
+                is_shared = name in COUNTS and len(self.evaluators) > 1
+                results[f"{name}_{number}" if is_shared else name] = value
+        return results
 
     def save_model(self, folder: Folder | None = None) -> None:
         """A plain Hugging Face folder or a peft adapter, with the tokenizer; by default in `output_dir`.
@@ -353,6 +404,8 @@ class Trainer:
         integrity.check(found, world)
         with failing_together(world):
             stored = state_file.read(found)
+        self._return_to(stored.template_date)
+        with failing_together(world):
             self._record.check(found, stored)
         notes = self._checkpoints.load(found, stored)
         self._record.inherit(stored)

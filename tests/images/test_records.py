@@ -99,6 +99,25 @@ def test_items_are_what_the_processor_gives_with_labels_on_the_answers(chatty, p
         assert "".join(trained.split()).replace("</s>", "") == "".join("".join(answers).split())
 
 
+@pytest.mark.parametrize("writes_it", ["in a last turn", "never"])
+def test_a_chat_whose_template_strips_reasoning_gives_each_turn_the_images_before_it(chatty, pictures, writes_it):
+    processor = processor_for("qwen3_vl", chatty)
+    if writes_it == "in a last turn":
+        processor.chat_template = chats.template("qwen3_5_think")
+    else:
+        processor.chat_template += "{{ '<think>\\n' if add_generation_prompt }}"
+    messages = conversations(pictures)[2]
+    messages[1::2] = [message | {"reasoning_content": "Look."} for message in messages[1::2]]
+    dataset = DatasetWithImages([{"messages": messages}], processor)
+    for item, end in zip(dataset, (1, 3), strict=True):
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
+        prompt = processor.apply_chat_template(copy.deepcopy(messages[:end]), **options)
+        is_trained = item["labels"] != -100
+        assert torch.equal(item["input_ids"][~is_trained], prompt["input_ids"][0])
+        assert torch.equal(item["pixel_values"], prompt["pixel_values"])
+        assert processor.tokenizer.decode(item["input_ids"][is_trained]).startswith("Look.\n</think>")
+
+
 def test_each_common_form_gives_the_same_item(chatty, pictures):
     content = (pictures / "0.png").read_bytes()
     answer, question = {"role": "assistant", "content": "A fjord."}, {"type": "text", "text": "What is it?"}

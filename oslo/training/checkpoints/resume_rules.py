@@ -24,7 +24,7 @@ APPLIED = frozenset(
 DATA_SOURCES = frozenset(
     {
         *("data", "data_format", "data_encoding", "ignore_fields", "trainset_rate"),
-        *("tokenizer", "chat_template", "max_seq_len"),
+        *("tokenizer", "chat_template", "template_date", "max_seq_len"),
     }
 )
 MODEL_SOURCES = frozenset({"model", "model_args", "adapter", "peft_type", "peft_config", "ds_config", "quantization"})

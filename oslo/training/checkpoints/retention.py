@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from oslo.training.config import TrainConfig
-from oslo.training.reporting.evaluators import Evaluator
+from oslo.training.reporting.evaluators import COUNTS, Evaluator
 from oslo.training.reporting.logs import plain
 from oslo.training.reporting.writers import is_number
 from oslo.training.state import TrainerState
@@ -43,7 +43,8 @@ class Retention:
         vars(self._state).update(vars(state))
 
     def _deciding(self, results: dict[str, Any]) -> str | None:
-        return self._config.best_metric or next((name for name in results if is_number(plain(results[name]))), None)
+        numbers = (name for name in results if is_number(plain(results[name])) and not name.startswith(COUNTS))
+        return self._config.best_metric or next(numbers, None)
 
     def score(self, results: dict[str, Any]) -> float | None:
         """None before the first step, or if the metric is no number."""

@@ -1,6 +1,8 @@
 """What a checkpoint knows of its run: the data, the model, the adapter and the settings. See docs/runs.md."""
 
+import datetime
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +22,18 @@ _MOST_NAMED = 8  # differences in one message
 
 
 class RunRecord:
-    """Make it on every rank, before an engine has touched the weights. Then call `add_updater`.
+    """Make it on every rank, before an engine has touched the weights. Then call `add_data` and `add_updater`.
 
     Attributes:
         run: the sizes and kinds that every checkpoint has, and that must stay.
         layout: how the ranks divide the model.
     """
 
-    def __init__(self, config: TrainConfig, model: Any, base: Any, data: Any, evaluators: Sequence[Evaluator]) -> None:
+    def __init__(self, config: TrainConfig, model: Any, base: Any) -> None:
         mesh, stage = model.mpu, base._placement.stage
         self._config = config
         self._has_adapter = model is not base
         self.run: dict[str, Any] = {
-            "records": len(data),
             "seed": config.seed,
             "shuffle": config.shuffle,
             "adapter": self._has_adapter,
@@ -47,13 +48,11 @@ class RunRecord:
             self.layout["cp_size"] = mesh.context.size
         if any(all_gather_objects(any(isinstance(module, LatentHeads) for module in base.modules()), mesh.world)):
             self.layout[_LATENT] = "by head"
-        with failing_together(mesh.world):
-            digests = {"data": digest_of(data), "evaluation": _evaluation(config, evaluators)}
+        self._world = mesh.world
         adapter = model.active_peft_config.to_dict() if self._has_adapter else {}
         self._own: dict[str, Any] = {
             "settings": resume_rules.fixed_settings(config),
             "data_sources": resume_rules.data_sources(config),
-            **all_gather_objects(digests, mesh.world)[0],
             "model_config": comparable(base.config.to_dict(), resume_rules.IGNORED_IN_MODEL),
             "adapter_config": comparable(adapter, resume_rules.IGNORED_IN_ADAPTER),
             "start": {"source": self._named_source(base), "weights": weight_sums(base)},
@@ -66,6 +65,13 @@ class RunRecord:
             return self._config.adapter
         is_from_config = self._config.model and Path(base.config.name_or_path) == Path(self._config.model)
         return self._config.model if is_from_config else None
+
+    def add_data(self, data: Any, evaluators: Sequence[Evaluator], date: datetime.date | None) -> None:
+        """`date` is the one that the chat template wrote into the data."""
+        self.run["records"] = len(data)
+        with failing_together(self._world):
+            digests = {"data": digest_of(data), "evaluation": _evaluation(self._config, evaluators)}
+        self._own |= all_gather_objects(digests | {"template_date": date and date.isoformat()}, self._world)[0]
 
     def add_updater(self, updater: Updater, scheduler: Any, global_batch: int) -> None:
         self.run |= {
@@ -136,7 +142,20 @@ class RunRecord:
         if None in digests or digests[0] == digests[1]:
             return []
         causes = changes(saved["data_sources"], self._own["data_sources"])
+        if self._has_other_date(saved):
+            date = saved["template_date"]
+            causes.append(f"its chat template wrote the date {date}, so make the data with template_date={date!r}")
         return [f"other training data ({'; '.join(causes) or 'its records, their order or their tokens differ'})"]
+
+    def _has_other_date(self, saved: dict[str, Any]) -> bool:
+        dates = saved.get("template_date"), self._own["template_date"]
+        return all(dates) and dates[0] != dates[1]
+
+    def may_be_of(self, folder: Path, stored: Stored) -> bool:
+        """Whether the checkpoint may be this run's. Data of another day cannot be compared, and counts as the same."""
+        if self._has_other_date(stored.record) and not self._config.template_date:
+            stored = replace(stored, record=stored.record | {"data": None})
+        return not self.differences(folder, stored)
 
     def _weight_differences(self, folder: Path, start: dict[str, Any]) -> list[str]:
         saved, present = start["weights"], self._own["start"]["weights"]

@@ -27,6 +27,7 @@ from oslo.training.checkpoints import integrity, state_file
 from oslo.training.checkpoints.hyperparameters import Hyperparameters
 from oslo.training.checkpoints.run_record import RunRecord
 from oslo.training.checkpoints.state_file import RANKS_FILE, STATE_FILE, TRAINED, Stored
+from oslo.training.config import TrainConfig
 from oslo.training.optimizers import finite
 from oslo.training.state import TrainerState
 from oslo.training.updaters import Updater
@@ -39,6 +40,17 @@ def find(folder: Path) -> Path:
     if found := state_file.periodic(folder):
         return found[-1]
     raise FileNotFoundError(f"{folder} is not a trainer's checkpoint, and holds none: it has no {STATE_FILE}.")
+
+
+def with_resumed_date(config: TrainConfig, resume_from: str | bool | None) -> TrainConfig:
+    """With the date that the resumed run's chat template wrote, so that the data need be tokenised only once."""
+    if config.template_date or not resume_from:
+        return config
+    try:
+        date = state_file.read(find(Path(config.output_dir if resume_from is True else resume_from))).template_date
+    except OSError:  # there is no checkpoint yet, or the trainer will say what is wrong with it
+        return config
+    return config.model_copy(update={"template_date": date}) if date else config
 
 
 class Checkpoints:
@@ -146,7 +158,7 @@ class Checkpoints:
         except OSError:
             return False
         is_finished = state_file.is_finished(folder) or stored.state.step >= total_steps
-        return not is_finished and not self._record.differences(folder, stored)
+        return not is_finished and self._record.may_be_of(folder, stored)
 
     def load(self, folder: Path, stored: Stored) -> list[str]:
         """Changes nothing until every rank has found the checkpoint fit. Returns notes for the user."""

@@ -1,5 +1,6 @@
 """The JSON file that makes a folder a trainer's checkpoint, and how such folders are found. See docs/runs.md."""
 
+import datetime
 import json
 import os
 import re
@@ -37,6 +38,12 @@ class Stored:
     def manifest(self) -> str:
         """The name of the file that lists the weights."""
         return (TRAINED if self.run.get("adapter") else WHOLE).manifest
+
+    @property
+    def template_date(self) -> datetime.date | None:
+        """The one that its run's chat template wrote, if it wrote any."""
+        date = self.record.get("template_date")
+        return datetime.date.fromisoformat(date) if date else None
 
 
 def path_in(folder: Path) -> Path | None:

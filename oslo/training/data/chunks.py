@@ -3,6 +3,7 @@
 A chunk is JSON, an example on each line. The same bytes go to a worker, wait in a file, and name an entry of the cache.
 """
 
+import datetime
 import itertools
 import json
 import multiprocessing
@@ -12,7 +13,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -92,8 +93,8 @@ class _BadLine(Exception):
 
 
 class _ChunkTokenizer:
-    def __init__(self, tokenizer: Any, limit: int | None) -> None:
-        self._tokenize = ExampleTokenizer(tokenizer, limit)
+    def __init__(self, tokenizer: Any, limit: int | None, date: datetime.date) -> None:
+        self._tokenize = ExampleTokenizer(tokenizer, limit, date)
         self._limit = limit
 
     def __call__(self, chunk: bytes) -> TokenStore:
@@ -104,26 +105,44 @@ class _ChunkTokenizer:
         except BadExample as error:
             raise _BadLine(*lines[error.index][:2], str(error)) from None
 
-        report = Report()
-        stop_tokens = set[int]()
-        tokens, rows = [], []
-        start = 0
-        for (source, number, *_), result in zip(lines, results, strict=True):
-            pairs, row = stored_form(result, self._limit, start, source, number)
-            tokens.append(pairs)
-            rows.append(row)
-            start += len(pairs)
-            report.unused.update(result.unused)
-            report.remarks.update(result.remarks)
-            stop_tokens |= result.stop_tokens
-        report.stop_tokens = sorted(stop_tokens)
-        return TokenStore(np.concatenate(tokens), np.array(rows, ROW), report)
+        store = StoreBuilder(self._limit)
+        for (source, number, *_), sequences in zip(lines, results, strict=True):
+            store.add(sequences, source, number)
+        return store.finish()
 
 
-def stored_form(
-    result: Tokenized, limit: int | None, start: int, source: int, number: int
+class StoreBuilder:
+    """Gathers the sequences of records, each cut to `limit` tokens."""
+
+    def __init__(self, limit: int | None, report: Report | None = None) -> None:
+        self._limit = limit
+        self._report = report or Report()
+        self._tokens = [token_pairs([], [])]
+        self._rows: list[tuple[Any, ...]] = []
+        self._size = 0
+
+    def add(self, sequences: Sequence[Tokenized], source: int, number: int) -> None:
+        """Those of one record."""
+        report = self._report
+        for part, sequence in enumerate(sequences):
+            pairs, row = _stored_form(sequence, self._limit, self._size, (source, number, part))
+            self._tokens.append(pairs)
+            self._rows.append(row)
+            self._size += len(pairs)
+            report.stop_tokens = sorted({*report.stop_tokens, *sequence.stop_tokens})
+            if sequence.date:
+                report.date = sequence.date.isoformat()
+        report.unused.update({name for sequence in sequences for name in sequence.unused})
+        report.remarks.update({remark for sequence in sequences for remark in sequence.remarks})
+
+    def finish(self) -> TokenStore:
+        return TokenStore(np.concatenate(self._tokens), np.array(self._rows, ROW), self._report)
+
+
+def _stored_form(
+    result: Tokenized, limit: int | None, start: int, place: tuple[int, int, int]
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """The tokens that are kept, and their ROW."""
+    """The tokens that are kept, and their ROW. `place` has its source, number and part."""
     if isinstance(result.labels, int):
         pairs = token_pairs(result.ids[:limit], result.labels)
         label = max(result.labels, -1)
@@ -135,12 +154,14 @@ def stored_form(
         first_target = targets[0] + 1 if len(targets) else len(pairs)
     largest = pairs.max(initial=0)
     is_cut = len(pairs) < len(result.ids)
-    return pairs, (start, len(pairs), first_target, label, largest, source, number, digest_of(pairs, label), is_cut)
+    return pairs, (start, len(pairs), first_target, label, largest, *place, digest_of(pairs, label), is_cut)
 
 
-def tokenize_chunks(chunks: Iterable[bytes], tokenizer: Any, limit: int | None, report: Report) -> Iterator[TokenStore]:
+def tokenize_chunks(
+    chunks: Iterable[bytes], tokenizer: Any, limit: int | None, date: datetime.date, report: Report
+) -> Iterator[TokenStore]:
     """A part for each chunk, in order. `report` is the one that the chunks were read with."""
-    work = _ChunkTokenizer(tokenizer, limit)
+    work = _ChunkTokenizer(tokenizer, limit, date)
     chunks = iter(chunks)
     first = list(itertools.islice(chunks, 4))
     workers = _worker_count() if len(first) == 4 else 1

@@ -1,16 +1,19 @@
 """Records for fine-tuning, tokenised once."""
 
 import copy
+import datetime
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter, methodcaller
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from oslo.data.template_date import today
 from oslo.distributed.random import derive_seed
-from oslo.training.data.token_cache import prepare
+from oslo.training.data.token_cache import RecordFiles, prepare
 from oslo.training.data.token_store import TokenStore, digest_of
 
 _MOST_NAMES = 30  # of unused fields, in the summary
@@ -19,7 +22,8 @@ _MOST_NAMES = 30  # of unused fields, in the summary
 class DatasetForTraining(Dataset[Any]):
     """Tokenises records for fine-tuning.
 
-    An item is `input_ids` and `labels`. A slice is a dataset, which shares this one's memory.
+    An item is `input_ids` and `labels`. A slice is a dataset, which shares this one's memory. A chat gives
+    several items if its template rewrites earlier turns, so that each turn is trained as it would be generated.
 
     Many records are tokenised on all cores, once for the ranks of a machine, into a cache that a later run reuses.
 
@@ -29,6 +33,8 @@ class DatasetForTraining(Dataset[Any]):
         max_seq_len: longer records lose their end. The trainer applies its config's limit as well.
         ignore_fields: fields to train without, at any depth of a record. One that changes a record's meaning and
             cannot be honoured, such as a video, is refused unless it is listed here.
+        template_date: what a chat template takes for today's date. By default it is today, and the trainer changes it
+            to that of a run which it resumes.
 
     Attributes:
         dropped: how many records were left out, because they have nothing to predict, or nothing within the limit.
@@ -40,30 +46,74 @@ class DatasetForTraining(Dataset[Any]):
         tokenizer: Any = None,
         max_seq_len: int | None = None,
         ignore_fields: Iterable[str] = (),
+        template_date: datetime.date | str | None = None,
     ) -> None:
         if isinstance(dataset, str | dict):
             raise TypeError(f"DatasetForTraining takes a list of records, not a {type(dataset).__name__}.")
         _check_limit(max_seq_len)
         self.tokenizer = tokenizer
         self.ignore_fields = [ignore_fields] if isinstance(ignore_fields, str) else list(ignore_fields)
-        self._store = self._prepare(dataset, max_seq_len)
+        self._first_limit = max_seq_len
+        self._fill(dataset, datetime.date.fromisoformat(str(template_date)) if template_date else today())
+        is_read_once = isinstance(dataset, Iterator) or (isinstance(dataset, RecordFiles) and dataset.has_pipe)
+        may_change_date = self.template_date and not template_date and not is_read_once
+        self._records = dataset if may_change_date else None
+
+    def _fill(self, records: Iterable[Any], date: datetime.date) -> None:
+        self._store = self._prepare(records, self._first_limit, date)
         # All else about a record stays in the store, which the ranks share.
         rows = self._store.rows
         self._chosen = np.flatnonzero(rows["first_target"] < rows["length"])
-        self._limit = max_seq_len or 2**62
+        self._limit = self._first_limit or 2**62
+        self._selections: tuple[Any, ...] = ()  # the calls that lead from the whole dataset to this one
         self.dropped = len(rows) - len(self._chosen)
 
-    def _prepare(self, records: Iterable[Any], limit: int | None) -> TokenStore:
-        return prepare(records, self.tokenizer, limit, self.ignore_fields)
+    def _prepare(self, records: Iterable[Any], limit: int | None, date: datetime.date) -> TokenStore:
+        return prepare(records, self.tokenizer, limit, self.ignore_fields, date)
+
+    @property
+    def template_date(self) -> datetime.date | None:
+        """None unless the chat template reads the date."""
+        date = self._store.report.date
+        return datetime.date.fromisoformat(date) if date else None
+
+    def on_date(self, date: datetime.date) -> Self:
+        """As it would have been on that day. It stays as it is if it was given a date, or cannot be read again."""
+        if self._records is None or date == self.template_date:
+            return self
+        remade = copy.copy(self)
+        remade._fill(self._records, date)
+        for selection in self._selections:
+            remade = selection(remade)
+        return remade
+
+    def _selected(self, selection: Any) -> Self:
+        part = copy.copy(self)
+        if self._records is not None:
+            part._selections += (selection,)
+        return part
 
     def within(self, max_seq_len: int) -> Self:
         """The records cut to that many tokens, without those that then have nothing to predict."""
         _check_limit(max_seq_len)
-        shorter = copy.copy(self)
+        shorter = self._selected(methodcaller("within", max_seq_len))
         shorter._limit = min(self._limit, max_seq_len or self._limit)
         shorter._chosen = self._chosen[self._column("first_target") < shorter._limit]
         shorter.dropped += len(self) - len(shorter)
         return shorter
+
+    def last_sequences(self) -> Self:
+        """One item for each record: of a chat that gives several, the last."""
+        last = self._selected(methodcaller("last_sequences"))
+        is_followed = np.diff(self.record_numbers, append=-1) == 0
+        is_followed[:-1] &= np.diff(self._column("part")) > 0  # as against the same item twice
+        last._chosen = self._chosen[~is_followed]
+        return last
+
+    @property
+    def record_numbers(self) -> np.ndarray:
+        """For each item, its record's place among those that were given."""
+        return np.cumsum(self._store.rows["part"] == 0)[self._chosen] - 1
 
     def _column(self, name: str) -> np.ndarray:
         return self._store.rows[name][self._chosen]
@@ -119,7 +169,7 @@ class DatasetForTraining(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice | Sequence) or np.ndim(index):
-            part = copy.copy(self)
+            part = self._selected(itemgetter(index))
             part._chosen = self._chosen[index if isinstance(index, slice) else np.array(index, int)]
             part.dropped = 0
             return part
@@ -140,10 +190,28 @@ def _check_limit(limit: int | None) -> None:
         raise ValueError(f"max_seq_len must be at least 1, not {limit}.")
 
 
+def _record_numbers(dataset: Any) -> np.ndarray:
+    """For each item, a number that it shares with the other sequences of its record."""
+    if isinstance(dataset, DatasetForTraining):
+        return dataset.record_numbers
+    if isinstance(dataset, Subset):
+        return _record_numbers(dataset.dataset)[np.array(dataset.indices, int)]
+    if isinstance(dataset, ConcatDataset):
+        parts = dataset.datasets
+        return np.concatenate([_record_numbers(part) * len(parts) + index for index, part in enumerate(parts)])
+    return np.arange(len(dataset))
+
+
 def hold_out(dataset: Any, percent: float, seed: int) -> tuple[Any, Any]:
-    """What is left to train on, and a random part to evaluate on. Both keep the dataset's order."""
-    order = np.random.RandomState(derive_seed(seed, "held out") % 2**32).permutation(len(dataset))
-    held, kept = map(np.sort, np.split(order, [int(len(dataset) * percent / 100)]))
+    """What is left to train on, and a random part to evaluate on. Both keep the dataset's order.
+
+    The sequences of a chat stay together, since each has the answers of those before it.
+    """
+    numbers = _record_numbers(dataset)
+    records = numbers[np.sort(np.unique(numbers, return_index=True)[1])]
+    order = np.random.RandomState(derive_seed(seed, "held out") % 2**32).permutation(len(records))
+    is_held = np.isin(numbers, records[order[: int(len(records) * percent / 100)]])
+    held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
     if isinstance(dataset, DatasetForTraining):
         return dataset[kept], dataset[held]
     return Subset(dataset, kept.tolist()), Subset(dataset, held.tolist())

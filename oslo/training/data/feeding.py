@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset
 
 from oslo.checkpoint.generation import add_stop_tokens
 from oslo.compat.wrapped import model_in
-from oslo.data.blender import DatasetBlender
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import verified
 from oslo.families.vision import vision_of
@@ -21,6 +19,7 @@ from oslo.training.data.dataset import DatasetForTraining, hold_out
 from oslo.training.data.image_dataset import DatasetWithImages
 from oslo.training.data.loader import Collate, ParallelDataLoader, pad, pad_token_of
 from oslo.training.data.packing import PackedRecords
+from oslo.training.data.parts import parts_of
 from oslo.training.data.vocabulary import VocabularyCheck
 from oslo.training.options import TrainOptions
 
@@ -55,7 +54,7 @@ def make_feed(
         train = []
     for dataset in (train, held_out):
         _check_settings(dataset, config)
-        if any(isinstance(part, DatasetWithImages) for part in _parts(dataset)):
+        if any(isinstance(part, DatasetWithImages) for part in parts_of(dataset)):
             vision.check_settings(config)
             if vision_of(base.config) is None:
                 raise ValueError(
@@ -77,7 +76,7 @@ def make_feed(
         vocabulary.check_all(evaluated)
         notes.append(f"Evaluation data: {evaluated.summary()}.")
     if base.can_generate():
-        for part in _parts(train):
+        for part in parts_of(train):
             add_stop_tokens(base.generation_config, getattr(part, "stop_tokens", ()))
     if held_out is None and may_hold_out and config.trainset_rate:
         train, held_out = hold_out(train, config.trainset_rate, config.seed)
@@ -122,17 +121,8 @@ def _packed(train: Any, config: TrainOptions, limit: int, vocabulary: Vocabulary
     return PackedRecords(train, limit, config.seed if config.shuffle else None, check)
 
 
-def _parts(dataset: Any) -> list[Any]:
-    """The datasets that one draws its items from."""
-    if isinstance(dataset, Subset):
-        return _parts(dataset.dataset)
-    if isinstance(dataset, ConcatDataset | DatasetBlender):
-        return [part for inner in dataset.datasets for part in _parts(inner)]
-    return [dataset]
-
-
 def _is_packed_already(dataset: Any) -> bool:
-    parts = _parts(dataset)
+    parts = parts_of(dataset)
     if not all(isinstance(part, DatasetForCausalLM) for part in parts):
         return False
     if not all(part.isolate_documents for part in parts):
@@ -142,13 +132,18 @@ def _is_packed_already(dataset: Any) -> bool:
 
 def _check_settings(dataset: Any, config: TrainOptions) -> None:
     """The config's settings for records cannot be applied to a dataset that is tokenised already."""
-    for part in _parts(dataset):
+    for part in parts_of(dataset):
         if not isinstance(part, DatasetForTraining):
             continue
         if part.tokenizer is not None and (setting := tokenizer_setup.lacks(part.tokenizer, config)):
             raise ValueError(
                 f"The config has {setting}, but the dataset was tokenised without. "
                 "Make it with the tokenizer from config.build_tokenizer()."
+            )
+        if config.template_date and part.template_date not in (None, config.template_date):
+            raise ValueError(
+                f"The config has template_date={config.template_date}, but the dataset was made for "
+                f"{part.template_date}. Pass template_date=config.template_date to DatasetForTraining."
             )
         if missing := {*config.ignore_fields} - {*part.ignore_fields}:
             raise ValueError(

@@ -1,17 +1,16 @@
 """Chat records with images. They are tokenised once, and an item's pixels are made when it is read."""
 
 import copy
+import datetime
 import functools
 import hashlib
 import itertools
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -21,9 +20,9 @@ from oslo.data.images import Illustrated, Source, has_images, open_image, read_i
 from oslo.data.lines import DataError
 from oslo.data.messages import Chat
 from oslo.data.records import Record, rows_of
-from oslo.training.data.chunks import origin_of_record, stored_form
+from oslo.training.data.chunks import StoreBuilder, origin_of_record
 from oslo.training.data.dataset import DatasetForTraining
-from oslo.training.data.token_store import ROW, Report, TokenStore
+from oslo.training.data.token_store import Report, TokenStore
 from oslo.training.data.tokenizing import ExampleTokenizer, Tokenized
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # the names under which processors mark an image's tokens
@@ -59,7 +58,12 @@ class DatasetWithImages(DatasetForTraining):
     """
 
     def __init__(
-        self, dataset: Iterable[Any], processor: Any, max_seq_len: int | None = None, ignore_fields: Iterable[str] = ()
+        self,
+        dataset: Iterable[Any],
+        processor: Any,
+        max_seq_len: int | None = None,
+        ignore_fields: Iterable[str] = (),
+        template_date: datetime.date | str | None = None,
     ) -> None:
         if not all(getattr(processor, name, None) for name in ("image_processor", "tokenizer", "image_token")):
             raise TypeError(
@@ -70,9 +74,8 @@ class DatasetWithImages(DatasetForTraining):
         if processor.chat_template and processor.chat_template != tokenizer.chat_template:
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = processor.chat_template
-        self._images: list[list[_Image]] = []  # for each row of the store
         self._type_keys = [key for key in _TOKEN_TYPES if key in self._process([_blank((224, 224))])]
-        super().__init__(dataset, tokenizer, max_seq_len, ignore_fields)
+        super().__init__(dataset, tokenizer, max_seq_len, ignore_fields, template_date)
 
     def _process(self, images: list[Any], **options: Any) -> Any:
         text = [self.processor.image_token * len(images)]
@@ -83,38 +86,36 @@ class DatasetWithImages(DatasetForTraining):
         processed = self._process([_blank(size)], return_text_replacement_offsets=True)
         return processed["text_replacement_offsets"][0][0]["replacement"]
 
-    def _prepare(self, records: Iterable[Any], limit: int | None) -> TokenStore:
+    def _prepare(self, records: Iterable[Any], limit: int | None, date: datetime.date) -> TokenStore:
         report = Report()
-        tokenize = ExampleTokenizer(self.tokenizer)
+        store = StoreBuilder(limit, report)
+        tokenize = ExampleTokenizer(self.tokenizer, limit, date)
         expansion = functools.cache(self._expansion)
         sources: dict[tuple[str, str], int] = {}
-        tokens, rows = [np.empty((0, 2), np.int32)], []
-        start = 0
+        self._images: list[list[_Image]] = []  # for each row of the store
         for ((before, number, after), record), facts in _with_facts(_read(records, self.ignore_fields, report)):
             try:
-                result, ranges = self._tokenize(tokenize, record, [expansion(size) for size, _ in facts])
+                sequences = self._tokenize(tokenize, record, [expansion(size) for size, _ in facts])
             except ValueError as error:
                 raise DataError(f"{before}{number}{after}", None, str(error)) from None
-            pairs, row = stored_form(result, limit, start, sources.setdefault((before, after), len(sources)), number)
-            tokens.append(pairs)
-            rows.append(row)
-            start += len(pairs)
-            self._images.append(list(map(_Image, record.images, ranges, (digest for _, digest in facts))))
-            report.add(Report([], Counter(result.unused), Counter(result.remarks), sorted(result.stop_tokens)))
+            store.add([result for result, _ in sequences], sources.setdefault((before, after), len(sources)), number)
+            for _, ranges in sequences:
+                self._images.append(list(map(_Image, record.images, ranges, (digest for _, digest in facts))))
         report.sources = [list(source) for source in sources]
-        return TokenStore(np.concatenate(tokens), np.array(rows, ROW), report)
+        return store.finish()
 
     def _tokenize(
         self, tokenize: ExampleTokenizer, record: Illustrated, expansions: list[str]
-    ) -> tuple[Tokenized, list[range]]:
+    ) -> list[tuple[Tokenized, list[range]]]:
         if isinstance(record.example, Chat):
-            result, ranges = tokenize.with_images(record.example, record.parts, self.processor.image_token, expansions)
+            sequences = tokenize.with_images(record.example, record.parts, self.processor.image_token, expansions)
         else:
-            (result,), ranges = tokenize([record.example]), []
-        (kinds,) = self.processor.create_mm_token_type_ids([result.ids])
-        if sum(map(bool, kinds)) != sum(bool(kinds[place]) for span in ranges for place in span):
-            raise ValueError("its text has one of the model's tokens for images or video, with no image behind it.")
-        return result, ranges
+            sequences = [(result, []) for result in tokenize([record.example])[0]]
+        for result, ranges in sequences:
+            (kinds,) = self.processor.create_mm_token_type_ids([result.ids])
+            if sum(map(bool, kinds)) != sum(bool(kinds[place]) for span in ranges for place in span):
+                raise ValueError("its text has one of the model's tokens for images or video, with no image behind it.")
+        return sequences
 
     @property
     def fingerprint(self) -> str:

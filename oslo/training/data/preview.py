@@ -1,22 +1,23 @@
 """Shows records as the model sees them, for `oslo train --preview`."""
 
 import itertools
-import os
 import re
 import sys
 from typing import Any
 
 from oslo.losses.tasks import IGNORED
+from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.vocabulary import origin
 
 OPEN, CLOSE = "⟦", "⟧"
 # What a terminal would obey or reorder text by, and the marks themselves.
 _UNSHOWN = re.compile(f"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069{OPEN}{CLOSE}]")
+_CHARACTER_TOKENS = 4  # at most, as it has at most so many bytes
 
 
 def print_preview(dataset: Any, count: int, tokenizer: Any) -> None:
     _show(f"Trained tokens are between {OPEN} and {CLOSE}.")
-    for index in range(min(count, len(dataset))):
+    for index in range(_items_of_first(dataset, count)):
         item = dataset[index]
         ids = item["input_ids"].tolist()
         labels = item["labels"]
@@ -28,19 +29,33 @@ def print_preview(dataset: Any, count: int, tokenizer: Any) -> None:
         _show(_marked(ids, is_trained, tokenizer))
 
 
+def _items_of_first(dataset: Any, count: int) -> int:
+    """How many items the first `count` records give."""
+    if not isinstance(dataset, DatasetForTraining):
+        return min(count, len(dataset))
+    records = itertools.groupby(dataset.record_numbers)
+    return sum(len(list(items)) for _, items in itertools.islice(records, count))
+
+
 def _marked(ids: list[int], is_trained: list[bool], tokenizer: Any) -> str:
-    """Each run is decoded after those before it, on which its spaces and its split characters depend."""
-    whole = _decoded(ids, tokenizer)
+    """Each run is decoded after the one before it, on which its first space depends."""
     pieces = []
-    end = 0
-    shown = 0
+    context = shown = end = 0  # the tokens from `context` to `shown` are the last that gave any text
     for trained, run in itertools.groupby(is_trained):
         end += len(list(run))
-        reached = max(shown, len(os.path.commonprefix([_decoded(ids[:end], tokenizer), whole])))  # noqa: RUF071
-        piece = _as_text(whole[shown:reached])
+        reached = _whole_characters(ids, context, shown, end, tokenizer)
+        before = _decoded(ids[context:shown], tokenizer)
+        piece = _as_text(_decoded(ids[context:reached], tokenizer)[len(before) :])
         pieces.append(f"{OPEN}{piece}{CLOSE}" if trained else piece)
-        shown = reached
+        if reached > shown:
+            context, shown = shown, reached
     return "".join(pieces)
+
+
+def _whole_characters(ids: list[int], context: int, start: int, end: int, tokenizer: Any) -> int:
+    """Where to end the run from `start`, so that a character which it shares with the next run goes to that one."""
+    candidates = range(end, max(end - _CHARACTER_TOKENS, start - 1), -1) if end < len(ids) else ()
+    return next((stop for stop in candidates if not _decoded(ids[context:stop], tokenizer).endswith("\ufffd")), end)
 
 
 def _decoded(ids: list[int], tokenizer: Any) -> str:

@@ -4,6 +4,7 @@ An entry is named by a digest of all that decides its content, so none is ever s
 renamed into place, and its checksum is tested before each use, so a damaged one is simply made again.
 """
 
+import datetime
 import errno
 import hashlib
 import itertools
@@ -40,6 +41,10 @@ class RecordFiles:
     def __iter__(self) -> Iterator[Record]:
         return self._reader.read(self._names)
 
+    @property
+    def has_pipe(self) -> bool:
+        return any(isinstance(source, Path) and not source.is_file() for source in self._reader.sources(self._names))
+
     def identity(self) -> list[Any] | None:
         """None if a source can be read only once, as a pipe or a hub dataset can."""
         identity: list[Any] = [self._reader.format, self._reader.encoding]
@@ -51,17 +56,19 @@ class RecordFiles:
         return identity
 
 
-def prepare(records: Iterable[Any], tokenizer: Any, limit: int | None, ignore_fields: Collection[str]) -> TokenStore:
+def prepare(
+    records: Iterable[Any], tokenizer: Any, limit: int | None, ignore_fields: Collection[str], date: datetime.date
+) -> TokenStore:
     """The records' tokens: from the cache, or into it. Less than a chunk of records from Python stays in memory."""
     report = Report()
     chunks = read_chunks(rows_of(records), ignore_fields, report)
 
     def parts_of(chunks: Iterable[bytes]) -> Iterator[TokenStore]:
-        return _with_progress(tokenize_chunks(chunks, tokenizer, limit, report))
+        return _with_progress(tokenize_chunks(chunks, tokenizer, limit, date, report))
 
     if isinstance(records, RecordFiles) and (identity := records.identity()) is not None:
         name = _entry_name(identity, tokenizer, limit, ignore_fields)
-        return _cached(name, lambda: parts_of(_of_unchanged(chunks, records, identity)), report)
+        return _cached(name, date, lambda: parts_of(_of_unchanged(chunks, records, identity)), report)
 
     first = next(chunks, b"")
     if len(first) < CHUNK_BYTES:
@@ -74,7 +81,7 @@ def prepare(records: Iterable[Any], tokenizer: Any, limit: int | None, ignore_fi
             sizes.append(waiting.write(chunk))
         waiting.seek(0)
         name = _entry_name([digest.hexdigest(), report.sources, report.unused], tokenizer, limit, ignore_fields)
-        return _cached(name, lambda: parts_of(map(waiting.read, sizes)), report)
+        return _cached(name, date, lambda: parts_of(map(waiting.read, sizes)), report)
 
 
 def _of_unchanged(chunks: Iterator[bytes], files: RecordFiles, identity: list[Any]) -> Iterator[bytes]:
@@ -103,11 +110,14 @@ def _entry_name(data: list[Any], tokenizer: Any, limit: int | None, ignore_field
     return f"v{VERSION}-{digest.hexdigest()[:40]}"
 
 
-def _cached(name: str, make_parts: Callable[[], Iterator[TokenStore]], report: Report) -> TokenStore:
+def _cached(
+    name: str, date: datetime.date, make_parts: Callable[[], Iterator[TokenStore]], report: Report
+) -> TokenStore:
     folder = cache_folder("records")
-    path = folder / f"{name}.tokens"
+    # Only tokenising shows whether any record depends on the date.
+    undated, dated = folder / f"{name}.tokens", folder / f"{name}.{date}.tokens"
     _remove_abandoned(folder)
-    if is_whole(path):
+    if path := next(filter(is_whole, (undated, dated)), None):
         return map_store(path)
     partial = folder / f"{name}.partial"
     with ExitStack() as stack:
@@ -120,14 +130,16 @@ def _cached(name: str, make_parts: Callable[[], Iterator[TokenStore]], report: R
             warnings.warn(f"The tokens stay in memory, and are not cached: {error}. {advice}.", stacklevel=4)
             return TokenStore.joined(make_parts(), report)
         stack.callback(partial.unlink, missing_ok=True)
-        if not is_whole(path):  # else another rank made it while this one waited
-            try:
-                write_store(partial, make_parts(), report)
-            except OSError as error:
-                if error.errno != errno.ENOSPC:
-                    raise
-                raise OSError(f"There is no room for the tokens in {folder}. Empty it, or set OSLO_CACHE.") from None
-            os.replace(partial, path)
+        if path := next(filter(is_whole, (undated, dated)), None):  # another rank made it while this one waited
+            return map_store(path)
+        try:
+            write_store(partial, make_parts(), report)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise OSError(f"There is no room for the tokens in {folder}. Empty it, or set OSLO_CACHE.") from None
+        path = dated if report.date else undated
+        os.replace(partial, path)
         return map_store(path)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from oslo.data.forms import IGNORED
 
-VERSION = 1  # of the file. Raise it as well whenever the same records would get other tokens or labels.
+VERSION = 2  # of the file. Raise it as well whenever the same records would get other tokens or labels.
 _TOKEN = np.dtype("<i4")
 ROW = np.dtype(
     [
@@ -28,6 +28,7 @@ ROW = np.dtype(
         ("largest", "<i4"),  # of its tokens and their labels
         ("source", "<i4"),  # in Report.sources
         ("number", "<i8"),  # of its line or row there
+        ("part", "<i4"),  # which of its record's sequences it is, from 0
         ("digest", "<u8"),
         ("is_cut", "?"),
     ]
@@ -45,17 +46,19 @@ class Report:
     unused: Counter[str] = field(default_factory=Counter)  # by the field's name
     remarks: Counter[str] = field(default_factory=Counter)
     stop_tokens: list[int] = field(default_factory=list)
+    date: str | None = None  # in ISO form, if a chat template read it
 
     def add(self, other: "Report") -> None:
         self.unused.update(other.unused)
         self.remarks.update(other.remarks)
         self.stop_tokens = sorted({*self.stop_tokens, *other.stop_tokens})
+        self.date = self.date or other.date
 
 
 @dataclass
 class TokenStore:
     tokens: np.ndarray  # (tokens, 2): each id beside its label
-    rows: np.ndarray  # a ROW for each record
+    rows: np.ndarray  # a ROW for each sequence
     report: Report
     path: Path | None = None  # from which other processes of this machine can map it
 
@@ -150,7 +153,7 @@ def map_store(path: Path) -> TokenStore:
         data, np.cumsum([token_count * 2 * _TOKEN.itemsize, row_count * ROW.itemsize, report_size])
     )
     stored = json.loads(text.tobytes())
-    report = Report(stored["sources"], Counter(stored["unused"]), Counter(stored["remarks"]), stored["stop_tokens"])
+    report = Report(**stored | {name: Counter(stored[name]) for name in ("unused", "remarks")})
     return TokenStore(tokens.view(_TOKEN).reshape(-1, 2), rows.view(ROW), report, path)
 
 

@@ -5,12 +5,15 @@ gets the tokens that it has by itself, as it will when someone prompts the model
 after the prompt, which for many tokenizers are not those that it has alone.
 """
 
+import datetime
+import itertools
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence, Set
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from oslo.data.chat_sequences import sequences_of
 from oslo.data.chat_spans import ChatRenderer, Rendered, moved
 from oslo.data.forms import IGNORED, Completion, Example, Tokens
 from oslo.data.messages import Chat
@@ -24,11 +27,14 @@ _MESSAGES_AS_TEXT = "are trained as plain text, though they look like messages. 
 
 
 class Tokenized(NamedTuple):
+    """One sequence. An example gives one, and a chat may give several."""
+
     ids: list[int]  # may end early, but only beyond the limit
     labels: list[int] | int
     stop_tokens: Set[int] = frozenset()
     remarks: Set[str] = frozenset()
     unused: Set[str] = frozenset()
+    date: datetime.date | None = None  # that its chat template read
 
 
 class BadExample(ValueError):
@@ -43,12 +49,12 @@ class _Encoded(NamedTuple):
 
 
 class ExampleTokenizer:
-    """`limit` is the most tokens of an example that will be used."""
+    """`limit` is the most tokens of an example that will be used, and `date` what a chat template takes for today."""
 
-    def __init__(self, tokenizer: Any, limit: int | None = None) -> None:
+    def __init__(self, tokenizer: Any, limit: int | None = None, date: datetime.date | None = None) -> None:
         self.tokenizer = tokenizer
         self._limit = limit
-        self._chats = ChatRenderer(tokenizer)
+        self._chats = ChatRenderer(tokenizer, date)
         self._start: list[int] = []
         self._end: list[int] = []
         if tokenizer is not None:
@@ -57,43 +63,51 @@ class ExampleTokenizer:
             self._start = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def __call__(self, examples: Sequence[Example]) -> list[Tokenized]:
-        """Raises BadExample."""
+    def __call__(self, examples: Sequence[Example]) -> list[list[Tokenized]]:
+        """The sequences of each example. Raises BadExample."""
         chats = {}
         for index, example in enumerate(examples):
             try:
                 if self.tokenizer is None and not isinstance(example, Tokens):
                     raise ValueError("it has no tokens, and there is no tokenizer to make them. Give one.")
                 if isinstance(example, Chat):
-                    chats[index] = self._chats.render(example)
+                    chats[index] = sequences_of(example, self._chats, self._is_too_long)
             except ValueError as error:
                 raise BadExample(index, str(error)) from None
         completions = [example for example in examples if isinstance(example, Completion)]
-        chat_tokens = iter(self._encode_batch([chat.text for chat in chats.values()], with_offsets=True))
+        sequences = itertools.chain.from_iterable(chats.values())
+        chat_tokens = iter(self._encode_batch([sequence.text for sequence in sequences], with_offsets=True))
         prompts = iter(self._encode_batch([completion.prompt for completion in completions]))
         wholes = iter(self._encode_batch([completion.prompt + completion.answer for completion in completions]))
 
         results = []
         for index, example in enumerate(examples):
             if isinstance(example, Tokens):
-                results.append(Tokenized(example.ids, example.labels))
+                results.append([Tokenized(example.ids, example.labels)])
             elif isinstance(example, Completion):
-                results.append(self._completion(example, next(prompts).ids, next(wholes).ids))
+                results.append([self._completion(example, next(prompts).ids, next(wholes).ids)])
             else:
-                results.append(self._chat(chats[index], next(chat_tokens)))
+                results.append([self._chat(sequence, next(chat_tokens)) for sequence in chats[index]])
         return results
 
     def with_images(
         self, chat: Chat, parts: Mapping[int, list[Any]], marker: str, expansions: Sequence[str]
-    ) -> tuple[Tokenized, list[range]]:
-        """Tokenises a chat with images, and gives the tokens of each.
+    ) -> list[tuple[Tokenized, list[range]]]:
+        """The sequences of a chat with images, each with the tokens of those images that come before its end.
 
         Args:
             parts: the contents of the messages that have images, by index.
             marker: what the chat template writes for an image.
             expansions: for each image, the text that takes the marker's place.
         """
-        rendered = self._chats.render_with_parts(chat, parts)
+        results = []
+        for sequence in sequences_of(chat, self._chats, self._is_too_long):
+            own = {index: content for index, content in parts.items() if index < len(sequence.chat.messages)}
+            count = sum(part["type"] == "image" for content in own.values() for part in content)
+            results.append(self._expanded(self._chats.with_parts(sequence, own), marker, expansions[:count]))
+        return results
+
+    def _expanded(self, rendered: Rendered, marker: str, expansions: Sequence[str]) -> tuple[Tokenized, list[range]]:
         text, *after_markers = rendered.text.split(marker)
         if len(after_markers) != len(expansions):
             raise ValueError(
@@ -149,7 +163,11 @@ class ExampleTokenizer:
                 break
             labels[first:last] = ids[first:last]
         stop_tokens = {token for stop in chat.stops if (token := self._chats.token_of(stop)) is not None}
-        return Tokenized(ids, labels, stop_tokens, chat.remarks, chat.unused)
+        return Tokenized(ids, labels, stop_tokens, chat.remarks, chat.unused, chat.date)
+
+    def _is_too_long(self, prompt: str) -> bool:
+        """It may miss one, which only costs time. So a text is not tokenised if it is likely to fit."""
+        return self._limit is not None and len(prompt) > 2 * self._limit and len(self._encode(prompt)) >= self._limit
 
     def _tokens_before(self, text: str, ids: list[int]) -> int:
         """For a tokenizer that gives no offsets: how many of the tokens lie wholly within the text."""

@@ -16,20 +16,26 @@ from oslo.training.building import length_limit
 from oslo.training.config import TrainConfig
 from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.loader import Collate, ParallelDataLoader, pad, pad_token_of
+from oslo.training.data.parts import truncated_and_dropped
 from oslo.training.data.tokenizing import ExampleTokenizer
 from oslo.training.data.vocabulary import VocabularyCheck
 from oslo.training.loss import Targets
 from oslo.training.reporting.metrics import AccuracyMetric, BaseMetric, DecodeMetric, LossMetric, PPLMetric
 from oslo.training.reporting.prompting import evaluating, generation_settings, prompt_room, prompts_and_answers
 
+# What did not fit. Each is in an evaluator's result unless it is zero.
+COUNTS = ("truncated_records", "dropped_records", "shortened_prompts", "targets_over_max_new_tokens")
+
 
 class Evaluator:
     """Scores a model on a dataset. Subclass it with `eval_fn`, whose results go to the metrics.
 
-    Call `eval` on every rank.
+    Call `eval` on every rank. Beside the metrics, its result counts any records that did not fit, as
+    `truncated_records` and `dropped_records`.
     """
 
     _scores_labels = False  # whether the model gets the labels, which must then be among its classes
+    _prompts = False  # whether it asks for each record's last answer
 
     def __init__(
         self,
@@ -45,9 +51,9 @@ class Evaluator:
         self.collate_fn = collate_fn
         self.tokenizer: Any = getattr(dataset, "tokenizer", None) if tokenizer is None else tokenizer
         self.metrics = dict(self.default_metrics() if metrics is None else metrics)
-        self.dataset = (
-            dataset.within(length_limit(config, model)) if isinstance(dataset, DatasetForTraining) else dataset
-        )
+        if isinstance(dataset, DatasetForTraining):
+            dataset = (dataset.last_sequences() if self._prompts else dataset).within(length_limit(config, model))
+        self.dataset = dataset
         if not len(self.dataset):
             raise ValueError(f"The dataset of {type(self).__name__} has no record with a target within max_seq_len.")
 
@@ -79,11 +85,17 @@ class Evaluator:
                 result = self.eval_fn(batch)  # even if it does not count, since ZeRO 3 needs every replica
                 results.append(result if counts else None)
         in_order = [result for turn in zip(*all_gather_objects(results, mesh.data), strict=True) for result in turn]
+        counted = list(filter(None, in_order))
         for metric in self.metrics.values():
             metric.reset()
-            for result in filter(None, in_order):
+            for result in counted:
                 metric.update(result)
-        return {name: metric.get_metric() for name, metric in self.metrics.items()}
+        return {name: metric.get_metric() for name, metric in self.metrics.items()} | self._counts(counted)
+
+    def _counts(self, results: list[dict[str, Any]]) -> dict[str, int]:
+        counts = {name: sum(result.get(name, 0) for result in results) for name in COUNTS}
+        counts["truncated_records"], counts["dropped_records"] = truncated_and_dropped(self.dataset)
+        return {name: count for name, count in counts.items() if count}
 
 
 class EvaluatorForPerplexity(Evaluator):
@@ -105,6 +117,8 @@ class EvaluatorForPerplexity(Evaluator):
 class EvaluatorForGeneration(Evaluator):
     """Continues each record's prompt. Gives its metrics lists of text: `prompt`, `pred` and `target`."""
 
+    _prompts = True
+
     def __init__(
         self, *args: Any, generation_config: GenerationConfig | Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
@@ -121,18 +135,24 @@ class EvaluatorForGeneration(Evaluator):
     def eval_fn(self, batch: dict[str, Any]) -> dict[str, Any]:
         if self.model.config.is_encoder_decoder:
             inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
-            start = 0
+            start = shortened = 0
             prompts = batch["input_ids"].tolist()
             answers = [row[row != IGNORED].tolist() for row in batch["labels"]]
         else:
             prompts, answers = self._prompts_and_answers(batch)
             inputs = pad([{"input_ids": one[-self._room :]} for one in prompts], self._settings["pad_token_id"], "left")
             start = inputs["input_ids"].shape[1]
+            shortened = sum(len(prompt) > self._room for prompt in prompts)
         generated = self.model.generate(**inputs, **self._settings)[:, start:].tolist()
         texts = {"prompt": prompts, "pred": generated, "target": answers}
-        return {
+        decoded = {
             name: [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows] for name, rows in texts.items()
         }
+        return decoded | {"shortened_prompts": shortened, "targets_over_max_new_tokens": self._too_long(answers)}
+
+    def _too_long(self, answers: list[list[int]]) -> int:
+        """How many no prediction could equal. It would not need the token that ends one."""
+        return sum(len(answer) - 1 > self._settings["max_new_tokens"] for answer in answers)
 
 
 class EvaluatorForClassification(Evaluator):
@@ -141,6 +161,8 @@ class EvaluatorForClassification(Evaluator):
     For a model with a classification head, those are class numbers. A language model takes `choices`, and predicts the
     one that is likeliest after each record's prompt. The record's output is the target.
     """
+
+    _prompts = True
 
     def __init__(self, *args: Any, choices: Sequence[str] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -162,12 +184,15 @@ class EvaluatorForClassification(Evaluator):
         tokenizer, continuation = self.tokenizer, ExampleTokenizer(self.tokenizer).continuation
         prompts, answers = self._prompts_and_answers(batch)
         scores = []
+        shortened = set()
         for choice in self.choices:
             rows = []
-            for prompt in prompts:
+            for index, prompt in enumerate(prompts):
                 before = tokenizer.decode(prompt[-8:])
                 ids = continuation(before, tokenizer(before, add_special_tokens=False)["input_ids"], choice)
                 kept = prompt[-prompt_room(self.model, len(ids)) :]
+                if len(kept) < len(prompt):
+                    shortened.add(index)
                 rows.append({"input_ids": kept + ids, "labels": [IGNORED] * len(kept) + ids})
             inputs = pad(rows, pad_token_of(self.model.config))
             labels = inputs.pop("labels")[:, 1:]
@@ -176,4 +201,5 @@ class EvaluatorForClassification(Evaluator):
             chosen = logits[scored.to(logits.device)].float().log_softmax(-1).cpu().gather(1, labels[scored, None])
             scores.append(torch.zeros(scored.shape).masked_scatter(scored, chosen).sum(1))
         targets = [tokenizer.decode(answer, skip_special_tokens=True) for answer in answers]
-        return {"pred": [self.choices[index] for index in torch.stack(scores).argmax(0)], "target": targets}
+        predicted = [self.choices[index] for index in torch.stack(scores).argmax(0)]
+        return {"pred": predicted, "target": targets, "shortened_prompts": len(shortened)}

@@ -117,7 +117,8 @@ class Logs:
     def after_evaluation(self, results: dict[str, Any]) -> None:
         values = {name: value for one in self._monitors for name, value in one.after_evaluation(results).items()}
         self._write(self._state.step, values)
-        if figures := [f"{name} {value:.4f}" for name, value in plain(results).items() if is_number(value)]:
+        numbers = {name: value for name, value in plain(results).items() if is_number(value)}
+        if figures := [f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in numbers.items()]:
             show(f"Evaluation at step {self._state.step}: {', '.join(figures)}")
         self._bar.unpause()  # or the evaluation would count as a slow step
 

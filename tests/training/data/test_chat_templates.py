@@ -8,6 +8,7 @@ import json
 import random
 import re
 
+import numpy as np
 import pytest
 from jinja2 import TemplateError
 
@@ -34,6 +35,8 @@ EVERY = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) f
 WANT_PARTS = ("idefics", "llava_next", "smolvlm.", "smolvlm_training")
 # These twins leave a part of the turn untrained that the generation prompt does not supply, so oslo trains more.
 NARROWER_TWINS = ("deepseekv4", "qwen3_5_nothink")
+# With these, a turn may follow its generation prompt in no text that they write. test_turns.py has such chats.
+JOINED = ("deepseek_r1_distill", "deepseekv3", "gptoss", "olmo3_think")
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 CONVERSATIONS = {
@@ -83,7 +86,7 @@ def reference(name, record):
 
 
 def compare(name, records):
-    """Returns the marked text of each record that the template takes, and how many had a mask to compare with."""
+    """Returns the marked texts of each record that the template takes, and how many had a mask to compare with."""
     tokenizer, texts, masks = tokenizer_with(name), [], 0
     bare_call = reference(name, record_of(CONVERSATIONS["a bare call"][:2]))
     writes_calls = bare_call is not None and "Tromsø" in tokenizer.decode(bare_call[0])
@@ -95,29 +98,51 @@ def compare(name, records):
         elif found := reference(name, record):
             cases.append((record, found))
     dataset = DatasetForTraining([record for record, _ in cases], tokenizer)
-    for item, (record, (ids, mask)) in zip(dataset, cases, strict=True):
-        own_ids, own_mask = item["input_ids"].tolist(), (item["labels"] != -100).tolist()
-        texts.append(marked(own_ids, own_mask, tokenizer))
-        # GLM's turns end where the next role begins, so a last turn gets that marker.
-        gets_stop = name.startswith("glm") and mask is None and record["messages"][-1]["role"] == "assistant"
-        assert (own_ids[:-1] if gets_stop else own_ids) == ids
-        if mask is None and f"{name}_training" in TEMPLATES and not name.startswith(NARROWER_TWINS):
-            twin_ids, twin_mask = reference(f"{name}_training", record) or (None, None)
-            mask = twin_mask if twin_ids == own_ids else None
-        if mask is not None:
-            masks += 1
-            assert texts[-1] == marked(own_ids, mask, tokenizer)
+    for number, (record, _) in enumerate(cases):
+        items = [dataset[index] for index in np.flatnonzero(dataset.record_numbers == number)]
+        masks += sum(compare_item(name, record, item, len(items) > 1) for item in items)
+        texts.append([marked(item["input_ids"], item["labels"] != -100, tokenizer) for item in items])
     return texts, masks
+
+
+def compare_item(name, record, item, is_divided):
+    """It is the template's text for the chat up to some turn. Returns whether there was a mask to compare with."""
+    tokenizer, messages = tokenizer_with(name), record["messages"]
+    own_ids, own_mask = item["input_ids"].tolist(), (item["labels"] != -100).tolist()
+    for end in range(len(messages), 0, -1):
+        part = record | {"messages": messages[:end]}
+        ids, mask = reference(name, part) or (None, None)
+        # GLM's turns end where the next role begins, so a last turn gets that marker.
+        gets_stop = name.startswith("glm") and mask is None and messages[end - 1]["role"] == "assistant"
+        if (own_ids[:-1] if gets_stop else own_ids) == ids:
+            break
+    else:
+        has_reasoning = any("reasoning_content" in one or "</think>" in one["content"] for one in messages)
+        assert name.startswith(JOINED) and (has_reasoning or record["tools"])
+        return False
+    assert is_divided or all(message["role"] != "assistant" for message in messages[end:])
+    if mask is None and f"{name}_training" in TEMPLATES and not name.startswith(NARROWER_TWINS):
+        twin_ids, twin_mask = reference(f"{name}_training", part) or (None, None)
+        mask = twin_mask if twin_ids == own_ids else None
+    if mask is None:
+        return False
+    if is_divided:  # the turns that an earlier sequence has trained
+        earlier = [place for place in range(own_mask.index(True)) if not mask[place]][-1]
+        mask = [False] * earlier + mask[earlier:]
+    assert marked(own_ids, own_mask, tokenizer) == marked(own_ids, mask, tokenizer)
+    return True
 
 
 @pytest.mark.parametrize("name", EVERY)
 def test_tokens_and_spans_are_the_references(name):
     texts, masks = compare(name, list(map(record_of, CONVERSATIONS.values())))
     assert len(texts) >= (6 if name in WITH_TOOLS else 3) and (masks or name not in QUICK)
-    for text in texts:
-        untrained = re.sub("⟦.*?⟧", "", text, flags=re.DOTALL)
-        assert not re.search(r"I Norge|Four|Seven|Wait\.|Tromsø|It snows", untrained)
-        assert all(word in untrained for word in ("Hvor er", "And 3?", "Weather?", "Snow") if word in text)
+    for sequences in texts:
+        text = "".join(sequences)
+        trained = "".join(re.findall("⟦(.*?)⟧", text, flags=re.DOTALL))
+        for word in ("I Norge", "Four", "Seven", "Wait.", "Tromsø", "It snows"):
+            assert trained.count(word) == (word in text) and (len(sequences) > 1 or text.count(word) <= 1)
+        assert not re.search(r"Hvor er|And 3\?|Weather\?|Snow", trained)
 
 
 TEXTS = ["yes", "yes", " yes ", "\n\nA list:\n- a\n", "assistant", "user\n", "日本語 🙂", '{"a": "b\\n"}', "a  b", "0"]

@@ -264,8 +264,6 @@ def test_other_fields_are_named_and_stop_nothing(qwen3):
 @pytest.mark.parametrize(
     ("name", "messages", "words"),
     [
-        ("qwen3", [CHAT[0], assistant("<think>Greet.</think>Hello"), *CHAT[2:]], 'lose reasoning.*"weight": 0'),
-        ("qwen3", [*REASONED["messages"], *CHAT[2:]], "lose reasoning.*chat_template"),
         ("smollm2", REASONED["messages"], "lose reasoning"),
         ("llama3_1", TOOL_CHAT, "lose text of an assistant's"),
         ("gptoss", [CHAT[0], assistant("", tool_calls=TOOL_CHAT[1]["tool_calls"] * 2)], "lose tool calls"),

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import transformers
+from torch.utils.data import ConcatDataset, Subset
 
 import oslo
 from oslo.training import (
@@ -17,6 +18,8 @@ from oslo.training import (
     TrainConfig,
     Trainer,
 )
+from oslo.training.checkpoints.retention import Retention
+from oslo.training.state import TrainerState
 from tests.support import models
 from tests.support.models import Layout
 from tests.support.training import GPT2, records, zero
@@ -110,3 +113,35 @@ def test_a_classifiers_accuracy(ranks):
     model = models.plain(CLASSIFIER).eval()
     right = sum(model(row["tokens"][None]).logits.argmax().item() == row["labels"] for row in LABELLED)
     assert 0 < right < 9 and ranks.run(4, accuracy) == [{"accuracy": right / 9}] * 4
+
+
+def results_over_the_limit(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model, config = oslo.parallelize(lively(folder)), TrainConfig(max_seq_len=62, report_to=[], save_per_n_steps=1)
+    fits, long_prompt = PAIRS[0], {"input": " a" * 100, "output": " yes"}
+    data = DatasetForTraining([fits, long_prompt, {"input": " a" * 55, "output": " no" * 20}], tokenizer)
+    generation = EvaluatorForGeneration(model, config, data, generation_config={"max_new_tokens": 10})
+    evaluators = [EvaluatorForPerplexity(model, config, data), generation]
+    wrapped = ConcatDataset([Subset(data.within(62), [1]), data.within(62)])
+    return [
+        *(evaluator.eval() for evaluator in evaluators),
+        EvaluatorForClassification(model, config, data, choices=[" yes", " no" * 12]).eval(),
+        EvaluatorForGeneration(model, config, data[:1], generation_config={"max_new_tokens": 1}).eval(),
+        EvaluatorForPerplexity(model, config, wrapped).eval(),
+        Trainer(model, config, evaluators=evaluators).eval(),
+    ]
+
+
+def test_what_does_not_fit_is_counted_in_the_result(ranks, small_gpt2):
+    (results,) = ranks.run(1, results_over_the_limit, small_gpt2)
+    counts = [{name: value for name, value in result.items() if type(value) is int} for result in results]
+    cut = {"truncated_records": 1, "dropped_records": 1}
+    prompted = cut | {"shortened_prompts": 1}
+    assert counts[:4] == [cut, prompted, prompted, {"targets_over_max_new_tokens": 1}]
+    assert counts[4] == {"truncated_records": 2, "dropped_records": 1}
+    assert counts[5] == {f"{name}_{n}": 1 for n, names in enumerate([cut, prompted], 1) for name in names}
+
+
+def test_a_count_never_decides_which_checkpoint_is_best():
+    retention = Retention(TrainConfig(save_per_n_steps=1), TrainerState(step=1), [])
+    assert retention.score({"decode": ["a"], "truncated_records_1": 2, "loss": 0.5}) == 0.5
