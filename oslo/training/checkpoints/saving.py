@@ -18,7 +18,7 @@ import torch
 from oslo.checkpoint import optimizer_state
 from oslo.checkpoint.folder import sync
 from oslo.checkpoint.save import ModelSave, check_that_all_ranks_save, save_shards
-from oslo.checkpoint.shares import Held
+from oslo.checkpoint.source_weights import Held
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
