@@ -1,17 +1,19 @@
 """Checks, before any worker starts, that an adapter can run beside others on one base."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from transformers.utils import ADAPTER_CONFIG_NAME
+
 from oslo.adapters.base import arguments_for_base
 from oslo.adapters.record import FILE, LOCATION, BaseRecord
+from oslo.checkpoint.hub import locate
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.source import locate
+from oslo.checkpoint.source import ADAPTER_WEIGHTS, first_file
+from oslo.serving.model_files import Place
 
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # With any value of these, a layer computes its own output plus `scaling * B(A(x))`.
 PLAIN_OPTIONS = frozenset(
     [
@@ -30,12 +32,11 @@ _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
 _UNSET: tuple[Any, ...] = (None, False, [])  # which any other option must be, even one that peft has yet to add
 
 
-def check_adapter(name: str, folder: str) -> None:
-    config_file = locate(folder, "adapter_config.json", {})
-    weights_file = next(filter(None, (locate(folder, file, {}) for file in _WEIGHT_FILES)), None)
-    if config_file is None or weights_file is None:
-        raise ValueError(f"adapters.{name} is {folder}, which has no adapter_config.json with its weights.")
-    config = json.loads(Path(config_file).read_bytes())
+def check_adapter(name: str, place: Place) -> None:
+    config = place.read_json(ADAPTER_CONFIG_NAME)
+    weights_file = first_file(place.source, ADAPTER_WEIGHTS, place.hub)
+    if config is None or weights_file is None:
+        raise ValueError(f"adapters.{name} is {place.source}, which has no {ADAPTER_CONFIG_NAME} with its weights.")
 
     obstacles = [
         f"{option}={value!r}" if option in _PLAIN_VALUES else option
@@ -49,20 +50,20 @@ def check_adapter(name: str, folder: str) -> None:
     if obstacles:
         raise ValueError(
             f"Only plain LoRA on linear layers can share a base, and adapters.{name} has {obstacles[0]}. "
-            f"Serve it alone: oslo serve {folder}"
+            f"Serve it alone: oslo serve {place.source}"
         )
 
 
-def check_base(name: str, folder: str, base: str, model_args: Mapping[str, Any]) -> None:
+def check_base(name: str, place: Place, base: str, model_args: Mapping[str, Any]) -> None:
     """Refuses an adapter whose record shows that it was trained on other weights than those of `base`."""
-    record_file = locate(folder, FILE, {})
+    record_file = locate(place.source, FILE, place.hub)
     changed_base = BaseRecord.read(Path(record_file)).changed_base if record_file else None
     if changed_base and os.path.realpath(changed_base) == os.path.realpath(base):
         raise ValueError(
             f"adapters.{name} was trained after another adapter had been merged into {changed_base}. "
             "Save that merged model, and serve it as the base."
         )
-    trained_with = arguments_for_base(folder, model_args, base)
+    trained_with = arguments_for_base(place.source, model_args, base)
     for argument in LOCATION:
         value = trained_with.get(argument)
         if value and argument not in model_args and (argument, value) != ("revision", "main"):

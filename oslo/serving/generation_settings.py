@@ -1,17 +1,12 @@
 """What the server does with each field of a model's generation config: it is honoured, has no effect, or is refused."""
 
-import json
-from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from oslo.checkpoint.generation import stop_tokens
-from oslo.checkpoint.source import locate
 from oslo.serving import processors
 from oslo.serving.request import Request
 
@@ -60,18 +55,6 @@ REFUSED_UNLESS: dict[str, tuple[Any, ...]] = {
     "token_healing": (False,),
     "watermarking_config": (),
 }
-
-
-def override(config: GenerationConfig, changes: Mapping[str, Any]) -> None:
-    for name, value in changes.items():
-        setattr(config, name, value)
-
-
-def stored_in(source: str, hub: dict[str, Any]) -> dict[str, Any]:
-    """The fields that a model's or an adapter's own file sets."""
-    path = locate(source, GENERATION_CONFIG_NAME, hub)
-    fields = vars(GenerationConfig.from_dict(json.loads(Path(path).read_bytes()))) if path else {}
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def check(config: GenerationConfig, vocabulary: int) -> None:

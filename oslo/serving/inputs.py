@@ -94,7 +94,7 @@ def chat(served: Served, asked: protocol.ChatRequest) -> Generation:
     if variant.end_of_turn is not None and variant.end_of_turn not in end_tokens:
         end_tokens += (variant.end_of_turn,)
     top_logprobs = asked.top_logprobs if asked.logprobs else None
-    rules = processors.rules_of(served.generation_configs[variant.adapter], chat_prompt.grammar is not None)
+    rules = processors.rules_of(served.generation_config_of(variant.adapter), chat_prompt.grammar is not None)
     first = dataclasses.replace(
         first, end_tokens=end_tokens, grammar=chat_prompt.grammar, top_logprobs=top_logprobs, rules=rules
     )
@@ -142,7 +142,7 @@ def _named_in(stops: list[str], texts: dict[int, str]) -> dict[int, str]:
 
 def _end_strings(served: Served, request: Request, before: Sequence[int]) -> EndStrings | None:
     """None under a schema, whose value they would cut."""
-    strings = generation_settings.stop_strings(served.generation_configs[request.adapter])
+    strings = generation_settings.stop_strings(served.generation_config_of(request.adapter))
     return EndStrings(strings, served.tokenizer, before) if strings and request.grammar is None else None
 
 
@@ -163,7 +163,7 @@ def _request(
     if not all(key.isdecimal() and len(key) < 10 and int(key) < served.vocabulary for key in asked.logit_bias):
         raise ApiError(f"The keys of logit_bias must be tokens, from 0 to {served.vocabulary - 1}.", "logit_bias")
     adapter = served.variant(asked).adapter
-    own = served.generation_configs[adapter]
+    own = served.generation_config_of(adapter)
     if max_tokens is None:
         max_tokens = min(room, _own_max_tokens(own, 1 if served.is_encoder_decoder else len(prompt)) or default_tokens)
 

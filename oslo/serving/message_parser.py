@@ -6,7 +6,7 @@ import string
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import regex
+import regex  # type: ignore[import-untyped]
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.content_parsers import TYPED_STRUCTURED_PARSERS
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField, load_response_template

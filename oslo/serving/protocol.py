@@ -52,7 +52,7 @@ class _Strict(BaseModel):
         if "tool_choice" not in cls.model_fields and given.get("tool_choice") == "none":
             given = given | {"tool_choice": None}
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        kept = {}
+        kept: dict[str, Any] = {}
         for key, value in given.items():
             if key in cls.ignored or _is_neutral(key, value):
                 continue
@@ -89,7 +89,7 @@ class ModelRequest(_Strict):
 
     model: str | None = None
     user: str | None = None
-    prompt_cache_key: str | None = Field(None, max_length=1024)
+    prompt_cache_key: str | None = Field(default=None, max_length=1024)
 
 
 class StreamOptions(_Strict):

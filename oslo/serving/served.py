@@ -1,32 +1,27 @@
 """What the server's own process knows of the model, which is all but its weights."""
 
 import functools
-import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
 
 import oslo
-from oslo.adapters.base import arguments_for_base
-from oslo.checkpoint.source import locate, naming_what_is_missing, read_tokenizer
 from oslo.data.template_source import read_chat_template
 from oslo.modeling import build, deployed
+from oslo.modeling.configs import read_config
 from oslo.quantization.config import with_quantization
 from oslo.serving import generation_settings, protocol, worker
 from oslo.serving.adapter_folders import check_adapter, check_base
 from oslo.serving.chat import ChatFormat
 from oslo.serving.config import DeployConfig
-from oslo.serving.embedding_recipe import EmbeddingRecipe, read_recipe
+from oslo.serving.embedding_recipe import EmbeddingRecipe
 from oslo.serving.errors import ApiError
 from oslo.serving.grammar import Constraints
 from oslo.serving.logprobs import LogprobWriter
+from oslo.serving.model_files import ModelFiles, Place
 from oslo.workers.group import packed
-
-Hub = dict[str, Any]  # the options with which files are found
 
 _LONGEST = 4096  # tokens, for a model that states no limit
 
@@ -46,30 +41,27 @@ class Served:
         if not config.model:
             raise ValueError("Give a model, or a config file that has one.")
         self.name = config.name or config.model
-        hub = {key: value for key, value in config.model_args.items() if key in build.HUB_OPTIONS}
-        source, adapter = _source(config.model, hub)
-        model_args = arguments_for_base(adapter, config.model_args) if adapter else config.model_args
-        base_hub = {key: value for key, value in model_args.items() if key in build.HUB_OPTIONS}
-        model_config = build.read_config(source, base_hub, model_args.get("variant"), {})[0]
+        files = ModelFiles(config)
+        source = files.base.source
+        model_config = read_config(*files.base, files.model_args.get("variant"), {})[0]
         dtype = model_config.dtype if config.dtype == "auto" else config.dtype
-        model_args = with_quantization(model_args, config.quantization, dtype)
+        model_args = with_quantization(files.model_args, config.quantization, dtype)
         auto = _auto_class(model_config, config.service_type)
-        places = [(adapter, _anywhere(hub)), (source, base_hub)] if adapter else [(source, base_hub)]
-        self.tokenizer = _tokenizer(config, hub, places)
+        self.tokenizer = files.tokenizer()
         if config.chat_template:
             self.tokenizer.chat_template = read_chat_template(config.chat_template)
         self.special_tokens = _special_tokens(self.tokenizer)
         base = Variant(self.name, None, ChatFormat(self.tokenizer), self.tokenizer.eos_token_id)
         self._by_name = {None: base, config.model: base, self.name: base}
-        for name, folder in config.adapters.items():
-            self._by_name[name] = self._adapter_variant(name, folder, keeps_template=bool(config.chat_template))
-            if not adapter:  # on a model that is itself an adapter, the base is no longer the one in any record
-                check_base(name, folder, source, model_args)
+        adapters = {name: files.elsewhere(given) for name, given in config.adapters.items()}
+        for name, place in adapters.items():
+            check_adapter(name, place)
+            if files.adapter is None:  # on a model that is itself an adapter, the base is not the one in any record
+                check_base(name, place, source, model_args)
+            self._by_name[name] = self._adapter_variant(name, place, keeps_template=bool(config.chat_template))
         self.names = [self.name, *config.adapters]
         self.routes = self._routes(auto, config.service_type)
-        self.recipe = (
-            _recipe(places, self.tokenizer, config.pooling) if "embedding" in self.routes else EmbeddingRecipe()
-        )
+        self.recipe = files.embedding_recipe(self.tokenizer) if "embedding" in self.routes else EmbeddingRecipe()
         self.is_encoder_decoder = model_config.is_encoder_decoder
         text = build.outline(auto._class_for, source, model_args).config.get_text_config()  # with the overrides
         self.vocabulary = text.vocab_size
@@ -77,29 +69,37 @@ class Served:
         self.width = self.recipe.dimensions or getattr(text, "hidden_size", None)  # of an embedding
         self.most_embedded_tokens = config.max_context or self.recipe.most_tokens or self.context
         self.generates = self.routes != {"embedding"}
-        if self.generates:
-            _check_generation_config(config, source, model_args, self.vocabulary)
-        # These two are known once a replica has loaded the model.
-        self.generation_configs = {name: transformers.GenerationConfig() for name in (None, *config.adapters)}
+        if self.generates:  # the workers check theirs too, but only after the wait for the weights
+            generation_settings.check(files.generation_config(), self.vocabulary)
+        # These three are known once a replica has loaded the model.
+        self.generation_config = transformers.GenerationConfig()
+        self.adapter_generation_configs: dict[str, transformers.GenerationConfig] = {}
         self.pads_embeddings = True
 
         sizes = {name: getattr(config, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
         arguments = {"dtype": config.dtype, **model_args, **sizes}
-        load, self.ranks = deployed.loading_call(auto, "from_pretrained_with_parallel", source, arguments)
+        self._loading = (auto, "from_pretrained_with_parallel", source, arguments)
         can_constrain = "chat" in self.routes and hasattr(self.tokenizer, "backend_tokenizer")
         self.constraints = Constraints(self.tokenizer, self.vocabulary) if can_constrain else None
         if config.weights is not None and not config.fuse:
             raise ValueError(f"weights={config.weights} is for the fused decoding step. Leave it out, or fuse.")
-        setup = worker.Setup(
-            adapter,
-            config.adapters,
-            config.fuse,
-            self.generates,
-            self.constraints,
-            config.weights,
-            config.generation_config,
+        self._setup = worker.Setup(
+            merged_adapter=files.adapter.adapter_folder() if files.adapter else None,
+            adapters={name: place.adapter_folder() for name, place in adapters.items()},
+            fuses=config.fuse,
+            generates=self.generates,
+            constraints=self.constraints,
+            weights=config.weights,
+            generation_changes=_generation_changes(config, adapters),
         )
-        self.setup = [load, packed(worker.prepare, setup)]
+
+    def workers_setup(self) -> tuple[list[bytes], int]:
+        """The calls with which a replica's workers start, and how many it has. This downloads the weights."""
+        load, ranks = deployed.loading_call(*self._loading)
+        return [load, packed(worker.prepare, self._setup)], ranks
+
+    def generation_config_of(self, adapter: str | None) -> transformers.GenerationConfig:
+        return self.generation_config if adapter is None else self.adapter_generation_configs[adapter]
 
     @functools.cached_property
     def logprob_writer(self) -> LogprobWriter:
@@ -111,16 +111,16 @@ class Served:
             raise ApiError(f"This server has only {models}.", "model", 404, "model_not_found")
         return self._by_name[request.model]
 
-    def _adapter_variant(self, name: str, folder: str, keeps_template: bool) -> Variant:
+    def _adapter_variant(self, name: str, place: Place, keeps_template: bool) -> Variant:
         """An adapter that was saved with a tokenizer has that one's chat template and end token."""
         if name in self._by_name:
             raise ValueError(f"adapters.{name} has the name of the model itself. Give it another.")
-        check_adapter(name, folder)
-        own = _adapter_tokenizer(folder, {})
+        own = place.adapter_tokenizer()
         if own is None:
             return Variant(name, name, self._by_name[None].chat_format, self.tokenizer.eos_token_id)
         if own.get_vocab() != self.tokenizer.get_vocab():
-            raise ValueError(f"adapters.{name} has other tokens than the model. Serve it alone: oslo serve {folder}")
+            advice = f"Serve it alone: oslo serve {place.source}"
+            raise ValueError(f"adapters.{name} has other tokens than the model. {advice}")
         if keeps_template or not own.chat_template:
             own.chat_template = self.tokenizer.chat_template
         return Variant(name, name, ChatFormat(own), own.eos_token_id)
@@ -141,68 +141,14 @@ class Served:
         return {wanted} if wanted else possible
 
 
-def _json(source: str, hub: Hub, name: str) -> Any:
-    path = locate(source, name, hub)
-    return json.loads(Path(path).read_bytes()) if path else None
-
-
-def _anywhere(hub: Hub) -> Hub:
-    """The options that also hold for another repository than the model's."""
-    return {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
-
-
-def _source(model: str, hub: Hub) -> tuple[str, str | None]:
-    """The weights, and any adapter for them."""
-    with naming_what_is_missing(model):
-        adapter = None if locate(model, "config.json", hub) else _json(model, hub, "adapter_config.json")
-    if not adapter:
-        return model, None
-    if adapter.get("num_virtual_tokens") or not adapter.get("base_model_name_or_path"):
-        raise ValueError(f"The server takes an adapter that names its base and can be merged, as {model} cannot.")
-    return adapter["base_model_name_or_path"], os.path.abspath(model) if os.path.exists(model) else model
-
-
-def _tokenizer(config: DeployConfig, hub: Hub, places: list[tuple[str, Hub]]) -> Any:
-    """The one that the config names, or else the adapter's, or else the base's."""
-    *adapters, base = places
-    if config.tokenizer and config.tokenizer != config.model:
-        with naming_what_is_missing(config.tokenizer):
-            tokenizer = read_tokenizer(config.tokenizer, _anywhere(hub))
-        if tokenizer is None:
-            raise ValueError(f"tokenizer is {config.tokenizer}, which is neither a folder nor a hub name with one.")
-    else:
-        tokenizer = _adapter_tokenizer(*adapters[0]) if adapters else None
-        tokenizer = read_tokenizer(*base) if tokenizer is None else tokenizer
-        if tokenizer is None:
-            raise ValueError(f"{config.model} has no tokenizer. Save one there, or give --tokenizer.")
-    tokenizer("a")  # its first call changes its settings, which two threads must not do at once
-    return tokenizer
-
-
-def _adapter_tokenizer(adapter: str, hub: Hub) -> Any:
-    """None if it was saved without one."""
-    if not locate(adapter, "tokenizer_config.json", hub):
-        return None
-    tokenizer = read_tokenizer(adapter, hub)
-    if tokenizer is None:
-        raise ValueError(f"The adapter {adapter} was saved with a tokenizer, which does not load.")
-    return tokenizer
-
-
-def _recipe(places: list[tuple[str, Hub]], tokenizer: Any, pooling: str | None) -> EmbeddingRecipe:
-    """An adapter's own, if it has one."""
-    source, hub = next((place for place in places[:-1] if _json(*place, "modules.json")), places[-1])
-    return read_recipe(source, functools.partial(_json, source, hub), tokenizer, pooling)
-
-
-def _check_generation_config(config: DeployConfig, source: str, model_args: dict[str, Any], vocabulary: int) -> None:
-    """The workers check the one that they get. This spares the wait for the weights."""
-    hub = {key: value for key, value in model_args.items() if key in build.HUB_OPTIONS}
-    stored = {} if "generation_config" in model_args else generation_settings.stored_in(source, hub)
-    settings = transformers.GenerationConfig()
-    given = {name: value for name, value in model_args.items() if name in vars(settings)}
-    generation_settings.override(settings, stored | given | config.generation_config)
-    generation_settings.check(settings, vocabulary)
+def _generation_changes(config: DeployConfig, adapters: dict[str, Place]) -> dict[str | None, dict[str, Any]]:
+    """What each adapter, and the base under None, sets in the base's generation config."""
+    changes: dict[str | None, dict[str, Any]] = {None: config.generation_config}
+    for name, place in adapters.items():
+        own = place.generation_fields()
+        own.pop("eos_token_id", None)  # loading the adapter adds them to the base's
+        changes[name] = own | config.generation_config
+    return changes
 
 
 def _special_tokens(tokenizer: transformers.PreTrainedTokenizerBase) -> dict[int, str]:

@@ -22,19 +22,24 @@ from oslo.workers.signals import on_sigterm
 
 
 class Server:
-    """Made before anything slow happens, so that a port in use or a wrong config shows at once."""
+    """A port in use or a wrong config shows at once, before the weights are downloaded or loaded."""
 
     def __init__(self, config: DeployConfig) -> None:
         self._config = config
         self._served = Served(config)
         self._sides = 2 if self._served.is_encoder_decoder else 1
         size_cache(config, self._served.context, self._sides, affordable=None)  # refuses limits that disagree
-        self._environments = environments(config, self._served.ranks)
-        groups = [Group(self._served.ranks, variables) for variables in self._environments]
-        for group in groups:
-            group.setup += self._served.setup
-        self.dispatcher = Dispatcher(groups, config.max_batch_size, config.max_queue)
         self._socket = _bound(config.host, config.port)
+        try:
+            setup, self._ranks = self._served.workers_setup()
+            self._environments = environments(config, self._ranks)
+        except BaseException:
+            self._socket.close()
+            raise
+        groups = [Group(self._ranks, variables) for variables in self._environments]
+        for group in groups:
+            group.setup += setup
+        self.dispatcher = Dispatcher(groups, config.max_batch_size, config.max_queue)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}{config.endpoint_prefix}/v1"
         if not is_loopback(host) and not api_key_of(config):
@@ -45,8 +50,9 @@ class Server:
 
     def load(self) -> None:
         facts, generation_configs = self.dispatcher.load()
-        self._served.generation_configs |= generation_configs
         if self._served.generates:
+            self._served.generation_config = generation_configs.pop(None)
+            self._served.adapter_generation_configs = generation_configs
             self._make_caches()
         else:
             self._served.pads_embeddings = self._ignores_padding(facts["dtype"])
@@ -56,7 +62,7 @@ class Server:
     def _make_caches(self) -> None:
         """All of one size, which a restart keeps, so that any replica can take any request."""
         served, replicas = self._served, self.dispatcher.replicas
-        measure = packed(worker.affordable_tokens, workers_per_device(self._environments, served.ranks))
+        measure = packed(worker.affordable_tokens, workers_per_device(self._environments, self._ranks))
         limits = [tokens for replica in replicas for tokens in replica.group.run(measure) if tokens is not None]
         blocks, served.context = size_cache(self._config, served.context, self._sides, min(limits, default=None))
         allocate = packed(worker.allocate, blocks, served.context)

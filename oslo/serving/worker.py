@@ -33,7 +33,7 @@ class Setup:
     generates: bool
     constraints: Constraints | None
     weights: Weights | None = None
-    generation_changes: Mapping[str, Any] = field(default_factory=dict)
+    generation_changes: Mapping[str | None, Mapping[str, Any]] = field(default_factory=dict)  # by adapter
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,10 @@ def prepare(setup: Setup) -> dict[str | None, GenerationConfig]:
 
 def _generation_configs(setup: Setup) -> dict[str | None, GenerationConfig]:
     model = hosted.model()
-    configs = {None: model.generation_config, **_Held.adapters.generation_configs}
+    configs: dict[str | None, GenerationConfig] = {None: model.generation_config}
+    configs.update(_Held.adapters.generation_configs.items())
     for name, config in configs.items():
-        own = {} if name is None else generation_settings.stored_in(setup.adapters[name], {})
-        own.pop("eos_token_id", None)  # which have joined the base's
-        generation_settings.override(config, {**own, **setup.generation_changes})
+        vars(config).update(setup.generation_changes.get(name, {}))
         generation_settings.check(config, model.config.get_text_config().vocab_size)
     return configs
 

@@ -64,7 +64,7 @@ def test_an_adapter_is_served_over_stages_and_sigterm_drains(chatty, tmp_path):
 )
 def test_a_mistake_gets_a_message_before_a_worker_starts(small_gpt2, flags, words):
     with pytest.raises(SystemExit, match=f"^oslo: .*{words}"):
-        main(["serve", str(small_gpt2), *flags])
+        main(["serve", str(small_gpt2), "--port", "0", *flags])
 
 
 def test_a_port_in_use_is_named(small_gpt2):

@@ -10,8 +10,10 @@ import torch
 import transformers
 
 from oslo.adapters.record import BaseRecord
-from oslo.serving import DeployConfig
+from oslo.serving import DeployConfig, model_files
 from oslo.serving import served as served_module
+from oslo.serving.adapter_folders import PLAIN_OPTIONS, check_adapter
+from oslo.serving.model_files import Place
 from oslo.serving.served import Served
 from tests.serving.test_server import Plain
 from tests.support import models
@@ -31,16 +33,14 @@ def write(folder, files):
 
 
 def test_each_option_of_peft_is_plain_or_refused(chatty, adapter):
-    from oslo.serving.adapter_folders import PLAIN_OPTIONS, check_adapter
-
     options = {field.name for field in dataclasses.fields(peft.LoraConfig)}
     stored = json.loads((adapter / "adapter_config.json").read_text())
     assert options >= PLAIN_OPTIONS
-    check_adapter("a", str(adapter))
+    check_adapter("a", Place(str(adapter), {}))
     for option in options - PLAIN_OPTIONS:
         write(adapter, {"adapter_config.json": stored | {option: "something"}})
         with pytest.raises(ValueError, match=f"adapters.a has {option}"):
-            check_adapter("a", str(adapter))
+            check_adapter("a", Place(str(adapter), {}))
 
 
 @pytest.mark.parametrize("option", ["use_dora", "from_a_later_release"])
@@ -72,15 +72,25 @@ def test_a_tokenizer_that_does_not_load_is_not_replaced_by_the_bases(chatty, ada
             Served(config)
 
 
+@pytest.mark.slow
+def test_a_folder_with_an_adapter_beside_its_weights_is_served_as_from_pretrained_loads_it(chatty, tmp_path):
+    shutil.copytree(chatty, tmp_path, dirs_exist_ok=True)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64)
+    peft.get_peft_model(Plain(chatty).model, lora).save_pretrained(tmp_path)
+    with running(DeployConfig(model=tmp_path, port=0)) as server:
+        text = call(server.url, "completions", {"prompt": "Oslo"})[1]["choices"][0]["text"]
+    assert text == Plain(tmp_path)("Oslo", 16) != Plain(chatty)("Oslo", 16)
+
+
 def test_a_failed_download_is_not_taken_for_a_missing_file(chatty, monkeypatch):
-    locate = served_module.locate
+    locate = model_files.locate
 
     def failing(source, name, hub):
         if name == "modules.json":
             raise OSError("The connection broke.")
         return locate(source, name, hub)
 
-    monkeypatch.setattr(served_module, "locate", failing)
+    monkeypatch.setattr(model_files, "locate", failing)
     with pytest.raises(OSError, match="connection broke"):
         Served(DeployConfig(model=chatty))
 

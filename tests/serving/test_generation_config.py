@@ -9,6 +9,7 @@ import transformers
 
 from oslo.serving import DeployConfig, inputs, protocol
 from oslo.serving.answer import Delta
+from oslo.serving.generation_settings import HONOURED, REFUSED_UNLESS, WITHOUT_EFFECT
 from oslo.serving.sampling import Sampler, choose_tokens
 from oslo.serving.served import Served
 from tests.serving import schemas
@@ -63,7 +64,7 @@ def served(chatty):
 @torch.no_grad()
 def answered(served, plain, settings, **body):
     """The tokens and the answer, by all of the server but its model runner."""
-    served.generation_configs[None] = transformers.GenerationConfig(**settings)
+    served.generation_config = transformers.GenerationConfig(**settings)
     kind, prepare = (protocol.CompletionRequest, inputs.completion)
     if "messages" in body:
         kind, prepare = (protocol.ChatRequest, inputs.chat)
@@ -85,8 +86,6 @@ def generated(plain, settings, prompt=PROMPT):
 
 @pytest.mark.filterwarnings("ignore")
 def test_each_field_that_is_honoured_gives_the_tokens_of_generate(served, plain):
-    from oslo.serving.generation_settings import HONOURED
-
     base = {"max_new_tokens": 12, "eos_token_id": 2}
     usual = generated(plain, base)
     every = cases(usual, plain.tokenizer.convert_tokens_to_ids("x"))
@@ -100,8 +99,6 @@ def test_each_field_that_is_honoured_gives_the_tokens_of_generate(served, plain)
 
 
 def test_each_field_of_the_class_is_in_one_list():
-    from oslo.serving.generation_settings import HONOURED, REFUSED_UNLESS, WITHOUT_EFFECT
-
     fields = [name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")]
     assert sorted(fields) == sorted([*HONOURED, *WITHOUT_EFFECT, *REFUSED_UNLESS])
 

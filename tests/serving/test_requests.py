@@ -14,7 +14,7 @@ from openai.types import EmbeddingCreateParams, completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from typing_extensions import get_type_hints, is_typeddict
 
-from oslo.serving import DeployConfig, inputs, protocol
+from oslo.serving import DeployConfig, inputs, lanes, protocol
 from oslo.serving.errors import ApiError
 from oslo.serving.served import Served
 from tests.serving import schemas
@@ -230,8 +230,6 @@ def test_any_change_to_a_request_gives_work_or_a_400(served, examples):
 
 
 def test_a_large_request_holds_up_no_ordinary_one_and_has_a_deadline(monkeypatch):
-    from oslo.serving import lanes
-
     monkeypatch.setattr(lanes, "MOST_SECONDS", 0.1)
     long_chat = [*HELLO, *[calling("", "{}"), result("Snow")] * 2000]  # for a template of quadratic time
     tokenizer, may_start = tokenizer_with("gemma4"), threading.Event()
