@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from oslo.compat.linear import OwnProduct, feature_counts, finished, is_only_product, is_plain_linear, matrix, started
 from oslo.compat.peft import active_lora
 from oslo.compat.torch_private import is_intercepted
+from oslo.kernels.arguments import concatenated
 from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.linear import linear
 from oslo.kernels.lora import add_low_rank
@@ -90,7 +91,7 @@ def _joint_product(layers: Sequence[Any], x: Tensor) -> Tensor:
     bias = biases[0]
     if len(layers) > 1 and any(own is not None for own in biases):
         zeros = [weight.new_zeros(len(weight)) for weight in weights]
-        bias = torch.cat([zero if own is None else own for zero, own in zip(zeros, biases, strict=True)])
+        bias = concatenated([zero if own is None else own for zero, own in zip(zeros, biases, strict=True)])
     return linear(x, weights, bias)
 
 
@@ -112,5 +113,5 @@ def _with_updates(y: Tensor, x: Tensor, layers: Sequence[LinearParts]) -> Tensor
         inputs = [bias_dropout_add(x, None, None, update.p) for update in updates]
         h = torch.cat([linear(own, [update.a.to(y.dtype)]) for own, update in zip(inputs, updates, strict=True)], -1)
     else:
-        h = linear(x, [torch.cat([update.a for update in updates]).to(y.dtype)])
+        h = linear(x, [concatenated([update.a for update in updates]).to(y.dtype)])
     return add_low_rank(y, h, [(update.scale * update.b).to(y.dtype) for update in updates], starts)

@@ -1,5 +1,6 @@
 """What the operations share in getting tensors ready for a kernel, and in taking its results."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -36,6 +37,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = "cpu" if x.is_cpu else x.device.type  # `is_cpu` is several times as quick
     is_cast = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return torch.get_autocast_dtype(device) if is_cast else None
+
+
+def concatenated(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, for weights. The CPU's autocast refuses to join tensors of the 16-bit dtype that is not its own."""
+    with nullcontext() if autocast_dtype(tensors[0]) is None else without_autocast(tensors[0]):
+        return torch.cat(list(tensors))
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
