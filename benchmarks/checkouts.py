@@ -15,13 +15,13 @@ import torch
 import workload
 
 HERE = Path(__file__).parents[1]
-TASKS = ("train", "generate", "generate-int8", "own-loop", "own-loop-int8")
+TASKS = ("train", "generate", "generate-int8", "own-loop", "own-loop-int8", "by-layers")
 PROMPT = 8  # tokens
 
 
-def by_generate(model: Any, prompt: torch.Tensor, new_tokens: int, clock: workload.Clock) -> None:
+def by_generate(model: Any, prompt: torch.Tensor, new_tokens: int, clock: workload.Clock, **options: Any) -> None:
     settings = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "eos_token_id": None}
-    model.generate(prompt, max_new_tokens=new_tokens, streamer=clock, **settings)
+    model.generate(prompt, max_new_tokens=new_tokens, streamer=clock, **settings, **options)
 
 
 @torch.no_grad()
@@ -43,7 +43,9 @@ def prepare(checkout: Path, task: str, name: str, options: argparse.Namespace, d
     tokens = workload.tokens(model, options, device)
     if task == "train":
         return workload.training(model, tokens)
-    decode = by_generate if task.startswith("generate") else by_own_loop
+    decode = by_own_loop if task.startswith("own-loop") else by_generate
+    if task == "by-layers":  # as on a GPU. The native step takes no static cache
+        decode = partial(by_generate, cache_implementation="static", disable_compile=True)
 
     def run() -> dict[str, float]:
         clock = workload.Clock()

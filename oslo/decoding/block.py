@@ -77,10 +77,11 @@ class DecodingBlock(Fused):
     call: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        copies = self.native_decoder.settings.int8
+        if torch.compiler.is_compiling() or (copies is None and not is_decoding_mode()):
             return super().forward(*args, **kwargs)
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
-        if (copies := self.native_decoder.settings.int8) is not None:
+        if copies is not None:
             cache = cache_in(arguments)
             if cache is not None and arguments[self.argument_names[0]].shape[1] == 1 and not torch.is_grad_enabled():
                 copies.note_token(cache)

@@ -36,20 +36,21 @@ class Assumptions:
         cls: the module's class, without oslo's mixins.
         values: those that went into the formula, or decided what it is.
         numbers: the formula reads these in each call, so any number will do.
-        children: each has a module, which the formula calls or reads.
+        children: by their parent's path, the names of the modules that the formula calls or reads.
         methods: none is overridden on the instance.
     """
 
     cls: type
     values: tuple[tuple[Place, Any], ...]
     numbers: tuple[Place, ...]
-    children: tuple[Place, ...]
+    children: dict[str, list[str]]
     methods: tuple[Place, ...]
 
     @classmethod
     def of(cls, module: nn.Module, read: Iterable[str], numbers: Collection[str] = ()) -> Self:
         """Takes the dotted paths of what the code reads, and of the numbers among them that the formula reads too."""
-        values, live, children, methods = [], [], [], []
+        values, live, methods = [], [], []
+        children: dict[str, list[str]] = {}
         for path in read:
             owner_path, _, name = path.rpartition(".")
             place = owner_path, name
@@ -58,18 +59,20 @@ class Assumptions:
             if path in numbers and isinstance(value, int | float):
                 live.append(place)
             elif isinstance(value, nn.Module):
-                children.append(place)
+                children.setdefault(owner_path, []).append(name)
             elif _is_method(owner, name):
                 methods.append(place)
             elif not (isinstance(value, Tensor) and name not in vars(owner)):  # a formula reads parameters afresh
                 values.append((place, snapshot(value)))
-        return cls(original_classes(type(module))[0], tuple(values), tuple(live), tuple(children), tuple(methods))
+        return cls(original_classes(type(module))[0], tuple(values), tuple(live), children, tuple(methods))
 
     def broken_in(self, module: nn.Module) -> str | None:
         """The path of the first that no longer holds, or None if all do."""
-        for path, name in self.children:
-            if member_tables(_owner(module, path))[0].get(name) is None:
-                return joined(path, name)
+        for path, names in self.children.items():
+            present, _, _ = member_tables(_owner(module, path))
+            for name in names:
+                if present.get(name) is None:
+                    return joined(path, name)
         for (path, name), expected in self.values:
             value = getattr(_owner(module, path), name, _Missing.ATTRIBUTE)
             are_plain = isinstance(expected, _PLAIN_TYPES) and isinstance(value, _PLAIN_TYPES)

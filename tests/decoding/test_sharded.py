@@ -57,6 +57,21 @@ def test_stages(ranks, model_type, layout):
     assert calls[0][-4:] == ["hidden"] * 4 and calls[-1][-4:] == ["logits"] * 4
 
 
+def with_other_routing(layout):
+    model = plain("qwen2_moe") if layout is None else fused("qwen2_moe", layout)
+    logits(model, steps=1)
+    for block in model.model.layers:
+        block.mlp.gate.top_k = 3
+    with native_calls() as calls:
+        return logits(model, steps=1), calls
+
+
+def test_tensor_ranks_follow_a_routers_settings(ranks):
+    results, calls = zip(*ranks.run(2, with_other_routing, TWO), strict=True)
+    assert_same(results, with_other_routing(None)[0])
+    assert all(calls)
+
+
 def with_other_axes(model_type, arguments):
     with mock.patch("oslo.families.verified.should_check", return_value=False):
         model = oslo.parallelize(plain(model_type), **arguments).fuse().eval()
