@@ -101,7 +101,7 @@ def make_plain(layer: Any) -> None:
     attributes.pop("buffers", None)
 
 
-def give_back_room(cache: object) -> None:
+def give_back_room(cache: Any) -> None:
     """Frees what the cache's layers have to spare."""
     if type(cache) is DynamicCache:
         for layer in cache.layers:

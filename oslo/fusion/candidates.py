@@ -126,8 +126,11 @@ def _warn_of_foreign_code(block: nn.Module) -> None:
 
 def _norms(model: nn.Module) -> Iterator[Candidate]:
     for module in model.modules():
-        is_known = isinstance(module, FusedNorm) and module.change_since_fusing() is None
-        formula = module.formula if is_known else norm_formula(module)
+        formula: NormFormula | None
+        if isinstance(module, FusedNorm) and module.change_since_fusing() is None:
+            formula = module.formula
+        else:
+            formula = norm_formula(module)
         if formula is not None:
             yield Candidate(module, FusedNorm, {"formula": formula, "assumptions": _norm_assumptions(module, formula)})
 
