@@ -22,11 +22,12 @@ from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline
 from oslo.adapters.parameters import split_parameter_lora
 from oslo.adapters.prompts import Prompted, place_encoder
 from oslo.adapters.source_model import SourceModel
+from oslo.checkpoint.hub import HUB_OPTIONS, hub_options_in, without
 from oslo.compat.mixins import add_mixin
 from oslo.compat.peft import inviting_peft
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.random import draw_seed, seeded
-from oslo.distributed.shard import Partition, Shard, records
+from oslo.distributed.shard import Partition, Shard, local_shards, records
 from oslo.modeling.classes import unfused
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.deepspeed import is_partitioned
@@ -60,19 +61,23 @@ def load_peft_model(
     A model that lacks the config overrides or the added tokens that the adapter was trained with is refused. The
     model's generation config gains the adapter's stop tokens.
     """
-    source = os.fspath(source)
-    if not isinstance(model, ParallelMixin) or model.mpu is None:
-        base.prepare_for_adapter(model, source, hub)
+    world = model.mpu.world if isinstance(model, ParallelMixin) and model.mpu else None
+    folder = base.adapter_folder(os.fspath(source), hub_options_in(hub), world)
+    others = without(hub, *HUB_OPTIONS)
+    if world is None:
+        refusals.check_stored_config(folder)
+        base.prepare_for_adapter(model, folder)
         with unfused(model) if isinstance(model, ParallelMixin) else nullcontext():
-            return peft.PeftModel.from_pretrained(model, source, adapter_name, is_trainable, **hub)
-    with failing_together(model.mpu.world):
-        base.prepare_for_adapter(model, source, hub)
-        config = peft.PeftConfig.from_pretrained(source, **hub)
+            return peft.PeftModel.from_pretrained(model, folder, adapter_name, is_trainable, **others)
+    with failing_together(world):
+        refusals.check_stored_config(folder)
+        base.prepare_for_adapter(model, folder)
+        config = peft.PeftConfig.from_pretrained(folder, **others)
         if is_trainable and config.peft_type == peft.PeftType.P_TUNING:
             raise ValueError("A saved P-tuning adapter has its prompt but no encoder. Resume from a checkpoint.")
         config.inference_mode = not is_trainable
         outline = _checked_outline(model, config, adapter_name)
-        values = outline.read(source, peft.load_peft_weights(source, "cpu", **hub))
+        values = outline.read(os.fspath(source), peft.load_peft_weights(folder, "cpu", **others))
         refusals.check_quantized(outline, config, quantized_weights(model), values)
     return attach(model, config, outline, values).train(is_trainable)
 
@@ -82,9 +87,9 @@ def _checked_outline(model: Any, config: Any, name: str) -> Outline:
         raise ValueError("This model has an adapter already. Merge that one first, or load the model again.")
     if any(map(is_partitioned, model.parameters())):
         raise ValueError("ZeRO 3 has partitioned this model. Add the adapter before deepspeed.initialize.")
-    refusals.check_type(config, model._placement)
+    refusals.check_config(config, model._placement)
     outline = Outline(model, config, name)
-    refusals.check_layers(outline, model._placement)
+    refusals.check_layers(outline, model)
     refusals.check_quantized(outline, config, quantized_weights(model))
     return outline
 
@@ -94,9 +99,18 @@ def attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] 
     if not model._has_fsdp:
         return _attach(model, config, outline, values)
     engine = FsdpEngine(model)
-    read_by_peft = _parameters_that_peft_reads(model, config, outline)
-    with engine.plain_parameters(with_values=read_by_peft):
-        return _attach(model, config, outline, values)
+    shards = local_shards(model)
+    replaced = {outline.base_name(key) for key in values or ()}
+    needed = _parameters_that_peft_reads(model, config, outline)
+    needed |= {parameter for parameter, shard in shards.items() if shard.name in replaced}
+    with engine.plain_parameters(with_values=needed):
+        stand_ins = dict(zip(shards, local_shards(model), strict=True))
+        adapted = _attach(model, config, outline, values)
+    # The adapter may have brought weights of the base, such as biases, or have changed them, as PiSSA does.
+    for parameter in needed:
+        own_rows = Shard("", tuple(parameter.shape), data=shards[parameter].data)
+        own_rows.take(stand_ins[parameter], engine.stored_value(parameter))
+    return adapted
 
 
 def _parameters_that_peft_reads(model: Any, config: Any, outline: Outline) -> set[nn.Parameter]:
@@ -170,7 +184,8 @@ def _wrap(model: Any, config: Any, outline: Outline, seed: int) -> Any:
     original = {key: getattr(local, key) for key in changes}
     vars(local).update(changes)
     with inviting_peft(), seeded(seed, CPU), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the outline gave those that hold for the whole model
+        if getattr(config, "init_lora_weights", True) in PLAIN_STARTS:  # the outline has run no other start
+            warnings.simplefilter("ignore")  # it gave those that hold for the whole model
         adapted: Any = peft.get_peft_model(model, local, outline.name)
     vars(local).update(original)
     for path, module in list(model.named_modules()):

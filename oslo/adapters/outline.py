@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import build_on_meta
 from oslo.distributed.random import derive_seed, seeded
+from oslo.distributed.shard import stored_buffers
 
 CPU = torch.device("cpu")
 PLAIN_STARTS = (True, False, "gaussian")  # the values of init_lora_weights that do not read the layer's weight
@@ -31,6 +32,7 @@ class Outline:
         self.whole = whole or build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config))
         self.whole.name_or_path = model.name_or_path
         self._base_names = {parameter: key for key, parameter in self.whole.named_parameters()}
+        base_buffers = set(self.whole.buffers())
         config = copy.deepcopy(config)
         config.base_model_name_or_path = None  # peft warns when it fills in another
         if getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
@@ -43,8 +45,15 @@ class Outline:
         self.config = self.model.peft_config[name]
         self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters(remove_duplicate=False))
         self.stored = [
-            key for key, value in self.parameters.items() if value.requires_grad or key.startswith("prompt_encoder.")
+            key
+            for key, value in self.parameters.items()
+            if value.requires_grad or key.startswith("prompt_encoder.") or ".modules_to_save." in key
         ]
+        self.added_buffers = [key for key, value in stored_buffers(self.model).items() if value not in base_buffers]
+
+    def base_name(self, key: str) -> str | None:
+        """The name in the base of the adapted model's parameter `key`. None if the adapter has added it."""
+        return self._base_names.get(self.parameters[key])
 
     def frozen(self, base_names: Container[str]) -> list[str]:
         """The names, in the adapted model, of those parameters of the base that it uses and does not train."""

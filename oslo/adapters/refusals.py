@@ -1,35 +1,73 @@
-"""The adapters whose answer on a sharded model would not be stock peft's."""
+"""The adapters whose answer on a parallel model would not be stock peft's."""
 
+import dataclasses
+import json
 from collections.abc import Iterable, Iterator, Set
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
-from peft import PeftType, TaskType
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftType, TaskType
 from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import CONFIG_NAME, ModulesToSaveWrapper
 
+from oslo.activations.tiles import Tiled
+from oslo.adapters.known_options import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, STARTS, Scope
 from oslo.adapters.outline import PLAIN_STARTS, Outline
 from oslo.adapters.parameters import can_shard
+from oslo.compat.fields import changed_fields
 from oslo.compat.linear import is_linear
 from oslo.runtime.state import Placement
 
-_TYPES = (PeftType.LORA, PeftType.P_TUNING, PeftType.PROMPT_TUNING)
-_OPTIONS = ("ensure_weight_tying", "layer_replication", "trainable_token_indices")
 
+def check_config(config: Any, placement: Placement) -> None:
+    """Refuses a method or an option that known_options.py does not have for this layout."""
+    kind = PeftType(config.peft_type).value
+    method = METHODS.get(kind)
+    _require(f"{kind} adapters", None if method is None else method.scope, placement)
+    assert method is not None
+    known = f"{SHARED_OPTIONS} {method.options}".split()
+    for name in changed_fields(config):
+        _require(name, NARROWER_OPTIONS.get(name, Scope.ANY_LAYOUT) if name in known else None, placement)
 
-def check_type(config: Any, placement: Placement) -> None:
-    if not placement.is_sharded:
-        return
-    if config.peft_type not in _TYPES:
-        _refuse(f"{config.peft_type.value} adapters", "Use LoRA, P-tuning or prompt tuning.")
+    start = getattr(config, "init_lora_weights", True)
+    kind_of_start = "pissa" if str(start).startswith("pissa_niter_") else start
+    _require(f"init_lora_weights={start!r}", STARTS.get(kind_of_start), placement)
     if placement.stage and config.is_prompt_learning and config.task_type != TaskType.CAUSAL_LM:
         _refuse(f"virtual tokens for {config.task_type} over stages", "Use tensor_parallel_size, or LoRA.")
-    if getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
-        _refuse(f"init_lora_weights={config.init_lora_weights!r}", 'Use True or "gaussian".')
 
 
-def check_layers(outline: Outline, placement: Placement) -> None:
+def _require(what: str, scope: Scope | None, placement: Placement) -> None:
+    if scope is None:
+        _refuse(what, "oslo does not know that it gives peft's answer. Leave it out, or load with from_pretrained.")
+    is_too_sharded = scope is not Scope.ANY_LAYOUT and placement.is_sharded
+    if is_too_sharded or (scope is Scope.REPLICAS_WITHOUT_FSDP and placement.units is not None):
+        _refuse(what, scope.value)
+
+
+def check_stored_config(folder: str) -> None:
+    """peft would drop the options that its later releases have saved, and go on."""
+    path = Path(folder, CONFIG_NAME)
+    stored = json.loads(path.read_bytes())
+    config_class = PEFT_TYPE_TO_CONFIG_MAPPING.get(stored.get("peft_type"))
+    if config_class is None:
+        raise ValueError(f"{path} has the peft_type {stored.get('peft_type')!r}, which this peft lacks.")
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    if unknown := [name for name, value in stored.items() if value and name not in fields]:
+        raise ValueError(
+            f"{path} sets {', '.join(unknown)}, which this peft does not know. If the adapter does not need that, "
+            "remove it from the file."
+        )
+
+
+def check_layers(outline: Outline, model: Any) -> None:
+    placement: Placement = model._placement
     if placement.is_sharded and (obstacle := next(_obstacles(outline, placement), None)):
         _refuse(obstacle, "Leave that out of the adapter's config.")
+    if outline.added_buffers:
+        _refuse(f"an adapter with a buffer, such as {outline.added_buffers[0]}", "oslo saves and loads only weights.")
+    is_alora = getattr(outline.config, "alora_invocation_tokens", None)
+    if is_alora and any(isinstance(module, Tiled) for module in model.modules()):
+        _refuse("alora_invocation_tokens, which needs whole rows", "Leave mlp_tile_size out.")
 
 
 def check_quantized(outline: Outline, config: Any, quantized: Set[str], loaded: Iterable[str] = ()) -> None:
@@ -43,6 +81,8 @@ def check_quantized(outline: Outline, config: Any, quantized: Set[str], loaded: 
         raise ValueError(
             f'A quantized model cannot take init_lora_weights={config.init_lora_weights!r}. Use True or "gaussian".'
         )
+    if quantized and getattr(config, "kasa_config", None):
+        raise ValueError("A quantized model cannot take kasa_config, which changes the base's weights. Leave it out.")
     for key in (*outline.stored, *loaded):
         name = key.removeprefix("base_model.model.").replace(f".modules_to_save.{outline.name}.", ".")
         if (name := name.replace(".base_layer.", ".")) in quantized:
@@ -55,7 +95,6 @@ def check_quantized(outline: Outline, config: Any, quantized: Set[str], loaded: 
 def _obstacles(outline: Outline, placement: Placement) -> Iterator[str]:
     config = outline.config
     has_slices = placement.mesh.tensor.size > 1
-    yield from (option for option in _OPTIONS if getattr(config, option, None))
     if has_slices and getattr(config, "lora_bias", False):
         yield "lora_bias over tensor ranks"
     for path, module in outline.whole.named_modules():
@@ -70,5 +109,5 @@ def _obstacles(outline: Outline, placement: Placement) -> Iterator[str]:
             yield f"modules_to_save inside a block ({path}) over tensor ranks"
 
 
-def _refuse(what: str, advice: str) -> None:
-    raise ValueError(f"A sharded model cannot take {what}. {advice}")
+def _refuse(what: str, advice: str) -> NoReturn:
+    raise ValueError(f"This parallel model cannot take {what}. {advice}")
