@@ -9,6 +9,7 @@ import copy
 import functools
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -19,8 +20,9 @@ from trl.trainer import utils
 
 FusedOutput = utils.FusedCausalLMOutput
 add_fused_lm_head = utils.add_fused_lm_head
-create_model_from_path = utils.create_model_from_path
 hash_module = utils.hash_module
+pad = utils.pad
+permute_sequence_dict = utils.permute_sequence_dict
 
 # For each trainer: its methods, and the names in them that a trainer may substitute.
 SUBSTITUTED: dict[type, dict[str, tuple[str, ...]]] = {
@@ -33,7 +35,8 @@ SUBSTITUTED: dict[type, dict[str, tuple[str, ...]]] = {
     trl.GRPOTrainer: {
         "__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path", "set_seed"),
         "_calculate_rewards": ("gather",),
-        "_generate_and_score_completions": ("gather_object", "use_adapter"),
+        "_generate_and_score_completions": ("gather_object", "pad", "use_adapter"),
+        "_prepare_inputs": ("shuffle_sequence_dict",),
     },
 }
 
@@ -93,6 +96,46 @@ def gathers_over_processes(trainer_class: type) -> bool:
     return any(hasattr(module, name) for module in modules for name in ("gather", "gather_object"))
 
 
+Loss = Callable[[Any, Any, Any], Any]  # TRL's own, of a trainer, a model and a batch
+
+
+class TrlHooks:
+    """Turns private methods that several of TRL's trainers have into calls of public ones, which a subclass defines."""
+
+    def run_loss(self, loss: Loss, model: Any, inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def arguments_for_dataset(self, args: Any) -> Any:
+        raise NotImplementedError
+
+    def _compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        def loss(trainer: Any, model: Any, inputs: Any) -> Any:
+            stock: Any = super(TrlHooks, trainer)  # noqa: UP008  (it may be a copy of `self`)
+            return stock._compute_loss(model, inputs, *args, **kwargs)
+
+        return self.run_loss(loss, model, inputs)
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *others: Any, **kwargs: Any) -> Any:
+        stock: Any = super()
+        return stock._prepare_dataset(dataset, processing_class, self.arguments_for_dataset(args), *others, **kwargs)
+
+    def _send_telemetry(self) -> None:
+        """TRL would describe the run to the Hub, which nobody has asked for."""
+
+
+def scratch_copy(trainer: Any) -> Any:
+    """A trainer on which a loss can run without counting in this one's metrics, tokens or entropy coefficient."""
+    scratch = copy.copy(trainer)
+    scratch._metrics = {mode: defaultdict(list) for mode in trainer._metrics}
+    return scratch
+
+
+def has_trls_loss(trainer_class: type) -> bool:
+    """Whether no class but TRL's and oslo's has a part in the trainer's loss."""
+    authors = [cls for cls in trainer_class.__mro__ if {"compute_loss", "_compute_loss"} & vars(cls).keys()]
+    return all(cls.__module__.partition(".")[0] in ("oslo", "trl", "transformers") for cls in authors)
+
+
 class DpoHooks(with_substitutes(trl.DPOTrainer)):  # type: ignore[misc]
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's first rank writes a file that all the ranks read. For a dataset in memory, each has its own path."""
@@ -114,6 +157,20 @@ class GrpoHooks(with_substitutes(trl.GRPOTrainer)):  # type: ignore[misc]
     def collect_rollouts(self, collect: Callable[[], Any]) -> Any:
         """`collect` generates and rewards a batch of completions. TRL then shuffles it with torch's CPU generator."""
         return collect()
+
+    def next_rollouts(self, take: Callable[[], Any]) -> Any:
+        """`take` returns the inputs of the next loss. If no rollouts are left, it collects and divides new ones."""
+        return take()
+
+    def score_completions(self, score: Callable[[], Any]) -> Any:
+        """`score` calls the policy or the reference model for the completions' log-probabilities."""
+        return score()
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        return self.next_rollouts(functools.partial(super()._prepare_inputs, generation_batch))
+
+    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
+        return self.score_completions(functools.partial(super()._get_per_token_logps_and_entropies, *args, **kwargs))
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         return self.sample_completions(functools.partial(super()._generate_single_turn, *args, **kwargs))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 import torch
@@ -12,7 +13,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from oslo.compat.trainer_private import note_prepared
+from oslo.compat.trainer_private import has_reentrant_checkpointing, note_prepared
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, all_gather_objects
 from oslo.parallel.data.choice import engine_of, replicate
@@ -85,7 +86,7 @@ class ReplicaAccelerator(Accelerator):
             )
         if self.native_amp and self.mixed_precision == "fp16":
             self.scaler = GradScaler(model)
-        self.engine = replicate(model, **self._ddp_options)
+        self.engine = replicate(model, **{**_ddp_defaults(model), **self._ddp_options})
         if isinstance(self.engine, DdpEngine):
             self.engine.module.register_forward_pre_hook(self._note_call)
         return self.engine.module
@@ -149,6 +150,16 @@ class ReplicaAccelerator(Accelerator):
 
     # Collectives
 
+    @contextmanager
+    def as_one_process(self) -> Iterator[None]:
+        """In the body this replica is the only one, for code that has been given the global batch."""
+        replicas = self._replicas
+        self._replicas = replace(replicas, ranks=(replicas.ranks[replicas.rank],), rank=0)
+        try:
+            yield
+        finally:
+            self._replicas = replicas
+
     def gather(self, tensor: Any) -> Any:
         if self._replicas.size == 1:
             return tensor
@@ -188,7 +199,8 @@ class ReplicaAccelerator(Accelerator):
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(own: Tensor) -> Tensor:
             total = own.clone()
-            dist.all_reduce(total, _REDUCTIONS.get(reduction, dist.ReduceOp.SUM), self._replicas.group)
+            if self._replicas.size > 1:
+                dist.all_reduce(total, _REDUCTIONS.get(reduction, dist.ReduceOp.SUM), self._replicas.group)
             return total / self._replicas.size if reduction == "mean" else total
 
         return recursively_apply(reduced, tensor, error_on_other_type=True)
@@ -206,6 +218,11 @@ class ReplicaAccelerator(Accelerator):
         )
 
     load_state = save_model = get_state_dict = save_state
+
+
+def _ddp_defaults(model: Any) -> dict[str, Any]:
+    """DDP looks for idle weights where it can. Stages and reentrant checkpointing hide used ones from its search."""
+    return {"find_unused_parameters": model.mpu.pipeline.size == 1 and not has_reentrant_checkpointing(model)}
 
 
 def _has_only_tensors(nested: Any) -> bool:

@@ -1,6 +1,7 @@
 """`oslo.Trainer`, and the mixin that lets any subclass of `transformers.Trainer` train a parallel model."""
 
 import functools
+from collections.abc import Collection
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -10,8 +11,10 @@ from torch import nn
 from oslo.compat import trainer_private
 from oslo.compat.wrapped import model_in
 from oslo.trainers import refusals
+from oslo.trainers.known_arguments import check_known
 from oslo.trainers.parallel_trainer import ParallelTrainer
 from oslo.trainers.steps import ReplicaSteps
+from oslo.trainers.timeout import apply_timeout
 
 
 class ParallelTrainerMixin(transformers.Trainer):
@@ -25,11 +28,14 @@ class ParallelTrainerMixin(transformers.Trainer):
             global batch's loss. "tokens" are the labels that are not -100; a batch without labels goes by its rows.
         needs_even_batches: for a trainer that assumes the same number of records on every replica. The last batch of
             an epoch is then completed with records from the first, as accelerate does.
+        known_arguments: fields of transformers' or TRL's configs that oslo does not know, and would refuse, but that
+            the trainer's author has found to mean the same at every layout.
     """
 
     is_parallel_trainer: ClassVar[bool] = True
     loss_mean_over: Literal["tokens", "rows"] = "tokens"
     needs_even_batches: bool = False
+    known_arguments: Collection[str] = ()
 
     def create_accelerator_and_postprocess(self) -> None:
         if _is_parallel(self.model):
@@ -54,12 +60,14 @@ class ParallelTrainerMixin(transformers.Trainer):
         """Moves this trainer, and no other, to the class that handles a parallel model."""
         mesh = model.mpu
         refusals.check_arguments(self.args, model)
+        check_known(self.args, self.known_arguments)
         if self.loss_mean_over not in ("tokens", "rows"):
             raise ValueError(f'loss_mean_over must be "tokens" or "rows", not {self.loss_mean_over!r}.')
         if mesh.device.type == "cpu" and not self.args.use_cpu:
             trainer_private.move_to_cpus(self.args)
         trainer_private.use_one_device(self.args)
         refusals.check_processes(self.args, mesh)
+        apply_timeout(self.args, mesh)
         if not isinstance(self, ParallelTrainer):
             own_class: type = type(self)
             self.__class__ = _parallel_class(own_class)

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from transformers import Trainer, TrainingArguments
 
-from oslo.parallel.data.choice import engine_of
+from oslo.parallel.optimizers import Reach, check_optimizer, held_reach
 
 # Each element's update depends on that element's gradient and state alone, so these are right on slices.
 ELEMENTWISE = frozenset(
@@ -25,19 +23,11 @@ PER_TENSOR = frozenset(
         *("lion_8bit", "paged_lion_8bit", "rmsprop_bnb_8bit"),
     }
 )
-_ELEMENTWISE_CLASSES = tuple(
-    getattr(torch.optim, name)
-    for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
-)
-
-
-def _holds_slices(model: Any) -> bool:
-    return model.mpu.tensor.size > 1 or model.mpu.expert.size > 1 or engine_of(model).partitions_weights
 
 
 def check_name(name: str, model: Any) -> None:
     """For `TrainingArguments.optim`."""
-    if name in PER_TENSOR and _holds_slices(model):
+    if name in PER_TENSOR and held_reach(model) == Reach.ELEMENT:
         raise ValueError(
             f'optim="{name}" needs whole tensors, and with tensor ranks or fsdp=True each rank holds slices. Use an '
             'element-wise optimizer such as "adamw_torch_fused", or only pipeline stages and replicas.'
@@ -49,17 +39,10 @@ def check_name(name: str, model: Any) -> None:
         )
 
 
-def check_built(optimizer: Any, args: TrainingArguments, model: Any) -> None:
+def check_built(optimizer: Any, model: Any) -> None:
     """For the optimizer that the trainer ends up with, which may be the user's own."""
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
-    is_declared = getattr(optimizer, "is_elementwise", False) or getattr(optimizer, "handles_slices", False)
-    if not _holds_slices(model) or is_declared or isinstance(optimizer, _ELEMENTWISE_CLASSES):
-        return
-    named_class, _ = Trainer.get_optimizer_cls_and_kwargs(args, model)
-    if type(optimizer) is not named_class:
-        raise ValueError(
-            f"With tensor ranks or fsdp=True each rank holds slices of the weights, and {type(optimizer).__name__} is "
-            "not known to update each element on its own. If it does, set is_elementwise = True on it. Otherwise use "
-            "AdamW, oslo.training.Muon, or only pipeline stages and replicas."
-        )
+    if any(cls.__name__ in ("Lomo", "AdaLomo") for cls in type(optimizer).__mro__):  # oslo's, or lomo-optim's
+        raise ValueError("LOMO stores no gradients for this trainer to clip and apply. Use oslo.training.Trainer.")
+    check_optimizer(optimizer, model)

@@ -45,8 +45,6 @@ class ParallelTrainer(Checkpoints):
             "broadcast_buffers": args.ddp_broadcast_buffers,
             "static_graph": args.ddp_static_graph,
         }
-        if args.ddp_find_unused_parameters is None and self.model.mpu.pipeline.size == 1:
-            options["find_unused_parameters"] = self.accelerator.ddp_handler.find_unused_parameters
         return {name: value for name, value in options.items() if value is not None}
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -78,7 +76,7 @@ class ParallelTrainer(Checkpoints):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         # The first call that follows every way of getting an optimizer, a subclass's `create_optimizer` included.
-        optimizers.check_built(self.optimizer if optimizer is None else optimizer, self.args, self.model)
+        optimizers.check_built(self.optimizer if optimizer is None else optimizer, self.model)
         return super().create_scheduler(num_training_steps, optimizer)
 
     @property

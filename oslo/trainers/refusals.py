@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
@@ -74,6 +75,9 @@ def check_processes(args: TrainingArguments, mesh: Mesh) -> None:
             f"The model spans {mesh.world.size} processes, but accelerate sees {args.world_size}. Launch with "
             "torchrun, or set RANK, LOCAL_RANK and WORLD_SIZE before making the TrainingArguments."
         )
+    if args.ddp_backend is not None and args.ddp_backend not in dist.get_backend_config():
+        reason = f"its process groups use {dist.get_backend_config()}"
+        raise _refusal(f'ddp_backend="{args.ddp_backend}"', reason, "Call init_process_group before loading the model")
     if args.device.type != mesh.device.type:
         raise ValueError(
             f"The model is on {mesh.device}, but the TrainingArguments ask for {args.device}. Leave use_cpu out, or "

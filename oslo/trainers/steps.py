@@ -20,8 +20,11 @@ from transformers.trainer_pt_utils import find_batch_size
 from oslo import call_context
 from oslo.compat import trainer_private
 from oslo.distributed.collectives import all_gather
+from oslo.losses.router_loss import ReplicaShare
 from oslo.losses.tasks import IGNORED
 from oslo.trainers import refusals
+from oslo.trainers.noise import scaling_noise
+from oslo.trainers.routers import balancing_over_replicas
 
 if TYPE_CHECKING:
     from oslo.trainers.parallel_trainer import ParallelTrainer as _Trainer
@@ -47,31 +50,39 @@ class ReplicaSteps(_Trainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Returns the global batch's loss, on every rank."""
-        weight = self._replica_weight(inputs)
+        weight = self._replica_weight(inputs, is_sum=self.has_stock_loss and num_items_in_batch is not None)
         if weight is not None and num_items_in_batch is not None:
             if self.args.average_tokens_across_devices:
                 num_items_in_batch = num_items_in_batch * weight / self.accelerator.num_processes
             num_items_in_batch = torch.where(weight > 0, num_items_in_batch, 1)
-        with self._one_replica(), self._keeping_logits(), self.accelerator.weighting_loss(weight):
+        with (
+            self._one_replica(weight),
+            self._keeping_logits(),
+            scaling_noise(self),
+            self.accelerator.weighting_loss(weight),
+        ):
             loss = super().training_step(model, inputs, num_items_in_batch)
         return self._global_loss(loss, weight)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """Returns the global batch's loss, and this replica's logits and labels."""
         weight = self._replica_weight(inputs)
-        with self._one_replica():
+        with self._one_replica(weight):
             loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         return None if loss is None else self._global_loss(loss, weight), logits, labels
 
     @contextmanager
-    def _one_replica(self) -> Iterator[None]:
+    def _one_replica(self, weight: Tensor | None) -> Iterator[None]:
         """In the body, code that was written for one process sees its replica as that process."""
-        refusals.check_forward(self.accelerator.engine.model)
+        model = self.accelerator.engine.model
+        refusals.check_forward(model)
+        share = None if weight is None else ReplicaShare(model.mpu.data, weight, self.accelerator.has_filler)
         with (
             _within_replica(self.args),
             self.accelerator.without_filler(),
             self.accelerator.engine.calling(),
-            call_context.using(returns_whole_batch=True),
+            call_context.using(returns_whole_batch=True, replica_share=share),
+            balancing_over_replicas(model),
         ):
             yield
 
@@ -84,8 +95,13 @@ class ReplicaSteps(_Trainer):
         with self.model.register_forward_pre_hook(_ask_for_logits, with_kwargs=True):
             yield
 
-    def _replica_weight(self, inputs: Any) -> Tensor | None:
-        """w_r for this batch, or None if there is one replica."""
+    def _replica_weight(self, inputs: Any, is_sum: bool = False) -> Tensor | None:
+        """w_r for this batch, or None if there is one replica.
+
+        Args:
+            is_sum: the loss divides by `num_items_in_batch`, so any weight but 0 is right for it. A replica without
+                targets then keeps one, since its tokens count in the routers' loss.
+        """
         replicas = self.model.mpu.data
         if replicas.size == 1:
             return None
@@ -94,6 +110,8 @@ class ReplicaSteps(_Trainer):
         if not self.accelerator.has_filler:
             counts[0] = self._count_targets(inputs)
             counts[1] = rows
+            if is_sum and self.args.average_tokens_across_devices:
+                counts.clamp_(min=1)
         all_targets, all_rows = all_gather(counts, replicas).sum(0)
         return replicas.size * torch.where(all_targets > 0, counts[0] / all_targets, counts[1] / all_rows)
 

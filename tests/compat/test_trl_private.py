@@ -26,6 +26,8 @@ PARAMETERS = {
     "gather_object": ["object"],
     "get_peft_model": ["model", "peft_config"],
     "hash_module": ["module"],
+    "pad": ["tensors", "padding_value", "padding_side", "pad_to_multiple_of"],
+    "shuffle_sequence_dict": ["seq_dict"],
     "set_seed": ["seed", "device_specific"],
     "use_adapter": ["model", "adapter_name"],
 }
@@ -50,6 +52,7 @@ def test_no_other_method_uses_those_names(cls):
     substituted = {(method, name) for method, names in trl_private.SUBSTITUTED[cls].items() for name in names}
     # The first ones are alike on every rank or only load a model from a name, and the last is only for vLLM.
     harmless = {("__init__", "set_seed"), ("__init__", "create_model_from_path"), ("_tool_call_loop", "gather_object")}
+    harmless |= {("_generate_single_turn", "pad")}  # `generate` counts positions from each prompt's first token
     assert uses - substituted <= harmless
 
 
@@ -60,6 +63,14 @@ def test_no_other_method_uses_those_names(cls):
         (trl.DPOTrainer._precompute_ref_logps, "is_main_process"),
         (trl.GRPOTrainer._generate, "_generate_single_turn"),
         (trl.GRPOTrainer._prepare_inputs, "_generate_and_score_completions"),
+        (trl.GRPOTrainer._prepare_inputs, "per_device_train_batch_size"),
+        (trl.GRPOTrainer._compute_loss, "_get_per_token_logps_and_entropies"),
+        (trl.GRPOTrainer.compute_loss, "_compute_loss"),
+        (trl.DPOTrainer.compute_loss, "_compute_loss"),
+        (trl.DPOTrainer._compute_loss, "_metrics"),
+        (trl.KTOTrainer.compute_loss, "_compute_loss"),
+        (trl.KTOTrainer.__init__, "_prepare_dataset"),
+        (trl.SFTTrainer.__base__.__init__, "_send_telemetry"),
         (trl.GRPOConfig.__post_init__, "world_size"),
     ],
     ids=lambda value: getattr(value, "__qualname__", value),

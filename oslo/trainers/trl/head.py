@@ -1,6 +1,7 @@
 """Answers TRL's `model(..., fused_lm_head=True)` with oslo's head, through the model's own checks and stages."""
 
 import functools
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -27,21 +28,33 @@ def add_scoring_head(head: ScoringHead) -> None:
                 raise ValueError(f"oslo's head does not take {name}. Call the model for its logits, and index those.")
         count = batch.pop("num_items_in_batch", None)
         coefficient = batch.pop("router_aux_loss_coef", None)
-        scores = score_tokens(functools.partial(own_forward, *args), head, batch)
-        return _with_loss(self, dict(scores), count, coefficient, router_loss.is_wanted(self, batch))
+        return _with_loss(self, _score(functools.partial(own_forward, *args), head, batch), count, coefficient)
 
     model.forward = MethodType(forward, model)
 
 
-def _with_loss(
-    model: PreTrainedModel, fields: dict[str, Tensor], count: Any, coefficient: float | None, wants_aux_loss: bool
-) -> Any:
+def _score(forward: Callable[..., Any], head: ScoringHead, batch: dict[str, Any]) -> dict[str, Tensor]:
+    """The fields of TRL's output. Its `aux_loss` has one formula for any mixture, whether or not the model has one."""
+    model = head.model
+    has_stages = model.mpu is not None and model.mpu.pipeline.size > 1  # which compute that loss for any head
+    if has_stages or not router_loss.is_wanted(model, batch):
+        return dict(score_tokens(forward, head, batch))
+
+    router_logits: list[Tensor] = []
+    with model.base_model.register_forward_hook(
+        lambda module, args, output: router_logits.extend(output.get("router_logits") or ())
+    ):
+        scores = score_tokens(forward, head, {**batch, router_loss.SWITCH: True})
+    return {**scores, "aux_loss": router_loss.loss_of(model, router_logits, batch.get("attention_mask"))}
+
+
+def _with_loss(model: PreTrainedModel, fields: dict[str, Tensor], count: Any, coefficient: float | None) -> Any:
     """TRL's output, whose `loss` is the mean negative log-likelihood plus the experts' weighted `aux_loss`."""
     if count is None:
         count = fields["label_mask"].sum().clamp(min=1)
     loss = -fields["log_probs"].sum() / count
-    if wants_aux_loss:
+    if "aux_loss" in fields:
         if coefficient is None:
             coefficient = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
-        loss = loss + coefficient * fields.setdefault("aux_loss", loss.new_zeros(()))
+        loss = loss + coefficient * fields["aux_loss"]
     return FusedOutput(**{**fields, "loss": loss})

@@ -1,13 +1,16 @@
 """What TRL's trainers share on a parallel model: oslo's head, adapters and reference model in place of TRL's."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import trl
 from accelerate.utils import is_peft_model
 
+from oslo import call_context
 from oslo.adapters.attach import get_peft_model
 from oslo.compat import trl_private
 from oslo.compat.wrapped import model_in
@@ -17,14 +20,16 @@ from oslo.losses.scoring_head import ScoringHead
 from oslo.parallel.data.choice import engine_of
 from oslo.trainers import weights
 from oslo.trainers.mixin import ParallelTrainerMixin
-from oslo.trainers.trl import reference, refusals
+from oslo.trainers.timeout import apply_timeout
+from oslo.trainers.trl import loss_terms, reference, refusals
+from oslo.trainers.trl.global_loss import loss_of_global_batch
 from oslo.trainers.trl.head import add_scoring_head
 
 _REFERENCE_FOLDER = "reference"  # in a checkpoint
 _NEED_TRLS_HEAD = ("cast_lm_head_to_fp32", "use_vllm", "activation_offloading")
 
 
-class TrlMixin(ParallelTrainerMixin):
+class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
     """Put it directly before TRL's class among a trainer's bases: `class MyKTOTrainer(TrlMixin, trl.KTOTrainer)`.
 
     Attributes:
@@ -38,9 +43,12 @@ class TrlMixin(ParallelTrainerMixin):
         arguments = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
         model = model_in(arguments["model"])
         self.substitutes = {}
+        self._replica_count = 1 if model is None or model.mpu is None else model.mpu.data.size
         if model is not None and model.mpu is not None:
             refusals.check_trainer(type(self), model)
             refusals.check_arguments(arguments, model)
+            loss_terms.check_types(arguments.get("args"), type(self))
+            _apply_timeouts(arguments, model)
             self._prepare_parallel(arguments, model)
         elif model is not None and (model._fuses_head or model._replaced_classes):
             self._prepare_fused(model)
@@ -58,21 +66,31 @@ class TrlMixin(ParallelTrainerMixin):
         """Whether the loss is a multiple of the sum of the log-probabilities."""
         return False
 
-    def _prepare_fused(self, model: Any) -> None:
-        def create_model_from_path(path: str, **options: Any) -> Any:
-            return reference.fused_like(model, trl_private.create_model_from_path(path, type(model), **options))
+    def run_loss(self, loss: trl_private.Loss, model: Any, inputs: Any) -> Any:
+        share = call_context.current.replica_share
+        if share is None or not loss_terms.needs_global_batch(self):
+            return loss(self, model, inputs)
+        return loss_of_global_batch(loss, self, model, inputs, share)
 
+    def arguments_for_dataset(self, args: Any) -> Any:
+        """KTO pairs each prompt with another completion of its batch, which is the global one."""
+        if isinstance(args, trl.KTOConfig):
+            args = copy.copy(args)
+            args.per_device_train_batch_size *= self._replica_count
+        return args
+
+    def _prepare_fused(self, model: Any) -> None:
         self.substitutes = {
             "add_fused_lm_head": self._add_head,
             "get_peft_model": get_peft_model,
-            "create_model_from_path": create_model_from_path,
+            "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
         }
 
     def _prepare_parallel(self, arguments: dict[str, Any], model: Any) -> None:
         self.substitutes = {
             "add_fused_lm_head": self._add_head,
             "get_peft_model": _with_adapter,
-            "create_model_from_path": lambda *_, **__: reference.load_reference(model),
+            "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
             "hash_module": self._digest,
         }
         adapted = arguments["model"]
@@ -119,6 +137,14 @@ class TrlMixin(ParallelTrainerMixin):
         if getattr(self.args, "sync_ref_model", False) and not self.args.save_only_model:
             with failing_together(self.model.mpu.world):
                 weights.read(self.ref_model, engine_of(self.ref_model), folder / _REFERENCE_FOLDER)()
+
+
+def _apply_timeouts(arguments: dict[str, Any], model: Any) -> None:
+    """Before TRL's `__init__`, in which the other ranks wait while the first prepares the data."""
+    config = arguments.get("args")
+    for mesh in (model.mpu, getattr(arguments.get("ref_model"), "mpu", None)):
+        if config is not None and mesh is not None:
+            apply_timeout(config, mesh)
 
 
 def _with_adapter(model: Any, peft_config: Any) -> Any:

@@ -1,5 +1,6 @@
 """The frozen policy that DPO and GRPO compare with: a second model, or the adapter as it was at the start."""
 
+import copy
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oslo.checkpoint.origin import origin_of
 from oslo.distributed.collectives import all_gather_objects
-from oslo.distributed.random import seeded
-from oslo.distributed.shard import records
-from oslo.fusion.fuse import fused_classes
 from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.fsdp_units import GatheredBlock, Units
 
 
 def layout_of(model: Any) -> dict[str, Any]:
@@ -26,8 +24,6 @@ def layout_of(model: Any) -> dict[str, Any]:
         "context_parallel_size": mesh.context.size,
         "expert_parallel_size": mesh.expert.size,
         "sequence_parallel": placement.splits_tokens,
-        "micro_batch_size": placement.micro_batch_size,
-        "timeout": mesh.timeout.total_seconds(),
     }
     if placement.stage is not None:
         layout["pipeline_schedule"] = placement.stage.schedule
@@ -41,36 +37,20 @@ def layout_of(model: Any) -> dict[str, Any]:
     return layout
 
 
-def fused_like(policy: Any, reference: Any) -> Any:
-    if policy._fuses_head:
-        return reference.fuse()
-    classes = fused_classes(policy)
-    return reference.fuse(classes) if classes else reference
-
-
-@torch.no_grad()
-def load_reference(policy: Any) -> Any:
-    """Loads a parallel model's checkpoint again, as TRL does, but at the same layout. Call it on every rank.
-
-    The weights that no checkpoint has, such as those of added tokens, are copied from the policy.
-    """
-    origin = origin_of(policy)
-    options = {**layout_of(policy), "dtype": policy.dtype, "attn_implementation": policy.config._attn_implementation}
-    with seeded(0, policy.mpu.device):  # loading seeds torch's generators
-        if origin.source is None:
-            reference = type(policy).from_config_with_parallel(policy.config, **options)
-        else:
-            options |= {**origin.hub, "variant": origin.variant, "ignore_mismatched_sizes": True}
-            reference = type(policy).from_pretrained_with_parallel(origin.source, config=policy.config, **options)
-    for name, parameter in policy.named_parameters():
-        if origin.source is None or _whole_name(policy, name) in origin.new_weights:
-            reference.get_parameter(name).copy_(parameter)
-    return fused_like(policy, reference.requires_grad_(False).eval())
-
-
-def _whole_name(model: nn.Module, name: str) -> str:
-    path, _, attribute = name.rpartition(".")
-    return records(model.get_submodule(path))[attribute].name
+def frozen_copy(policy: Any) -> Any:
+    """The policy as it is now, at the same layout. The checkpoint that TRL would load may have other weights."""
+    copies: dict[int, Any] = {}  # deepcopy's memo, by the original's id
+    units = policy._placement.units if policy._has_fsdp else None
+    if units is not None:
+        units.drop()  # FSDP2's hooks cannot be copied. The policy makes them again at its next call.
+        copies = {id(value): nn.Parameter(value.detach().clone(), False) for value in policy.parameters()}
+        copies[id(units)] = None
+    reference = copy.deepcopy(policy, copies)
+    vars(reference).pop("forward", None)  # an earlier trainer's, which would call the policy
+    if units is not None:
+        blocks = [module for module in reference.modules() if isinstance(module, GatheredBlock)]
+        reference._placement.units = Units(reference, blocks, units.options)
+    return reference.requires_grad_(False).eval()
 
 
 def weights_digest(model: Any) -> str:
@@ -93,7 +73,7 @@ class StartingAdapter:
         compute_dtype = layout_of(adapted.get_base_model()).get("fsdp_param_dtype")
         for path, module in adapted.named_modules():
             for name, parameter in module.named_parameters(recurse=False):
-                if adapted.active_adapter in f"{path}.{name}".split("."):
+                if parameter.requires_grad or adapted.active_adapter in f"{path}.{name}".split("."):
                     value = self._engine.gathered_value(parameter).to(adapted.mpu.device, compute_dtype, copy=True)
                     self._values.append((module, name, value))
 

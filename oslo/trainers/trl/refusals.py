@@ -63,15 +63,11 @@ def _check_reference(reference: Any, model: Any, is_synced: bool) -> None:
     if getattr(reference, "mpu", None) is None:
         is_usable = not is_synced
     elif is_synced:
-        is_usable = _parts(reference) == _parts(model)
+        is_usable = layout_of(reference) == layout_of(model)
     else:
         is_usable = set(reference.mpu.replica.ranks) <= set(model.mpu.replica.ranks)
     if not all(all_gather_objects(is_usable, model.mpu.world)):
         raise _refusal("A ref_model at another layout", "their ranks do not match", "Load it alike, or leave it out")
-
-
-def _parts(model: Any) -> dict[str, Any]:
-    return {name: value for name, value in layout_of(model).items() if name not in ("micro_batch_size", "timeout")}
 
 
 def check_head(model: Any) -> None:

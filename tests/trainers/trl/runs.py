@@ -55,6 +55,9 @@ class Script:
     options: tuple = ()
     model: str = "llama"
 
+    def __hash__(self):
+        return hash(repr(self))  # an option may be a list or a dict
+
     def with_options(self, **options):
         return dataclasses.replace(self, options=tuple({**dict(self.options), **options}.items()))
 
@@ -85,6 +88,14 @@ def sources():
     sizes["intermediate_size"] = 16  # torch's grouped product needs rows of a multiple of 16 bytes
     mixtral = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, router_aux_loss_coef=0.5))
     models.randomized(mixtral).save_pretrained(folder / "mixtral")
+    del sizes["num_local_experts"]
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "head_dim": 8}
+    glm = transformers.Glm4MoeForCausalLM(transformers.Glm4MoeConfig(**sizes, **experts, first_k_dense_replace=1))
+    models.randomized(glm).save_pretrained(folder / "glm4_moe")
+    models.plain("LlamaForCausalLM", num_hidden_layers=2, attention_bias=True, mlp_bias=True).save_pretrained(
+        folder / "biased llama"
+    )
+    models.plain("GPT2LMHeadModel", n_layer=2).save_pretrained(folder / "gpt2")
     return folder
 
 
@@ -125,9 +136,9 @@ def scripted_completions(prompts, trainer):
 def load(source, layout, fused=True, **options):
     """`layout` is None for plain transformers, and "whole" for oslo's class in one process."""
     if layout is None:
-        return transformers.AutoModelForCausalLM.from_pretrained(source)
+        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=options.get("dtype"))
     if layout == "whole":
-        model = oslo.AutoModelForCausalLM.from_pretrained(source)
+        model = oslo.AutoModelForCausalLM.from_pretrained(source, dtype=options.get("dtype"))
     else:
         options = {"micro_batch_size": 3, **layout.arguments, **options}
         model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(source, **options)

@@ -45,16 +45,15 @@ def test_the_ranks_of_a_replica_sample_alike_and_the_replicas_differently(ranks,
 
 
 def trained_on_own_samples(layout, source, folder):
-    """One step. In it a parallel model draws its dropout's seed from torch's generator, so later samples differ."""
-    script = Script("GRPO").with_options(max_steps=1, per_device_train_batch_size=8)
+    script = Script("GRPO").with_options(max_steps=3, per_device_train_batch_size=8)
     trainer = runs.trainer_for(script, layout, source, folder, rollout_func=None)
-    return runs.finish(trainer, folder)[0]
+    return runs.finish(trainer, folder)
 
 
 @pytest.mark.slow
-def test_one_replica_first_samples_what_one_process_does(ranks, tmp_path):
+def test_one_replica_samples_what_one_process_does(ranks, tmp_path):
     expected = trained_on_own_samples(None, runs.sources(), tmp_path / "stock")
-    assert expected["reward_std"] > 0
+    assert expected[0]["reward_std"] > 0
     runs.assert_close(ranks.run(4, trained_on_own_samples, Layout(2, 2), runs.sources(), tmp_path), [expected] * 4)
 
 

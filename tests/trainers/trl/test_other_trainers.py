@@ -33,7 +33,8 @@ def trainer_for(bases, method, layout, source, folder):
         model = model if layout is None else oslo.parallelize(model, **layout.arguments)
     else:
         model = runs.load(source / "llama", layout)
-    data = runs.dataset({"Reward": "DPO", "KTO": "DPO", "RLOO": "GRPO"}.get(method, method), range(8))
+    records = 7 if method == "KTO" else 8  # which leave a replica a filler in the last batch
+    data = runs.dataset({"Reward": "DPO", "KTO": "DPO", "RLOO": "GRPO"}.get(method, method), range(records))
     arguments = {"reward_funcs": runs.mean_id} if method == "RLOO" else {}
     with mock.patch.dict(os.environ, CI="1"):  # which turns TRL's telemetry off
         cls = type(f"My{method}Trainer", bases, {}) if len(bases) > 1 else bases[0]
@@ -53,12 +54,13 @@ def trained(bases, method, layout, source, folder):
     ("bases", "stock", "method", "layout"),
     [
         ((oslo.trl.TrlMixin, trl.KTOTrainer), trl.KTOTrainer, "KTO", Layout(2, 2)),
+        ((oslo.trl.TrlMixin, trl.KTOTrainer), trl.KTOTrainer, "KTO", Layout(1, 1, 2)),
         ((oslo.trl.TrlMixin, trl.RewardTrainer), trl.RewardTrainer, "Reward", Layout(1, 2, 2)),
         ((TheirTrainer, oslo.trl.SFTTrainer), TheirTrainer, "SFT", STAGES),
     ],
-    ids=["KTO", "Reward", "a subclass"],
+    ids=["KTO", "KTO on replicas", "Reward", "a subclass"],
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=4)
 def test_with_the_mixin_it_trains_as_one_process_does(ranks, tmp_path, bases, stock, method, layout):
     results = ranks.run(layout.size, trained, bases, method, layout, runs.sources(), tmp_path)
     expected = trained((stock,), method, None, runs.sources(), tmp_path / "stock")

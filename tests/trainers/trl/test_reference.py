@@ -1,37 +1,96 @@
 """DPO's reference policy on a parallel model."""
 
+import math
+from unittest import mock
+
 import datasets
 import pytest
 import torch
 
-from oslo.trainers.trl.reference import layout_of, load_reference, weights_digest
-from tests.support import models
+import oslo
+from oslo.trainers.trl.reference import weights_digest
+from tests.support.compare import TOLERANCE, weights
 from tests.support.models import Layout
 from tests.trainers.trl import runs
 from tests.trainers.trl.runs import Script
 
 
-def references_match(source, layout):
-    policies = [
-        runs.load(source / "llama", layout, resize_token_embeddings=107),
-        models.sharded("LlamaForCausalLM", layout),  # which has no checkpoint
-    ]
-    for policy in policies:
-        state = torch.get_rng_state()
-        reference = load_reference(policy)
-        assert torch.equal(state, torch.get_rng_state())
-        assert (layout_of(reference), reference._fuses_head) == (layout_of(policy), policy._fuses_head)
-        torch.testing.assert_close(reference.state_dict(), policy.state_dict(), rtol=0, atol=0)
+def changed_policy(change, layout, source, folder, fsdp):
+    """A model whose weights are not its checkpoint's."""
+    if layout == "whole":
+        model = runs.load(source / "llama", layout)
+    elif change == "resized":
+        plain = runs.load(source / "llama", None)
+        return oslo.parallelize(plain, resize_token_embeddings=107, fsdp=fsdp, **layout.arguments)
+    else:
+        model = runs.load(source / "llama", layout, fsdp=fsdp)
+    if change == "merged":
+        return oslo.load_peft_model(model, source / "adapter").merge_and_unload().requires_grad_()
+    script = Script("SFT").with_options(max_steps=2, learning_rate=0.1)
+    with mock.patch.object(runs, "load", lambda *_: model):
+        runs.trainer_for(script, layout, source, folder).train()
+    return model
 
-    digest = weights_digest(reference)
-    if reference.mpu.world.rank == 1:
-        next(reference.parameters()).add_(1)
-    return digest != weights_digest(reference)
+
+def first_losses(change, layout, source, folder, fsdp):
+    policy = changed_policy(change, layout, source, folder, fsdp)
+    with mock.patch.object(runs, "load", lambda *_: policy):
+        trainer = runs.trainer_for(Script("DPO").with_options(max_steps=2), layout, source, folder)
+    before = weights(trainer.ref_model)
+    trainer.train()
+    after = weights(trainer.ref_model)
+    assert all(torch.equal(value, after.values[name][1]) for name, (_, value) in before.values.items())
+    assert trainer.ref_model._fuses_head == policy._fuses_head
+    return [logged["loss"] for logged in trainer.state.log_history[:2]]
 
 
-@pytest.mark.parametrize("layout", [Layout(2, 1), Layout(1, 2)], ids=str)
-def test_the_reference_has_the_policys_parts_and_its_digest_covers_every_rank(ranks, layout):
-    assert ranks.run(2, references_match, runs.sources(), layout) == [True, True]
+@pytest.mark.parametrize(
+    ("change", "layout", "fsdp"),
+    [
+        ("resized", Layout(2, 1), False),
+        ("trained", Layout(1, 1, 2), True),
+        pytest.param("resized", Layout(1, 2, 2), True, marks=pytest.mark.slow),
+        pytest.param("merged", Layout(1, 2), False, marks=pytest.mark.slow),
+        pytest.param("trained", Layout(2, 2, sequence=True), False, marks=pytest.mark.slow),
+        pytest.param("trained", Layout(1, 1, context=2), False, marks=pytest.mark.slow),
+        pytest.param("trained", "whole", False, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_reference_is_the_policy_as_it_is_and_stays_so(ranks, tmp_path, change, layout, fsdp):
+    size = getattr(layout, "size", 1)
+    for first, second in ranks.run(size, first_losses, change, layout, runs.sources(), tmp_path, fsdp):
+        assert first == pytest.approx(math.log(2), abs=TOLERANCE) != second
+
+
+def reference_scores(source, folder):
+    """Before and after training an adapter that came with the model, and that trains the biases too."""
+    model = runs.load(source / "gpt2", Layout(1, 2))
+    model = oslo.get_peft_model(model, runs.lora(target_modules=["c_attn"], bias="all"))
+    with mock.patch.object(runs, "load", lambda *_: model):
+        trainer = runs.trainer_for(Script("DPO").with_options(max_steps=2), Layout(1, 2), source, folder)
+    batch = trainer.data_collator([trainer.train_dataset[0]])
+    before = trainer.compute_ref_log_probs(trainer.model, batch)
+    trainer.train()
+    return before, trainer.compute_ref_log_probs(trainer.model, batch)
+
+
+@pytest.mark.slow
+def test_the_reference_of_an_adapter_keeps_the_starting_biases(ranks, tmp_path):
+    for before, after in ranks.run(2, reference_scores, runs.sources(), tmp_path):
+        runs.assert_close(after, before)
+
+
+def digest_changes(source):
+    model = runs.load(source / "llama", Layout(1, 2), fused=False).requires_grad_(False)
+    digest = weights_digest(model)
+    if model.mpu.world.rank == 1:
+        next(model.parameters()).add_(1)
+    return digest != weights_digest(model)
+
+
+def test_the_digest_of_the_weights_covers_every_rank(ranks):
+    assert ranks.run(2, digest_changes, runs.sources()) == [True, True]
 
 
 def with_own_reference(layout, reference_layout, source, folder):

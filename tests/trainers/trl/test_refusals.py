@@ -1,11 +1,19 @@
 """What cannot work is refused on every rank, with the way out."""
 
+import ast
+import dataclasses
+import inspect
+import os
+import sys
 from unittest import mock
 
 import pytest
 import trl
 
 import oslo.trl
+from oslo.compat.fields import declaring_class
+from oslo.trainers.known_arguments import KNOWN
+from oslo.trainers.trl.loss_terms import LOSS_TYPES
 from tests.support.compare import error_from
 from tests.support.models import Layout
 from tests.trainers.trl import runs
@@ -13,6 +21,32 @@ from tests.trainers.trl.runs import Script
 
 STAGES = Layout(1, 2)
 SFT, DPO, GRPO = map(Script, ["SFT", "DPO", "GRPO"])
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO", "RLOO", "KTO", "Reward"])
+def test_every_field_of_this_trls_config_is_known(method):
+    cls = getattr(trl, f"{method}Config")
+    fields = {(declaring_class(cls, field.name).__name__, field.name) for field in dataclasses.fields(cls)}
+    assert fields == {(owner, name) for owner in ("TrainingArguments", cls.__name__) for name in KNOWN[owner].split()}
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO", "KTO"])
+def test_every_type_of_loss_that_this_trls_trainer_names_is_known(method):
+    tree = ast.parse(inspect.getsource(sys.modules[getattr(trl, f"{method}Trainer").__module__]))
+    tests = [node for node in ast.walk(tree) if isinstance(node, ast.Compare)]
+    values = [node.comparators[0] for node in tests if ast.unparse(node.left).endswith("loss_type")]
+    named = {part.value for value in values for part in ast.walk(value) if isinstance(part, ast.Constant)}
+    known = LOSS_TYPES[getattr(trl, f"{method}Config")]
+    assert named == {*known.additive, *known.coupled}
+
+
+def test_a_trainer_reports_nothing_to_the_hub(tmp_path):
+    arguments = {"train_dataset": runs.dataset("SFT", range(2)), "processing_class": runs.tokenizer()}
+    with mock.patch("trl.trainer.base_trainer.send_telemetry") as send, mock.patch.dict(os.environ, CI=""):
+        for library in (oslo.trl, trl):
+            model = runs.load(runs.sources() / "llama", None)
+            library.SFTTrainer(model, library.SFTConfig(str(tmp_path), bf16=False), **arguments)
+            assert send.called == (library is trl)
 
 
 def refusals(source, folder):
@@ -29,6 +63,7 @@ def refusals(source, folder):
         "model.fuse()": error(DPO.with_options(use_liger_kernel=True)),
         "Remove lm_head": error(Script("SFT", "config"), peft_config=runs.lora(target_modules=["lm_head"])),
         "Load it alike": error(DPO.with_options(sync_ref_model=True), ref_model=whole),
+        "does not know loss_type='new'": error(SFT.with_options(loss_type="new")),
         "Leave fsdp=True out": error(GRPO, Layout(1, 1, 2), loading={"fsdp": True}, tools=[len]),
     }
     with mock.patch.object(oslo.trl, "GRPOConfig", trl.GRPOConfig):
