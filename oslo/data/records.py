@@ -54,6 +54,18 @@ def rows_of(dataset: Iterable[Any]) -> Iterable[Any]:
     )
 
 
+def _streamed(name: str, subset: str | None, split: str) -> Iterable[Any]:
+    """A hub dataset. Left alone, `datasets` reports each load to a counter on another host."""
+    import datasets
+
+    usual = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = usual and "HF_UPDATE_DOWNLOAD_COUNTS" in os.environ
+    try:
+        return datasets.load_dataset(name, subset, split=split, streaming=True)
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = usual
+
+
 def format_of(path: Path) -> str | None:
     name = path.name.lower()
     return FORMATS.get(Path(name.rpartition(".")[0] if name.endswith(_COMPRESSED) else name).suffix[1:])
@@ -118,10 +130,7 @@ class RecordReader:
 
     def _from_source(self, source: Path | str) -> Iterator[Record]:
         if isinstance(source, str):
-            import datasets
-
-            dataset = datasets.load_dataset(source, self.subset, split=self.split, streaming=True)
-            yield from self.from_rows(source, rows_of(dataset))
+            yield from self.from_rows(source, rows_of(_streamed(source, self.subset, self.split)))
             return
         kind = FORMATS[self.format] if self.format else format_of(source)
         if kind == "parquet":

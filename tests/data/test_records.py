@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -101,6 +102,18 @@ def test_a_hub_dataset_is_streamed():
     with mock.patch("datasets.load_dataset", return_value=[{"TEXT": "a"}]) as load:
         assert texts("someone/corpus", subset="en", split="test") == ["a"]
     load.assert_called_once_with("someone/corpus", "en", split="test", streaming=True)
+
+
+def test_loading_a_hub_dataset_is_reported_to_no_counter():
+    def load(name, *arguments, **options):
+        datasets.load.increase_load_count(name)
+        return [{"text": "a"}]
+
+    with mock.patch("datasets.load_dataset", load), mock.patch("datasets.load.get_session") as session:
+        with mock.patch.object(datasets.config, "HF_HUB_OFFLINE", False):
+            assert texts("someone/corpus") == ["a"] and not session.called
+            load("someone/corpus")
+        assert session.called
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):

@@ -36,7 +36,7 @@ WANT_PARTS = ("idefics", "llava_next", "smolvlm.", "smolvlm_training")
 # These twins leave a part of the turn untrained that the generation prompt does not supply, so oslo trains more.
 NARROWER_TWINS = ("deepseekv4", "qwen3_5_nothink")
 # With these, a turn may follow its generation prompt in no text that they write. test_turns.py has such chats.
-JOINED = ("deepseek_r1_distill", "deepseekv3", "gptoss", "olmo3_think")
+JOINED = ("deepseek_r1_distill", "deepseekv3", "gptoss", "lfm2_2_5_v4", "lfm2_2_5_vl_v2", "olmo3_think")
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 CONVERSATIONS = {
