@@ -1,4 +1,4 @@
-"""Which optimizers give the same weights on a rank's part of a model as on the whole."""
+"""Applies the rule of parallel/optimizers.py to the Trainer's optimizer, by its name and once it is built."""
 
 from typing import Any
 

@@ -4,6 +4,7 @@ import itertools
 
 import peft
 import pytest
+import torch
 import transformers
 
 from tests.support.models import Layout
@@ -47,8 +48,7 @@ def test_context_ranks_do(ranks, tmp_path, method, adapter):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_expert_ranks_do(ranks, tmp_path, method):
-    script = Script(method, model="mixtral").with_options(router_aux_loss_coef=0.0)  # which is each replica's own
-    runs.check(ranks, script, Layout(1, 1, 2, expert=2), tmp_path)
+    runs.check(ranks, Script(method, model="mixtral"), Layout(1, 1, 2, expert=2), tmp_path)
 
 
 @pytest.mark.slow
@@ -89,15 +89,19 @@ def with_more_arguments(method, layout, source, folder):
         return {"best": float(prediction.predictions.max(-1)[prediction.label_ids != -100].mean())}
 
     arguments = {"compute_metrics": best_logit}
+    script = Script(method).with_options(max_steps=3)
+    if method == "DPO":
+        script = script.with_options(loss_type=["sigmoid", "sft"])
+        arguments = {"compute_metrics": lambda prediction: {"rows": len(prediction.predictions)}}
     if method == "GRPO":
         scorer = transformers.AutoModelForSequenceClassification.from_pretrained(source / "scorer")
         arguments = {"reward_funcs": [scorer, runs.mean_id], "reward_processing_classes": [runs.tokenizer(), None]}
-    trainer = runs.trainer_for(Script(method).with_options(max_steps=3), layout, source, folder, **arguments)
+    trainer = runs.trainer_for(script, layout, source, folder, **arguments)
     return runs.finish(trainer, folder)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["SFT", "GRPO"], ids=["compute_metrics", "a reward model"])
+@pytest.mark.parametrize("method", METHODS, ids=["compute_metrics", "with the global batch's loss", "a reward model"])
 def test_a_trainers_argument_means_the_same(ranks, tmp_path, method):
     results = ranks.run(4, with_more_arguments, method, Layout(1, 2, 2), runs.sources(), tmp_path)
     runs.assert_close(results, [with_more_arguments(method, None, runs.sources(), tmp_path / "stock")] * 4)
@@ -138,6 +142,33 @@ def test_bf16_which_is_trls_default_agrees_to_its_rounding(ranks, tmp_path, meth
         assert losses == pytest.approx(expected, rel=2**-7)
 
 
+def losses_from_fp16(script, layout, source, folder):
+    script = script.with_options(bf16=None, use_cpu=True, max_steps=2, optim="sgd")
+    trainer = runs.trainer_for(script, layout, source, folder, {"dtype": torch.float16})
+    trainer.train()
+    assert trainer.args.bf16
+    return [logged["loss"] for logged in trainer.state.log_history[:2]]
+
+
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    cases([("SFT", Layout(2, 1))], ["SFT", "DPO"], [Layout(2, 1), Layout(1, 2), Layout(1, 2, context=2)]),
+)
+def test_an_fp16_model_with_biases_trains_under_that_default(ranks, tmp_path, method, layout):
+    script = Script(method, model="biased llama")
+    expected = losses_from_fp16(script, None, runs.sources(), tmp_path)
+    for losses in ranks.run(layout.size, losses_from_fp16, script, layout, runs.sources(), tmp_path):
+        assert losses == pytest.approx(expected, rel=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("method", "layout"), cases([("SFT", Layout(1, 1, 2))], METHODS, [Layout(1, 1, 2), Layout(2, 1, 2)])
+)
+def test_reentrant_checkpointing_works_with_an_adapter_under_ddp(ranks, tmp_path, method, layout):
+    reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    runs.check(ranks, Script(method, "config").with_options(max_steps=3, **reentrant), layout, tmp_path)
+
+
 _ONE_REPLICA = {
     "experts": Script("SFT", model="mixtral"),
     "accumulated groups": GRPO.with_options(gradient_accumulation_steps=2, loss_type="bnpo"),
@@ -148,7 +179,7 @@ _ONE_REPLICA = {
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(2, 1), Layout(1, 2)], ids=str)
 @pytest.mark.parametrize("option", _ONE_REPLICA)
-def test_a_term_that_is_taken_over_one_replica_means_the_same(ranks, tmp_path, option, layout):
+def test_a_term_that_couples_the_rows_means_the_same_on_one_replica(ranks, tmp_path, option, layout):
     runs.check(ranks, _ONE_REPLICA[option], layout, tmp_path, fused=False)
 
 
