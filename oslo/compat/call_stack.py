@@ -38,6 +38,14 @@ def calling_module(function: str, skipped: tuple[str, ...] = ()) -> str:
     return next((module for module in modules if not module.startswith(skipped)), "")
 
 
+def fetching_module() -> str:
+    """For a `__getattr__` to call: the name of the module whose code reads the attribute."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name == "__getattr__" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
+
+
 class TotalNorm(NamedTuple):
     """The arguments of torch's `get_total_norm`, which its `clip_grad_norm_` calls too."""
 

@@ -6,8 +6,7 @@ its memory and its place in autograd, and may be a parameter or a DTensor. A tag
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -107,19 +106,6 @@ def untagged(tensor: Tensor) -> Tensor:
     """`tensor.detach()`, with no tag."""
     with ignoring_tags():
         return tensor.detach()
-
-
-@contextmanager
-def tags_removed(tensors: list[Tensor]) -> Iterator[None]:
-    """For code that goes by a tensor's exact class."""
-    tagged = [(tensor, tag) for tensor in tensors if (tag := tag_of(tensor)) is not None]
-    for tensor, _ in tagged:
-        remove_tag(tensor)
-    try:
-        yield
-    finally:
-        for tensor, tag in tagged:
-            add_tag(tensor, tag)
 
 
 def name_of(function: Function) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -41,6 +42,35 @@ def at_end_of_backward(function: Callable[[], None]) -> None:
 def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
     """Those that a DistributedDataParallel broadcasts and averages. Empty early in its `__init__`."""
     return vars(ddp).get("_module_parameters", [])
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether a DistributedDataParallel is inside `join()`, where a rank without data takes part in its own way."""
+    return ddp._join_config.enable
+
+
+def before_fsdp_reduces(module: Any, note: Callable[[nn.Parameter, bool], None]) -> None:
+    """Has FSDP2 first call `note` with each of the module's trained parameters, and whether it has a new gradient."""
+
+    def note_and_reduce(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
+        for record in group.fsdp_params if group.reduce_grads else ():
+            gathered = getattr(record, "_unsharded_param", None)  # absent until the first all-gather
+            if gathered is not None and gathered.requires_grad:
+                note(record.sharded_param, gathered.grad is not None or record.unsharded_accumulated_grad is not None)
+        post_backward(*args)
+
+    for group in fsdp_parameter_groups(module._get_fsdp_state()):
+        group.post_backward = partial(note_and_reduce, group, group.post_backward)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for a subclass that stands for a tensor and has no memory of its own, and for a sparse one."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The host does not wait. If it is false, a GPU prints the message and runs nothing that is queued after it."""
+    torch._assert_async(condition, message)
 
 
 def viewed(tensor: Tensor) -> Tensor | None:

@@ -144,6 +144,16 @@ def local_shards(model: nn.Module) -> dict[nn.Parameter, Shard]:
     return found
 
 
+def known_shards(model: nn.Module) -> dict[nn.Parameter, Shard]:
+    """`local_shards`, which passes over any parameter that was added after the model was sharded."""
+    return {
+        parameter: records(module)[attribute]
+        for module in model.modules()
+        for attribute, parameter in module.named_parameters(recurse=False)
+        if attribute in records(module)
+    }
+
+
 def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
     """Those that expert ranks divide."""
     found = set()

@@ -54,6 +54,10 @@ def _probe(model: PreTrainedModel) -> bool:
         try:
             cls = tiny.head_class(model.config)
             tiny_model = tiny.random_model(cls, tiny.tiny_config(cls, model.config))
-        except Exception:
-            return True  # as its type does. Loading has warned that this config cannot be checked.
+        except Exception as error:
+            raise ValueError(
+                f"The position ids restart within a row, but this {model.config.model_type} config cannot be built at "
+                f"a tiny size ({error}), so oslo cannot check that it keeps packed documents apart. Do not pack them, "
+                f"or to go on regardless set {verified.SKIP_VARIABLE}=1."
+            ) from error
         return isolates_documents(tiny_model)

@@ -31,6 +31,7 @@ from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.engine import Engine
+from oslo.parallel.tensor.exposure import plain_weights
 from oslo.runtime import images, refusals
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
@@ -104,8 +105,10 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         # An engine lists the parameters before it overwrites them with those of its group's first rank.
-        if (self._is_sharded or self._has_fsdp) and not torch.compiler.is_compiling():
-            detect.check_new_wrapper(self, self._placed().mesh, self._has_fsdp)
+        if self._placement is not None and not torch.compiler.is_compiling():
+            if self._is_sharded or self._has_fsdp:
+                detect.check_new_wrapper(self, self._placement.mesh, self._has_fsdp)
+            detect.adopt_new_deepspeed()
         return super().named_modules(*args, **kwargs)
 
     def set_micro_batch_size(self, micro_batch_size: int) -> None:
@@ -113,6 +116,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         check_positive("micro_batch_size", micro_batch_size)
         self._placed().micro_batch_size = micro_batch_size
 
+    @plain_weights()
     def fuse(self, modules: Iterable[type] | None = None, weights: Weights | None = None) -> Self:
         """Swaps in the fused kernels. Parameters stay as they are.
 
@@ -158,7 +162,11 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         if self._placement is None and not self._fuses_head and not has_own_loss:
             kwargs.pop("output_logits", None)
             return super().forward(*args, **kwargs)
-        return run_call(self, super().forward, by_name(type(self).forward, args, kwargs))
+        batch = by_name(type(self).forward, args, kwargs)
+        if not self._is_sharded or call_context.current.generating_model is self:
+            return run_call(self, super().forward, batch)
+        with plain_weights():
+            return run_call(self, super().forward, batch)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips the gradients by the whole model's norm, and returns that norm. Call it on every rank."""
@@ -236,11 +244,11 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         prompt = kwargs if given is None else {**kwargs, self.main_input_name: given}
         refusals.check_generation(self, kwargs)
         images.check(self, prompt, splits_tokens=False)
-        agree(self, prompt)
+        agree(self, prompt, is_generating=True)
         check_indices(prompt, placement.vocab_size, {})
         follow_first_rank(mesh.replica, mesh.device)
         checks: list[Callable[[], None]] = []
-        with call_context.using(generating_model=self, checks_after_generating=checks):
+        with call_context.using(generating_model=self, checks_after_generating=checks), plain_weights():
             output = _with_weights(engine, generate)
         for check in checks:
             check()

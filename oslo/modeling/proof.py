@@ -5,7 +5,6 @@ the user's own ranks. So the check starts no process, and sees the families that
 """
 
 import copy
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -37,7 +36,7 @@ class _CannotCheck(Exception):
 
 
 def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh, shard: ShardPass) -> str | None:
-    """Raises on every rank if the config fails at the layout. Returns why it may not be fused there, if it may not.
+    """Raises on every rank unless the config passes at the layout. Returns why it may not be fused there, if so.
 
     Args:
         model: the whole model, with or without weights.
@@ -116,14 +115,11 @@ class _Check:
             with tiny.undisturbed(self.device):
                 verdict = self._run()
         except _CannotCheck as error:
-            if self.mesh is None or self.mesh.world.rank == 0:
-                warnings.warn(
-                    f"oslo has not verified this {self.model.config.model_type} config, so the results could be "
-                    f"wrong: {error}. Compare a batch with plain transformers, or mend what `"
-                    f"{_command(self.model, self.layout)}` reports.",
-                    stacklevel=2,
-                )
-            return Verdict()
+            raise ValueError(
+                f"oslo cannot verify this {self.model.config.model_type} config, so its results could be wrong: "
+                f"{error}. Mend what `{_command(self.model, self.layout)}` reports. To go on regardless, set "
+                f"{verified.SKIP_VARIABLE}=1, and compare a batch with plain transformers."
+            ) from None
         if all(self._from_all_ranks(self.is_repeatable and not is_patched)):
             verdicts.remember(subject, verdict)
         return verdict

@@ -1,6 +1,5 @@
 """Forward and backward in one call, the same at every layout."""
 
-import warnings
 from typing import Any, Literal
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from oslo import call_context
 from oslo.compat.wrapped import model_in
+from oslo.losses.tasks import DoubleHeads
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.deepspeed import is_deepspeed
 from oslo.parallel.pipeline.one_f_one_b import MicroBatches
@@ -18,7 +18,7 @@ def forward_backward(
     wrapped: Any,
     *,
     loss_fn: LossFunction | None = None,
-    mean_over: Literal["tokens", "rows"] = "tokens",
+    mean_over: Literal["tokens", "rows"] | None = None,
     loss_weight: float = 1.0,
     scaler: torch.amp.GradScaler | None = None,
     **batch: Any,
@@ -28,15 +28,17 @@ def forward_backward(
     Args:
         wrapped: the model, its `DistributedDataParallel` wrapper or its DeepSpeed engine.
         loss_fn: replaces the head's loss. `loss_fn(logits, labels)` gets whole logits and unshifted labels, and
-            returns a mean. With stages it is called on each micro-batch.
-        mean_over: what `loss_fn` averages over, which decides each micro-batch's weight in the batch's loss. "tokens"
-            are the labelled targets. "rows" is also right for groups of rows that a micro-batch keeps together.
+            returns the batch's loss.
+        mean_over: lets stages call `loss_fn` on each micro-batch, which takes less memory. It says what `loss_fn`
+            averages over. "tokens" are the labelled targets. "rows" is also right for groups of rows that a
+            micro-batch keeps together. With None, `loss_fn` sees the whole batch.
         loss_weight: multiplies the gradients, as accumulation needs.
         scaler: scales the loss before each backward pass. DeepSpeed has its own.
         batch: the model's arguments. All the ranks of a replica are given the same ones.
 
     Returns:
-        The loss of the replica's batch, a scalar, on each of its ranks.
+        The loss of the replica's batch, a scalar, on each of its ranks. With labels for two heads, it is the sum of
+        their losses.
     """
     if model_in(wrapped) is None:
         raise TypeError("forward_backward takes a model from oslo, its DDP wrapper or its DeepSpeed engine.")
@@ -49,7 +51,7 @@ def forward_backward(
     if loss_fn:
         batch["loss_fn"] = loss_fn
         batch["mean_over"] = mean_over
-    elif mean_over != "tokens":
+    elif mean_over not in (None, "tokens"):
         raise ValueError(f"mean_over={mean_over!r} describes a loss_fn, and none was given.")
     engine = engine_of(wrapped)
     with engine.calling(), call_context.using(backward_follows=True):
@@ -72,13 +74,12 @@ def forward_backward(
 
 
 def _loss_of(output: Any) -> Tensor:
-    names = [name for name in output if name.endswith("loss") and name != "aux_loss"]  # which `loss` includes
+    """transformers' `loss` includes any other that an output has, but for that of a multiple-choice head."""
+    names = [name for name in DoubleHeads.labels.values() if output.get(name) is not None]
+    if not names:
+        names = [name for name in output if name.endswith("loss") and name != "aux_loss"]
+        if len(names) > 1:
+            raise ValueError(f"The model returned {' and '.join(names)}, but no loss. Call backward on their sum.")
     if not names:
         raise ValueError("The model returned no loss. Pass labels, to a model with a head.")
-    if len(names) > 1:
-        warnings.warn(
-            f"forward_backward trains on {names[0]} alone, not on {', '.join(names[1:])}. To train on several losses, "
-            "call the model and call backward on their sum.",
-            stacklevel=4,
-        )
-    return output[names[0]]
+    return sum((output[name] for name in names[1:]), output[names[0]])

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
+from oslo.compat.torch_private import assert_on_device
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.meeting import Purpose, meet
@@ -15,18 +17,23 @@ from oslo.distributed.mesh import Mesh, stage_ranks
 from oslo.distributed.random import draw_seed
 from oslo.losses import router_loss
 from oslo.losses.tasks import Batch
+from oslo.nested import tensors_in
 from oslo.runtime import refusals
-from oslo.runtime.batch import checksum
+from oslo.runtime.checksum import checksum, is_compared_on_device, outline_checksum
 from oslo.runtime.state import Placement
 
 _NO_OPINION = -1  # of a rank that does not hold what the question is about
+_EMBEDDINGS = "inputs_embeds"
+_HOST = torch.device("cpu")
 
 
 class _Facts(NamedTuple):
     """What one rank tells the others before a call."""
 
     seed: int
-    checksum: int
+    outline: int
+    values: int
+    embeddings: int  # the checksum of `inputs_embeds`
     has_trained_weights: int
     inputs_need_gradients: int
     trains_tied_weight: int
@@ -36,14 +43,36 @@ class _Facts(NamedTuple):
     is_grad_enabled: int
 
 
-def _own_facts(model: PreTrainedModel, batch: Batch, trains_stages: bool, needs_seed: bool) -> _Facts:
+def _compared_tensors(placement: Placement, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
+    """The batch's tensors: `inputs_embeds`, and all the others. A lone rank has none to compare."""
+    if placement.mesh.replica.size == 1:
+        return [], []
+    others = [value for name, value in sorted(batch.items()) if name != _EMBEDDINGS]
+    return list(tensors_in(batch.get(_EMBEDDINGS))), list(tensors_in(others))
+
+
+def _on_host(tensors: list[Tensor]) -> int:
+    return int(checksum(filterfalse(is_compared_on_device, tensors), _HOST))
+
+
+def _has_made_up_embeddings(placement: Placement) -> bool:
+    """Whether the caller may have computed `inputs_embeds` from a stub's zeros. Only the first stage's are used."""
+    return placement.stage is not None and placement.stage.boundary.has_lent_zeros
+
+
+def _own_facts(
+    model: PreTrainedModel, batch: Batch, trains_stages: bool, needs_seed: bool, is_generating: bool
+) -> _Facts:
     placement: Placement = model._placement
     tied_layer = placement.stage.tied_layer if trains_stages and placement.stage is not None else None
     has_trained_weights = any(parameter.requires_grad for parameter in model.parameters())
     inputs = [value for value in batch.values() if isinstance(value, Tensor)]
+    embeddings, others = _compared_tensors(placement, batch)
     return _Facts(
         seed=draw_seed() if needs_seed else 0,
-        checksum=int(checksum(batch)),
+        outline=outline_checksum(batch, with_settings=not is_generating),  # a clock may stop one rank's `generate`
+        values=_on_host(others),
+        embeddings=_NO_OPINION if _has_made_up_embeddings(placement) else _on_host(embeddings),
         has_trained_weights=has_trained_weights,
         inputs_need_gradients=trains_stages and any(value.requires_grad for value in inputs),
         trains_tied_weight=_NO_OPINION if tied_layer is None else tied_layer.weight.requires_grad,
@@ -54,7 +83,15 @@ def _own_facts(model: PreTrainedModel, batch: Batch, trains_stages: bool, needs_
     )
 
 
-def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, needs_seed: bool = False) -> int:
+@torch.compiler.disable
+def agree(
+    model: PreTrainedModel,
+    batch: Batch,
+    *,
+    trains_stages: bool = False,
+    needs_seed: bool = False,
+    is_generating: bool = False,
+) -> int:
     """Compares the ranks of a replica in one all-gather between their hosts, and raises on all of them if they differ.
 
     Returns:
@@ -63,7 +100,7 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
     placement: Placement = model._placement
     mesh = placement.mesh
     fault = refusals.fault_in_modules(model) if placement.is_sharded else None
-    own = _own_facts(model, batch, trains_stages, needs_seed)
+    own = _own_facts(model, batch, trains_stages, needs_seed, is_generating)
     if placement.took_step:
         placement.took_step = False
     ranks = [_Facts(*numbers) for numbers in meet(mesh.replica, Purpose.CALL, own, fault)]
@@ -76,11 +113,9 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
             "Only some ranks have taken the optimizer's step, so the model's parts no longer match. Go back to a "
             "checkpoint. To skip a step, go by what all ranks share: the loss, or the result of clip_grad_norm_."
         )
-    if _differ(rank.checksum for rank in ranks):
-        raise ValueError(
-            f"Ranks {list(mesh.replica.ranks)} hold parts of one model, but were given different batches. Shard the "
-            "data by model.mpu.get_data_parallel_rank(), not by the rank in the world, and shuffle with one seed."
-        )
+    if len({(rank.outline, rank.values) for rank in ranks}) > 1 or _differ(rank.embeddings for rank in ranks):
+        raise ValueError(_different_batches(mesh))
+    _compare_on_device(placement, batch)
     if _differ(rank.is_training for rank in ranks) or _differ(rank.is_grad_enabled for rank in ranks):
         raise ValueError("Only some ranks are in train() mode, or under torch.no_grad(). Call the model alike on all.")
     if _differ(micro_sizes):
@@ -93,6 +128,26 @@ def agree(model: PreTrainedModel, batch: Batch, *, trains_stages: bool = False, 
             "Call model.get_input_embeddings().requires_grad_(False) on every rank."
         )
     return ranks[0].seed
+
+
+def _different_batches(mesh: Mesh) -> str:
+    return (
+        f"Ranks {list(mesh.replica.ranks)} hold parts of one model, but were given different batches. Shard the data "
+        "by model.mpu.get_data_parallel_rank(), and seed any shuffling, cropping or noise by that rank too."
+    )
+
+
+def _compare_on_device(placement: Placement, batch: Batch) -> None:
+    """The device makes the comparison, and stops before it computes with a batch that differs. Nothing waits."""
+    mesh = placement.mesh
+    embeddings, others = (list(filter(is_compared_on_device, part)) for part in _compared_tensors(placement, batch))
+    if not embeddings and not others:
+        return
+    has_opinion = torch.full((), not _has_made_up_embeddings(placement), dtype=torch.int64, device=mesh.device)
+    own = torch.stack([checksum(others, mesh.device), checksum(embeddings, mesh.device), has_opinion])
+    of_others, of_embeddings, opinions = all_gather(own, mesh.replica).unbind(1)
+    is_same = (of_others == of_others[0]) & ((of_embeddings == of_embeddings[0]) | (opinions == 0))
+    assert_on_device(is_same.all(), _different_batches(mesh))
 
 
 def _resting_ranks(mesh: Mesh, ranks: list[_Facts]) -> frozenset[int]:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -92,21 +91,6 @@ def check_indices(batch: Batch, tokens: int | None, classes: dict[str, int]) -> 
         wrong = indices[(indices < 0) | (indices >= count)]
         if wrong.numel():
             raise IndexError(f"{name} contains {wrong[0].item()}, but this model takes only 0 to {count - 1}.")
-
-
-def checksum(batch: Batch) -> Tensor:
-    """An int64 scalar by which ranks can tell whether they were given the same batch.
-
-    Floating-point inputs count by their shape alone, as a stage may have computed them from stubs.
-    """
-    tensors = {name: value for name, value in sorted(batch.items()) if isinstance(value, Tensor)}
-    outline = repr([(name, tuple(value.shape)) for name, value in tensors.items()])
-    total = torch.tensor(zlib.crc32(outline.encode()))
-    for value in tensors.values():
-        if not value.is_floating_point():
-            places = torch.arange(1, value.numel() + 1, device=value.device)
-            total = total * 1_000_003 + (value.flatten() * places * places).sum()
-    return total
 
 
 def _row_dim(name: str, value: Any, batch: Batch) -> int | None:

@@ -19,7 +19,7 @@ from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.pipeline import schedules
 from oslo.parallel.pipeline.gpipe import WholeBatch
-from oslo.parallel.pipeline.one_f_one_b import check_last_loop_ended
+from oslo.parallel.pipeline.one_f_one_b import MicroBatches, check_last_loop_ended
 from oslo.parallel.pipeline.stage import Stage
 from oslo.runtime import batch as batches
 from oslo.runtime import optimizer_steps, refusals, split_rows
@@ -121,12 +121,19 @@ class Call:
             return placement.engine
         if placement.units is not None:
             return FsdpEngine(self._model)
-        if placement.is_sharded and not self._is_generating:
+        has_replicas_to_average = placement.mesh.gradient.size > 1 and torch.is_grad_enabled()
+        if (placement.is_sharded or has_replicas_to_average) and not self._is_generating:
             return detect.calling_engine(self._model, placement.mesh)
         return Engine(self._model)
 
     def _run_stages(self, stage: Stage, engine: Engine, trains: bool) -> Any:
         call = StagedCall(self._model, self._scorer, engine, self._batch, self._dropout_stream)
+        if trains and self._scorer.needs_whole_batch:
+            output = WholeBatch(self._model, stage, call.micro_batches(), engine, call.loss_of_whole_batch).run()
+            if self._backward_follows or self._returns_whole_batch:
+                return self._finish(output)
+            engine.watch_backward(output)
+            return MicroBatches.of_one(stage, self._finish(output))
         if self._scorer.head is not None or (trains and self._returns_whole_batch):
             with torch.set_grad_enabled(trains):
                 work = call.micro_batches()

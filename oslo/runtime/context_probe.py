@@ -78,7 +78,7 @@ def _probe(cls: type[PreTrainedModel], config: PreTrainedConfig, implementation:
         decoder = decoder_of(anatomy_of(model))
         batches = [tiny.padded_tokens(model, side) | {"use_cache": False} for side in ("left", "right")]
         expected = [decoder(**batch)[0] for batch in batches]
-    except Exception:  # the sweep's word for its type stands, and loading warns that the config is unchecked
+    except Exception:  # the check at loading refuses such a config, unless the sweep has passed it
         return None if verified.was_swept(config) else "it does not run at a tiny size, where oslo would try it"
     try:
         split_context(anatomy_of(model), None)

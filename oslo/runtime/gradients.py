@@ -9,7 +9,7 @@ When a backward pass has ended, each gradient gets a tag, which then sees what a
 
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ from oslo.compat.torch_private import OVERFLOW_CHECK
 from oslo.distributed.collectives import all_gather_among
 from oslo.distributed.meeting import Purpose, meet
 from oslo.distributed.mesh import Mesh
-from oslo.distributed.shard import Shard, local_shards
+from oslo.distributed.shard import Shard, known_shards
 from oslo.nested import tensors_in
 from oslo.parallel.data.averaging import AfterBackward
 from oslo.parallel.data.choice import engine_of
@@ -58,7 +58,7 @@ class Gradients:
     def tag_new(self) -> None:
         """After a backward pass."""
         if any(parameter not in self._shards for parameter in self._model.parameters()):
-            self._shards = local_shards(self._model)
+            self._shards = known_shards(self._model)
         self.was_measured = False
         self.tag()
 
@@ -73,13 +73,16 @@ class Gradients:
             if parameter.grad is not None:
                 remove_tag(parameter.grad)
 
-    def total_norm(self, parts: Sequence[tuple[Tensor, Shard]], order: float) -> Tensor:
-        """The norm of these gradients, with their other parts on other ranks."""
+    def total_norm(self, norm: call_stack.TotalNorm) -> Tensor:
+        """The norm of those of the tensors that are this model's gradients, with their other parts on other ranks."""
+        parts = [(tensor, tag.shard) for tensor, tag in _parts_in(norm.tensors) if tag.owner() is self and tag.shard]
         held = {shard.name for parameter, shard in self._shards.items() if parameter.grad is not None}
-        has_some_only = self._mesh.pipeline.size > 1 and held != {shard.name for _, shard in parts}
-        self._require_same(Purpose.NORM, order, is_refused=has_some_only or not order > 0)
+        # A stage cannot tell which of the others' tensors are meant, unless it is all of them.
+        is_all = len(parts) == len(norm.tensors) and held == {shard.name for _, shard in parts}
+        is_refused = not norm.order > 0 or (self._mesh.pipeline.size > 1 and not is_all)
+        self._require_same(Purpose.NORM, norm.order, is_refused)
         self.was_measured = False
-        return engine_of(self._model).norm(parts, order, self.resting_ranks)
+        return engine_of(self._model).norm(parts, norm.order, self.resting_ranks)
 
     def share_overflow(self, has_overflowed: Tensor) -> None:
         """Sets the flag on every rank if it is set on any."""
@@ -111,7 +114,8 @@ class Gradients:
 _REFUSALS = {
     Purpose.NORM: (
         "The ranks hold parts of one model, so they take its gradients' norm together: give all the same positive "
-        "norm_type and, with pipeline stages, all the model's parameters. Or call model.clip_grad_norm_(max_norm)."
+        "norm_type and, with pipeline stages, all the model's parameters and no others. Or call "
+        "model.clip_grad_norm_(max_norm)."
     ),
     Purpose.SCALING: (
         "The ranks hold parts of one model, and are scaling their gradients by different factors, as they do when each "
@@ -133,7 +137,7 @@ class _GradientTag(Tag):
             return function(*args, **kwargs)
         name = name_of(function)
         if name in _NORMS and self.shard is not None and (norm := call_stack.total_norm_being_taken()):
-            terms = self._terms_of(norm, list(tensors_in(args[0])), gradients)
+            terms = _terms_of(norm, list(tensors_in(args[0])))
             return terms[0] if isinstance(args[0], Tensor) else terms
         if gradients.was_measured and (factor := _factor(name, args)) is not None:
             gradients.require_same_factor(factor)
@@ -147,25 +151,6 @@ class _GradientTag(Tag):
             self._pass_on(tensor, made, gradients, is_alone=isinstance(result, Tensor))
         return result
 
-    def _terms_of(self, norm: call_stack.TotalNorm, tensors: list[Tensor], gradients: Gradients) -> list[Tensor]:
-        """What to give `get_total_norm` for these tensors' norms: the model's for its first gradient, and 0 after."""
-        first = next(tensor for tensor in norm.tensors if self._shard_of(tensor))
-        zero = torch.zeros((), dtype=first.dtype, device=first.device)
-        terms = []
-        for tensor in tensors:
-            if tensor is first:
-                parts = [(part, shard) for part in norm.tensors if (shard := self._shard_of(part))]
-                terms.append(gradients.total_norm(parts, norm.order).to(zero))
-            elif self._shard_of(tensor):
-                terms.append(zero)
-            else:  # of a parameter outside the model
-                terms.append(torch.linalg.vector_norm(tensor, norm.order))
-        return terms
-
-    def _shard_of(self, tensor: Tensor) -> Shard | None:
-        tag = tag_of(tensor)
-        return tag.shard if isinstance(tag, _GradientTag) and tag.owner is self.owner else None
-
     def _pass_on(self, source: Tensor, made: Tensor, gradients: Gradients, is_alone: bool) -> None:
         if not made.is_floating_point():
             return
@@ -175,6 +160,28 @@ class _GradientTag(Tag):
         is_stored_alike = isinstance(source, DTensor) == isinstance(made, DTensor)
         is_same_part = is_alone and is_stored_alike and made.numel() == source.numel()
         add_tag(made, self if is_same_part else _GradientTag(self.owner, None))
+
+
+def _parts_in(tensors: list[Tensor]) -> Iterator[tuple[Tensor, _GradientTag]]:
+    """The tensors that are a known part of a model's gradient."""
+    for tensor in tensors:
+        if isinstance(tag := tag_of(tensor), _GradientTag) and tag.shard is not None:
+            yield tensor, tag
+
+
+def _terms_of(norm: call_stack.TotalNorm, tensors: list[Tensor]) -> list[Tensor]:
+    """What to give `get_total_norm` for these tensors' norms: each model's for its first gradient, and 0 after."""
+    terms = []
+    zero = torch.zeros((), dtype=tensors[0].dtype, device=tensors[0].device)
+    owners = {id(tensor): tag.owner() for tensor, tag in _parts_in(tensors)}
+    for tensor in tensors:
+        if (gradients := owners.get(id(tensor))) is None:  # of a parameter outside the model, which all ranks have
+            terms.append(torch.linalg.vector_norm(tensor, norm.order))
+        elif tensor is next(first for first, tag in _parts_in(norm.tensors) if tag.owner() is gradients):
+            terms.append(gradients.total_norm(norm).to(zero))
+        else:
+            terms.append(zero)
+    return terms
 
 
 def _factor(name: str, args: tuple[Any, ...]) -> Tensor | float | None:

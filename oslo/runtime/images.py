@@ -16,6 +16,7 @@ from oslo.families.vision import GRID, PIXELS, blocks_that_get_images, image_mod
 from oslo.losses.lm_loss import edited
 from oslo.losses.tasks import Batch
 from oslo.parallel.data.ddp import DdpEngine
+from oslo.parallel.data.idle import no_gradient
 from oslo.runtime.batch import media_beside_text
 from oslo.runtime.state import Placement
 
@@ -95,7 +96,9 @@ def _forward(model: PreTrainedModel, forward: Callable[..., Any], /, **inputs: A
         inputs = {name: value for name, value in inputs.items() if name not in (PIXELS, _ENCODED)}
     parameters = _awaited_parameters(model, placement) if has_tower else []
     if parameters:
-        with model.get_decoder().register_forward_pre_hook(partial(_depend_on, parameters), with_kwargs=True):
+        # Made first, it runs last backward. So all replicas' gradients arrive in one order, on which ZeRO 2 relies.
+        anchor = _Anchor.apply(*parameters)
+        with model.get_decoder().register_forward_pre_hook(partial(_depend_on, anchor), with_kwargs=True):
             output = forward(**inputs)
     else:
         output = forward(**inputs)
@@ -119,18 +122,19 @@ def _awaited_parameters(model: PreTrainedModel, placement: Placement) -> list[nn
     ]
 
 
-def _depend_on(parameters: list[nn.Parameter], _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    return args, {**kwargs, "inputs_embeds": _WithZeroGradients.apply(kwargs["inputs_embeds"], *parameters)}
+def _depend_on(anchor: Tensor, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    embeddings = kwargs["inputs_embeds"]
+    return args, {**kwargs, "inputs_embeds": embeddings + anchor.to(embeddings)}
 
 
-class _WithZeroGradients(torch.autograd.Function):
-    """The identity on its first argument. The others get gradients of zero."""
+class _Anchor(torch.autograd.Function):
+    """A zero, through which a backward pass reaches the parameters and brings them nothing."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
         ctx.parameters = parameters
-        return x.clone()
+        return parameters[0].new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return grad, *(grad.new_zeros((), dtype=one.dtype).expand(one.shape) for one in ctx.parameters)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(map(no_gradient, ctx.parameters))

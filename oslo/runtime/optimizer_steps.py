@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from oslo.parallel.optimizers import check_optimizer
+from oslo.parallel.tensor import exposure
 
 _IS_REPLACED = "_oslo_is_replaced"  # the attribute that marks a parameter whose slice has taken its place
 
@@ -45,12 +46,18 @@ def _install_hooks() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
+def _parameters_of(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Past the model's own `named_modules`, which would take an engine that is being built now for its own."""
+    for child in model.children():
+        yield from child.parameters()
+
+
 def _models_of(optimizer: Optimizer) -> Iterable[Any]:
     """The watched models that the optimizer updates. Raises if it would do so wrongly."""
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if optimizer not in _checked or _checked[optimizer].parameters != count:
         updated = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        models = [model for model in _watched if not updated.isdisjoint(model.parameters())]
+        models = [model for model in _watched if not updated.isdisjoint(_parameters_of(model))]
         if any(_IS_REPLACED in vars(parameter) for parameter in updated):
             raise ValueError("This optimizer has the model's weights from before it was sharded. Make it afterwards.")
         for model in models:
@@ -63,6 +70,7 @@ def _models_of(optimizer: Optimizer) -> Iterable[Any]:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for model in _models_of(optimizer):
         model._placement.took_step = True
+        exposure.hide_tags()
         if model._placement.gradients is not None:
             model._placement.gradients.untag()  # or the optimizer's state would inherit the tags
 
@@ -70,5 +78,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for model in _models_of(optimizer):
+        exposure.restore_tags()
         if model._placement.gradients is not None:
             model._placement.gradients.tag()

@@ -46,7 +46,7 @@ class Scorer:
         self.task = task_of(model) or Task()
         self.head = call_context.current.head
         self.loss_fn: LossFunction | None = batch.pop("loss_fn", None)
-        self.mean_over: str = batch.pop("mean_over", "tokens")
+        self.mean_over: str | None = batch.pop("mean_over", None)
         wants_logits: bool | None = batch.pop("output_logits", None)
 
         forward = with_tower_in_place(model, forward)
@@ -63,10 +63,12 @@ class Scorer:
         self._prepares_masks = embed is None and not self.divides_rows and _prepares_masks(model, self.task)
         self._skips_logits = self._can_skip_logits(wants_logits)
 
-        if self.mean_over not in ("tokens", "rows"):
+        if self.mean_over not in (None, "tokens", "rows"):
             raise ValueError(f'mean_over must be "tokens" or "rows", not {self.mean_over!r}.')
         if self.loss_fn and (batch.get("labels") is None or "labels" not in self.task.labels):
             raise ValueError("loss_fn needs labels, and a model with a head that takes them.")
+        if self.loss_fn and len(self.task.losses(batch)) > 1:
+            raise ValueError("loss_fn replaces the losses of both heads, but gets only labels. Leave mc_labels out.")
 
     def _can_skip_logits(self, wants_logits: bool | None) -> bool:
         """By default a training call skips them, and an evaluating one does not."""
@@ -92,11 +94,21 @@ class Scorer:
             return self._forward(**inputs)
 
         output = self._forward(**self.task.without_labels(inputs))
-        loss = self.loss_fn(output.logits, inputs["labels"])
+        return edited(output, loss=self.own_loss(output.logits, inputs["labels"]))
+
+    def own_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The result of the caller's `loss_fn`."""
+        assert self.loss_fn is not None
+        loss = self.loss_fn(logits, labels)
         has_stages = self._placement is not None and self._placement.stage is not None
         if has_stages and not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise ValueError("With pipeline stages, loss_fn must return a tensor with one element: a mean.")
-        return edited(output, loss=loss)
+        return loss
+
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether nothing says how the loss divides over micro-batches."""
+        return self.loss_fn is not None and self.mean_over is None
 
     def without_loss(self, batch: Batch) -> ModelOutput:
         return self._on_own_tokens(self._without_loss, batch)

@@ -79,7 +79,8 @@ class StagedCall:
             self._largest_position = upload(positions.max(), self._stage.mesh.device)
 
         has_loss_fn = self._scorer.loss_fn is not None
-        weights = self._loss_fn_weights(micro_batches) if has_loss_fn else []
+        is_whole = self._scorer.needs_whole_batch
+        weights = self._loss_fn_weights(micro_batches) if has_loss_fn and not is_whole else []
         routers = None if has_loss_fn else self._routers  # their loss is part of the head's, which loss_fn replaces
         self._real_count = len(micro_batches)
         micro_batches += micro_batches[-1:] * self._count_fillers()
@@ -96,6 +97,8 @@ class StagedCall:
             is_filler = index >= self._real_count
             if chunk < len(self._stage.chunks) - 1:
                 run = self._with_weights(self._scorer.pass_through, micro)
+            elif is_whole:
+                run = self._with_weights(self._scorer.without_loss, micro)
             elif has_loss_fn:
                 run = self._with_weights(partial(self._loss_fn_share, 0 if is_filler else weights[index]), micro)
             else:
@@ -111,6 +114,12 @@ class StagedCall:
             return ChunkResult(edited(output, **dict.fromkeys(caches)), router_term)
 
         return Work(list(map(_rows, micro_batches)), self._scorer.losses, forward, auxiliary_loss, failure)
+
+    def loss_of_whole_batch(self, logits: Tensor) -> Tensor:
+        """Takes the joined logits of all the micro-batches."""
+        labels = upload(self._batch["labels"], logits.device)
+        with self._dropout_stream(self._stage.no_chunk, 0):
+            return self._scorer.own_loss(logits[: _rows(self._batch)], labels).float().reshape(())
 
     def without_fillers(self, output: ModelOutput) -> ModelOutput:
         """Takes the joined outputs of all the micro-batches."""
@@ -148,11 +157,12 @@ class StagedCall:
     ) -> AuxiliaryLoss:
         """Counts the routers' choices in a pass without a graph, with the dropout that the real pass will have."""
         stage = self._stage
-        for index, micro in enumerate(micro_batches):
-            forward = self._with_weights(self._scorer.pass_through, {**micro, "logits_to_keep": 1})
-            with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
-                run = partial(relay, stage, forward, failure, _rows(micro))
-                routers.count(self._as_routers_count_it(micro, index), run)
+        with self._engine.holding_weights():  # since replicas may have different numbers of micro-batches
+            for index, micro in enumerate(micro_batches):
+                forward = self._with_weights(self._scorer.pass_through, {**micro, "logits_to_keep": 1})
+                with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
+                    run = partial(relay, stage, forward, failure, _rows(micro))
+                    routers.count(self._as_routers_count_it(micro, index), run)
         value, _ = routers.reduce()
         return AuxiliaryLoss(value, routers.coefficient)
 

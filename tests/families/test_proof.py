@@ -129,10 +129,31 @@ def test_switches_leave_out_sizes_rates_and_names():
         assert switches_of(transformers.LlamaConfig(**switch)) != usual
 
 
-def test_a_config_that_does_not_run_at_a_tiny_size_gets_the_warning(tmp_path):
-    model = models.drop_in("GPT2LMHeadModel", n_positions=4)
-    with checking(tmp_path), pytest.warns(match="has not verified this gpt2 config.*oslo check gpt2"):
-        model.fuse()
+def without_a_tiny_form(layout, folder):
+    """Its rows are too short for the check's."""
+
+    def load():
+        model = models.drop_in("GPT2LMHeadModel", n_positions=4)
+        return oslo.parallelize(model, **layout.arguments) if layout else model.fuse()
+
+    with checking(folder):
+        error = error_from(load)
+        with mock.patch.dict(os.environ, OSLO_SKIP_CHECK="1"):
+            return error, error_from(load)
+
+
+@pytest.mark.parametrize("layout", [None, Layout(2, 1)], ids=["fused", "sharded"])
+def test_a_config_that_cannot_be_checked_is_refused_unless_the_check_is_skipped(ranks, tmp_path, layout):
+    for checked, skipped in ranks.run(2, without_a_tiny_form, layout, tmp_path):
+        assert "cannot verify this gpt2 config" in checked and "OSLO_SKIP_CHECK=1" in checked
+        assert skipped == "no error"
+
+
+def test_so_is_packing_on_one(tmp_path):
+    model = tiny("llama", mlp_bias=True).fuse()
+    has_no_tiny_form = mock.patch("oslo.families.tiny.tiny_config", side_effect=ValueError("it has unknown sizes"))
+    with checking(tmp_path), has_no_tiny_form, pytest.raises(ValueError, match="cannot check that it keeps packed"):
+        model(input_ids=torch.arange(3, 9)[None], position_ids=torch.arange(6)[None] % 3)
 
 
 def test_a_switch_that_lets_packed_documents_see_each_other_is_refused(tmp_path):

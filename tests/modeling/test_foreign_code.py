@@ -234,6 +234,38 @@ def test_computing_with_a_slice_is_refused(ranks, mistake, message):
     assert all(message in error for error in errors), errors
 
 
+PRODUCTS = [
+    lambda model, hidden, kept: hidden @ model.lm_head.weight.T,
+    lambda model, hidden, kept: hidden @ kept.T,
+    lambda model, hidden, kept: F.linear(hidden, model.get_output_embeddings().weight.data.float()),
+    lambda model, hidden, kept: torch.einsum("blh,vh->blv", hidden, F.normalize(model.model.embed_tokens.weight)),
+    lambda model, hidden, kept: model.model.embed_tokens.weight[torch.tensor([3, 4])],
+    lambda model, hidden, kept: hidden.matmul(model.model.layers[0].mlp.up_proj.weight.t()),
+]
+
+
+def products_without_a_graph(name, layout, fused=False):
+    """Then a step and some tokens, since a weight that has been looked at must go on working."""
+    model = models.sharded(name, layout, fused)
+    kept, errors = model.lm_head.weight, []
+    with torch.no_grad():
+        kept.mul_(0.5)
+        for product in PRODUCTS:
+            hidden = model(**models.tokens(2), output_hidden_states=True).hidden_states[-1]
+            errors.append(error_from(product, model, hidden, kept))
+    assert all(("holds only a slice" if layout else "no error") in error for error in errors), errors
+    assert kept is dict(model.named_parameters())["lm_head.weight"]
+
+    with warnings.catch_warnings(action="error"):  # as a kernel's fallback would give
+        results = step(model)
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return results, model.eval().generate(**models.tokens(2, side="left"), max_new_tokens=2, do_sample=False)
+
+
+def test_a_product_with_a_slice_is_refused_without_a_graph_too(ranks):
+    check(ranks, TENSOR, products_without_a_graph, NAME, fused=True)
+
+
 def calling_the_parts(name, layout):
     model = models.sharded(name, layout).train()
     logits = model.lm_head(model.model(**models.tokens(side="right")).last_hidden_state)

@@ -108,11 +108,13 @@ def test_also_if_a_stage_is_frozen(ranks, layout):
 
 def clipped_after_calling_the_parts(layout):
     model = models.sharded(GPT2, layout).train()
-    model.lm_head(model.transformer(**models.tokens(side="right")).last_hidden_state).square().mean().backward()
+    model.value_head = models.randomized(torch.nn.Linear(24, 1))
+    hidden = model.transformer(**models.tokens(side="right")).last_hidden_state
+    (model.lm_head(hidden).square().mean() + model.value_head(hidden).mean()).backward()
     return by_torch(model)
 
 
-def test_also_after_a_call_of_the_base_model(ranks):
+def test_also_after_a_call_of_the_base_model_with_a_head_of_ones_own(ranks):
     assert_same(ranks.run(2, clipped_after_calling_the_parts, TENSOR), clipped_after_calling_the_parts(None))
 
 

@@ -80,11 +80,23 @@ def reference(recipe, replicas):
     return torch.stack(norms), weights(master.to(stored))
 
 
-def deepspeed_engine(model, recipe, with_mpu=True):
+def start_deepspeed(model, optimizer, config, with_mpu=True):
+    """As a user would. `optimizer` may be a function of the trained parameters."""
     import deepspeed
 
     skip_inference_all_reduce()
     forget_last_mpu()
+    any_optimizer = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    return deepspeed.initialize(
+        model=model.gpu_modules(),
+        model_parameters=[parameter for parameter in model.gpu_parameters() if parameter.requires_grad],
+        optimizer=optimizer,
+        mpu=model.mpu if with_mpu else None,
+        config={"train_micro_batch_size_per_gpu": ROWS, "gradient_clipping": 0, **any_optimizer, **config},
+    )[0]
+
+
+def deepspeed_engine(model, recipe, with_mpu=True):
     zero = {"stage": int(recipe.engine[-1]), "reduce_bucket_size": 2000, "allgather_bucket_size": 2000}
     if recipe.engine == "zero3":
         zero |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 2000}
@@ -92,23 +104,14 @@ def deepspeed_engine(model, recipe, with_mpu=True):
         zero["offload_optimizer"] = {"device": "cpu"}
         zero |= {"offload_param": {"device": "cpu"}} if recipe.engine == "zero3" else {}
     config = {
-        "train_micro_batch_size_per_gpu": ROWS,
         "gradient_accumulation_steps": ACCUMULATED,
         "gradient_clipping": recipe.clip,
         "bf16": {"enabled": recipe.dtype == torch.bfloat16},
         "fp16": {"enabled": recipe.dtype == torch.float16, "initial_scale_power": 8},
         "torch_autocast": {"enabled": recipe.autocast, "dtype": "bfloat16"},
         "zero_optimization": zero,
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,
     }
-    return deepspeed.initialize(
-        model=model.gpu_modules(),
-        model_parameters=[parameter for parameter in model.gpu_parameters() if parameter.requires_grad],
-        optimizer=sgd,
-        mpu=model.mpu if with_mpu else None,
-        config=config,
-    )[0]
+    return start_deepspeed(model, sgd, config, with_mpu)
 
 
 class Training:

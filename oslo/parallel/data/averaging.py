@@ -5,6 +5,7 @@ It happens when a backward pass has ended. Gradients that earlier passes left ar
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from oslo.compat.torch_private import at_end_of_backward, backward_pass_id
 from oslo.distributed.axis import Axis
+from oslo.parallel.tensor import exposure
 
 _BUCKET = 2**20  # elements. Smaller gradients travel together, in messages of about this size
 
@@ -22,12 +24,24 @@ class AfterBackward:
     def __init__(self) -> None:
         self._last_pass: int | None = None
 
-    def watch(self, tensors: Iterable[Tensor], function: Callable[[], None]) -> None:
+    def watch(
+        self, tensors: Iterable[Tensor], function: Callable[[], None], first: Callable[[int], None] | None = None
+    ) -> None:
+        """`function` runs after the engine's own callbacks, and `first` before them, with the pass's id."""
+
         def queue(grad: Tensor) -> None:
-            if self._last_pass != backward_pass_id():
-                self._last_pass = backward_pass_id()
-                # Queued twice, it runs after DDP's own callback, which overwrites the gradients.
-                at_end_of_backward(lambda: at_end_of_backward(function))
+            if self._last_pass == backward_pass_id():
+                return
+            self._last_pass = backward_pass_id()
+            exposure.hide_tags()
+            if first is not None:
+                at_end_of_backward(partial(first, self._last_pass))
+            # Queued twice, it runs after DDP's own callback, which overwrites the gradients.
+            at_end_of_backward(lambda: at_end_of_backward(finish))
+
+        def finish() -> None:
+            function()
+            exposure.restore_tags()
 
         for tensor in tensors:
             if tensor.requires_grad:

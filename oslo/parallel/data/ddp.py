@@ -1,18 +1,22 @@
 """torch's DistributedDataParallel as an engine."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from oslo.compat.torch_private import ddp_parameters
+from oslo.compat.torch_private import backward_pass_id, ddp_parameters, is_joining
 from oslo.compat.torch_versions import ddp_buffer_option
 from oslo.distributed.axis import Axis
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import expert_parameters, stored_buffers
+from oslo.parallel.data import idle
 from oslo.parallel.data.engine import Engine
 
 # Wrappers whose reduction is switched off until their loop begins, which it never does if the caller drops it.
@@ -43,6 +47,43 @@ def check_ddp(ddp: DistributedDataParallel, model: Any) -> None:
         )
 
 
+class _Arrivals:
+    """Notes which parameters each backward pass reaches, since DDP waits for all of them.
+
+    DDP's own `find_unused_parameters` walks the graph in every step, waits for the device, and sees neither a
+    pipeline's micro-batches nor the inside of a reentrant checkpoint.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.idle: set[Tensor] = set()  # on this rank, since their gradients were cleared
+        self._last_pass: dict[nn.Parameter, int] = {}
+        for parameter in self.parameters:
+            get_gradient_edge(parameter).node.register_prehook(partial(self._note, parameter))
+
+    def _note(self, parameter: nn.Parameter, grads: tuple[Tensor | None, ...]) -> None:
+        self._last_pass[parameter] = backward_pass_id()
+        if grads[0] is None and parameter.grad is None:
+            self.idle.add(parameter)
+        else:
+            self.idle.discard(parameter)
+
+    def fill(self, backward_pass: int) -> None:
+        """Brings zeros to the parameters that neither that pass nor one inside it has reached."""
+        missed = [one for one in self.parameters if self._last_pass.get(one, -1) < backward_pass and one.requires_grad]
+        without_gradient = [parameter for parameter in missed if parameter.grad is None]
+        if missed:
+            torch.autograd.backward(missed, list(map(idle.filler, missed)))
+        self.idle.update(without_gradient)
+
+    def has_any(self, backward_pass: int) -> bool:
+        """False after `torch.autograd.grad`, which leaves `.grad` alone."""
+        return any(last >= backward_pass for last in self._last_pass.values())
+
+
+_arrivals: weakref.WeakKeyDictionary[DistributedDataParallel, _Arrivals] = weakref.WeakKeyDictionary()
+
+
 class DdpEngine(Engine):
     """DDP reduces gradients in the first backward pass after a call. With stages it has to be the last."""
 
@@ -52,6 +93,7 @@ class DdpEngine(Engine):
     def __init__(self, ddp: DistributedDataParallel) -> None:
         super().__init__(ddp)
         self._syncs = True  # in this call; False under no_sync()
+        self._has_filled = False  # in the backward pass that is ending
         if self._placement is None or not self._placement.is_sharded:
             return
         check_ddp(ddp, self.model)
@@ -72,8 +114,38 @@ class DdpEngine(Engine):
     def _axes_left_to_average(self) -> tuple[Axis | None, Axis] | None:
         if not self.module.require_backward_grad_sync:
             return None
-        spans_context_ranks = self.module.process_group.size() == self.mesh.gradient.size
-        return (None if spans_context_ranks else self.mesh.context), self.mesh.expert_gradient
+        return (None if self._spans_context_ranks else self.mesh.context), self.mesh.expert_gradient
+
+    def _filling(self) -> Callable[[int], None] | None:
+        ddp = self.module
+        if not ddp.require_backward_grad_sync or ddp.find_unused_parameters or ddp.static_graph or is_joining(ddp):
+            return None
+        if ddp.process_group.size() != self._axis.size:  # the user's own choice of some replicas
+            return None
+        if ddp not in _arrivals:
+            _arrivals[ddp] = _Arrivals(ddp_parameters(ddp))
+        return self._fill
+
+    def _fill(self, backward_pass: int) -> None:
+        arrivals = _arrivals[self.module]
+        self._has_filled = self.mesh.pipeline.size > 1 or arrivals.has_any(backward_pass)
+        if self._has_filled:
+            arrivals.fill(backward_pass)
+
+    def _drop_fillers(self) -> None:
+        if self._has_filled:
+            self._has_filled = False
+            arrivals = _arrivals[self.module]
+            idle.drop_idle_gradients(arrivals.parameters, arrivals.idle, self._axis)
+
+    @property
+    def _axis(self) -> Axis:
+        """The wrapper's ranks, in a group that also carries tensors on the host."""
+        return self.mesh.gradient if self._spans_context_ranks else self.mesh.data
+
+    @property
+    def _spans_context_ranks(self) -> bool:
+        return self.module.process_group.size() == self.mesh.gradient.size
 
     def expect_backward(self, loss: Tensor) -> None:
         """For a loss from calls of the model that passed by the wrapper, whose gradients DDP would not reduce."""

@@ -1,4 +1,4 @@
-"""DeepSpeed as an engine. This file and `deepspeed_setup` hold every use of its private attributes."""
+"""DeepSpeed as an engine. The files whose names begin so hold every use of its private attributes."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -107,8 +107,9 @@ class DeepSpeedEngine(ZeroWeights):
     def backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
         self.module.backward(loss)
 
-    def watch_backward(self, output: Any) -> None:
-        """DeepSpeed keeps the gradients, and clips them itself."""
+    @property
+    def leaves_gradients(self) -> bool:  # type: ignore[override]
+        return not self.module.zero_optimization()
 
     def begin_micro_batches(self) -> None:
         self._callers_choice = self.module._is_gradient_accumulation_boundary
@@ -119,6 +120,7 @@ class DeepSpeedEngine(ZeroWeights):
         self.module(PassThrough(list(losses)))
         if self.module.managed_gradient_accumulation():
             self.module.set_gradient_accumulation_boundary(self._is_boundary and is_final)
+        super().before_backward(losses, is_final)
 
     def end_micro_batches(self) -> None:
         self.module._is_gradient_accumulation_boundary = self._callers_choice

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oslo.compat.call_stack import callers_of, variables_of
+from oslo.compat.mixins import add_mixin
 from oslo.compat.peft import refuse_stock_peft
 from oslo.compat.torch_private import COMPOSING_FUNCTION, being_composed
 from oslo.distributed.mesh import Mesh
@@ -21,6 +22,7 @@ from oslo.parallel.data.deepspeed import (
     is_partitioner,
     partition_over_context_ranks,
 )
+from oslo.parallel.data.deepspeed_steps import FaithfulSteps
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Unit
 from oslo.parallel.data.other_wrappers import check_new_composition, check_wrapper, refuse_beside_fsdp
@@ -102,11 +104,14 @@ def calling_engine(model: nn.Module, mesh: Mesh) -> Engine:
             return DdpEngine(caller)
         if is_deepspeed(caller) and model in caller.modules():
             return DeepSpeedEngine(caller)
-        if isinstance(caller, nn.Module) and "process_group" in vars(caller) and model in caller.modules():
+        has_group = isinstance(caller, nn.Module) and "process_group" in vars(caller)
+        if has_group and model._is_sharded and model in caller.modules():
             check_wrapper(caller, mesh)
     return Engine(model)
 
 
-def is_deepspeed_loading() -> bool:
-    """Whether this thread is inside a DeepSpeed engine's `load_checkpoint`."""
-    return any(map(is_deepspeed, callers_of("load_checkpoint")))
+def adopt_new_deepspeed() -> None:
+    """If a DeepSpeed engine is being built around a parallel model now, it gets oslo's mixin."""
+    if "deepspeed" in sys.modules:
+        for engine in filter(is_deepspeed, callers_of("__init__")):
+            add_mixin(engine, FaithfulSteps)

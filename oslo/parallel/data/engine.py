@@ -20,6 +20,7 @@ from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
 from oslo.nested import tensors_in
 from oslo.parallel.data.averaging import average_gradients
+from oslo.parallel.tensor import exposure
 
 Result = TypeVar("Result")
 
@@ -39,6 +40,8 @@ class Engine:
     # Whether the engine adds up the gradients of several backward passes and reduces them when it is told to. For any
     # other engine, a schedule makes its passes look like one.
     accumulates_micro_batches = False
+    # Whether a backward pass leaves the gradients in `.grad`, for the caller to clip and to step with.
+    leaves_gradients = True
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -86,17 +89,25 @@ class Engine:
     @torch.compiler.disable
     def watch_backward(self, output: Any) -> None:
         """Has a backward pass from the output's tensors end with what the engine leaves undone."""
-        if self._placement is not None:
+        roots = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        if roots and self._placement is not None:
             finish = partial(self._finish_backward, self._axes_left_to_average())
-            self._placement.after_backward.watch(tensors_in(output), finish)
+            self._placement.after_backward.watch(roots, finish, self._filling())
+
+    def _filling(self) -> Callable[[int], None] | None:
+        """What gives the engine the gradients that it still waits for when a backward pass, known by its id, ends."""
+        return None
+
+    def _drop_fillers(self) -> None:
+        """Takes back the zeros that the engine has reduced for idle weights."""
 
     def _finish_backward(self, axes: tuple[Axis | None, Axis] | None) -> None:
         """Runs after the engine's own reduction."""
-        mesh = self.mesh
-        if axes is not None and mesh.context.size * mesh.expert.size > 1:
+        self._drop_fillers()
+        if axes is not None and self.mesh.context.size * self.mesh.expert.size > 1:
             with ignoring_tags():
                 self._average(*axes)
-        if self._placement.gradients is not None:
+        if self._placement.gradients is not None and self.leaves_gradients:
             self._placement.gradients.tag_new()
 
     def _axes_left_to_average(self) -> tuple[Axis | None, Axis] | None:
@@ -123,6 +134,7 @@ class Engine:
 
     def before_backward(self, losses: Sequence[Tensor], is_final: bool) -> None:
         """Runs before each backward pass of the caller's. Only the final one may reduce the gradients."""
+        exposure.hide_tags()
         if is_final:
             self.watch_backward(losses)
 
@@ -131,6 +143,18 @@ class Engine:
 
     def end_micro_batches(self) -> None:
         """Runs last, even after an error, so it must not communicate."""
+
+    @contextmanager
+    def holding_weights(self) -> Iterator[None]:
+        """Surrounds forward passes that the replicas need not make equally often. FSDP2 gathers each weight once."""
+        if not self.accumulates_micro_batches:
+            yield
+            return
+        try:
+            self.begin_micro_batches()
+            yield
+        finally:
+            self.end_micro_batches()
 
     # Weights and gradients
 

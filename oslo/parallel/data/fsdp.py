@@ -21,6 +21,7 @@ from oslo.distributed.shard import Partition, expert_parameters, local_shards, s
 from oslo.parallel.data import fsdp_weights
 from oslo.parallel.data.engine import Engine, Result
 from oslo.parallel.data.fsdp_units import Units
+from oslo.parallel.data.idle import drop_idle_gradients
 
 
 class FsdpEngine(Engine):
@@ -34,6 +35,7 @@ class FsdpEngine(Engine):
         super().__init__(module)
         self._units: Units = self._placement.units
         self._tied: _TiedSum | None = None
+        self._tied_weight: Any = None  # its sharded parameter
         self._has_reduced = False  # the gradients of the present micro-batches
         self._has_failed = False
 
@@ -98,10 +100,17 @@ class FsdpEngine(Engine):
                 self._units.drop()
             raise
 
+    def _drop_fillers(self) -> None:
+        units = self._units
+        units.idle.discard(self._tied_weight)  # the other end has added its gradient
+        drop_idle_gradients(units.trained, units.idle, self.mesh.gradient)
+        units.idle.clear()
+
     def begin_micro_batches(self) -> None:
         units = self._units
         tied_layer = self._placement.stage.tied_layer
         if tied_layer is not None and tied_layer.weight.requires_grad:
+            self._tied_weight = tied_layer.weight
             self._tied = _TiedSum(tied_layer.weight, self.mesh)
         units.is_held = True
         self._set_reduces(False)

@@ -5,7 +5,7 @@ outside the model, each of which points at some of the model's parameters and ru
 Units can be dropped and made again, which lets an adapter be added, or a weight be frozen, at any time.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from oslo.compat.mixins import add_mixin
+from oslo.compat.torch_private import before_fsdp_reduces
 from oslo.compat.torch_versions import reduce_unused_parameters
 from oslo.distributed.shard import expert_parameters, replace_parameters
 from oslo.parallel.data.fsdp_gloo import use_direct_collectives
+from oslo.parallel.data.precise import precise_parameters
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,15 @@ class Units:
     """The units of one model: some for each block, and some for all its other parameters.
 
     A group has one dtype, so a block in bf16 with an adapter in fp32 has two units. Divided experts are sharded over
-    fewer ranks than the other weights, and so have units of their own too.
+    fewer ranks than the other weights, and so have units of their own too. So do the weights that stay in fp32 while
+    the others are gathered in 16 bits.
 
     Attributes:
         outer: the units of the other parameters. The first is FSDP2's root, and holds all the rest.
         is_running: whether a call is inside the outer units.
         is_held: whether the weights stay gathered, as they do while a pipeline's micro-batches run.
+        trained: the parameters that require a gradient.
+        idle: those of them for which this rank has sent only zeros since their gradients were cleared.
     """
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], options: FsdpOptions) -> None:
@@ -78,6 +83,8 @@ class Units:
         self.of_blocks: list[Any] = []
         self.is_running = False
         self.is_held = False
+        self.trained: list[nn.Parameter] = []
+        self.idle: set[Tensor] = set()
         self._model = model
         self._blocks = [add_mixin(block, GatheredBlock, fsdp_units=[]) for block in blocks]
         self._parameters: list[tuple[int, torch.dtype]] = []  # as they were when the units were made
@@ -120,6 +127,7 @@ class Units:
             self._make(parameters)
             self._parameters = identities
             self._trained = trained
+            self.trained = [parameter for parameter in parameters if parameter.requires_grad]
 
     def drop(self) -> None:
         """Leaves the model with its sharded parameters and no hooks, and forgets gradients that were not reduced."""
@@ -131,6 +139,7 @@ class Units:
         self.outer = []
         self.of_blocks = []
         self.is_held = False
+        self.idle.clear()
 
     def _make(self, parameters: list[nn.Parameter]) -> None:
         # `fully_shard` takes whole parameters. It gets outlines, and at its first call adopts the model's own again.
@@ -146,31 +155,46 @@ class Units:
     def _shard_outlines(self) -> None:
         others = self.outer_parameters()
         experts = expert_parameters(self._model)
+        precise = set(precise_parameters(self._model, self.options.param_dtype))
         for block in self._blocks:
             own = set(block.parameters()) - others
-            block.fsdp_units = [self._unit([block], group) for group in _by_dtype(own - experts)]
-            block.fsdp_units += [self._unit([block], group, is_expert=True) for group in _by_dtype(own & experts)]
+            block.fsdp_units = [self._unit([block], group, precise) for group in _groups(own - experts, precise)]
+            block.fsdp_units += [self._unit([block], group, precise, True) for group in _groups(own & experts, precise)]
             self.of_blocks += block.fsdp_units
-        for unit in self.of_blocks:
-            reduce_unused_parameters(unit)  # an expert may get no token on one of the replicas
 
-        first, *further = _by_dtype(others) or [set()]
-        inner = [self._unit([self._model], group) for group in further]
-        self.outer = [self._unit([*self.of_blocks, *inner, self._model], first), *inner]
+        first, *further = _groups(others, precise) or [set()]
+        inner = [self._unit([self._model], group, precise) for group in further]
+        self.outer = [self._unit([*self.of_blocks, *inner, self._model], first, precise), *inner]
+        for unit in self.all:
+            reduce_unused_parameters(unit)  # one replica's rows may have no image, or no token for an expert
+            before_fsdp_reduces(unit, self._note_gradient)
 
-    def _unit(self, modules: list[nn.Module], parameters: set[nn.Parameter], is_expert: bool = False) -> Unit:
+    def _note_gradient(self, parameter: nn.Parameter, has_gradient: bool) -> None:
+        if has_gradient:
+            self.idle.discard(parameter)
+        elif parameter.grad is None:
+            self.idle.add(parameter)
+
+    def _unit(
+        self,
+        modules: list[nn.Module],
+        parameters: set[nn.Parameter],
+        precise: set[nn.Parameter],
+        is_expert: bool = False,
+    ) -> Unit:
         """A unit for these parameters of the modules."""
         from torch.distributed import fsdp  # which takes a second to import
 
         options = self.options
         unit = Unit(modules)
-        reduce_dtype = None if options.param_dtype is None else torch.float32
+        param_dtype = options.param_dtype if precise.isdisjoint(parameters) else torch.float32
+        reduce_dtype = None if param_dtype is None else torch.float32
         offload = fsdp.CPUOffloadPolicy(pin_memory=options.device_mesh.device_type != "cpu")
         fsdp.fully_shard(
             unit,
             mesh=options.mesh_for(is_expert),
             reshard_after_forward=True,
-            mp_policy=fsdp.MixedPrecisionPolicy(options.param_dtype, reduce_dtype, cast_forward_inputs=False),
+            mp_policy=fsdp.MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False),
             offload_policy=offload if options.cpu_offload else fsdp.OffloadPolicy(),
             ignored_params=set(unit.parameters()) - parameters,
         )
@@ -188,7 +212,9 @@ def _outline(parameter: nn.Parameter) -> Tensor:
     return torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
 
 
-def _by_dtype(parameters: set[nn.Parameter]) -> list[set[nn.Parameter]]:
-    """In the same order on every rank."""
-    dtypes = sorted({parameter.dtype for parameter in parameters}, key=str)
-    return [{parameter for parameter in parameters if parameter.dtype == dtype} for dtype in dtypes]
+def _groups(parameters: set[nn.Parameter], precise: set[nn.Parameter]) -> list[set[nn.Parameter]]:
+    """By the dtypes in which they are stored and gathered, in the same order on every rank."""
+    groups: dict[tuple[bool, str], set[nn.Parameter]] = defaultdict(set)
+    for parameter in parameters:
+        groups[parameter in precise, str(parameter.dtype)].add(parameter)
+    return [groups[kind] for kind in sorted(groups)]

@@ -6,11 +6,12 @@ A pair is one token with one of its `top_k` experts. Sorted by expert, the pairs
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from oslo.distributed.all_to_all import all_to_all, scale_gradient
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
+from oslo.parallel.tensor.exposure import HoldsSlices
 
 
 class _Routes(NamedTuple):
@@ -36,7 +37,7 @@ def _routes(expert_ids: Tensor, experts_by_rank: list[range], axis: Axis) -> _Ro
     return _Routes(ids.argsort(stable=True)[: sum(sent)], sent, received, local_ids)
 
 
-class AllToAllExperts(nn.Module):
+class AllToAllExperts(HoldsSlices):
     """Mixin for transformers' stack of experts, which holds this rank's share of them."""
 
     name_prefix = "AllToAll"

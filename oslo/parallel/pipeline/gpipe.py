@@ -4,7 +4,7 @@ In between, every stage has the output of the whole batch, with a graph. So any 
 or calls the model again. The price is that a stage keeps the activations of all the micro-batches at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,9 +45,22 @@ def order(kind: str, owners: Sequence[int], rank: int, micro_batches: int) -> li
 
 
 class WholeBatch:
-    """One call of a staged model that returns an ordinary output."""
+    """One call of a staged model that returns an ordinary output.
 
-    def __init__(self, model: nn.Module, stage: Stage, work: Work, engine: Engine) -> None:
+    Args:
+        loss_of: computes a loss from the whole batch's logits. It runs on the last stage, and only its result is sent.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        stage: Stage,
+        work: Work,
+        engine: Engine,
+        loss_of: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self._loss_of = loss_of
+        self._scored: tuple[list[Tensor], Tensor] | None = None  # each micro-batch's logits, and their loss
         self._stage = stage
         self._work = work
         self._runner = ChunkRunner(model, stage, work, self._forward, self._gradients)
@@ -61,9 +74,13 @@ class WholeBatch:
         """The output, on every stage. It has a graph if gradients are enabled, and never a cache."""
         with self._node.passes():
             self._runner.follow(self._order(FORWARD))
+        values = {}
+        if not self._work.failure.error:
+            with self._work.failure.caught():
+                values = self._joined_outputs()
         self._work.failure.raise_on_all()
 
-        values = self._shared_outputs()
+        values = self._shared(values)
         if (auxiliary := self._work.auxiliary_loss) is not None:
             values["aux_loss"] = auxiliary.value
             if "loss" in values:
@@ -91,14 +108,23 @@ class WholeBatch:
             self._parts.setdefault(name, []).append(value.detach())
         return [router_term, *tensors.values()]
 
-    def _shared_outputs(self) -> dict[str, Tensor]:
-        """Joins the micro-batches' rows, adds up their losses, and sends the results to the other stages."""
-        mesh = self._stage.mesh
+    def _joined_outputs(self) -> dict[str, Tensor]:
+        """On the last stage, joins the micro-batches' rows and adds up their losses."""
+        if self._loss_of is not None and self._names:
+            logits = [part.requires_grad_() for part in self._parts["logits"]]
+            self._parts.clear()
+            loss = self._loss_of(torch.cat(logits))
+            self._scored = logits, loss
+            return {"loss": loss.detach().clone()}
         values = {}
         for name in self._names:
             parts = self._parts.pop(name)
             values[name] = torch.cat(parts) if parts[0].ndim else torch.stack(parts).sum()
+        return values
 
+    def _shared(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Sends the last stage's values to the others."""
+        mesh = self._stage.mesh
         outline: list[Any] = [self._output_class, {name: value.to("meta") for name, value in values.items()}]
         dist.broadcast_object_list(outline, self._stage.last_rank, group=mesh.pipeline.group)
         self._output_class, outlines = outline
@@ -111,13 +137,23 @@ class WholeBatch:
     def _backward(self, names: list[str], gradients: Sequence[Tensor | None]) -> None:
         """Every stage has computed the same loss from the outputs, so each has their gradients."""
         self._output_gradients = dict(zip(names, gradients, strict=True))
+        if self._scored is not None:
+            with self._work.failure.caught():
+                self._output_gradients = {"logits": self._gradient_of_logits(self._output_gradients["loss"])}
         self._runner.follow(self._order(BACKWARD))
         self._output_gradients = {}
+
+    def _gradient_of_logits(self, loss_gradient: Tensor | None) -> Tensor:
+        assert self._scored is not None
+        logits, loss = self._scored
+        self._scored = None
+        loss.backward(loss_gradient)  # and not `autograd.grad`, since the loss may have parameters of its own
+        return torch.cat([torch.zeros_like(part) if part.grad is None else part.grad for part in logits])
 
     def _gradients(self, chunk: int, micro_batch: int) -> list[Tensor | None]:
         gradients = [self._router_gradient()]
         for name in self._names if self._is_last(chunk) else ():
-            gradient = self._output_gradients[name]
+            gradient = self._output_gradients.get(name)
             if gradient is not None and gradient.ndim:
                 gradient = gradient.split(list(self._work.rows))[micro_batch]
             gradients.append(gradient)

@@ -7,7 +7,7 @@ gets the error, where otherwise the stage's neighbours would wait for it until t
 import weakref
 from collections.abc import Generator, Iterator
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from transformers.utils import ModelOutput
@@ -34,12 +34,26 @@ _SKIPPED = (
 class MicroBatches(Iterator[Any]):
     """Yields each micro-batch's output. Their losses add up to the loss of the whole batch."""
 
-    def __init__(self, stage: Stage, work: Work, engine: Engine, returns_tuples: bool) -> None:
+    def __init__(self, stage: Stage, outputs: Generator[Any, None, None], count: int) -> None:
         self._stage = stage
-        self._count = len(work.rows)
-        self._outputs = _Schedule(stage, work, engine, returns_tuples).run()
-        stage.loop = weakref.ref(self._outputs)
+        self._count = count
+        self._outputs = outputs
+        stage.loop = weakref.ref(outputs)
         stage.is_abandoned = True  # until the loop starts
+
+    @classmethod
+    def scheduled(cls, stage: Stage, work: Work, engine: Engine, returns_tuples: bool) -> Self:
+        return cls(stage, _Schedule(stage, work, engine, returns_tuples).run(), len(work.rows))
+
+    @classmethod
+    def of_one(cls, stage: Stage, output: Any) -> Self:
+        """The same loop, for an output that covers the whole batch."""
+
+        def outputs() -> Generator[Any, None, None]:
+            stage.is_abandoned = False
+            yield output
+
+        return cls(stage, outputs(), 1)
 
     def __next__(self) -> Any:
         return next(self._outputs)

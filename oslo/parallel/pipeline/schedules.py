@@ -26,5 +26,5 @@ def train(
     """
     if stage.schedule == "1f1b":
         engine.expect_micro_batches()
-        return MicroBatches(stage, work, engine, returns_tuples)
-    return dict.fromkeys(work.losses, pending_loss(model, stage, work, engine))
+        return MicroBatches.scheduled(stage, work, engine, returns_tuples)
+    return {"loss": pending_loss(model, stage, work, engine)}

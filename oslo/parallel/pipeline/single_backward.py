@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.torch_private import substituted
 from oslo.parallel.data.engine import Engine
+from oslo.parallel.data.idle import no_gradient
 from oslo.parallel.pipeline.failure import Failure
 from oslo.parallel.pipeline.stage import Stage
 
@@ -61,9 +62,7 @@ class SingleBackward:
     def passes(self) -> Iterator[None]:
         """Surrounds the forward passes, if they come before the node's `backward`."""
         with ExitStack() as stack:
-            if self._engine.accumulates_micro_batches:
-                stack.callback(self._engine.end_micro_batches)
-                self._engine.begin_micro_batches()
+            stack.enter_context(self._engine.holding_weights())
             for module in self._model.modules():
                 for name, parameter in list(module.named_parameters(recurse=False)):
                     if parameter in self._stand_ins:
@@ -94,7 +93,7 @@ class SingleBackward:
             if self._stand_ins[tied].grad is None:
                 self._stand_ins[tied].grad = torch.zeros_like(tied)
             dist.all_reduce(self._stand_ins[tied].grad, group=self._stage.mesh.ends.group)
-        results = [stand_in.grad for stand_in in self._stand_ins.values()]
+        results = [no_gradient(own) if one.grad is None else one.grad for own, one in self._stand_ins.items()]
         for stand_in in self._stand_ins.values():
             stand_in.grad = None  # or autograd would have to copy it
         return results

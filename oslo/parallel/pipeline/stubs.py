@@ -34,6 +34,7 @@ class Boundary:
     crossings: list[tuple[int, str]] = field(default_factory=list)
     dtype: torch.dtype = torch.float32  # the model's, which may have been cast since the stubs were made
     elements: int = 0  # of the hidden states that a block's stub last got
+    has_lent_zeros: bool = False  # an embedding's stub has been called outside a call of the model
 
     def note(self, block: int, direction: str) -> None:
         """Ticks off a crossing that has been made."""
@@ -86,6 +87,8 @@ class EmbeddingStub(Stub):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         num_embeddings, embedding_dim = self.absent["weight"]
+        if self.boundary.enter is None:
+            self.boundary.has_lent_zeros = True
         # A real lookup, so that an index out of range fails here too and not on the first stage alone.
         found = F.embedding(x, x.new_zeros(1, 1, dtype=self.boundary.dtype).expand(num_embeddings, 1))
         return found.new_zeros(*x.shape, embedding_dim)  # not a view, as some models scale it in place

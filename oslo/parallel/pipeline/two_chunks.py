@@ -19,7 +19,7 @@ from oslo.parallel.pipeline.work import Work
 
 
 def pending_loss(model: nn.Module, stage: Stage, work: Work, engine: Engine) -> Tensor:
-    """The batch's loss, which has its value on every rank once `backward` has run."""
+    """The sum of the batch's losses, which has its value on every rank once `backward` has run."""
     axis = stage.mesh.pipeline
     total = torch.zeros((), dtype=torch.float32, device=stage.mesh.device)
     auxiliary = work.auxiliary_loss
@@ -27,7 +27,8 @@ def pending_loss(model: nn.Module, stage: Stage, work: Work, engine: Engine) -> 
 
     def forward(chunk: int, micro_batch: int) -> list[Tensor | None]:
         output, router_term = work.forward(chunk, micro_batch)
-        loss = output.get(work.losses[0])
+        losses = [output[name] for name in work.losses if name in output]
+        loss = sum(losses[1:], losses[0]) if losses else None
         if loss is not None:
             total.data.add_(loss.detach())
         return [loss, router_term]

@@ -10,10 +10,11 @@ from oslo.compat.transformers_private import skip_experts_beyond_the_last
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients, sum_parts
 from oslo.distributed.shard import records, split_evenly
+from oslo.parallel.tensor.exposure import HoldsSlices
 from oslo.parallel.tensor.slices import keep
 
 
-class ExpertParallel(nn.Module):
+class ExpertParallel(HoldsSlices):
     """Mixin for transformers' stack of experts. Megatron's f and g stand around it, as around an MLP."""
 
     name_prefix = "ExpertParallel"

@@ -1,8 +1,8 @@
 """Notices when code outside oslo computes with a sliced weight, as a fused loss does with `lm_head.weight`.
 
-Such code takes this rank's tokens for the whole vocabulary. It cannot be recognised, but its effect can: outside the
-blocks, all tensor ranks must have the same results and the same gradients. They compare them whenever code that oslo
-does not know has had the hidden states.
+Such code takes this rank's tokens for the whole vocabulary. exposure.py refuses the products that torch computes. A
+kernel's cannot be recognised, but its effect can: outside the blocks, all tensor ranks must have the same results and
+the same gradients. They compare them whenever code that oslo does not know has had the hidden states.
 """
 
 import math
@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects
 from oslo.nested import tensors_in
+from oslo.parallel.tensor.exposure import restore_tags
 
 _TOLERANCE = 1e-5  # a GPU's atomic additions may round differently on two ranks
 
@@ -90,6 +91,7 @@ class SliceGuard:
         self._has_exposed = True
         if not self._is_checked_call:
             self._on_direct_call(output)
+        restore_tags()
         hidden = next(tensors_in(output), None)
         if hidden is not None and hidden.ndim > 1 and hidden.requires_grad:
             self._watch_gradient(hidden)

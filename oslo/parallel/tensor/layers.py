@@ -16,6 +16,7 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import join_parts, sum_gradients, sum_parts
 from oslo.distributed.shard import records
 from oslo.kernels.plain_linear import PostponingLinear
+from oslo.parallel.tensor.exposure import HoldsSlices
 from oslo.parallel.tensor.region import Region
 
 
@@ -28,7 +29,7 @@ class ColumnRegion(Protocol):
     def column_input(self, x: Tensor) -> Tensor: ...
 
 
-class ColumnParallel(PostponingLinear):
+class ColumnParallel(HoldsSlices, PostponingLinear):
     """(..., in_features) -> (..., this rank's out_features). The region applies f, once for all such layers."""
 
     name_prefix = "ColumnParallel"
@@ -38,7 +39,7 @@ class ColumnParallel(PostponingLinear):
         return self.product(self.region.column_input(x), self.bias)
 
 
-class GatheredColumnParallel(nn.Module):
+class GatheredColumnParallel(HoldsSlices):
     """A column-parallel layer outside any branch. Every rank gets its whole output, (..., out_features)."""
 
     name_prefix = "GatheredColumnParallel"
@@ -50,7 +51,7 @@ class GatheredColumnParallel(nn.Module):
         return join_parts(part, self.features_by_rank, self.axis)
 
 
-class PackedColumnParallel(nn.Module):
+class PackedColumnParallel(HoldsSlices):
     """One layer for queries, keys and values, with more ranks than KV heads.
 
     A rank computes its own queries, and some features of the one KV head that it shares. The ranks exchange those, so
@@ -72,7 +73,7 @@ class PackedColumnParallel(nn.Module):
         return torch.cat([queries, local_kv], dim=-1)
 
 
-class SharedColumnParallel(nn.Module):
+class SharedColumnParallel(HoldsSlices):
     """A key or value layer whose head other ranks hold too. Each sees some of its queries, so they add gradients."""
 
     name_prefix = "SharedColumnParallel"
@@ -96,7 +97,7 @@ class SharedColumnParallel(nn.Module):
         return sum_gradients(whole, self.region.axis)[index_in_whole]
 
 
-class RowParallel(PostponingLinear):
+class RowParallel(HoldsSlices, PostponingLinear):
     """(..., this rank's in_features) -> (..., out_features). The bias is whole, and is added after g."""
 
     name_prefix = "RowParallel"
@@ -114,7 +115,7 @@ class RowParallel(PostponingLinear):
         return self.region.reduce(product, self.region.end(product.device))
 
 
-class VocabParallel(nn.Module):
+class VocabParallel(HoldsSlices):
     """A layer with a row of its weight for each token, of which this rank keeps some."""
 
     name_prefix = "VocabParallel"

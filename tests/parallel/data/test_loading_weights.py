@@ -1,10 +1,10 @@
 """Weights that are loaded after `deepspeed.initialize` outlast the next step."""
 
-import warnings
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import oslo
@@ -53,28 +53,48 @@ def test_a_step_keeps_what_load_state_dict_loaded(ranks, recipe, layout):
         assert_same([after], loaded, 0)
 
 
-def loaded_under_zero_3(folder):
+def loaded_under_zero_3(folder, loading_ranks):
+    """Returns the loaded weights and those after a step, twice. The second step follows a checkpoint."""
     import deepspeed
 
     recipe = Recipe("zero3", dtype=torch.bfloat16)
     model, engine = started(recipe, Layout(1, 1, 2))
+
+    def halve():
+        with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
+            loaded = {name: value.detach() / 2 for name, value in model.named_parameters()}
+            if dist.get_rank() in loading_ranks:
+                model.load_state_dict(loaded, strict=False)
+        return loaded
+
+    def stepped():
+        step_at_rate_zero(engine, recipe)
+        return {name: value for name, (_, value) in weights(model).values.items()}
+
+    pairs = [(halve(), stepped())]
+    loaded = halve()
     engine.save_checkpoint(folder)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*undo")
-        engine.load_checkpoint(folder)
+    engine.load_checkpoint(folder)
+    return [*pairs, (loaded, stepped())]
 
-    gathered = deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0)
-    with pytest.warns(UserWarning, match="refresh_fp32_params"), gathered:
-        loaded = {name: value.detach() / 2 for name, value in model.named_parameters()}
-        model.load_state_dict(loaded, strict=False)
-    engine.optimizer.refresh_fp32_params()
+
+@pytest.mark.parametrize("loading_ranks", [(0, 1), (0,)], ids=["on every rank", "on the modifier"])
+def test_so_does_one_under_zero_3(ranks, tmp_path, loading_ranks):
+    for pairs in ranks.run(2, loaded_under_zero_3, tmp_path, loading_ranks):
+        for loaded, after in pairs:
+            assert_same([after], loaded, 0)
+
+
+def changed_in_place(recipe):
+    model, engine = started(recipe, Layout(1, 1, 2))
+    with torch.no_grad():
+        model.transformer.wpe.weight.fill_(0.25)
     step_at_rate_zero(engine, recipe)
-    return {name: value for name, (_, value) in weights(model).values.items()}, loaded
+    return model.transformer.wpe.weight.unique().tolist()
 
 
-def test_zero_3_warns_with_a_way_out_that_works(ranks, tmp_path):
-    for after, loaded in ranks.run(2, loaded_under_zero_3, tmp_path):
-        assert_same([after], loaded, 0)
+def test_a_step_keeps_a_change_in_place_too(ranks):
+    assert ranks.run(2, changed_in_place, Recipe("zero2", dtype=torch.bfloat16)) == [[0.25]] * 2
 
 
 def trained_under_zero_3(folder, out, model_args):

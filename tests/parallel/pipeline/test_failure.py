@@ -36,7 +36,7 @@ def in_the_loss(model):
 
 def in_the_last_micro_batchs_loss(model):
     fail = failing_on_call(3)
-    train(model, loss_fn=lambda logits, labels: fail() or logits.mean())
+    train(model, loss_fn=lambda logits, labels: fail() or logits.mean(), mean_over="rows")
 
 
 def a_loss_for_each_row(model):

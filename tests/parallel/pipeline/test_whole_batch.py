@@ -8,7 +8,7 @@ import transformers
 import oslo
 from oslo.runtime.batch import split
 from tests.support import models
-from tests.support.compare import assert_same, backward, check, gradients
+from tests.support.compare import Slices, assert_same, backward, check, gradients
 from tests.support.models import Layout
 
 NAME = "LlamaForCausalLM"
@@ -20,7 +20,7 @@ def step(model, layout, batch, loss_fn=None, **options):
     if layout:
         return oslo.forward_backward(model.train(), **batch, loss_fn=loss_fn, **options), gradients(model)
     output = model.train()(**batch)
-    loss = loss_fn(output.logits, batch["labels"]) if loss_fn else output.loss
+    loss = loss_fn(output.logits.clone(), batch["labels"]) if loss_fn else output.loss
     loss.backward()
     return loss.detach(), gradients(model)
 
@@ -70,6 +70,65 @@ def own_loss(name, layout, loss_fn, mean_over, unlabelled=()):
 @pytest.mark.parametrize("layout", SCHEDULES, ids=str)
 def test_a_mean_over_pairs_of_rows_is_weighted_by_rows(ranks, layout):
     check(ranks, layout, own_loss, NAME, over_pairs, "rows")
+
+
+def against_all_rows(logits, labels):
+    """Each row's term depends on every other row."""
+    logits /= 2
+    return -(0.1 * token_losses(logits, labels)[0].sum(1)).log_softmax(0)[::2].mean()
+
+
+@pytest.mark.parametrize("layout", [STAGES, Layout(1, 2, schedule="zero_bubble")], ids=str)
+def test_without_mean_over_a_loss_fn_sees_the_whole_batch(ranks, layout):
+    check(ranks, layout, own_loss_by_default, NAME)
+
+
+def own_loss_by_default(name, layout):
+    batch = models.labelled(name, rows=6, side="right")
+    model = models.sharded(name, layout, micro_batch_size=4)
+    found = step(model, layout, batch, against_all_rows)
+    if layout == STAGES:  # a call of the model itself still returns a loop
+        for output in model(**batch, loss_fn=against_all_rows):
+            output.loss.backward()
+    else:
+        step(model, layout, batch, against_all_rows)
+    return found, gradients(model)
+
+
+def both_heads(name, layout):
+    model, batch = models.sharded(name, layout).train(), models.labelled(name)
+    if layout:
+        return oslo.forward_backward(model, **batch), gradients(model)
+    output = model(**batch)
+    (loss := output.loss + output.mc_loss).backward()
+    return loss.detach(), gradients(model)
+
+
+@pytest.mark.parametrize("layout", [Layout(2, 1), STAGES, Layout(1, 2, schedule="interleaved")], ids=str)
+def test_forward_backward_trains_both_heads(ranks, layout):
+    check(ranks, layout, both_heads, "GPT2DoubleHeadsModel")
+
+
+def test_a_loss_fn_cannot_stand_for_both():
+    name = "GPT2DoubleHeadsModel"
+    with pytest.raises(ValueError, match="Leave mc_labels out"):
+        oslo.forward_backward(models.drop_in(name), **models.labelled(name), loss_fn=masked_mean)
+
+
+def with_the_routers_loss(layout, replica=None):
+    """The first replica has one micro-batch, and the second has two."""
+    name = "Qwen3MoeForCausalLM"
+    model = models.sharded(name, layout, micro_batch_size=1, fsdp={"fsdp": True}, output_router_logits=True)
+    replica = model.mpu.get_data_parallel_rank() if layout else replica
+    return step(model, layout, models.labelled(name, rows=1 + replica, seed=replica, side="right"))
+
+
+def test_fsdp_replicas_with_unequal_rows_each_get_their_routers_loss(ranks):
+    results = ranks.run(4, with_the_routers_loss, Layout(1, 2, 2))
+    (first_loss, first), (second_loss, second) = (with_the_routers_loss(None, replica) for replica in range(2))
+    assert_same([[loss for loss, _ in results]], [first_loss, second_loss] * 2)
+    mean = {name: (None, (value + second.values[name][1]) / 2) for name, (_, value) in first.values.items()}
+    assert_same([found for _, found in results], Slices(mean))
 
 
 def test_a_micro_batch_without_targets_gives_a_masked_mean_no_nan_gradient(ranks):
