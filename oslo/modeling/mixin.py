@@ -32,10 +32,11 @@ from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.tensor.exposure import plain_weights
-from oslo.runtime import images, refusals
+from oslo.runtime import images
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
 from oslo.runtime.compiled import decode_step, is_static_decoding
+from oslo.runtime.generation_fields import check_generation
 from oslo.runtime.mask_probe import MaskVerdict
 from oslo.runtime.native_decoding import run_call, token_loop
 from oslo.runtime.state import Placement
@@ -235,14 +236,16 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         batch = to_device({"inputs": inputs, **kwargs}, mesh.device)
         inputs = batch.pop("inputs")
         engine = engine_of(self)
-        if mesh.data.size > 1 and (engine.partitions_weights or mesh.expert.size > 1):
+        replicas_move_together = mesh.data.size > 1 and (engine.partitions_weights or mesh.expert.size > 1)
+        if replicas_move_together:
             batch.setdefault("synced_gpus", True)  # a replica that has finished must go on lending its weights
+        if placement.is_sharded or replicas_move_together:
+            check_generation(self, by_name(super().generate.__func__, (inputs, *args), kwargs), replicas_move_together)
         generate = partial(super().generate, inputs, *args, **images.for_this_stage(placement, batch))
         if not placement.is_sharded:
             return _with_weights(engine, generate)
 
         prompt = kwargs if given is None else {**kwargs, self.main_input_name: given}
-        refusals.check_generation(self, kwargs)
         images.check(self, prompt, splits_tokens=False)
         agree(self, prompt, is_generating=True)
         check_indices(prompt, placement.vocab_size, {})

@@ -1,7 +1,5 @@
 """What a sharded model refuses in a call. Every rank raises, before any of them computes."""
 
-from typing import Any
-
 import torch
 from transformers import PreTrainedModel
 
@@ -69,16 +67,3 @@ def check_batch(model: PreTrainedModel, task: Task, batch: Batch, has_own_loss: 
     task.infer_problem_type(batch, model.config)
     classes = {} if has_own_loss else task.classes(batch, model.config)
     batches.check_indices(batch, model._placement.vocab_size, classes)
-
-
-def check_generation(model: PreTrainedModel, options: dict[str, Any]) -> None:
-    """Raises if an early exit would skip the last stage. `options` are the keyword arguments of `generate`."""
-    stage = model._placement.stage
-    configs = (options.get("generation_config"), model.generation_config)
-    defaults = (getattr(config, "assistant_early_exit", None) for config in configs)
-    early_exit = options.get("assistant_early_exit", next(filter(None, defaults), None))
-    if stage is not None and early_exit is not None and early_exit <= stage.chunks[-1].start:
-        raise ValueError(
-            f"assistant_early_exit={early_exit} stops before the stage that has the head. Use at least "
-            f"{stage.chunks[-1].start + 1}, an assistant_model, or tensor_parallel_size in place of stages."
-        )
