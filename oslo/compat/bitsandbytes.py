@@ -1,0 +1,28 @@
+"""Imports bitsandbytes without the download that its import starts.
+
+On a CPU with bf16 instructions, it fetches a compiled kernel from the Hub and loads it. peft imports it for any LoRA.
+"""
+
+import importlib
+import os
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from transformers.utils import ENV_VARS_TRUE_VALUES
+
+from oslo import extras
+
+
+def import_bitsandbytes_offline() -> None:
+    """Call it before anything that may import bitsandbytes. Setting `USE_HUB_KERNELS` asks for the download."""
+    is_wanted = os.environ.get("USE_HUB_KERNELS", "").upper() in ENV_VARS_TRUE_VALUES
+    if is_wanted or "bitsandbytes" in sys.modules or not all(map(extras.is_installed, ("bitsandbytes", "kernels"))):
+        return
+    kernels: Any = importlib.import_module("kernels")
+    usual = kernels.get_kernel
+    kernels.get_kernel = lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None)  # so it uses the one that it ships
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        kernels.get_kernel = usual
