@@ -49,6 +49,11 @@ class Targets:
             return batch, len(batch["input_ids"]) if counts else 0
         if not isinstance(labels := batch.get("labels"), Tensor):
             raise ValueError(f"The dataset's items need labels, but have only {', '.join(batch)}.")
+        if len(self._task.losses(batch)) > 1:
+            raise ValueError(
+                "The trainer takes one mean over the global batch, and mc_labels add a second. Leave them out, or "
+                "train both heads with oslo.forward_backward."
+            )
         batch = {**batch, "use_cache": False} if self.is_causal else dict(batch)
         if self._ignored != IGNORED:
             batch["labels"] = labels = labels.masked_fill(labels == self._ignored, IGNORED)

@@ -16,14 +16,15 @@ from oslo.kernels.weight_casts import sharing_casts
 from oslo.modeling.step import forward_backward
 from oslo.parallel.data import deepspeed_setup
 from oslo.parallel.data.choice import engine_of, replicate
-from oslo.parallel.data.ddp import DdpEngine
 from oslo.parallel.data.deepspeed import DeepSpeedEngine
 from oslo.parallel.data.engine import Engine
+from oslo.parallel.optimizers import check_optimizer
 from oslo.runtime.scaler import GradScaler
 from oslo.runtime.scoring import LossFunction
 from oslo.training import ds_config, precision
 from oslo.training.config import TrainConfig
 from oslo.training.loops import all_reduce_mean
+from oslo.training.loss import GPTLMLoss
 from oslo.training.optimizers import choice, finite
 from oslo.training.optimizers.lomo import Lomo
 from oslo.training.optimizers.muon import NOT_WITH_DEEPSPEED, Muon
@@ -63,6 +64,8 @@ class Updater:
 
     def _backward(self, batch: dict[str, Any], weight: float, factor: float = 1.0) -> Tensor:
         options: dict[str, Any] = {"loss_fn": self._loss_fn, "loss_weight": weight * factor, "scaler": self.scaler}
+        if type(self._loss_fn) is GPTLMLoss:  # any other must see the whole batch
+            options["mean_over"] = "tokens"
         with precision.autocast(self.config, self.model):
             return weight * forward_backward(self.engine.module, **options, **batch)
 
@@ -72,9 +75,7 @@ class TorchUpdater(Updater):
         super().__init__(model, config, loss_fn)
         self.optimizer = optimizer
         model.zero_grad()
-        is_sliced = self.mesh.tensor.size > 1 or self.mesh.expert.size > 1 or engine_of(model).partitions_weights
-        choice.check_on_slices(optimizer, is_sliced, self.mesh.pipeline.size > 1)
-        self._is_checked = not is_sliced  # by the state that the optimizer's first step leaves
+        check_optimizer(optimizer, model)
         if precision.chosen(config) == "fp16":
             _refuse_fp16_gradients(model)
             self.scaler = GradScaler(model)
@@ -91,11 +92,7 @@ class TorchUpdater(Updater):
         else:
             self.is_rejected = self._has_bad_gradient()
             finite.step_unless(self.is_rejected, self.optimizer)
-        self.model.zero_grad(set_to_none=not isinstance(self.engine, DdpEngine))
-        if not self._is_checked:
-            self._is_checked = True
-            with failing_together(self.mesh.world):
-                choice.check_state(self.optimizer, local_shards(self.model))
+        self.model.zero_grad()  # to None, by which the next step tells an idle weight
         return loss
 
     def _loss_for_lbfgs(self, batches: Sequence[Weighted]) -> Tensor:
@@ -160,9 +157,6 @@ class DeepSpeedUpdater(Updater):
         if optimizer is None:
             given = ds_config.section(settings, "optimizer", "params")
             settings["optimizer"]["params"] = {"lr": config.learning_rate, "weight_decay": config.weight_decay} | given
-        else:
-            is_sliced = self.mesh.tensor.size > 1 or ds_config.zero_stage(settings) > 0
-            choice.check_on_slices(optimizer, is_sliced, True)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.engine = self.deepspeed = _start_deepspeed(
             model, config, settings, optimizer=optimizer, model_parameters=trained

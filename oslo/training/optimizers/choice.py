@@ -1,4 +1,4 @@
-"""The optimizer and the schedule of a run, and whether an optimizer is right on slices."""
+"""The optimizer and the schedule of a run."""
 
 from typing import Any
 
@@ -6,16 +6,12 @@ import torch
 import transformers
 from torch.optim import Optimizer
 
-from oslo.distributed.shard import Shard
 from oslo.training import ds_config
 from oslo.training.config import TrainConfig
 from oslo.training.optimizers import rounding, sixteen_bits
 from oslo.training.optimizers.adalomo import AdaLomo
 from oslo.training.optimizers.lomo import Lomo
 from oslo.training.optimizers.muon import Muon
-
-_NOT_BY_ELEMENT = ("adafactor", "lamb", "lars", "lbfgs", "shampoo", "soap")
-_WAY_OUT = "Use AdaLomo, which is Adafactor on whole tensors, or an optimizer that works element by element."
 
 
 def make_optimizer(model: Any, config: TrainConfig) -> Optimizer:
@@ -55,26 +51,3 @@ def make_scheduler(optimizer: Optimizer, config: TrainConfig, steps: int, is_use
     return transformers.get_scheduler(
         name.replace("constant", "constant_with_warmup"), optimizer, config.warmup_steps, steps
     )
-
-
-def check_on_slices(optimizer: Optimizer, is_sliced: bool, is_staged: bool) -> None:
-    name = type(optimizer).__name__
-    if isinstance(optimizer, Muon):
-        return
-    if is_sliced and name.lower().endswith("muon"):
-        raise ValueError(
-            f"{name} needs whole matrices, and would see this rank's slices. Use oslo.training.Muon(model)."
-        )
-    if (is_sliced and name.lower().endswith(_NOT_BY_ELEMENT)) or (is_staged and name == "LBFGS"):
-        raise ValueError(f"{name} takes statistics of whole tensors, and would see this rank's slices. {_WAY_OUT}")
-
-
-def check_state(optimizer: Optimizer, shards: dict[Any, Shard]) -> None:
-    """Finds such an optimizer by its state, where its name is unknown."""
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items() if shards[parameter].ranges_by_dim() else ():
-            if isinstance(value, torch.Tensor) and value.numel() > 1 and value.shape != parameter.shape:
-                raise ValueError(
-                    f"{type(optimizer).__name__} keeps {key}, which is not shaped like its parameter, so it would "
-                    f"give another answer on this rank's slices. {_WAY_OUT}"
-                )

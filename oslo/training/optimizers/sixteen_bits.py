@@ -99,8 +99,6 @@ class WideMoments(Optimizer):
 
 
 class AdamW(WideMoments, torch.optim.AdamW):
-    handles_slices = True
-
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter], lr: float) -> None:
         super().__init__(parameters, lr, weight_decay=0.0, fused=True)
         self._updates = Updates(model)
@@ -116,8 +114,6 @@ class AdamW(WideMoments, torch.optim.AdamW):
 
 
 class SGD(torch.optim.SGD):
-    handles_slices = True
-
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter], lr: float) -> None:
         super().__init__(parameters, lr)
         self._updates = Updates(model)
