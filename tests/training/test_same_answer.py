@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+import oslo
 from oslo.training import AdaLomo, GPTLMLoss, Lomo, Trainer
 from oslo.training.data.loader import pad
+from tests.parallel.data.test_idle_weights import some_images, with_a_tower
 from tests.support import models
 from tests.support.compare import assert_same, error_from, weights
 from tests.support.kernels import Recorder
@@ -297,3 +299,22 @@ def from_plain(folder):
 
 def test_a_plain_model_is_sharded_as_the_config_says(ranks, tmp_path):
     assert_same(ranks.run(2, from_plain, tmp_path), (by_hand(SGD)[1], 2))
+
+
+def lomo_with_some_images():
+    model = oslo.parallelize(with_a_tower()).train()
+    optimizer = Lomo(model, 0.1, weight_decay=0.1)
+    for step in range(3):
+        optimizer.step(functools.partial(oslo.forward_backward, model, **some_images(step, model.mpu.data.rank)))
+    return weights(model)
+
+
+def test_lomo_averages_a_tower_that_one_replica_used_and_leaves_one_that_none_did(ranks):
+    model = with_a_tower().train()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1)
+    for step in range(3):
+        for replica in range(2):
+            (model(**some_images(step, replica)).loss / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(ranks.run(2, lomo_with_some_images), weights(model))

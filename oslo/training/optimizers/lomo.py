@@ -15,6 +15,7 @@ from oslo.distributed import random
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
+from oslo.families.vision import image_modules
 from oslo.kernels import buffers
 from oslo.parallel.data.deepspeed import ZeroWeights
 from oslo.training.optimizers import rounding
@@ -81,6 +82,10 @@ class Lomo(Optimizer):
         base = model_in(self.model)
         self.mesh = base and base.mpu
         self.shards: dict[Any, Shard] = local_shards(base) if self.mesh else {}
+        # One replica's rows may have an image and another's none. All other weights get gradients on all or on none.
+        has_replicas = self.mesh and self.mesh.gradient.size > 1
+        modules = [module for part in image_modules(base) for module in part.values()] if has_replicas else []
+        self._may_be_idle = {parameter for module in modules for parameter in module.parameters(recurse=False)}
         if base is not None and base._has_fsdp:
             raise ValueError("LOMO stores no gradient, so it does not work with FSDP2. Use ZeRO stage 3 instead.")
         if self.mesh and self.mesh.pipeline.size > 1:
@@ -149,6 +154,16 @@ class Lomo(Optimizer):
             raise FloatingPointError(f"The gradient's norm is {self.grad_norm}. The weights have not been changed.")
         return min(1.0, (self.clip_grad_norm or 0) / (self.grad_norm + 1e-6))
 
+    def _as_the_others(self, parameter: nn.Parameter, grad: Tensor | None) -> Tensor | None:
+        """Zeros in place of no gradient, if another replica has one. The hosts agree on that, without the devices."""
+        is_used = torch.tensor(grad is not None, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(is_used, dist.ReduceOp.MAX, group=self.mesh.gradient.group)
+        if not is_used:
+            return None
+        if grad is None:
+            return torch.zeros(self.shards[parameter].local_shape, dtype=parameter.dtype, device=self._device)
+        return grad
+
     def _pass(self, closure: Callable[[], Any], use: Callable[[nn.Parameter, Tensor, dict[str, Any]], None]) -> Any:
         groups = {parameter: group for group in self.param_groups for parameter in group["params"]}
         seen: set[nn.Parameter] = set()
@@ -157,6 +172,8 @@ class Lomo(Optimizer):
         def take(parameter: Any) -> None:
             grad = parameter.grad
             parameter.grad = None
+            if parameter in self._may_be_idle:
+                grad = self._as_the_others(parameter, grad)
             if grad is None:
                 return
             if parameter in seen:
