@@ -55,8 +55,8 @@ def _is_dead_end(value: object) -> bool:
     return type(value) in _SCALARS or isinstance(value, PreTrainedTokenizerBase)
 
 
-def _is_library(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _LIBRARIES
+def _is_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -56,12 +56,13 @@ class Int8Copy:
 
         Unless there is a doubt, this call compares only the next of so many shares of its rows.
         """
-        if self._doubts != _doubts:
-            self._doubts = _doubts
+        doubts = _doubts
+        if self._doubts != doubts:
             shares = 1
         self._turn += 1
         if count_of_writes(self._parameter) != self._writes or self._digests.have_changed(self._turn, shares):
             self._is_current = False
+        self._doubts = doubts  # only now, or another thread would trust the copy meanwhile
         return self._is_current
 
 
@@ -70,7 +71,7 @@ class Int8Copies:
 
     def __init__(self) -> None:
         self._copies: weakref.WeakValueDictionary[Hashable, Int8Copy] = weakref.WeakValueDictionary()
-        self._caches: weakref.WeakSet[object] = weakref.WeakSet()
+        self._caches: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # by id
         _doubt_after_optimizers()
 
     def __reduce__(self) -> Any:
@@ -78,8 +79,8 @@ class Int8Copies:
 
     def note_token(self, cache: object) -> None:
         """Comes before each call that adds one token to a cache. A cache that is new here begins another answer."""
-        if cache not in self._caches:
-            self._caches.add(cache)
+        if id(cache) not in self._caches:
+            self._caches[id(cache)] = cache
             doubt_copies()
 
     def shares(self) -> int:
