@@ -131,11 +131,10 @@ def options_for_adapter(base_arguments: Mapping[str, Any]) -> HubOptions:
     return without(hub_options_in(base_arguments), *_PLACE, "force_download")
 
 
-def prepare_for_adapter(model: Any, folder: str, hub: HubOptions | None = None) -> None:
+def prepare_for_adapter(model: Any, folder: str) -> None:
     """Refuses a model whose logits would not be the trained model's, and gives it the adapter's stop tokens."""
     if not isinstance(getattr(model, "config", None), PreTrainedConfig):
         return
-    folder = adapter_folder(folder, hub_options_in(hub or {}))
     fields = fields_of(model.config)
     for name, value in _record(Path(folder)).config.items():
         if fields.get(name) != value and _changes_logits(name, model.config):

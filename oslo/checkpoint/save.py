@@ -83,11 +83,6 @@ def save_model(
     ModelSave(model, mesh, is_merged, options).write(mesh, read, folder, write_more)
 
 
-def add_source_files(model: PreTrainedModel, folder: Path) -> None:
-    """Completes a folder that transformers has saved the model in, with the source's files that it lacks."""
-    SavedForm(model, {}, is_writer=False).write_preprocessors(folder, folder)
-
-
 def save_whole_model(model: PreTrainedModel, folder: Path, options: dict[str, Any]) -> None:
     """A merged save of a model that this rank holds whole. It involves no other rank."""
     form = SavedForm(model, options, is_writer=True)

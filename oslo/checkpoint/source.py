@@ -3,7 +3,6 @@
 import glob
 import json
 import os
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +48,6 @@ def refuse_old_split_files(source: str) -> None:
             f"{source} holds split files from OSLO 2021 (pytorch_model_tp=0_pp=0.bin), which oslo does not read. "
             "Save the model there with save_with_merging=True, and load that merged form."
         )
-
-
-def naming_what_is_missing(source: str) -> nullcontext[None]:
-    return nullcontext()
 
 
 def options_for_config(source: str, hub: HubOptions, variant: str | None, config_file: str) -> HubOptions:

@@ -124,9 +124,12 @@ def is_expert_stack(module: nn.Module) -> bool:
     return hasattr(module, "_is_expert_parallel")
 
 
+GATE_METHOD = "_apply_gate"  # of a stack of experts
+
+
 def has_default_gate(stack: nn.Module) -> bool:
     """Whether a gated stack computes `act_fn(gate) * up` between its layers, with the gate's features first."""
-    return getattr(type(stack), "_apply_gate", None) is moe._default_apply_gate
+    return getattr(type(stack), GATE_METHOD, None) is moe._default_apply_gate
 
 
 def apply_own_gate(stack: Any, gate_and_up: torch.Tensor) -> torch.Tensor:

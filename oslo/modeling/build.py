@@ -15,7 +15,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from oslo import vendors
 from oslo.checkpoint import load
 from oslo.checkpoint.converted_reader import ConvertedReader
-from oslo.checkpoint.hub import HUB_OPTIONS as HUB_OPTIONS
 from oslo.checkpoint.hub import pinned, without
 from oslo.checkpoint.merge import MergedReader
 from oslo.checkpoint.origin import Origin, origin_of, remember_origin
@@ -31,7 +30,6 @@ from oslo.distributed.random import draw_seed
 from oslo.distributed.shard import stored_buffers
 from oslo.modeling import configs, passes, proof
 from oslo.modeling.configs import ClassFor
-from oslo.modeling.configs import read_config as read_config
 from oslo.modeling.downloads import open_together
 from oslo.modeling.layout import Layout
 from oslo.modeling.load_options import LoadOptions

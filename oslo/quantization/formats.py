@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo import extras
+from oslo.compat.bitsandbytes import import_bitsandbytes_offline
 from oslo.kernels import four_bits
 
 INT8 = "int8"
@@ -27,6 +28,7 @@ NESTED_BLOCK_SIZE = 256  # scales that share a scale of their own, under double 
 @functools.cache
 def bitsandbytes() -> Any:
     extras.require("quantization", "Quantization", "bitsandbytes")
+    import_bitsandbytes_offline()
     import bitsandbytes
 
     return bitsandbytes

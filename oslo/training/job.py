@@ -47,6 +47,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     if isinstance(resume_from, str):
         saving.find(Path(resume_from))
     logs.destinations(config)
+    config = saving.with_resumed_date(config, resume_from)
     config = _with_images_settled(config)
     tokenizer, limit, vocabulary = _examine(config)
     data = _datasets(config, tokenizer, limit)
@@ -106,9 +107,10 @@ def _with_images_settled(config: TrainConfig) -> TrainConfig:
 
 
 def _records(config: TrainConfig, records: Iterable[Any], tokenizer: Any, limit: int) -> DatasetForTraining:
+    options = limit, config.ignore_fields, config.template_date
     if not config.images:
-        return DatasetForTraining(records, tokenizer, limit, config.ignore_fields)
-    return DatasetWithImages(records, vision.build_processor(config, tokenizer), limit, config.ignore_fields)
+        return DatasetForTraining(records, tokenizer, *options)
+    return DatasetWithImages(records, vision.build_processor(config, tokenizer), *options)
 
 
 def _examine(config: TrainConfig) -> tuple[Any, int, VocabularyCheck]:

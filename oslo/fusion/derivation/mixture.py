@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oslo.compat.linear import feature_counts, is_linear
-from oslo.compat.transformers_private import has_default_gate
+from oslo.compat.transformers_private import GATE_METHOD, has_default_gate
 from oslo.fusion.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn, layer_probe, linear_probe
 from oslo.fusion.derivation.trace import NoFormulaError, is_close, require
 from oslo.fusion.formula import ExpertsFormula, MixtureFormula, MlpFormula, RouterFormula, base_layer, joined, member
 
-DECLARED_BY_EXPERTS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm", "act_fn", "_apply_gate")
+DECLARED_BY_EXPERTS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm", "act_fn", GATE_METHOD)
 _SCALES = (1.0, 0.1, 10.0)  # of the tokens: near ties and wide gaps between the experts' scores both occur
 
 
