@@ -154,3 +154,16 @@ def refusal_of_fp16():
 
 def test_loss_scaling_is_refused_for_weights_that_are_in_fp16(ranks):
     assert "embed_tokens.weight is trained in fp16" in ranks.run(1, refusal_of_fp16)[0]
+
+
+def after_a_bad_gradient(folder):
+    model = start()
+    trainer = Trainer(model, config_for(Layout(1, 1), folder, 1, learning_rate=4e-5), records())
+    model.model.norm.weight.register_hook(lambda grad: grad * torch.nan)
+    before = flat(model)
+    return error_from(trainer.train), torch.equal(flat(model), before)
+
+
+def test_a_gradient_that_is_not_finite_changes_no_weight(ranks, tmp_path):
+    ((error, is_unchanged),) = ranks.run(1, after_a_bad_gradient, tmp_path)
+    assert "A gradient is not finite" in error and is_unchanged

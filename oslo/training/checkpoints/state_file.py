@@ -102,9 +102,9 @@ def read(folder: Path) -> Stored:
             raise OSError(f"{path} has version {contents['version']!r}, and this oslo reads {VERSION}. Upgrade oslo.")
         state = TrainerState(**contents["state"])
         state.history = {name: [(step, value) for step, value in rows] for name, rows in state.history.items()}
-        optional = {key: dict(contents.get(key, {})) for key in ("record", "checksums")}
+        optional: dict[str, Any] = {key: dict(contents.get(key, {})) for key in ("record", "checksums")}
+        optional["replaces"] = list(contents.get("replaces", ()))
         stored = Stored(contents["folder"], dict(contents["run"]), dict(contents["layout"]), state, **optional)
-        stored.replaces = list(contents.get("replaces", ()))
         _check_names(stored)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise OSError(f"{path} is damaged or incomplete: {type(error).__name__}: {error}.") from error

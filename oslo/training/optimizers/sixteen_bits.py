@@ -98,30 +98,33 @@ class WideMoments(Optimizer):
                     self.state[parameter][name] = saved[name].to(parameter.device, _moment_dtype(parameter))
 
 
-class AdamW(WideMoments, torch.optim.AdamW):
-    def __init__(self, model: nn.Module, parameters: list[nn.Parameter], lr: float) -> None:
-        super().__init__(parameters, lr, weight_decay=0.0, fused=True)
-        self._updates = Updates(model)
-
+class _ByGroup(Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            self._update(group)
+        return loss
+
+    def _update(self, group: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class AdamW(_ByGroup, WideMoments, torch.optim.AdamW):
+    def __init__(self, model: nn.Module, parameters: list[nn.Parameter], lr: float) -> None:
+        torch.optim.AdamW.__init__(self, parameters, lr, weight_decay=0.0, fused=True)
+        self._updates = Updates(model)
+
+    def _update(self, group: dict[str, Any]) -> None:
         """The gradients are unscaled already. `found_inf` is set as for torch's fused Adam."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            self._updates.adamw(group, self.state, getattr(self, "found_inf", None))
-        return loss
+        self._updates.adamw(group, self.state, getattr(self, "found_inf", None))
 
 
-class SGD(torch.optim.SGD):
+class SGD(_ByGroup, torch.optim.SGD):
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter], lr: float) -> None:
-        super().__init__(parameters, lr)
+        torch.optim.SGD.__init__(self, parameters, lr)
         self._updates = Updates(model)
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            self._updates.sgd(group)
-        return loss
+    def _update(self, group: dict[str, Any]) -> None:
+        self._updates.sgd(group)
