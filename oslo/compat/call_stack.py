@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+_PASS_ON_ATTRIBUTES = ("__getattr__", "get_parameter", "weight")  # the last is a property of peft's wrappers
+
 
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
@@ -41,7 +43,7 @@ def calling_module(function: str, skipped: tuple[str, ...] = ()) -> str:
 def fetching_module() -> str:
     """For a `__getattr__` to call: the name of the module whose code reads the attribute."""
     frame = sys._getframe(2)
-    while frame.f_code.co_name == "__getattr__" and frame.f_back is not None:
+    while frame.f_code.co_name in _PASS_ON_ATTRIBUTES and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_globals.get("__name__", "")
 

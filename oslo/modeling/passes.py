@@ -97,12 +97,13 @@ def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         postpone_weight_gradients(stage.blocks)
 
     model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, vocab_size)
-    if mesh.holders.size > 1:
-        gradients = model._placement.gradients = Gradients(model, mesh)
-        if mesh.tensor.size > 1 and stage is None:  # stages refuse any call of a part of the model
-            model._placement.guard = SliceGuard(model, mesh.tensor, gradients.tag_after_backward)
     if mesh.holders.size > 1 or layout.fsdp:
         optimizer_steps.watch(model)
+        gradients = model._placement.gradients = Gradients(model, mesh)
+        if mesh.tensor.size > 1 and stage is None:  # stages refuse any call of a part of the model
+            model._placement.guard = SliceGuard(model, mesh.tensor, gradients.after_base_model)
+        elif stage is None and not layout.fsdp:
+            model.base_model.register_forward_hook(gradients.after_base_model)
     if mesh.world.size > 1:
         guard_state_dicts(model, mesh)
 

@@ -21,15 +21,18 @@ from transformers import PreTrainedModel
 from oslo.compat import call_stack
 from oslo.compat.tags import Function, Tag, add_tag, name_of, new_tensors, remove_tag, tag_of
 from oslo.compat.torch_private import OVERFLOW_CHECK
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_among
 from oslo.distributed.meeting import Purpose, meet
 from oslo.distributed.mesh import Mesh
+from oslo.distributed.roll_call import absent_ranks
 from oslo.distributed.shard import Shard, known_shards
 from oslo.nested import tensors_in
-from oslo.parallel.data.averaging import AfterBackward
 from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_weights import stored_part
 
+_PATIENCE = 30.0  # seconds that a rank which scales its gradients waits for the other replicas to do so
 _NORMS = ("linalg_vector_norm", "_foreach_norm")  # the two ways in which `get_total_norm` measures tensors
 _SCALINGS = frozenset({"mul", "multiply", "div", "divide", "truediv", "true_divide", "rmul", "imul", "itruediv"})
 
@@ -38,6 +41,7 @@ class Gradients:
     """The gradients of a model whose weights several ranks divide.
 
     Attributes:
+        is_split: whether they do so by other means than FSDP2.
         resting_ranks: those of the stages that train nothing, and so take part in nothing here.
         was_measured: whether unknown code has reduced a gradient to a number, and no factor has been compared since.
     """
@@ -46,14 +50,13 @@ class Gradients:
         self._model = model
         self._mesh = mesh
         self._shards: dict[nn.Parameter, Shard] = {}
-        self._after_backward = AfterBackward()
         self.resting_ranks: frozenset[int] = frozenset()
         self.was_measured = False
+        self.is_split = mesh.holders.size > 1
 
-    @torch.compiler.disable
-    def tag_after_backward(self, output: Any) -> None:
-        """For a call that passes by the engine, as one of the base model does."""
-        self._after_backward.watch(tensors_in(output), self.tag_new)
+    def after_base_model(self, base_model: nn.Module, args: object, output: Any) -> None:
+        """A forward hook. Code that calls the base model passes by the model, and so by its engine."""
+        Engine(self._model).watch_backward(output)
 
     def tag_new(self) -> None:
         """After a backward pass."""
@@ -92,14 +95,27 @@ class Gradients:
 
     def require_same_factor(self, factor: Tensor | float) -> None:
         """A factor on the device makes the host wait here, as code that clips by hand mostly has already."""
+        mesh = self._mesh
         self.was_measured = False
-        self._require_same(Purpose.SCALING, float(factor))
+        if not self._model._has_fsdp:
+            self._require_same(Purpose.SCALING, float(factor))
+            return
+        # A replica that scales nothing would not come to a meeting of the replicas, since calls begin with none.
+        if absent_ranks(mesh, "scaling", mesh.gradient.ranks, _PATIENCE):
+            raise ValueError(_REFUSALS[Purpose.SCALING])
+        self._require_same(Purpose.SCALING, float(factor), replicas=mesh.gradient)
 
-    def _require_same(self, purpose: Purpose, value: float, is_refused: bool = False) -> None:
-        """Raises on all the ranks that hold the model, unless they have come for the same with the same value."""
+    def _require_same(
+        self, purpose: Purpose, value: float, is_refused: bool = False, replicas: Axis | None = None
+    ) -> None:
+        """Raises on all the ranks that hold the model, unless they have come for the same with the same value.
+
+        Args:
+            replicas: those that divide the weights. By default, the expert ranks.
+        """
         (bits,) = struct.unpack("q", struct.pack("d", value))
         fault: Exception | None = None
-        for axis, absent in ((self._mesh.replica, self.resting_ranks), (self._mesh.expert, frozenset())):
+        for axis, absent in ((self._mesh.replica, self.resting_ranks), (replicas or self._mesh.expert, frozenset())):
             try:
                 answers = meet(axis, purpose, [bits, is_refused], fault, absent)
             except (RuntimeError, ValueError) as error:
@@ -137,11 +153,14 @@ class _GradientTag(Tag):
             return function(*args, **kwargs)
         name = name_of(function)
         if name in _NORMS and self.shard is not None and (norm := call_stack.total_norm_being_taken()):
+            if not gradients.is_split:  # DTensors alone give the right norm, as the DTensor that callers expect
+                gradients.was_measured = False
+                return function(*args, **kwargs)
             terms = _terms_of(norm, list(tensors_in(args[0])))
             return terms[0] if isinstance(args[0], Tensor) else terms
         if gradients.was_measured and (factor := _factor(name, args)) is not None:
             gradients.require_same_factor(factor)
-        if name == "_foreach_mul_" and isinstance(args[1], Tensor):
+        if name == "_foreach_mul_" and type(args[1]) is Tensor:
             return function([stored_part(grad) for grad in args[0]], *args[1:])  # DTensors may be of two meshes
 
         result = function(*args, **kwargs)

@@ -71,13 +71,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for model in _models_of(optimizer):
         model._placement.took_step = True
         exposure.hide_tags()
-        if model._placement.gradients is not None:
-            model._placement.gradients.untag()  # or the optimizer's state would inherit the tags
+        model._placement.gradients.untag()  # or the optimizer's state would inherit the tags
 
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for model in _models_of(optimizer):
         exposure.restore_tags()
-        if model._placement.gradients is not None:
-            model._placement.gradients.tag()
+        model._placement.gradients.tag()

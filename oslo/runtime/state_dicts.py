@@ -15,8 +15,10 @@ from oslo.compat import call_stack
 from oslo.compat.tags import DTENSOR_METHODS, Function, Tag, add_tag, name_of, tag_of, untagged
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.deepspeed import is_deepspeed, is_partitioned
+from oslo.parallel.tensor.exposure import refuse_product
 
 _COPIES = frozenset({"detach", "data", "clone", "contiguous", "to", "cpu", "cuda", "float", "half", "bfloat16"})
+_TRANSPOSES = frozenset({"T", "mT", "t", "transpose"})
 _READS_BYTES = frozenset({"untyped_storage", "storage", "data_ptr", "numpy"})
 _SENDERS = ("multiprocessing.", "torch.distributed.", "oslo.")  # which pickle a tensor for another process
 
@@ -30,9 +32,11 @@ class _OneRanksPart(Tag):
         if name in _READS_BYTES and _caller_of("__torch_function__").startswith("safetensors."):
             _refuse()
         self._check_distributed_checkpoint()
+        if self.mesh.tensor.size > 1:
+            refuse_product("a tensor of a state_dict", tensor, function, args)
         result = function(*args, **kwargs)
         # Joining FSDP2's rows gives a whole weight, unless other ranks divide the model too.
-        is_still_a_part = name in _COPIES or (name in DTENSOR_METHODS and self.mesh.holders.size > 1)
+        is_still_a_part = name in _COPIES | _TRANSPOSES or (name in DTENSOR_METHODS and self.mesh.holders.size > 1)
         return add_tag(result, self) if is_still_a_part and tensor is args[0] else result
 
     def before_pickling(self) -> None:

@@ -241,6 +241,8 @@ PRODUCTS = [
     lambda model, hidden, kept: torch.einsum("blh,vh->blv", hidden, F.normalize(model.model.embed_tokens.weight)),
     lambda model, hidden, kept: model.model.embed_tokens.weight[torch.tensor([3, 4])],
     lambda model, hidden, kept: hidden.matmul(model.model.layers[0].mlp.up_proj.weight.t()),
+    lambda model, hidden, kept: hidden @ model.get_parameter("model.layers.1.mlp.up_proj.weight").T,
+    lambda model, hidden, kept: hidden @ model.state_dict()["lm_head.weight"].T,
 ]
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_no
 
 import oslo
 from tests.support import models
-from tests.support.compare import assert_same, backward, error_from, weights
+from tests.support.compare import assert_same, backward, error_from, gradients, weights
 from tests.support.models import Layout
 
 GPT2, MIXTURE = "GPT2LMHeadModel", "Qwen3MoeForCausalLM"
@@ -118,6 +118,18 @@ def test_also_after_a_call_of_the_base_model_with_a_head_of_ones_own(ranks):
     assert_same(ranks.run(2, clipped_after_calling_the_parts, TENSOR), clipped_after_calling_the_parts(None))
 
 
+def from_the_base_models_output(layout, replicas):
+    model = models.sharded(MIXTURE, layout).train()
+    for replica in replicas or [dist.get_rank()]:
+        hidden = model.model(**models.tokens(2, seed=replica, side="right")).last_hidden_state
+        (model.lm_head(hidden).square().mean() / max(len(replicas), 1)).backward()
+    return by_torch(model), gradients(model)
+
+
+def test_expert_ranks_average_their_gradients_after_such_a_call(ranks):
+    assert_same(ranks.run(2, from_the_base_models_output, EXPERTS, ()), from_the_base_models_output(None, (0, 1)))
+
+
 def by_hand(model):
     norm = sum(grad.data.norm(2).item() ** 2 for grad in gradients_of(model)) ** 0.5
     for grad in gradients_of(model):
@@ -173,6 +185,21 @@ def test_clipping_that_would_be_wrong_is_refused(ranks, name, layout):
     if layout == STAGES:
         messages[each_weight_by_itself] = "all the model's parameters"
     check_refusals(ranks, name, layout, messages)
+
+
+def with_dtensors_alone():
+    """torch's clipping is right by itself, and returns what it always does."""
+    model = models.sharded(GPT2, Layout(1, 1, 2), fsdp=FSDP).train()
+    backward(model, models.labelled(GPT2, 2))
+    return error_from(by_hand, model), by_torch(model).full_tensor(), gradients(model)
+
+
+def test_under_fsdp_too_clipping_by_hand_is_refused(ranks):
+    plain = models.plain(GPT2).train()
+    backward(plain, models.labelled(GPT2, 2))
+    errors, *results = zip(*ranks.run(2, with_dtensors_alone), strict=True)
+    assert all("by different factors" in error for error in errors), errors
+    assert_same(list(zip(*results, strict=True)), (by_torch(plain), gradients(plain)))
 
 
 class Normalized(torch.optim.AdamW):

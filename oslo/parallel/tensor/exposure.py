@@ -35,19 +35,28 @@ class _SliceTag(Tag):
         self._name = name
 
     def run(self, tensor: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if call_stack.calling_module("__torch_function__", skipped=("torch.",)).startswith(_LIBRARIES):
+        if _is_called_by_library():
             return function(*args, **kwargs)
-        if _takes_it_for_whole(name_of(function).strip("_"), tensor, args):
-            raise RuntimeError(
-                f"Code outside oslo is computing with {self._name}. Of a weight such as lm_head.weight, each rank "
-                "holds only a slice. Call the layer instead, or pass labels and let the model compute the loss."
-            )
+        refuse_product(self._name, tensor, function, args)
         result = function(*args, **kwargs)
         if name_of(function) != "grad":
             for made in new_tensors(result, args, kwargs):
                 if made.is_floating_point() and made.ndim:
                     add_tag(made, self)
         return result
+
+
+def _is_called_by_library() -> bool:
+    return call_stack.calling_module("__torch_function__", skipped=("torch.",)).startswith(_LIBRARIES)
+
+
+def refuse_product(name: str, tensor: Tensor, function: Function, args: tuple[Any, ...]) -> None:
+    """For a tag's `run`, on a slice of the weight that has that name."""
+    if _takes_it_for_whole(name_of(function).strip("_"), tensor, args) and not _is_called_by_library():
+        raise RuntimeError(
+            f"Code outside oslo is computing with {name}. Of a weight such as lm_head.weight, each rank holds only a "
+            "slice. Call the layer instead, or pass labels and let the model compute the loss."
+        )
 
 
 def _takes_it_for_whole(function: str, tensor: Tensor, args: tuple[Any, ...]) -> bool:

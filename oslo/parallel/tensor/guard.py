@@ -49,8 +49,8 @@ def _checksum(tensor: Tensor) -> _Checksum:
 class SliceGuard:
     """Hooks on a tensor-parallel model and on its base model, which compare the ranks around unknown code."""
 
-    def __init__(self, model: PreTrainedModel, axis: Axis, on_direct_call: Callable[[object], None]) -> None:
-        """`on_direct_call` gets the output whenever someone calls the base model, and not the model."""
+    def __init__(self, model: PreTrainedModel, axis: Axis, on_direct_call: Callable[..., None]) -> None:
+        """`on_direct_call` is a forward hook for when someone calls the base model, and not the model."""
         self._axis = axis
         self._on_direct_call = on_direct_call
         self._is_checked_call = False  # oslo's own `forward` is running, and has compared the ranks' batches
@@ -90,7 +90,7 @@ class SliceGuard:
             return
         self._has_exposed = True
         if not self._is_checked_call:
-            self._on_direct_call(output)
+            self._on_direct_call(base, args, output)
         restore_tags()
         hidden = next(tensors_in(output), None)
         if hidden is not None and hidden.ndim > 1 and hidden.requires_grad:
