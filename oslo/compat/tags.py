@@ -77,7 +77,7 @@ def _through_tag(method: Function) -> Function:
 @functools.cache
 def _tagged_class(base: type) -> type:
     methods = {name: _through_tag(getattr(base, name)) for name in DTENSOR_METHODS if hasattr(base, name)}
-    cls = type(base)(base.__name__, (_Tagged, base), methods)  # type: ignore[misc]
+    cls: Any = type(base)(base.__name__, (_Tagged, base), methods)
     # As DTensor does. Otherwise torch's clipping would launch a kernel for each tensor, in place of one for all.
     if base in _foreach_utils._foreach_supported_types:
         _foreach_utils._foreach_supported_types.append(cls)
