@@ -31,7 +31,7 @@ from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.engine import Engine
-from oslo.parallel.tensor.exposure import plain_weights
+from oslo.parallel.tensor import exposure
 from oslo.runtime import images
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
@@ -110,6 +110,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
             if self._is_sharded or self._has_fsdp:
                 detect.check_new_wrapper(self, self._placement.mesh, self._has_fsdp)
             detect.adopt_new_deepspeed()
+            exposure.before_listing()
         return super().named_modules(*args, **kwargs)
 
     def set_micro_batch_size(self, micro_batch_size: int) -> None:
@@ -117,7 +118,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         check_positive("micro_batch_size", micro_batch_size)
         self._placed().micro_batch_size = micro_batch_size
 
-    @plain_weights()
+    @exposure.plain_weights()
     def fuse(self, modules: Iterable[type] | None = None, weights: Weights | None = None) -> Self:
         """Swaps in the fused kernels. Parameters stay as they are.
 
@@ -166,7 +167,7 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
         batch = by_name(type(self).forward, args, kwargs)
         if not self._is_sharded or call_context.current.generating_model is self:
             return run_call(self, super().forward, batch)
-        with plain_weights():
+        with exposure.plain_weights():
             return run_call(self, super().forward, batch)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -251,7 +252,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         check_indices(prompt, placement.vocab_size, {})
         follow_first_rank(mesh.replica, mesh.device)
         checks: list[Callable[[], None]] = []
-        with call_context.using(generating_model=self, checks_after_generating=checks), plain_weights():
+        with call_context.using(generating_model=self, checks_after_generating=checks), exposure.plain_weights():
             output = _with_weights(engine, generate)
         for check in checks:
             check()

@@ -46,8 +46,8 @@ class _SliceTag(Tag):
         return result
 
 
-def _is_called_by_library() -> bool:
-    return call_stack.calling_module("__torch_function__", skipped=("torch.",)).startswith(_LIBRARIES)
+def _is_called_by_library(function: str = "__torch_function__") -> bool:
+    return call_stack.calling_module(function, skipped=("torch.",)).startswith(_LIBRARIES)
 
 
 def refuse_product(name: str, tensor: Tensor, function: Function, args: tuple[Any, ...]) -> None:
@@ -93,6 +93,12 @@ def hide_tags() -> None:
 def restore_tags() -> None:
     for parameter, tag in list(_exposed.items()):
         add_tag(parameter, tag)
+
+
+def before_listing() -> None:
+    """For the model's `named_modules`. Code that asks for this rank's parameters gets plain ones."""
+    if _exposed and not _is_called_by_library("named_modules"):
+        hide_tags()
 
 
 @contextmanager
