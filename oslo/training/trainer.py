@@ -406,8 +406,9 @@ class Trainer:
             stored = state_file.read(found)
         self._return_to(stored.template_date)
         with failing_together(world):
+            stored, notes = self._record.migrated(stored, self._datasets)
             self._record.check(found, stored)
-        notes = self._checkpoints.load(found, stored)
+        notes += self._checkpoints.load(found, stored)
         self._record.inherit(stored)
         is_scored_alike = self._record.is_scored_as(stored)
         if stored.state.best_value is not None and not is_scored_alike:

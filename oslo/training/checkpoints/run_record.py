@@ -14,6 +14,7 @@ from oslo.training.checkpoints.state_file import STATE_FILE, Stored
 from oslo.training.checkpoints.weight_sums import is_same, weight_sums
 from oslo.training.config import TrainConfig
 from oslo.training.data.data_digest import digest_of
+from oslo.training.data.parts import parts_of
 from oslo.training.reporting.evaluators import Evaluator
 from oslo.training.updaters import Updater
 
@@ -98,6 +99,24 @@ class RunRecord:
     def is_scored_as(self, stored: Stored) -> bool:
         """Whether the checkpoint's best score can be compared with this run's."""
         return stored.record.get("evaluation", self._own["evaluation"]) == self._own["evaluation"]
+
+    def migrated(self, stored: Stored, datasets: Sequence[Any]) -> tuple[Stored, list[str]]:
+        """The checkpoint as it is to be checked, and notes for the user.
+
+        The digest in one of oslo 0.1 cannot be compared with data that is read in another way since.
+        """
+        saved = stored.record
+        is_of_first_release = bool(saved) and "template_date" not in saved
+        parts = [part for dataset in datasets for part in parts_of(dataset)]
+        if not is_of_first_release or not any(getattr(part, "differs_from_first_release", False) for part in parts):
+            return stored, []
+        if saved.get("data") == self._own["data"] or changes(saved.get("data_sources", {}), self._own["data_sources"]):
+            return stored, []
+        note = (
+            "Its data was prepared by oslo 0.1, and cannot be compared with what is made of those records now. If "
+            "their number has changed, so has their order in this epoch."
+        )
+        return replace(stored, run=stored.run | {"records": self.run["records"]}, record=saved | {"data": None}), [note]
 
     def check(self, folder: Path, stored: Stored) -> None:
         """Raises ValueError, naming what differs, unless this run can continue the checkpoint's."""

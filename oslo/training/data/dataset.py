@@ -77,6 +77,11 @@ class DatasetForTraining(Dataset[Any]):
         date = self._store.report.date
         return datetime.date.fromisoformat(date) if date else None
 
+    @property
+    def differs_from_first_release(self) -> bool:
+        """Whether oslo 0.1 may have made other items of the records. It divided no chat, and noted no date."""
+        return bool(self.template_date or self._store.rows["part"].any())
+
     def on_date(self, date: datetime.date) -> Self:
         """As it would have been on that day. It stays as it is if it was given a date, or cannot be read again."""
         if self._records is None or date == self.template_date:

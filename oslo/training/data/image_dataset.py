@@ -118,6 +118,10 @@ class DatasetWithImages(DatasetForTraining):
         return sequences
 
     @property
+    def differs_from_first_release(self) -> bool:
+        return True  # in the pixels of transparent and 16-bit images
+
+    @property
     def fingerprint(self) -> str:
         """A digest of the tokens, the labels and the pixels of the items, in their order."""
         digest = hashlib.sha256(super().fingerprint.encode())

@@ -100,3 +100,14 @@ def test_the_tokens_are_those_of_the_day_and_the_cache_keeps_no_other(name, tmp_
 def test_a_template_that_writes_the_time_gets_one_for_all_its_renderings():
     tokenizer = tokenizer_with("{{ strftime_now('%H:%M:%S.%f') }}" + tokenizer_with("smollm2").chat_template)
     assert tokenizer.decode(DatasetForTraining(RECORDS, tokenizer)[0]["input_ids"]).startswith("00:00:00.000000")
+
+
+def test_a_checkpoint_that_noted_no_date_resumes_too(ranks, chatty, tmp_path):
+    """Its days pack into other numbers of rows, as chats that are divided now give another number of items."""
+    ranks.run(1, trained_on, FIRST_DAY, chatty, tmp_path, 1)
+    path = tmp_path / "checkpoint-1/oslo_trainer.json"
+    state = json.loads(path.read_text())
+    del state["record"]["template_date"], state["record"]["data_sources"]["template_date"]
+    path.write_text(json.dumps(state))
+    ((_, planned, (last_step, _), _),) = ranks.run(1, trained_on, LATER_DAY, chatty, tmp_path, None, path.parent)
+    assert last_step == planned > 1
