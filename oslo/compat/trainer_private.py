@@ -145,13 +145,6 @@ def note_prepared(accelerator: Accelerator, model: nn.Module) -> None:
     accelerator._models.append(model)
 
 
-def has_reentrant_checkpointing(model: nn.Module) -> bool:
-    """Whether any module is checkpointed with `use_reentrant`, which is torch's default and not transformers'."""
-    checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
-    functions = [getattr(module, "_gradient_checkpointing_func", None) for module in checkpointed]
-    return any(getattr(function, "keywords", {}).get("use_reentrant", True) for function in functions)
-
-
 def use_one_device(args: TrainingArguments) -> None:
     """A lone process that sees several GPUs would otherwise multiply the batch size and use `nn.DataParallel`."""
     args._n_gpu = min(args.n_gpu, 1)

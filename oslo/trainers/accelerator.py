@@ -13,7 +13,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from oslo.compat.trainer_private import has_reentrant_checkpointing, note_prepared
+from oslo.compat.trainer_private import note_prepared
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, all_gather_objects
 from oslo.parallel.data.choice import engine_of, replicate
@@ -86,7 +86,7 @@ class ReplicaAccelerator(Accelerator):
             )
         if self.native_amp and self.mixed_precision == "fp16":
             self.scaler = GradScaler(model)
-        self.engine = replicate(model, **{**_ddp_defaults(model), **self._ddp_options})
+        self.engine = replicate(model, **self._ddp_options)
         if isinstance(self.engine, DdpEngine):
             self.engine.module.register_forward_pre_hook(self._note_call)
         return self.engine.module
@@ -218,11 +218,6 @@ class ReplicaAccelerator(Accelerator):
         )
 
     load_state = save_model = get_state_dict = save_state
-
-
-def _ddp_defaults(model: Any) -> dict[str, Any]:
-    """DDP looks for idle weights where it can. Stages and reentrant checkpointing hide used ones from its search."""
-    return {"find_unused_parameters": model.mpu.pipeline.size == 1 and not has_reentrant_checkpointing(model)}
 
 
 def _has_only_tensors(nested: Any) -> bool:

@@ -104,14 +104,6 @@ def test_accelerator_models(tmp_path):
     assert "eval_model_preparation_time" not in trainer.evaluate()
 
 
-def test_gradient_checkpointing_func():
-    model = models.plain(runs.LLAMA, num_hidden_layers=1)
-    assert not trainer_private.has_reentrant_checkpointing(model)
-    for options, is_reentrant in [(None, False), ({"use_reentrant": True}, True), ({"use_reentrant": False}, False)]:
-        model.activation_checkpointing_enable(options)
-        assert trainer_private.has_reentrant_checkpointing(model) == is_reentrant
-
-
 def test_n_gpu(tmp_path):
     args = transformers.TrainingArguments(str(tmp_path), per_device_train_batch_size=3)
     args._n_gpu = 2

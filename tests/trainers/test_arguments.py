@@ -148,16 +148,19 @@ def test_another_formula_for_it_is_refused_with_replicas(ranks, tmp_path):
 
 def with_an_idle_weight(layout, folder):
     model = models.plain(LLAMA)
-    model.model.idle = torch.nn.Linear(3, 3)
-    before = model.model.idle.weight.clone()
+    for block in model.model.layers:
+        block.mlp.idle = torch.nn.Parameter(torch.ones(3))
     model = model if layout is None else oslo.parallelize(model, **layout.arguments)
     logs = runs.run(SHORT.with_arguments(activation_checkpointing=True), layout, folder, model=model)
-    return logs, torch.equal(model.model.idle.weight, before)
+    return logs, {bool((value == 1).all()) for name, value in model.named_parameters() if name.endswith("idle")}
 
 
-def test_an_idle_weight_stays_as_it_is_under_checkpointing_and_ddp(ranks, tmp_path):
+@pytest.mark.parametrize("layout", [REPLICAS, pytest.param(Layout(1, 2, 2), marks=slow)], ids=str)
+def test_an_idle_weight_stays_as_it_is_under_checkpointing_and_ddp(ranks, tmp_path, layout):
+    results = ranks.run(layout.size, with_an_idle_weight, layout, tmp_path)
     logs, _ = with_an_idle_weight(None, tmp_path / "stock")
-    runs.assert_close(ranks.run(2, with_an_idle_weight, REPLICAS, tmp_path), [(logs, True)] * 2)
+    runs.assert_close([found for found, _ in results], [logs] * layout.size)
+    assert all(is_unchanged == {True} for _, is_unchanged in results)
 
 
 def with_lomo(layout, folder):

@@ -93,6 +93,9 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
             "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
             "hash_module": self._digest,
         }
+        config = arguments.get("args")
+        if config is not None and config.ddp_find_unused_parameters is None:
+            config.ddp_find_unused_parameters = False  # TRL would set it for an image tower, which stages refuse
         adapted = arguments["model"]
         if not is_peft_model(adapted) or arguments.get("peft_config") is not None:
             return
