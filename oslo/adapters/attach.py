@@ -23,6 +23,7 @@ from oslo.adapters.parameters import split_parameter_lora
 from oslo.adapters.prompts import Prompted, place_encoder
 from oslo.adapters.source_model import SourceModel
 from oslo.checkpoint.hub import HUB_OPTIONS, hub_options_in, without
+from oslo.compat.bitsandbytes import import_bitsandbytes_offline
 from oslo.compat.mixins import add_mixin
 from oslo.compat.peft import inviting_peft
 from oslo.distributed.collectives import all_gather_objects, failing_together
@@ -45,6 +46,7 @@ def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") 
     """
     if not isinstance(peft_config, peft.PeftConfig):
         raise TypeError(f"peft_config must be one of peft's configs, such as LoraConfig, not {peft_config!r}.")
+    import_bitsandbytes_offline()
     if not isinstance(model, ParallelMixin):
         return peft.get_peft_model(model, peft_config, adapter_name)
     if model.mpu is None:
@@ -64,6 +66,7 @@ def load_peft_model(
     world = model.mpu.world if isinstance(model, ParallelMixin) and model.mpu else None
     folder = base.adapter_folder(os.fspath(source), hub_options_in(hub), world)
     others = without(hub, *HUB_OPTIONS)
+    import_bitsandbytes_offline()
     if world is None:
         refusals.check_stored_config(folder)
         base.prepare_for_adapter(model, folder)

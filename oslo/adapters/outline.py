@@ -16,6 +16,7 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from oslo.compat.bitsandbytes import import_bitsandbytes_offline
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import build_on_meta
 from oslo.distributed.random import derive_seed, seeded
@@ -39,6 +40,7 @@ class Outline:
             config.init_lora_weights = True
         # The parameters that a trainable adapter would train are the ones that any adapter stores.
         config.inference_mode = config.inference_mode and config.is_prompt_learning
+        import_bitsandbytes_offline()
         with seeded(0, CPU), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
             self.model: Any = peft.get_peft_model(self.whole, config, name)

@@ -16,6 +16,11 @@ print(len(asked))
 """
 ACTIONS = {
     "a plain import": ("", 1),
+    "LoRA": (
+        "import oslo, peft; from tests.support.models import plain\n"
+        "oslo.get_peft_model(plain('LlamaForCausalLM'), peft.LoraConfig())",
+        0,
+    ),
     "offline": ("from oslo.compat.bitsandbytes import *; import_bitsandbytes_offline()", 0),
 }
 

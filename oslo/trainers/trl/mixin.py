@@ -13,6 +13,7 @@ from accelerate.utils import is_peft_model
 from oslo import call_context
 from oslo.adapters.attach import get_peft_model
 from oslo.compat import trl_private
+from oslo.compat.bitsandbytes import import_bitsandbytes_offline
 from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import failing_together
 from oslo.kernels import native
@@ -40,6 +41,7 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
     substitutes: dict[str, Callable[..., Any]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        import_bitsandbytes_offline()  # which peft would import for a peft_config
         arguments = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
         model = model_in(arguments["model"])
         self.substitutes = {}
