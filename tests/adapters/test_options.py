@@ -52,8 +52,10 @@ def trained(model):
         optimizer = torch.optim.SGD(parameters, lr=0.1)
         if getattr(model, "mpu", None):
             oslo.forward_backward(model.train(), **batch(seed))
+            model.clip_grad_norm_(0.5)
         else:
             model.train()(**batch(seed)).loss.backward()
+            torch.nn.utils.clip_grad_norm_(parameters, 0.5)
         optimizer.step()
         optimizer.zero_grad()
     return [before, logits(model)]
@@ -63,7 +65,7 @@ def loaded_and_fresh(config, layout, folder, **options):
     model = oslo.load_peft_model(build(layout, **options), folder / "stock", is_trainable=not config.is_prompt_learning)
     loaded = trained(model)
     model.save_pretrained(folder / "loaded")
-    model = oslo.get_peft_model(build(layout, **options), config)
+    model = oslo.get_peft_model(build(layout, seed=0, **options), config)
     _, fresh = trained(model)
     model.save_pretrained(folder / "fresh")
     return loaded, fresh
@@ -71,6 +73,7 @@ def loaded_and_fresh(config, layout, folder, **options):
 
 def check(ranks, folder, config, layout, **options):
     """An adapter from stock peft loads and trains alike. Stock peft loads that one back, and a new one."""
+    torch.manual_seed(0)
     stock = peft.get_peft_model(build(None), copy.deepcopy(config))
     trained(stock)
     stock.save_pretrained(folder / "stock")
