@@ -101,7 +101,7 @@ NARROWER_OPTIONS = {
 }
 
 # The values of LoRA's `init_lora_weights`. "pissa" also stands for "pissa_niter_N".
-STARTS = {
+STARTS: dict[bool | str, Scope] = {
     **dict.fromkeys(PLAIN_STARTS, Scope.ANY_LAYOUT),
     **dict.fromkeys(("pissa", "olora", "orthogonal", "mica", "nora", "loftq"), Scope.REPLICAS),
     **dict.fromkeys(("eva", "corda", "astra", "lora_ga"), Scope.REPLICAS_WITHOUT_FSDP),  # which measure the model
