@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.saved_form import SavedForm
 from oslo.checkpoint.source_weights import Held, Read
 from oslo.checkpoint.tensor_file import Outline, outline_of, write_tensors
-from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.distributed.collectives import all_gather_objects, failing_together, wait_for_transfer
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard
 
@@ -94,18 +95,22 @@ class Shares:
     def _gather(self, name: str) -> Tensor:
         """The whole tensor, on the CPU of rank 0, until the next call. Other ranks get it on the meta device."""
         mesh = self._mesh
+        group = mesh.holders.group
         like = self._outline[name]
         self._keep_in_step(like.nbytes)
         local = self._read(self._held[name][0]) if name in self._held else None
         if mesh.world.rank != 0:
             if local is not None and self._is_writer and name in self._own_names:
-                dist.send(self._on_host(local), 0, group=mesh.holders.group)
+                sent = self._on_host(local)
+                sending: Any = dist.isend(sent, 0, group=group)
+                wait_for_transfer(sending, sent, group)
             return like
         whole = self._reused("whole", like)
         for place, shard in self._holders[name].items():
             if place or local is None:
                 local = self._reused("part", like.new_empty(shard.local_shape))
-                dist.recv(local, mesh.holders.ranks[place], group=mesh.holders.group)
+                receiving: Any = dist.irecv(local, mesh.holders.ranks[place], group=group)
+                wait_for_transfer(receiving, local, group)
             shard.put(local, whole)
         return whole
 
