@@ -47,11 +47,13 @@ def asked_config(
     source: str, options: LoadOptions, overrides: dict[str, Any]
 ) -> tuple[PreTrainedConfig, dict[str, Any], dict[str, Any]]:
     """As `read_config`, where the caller may have given a config, or another place to read it."""
-    config = options.config or source
-    if isinstance(config, PreTrainedConfig):
-        config, stored, unused = copy.deepcopy(config), {}, overrides
+    stored: dict[str, Any] = {}
+    if isinstance(options.config, PreTrainedConfig):
+        config, unused = copy.deepcopy(options.config), overrides
     else:
-        config, stored, unused = read_config(os.fspath(config), options.hub, options.variant, overrides)
+        config, stored, unused = read_config(
+            os.fspath(options.config or source), options.hub, options.variant, overrides
+        )
     config.name_or_path = source
     return config, stored, unused
 
