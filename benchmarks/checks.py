@@ -6,6 +6,7 @@ are compared on a narrow model with as many weights as the wide one, whose step 
 
 import argparse
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def training(
     tokens = torch.randint(vocabulary, (2, length))
 
     def step() -> dict[str, float]:
+        started = time.process_time()
         oslo.forward_backward(wrapped, input_ids=tokens, labels=tokens)
         if layout == "zero2":
             wrapped.step()
@@ -52,7 +54,7 @@ def training(
             model.clip_grad_norm_(1.0)
             optimizer.step()
             optimizer.zero_grad()
-        return {}
+        return {"cpu": time.process_time() - started}
 
     return step
 
@@ -62,15 +64,16 @@ def measure(layout: str, options: argparse.Namespace) -> dict[str, float]:
         return harness.Side(name, partial(training, checkout.resolve(), layout, is_narrow, options), ranks=2)
 
     many_rounds = argparse.Namespace(**vars(options) | {"rounds": 20 * options.rounds})
-    narrow = harness.compare([side("this", HERE, True), side("other", options.other, True)], many_rounds)
+    narrow = harness.compare([side("this", HERE, True), side("other", Path(options.other), True)], many_rounds)
     added = narrow["this"]["seconds"] * (1 - 1 / narrow["other"]["speed"])
     step = harness.compare([side("wide", HERE, False)], options)["wide"]["seconds"]
-    return {"step, s": step, "added, ms": 1000 * added, "added, %": 100 * added / step}
+    added_cpu = narrow["this"]["cpu"] - narrow["other"]["cpu"]  # which other work on the machine disturbs less
+    return {"step, s": step, "added, ms": 1000 * added, "of CPU, ms": 1000 * added_cpu, "added, %": 100 * added / step}
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("other", type=Path, help="the root of the other checkout")
+    parser.add_argument("other", help="the root of the other checkout")
     parser.add_argument("--layouts", nargs="+", default=list(LAYOUTS), choices=LAYOUTS, help="each on two ranks")
     parser.add_argument("--blocks", type=int, default=30)
     parser.add_argument("--hidden-size", type=int, default=512, help="of the wide model")
@@ -78,7 +81,8 @@ def main() -> None:
     parser.set_defaults(dtype="fp32")
     options = parser.parse_args()
     rows = {layout: measure(layout, options) for layout in options.layouts}
-    harness.report(__file__, options, rows, {"step, s": "{:.2f}", "added, ms": "{:+.1f}", "added, %": "{:+.2f}"})
+    formats = {"step, s": "{:.2f}", "added, ms": "{:+.1f}", "of CPU, ms": "{:+.1f}", "added, %": "{:+.2f}"}
+    harness.report(__file__, options, rows, formats)
 
 
 if __name__ == "__main__":
