@@ -29,6 +29,15 @@ def child(module: Any, path: str) -> Any:
     return module
 
 
+def own_parameters(module: Any) -> list[tuple[str, nn.Parameter]]:
+    """`named_parameters(recurse=False)` in a fraction of the time, which counts in what every step does."""
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            found.setdefault(id(parameter), (name, parameter))
+    return list(found.values())
+
+
 def backward_pass_id() -> int:
     """Tells the running backward pass from every other. -1 outside one."""
     return torch._C._current_graph_task_id()

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oslo.compat.torch_private import own_parameters
+
 Index = tuple[slice, ...] | EllipsisType
 
 
@@ -134,7 +136,7 @@ def local_shards(model: nn.Module) -> dict[nn.Parameter, Shard]:
     """Each parameter on this rank, with its record."""
     found = {}
     for prefix, module in model.named_modules():
-        for attribute, parameter in module.named_parameters(recurse=False):
+        for attribute, parameter in own_parameters(module):
             if attribute not in records(module):
                 raise ValueError(
                     f"The parameter {prefix}.{attribute} was added after the model was sharded, so how it is spread "
@@ -149,7 +151,7 @@ def known_shards(model: nn.Module) -> dict[nn.Parameter, Shard]:
     return {
         parameter: records(module)[attribute]
         for module in model.modules()
-        for attribute, parameter in module.named_parameters(recurse=False)
+        for attribute, parameter in own_parameters(module)
         if attribute in records(module)
     }
 

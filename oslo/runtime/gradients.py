@@ -60,8 +60,7 @@ class Gradients:
 
     def tag_new(self) -> None:
         """After a backward pass."""
-        if any(parameter not in self._shards for parameter in self._model.parameters()):
-            self._shards = known_shards(self._model)
+        self._shards = known_shards(self._model)
         self.was_measured = False
         self.tag()
 

@@ -53,6 +53,12 @@ def test_a_tagged_parameter_is_itself_and_copies_as_a_plain_one():
     assert type(parameter) is nn.Parameter
 
 
+def test_own_parameters_are_torchs():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.alias, layer.child = layer.weight, nn.Linear(1, 1)
+    assert torch_private.own_parameters(layer) == list(layer.named_parameters(recurse=False))
+
+
 def test_an_assertion_on_the_device_carries_its_message():
     torch_private.assert_on_device(torch.tensor(True), "planted")
     with pytest.raises(RuntimeError, match="planted"):

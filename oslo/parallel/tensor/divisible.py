@@ -9,7 +9,7 @@ import warnings
 from torch import nn
 
 from oslo.compat.patches import author_of, package_of, patch_of
-from oslo.compat.torch_private import is_hooked
+from oslo.compat.torch_private import is_hooked, own_parameters
 from oslo.distributed.shard import records
 from oslo.families.anatomy import Anatomy
 from oslo.families.builtin import FAMILIES
@@ -86,7 +86,7 @@ def check_still_divisible(path: str, module: nn.Module) -> None:
             "Patch it first, and then shard the model."
         )
     for inner_path, part in module.named_modules(prefix=path):
-        for name, _ in part.named_parameters(recurse=False):
+        for name, _ in own_parameters(part):
             if name not in records(part):
                 raise ValueError(
                     f"The parameter {inner_path}.{name} was added after the model was sharded, and would be trained "
