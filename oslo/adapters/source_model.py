@@ -1,6 +1,5 @@
 """How the model that gets an adapter differs from the checkpoint that the adapter will name as its base."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +21,8 @@ class SourceModel:
     """
     Attributes:
         location: the checkpoint's `revision`, `subfolder` and `variant`, where they were given.
-        config: its config's fields. None if the model has no checkpoint, or that cannot be read.
+        config: its config's fields. None if the model has no checkpoint. If that cannot be read it has none, and so
+            all of the model's count as changed.
         new_weights: the model's parameters that the checkpoint lacks, or has in another shape.
     """
 
@@ -43,7 +43,7 @@ class SourceModel:
         found = _config_and_shapes(model, origin.source, options) if world.rank == 0 else None
         found = all_gather_objects(found, world)[0]
         if found is None:
-            return cls(location, None, origin.new_weights)
+            return cls(location, {}, origin.new_weights)
         config, shapes = found
         # A model that was loaded by transformers and then resized has no other trace of that.
         shards = [shard for parameter, shard in local_shards(model).items() if _is_unquantized(parameter)]
@@ -65,9 +65,7 @@ def _config_and_shapes(
 ) -> tuple[dict[str, Any], dict[str, tuple[int, ...]]] | None:
     try:
         pristine = outline(lambda config: original_classes(type(model))[0], source, options)
-    except Exception as error:  # the adapter can be trained all the same, and the other ranks are waiting
-        message = f"The adapter will not record any config overrides, as the config of {source} cannot be read: {error}"
-        warnings.warn(message, stacklevel=5)
+    except Exception:  # the adapter can be trained all the same, and the other ranks are waiting
         return None
     parameters = pristine.named_parameters(remove_duplicate=False)
     return fields_of(pristine.config), {name: tuple(parameter.shape) for name, parameter in parameters}

@@ -284,3 +284,19 @@ def test_a_record_that_cannot_be_read_is_named(samples, text, words):
     (samples / "record-v1/oslo_adapter.json").write_text(text)
     with pytest.raises(SystemExit, match=words):
         main(["merge", "record-v1", "merged"])
+
+
+def train_while_the_base_is_out_of_reach(root):
+    base = load(root / "base", rope_parameters=YARN)
+    (root / "base").rename(root / "away")
+    model = oslo.get_peft_model(base, lora())
+    train(model, LLAMA, True)
+    model.save_pretrained(root / "adapter")
+    (root / "away").rename(root / "base")
+    return logits(model)
+
+
+def test_the_overrides_are_recorded_even_if_the_bases_config_cannot_be_read(ranks, tmp_path):
+    write_base(tmp_path)
+    (expected,) = ranks.run(1, train_while_the_base_is_out_of_reach, tmp_path)
+    assert_same(ranks.run(1, load_and_merge, tmp_path, Layout(1, 1)), [expected, expected])
