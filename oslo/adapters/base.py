@@ -12,6 +12,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
+import oslo
 from oslo.adapters.record import FILE, LOCATION, BaseRecord
 from oslo.checkpoint.generation import add_stop_tokens, stop_tokens
 from oslo.checkpoint.hub import HubOptions, hub_options_in, locate, pinned, without
@@ -21,7 +22,6 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.machines import once_on_each_machine, patiently
 from oslo.families.vision import vision_of
 from oslo.modeling.build import outline
-from oslo.modeling.classes import lookup
 from oslo.modeling.config_changes import fields_of
 from oslo.modeling.layout import Layout
 from oslo.modeling.load_options import AS_BASE
@@ -41,16 +41,16 @@ _KEEP_THE_LOGITS = re.compile(
 def auto_class(task_type: str | None) -> Any:
     """The `AutoModel*` class for one of peft's tasks. None if oslo merges no adapter for it."""
     head = _HEADS.get(task_type or "CAUSAL_LM")
-    return lookup(f"AutoModelFor{head}") if head else None
+    return getattr(oslo, f"AutoModelFor{head}") if head else None
 
 
 def auto_class_for_merging(folder: str, task_type: str | None, base: PreTrainedConfig) -> Any:
     """As `auto_class`, but with the image tower if the adapter's names show that its model had one."""
     auto = auto_class(task_type)
-    if auto is not lookup("AutoModelForCausalLM") or vision_of(base) is None:
+    if auto is not oslo.AutoModelForCausalLM or vision_of(base) is None:
         return auto
     is_of_text_form = any(".model.model.layers." in name for name in _shapes(folder))
-    return auto if is_of_text_form else lookup("AutoModelForImageTextToText")
+    return auto if is_of_text_form else oslo.AutoModelForImageTextToText
 
 
 def adapter_folder(adapter: str, hub: HubOptions, world: Axis | None = None) -> str:
