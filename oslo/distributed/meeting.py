@@ -12,7 +12,7 @@ import torch
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_among, failing_together
 
-_MOST_NUMBERS = 14
+_MOST_NUMBERS = 12
 
 
 class Purpose(Enum):

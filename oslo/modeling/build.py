@@ -1,7 +1,6 @@
 """The three ways to a parallel model: from a checkpoint, from a config, and from a model that is in memory."""
 
 import copy
-import os
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,7 @@ from oslo.checkpoint.merge import MergedReader
 from oslo.checkpoint.origin import Origin, origin_of, remember_origin
 from oslo.checkpoint.published import Naming
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.source import open_weights, refuse_old_split_files
+from oslo.checkpoint.source import refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.checkpoint.survey import survey
 from oslo.compat.transformers_private import build_on_meta
@@ -61,16 +60,13 @@ def from_pretrained(class_for: ClassFor, source: str, kwargs: dict[str, Any], is
     whole = build_on_meta(cls, copy.deepcopy(config), **options.implementations)
     layout.check_model(whole)
     mesh = layout.mesh()
-    if os.path.exists(source):
-        with failing_together(mesh.world):
-            weights = open_weights(source, options.hub, options.variant, options.use_safetensors, asked)
-    else:
-        weights = open_together(source, options, asked, mesh.world)
     if quantization.foreign_method(config):
+        open_together(source, options, asked, mesh.world)
         return _from_transformers(cls, config, options, layout, mesh)
     fusing_refusal = proof.for_layout(whole, layout, mesh, passes.shard)
     seed = _agree_on_seed(layout, mesh)
 
+    weights = open_together(source, options, asked, mesh.world)
     with failing_together(mesh.world):
         stored = vendors.native_reader(stored_fields, dequantizing(weights, whole, quantization.fields_in(asked)))
         model, matching = _match_checkpoint(cls, config, stored, options, layout, mesh)

@@ -1,5 +1,6 @@
-"""Fills the Hub's cache with all that loading a source will read."""
+"""Opens a source's weights, after filling the Hub's cache with all that loading it will read."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from oslo.checkpoint.hub import commit_of, pinned
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import open_weights
 from oslo.distributed.axis import Axis
-from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.machines import once_on_each_machine, patiently
 from oslo.modeling.configs import asked_config, read_generation_config
 from oslo.modeling.load_options import LoadOptions
@@ -25,6 +26,9 @@ def download(source: str, arguments: Mapping[str, Any]) -> None:
 
 def open_together(source: str, options: LoadOptions, config: PreTrainedConfig, world: Axis) -> Reader:
     """The source's weights, which the first rank of each machine downloads. Call it on every rank."""
+    if os.path.exists(source):
+        with failing_together(world):
+            return open_weights(source, options.hub, options.variant, options.use_safetensors, config)
     commits = set(all_gather_objects(commit_of(options.hub), world)) - {None}
     if len(commits) > 1:
         raise OSError(

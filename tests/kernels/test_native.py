@@ -10,7 +10,7 @@ from oslo.kernels import native
 from oslo.kernels.norm import Norm, normalize, normalize_reference
 from tests.kernels.harness import draw
 
-CPU_ONLY = {"DecodeStep", "Int8Matrix", "Channel", "decode"}
+CPU_ONLY = {"DecodeStep", "Int8Matrix", "RowDigests", "Channel", "decode", "hold_same_items"}
 CPU_ONLY |= {"matmul", "matvec", "grouped_matmul", "grouped_outer", "widen_four_bits"}
 CPU_ONLY |= {"paged_attention", "attention_forward", "attention_backward"}
 
