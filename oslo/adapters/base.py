@@ -78,11 +78,16 @@ def _download(adapter: str, hub: HubOptions) -> str:
 
 
 def base_and_arguments(adapter: str, given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The adapter's base, and `arguments_for_base`. Here the `revision` and `subfolder` given are the adapter's."""
+    """The adapter's base, and `arguments_for_base`.
+
+    Here the `subfolder` given is the adapter's, and so is the `revision` unless the adapter is a folder.
+    """
     hub = without(hub_options_in(given), "force_download")
     folder = adapter_folder(adapter, hub)
     base = str(base_of_adapter(adapter, hub))
-    return base, arguments_for_base(folder, given if base == adapter else without(dict(given), *_PLACE), base)
+    if base != adapter:
+        given = without(dict(given), *(["subfolder"] if os.path.isdir(adapter) else _PLACE))
+    return base, arguments_for_base(folder, given, base)
 
 
 def arguments_for_base(adapter: str, given: Mapping[str, Any], base: str | None = None) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from transformers import GenerationConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from oslo.adapters.base import adapter_folder, arguments_for_base, options_for_adapter
+from oslo.adapters.base import adapter_folder, base_and_arguments, options_for_adapter
 from oslo.checkpoint.hub import HubOptions, hub_options_in, locate
-from oslo.checkpoint.source import base_of_adapter, read_tokenizer
+from oslo.checkpoint.source import read_tokenizer
+from oslo.modeling.adapted_source import has_adapter
 from oslo.serving.config import DeployConfig
 from oslo.serving.embedding_recipe import EmbeddingRecipe, read_recipe
 
@@ -56,13 +57,13 @@ class ModelFiles:
         self._config = config
         self.adapter: Place | None = None
         self.model_args = config.model_args
-        base = base_of_adapter(config.model, hub_options_in(config.model_args))
-        if base is not None:
-            self.adapter = self.elsewhere(config.model)
+        base, hub = config.model, hub_options_in(config.model_args)
+        if has_adapter(config.model, hub):
+            self.adapter = Place(config.model, hub)
             if self.adapter.read_json(ADAPTER_CONFIG_NAME).get("num_virtual_tokens"):
                 raise ValueError(f"The server takes an adapter that can be merged, as {config.model} cannot.")
-            self.model_args = arguments_for_base(config.model, config.model_args, base)
-        self.base = Place(base or config.model, hub_options_in(self.model_args))
+            base, self.model_args = base_and_arguments(config.model, config.model_args)
+        self.base = Place(base, hub_options_in(self.model_args))
 
     def elsewhere(self, source: str) -> Place:
         """With the model's token and cache, but not its revision."""

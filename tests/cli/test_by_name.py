@@ -186,7 +186,7 @@ def test_serve(run, files, name):
     if name == ADAPTER:
         model = peft.PeftModel.from_pretrained(model, files / "adapter")
     tokens = model.generate(**tokenizer("Oslo", return_tensors="pt"), max_new_tokens=6)[0, 4:]
-    assert run(MODEL, answer)["choices"][0]["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
+    assert run(name, answer)["choices"][0]["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
 
 
 @pytest.mark.slow
