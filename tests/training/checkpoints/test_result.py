@@ -62,9 +62,9 @@ def test_a_run_leaves_the_names_and_shapes_of_its_source_and_rounds_nothing(run)
     }
     trained = {name for name, value in result.items() if (value != source[name]).any()}
     assert trained and json_in(root / "out")["dtype"] == "float32" and "round" not in said[0]
-    assert all(
-        value.dtype == (torch.float32 if name in trained else source[name].dtype) for name, value in result.items()
-    )
+    # An expert that got no token lies in one parameter with those that trained.
+    dtypes = {name: torch.float32 if name in trained or ".experts." in name else source[name].dtype for name in source}
+    assert {name: value.dtype for name, value in result.items()} == dtypes
 
 
 def test_a_run_leaves_the_processor_and_the_template(run):
