@@ -30,7 +30,7 @@ test-all: lint
 test-core: install
 	$(BIN)/pytest -n 2 tests/modeling/test_same_answer.py tests/modeling/test_generate.py tests/modeling/test_errors.py \
 		tests/modeling/test_classes.py tests/parallel/tensor/test_split.py tests/parallel/pipeline/test_one_f_one_b.py tests/compat \
-		tests/checkpoint/test_load.py tests/checkpoint/test_merge.py tests/adapters tests/serving/test_batching.py
+		tests/checkpoint/test_load.py tests/checkpoint/test_merge.py tests/adapters tests/inference/test_batching.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 import oslo
+from oslo.inference.request import Output
 from oslo.serving import DeployConfig, grammar, inputs, protocol
-from oslo.serving.request import Output
 from oslo.serving.served import Served
 
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

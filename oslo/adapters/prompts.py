@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from oslo import call_context
 from oslo.distributed.random import seeded
-from oslo.losses.tasks import IGNORED
 from oslo.runtime.batch import by_name
+from oslo.runtime.losses.tasks import IGNORED
 
 
 class _Lookup(nn.Module):

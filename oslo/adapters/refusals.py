@@ -10,12 +10,12 @@ from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftType, TaskType
 from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from peft.utils import CONFIG_NAME, ModulesToSaveWrapper
 
-from oslo.activations.tiles import Tiled
 from oslo.adapters.known_options import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, STARTS, Scope
 from oslo.adapters.outline import PLAIN_STARTS, Outline
 from oslo.adapters.parameters import can_shard
 from oslo.compat.fields import changed_fields
 from oslo.compat.linear import is_linear
+from oslo.parallel.activations.tiles import Tiled
 from oslo.runtime.state import Placement
 
 

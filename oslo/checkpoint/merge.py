@@ -14,8 +14,7 @@ import transformers
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from oslo import vendors
-from oslo.checkpoint import preprocessors
+from oslo.checkpoint import preprocessors, vendors
 from oslo.checkpoint.dtypes import dtypes_when_loaded, with_dtype
 from oslo.checkpoint.folder import Names, Save, current, live_entry
 from oslo.checkpoint.generation import stop_at_end_token, write_generation_config

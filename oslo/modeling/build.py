@@ -11,8 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from oslo import vendors
-from oslo.checkpoint import load
+from oslo.checkpoint import load, vendors
 from oslo.checkpoint.converted_reader import ConvertedReader
 from oslo.checkpoint.hub import pinned, without
 from oslo.checkpoint.merge import MergedReader

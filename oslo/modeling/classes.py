@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
-from oslo import vendors
+from oslo.checkpoint import vendors
 from oslo.compat.mixins import with_mixin
 from oslo.compat.transformers_private import auto_model_class, is_auto_model
 from oslo.decoding.install import weights_of

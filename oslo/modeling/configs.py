@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from oslo import vendors
+from oslo.checkpoint import vendors
 from oslo.checkpoint.hub import HubOptions, locate, pinned, without
 from oslo.checkpoint.source import options_for_config
 from oslo.compat.transformers_private import build_on_meta

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from oslo.activations.offload import check_offloading
-from oslo.activations.tiles import check_tiling
 from oslo.distributed.mesh import Mesh
 from oslo.families import anatomy_of, verified
-from oslo.losses.tasks import task_of
+from oslo.parallel.activations.offload import check_offloading
+from oslo.parallel.activations.tiles import check_tiling
 from oslo.parallel.data import fsdp_weights
 from oslo.parallel.expert.split import check_experts
 from oslo.parallel.pipeline.balance import check_stages
@@ -22,6 +21,7 @@ from oslo.parallel.pipeline.two_chunks_order import SCHEDULES, chunk_owners
 from oslo.parallel.tensor.split import check_tensors
 from oslo.quantization.config import check_shardable
 from oslo.runtime.context_probe import check_context
+from oslo.runtime.losses.tasks import task_of
 
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "expert_parallel_size")
 

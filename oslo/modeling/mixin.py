@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
 from oslo.compat.transformers_private import EditsGeneration, auto_model_class, is_saved_by_transformers
 from oslo.decoding.install import Weights, check_weights, install_decoder, remove_decoders
-from oslo.decoding.model import ModelDecoder
-from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import follow_first_rank
 from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_classes, unfuse
@@ -39,22 +37,11 @@ from oslo.runtime.compiled import decode_step, is_static_decoding
 from oslo.runtime.generation_fields import check_generation
 from oslo.runtime.mask_probe import MaskVerdict
 from oslo.runtime.native_decoding import run_call, token_loop
-from oslo.runtime.state import Placement
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel as _Model
-else:
-    _Model = object
+from oslo.runtime.state import ParallelModel
 
 
-class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
+class ParallelMixin(ParallelLoadingMixin, ScoresTokens, ParallelModel):
     """Leaves the model exactly as transformers made it until it is sharded or fused."""
-
-    _placement: Placement | None = None
-    _fuses_head = False
-    _decoder: ModelDecoder | None = None  # see oslo/decoding
-    _mask_verdict: MaskVerdict | None = None  # see runtime/masks.py
-    _replaced_classes: frozenset[type] = frozenset()  # whose code the fused modules do not run
 
     @classmethod
     def _class_for(cls, config: PreTrainedConfig) -> type:
@@ -70,24 +57,6 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, _Model):
     def _drop_in(cls: type) -> Any:
         """For the code below this module, which builds a tiny model with another head."""
         return drop_in(cls)
-
-    def _placed(self) -> Placement:
-        if self._placement is None:
-            raise ValueError("This model is not parallel. Use from_pretrained_with_parallel or oslo.parallelize.")
-        return self._placement
-
-    @property
-    def _is_sharded(self) -> bool:
-        return self._placement is not None and self._placement.is_sharded
-
-    @property
-    def _has_fsdp(self) -> bool:
-        return self._placement is not None and self._placement.units is not None
-
-    @property
-    def mpu(self) -> Mesh | None:
-        """Megatron's "model-parallel unit": this rank's groups and its place in each. None if not parallelized."""
-        return self._placement.mesh if self._placement else None
 
     @cached_property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:

@@ -8,8 +8,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from oslo.activations.offload import offload_inputs
-from oslo.activations.tiles import tile_mlps
 from oslo.checkpoint import load
 from oslo.checkpoint.initialize import Initializer
 from oslo.distributed.mesh import Mesh, sharding_meshes
@@ -17,6 +15,8 @@ from oslo.distributed.shard import record_whole
 from oslo.families import anatomy_of
 from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.modeling.layout import Layout
+from oslo.parallel.activations.offload import offload_inputs
+from oslo.parallel.activations.tiles import tile_mlps
 from oslo.parallel.context.decoder import split_context
 from oslo.parallel.data import deepspeed_setup, fsdp_weights
 from oslo.parallel.data.fsdp import FsdpEngine

@@ -21,9 +21,9 @@ from oslo.distributed.roll_call import absent_ranks
 from oslo.families import family_of, registered, tiny, verdicts, verified
 from oslo.families.switches import switches_of
 from oslo.families.verdicts import Verdict
-from oslo.losses.tasks import CausalLm, MaskedLm, task_of
 from oslo.modeling import trial
 from oslo.modeling.layout import Layout
+from oslo.runtime.losses.tasks import CausalLm, MaskedLm, task_of
 
 Value = TypeVar("Value")
 ShardPass = Callable[[PreTrainedModel, Layout, Mesh], None]

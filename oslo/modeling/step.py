@@ -7,10 +7,10 @@ from torch import Tensor
 
 from oslo import call_context
 from oslo.compat.wrapped import model_in
-from oslo.losses.tasks import DoubleHeads
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.deepspeed import is_deepspeed
 from oslo.parallel.pipeline.one_f_one_b import MicroBatches
+from oslo.runtime.losses.tasks import DoubleHeads
 from oslo.runtime.scoring import LossFunction
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from oslo import call_context
-from oslo.losses.scoring_head import ScoringHead, TokenScoresOutput
+from oslo.runtime.losses.scoring_head import ScoringHead, TokenScoresOutput
 
 
 def score_tokens(forward: Callable[..., Any], head: ScoringHead, batch: Mapping[str, Any]) -> TokenScoresOutput:

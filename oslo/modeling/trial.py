@@ -10,11 +10,11 @@ from transformers import PreTrainedModel
 
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import tiny
-from oslo.losses.router_loss import SWITCH, is_wanted
 from oslo.modeling.layout import Layout
 from oslo.modeling.step import forward_backward
 from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 from oslo.runtime.batch import to_device
+from oslo.runtime.losses.router_loss import SWITCH, is_wanted
 
 TOLERANCE = 1e-4
 _NEW_TOKENS = 4

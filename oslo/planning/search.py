@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 import oslo
-from oslo.losses.tasks import CausalLm, task_of
 from oslo.modeling import build
 from oslo.modeling.layout import Layout
 from oslo.planning.choices import MOST_RANKS_IN_A_BLOCK, Choices, divisors
@@ -18,6 +17,7 @@ from oslo.planning.job import Choice, Workload
 from oslo.planning.profile import Profiler
 from oslo.planning.simulation import as_rank
 from oslo.quantization.config import foreign_method, with_quantization
+from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.training.building import length_limit
 from oslo.training.config import TrainConfig
 

@@ -15,11 +15,11 @@ from oslo.distributed.collectives import all_gather
 from oslo.distributed.meeting import Purpose, meet
 from oslo.distributed.mesh import Mesh, stage_ranks
 from oslo.distributed.random import draw_seed
-from oslo.losses import router_loss
-from oslo.losses.tasks import Batch
 from oslo.nested import tensors_in
 from oslo.runtime import refusals
 from oslo.runtime.checksum import checksum, is_compared_on_device, outline_checksum
+from oslo.runtime.losses import router_loss
+from oslo.runtime.losses.tasks import Batch
 from oslo.runtime.state import Placement
 
 _NO_OPINION = -1  # of a rank that does not hold what the question is about

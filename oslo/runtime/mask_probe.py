@@ -12,8 +12,8 @@ from oslo.families.switches import switches_of
 from oslo.fusion.assumptions import snapshot
 from oslo.fusion.coverage import has_only_whole_blocks
 from oslo.kernels.attention_interface import route_to_entry
-from oslo.losses.tasks import CausalLm, task_of
 from oslo.nested import tensors_in
+from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.runtime.masks import has_known_layers, prepared_masks
 
 _WINDOW = 3  # shorter than the probe's documents

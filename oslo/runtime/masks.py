@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, masking_utils
 
 from oslo.kernels.causal_mask import CausalMask, Documents
-from oslo.losses import router_loss
-from oslo.losses.tasks import IGNORED, Batch, CausalLm
 from oslo.runtime.batch import main_input
+from oslo.runtime.losses import router_loss
+from oslo.runtime.losses.tasks import IGNORED, Batch, CausalLm
 from oslo.transfer import upload
 
 Masks = Tensor | dict[str, Tensor]  # one for all the blocks, or one for each of the config's `layer_types`

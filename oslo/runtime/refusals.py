@@ -4,11 +4,11 @@ import torch
 from transformers import PreTrainedModel
 
 from oslo.fusion.fuse import refuse_late_patch
-from oslo.losses.tasks import Batch, Task, task_of
 from oslo.parallel.data.other_wrappers import check_composed
 from oslo.parallel.tensor.divisible import check_still_divisible
 from oslo.runtime import batch as batches
 from oslo.runtime import images
+from oslo.runtime.losses.tasks import Batch, Task, task_of
 from oslo.runtime.state import Placement
 
 

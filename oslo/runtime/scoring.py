@@ -13,13 +13,13 @@ from transformers.utils import ModelOutput
 from oslo import call_context
 from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import attention_implementation, has_custom_loss
-from oslo.losses import router_loss
-from oslo.losses.lm_loss import LABELS, edited, forward_without_logits
-from oslo.losses.tasks import Batch, CausalLm, Task, task_of
 from oslo.parallel.context.decoder import ContextParallelDecoder
 from oslo.parallel.context.tokens import TokenParts
 from oslo.runtime.batch import main_input, to_device
 from oslo.runtime.images import with_tower_in_place
+from oslo.runtime.losses import router_loss
+from oslo.runtime.losses.lm_loss import LABELS, edited, forward_without_logits
+from oslo.runtime.losses.tasks import Batch, CausalLm, Task, task_of
 from oslo.runtime.masks import prepared_masks
 from oslo.runtime.split_rows import divides_rows, split_rows
 from oslo.runtime.state import Placement

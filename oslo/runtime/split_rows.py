@@ -8,12 +8,12 @@ from oslo import call_context
 from oslo.compat.transformers_private import attention_implementation
 from oslo.families import isolation
 from oslo.kernels.causal_mask import Documents
-from oslo.losses.tasks import Batch
 from oslo.parallel.context.attention import ContextMask
 from oslo.parallel.context.decoder import SplitRows
 from oslo.parallel.context.tokens import TokenParts
 from oslo.parallel.context.whole_rows import RowMask, Run
 from oslo.runtime import batch as batches
+from oslo.runtime.losses.tasks import Batch
 from oslo.runtime.masks import by_layer_type, can_leave_unmasked
 from oslo.transfer import upload
 

@@ -14,10 +14,6 @@ from oslo import call_context
 from oslo.call_context import WeightCasts
 from oslo.distributed.collectives import all_gather
 from oslo.kernels.weight_casts import sharing_casts
-from oslo.losses import router_loss
-from oslo.losses.lm_loss import edited
-from oslo.losses.router_loss import RouterLoss
-from oslo.losses.tasks import Batch, share
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.pipeline.failure import Failure, RowShapes, row_shapes
 from oslo.parallel.pipeline.inference import infer, relay
@@ -25,6 +21,10 @@ from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.work import AuxiliaryLoss, ChunkResult, Work
 from oslo.runtime import batch as batches
 from oslo.runtime import images
+from oslo.runtime.losses import router_loss
+from oslo.runtime.losses.lm_loss import edited
+from oslo.runtime.losses.router_loss import RouterLoss
+from oslo.runtime.losses.tasks import Batch, share
 from oslo.runtime.scoring import Scorer
 from oslo.transfer import upload
 

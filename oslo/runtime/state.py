@@ -1,7 +1,9 @@
 """What oslo remembers about a model from one call to the next."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from oslo.decoding.model import ModelDecoder
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.averaging import AfterBackward
 from oslo.parallel.data.engine import Engine
@@ -9,6 +11,12 @@ from oslo.parallel.data.fsdp_units import Units
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.tensor.guard import SliceGuard
 from oslo.runtime.gradients import Gradients
+from oslo.runtime.mask_probe import MaskVerdict
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel as _Model
+else:
+    _Model = object  # a mixin comes before the model's own class
 
 
 @dataclass
@@ -33,3 +41,31 @@ class Placement:
     def is_sharded(self) -> bool:
         """Whether the model has tensor, context or expert ranks, or stages. FSDP2 or ZeRO alone does not count."""
         return self.mesh.replica.size > 1 or self.mesh.expert.size > 1
+
+
+class ParallelModel(_Model):
+    """A transformers model with oslo's state. The names are private only so that none can clash with a model's own."""
+
+    _placement: Placement | None = None
+    _fuses_head = False
+    _decoder: ModelDecoder | None = None  # see oslo/decoding
+    _mask_verdict: MaskVerdict | None = None  # see runtime/masks.py
+    _replaced_classes: frozenset[type] = frozenset()  # whose code the fused modules do not run
+
+    def _placed(self) -> Placement:
+        if self._placement is None:
+            raise ValueError("This model is not parallel. Use from_pretrained_with_parallel or oslo.parallelize.")
+        return self._placement
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._placement is not None and self._placement.is_sharded
+
+    @property
+    def _has_fsdp(self) -> bool:
+        return self._placement is not None and self._placement.units is not None
+
+    @property
+    def mpu(self) -> Mesh | None:
+        """Megatron's "model-parallel unit": this rank's groups and its place in each. None if not parallelized."""
+        return self._placement.mesh if self._placement else None

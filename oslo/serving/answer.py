@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from oslo.inference.request import Logprob, Output
 from oslo.serving.message_parser import MessageParser, MessagePart, ToolCall
-from oslo.serving.request import Logprob, Output
 from oslo.serving.text import EndStrings, StopStrings, TokenDecoder
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from oslo.inference.scheduler import outnumbers
 from oslo.serving.errors import ApiError
 from oslo.serving.replica import Replica, Ticket
-from oslo.serving.scheduler import outnumbers
 from oslo.workers.group import Group
 
 _WATCH_SECONDS = 0.2  # how often an idle replica looks at whether its workers still run

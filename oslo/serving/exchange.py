@@ -10,13 +10,13 @@ from contextlib import suppress
 import fastapi
 import numpy as np
 
+from oslo.inference.request import Request
 from oslo.serving.answer import Answer, Delta
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
 from oslo.serving.guards import GONE
 from oslo.serving.metrics import Metrics
 from oslo.serving.replica import EmbeddingTicket, GenerationTicket, Result, Ticket
-from oslo.serving.request import Request
 from oslo.serving.worker import Embedding
 
 _ids = itertools.count()

@@ -9,11 +9,12 @@ from transformers import GenerationConfig
 
 from oslo.checkpoint.generation import stop_tokens
 from oslo.distributed.random import derive_seed
-from oslo.serving import generation_settings, processors, protocol
+from oslo.inference import generation_settings, processors
+from oslo.inference.request import Request
+from oslo.serving import protocol
 from oslo.serving.answer import Answer
 from oslo.serving.errors import ApiError
 from oslo.serving.replies import ChatReply, CompletionReply, Echo, Reply
-from oslo.serving.request import Request
 from oslo.serving.served import Served
 from oslo.serving.text import EndStrings, StopStrings, TokenDecoder
 from oslo.serving.worker import Embedding

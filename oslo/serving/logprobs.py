@@ -9,8 +9,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from oslo.inference.request import Logprob
 from oslo.serving.answer import PlacedLogprob
-from oslo.serving.request import Logprob
 from oslo.serving.text import decode
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in a byte-level vocabulary

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from oslo.serving.block_manager import blocks_for
+from oslo.inference.block_manager import blocks_for
+from oslo.inference.request import BLOCK_TOKENS
 from oslo.serving.config import DeployConfig
-from oslo.serving.request import BLOCK_TOKENS
 
 # Of the memory that is free once the model has loaded. A GPU needs the rest for activations; a host has other users,
 # and counts weights that are mapped from their file as free.

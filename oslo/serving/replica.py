@@ -8,11 +8,11 @@ from typing import Protocol
 
 import numpy as np
 
+from oslo.inference.request import Output, Request
+from oslo.inference.scheduler import Capacity, Scheduler
 from oslo.serving import worker
 from oslo.serving.answer import Answer, Delta
 from oslo.serving.errors import ApiError
-from oslo.serving.request import Output, Request
-from oslo.serving.scheduler import Capacity, Scheduler
 from oslo.workers.group import Group, WorkerError, packed
 
 Result = Delta | np.ndarray | ApiError

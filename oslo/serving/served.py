@@ -9,16 +9,17 @@ from transformers.models.auto import modeling_auto
 
 import oslo
 from oslo.data.template_source import read_chat_template
+from oslo.inference import generation_settings
+from oslo.inference.grammar import Constraints
 from oslo.modeling import build, deployed
 from oslo.modeling.configs import read_config
 from oslo.quantization.config import with_quantization
-from oslo.serving import generation_settings, protocol, worker
+from oslo.serving import protocol, worker
 from oslo.serving.adapter_folders import check_adapter, check_base
 from oslo.serving.chat import ChatFormat
 from oslo.serving.config import DeployConfig
 from oslo.serving.embedding_recipe import EmbeddingRecipe
 from oslo.serving.errors import ApiError
-from oslo.serving.grammar import Constraints
 from oslo.serving.logprobs import LogprobWriter
 from oslo.serving.model_files import ModelFiles, Place
 from oslo.workers.group import packed

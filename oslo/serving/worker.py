@@ -14,15 +14,15 @@ from transformers import GenerationConfig
 
 import oslo
 from oslo.decoding.install import Weights
+from oslo.inference import generation_settings
+from oslo.inference.engine import Engine, gives_results
+from oslo.inference.grammar import Constraints
+from oslo.inference.lora import Adapters
+from oslo.inference.request import Output, Step
+from oslo.inference.scheduler import Capacity
 from oslo.modeling import hosted
 from oslo.quantization.config import is_quantized
-from oslo.serving import generation_settings
-from oslo.serving.engine import Engine, gives_results
-from oslo.serving.grammar import Constraints
-from oslo.serving.lora import Adapters
 from oslo.serving.memory import cache_bytes
-from oslo.serving.request import Output, Step
-from oslo.serving.scheduler import Capacity
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import importlib
 from typing import Any
 
 _NAMES = {
-    "optimizers.adalomo": ["AdaLomo"],
     "callbacks": ["Callback"],
     "config": ["TrainConfig"],
     "data.dataset": ["DatasetForTraining"],
@@ -17,8 +16,6 @@ _NAMES = {
     ],
     "reporting.gradio_page": ["GradioProvider"],
     "data.loader": ["ParallelDataLoader"],
-    "optimizers.lomo": ["Lomo"],
-    "optimizers.muon": ["Muon"],
     "loops": [
         "AnnealingScheduler",
         "CycledDataLoader",
@@ -44,7 +41,7 @@ _NAMES = {
     "trainer": ["Trainer"],
 }
 _MODULES = {name: f"{__name__}.{module}" for module, names in _NAMES.items() for name in names}
-_MODULES["to_device"] = "oslo.nested"
+_MODULES.update(AdaLomo="oslo.optim.adalomo", Lomo="oslo.optim.lomo", Muon="oslo.optim.muon", to_device="oslo.nested")
 __all__ = sorted(_MODULES)
 
 

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 import transformers
 
-from oslo.activations.offload import OffloadingBlock
-from oslo.activations.tiles import Tiled
 from oslo.adapters.base import arguments_for_base, options_for_adapter
 from oslo.compat.wrapped import model_in
 from oslo.distributed import startup
@@ -16,6 +14,8 @@ from oslo.modeling.adapted_source import checkpoint_behind, has_adapter
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.layout import Layout
+from oslo.parallel.activations.offload import OffloadingBlock
+from oslo.parallel.activations.tiles import Tiled
 from oslo.quantization.config import is_quantized, with_quantization
 from oslo.training import ds_config, precision, vision
 from oslo.training.adapter_config import adapter_config

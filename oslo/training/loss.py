@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oslo.losses.tasks import IGNORED, CausalLm, QuestionAnswering, Task, task_of
+from oslo.runtime.losses.tasks import IGNORED, CausalLm, QuestionAnswering, Task, task_of
 from oslo.training.building import virtual_tokens
 
 

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
+from oslo.optim import finite
 from oslo.training import building, ds_config
 from oslo.training.callbacks import Callback
 from oslo.training.checkpoints import integrity, saving, state_file
@@ -27,8 +28,7 @@ from oslo.training.data.feeding import Feed, make_feed
 from oslo.training.data.loader import Collate
 from oslo.training.data.parts import on_date, template_dates
 from oslo.training.loss import Targets
-from oslo.training.optimizers import finite
-from oslo.training.optimizers.choice import make_scheduler
+from oslo.training.optimizer_choice import make_scheduler
 from oslo.training.reporting import logs
 from oslo.training.reporting.evaluators import COUNTS, Evaluator, EvaluatorForPerplexity
 from oslo.training.reporting.flops import FlopCounter

@@ -14,6 +14,9 @@ from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
 from oslo.kernels.weight_casts import sharing_casts
 from oslo.modeling.step import forward_backward
+from oslo.optim import finite
+from oslo.optim.lomo import Lomo
+from oslo.optim.muon import NOT_WITH_DEEPSPEED, Muon
 from oslo.parallel.data import deepspeed_setup
 from oslo.parallel.data.choice import engine_of, replicate
 from oslo.parallel.data.deepspeed import DeepSpeedEngine
@@ -22,12 +25,10 @@ from oslo.parallel.optimizers import check_optimizer
 from oslo.runtime.scaler import GradScaler
 from oslo.runtime.scoring import LossFunction
 from oslo.training import ds_config, precision
+from oslo.training import optimizer_choice as choice
 from oslo.training.config import TrainConfig
 from oslo.training.loops import all_reduce_mean
 from oslo.training.loss import GPTLMLoss
-from oslo.training.optimizers import choice, finite
-from oslo.training.optimizers.lomo import Lomo
-from oslo.training.optimizers.muon import NOT_WITH_DEEPSPEED, Muon
 
 # A batch, and the factor on its loss. The mean over the replicas of each one's sum is the step's loss.
 Weighted = tuple[dict[str, Any], float]

@@ -12,7 +12,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from oslo import families, vendors
+from oslo import families
+from oslo.checkpoint import vendors
 from oslo.checkpoint.hub import hub_options_in
 from oslo.compat.transformers_private import build_on_meta
 from oslo.families import tiny, verified

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from oslo.compat import trainer_private
+from tests.integrations import runs
 from tests.support import models
-from tests.trainers import runs
 
 # The arguments, after `self`, that oslo's override takes.
 OVERRIDDEN = {

@@ -10,7 +10,7 @@ import pytest
 import trl
 
 from oslo.compat import trl_private
-from oslo.losses.scoring_head import TokenScoresOutput
+from oslo.runtime.losses.scoring_head import TokenScoresOutput
 
 USES = [
     pytest.param(cls, method, name, id=f"{cls.__name__}.{method} calls {name}")

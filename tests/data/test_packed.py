@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 import oslo
 from oslo.data.token_file import READING_MODES
 from tests.data.files import write
-from tests.losses.test_heads import tiny
+from tests.runtime.losses.test_heads import tiny
 from tests.support import models
 from tests.support.compare import assert_same, error_from, gradients
 from tests.support.models import LANGUAGE_MODELS, Layout

@@ -7,10 +7,10 @@ import tokenizers
 import transformers
 
 import oslo
+from oslo.inference.request import Request
 from oslo.serving import DeployConfig
-from oslo.serving.request import Request
 from tests.gpu.support import MARKS, run
-from tests.serving import test_batching as batching
+from tests.inference import test_batching as batching
 from tests.support import models
 from tests.support.models import Layout
 from tests.support.serving import call, running

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 from oslo.runtime.generation_fields import HONOURED
+from tests.integrations.trl.runs import tokenizer
 from tests.support import models
 from tests.support.compare import check, error_from
 from tests.support.models import Layout
-from tests.trainers.trl.runs import tokenizer
 
 NAME = "LlamaForCausalLM"
 SAMPLED = {"do_sample": True}

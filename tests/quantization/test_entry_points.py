@@ -10,6 +10,7 @@ import transformers
 
 import oslo
 from oslo.serving import DeployConfig
+from tests.integrations.trl import runs
 from tests.planning.test_plan import planned
 from tests.quantization.support import answers, load, lora, settings, stock
 from tests.support import training
@@ -17,7 +18,6 @@ from tests.support.commands import printed_by
 from tests.support.compare import assert_same, error_from
 from tests.support.models import Layout
 from tests.support.serving import call, running
-from tests.trainers.trl import runs
 
 
 def train(ranks, size, base, folder, *flags):

@@ -17,9 +17,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+from oslo.inference.request import BLOCK_TOKENS
+from oslo.inference.scheduler import PREFILL_TOKENS
 from oslo.serving import DeployConfig
-from oslo.serving.request import BLOCK_TOKENS
-from oslo.serving.scheduler import PREFILL_TOKENS
 from tests.serving import schemas
 from tests.serving.test_server import CHAT, Plain, figure
 from tests.support.chats import FOLDER

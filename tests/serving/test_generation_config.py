@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
+from oslo.inference.generation_settings import HONOURED, REFUSED_UNLESS, WITHOUT_EFFECT
+from oslo.inference.sampling import Sampler, choose_tokens
 from oslo.serving import DeployConfig, inputs, protocol
 from oslo.serving.answer import Delta
-from oslo.serving.generation_settings import HONOURED, REFUSED_UNLESS, WITHOUT_EFFECT
-from oslo.serving.sampling import Sampler, choose_tokens
 from oslo.serving.served import Served
 from tests.serving import schemas
 from tests.serving.test_server import CHAT, Plain

@@ -11,12 +11,12 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from oslo.data.chat_template import ChatTemplate, TemplateRefusal
+from oslo.inference.request import Output
 from oslo.serving import protocol
 from oslo.serving.answer import Answer, Delta
 from oslo.serving.chat import ChatFormat
 from oslo.serving.errors import ApiError
 from oslo.serving.replies import ChatReply, usage
-from oslo.serving.request import Output
 from oslo.serving.text import StopStrings, TokenDecoder
 from tests.support.chats import TEMPLATES, TOOLS, assistant, calling, tokenizer_with, user
 

@@ -15,8 +15,8 @@ import torch.utils.cpp_extension
 
 import oslo.adapters.attach
 import oslo.cli
+import oslo.integrations.mixin
 import oslo.planning.search
-import oslo.trainers.mixin
 import oslo.training.job
 import oslo.training.trainer
 import oslo.verification.trial

@@ -23,12 +23,12 @@ from oslo.checkpoint.split_reader import SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
+from oslo.optim import finite
 from oslo.training.checkpoints import integrity, state_file
 from oslo.training.checkpoints.hyperparameters import Hyperparameters
 from oslo.training.checkpoints.run_record import RunRecord
 from oslo.training.checkpoints.state_file import RANKS_FILE, STATE_FILE, TRAINED, Stored
 from oslo.training.config import TrainConfig
-from oslo.training.optimizers import finite
 from oslo.training.state import TrainerState
 from oslo.training.updaters import Updater
 

@@ -11,7 +11,7 @@ from oslo.compat.wrapped import model_in
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import verified
 from oslo.families.vision import vision_of
-from oslo.losses.tasks import CausalLm, task_of
+from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.training import vision
 from oslo.training.building import check_added_tokens, length_limit, virtual_tokens
 from oslo.training.data import tokenizer_setup

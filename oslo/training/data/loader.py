@@ -14,7 +14,7 @@ from oslo.distributed.mesh import Mesh, data_parallel_place
 from oslo.distributed.random import derive_seed
 from oslo.distributed.shard import split_evenly
 from oslo.families.vision import GRID, PIXELS
-from oslo.losses.tasks import IGNORED
+from oslo.runtime.losses.tasks import IGNORED
 
 Collate = Callable[[list[Any]], Mapping[str, Any]]
 Check = Callable[[Mapping[str, Any], Any, Sequence[int]], None]  # of a batch, its dataset and its items' indices

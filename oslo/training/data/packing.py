@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from oslo.distributed.random import derive_seed
-from oslo.losses.tasks import IGNORED
+from oslo.runtime.losses.tasks import IGNORED
 from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.token_store import digest_of
 

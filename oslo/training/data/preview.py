@@ -5,7 +5,7 @@ import re
 import sys
 from typing import Any
 
-from oslo.losses.tasks import IGNORED
+from oslo.runtime.losses.tasks import IGNORED
 from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.vocabulary import origin
 

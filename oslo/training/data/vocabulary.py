@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import anatomy_of
-from oslo.losses.tasks import IGNORED, Task, task_of
+from oslo.runtime.losses.tasks import IGNORED, Task, task_of
 from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.loader import ParallelDataLoader, pad
 from oslo.training.loss import GPTLMLoss

@@ -10,8 +10,8 @@ from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import derive_seed
 from oslo.families.vision import PIXELS
-from oslo.losses import router_loss
-from oslo.losses.tasks import IGNORED
+from oslo.runtime.losses import router_loss
+from oslo.runtime.losses.tasks import IGNORED
 from oslo.training.building import length_limit
 from oslo.training.config import TrainConfig
 from oslo.training.data.dataset import DatasetForTraining

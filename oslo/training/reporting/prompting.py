@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from oslo.distributed.random import seeded
-from oslo.losses.tasks import IGNORED
+from oslo.runtime.losses.tasks import IGNORED
 from oslo.training import precision
 from oslo.training.building import positions
 from oslo.training.config import TrainConfig

@@ -1,0 +1,99 @@
+"""One rank's part in each step: it runs the scheduled calls and, on one rank of the replica, chooses the tokens."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from oslo.inference.grammar import Constraints, GrammarError
+from oslo.inference.lora import Adapters
+from oslo.inference.model_runner import Call, PagedRunner, decoder_start_token
+from oslo.inference.probes import choose_runner
+from oslo.inference.request import Output, Request, Step
+from oslo.inference.sampling import Sampler, choose_tokens
+from oslo.inference.scheduler import Capacity
+from oslo.inference.stages import OverlappedStage, can_overlap
+
+
+def gives_results(model: PreTrainedModel) -> bool:
+    """Whether this is the rank that answers for its replica."""
+    return model.mpu.is_pipeline_last_stage() and model.mpu.tensor.rank == 0
+
+
+class Engine:
+    def __init__(self, model: PreTrainedModel, adapters: Adapters, constraints: Constraints | None = None) -> None:
+        self._model = model
+        self._constraints = constraints
+        self._samplers: dict[int, Sampler] = {}
+        if model._decoder is not None:
+            model._decoder.settings.row_adapters = adapters
+        self.runner = choose_runner(model, adapters)
+        self._stage: OverlappedStage | None = None
+        if isinstance(self.runner, PagedRunner) and can_overlap(model):
+            adapters.select([None])  # for the one row with which the stage measures its hidden states
+            self._stage = OverlappedStage(model, self.runner.options)
+            self.runner.forward = self._stage.forward
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of the paged cache on this rank. Zero if there is none."""
+        return self.runner.pool.bytes_per_token if isinstance(self.runner, PagedRunner) else 0
+
+    @torch.inference_mode()
+    def allocate(self, blocks: int, context: int) -> Capacity:
+        """Makes the cache, for requests of up to `context` tokens."""
+        if not isinstance(self.runner, PagedRunner):
+            return Capacity(blocks, is_paged=False)
+        self.runner.pool.resize(blocks)
+        if self._model.device.type == "cuda":  # on a CPU, padding costs its full time and gains nothing
+            self.runner.padded_up_to = context
+        return Capacity(blocks, steps_in_flight=self._model.mpu.pipeline.size if self._stage else 1)
+
+    @torch.inference_mode()
+    def step(self, step: Step) -> list[Output]:
+        """The outputs of this step's chunks or, if stages overlap, of those that have now passed the last stage."""
+        for request_id in step.ended:
+            self._samplers.pop(request_id, None)
+        scheduled = self.runner.plan(step)
+        with self._stage.step(scheduled) if self._stage else nullcontext(scheduled) as calls:
+            results = [(call, self.runner.run(call)) for call in calls]
+        if not gives_results(self._model):
+            return []
+        outputs = []
+        for request in step.started:
+            try:
+                self._samplers[request.id] = self._sampler(request)
+            except GrammarError as error:
+                outputs.append(Output(request.id, error=str(error), is_fault_of_request=True))
+        for call, logits in results:
+            outputs += self._sample(call, logits)
+        return outputs
+
+    def _sampler(self, request: Request) -> Sampler:
+        constraint = None
+        if request.grammar is not None:
+            assert self._constraints is not None  # the server refuses a schema otherwise
+            constraint = self._constraints.start(request)
+        context = request.prompt
+        if self._model.config.is_encoder_decoder:
+            context = [decoder_start_token(self._model)]
+        return Sampler(request, context, self._model.device, constraint)
+
+    def _sample(self, call: Call, logits: Tensor) -> list[Output]:
+        """logits: (rows, positions, vocabulary)."""
+        samplers: dict[int, Sampler] = {}  # by row
+        for row, chunk in enumerate(call):
+            sampler = self._samplers.get(chunk.request_id)
+            if sampler is None:  # it has ended while this chunk was on earlier stages
+                continue
+            if chunk.scores_prompt:
+                sampler.score_prompt(logits[row], chunk.start)
+            if chunk.samples:
+                samplers[row] = sampler
+        if not samplers:
+            return []
+        last = logits[:, -1] if len(samplers) == len(logits) else logits[list(samplers), -1]
+        last = last.float()
+        tokens = choose_tokens(list(samplers.values()), last)
+        return list(map(Sampler.next_output, samplers.values(), last, tokens))

@@ -1,0 +1,87 @@
+"""`oslo.Trainer`, and the mixin that lets any subclass of `transformers.Trainer` train a parallel model."""
+
+import functools
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal
+
+import torch
+import transformers
+from torch import nn
+
+from oslo.compat import trainer_private
+from oslo.compat.wrapped import model_in
+from oslo.integrations import refusals
+from oslo.integrations.known_arguments import check_known
+from oslo.integrations.parallel_trainer import ParallelTrainer
+from oslo.integrations.steps import ReplicaSteps
+from oslo.integrations.timeout import apply_timeout
+
+
+class ParallelTrainerMixin(transformers.Trainer):
+    """Add it to a trainer's bases, in either order: `class MyTrainer(ParallelTrainerMixin, SomeTrainer)`.
+
+    With a model that is not parallel it changes nothing. With a parallel one, a "device" is a replica, and
+    `self.accelerator` counts, gathers and reduces over the replicas.
+
+    Attributes:
+        loss_mean_over: what an overridden `compute_loss` averages over, which decides each replica's weight in the
+            global batch's loss. "tokens" are the labels that are not -100; a batch without labels goes by its rows.
+        needs_even_batches: for a trainer that assumes the same number of records on every replica. The last batch of
+            an epoch is then completed with records from the first, as accelerate does.
+        known_arguments: fields of transformers' or TRL's configs that oslo does not know, and would refuse, but that
+            the trainer's author has found to mean the same at every layout.
+    """
+
+    is_parallel_trainer: ClassVar[bool] = True
+    loss_mean_over: Literal["tokens", "rows"] = "tokens"
+    needs_even_batches: bool = False
+    known_arguments: Collection[str] = ()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if _is_parallel(self.model):
+            self._adopt(self.model)
+        super().create_accelerator_and_postprocess()
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        seed = torch.initial_seed()
+        model = super().call_model_init(trial)
+        if _is_parallel(model):
+            torch.manual_seed(seed)  # sharding has set another, and the order of the records follows from it
+            self.model = model
+            self.create_accelerator_and_postprocess()
+        return model
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint and not isinstance(self, ParallelTrainer):
+            refusals.check_plain_resume(resume_from_checkpoint, self.args.output_dir)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _adopt(self, model: Any) -> None:
+        """Moves this trainer, and no other, to the class that handles a parallel model."""
+        mesh = model.mpu
+        refusals.check_arguments(self.args, model)
+        check_known(self.args, self.known_arguments)
+        if self.loss_mean_over not in ("tokens", "rows"):
+            raise ValueError(f'loss_mean_over must be "tokens" or "rows", not {self.loss_mean_over!r}.')
+        if mesh.device.type == "cpu" and not self.args.use_cpu:
+            trainer_private.move_to_cpus(self.args)
+        trainer_private.use_one_device(self.args)
+        refusals.check_processes(self.args, mesh)
+        apply_timeout(self.args, mesh)
+        if not isinstance(self, ParallelTrainer):
+            own_class: type = type(self)
+            self.__class__ = _parallel_class(own_class)
+
+
+class Trainer(ParallelTrainerMixin):
+    """`transformers.Trainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
+
+
+def _is_parallel(model: Any) -> bool:
+    return getattr(model_in(model), "mpu", None) is not None
+
+
+@functools.cache
+def _parallel_class(cls: type) -> type:
+    """`ReplicaSteps` wraps all of the trainer's own methods, and `ParallelTrainer` is what their `super()` reaches."""
+    return type(cls.__name__, (ReplicaSteps, cls, ParallelTrainer), {"__module__": cls.__module__})

@@ -1,0 +1,158 @@
+"""What TRL's trainers share on a parallel model: oslo's head, adapters and reference model in place of TRL's."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import trl
+from accelerate.utils import is_peft_model
+
+from oslo import call_context
+from oslo.adapters.attach import get_peft_model
+from oslo.compat import trl_private
+from oslo.compat.bitsandbytes import import_bitsandbytes_offline
+from oslo.compat.wrapped import model_in
+from oslo.distributed.collectives import failing_together
+from oslo.integrations import weights
+from oslo.integrations.mixin import ParallelTrainerMixin
+from oslo.integrations.timeout import apply_timeout
+from oslo.integrations.trl import loss_terms, reference, refusals
+from oslo.integrations.trl.global_loss import loss_of_global_batch
+from oslo.integrations.trl.head import add_scoring_head
+from oslo.kernels import native
+from oslo.parallel.data.choice import engine_of
+from oslo.runtime.losses.scoring_head import ScoringHead
+
+_REFERENCE_FOLDER = "reference"  # in a checkpoint
+_NEED_TRLS_HEAD = ("cast_lm_head_to_fp32", "use_vllm", "activation_offloading")
+
+
+class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
+    """Put it directly before TRL's class among a trainer's bases: `class MyKTOTrainer(TrlMixin, trl.KTOTrainer)`.
+
+    Attributes:
+        substitutes: the functions that TRL's methods call in place of their own, by TRL's names for those. It is
+            empty for a model that is neither parallel nor fused.
+    """
+
+    substitutes: dict[str, Callable[..., Any]]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        import_bitsandbytes_offline()  # which peft would import for a peft_config
+        arguments = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
+        model = model_in(arguments["model"])
+        self.substitutes = {}
+        self._replica_count = 1 if model is None or model.mpu is None else model.mpu.data.size
+        if model is not None and model.mpu is not None:
+            refusals.check_trainer(type(self), model)
+            refusals.check_arguments(arguments, model)
+            loss_terms.check_types(arguments.get("args"), type(self))
+            _apply_timeouts(arguments, model)
+            self._prepare_parallel(arguments, model)
+        elif model is not None and (model._fuses_head or model._replaced_classes):
+            self._prepare_fused(model)
+        self.prepare_arguments(arguments, model.mpu if model is not None else None)
+        trl_private.init_with_substitutes(super().__init__, self.substitutes)(**arguments)
+
+    def prepare_arguments(self, arguments: dict[str, Any], mesh: Any) -> None:
+        """A trainer's own changes to its arguments and `substitutes`. `mesh` is None unless the model is parallel."""
+
+    def needs_reference(self, arguments: dict[str, Any]) -> bool:
+        """Whether the trainer has to find a reference policy by itself."""
+        return False
+
+    def weights_tokens_equally(self) -> bool:
+        """Whether the loss is a multiple of the sum of the log-probabilities."""
+        return False
+
+    def run_loss(self, loss: trl_private.Loss, model: Any, inputs: Any) -> Any:
+        share = call_context.current.replica_share
+        if share is None or not loss_terms.needs_global_batch(self):
+            return loss(self, model, inputs)
+        return loss_of_global_batch(loss, self, model, inputs, share)
+
+    def arguments_for_dataset(self, args: Any) -> Any:
+        """KTO pairs each prompt with another completion of its batch, which is the global one."""
+        if isinstance(args, trl.KTOConfig):
+            args = copy.copy(args)
+            args.per_device_train_batch_size *= self._replica_count
+        return args
+
+    def _prepare_fused(self, model: Any) -> None:
+        self.substitutes = {
+            "add_fused_lm_head": self._add_head,
+            "get_peft_model": get_peft_model,
+            "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
+        }
+
+    def _prepare_parallel(self, arguments: dict[str, Any], model: Any) -> None:
+        self.substitutes = {
+            "add_fused_lm_head": self._add_head,
+            "get_peft_model": _with_adapter,
+            "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
+            "hash_module": self._digest,
+        }
+        config = arguments.get("args")
+        if config is not None and config.ddp_find_unused_parameters is None:
+            config.ddp_find_unused_parameters = False  # TRL would set it for an image tower, which stages refuse
+        adapted = arguments["model"]
+        if not is_peft_model(adapted) or arguments.get("peft_config") is not None:
+            return
+        refusals.check_head(model)
+        if self.needs_reference(arguments):
+            # TRL would add a second adapter to an adapted model. It adds none to one that it has adapted itself.
+            arguments["model"] = model
+            arguments["peft_config"] = adapted.active_peft_config
+            self.substitutes["get_peft_model"] = lambda *_: adapted
+            starting_adapter = reference.StartingAdapter(adapted)
+            self.substitutes["use_adapter"] = lambda *_, **__: starting_adapter.in_use()
+
+    def _digest(self, model: Any) -> str:
+        is_parallel = getattr(model, "mpu", None) is not None
+        return reference.weights_digest(model) if is_parallel else trl_private.hash_module(model)
+
+    def _add_head(
+        self, model: Any, temperature: float = 1.0, cast_lm_head_to_fp32: bool = False, outputs: tuple[str, ...] = ()
+    ) -> None:
+        """Takes the arguments of TRL's `add_fused_lm_head`, for the policy or the reference model."""
+        add_trls_head = partial(trl_private.add_fused_lm_head, model, temperature, cast_lm_head_to_fp32, outputs)
+        option = next((name for name in _NEED_TRLS_HEAD if getattr(self.args, name, False)), None)
+        if getattr(model, "mpu", None) is None and not getattr(model, "_fuses_head", False):
+            add_trls_head()
+        elif option is not None and model.mpu is None:
+            native.warn_of_fallback(f"{option} needs TRL's own language-model head")
+            add_trls_head()
+        else:
+            # With stages, every micro-batch would hold a gradient of the head's weight until its backward pass.
+            has_stages = model.mpu is not None and model.mpu.pipeline.size > 1
+            add_scoring_head(ScoringHead(model, temperature, outputs, self.weights_tokens_equally() and not has_stages))
+
+    # With `sync_ref_model` the reference model changes as the run goes, so a parallel model's checkpoints hold it.
+
+    def write_optimizer(self, folder: Path) -> None:
+        super().write_optimizer(folder)
+        if getattr(self.args, "sync_ref_model", False):
+            self.ref_model.save_pretrained_with_parallel(folder / _REFERENCE_FOLDER)
+
+    def read_optimizer(self, folder: Path) -> None:
+        super().read_optimizer(folder)
+        if getattr(self.args, "sync_ref_model", False) and not self.args.save_only_model:
+            with failing_together(self.model.mpu.world):
+                weights.read(self.ref_model, engine_of(self.ref_model), folder / _REFERENCE_FOLDER)()
+
+
+def _apply_timeouts(arguments: dict[str, Any], model: Any) -> None:
+    """Before TRL's `__init__`, in which the other ranks wait while the first prepares the data."""
+    config = arguments.get("args")
+    for mesh in (model.mpu, getattr(arguments.get("ref_model"), "mpu", None)):
+        if config is not None and mesh is not None:
+            apply_timeout(config, mesh)
+
+
+def _with_adapter(model: Any, peft_config: Any) -> Any:
+    adapted = get_peft_model(model, peft_config)
+    refusals.check_head(model)
+    return adapted

@@ -1,0 +1,69 @@
+"""Keeps NaN and infinity out of the weights, and out of what is saved."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oslo.distributed.collectives import failing_together
+from oslo.distributed.mesh import Mesh
+from oslo.distributed.shard import local_shards
+from oslo.optim import sixteen_bits
+from oslo.optim.lomo import sum_of_squares
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.engine import Engine
+from oslo.parallel.data.fsdp import FsdpEngine
+
+
+def has_bad_gradient(parameters: Iterable[nn.Parameter], engine: Engine, norm: Tensor | None = None) -> Tensor:
+    """1.0 on every rank if any rank has a gradient that is not finite, and otherwise 0.0. It stays on the device.
+
+    Args:
+        norm: of other gradients, if it has been taken already.
+    """
+    mesh = engine.mesh
+    sizes = [torch.zeros((), device=mesh.device) if norm is None else norm]
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            values = grad.coalesce().values() if grad.is_sparse else engine.stored_value(grad)
+            sizes.append(sum_of_squares(values).to(mesh.device))
+    is_bad = torch.stack(sizes).isfinite().all().logical_not().float()
+    if mesh.world.size > 1:
+        dist.all_reduce(is_bad, dist.ReduceOp.MAX, group=mesh.world.group)
+    return is_bad
+
+
+def step_unless(is_bad: Tensor, optimizer: Optimizer) -> None:
+    """Takes the optimizer's step, unless the flag is set.
+
+    Fused Adam reads the flag on the device, as it does for torch's GradScaler. For any other optimizer the host does.
+    """
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, sixteen_bits.AdamW)
+    if is_adam and all(group.get("fused") for group in optimizer.param_groups):
+        vars(optimizer)["found_inf"] = is_bad
+        try:
+            optimizer.step()
+        finally:
+            del vars(optimizer)["found_inf"]
+    elif not is_bad:
+        optimizer.step()
+
+
+def check_weights(model: nn.Module, mesh: Mesh, step: int) -> None:
+    """Raises on every rank if a trained weight is not finite, as one can be after an update by a finite gradient."""
+    engine = engine_of(model)
+    # Under FSDP2 each replica looks at its own rows. ZeRO 3 leaves a parameter empty until it is gathered.
+    read = engine.stored_value if isinstance(engine, FsdpEngine) else engine.gathered_value
+    extremes = {}
+    for parameter, shard in local_shards(model).items():
+        if parameter.requires_grad and (value := read(parameter)).numel():
+            extremes[shard.name] = torch.stack(value.aminmax()).to(mesh.device)
+    with failing_together(mesh.world):
+        for name, pair in extremes.items():
+            if not pair.isfinite().all():
+                raise FloatingPointError(
+                    f"{name} is not finite after step {step}, so the run stops before it replaces a checkpoint or a "
+                    "model. Try a lower learning_rate."
+                )

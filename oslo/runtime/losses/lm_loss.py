@@ -1,0 +1,64 @@
+"""A language model's loss without its logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from oslo import call_context
+from oslo.kernels.cross_entropy import head_cross_entropy
+from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
+from oslo.runtime.losses.tasks import IGNORED, Batch, CausalLm, share
+from oslo.transfer import upload
+
+LABELS = ("labels", "shift_labels")
+
+
+def edited(output: ModelOutput, **changes: Any) -> ModelOutput:
+    """A copy of the output with some fields changed. `ModelOutput` cannot delete a key, and appends new ones last."""
+    return type(output)(**{**output, **changes})
+
+
+def forward_without_logits(
+    model: PreTrainedModel, forward: Callable[..., ModelOutput], batch: Batch, is_fused: bool
+) -> ModelOutput:
+    """What `forward(**batch)` returns for a batch with labels, except that `logits` is None.
+
+    Args:
+        forward: transformers' own, bound to the model.
+        batch: its labels may still be on the host, where finding the targets waits for no GPU.
+        is_fused: whether to use the native kernels.
+    """
+    if not can_skip_logits(model):
+        labels = {name: upload(batch[name], model.device) for name in LABELS if batch.get(name) is not None}
+        return edited(forward(**{**batch, **labels}), logits=None)
+
+    task = CausalLm()
+    output, head = forward_to_head(model, forward, task.without_labels(batch))
+    count = batch.get("num_items_in_batch")
+    split = call_context.current.split_rows
+    all_targets = task.targets(batch)
+    targets = all_targets if split is None else split.parts.cut(all_targets)
+    ignore_index = batch.get("ignore_index", IGNORED)
+    loss = head_cross_entropy(
+        head.hidden,
+        head.weight,
+        head.bias,
+        targets,
+        vocabulary=head.vocabulary,
+        reduction="mean" if count is None else "sum",
+        ignore_index=ignore_index,
+        soft_cap=head.soft_cap,
+        use_native=is_fused,
+    )
+    if count is not None:
+        loss = loss / count
+    elif split is not None:
+        loss = share(loss, (targets != ignore_index).sum(), (all_targets != ignore_index).sum())
+    if split is not None:
+        loss = split.parts.sum(loss)
+    if isinstance(output.get("aux_loss"), Tensor):
+        loss = loss + model.router_aux_loss_coef * output.aux_loss
+    return edited(output, loss=loss, logits=None)

@@ -1,0 +1,81 @@
+"""A head that scores each next label, to run in place of a causal language model's own head and loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from oslo import call_context
+from oslo.kernels.token_scores import head_token_scores, scores_of_logits
+from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
+from oslo.runtime.losses.tasks import IGNORED, Batch, CausalLm
+from oslo.transfer import upload
+
+
+@dataclass
+class TokenScoresOutput(ModelOutput):
+    """The fields of `TokenScores`, and whether each label counts: (rows, length - 1), or with `shift_labels`
+    (rows, length). `aux_loss` is the experts' load-balancing loss, if the call asked for router logits.
+    """
+
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
+    mean_logits: Tensor | None = None
+    is_top1: Tensor | None = None
+    label_mask: Tensor | None = None
+    aux_loss: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ScoringHead:
+    """A value for `call_context.current.head`.
+
+    Attributes:
+        model: the one that will be called.
+        temperature: divides the logits.
+        wanted, expects_equal_weights: as in `head_token_scores`.
+    """
+
+    model: PreTrainedModel
+    temperature: float = 1.0
+    wanted: tuple[str, ...] = ()
+    expects_equal_weights: bool = False
+
+    def __call__(self, forward: Callable[..., ModelOutput], batch: Batch) -> TokenScoresOutput:
+        targets = CausalLm().targets(batch)
+        ignore_index = batch.get("ignore_index", IGNORED)
+        inputs = {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
+        split = None  # of the scores
+        if can_skip_logits(self.model):
+            split = call_context.current.split_rows
+            output, head = forward_to_head(self.model, forward, inputs, self.temperature)
+            scores = head_token_scores(
+                head.hidden,
+                head.weight,
+                head.bias,
+                targets if split is None else split.parts.cut(targets),
+                self.wanted,
+                vocabulary=head.vocabulary,
+                ignore_index=ignore_index,
+                soft_cap=head.soft_cap,
+                expects_equal_weights=self.expects_equal_weights,
+                use_native=self.model._fuses_head,
+            )
+        else:
+            output = forward(**inputs)
+            targets = upload(targets, output.logits.device)
+            logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
+            scores = scores_of_logits(logits / self.temperature, targets, self.wanted, ignore_index)
+
+        fields = {name: values for name, values in scores._asdict().items() if values is not None}
+        if split is not None:
+            fields = {name: split.parts.gather(values) for name, values in fields.items()}
+        fields["label_mask"] = upload(targets != ignore_index, scores.log_probs.device)
+        if batch.get("shift_labels") is None:  # the last position has no next label
+            fields = {name: values[:, :-1] for name, values in fields.items()}
+        aux_loss = output.get("aux_loss")
+        return TokenScoresOutput(**fields, aux_loss=aux_loss if isinstance(aux_loss, Tensor) else None)

@@ -1,0 +1,53 @@
+"""The optimizer and the schedule of a run."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch.optim import Optimizer
+
+from oslo.optim import rounding, sixteen_bits
+from oslo.optim.adalomo import AdaLomo
+from oslo.optim.lomo import Lomo
+from oslo.optim.muon import Muon
+from oslo.training import ds_config
+from oslo.training.config import TrainConfig
+
+
+def make_optimizer(model: Any, config: TrainConfig) -> Optimizer:
+    if config.optimizer == "muon":
+        return Muon(model, config.learning_rate, config.weight_decay)
+    if config.optimizer.endswith("lomo"):
+        cls = Lomo if config.optimizer == "lomo" else AdaLomo
+        optimizer: Optimizer = cls(model, config.learning_rate)
+    else:
+        optimizer = _by_element(model, config)
+    (group,) = optimizer.param_groups
+    matrices, others = ([p for p in group["params"] if (p.ndim > 1) == wanted] for wanted in (True, False))
+    if config.weight_decay and matrices:
+        group.update(params=matrices, weight_decay=config.weight_decay)
+        if others:
+            optimizer.add_param_group({"params": others})
+    return optimizer
+
+
+def _by_element(model: Any, config: TrainConfig) -> Optimizer:
+    """AdamW or SGD."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trained:
+        raise ValueError("This rank has no parameter that requires a gradient. Leave each stage one to train.")
+    is_adam = config.optimizer == "adamw"
+    has_fp32_copy = bool(ds_config.engine_settings(config.ds_config))
+    # Frozen weights count too, so that all stages choose alike.
+    if any(map(rounding.is_narrow, model.parameters())) and not has_fp32_copy:
+        return (sixteen_bits.AdamW if is_adam else sixteen_bits.SGD)(model, trained, config.learning_rate)
+    if is_adam:
+        return torch.optim.AdamW(trained, config.learning_rate, weight_decay=0.0, fused=True)
+    return torch.optim.SGD(trained, config.learning_rate)
+
+
+def make_scheduler(optimizer: Optimizer, config: TrainConfig, steps: int, is_users: bool) -> Any:
+    name = config.lr_scheduler_type or ("constant" if is_users else "linear")
+    return transformers.get_scheduler(
+        name.replace("constant", "constant_with_warmup"), optimizer, config.warmup_steps, steps
+    )
