@@ -13,9 +13,11 @@ from typing import Any
 
 from torch import Size, Tensor, UntypedStorage, nn
 
+# The keyword arguments of one call of a model. It is no TypedDict, since each model adds keywords of its own.
+Batch = Mapping[str, Any]
 # Takes transformers' `forward` and a batch, on the rank that has the model's head. With stages, it gets one micro-batch
 # at a time, and each tensor in the output that it returns has an entry for each row.
-Head = Callable[[Callable[..., Any], Mapping[str, Any]], Any]
+Head = Callable[[Callable[..., Any], Batch], Any]
 WeightCasts = dict[Hashable, tuple[UntypedStorage, int, Tensor]]  # see kernels/weight_casts.py
 
 

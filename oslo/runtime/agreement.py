@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
+from oslo.call_context import Batch
 from oslo.compat.torch_private import assert_on_device
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
@@ -19,7 +20,6 @@ from oslo.nested import tensors_in
 from oslo.runtime import refusals
 from oslo.runtime.checksum import checksum, is_compared_on_device, outline_checksum
 from oslo.runtime.losses import router_loss
-from oslo.runtime.losses.tasks import Batch
 from oslo.runtime.state import Placement
 
 _NO_OPINION = -1  # of a rank that does not hold what the question is about

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from oslo.runtime.losses.tasks import IGNORED, Batch
+from oslo.call_context import Batch
+from oslo.runtime.losses.tasks import IGNORED
 from oslo.transfer import upload
 
 _DOCUMENT_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")  # where each packed document starts in the flattened rows

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from oslo.call_context import Batch
 from oslo.compat.torch_private import has_values
 from oslo.nested import tensors_in
-from oslo.runtime.losses.tasks import Batch
 
 _MOST_WEIGHTED = 1 << 16  # words. A larger tensor is first folded into the sums of its rows and columns
 _COLUMNS = 1021  # a prime, so that no image's or row's period lines up with it

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from oslo.call_context import Batch
 from oslo.families.vision import GRID, PIXELS, blocks_that_get_images, image_modules, vision_of
 from oslo.parallel.data.ddp import DdpEngine
 from oslo.parallel.data.idle import no_gradient
 from oslo.runtime.batch import media_beside_text
 from oslo.runtime.losses.lm_loss import edited
-from oslo.runtime.losses.tasks import Batch
 from oslo.runtime.state import Placement
 
 _TOWER_OUTPUTS = "image_outputs"  # a field of the model's output

@@ -3,12 +3,13 @@
 import torch
 from transformers import PreTrainedModel
 
+from oslo.call_context import Batch
 from oslo.fusion.fuse import refuse_late_patch
 from oslo.parallel.data.other_wrappers import check_composed
 from oslo.parallel.tensor.divisible import check_still_divisible
 from oslo.runtime import batch as batches
 from oslo.runtime import images
-from oslo.runtime.losses.tasks import Batch, Task, task_of
+from oslo.runtime.losses.tasks import Task, task_of
 from oslo.runtime.state import Placement
 
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
+from oslo.call_context import Batch
 from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import attention_implementation, has_custom_loss
 from oslo.parallel.context.decoder import ContextParallelDecoder
@@ -19,7 +20,7 @@ from oslo.runtime.batch import main_input, to_device
 from oslo.runtime.images import with_tower_in_place
 from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.lm_loss import LABELS, edited, forward_without_logits
-from oslo.runtime.losses.tasks import Batch, CausalLm, Task, task_of
+from oslo.runtime.losses.tasks import CausalLm, Task, task_of
 from oslo.runtime.masks import prepared_masks
 from oslo.runtime.split_rows import divides_rows, split_rows
 from oslo.runtime.state import Placement

@@ -11,7 +11,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
-from oslo.call_context import WeightCasts
+from oslo.call_context import Batch, WeightCasts
 from oslo.distributed.collectives import all_gather
 from oslo.kernels.weight_casts import sharing_casts
 from oslo.parallel.data.engine import Engine
@@ -24,7 +24,7 @@ from oslo.runtime import images
 from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.lm_loss import edited
 from oslo.runtime.losses.router_loss import RouterLoss
-from oslo.runtime.losses.tasks import Batch, share
+from oslo.runtime.losses.tasks import share
 from oslo.runtime.scoring import Scorer
 from oslo.transfer import upload
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from oslo.call_context import Batch
 from oslo.compat.diversion import diverted
 from oslo.compat.mixins import original_classes
 from oslo.compat.patches import class_patch
@@ -17,7 +18,7 @@ from oslo.distributed.collectives import all_gather, sum_gradients
 from oslo.kernels import native
 from oslo.kernels.chunked_head import Vocabulary, soft_capped
 from oslo.parallel.tensor.layers import VocabParallelHead
-from oslo.runtime.losses.tasks import Batch, has_plain_loss
+from oslo.runtime.losses.tasks import has_plain_loss
 
 # The head returns these as its logits. What the model makes of them shows how it scales and caps real ones.
 _PROBE = (-64.0, -1.0, 0.5, 8.0, 256.0)

@@ -8,9 +8,10 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
+from oslo.call_context import Batch
 from oslo.kernels.cross_entropy import head_cross_entropy
 from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
-from oslo.runtime.losses.tasks import IGNORED, Batch, CausalLm, share
+from oslo.runtime.losses.tasks import IGNORED, CausalLm, share
 from oslo.transfer import upload
 
 LABELS = ("labels", "shift_labels")

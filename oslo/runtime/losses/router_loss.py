@@ -24,12 +24,12 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
+from oslo.call_context import Batch
 from oslo.compat import source
 from oslo.compat.patches import author_of
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.mesh import Mesh
-from oslo.runtime.losses.tasks import Batch
 from oslo.transfer import upload
 
 SWITCH = "output_router_logits"  # the argument, and the config's field, that turns the loss on

@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
+from oslo.call_context import Batch
 from oslo.kernels.token_scores import head_token_scores, scores_of_logits
 from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
-from oslo.runtime.losses.tasks import IGNORED, Batch, CausalLm
+from oslo.runtime.losses.tasks import IGNORED, CausalLm
 from oslo.transfer import upload
 
 

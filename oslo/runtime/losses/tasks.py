@@ -5,7 +5,6 @@ Every loss here is a mean over targets. A micro-batch's share is its own mean, w
 
 import functools
 import re
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -18,12 +17,12 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.utils import ModelOutput
 
+from oslo.call_context import Batch
 from oslo.compat import source
 from oslo.compat.patches import author_of, is_foreign, is_stock
 from oslo.families.vision import VISION
 from oslo.transfer import upload
 
-Batch = Mapping[str, Any]  # the keyword arguments of one call of a model
 IGNORED = -100  # the label of a position that is not scored
 _CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()) | {
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]
