@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import auto_model_class, build, build_on_meta
 from oslo.distributed.random import seeded
 from oslo.distributed.shard import stored_buffers
@@ -26,6 +27,7 @@ ROWS = 3
 LENGTH = 9
 
 CPU = torch.device("cpu")
+_WINDOW = 3
 _MOST_PARAMETERS = 20_000_000  # in a shrunken model with four heads
 _MOST_UNSHRUNK_PARAMETERS = 2_000_000
 
@@ -82,6 +84,22 @@ def random_model(
             if buffer.is_floating_point():
                 buffer += 0.05 * torch.randn_like(buffer)
     return model
+
+
+def like(model: PreTrainedModel, cls: type[PreTrainedModel] | None = None, **options: Any) -> PreTrainedModel:
+    """A tiny model with the same switches, in evaluation mode, whose sliding window is shorter than a document.
+
+    Args:
+        model: the user's, which may be sharded or have no weights.
+        cls: the tiny model's class. By default it is the model's own, as it was before oslo.
+        options: for transformers' `from_config`, such as `attn_implementation`.
+    """
+    cls = cls or original_classes(type(model))[0]
+    config = tiny_config(cls, model.config)
+    if getattr(config.get_text_config(), "sliding_window", None):
+        config.get_text_config().sliding_window = _WINDOW
+    config.output_router_logits = False
+    return random_model(cls, config, **options).eval()
 
 
 def padded_tokens(model: PreTrainedModel, side: Literal["left", "right"]) -> dict[str, Tensor]:
