@@ -1,10 +1,11 @@
-"""Lists what programs may rely on, one fact to a line.
+"""Lists what oslo offers, one fact to a line. surface.txt has those that the user docs of a release show.
 
-At a release, add its facts to the list: `python -m tests.released.surface >> tests/released/surface.txt`.
+At a release, `python -m tests.released.surface` prints the facts that are not in it. Add those that the docs show.
 """
 
 import argparse
 import dataclasses
+import dis
 import enum
 import importlib
 import inspect
@@ -25,7 +26,7 @@ from oslo.serving import DeployConfig, protocol
 from oslo.serving.app import Api
 
 RELEASED = Path(__file__).with_name("surface.txt")
-PACKAGES = ("oslo", "oslo.data", "oslo.serving", "oslo.training")
+PACKAGES = ("oslo", "oslo.serving", "oslo.training", "oslo.trl")
 
 
 def _is_oslos(value):
@@ -47,8 +48,9 @@ def _signature(path, function):
             yield f"{path}({'*' if parameter.kind is parameter.VAR_POSITIONAL else '**'})"
             continue
         default = "" if parameter.default is parameter.empty else f"={_shown(parameter.default)}"
-        where = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{place}: "
-        yield f"{path}({where}{parameter.name}{default})"
+        yield f"{path}({parameter.name}{default})"
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            yield f"{path}({place}: {parameter.name}{default})"
         required += [] if default else [parameter.name]
     yield f"{path} requires ({', '.join(required)})"
 
@@ -62,6 +64,14 @@ def _fields(path, cls):
         yield f"{path}.{alias} means {name}"
 
 
+def _attributes(cls):
+    """Those that it declares, or that its methods assign."""
+    methods = filter(inspect.isfunction, map(inspect.unwrap, vars(cls).values()))
+    steps = (step for method in methods for step in dis.get_instructions(method))
+    assigned = [step.argval for step in steps if step.opname == "STORE_ATTR"]
+    return [name for name in (*inspect.get_annotations(cls), *assigned) if not name.startswith("_")]
+
+
 def _members(path, cls):
     """Those that oslo defines, and not those of the library that the class extends."""
     if issubclass(cls, enum.Enum):
@@ -69,15 +79,18 @@ def _members(path, cls):
         return
     if issubclass(cls, pydantic.BaseModel):
         yield from _fields(path, cls)
-    for name in {name for ancestor in filter(_is_oslos, cls.__mro__) for name in vars(ancestor)}:
+    ancestors = list(filter(_is_oslos, cls.__mro__))
+    for ancestor in ancestors:
+        yield from (f"{path}.{name}" for name in _attributes(ancestor))
+    for name in {name for ancestor in ancestors for name in vars(ancestor)}:
         member = inspect.getattr_static(cls, name)
         function = getattr(member, "__func__", member)
         if name.startswith(("_", "model_")) and name not in ("__call__", "__getitem__", "__iter__", "__len__"):
             continue
-        if isinstance(member, property):
-            yield f"{path}.{name}"
-        elif inspect.isfunction(function) and _is_oslos(function):
+        if inspect.isfunction(function) and _is_oslos(function):
             yield from _signature(f"{path}.{name}", function)
+        elif not callable(function):
+            yield f"{path}.{name}"
 
 
 def _names():
@@ -100,7 +113,7 @@ def _objects():
     yield from _members("AutoModel", oslo.AutoModel)
     yield from _members("adapted model", AdaptedModel)
     yield from _members("deployed model", DeployedModel)
-    yield from (fact for fact in _members("model.mpu", Mesh) if not fact.startswith("model.mpu.create"))
+    yield from _members("model.mpu", Mesh)
     yield from (f"layout({field.name}={field.default!r})" for field in dataclasses.fields(Layout))
 
 
@@ -117,8 +130,8 @@ def _flags():
 def _routes():
     app = Api(DeployConfig(), mock.MagicMock(), mock.MagicMock()).app()
     yield from (f"{method} {route.path}" for route in app.routes for method in route.methods)
-    for request in ("CompletionRequest", "ChatRequest", "EmbeddingRequest"):
-        yield from (f"{request}.{name}" for name in getattr(protocol, request).model_fields)
+    for request in (protocol.CompletionRequest, protocol.ChatRequest, protocol.EmbeddingRequest):
+        yield from (f"{request.__name__}.{name}" for name in (*request.model_fields, *request.ignored))
 
 
 def _model_types():

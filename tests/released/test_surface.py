@@ -1,4 +1,4 @@
-"""Programs written against a release keep working. surface.txt may only grow."""
+"""What the user docs of a release show keeps working. surface.txt lists it."""
 
 from unittest import mock
 
