@@ -5,12 +5,11 @@ import time
 
 import harness
 import transformers
+from rehearsal import rehearse
 
-from oslo.modeling.layout import Layout
 from oslo.planning import search
 from oslo.planning.estimate import stages_of
 from oslo.planning.job import Choice, Workload
-from oslo.planning.rehearsal import rehearse
 
 _COMMON = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -38,7 +37,7 @@ def main() -> None:
                 ]
             for stage in (0, 1, choice.pipeline - 1):
                 rank, started = stage * ranks // choice.pipeline, time.perf_counter()
-                model, layout = search.outline(folder, options.dtype), Layout(choice.tensor, choice.pipeline)
+                model, layout = search.outline(folder, options.dtype), choice.layout
                 found = rehearse(model, layout, rank, ranks, count, options.length, choice.checkpointing)
                 held, traffic, memory = plans[stage]
                 rows[f"{name}, rank {rank} of {ranks}"] = {

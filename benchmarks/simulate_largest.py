@@ -9,12 +9,11 @@ from dataclasses import replace
 
 import harness
 import transformers
+from rehearsal import rehearse
 
-from oslo.modeling.layout import Layout
 from oslo.planning import search
 from oslo.planning.estimate import Estimate
 from oslo.planning.job import Workload
-from oslo.planning.rehearsal import rehearse
 
 _MEMORY = 80 * 10**9
 _STEP = 2**14  # tokens for each device, to within which the longest row is found
@@ -50,17 +49,7 @@ def fastest_with_expert_ranks(job: Workload) -> tuple[Workload, Estimate]:
 def figures(job: Workload, planned: Estimate) -> dict[str, float]:
     choice = planned.choice
     print(choice.command(job, 0).replace(job.model, "MODEL"))
-    layout = Layout(
-        tensor_parallel_size=choice.tensor,
-        pipeline_parallel_size=choice.pipeline,
-        context_parallel_size=choice.context,
-        expert_parallel_size=choice.expert,
-        micro_batch_size=choice.micro_batch,
-        pipeline_schedule=choice.schedule,
-        sequence_parallel=choice.sequence,
-        offload_activations=choice.offloads_activations,
-        mlp_tile_size=choice.tile_size,
-    )
+    layout = replace(choice.layout, micro_batch_size=choice.micro_batch, fsdp=False, fsdp_cpu_offload=False)
     rows = job.rows // choice.data if choice.pipeline > 1 else choice.micro_batch
     rank = job.gpus // choice.pipeline * (choice.pipeline > 1)  # the second stage has experts, and much waits on it
     model = search.outline(job.model, job.precision)

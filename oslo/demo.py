@@ -17,11 +17,11 @@ from tqdm import tqdm
 import oslo
 from oslo.checkpoint.source import load_tokenizer
 from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.layout import Layout
 from oslo.families import anatomy_of
 from oslo.kernels import native
-from oslo.modeling import build
+from oslo.modeling import build, passes
 from oslo.modeling.downloads import download
-from oslo.modeling.layout import Layout
 from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
 from oslo.workers.launch import is_launched, run_on_ranks
 
@@ -35,15 +35,14 @@ PROMPT = "A function definition"
 @dataclass(frozen=True)
 class DemoSettings:
     model: str
-    tensor_parallel_size: int
-    pipeline_parallel_size: int
+    layout: Layout
     steps: int
     output_dir: Path
     revision: str | None = None
 
 
-def default_layout() -> tuple[int, int]:
-    return {1: (1, 1), 2: (2, 1), 3: (1, 3)}.get(torch.cuda.device_count(), (2, 2))
+def default_layout() -> Layout:
+    return {1: Layout(1, 1), 2: Layout(2, 1), 3: Layout(1, 3)}.get(torch.cuda.device_count(), Layout(2, 2))
 
 
 def main(job: DemoSettings) -> None:
@@ -54,11 +53,11 @@ def main(job: DemoSettings) -> None:
         raise NotADirectoryError(f"{job.output_dir} is a file. Give a folder for the output.")
     hub = {"revision": job.revision}
     outline = build.outline(oslo.AutoModelForCausalLM._class_for, job.model, hub)
-    Layout(job.tensor_parallel_size, job.pipeline_parallel_size).check_model(outline)
+    passes.check_layout(outline, job.layout)
     load_tokenizer(job.model, hub)
     download(job.model, hub)
-    ranks = job.tensor_parallel_size * job.pipeline_parallel_size
-    print(f"Starting {ranks} rank{'s' * (ranks > 1)}...", flush=True)
+    ranks = job.layout.fewest_ranks
+    print(f"Starting {ranks} {'rank' if ranks == 1 else 'ranks'}...", flush=True)
     run_on_ranks(ranks, _run, job)
 
 
@@ -66,14 +65,9 @@ def _run(job: DemoSettings) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokenizer = load_tokenizer(job.model, {"revision": job.revision})
+    layout = job.layout.arguments()
     model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(
-        job.model,
-        revision=job.revision,
-        tensor_parallel_size=job.tensor_parallel_size,
-        pipeline_parallel_size=job.pipeline_parallel_size,
-        micro_batch_size=MICRO_BATCH_ROWS,
-        dtype=torch.float32,
-        seed=0,
+        job.model, revision=job.revision, micro_batch_size=MICRO_BATCH_ROWS, dtype=torch.float32, seed=0, **layout
     ).fuse()
     is_first = model.mpu.world.rank == 0
 
@@ -81,7 +75,7 @@ def _run(job: DemoSettings) -> None:
         if is_first:
             print(text, flush=True)
 
-    say(f"\n{job.model}, tensor x pipeline = {job.tensor_parallel_size} x {job.pipeline_parallel_size}")
+    say(f"\n{job.model}, tensor x pipeline = {model.mpu.tensor.size} x {model.mpu.pipeline.size}")
     say(f"Kernels: {native.describe(model.device)}\n")
     say("\n".join(all_gather_objects(_holdings(model), model.mpu.world)))
 

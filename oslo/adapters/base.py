@@ -19,11 +19,11 @@ from oslo.checkpoint.hub import HubOptions, hub_options_in, locate, pinned, with
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import ADAPTER_WEIGHTS, base_of_adapter, first_file
 from oslo.distributed.axis import Axis
+from oslo.distributed.layout import Layout
 from oslo.distributed.machines import once_on_each_machine, patiently
 from oslo.families.vision import vision_of
 from oslo.modeling.build import outline
 from oslo.modeling.config_changes import fields_of
-from oslo.modeling.layout import Layout
 from oslo.modeling.load_options import AS_BASE
 from oslo.settings import read_mapping
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from oslo.cli.arguments import add_layout, add_revision, positive
+from oslo.distributed.layout import Layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +21,5 @@ def run(arguments: argparse.Namespace) -> None:
     from oslo import demo
 
     sizes = (arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
-    tensor, pipeline = (size or 1 for size in sizes) if any(sizes) else demo.default_layout()
-    job = demo.DemoSettings(
-        arguments.model, tensor, pipeline, arguments.steps, arguments.output_dir, arguments.revision
-    )
-    demo.main(job)
+    layout = Layout(sizes[0] or 1, sizes[1] or 1) if any(sizes) else demo.default_layout()
+    demo.main(demo.DemoSettings(arguments.model, layout, arguments.steps, arguments.output_dir, arguments.revision))

@@ -5,8 +5,8 @@ from datetime import timedelta
 import torch.distributed as dist
 from transformers import TrainingArguments
 
+from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
-from oslo.modeling.layout import Layout
 
 
 def apply_timeout(args: TrainingArguments, mesh: Mesh) -> None:

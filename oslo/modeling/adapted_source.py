@@ -7,7 +7,7 @@ import oslo
 from oslo.adapters.base import adapter_folder, base_and_arguments
 from oslo.checkpoint.hub import hub_options_in, without
 from oslo.checkpoint.source import base_of_adapter
-from oslo.modeling.layout import Layout
+from oslo.distributed.layout import Layout
 from oslo.modeling.load_options import AS_BASE
 
 

@@ -23,13 +23,13 @@ from oslo.checkpoint.split_reader import SplitReader
 from oslo.checkpoint.survey import survey
 from oslo.compat.transformers_private import build_on_meta
 from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import draw_seed
 from oslo.distributed.shard import stored_buffers
 from oslo.modeling import configs, passes, proof
 from oslo.modeling.configs import ClassFor
 from oslo.modeling.downloads import open_together
-from oslo.modeling.layout import Layout
 from oslo.modeling.load_options import LoadOptions
 from oslo.modeling.loaded_elsewhere import trace_origin
 from oslo.quantization import config as quantization
@@ -57,7 +57,7 @@ def from_pretrained(class_for: ClassFor, source: str, kwargs: dict[str, Any], is
 
     # Every fault that the config shows is found before any rank waits for another or downloads weights.
     whole = build_on_meta(cls, copy.deepcopy(config), **options.implementations)
-    layout.check_model(whole)
+    passes.check_layout(whole, layout)
     mesh = layout.mesh()
     if quantization.foreign_method(config):
         open_together(source, options, asked, mesh.world)
@@ -158,7 +158,7 @@ def from_config(class_for: ClassFor, config: PreTrainedConfig, kwargs: dict[str,
         class_for, copy.deepcopy(config), layout.resize_token_embeddings, {}, wanted_quantization
     )
     model = build_on_meta(cls, config, **kwargs)
-    layout.check_model(model)
+    passes.check_layout(model, layout)
     remember_origin(model, Origin(Naming.of(model)))
     mesh = layout.mesh()
     fusing_refusal = proof.for_layout(model, layout, mesh, passes.shard)
@@ -169,7 +169,7 @@ def from_config(class_for: ClassFor, config: PreTrainedConfig, kwargs: dict[str,
 
 def in_place(model: PreTrainedModel, layout: Layout) -> None:
     """Shards a model that is in memory."""
-    layout.check_model(model)
+    passes.check_layout(model, layout)
     if any(tensor.is_meta for tensor in model.state_dict().values()):
         raise ValueError("The model has no weights, or has offloaded some. Use from_pretrained_with_parallel.")
     mesh = layout.mesh()

@@ -14,9 +14,9 @@ from oslo.checkpoint import vendors
 from oslo.compat.mixins import with_mixin
 from oslo.compat.transformers_private import auto_model_class, is_auto_model
 from oslo.decoding.install import weights_of
+from oslo.distributed.layout import Layout
 from oslo.fusion.fuse import fused_classes
 from oslo.modeling import build
-from oslo.modeling.layout import Layout
 from oslo.modeling.loading import ParallelLoadingMixin
 from oslo.modeling.mixin import drop_in
 from oslo.quantization import config as quantization

@@ -8,11 +8,11 @@ from transformers import PreTrainedConfig
 
 from oslo.checkpoint.hub import hub_options_in, pinned, without
 from oslo.compat.transformers_private import is_auto_model
+from oslo.distributed.layout import Layout
 from oslo.distributed.machines import once_on_each_machine
 from oslo.modeling import build, deployed
 from oslo.modeling.adapted_source import has_adapter, load_with_adapter
 from oslo.modeling.downloads import download
-from oslo.modeling.layout import Layout
 
 
 class ParallelLoadingMixin:

@@ -16,12 +16,12 @@ from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
 from oslo.compat.transformers_private import EditsGeneration, auto_model_class, is_saved_by_transformers
 from oslo.decoding.install import Weights, check_weights, install_decoder, remove_decoders
+from oslo.distributed.layout import check_positive
 from oslo.distributed.random import follow_first_rank
 from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_classes, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.modeling import proof
-from oslo.modeling.layout import check_positive
 from oslo.modeling.loading import ParallelLoadingMixin
 from oslo.modeling.token_scores import ScoresTokens
 from oslo.parallel.data import deepspeed_setup, detect

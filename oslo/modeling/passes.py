@@ -10,26 +10,72 @@ from transformers import PreTrainedModel
 
 from oslo.checkpoint import load
 from oslo.checkpoint.initialize import Initializer
+from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh, sharding_meshes
 from oslo.distributed.shard import record_whole
-from oslo.families import anatomy_of
+from oslo.families import anatomy_of, verified
 from oslo.kernels.plain_linear import postpone_weight_gradients
-from oslo.modeling.layout import Layout
-from oslo.parallel.activations.offload import offload_inputs
-from oslo.parallel.activations.tiles import tile_mlps
+from oslo.parallel.activations.offload import check_offloading, offload_inputs
+from oslo.parallel.activations.tiles import check_tiling, tile_mlps
 from oslo.parallel.context.decoder import split_context
 from oslo.parallel.data import deepspeed_setup, fsdp_weights
 from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.data.fsdp_units import FsdpOptions, Units
-from oslo.parallel.expert.split import split_experts
+from oslo.parallel.expert.split import check_experts, split_experts
+from oslo.parallel.pipeline.balance import check_stages
+from oslo.parallel.pipeline.checks import check_code, check_stack
 from oslo.parallel.pipeline.split import keep_stage
+from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 from oslo.parallel.tensor.guard import SliceGuard
-from oslo.parallel.tensor.split import split_tensors
+from oslo.parallel.tensor.split import check_tensors, split_tensors
+from oslo.quantization.config import check_shardable
 from oslo.quantization.convert import Quantization
 from oslo.runtime import optimizer_steps
+from oslo.runtime.context_probe import check_context
 from oslo.runtime.gradients import Gradients
+from oslo.runtime.losses.tasks import task_of
 from oslo.runtime.state import Placement
 from oslo.runtime.state_dicts import guard_state_dicts
+
+
+def check_layout(model: PreTrainedModel, layout: Layout) -> None:
+    """Raises if the model cannot have the layout. Takes the whole model, with or without weights."""
+    anatomy = anatomy_of(model)
+    config = model.config
+    stages = layout.pipeline_parallel_size
+    if layout.tensor_parallel_size > 1 or stages > 1 or layout.expert_parallel_size > 1 or layout.fsdp:
+        check_shardable(model)
+    if layout.features and anatomy.family.refuse and (reason := anatomy.family.refuse(config)):
+        raise ValueError(f"This {config.model_type} model cannot be sharded: {reason}.")
+    if layout.tensor_parallel_size > 1:
+        check_tensors(anatomy, layout.tensor_parallel_size, layout.splits_tokens)
+    chunks = len(chunk_owners(layout.pipeline_schedule, stages)) if stages > 1 else 1
+    if stages > 1 or layout.pipeline_split is not None:
+        check_stages(len(check_stack(anatomy)), stages, chunks, layout.pipeline_split)
+    if stages > 1:
+        check_code(anatomy)
+    if layout.splits_tokens and (config.is_encoder_decoder or getattr(config, "add_cross_attention", False)):
+        raise ValueError("sequence_parallel does not cover cross-attention. Leave it out.")
+    if layout.splits_tokens and anatomy.has_layerdrop:
+        raise ValueError("sequence_parallel does not work with layerdrop. Leave one of them out.")
+    if stages > 1 and task_of(model) is None:
+        raise ValueError(
+            f"{type(model).__name__} has a forward or a loss of its own, so oslo cannot tell how to add up its "
+            "loss over micro-batches. Use tensor_parallel_size, or another head and a loss_fn."
+        )
+    if layout.expert_parallel_size > 1:
+        check_experts(anatomy, layout.expert_parallel_size, layout.tensor_parallel_size)
+    if layout.context_parallel_size > 1:
+        check_context(anatomy)
+    if layout.offload_activations:
+        check_offloading(anatomy.local_blocks)
+    if layout.mlp_tile_size:
+        check_tiling(anatomy)
+    if layout.fsdp:
+        fsdp_weights.check_parameters(model)
+    if layout.fsdp and anatomy.has_layerdrop:
+        raise ValueError("With layerdrop, FSDP2's replicas would gather different blocks. Turn it off, or use DDP.")
+    verified.require(config, layout.features)
 
 
 def shard_and_fill(

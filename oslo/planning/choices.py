@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from oslo.modeling.layout import Layout
+from oslo.distributed.layout import Layout
+from oslo.modeling.passes import check_layout
 from oslo.planning.job import TILE_SIZE, Choice, Workload
 from oslo.planning.profile import Profiler
 
@@ -27,7 +28,7 @@ class Choices:
         """Whether the model takes these arguments of `Layout`."""
         has_stages = options.get("pipeline_parallel_size", 1) > 1
         try:
-            Layout(**options).check_model(self._profiler.whole if has_stages else self._profiler.sample)
+            check_layout(self._profiler.whole if has_stages else self._profiler.sample, Layout(**options))
         except ValueError:
             return False
         return True
@@ -35,20 +36,21 @@ class Choices:
     def layouts(self, job: Workload) -> Iterator[Choice]:
         """Each way to place the ranks and to shard the replicas' state."""
         for placed in self._placements(job):
-            for zero in _zero_stages(job, placed):
-                if zero is None or placed.expert == 1:  # DeepSpeed takes no expert ranks
-                    yield replace(placed, zero=zero)
-            if placed.sharers > 1 and job.mode in ("full", "lora") and self._allows(fsdp=True):
-                yield replace(placed, fsdp=True)
+            choices = [replace(placed, zero=zero) for zero in _zero_stages(job, placed)]
+            if placed.sharers > 1 and job.mode != "inference" and self._allows(fsdp=True):
+                choices.append(replace(placed, fsdp=True))
+            yield from (choice for choice in choices if _has_no_conflict(job, choice))
 
     def offloading_state(self, job: Workload) -> Iterator[Choice]:
         """Those in which FSDP2 keeps the state on the host. A stage would hold its whole weights regardless."""
-        for placed in self._placements(job) if job.mode == "full" and self._allows(fsdp=True) else ():
+        if job.mode != "full" or not self._allows(fsdp=True):
+            return
+        for placed in self._placements(job):
             if placed.pipeline == 1:
                 yield replace(placed, fsdp=True, offloads_state=True)
 
     def _placements(self, job: Workload) -> Iterator[Choice]:
-        takes_stages = job.mode != "lomo" and self._allows(pipeline_parallel_size=2)
+        takes_stages = self._allows(pipeline_parallel_size=2)
         node = job.gpus_per_node
         for tensor in divisors(job.gpus, MOST_RANKS_IN_A_BLOCK):
             is_aligned = job.gpus <= node or node % tensor == 0 or tensor % node == 0
@@ -70,7 +72,7 @@ class Choices:
         return divisors(job.gpus // tensor, most)
 
     def _expert_sizes(self, job: Workload, tensor: int, data: int) -> list[int]:
-        sizes = divisors(data, MOST_RANKS_IN_A_BLOCK) if job.mode in ("full", "lora") else [1]
+        sizes = [1] if job.mode == "inference" else divisors(data, MOST_RANKS_IN_A_BLOCK)
         return [
             size for size in sizes if size == 1 or self._allows(tensor_parallel_size=tensor, expert_parallel_size=size)
         ]
@@ -114,10 +116,18 @@ class Choices:
                 yield replace(choice, schedule="zero_bubble")
 
 
+def _has_no_conflict(job: Workload, choice: Choice) -> bool:
+    try:
+        choice.layout.check(choice.data, choice.zero, has_lomo=job.mode == "lomo")
+    except ValueError:
+        return False
+    return True
+
+
 def _zero_stages(job: Workload, choice: Choice) -> list[int | None]:
     """Where the weights are trained in bf16, it is DeepSpeed that keeps their fp32 copy."""
     stages: list[int | None] = [1] if job.mode == "full" and job.precision == "bf16" else [None]
     if choice.sharers > 1 and job.mode == "full":
         stages = list(dict.fromkeys([*stages, 1, 2]))
-    takes_zero_3 = choice.sharers > 1 and choice.pipeline == 1 and job.mode != "inference"
+    takes_zero_3 = choice.sharers > 1 and job.mode != "inference"
     return [*stages, 3] if takes_zero_3 else stages

@@ -5,6 +5,8 @@ import shlex
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from oslo.distributed.layout import SHORT_NAMES, Layout
+
 MODES = ("full", "lora", "lomo", "inference")
 USABLE = 0.9  # of a GPU's memory; the rest is for its driver, NCCL and fragmentation
 BUCKET = 50_000_000  # elements that ZeRO moves at once, at most
@@ -47,6 +49,8 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
+    """A layout, with how a run uses it. The fields are the keys of `oslo plan --json`."""
+
     tensor: int
     pipeline: int
     data: int
@@ -68,6 +72,21 @@ class Choice:
         return self.data * self.context
 
     @property
+    def layout(self) -> Layout:
+        return Layout(
+            tensor_parallel_size=self.tensor,
+            pipeline_parallel_size=self.pipeline,
+            context_parallel_size=self.context,
+            expert_parallel_size=self.expert,
+            pipeline_schedule=self.schedule,
+            sequence_parallel=self.sequence,
+            offload_activations=self.offloads_activations,
+            mlp_tile_size=self.tile_size,
+            fsdp=self.fsdp,
+            fsdp_cpu_offload=self.offloads_state,
+        )
+
+    @property
     def cut(self) -> Cut:
         return Cut(self.tensor, self.context, self.expert, self.sequence, self.offloads_activations, self.tile_size)
 
@@ -77,19 +96,17 @@ class Choice:
 
     def settings(self, job: Workload, bucket: int) -> dict[str, Any]:
         """The fields of a `TrainConfig`, or for inference of a `DeployConfig`."""
-        return self._layout_settings(job, bucket) | ({"quantization": job.quantization} if job.quantization else {})
-
-    def _layout_settings(self, job: Workload, bucket: int) -> dict[str, Any]:
         source = {"model": job.model} | ({"model_args": {"revision": job.revision}} if job.revision else {})
-        if job.mode == "inference":
-            sizes = {
-                "tensor_parallel_size": self.tensor,
-                "pipeline_parallel_size": self.pipeline,
-                "replicas": self.data,
-            }
-            dtype = "bfloat16" if job.precision == "bf16" else "float32"
-            return {**source, **sizes, "max_batch_size": job.rows, "max_context": job.seq_len, "dtype": dtype}
-        values: dict[str, Any] = {**source, "tp": self.tensor, "pp": self.pipeline, "dp": self.data}
+        values = self._serving_settings(job) if job.mode == "inference" else self._training_settings(job, bucket)
+        return source | values | ({"quantization": job.quantization} if job.quantization else {})
+
+    def _serving_settings(self, job: Workload) -> dict[str, Any]:
+        sizes = {"tensor_parallel_size": self.tensor, "pipeline_parallel_size": self.pipeline, "replicas": self.data}
+        dtype = "bfloat16" if job.precision == "bf16" else "float32"
+        return {**sizes, "max_batch_size": job.rows, "max_context": job.seq_len, "dtype": dtype}
+
+    def _training_settings(self, job: Workload, bucket: int) -> dict[str, Any]:
+        values: dict[str, Any] = {"tp": self.tensor, "pp": self.pipeline, "dp": self.data}
         if self.pipeline > 1:
             values |= {"batch_size": job.rows // self.data, "pipeline_micro_batch_size": self.micro_batch}
         else:
@@ -98,16 +115,7 @@ class Choice:
         values |= {"peft_type": "LoRA" if job.mode == "lora" else "ALL"}  # whatever the model's preset says
         values |= {"optimizer": "lomo"} if job.mode == "lomo" else {}
         values |= {"gradient_checkpointing": True} if self.checkpointing else {}
-        values |= {name: size for name, size in (("cp", self.context), ("ep", self.expert)) if size > 1}
-        values |= {"pipeline_schedule": self.schedule} if self.schedule != "1f1b" else {}
-        switches = {
-            "sequence_parallel": self.sequence,
-            "offload_activations": self.offloads_activations,
-            "mlp_tile_size": self.tile_size,
-            "fsdp": self.fsdp,
-            "fsdp_cpu_offload": self.offloads_state,
-        }
-        values |= {name: value for name, value in switches.items() if value}
+        values |= {SHORT_NAMES.get(name, name): value for name, value in self.layout.arguments().items()}
         if self.zero is not None:
             zero = {"stage": self.zero, "reduce_bucket_size": bucket}
             if self.zero == 3:  # so that it keeps no weight gathered for later
@@ -119,24 +127,30 @@ class Choice:
         settings = self.settings(job, bucket)
         nodes = -(-job.gpus // job.gpus_per_node)
         if job.mode == "inference":
-            if self.tensor * self.pipeline > job.gpus_per_node:  # which is more than the server spans
-                sizes = f"tensor_parallel_size={self.tensor}, pipeline_parallel_size={self.pipeline}"
-                if job.quantization:
-                    from oslo.quantization.config import with_quantization
-
-                    fields = with_quantization({}, job.quantization, settings["dtype"])["quantization_config"]
-                    sizes += f", quantization_config={fields}"
-                if job.revision:
-                    sizes += f", revision={job.revision!r}"
-                call = f"from_pretrained_with_parallel({job.model!r}, {sizes}, dtype={settings['dtype']!r})"
-                return f"oslo.AutoModelForCausalLM.{call}  # under torchrun, on {nodes} machines"
-            settings["replicas"] = min(job.gpus, job.gpus_per_node) // (self.tensor * self.pipeline)
-            words = ["oslo", "serve", settings.pop("model"), *_flags(settings)]
-            command = shlex.join(words)
-            return f"{command}  # on each of {nodes} machines" if nodes > 1 else command
+            return self._serving_command(job, settings, nodes)
+        command = ["oslo", "train", "--data", "FILE", *_flags(settings)]
+        if nodes == 1:
+            return shlex.join(command)
         launcher = ["torchrun", "--nnodes", str(nodes), "--nproc-per-node", str(job.gpus_per_node)]
         launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "FIRST_MACHINE:29500", "-m"]
-        return shlex.join([*launcher * (nodes > 1), "oslo", "train", "--data", "FILE", *_flags(settings)])
+        return shlex.join([*launcher, *command])
+
+    def _serving_command(self, job: Workload, settings: dict[str, Any], nodes: int) -> str:
+        ranks = self.layout.replica_size
+        if ranks <= job.gpus_per_node:  # the server spans no more than one machine
+            settings["replicas"] = min(job.gpus, job.gpus_per_node) // ranks
+            command = shlex.join(["oslo", "serve", settings.pop("model"), *_flags(settings)])
+            return f"{command}  # on each of {nodes} machines" if nodes > 1 else command
+        sizes = f"tensor_parallel_size={self.tensor}, pipeline_parallel_size={self.pipeline}"
+        if job.quantization:
+            from oslo.quantization.config import with_quantization
+
+            fields = with_quantization({}, job.quantization, settings["dtype"])["quantization_config"]
+            sizes += f", quantization_config={fields}"
+        if job.revision:
+            sizes += f", revision={job.revision!r}"
+        call = f"from_pretrained_with_parallel({job.model!r}, {sizes}, dtype={settings['dtype']!r})"
+        return f"oslo.AutoModelForCausalLM.{call}  # under torchrun, on {nodes} machines"
 
 
 def _flags(settings: dict[str, Any]) -> list[str]:

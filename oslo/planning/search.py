@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import oslo
-from oslo.modeling import build
-from oslo.modeling.layout import Layout
+from oslo.distributed.layout import Layout
+from oslo.modeling import build, passes
 from oslo.planning.choices import MOST_RANKS_IN_A_BLOCK, Choices, divisors
 from oslo.planning.estimate import Estimate, estimate
 from oslo.planning.job import Choice, Workload
@@ -33,7 +33,7 @@ def outline(model: str, precision: str, quantization: str | None = None, revisio
         raise ValueError(f"oslo cannot plan for a model that is quantized with {method}, which it does not shard.")
     if not isinstance(task_of(whole), CausalLm) or not getattr(whole.config, "is_decoder", True):
         raise ValueError(f"oslo plans for causal language models, and {model} is of type {whole.config.model_type}.")
-    Layout().check_model(whole)
+    passes.check_layout(whole, Layout())
     whole.config.dtype = dtype
     return whole.to(whole.config.dtype)
 

@@ -10,10 +10,11 @@ from oslo.adapters.base import arguments_for_base, options_for_adapter
 from oslo.compat.wrapped import model_in
 from oslo.distributed import startup
 from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.layout import Layout
 from oslo.modeling.adapted_source import checkpoint_behind, has_adapter
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
-from oslo.modeling.layout import Layout
+from oslo.modeling.passes import check_layout
 from oslo.parallel.activations.offload import OffloadingBlock
 from oslo.parallel.activations.tiles import Tiled
 from oslo.quantization.config import is_quantized, with_quantization
@@ -27,22 +28,7 @@ LONGEST = 4096  # tokens in a record, unless the config says
 
 
 def layout_arguments(config: TrainOptions) -> dict[str, Any]:
-    return {
-        "tensor_parallel_size": config.tp_size,
-        "pipeline_parallel_size": config.pp_size,
-        "context_parallel_size": config.cp_size,
-        "expert_parallel_size": config.ep_size,
-        "offload_activations": config.offload_activations,
-        "mlp_tile_size": config.mlp_tile_size,
-        "micro_batch_size": config.pipeline_micro_batch_size,
-        "pipeline_schedule": config.pipeline_schedule,
-        "sequence_parallel": config.sequence_parallel,
-        "seed": config.seed,
-        "fsdp": config.fsdp,
-        "fsdp_shard_size": config.fsdp_shard_size,
-        "fsdp_cpu_offload": config.fsdp_cpu_offload,
-        "fsdp_param_dtype": precision.gathered_dtype(config),
-    }
+    return config.layout.arguments() | {"seed": config.seed, "fsdp_param_dtype": precision.gathered_dtype(config)}
 
 
 def model_arguments(config: TrainOptions) -> dict[str, Any]:
@@ -52,7 +38,7 @@ def model_arguments(config: TrainOptions) -> dict[str, Any]:
 
 
 def check_process_count(config: TrainOptions) -> None:
-    needed = config.tp_size * config.pp_size * config.cp_size * (config.dp_size or 0)
+    needed = config.layout.replica_size * (config.dp_size or 0)
     running = startup.world_size()
     if needed and needed != running:
         with_context = " x cp_size" if config.cp_size > 1 else ""
@@ -79,7 +65,7 @@ def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
     arguments = layout_arguments(config) | model_arguments(config)
     layout = Layout.take_from(arguments)
     model = outline(lambda found: vision.auto_class(config, found)._class_for(found), config.model, arguments)
-    layout.check_model(model)
+    check_layout(model, layout)
     if is_quantized(model.config) and config.peft_type == PeftType.ALL:
         raise ValueError(f"{config.model} is quantized, so only an adapter can be trained. Set peft_type to LoRA.")
     return model

@@ -13,8 +13,8 @@ from torch.utils.data import ConcatDataset
 
 from oslo.checkpoint.hub import without
 from oslo.data.packed import DatasetForCausalLM
+from oslo.distributed.layout import Layout
 from oslo.modeling.downloads import download
-from oslo.modeling.layout import Layout
 from oslo.training import building, vision
 from oslo.training.adapter_config import adapter_config
 from oslo.training.checkpoints import saving
@@ -54,9 +54,9 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     for dataset in data:
         vocabulary.check_all(dataset)
 
-    replica = config.tp_size * config.pp_size * config.cp_size
-    groups_that_fit = max(1, torch.cuda.device_count() // (replica * config.ep_size))
-    ranks = replica * (config.dp_size or groups_that_fit * config.ep_size)
+    layout = config.layout
+    groups_that_fit = max(1, torch.cuda.device_count() // layout.fewest_ranks)
+    ranks = layout.replica_size * config.dp_size if config.dp_size else layout.fewest_ranks * groups_that_fit
     if is_launched() or ranks == 1:
         _train(config, tokenizer, data, resume_from)
     else:

@@ -4,10 +4,12 @@ import datetime
 import json
 import os
 import warnings
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from oslo.distributed.layout import SHORT_NAMES, Layout, PipelineSchedule, reworded
 from oslo.settings import Quantization, Settings, Text, read_mapping, setting
 from oslo.training import ds_config as deepspeed
 from oslo.training.presets import PeftType, preset_for
@@ -16,15 +18,21 @@ Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstanc
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Schedule = Literal["linear", "cosine", "constant"]
 
+# The config's field for each of the layout's that it sets.
+LAYOUT_FIELDS = {
+    **{name: f"{short}_size" for name, short in SHORT_NAMES.items()},
+    "micro_batch_size": "pipeline_micro_batch_size",
+    **{name: name for name in ("pipeline_schedule", "sequence_parallel", "offload_activations", "mlp_tile_size")},
+    **{name: name for name in ("fsdp", "fsdp_shard_size", "fsdp_cpu_offload")},
+}
+_WORDS = LAYOUT_FIELDS | {"fsdp=True": "fsdp", "DeepSpeed": "ds_config", "the number of replicas": "dp_size"}
+
 
 class TrainOptions(Settings):
     """A step takes `train_micro_batch_size x gradient_accumulation_steps x dp_size` records: the global batch."""
 
     aliases: ClassVar = {
-        **dict.fromkeys(("tensor_parallel_size", "tp"), "tp_size"),
-        **dict.fromkeys(("pipeline_parallel_size", "pp"), "pp_size"),
-        **dict.fromkeys(("context_parallel_size", "cp"), "cp_size"),
-        **dict.fromkeys(("expert_parallel_size", "ep"), "ep_size"),
+        **{alias: LAYOUT_FIELDS[name] for name, short in SHORT_NAMES.items() for alias in (name, short)},
         "dp": "dp_size",
         "epoch": "train_epochs",
         "batch_size": "train_micro_batch_size",
@@ -58,7 +66,7 @@ class TrainOptions(Settings):
     ep_size: PositiveInt = setting(1, "replicas that divide the experts; a factor of dp_size")
     dp_size: PositiveInt | None = setting(None, "replicas; by default as many as there are processes or GPUs for")
     pipeline_micro_batch_size: PositiveInt = setting(1, "rows that go through a stage at once")
-    pipeline_schedule: Literal["1f1b", "interleaved", "zero_bubble"] = setting("1f1b", "of the stages")
+    pipeline_schedule: PipelineSchedule = setting("1f1b", "of the stages")
     sequence_parallel: bool = setting(False, "tensor ranks divide the tokens too")
     fsdp: bool = setting(False, "FSDP2 spreads weights, gradients and optimizer state over the replicas")
     fsdp_shard_size: PositiveInt | None = setting(None, "replicas that share one copy of them; by default all")
@@ -133,9 +141,8 @@ class TrainOptions(Settings):
     @model_validator(mode="after")
     def _settle(self) -> Self:
         self._fill_defaults()
-        self._check_engine()
-        self._check_fsdp()
-        self._check_expert_ranks()
+        self._settle_engine()
+        self._check_layout()
         self._check_virtual_tokens()
         self._advise()
         return self
@@ -168,11 +175,9 @@ class TrainOptions(Settings):
         if "learning_rate" not in self.model_fields_set:
             vars(self)["learning_rate"] = 2e-5 if self.peft_type == PeftType.ALL else 2e-4
 
-    def _check_engine(self) -> None:
+    def _settle_engine(self) -> None:
         settings = deepspeed.engine_settings(self.ds_config)
         deepspeed.section(self.ds_config, "monitor_config")
-        if deepspeed.zero_stage(settings) == 3 and self.pp_size > 1:
-            raise ValueError("ZeRO stage 3 does not work with pipeline stages. Use stage 0, 1 or 2, or pp_size=1.")
         if self.precision != "auto" and deepspeed.precision(settings) not in (None, self.precision):
             raise ValueError(f"precision is {self.precision}, but ds_config says {deepspeed.precision(settings)}.")
         for key, name in (
@@ -190,39 +195,32 @@ class TrainOptions(Settings):
             vars(self)["max_grad_norm"] = 0.0
         if self.optimizer != "adamw" and "optimizer" in settings:
             raise ValueError(f"optimizer is {self.optimizer}, and ds_config has one too. Leave one of them out.")
+        if self.optimizer == "muon" and settings:
+            raise ValueError("Muon needs whole matrices, and DeepSpeed flattens them. Use fsdp in place of ds_config.")
+        if self.async_save and settings:
+            raise ValueError("async_save does not work with ds_config, since DeepSpeed writes its own state. Use fsdp.")
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**{name: getattr(self, field) for name, field in LAYOUT_FIELDS.items()})
+
+    def _check_layout(self) -> None:
+        settings = deepspeed.engine_settings(self.ds_config)
+        with reworded(_WORDS):
+            self.layout.check(self.dp_size, deepspeed.zero_stage(settings) if settings else None)
         if self.optimizer.endswith("lomo"):
             self.check_for_lomo(self.pp_size)
 
-    def _check_fsdp(self) -> None:
-        has_deepspeed = bool(deepspeed.engine_settings(self.ds_config))
-        if self.fsdp and has_deepspeed:
-            raise ValueError("fsdp and ds_config both shard the replicas' state. Leave one of them out.")
-        if self.optimizer == "muon" and has_deepspeed:
-            raise ValueError("Muon needs whole matrices, and DeepSpeed flattens them. Use fsdp in place of ds_config.")
-        if self.async_save and has_deepspeed:
-            raise ValueError("async_save does not work with ds_config, since DeepSpeed writes its own state. Use fsdp.")
-        for name in ("fsdp_shard_size", "fsdp_cpu_offload"):
-            if getattr(self, name) and not self.fsdp:
-                raise ValueError(f"{name} is an option of FSDP2. Set fsdp as well.")
-        if self.dp_size and self.dp_size % (self.fsdp_shard_size or 1):
-            raise ValueError(f"fsdp_shard_size={self.fsdp_shard_size} must divide dp_size={self.dp_size}.")
-
-    def _check_expert_ranks(self) -> None:
-        if self.dp_size and self.dp_size % self.ep_size:
-            raise ValueError(f"ep_size={self.ep_size} must divide dp_size={self.dp_size}.")
-        if self.ep_size > 1 and deepspeed.engine_settings(self.ds_config):
-            raise ValueError("DeepSpeed would mix different experts. With ep_size, use fsdp in place of ds_config.")
-
     def check_for_lomo(self, stages: int) -> None:
+        """`stages` are the model's, which may have been built without the config."""
+        with reworded(_WORDS):
+            replace(self.layout, pipeline_parallel_size=stages).check(has_lomo=True)
+        offloading = deepspeed.section(self.ds_config, "zero_optimization", "offload_param")
+        has_fp16 = "fp16" in (self.precision, deepspeed.precision(self.ds_config))
         obstacles = {
-            "pipeline stages, which add up gradients over micro-batches. Use tp_size": stages > 1,
-            "fsdp. Use ZeRO stage 3 in ds_config": self.fsdp,
-            "ep_size. Use tp_size, which divides the experts too": self.ep_size > 1,
             "gradient accumulation. Raise the batch size instead": self.gradient_accumulation_steps > 1,
-            "fp16, whose overflow would show too late. Use bf16": "fp16"
-            in (self.precision, deepspeed.precision(self.ds_config)),
-            "offload to NVMe": deepspeed.section(self.ds_config, "zero_optimization", "offload_param").get("device")
-            == "nvme",
+            "fp16, whose overflow would show too late. Use bf16": has_fp16,
+            "offload to NVMe": offloading.get("device") == "nvme",
         }
         if obstacle := next((text for text, is_there in obstacles.items() if is_there), None):
             raise ValueError(f"LOMO stores no gradient, so it does not work with {obstacle}.")

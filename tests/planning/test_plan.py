@@ -10,13 +10,12 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from benchmarks.rehearsal import rehearse
 from oslo.cli import main, make_parser
 from oslo.cli.fields import given_fields
-from oslo.modeling.layout import Layout
 from oslo.planning import search
 from oslo.planning.estimate import stages_of
 from oslo.planning.job import Choice, Workload
-from oslo.planning.rehearsal import rehearse
 from oslo.planning.simulation import as_rank, on_shapes
 from oslo.serving import DeployConfig
 from oslo.training import TrainConfig
@@ -153,8 +152,7 @@ def planned_and_rehearsed(folder, choice, stage):
         plan = stages_of(planner.profiler, job, choice)[stage]
         expected, slice_ = (plan.parameter_bytes, plan.traffic()), planner.profiler.fullest_rank(choice.tensor)
     rank = stage * ranks // choice.pipeline + slice_
-    layout = Layout(choice.tensor, choice.pipeline, pipeline_schedule=choice.schedule)
-    found = rehearse(search.outline(folder, "bf16"), layout, rank, ranks, 3, 32, choice.checkpointing)
+    found = rehearse(search.outline(folder, "bf16"), choice.layout, rank, ranks, 3, 32, choice.checkpointing)
     return (found.parameter_bytes, found.sent), (expected[0], expected[1].tensor + expected[1].pipeline)
 
 

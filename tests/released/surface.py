@@ -18,10 +18,10 @@ import pydantic
 import oslo
 from oslo.adapters.model import AdaptedModel
 from oslo.cli import make_parser
+from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
 from oslo.families import verified
 from oslo.modeling.deployed import DeployedModel
-from oslo.modeling.layout import Layout
 from oslo.serving import DeployConfig, protocol
 from oslo.serving.app import Api
 

@@ -5,7 +5,9 @@ from pathlib import Path
 import peft
 import pytest
 
+from oslo.distributed.layout import Layout
 from oslo.training import PRESETS, PeftType, TrainConfig
+from oslo.training.options import LAYOUT_FIELDS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -122,3 +124,26 @@ def test_a_bad_file_is_named(tmp_path, content, words):
 def test_a_config_and_the_commands_load_no_torch():
     code = "import sys, oslo.cli, oslo.training; oslo.training.TrainConfig(); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("fields", "use", "in_python", "in_a_config"),
+    [
+        ({"fsdp_shard_size": 2}, {}, "Pass fsdp=True as well", "Pass fsdp as well"),
+        (
+            {"pp": 2, "ds_config": {"zero_optimization": {"stage": 3}}},
+            {"zero_stage": 3},
+            "_parallel_size=1",
+            "pp_size=1",
+        ),
+        ({"fsdp": True, "ds_config": {"bf16": {}}}, {"zero_stage": 0}, "True and DeepSpeed", "fsdp and ds_config"),
+        ({"fsdp": True, "fsdp_shard_size": 2, "dp": 3}, {"replicas": 3}, "the number of replicas", "divide dp_size"),
+        ({"pp": 2, "optimizer": "lomo"}, {"has_lomo": True}, "Use tensor_parallel_size", "Use tp_size"),
+    ],
+)
+def test_a_conflict_is_told_in_the_callers_words(fields, use, in_python, in_a_config):
+    with pytest.raises(ValueError, match=in_a_config):
+        TrainConfig.from_values(fields)
+    named = TrainConfig.renamed(fields)
+    with pytest.raises(ValueError, match=in_python):
+        Layout(**{name: named[field] for name, field in LAYOUT_FIELDS.items() if field in named}).check(**use)

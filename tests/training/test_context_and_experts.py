@@ -63,7 +63,7 @@ def test_the_command_leaves_the_model_that_one_process_does(ranks, tmp_path, fla
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"ep_size": 2, "dp_size": 3}, "ep_size=2 must divide dp_size=3"),
+        ({"ep_size": 2, "dp_size": 3}, "ep_size=2 must divide dp_size, which is 3"),
         ({"ep_size": 2, "ds_config": zero(1)}, "use fsdp in place of ds_config"),
         ({"ep_size": 2, "optimizer": "lomo"}, "does not work with ep_size"),
     ],

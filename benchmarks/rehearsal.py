@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from oslo.distributed.layout import Layout
 from oslo.modeling import passes
-from oslo.modeling.layout import Layout
 from oslo.modeling.step import forward_backward
 from oslo.planning.ledger import Ledger
 from oslo.planning.simulation import as_rank, on_shapes
