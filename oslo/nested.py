@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from transformers.utils import ModelOutput
 
-def tensors_in(nested: Any) -> Iterator[Tensor]:
+
+def tensors_in(nested: object) -> Iterator[Tensor]:
     """Every tensor in the dicts, lists and tuples, at any depth."""
     if isinstance(nested, Tensor):
         yield nested
@@ -31,3 +34,8 @@ def to_device(nested: Any, device: torch.device | str | int) -> Any:
     if isinstance(nested, list | tuple):
         return getattr(type(nested), "_make", type(nested))(to_device(value, device) for value in nested)
     return nested
+
+
+def edited(output: "ModelOutput", **changes: object) -> "ModelOutput":
+    """A copy of the output with some fields changed. `ModelOutput` cannot delete a key, and appends new ones last."""
+    return type(output)(**{**output, **changes})

@@ -29,7 +29,7 @@ class Axis:
     def size(self) -> int:
         return len(self.ranks)
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __reduce__(self) -> Any:

@@ -45,7 +45,7 @@ def all_gather_among(x: Tensor, axis: Axis, absent: Collection[int]) -> Tensor:
     return gathered
 
 
-def all_gather_objects(value: Any, axis: Axis) -> list[Any]:
+def all_gather_objects(value: object, axis: Axis) -> list[Any]:
     """Every rank's picklable value, in the order of the axis."""
     values = [value] * axis.size
     if axis.size > 1:

@@ -3,6 +3,7 @@
 import math
 import os
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Self
 
@@ -40,6 +41,17 @@ def check_process_count(tensor_size: int, pipeline_size: int, context_size: int 
 def rank_grid(ranks: int, tensor_size: int, pipeline_size: int, context_size: int = 1) -> torch.Tensor:
     """Each rank's number, in a tensor of shape (pipeline, data, context, tensor)."""
     return torch.arange(ranks, device="cpu").view(pipeline_size, -1, context_size, tensor_size)
+
+
+def _getters(
+    axis: str,
+) -> tuple[Callable[["Mesh"], dist.ProcessGroup], Callable[["Mesh"], int], Callable[["Mesh"], int]]:
+    """Megatron's three methods for an axis of `Mesh`: its group, this rank's place in it, and its size."""
+    return (
+        lambda self: getattr(self, axis).group,
+        lambda self: getattr(self, axis).rank,
+        lambda self: getattr(self, axis).size,
+    )
 
 
 class Mesh:
@@ -124,66 +136,12 @@ class Mesh:
         """Whether this rank is the one of `holders` that answers for the shard's elements."""
         return shard.is_primary and (shard.is_expert or self.expert.rank == 0)
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __reduce__(self) -> Any:
         self.world.__reduce__()  # which refuses a mesh that spans ranks
         return Mesh.create, (1, 1, self.timeout)
-
-    def get_data_parallel_group(self) -> dist.ProcessGroup:
-        return self.data.group
-
-    def get_data_parallel_rank(self) -> int:
-        return self.data.rank
-
-    def get_data_parallel_world_size(self) -> int:
-        return self.data.size
-
-    def get_tensor_parallel_group(self) -> dist.ProcessGroup:
-        return self.tensor.group
-
-    def get_tensor_parallel_rank(self) -> int:
-        return self.tensor.rank
-
-    def get_tensor_parallel_world_size(self) -> int:
-        return self.tensor.size
-
-    def get_pipeline_parallel_group(self) -> dist.ProcessGroup:
-        return self.pipeline.group
-
-    def get_pipeline_parallel_rank(self) -> int:
-        return self.pipeline.rank
-
-    def get_pipeline_parallel_world_size(self) -> int:
-        return self.pipeline.size
-
-    def get_context_parallel_group(self) -> dist.ProcessGroup:
-        return self.context.group
-
-    def get_context_parallel_rank(self) -> int:
-        return self.context.rank
-
-    def get_context_parallel_world_size(self) -> int:
-        return self.context.size
-
-    def get_expert_parallel_group(self) -> dist.ProcessGroup:
-        return self.expert.group
-
-    def get_expert_parallel_rank(self) -> int:
-        return self.expert.rank
-
-    def get_expert_parallel_world_size(self) -> int:
-        return self.expert.size
-
-    def get_model_parallel_group(self) -> dist.ProcessGroup:
-        return self.model.group
-
-    def get_model_parallel_rank(self) -> int:
-        return self.model.rank
-
-    def get_model_parallel_world_size(self) -> int:
-        return self.model.size
 
     def is_pipeline_first_stage(self) -> bool:
         return self.pipeline.rank == 0
@@ -191,16 +149,16 @@ class Mesh:
     def is_pipeline_last_stage(self) -> bool:
         return self.pipeline.rank == self.pipeline.size - 1
 
+    get_data_parallel_group, get_data_parallel_rank, get_data_parallel_world_size = _getters("data")
+    get_tensor_parallel_group, get_tensor_parallel_rank, get_tensor_parallel_world_size = _getters("tensor")
+    get_pipeline_parallel_group, get_pipeline_parallel_rank, get_pipeline_parallel_world_size = _getters("pipeline")
+    get_context_parallel_group, get_context_parallel_rank, get_context_parallel_world_size = _getters("context")
+    get_expert_parallel_group, get_expert_parallel_rank, get_expert_parallel_world_size = _getters("expert")
+    get_model_parallel_group, get_model_parallel_rank, get_model_parallel_world_size = _getters("model")
     # The ranks over which DeepSpeed averages gradients, and ZeRO partitions.
-
-    def get_sequence_data_parallel_group(self) -> dist.ProcessGroup:
-        return self.gradient.group
-
-    def get_sequence_data_parallel_rank(self) -> int:
-        return self.gradient.rank
-
-    def get_sequence_data_parallel_world_size(self) -> int:
-        return self.gradient.size
+    get_sequence_data_parallel_group, get_sequence_data_parallel_rank, get_sequence_data_parallel_world_size = _getters(
+        "gradient"
+    )
 
     # DeepSpeed's names for the same things.
     get_tensor_model_parallel_group = get_tensor_parallel_group
@@ -257,8 +215,10 @@ def host_mesh(mesh: Mesh) -> Mesh:
 
 
 # Both are by the default process group, so that they end with it.
-_meshes: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Mesh]] = weakref.WeakKeyDictionary()
-_default_data_axis: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup | None, dict[tuple[int | timedelta, ...], Mesh]] = (
+    weakref.WeakKeyDictionary()
+)
+_default_data_axis: weakref.WeakKeyDictionary[dist.ProcessGroup | None, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 def data_parallel_place() -> tuple[int, int]:

@@ -1,9 +1,10 @@
 """Forward and backward in one call, the same at every layout."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oslo import call_context
 from oslo.compat.wrapped import model_in
@@ -15,7 +16,7 @@ from oslo.runtime.scoring import LossFunction
 
 
 def forward_backward(
-    wrapped: Any,
+    wrapped: nn.Module,
     *,
     loss_fn: LossFunction | None = None,
     mean_over: Literal["tokens", "rows"] | None = None,
@@ -57,7 +58,7 @@ def forward_backward(
     with engine.calling(), call_context.using(backward_follows=True):
         result = wrapped(**batch)
 
-    def backward(output: Any) -> Tensor:
+    def backward(output: Mapping[str, Tensor]) -> Tensor:
         loss = _loss_of(output)
         engine.backward(loss * loss_weight, scaler)
         return loss.detach()
@@ -73,7 +74,7 @@ def forward_backward(
     return torch.stack(losses).sum()
 
 
-def _loss_of(output: Any) -> Tensor:
+def _loss_of(output: Mapping[str, Tensor]) -> Tensor:
     """transformers' `loss` includes any other that an output has, but for that of a multiple-choice head."""
     names = [name for name in DoubleHeads.labels.values() if output.get(name) is not None]
     if not names:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 
 from oslo.call_context import Batch
 from oslo.compat.torch_private import assert_on_device
@@ -20,7 +20,7 @@ from oslo.nested import tensors_in
 from oslo.runtime import refusals
 from oslo.runtime.checksum import checksum, is_compared_on_device, outline_checksum
 from oslo.runtime.losses import router_loss
-from oslo.runtime.state import Placement
+from oslo.runtime.state import ParallelModel, Placement
 
 _NO_OPINION = -1  # of a rank that does not hold what the question is about
 _EMBEDDINGS = "inputs_embeds"
@@ -61,10 +61,10 @@ def _has_made_up_embeddings(placement: Placement) -> bool:
 
 
 def _own_facts(
-    model: PreTrainedModel, batch: Batch, trains_stages: bool, needs_seed: bool, is_generating: bool
+    model: ParallelModel, batch: Batch, trains_stages: bool, needs_seed: bool, is_generating: bool
 ) -> _Facts:
-    placement: Placement = model._placement
-    tied_layer = placement.stage.tied_layer if trains_stages and placement.stage is not None else None
+    placement = model._placed()
+    tied_weight = placement.stage.tied_weight if trains_stages and placement.stage is not None else None
     has_trained_weights = any(parameter.requires_grad for parameter in model.parameters())
     inputs = [value for value in batch.values() if isinstance(value, Tensor)]
     embeddings, others = _compared_tensors(placement, batch)
@@ -75,7 +75,7 @@ def _own_facts(
         embeddings=_NO_OPINION if _has_made_up_embeddings(placement) else _on_host(embeddings),
         has_trained_weights=has_trained_weights,
         inputs_need_gradients=trains_stages and any(value.requires_grad for value in inputs),
-        trains_tied_weight=_NO_OPINION if tied_layer is None else tied_layer.weight.requires_grad,
+        trains_tied_weight=_NO_OPINION if tied_weight is None else tied_weight.requires_grad,
         took_step=placement.took_step if has_trained_weights and placement.took_step is not None else _NO_OPINION,
         micro_batch_size=placement.micro_batch_size if trains_stages else 0,
         is_training=model.training,
@@ -85,7 +85,7 @@ def _own_facts(
 
 @torch.compiler.disable
 def agree(
-    model: PreTrainedModel,
+    model: ParallelModel,
     batch: Batch,
     *,
     trains_stages: bool = False,
@@ -97,7 +97,7 @@ def agree(
     Returns:
         With `needs_seed`, a seed that the first rank has drawn.
     """
-    placement: Placement = model._placement
+    placement = model._placed()
     mesh = placement.mesh
     fault = refusals.fault_in_modules(model) if placement.is_sharded else None
     own = _own_facts(model, batch, trains_stages, needs_seed, is_generating)
@@ -158,12 +158,12 @@ def _resting_ranks(mesh: Mesh, ranks: list[_Facts]) -> frozenset[int]:
 
 
 @contextmanager
-def agreeing_with_expert_ranks(model: PreTrainedModel, batch: Batch, has_loss: bool) -> Iterator[None]:
+def agreeing_with_expert_ranks(model: ParallelModel, batch: Batch, has_loss: bool) -> Iterator[None]:
     """Surrounds a replica's own checks of a call, and raises on all its expert ranks if any would not join the others.
 
     Each pass through a block is an all-to-all between them, so they must make the same passes.
     """
-    placement: Placement = model._placement
+    placement = model._placed()
     axis = placement.mesh.expert
     fault = None
     try:

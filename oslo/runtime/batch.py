@@ -31,7 +31,7 @@ def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     return dict(**dict(zip(names, args, strict=False)), **kwargs)
 
 
-def to_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def to_device(batch: Batch, device: torch.device) -> dict[str, Any]:
     """Moves the arguments that are tensors. The host does not wait for the copies."""
     return {name: upload(value, device) if isinstance(value, Tensor) else value for name, value in batch.items()}
 
@@ -94,7 +94,7 @@ def check_indices(batch: Batch, tokens: int | None, classes: dict[str, int]) -> 
             raise IndexError(f"{name} contains {wrong[0].item()}, but this model takes only 0 to {count - 1}.")
 
 
-def _row_dim(name: str, value: Any, batch: Batch) -> int | None:
+def _row_dim(name: str, value: object, batch: Batch) -> int | None:
     """The dimension of an argument that has an entry for each row of the batch, if any has."""
     if not isinstance(value, Tensor) or not value.ndim or name in _NOT_BY_ROW:
         return None
@@ -137,5 +137,5 @@ def blank_row(batch: Batch) -> dict[str, Any]:
     return row | {name: torch.zeros_like(main[:1]) for name, value in batch.items() if value is main}
 
 
-def _holds_data(value: Any) -> bool:
+def _holds_data(value: object) -> bool:
     return isinstance(value, Tensor | Cache | Mapping)

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
@@ -17,26 +16,26 @@ from oslo.kernels import native
 from oslo.parallel.data import detect
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp import FsdpEngine
-from oslo.parallel.pipeline import schedules
 from oslo.parallel.pipeline.gpipe import WholeBatch
 from oslo.parallel.pipeline.one_f_one_b import MicroBatches, check_last_loop_ended
 from oslo.parallel.pipeline.stage import Stage
+from oslo.parallel.pipeline.two_chunks import pending_loss
 from oslo.runtime import batch as batches
 from oslo.runtime import optimizer_steps, refusals, split_rows
 from oslo.runtime.agreement import agree, agreeing_with_expert_ranks
 from oslo.runtime.scoring import Scorer
 from oslo.runtime.staged import StagedCall
-from oslo.runtime.state import Placement
+from oslo.runtime.state import ParallelModel, Placement
 
 
 class Call:
     """Made by the model's `forward` for each call. It checks the batch, picks the engine, and runs any stages."""
 
-    def __init__(self, model: PreTrainedModel, forward: Callable[..., Any], batch: dict[str, Any]) -> None:
+    def __init__(self, model: ParallelModel, forward: Callable[..., ModelOutput], batch: dict[str, Any]) -> None:
         """`forward` is transformers' own, bound to the model. `batch` has the call's arguments by name."""
         context = call_context.current
         self._model = model
-        self._placement: Placement | None = model._placement
+        self._placement = model._placement
         self._is_generating = context.generating_model is model
         self._backward_follows = context.backward_follows
         self._returns_whole_batch = context.returns_whole_batch and not context.backward_follows
@@ -127,7 +126,7 @@ class Call:
         return Engine(self._model)
 
     def _run_stages(self, stage: Stage, engine: Engine, trains: bool) -> Any:
-        call = StagedCall(self._model, self._scorer, engine, self._batch, self._dropout_stream)
+        call = StagedCall(self._model, stage, self._scorer, engine, self._batch, self._dropout_stream)
         if trains and self._scorer.needs_whole_batch:
             output = WholeBatch(self._model, stage, call.micro_batches(), engine, call.loss_of_whole_batch).run()
             if self._backward_follows or self._returns_whole_batch:
@@ -138,10 +137,12 @@ class Call:
             with torch.set_grad_enabled(trains):
                 work = call.micro_batches()
                 return self._finish(call.without_fillers(WholeBatch(self._model, stage, work, engine).run()))
-        if trains:
-            work = call.micro_batches()
-            return schedules.train(self._model, stage, work, engine, self._returns_tuple)
-        return self._finish(call.infer())
+        if not trains:
+            return self._finish(call.infer())
+        work = call.micro_batches()
+        if stage.schedule == "1f1b":
+            return MicroBatches.scheduled(stage, work, engine, self._returns_tuple)
+        return {"loss": pending_loss(self._model, stage, work, engine)}
 
     def _finish(self, output: Any) -> Any:
         return output.to_tuple() if self._returns_tuple and isinstance(output, ModelOutput) else output

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from transformers import Cache
 
+from oslo.call_context import Batch
 from oslo.runtime.state import Placement
 
 
-def is_static_decoding(placement: Placement | None, kwargs: dict[str, Any]) -> bool:
+def is_static_decoding(placement: Placement | None, kwargs: Batch) -> bool:
     """Whether the call computes logits over a static cache, with no stages to wait for and no weights to gather."""
     has_loss = kwargs.get("labels") is not None or "loss_fn" in kwargs or "output_logits" in kwargs
     if torch.is_grad_enabled() or has_loss or kwargs.get("output_attentions"):
@@ -23,9 +24,7 @@ def is_static_decoding(placement: Placement | None, kwargs: dict[str, Any]) -> b
     return any(isinstance(value, Cache) and value.is_compileable for value in kwargs.values())
 
 
-def decode_step(
-    placement: Placement | None, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def decode_step(placement: Placement | None, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Batch) -> Any:
     """Runs transformers' own `forward`. Tensor ranks' all-reduces become a part of the graph."""
     if placement is None or placement.guard is None:
         return forward(*args, **kwargs)

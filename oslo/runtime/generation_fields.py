@@ -1,10 +1,12 @@
 """The fields of transformers' `GenerationConfig` that oslo knows. On a sharded model, any other must be left unset."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig
 from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
+
+from oslo.call_context import Batch
+from oslo.runtime.state import ParallelModel
 
 HONOURED = """
     max_length max_new_tokens min_length min_new_tokens early_stopping max_time stop_strings
@@ -30,7 +32,7 @@ _CACHES = ("dynamic", "offloaded", *ALL_STATIC_CACHE_IMPLEMENTATIONS)
 _CALL_UNEVENLY = ("guidance_scale", "prefill_chunk_size", "token_healing", "assistant_early_exit")
 
 
-def _settings(model: PreTrainedModel, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(model: ParallelModel, arguments: Batch) -> dict[str, Any]:
     """The fields that are set: by the arguments, or else by the given config, or else by the model's.
 
     A checkpoint's config may have entries that are no fields, which transformers does not read.
@@ -51,7 +53,7 @@ def _settings(model: PreTrainedModel, arguments: Mapping[str, Any]) -> dict[str,
     return settings
 
 
-def check_generation(model: PreTrainedModel, arguments: Mapping[str, Any], replicas_move_together: bool) -> None:
+def check_generation(model: ParallelModel, arguments: Batch, replicas_move_together: bool) -> None:
     """Raises if `generate` could give other tokens than in one process.
 
     Args:
@@ -68,17 +70,17 @@ def check_generation(model: PreTrainedModel, arguments: Mapping[str, Any], repli
                 f"experts. Pass {name}=None, or use tensor ranks or stages."
             )
 
-    mesh = model.mpu
+    placement = model._placed()
     cache = settings.get("cache_implementation", "dynamic")
     if cache not in _CACHES:
         raise ValueError(f'generate does not take cache_implementation="{cache}" at this layout. Leave it out.')
     is_static = cache in ALL_STATIC_CACHE_IMPLEMENTATIONS and cache != "hybrid"  # which `generate` ignores
-    if is_static and "prefill_chunk_size" in settings and mesh.model.size > 1:
+    if is_static and "prefill_chunk_size" in settings and placement.mesh.model.size > 1:
         raise ValueError(
             "With prefill_chunk_size, transformers makes a static cache for the whole model's heads and blocks. Leave "
             "that or cache_implementation out."
         )
-    stage = model._placement.stage
+    stage = placement.stage
     early_exit = settings.get("assistant_early_exit")
     if stage is not None and early_exit is not None and early_exit <= stage.chunks[-1].start:
         raise ValueError(

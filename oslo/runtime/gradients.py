@@ -11,12 +11,11 @@ import struct
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
 
 from oslo.compat import call_stack
 from oslo.compat.tags import Function, Tag, add_tag, name_of, new_tensors, remove_tag, tag_of
@@ -32,6 +31,9 @@ from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_weights import stored_part
 
+if TYPE_CHECKING:
+    from oslo.runtime.state import ParallelModel
+
 _PATIENCE = 30.0  # seconds that a rank which scales its gradients waits for the other replicas to do so
 _NORMS = ("linalg_vector_norm", "_foreach_norm")  # the two ways in which `get_total_norm` measures tensors
 _SCALINGS = frozenset({"mul", "multiply", "div", "divide", "truediv", "true_divide", "rmul", "imul", "itruediv"})
@@ -46,7 +48,7 @@ class Gradients:
         was_measured: whether unknown code has reduced a gradient to a number, and no factor has been compared since.
     """
 
-    def __init__(self, model: PreTrainedModel, mesh: Mesh) -> None:
+    def __init__(self, model: "ParallelModel", mesh: Mesh) -> None:
         self._model = model
         self._mesh = mesh
         self._shards: dict[nn.Parameter, Shard] = {}
@@ -54,7 +56,7 @@ class Gradients:
         self.was_measured = False
         self.is_split = mesh.holders.size > 1
 
-    def after_base_model(self, base_model: nn.Module, args: object, output: Any) -> None:
+    def after_base_model(self, base_model: nn.Module, args: object, output: object) -> None:
         """A forward hook. Code that calls the base model passes by the model, and so by its engine."""
         Engine(self._model).watch_backward(output)
 

@@ -10,23 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from oslo.call_context import Batch
 from oslo.families.vision import GRID, PIXELS, blocks_that_get_images, image_modules, vision_of
+from oslo.nested import edited
 from oslo.parallel.data.ddp import DdpEngine
 from oslo.parallel.data.idle import no_gradient
 from oslo.runtime.batch import media_beside_text
-from oslo.runtime.losses.lm_loss import edited
-from oslo.runtime.state import Placement
+from oslo.runtime.state import ParallelModel, Placement
 
 _TOWER_OUTPUTS = "image_outputs"  # a field of the model's output
 _ENCODED = "mm_encoder_outputs"  # an argument: the tower's outputs, as `generate` passes them
 
 
-def check(model: PreTrainedModel, batch: Batch, splits_tokens: bool) -> None:
+def check(model: ParallelModel, batch: Batch, splits_tokens: bool) -> None:
     """Raises if the layout cannot take the batch's images, video or audio."""
-    stage = model._placement.stage
+    stage = model._placed().stage
     media = media_beside_text(batch)
     if media is None:
         return
@@ -58,7 +58,7 @@ def for_this_stage(placement: Placement, arguments: dict[str, Any]) -> dict[str,
     return {name: value for name, value in arguments.items() if name != PIXELS}
 
 
-def deal(model: PreTrainedModel, batch: Batch, micro_batches: list[dict[str, Any]]) -> None:
+def deal(model: ParallelModel, batch: Batch, micro_batches: list[dict[str, Any]]) -> None:
     """Gives each micro-batch the images whose tokens are in its rows. They come in the order of those tokens."""
     pixels, grid = batch.get(PIXELS), batch.get(GRID)
     if pixels is None or vision_of(model.config) is None:
@@ -81,15 +81,15 @@ def deal(model: PreTrainedModel, batch: Batch, micro_batches: list[dict[str, Any
             micro[GRID] = grid[edges.index(start) : edges.index(stop)]
 
 
-def with_tower_in_place(model: PreTrainedModel, forward: Callable[..., Any]) -> Callable[..., Any]:
+def with_tower_in_place(model: ParallelModel, forward: Callable[..., ModelOutput]) -> Callable[..., ModelOutput]:
     """transformers' `forward`, which then runs the tower only where it is, and leaves no replica without gradients."""
     if model._placement is None or vision_of(model.config) is None:
         return forward
     return partial(_forward, model, forward)
 
 
-def _forward(model: PreTrainedModel, forward: Callable[..., Any], /, **inputs: Any) -> Any:
-    placement: Placement = model._placement
+def _forward(model: ParallelModel, forward: Callable[..., ModelOutput], /, **inputs: Any) -> ModelOutput:
+    placement = model._placed()
     stage = placement.stage
     has_tower = stage is None or 0 in stage.boundary.computed
     if not has_tower:
@@ -107,7 +107,7 @@ def _forward(model: PreTrainedModel, forward: Callable[..., Any], /, **inputs: A
     return output
 
 
-def _awaited_parameters(model: PreTrainedModel, placement: Placement) -> list[nn.Parameter]:
+def _awaited_parameters(model: ParallelModel, placement: Placement) -> list[nn.Parameter]:
     """The image path's trained parameters, if other replicas will wait for this one's gradients of them.
 
     A replica's rows may have no image, and some towers never use their last block.
@@ -122,7 +122,7 @@ def _awaited_parameters(model: PreTrainedModel, placement: Placement) -> list[nn
     ]
 
 
-def _depend_on(anchor: Tensor, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def _depend_on(anchor: Tensor, _: nn.Module, args: object, kwargs: Batch) -> tuple[object, Batch]:
     embeddings = kwargs["inputs_embeds"]
     return args, {**kwargs, "inputs_embeds": embeddings + anchor.to(embeddings)}
 

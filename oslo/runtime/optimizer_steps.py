@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from oslo.parallel.optimizers import check_optimizer
 from oslo.parallel.tensor import exposure
+from oslo.runtime.state import ParallelModel
 
 _IS_REPLACED = "_oslo_is_replaced"  # the attribute that marks a parameter whose slice has taken its place
 
@@ -19,15 +20,15 @@ class _Checked(NamedTuple):
     """What is known of an optimizer, for as long as it has these many parameters."""
 
     parameters: int
-    models: weakref.WeakSet[Any]
+    models: weakref.WeakSet[ParallelModel]
 
 
-_watched: weakref.WeakSet[Any] = weakref.WeakSet()
+_watched: weakref.WeakSet[ParallelModel] = weakref.WeakSet()
 _checked: weakref.WeakKeyDictionary[Optimizer, _Checked] = weakref.WeakKeyDictionary()
 
 
 @torch.compiler.disable
-def watch(model: nn.Module) -> None:
+def watch(model: ParallelModel) -> None:
     if model not in _watched:
         _watched.add(model)
         _checked.clear()
@@ -52,7 +53,7 @@ def _parameters_of(model: nn.Module) -> Iterator[nn.Parameter]:
         yield from child.parameters()
 
 
-def _models_of(optimizer: Optimizer) -> Iterable[Any]:
+def _models_of(optimizer: Optimizer) -> Iterable[ParallelModel]:
     """The watched models that the optimizer updates. Raises if it would do so wrongly."""
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if optimizer not in _checked or _checked[optimizer].parameters != count:
@@ -67,15 +68,18 @@ def _models_of(optimizer: Optimizer) -> Iterable[Any]:
 
 
 @torch.compiler.disable
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for model in _models_of(optimizer):
-        model._placement.took_step = True
+        placement = model._placed()
+        placement.took_step = True
         exposure.hide_tags()
-        model._placement.gradients.untag()  # or the optimizer's state would inherit the tags
+        if placement.gradients is not None:
+            placement.gradients.untag()  # or the optimizer's state would inherit the tags
 
 
 @torch.compiler.disable
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for model in _models_of(optimizer):
         exposure.restore_tags()
-        model._placement.gradients.tag()
+        if (gradients := model._placed().gradients) is not None:
+            gradients.tag()

@@ -1,7 +1,6 @@
 """What a sharded model refuses in a call. Every rank raises, before any of them computes."""
 
 import torch
-from transformers import PreTrainedModel
 
 from oslo.call_context import Batch
 from oslo.fusion.fuse import refuse_late_patch
@@ -10,20 +9,20 @@ from oslo.parallel.tensor.divisible import check_still_divisible
 from oslo.runtime import batch as batches
 from oslo.runtime import images
 from oslo.runtime.losses.tasks import Task, task_of
-from oslo.runtime.state import Placement
+from oslo.runtime.state import ParallelModel, Placement
 
 
 @torch.compiler.disable
-def fault_in_modules(model: PreTrainedModel) -> Exception | None:
+def fault_in_modules(model: ParallelModel) -> Exception | None:
     """What has been done to this rank's modules since they were sharded, if it would change the results."""
     try:
-        _check_modules(model, model._placement)
+        _check_modules(model, model._placed())
     except (ValueError, RuntimeError) as error:
         return error
     return None
 
 
-def _check_modules(model: PreTrainedModel, placement: Placement) -> None:
+def _check_modules(model: ParallelModel, placement: Placement) -> None:
     refuse_late_patch(model._replaced_classes)
     stage = placement.stage
     if stage is not None and task_of(model) is None:
@@ -37,9 +36,9 @@ def _check_modules(model: PreTrainedModel, placement: Placement) -> None:
         check_still_divisible(path, module)
 
 
-def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, returns_micro_batches: bool) -> None:
+def check_options(model: ParallelModel, batch: Batch, trains_stages: bool, returns_micro_batches: bool) -> None:
     """Raises if the call asks for something that the layout cannot give."""
-    placement: Placement = model._placement
+    placement = model._placed()
     splits_tokens = placement.splits_tokens and model.training and torch.is_grad_enabled()
     unavailable = ["output_attentions"]
     if placement.stage or splits_tokens:
@@ -59,7 +58,7 @@ def check_options(model: PreTrainedModel, batch: Batch, trains_stages: bool, ret
         )
 
 
-def check_batch(model: PreTrainedModel, task: Task, batch: Batch, has_own_loss: bool) -> None:
+def check_batch(model: ParallelModel, task: Task, batch: Batch, has_own_loss: bool) -> None:
     """Raises if the labels do not match the rows, or an index is out of range."""
     rows = len(batches.main_input(batch))
     for name in task.labels:
@@ -67,4 +66,4 @@ def check_batch(model: PreTrainedModel, task: Task, batch: Batch, has_own_loss: 
             raise ValueError(f"{name} has the shape {tuple(labels.shape)}, but the batch has {rows} rows.")
     task.infer_problem_type(batch, model.config)
     classes = {} if has_own_loss else task.classes(batch, model.config)
-    batches.check_indices(batch, model._placement.vocab_size, classes)
+    batches.check_indices(batch, model._placed().vocab_size, classes)

@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
 from oslo.call_context import Batch
 from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import attention_implementation, has_custom_loss
+from oslo.nested import edited
 from oslo.parallel.context.decoder import ContextParallelDecoder
 from oslo.parallel.context.tokens import TokenParts
 from oslo.runtime.batch import main_input, to_device
 from oslo.runtime.images import with_tower_in_place
 from oslo.runtime.losses import router_loss
-from oslo.runtime.losses.lm_loss import LABELS, edited, forward_without_logits
+from oslo.runtime.losses.lm_loss import LABELS, forward_without_logits
 from oslo.runtime.losses.tasks import CausalLm, Task, task_of
 from oslo.runtime.masks import prepared_masks
 from oslo.runtime.split_rows import divides_rows, split_rows
-from oslo.runtime.state import Placement
+from oslo.runtime.state import ParallelModel
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]  # of whole logits and unshifted labels
 
@@ -40,10 +40,10 @@ class Scorer:
         divides_rows: whether context ranks divide the tokens of this call.
     """
 
-    def __init__(self, model: PreTrainedModel, forward: Callable[..., Any], batch: dict[str, Any]) -> None:
+    def __init__(self, model: ParallelModel, forward: Callable[..., ModelOutput], batch: dict[str, Any]) -> None:
         """Removes oslo's own arguments from `batch`. `forward` is transformers', bound to the model."""
         self._model = model
-        self._placement: Placement | None = model._placement
+        self._placement = model._placement
         self.task = task_of(model) or Task()
         self.head = call_context.current.head
         self.loss_fn: LossFunction | None = batch.pop("loss_fn", None)
@@ -95,7 +95,7 @@ class Scorer:
             return self._forward(**inputs)
 
         output = self._forward(**self.task.without_labels(inputs))
-        return edited(output, loss=self.own_loss(output.logits, inputs["labels"]))
+        return edited(output, loss=self.own_loss(output["logits"], inputs["labels"]))
 
     def own_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The result of the caller's `loss_fn`."""
@@ -145,7 +145,7 @@ class Scorer:
         if not self.divides_rows:
             return run(batch)
         model = self._model
-        mesh = model._placement.mesh
+        mesh = model._placed().mesh
         parts = TokenParts(mesh.context, main_input(batch).shape[1])
         split = split_rows(model, batch, parts, mesh.device, self._scores_only(batch))
         batch = {**batch, "use_cache": False}
@@ -167,7 +167,7 @@ class Scorer:
         return {**batch, **to_device({name: batch[name] for name in batch if name not in on_host}, device)}
 
 
-def _prepares_masks(model: PreTrainedModel, task: Task) -> bool:
+def _prepares_masks(model: ParallelModel, task: Task) -> bool:
     """Whether the model is still as `fuse()` found it, and returns nothing that another mask could change."""
     if model._mask_verdict is None or torch.compiler.is_compiling() or not model._mask_verdict.holds_for(model):
         return False
@@ -177,6 +177,6 @@ def _prepares_masks(model: PreTrainedModel, task: Task) -> bool:
 
 
 def _forward_embedded(
-    forward: Callable[..., Any], embed: Callable[[Tensor], Tensor], input_ids: Tensor, **others: Any
-) -> Any:
+    forward: Callable[..., ModelOutput], embed: Callable[[Tensor], Tensor], input_ids: Tensor, **others: Any
+) -> ModelOutput:
     return forward(inputs_embeds=embed(input_ids), **others)

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import Cache
 from transformers.utils import ModelOutput
 
 from oslo import call_context
 from oslo.call_context import Batch, WeightCasts
 from oslo.distributed.collectives import all_gather
 from oslo.kernels.weight_casts import sharing_casts
+from oslo.nested import edited
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.pipeline.failure import Failure, RowShapes, row_shapes
 from oslo.parallel.pipeline.inference import infer, relay
@@ -22,21 +23,29 @@ from oslo.parallel.pipeline.work import AuxiliaryLoss, ChunkResult, Work
 from oslo.runtime import batch as batches
 from oslo.runtime import images
 from oslo.runtime.losses import router_loss
-from oslo.runtime.losses.lm_loss import edited
 from oslo.runtime.losses.router_loss import RouterLoss
 from oslo.runtime.losses.tasks import share
 from oslo.runtime.scoring import Scorer
+from oslo.runtime.state import ParallelModel
 from oslo.transfer import upload
 
 DropoutStream = Callable[[int, int], AbstractContextManager[None]]  # for a chunk and a micro-batch
 
 
 class StagedCall:
+    """Cuts one call's batch into micro-batches, and computes a chunk of blocks on each as a schedule asks."""
+
     def __init__(
-        self, model: PreTrainedModel, scorer: Scorer, engine: Engine, batch: Batch, dropout_stream: DropoutStream
+        self,
+        model: ParallelModel,
+        stage: Stage,
+        scorer: Scorer,
+        engine: Engine,
+        batch: Batch,
+        dropout_stream: DropoutStream,
     ) -> None:
         self._model = model
-        self._stage: Stage = model._placement.stage
+        self._stage = stage
         self._scorer = scorer
         self._engine = engine
         self._dropout_stream = dropout_stream
@@ -70,7 +79,7 @@ class StagedCall:
 
     def micro_batches(self) -> Work:
         """The forward passes of a training call, for a schedule to run."""
-        size = self._model._placement.micro_batch_size
+        size = self._model._placed().micro_batch_size
         micro_batches = batches.split(self._batch, size)
         images.deal(self._model, self._batch, micro_batches)
         has_expert_ranks = self._stage.mesh.expert.size > 1  # which average their gradients without an engine too
@@ -189,9 +198,9 @@ class StagedCall:
     def _loss_fn_share(self, weight: float, micro: Batch) -> ModelOutput:
         if not weight:  # a mean of nothing would have a NaN gradient, whatever its weight
             output = self._scorer.without_loss(micro)
-            return edited(output, loss=output.logits[:0].float().sum())
+            return edited(output, loss=output["logits"][:0].float().sum())
         output = self._scorer.score(micro)
-        return edited(output, loss=output.loss.float().reshape(()) * weight)
+        return edited(output, loss=output["loss"].float().reshape(()) * weight)
 
 
 def _rows(batch: Batch) -> int:

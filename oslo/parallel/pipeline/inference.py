@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from oslo.nested import edited
 from oslo.parallel.pipeline.failure import Failure
 from oslo.parallel.pipeline.link import Link
 from oslo.parallel.pipeline.stage import Stage
@@ -36,8 +37,7 @@ def _other_tensors(losses: Sequence[str], output: Mapping[str, Any]) -> dict[str
 def with_results(output: ModelOutput, values: dict[str, Tensor]) -> ModelOutput:
     """A copy of the output with the last stage's values, back in the dtypes that the model gave them."""
     restored = {name: value.to(output[name].dtype) if name in output else value for name, value in values.items()}
-    fields: dict[str, Any] = {**output, **restored}
-    return type(output)(**fields)
+    return edited(output, **restored)
 
 
 @torch.no_grad()

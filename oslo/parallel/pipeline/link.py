@@ -1,6 +1,6 @@
 """Blocking sends and receives between stages. A `side` is the peer's pipeline rank minus this stage's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 from torch import Tensor
@@ -43,6 +43,8 @@ class Link:
             for work in dist.batch_isend_irecv(operations):
                 wait_for_transfer(work, operations[0].tensor, self._axis.group)
 
-    def _operations(self, kind: object, tensors: Sequence[Tensor], side: int) -> list[dist.P2POp]:
+    def _operations(
+        self, kind: Callable[..., dist.Work | None], tensors: Sequence[Tensor], side: int
+    ) -> list[dist.P2POp]:
         peer = self._axis.ranks[self._axis.rank + side]
-        return [dist.P2POp(kind, tensor, peer, self._axis.group) for tensor in tensors]  # type: ignore[arg-type]
+        return [dist.P2POp(kind, tensor, peer, self._axis.group) for tensor in tensors]

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 import torch
 from transformers.utils import ModelOutput
 
+from oslo.nested import edited
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.pipeline.link import Link
 from oslo.parallel.pipeline.micro_batch import MicroBatch
@@ -43,6 +44,8 @@ class MicroBatches(Iterator[Any]):
 
     @classmethod
     def scheduled(cls, stage: Stage, work: Work, engine: Engine, returns_tuples: bool) -> Self:
+        """Nothing is computed until the caller loops over the result."""
+        engine.expect_micro_batches()
         return cls(stage, _Schedule(stage, work, engine, returns_tuples).run(), len(work.rows))
 
     @classmethod
@@ -169,6 +172,6 @@ class _Schedule:
         if auxiliary is not None:
             assert micro.router_term is not None
             share = auxiliary.value / len(self._work.rows)
-            loss = output.loss + auxiliary.coefficient * (micro.router_term + share)
-            output = type(output)(**{**output, "loss": loss, "aux_loss": share})
+            loss = output["loss"] + auxiliary.coefficient * (micro.router_term + share)
+            output = edited(output, loss=loss, aux_loss=share)
         return output.to_tuple() if self._returns_tuples else output

@@ -53,7 +53,7 @@ class SingleBackward:
         self._stage = stage
         self._engine = engine
         self._failure = failure
-        self._stand_ins: dict[nn.Parameter, nn.Parameter] = {}
+        self._stand_ins: dict[Tensor, nn.Parameter] = {}
         if torch.is_grad_enabled() and not engine.accumulates_micro_batches:
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
             self._stand_ins = {parameter: nn.Parameter(parameter.detach()) for parameter in trained}
@@ -77,8 +77,7 @@ class SingleBackward:
 
     def _backward(self, run_backward: RunBackward, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Returns the gradient of each parameter that has a stand-in."""
-        tied_layer = self._stage.tied_layer
-        tied = None if tied_layer is None else tied_layer.weight
+        tied = self._stage.tied_weight
         for parameter, stand_in in self._stand_ins.items():
             if parameter is not tied:  # so that accumulating over batches needs no second set of gradients
                 stand_in.grad = parameter.grad
@@ -89,7 +88,7 @@ class SingleBackward:
             self._engine.finish_gradients(is_complete=self._failure.error is None)
         self._failure.raise_on_all()
 
-        if tied in self._stand_ins and self._stage.mesh.ends is not None:
+        if tied is not None and tied in self._stand_ins and self._stage.mesh.ends is not None:
             if self._stand_ins[tied].grad is None:
                 self._stand_ins[tied].grad = torch.zeros_like(tied)
             dist.all_reduce(self._stand_ins[tied].grad, group=self._stage.mesh.ends.group)

@@ -41,7 +41,7 @@ class Stage:
     largest_weight: tuple[nn.Module, str] = field(init=False)
     compute_dtype: torch.dtype | None = None
     spare_stubs: dict[str, tuple[int, Stub]] = field(default_factory=dict)
-    tied_layer: Any = None
+    tied_layer: nn.Module | None = None
     loop: weakref.ref[Generator[Any, None, None]] | None = None
     is_abandoned: bool = False
     is_out_of_step: bool = False
@@ -62,6 +62,11 @@ class Stage:
     @property
     def own_chunks(self) -> list[range]:
         return [chunk for chunk, rank in zip(self.chunks, self.owners, strict=True) if rank == self.mesh.pipeline.rank]
+
+    @property
+    def tied_weight(self) -> Tensor | None:
+        """The weight of `tied_layer`."""
+        return getattr(self.tied_layer, "weight", None)
 
     @property
     def no_chunk(self) -> int:
@@ -87,7 +92,7 @@ class Stage:
 
     @contextmanager
     def connected(
-        self, enter: Callable[[Tensor, int], Tensor], leave: Callable[[Tensor, int], None], chunk: int | None = None
+        self, enter: Callable[[Tensor, int], Tensor], leave: Callable[[Tensor, int], object], chunk: int | None = None
     ) -> Iterator[None]:
         """In the body, the model's `forward` computes this stage, or one chunk of it.
 

@@ -6,7 +6,7 @@ output object as usual. The stubs give it tensors of the right shape for almost 
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -28,13 +28,18 @@ class Boundary:
     device: torch.device
     # Both also get the index of the block on the other side.
     enter: Callable[[Tensor, int], Tensor] | None = None  # given a placeholder, returns that block's output
-    leave: Callable[[Tensor, int], None] | None = None  # given that block's input
+    leave: Callable[[Tensor, int], object] | None = None  # given that block's input
     computed: Container[int] = ()  # the blocks that this call runs
     # The crossings that this call has still to make, in order: the block on the other side, and "enter" or "leave".
     crossings: list[tuple[int, str]] = field(default_factory=list)
     dtype: torch.dtype = torch.float32  # the model's, which may have been cast since the stubs were made
     elements: int = 0  # of the hidden states that a block's stub last got
     has_lent_zeros: bool = False  # an embedding's stub has been called outside a call of the model
+
+    @classmethod
+    def passing_through(cls, device: torch.device) -> Self:
+        """For stubs that only skip their blocks, in a model that has no stages."""
+        return cls(device, enter=lambda x, _: x, leave=lambda *_: None)
 
     def note(self, block: int, direction: str) -> None:
         """Ticks off a crossing that has been made."""

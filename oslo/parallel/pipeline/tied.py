@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.torch_private import substituted
@@ -35,10 +35,10 @@ class TiedGradient:
     def __init__(self, stage: Stage, is_needed: bool) -> None:
         """`is_needed` is False under an engine that adds up the micro-batches' gradients itself."""
         self._stage = stage
-        layer: Any = stage.tied_layer
-        self._layer = layer if is_needed and layer is not None and layer.weight.requires_grad else None
-        if self._layer is not None:
-            self._stand_in = layer.weight.detach().requires_grad_()
+        self._layer: nn.Module | None = None  # None if there is nothing to sum
+        if is_needed and (weight := stage.tied_weight) is not None and weight.requires_grad:
+            self._layer = stage.tied_layer
+            self._stand_in = weight.detach().requires_grad_()
         self._is_summed = False
 
     def _summed(self, grad: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def forward_to_head(
         vocabulary = Vocabulary(head.token_ranges[-1].stop, head.tokens.start, partial(all_gather, axis=head.axis))
 
     # soft_capped(x, cap) / t == soft_capped(x / t, cap / t), so the temperature joins the scale and the cap.
-    scale, cap = (1.0, None) if output.logits is probe else _scale_and_cap(model, output.logits)
+    scale, cap = (1.0, None) if output["logits"] is probe else _scale_and_cap(model, output["logits"])
     scale /= temperature
     bias = head.bias
     if scale != 1:

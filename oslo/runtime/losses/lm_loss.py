@@ -1,7 +1,6 @@
 """A language model's loss without its logits."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -10,16 +9,13 @@ from transformers.utils import ModelOutput
 from oslo import call_context
 from oslo.call_context import Batch
 from oslo.kernels.cross_entropy import head_cross_entropy
+from oslo.nested import edited
 from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
+from oslo.runtime.losses.router_loss import coefficient_of
 from oslo.runtime.losses.tasks import IGNORED, CausalLm, share
 from oslo.transfer import upload
 
 LABELS = ("labels", "shift_labels")
-
-
-def edited(output: ModelOutput, **changes: Any) -> ModelOutput:
-    """A copy of the output with some fields changed. `ModelOutput` cannot delete a key, and appends new ones last."""
-    return type(output)(**{**output, **changes})
 
 
 def forward_without_logits(
@@ -61,5 +57,5 @@ def forward_without_logits(
     if split is not None:
         loss = split.parts.sum(loss)
     if isinstance(output.get("aux_loss"), Tensor):
-        loss = loss + model.router_aux_loss_coef * output.aux_loss
+        loss = loss + coefficient_of(model) * output["aux_loss"]
     return edited(output, loss=loss, logits=None)

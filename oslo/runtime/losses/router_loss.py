@@ -101,7 +101,8 @@ def _balancing_loss(totals: Tensor, probability_sums: Tensor) -> Tensor:
 def _totals_of_layers(model: PreTrainedModel, router_logits: Sequence[Tensor], attention_mask: Tensor | None) -> Tensor:
     """`_routing_totals`, added up. Without any layer it is zeros of shape (3, 1), which add to any other totals."""
     if not router_logits:
-        return torch.zeros(3, 1, device=model.mpu.device if model.mpu else model.device)
+        mesh = getattr(model, "mpu", None)
+        return torch.zeros(3, 1, device=mesh.device if mesh else model.device)
     top_k = _setting(model, "num_experts_per_tok")
     return torch.stack([_routing_totals(logits, top_k, attention_mask) for logits in router_logits]).sum(0)
 

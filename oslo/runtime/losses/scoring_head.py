@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
@@ -13,6 +12,7 @@ from oslo.call_context import Batch
 from oslo.kernels.token_scores import head_token_scores, scores_of_logits
 from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
 from oslo.runtime.losses.tasks import IGNORED, CausalLm
+from oslo.runtime.state import ParallelModel
 from oslo.transfer import upload
 
 
@@ -41,7 +41,7 @@ class ScoringHead:
         wanted, expects_equal_weights: as in `head_token_scores`.
     """
 
-    model: PreTrainedModel
+    model: ParallelModel
     temperature: float = 1.0
     wanted: tuple[str, ...] = ()
     expects_equal_weights: bool = False
@@ -68,8 +68,8 @@ class ScoringHead:
             )
         else:
             output = forward(**inputs)
-            targets = upload(targets, output.logits.device)
-            logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
+            targets = upload(targets, output["logits"].device)
+            logits = output["logits"].to(torch.promote_types(output["logits"].dtype, torch.float32))
             scores = scores_of_logits(logits / self.temperature, targets, self.wanted, ignore_index)
 
         fields = {name: values for name, values in scores._asdict().items() if values is not None}

@@ -74,10 +74,12 @@ class Task:
         }
 
 
-class CausalLm(Task):
-    """Each position is scored against the next position's label."""
-
+class _Labelled(Task):
     labels: ClassVar = {"labels": "loss"}
+
+
+class CausalLm(_Labelled):
+    """Each position is scored against the next position's label."""
 
     def targets(self, batch: Batch) -> Tensor:
         """(batch, length): the token that each position must predict. The last position has none, and is ignored."""
@@ -114,19 +116,15 @@ class DoubleHeads(Task):
         return (targets != IGNORED).sum()
 
 
-class MaskedLm(Task):
+class MaskedLm(_Labelled):
     """Each position is scored against its own label, as it is in a few causal models too."""
-
-    labels: ClassVar = {"labels": "loss"}
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
         return {"labels": config.get_text_config().vocab_size}
 
 
-class Choice(Task):
+class MultipleChoice(_Labelled):
     """Multiple choice, with tokens of shape (batch, choices, length); or next-sentence prediction, with two classes."""
-
-    labels: ClassVar = {"labels": "loss"}
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
         input_ids = batch.get("input_ids")
@@ -136,19 +134,19 @@ class Choice(Task):
         return {"labels": input_ids.shape[1] if is_multiple_choice else 2}
 
 
-class TokenClassification(Task):
+def _classes_of_labels(config: PreTrainedConfig) -> dict[str, int]:
+    return {} if config.num_labels is None else {"labels": config.num_labels}
+
+
+class TokenClassification(_Labelled):
     """Each position has a class."""
 
-    labels: ClassVar = {"labels": "loss"}
-
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
-        return {"labels": config.num_labels}
+        return _classes_of_labels(config)
 
 
-class SequenceClassification(Task):
+class SequenceClassification(_Labelled):
     """Each row or image has one class, several classes or a number, as `config.problem_type` says."""
-
-    labels: ClassVar = {"labels": "loss"}
 
     def infer_problem_type(self, batch: Batch, config: PreTrainedConfig) -> None:
         if config.problem_type is not None or batch.get("labels") is None:
@@ -161,7 +159,7 @@ class SequenceClassification(Task):
             config.problem_type = "multi_label_classification"
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
-        return {"labels": config.num_labels} if config.problem_type == "single_label_classification" else {}
+        return _classes_of_labels(config) if config.problem_type == "single_label_classification" else {}
 
     def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
         if config.problem_type == "single_label_classification":
@@ -192,8 +190,8 @@ def _position_share(logits: Tensor, positions: Tensor, whole_positions: Tensor) 
 _TASK_BY_CLASS_SUFFIX = {
     "DoubleHeadsModel": DoubleHeads(),
     "ForMaskedLM": MaskedLm(),
-    "ForMultipleChoice": Choice(),
-    "ForNextSentencePrediction": Choice(),
+    "ForMultipleChoice": MultipleChoice(),
+    "ForNextSentencePrediction": MultipleChoice(),
     "ForTokenClassification": TokenClassification(),
     "ForSequenceClassification": SequenceClassification(),
     "ForImageClassification": SequenceClassification(),
