@@ -8,7 +8,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from oslo.distributed.loopback import LOOPBACK
+# Left alone, gloo and NCCL listen on the machine's outward address, and ask no one who connects for a password. Each
+# group reads these from the environment when it is made. Windows has no such name for its interface.
+_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK = {} if sys.platform == "win32" else dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _INTERFACE)
 
 
 def world_size() -> int:

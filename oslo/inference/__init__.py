@@ -1,1 +1,5 @@
-"""Continuous batching over a paged cache: the scheduler, the runners and sampling. It knows nothing of HTTP."""
+"""Continuous batching over a paged cache: the scheduler, the runners and sampling.
+
+`scheduler.py` chooses each step, and `engine.py` runs it on a model in this process. `remote.py` does both for a model
+on a group of workers.
+"""

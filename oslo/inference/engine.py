@@ -4,7 +4,6 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from oslo.inference.grammar import Constraints, GrammarError
 from oslo.inference.lora import Adapters
@@ -13,16 +12,20 @@ from oslo.inference.probes import choose_runner
 from oslo.inference.request import Output, Request, Step
 from oslo.inference.sampling import Sampler, choose_tokens
 from oslo.inference.scheduler import Capacity
-from oslo.inference.stages import OverlappedStage, can_overlap
+from oslo.inference.stages import OverlappedStage
+from oslo.runtime.state import ParallelModel
 
 
-def gives_results(model: PreTrainedModel) -> bool:
+def gives_results(model: ParallelModel) -> bool:
     """Whether this is the rank that answers for its replica."""
-    return model.mpu.is_pipeline_last_stage() and model.mpu.tensor.rank == 0
+    mesh = model._placed().mesh
+    return mesh.is_pipeline_last_stage() and mesh.tensor.rank == 0
 
 
-class Engine:
-    def __init__(self, model: PreTrainedModel, adapters: Adapters, constraints: Constraints | None = None) -> None:
+class InferenceEngine:
+    """Every rank of a replica builds one, calls `allocate`, and gives `step` the same steps of a `Scheduler`."""
+
+    def __init__(self, model: ParallelModel, adapters: Adapters, constraints: Constraints | None = None) -> None:
         self._model = model
         self._constraints = constraints
         self._samplers: dict[int, Sampler] = {}
@@ -30,9 +33,10 @@ class Engine:
             model._decoder.settings.row_adapters = adapters
         self.runner = choose_runner(model, adapters)
         self._stage: OverlappedStage | None = None
-        if isinstance(self.runner, PagedRunner) and can_overlap(model):
+        stage = model._placed().stage
+        if isinstance(self.runner, PagedRunner) and stage is not None and len(stage.own_chunks) == 1:
             adapters.select([None])  # for the one row with which the stage measures its hidden states
-            self._stage = OverlappedStage(model, self.runner.options)
+            self._stage = OverlappedStage(model, stage, self.runner.options)
             self.runner.forward = self._stage.forward
 
     @property
@@ -48,7 +52,7 @@ class Engine:
         self.runner.pool.resize(blocks)
         if self._model.device.type == "cuda":  # on a CPU, padding costs its full time and gains nothing
             self.runner.padded_up_to = context
-        return Capacity(blocks, steps_in_flight=self._model.mpu.pipeline.size if self._stage else 1)
+        return Capacity(blocks, steps_in_flight=self._model._placed().mesh.pipeline.size if self._stage else 1)
 
     @torch.inference_mode()
     def step(self, step: Step) -> list[Output]:
@@ -73,7 +77,8 @@ class Engine:
     def _sampler(self, request: Request) -> Sampler:
         constraint = None
         if request.grammar is not None:
-            assert self._constraints is not None  # the server refuses a schema otherwise
+            if self._constraints is None:
+                raise GrammarError("The engine was built without constraints, so it cannot follow a grammar.")
             constraint = self._constraints.start(request)
         context = request.prompt
         if self._model.config.is_encoder_decoder:

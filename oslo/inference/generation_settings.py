@@ -1,4 +1,4 @@
-"""What the server does with each field of a model's generation config: it is honoured, has no effect, or is refused."""
+"""What the engine does with each field of a model's generation config: it is honoured, has no effect, or is refused."""
 
 from dataclasses import replace
 from typing import Any
@@ -57,20 +57,17 @@ REFUSED_UNLESS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check(config: GenerationConfig, vocabulary: int) -> None:
-    """Refuses a config under which the server's answers would not be those of `generate`."""
-    refused = {
+def refused(config: GenerationConfig) -> dict[str, Any]:
+    """The fields under which the engine's answers would not be those of `generate`, with their values."""
+    return {
         name: value
         for name, value in vars(config).items()
         if value is not None and not name.startswith("_") and not _is_allowed(name, value)
     }
-    if refused:
-        settings = ", ".join(f"{name}={value!r}" for name, value in refused.items())
-        unset = ", ".join(f'"{name}": null' for name in refused)
-        raise ValueError(
-            f"The generation config has {settings}, which the server cannot follow. "
-            f"To do without, give --generation-config '{{{unset}}}'. deployment=True runs `generate` itself."
-        )
+
+
+def check_values(config: GenerationConfig, vocabulary: int) -> None:
+    """Raises if a field that is honoured has a value that transformers would fail on."""
     try:
         _try_processors(config, vocabulary)
     except (ValueError, TypeError, LookupError, RuntimeError) as error:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from oslo.inference import grammar_sandbox
 from oslo.inference.request import Request
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 _PUNCTUATION = frozenset(b'"{}[],:')
 _UNUSED_END = "<|end of the schema|>"
@@ -32,7 +35,7 @@ class Constraint:
     unless it is JSON's own punctuation or nothing else may follow.
     """
 
-    def __init__(self, matcher: Any, tokenizer: Any, end_tokens: tuple[int, ...]) -> None:
+    def __init__(self, matcher: "LLMatcher", tokenizer: "LLTokenizer", end_tokens: tuple[int, ...]) -> None:
         self._matcher = matcher
         self._unused_end = tokenizer.eos_token
         self._end_tokens = [token for token in end_tokens if token < tokenizer.vocab_size]
@@ -80,7 +83,7 @@ def _is_punctuation(text: bytes) -> bool:
 
 
 class Constraints:
-    """Makes the constraints of one worker. `vocabulary` is the model's."""
+    """Makes the constraints of one engine. `vocabulary` is the model's."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
         backend = copy.copy(tokenizer.backend_tokenizer)
@@ -97,7 +100,7 @@ class Constraints:
         return Constraint(matcher, self._tokenizer, request.end_tokens)
 
     @functools.cached_property
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> "LLTokenizer":
         """It takes up to a second to build."""
         from llguidance import LLTokenizer
 
@@ -108,6 +111,6 @@ class Constraints:
 
 
 @functools.lru_cache(_KEPT_MATCHERS)
-def _compiled(tokenizer: Any, grammar: str, cache_key: str | None) -> Any:
-    """The `n` answers of a request compile once. Clients with different keys share nothing."""
+def _compiled(tokenizer: "LLTokenizer", grammar: str, cache_key: str | None) -> "LLMatcher":
+    """Requests with one grammar compile it once, unless their keys differ."""
     return grammar_sandbox.new_matcher(tokenizer, grammar)

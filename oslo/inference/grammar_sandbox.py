@@ -10,7 +10,10 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 MOST_SECONDS = 1.0  # of CPU time
 MOST_BYTES = 2**30
@@ -19,14 +22,14 @@ _STEPS = 64  # bytes of an answer. The limits on parsing show only once there is
 _ITEMS_IN_ROW = 5000  # the parser needs four for each optional property
 
 
-def new_matcher(tokenizer: Any, grammar: str) -> Any:
+def new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
     limits = LLParserLimits(max_items_in_row=_ITEMS_IN_ROW, verbose_errors=False)
     return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
 
-def _try(tokenizer: Any, grammar: str, faults: list[str]) -> None:
+def _try(tokenizer: "LLTokenizer", grammar: str, faults: list[str]) -> None:
     matcher = new_matcher(tokenizer, grammar)
     warnings = matcher.get_grammar_warnings()  # about something that would not be enforced
     draw = random.Random(0)

@@ -1,7 +1,7 @@
 """transformers' own logits processors for one answer, in the order in which `generate` applies them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import transformers
@@ -42,7 +42,7 @@ def for_answer(request: Request, context: list[int], device: torch.device) -> li
     rules = request.rules
     if not rules and request.repetition_penalty == 1:
         return []
-    prompt = torch.tensor([request.prompt], device=device)
+    prompt = cast(torch.LongTensor, torch.tensor([request.prompt], device=device))
     ends = torch.tensor(request.end_tokens, device=device) if request.end_tokens else None
     start = len(context)
     found: list[LogitsProcessor] = []
@@ -60,19 +60,21 @@ def for_answer(request: Request, context: list[int], device: torch.device) -> li
         found.append(transformers.NoBadWordsLogitsProcessor(words, ends))
     shortest = start + rules["min_new_tokens"] if "min_new_tokens" in rules else rules.get("min_length", 0)
     if ends is not None and shortest > start:
-        found.append(transformers.MinLengthLogitsProcessor(shortest, ends, device))
+        found.append(transformers.MinLengthLogitsProcessor(shortest, ends, str(device)))
     if "forced_bos_token_id" in rules:
         found.append(transformers.ForcedBOSTokenLogitsProcessor(rules["forced_bos_token_id"]))
     if "forced_eos_token_id" in rules:
         longest = start + request.max_tokens
-        found.append(transformers.ForcedEOSTokenLogitsProcessor(longest, rules["forced_eos_token_id"], device))
+        found.append(transformers.ForcedEOSTokenLogitsProcessor(longest, rules["forced_eos_token_id"], str(device)))
     if decay := rules.get("exponential_decay_length_penalty"):
+        if ends is None:
+            raise ValueError("exponential_decay_length_penalty needs an end token to favour.")
         found.append(transformers.ExponentialDecayLengthPenalty(decay, ends, start))
     if tokens := rules.get("suppress_tokens"):
-        found.append(transformers.SuppressTokensLogitsProcessor(tokens, device))
+        found.append(transformers.SuppressTokensLogitsProcessor(tokens, str(device)))
     if tokens := rules.get("begin_suppress_tokens"):
         first_free = 2 if start == 1 and "forced_bos_token_id" in rules else start
-        found.append(transformers.SuppressTokensAtBeginLogitsProcessor(tokens, first_free, device))
+        found.append(transformers.SuppressTokensAtBeginLogitsProcessor(tokens, first_free, str(device)))
     return found
 
 
@@ -92,7 +94,7 @@ class Warping(NamedTuple):
         return self._replace(**{name: rules[name] for name in self._fields if name in rules})
 
     def warpers(self, device: torch.device) -> list[LogitsProcessor]:
-        found = [transformers.TemperatureLogitsWarper(float(self.temperature))]
+        found: list[LogitsProcessor] = [transformers.TemperatureLogitsWarper(float(self.temperature))]
         if self.top_h is not None:
             found.append(transformers.TopHLogitsWarper(self.top_h))
         if self.top_k:
@@ -106,5 +108,5 @@ class Warping(NamedTuple):
         if 0 < self.epsilon_cutoff < 1:
             found.append(transformers.EpsilonLogitsWarper(self.epsilon_cutoff))
         if 0 < self.eta_cutoff < 1:
-            found.append(transformers.EtaLogitsWarper(self.eta_cutoff, device=device))
+            found.append(transformers.EtaLogitsWarper(self.eta_cutoff, device=str(device)))
         return found

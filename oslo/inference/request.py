@@ -1,4 +1,4 @@
-"""What the server's process and its workers tell each other at each step."""
+"""What the scheduler and the engine tell each other at each step."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,13 +8,13 @@ BLOCK_TOKENS = 16  # in one block of the cache
 
 @dataclass(frozen=True)
 class Request:
-    """One answer to generate. An HTTP request with `n` answers, or several prompts, makes one for each."""
+    """One answer to generate."""
 
     id: int  # these rise in the order of arrival
     prompt: list[int]
     max_tokens: int
     end_tokens: tuple[int, ...] = ()
-    group: int = 0  # the same for all the answers of one HTTP request
+    group: int = 0  # requests that were asked for together. The scheduler shares out places by group
     adapter: str | None = None
     cache_key: str | None = None  # only requests with the same one share anything
     grammar: str | None = None  # for llguidance

@@ -10,7 +10,7 @@ from oslo.inference import processors
 from oslo.inference.grammar import Constraint, GrammarError
 from oslo.inference.request import Logprob, Output, Request
 
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 _NOT_FINITE = "Its logits are not finite."
 _NO_TOKEN = -1  # for a row whose logits are not finite
 

@@ -1,6 +1,6 @@
 """Continuous batching for one replica: which requests run, and which of their tokens each step reads.
 
-It runs in the server's process and holds no tensors. Every stage runs the steps in the order in which they were
+It holds no tensors, so it may be in any process. Every stage runs the steps in the order in which they were
 scheduled. So a block counts as written, or as free, from the moment that a step says so, even while that step is still
 on its way through the stages.
 """
@@ -10,7 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from oslo.inference.block_manager import BlockManager
-from oslo.inference.request import Chunk, Output, Request, Step
+from oslo.inference.request import BLOCK_TOKENS, Chunk, Output, Request, Step
 from oslo.inference.sequence import Sequence
 
 PREFILL_TOKENS = 256  # of a prompt in one step, so that a long one does not hold up the answers under way
@@ -18,7 +18,7 @@ _PATIENCE = 64  # steps for which smaller requests may pass one that does not fi
 
 
 class Capacity(NamedTuple):
-    """What a replica's workers can hold."""
+    """What an engine can hold."""
 
     blocks: int
     is_paged: bool = True  # otherwise each request has the model's own cache, of which the blocks only keep count
@@ -47,6 +47,16 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.waiting or self.running or self._ended)
 
+    @property
+    def total_tokens(self) -> int:
+        """How many the cache can hold."""
+        return BLOCK_TOKENS * self.blocks.count
+
+    @property
+    def free_tokens(self) -> int:
+        """How many of those no request holds."""
+        return BLOCK_TOKENS * self.blocks.free
+
     def sequence(self, request_id: int) -> Sequence:
         return self.running.get(request_id) or self.waiting[request_id]
 
@@ -63,8 +73,8 @@ class Scheduler:
         if sequence.has_started:
             self._ended.append(request_id)
 
-    def empty_cache(self) -> None:
-        """Forgets all prefixes. No request may be running."""
+    def reset(self) -> None:
+        """Forgets all prefixes, after the engine has failed or started again. No request may be running."""
         self.blocks = BlockManager(self.blocks.count, shares_prefixes=self._capacity.is_paged)
 
     def update(self, output: Output) -> None:

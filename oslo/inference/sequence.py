@@ -12,7 +12,7 @@ class Sequence:
         self.tokens = list(request.prompt)  # and the answer so far
         self.blocks: list[int] = []
         self.cached = 0  # tokens that are in those blocks, or will be before any later step reads them
-        self.has_started = False  # the workers know of it
+        self.has_started = False  # the engine knows of it
         self.awaits_token = False  # from a step that is under way
         self.times_passed = 0  # steps for which the cache has had no room for it
         self._digests: list[bytes] = []

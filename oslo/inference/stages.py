@@ -12,29 +12,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo.inference.model_runner import Call
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.pipeline.link import NEXT, PREVIOUS, Link
+from oslo.parallel.pipeline.stage import Stage
 from oslo.runtime.native_decoding import decoded_or
-
-
-def can_overlap(model: PreTrainedModel) -> bool:
-    """Whether the model has stages, and each is one run of consecutive blocks."""
-    stage = model._placement.stage
-    return stage is not None and len(stage.chunks) == model.mpu.pipeline.size
+from oslo.runtime.state import ParallelModel
 
 
 class OverlappedStage:
-    """This rank's stage. `options` are the arguments that every call of the model gets."""
+    """This rank's stage, which is one chunk. `options` are the arguments that every call of the model gets."""
 
-    def __init__(self, model: PreTrainedModel, options: dict[str, bool]) -> None:
+    def __init__(self, model: ParallelModel, stage: Stage, options: dict[str, bool]) -> None:
         self._model = model
-        self._stage = model._placement.stage
-        self._link = Link(model.mpu.pipeline)
-        self._coming: deque[list[Call]] = deque([] for _ in range(model.mpu.pipeline.rank))  # now on earlier stages
+        self._stage = stage
+        self._link = Link(stage.mesh.pipeline)
+        self._coming: deque[list[Call]] = deque([] for _ in range(stage.mesh.pipeline.rank))  # now on earlier stages
         self._received = self._stage.zeros(0)  # the hidden states that this step's calls have yet to take, flat
         self._produced: list[Tensor] = []
         self._token_elements = self._measure_token(options)

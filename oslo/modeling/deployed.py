@@ -6,10 +6,18 @@ import pickle
 import weakref
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
-from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
+from transformers import (
+    Cache,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation import BaseStreamer
 
 from oslo import families
 from oslo.checkpoint.hub import hub_options_in, pinned, without
@@ -22,11 +30,16 @@ from oslo.modeling.adapted_source import checkpoint_behind
 from oslo.modeling.downloads import download
 from oslo.modeling.layout import Layout
 from oslo.runtime.batch import by_name
-from oslo.workers.dispatcher import Dispatcher, WorkItem
-from oslo.workers.group import Group, packed
+from oslo.workers.group import Group, interpreters, packed
+from oslo.workers.shared_group import SharedGroup, WorkItem
+
+if TYPE_CHECKING:
+    from oslo.modeling.loading import ParallelLoadingMixin
 
 
-def loading_call(cls: Any, method: str, source: Any, kwargs: dict[str, Any]) -> tuple[bytes, int]:
+def loading_call(
+    cls: "type[ParallelLoadingMixin]", method: str, source: hosted.Source, kwargs: dict[str, Any]
+) -> tuple[bytes, int]:
     """Checks the layout against the config and downloads the weights, before any worker starts.
 
     Returns:
@@ -58,11 +71,13 @@ def loading_call(cls: Any, method: str, source: Any, kwargs: dict[str, Any]) -> 
     return call, layout.tensor_parallel_size * layout.pipeline_parallel_size
 
 
-def from_pretrained(cls: Any, source: str | os.PathLike[str], kwargs: dict[str, Any]) -> "DeployedModel":
+def from_pretrained(
+    cls: "type[ParallelLoadingMixin]", source: str | os.PathLike[str], kwargs: dict[str, Any]
+) -> "DeployedModel":
     return DeployedModel(*loading_call(cls, "from_pretrained_with_parallel", source, kwargs))
 
 
-def from_config(cls: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> "DeployedModel":
+def from_config(cls: "type[ParallelLoadingMixin]", config: PreTrainedConfig, kwargs: dict[str, Any]) -> "DeployedModel":
     return DeployedModel(*loading_call(cls, "from_config_with_parallel", config, kwargs))
 
 
@@ -76,16 +91,16 @@ class DeployedModel:
     device = torch.device("cpu")
     training = False
     config: PreTrainedConfig
-    generation_config: Any
+    generation_config: GenerationConfig | None
     dtype: torch.dtype
 
     def __init__(self, load: bytes, size: int) -> None:
-        self._group = Group(size)
+        self._group = Group(size, interpreters())
         self._group.setup.append(load)
         (attributes,) = self._group.start()  # from `hosted.load`: the config, the generation config and the dtype
         vars(self).update(attributes)
-        self._dispatcher = Dispatcher(self._group)
-        self._finalizer = weakref.finalize(self, self._dispatcher.close)
+        self._shared = SharedGroup(self._group)
+        self._finalizer = weakref.finalize(self, self._shared.close)
 
     @property
     def worker_pids(self) -> list[int]:
@@ -102,9 +117,7 @@ class DeployedModel:
             The model's output, on the CPU.
         """
         _refuse_parts_of_models(*args, *kwargs.values())
-        call = packed(hosted.forward, args, kwargs)
-        group = self._group  # a closure over `self` would keep this object, and so the workers, alive
-        return self._dispatcher.run(lambda item: group.run(call)[0])
+        return self._shared.call(packed(hosted.forward, args, kwargs))
 
     __call__ = forward
 
@@ -127,7 +140,7 @@ class DeployedModel:
         kwargs["stopping_criteria"] = [one for one in criteria if one not in own]
         call = packed(hosted.generate, kwargs, self.generation_config, streamer is not None, bool(own))
         try:
-            return self._dispatcher.run(partial(_generate, self._group, call, streamer, own))
+            return self._shared.run(partial(_generate, self._group, call, streamer, own))
         except Exception:
             if streamer is not None:
                 streamer.end()  # or whoever reads it would wait for ever
@@ -153,14 +166,7 @@ class DeployedModel:
 
     def _change(self, method: str, *args: Any) -> Self:
         """Calls a method of the workers' model now, and again whenever they restart."""
-        call = packed(hosted.change, method, args)
-        group = self._group
-
-        def work(item: WorkItem) -> None:
-            group.run(call)
-            group.setup.append(call)
-
-        self._dispatcher.run(work)
+        self._shared.call(packed(hosted.change, method, args), is_setup=True)
         return self
 
     def save_pretrained_with_parallel(
@@ -174,9 +180,7 @@ class DeployedModel:
             **kwargs: as for a model that is not deployed.
         """
         arguments = (os.path.abspath(save_directory), save_with_merging)
-        group = self._group
-        call = packed(hosted.save, self.generation_config, arguments, kwargs)
-        self._dispatcher.run(lambda item: group.run(call))
+        self._shared.call(packed(hosted.save, self.generation_config, arguments, kwargs))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         """Writes `save_directory` as a folder that plain transformers loads."""
@@ -212,12 +216,14 @@ class DeployedModel:
         raise TypeError("A deployed model stays in the process that loaded it. Use save_pretrained to copy it.")
 
 
-def _refuse_parts_of_models(*values: Any) -> None:
+def _refuse_parts_of_models(*values: object) -> None:
     if any(isinstance(value, Cache | PreTrainedModel | DeployedModel) for value in values):
         raise ValueError("With deployment=True, a call cannot take a cache or an assistant model. Leave it out.")
 
 
-def _generate(group: Group, call: bytes, streamer: Any, criteria: StoppingCriteriaList, item: WorkItem) -> Any:
+def _generate(
+    group: Group, call: bytes, streamer: BaseStreamer | None, criteria: StoppingCriteriaList, item: WorkItem
+) -> Any:
     """Runs the call, and answers what the first worker asks meanwhile.
 
     The workers go on from this process's random state, so `torch.manual_seed` governs sampling as usual.
@@ -228,9 +234,9 @@ def _generate(group: Group, call: bytes, streamer: Any, criteria: StoppingCriter
         if question is None:  # the first one, which asks for the random state
             return before
         kind, value = question
-        if kind == hosted.PUT:
+        if streamer is not None and kind == hosted.PUT:
             return item.tell(partial(streamer.put, value))
-        if kind == hosted.END:
+        if streamer is not None and kind == hosted.END:
             return item.tell(streamer.end)
         ended = item.ask(lambda: criteria(*value)) if criteria else False
         return item.is_abandoned or ended

@@ -1,13 +1,14 @@
 """A worker's side of `deployment=True`: the model that it holds, and the calls on it."""
 
+import os
 import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from torch import Tensor
-from transformers import Cache, StoppingCriteria, StoppingCriteriaList
+from transformers import Cache, GenerationConfig, PreTrainedConfig, StoppingCriteria, StoppingCriteriaList
 from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
@@ -15,17 +16,24 @@ from oslo import families
 from oslo.distributed.random import draw_seed
 from oslo.workers.rank import ask
 
+if TYPE_CHECKING:
+    from oslo.modeling.mixin import GeneratingMixin
+
 PUT, END, SHOULD_STOP = "put", "end", "should stop"  # what the first rank asks of the caller
 
-_held: list[Any] = []
+Source = str | os.PathLike[str] | PreTrainedConfig
+
+_held: list["GeneratingMixin"] = []
 
 
-def model() -> Any:
+def model() -> "GeneratingMixin":
     """This worker's part of the model, once `load` has run."""
     return _held[0]
 
 
-def load(cls: bytes, method: str, source: Any, kwargs: dict[str, Any], registered: dict[str, Any]) -> dict[str, Any]:
+def load(
+    cls: bytes, method: str, source: Source, kwargs: dict[str, Any], registered: dict[str, families.Family]
+) -> dict[str, Any]:
     """Loads the model with `method` of the pickled class. Returns the attributes that `DeployedModel` shows."""
     transformers.logging.disable_progress_bar()
     families.registered.update(registered)
@@ -40,7 +48,7 @@ def change(method: str, args: tuple[Any, ...]) -> None:
     getattr(model(), method)(*args)
 
 
-def save(settings: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def save(settings: GenerationConfig | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if settings is not None:
         model().generation_config = settings
     model().save_pretrained_with_parallel(*args, **kwargs)
@@ -51,9 +59,9 @@ def forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _reply(model()(*args, **kwargs))
 
 
-def generate(kwargs: dict[str, Any], settings: Any, streams: bool, sends_tokens: bool) -> Any:
+def generate(kwargs: dict[str, Any], settings: GenerationConfig, streams: bool, sends_tokens: bool) -> Any:
     """Generates from the caller's random state. Returns the output, and the random state afterwards."""
-    is_first = model().mpu.world.rank == 0
+    is_first = model()._placed().mesh.world.rank == 0
     model().generation_config = settings
     if is_first:  # whose generator the others follow
         torch.set_rng_state(ask(None))
@@ -93,7 +101,7 @@ class _CallersCriteria(StoppingCriteria):
 
 
 def _reply(result: Any) -> Any:
-    return _portable(result) if model().mpu.world.rank == 0 else None
+    return _portable(result) if model()._placed().mesh.world.rank == 0 else None
 
 
 def _portable(value: Any) -> Any:

@@ -39,7 +39,8 @@ class Delta:
 
 
 class Answer:
-    """
+    """Turns the tokens of one answer into deltas, as they come.
+
     Args:
         decoder: None if only the prompt is wanted, and the one token that the workers choose is not.
         parser: for a chat whose answers may have reasoning or tool calls.

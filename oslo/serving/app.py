@@ -19,7 +19,7 @@ from oslo.serving.answer import Delta
 from oslo.serving.config import DeployConfig
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
-from oslo.serving.exchange import Exchange
+from oslo.serving.exchange import HttpExchange
 from oslo.serving.lanes import Lanes
 from oslo.serving.metrics import Metrics
 from oslo.serving.served import Served
@@ -29,7 +29,9 @@ _MOST_INPUTS = 2048
 _ORDINARY_BYTES = 2**18
 _ORDINARY_MESSAGES = 256
 
-Handler = Callable[[Any, Exchange, bool], Awaitable[Response]]  # takes its route's kind of request, and if it is large
+Handler = Callable[
+    [Any, HttpExchange, bool], Awaitable[Response]
+]  # takes its route's kind of request, and if it is large
 
 
 def api_key_of(config: DeployConfig) -> str | None:
@@ -101,7 +103,7 @@ class Api:
         return card | {"description": self._config.description, "max_context": self._served.context}
 
     async def _post(self, route: str, kind: type[protocol.ModelRequest], answer: Handler, request: Request) -> Response:
-        exchange = Exchange(request, route, self._dispatcher, self._metrics)
+        exchange = HttpExchange(request, route, self._dispatcher, self._metrics)
         try:
             self._check_caller(request)
             if route not in self._served.routes:
@@ -123,13 +125,13 @@ class Api:
         if count > limit:
             raise ApiError(f"The request comes to {count} pieces of work, and the limit is {limit}.", param)
 
-    async def _complete(self, asked: protocol.CompletionRequest, exchange: Exchange, is_large: bool) -> Response:
+    async def _complete(self, asked: protocol.CompletionRequest, exchange: HttpExchange, is_large: bool) -> Response:
         self._check_count(asked.n * len(inputs.as_list(asked.prompt)), self._config.max_queue, "n")
         return await _generate(
             asked, await self._lanes.prepare(is_large, inputs.completion, self._served, asked), exchange
         )
 
-    async def _chat(self, asked: protocol.ChatRequest, exchange: Exchange, is_large: bool) -> Response:
+    async def _chat(self, asked: protocol.ChatRequest, exchange: HttpExchange, is_large: bool) -> Response:
         self._check_count(asked.n, self._config.max_queue, "n")
         is_large = is_large or len(asked.messages) > _ORDINARY_MESSAGES
         generation = await self._lanes.prepare(is_large, inputs.chat, self._served, asked)
@@ -139,7 +141,7 @@ class Api:
             await self._lanes.try_grammar(first.grammar, param, first.cache_key)
         return await _generate(asked, generation, exchange)
 
-    async def _embed(self, asked: protocol.EmbeddingRequest, exchange: Exchange, is_large: bool) -> Response:
+    async def _embed(self, asked: protocol.EmbeddingRequest, exchange: HttpExchange, is_large: bool) -> Response:
         self._check_count(len(inputs.as_list(asked.input)), _MOST_INPUTS, "input")
         calls = await self._lanes.prepare(is_large, inputs.embeddings, self._served, asked)
         self._check_count(len(calls), self._config.max_queue, "input")
@@ -158,7 +160,9 @@ class Api:
         return _json(replies.embeddings(name, vectors, asked.encoding_format, exchange.prompt_tokens))
 
 
-async def _generate(asked: protocol.GenerationRequest, generation: inputs.Generation, exchange: Exchange) -> Response:
+async def _generate(
+    asked: protocol.GenerationRequest, generation: inputs.Generation, exchange: HttpExchange
+) -> Response:
     for request, answer in generation.choices:
         exchange.add_generation(request, answer)
     exchange.prompt_tokens = generation.prompt_tokens
@@ -178,7 +182,7 @@ async def _generate(asked: protocol.GenerationRequest, generation: inputs.Genera
 
 async def _events(
     reply: replies.Reply,
-    exchange: Exchange,
+    exchange: HttpExchange,
     first: tuple[int, Delta],
     rest: AsyncIterator[tuple[int, Delta]],
     includes_usage: bool,

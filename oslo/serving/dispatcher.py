@@ -5,23 +5,25 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
+import torch
+
+from oslo.inference.remote import RemoteEngine
 from oslo.inference.scheduler import outnumbers
+from oslo.inference.setup import GenerationConfigs
 from oslo.serving.errors import ApiError
 from oslo.serving.replica import Replica, Ticket
-from oslo.workers.group import Group
 
 _WATCH_SECONDS = 0.2  # how often an idle replica looks at whether its workers still run
 
 
 class Dispatcher:
-    def __init__(self, groups: Sequence[Group], max_batch_size: int, max_queue: int) -> None:
+    def __init__(self, engines: Sequence[RemoteEngine], max_batch_size: int, max_queue: int) -> None:
         self._max_batch_size = max_batch_size
         self._max_queue = max_queue
         self._queue: list[Ticket] = []
         self._changed = threading.Condition()
-        self.replicas = [Replica(self, group, max_batch_size) for group in groups]
+        self.replicas = [Replica(self, engine) for engine in engines]
         self.closed = threading.Event()
 
     @property
@@ -33,11 +35,11 @@ class Dispatcher:
         """In the queue, or on a replica that has no room for them yet."""
         return len(self._queue) + sum(len(replica.scheduler.waiting) for replica in self.replicas)
 
-    def load(self) -> list[Any]:
-        """Returns when all replicas have loaded the model, with the first one's result of each call of its setup."""
+    def load(self) -> tuple[torch.dtype, GenerationConfigs]:
+        """Returns when all replicas have loaded the model, with what the first has found of it."""
         with ThreadPoolExecutor(len(self.replicas)) as threads:
             try:
-                results = list(threads.map(lambda replica: replica.group.start(), self.replicas))
+                results = list(threads.map(lambda replica: replica.engine.start(), self.replicas))
             except BaseException:
                 self.close()
                 raise

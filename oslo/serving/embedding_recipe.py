@@ -20,7 +20,8 @@ _PLAIN_SETTINGS = {
 
 @dataclass(frozen=True)
 class EmbeddingRecipe:
-    """
+    """How a text becomes a row of tokens, and its hidden states a vector.
+
     Attributes:
         prompt: goes before each text.
         unpooled_tokens: at the start of a text's row, which are the prompt's.

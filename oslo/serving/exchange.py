@@ -10,6 +10,7 @@ from contextlib import suppress
 import fastapi
 import numpy as np
 
+from oslo.inference.embedding import Embedding
 from oslo.inference.request import Request
 from oslo.serving.answer import Answer, Delta
 from oslo.serving.dispatcher import Dispatcher
@@ -17,12 +18,11 @@ from oslo.serving.errors import ApiError
 from oslo.serving.guards import GONE
 from oslo.serving.metrics import Metrics
 from oslo.serving.replica import EmbeddingTicket, GenerationTicket, Result, Ticket
-from oslo.serving.worker import Embedding
 
 _ids = itertools.count()
 
 
-class Exchange:
+class HttpExchange:
     def __init__(self, http: fastapi.Request, route: str, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self._http = http
         self._route = route

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 from oslo.checkpoint.generation import stop_tokens
 from oslo.distributed.random import derive_seed
 from oslo.inference import generation_settings, processors
+from oslo.inference.embedding import Embedding
 from oslo.inference.request import Request
 from oslo.serving import protocol
 from oslo.serving.answer import Answer
@@ -17,7 +18,6 @@ from oslo.serving.errors import ApiError
 from oslo.serving.replies import ChatReply, CompletionReply, Echo, Reply
 from oslo.serving.served import Served
 from oslo.serving.text import EndStrings, StopStrings, TokenDecoder
-from oslo.serving.worker import Embedding
 
 _CHARACTERS_PER_TOKEN = 64  # no more than this, so that a huge text is refused without being read
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -70,7 +70,7 @@ def completion(served: Served, asked: protocol.CompletionRequest) -> Generation:
     for given, prompt in zip(as_list(asked.prompt), prompts, strict=True):
         echo = ""
         if asked.echo:
-            echo = given if isinstance(given, str) else served.tokenizer.decode(given)
+            echo = given if isinstance(given, str) else str(served.tokenizer.decode(given))
         first = _request(served, asked, prompt, asked.max_tokens, _COMPLETION_TOKENS)
         first = dataclasses.replace(first, top_logprobs=asked.logprobs, scores_prompt=scores_prompt)
         before = () if served.is_encoder_decoder else prompt
@@ -95,7 +95,7 @@ def chat(served: Served, asked: protocol.ChatRequest) -> Generation:
     if variant.end_of_turn is not None and variant.end_of_turn not in end_tokens:
         end_tokens += (variant.end_of_turn,)
     top_logprobs = asked.top_logprobs if asked.logprobs else None
-    rules = processors.rules_of(served.generation_config_of(variant.adapter), chat_prompt.grammar is not None)
+    rules = processors.rules_of(served.generation_configs[variant.adapter], chat_prompt.grammar is not None)
     first = dataclasses.replace(
         first, end_tokens=end_tokens, grammar=chat_prompt.grammar, top_logprobs=top_logprobs, rules=rules
     )
@@ -143,7 +143,7 @@ def _named_in(stops: list[str], texts: dict[int, str]) -> dict[int, str]:
 
 def _end_strings(served: Served, request: Request, before: Sequence[int]) -> EndStrings | None:
     """None under a schema, whose value they would cut."""
-    strings = generation_settings.stop_strings(served.generation_config_of(request.adapter))
+    strings = generation_settings.stop_strings(served.generation_configs[request.adapter])
     return EndStrings(strings, served.tokenizer, before) if strings and request.grammar is None else None
 
 
@@ -164,7 +164,7 @@ def _request(
     if not all(key.isdecimal() and len(key) < 10 and int(key) < served.vocabulary for key in asked.logit_bias):
         raise ApiError(f"The keys of logit_bias must be tokens, from 0 to {served.vocabulary - 1}.", "logit_bias")
     adapter = served.variant(asked).adapter
-    own = served.generation_config_of(adapter)
+    own = served.generation_configs[adapter]
     if max_tokens is None:
         max_tokens = min(room, _own_max_tokens(own, 1 if served.is_encoder_decoder else len(prompt)) or default_tokens)
 

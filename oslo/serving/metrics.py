@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from oslo.inference.request import BLOCK_TOKENS
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.replica import Replica
 
@@ -33,7 +32,7 @@ class Metrics:
         gauge("oslo_running", "Answers under way", lambda: dispatcher.running)
         total("oslo_replicas_ready", "Replicas that can answer", lambda one: one.is_ready)
         total("oslo_worker_restarts", "Since the server began", lambda one: one.group.starts - 1)
-        total("oslo_cache_tokens", "That the caches can hold", lambda one: BLOCK_TOKENS * one.scheduler.blocks.count)
-        total("oslo_cache_free_tokens", "That no answer holds", lambda one: BLOCK_TOKENS * one.scheduler.blocks.free)
+        total("oslo_cache_tokens", "That the caches can hold", lambda one: one.scheduler.total_tokens)
+        total("oslo_cache_free_tokens", "That no answer holds", lambda one: one.scheduler.free_tokens)
         total("oslo_reused_tokens", "Found in a cache, and so not read", lambda one: one.scheduler.reused_tokens)
         total("oslo_preemptions", "Answers that have made way for others", lambda one: one.scheduler.preemptions)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from oslo.adapters.base import adapter_folder, base_and_arguments, options_for_adapter
@@ -32,7 +32,7 @@ class Place(NamedTuple):
         stored = GenerationConfig.from_dict(self.read_json(GENERATION_CONFIG_NAME) or {})
         return {name: value for name, value in vars(stored).items() if value is not None}
 
-    def adapter_tokenizer(self) -> Any:
+    def adapter_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """None if the adapter was saved without one."""
         if not locate(self.source, "tokenizer_config.json", self.hub):
             return None
@@ -47,7 +47,8 @@ class Place(NamedTuple):
 
 
 class ModelFiles:
-    """
+    """Where the files of a config's model are.
+
     Attributes:
         adapter: if the model is one.
         model_args: with which the base is loaded.
@@ -69,7 +70,7 @@ class ModelFiles:
         """With the model's token and cache, but not its revision."""
         return Place(source, options_for_adapter(self._config.model_args))
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """The one that the config names, or else the adapter's, or else the base's."""
         named = self._config.tokenizer
         if named and named != self._config.model:
@@ -85,7 +86,7 @@ class ModelFiles:
         tokenizer("a")  # its first call changes its settings, which two threads must not do at once
         return tokenizer
 
-    def embedding_recipe(self, tokenizer: Any) -> EmbeddingRecipe:
+    def embedding_recipe(self, tokenizer: PreTrainedTokenizerBase) -> EmbeddingRecipe:
         place = self.adapter if self.adapter and self.adapter.read_json("modules.json") else self.base
         return read_recipe(place.source, place.read_json, tokenizer, self._config.pooling)
 

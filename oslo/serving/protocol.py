@@ -175,7 +175,7 @@ class Function(_Strict):
         return arguments
 
 
-class ToolCall(_Strict):
+class PastToolCall(_Strict):
     ignored = frozenset(["index"])
 
     id: Name | None = None
@@ -183,7 +183,7 @@ class ToolCall(_Strict):
     function: Function
 
 
-class Message(_Strict):
+class ChatMessage(_Strict):
     ignored = frozenset(["parsed", "annotations"])
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -192,7 +192,7 @@ class Message(_Strict):
     name: Name | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Items[ToolCall] | None = None
+    tool_calls: Items[PastToolCall] | None = None
     tool_call_id: Name | None = None
     function_call: Function | None = None
 
@@ -236,7 +236,7 @@ class ResponseFormat(_Strict):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Items[Message] = Field(min_length=1)
+    messages: Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)

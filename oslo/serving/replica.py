@@ -8,16 +8,16 @@ from typing import Protocol
 
 import numpy as np
 
+from oslo.inference.embedding import Embedding
+from oslo.inference.remote import RemoteEngine
 from oslo.inference.request import Output, Request
-from oslo.inference.scheduler import Capacity, Scheduler
-from oslo.serving import worker
+from oslo.inference.scheduler import Scheduler
 from oslo.serving.answer import Answer, Delta
 from oslo.serving.errors import ApiError
-from oslo.workers.group import Group, WorkerError, packed
+from oslo.workers.group import WorkerError
 
 Result = Delta | np.ndarray | ApiError
 
-_STEP_SECONDS = 600
 _RETRY_SECONDS = 5
 _log = logging.getLogger("oslo.serving")
 
@@ -39,7 +39,7 @@ class GenerationTicket(Ticket):
 
 @dataclass(eq=False, kw_only=True)
 class EmbeddingTicket(Ticket):
-    embedding: worker.Embedding
+    embedding: Embedding
 
 
 class TicketQueue(Protocol):
@@ -55,18 +55,18 @@ class TicketQueue(Protocol):
 
 
 class Replica:
-    def __init__(self, dispatcher: TicketQueue, group: Group, max_batch_size: int) -> None:
+    def __init__(self, dispatcher: TicketQueue, engine: RemoteEngine) -> None:
         self._dispatcher = dispatcher
-        self._max_batch_size = max_batch_size
-        self.group = group
-        self.scheduler = Scheduler(Capacity(blocks=0), max_batch_size)  # until the workers have a cache
+        self.engine = engine
+        self.group = engine.group
         self.active: dict[Ticket, None] = {}  # what it has taken from the queue, in order
         self.is_ready = False
         self.has_failed = False  # to start again
         self._generating: dict[int, GenerationTicket] = {}  # by request
 
-    def set_capacity(self, capacity: Capacity) -> None:
-        self.scheduler = Scheduler(capacity, self._max_batch_size)
+    @property
+    def scheduler(self) -> Scheduler:
+        return self.engine.scheduler
 
     def serve(self) -> None:
         while not self._dispatcher.closed.is_set():
@@ -89,10 +89,9 @@ class Replica:
             self._finish(ticket)
         if not self.scheduler.has_work:
             return
-        for outputs in self.group.run(packed(worker.step, self.scheduler.schedule()), timeout=_STEP_SECONDS):
-            for output in outputs:
-                if output.request_id in self._generating:
-                    self._pass_on(self._generating[output.request_id], output)
+        for output in self.engine.step():
+            if output.request_id in self._generating:
+                self._pass_on(self._generating[output.request_id], output)
 
     def _pass_on(self, ticket: GenerationTicket, output: Output) -> None:
         if output.error is not None:
@@ -120,13 +119,13 @@ class Replica:
     def _embed(self, ticket: EmbeddingTicket) -> None:
         if not ticket.is_cancelled:
             try:
-                results = self.group.run(packed(worker.embed, ticket.embedding), timeout=_STEP_SECONDS)
+                vectors = self.engine.embed(ticket.embedding)
             except Exception as error:
                 if not self.group.is_running:
                     raise
                 self._fail(error, [ticket])
             else:
-                ticket.deliver(next(result for result in results if result is not None))
+                ticket.deliver(vectors)
         del self.active[ticket]
 
     def _abandon(self, error: Exception) -> None:
@@ -138,7 +137,7 @@ class Replica:
         for ticket in list(self._generating.values()):
             self._finish(ticket)
         self.active.clear()
-        self.scheduler.empty_cache()  # blocks that the step was to write may hold anything
+        self.scheduler.reset()  # the step may have written anything
         self._dispatcher.put_back(unstarted)
         self._fail(error, failed)
 
@@ -152,10 +151,9 @@ class Replica:
 
     def _restart(self) -> None:
         self.is_ready = False
-        self.scheduler.empty_cache()
         _log.warning("A worker has ended. Starting its replica again.")
         try:
-            self.group.start()
+            self.engine.start()
         except Exception:
             if not self._dispatcher.closed.is_set():
                 _log.exception("The workers could not start.")

@@ -11,10 +11,12 @@ import oslo
 from oslo.data.template_source import read_chat_template
 from oslo.inference import generation_settings
 from oslo.inference.grammar import Constraints
+from oslo.inference.setup import GenerationConfigs, Setup
 from oslo.modeling import build, deployed
+from oslo.modeling.classes import AutoMixin
 from oslo.modeling.configs import read_config
 from oslo.quantization.config import with_quantization
-from oslo.serving import protocol, worker
+from oslo.serving import protocol
 from oslo.serving.adapter_folders import check_adapter, check_base
 from oslo.serving.chat import ChatFormat
 from oslo.serving.config import DeployConfig
@@ -22,7 +24,6 @@ from oslo.serving.embedding_recipe import EmbeddingRecipe
 from oslo.serving.errors import ApiError
 from oslo.serving.logprobs import LogprobWriter
 from oslo.serving.model_files import ModelFiles, Place
-from oslo.workers.group import packed
 
 _LONGEST = 4096  # tokens, for a model that states no limit
 
@@ -70,11 +71,10 @@ class Served:
         self.width = self.recipe.dimensions or getattr(text, "hidden_size", None)  # of an embedding
         self.most_embedded_tokens = config.max_context or self.recipe.most_tokens or self.context
         self.generates = self.routes != {"embedding"}
-        if self.generates:  # the workers check theirs too, but only after the wait for the weights
-            generation_settings.check(files.generation_config(), self.vocabulary)
-        # These three are known once a replica has loaded the model.
-        self.generation_config = transformers.GenerationConfig()
-        self.adapter_generation_configs: dict[str, transformers.GenerationConfig] = {}
+        if self.generates:  # those that the workers find are checked too, but only after the wait for the weights
+            self._check_generation(files.generation_config())
+        # These two are known once a replica has loaded the model.
+        self.generation_configs: GenerationConfigs = {None: transformers.GenerationConfig()}
         self.pads_embeddings = True
 
         sizes = {name: getattr(config, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
@@ -84,7 +84,7 @@ class Served:
         self.constraints = Constraints(self.tokenizer, self.vocabulary) if can_constrain else None
         if config.weights is not None and not config.fuse:
             raise ValueError(f"weights={config.weights} is for the fused decoding step. Leave it out, or fuse.")
-        self._setup = worker.Setup(
+        self.setup = Setup(
             merged_adapter=files.adapter.adapter_folder() if files.adapter else None,
             adapters={name: place.adapter_folder() for name, place in adapters.items()},
             fuses=config.fuse,
@@ -94,13 +94,24 @@ class Served:
             generation_changes=_generation_changes(config, adapters),
         )
 
-    def workers_setup(self) -> tuple[list[bytes], int]:
-        """The calls with which a replica's workers start, and how many it has. This downloads the weights."""
-        load, ranks = deployed.loading_call(*self._loading)
-        return [load, packed(worker.prepare, self._setup)], ranks
+    def loading_call(self) -> tuple[bytes, int]:
+        """The call with which a replica's workers load the model, and how many it has. This downloads the weights."""
+        return deployed.loading_call(*self._loading)
 
-    def generation_config_of(self, adapter: str | None) -> transformers.GenerationConfig:
-        return self.generation_config if adapter is None else self.adapter_generation_configs[adapter]
+    def set_generation_configs(self, configs: GenerationConfigs) -> None:
+        for config in configs.values():
+            self._check_generation(config)
+        self.generation_configs = configs
+
+    def _check_generation(self, config: transformers.GenerationConfig) -> None:
+        if refused := generation_settings.refused(config):
+            settings = ", ".join(f"{name}={value!r}" for name, value in refused.items())
+            unset = ", ".join(f'"{name}": null' for name in refused)
+            raise ValueError(
+                f"The generation config has {settings}, which the server cannot follow. "
+                f"To do without, give --generation-config '{{{unset}}}'. deployment=True runs `generate` itself."
+            )
+        generation_settings.check_values(config, self.vocabulary)
 
     @functools.cached_property
     def logprob_writer(self) -> LogprobWriter:
@@ -126,7 +137,7 @@ class Served:
             own.chat_template = self.tokenizer.chat_template
         return Variant(name, name, ChatFormat(own), own.eos_token_id)
 
-    def _routes(self, auto: Any, wanted: str | None) -> set[str]:
+    def _routes(self, auto: type, wanted: str | None) -> set[str]:
         possible = {"embedding"} if auto is not oslo.AutoModelForSeq2SeqLM else set()
         if auto is not oslo.AutoModel:
             possible |= {"completions", "chat"} if self.tokenizer.chat_template else {"completions"}
@@ -159,7 +170,7 @@ def _special_tokens(tokenizer: transformers.PreTrainedTokenizerBase) -> dict[int
     return added if hasattr(tokenizer, "backend_tokenizer") else named
 
 
-def _auto_class(config: transformers.PreTrainedConfig, service_type: str | None) -> Any:
+def _auto_class(config: transformers.PreTrainedConfig, service_type: str | None) -> type[AutoMixin]:
     if config.is_encoder_decoder:
         return oslo.AutoModelForSeq2SeqLM
     is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
@@ -172,7 +183,9 @@ def _auto_class(config: transformers.PreTrainedConfig, service_type: str | None)
     return oslo.AutoModelForCausalLM if generates and not is_encoder else oslo.AutoModel
 
 
-def _context(config: Any, tokenizer: Any, wanted: int | None) -> int:
+def _context(
+    config: transformers.PreTrainedConfig, tokenizer: transformers.PreTrainedTokenizerBase, wanted: int | None
+) -> int:
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     rope = getattr(config, "rope_parameters", None) or {}
     for own in (rope, *rope.values()):  # it may have some for each type of layer

@@ -4,20 +4,18 @@ import socket
 import warnings
 from typing import Any
 
-import numpy as np
-import torch
 import transformers
 import uvicorn
 
-from oslo.serving import worker
+from oslo.inference.cache_size import CacheLimits, size_cache
+from oslo.inference.remote import RemoteEngine, share_memory
 from oslo.serving.app import Api, api_key_of
 from oslo.serving.config import DeployConfig
 from oslo.serving.devices import environments, workers_per_device
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.guards import is_loopback
-from oslo.serving.memory import size_cache
 from oslo.serving.served import Served
-from oslo.workers.group import Group, packed
+from oslo.workers.group import Group, interpreters
 from oslo.workers.signals import on_sigterm
 
 
@@ -25,21 +23,22 @@ class Server:
     """A port in use or a wrong config shows at once, before the weights are downloaded or loaded."""
 
     def __init__(self, config: DeployConfig) -> None:
-        self._config = config
         self._served = Served(config)
-        self._sides = 2 if self._served.is_encoder_decoder else 1
-        size_cache(config, self._served.context, self._sides, affordable=None)  # refuses limits that disagree
+        self._limits = CacheLimits(
+            config.max_batch_size, config.max_context, config.max_cache_tokens, self._served.is_encoder_decoder
+        )
+        size_cache(self._limits, self._served.context, affordable=None)  # refuses limits that disagree
         self._socket = _bound(config.host, config.port)
         try:
-            setup, self._ranks = self._served.workers_setup()
-            self._environments = environments(config, self._ranks)
+            load, ranks = self._served.loading_call()
+            variables = environments(config, ranks)
         except BaseException:
             self._socket.close()
             raise
-        groups = [Group(self._ranks, variables) for variables in self._environments]
-        for group in groups:
-            group.setup += setup
-        self.dispatcher = Dispatcher(groups, config.max_batch_size, config.max_queue)
+        self._sharers = workers_per_device(variables, ranks)
+        groups = [Group(ranks, interpreters(own)) for own in variables]
+        self._engines = [RemoteEngine(group, load, self._served.setup, config.max_batch_size) for group in groups]
+        self.dispatcher = Dispatcher(self._engines, config.max_batch_size, config.max_queue)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}{config.endpoint_prefix}/v1"
         if not is_loopback(host) and not api_key_of(config):
@@ -49,38 +48,15 @@ class Server:
         self._uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", **options))
 
     def load(self) -> None:
-        facts, generation_configs = self.dispatcher.load()
-        if self._served.generates:
-            self._served.generation_config = generation_configs.pop(None)
-            self._served.adapter_generation_configs = generation_configs
-            self._make_caches()
+        served = self._served
+        dtype, generation_configs = self.dispatcher.load()
+        if served.generates:
+            served.set_generation_configs(generation_configs)
+            served.context = share_memory(self._engines, self._limits, served.context, self._sharers)
         else:
-            self._served.pads_embeddings = self._ignores_padding(facts["dtype"])
+            served.pads_embeddings = self._engines[0].ignores_padding(dtype, served.context)
         self.dispatcher.start()
         self._socket.listen(2048)
-
-    def _make_caches(self) -> None:
-        """All of one size, which a restart keeps, so that any replica can take any request."""
-        served, replicas = self._served, self.dispatcher.replicas
-        measure = packed(worker.affordable_tokens, workers_per_device(self._environments, self._ranks))
-        limits = [tokens for replica in replicas for tokens in replica.group.run(measure) if tokens is not None]
-        blocks, served.context = size_cache(self._config, served.context, self._sides, min(limits, default=None))
-        allocate = packed(worker.allocate, blocks, served.context)
-        for replica in replicas:
-            replica.set_capacity(replica.group.run(allocate)[0])
-            replica.group.setup.append(allocate)
-
-    def _ignores_padding(self, dtype: torch.dtype) -> bool:
-        """Whether a text has the same embedding beside a longer one. An encoder that convolves or has no mask fails."""
-        short = [3, 4, 5, 6, 7, 8, 9, 10][: self._served.context]
-        long = (short * 8)[: self._served.context]
-
-        def embedded(*rows: list[int]) -> np.ndarray:
-            results = self.dispatcher.replicas[0].group.run(packed(worker.embed, worker.Embedding(rows, "mean", None)))
-            return next(result for result in results if result is not None)[0]
-
-        tolerance = 1e-5 if dtype == torch.float32 else 1e-2
-        return bool(np.linalg.norm(embedded(short) - embedded(short, long)) <= tolerance)
 
     def run(self) -> None:
         with on_sigterm():  # uvicorn drains, and then raises the signal again

@@ -1,4 +1,4 @@
-"""Ranks in the background of any program. They are new interpreters, so they import nothing of its main module.
+"""Rank processes on this machine that stay alive from one call to the next.
 
 Work reaches them through sockets that have no address, as bytes: there is no port, and no shared memory.
 """
@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, Protocol
 
 import cloudpickle
 
@@ -35,6 +35,45 @@ def packed(function: Callable[..., Any], *arguments: Any) -> bytes:
         raise TypeError(f"The arguments cannot be sent to the workers: {error}") from error
 
 
+class Process(Protocol):
+    """What a group needs of a `Popen`."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def kill(self) -> None: ...
+
+    def wait(self) -> object: ...
+
+
+# Takes a rank, the number of ranks and the folder in which they meet. Starts `rank.serve` in a new process.
+Starter = Callable[[int, int, str], tuple[Connection, Process]]
+
+
+def interpreters(variables: Mapping[str, str] | None = None) -> Starter:
+    """Starts ranks as new interpreters with these variables. They import nothing of the program's main module."""
+    if os.name != "posix":
+        raise OSError("oslo's background workers need Linux or macOS.")
+    environment = {**os.environ, **(variables or {}), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+    def start(rank: int, size: int, folder: str) -> tuple[Connection, Process]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            numbers = map(str, (theirs.fileno(), os.getpid(), rank, size))
+            process = subprocess.Popen(
+                [sys.executable, "-Pc", "from oslo.workers.rank import main; main()", *numbers, folder],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,  # so that Ctrl-C is for the parent to act on
+            )
+            ours.setblocking(True)
+            return Connection(ours.detach()), process
+
+    return start
+
+
 class Group:
     """`size` rank processes, which can be started again. One thread uses it, and any may `close` it.
 
@@ -43,18 +82,14 @@ class Group:
         starts: how many times the ranks have been started.
     """
 
-    def __init__(self, size: int, environment: Mapping[str, str] | None = None) -> None:
-        if os.name != "posix":
-            raise OSError("oslo's background workers need Linux or macOS.")
-        self._environment = {
-            **os.environ,
-            **(environment or {}),
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        }
+    def __init__(self, size: int, starter: Starter, outlives_failures: bool = True) -> None:
+        """Without `outlives_failures`, the first exception of any rank stops them all."""
         self.size = size
         self.setup: list[bytes] = []
         self.starts = 0
-        self._ranks: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._starter = starter
+        self._outlives_failures = outlives_failures
+        self._ranks: dict[Connection, Process] = {}
         self._lock = threading.Lock()
         self._is_closed = False
         self._folder = ""
@@ -78,27 +113,13 @@ class Group:
                 self._folder = tempfile.mkdtemp(prefix="oslo-")  # where the ranks meet; only this user can enter
                 self._ranks = {}
                 for rank in range(self.size):
-                    self._spawn(rank)
+                    connection, process = self._starter(rank, self.size, self._folder)
+                    self._ranks[connection] = process
                 self.starts += 1
             return [self.run(call)[0] for call in self.setup]
         except BaseException:
             self.stop()
             raise
-
-    def _spawn(self, rank: int) -> None:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            numbers = map(str, (theirs.fileno(), os.getpid(), rank, self.size))
-            command = [sys.executable, "-Pc", "from oslo.workers.rank import run; run()", *numbers, self._folder]
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=self._environment,
-                start_new_session=True,  # so that Ctrl-C is for the parent to act on
-            )
-            ours.setblocking(True)
-            self._ranks[Connection(ours.detach())] = process
 
     def run(
         self, call: bytes, on_question: Callable[[Any], Any] | None = None, timeout: float | None = None
@@ -120,6 +141,8 @@ class Group:
             for connection in connections:
                 connection.send_bytes(call)
             while waiting := [connection for connection in connections if connection not in results]:
+                if failures and not self._outlives_failures:
+                    break
                 ready = wait(waiting, None if deadline is None else max(0, deadline - time.monotonic()))
                 if not ready:
                     break
@@ -139,12 +162,14 @@ class Group:
         except (EOFError, OSError) as error:
             process = self._ranks.get(connection)
             self.stop()
-            status = f" with status {process.returncode}" if process else ""
+            status = f" with status {process.poll()}" if process else ""
             raise WorkerError(f"Worker {connections.index(connection)} ended{status}. The workers restart.") from error
         except BaseException:
             self.stop()
             raise
-        if waiting or any(kind == BROKEN for kind, _ in failures):
+        if failures and not self._outlives_failures:
+            self.stop()
+        elif waiting or any(kind == BROKEN for kind, _ in failures):
             self.stop()
             if not failures or failures[0][0] == BROKEN:
                 cause = failures[0][1] if failures else f"no answer in {timeout:g} seconds"

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, spawn
 
 from oslo.distributed import startup
-from oslo.distributed.loopback import LOOPBACK
 from oslo.workers.signals import INTERRUPTED, TERMINATED, exit_for, on_stop_request, strongest
 
 TIMEOUT = 600  # seconds, as for a model's own groups
@@ -76,7 +75,7 @@ def _temporary_files_in(folder: str) -> Iterator[None]:
 def join(rank: int, size: int, folder: str, timeout: float = TIMEOUT) -> None:
     """Makes this process a rank of the group that meets in the folder. Its sockets are on loopback."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    os.environ.update(LOOPBACK)  # whatever interface the environment names for jobs on several machines
+    os.environ.update(startup.LOOPBACK)  # whatever interface the environment names for jobs on several machines
     if os.environ.get("OSLO_SHARE_GPUS") == "1":
         os.environ.update(_sharing_gpus(rank, size, torch.cuda.device_count()))
     if "OMP_NUM_THREADS" not in os.environ:

@@ -1,4 +1,4 @@
-"""The program that a `Group` starts: it runs what comes over the socket that it inherited, until its parent ends."""
+"""What each rank of a `Group` runs: the calls that come over its connection, until its parent ends."""
 
 import os
 import pickle
@@ -34,29 +34,26 @@ def _end_with_parent(parent: int, folder: str) -> None:
     _leave(folder)
 
 
-def _failure(error: Exception) -> bytes:
-    """The reply for a call that raised. An exception that cannot be pickled becomes a RuntimeError."""
+def _failure(error: BaseException) -> bytes:
+    """The reply for a call that raised. What cannot be pickled, or would end the parent, becomes a RuntimeError."""
     import torch
 
     is_fatal = isinstance(error, torch.distributed.DistError | torch.AcceleratorError) or "/gloo/" in str(error)
     details = traceback.format_exc()
     try:
-        pickle.loads(pickle.dumps(error))
+        can_be_sent = isinstance(pickle.loads(pickle.dumps(error)), Exception)
     except Exception:
+        can_be_sent = False
+    if not can_be_sent:
         error = RuntimeError(f"{type(error).__name__}: {error}")
     return pickle.dumps((BROKEN if is_fatal else FAILED, (error, details)))
 
 
-def main(descriptor: int, parent: int, rank: int, size: int, folder: str) -> None:
-    threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
+def serve(connection: Connection, rank: int, size: int, folder: str) -> None:
+    """Joins the ranks that meet in the folder, and answers each call."""
+    from oslo.workers.launch import join  # only now, so that `main` watches the parent while torch loads
+
     _parent.append(connection)
-    if rank > 0:
-        warnings.simplefilter("ignore")  # the first rank gives the same ones
-
-    from oslo.workers.launch import join  # only now, so that the parent is watched while torch loads
-
     has_joined = False
     try:
         while True:
@@ -67,7 +64,7 @@ def main(descriptor: int, parent: int, rank: int, size: int, folder: str) -> Non
                     has_joined = True
                 function, arguments = pickle.loads(message)
                 reply = pickle.dumps((DONE, function(*arguments)))
-            except Exception as error:
+            except BaseException as error:
                 reply = _failure(error)
             connection.send_bytes(reply)
             message = reply = arguments = b""  # which may be large
@@ -75,6 +72,12 @@ def main(descriptor: int, parent: int, rank: int, size: int, folder: str) -> Non
         _leave(folder)
 
 
-def run() -> None:
+def main() -> None:
+    """The program of a rank that is a new interpreter."""
     descriptor, parent, rank, size = map(int, sys.argv[1:5])
-    main(descriptor, parent, rank, size, sys.argv[5])
+    folder = sys.argv[5]
+    threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
+    os.set_inheritable(descriptor, False)
+    if rank > 0:
+        warnings.simplefilter("ignore")  # the first rank gives the same ones
+    serve(Connection(descriptor), rank, size, folder)

@@ -13,7 +13,7 @@ import transformers
 
 import oslo
 from oslo.inference import scheduler
-from oslo.inference.engine import Engine
+from oslo.inference.engine import InferenceEngine
 from oslo.inference.lora import Adapters
 from oslo.inference.model_runner import PagedRunner
 from oslo.inference.request import BLOCK_TOKENS, Request
@@ -86,11 +86,11 @@ def alone(model, request):
 def engine_for(config, layout, folders=None):
     model = oslo.parallelize(plain(config), **layout.arguments)
     adapters = Adapters(model, folders or {})
-    return Engine(model.fuse(), adapters)
+    return InferenceEngine(model.fuse(), adapters)
 
 
 def serve(engine, arrivals, blocks=BLOCKS, cancelled=None):
-    """Does on each rank what the server's process does. Returns each request's outputs, and the scheduler."""
+    """Schedules on each rank. Returns each request's outputs, and the scheduler."""
     planner, outputs = scheduler.Scheduler(engine.allocate(blocks, 128), 8), defaultdict(list)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scheduler, "PREFILL_TOKENS", 8)
@@ -173,7 +173,7 @@ def test_a_model_that_scales_by_the_caches_length_answers_as_it_does_alone(ranks
 
 def padding_limit(config, layout):
     model = oslo.parallelize(plain(config).bfloat16(), **layout.arguments)
-    return Engine(model, Adapters(model, {})).runner.pads_within
+    return InferenceEngine(model, Adapters(model, {})).runner.pads_within
 
 
 @pytest.mark.parametrize("layout", [Layout(1, 1), pytest.param(Layout(1, 2), marks=pytest.mark.slow)], ids=str)
@@ -229,7 +229,7 @@ def cost_of_a_step(fuses, lengths):
     config = models.config_for("LlamaForCausalLM", max_position_embeddings=4096, head_dim=128)
     model = oslo.parallelize(plain(config))
     adapters = Adapters(model, {})
-    engine = Engine(model.fuse() if fuses else model, adapters)
+    engine = InferenceEngine(model.fuse() if fuses else model, adapters)
     planner = scheduler.Scheduler(engine.allocate(256, 4096), len(lengths))
     for key, length in enumerate(lengths):
         planner.add(Request(key, [3 + key] * length, 50, group=key))
@@ -283,7 +283,7 @@ def test_adapters_share_a_batch_and_no_cached_prefix(ranks, tmp_path, kind, layo
 def refusal():
     config = transformers.XLNetConfig(vocab_size=101, d_model=8, n_layer=1, n_head=2, d_inner=8)
     model = oslo.parallelize(plain(config))
-    return error_from(Engine, model, Adapters(model, {}))
+    return error_from(InferenceEngine, model, Adapters(model, {}))
 
 
 def test_a_model_that_prepares_its_steps_otherwise_is_refused(ranks):

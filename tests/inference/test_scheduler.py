@@ -1,4 +1,4 @@
-"""The scheduler and the block manager, with a stand-in for the workers that keeps each token's prefix in its slot."""
+"""The scheduler and the block manager, with a stand-in for the engine that keeps each token's prefix in its slot."""
 
 from collections import Counter, deque
 
@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from oslo.inference.cache_size import CacheLimits, size_cache
 from oslo.inference.request import BLOCK_TOKENS, Output, Request
 from oslo.inference.scheduler import Capacity, Scheduler
-from oslo.serving import DeployConfig
-from oslo.serving.memory import size_cache
 
 
 class Run:
@@ -98,10 +97,10 @@ def test_a_stream_of_small_requests_does_not_starve_a_large_one():
 
 
 def test_the_cache_and_the_context_are_made_to_agree():
-    assert size_cache(DeployConfig(max_batch_size=2), 100, 1, affordable=10**6) == (14, 100)
-    assert size_cache(DeployConfig(max_cache_tokens=70), 100, 1, affordable=10**6) == (4, 64)
-    assert size_cache(DeployConfig(max_context=100), 100, 1, affordable=40) == (7, 100)
+    assert size_cache(CacheLimits(2), 100, affordable=10**6) == (14, 100)
+    assert size_cache(CacheLimits(32, max_cache_tokens=70), 100, affordable=10**6) == (4, 64)
+    assert size_cache(CacheLimits(32, max_context=100), 100, affordable=40) == (7, 100)
     with pytest.warns(UserWarning, match="limits the context to 32 of the model's 100"):
-        assert size_cache(DeployConfig(), 100, 1, affordable=40) == (2, 32)
+        assert size_cache(CacheLimits(32), 100, affordable=40) == (2, 32)
     with pytest.raises(ValueError, match="needs a max_cache_tokens of 112"):
-        size_cache(DeployConfig(max_cache_tokens=70, max_context=100), 100, 1, affordable=None)
+        size_cache(CacheLimits(32, max_cache_tokens=70, max_context=100), 100, affordable=None)

@@ -64,7 +64,7 @@ def served(chatty):
 @torch.no_grad()
 def answered(served, plain, settings, **body):
     """The tokens and the answer, by all of the server but its model runner."""
-    served.generation_config = transformers.GenerationConfig(**settings)
+    served.generation_configs[None] = transformers.GenerationConfig(**settings)
     kind, prepare = (protocol.CompletionRequest, inputs.completion)
     if "messages" in body:
         kind, prepare = (protocol.ChatRequest, inputs.chat)

@@ -58,9 +58,9 @@ class _PausingPool(Pool):
     _MOST_THREADS = 600  # in all its ranks; a group has three on each
 
     def _processes(self):
-        return [psutil.Process(process.pid) for process in self._ranks.values() if process.is_alive()]
+        return list(map(psutil.Process, self.group.pids)) if self.group.is_running else []
 
-    def run(self, function, *args, **kwargs):
+    def run(self, function, /, *args, **kwargs):
         for process in self._processes():
             process.resume()
         return super().run(function, *args, **kwargs)
@@ -69,7 +69,7 @@ class _PausingPool(Pool):
         """Stops the ranks until their next call. If they have too many groups, that call starts new ones."""
         processes = self._processes()
         if sum(process.num_threads() for process in processes) > self._MOST_THREADS:
-            self.close()
+            self.group.stop()
             return
         for process in processes:
             process.suspend()
@@ -92,4 +92,4 @@ class Ranks:
 
     def close(self):
         for pool in self._pools.values():
-            pool.close()
+            pool.group.stop()

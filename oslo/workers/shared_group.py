@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from oslo import call_context
 from oslo.workers.group import Group
 
 _WATCH_SECONDS = 0.2
@@ -17,7 +18,7 @@ _WATCH_SECONDS = 0.2
 class WorkItem:
     """One caller's use of the group.
 
-    `work` runs on the dispatcher's thread, where an interrupt cannot cut a message in two. The caller's thread sits in
+    `work` runs on the group's thread, where an interrupt cannot cut a message in two. The caller's thread sits in
     `wait`, and runs the callbacks that `work` hands it, such as a streamer's.
     """
 
@@ -53,7 +54,7 @@ class WorkItem:
         return result
 
 
-class Dispatcher:
+class SharedGroup:
     """Owns the one thread that uses the group."""
 
     def __init__(self, group: Group) -> None:
@@ -62,25 +63,32 @@ class Dispatcher:
         self._work_items: queue.SimpleQueue[WorkItem | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._is_closed = False
-        self._calling = threading.local()
-        threading.Thread(target=self._serve, name="oslo-dispatcher", daemon=True).start()
+        threading.Thread(target=self._serve, name="oslo-group", daemon=True).start()
 
     def run(self, work: Callable[[WorkItem], Any]) -> Any:
-        """Runs `work` on the dispatcher's thread when its turn comes, and returns its result."""
+        """Runs `work` on the group's thread when its turn comes, and returns its result."""
         if os.getpid() != self._pid:
             raise RuntimeError("The workers belong to the process that loaded the model. Load it after the fork.")
-        if getattr(self._calling, "is_inside", False):
+        if self in call_context.current.awaited_groups:
             raise RuntimeError("A streamer or a stopping criterion cannot call the model that is waiting for it.")
         item = WorkItem(work)
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("This model has been closed.")
             self._work_items.put(item)
-        self._calling.is_inside = True
-        try:
+        with call_context.using(awaited_groups=(*call_context.current.awaited_groups, self)):
             return item.wait()
-        finally:
-            self._calling.is_inside = False
+
+    def call(self, call: bytes, is_setup: bool = False) -> Any:
+        """Runs a packed call in its turn, and returns the first rank's result. `is_setup` repeats it at a restart."""
+
+        def work(item: WorkItem) -> Any:
+            result = self.group.run(call)[0]
+            if is_setup:
+                self.group.setup.append(call)
+            return result
+
+        return self.run(work)
 
     def _serve(self) -> None:
         may_restart = True  # by itself; after a failed start, only the next call tries again
