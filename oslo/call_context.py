@@ -40,6 +40,9 @@ class CallContext(threading.local):
     # The `SharedGroup`s whose answer this thread waits for. A streamer's callback, which it runs, cannot call them.
     awaited_groups: tuple[object, ...] = ()
 
+    # The data-parallel engine that is calling its model now, if it has said so.
+    engine: Any = None
+
     # Requests to the next call of a model. That call clears them, so a model that it calls in turn does not see them.
     backward_follows: bool = False  # `forward_backward` is the caller
     embed: Callable[[Tensor], Tensor] | None = None  # turns each micro-batch's input_ids into inputs_embeds

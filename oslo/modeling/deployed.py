@@ -24,11 +24,12 @@ from oslo.checkpoint.hub import hub_options_in, pinned, without
 from oslo.compat.transformers_private import build_on_meta
 from oslo.decoding.install import Weights
 from oslo.distributed import startup
+from oslo.distributed.layout import Layout
 from oslo.distributed.random import draw_seed
 from oslo.modeling import build, hosted
 from oslo.modeling.adapted_source import checkpoint_behind
 from oslo.modeling.downloads import download
-from oslo.modeling.layout import Layout
+from oslo.modeling.passes import check_layout
 from oslo.runtime.batch import by_name
 from oslo.workers.group import Group, interpreters, packed
 from oslo.workers.shared_group import SharedGroup, WorkItem
@@ -50,25 +51,21 @@ def loading_call(
     if cls.__module__ == "__main__":
         raise ValueError(f"The workers cannot import {cls.__name__}. Define it in a module of its own.")
     layout = Layout.take_from(dict(kwargs))
-    if layout.context_parallel_size > 1 or layout.expert_parallel_size > 1:
-        raise ValueError(
-            "deployment=True runs one replica, and decoding divides no rows. Use tensor_parallel_size, which divides "
-            "the experts too, in place of context_parallel_size and expert_parallel_size."
-        )
+    layout.check(serves=True)
     if isinstance(source, PreTrainedConfig):
-        layout.check_model(build_on_meta(cls._class_for(source), copy.deepcopy(source)))
+        check_layout(build_on_meta(cls._class_for(source), copy.deepcopy(source)), layout)
     else:
         source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
         kwargs = kwargs | pinned(source, hub_options_in(kwargs))  # so that workers which start again find this commit
         checkpoint, arguments = checkpoint_behind(source, kwargs)
-        layout.check_model(build.outline(cls._class_for, checkpoint, arguments))
+        check_layout(build.outline(cls._class_for, checkpoint, arguments), layout)
         download(checkpoint, arguments)
         kwargs = without(kwargs, "force_download")
     # With one seed, a new head has the same weights after a restart.
     seed = draw_seed() if layout.seed is None else layout.seed
     kwargs = kwargs | {"seed": seed}
     call = packed(hosted.load, pickle.dumps(cls), method, source, kwargs, families.registered)
-    return call, layout.tensor_parallel_size * layout.pipeline_parallel_size
+    return call, layout.replica_size
 
 
 def from_pretrained(

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from oslo.compat.torch_private import pipeline_order
 
-SCHEDULES = ("1f1b", "interleaved", "zero_bubble")
 # The kinds of pass, by torch's letters. Zero-bubble runs a backward pass as two halves, which are the last two.
 FORWARD = "F"
 BACKWARD = "B"

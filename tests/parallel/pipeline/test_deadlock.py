@@ -5,17 +5,20 @@ A rank's calls run in order, and a call blocks until a peer's current call has m
 
 from collections import deque
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 import oslo
+from oslo.distributed.layout import PipelineSchedule
 from oslo.parallel.pipeline.one_f_one_b_order import one_forward_one_backward
-from oslo.parallel.pipeline.two_chunks_order import SCHEDULES, Transfer, plan
+from oslo.parallel.pipeline.two_chunks_order import Transfer, plan
 from tests.support import models
 from tests.support.models import Layout
+
+SCHEDULES = get_args(PipelineSchedule)
 
 
 class Operation(NamedTuple):
