@@ -2,12 +2,12 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from oslo.distributed.layout import Layout
 from oslo.modeling import passes
+from oslo.modeling.mixin import ParallelMixin
 from oslo.modeling.step import forward_backward
 from oslo.planning.ledger import Ledger
 from oslo.planning.simulation import as_rank, on_shapes
@@ -22,7 +22,7 @@ class Rehearsal:
 
 
 def rehearse(
-    model: Any, layout: Layout, rank: int, ranks: int, rows: int, length: int, recomputes: bool = False
+    model: ParallelMixin, layout: Layout, rank: int, ranks: int, rows: int, length: int, recomputes: bool = False
 ) -> Rehearsal:
     """Uses up the model, which is whole and on the meta device. It has no engine, and keeps whole gradients."""
     with as_rank(rank, ranks), warnings.catch_warnings(action="ignore"):

@@ -23,55 +23,18 @@ _OWN = {
     "parallelize": "oslo.modeling.classes",
 }
 
-__all__ = [
-    "Attention",
-    "AutoConfig",
-    "AutoModel",
-    "AutoModelForCausalLM",
-    "AutoModelForImageTextToText",
-    "AutoModelForQuestionAnswering",
-    "AutoModelForSequenceClassification",
-    "AutoModelForTokenClassification",
-    "AutoTokenizer",
-    "DatasetBlender",
-    "DatasetForCausalLM",
-    "DatasetPreprocessor",
-    "DistributedProxySampler",
-    "Family",
-    "GPT2DoubleHeadsModel",
-    "GPT2ForQuestionAnswering",
-    "GPT2ForSequenceClassification",
-    "GPT2ForTokenClassification",
-    "GPT2LMHeadModel",
-    "GPT2Model",
-    "GPTJForCausalLM",
-    "GPTJForQuestionAnswering",
-    "GPTJForSequenceClassification",
-    "GPTJModel",
-    "GPTNeoForCausalLM",
-    "GPTNeoForQuestionAnswering",
-    "GPTNeoForSequenceClassification",
-    "GPTNeoForTokenClassification",
-    "GPTNeoModel",
-    "GradScaler",
-    "InfiniteDataLoader",
-    "LlamaForCausalLM",
-    "LlamaForQuestionAnswering",
-    "LlamaForSequenceClassification",
-    "LlamaForTokenClassification",
-    "LlamaModel",
-    "Mlp",
-    "Packed",
-    "ParallelTrainerMixin",
-    "Trainer",
-    "TrainingArguments",
-    "empty_cache",
-    "forward_backward",
-    "get_peft_model",
-    "load_peft_model",
-    "parallelize",
-    "register_family",
-]
+_COMMON_HEADS = ("ForQuestionAnswering", "ForSequenceClassification")
+# The classes of transformers that `from oslo import *` gives, by how their names begin and end.
+_LISTED = {
+    "Auto": ("Config", "Model", "Tokenizer"),
+    "AutoModel": ("ForCausalLM", "ForImageTextToText", "ForTokenClassification", *_COMMON_HEADS),
+    "GPT2": ("Model", "LMHeadModel", "DoubleHeadsModel", "ForTokenClassification", *_COMMON_HEADS),
+    "GPTJ": ("Model", "ForCausalLM", *_COMMON_HEADS),
+    "GPTNeo": ("Model", "ForCausalLM", "ForTokenClassification", *_COMMON_HEADS),
+    "Llama": ("Model", "ForCausalLM", "ForTokenClassification", *_COMMON_HEADS),
+}
+
+__all__ = sorted([*_OWN, *(start + end for start, ends in _LISTED.items() for end in ends)])
 
 
 def __getattr__(name: str) -> Any:

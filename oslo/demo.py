@@ -22,6 +22,7 @@ from oslo.families import anatomy_of
 from oslo.kernels import native
 from oslo.modeling import build, passes
 from oslo.modeling.downloads import download
+from oslo.modeling.mixin import GeneratingMixin
 from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
 from oslo.workers.launch import is_launched, run_on_ranks
 
@@ -102,7 +103,7 @@ def _run(job: DemoSettings) -> None:
             raise RuntimeError(f"The saved model's loss is {reloaded}, but the sharded model's is {after}.")
 
 
-def _engine(model: Any) -> Any:
+def _engine(model: GeneratingMixin) -> Any:
     with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed's greetings, from every rank
         import deepspeed
 
@@ -134,7 +135,7 @@ def _train(engine: Any, rows: Tensor, steps: int) -> Iterator[tuple[float, float
         yield loss, replicas * tokens.numel() / (time.perf_counter() - started)
 
 
-def _rows_of_text(tokenizer: Any) -> Tensor:
+def _rows_of_text(tokenizer: transformers.PreTrainedTokenizerBase) -> Tensor:
     """(rows, LENGTH), shuffled alike on every rank. Topics quote each other, so each paragraph is taken once."""
     paragraphs = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     prose = "\n".join(paragraph for paragraph in paragraphs if paragraph.endswith("."))
@@ -143,14 +144,15 @@ def _rows_of_text(tokenizer: Any) -> Tensor:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
 
-def _holdings(model: Any) -> str:
+def _holdings(model: GeneratingMixin) -> str:
     anatomy = anatomy_of(model)
     mpu = model.mpu
+    assert mpu is not None
     held = [i for stack in anatomy.stacks.values() for i, block in enumerate(stack) if block in anatomy.local_blocks]
     parts = [f"blocks {held[0]}-{held[-1]}"]
-    if mpu.is_pipeline_first_stage():
+    if mpu.pipeline.rank == 0:
         parts.insert(0, "embeddings")
-    if mpu.is_pipeline_last_stage():
+    if mpu.pipeline.rank == mpu.pipeline.size - 1:
         parts.append("head")
     return (
         f"rank {mpu.world.rank} on {model.device}: {sum(p.numel() for p in model.gpu_parameters()) / 1e6:5.1f}M "
@@ -159,11 +161,11 @@ def _holdings(model: Any) -> str:
 
 
 @torch.no_grad()
-def _loss(model: Any, rows: Tensor) -> float:
+def _loss(model: transformers.PreTrainedModel, rows: Tensor) -> float:
     return model.eval()(input_ids=rows, labels=rows).loss.item()
 
 
-def _continuation(model: Any, tokenizer: Any) -> str:
+def _continuation(model: GeneratingMixin, tokenizer: transformers.PreTrainedTokenizerBase) -> str:
     prompt = tokenizer(PROMPT, return_tensors="pt")
     tokens = model.eval().generate(**prompt, max_new_tokens=28, no_repeat_ngram_size=2, do_sample=False)
-    return tokenizer.decode(tokens[0], skip_special_tokens=True)
+    return tokenizer.batch_decode(tokens, skip_special_tokens=True)[0]

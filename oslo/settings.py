@@ -45,6 +45,11 @@ class Settings(BaseModel):
         close = difflib.get_close_matches(str(key), [*cls.model_fields, *cls.aliases], 1)
         raise ValueError(f"{cls.__name__} has no field {key!r}." + (f" Did you mean {close[0]}?" if close else ""))
 
+    @classmethod
+    def names_of(cls, field: str) -> list[str]:
+        """The field's own name, and then its aliases."""
+        return [field, *(alias for alias, target in cls.aliases.items() if target == field)]
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self, self.aliases[name]) if name in self.aliases else super().__getattr__(name)  # type: ignore[misc]
 
@@ -68,7 +73,8 @@ class Settings(BaseModel):
                 ".".join(map(str, fault["loc"][:1])): fault["msg"].removeprefix("Value error, ").rstrip(".")
                 for fault in reversed(error.errors())
             }
-            raise ValueError(" ".join(f"{name}{': ' * bool(name)}{text}." for name, text in faults.items())) from None
+            sentences = [f"{name}: {text}." if name else f"{text}." for name, text in faults.items()]
+            raise ValueError(" ".join(sentences)) from None
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -87,7 +93,7 @@ class Settings(BaseModel):
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _once([(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"])
         return super().construct_mapping(node, deep)
 

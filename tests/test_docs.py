@@ -18,7 +18,7 @@ import torch.distributed.run
 import transformers
 
 from oslo.cli import make_parser
-from oslo.cli.fields import given_fields
+from oslo.cli.arguments import given_fields
 from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
 from oslo.serving import DeployConfig
 from tests.support.commands import printed_by

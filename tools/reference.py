@@ -14,7 +14,7 @@ import oslo
 import oslo.serving
 import oslo.training
 import oslo.trl
-from oslo.cli.fields import kinds_of
+from oslo.cli.arguments import kinds_of, shows_default
 from oslo.distributed.mesh import Mesh
 from oslo.modeling.deployed import DeployedModel
 from oslo.modeling.mixin import GeneratingMixin, ParallelMixin
@@ -134,9 +134,8 @@ def _values(annotation: Any) -> str:
 def _fields_table(cls: type[Settings], command: str) -> str:
     lines = [f"\n## `{cls.__name__}`, for `{command}`\n", "| Field | Takes | Default | Meaning |", "|---|---|---|---|"]
     for name, field in cls.model_fields.items():
-        names = [name, *(alias for alias, target in cls.aliases.items() if target == name)]
-        has_default = isinstance(field.default, str | int | float) and field.default != ""
-        default = f"`{field.default}`" if has_default else ""
+        names = cls.names_of(name)
+        default = f"`{field.default}`" if shows_default(field) else ""
         cells = [", ".join(f"`{one}`" for one in names), _values(field.annotation), default, field.description or ""]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"

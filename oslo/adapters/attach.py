@@ -5,20 +5,21 @@ import os
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import peft
+import torch
 from peft.tuners.lora import Linear, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from oslo.adapters import base, refusals
-from oslo.adapters.idle import Idle
 from oslo.adapters.lora import split_lora
 from oslo.adapters.model import AdaptedModel
-from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline
+from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline, start_of
 from oslo.adapters.parameters import split_parameter_lora
 from oslo.adapters.prompts import Prompted, place_encoder
 from oslo.adapters.source_model import SourceModel
@@ -34,15 +35,24 @@ from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.deepspeed import is_partitioned
 from oslo.parallel.data.deepspeed_setup import mark_parameters
 from oslo.parallel.data.fsdp import FsdpEngine
+from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.stubs import RemoteModule
 from oslo.quantization.convert import quantized_weights
 
 
-def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") -> Any:
+def get_peft_model(model: PreTrainedModel, peft_config: peft.PeftConfig, adapter_name: str = "default") -> Any:
     """`peft.get_peft_model`, for a sharded or fused model. Call it on every rank.
 
     Under one seed the adapter starts the same at every layout. `save_pretrained` on the result writes one that stock
     peft loads.
+
+    Args:
+        model: a transformers model, parallel or not.
+        peft_config: one of peft's configs, such as `LoraConfig`.
+        adapter_name: peft's name for the adapter.
+
+    Returns:
+        peft's model around `model`. Around a parallel one, it has oslo's methods too.
     """
     if not isinstance(peft_config, peft.PeftConfig):
         raise TypeError(f"peft_config must be one of peft's configs, such as LoraConfig, not {peft_config!r}.")
@@ -56,18 +66,32 @@ def get_peft_model(model: Any, peft_config: Any, adapter_name: str = "default") 
 
 
 def load_peft_model(
-    model: Any, source: str | os.PathLike[str], adapter_name: str = "default", is_trainable: bool = False, **hub: Any
+    model: PreTrainedModel,
+    source: str | os.PathLike[str],
+    adapter_name: str = "default",
+    is_trainable: bool = False,
+    **hub: Any,
 ) -> Any:
-    """`peft.PeftModel.from_pretrained`, for a sharded or fused model. `source` is a folder or a hub name.
+    """`peft.PeftModel.from_pretrained`, for a sharded or fused model. Call it on every rank.
 
     A model that lacks the config overrides or the added tokens that the adapter was trained with is refused. The
     model's generation config gains the adapter's stop tokens.
+
+    Args:
+        model: a transformers model, parallel or not.
+        source: the adapter's folder or hub name.
+        adapter_name: peft's name for the adapter.
+        is_trainable: whether to train it further.
+        **hub: such as `revision` and `token`.
+
+    Returns:
+        peft's model around `model`, as from `get_peft_model`.
     """
     world = model.mpu.world if isinstance(model, ParallelMixin) and model.mpu else None
     folder = base.adapter_folder(os.fspath(source), hub_options_in(hub), world)
     others = without(hub, *HUB_OPTIONS)
     import_bitsandbytes_offline()
-    if world is None:
+    if world is None or not isinstance(model, ParallelMixin):
         refusals.check_stored_config(folder)
         base.prepare_for_adapter(model, folder)
         with unfused(model) if isinstance(model, ParallelMixin) else nullcontext():
@@ -85,19 +109,21 @@ def load_peft_model(
     return attach(model, config, outline, values).train(is_trainable)
 
 
-def _checked_outline(model: Any, config: Any, name: str) -> Outline:
+def _checked_outline(model: ParallelMixin, config: peft.PeftConfig, name: str) -> Outline:
     if hasattr(model, "peft_config") or hasattr(model, "has_virtual_tokens"):
         raise ValueError("This model has an adapter already. Merge that one first, or load the model again.")
     if any(map(is_partitioned, model.parameters())):
         raise ValueError("ZeRO 3 has partitioned this model. Add the adapter before deepspeed.initialize.")
-    refusals.check_config(config, model._placement)
+    refusals.check_config(config, model._placed())
     outline = Outline(model, config, name)
     refusals.check_layers(outline, model)
     refusals.check_quantized(outline, config, quantized_weights(model))
     return outline
 
 
-def attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] | None) -> Any:
+def attach(
+    model: ParallelMixin, config: peft.PeftConfig, outline: Outline, values: dict[str, Tensor] | None
+) -> peft.PeftModel:
     """Adds the adapter, with these whole values or else with fresh ones."""
     if not model._has_fsdp:
         return _attach(model, config, outline, values)
@@ -116,13 +142,17 @@ def attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] 
     return adapted
 
 
-def _parameters_that_peft_reads(model: Any, config: Any, outline: Outline) -> set[nn.Parameter]:
+def _is_plain_lora(config: peft.PeftConfig) -> bool:
+    return config.peft_type == peft.PeftType.LORA and start_of(config) in PLAIN_STARTS
+
+
+def _parameters_that_peft_reads(model: ParallelMixin, config: peft.PeftConfig, outline: Outline) -> set[nn.Parameter]:
     """Plain LoRA needs only the shapes of the layers that it wraps. Any other method may start from their values."""
-    is_lora = config.peft_type == peft.PeftType.LORA
-    is_plain_lora = is_lora and config.init_lora_weights in PLAIN_STARTS
-    if not is_plain_lora and not config.is_prompt_learning:
+    if not _is_plain_lora(config) and not config.is_prompt_learning:
         return set(model.parameters())
-    needed = {*model._placement.units.outer_parameters()}
+    units = model._placed().units
+    assert units is not None
+    needed = {*units.outer_parameters()}
     copied_or_measured = tuple(
         f"{path}."
         for path, module in outline.whole.named_modules()
@@ -131,8 +161,10 @@ def _parameters_that_peft_reads(model: Any, config: Any, outline: Outline) -> se
     return needed | {value for name, value in model.named_parameters() if name.startswith(copied_or_measured)}
 
 
-def _attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor] | None) -> Any:
-    placement, name = model._placement, outline.name
+def _attach(
+    model: ParallelMixin, config: peft.PeftConfig, outline: Outline, values: dict[str, Tensor] | None
+) -> peft.PeftModel:
+    placement, name = model._placed(), outline.name
     seed = all_gather_objects(draw_seed(), placement.mesh.world)[0]
     source_model = SourceModel.of(model)
     with unfused(model):
@@ -140,13 +172,13 @@ def _attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor]
         if config.is_prompt_learning:
             place_encoder(adapted, name, seed)
             add_mixin(adapted, Prompted)
-            model.has_virtual_tokens = True
+            vars(model)["has_virtual_tokens"] = True
         _record(adapted, outline)
         layers = {path: module for path, module in adapted.named_modules() if isinstance(module, Linear | ParamWrapper)}
         for layer in layers.values():
             if isinstance(layer, ParamWrapper) and placement.is_sharded:
                 split_parameter_lora(layer, name)
-            elif placement.mesh.tensor.size > 1:
+            elif isinstance(layer, Linear) and placement.mesh.tensor.size > 1:
                 split_lora(layer, name)
 
     ends = (outline.whole.get_input_embeddings(), outline.whole.get_output_embeddings())
@@ -162,21 +194,21 @@ def _attach(model: Any, config: Any, outline: Outline, values: dict[str, Tensor]
         source_model=source_model,
     )
     if values is None:
-        is_plain = config.peft_type == peft.PeftType.LORA and config.init_lora_weights in PLAIN_STARTS
+        is_plain = _is_plain_lora(config)
         values = outline.fresh_values([path for path in layers if is_plain and not layers[path].lora_variant], seed)
     for key, (parameter, shard) in adapted.by_whole_name().items():
         if key in values:
             shard.take(values[key], parameter)
     if placement.stage and not config.inference_mode and not any(p.requires_grad for p in model.parameters()):
-        model.idle = Idle(placement.stage)
+        model.idle = _Idle(placement.stage)
     mark_parameters(model)
     return adapted.train(model.training)
 
 
-def _wrap(model: Any, config: Any, outline: Outline, seed: int) -> Any:
+def _wrap(model: ParallelMixin, config: peft.PeftConfig, outline: Outline, seed: int) -> peft.PeftModel:
     """peft would look for its targets among this rank's layers, and start a prompt from this rank's tokens."""
     local = copy.deepcopy(outline.config if model._is_sharded else config)
-    changes = {}
+    changes: dict[str, object] = {}
     local.inference_mode = config.inference_mode
     if config.peft_type == peft.PeftType.PROMPT_TUNING:
         changes = {"prompt_tuning_init": peft.PromptTuningInit.RANDOM}
@@ -187,9 +219,9 @@ def _wrap(model: Any, config: Any, outline: Outline, seed: int) -> Any:
     original = {key: getattr(local, key) for key in changes}
     vars(local).update(changes)
     with inviting_peft(), seeded(seed, CPU), warnings.catch_warnings():
-        if getattr(config, "init_lora_weights", True) in PLAIN_STARTS:  # the outline has run no other start
+        if start_of(config) in PLAIN_STARTS:  # the outline has run no other start
             warnings.simplefilter("ignore")  # it gave those that hold for the whole model
-        adapted: Any = peft.get_peft_model(model, local, outline.name)
+        adapted = cast(peft.PeftModel, peft.get_peft_model(model, local, outline.name))
     vars(local).update(original)
     for path, module in list(model.named_modules()):
         if isinstance(module, ModulesToSaveWrapper) and isinstance(module.original_module, RemoteModule):
@@ -197,7 +229,7 @@ def _wrap(model: Any, config: Any, outline: Outline, seed: int) -> Any:
     return adapted
 
 
-def _record(adapted: Any, outline: Outline) -> None:
+def _record(adapted: peft.PeftModel, outline: Outline) -> None:
     """Gives each new parameter its record. A copy in `modules_to_save` is cut as its original is."""
     is_copy = adapted.mpu.tensor.rank > 0
     for path, module in adapted.named_modules():
@@ -208,3 +240,21 @@ def _record(adapted: Any, outline: Outline) -> None:
                 held[attribute] = Shard(name, tuple(outline.parameters[name].shape), tensor=Partition(is_copy=is_copy))
             elif ".modules_to_save." in name:
                 held[attribute] = replace(held[attribute], name=name, pipeline=Partition())
+
+
+class _Idle(nn.Module):
+    """A parameter for a stage on which an adapter trains nothing, since optimizers, DDP and DeepSpeed all need one.
+
+    Its gradient is zero. As a copy, it is neither saved nor counted in the gradient norm.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        # Some elements for each rank, or ZeRO would leave some without a partition.
+        size = 2 * stage.mesh.gradient.size
+        self.weight = nn.Parameter(torch.zeros(size, device=stage.mesh.device))
+        records(self)["weight"] = Shard("idle.weight", (size,), pipeline=Partition(is_copy=True))
+        self.hook = stage.blocks[stage.own_chunks[0].start].register_forward_pre_hook(self._join)
+
+    def _join(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
+        return (args[0] + 0 * self.weight.sum().to(args[0].dtype), *args[1:]) if torch.is_grad_enabled() else None

@@ -1,4 +1,7 @@
-"""The base that a saved adapter needs: the one that it was trained on, with the same overrides and added tokens."""
+"""A source that has an adapter stands for its base with that adapter on top, as it does in transformers.
+
+The base is the one that the adapter was trained on, with the same overrides and added tokens.
+"""
 
 import dataclasses
 import json
@@ -7,8 +10,9 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
@@ -21,11 +25,13 @@ from oslo.checkpoint.source import ADAPTER_WEIGHTS, base_of_adapter, first_file
 from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
 from oslo.distributed.machines import once_on_each_machine, patiently
-from oslo.families.vision import vision_of
 from oslo.modeling.build import outline
-from oslo.modeling.config_changes import fields_of
+from oslo.modeling.configs import fields_of
 from oslo.modeling.load_options import AS_BASE
 from oslo.settings import read_mapping
+
+if TYPE_CHECKING:
+    from oslo.modeling.classes import AutoMixin
 
 _RUN_CONFIG = "train_config.yaml"
 _PLACE = ("revision", "subfolder")  # the hub options that differ between an adapter and its base
@@ -38,19 +44,21 @@ _KEEP_THE_LOGITS = re.compile(
 )
 
 
-def auto_class(task_type: str | None) -> Any:
+def auto_class(task_type: str | None) -> "type[AutoMixin] | None":
     """The `AutoModel*` class for one of peft's tasks. None if oslo merges no adapter for it."""
     head = _HEADS.get(task_type or "CAUSAL_LM")
     return getattr(oslo, f"AutoModelFor{head}") if head else None
 
 
-def auto_class_for_merging(folder: str, task_type: str | None, base: PreTrainedConfig) -> Any:
-    """As `auto_class`, but with the image tower if the adapter's names show that its model had one."""
-    auto = auto_class(task_type)
-    if auto is not oslo.AutoModelForCausalLM or vision_of(base) is None:
-        return auto
-    is_of_text_form = any(".model.model.layers." in name for name in _shapes(folder))
-    return auto if is_of_text_form else oslo.AutoModelForImageTextToText
+def has_adapter(source: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether `from_pretrained_with_parallel` puts an adapter on the model, given these arguments."""
+    hub = without(hub_options_in(arguments), "force_download")
+    return AS_BASE not in arguments and base_of_adapter(source, hub) is not None
+
+
+def checkpoint_behind(source: str, arguments: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The source and the arguments that load the model without its adapter, if it has one."""
+    return base_and_arguments(source, arguments) if has_adapter(source, arguments) else (source, dict(arguments))
 
 
 def adapter_folder(adapter: str, hub: HubOptions, world: Axis | None = None) -> str:
@@ -123,7 +131,7 @@ def arguments_for_base(adapter: str, given: Mapping[str, Any], base: str | None 
     changes = {name: value for name, value in record.config.items() if _field(name) not in named}
     tokens = changes.get("vocab_size") or changes.get("text_config.vocab_size")
     if not record.config:  # stock peft leaves no record, but its file shows whether tokens were added
-        tokens = _added_vocabulary(folder, auto_class(peft_config.get("task_type")), base, arguments)
+        tokens = _added_vocabulary(folder, peft_config.get("task_type"), base, arguments)
     if tokens:
         arguments.setdefault("resize_token_embeddings", tokens)
     if any(_field(name) == "id2label" for name in changes):  # the adapter brings a head of another size
@@ -136,21 +144,22 @@ def options_for_adapter(base_arguments: Mapping[str, Any]) -> HubOptions:
     return without(hub_options_in(base_arguments), *_PLACE, "force_download")
 
 
-def prepare_for_adapter(model: Any, folder: str) -> None:
+def prepare_for_adapter(model: nn.Module, folder: str) -> None:
     """Refuses a model whose logits would not be the trained model's, and gives it the adapter's stop tokens."""
-    if not isinstance(getattr(model, "config", None), PreTrainedConfig):
+    config = getattr(model, "config", None)
+    if not isinstance(config, PreTrainedConfig):
         return
-    fields = fields_of(model.config)
+    fields = fields_of(config)
     for name, value in _record(Path(folder)).config.items():
-        if fields.get(name) != value and _changes_logits(name, model.config):
+        if fields.get(name) != value and _changes_logits(name, config):
             argument = "resize_token_embeddings" if _field(name).startswith("vocab_size") else name
             raise ValueError(
                 f"The adapter {folder} was trained with {name}={value!r}, and this model has {fields.get(name)!r}. "
                 f"Load the model with {argument}={value!r}. To do without it, remove it from the adapter's {FILE}."
             )
     generation_config = _generation_config(Path(folder))
-    if generation_config and getattr(model, "generation_config", None):
-        add_stop_tokens(model.generation_config, stop_tokens(generation_config))
+    if generation_config and (own := getattr(model, "generation_config", None)):
+        add_stop_tokens(own, stop_tokens(generation_config))
 
 
 def _field(name: str) -> str:
@@ -189,19 +198,20 @@ def _generation_config(folder: Path) -> GenerationConfig | None:
     return GenerationConfig.from_pretrained(folder) if (folder / GENERATION_CONFIG_NAME).is_file() else None
 
 
-def _shapes(folder: str | Path) -> dict[str, tuple[int, ...]]:
+def stored_shapes(folder: str | Path) -> dict[str, tuple[int, ...]]:
     return Reader([str(first_file(str(folder), ADAPTER_WEIGHTS, {}))]).shapes
 
 
-def _added_vocabulary(folder: Path, auto: Any, base: str | None, arguments: dict[str, Any]) -> int | None:
+def _added_vocabulary(folder: Path, task_type: str | None, base: str | None, arguments: dict[str, Any]) -> int | None:
     """The rows of an embedding or a language-model head in the adapter's file, if the base has another number."""
-    shapes = {name.replace(".base_layer.", "."): shape for name, shape in _shapes(folder).items()}
+    shapes = {name.replace(".base_layer.", "."): shape for name, shape in stored_shapes(folder).items()}
+    auto = auto_class(task_type)
     if not (base and auto) or all("lora_" in name for name in shapes):
         return None
     model = outline(auto._class_for, base, arguments)
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     for name, module in model.named_modules():
         shape = shapes.get(f"base_model.model.{name}.weight")
-        if module in ends and shape and shape[0] != len(module.weight):
+        if module in ends and shape and shape[0] != len(module.get_parameter("weight")):
             return shape[0]
     return None

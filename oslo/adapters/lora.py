@@ -6,7 +6,7 @@ peft's own merge is right.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,11 @@ from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.region import Region
 from oslo.parallel.tensor.replicated import SumsGradients, sum_replicated_gradients
 from oslo.quantization.layer import weight_record
+
+if TYPE_CHECKING:
+    _Wrapper = LoraLinear
+else:
+    _Wrapper = nn.Module  # a mixin comes before the wrapper's own class
 
 # The column-parallel mixins that do more than a product, each with its attributes. `B` gets its base layer's.
 _MIXINS_FOR_B: dict[type[nn.Module], tuple[str, ...]] = {
@@ -65,8 +70,9 @@ def split_lora(layer: LoraLinear, adapter_name: str) -> None:
             add_mixin(lora_b, mixin, region=None if region is None else _EnteredRegion(region.axis), **attributes)
 
 
-def _cut(matrix: nn.Linear, partition: Partition) -> None:
+def _cut(matrix: nn.Module, partition: Partition) -> None:
     """Records the partition, and gives the layer an uninitialised weight of this rank's shape."""
+    assert isinstance(matrix, nn.Linear)
     shard = replace(records(matrix)["weight"], tensor=partition)
     records(matrix)["weight"] = shard
     values = torch.empty_like(matrix.weight).resize_(shard.local_shape)
@@ -94,12 +100,13 @@ class ColumnLora(nn.Module):
         return super().forward(self.base_layer.region.column_input(x), *args, **kwargs)
 
 
-class RowLora(nn.Module):
+class RowLora(_Wrapper):
     """Mixin for peft's wrapper of a row-parallel layer. The adapter's partial sum joins the base layer's all-reduce."""
 
     name_prefix = "Row"
+    base_layer: layers.RowParallel
 
-    def forward(self: LoraLinear, x: Tensor, **kwargs: Any) -> Tensor:
+    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
         if kwargs:
             raise ValueError(f"With tensor ranks, LoRA does not take {', '.join(kwargs)}. Leave it out.")
         if self.disable_adapters or self.merged:

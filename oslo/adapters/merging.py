@@ -5,13 +5,15 @@ from pathlib import Path
 import peft
 import torch
 
+import oslo
 from oslo.adapters.attach import load_peft_model
-from oslo.adapters.base import adapter_folder, auto_class, auto_class_for_merging, base_and_arguments
+from oslo.adapters.base import adapter_folder, auto_class, base_and_arguments, stored_shapes
 from oslo.checkpoint import preprocessors
 from oslo.checkpoint.generation import stop_at_end_token
 from oslo.checkpoint.hub import HubOptions, hub_options_in, pinned
 from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.source import read_tokenizer
+from oslo.families.vision import vision_of
 from oslo.modeling.configs import read_config
 from oslo.quantization.config import foreign_method, is_quantized
 
@@ -32,14 +34,17 @@ def merge_adapter(
     hub = pinned(source, hub)
     folder = adapter_folder(source, hub)
     config = peft.PeftConfig.from_pretrained(folder)
-    if config.is_prompt_learning or not auto_class(config.task_type):
+    auto = auto_class(config.task_type)
+    if config.is_prompt_learning or auto is None:
         raise ValueError(f"{source} cannot be merged here: it has virtual tokens, or is for another task.")
     given = {"dtype": dtype} if dequantize else {"dtype": dtype, "quantization_config": None}
     base, arguments = base_and_arguments(source, hub | given)
     if target.resolve() in (Path(folder).resolve(), Path(base).resolve()):
         raise ValueError(f"{target} holds the adapter or its base. Give a folder of its own.")
     base_config = read_config(base, hub_options_in(arguments), arguments.get("variant"), {})[0]
-    auto = auto_class_for_merging(folder, config.task_type, base_config)
+    is_of_text_form = any(".model.model.layers." in name for name in stored_shapes(folder))
+    if auto is oslo.AutoModelForCausalLM and vision_of(base_config) is not None and not is_of_text_form:
+        auto = oslo.AutoModelForImageTextToText  # the adapter's names show that its model had the image tower
     model = auto.from_pretrained_with_parallel(base, **arguments)
     if is_quantized(model.config):
         try:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +11,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
+from peft import PeftConfig
+from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
@@ -27,6 +29,7 @@ from oslo.decoding.install import Weights
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import Shard, local_shards, record_whole, records
 from oslo.modeling.classes import unfused
+from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
@@ -39,9 +42,9 @@ class AdaptedModel(nn.Module):
 
     name_prefix = ""  # the module keeps the name of its class
     active_adapter: str
-    base_model: Any
-    get_base_model: Any
-    peft_config: dict[str, Any]
+    base_model: BaseTuner
+    get_base_model: Callable[[], ParallelMixin]
+    peft_config: dict[str, PeftConfig]
     stored_names: frozenset[str]  # of the parameters that the adapter consists of, in the whole model
     changes_tied_weight: bool
     source_model: SourceModel
@@ -51,7 +54,7 @@ class AdaptedModel(nn.Module):
             return args[0].losses
         forward = partial(super().forward, *args, **kwargs)
         model = self.get_base_model()
-        if model._has_fsdp and model._placement.stage is None and hasattr(model, "has_virtual_tokens"):
+        if model._has_fsdp and model._placed().stage is None and hasattr(model, "has_virtual_tokens"):
             # peft embeds the tokens and makes the prompt before it calls the model.
             engine = FsdpEngine(model)
             engine.before_call()
@@ -135,7 +138,7 @@ class AdaptedModel(nn.Module):
         self._save(Path(save_directory), options.get("dtype"), files=options.get("preprocessor_files"))
 
     def _save(self, folder: Path, dtype: torch.dtype | str | None, **options: Any) -> None:
-        mesh = self.get_base_model().mpu
+        mesh = self.get_base_model()._placed().mesh
         check_that_all_ranks_save(mesh)
         values = self.gather_adapter()
         with failing_together(mesh.world):
@@ -144,7 +147,7 @@ class AdaptedModel(nn.Module):
             if mesh.world.rank == 0:
                 self.write_adapter(values, folder, **options)
 
-    def merge_and_unload(self, *args: Any, **kwargs: Any) -> Any:
+    def merge_and_unload(self, *args: Any, **kwargs: Any) -> ParallelMixin:
         """Adds the adapter to this rank's weights, and returns the base model, still sharded and fused.
 
         If the adapter changes an embedding or a head that are tied, the result has them untied. A quantized model is
@@ -166,8 +169,8 @@ class AdaptedModel(nn.Module):
                 untie(model)
             self.base_model.merge_and_unload(*args, **kwargs)
         origin_of(model).has_merged_adapter = True
-        if hasattr(model, "idle"):
-            model.idle.hook.remove()
+        if (idle := getattr(model, "idle", None)) is not None:
+            idle.hook.remove()
             del model.idle
         if not model._is_sharded:
             record_whole(model)

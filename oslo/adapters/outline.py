@@ -7,7 +7,7 @@ import copy
 import warnings
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import peft
 import torch
@@ -15,6 +15,7 @@ from peft.tuners.lora import Linear, ParamWrapper
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from oslo.compat.bitsandbytes import import_bitsandbytes_offline
 from oslo.compat.mixins import original_classes
@@ -26,8 +27,15 @@ CPU = torch.device("cpu")
 PLAIN_STARTS = (True, False, "gaussian")  # the values of init_lora_weights that do not read the layer's weight
 
 
+def start_of(config: peft.PeftConfig) -> bool | str:
+    """LoRA's `init_lora_weights`. A method without that option counts as having its default."""
+    return getattr(config, "init_lora_weights", True)
+
+
 class Outline:
-    def __init__(self, model: Any, config: Any, name: str, whole: Any = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, config: peft.PeftConfig, name: str, whole: PreTrainedModel | None = None
+    ) -> None:
         """`whole` is an unsharded model on the meta device to use up, in place of a new one."""
         self.name = name
         self.whole = whole or build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config))
@@ -36,14 +44,14 @@ class Outline:
         base_buffers = set(self.whole.buffers())
         config = copy.deepcopy(config)
         config.base_model_name_or_path = None  # peft warns when it fills in another
-        if getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
-            config.init_lora_weights = True
+        if start_of(config) not in PLAIN_STARTS:
+            vars(config)["init_lora_weights"] = True
         # The parameters that a trainable adapter would train are the ones that any adapter stores.
         config.inference_mode = config.inference_mode and config.is_prompt_learning
         import_bitsandbytes_offline()
         with seeded(0, CPU), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
-            self.model: Any = peft.get_peft_model(self.whole, config, name)
+            self.model = cast(peft.PeftModel, peft.get_peft_model(self.whole, config, name))
         self.config = self.model.peft_config[name]
         self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters(remove_duplicate=False))
         self.stored = [
@@ -75,8 +83,8 @@ class Outline:
                 continue
             with seeded(derive_seed(seed, path), CPU):
                 for half in (layer.lora_A[self.name], layer.lora_B[self.name]):
-                    half.to_empty(device=CPU).reset_parameters()
-                layer.reset_lora_parameters(self.name, self.config.init_lora_weights)
+                    cast(nn.Linear, half).to_empty(device=CPU).reset_parameters()
+                layer.reset_lora_parameters(self.name, start_of(self.config))
             values |= {key: value for key, value in layer.named_parameters(path) if not value.is_meta}
         return values
 
@@ -85,19 +93,19 @@ class Outline:
         keys = [*self.stored, *(key for key in weights if key in self.parameters)]
         self._assign({key: torch.full(self.parameters[key].shape, torch.nan) for key in keys})
         try:
-            unused = peft.set_peft_model_state_dict(self.model, weights, self.name).unexpected_keys
+            result: Any = peft.set_peft_model_state_dict(self.model, weights, self.name)  # annotated wrongly
         except (RuntimeError, KeyError) as error:
             raise ValueError(f"The adapter {source} does not fit this model: {str(error)[:400]}") from error
-        values = {key: self.model.get_parameter(key) for key in keys}
+        values: dict[str, Tensor] = {key: self.model.get_parameter(key) for key in keys}
         if missing := [key for key, value in values.items() if value.isnan().any()]:
             raise ValueError(f"The adapter {source} has no value, or NaN, for {missing[0]}. Is it this model's?")
         # With added tokens, stock peft stores each copy in `modules_to_save` again, without the adapter's name.
         repeated = {key.replace(f".modules_to_save.{self.name}.", ".modules_to_save.") for key in keys}
-        if unused := [key for key in unused if key != "prompt_embeddings" and key not in repeated]:
+        if unused := [key for key in result.unexpected_keys if key != "prompt_embeddings" and key not in repeated]:
             raise ValueError(f"The adapter {source} has {unused[0]}, which this model lacks. Is it this model's?")
         return values
 
-    def write(self, values: Mapping[str, Tensor], config: Any, folder: Path, **options: Any) -> None:
+    def write(self, values: Mapping[str, Tensor], config: peft.PeftConfig, folder: Path, **options: Any) -> None:
         self._assign(values)
         self.model.peft_config[self.name] = copy.deepcopy(config)
         self.model.eval().save_pretrained(str(folder), save_embedding_layers=False, **options)

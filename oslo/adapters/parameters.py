@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
 from oslo.compat.linear import is_linear
@@ -19,7 +20,7 @@ from oslo.fusion.experts import FusedExperts
 from oslo.fusion.stacked_lora import LoraInModule, hand_to_module, whole_update, with_whole_updates
 
 
-def can_shard(wrapper: Any) -> bool:
+def can_shard(wrapper: ParamWrapper) -> bool:
     """Whether the parameter is a stack's matrices, or a matrix that no pass cuts, as a router's is."""
     module = wrapper.get_base_layer()
     dimensions = getattr(module, wrapper.parameter_name).ndim
@@ -29,7 +30,7 @@ def can_shard(wrapper: Any) -> bool:
     return dimensions == 2 and not is_layer and not list(module.children())
 
 
-def split_parameter_lora(wrapper: Any, adapter_name: str) -> None:
+def split_parameter_lora(wrapper: ParamWrapper, adapter_name: str) -> None:
     """Records which experts' matrices the wrapper holds. peft has made them at this rank's size already."""
     module = wrapper.get_base_layer()
     hand_to_module(wrapper, _ShardedLora)

@@ -1,25 +1,26 @@
 """Virtual tokens on a parallel model. The first stage holds their encoder, whole on each of its tensor ranks."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from peft import PeftType
+from peft import PeftModel, PeftType, PromptLearningConfig
 from torch import Tensor, nn
 
 from oslo import call_context
 from oslo.distributed.random import seeded
 from oslo.runtime.batch import by_name
 from oslo.runtime.losses.tasks import IGNORED
+from oslo.runtime.state import ParallelModel
 
 
 class _Lookup(nn.Module):
     """The whole embedding as peft's initialisers expect it, on a rank that holds a slice."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: ParallelModel) -> None:
         super().__init__()
         self.table = model.get_input_embeddings()
-        self.num_embeddings = model._placement.vocab_size
+        self.num_embeddings = model._placed().vocab_size
         vars(self)["weight"] = self.table.weight
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -30,11 +31,11 @@ class Prompted(nn.Module):
     """Mixin for peft's model."""
 
     name_prefix = ""  # the module keeps the name of its class
-    base_model: Any
-    active_peft_config: Any
+    base_model: ParallelModel
+    active_peft_config: PromptLearningConfig
 
     def word_embeddings(self, ids: Tensor) -> Tensor:
-        placement = self.base_model._placement  # peft calls this before the base model has moved the inputs
+        placement = self.base_model._placed()  # peft calls this before the base model has moved the inputs
         vectors = self.base_model.get_input_embeddings()(ids.to(placement.mesh.device))
         stage = placement.stage
         return vectors if stage is None else vectors.to(stage.dtype)
@@ -46,7 +47,7 @@ class Prompted(nn.Module):
         return torch.zeros(batch_size, config.num_virtual_tokens, config.token_dim, device=self.base_model.device)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.base_model._placement.stage is None:
+        if self.base_model._placed().stage is None:
             return super().forward(*args, **kwargs)
         # Each micro-batch needs a graph of its own back to the encoder. Until then, zeros keep the tokens' places.
         batch = {key: value for key, value in by_name(type(self).forward, args, kwargs).items() if value is not None}
@@ -65,12 +66,12 @@ class Prompted(nn.Module):
             return self.base_model(**batch)
 
 
-def place_encoder(adapted: Any, name: str, seed: int) -> None:
+def place_encoder(adapted: PeftModel, name: str, seed: int) -> None:
     """Moves it into the base model, whose parameters are the ones that clipping, schedules and engines go by."""
-    model = adapted.base_model
+    model = cast(ParallelModel, adapted.base_model)
     config = adapted.peft_config[name]
     encoders = adapted.prompt_encoder
-    placement = model._placement
+    placement = model._placed()
     del adapted.prompt_encoder, adapted.word_embeddings
     if placement.stage is not None and not placement.stage.is_first:
         return

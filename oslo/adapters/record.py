@@ -1,11 +1,12 @@
 """`oslo_adapter.json`: how the base was loaded when an adapter was trained. See docs/checkpoints.md."""
 
 import json
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from oslo.checkpoint.versioned import read_versioned
+from pydantic import BaseModel
+
+from oslo.checkpoint.versioned import read_versioned, reporting_damage
 
 FILE = "oslo_adapter.json"
 FORMAT = "oslo-adapter"
@@ -13,8 +14,7 @@ VERSION = 1
 LOCATION = ("revision", "subfolder", "variant")
 
 
-@dataclass(frozen=True)
-class BaseRecord:
+class BaseRecord(BaseModel, frozen=True):
     """
     Attributes:
         location: the base's `revision`, `subfolder` and `variant`, where they were given.
@@ -22,20 +22,19 @@ class BaseRecord:
         changed_base: the base's name, if another adapter had been merged into it. It then cannot serve as the base.
     """
 
-    location: dict[str, str] = field(default_factory=dict)
-    config: dict[str, Any] = field(default_factory=dict)
+    location: dict[str, str] = {}
+    config: dict[str, Any] = {}
     changed_base: str | None = None
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
+        text = json.dumps({"format": FORMAT, "version": VERSION, **self.model_dump()}, indent=1)
         (folder / FILE).write_text(text + "\n", encoding="utf-8")
 
     @classmethod
-    def read(cls, path: Path) -> "BaseRecord":
-        try:
+    def read(cls, path: Path) -> Self:
+        with reporting_damage(path):
             stored = read_versioned(path, FORMAT, VERSION)
-            if unknown := stored["location"].keys() - set(LOCATION):
+            record = cls(**{name: stored[name] for name in cls.model_fields})
+            if unknown := record.location.keys() - set(LOCATION):
                 raise ValueError(f"its location has {min(unknown)!r}")
-            return cls(stored["location"], {**stored["config"]}, stored["changed_base"])
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise OSError(f"{path} is damaged or incomplete: {error!r}.") from error
+        return record

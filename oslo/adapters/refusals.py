@@ -4,44 +4,44 @@ import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftType, TaskType
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftType, TaskType
 from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from peft.utils import CONFIG_NAME, ModulesToSaveWrapper
 
-from oslo.adapters.known_options import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, STARTS, Scope
-from oslo.adapters.outline import PLAIN_STARTS, Outline
+from oslo.adapters.known_options import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, STARTS, Support
+from oslo.adapters.outline import PLAIN_STARTS, Outline, start_of
 from oslo.adapters.parameters import can_shard
 from oslo.compat.fields import changed_fields
 from oslo.compat.linear import is_linear
 from oslo.parallel.activations.tiles import Tiled
-from oslo.runtime.state import Placement
+from oslo.runtime.state import ParallelModel, Placement
 
 
-def check_config(config: Any, placement: Placement) -> None:
+def check_config(config: PeftConfig, placement: Placement) -> None:
     """Refuses a method or an option that known_options.py does not have for this layout."""
     kind = PeftType(config.peft_type).value
     method = METHODS.get(kind)
-    _require(f"{kind} adapters", None if method is None else method.scope, placement)
+    _require(f"{kind} adapters", None if method is None else method.support, placement)
     assert method is not None
     known = f"{SHARED_OPTIONS} {method.options}".split()
     for name in changed_fields(config):
-        _require(name, NARROWER_OPTIONS.get(name, Scope.ANY_LAYOUT) if name in known else None, placement)
+        _require(name, NARROWER_OPTIONS.get(name, Support.ANY_LAYOUT) if name in known else None, placement)
 
-    start = getattr(config, "init_lora_weights", True)
+    start = start_of(config)
     kind_of_start = "pissa" if str(start).startswith("pissa_niter_") else start
     _require(f"init_lora_weights={start!r}", STARTS.get(kind_of_start), placement)
     if placement.stage and config.is_prompt_learning and config.task_type != TaskType.CAUSAL_LM:
         _refuse(f"virtual tokens for {config.task_type} over stages", "Use tensor_parallel_size, or LoRA.")
 
 
-def _require(what: str, scope: Scope | None, placement: Placement) -> None:
-    if scope is None:
+def _require(what: str, support: Support | None, placement: Placement) -> None:
+    if support is None:
         _refuse(what, "oslo does not know that it gives peft's answer. Leave it out, or load with from_pretrained.")
-    is_too_sharded = scope is not Scope.ANY_LAYOUT and placement.is_sharded
-    if is_too_sharded or (scope is Scope.REPLICAS_WITHOUT_FSDP and placement.units is not None):
-        _refuse(what, scope.value)
+    is_too_sharded = support is not Support.ANY_LAYOUT and placement.is_sharded
+    if is_too_sharded or (support is Support.REPLICAS_WITHOUT_FSDP and placement.units is not None):
+        _refuse(what, support.value)
 
 
 def check_stored_config(folder: str) -> None:
@@ -59,8 +59,8 @@ def check_stored_config(folder: str) -> None:
         )
 
 
-def check_layers(outline: Outline, model: Any) -> None:
-    placement: Placement = model._placement
+def check_layers(outline: Outline, model: ParallelModel) -> None:
+    placement = model._placed()
     if placement.is_sharded and (obstacle := next(_obstacles(outline, placement), None)):
         _refuse(obstacle, "Leave that out of the adapter's config.")
     if outline.added_buffers:
@@ -70,16 +70,16 @@ def check_layers(outline: Outline, model: Any) -> None:
         _refuse("alora_invocation_tokens, which needs whole rows", "Leave mlp_tile_size out.")
 
 
-def check_quantized(outline: Outline, config: Any, quantized: Set[str], loaded: Iterable[str] = ()) -> None:
+def check_quantized(outline: Outline, config: PeftConfig, quantized: Set[str], loaded: Iterable[str] = ()) -> None:
     """Refuses an adapter that would change a quantized weight.
 
     Args:
         quantized: the names of such weights in the base.
         loaded: the names, in the adapted model, of the tensors in a saved adapter.
     """
-    if quantized and getattr(config, "init_lora_weights", True) not in PLAIN_STARTS:
+    if quantized and start_of(config) not in PLAIN_STARTS:
         raise ValueError(
-            f'A quantized model cannot take init_lora_weights={config.init_lora_weights!r}. Use True or "gaussian".'
+            f'A quantized model cannot take init_lora_weights={start_of(config)!r}. Use True or "gaussian".'
         )
     if quantized and getattr(config, "kasa_config", None):
         raise ValueError("A quantized model cannot take kasa_config, which changes the base's weights. Leave it out.")

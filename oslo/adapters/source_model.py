@@ -13,7 +13,8 @@ from oslo.compat.mixins import original_classes
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.shard import local_shards
 from oslo.modeling.build import outline
-from oslo.modeling.config_changes import changes_from, fields_of
+from oslo.modeling.configs import changes_from, fields_of
+from oslo.runtime.state import ParallelModel
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class SourceModel:
     new_weights: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "SourceModel":
+    def of(cls, model: ParallelModel) -> "SourceModel":
         """Call it on every rank, before the adapter is added."""
         origin = origin_of(model)
         if not origin.source:
@@ -39,7 +40,7 @@ class SourceModel:
         options = origin.hub | {"variant": origin.variant}
         asked = options | {"revision": asked_revision(origin.hub)}
         location = {name: str(asked[name]) for name in LOCATION if asked.get(name)}
-        world = model.mpu.world
+        world = model._placed().mesh.world
         found = _config_and_shapes(model, origin.source, options) if world.rank == 0 else None
         found = all_gather_objects(found, world)[0]
         if found is None:
@@ -53,7 +54,7 @@ class SourceModel:
     def record_for(self, model: PreTrainedModel) -> BaseRecord:
         changes = {} if self.config is None else changes_from(self.config, model.config)
         changed_base = model.name_or_path if origin_of(model).has_merged_adapter else None
-        return BaseRecord(self.location, changes, changed_base)
+        return BaseRecord(location=self.location, config=changes, changed_base=changed_base)
 
 
 def _is_unquantized(parameter: nn.Parameter) -> bool:

@@ -1,18 +1,19 @@
 """Reads a checkpoint under the names and shapes that the model has in memory, by transformers' own conversions."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
+from oslo.checkpoint.published import by_kind, run_converter
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.weight_file import WeightFile
+from oslo.compat.slices import StoredTensor
 
 
 class ConvertedReader(Reader):
@@ -35,9 +36,7 @@ class ConvertedReader(Reader):
         self._built: dict[str, Callable[[Callable[[str], Tensor]], dict[str, Tensor]]] = {}
         mapping = get_model_conversion_mapping(model, key_mapping)
         wanted = model.state_dict()
-        renamings, converters = (
-            [t for t in mapping if isinstance(t, kind)] for kind in (WeightRenaming, WeightConverter)
-        )
+        renamings, converters, by_pattern = by_kind(mapping)
         groups: dict[str, list[tuple[str, str]]] = {}
         for key in sorted(stored.shapes, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
@@ -50,10 +49,9 @@ class ConvertedReader(Reader):
         self.stored_as: dict[str, tuple[str, ...]] = {name: (key,) for name, key in self._renamed.items()}
         self.used_conversions = [conversion for conversion in mapping if conversion.was_used()]
 
-        self._model = copy.deepcopy(model) if groups else None  # a conversion may read sizes that a pass changes
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        model = copy.deepcopy(model) if groups else model  # a conversion may read sizes that a pass changes
         for name, sources in groups.items():
-            build = partial(_convert, self._model, name, by_pattern[sources[0][1]], sources)
+            build = partial(_convert, model, name, by_pattern[sources[0][1]], sources)
             for target, like in build(stored.outline).items():
                 self.shapes[target] = tuple(like.shape)
                 self.dtypes[target] = like.dtype
@@ -66,23 +64,21 @@ class ConvertedReader(Reader):
     def is_built(self, name: str) -> bool:
         return name in self._built
 
-    @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
+    def open(self, name: str) -> AbstractContextManager[StoredTensor]:
         if name in self._built:
-            yield self._built[name](self.stored.whole)[name]
-        else:
-            with self.stored.open(self._renamed[name]) as stored:
-                yield stored
+            return nullcontext(self._built[name](self.stored.whole)[name])
+        return self.stored.open(self._renamed[name])
 
 
 def _convert(
-    model: Any, name: str, converter: Any, sources: list[tuple[str, str]], read: Callable[[str], Tensor]
+    model: PreTrainedModel,
+    name: str,
+    converter: WeightConverter,
+    sources: list[tuple[str, str]],
+    read: Callable[[str], Tensor],
 ) -> dict[str, Tensor]:
-    converter = copy.deepcopy(converter)
-    for key, pattern in sources:
-        converter.add_tensor(name, key, pattern, partial(read, key))
     try:
-        made = converter.convert(name, model=model, config=model.config)
+        inputs = [(key, pattern, partial(read, key)) for key, pattern in sources]
+        return run_converter(converter, name, inputs, model, model.config)
     except RuntimeError as error:
         raise ValueError(f"The checkpoint's entries for {name} are incomplete or do not fit: {error}") from error
-    return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo.checkpoint.load import keep_precise_weights
 from oslo.compat.transformers_private import build_on_meta
@@ -36,7 +36,7 @@ def with_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedConfig
 
 
 def dtypes_when_loaded(
-    cls: type | None, config: PreTrainedConfig, dtype: torch.dtype, tensors: Mapping[str, Tensor]
+    cls: type[PreTrainedModel] | None, config: PreTrainedConfig, dtype: torch.dtype, tensors: Mapping[str, Tensor]
 ) -> dict[str, torch.dtype]:
     """The dtype of each floating-point tensor after `from_pretrained(dtype=dtype)`, which keeps some in fp32.
 

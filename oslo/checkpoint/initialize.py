@@ -40,7 +40,7 @@ class Initializer:
 
     def _ancestry(self, path: str) -> list[tuple[PreTrainedModel, nn.Module]]:
         """The modules from the model down to `path`, each with the model that initialises it."""
-        chain = [(self._model, self._model)]
+        chain: list[tuple[PreTrainedModel, nn.Module]] = [(self._model, self._model)]
         for name in filter(None, path.split(".")):
             model, parent = chain[-1]
             module = parent.get_submodule(name)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -127,7 +128,7 @@ def fill(
 
 def keep_precise_weights(model: PreTrainedModel) -> None:
     """Gives fp32 to the tensors of a 16-bit model that `from_pretrained` would."""
-    for pattern, dtype in dtypes_by_pattern(model, model.config.dtype).items():
+    for pattern, dtype in dtypes_by_pattern(model, cast(torch.dtype, model.config.dtype)).items():
         for name, tensor in (*model.named_parameters(), *stored_buffers(model).items()):
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(dtype)

@@ -3,15 +3,12 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
-from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from oslo.checkpoint import preprocessors, vendors
@@ -25,8 +22,8 @@ from oslo.checkpoint.published import Naming, Publisher, conversions_by_key
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import open_split, read_tokenizer, refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
-from oslo.checkpoint.tensor_file import outline_of
-from oslo.compat.transformers_private import build_on_meta, set_used_conversions
+from oslo.compat.slices import StoredTensor
+from oslo.compat.transformers_private import build_on_meta, named_class, set_used_conversions
 
 _TRAINER_STATE = "oslo_trainer.json"
 
@@ -102,18 +99,16 @@ class MergedReader(Reader):
         self.dtypes = {name: like.dtype for name, like in self._publisher.outline.items()}
         self.files = [*split.files, *split.carried.files]
 
-    @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
-        with self._publisher.open(name, self._split) as stored:
-            yield stored
+    def open(self, name: str) -> AbstractContextManager[StoredTensor]:
+        return self._publisher.open(name, self._split)
 
 
 def _publisher(reader: SplitReader, config: PreTrainedConfig, dtype: torch.dtype | None) -> Publisher:
     if reader.manifest.text_class:
         config = copy.deepcopy(config.get_text_config())
         config.architectures = [reader.manifest.text_class]
-    cls = _model_class(config)
-    tensors = outline_of({name: (shape, reader.dtypes[name]) for name, shape in reader.shapes.items()})
+    cls = vendors.model_class(config) or named_class(config)  # None for a class of the user's own
+    tensors = reader.outlines()
     dtypes = dtypes_when_loaded(cls, config, dtype, tensors) if dtype else {}
     return Publisher(tensors, _naming(cls, config, reader.manifest), config, dtypes, reader.carried)
 
@@ -140,13 +135,7 @@ def _parse_config(path: Path) -> PreTrainedConfig:
     return unknown.from_dict(stored)  # type: ignore[attr-defined]
 
 
-def _model_class(config: PreTrainedConfig) -> Any:
-    """None for a class of the user's own."""
-    names = config.architectures or []
-    return vendors.model_class(config) or (getattr(transformers, names[0], None) if names else None)
-
-
-def _naming(cls: Any, config: PreTrainedConfig, manifest: Manifest) -> Naming:
+def _naming(cls: type[PreTrainedModel] | None, config: PreTrainedConfig, manifest: Manifest) -> Naming:
     if cls is None:
         if manifest.conversions:
             message = f"transformers has no class {config.architectures}, so the tensors keep their names in memory."

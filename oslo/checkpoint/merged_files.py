@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from oslo.checkpoint.folder import Save
-from oslo.checkpoint.tensor_file import Outline, write_tensors
+from oslo.checkpoint.tensor_file import MetaTensors, write_tensors
 
 MAX_SHARD_SIZE = "50GB"  # transformers' default
 
@@ -20,7 +20,7 @@ def size_in_bytes(size: int | str, name: str = "max_shard_size") -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
 
 
-def write_merged(save: Save, outline: Outline, values: Iterator[Tensor], max_shard_size: int | str) -> str:
+def write_merged(save: Save, outline: MetaTensors, values: Iterator[Tensor], max_shard_size: int | str) -> str:
     """Returns the name of the entry file."""
     files: list[dict[str, Tensor]] = []
     limit = size_in_bytes(max_shard_size)

@@ -6,8 +6,8 @@ device to learn every stored name and shape, and then on each conversion's own i
 """
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,8 @@ from transformers.core_model_loading import (
 
 from oslo.checkpoint.dtypes import cast
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.tensor_file import Outline
+from oslo.checkpoint.tensor_file import MetaTensors
+from oslo.compat.slices import StoredTensor
 from oslo.compat.transformers_private import is_tied_copy, keys_left_out_of_saves, used_conversions
 
 
@@ -80,6 +81,26 @@ def conversions_by_key(model: PreTrainedModel, keys: list[str] | None) -> list[W
     return [known[key] for key in keys] if known.keys() >= set(keys) else None
 
 
+def by_kind(
+    conversions: Sequence[WeightTransform],
+) -> tuple[list[WeightRenaming], list[WeightConverter], dict[str, WeightConverter]]:
+    """The renamings, the converters, and the converter for each pattern of a source."""
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+    converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
+    return renamings, converters, {pattern: one for one in converters for pattern in one.source_patterns}
+
+
+def run_converter(
+    converter: WeightConverter, target: str, inputs: list[Any], model: object, config: PreTrainedConfig | None
+) -> dict[str, Tensor]:
+    """Each input is a name, the pattern that it matched, and its tensor or a function that reads it."""
+    converter = copy.deepcopy(converter)
+    for name, pattern, value in inputs:
+        converter.add_tensor(target, name, pattern, value)
+    made = converter.convert(target, model=model, config=config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
 @dataclass
 class _Step:
     """One conversion, one tensor that is at most renamed, or one that is carried and has no input."""
@@ -100,7 +121,7 @@ class Publisher:
 
     def __init__(
         self,
-        tensors: Outline,
+        tensors: MetaTensors,
         naming: Naming,
         config: PreTrainedConfig | None,
         dtypes: Mapping[str, torch.dtype],
@@ -128,9 +149,7 @@ class Publisher:
 
     def _plan(self, naming: Naming) -> list[_Step]:
         reverse = [conversion.reverse_transform() for conversion in reversed(naming.conversions)]
-        renamings = [conversion for conversion in reverse if isinstance(conversion, WeightRenaming)]
-        converters = [conversion for conversion in reverse if isinstance(conversion, WeightConverter)]
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        renamings, converters, by_pattern = by_kind(reverse)
 
         # Merging an adapter may have untied a weight, and each end then keeps its own name.
         tied = {first: stored for first, stored in naming.tied.items() if stored not in self._tensors}
@@ -162,16 +181,13 @@ class Publisher:
                 del value
             yield from self._outputs(step, taken)
 
-    @contextmanager
-    def open(self, name: str, reader: Reader) -> Iterator[Any]:
+    def open(self, name: str, reader: Reader) -> AbstractContextManager[StoredTensor]:
         """One stored tensor, as `Reader.open` gives it. `reader` has the tensors in memory, and none is cast."""
         step = self._step_of[name]
         if step.converter is not None:
             outputs = self._outputs(step, {source: reader.whole(source) for source in step.inputs})
-            yield outputs[list(step.outputs).index(name)]
-        else:
-            with reader.open(*step.inputs) if step.inputs else self._carried.open(name) as stored:
-                yield stored
+            return nullcontext(outputs[list(step.outputs).index(name)])
+        return reader.open(*step.inputs) if step.inputs else self._carried.open(name)
 
     def _outputs(self, step: _Step, values: dict[str, Tensor]) -> list[Tensor]:
         if step.converter is not None:
@@ -179,11 +195,9 @@ class Publisher:
         return list(values.values()) * len(step.outputs) if values else [self._carried.whole(step.target)]
 
     def _run(self, step: _Step, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        converter: Any = copy.deepcopy(step.converter)
-        for name, pattern in step.inputs.items():
-            converter.add_tensor(step.target, name, pattern, values[name])
-        made = converter.convert(step.target, model=self._model, config=self._config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+        assert step.converter is not None
+        inputs = [(name, pattern, values[name]) for name, pattern in step.inputs.items()]
+        return run_converter(step.converter, step.target, inputs, self._model, self._config)
 
 
 def _take_source_names(steps: list[_Step], stored_as: Mapping[str, tuple[str, ...]]) -> None:
@@ -204,7 +218,7 @@ def _take_source_names(steps: list[_Step], stored_as: Mapping[str, tuple[str, ..
 class _Shapes:
     """Stands in for the whole model, which no rank has, where a conversion looks up a parameter's shape."""
 
-    def __init__(self, tensors: Outline, config: Any) -> None:
+    def __init__(self, tensors: MetaTensors, config: PreTrainedConfig | None) -> None:
         self._tensors = tensors
         self.config = config
 

@@ -1,15 +1,21 @@
 """Reads parts of the tensors in a Hugging Face checkpoint's weight files."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
+from oslo.checkpoint.tensor_file import outline_of
 from oslo.checkpoint.weight_file import WeightFile
+from oslo.compat.slices import StoredTensor
 
 _ROWS_AT_ONCE = 1024
+
+
+def is_ordinary(dtype: torch.dtype) -> bool:
+    """Whether a model can be in this dtype."""
+    return dtype.is_floating_point and dtype.itemsize > 1
 
 
 class Reader:
@@ -29,11 +35,8 @@ class Reader:
             for name, (shape, dtype) in file.listing().items():
                 self.shapes[name], self.dtypes[name], self._file_of[name] = shape, dtype, file
 
-    @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
-        """Yields an object that gives a tensor when it is sliced."""
-        with self._file_of[name].open(name) as stored:
-            yield stored
+    def open(self, name: str) -> AbstractContextManager[StoredTensor]:
+        return self._file_of[name].open(name)
 
     def files_of(self, names: Collection[str]) -> list[WeightFile]:
         """Those that reading these tensors may need."""
@@ -49,10 +52,13 @@ class Reader:
         """A tensor like the stored one, on the meta device."""
         return torch.empty(self.shapes[name], dtype=self.dtypes[name], device="meta")
 
+    def outlines(self) -> dict[str, Tensor]:
+        """All of them, in the order in which a file takes them."""
+        return outline_of({name: (shape, self.dtypes[name]) for name, shape in self.shapes.items()})
+
     def dtype(self, otherwise: torch.dtype = torch.float32) -> torch.dtype:
         """Of the first tensor that has 16 or more bits of floating point."""
-        usable = (dtype for dtype in self.dtypes.values() if dtype.is_floating_point and dtype.itemsize > 1)
-        return next(usable, otherwise)
+        return next(filter(is_ordinary, self.dtypes.values()), otherwise)
 
     def blocks_of_rows(self, name: str) -> Iterator[Tensor]:
         rows = self.shapes[name][0]
@@ -75,10 +81,8 @@ class Selection(Reader):
         self.dtypes = {name: reader.dtypes[name] for name in self.shapes}
         self.files = reader.files_of(self.shapes)
 
-    @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
-        with self._reader.open(name) as stored:
-            yield stored
+    def open(self, name: str) -> AbstractContextManager[StoredTensor]:
+        return self._reader.open(name)
 
     def whole(self, name: str) -> Tensor:
         return super().whole(name).to(self.dtypes[name])  # a quantized tensor is read in fp32

@@ -16,7 +16,7 @@ from oslo.checkpoint.published import Naming, Publisher
 from oslo.checkpoint.saved_form import SavedForm
 from oslo.checkpoint.shares import Shares
 from oslo.checkpoint.source_weights import Held, Read
-from oslo.checkpoint.tensor_file import Outline
+from oslo.checkpoint.tensor_file import MetaTensors
 from oslo.compat.transformers_quantizers import refuse_saving
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
@@ -70,19 +70,6 @@ class ModelSave:
             form.tidy(folder, mesh.world.rank == 0)
 
 
-def save_model(
-    model: PreTrainedModel,
-    mesh: Mesh,
-    read: Read,
-    folder: Path,
-    is_merged: bool,
-    options: dict[str, Any],
-    write_more: Callable[[Path], None] | None = None,
-) -> None:
-    """Makes a `ModelSave` and writes it at once."""
-    ModelSave(model, mesh, is_merged, options).write(mesh, read, folder, write_more)
-
-
 def save_whole_model(model: PreTrainedModel, folder: Path, options: dict[str, Any]) -> None:
     """A merged save of a model that this rank holds whole. It involves no other rank."""
     form = SavedForm(model, options, is_writer=True)
@@ -120,7 +107,7 @@ def _primary(held: Held) -> Held:
     return {name: (tensor, shard.gathered) for name, (tensor, shard) in held.items() if shard.is_primary}
 
 
-def _as_in_memory(tensors: Outline) -> Publisher:
+def _as_in_memory(tensors: MetaTensors) -> Publisher:
     return Publisher(tensors, Naming(), None, {})
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo.checkpoint import preprocessors
@@ -19,8 +20,9 @@ from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.published import Publisher, conversion_key
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source_weights import Held, Read
-from oslo.checkpoint.tensor_file import Outline
+from oslo.checkpoint.tensor_file import MetaTensors
 from oslo.compat.mixins import original_classes
+from oslo.distributed.shard import Shard
 
 Gather = Callable[[Any], list[Any]]  # from this rank's value to every rank's
 _OF_ONE_CONFIG = ("architectures", "model_type", "quantization_config", "_name_or_path")
@@ -91,14 +93,14 @@ class SavedForm:
             return held, read
         return weights.restoring(all_cast - all_trained, held, read)
 
-    def _has_trained(self, name: str, *part: Any) -> bool:
+    def _has_trained(self, name: str, value: Tensor, shard: Shard) -> bool:
         try:
-            return self._origin.weights.has_trained(name, *part)
+            return self._origin.weights.has_trained(name, value, shard)
         except OSError as error:
             warnings.warn(f"Tensors that were rounded as they loaded are saved rounded: {error}", stacklevel=2)
             return True
 
-    def publisher(self, tensors: Outline) -> Publisher:
+    def publisher(self, tensors: MetaTensors) -> Publisher:
         """Plans a merged save of the model's whole tensors."""
         dtypes = dtypes_when_loaded(self._class, self._model_config, self.dtype, tensors) if self.dtype else {}
         return Publisher(tensors, self._naming, self._model_config, dtypes, self.carried)

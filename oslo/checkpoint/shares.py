@@ -17,7 +17,7 @@ from oslo.checkpoint.published import Publisher
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.saved_form import SavedForm
 from oslo.checkpoint.source_weights import Held, Read
-from oslo.checkpoint.tensor_file import Outline, outline_of, write_tensors
+from oslo.checkpoint.tensor_file import MetaTensors, outline_of, write_tensors
 from oslo.distributed.collectives import all_gather_objects, failing_together, wait_for_transfer
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard
@@ -75,7 +75,9 @@ class Shares:
                 manifest.write(save.path / save.names.manifest)
         return save.names.manifest
 
-    def write_merged(self, save: Save, publisher_for: Callable[[Outline], Publisher], max_shard_size: int | str) -> str:
+    def write_merged(
+        self, save: Save, publisher_for: Callable[[MetaTensors], Publisher], max_shard_size: int | str
+    ) -> str:
         world = self._mesh.world
         with failing_together(world):
             publisher = publisher_for(self._outline) if world.rank == 0 else None
@@ -149,6 +151,6 @@ def _with_carried(manifest: Manifest, carried: Reader, save: Save, number: int) 
     if not carried.shapes:
         return manifest
     file = save.names.part(save.id, number)
-    outline = outline_of({name: (shape, carried.dtypes[name]) for name, shape in carried.shapes.items()})
+    outline = carried.outlines()
     write_tensors(save.path / file, outline, map(carried.whole, outline), {"name": file})
     return replace(manifest, file_sizes=manifest.file_sizes | {file: (save.path / file).stat().st_size}, carried=file)

@@ -4,9 +4,8 @@ import glob
 import json
 import os
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import (
     ADAPTER_CONFIG_NAME,
     ADAPTER_SAFE_WEIGHTS_NAME,
@@ -126,13 +125,13 @@ def base_of_adapter(source: str, hub: HubOptions) -> str | None:
     return base
 
 
-def load_tokenizer(source: str, hub: HubOptions) -> Any:
+def load_tokenizer(source: str, hub: HubOptions) -> PreTrainedTokenizerBase:
     """No code of the source's own is run."""
     hub = _with_tokenizer_fetched(source, hub)
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
 
 
-def read_tokenizer(source: str, hub: HubOptions) -> Any:
+def read_tokenizer(source: str, hub: HubOptions) -> PreTrainedTokenizerBase | None:
     """As `load_tokenizer`, but None if the source has none that loads. A failed download still raises."""
     hub = _with_tokenizer_fetched(source, hub)
     try:

@@ -2,23 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from oslo.checkpoint.reader import Reader
+from oslo.checkpoint.reader import Reader, is_ordinary
 from oslo.distributed.shard import Shard
 
 Read = Callable[[Tensor], Tensor]  # called on every replica, since ZeRO 3 and FSDP2 collect a tensor from them all
 Held = dict[str, tuple[Tensor, Shard]]  # tensors with their records, by name
 
 _SAMPLE = 4096  # elements, which show at little cost that a tensor has trained
-
-
-def rounds(held: torch.dtype, saved: torch.dtype) -> bool:
-    """Whether some values of the first dtype have no equal in the second."""
-    return torch.promote_types(held, saved) != saved
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +30,7 @@ class SourceWeights:
     entries: dict[str, str] = field(default_factory=dict)
     carried: Reader = field(default_factory=lambda: Reader([]))
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def hold_open(self, dtypes: dict[str, torch.dtype]) -> None:
@@ -54,7 +49,7 @@ class SourceWeights:
         for name, (tensor, shard) in held.items():
             if name in self.entries and self.reader.shapes[self.entries[name]] == shard.shape:
                 stored = self._dtype(name)
-                if stored != tensor.dtype and _is_ordinary(stored) and _is_ordinary(tensor.dtype):
+                if stored != tensor.dtype and is_ordinary(stored) and is_ordinary(tensor.dtype):
                     names.append(name)
         return names
 
@@ -84,14 +79,10 @@ class SourceWeights:
         return self.reader.dtypes[self.entries[name]]
 
     def _was_rounded(self, name: str, held: torch.dtype) -> bool:
+        """Whether some values of the stored dtype have no equal in the one that the model holds."""
         stored = self._dtype(name)
-        return _is_ordinary(stored) and _is_ordinary(held) and rounds(stored, held)
+        return is_ordinary(stored) and is_ordinary(held) and torch.promote_types(stored, held) != held
 
     def _stored_part(self, name: str, shard: Shard) -> Tensor:
         with self.reader.open(self.entries[name]) as stored:
             return shard.take(stored, torch.empty(shard.local_shape, dtype=self._dtype(name), device="cpu"))
-
-
-def _is_ordinary(dtype: torch.dtype) -> bool:
-    """Whether a model can be in this dtype."""
-    return dtype.is_floating_point and dtype.itemsize > 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from oslo.checkpoint.manifest import Manifest, Part
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.tensor_file import DTYPE_CODES
 from oslo.checkpoint.weight_file import WeightFile
-from oslo.compat.slices import selected_ranges
+from oslo.compat.slices import Index, StoredTensor, selected_ranges
 
 
 class SplitReader(Reader):
@@ -45,7 +45,7 @@ class SplitReader(Reader):
                 self.carried = Reader([self._part_files[self.manifest.carried].path])
 
     @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
+    def open(self, name: str) -> Iterator[StoredTensor]:
         yield _Assembled(self.manifest.tensors[name], self._open_part)
 
     @contextmanager
@@ -58,7 +58,7 @@ class SplitReader(Reader):
             yield file
 
     @contextmanager
-    def _open_part(self, part: Part) -> Iterator[Any]:
+    def _open_part(self, part: Part) -> Iterator[StoredTensor]:
         shard = part.shard
         with self._mapped(part.file) as file:
             stored = file.get_slice(shard.name)
@@ -71,16 +71,18 @@ class SplitReader(Reader):
 class _Assembled:
     """Gives a block of the whole tensor when it is sliced, from the parts that overlap that block."""
 
-    def __init__(self, parts: list[Part], open_part: Callable[[Part], Any]) -> None:
+    def __init__(self, parts: list[Part], open_part: Callable[[Part], AbstractContextManager[StoredTensor]]) -> None:
         self._parts = parts
         self._open_part = open_part
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Index) -> Tensor:
         shape, dim = self._parts[0].shard.shape, self._parts[0].shard.tensor.dim
         wanted = selected_ranges(index, shape)
         block = [slice(span.start, span.stop) for span in wanted]
         out = torch.empty([len(span) for span in wanted], dtype=self._parts[0].dtype, device="cpu")
-        for part in self._parts if out.numel() else ():
+        if not out.numel():
+            return out
+        for part in self._parts:
             if part.shard.tensor.ranges is None:
                 with self._open_part(part) as stored:
                     out.copy_(stored[tuple(block) or ...])

@@ -2,9 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any
 
-import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo.checkpoint import load
@@ -15,7 +13,7 @@ from oslo.checkpoint.reader import Reader, Selection
 from oslo.checkpoint.source_weights import SourceWeights
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.compat.mixins import original_classes
-from oslo.compat.transformers_private import build_on_meta, set_used_conversions
+from oslo.compat.transformers_private import build_on_meta, named_class, set_used_conversions, takes_config
 
 
 def survey(model: PreTrainedModel, matching: load.Matching, stored_config: PreTrainedConfig) -> Origin:
@@ -26,16 +24,17 @@ def survey(model: PreTrainedModel, matching: load.Matching, stored_config: PreTr
         stored_config: the checkpoint's own, without the caller's changes.
     """
     cls = original_classes(type(model))[0]
-    architecture = _architecture(stored_config)
+    architecture = named_class(stored_config)
     is_complete = not matching.missing
     is_text_form = is_complete and model.can_generate() and _is_part(model.config, stored_config)
     keeps_architecture = is_text_form or cls is architecture or (architecture is None and is_complete)
 
-    reader: Any = matching.reader
+    reader = matching.reader
     if isinstance(reader, SplitReader):  # which stands for the source of the model that saved it
         set_used_conversions(model, conversions_by_key(model, reader.manifest.conversions))
         stored_as, carried = reader.manifest.stored_as, reader.carried
     else:
+        assert isinstance(reader, ConvertedReader)
         set_used_conversions(model, reader.used_conversions)
         stored_as = _stored_as(matching.entries, reader)
         unused = reader.stored.shapes.keys() - {key for keys in stored_as.values() for key in keys}
@@ -56,11 +55,6 @@ def survey(model: PreTrainedModel, matching: load.Matching, stored_config: PreTr
     )
 
 
-def _architecture(config: PreTrainedConfig) -> Any:
-    """The class that saved the checkpoint. None if the config names none that transformers has."""
-    return getattr(transformers, config.architectures[0], None) if config.architectures else None
-
-
 def _is_part(config: PreTrainedConfig, whole: PreTrainedConfig) -> bool:
     return type(config) is not type(whole) and type(config) is type(whole.get_text_config())
 
@@ -71,11 +65,11 @@ def _stored_as(entries: dict[str, list[str]], reader: ConvertedReader) -> dict[s
     return {name: tuple(dict.fromkeys(found)) for name, found in keys.items() if found}
 
 
-def _used_by(cls: Any, config: PreTrainedConfig, stored: Reader) -> set[str]:
+def _used_by(cls: type[PreTrainedModel], config: PreTrainedConfig, stored: Reader) -> set[str]:
     """The stored tensors that a model of this class takes under the checkpoint's own config."""
     config = copy.deepcopy(config)
     try:
-        model = build_on_meta(cls, config if isinstance(config, cls.config_class) else config.get_text_config())
+        model = build_on_meta(cls, config if takes_config(cls, config) else config.get_text_config())
         reader = ConvertedReader(stored, model)
     except Exception:  # the config needs the caller's changes, so nothing is known to have been done away with
         return set()

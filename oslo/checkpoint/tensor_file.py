@@ -31,7 +31,7 @@ DTYPE_CODES = {
 }
 DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
-Outline = Mapping[str, Tensor]  # tensors on the meta device, in the order in which their values will come
+MetaTensors = Mapping[str, Tensor]  # tensors on the meta device, in the order in which their values will come
 
 
 def outline_of(tensors: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> dict[str, Tensor]:
@@ -40,7 +40,7 @@ def outline_of(tensors: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> di
     return {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in ordered}
 
 
-def write_tensors(path: Path, outline: Outline, values: Iterator[Tensor], metadata: Mapping[str, str]) -> None:
+def write_tensors(path: Path, outline: MetaTensors, values: Iterator[Tensor], metadata: Mapping[str, str]) -> None:
     """Takes as many values as the outline has entries. The file is on the disk when this returns."""
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from oslo.checkpoint.tensor_file import DTYPES_BY_CODE
+from oslo.compat.slices import StoredTensor
 
 Listing = dict[str, tuple[tuple[int, ...], torch.dtype]]  # each tensor's shape and dtype
 
@@ -70,8 +71,7 @@ class WeightFile:
             return {name: (tuple(one.get_shape()), DTYPES_BY_CODE[one.get_dtype()]) for name, one in slices.items()}
 
     @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
-        """Yields an object that gives a tensor when it is sliced."""
+    def open(self, name: str) -> Iterator[StoredTensor]:
         if self._is_safetensors:
             # Mapped for one tensor at a time, so that the pages already copied stop counting as this process's.
             with self.mapped() as file:

@@ -4,11 +4,14 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from oslo.cli.arguments import add_revision, positive
 from oslo.planning.job import MODES, USABLE, Workload
 from oslo.settings import Quantization
+
+if TYPE_CHECKING:
+    from oslo.planning.estimate import Estimate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit(f"oslo: {fault} {advice}. Or {others}.")
 
 
-def _shortfall(job: Workload, nearest: Any) -> str:
+def _shortfall(job: Workload, nearest: "Estimate | None") -> str:
     if nearest is None:
         return ""
     choice, total = nearest.choice, nearest.memory.total
@@ -90,7 +93,7 @@ def _shortfall(job: Workload, nearest: Any) -> str:
     )
 
 
-def _described(job: Workload, found: Any, least_seconds: float, bucket: int) -> dict[str, Any]:
+def _described(job: Workload, found: "Estimate", least_seconds: float, bucket: int) -> dict[str, Any]:
     traffic = found.traffic
     return {
         **asdict(found.choice),

@@ -2,7 +2,7 @@
 
 import argparse
 
-from oslo.cli.fields import add_fields, given_fields
+from oslo.cli.arguments import add_fields, given_fields
 from oslo.training.config import TrainConfig
 
 

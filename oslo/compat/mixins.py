@@ -7,7 +7,7 @@ the class is affected. Such a subclass is called mixed here. Its bases are alway
 import copyreg
 import functools
 import inspect
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -17,30 +17,31 @@ Mixin = TypeVar("Mixin")
 _mixed_classes: dict[tuple[type, type], type] = {}  # by (mixin, base)
 
 
-def add_mixin(module: Any, mixin: type[Mixin], **attributes: Any) -> Mixin:
+def add_mixin(module: object, mixin: type[Mixin], **attributes: Any) -> Mixin:
     """Puts `mixin` in front of this one module's class, sets the attributes on it, and returns it."""
     module.__class__ = with_mixin(mixin, module.__class__)
     # Past nn.Module's __setattr__, which would register an attribute that is a module as a child.
     vars(module).update(attributes)
-    return module
+    return cast(Mixin, module)
 
 
-def add_inner_mixin(module: Any, mixin: type[Mixin], **attributes: Any) -> Mixin:
+def add_inner_mixin(module: object, mixin: type[Mixin], **attributes: Any) -> Mixin:
     """As `add_mixin`, but beneath the mixins that the module has already, so that their `super()` leads to it."""
     if not isinstance(module, mixin):
-        module.__class__ = _with_inner_mixin(mixin, module.__class__)
+        module.__class__ = with_innermost_mixin(mixin, module.__class__)
     vars(module).update(attributes)
-    return module
+    return cast(Mixin, module)
 
 
-def _with_inner_mixin(mixin: type, cls: type) -> type:
+def with_innermost_mixin(mixin: type, cls: type) -> Any:
+    """The class that a module would have if it had been given `mixin` before all its other mixins."""
     if not hasattr(cls, "_is_mixed"):
         return with_mixin(mixin, cls)
     if not _is_mixed_class(cls):  # another library's subclass of a mixed class
-        bases = (_with_inner_mixin(mixin, base) if hasattr(base, "_is_mixed") else base for base in cls.__bases__)
+        bases = (with_innermost_mixin(mixin, base) if hasattr(base, "_is_mixed") else base for base in cls.__bases__)
         return _rebased(cls, tuple(bases))
     outer, base = cls.__bases__
-    return with_mixin(outer, _with_inner_mixin(mixin, base))
+    return with_mixin(outer, with_innermost_mixin(mixin, base))
 
 
 def with_mixin(mixin: type, base: type) -> Any:
@@ -50,14 +51,6 @@ def with_mixin(mixin: type, base: type) -> Any:
     if (mixin, base) not in _mixed_classes:
         _mixed_classes[mixin, base] = _make_mixed_class(mixin, base)
     return _mixed_classes[mixin, base]
-
-
-def with_innermost_mixin(mixin: type, cls: type) -> Any:
-    """The class that a module would have if it had been given `mixin` before all its other mixins."""
-    if not _is_mixed_class(cls):
-        return with_mixin(mixin, cls)
-    outer, base = cls.__bases__
-    return with_mixin(outer, with_innermost_mixin(mixin, base))
 
 
 def _make_mixed_class(mixin: Any, base: Any) -> type:
@@ -88,11 +81,11 @@ def _is_mixed_class(cls: type) -> bool:
 
 
 @functools.cache
-def _pickling_metaclass(base_metaclass: Any) -> type:
+def _pickling_metaclass(base_metaclass: type) -> type:
     """A metaclass whose mixed classes pickle as the call that made them, since no module holds them by name."""
     metaclass = type("Mixed", (base_metaclass,), {})
 
-    def reduce(cls: Any) -> Any:
+    def reduce(cls: type) -> Any:
         if _is_mixed_class(cls):
             return with_mixin, cls.__bases__
         return cls.__qualname__  # an ordinary subclass of one, which pickles by name

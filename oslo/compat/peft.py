@@ -1,16 +1,17 @@
-"""What the passes need to know of peft's wrappers. Nothing here imports it."""
+"""What the passes need to know of peft's wrappers. Nothing here loads it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from oslo.compat.mixins import original_classes
 
-_LORA_LINEAR = ("peft.tuners.lora.layer", "Linear")
-_LORA_PARAMETER = ("peft.tuners.lora.layer", "ParamWrapper")
+if TYPE_CHECKING:
+    from peft.tuners.lora import Linear
+
 _is_invited = ContextVar("is_invited", default=False)
 
 
@@ -23,7 +24,7 @@ def inviting_peft() -> Iterator[None]:
         _is_invited.reset(token)
 
 
-def refuse_stock_peft(caller: Any) -> None:
+def refuse_stock_peft(caller: object) -> None:
     """`caller` is being built around a sharded model now."""
     if type(caller).__module__.startswith("peft.") and not _is_invited.get():
         raise ValueError(
@@ -48,14 +49,14 @@ def without_adapters(model: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
             model.set_submodule(path, wrapper)
 
 
-def active_lora(module: Any) -> list[tuple[Any, Any, nn.Module, float]] | None:
+def active_lora(layer: nn.Module) -> list[tuple[Any, Any, nn.Module, float]] | None:
     """A, B, the dropout and the scale of each adapter that peft's LoRA wrapper would add to its linear layer now.
 
     None for any other module, and for a wrapper that would do more, as with DoRA.
     """
-    cls = original_classes(type(module))[0]
-    if (cls.__module__, cls.__name__) != _LORA_LINEAR:
+    if not _is_of_class(layer, "Linear"):
         return None
+    module = cast("Linear", layer)
     if module.disable_adapters:
         return None if module.merged else []  # a call would first take the merged adapter out
     if module.merged:
@@ -76,8 +77,12 @@ class StackedUpdate(NamedTuple):
 
 def is_parameter_lora(module: nn.Module) -> bool:
     """Whether the module is peft's LoRA wrapper of a parameter, from `target_parameters`."""
+    return _is_of_class(module, "ParamWrapper")
+
+
+def _is_of_class(module: nn.Module, name: str) -> bool:
     cls = original_classes(type(module))[0]
-    return (cls.__module__, cls.__name__) == _LORA_PARAMETER
+    return (cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", name)
 
 
 def parameter_lora(wrapper: Any) -> list[StackedUpdate]:

@@ -1,6 +1,6 @@
 """Loads a model's processor for text and images where its part for video cannot be loaded."""
 
-from typing import Any
+from typing import Any, cast
 
 import transformers
 
@@ -10,7 +10,7 @@ def load_processor(source: str, config: transformers.PreTrainedConfig, hub: dict
     try:
         return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **hub)
     except ImportError:
-        cls = transformers.PROCESSOR_MAPPING[type(config)]
+        cls = cast(type[transformers.ProcessorMixin], transformers.PROCESSOR_MAPPING[type(config)])
         parts = [name for name in cls.get_attributes() if name != "video_processor"]
         if parts == cls.get_attributes():
             raise

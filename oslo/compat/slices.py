@@ -2,8 +2,17 @@
 
 from collections.abc import Sequence
 from types import EllipsisType
+from typing import Protocol
+
+from torch import Tensor
 
 Index = EllipsisType | slice | tuple[slice, ...]
+
+
+class StoredTensor(Protocol):
+    """Reads the part that it is sliced to, and no more."""
+
+    def __getitem__(self, index: Index, /) -> Tensor: ...
 
 
 def slices_in(index: Index) -> tuple[slice, ...]:

@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
 
 
 def _renamed_collective(name: str, old_name: str) -> Callable[..., Any]:
@@ -32,7 +35,7 @@ def fsdp_parameter_groups(state: Any) -> list[Any]:
     return [] if group is None else [group]
 
 
-def reduce_unused_parameters(module: Any) -> None:
+def reduce_unused_parameters(module: "FSDPModule") -> None:
     """Makes FSDP2 reduce zeros for the module's parameters that got no gradient, so that all ranks send one size."""
     if hasattr(module, "set_reduce_scatter_unused_params"):
         module.set_reduce_scatter_unused_params(True)
@@ -45,9 +48,9 @@ def _fill_gradients_before_reducing(group: Any) -> None:
     post_backward = group.post_backward
 
     def fill_and_reduce(*args: Any) -> None:
-        for record in group.fsdp_params if group.reduce_grads else ():
+        for record in group.fsdp_params:
             gathered = getattr(record, "_unsharded_param", None)  # absent until the first all-gather
-            if gathered is None or not gathered.requires_grad:
+            if not group.reduce_grads or gathered is None or not gathered.requires_grad:
                 continue
             if gathered.grad is None and record.unsharded_accumulated_grad is None:
                 gathered.grad = torch.zeros_like(gathered)

@@ -1,10 +1,12 @@
 """Every use of transformers' private attributes."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
+import transformers
 from torch import nn
 from transformers import (
     GenerationConfig,
@@ -19,22 +21,38 @@ from transformers.core_model_loading import WeightTransform
 from transformers.integrations import moe
 from transformers.modeling_utils import _add_variant, _get_resolved_checkpoint_files, _get_tied_weight_keys
 from transformers.models.auto import auto_factory
-from transformers.utils import output_capturing
+from transformers.utils import ModelOutput, output_capturing
+from transformers.utils.hub import DownloadKwargs
 
 from oslo.compat.config_view import ConfigView
 
+if TYPE_CHECKING:
+    _Generates = GenerationMixin
+else:
+    _Generates = object  # a mixin comes before the model's own class
+
+Model = TypeVar("Model", bound=PreTrainedModel)
 RECORDS_OUTPUTS = output_capturing.__name__  # the file of the hooks that collect what a call has asked for
 
 
-def build(cls: type[PreTrainedModel], config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
+def build(cls: type[Model], config: PreTrainedConfig, **kwargs: Any) -> Model:
     """A new model of the class. `kwargs` are those of `AutoModel.from_config`, such as `dtype`."""
     return cls._from_config(config, **kwargs)
 
 
-def build_on_meta(cls: type[PreTrainedModel], config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
+def build_on_meta(cls: type[Model], config: PreTrainedConfig, **kwargs: Any) -> Model:
     """A new model of the class whose tensors have shapes and no memory."""
     with torch.device("meta"):
         return build(cls, config, **kwargs)
+
+
+def takes_config(cls: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+    return cls.config_class is not None and isinstance(config, cls.config_class)
+
+
+def named_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
+    """The class that saved a checkpoint. None if its config names none that transformers has."""
+    return getattr(transformers, config.architectures[0], None) if config.architectures else None
 
 
 def run_initializer(model: PreTrainedModel, module: nn.Module) -> None:
@@ -52,11 +70,10 @@ def is_auto_model(cls: type) -> bool:
     return issubclass(cls, auto_factory._BaseAutoModelClass)
 
 
-def auto_model_class(auto: Any, config: PreTrainedConfig) -> type | None:
+def auto_model_class(auto: type, config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     """The class that an `AutoModel*` class would build for the config, or None if it has none."""
-    if type(config) not in auto._model_mapping:
-        return None
-    return auto_factory._get_model_class(config, auto._model_mapping)
+    classes = inspect.getattr_static(auto, "_model_mapping")
+    return auto_factory._get_model_class(config, classes) if type(config) in classes else None
 
 
 def with_variant(name: str, variant: str | None) -> str:
@@ -76,9 +93,9 @@ def weight_files(
         user_agent=None,
         is_remote_code=True,  # or it would ask the Hub's bot to open a pull request that converts .bin files
         transformers_explicit_filename=named,
-        download_kwargs=hub | {"subfolder": hub.get("subfolder") or ""},
+        download_kwargs=cast(DownloadKwargs, hub | {"subfolder": hub.get("subfolder") or ""}),
     )
-    return paths
+    return paths or []
 
 
 def harmless_keys(model: PreTrainedModel) -> set[str]:
@@ -111,7 +128,7 @@ def used_conversions(model: PreTrainedModel) -> list[WeightTransform] | None:
 
 def set_used_conversions(model: PreTrainedModel, conversions: list[WeightTransform] | None) -> None:
     """Sets the renamings and merges that `save_pretrained` will undo."""
-    model._weight_conversions = conversions
+    vars(model)["_weight_conversions"] = conversions
 
 
 def attention_implementation(config: PreTrainedConfig) -> str:
@@ -147,9 +164,9 @@ def experts_implementation(stack: Any) -> str:
     return stack.config._experts_implementation or "eager"
 
 
-def skip_experts_beyond_the_last(experts: Any) -> None:
+def skip_experts_beyond_the_last(experts: nn.Module) -> None:
     """Lets the stack be given the index `num_experts`, for which it computes nothing."""
-    experts._is_expert_parallel = True
+    vars(experts)["_is_expert_parallel"] = True
 
 
 def dtypes_by_pattern(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
@@ -174,16 +191,18 @@ def padding_token(generation_config: GenerationConfig) -> int | None:
 
 
 def read_prompt(
-    model: Any, input_ids: torch.Tensor, generation_config: GenerationConfig, arguments: dict[str, Any]
+    model: PreTrainedModel, input_ids: torch.Tensor, generation_config: GenerationConfig, arguments: dict[str, Any]
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     """`generate`'s first call of the model. Returns the logits, and the arguments for the next token."""
-    outputs = model._prefill(input_ids, generation_config, arguments)
+    outputs = cast(Any, model)._prefill(input_ids, generation_config, arguments)
     return outputs.logits, next_arguments(model, outputs, arguments)
 
 
-def next_arguments(model: Any, outputs: Any, arguments: dict[str, Any], new_tokens: int = 1) -> dict[str, Any]:
+def next_arguments(
+    model: PreTrainedModel, outputs: ModelOutput, arguments: dict[str, Any], new_tokens: int = 1
+) -> dict[str, Any]:
     """`generate`'s arguments for the model, with the cache of `outputs`, and masks and positions for more tokens."""
-    return model._update_model_kwargs_for_generation(outputs, dict(arguments), num_new_tokens=new_tokens)
+    return cast(Any, model)._update_model_kwargs_for_generation(outputs, dict(arguments), num_new_tokens=new_tokens)
 
 
 def has_stock_token_loop(cls: type) -> bool:
@@ -214,7 +233,7 @@ class EditedProcessors(LogitsProcessorList):
         self.edit = edit
 
 
-class EditsGeneration:
+class EditsGeneration(_Generates):
     """Mixin for a model with `generate`, which honours `EditedProcessors`."""
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from oslo.checkpoint import load, vendors
 from oslo.checkpoint.converted_reader import ConvertedReader
@@ -21,7 +21,7 @@ from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import refuse_old_split_files
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.checkpoint.survey import survey
-from oslo.compat.transformers_private import build_on_meta
+from oslo.compat.transformers_private import Model, build_on_meta
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
@@ -35,9 +35,12 @@ from oslo.modeling.loaded_elsewhere import trace_origin
 from oslo.quantization import config as quantization
 from oslo.quantization.foreign import load_whole
 from oslo.quantization.stored import dequantizing
+from oslo.runtime.state import ParallelModel
 
 
-def from_pretrained(class_for: ClassFor, source: str, kwargs: dict[str, Any], is_auto: bool) -> PreTrainedModel:
+def from_pretrained(
+    class_for: ClassFor[ParallelModel], source: str, kwargs: dict[str, Any], is_auto: bool
+) -> ParallelModel:
     """Builds this rank's part of a checkpoint. `kwargs` are those of `from_pretrained_with_parallel`.
 
     Args:
@@ -53,7 +56,7 @@ def from_pretrained(class_for: ClassFor, source: str, kwargs: dict[str, Any], is
     asked, stored_fields, unused = configs.asked_config(source, options, kwargs)
     if unused:
         raise TypeError(f"from_pretrained_with_parallel got unexpected arguments: {', '.join(unused)}.")
-    cls, config = _class_and_config(class_for, asked, layout, options)
+    cls, config = configs.class_and_config(class_for, asked, layout.resize_token_embeddings, options)
 
     # Every fault that the config shows is found before any rank waits for another or downloads weights.
     whole = build_on_meta(cls, copy.deepcopy(config), **options.implementations)
@@ -74,39 +77,33 @@ def from_pretrained(class_for: ClassFor, source: str, kwargs: dict[str, Any], is
             model.generation_config = settings or model.generation_config
         passes.shard_and_fill(model.eval(), layout, mesh, seed, matching, options.stays_on_host)
     origin_of(model).weights.release_memory()
-    model._placement.fusing_refusal = fusing_refusal
+    model._placed().fusing_refusal = fusing_refusal
     return model
 
 
-def _class_and_config(
-    class_for: ClassFor, asked: PreTrainedConfig, layout: Layout, options: LoadOptions
-) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
-    changes = (layout.resize_token_embeddings, options.config_changes, options.quantization_config)
-    return configs.class_and_config(class_for, copy.deepcopy(asked), *changes)
-
-
 def _from_transformers(
-    cls: type[PreTrainedModel], config: PreTrainedConfig, options: LoadOptions, layout: Layout, mesh: Mesh
-) -> PreTrainedModel:
+    cls: type[ParallelModel], config: PreTrainedConfig, options: LoadOptions, layout: Layout, mesh: Mesh
+) -> ParallelModel:
     """For a quantization that only transformers can load, which every rank then holds whole."""
     names = ("variant", "use_safetensors", "key_mapping", "ignore_mismatched_sizes", "generation_config", "dtype")
     others = {name: getattr(options, name) for name in names}
     with failing_together(mesh.world):
         model = load_whole(cls, config, mesh.device, options.hub, **others, **options.implementations)
+    assert isinstance(model, cls)
     in_place(model, layout)
     return model
 
 
 def _match_checkpoint(
-    cls: type[PreTrainedModel],
+    cls: type[ParallelModel],
     config: PreTrainedConfig,
     stored: Reader,
     options: LoadOptions,
     layout: Layout,
     mesh: Mesh,
-) -> tuple[PreTrainedModel, load.Matching]:
+) -> tuple[ParallelModel, load.Matching]:
     """The whole model on the meta device, and which stored tensor each of its weights comes from."""
-    source = config.name_or_path
+    source = str(config.name_or_path)
     stored_config = _stored_config(source, options) or copy.deepcopy(config)
     if isinstance(stored, SplitReader) and stored.manifest.text_class not in (None, cls.__name__):
         stored = MergedReader(stored, stored_config)  # its tensors have the names of another class
@@ -126,8 +123,8 @@ def _match_checkpoint(
         _warn(mesh, f"These weights are not in {source} and start at random: {_listed(matching.missing)}.")
     if matching.unused:
         _warn(mesh, f"These weights in {source} are not used by {cls.__name__}: {_listed(matching.unused)}.")
-    where = {"source": source, "hub": options.hub, "variant": options.variant}
-    remember_origin(model, replace(survey(model, matching, stored_config), dtype=stored_dtype, **where))
+    origin = survey(model, matching, stored_config)
+    remember_origin(model, replace(origin, source=source, hub=options.hub, variant=options.variant, dtype=stored_dtype))
     return model, matching
 
 
@@ -139,7 +136,7 @@ def _stored_config(source: str, options: LoadOptions) -> PreTrainedConfig | None
     return None
 
 
-def outline(class_for: ClassFor, source: str, kwargs: dict[str, Any]) -> PreTrainedModel:
+def outline(class_for: ClassFor[Model], source: str, kwargs: dict[str, Any]) -> Model:
     """The whole model that `from_pretrained` would build, with no weights. Reads nothing but the config."""
     overrides = dict(kwargs)
     layout = Layout.take_from(overrides)
@@ -147,27 +144,25 @@ def outline(class_for: ClassFor, source: str, kwargs: dict[str, Any]) -> PreTrai
     options.hub = without(options.hub, "force_download")
     refuse_old_split_files(source)
     asked = configs.asked_config(source, options, overrides)[0]
-    return build_on_meta(*_class_and_config(class_for, asked, layout, options))
+    return build_on_meta(*configs.class_and_config(class_for, asked, layout.resize_token_embeddings, options))
 
 
-def from_config(class_for: ClassFor, config: PreTrainedConfig, kwargs: dict[str, Any]) -> PreTrainedModel:
+def from_config(class_for: ClassFor[ParallelModel], config: PreTrainedConfig, kwargs: dict[str, Any]) -> ParallelModel:
     """Builds this rank's part of a model with random weights, which one seed makes the same at every layout."""
     layout = Layout.take_from(kwargs)
-    wanted_quantization = kwargs.pop("quantization_config", None)
-    cls, config = configs.class_and_config(
-        class_for, copy.deepcopy(config), layout.resize_token_embeddings, {}, wanted_quantization
-    )
+    options = LoadOptions(quantization_config=kwargs.pop("quantization_config", None))
+    cls, config = configs.class_and_config(class_for, config, layout.resize_token_embeddings, options)
     model = build_on_meta(cls, config, **kwargs)
     passes.check_layout(model, layout)
     remember_origin(model, Origin(Naming.of(model)))
     mesh = layout.mesh()
     fusing_refusal = proof.for_layout(model, layout, mesh, passes.shard)
     passes.shard_and_fill(model, layout, mesh, _agree_on_seed(layout, mesh), None)
-    model._placement.fusing_refusal = fusing_refusal
+    model._placed().fusing_refusal = fusing_refusal
     return model
 
 
-def in_place(model: PreTrainedModel, layout: Layout) -> None:
+def in_place(model: ParallelModel, layout: Layout) -> None:
     """Shards a model that is in memory."""
     passes.check_layout(model, layout)
     if any(tensor.is_meta for tensor in model.state_dict().values()):
@@ -188,7 +183,7 @@ def in_place(model: PreTrainedModel, layout: Layout) -> None:
             tensor.detach().copy_(value)
     remember_origin(model, origin)
     passes.shard_in_memory(model, layout, mesh)
-    model._placement.fusing_refusal = fusing_refusal
+    model._placed().fusing_refusal = fusing_refusal
 
 
 def _agree_on_seed(layout: Layout, mesh: Mesh) -> int:

@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import transformers
 from torch import nn
@@ -12,21 +12,20 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 
 from oslo.checkpoint import vendors
 from oslo.compat.mixins import with_mixin
-from oslo.compat.transformers_private import auto_model_class, is_auto_model
+from oslo.compat.transformers_private import Model, auto_model_class, is_auto_model
 from oslo.decoding.install import weights_of
 from oslo.distributed.layout import Layout
 from oslo.fusion.fuse import fused_classes
 from oslo.modeling import build
 from oslo.modeling.loading import ParallelLoadingMixin
-from oslo.modeling.mixin import drop_in
+from oslo.modeling.mixin import ParallelMixin, drop_in
 from oslo.quantization import config as quantization
 
-Model = TypeVar("Model", bound=PreTrainedModel)
 
-
-def _adopt(model: Model) -> Model:
+def _adopt(model: PreTrainedModel) -> ParallelMixin:
     """Moves a transformers model to its drop-in class, in place."""
     model.__class__ = drop_in(type(model))
+    assert isinstance(model, ParallelMixin)
     return model
 
 
@@ -48,13 +47,14 @@ def parallelize(model: Model, **layout: Any) -> Model:
     if (wanted := layout.pop("quantization_config", None)) is not None:
         quantization.request(model.config, wanted)
     chosen = Layout(**layout)
-    with unfused(_adopt(model)):
-        build.in_place(model, chosen)
+    adopted = _adopt(model)
+    with unfused(adopted):
+        build.in_place(adopted, chosen)
     return model
 
 
 @contextmanager
-def unfused(model: Any) -> Iterator[None]:
+def unfused(model: ParallelMixin) -> Iterator[None]:
     """Unfuses the model while the body changes its modules, and then fuses again what was fused."""
     was_fused_whole = model._fuses_head
     classes = None if was_fused_whole else fused_classes(model)
@@ -77,11 +77,11 @@ class AutoMixin(ParallelLoadingMixin):
         return loaded
 
     @classmethod
-    def from_config(cls, *args: Any, **kwargs: Any) -> Any:
+    def from_config(cls, *args: Any, **kwargs: Any) -> ParallelMixin:
         return _adopt(super().from_config(*args, **kwargs))  # type: ignore[misc]
 
     @classmethod
-    def _class_for(cls, config: PreTrainedConfig) -> type:
+    def _class_for(cls, config: PreTrainedConfig) -> type[ParallelMixin]:
         own = vendors.model_class(config) if cls.__name__ == "AutoModelForCausalLM" else None
         found = own or auto_model_class(cls, config)
         if found is None:
@@ -89,10 +89,9 @@ class AutoMixin(ParallelLoadingMixin):
         return drop_in(found)
 
 
-def counterpart(original: Any) -> Any:
+def counterpart(original: object) -> Any:
     """What stands in oslo for something of transformers': a drop-in class for a model, and otherwise the same."""
-    is_exported = isinstance(original, type) and getattr(transformers, original.__name__, None) == original
-    if not is_exported:
+    if not isinstance(original, type) or getattr(transformers, original.__name__, None) != original:
         return original  # such as a part of a model, which `fuse` and `isinstance` must find as it is
     if issubclass(original, PreTrainedModel):
         return drop_in(original)

@@ -1,6 +1,7 @@
 """A checkpoint's config and generation config, and the class and config that the caller's arguments make of them."""
 
 import copy
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +14,13 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from oslo.checkpoint import vendors
 from oslo.checkpoint.hub import HubOptions, locate, pinned, without
 from oslo.checkpoint.source import options_for_config
-from oslo.compat.transformers_private import build_on_meta
-from oslo.modeling.config_changes import apply_changes, changes_from, fields_of
+from oslo.compat.transformers_private import Model, build_on_meta, takes_config
 from oslo.modeling.load_options import LoadOptions
 from oslo.quantization import config as quantization
 
-ClassFor = Callable[[PreTrainedConfig], type[PreTrainedModel]]  # gives the class to build for a config
+ClassFor = Callable[[PreTrainedConfig], type[Model]]  # gives the class to build for a config
+# These describe a file or a process, and not the model.
+_INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache", "return_dict")
 
 
 def has_config(source: str, hub: HubOptions, variant: str | None) -> bool:
@@ -74,38 +76,40 @@ def read_generation_config(source: str, options: LoadOptions, overrides: dict[st
 
 
 def class_and_config(
-    class_for: ClassFor, config: PreTrainedConfig, tokens: int | None, changes: dict[str, Any], wanted_quantization: Any
-) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
-    """The class to build, and its config with the caller's changes. It changes `config` in place.
+    class_for: ClassFor[Model], config: PreTrainedConfig, tokens: int | None, options: LoadOptions
+) -> tuple[type[Model], PreTrainedConfig]:
+    """The class to build, and its config with the caller's changes.
 
     Args:
         tokens: the size to which the vocabulary is resized, if it is.
     """
+    config = copy.deepcopy(config)
     cls = class_for(config)
     text = config.get_text_config()
-    if not isinstance(config, cls.config_class) and isinstance(text, cls.config_class):
+    if not takes_config(cls, config) and takes_config(cls, text):
         # The language model of a multimodal checkpoint.
         text.name_or_path = config.name_or_path
         text.dtype = text.dtype or config.dtype
         if stored_quantization := getattr(config, "quantization_config", None):
             text.quantization_config = stored_quantization
         config = text
-    if wanted_quantization is not None:  # it replaces the one with which an adapter was trained
-        changes = {name: value for name, value in changes.items() if name != "quantization_config"}
+    changes = options.config_changes
+    if options.quantization_config is not None:  # it replaces the one with which an adapter was trained
+        changes = without(changes, "quantization_config")
     apply_changes(config, changes)
     if tokens:
         model = build_on_meta(cls, copy.deepcopy(config))
         before = fields_of(model.config)
         _resize(model, tokens)
         apply_changes(config, changes_from(before, model.config))
-    quantization.request(config, wanted_quantization)
+    quantization.request(config, options.quantization_config)
     return cls, config
 
 
 def token_tables(model: PreTrainedModel) -> set[str]:
     """The names of the tensors that `resize_token_embeddings` grows. Takes a model on the meta device."""
     grown = copy.deepcopy(model)
-    _resize(grown, len(model.get_input_embeddings().weight) + 1)
+    _resize(grown, len(model.get_input_embeddings().get_parameter("weight")) + 1)
     before, after = model.state_dict(), grown.state_dict()
     return {name for name in before.keys() & after.keys() if before[name].shape != after[name].shape}
 
@@ -116,3 +120,34 @@ def _resize(model: PreTrainedModel, tokens: int) -> None:
             model.resize_token_embeddings(tokens, mean_resizing=False)
     except (NotImplementedError, TypeError) as error:
         raise ValueError(f"oslo cannot resize the vocabulary of {type(model).__name__}: {error}") from error
+
+
+def fields_of(config: PreTrainedConfig) -> dict[str, Any]:
+    """The config's fields as JSON would give them back, by names such as `text_config.rope_parameters`."""
+    fields: dict[str, Any] = {}
+    for name, value in config.to_dict().items():
+        part = getattr(config, name, None) if name in config.sub_configs else None
+        if isinstance(part, PreTrainedConfig):
+            fields |= {f"{name}.{inner}": inner_value for inner, inner_value in fields_of(part).items()}
+        elif name not in _INCIDENTAL and not name.startswith("_"):
+            fields[name] = json.loads(json.dumps(value, default=str))
+    return fields
+
+
+def changes_from(original: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
+    """The config's fields that differ from `original`, which `fields_of` gave."""
+    return {name: value for name, value in fields_of(config).items() if original.get(name) != value}
+
+
+def apply_changes(config: PreTrainedConfig, changes: dict[str, Any]) -> None:
+    """Sets the fields that `changes_from` gave on the config, in place."""
+    for name, value in changes.items():
+        *path, field = name.split(".")
+        part: PreTrainedConfig | None = config
+        for step in path:
+            part = getattr(part, step, None)
+            if part is None:
+                raise ValueError(f"Cannot set {name}: the config of this {config.model_type} model has no {step}.")
+        if field == "id2label":  # JSON has made text of its keys
+            value = {int(index): label for index, label in value.items()}
+        setattr(part, field, value)

@@ -4,22 +4,30 @@ import os
 from functools import partial
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig
 
+import oslo
 from oslo.checkpoint.hub import hub_options_in, pinned, without
 from oslo.compat.transformers_private import is_auto_model
+from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
 from oslo.distributed.machines import once_on_each_machine
 from oslo.modeling import build, deployed
-from oslo.modeling.adapted_source import has_adapter, load_with_adapter
+from oslo.modeling.adapted_source import adapter_folder, base_and_arguments, has_adapter
 from oslo.modeling.downloads import download
+from oslo.runtime.state import ParallelModel
+
+
+def _world(kwargs: dict[str, Any]) -> Axis:
+    return Layout.take_from(dict(kwargs)).mesh().world
 
 
 class ParallelLoadingMixin:
     """Mixin that gives a class `from_pretrained_with_parallel` and `from_config_with_parallel`."""
 
     @classmethod
-    def _class_for(cls, config: PreTrainedConfig) -> type:
+    def _class_for(cls, config: PreTrainedConfig) -> type[ParallelModel]:
         """The drop-in model class to build for the config."""
         raise NotImplementedError
 
@@ -67,11 +75,19 @@ class ParallelLoadingMixin:
         source = os.fspath(pretrained_model_name_or_path)
         kwargs |= pinned(source, hub_options_in(kwargs))
         if has_adapter(source, kwargs):
-            return load_with_adapter(cls, source, kwargs)
+            return cls._with_adapter(source, kwargs)
         if kwargs.get("force_download"):
-            once_on_each_machine(partial(download, source, kwargs), Layout.take_from(dict(kwargs)).mesh().world)
+            once_on_each_machine(partial(download, source, kwargs), _world(kwargs))
             kwargs = without(kwargs, "force_download")
         return build.from_pretrained(cls._class_for, source, kwargs, is_auto_model(cls))
+
+    @classmethod
+    def _with_adapter(cls, source: str, kwargs: dict[str, Any]) -> nn.Module:
+        """The source's base, with its adapter on top and frozen, as transformers leaves it."""
+        folder = adapter_folder(source, hub_options_in(kwargs), _world(kwargs))
+        base, base_arguments = base_and_arguments(source, kwargs)
+        model = cls.from_pretrained_with_parallel(base, **base_arguments)
+        return oslo.load_peft_model(model, folder, kwargs.get("adapter_name", "default"))
 
     @classmethod
     def from_config_with_parallel(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:

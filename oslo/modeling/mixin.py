@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, StoppingCriteriaList
 
 from oslo import call_context
-from oslo.checkpoint.save import save_model, save_whole_model
+from oslo.checkpoint.save import ModelSave, save_whole_model
 from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
-from oslo.compat.transformers_private import EditsGeneration, auto_model_class, is_saved_by_transformers
+from oslo.compat.transformers_private import EditsGeneration, auto_model_class, is_saved_by_transformers, takes_config
 from oslo.decoding.install import Weights, check_weights, install_decoder, remove_decoders
 from oslo.distributed.layout import check_positive
 from oslo.distributed.random import follow_first_rank
@@ -23,7 +23,7 @@ from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_
 from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.modeling import proof
 from oslo.modeling.loading import ParallelLoadingMixin
-from oslo.modeling.token_scores import ScoresTokens
+from oslo.modeling.token_scores import score_tokens
 from oslo.parallel.data import deepspeed_setup, detect
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
@@ -35,17 +35,18 @@ from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
 from oslo.runtime.compiled import decode_step, is_static_decoding
 from oslo.runtime.generation_fields import check_generation
+from oslo.runtime.losses.scoring_head import ScoringHead
 from oslo.runtime.mask_probe import MaskVerdict
 from oslo.runtime.native_decoding import run_call, token_loop
 from oslo.runtime.state import ParallelModel
 
 
-class ParallelMixin(ParallelLoadingMixin, ScoresTokens, ParallelModel):
+class ParallelMixin(ParallelLoadingMixin, ParallelModel):
     """Leaves the model exactly as transformers made it until it is sharded or fused."""
 
     @classmethod
-    def _class_for(cls, config: PreTrainedConfig) -> type:
-        is_own = any(isinstance(one, cls.config_class) for one in (config, config.get_text_config()))
+    def _class_for(cls, config: PreTrainedConfig) -> type[Self]:
+        is_own = any(takes_config(cls, one) for one in (config, config.get_text_config()))
         if not is_own and not _borrows(cls, config):
             raise ValueError(
                 f"{cls.__name__} cannot load a model of type {config.model_type!r}. "
@@ -54,9 +55,13 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, ParallelModel):
         return cls
 
     @staticmethod
-    def _drop_in(cls: type) -> Any:
+    def _drop_in(cls: type) -> type["ParallelMixin"]:
         """For the code below this module, which builds a tiny model with another head."""
         return drop_in(cls)
+
+    def _overridden(self, name: str) -> Callable[..., Any]:
+        """The function that this mixin's method of that name overrides."""
+        return getattr(super(), name).__func__
 
     @cached_property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
@@ -139,6 +144,32 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, ParallelModel):
         with exposure.plain_weights():
             return run_call(self, super().forward, batch)
 
+    def token_log_probs(
+        self, input_ids: Tensor | None = None, *, labels: Tensor, temperature: float = 1.0, **inputs: Any
+    ) -> Tensor:
+        """Each next label's log-probability, without holding all the logits. Call it on every rank of a replica.
+
+        Args:
+            input_ids: (rows, length).
+            labels: (rows, length), not shifted, as for the model's own loss. -100 marks those to ignore.
+            temperature: divides the logits.
+            **inputs: the model's other arguments, such as `attention_mask`.
+
+        Returns:
+            (rows, length - 1) in fp32: `log p(labels[:, t + 1] | input_ids[:, :t + 1])`, and 0 where that label is
+            ignored. It has a graph, unless there are stages.
+        """
+        if hasattr(self, "has_virtual_tokens"):
+            raise ValueError(
+                "token_log_probs would leave out this adapter's virtual tokens. Call the adapted model, and take "
+                "log_softmax of its logits."
+            )
+        if input_ids is not None:
+            inputs["input_ids"] = input_ids
+        output = score_tokens(self, ScoringHead(self, temperature), {**inputs, "labels": labels})
+        assert output.log_probs is not None
+        return output.log_probs
+
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips the gradients by the whole model's norm, and returns that norm. Call it on every rank."""
         engine = engine_of(self)
@@ -160,11 +191,12 @@ class ParallelMixin(ParallelLoadingMixin, ScoresTokens, ParallelModel):
         if kwargs.get("state_dict") is not None:
             raise ValueError("A parallel model saves its own weights, gathered from all ranks. Leave state_dict out.")
         read = engine_of(self).gathered_value
-        save_model(self, self._placement.mesh, read, Path(save_directory), save_with_merging, kwargs)
+        mesh = self._placement.mesh
+        ModelSave(self, mesh, save_with_merging, kwargs).write(mesh, read, Path(save_directory))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Writes a plain Hugging Face folder with the whole model. If it is sharded, call this on every rank."""
-        options = by_name(super().save_pretrained.__func__, (save_directory, *args), kwargs)
+        options = by_name(self._overridden("save_pretrained"), (save_directory, *args), kwargs)
         is_partitioned = options.get("state_dict") is None and engine_of(self).partitions_weights
         if self._is_sharded or self._has_fsdp or (self._placement is not None and is_partitioned):
             self.save_pretrained_with_parallel(save_with_merging=True, **options)
@@ -194,7 +226,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         With `fused_no_repeat_ngram_blocking`, `no_repeat_ngram_size` runs in the native kernel.
         """
         if fused_no_repeat_ngram_blocking:
-            kwargs = by_name(super().generate.__func__, (inputs, *args), kwargs)
+            kwargs = by_name(self._overridden("generate"), (inputs, *args), kwargs)
             args = ()
             inputs = kwargs.pop("inputs")
             kwargs["logits_processor"] = with_fused_ngram_blocking(kwargs.get("logits_processor"))
@@ -210,7 +242,9 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         if replicas_move_together:
             batch.setdefault("synced_gpus", True)  # a replica that has finished must go on lending its weights
         if placement.is_sharded or replicas_move_together:
-            check_generation(self, by_name(super().generate.__func__, (inputs, *args), kwargs), replicas_move_together)
+            check_generation(
+                self, by_name(self._overridden("generate"), (inputs, *args), kwargs), replicas_move_together
+            )
         generate = partial(super().generate, inputs, *args, **images.for_this_stage(placement, batch))
         if not placement.is_sharded:
             return _with_weights(engine, generate)
@@ -239,7 +273,7 @@ class GeneratingMixin(ParallelMixin, EditsGeneration):
         return together
 
 
-def drop_in(cls: type) -> Any:
+def drop_in(cls: type) -> type[ParallelMixin]:
     """The subclass of one of transformers' model classes that has oslo's methods."""
     if issubclass(cls, ParallelMixin):
         return cls

@@ -34,7 +34,7 @@ from oslo.runtime import optimizer_steps
 from oslo.runtime.context_probe import check_context
 from oslo.runtime.gradients import Gradients
 from oslo.runtime.losses.tasks import task_of
-from oslo.runtime.state import Placement
+from oslo.runtime.state import ParallelModel, Placement
 from oslo.runtime.state_dicts import guard_state_dicts
 
 
@@ -79,7 +79,7 @@ def check_layout(model: PreTrainedModel, layout: Layout) -> None:
 
 
 def shard_and_fill(
-    model: PreTrainedModel,
+    model: ParallelModel,
     layout: Layout,
     mesh: Mesh,
     seed: int,
@@ -90,14 +90,14 @@ def shard_and_fill(
     initializer = Initializer(model, seed)
     quantization = Quantization(model, matching or initializer)
     _run_passes(model, layout, mesh, quantization)
-    model._placement.is_on_host = stays_on_host
+    model._placed().is_on_host = stays_on_host
     weights_device = torch.device("cpu") if layout.fsdp_cpu_offload or stays_on_host else mesh.device
     quantization.fill(model, mesh.device, weights_device)
     load.fill(model, matching, initializer, mesh.device, weights_device)
     _prepare_engine(model, mesh)
 
 
-def shard_in_memory(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+def shard_in_memory(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
     """Takes a model that has its weights, the same ones on every rank."""
     quantization = Quantization(model)
     earlier_parameters = set(model.parameters())
@@ -109,7 +109,7 @@ def shard_in_memory(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
         optimizer_steps.note_replaced(earlier_parameters - set(model.parameters()))
 
 
-def _run_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh, quantization: Quantization) -> None:
+def _run_passes(model: ParallelModel, layout: Layout, mesh: Mesh, quantization: Quantization) -> None:
     blocks = [block for stack in anatomy_of(model).stacks.values() for block in stack]
     shard(model, layout, mesh)
     quantization.replace_weights(model, layout.fsdp)
@@ -117,7 +117,7 @@ def _run_passes(model: PreTrainedModel, layout: Layout, mesh: Mesh, quantization
         _shard_over_replicas(model, blocks, layout, mesh)
 
 
-def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
+def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
     """The passes that leave the model as one rank of a replica holds it."""
     anatomy = anatomy_of(model)
     vocab_size = anatomy.token_embedding.num_embeddings if anatomy.token_embedding else None
@@ -142,21 +142,21 @@ def shard(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> None:
     if stage is not None and stage.schedule == "zero_bubble":
         postpone_weight_gradients(stage.blocks)
 
-    model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, vocab_size)
+    placement = model._placement = Placement(mesh, stage, layout.micro_batch_size, layout.splits_tokens, vocab_size)
     if mesh.holders.size > 1 or layout.fsdp:
         optimizer_steps.watch(model)
-        gradients = model._placement.gradients = Gradients(model, mesh)
+        gradients = placement.gradients = Gradients(model, mesh)
         if mesh.tensor.size > 1 and stage is None:  # stages refuse any call of a part of the model
-            model._placement.guard = SliceGuard(model, mesh.tensor, gradients.after_base_model)
+            placement.guard = SliceGuard(model, mesh.tensor, gradients.after_base_model)
         elif stage is None and not layout.fsdp:
             model.base_model.register_forward_hook(gradients.after_base_model)
     if mesh.world.size > 1:
         guard_state_dicts(model, mesh)
 
 
-def _shard_over_replicas(model: PreTrainedModel, blocks: list[nn.Module], layout: Layout, mesh: Mesh) -> None:
+def _shard_over_replicas(model: ParallelModel, blocks: list[nn.Module], layout: Layout, mesh: Mesh) -> None:
     """The data-parallel pass, under FSDP2. `blocks` are those of the whole model."""
-    placement: Placement = model._placement
+    placement = model._placed()
     device_mesh, expert_mesh = sharding_meshes(mesh, (layout.fsdp_shard_size or mesh.data.size) * mesh.context.size)
     options = FsdpOptions(device_mesh, layout.fsdp_param_dtype, layout.fsdp_cpu_offload, expert_mesh)
     fsdp_weights.cut_rows(model, options)
@@ -166,9 +166,9 @@ def _shard_over_replicas(model: PreTrainedModel, blocks: list[nn.Module], layout
         placement.stage.compute_dtype = layout.fsdp_param_dtype
 
 
-def _prepare_engine(model: PreTrainedModel, mesh: Mesh) -> None:
+def _prepare_engine(model: ParallelModel, mesh: Mesh) -> None:
     """Runs once the weights have their values."""
-    if model._placement.units is not None:
+    if model._has_fsdp:
         FsdpEngine(model).distribute()
     else:
         deepspeed_setup.mark_parameters(model)

@@ -37,12 +37,13 @@ class FsdpStage(Stage):
         return Memory(self.parameter_bytes, self._own_gradients, 2 * self._own_gradients, 0)
 
     def host_bytes(self) -> int:
-        return super().host_bytes() + self._choice.offloads_state * (self.parameter_bytes + 3 * self._own_gradients)
+        state = self.parameter_bytes + 3 * self._own_gradients
+        return super().host_bytes() + (state if self._choice.offloads_state else 0)
 
     def seconds(self) -> float:
         """Offloaded weights go to the device for each pass, their gradients come back, and the host updates them."""
         moved = self._count * (2 * self.parameter_bytes + self._own_gradients) + 4 * self._own_gradients
-        return super().seconds() + self._choice.offloads_state * moved / HOST_RATE
+        return super().seconds() + (moved / HOST_RATE if self._choice.offloads_state else 0)
 
     def _passes_peak(self, gradients: int) -> int:
         """Follows one micro-batch. The unit of the embedding and the head stays gathered throughout."""
@@ -54,7 +55,7 @@ class FsdpStage(Stage):
         has_stages = self._choice.pipeline > 1
         accumulates = self._count > 1 and not has_stages  # in the sharded gradients
 
-        level = self._held_by_stage() if has_stages else outer_weights + gradients * accumulates
+        level = self._held_by_stage() if has_stages else outer_weights + (gradients if accumulates else 0)
         peak = level + outer_weights  # the all-gather's buffer, from which the weights are copied out
         for part in self._parts:
             # The block, its all-gather's buffer, and that of the block before.

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 import oslo
 from oslo.distributed.layout import Layout
 from oslo.modeling import build, passes
+from oslo.modeling.mixin import ParallelMixin
 from oslo.planning.choices import MOST_RANKS_IN_A_BLOCK, Choices, divisors
 from oslo.planning.estimate import Estimate, estimate
 from oslo.planning.job import Choice, Workload
@@ -25,7 +25,7 @@ MOST_GPUS = 4096
 _MOST_TOKENS = 16384  # in a micro-batch; more make it no faster
 
 
-def outline(model: str, precision: str, quantization: str | None = None, revision: str | None = None) -> Any:
+def outline(model: str, precision: str, quantization: str | None = None, revision: str | None = None) -> ParallelMixin:
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     arguments = with_quantization({"revision": revision}, quantization, dtype)
     whole = build.outline(oslo.AutoModelForCausalLM._class_for, model, arguments)
@@ -35,21 +35,21 @@ def outline(model: str, precision: str, quantization: str | None = None, revisio
         raise ValueError(f"oslo plans for causal language models, and {model} is of type {whole.config.model_type}.")
     passes.check_layout(whole, Layout())
     whole.config.dtype = dtype
-    return whole.to(whole.config.dtype)
+    return whole.to(dtype)
 
 
-def checked_length(whole: Any, wanted: int | None) -> int:
+def checked_length(whole: ParallelMixin, wanted: int | None) -> int:
     return min(length_limit(TrainConfig(max_seq_len=wanted), whole), wanted or 2048)
 
 
 class Planner:
-    def __init__(self, whole: Any, mode: str) -> None:
+    def __init__(self, whole: ParallelMixin, mode: str) -> None:
         self.profiler = Profiler(whole, mode)
         self._choices = Choices(self.profiler)
 
     @classmethod
     @contextmanager
-    def of(cls, whole: Any, mode: str) -> Iterator["Planner"]:
+    def of(cls, whole: ParallelMixin, mode: str) -> Iterator["Planner"]:
         with as_rank(0, MOST_RANKS_IN_A_BLOCK), warnings.catch_warnings(action="ignore"):
             yield cls(whole, mode)
 

@@ -1,10 +1,11 @@
 """The model that a config describes."""
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import transformers
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from oslo.adapters.base import arguments_for_base, options_for_adapter
 from oslo.compat.wrapped import model_in
@@ -14,30 +15,34 @@ from oslo.distributed.layout import Layout
 from oslo.modeling.adapted_source import checkpoint_behind, has_adapter
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
+from oslo.modeling.mixin import ParallelMixin
 from oslo.modeling.passes import check_layout
 from oslo.parallel.activations.offload import OffloadingBlock
 from oslo.parallel.activations.tiles import Tiled
 from oslo.quantization.config import is_quantized, with_quantization
 from oslo.training import ds_config, precision, vision
 from oslo.training.adapter_config import adapter_config
+from oslo.training.config import TrainConfig
 from oslo.training.data import tokenizer_setup
-from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 LONGEST = 4096  # tokens in a record, unless the config says
 
 
-def layout_arguments(config: TrainOptions) -> dict[str, Any]:
+def layout_arguments(config: TrainConfig) -> dict[str, Any]:
     return config.layout.arguments() | {"seed": config.seed, "fsdp_param_dtype": precision.gathered_dtype(config)}
 
 
-def model_arguments(config: TrainOptions) -> dict[str, Any]:
+def model_arguments(config: TrainConfig) -> dict[str, Any]:
     """`model_args`, on top of those with which a saved adapter's base was loaded."""
     given = with_quantization(config.model_args, config.quantization, precision.weight_dtype(config))
     return arguments_for_base(config.adapter, given, config.model) if config.adapter else given
 
 
-def check_process_count(config: TrainOptions) -> None:
+def check_process_count(config: TrainConfig) -> None:
     needed = config.layout.replica_size * (config.dp_size or 0)
     running = startup.world_size()
     if needed and needed != running:
@@ -48,7 +53,7 @@ def check_process_count(config: TrainOptions) -> None:
         )
 
 
-def check_source(config: TrainOptions) -> None:
+def check_source(config: TrainConfig) -> None:
     if not config.model:
         raise ValueError("The config names no model. Use TrainConfig.from_pretrained(name), or set config.model.")
     if not config.adapter and has_adapter(config.model, config.model_args):
@@ -59,7 +64,7 @@ def check_source(config: TrainOptions) -> None:
         )
 
 
-def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
+def checked_outline(config: TrainConfig) -> PreTrainedModel:
     """The whole model without weights, once it has shown no fault in the layout or the adapter's arguments."""
     check_source(config)
     arguments = layout_arguments(config) | model_arguments(config)
@@ -71,7 +76,9 @@ def checked_outline(config: TrainOptions) -> transformers.PreTrainedModel:
     return model
 
 
-def grown_vocabulary(config: TrainOptions, whole: transformers.PreTrainedModel, tokenizer: Any) -> int | None:
+def grown_vocabulary(
+    config: TrainConfig, whole: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
+) -> int | None:
     """The size to which the embedding is resized while it is loaded, if it is. Spare rows are used up first."""
     needed = tokenizer_setup.vocabulary_size(tokenizer) if config.add_tokens else 0
     chosen = model_arguments(config).get("resize_token_embeddings")
@@ -81,13 +88,13 @@ def grown_vocabulary(config: TrainOptions, whole: transformers.PreTrainedModel, 
     return chosen or (needed if needed > whole.config.get_text_config().vocab_size else None)
 
 
-def _embedding_names(whole: transformers.PreTrainedModel) -> list[str]:
+def _embedding_names(whole: PreTrainedModel) -> list[str]:
     """Of the embedding and the head, as `modules_to_save` takes them."""
     ends = (whole.get_input_embeddings(), whole.get_output_embeddings())
     return [name for name, module in whole.named_modules() if any(module is end for end in ends)]
 
 
-def check_added_tokens(model: Any, base: Any, tokenizer: Any) -> None:
+def check_added_tokens(model: nn.Module, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
     """Checks that a model, however it was built, has rows for the tokenizer's added tokens and trains them."""
     needed = tokenizer_setup.vocabulary_size(tokenizer)
     rows = base.config.get_text_config().vocab_size
@@ -105,7 +112,7 @@ def check_added_tokens(model: Any, base: Any, tokenizer: Any) -> None:
         )
 
 
-def _must_load_on_host(config: TrainOptions, whole: transformers.PreTrainedModel) -> bool:
+def _must_load_on_host(config: TrainConfig, whole: PreTrainedModel) -> bool:
     """Whether ZeRO 3 is to partition weights of which a rank's share would crowd its GPU before that."""
     if ds_config.section(config.ds_config, "zero_optimization").get("stage") != 3 or not torch.cuda.is_available():
         return False
@@ -113,7 +120,7 @@ def _must_load_on_host(config: TrainOptions, whole: transformers.PreTrainedModel
     return share > torch.cuda.get_device_properties(0).total_memory / 2
 
 
-def build_model(config: TrainOptions) -> Any:
+def build_model(config: TrainConfig) -> "PreTrainedModel | PeftModel":
     check_process_count(config)
     whole = checked_outline(config)
     adapter = None if config.adapter else adapter_config(config, whole)
@@ -144,7 +151,7 @@ def build_model(config: TrainOptions) -> Any:
             warnings.warn(f"peft_config has no effect: {config.adapter} keeps its own settings.", stacklevel=3)
         if config.adapter:
             model = attach.load_peft_model(model, config.adapter, is_trainable=True, **options_for_adapter(arguments))
-        else:
+        elif adapter is not None:
             model = attach.get_peft_model(model, adapter)
         multiply_in_input_dtype(model)
     if config.freeze_tower:
@@ -152,18 +159,18 @@ def build_model(config: TrainOptions) -> Any:
     return model.train()
 
 
-def virtual_tokens(model: Any) -> int:
+def virtual_tokens(model: nn.Module) -> int:
     """How many an adapter puts before each row of inputs."""
     adapter = getattr(model, "active_peft_config", None)
     return adapter.num_virtual_tokens if adapter is not None and adapter.is_prompt_learning else 0
 
 
-def positions(model: Any) -> int:
+def positions(model: "PreTrainedModel | PeftModel") -> int:
     """For the tokens of a row."""
     return (getattr(model.config.get_text_config(), "max_position_embeddings", None) or LONGEST) - virtual_tokens(model)
 
 
-def length_limit(config: TrainOptions, model: Any, reserved: int = 0) -> int:
+def length_limit(config: TrainConfig, model: "PreTrainedModel | PeftModel", reserved: int = 0) -> int:
     """Tokens in a record. Rotary positions go on past the config's number, but a table of them ends."""
     text = model.config.get_text_config()
     room = positions(model) - reserved
@@ -173,24 +180,25 @@ def length_limit(config: TrainOptions, model: Any, reserved: int = 0) -> int:
     return config.max_seq_len or min(room, LONGEST)
 
 
-def parallel_base(model: Any, config: TrainOptions) -> Any:
+def parallel_base(model: nn.Module, config: TrainConfig) -> ParallelMixin:
     """The transformers model itself, inside any adapter."""
-    if not isinstance(model, transformers.PreTrainedModel) and not hasattr(type(model), "gather_adapter"):
+    if not isinstance(model, PreTrainedModel) and not hasattr(type(model), "gather_adapter"):
         raise TypeError(
             f"The Trainer takes a transformers model, or one from oslo.get_peft_model on a parallel model, not this "
             f"{type(model).__name__}. config.build_model() makes either."
         )
-    if getattr(model, "mpu", None) is None:
+    if isinstance(model, PreTrainedModel) and getattr(model, "mpu", None) is None:
         check_process_count(config)
         parallelize(model, **layout_arguments(config))
-    mesh = model.mpu
+    base: ParallelMixin = model_in(model)
+    mesh = base._placed().mesh
     axes = {"tp": mesh.tensor, "pp": mesh.pipeline, "cp": mesh.context, "ep": mesh.expert, "dp": mesh.data}
-    for name, axis in ((f"{kind}_size", axis) for kind, axis in axes.items()):
+    for kind, axis in axes.items():
+        name = f"{kind}_size"
         if name in config.model_fields_set and getattr(config, name) not in (None, axis.size):
             raise ValueError(
                 f"The config has {name}={getattr(config, name)}, but the model was built with {axis.size}."
             )
-    base = model_in(model)
     if config.fsdp and not base._has_fsdp:
         raise ValueError("The config has fsdp, but the model was built without it. Load it with fsdp=True.")
     for name, mixin in (("offload_activations", OffloadingBlock), ("mlp_tile_size", Tiled)):

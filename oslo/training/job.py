@@ -33,10 +33,13 @@ from oslo.training.trainer import Trainer
 from oslo.workers.launch import is_launched, run_on_ranks
 from oslo.workers.signals import postponing_stop_requests
 
+Tokenizer = transformers.PreTrainedTokenizerBase | None  # token files need none
+Records = DatasetForTraining | ConcatDataset
+
 
 def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     """Mistakes are found and records tokenised before any rank starts."""
-    _be_quiet()
+    transformers.logging.set_verbosity_error()
     if Path(config.output_dir).is_file():
         raise NotADirectoryError(f"{config.output_dir} is a file. Give a folder for the output.")
     if Path(config.output_dir).resolve() == Path(config.model).resolve():
@@ -69,7 +72,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
 
 def preview(config: TrainConfig, count: int) -> None:
     """Prints the first records as the model sees them. It reads no others and no weights, and writes nothing."""
-    _be_quiet()
+    transformers.logging.set_verbosity_error()
     config = _with_images_settled(config)
     tokenizer, limit, _ = _examine(config)
     if any(map(_token_prefix, config.data)):
@@ -83,7 +86,7 @@ def preview(config: TrainConfig, count: int) -> None:
         print(f"\nRead for this preview: {dataset.summary()}.")
 
 
-def _first_records(config: TrainConfig, tokenizer: Any, limit: int, count: int) -> DatasetForTraining:
+def _first_records(config: TrainConfig, tokenizer: Tokenizer, limit: int, count: int) -> DatasetForTraining:
     """At least `count` that have something to predict, if the data has so many."""
     files = RecordFiles(config.data, config.data_format, config.data_encoding)
     taken = count
@@ -106,14 +109,14 @@ def _with_images_settled(config: TrainConfig) -> TrainConfig:
     return config
 
 
-def _records(config: TrainConfig, records: Iterable[Any], tokenizer: Any, limit: int) -> DatasetForTraining:
+def _records(config: TrainConfig, records: Iterable[Any], tokenizer: Tokenizer, limit: int) -> DatasetForTraining:
     options = limit, config.ignore_fields, config.template_date
     if not config.images:
         return DatasetForTraining(records, tokenizer, *options)
     return DatasetWithImages(records, vision.build_processor(config, tokenizer), *options)
 
 
-def _examine(config: TrainConfig) -> tuple[Any, int, VocabularyCheck]:
+def _examine(config: TrainConfig) -> tuple[Tokenizer, int, VocabularyCheck]:
     """What the data needs to know, from the model's config: the tokenizer, a record's most tokens, the vocabulary."""
     whole = building.checked_outline(config)
     adapter = None if config.adapter else adapter_config(config, whole)
@@ -126,16 +129,12 @@ def _examine(config: TrainConfig) -> tuple[Any, int, VocabularyCheck]:
     return tokenizer, building.length_limit(config, whole, reserved), VocabularyCheck(whole)
 
 
-def _be_quiet() -> None:
-    transformers.logging.set_verbosity_error()
-
-
 def _token_prefix(name: str) -> str | None:
     prefix = re.sub(r"\.(bin|idx)$", "", name)
     return prefix if prefix != name or (os.path.isfile(f"{name}.idx") and not os.path.isfile(name)) else None
 
 
-def _read(config: TrainConfig, names: list[str], tokenizer: Any, limit: int, **part: Any) -> Any:
+def _read(config: TrainConfig, names: list[str], tokenizer: Tokenizer, limit: int, **part: Any) -> Records:
     """`part` selects documents of token files."""
     prefixes = list(map(_token_prefix, names))
     if all(prefixes):
@@ -150,10 +149,10 @@ def _read(config: TrainConfig, names: list[str], tokenizer: Any, limit: int, **p
     return dataset
 
 
-def _datasets(config: TrainConfig, tokenizer: Any, limit: int) -> tuple[Any, Any]:
+def _datasets(config: TrainConfig, tokenizer: Tokenizer, limit: int) -> tuple[Records, Records | None]:
     """To train on, and to evaluate on. If the second is None, the trainer holds some records out."""
 
-    def read(names: list[str], **part: Any) -> Any:
+    def read(names: list[str], **part: Any) -> Records:
         return _read(config, names, tokenizer, limit, **part)
 
     if config.eval_data:
@@ -164,8 +163,10 @@ def _datasets(config: TrainConfig, tokenizer: Any, limit: int) -> tuple[Any, Any
     return read(config.data), None
 
 
-def _train(config: TrainConfig, tokenizer: Any, data: tuple[Any, Any], resume_from: str | bool | None) -> None:
-    _be_quiet()
+def _train(
+    config: TrainConfig, tokenizer: Tokenizer, data: tuple[Records, Records | None], resume_from: str | bool | None
+) -> None:
+    transformers.logging.set_verbosity_error()
     trainer = Trainer(config.build_model(), config, data[0], eval_dataset=data[1], tokenizer=tokenizer)
     if is_rank_0():
         mesh = trainer.model.mpu

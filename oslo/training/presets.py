@@ -66,9 +66,10 @@ class ModelInfo(BaseModel):
 
 def _preset(name: str, batch: int | None, rate: float, lowest: float, takes_prompts: bool) -> tuple[str, ModelInfo]:
     defaults = {"train_epochs": 1, "peft_type": PeftType.LoRA, "learning_rate": rate}
+    prompts = (PeftType.PTuning,) if takes_prompts else ()
     return name, ModelInfo(
         base_model_type=name,
-        support_peft_types=(PeftType.ALL, PeftType.LoRA, *[PeftType.PTuning] * takes_prompts),
+        support_peft_types=(PeftType.ALL, PeftType.LoRA, *prompts),
         defaults=defaults | ({"train_micro_batch_size": batch} if batch else {}),
         common_params_limit=TrainLimit(
             batch_size_limit=(1, 4),

@@ -226,7 +226,7 @@ def test_a_served_adapter_answers_as_the_trained_model(trained):
     asked = {"prompt": " ".join(f"w{token}" for token in prompt), "max_tokens": 12, "temperature": 0}
     with running(DeployConfig(model=trained / "adapter", port=0, tensor_parallel_size=2)) as server:
         text = call(server.url, "completions", asked)[1]["choices"][0]["text"]
-        assert server._served.generation_config.eos_token_id == [7, 2]
+        assert server._served.generation_configs[None].eos_token_id == [7, 2]
     assert len(made) > 3 and text.split() == [f"w{token}" for token in made.tolist() if token not in (7, 2)]
 
 

@@ -10,7 +10,7 @@ import torch
 from peft.tuners.lora import config as lora_configs
 
 import oslo
-from oslo.adapters.known_options import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, Scope
+from oslo.adapters.known_options import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, Support
 from tests.support import models
 from tests.support.compare import assert_same, error_from
 from tests.support.models import Layout
@@ -140,7 +140,7 @@ def config_of(kind):
 @slow
 @pytest.mark.parametrize("kind", METHODS)
 def test_a_listed_method_does(ranks, tmp_path, kind):
-    check(ranks, tmp_path, config_of(kind), REPLICAS, fsdp=METHODS[kind].scope is not Scope.REPLICAS_WITHOUT_FSDP)
+    check(ranks, tmp_path, config_of(kind), REPLICAS, fsdp=METHODS[kind].scope is not Support.REPLICAS_WITHOUT_FSDP)
 
 
 REFUSED_OPTIONS = {

@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import oslo
-from oslo.modeling.config_changes import fields_of
+from oslo.modeling.configs import fields_of
 from tests.checkpoint.folders import json_in, publish, publish_in_full, write_in_files
 from tests.support import models
 from tests.support.compare import assert_same, weights

@@ -12,7 +12,7 @@ import transformers
 
 from benchmarks.rehearsal import rehearse
 from oslo.cli import main, make_parser
-from oslo.cli.fields import given_fields
+from oslo.cli.arguments import given_fields
 from oslo.planning import search
 from oslo.planning.estimate import stages_of
 from oslo.planning.job import Choice, Workload

@@ -7,7 +7,7 @@ import pytest
 
 from oslo.distributed.layout import Layout
 from oslo.training import PRESETS, PeftType, TrainConfig
-from oslo.training.options import LAYOUT_FIELDS
+from oslo.training.config import LAYOUT_FIELDS
 
 pytestmark = pytest.mark.filterwarnings("error")
 

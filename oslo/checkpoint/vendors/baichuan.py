@@ -1,7 +1,7 @@
 """Baichuan2's checkpoints. Both generations and both sizes have one model type, and differ only in their code."""
 
 from oslo.checkpoint.vendors.baichuan_model import Baichuan2Config
-from oslo.checkpoint.vendors.translated_reader import PackedQkv, Weights
+from oslo.checkpoint.vendors.translated_reader import PackedQkv, Translation
 from oslo.checkpoint.vendors.vendor import Fields, Vendor, carried, refusal
 
 _VOCABULARY = 125696  # the first generation has 64,000 tokens
@@ -47,8 +47,8 @@ def _config(fields: Fields) -> Baichuan2Config:
     )
 
 
-def _weights(fields: Fields) -> Weights:
-    return Weights(qkv=PackedQkv("W_pack", 1, query_rows=fields["hidden_size"], key_rows=fields["hidden_size"]))
+def _weights(fields: Fields) -> Translation:
+    return Translation(qkv=PackedQkv("W_pack", 1, query_rows=fields["hidden_size"], key_rows=fields["hidden_size"]))
 
 
 BAICHUAN2 = Vendor(

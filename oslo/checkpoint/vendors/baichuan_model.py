@@ -28,7 +28,7 @@ class Baichuan2ForCausalLM(LlamaForCausalLM):
         super().__init__(config)
         self.set_output_embeddings(self.get_output_embeddings())
         if config.alibi:
-            self.model.rotary_emb = IdentityRope(config.head_dim)
+            self.model.rotary_emb = IdentityRope(config.head_dim or config.hidden_size // config.num_attention_heads)
             for index in range(config.num_hidden_layers):
                 self.model.layers[index] = AlibiDecoderLayer(config, index)
         self.post_init()

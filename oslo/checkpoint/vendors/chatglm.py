@@ -2,7 +2,7 @@
 
 from transformers import GlmConfig
 
-from oslo.checkpoint.vendors.translated_reader import PackedQkv, Weights
+from oslo.checkpoint.vendors.translated_reader import PackedQkv, Translation
 from oslo.checkpoint.vendors.vendor import QUANTIZED, Fields, Vendor, carried, refusal
 
 _FIRST_GENERATION = ("position_encoding_2d", "inner_hidden_size", "max_sequence_length")
@@ -49,7 +49,7 @@ def _config(fields: Fields) -> GlmConfig:
     return config
 
 
-def _weights(fields: Fields) -> Weights:
+def _weights(fields: Fields) -> Translation:
     heads, size = fields["num_attention_heads"], fields["kv_channels"]
     if fields["multi_query_attention"]:
         qkv = PackedQkv("query_key_value", 1, query_rows=heads * size, key_rows=fields["multi_query_group_num"] * size)
@@ -65,7 +65,7 @@ def _weights(fields: Fields) -> Weights:
         r"\.dense_h_to_4h\.": ".gate_up_proj.",
         r"\.dense_4h_to_h\.": ".down_proj.",
     }
-    return Weights(renamed, qkv)
+    return Translation(renamed, qkv)
 
 
 CHATGLM2 = Vendor(

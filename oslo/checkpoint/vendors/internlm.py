@@ -2,7 +2,7 @@
 
 from transformers import LlamaConfig
 
-from oslo.checkpoint.vendors.translated_reader import PackedQkv, Weights
+from oslo.checkpoint.vendors.translated_reader import PackedQkv, Translation
 from oslo.checkpoint.vendors.vendor import Fields, Vendor, carried, refusal
 
 _DEFAULTS = {
@@ -57,10 +57,10 @@ def _key_value_heads(fields: Fields) -> int:
     return fields.get("num_key_value_heads") or fields["num_attention_heads"]
 
 
-def _weights_2(fields: Fields) -> Weights:
+def _weights_2(fields: Fields) -> Translation:
     groups = _key_value_heads(fields)
     width = fields["hidden_size"]
-    return Weights(
+    return Translation(
         renamed={
             r"\.tok_embeddings\.": ".embed_tokens.",
             r"\.attention_norm\.": ".input_layernorm.",
@@ -81,7 +81,7 @@ INTERNLM = Vendor(
     architectures=("InternLMForCausalLM",),
     defaults=_DEFAULTS | {"bias": True, "rotary": {"base": 10000, "type": "dynamic"}},
     config=_config_1,
-    weights=lambda fields: Weights(),
+    weights=lambda fields: Translation(),
 )
 
 INTERNLM2 = Vendor(

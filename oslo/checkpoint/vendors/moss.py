@@ -2,7 +2,7 @@
 
 from transformers import CodeGenConfig
 
-from oslo.checkpoint.vendors.translated_reader import Weights
+from oslo.checkpoint.vendors.translated_reader import Translation
 from oslo.checkpoint.vendors.vendor import QUANTIZED, Fields, Vendor, carried, refusal
 
 _SIZES = ("vocab_size", "n_positions", "n_ctx", "n_embd", "n_layer", "n_head", "n_inner", "rotary_dim")
@@ -21,5 +21,5 @@ MOSS = Vendor(
     architectures=("MossForCausalLM",),
     defaults={"vocab_size": 107008, "bos_token_id": 106028, "eos_token_id": 106068, "wbits": 32},
     config=_config,
-    weights=lambda fields: Weights(),
+    weights=lambda fields: Translation(),
 )

@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from oslo.checkpoint.reader import Reader
-from oslo.compat.slices import slices_in
+from oslo.compat.slices import Index, StoredTensor, slices_in
 
 _BUFFERS = re.compile(r"\.(inv_freq|causal_mask)$")
 
@@ -37,7 +36,7 @@ class PackedQkv:
 
 
 @dataclass(frozen=True)
-class Weights:
+class Translation:
     renamed: dict[str, str] = field(default_factory=dict)  # regular expressions and replacements, applied in order
     qkv: PackedQkv | None = None
 
@@ -48,7 +47,7 @@ class _Source:
     spans: list[range] | None = None  # of rows; None for the whole tensor
 
 
-def translate(reader: Reader, weights: Weights) -> Reader:
+def translate(reader: Reader, weights: Translation) -> Reader:
     """A tensor that `weights` does not mention keeps its name, so that loading reports it if it is not used."""
     sources = {}
     qkv = weights.qkv
@@ -83,7 +82,7 @@ class _TranslatedReader(Reader):
             self.shapes[name] = shape if source.spans is None else (sum(map(len, source.spans)), *shape[1:])
 
     @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
+    def open(self, name: str) -> Iterator[StoredTensor]:
         source = self._sources[name]
         with self._reader.open(source.name) as stored:
             yield stored if source.spans is None else _Rows(stored, source.spans)
@@ -92,11 +91,11 @@ class _TranslatedReader(Reader):
 class _Rows:
     """Some spans of a stored tensor's rows, end to end. Slicing it reads only the rows asked for."""
 
-    def __init__(self, stored: Any, spans: list[range]) -> None:
+    def __init__(self, stored: StoredTensor, spans: list[range]) -> None:
         self._stored = stored
         self._spans = spans
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Index) -> Tensor:
         rows, *others = slices_in(index) or (slice(None),)
         first, last, step = rows.indices(sum(map(len, self._spans)))
         pieces = []

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from oslo.checkpoint.vendors.translated_reader import Weights
+from oslo.checkpoint.vendors.translated_reader import Translation
 
 Fields = dict[str, Any]
 
@@ -21,7 +21,7 @@ class Vendor:
     architectures: tuple[str, ...]  # other classes reuse the model type, with more layers or another head
     defaults: Fields  # what the vendor's config class assumes for a field that is left out
     config: Callable[[Fields], PreTrainedConfig]
-    weights: Callable[[Fields], Weights]
+    weights: Callable[[Fields], Translation]
 
     def native_config(self, stored: Fields) -> PreTrainedConfig:
         fields = self.defaults | stored
