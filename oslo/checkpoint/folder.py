@@ -4,6 +4,9 @@ A loader starts from an entry file: `model.safetensors`, else the index of sever
 manifest. A save writes everything in a hidden folder, and moves its weights in beside the old ones. One rename or
 unlink then makes its entry the first that a loader finds. The configs follow, and until they have, oslo reads them from
 the hidden folder.
+
+`replace_folder` is for readers that take any folder of a checkpoint's name for a whole one, as transformers' Trainer
+does.
 """
 
 import json
@@ -17,6 +20,7 @@ from pathlib import Path
 
 _ID = "[0-9a-f]{8}"
 _SEAL = ".entry"  # in a hidden folder whose files are complete: the name of its entry file
+_REPLACED = "_replaced-checkpoint"  # transformers' Trainer neither resumes from such a name nor uploads it
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,7 @@ class Save:
         written = self._files()
         weights = list(filter(self.names.is_weights, written))
         (self.path / _SEAL).write_text(entry, encoding="utf-8")
-        for path in (*self.path.rglob("*"), self.path):
-            sync(path)
+        sync_tree(self.path)
         if any((self.folder / name).exists() for name in weights):
             self._rename_old_weights()
         for name in weights:
@@ -159,9 +162,7 @@ class Save:
                 sync(self.path / ".copy")
                 os.replace(self.path / ".copy", self.folder / alias)
         index["weight_map"] = {key: aliases.get(name, name) for key, name in index["weight_map"].items()}
-        (self.path / ".index").write_text(json.dumps(index), encoding="utf-8")
-        sync(self.path / ".index")
-        os.replace(self.path / ".index", self.folder / self.names.index)
+        replace_text(self.folder / self.names.index, json.dumps(index), self.path / ".index")
         sync(self.folder)
 
 
@@ -170,6 +171,30 @@ def remove_stale_weights(folder: Path, names: Names, kept: list[str]) -> None:
     for name in (*names.entries, *filter(names.is_weights, os.listdir(folder))):
         if name not in kept:
             (folder / name).unlink(missing_ok=True)
+
+
+def replace_folder(written: Path, folder: Path) -> None:
+    """Gives a folder that has been written beside `folder` its name, in place of any folder that has it."""
+    sync_tree(written)
+    replaced = folder.with_name(_REPLACED)
+    shutil.rmtree(replaced, ignore_errors=True)
+    if folder.exists():
+        folder.rename(replaced)
+    written.rename(folder)
+    sync(folder.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def replace_text(path: Path, text: str, partial: Path) -> None:
+    """Replaces a file atomically, by way of `partial`, a path on the same file system."""
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    os.replace(partial, path)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
 
 
 def sync(path: Path) -> None:

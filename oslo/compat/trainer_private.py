@@ -37,11 +37,11 @@ class TrainerHooks(Trainer):
         raise NotImplementedError
 
     def write_optimizer(self, folder: Path) -> None:
-        """With the scheduler."""
+        """Saves the optimizer's and the scheduler's state."""
         raise NotImplementedError
 
     def read_optimizer(self, folder: Path) -> None:
-        """With the scheduler."""
+        """Loads the optimizer's and the scheduler's state."""
         raise NotImplementedError
 
     def place_in_stream(self, folder: Path) -> tuple[int, int]:
@@ -63,13 +63,13 @@ class TrainerHooks(Trainer):
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if state_dict is not None:
             raise ValueError("A parallel model saves its own weights, gathered from all ranks. Leave state_dict out.")
-        self.write_model(Path(output_dir or self.args.output_dir))
+        self.write_model(Path(output_dir or str(self.args.output_dir)))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self.read_model(Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
-        self.read_model(Path(self.state.best_model_checkpoint))
+        self.read_model(Path(str(self.state.best_model_checkpoint)))
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self.write_checkpoint(Path(self._get_output_dir(trial)))
@@ -119,7 +119,7 @@ def prepare_inputs(trainer: Trainer, inputs: Any) -> Any:
     return trainer._prepare_inputs(inputs)
 
 
-def count_items(trainer: Trainer, batch: Any) -> Tensor | None:
+def count_items(trainer: Trainer, batch: Any) -> Tensor | int | None:
     """`num_items_in_batch` for one batch. It communicates if `average_tokens_across_devices` is on."""
     return trainer._get_num_items_in_batch([batch], trainer.args.device)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import datasets
 import trl
+from torch import nn
 from trl.trainer import utils
 
 FusedOutput = utils.FusedCausalLMOutput
@@ -96,20 +97,20 @@ def gathers_over_processes(trainer_class: type) -> bool:
     return any(hasattr(module, name) for module in modules for name in ("gather", "gather_object"))
 
 
-Loss = Callable[[Any, Any, Any], Any]  # TRL's own, of a trainer, a model and a batch
+Loss = Callable[[Any, nn.Module, Any], Any]  # TRL's own, of a trainer, a model and a batch
 
 
 class TrlHooks:
     """Turns private methods that several of TRL's trainers have into calls of public ones, which a subclass defines."""
 
-    def run_loss(self, loss: Loss, model: Any, inputs: Any) -> Any:
+    def run_loss(self, loss: Loss, model: nn.Module, inputs: Any) -> Any:
         raise NotImplementedError
 
     def arguments_for_dataset(self, args: Any) -> Any:
         raise NotImplementedError
 
-    def _compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        def loss(trainer: Any, model: Any, inputs: Any) -> Any:
+    def _compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        def loss(trainer: Any, model: nn.Module, inputs: Any) -> Any:
             stock: Any = super(TrlHooks, trainer)  # noqa: UP008  (it may be a copy of `self`)
             return stock._compute_loss(model, inputs, *args, **kwargs)
 

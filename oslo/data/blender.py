@@ -2,10 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import Dataset
+
+
+class Items(Protocol):
+    """A dataset with a length and items by index: torch's, one from `datasets`, or a list."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 class DatasetBlender(Dataset[Any]):
@@ -17,7 +25,7 @@ class DatasetBlender(Dataset[Any]):
     and within `(1 + weight * datasets) / 2` for more. Without weights, each item appears once.
     """
 
-    def __init__(self, datasets: Sequence[Any], weights: Sequence[float] | None = None) -> None:
+    def __init__(self, datasets: Sequence[Items], weights: Sequence[float] | None = None) -> None:
         self.datasets = list(datasets)
         sizes = [len(dataset) for dataset in self.datasets]
         given = sizes if weights is None else list(weights)

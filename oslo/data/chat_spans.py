@@ -13,10 +13,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from oslo.data.chat_template import ChatTemplate, Span, TemplateRefusal
 from oslo.data.fields import refusal
 from oslo.data.messages import IS_JSON, Chat, Message
-from oslo.data.sentinels import Placement, place_messages
+from oslo.data.sentinels import MessagePositions, place_messages
 from oslo.data.turn_markers import Ending, Opening, TurnMarkers
 
 _OWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", IS_JSON}
@@ -51,7 +53,7 @@ class _Piece:
 class ChatRenderer:
     """`date` is what a template gets for today's."""
 
-    def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, date: datetime.date | None = None) -> None:
         self._date = date
         self._tokenizer = tokenizer
         self._template_for = functools.lru_cache(64)(self._study)
@@ -136,8 +138,8 @@ class ChatRenderer:
         else:
             text = template.render(chat.messages, chat.tools)
             blocks = None
-        placement = place_messages(template, chat.messages, chat.tools, text)
-        spans = _trained_spans(chat, text, blocks, placement, markers)
+        placed = place_messages(template, chat.messages, chat.tools, text)
+        spans = _trained_spans(chat, text, blocks, placed, markers)
 
         remarks = set()
         if chat.tools and not template.writes_schemas:
@@ -154,7 +156,7 @@ class ChatRenderer:
         keys = {key for message in chat.messages for key in message}.union(chat.variables) - _OWN_KEYS
         unused = {key for key in keys if not template.reads(key)}
         lost: dict[int, set[str]] = {}
-        for index, field in placement.lost:
+        for index, field in placed.lost:
             lost.setdefault(index, set()).add(field)
         return Rendered(
             chat, text, spans, stops, remarks, unused, lost, template.clock.date if template.clock else None
@@ -171,17 +173,17 @@ def _ending_of(markers: TurnMarkers, is_call: bool) -> Ending:
 
 
 def _trained_spans(
-    chat: Chat, text: str, blocks: list[Span] | None, placement: Placement, markers: TurnMarkers
+    chat: Chat, text: str, blocks: list[Span] | None, placed: MessagePositions, markers: TurnMarkers
 ) -> list[Span]:
     trains_all = sum(chat.trained) == sum(message["role"] == "assistant" for message in chat.messages)
     if blocks is not None and trains_all:
         return [(start, end) for start, end in blocks if start < end]
-    if not placement.is_exact:
+    if not placed.is_exact:
         raise ValueError(
             "the chat template rewrites the text of its messages, so the assistant's turns cannot be located. Give a "
             "chat_template that puts {% generation %} and {% endgeneration %} around them, and train them all."
         )
-    turns = _turns(chat, text, _pieces(chat, placement), markers)
+    turns = _turns(chat, text, _pieces(chat, placed), markers)
     if blocks is None:
         return [span for index, span in turns if chat.trained[index]]
     ends = [end for _, (_, end) in turns[:-1]]
@@ -192,11 +194,11 @@ def _trained_spans(
     ]
 
 
-def _pieces(chat: Chat, placement: Placement) -> list[_Piece]:
+def _pieces(chat: Chat, placed: MessagePositions) -> list[_Piece]:
     """In the order of the text."""
     pieces: list[_Piece] = []
     ends: dict[int, int] = {}
-    for position, mark in placement.found:
+    for position, mark in placed.found:
         if not pieces or pieces[-1].message != mark.message:
             pieces.append(_Piece(mark.message, position, position, False))
         pieces[-1].end = ends[mark.message] = position

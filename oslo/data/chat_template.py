@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers import PreTrainedTokenizerBase
 
 from oslo.data.messages import IS_JSON, Message
-from oslo.data.template_date import StoppedClock, reads_clock
+from oslo.data.template_date import Rendering, StoppedClock, reads_clock, render_chats
 
 Span = tuple[int, int]  # of characters
 Tools = Sequence[Mapping[str, Any]]
@@ -60,7 +60,7 @@ class ChatTemplate:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         has_tools: bool = False,
         variables: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
@@ -111,9 +111,9 @@ class ChatTemplate:
         except TemplateRefusal:
             return "", []
 
-    def _run(self, messages: Sequence[Message], tools: Tools, **options: bool) -> tuple[list[str], list[list[Span]]]:
+    def _run(self, messages: Sequence[Message], tools: Tools, **options: bool) -> Rendering:
         conversation = [self._in_dialect(message) for message in messages]
-        render = self.clock.render if self.clock else render_jinja_template
+        render = self.clock.render if self.clock else render_chats
         try:
             return render(
                 [conversation], tools=list(tools) or None, chat_template=self.source, **self._variables | options

@@ -190,8 +190,9 @@ def _take_tokens(fields: dict[str, Any], key: str) -> Tokens:
     if not is_class and len(labels) != len(ids):
         raise ValueError(f"it has {len(ids)} tokens and {len(labels)} labels. Give one for each, not shifted.")
 
-    for name in () if is_class else _LOSS_MASKS:
-        labels = np.where(_take_mask(fields, name, len(ids)), labels, IGNORED)
+    if not is_class:
+        for name in _LOSS_MASKS:
+            labels = np.where(_take_mask(fields, name, len(ids)), labels, IGNORED)
     is_real = _take_mask(fields, "attention_mask", len(ids))
     _take_neutral_inputs(fields, is_real)
     return Tokens(ids[is_real].tolist(), given if is_class else labels[is_real].tolist())

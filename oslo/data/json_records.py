@@ -62,7 +62,8 @@ class _Window:
 
     def skip(self, character: str) -> bool:
         is_there = self.peek() == character
-        self._at += is_there
+        if is_there:
+            self._at += 1
         return is_there
 
     def value(self) -> tuple[int, Any]:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from oslo.data.forms import IGNORED
 from oslo.data.token_file import Prefix, TokenFile
-
-_IGNORED = -100
 
 
 class DatasetForCausalLM(Dataset[dict[str, Tensor]]):
@@ -91,4 +90,4 @@ class DatasetForCausalLM(Dataset[dict[str, Tensor]]):
         if not self.isolate_documents:
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
         positions = torch.from_numpy(np.concatenate([np.arange(len(piece)) for piece in pieces], dtype=np.int64))
-        return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, _IGNORED)}
+        return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORED)}

@@ -123,8 +123,9 @@ class DatasetPreprocessor:
             for key, summary in summaries.items():
                 if not summary.documents:
                     raise ValueError(f"There is no text under {key!r}, so nothing was written ({summary}).")
-        for key, summary in summaries.items() if log_interval else ():
-            print(f"{os.fspath(prefixes[key])}: {summary}")
+        if log_interval:
+            for key, summary in summaries.items():
+                print(f"{os.fspath(prefixes[key])}: {summary}")
         return summaries
 
     def _chunks(

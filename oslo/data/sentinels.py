@@ -25,15 +25,15 @@ class Mark(NamedTuple):
     shift: int = 0  # from the sentinel to the edge of the text that it stands for
 
 
-class Placement(NamedTuple):
+class MessagePositions(NamedTuple):
     found: list[tuple[int, Mark]]  # with their positions in the text, in that order
     lost: set[tuple[int, str]]  # the messages and fields that the text lacks
     is_exact: bool  # False if the sentinels changed the text, so that the positions mean nothing
 
 
-def place_messages(template: ChatTemplate, messages: list[Message], tools: Tools, text: str) -> Placement:
+def place_messages(template: ChatTemplate, messages: list[Message], tools: Tools, text: str) -> MessagePositions:
     """`text` is the template's for these messages. Sentinels that a template reacts to are left out in turn."""
-    placement = Placement([], set(), False)
+    placed = MessagePositions([], set(), False)
     for marks_blanks, marks_calls in ((True, True), (False, True), (False, False)):
         marker = _Marker(marks_blanks, marks_calls)
         marked = [
@@ -41,12 +41,12 @@ def place_messages(template: ChatTemplate, messages: list[Message], tools: Tools
             for index, message in enumerate(messages)
         ]
         try:
-            placement = marker.locate(template.render(marked, tools), text)
+            placed = marker.locate(template.render(marked, tools), text)
         except TemplateRefusal:
             continue
-        if placement.is_exact:
+        if placed.is_exact:
             break
-    return placement
+    return placed
 
 
 class _Marker:
@@ -67,7 +67,7 @@ class _Marker:
             marked["tool_calls"] = [self._call(call, index) for call in message["tool_calls"]]
         return marked
 
-    def locate(self, marked_text: str, text: str) -> Placement:
+    def locate(self, marked_text: str, text: str) -> MessagePositions:
         parts = _SENTINEL.split(marked_text)
         positions: dict[int, int] = {}
         position = 0
@@ -76,7 +76,7 @@ class _Marker:
             positions.setdefault(int(number), position)  # a function's name may come again, over its result
         found = [(position + self._marks[number].shift, self._marks[number]) for number, position in positions.items()]
         lost = {(mark.message, mark.field) for number, mark in enumerate(self._marks) if number not in positions}
-        return Placement(found, lost, "".join(parts[::2]) == text)
+        return MessagePositions(found, lost, "".join(parts[::2]) == text)
 
     def _sentinel(self, mark: Mark) -> str:
         self._marks.append(mark)

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from oslo.data.chat_template import ARGUMENT, CALL, QUESTION, RESULT, ChatTemplate
 from oslo.data.messages import Message
@@ -39,7 +41,9 @@ class TurnMarkers:
         has_generation_blocks: whether it has `{% generation %}` blocks that hold each turn with its stop.
     """
 
-    def __init__(self, template: ChatTemplate, tokenizer: Any, is_token: Callable[[str], bool]) -> None:
+    def __init__(
+        self, template: ChatTemplate, tokenizer: PreTrainedTokenizerBase, is_token: Callable[[str], bool]
+    ) -> None:
         self._template = template
         self._end_token = tokenizer.eos_token or ""
         self._is_token = is_token

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import Accelerator, PartialState
-from accelerate.utils import recursively_apply
+from accelerate.utils import convert_to_fp32, recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -17,9 +17,8 @@ from oslo.compat.trainer_private import note_prepared
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, all_gather_objects
 from oslo.integrations import loaders
-from oslo.integrations.precision import set_autocast
+from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.choice import engine_of, replicate
-from oslo.parallel.data.ddp import DdpEngine
 from oslo.parallel.data.engine import Engine
 from oslo.runtime.scaler import GradScaler
 
@@ -42,20 +41,20 @@ class ReplicaAccelerator(Accelerator):
     _ddp_options: dict[str, Any]
     _needs_even_batches: bool
     _drops_filler: bool
-    _has_called_wrapper: bool  # with a graph, since the last backward pass
 
     @classmethod
-    def replacing(cls, stock: Accelerator, model: Any, ddp_options: dict[str, Any], needs_even_batches: bool) -> Self:
+    def from_accelerator(
+        cls, stock: Accelerator, model: nn.Module, ddp_options: dict[str, Any], needs_even_batches: bool
+    ) -> Self:
         """Has the settings of the accelerator that the Trainer has just made."""
         accelerator = cls.__new__(cls)
         accelerator.__dict__.update(vars(stock))
         accelerator.engine = engine_of(model)
         accelerator.loss_weight = 1.0
-        accelerator._replicas = model.mpu.data
+        accelerator._replicas = accelerator.engine.mesh.data
         accelerator._ddp_options = ddp_options
         accelerator._needs_even_batches = needs_even_batches
         accelerator._drops_filler = False
-        accelerator._has_called_wrapper = False
         return accelerator
 
     @property
@@ -76,7 +75,7 @@ class ReplicaAccelerator(Accelerator):
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         """A model that is only evaluated, such as a reference or a reward model, need not be parallel."""
-        set_autocast(model, self.device, _AUTOCAST_DTYPES[self.mixed_precision] if self.native_amp else None)
+        _set_autocast(model, self.device, _AUTOCAST_DTYPES[self.mixed_precision] if self.native_amp else None)
         note_prepared(self, model)
         if evaluation_mode:
             return model if getattr(model, "mpu", None) else model.to(self.device)
@@ -87,12 +86,8 @@ class ReplicaAccelerator(Accelerator):
         if self.native_amp and self.mixed_precision == "fp16":
             self.scaler = GradScaler(model)
         self.engine = replicate(model, **self._ddp_options)
-        if isinstance(self.engine, DdpEngine):
-            self.engine.module.register_forward_pre_hook(self._note_call)
+        self.engine.allow_direct_calls()  # in one process `trainer.model` is what a loss is given, so it may call that
         return self.engine.module
-
-    def _note_call(self, wrapper: nn.Module, args: Any) -> None:
-        self._has_called_wrapper |= torch.is_grad_enabled()
 
     # Gradients
 
@@ -108,14 +103,11 @@ class ReplicaAccelerator(Accelerator):
             self.loss_weight = 1.0
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        # In one process `trainer.model` is what a loss is given, so it may call that and pass by DDP's wrapper.
-        if isinstance(self.engine, DdpEngine) and not self._has_called_wrapper:
-            self.engine.expect_backward(loss)
-        self._has_called_wrapper = False
+        self.engine.expect_backward(loss)
         super().backward(loss * self.loss_weight, **kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
-        model: Any = self.engine.model
+        model = cast(ParallelMixin, self.engine.model)
         trained = {parameter for parameter in model.parameters() if parameter.grad is not None}
         if norm_type != 2 or not trained <= set(parameters):
             raise ValueError("A parallel model is clipped by the L2 norm of all its parameters. Pass them all.")
@@ -226,3 +218,36 @@ def _has_only_tensors(nested: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+class _Autocast:
+    """Mixed precision as accelerate gives it: autocast inside the model's call, and fp32 outputs.
+
+    It is a pair of hooks. accelerate replaces `forward`, after which oslo could not tell what loss the model computes.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._open: list[torch.autocast] = []
+        self.handles = [
+            model.register_forward_pre_hook(self._enter, prepend=True),
+            model.register_forward_hook(self._leave, always_call=True),
+        ]
+
+    def _enter(self, model: nn.Module, args: Any) -> None:
+        self._open.append(torch.autocast(self._device.type, self._dtype).__enter__())
+
+    def _leave(self, model: nn.Module, args: Any, output: Any) -> Any:
+        if self._open:  # an earlier hook may have raised
+            self._open.pop().__exit__(None, None, None)
+        return convert_to_fp32(output)
+
+
+def _set_autocast(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    """Makes the model's calls compute in `dtype` from now on, or with None in the dtype of its weights."""
+    if earlier := vars(model).pop("_autocast", None):
+        for handle in earlier.handles:
+            handle.remove()
+    if dtype is not None:
+        vars(model)["_autocast"] = _Autocast(model, device, dtype)

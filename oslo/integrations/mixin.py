@@ -2,19 +2,24 @@
 
 import functools
 from collections.abc import Collection
+from datetime import timedelta
 from typing import Any, ClassVar, Literal
 
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
+from transformers import TrainingArguments
 
 from oslo.compat import trainer_private
 from oslo.compat.wrapped import model_in
+from oslo.distributed.layout import Layout
+from oslo.distributed.mesh import Mesh
 from oslo.integrations import refusals
 from oslo.integrations.known_arguments import check_known
 from oslo.integrations.parallel_trainer import ParallelTrainer
 from oslo.integrations.steps import ReplicaSteps
-from oslo.integrations.timeout import apply_timeout
+from oslo.parallel.data.engine import mesh_of
 
 
 class ParallelTrainerMixin(transformers.Trainer):
@@ -38,7 +43,7 @@ class ParallelTrainerMixin(transformers.Trainer):
     known_arguments: Collection[str] = ()
 
     def create_accelerator_and_postprocess(self) -> None:
-        if _is_parallel(self.model):
+        if self.model is not None and _is_parallel(self.model):
             self._adopt(self.model)
         super().create_accelerator_and_postprocess()
 
@@ -53,12 +58,12 @@ class ParallelTrainerMixin(transformers.Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint and not isinstance(self, ParallelTrainer):
-            refusals.check_plain_resume(resume_from_checkpoint, self.args.output_dir)
+            refusals.check_plain_resume(resume_from_checkpoint, str(self.args.output_dir))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
-    def _adopt(self, model: Any) -> None:
+    def _adopt(self, model: nn.Module) -> None:
         """Moves this trainer, and no other, to the class that handles a parallel model."""
-        mesh = model.mpu
+        mesh = mesh_of(model)
         refusals.check_arguments(self.args, model)
         check_known(self.args, self.known_arguments)
         if self.loss_mean_over not in ("tokens", "rows"):
@@ -77,7 +82,23 @@ class Trainer(ParallelTrainerMixin):
     """`transformers.Trainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
 
 
-def _is_parallel(model: Any) -> bool:
+def apply_timeout(args: TrainingArguments, mesh: Mesh) -> None:
+    """Sets `ddp_timeout` on the mesh's groups and the default one, as accelerate does on a group that it starts.
+
+    Its default yields to a `timeout` from loading.
+    """
+    was_given_at_loading = mesh.timeout.total_seconds() != Layout.timeout
+    if args.ddp_timeout == TrainingArguments.ddp_timeout and was_given_at_loading:
+        return
+    if not args.ddp_timeout > 0:
+        raise ValueError(f"ddp_timeout must be a positive number of seconds, not {args.ddp_timeout!r}.")
+    timeout = timedelta(seconds=args.ddp_timeout)
+    mesh.set_timeout(timeout)
+    assert dist.group.WORLD is not None
+    dist.group.WORLD.set_timeout(timeout)
+
+
+def _is_parallel(model: nn.Module) -> bool:
     return getattr(model_in(model), "mpu", None) is not None
 
 

@@ -7,18 +7,18 @@ embedding is given. That is a part of each row on a context rank, and a replica'
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import DataCollatorWithFlattening
+from transformers import DataCollatorWithFlattening, Trainer
 
 from oslo import call_context
 from oslo.distributed.collectives import all_gather
 
 
 @contextmanager
-def scaling_noise(trainer: Any) -> Iterator[None]:
+def scaling_noise(trainer: Trainer) -> Iterator[None]:
     """In the body, the embedding's alpha makes up for the difference in length."""
     model = trainer.accelerator.engine.model
     embedding = None if trainer.neftune_noise_alpha is None else model.get_input_embeddings()
@@ -36,7 +36,7 @@ def scaling_noise(trainer: Any) -> Iterator[None]:
         ids = args[0] if args else kwargs.get("input_ids")
         if ids is not None and torch.is_grad_enabled():  # replicas need not generate equally often
             own = torch.tensor(0 if trainer.accelerator.has_filler else ids.shape[-1], device="cpu")
-            lengths = all_gather(own, model.mpu.data)
+            lengths = all_gather(own, trainer.accelerator.engine.mesh.data)
             global_lengths[ids.shape[-1]] = int(lengths.sum() if is_flattened else lengths.max())
 
     def set_alpha(module: nn.Module, args: Any) -> None:
@@ -47,7 +47,7 @@ def scaling_noise(trainer: Any) -> Iterator[None]:
 
     try:
         with (
-            trainer.model.register_forward_pre_hook(exchange_lengths, with_kwargs=True),
+            cast(nn.Module, trainer.model).register_forward_pre_hook(exchange_lengths, with_kwargs=True),
             embedding.register_forward_pre_hook(set_alpha),
         ):
             yield

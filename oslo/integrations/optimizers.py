@@ -1,8 +1,8 @@
 """Applies the rule of parallel/optimizers.py to the Trainer's optimizer, by its name and once it is built."""
 
-from typing import Any
-
 from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from torch.optim import Optimizer
 
 from oslo.parallel.optimizers import Reach, check_optimizer, held_reach
 
@@ -25,7 +25,7 @@ PER_TENSOR = frozenset(
 )
 
 
-def check_name(name: str, model: Any) -> None:
+def check_name(name: str, model: nn.Module) -> None:
     """For `TrainingArguments.optim`."""
     if name in PER_TENSOR and held_reach(model) == Reach.ELEMENT:
         raise ValueError(
@@ -39,7 +39,7 @@ def check_name(name: str, model: Any) -> None:
         )
 
 
-def check_built(optimizer: Any, model: Any) -> None:
+def check_built(optimizer: Optimizer, model: nn.Module) -> None:
     """For the optimizer that the trainer ends up with, which may be the user's own."""
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer

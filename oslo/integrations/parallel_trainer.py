@@ -3,33 +3,37 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import transformers
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Sampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from oslo import call_context
+from oslo.call_context import Batch
 from oslo.compat import trainer_private
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.shard import Shard, local_shards, records
 from oslo.integrations import loaders, optimizers
 from oslo.integrations.accelerator import ReplicaAccelerator
-from oslo.integrations.checkpoints import Checkpoints
+from oslo.integrations.checkpoints import SavingTrainer
 from oslo.modeling.step import forward_backward
+from oslo.parallel.data.engine import mesh_of
 
 
-class ParallelTrainer(Checkpoints):
+class ParallelTrainer(SavingTrainer):
     """Stands directly above `transformers.Trainer` among a trainer's classes."""
 
-    accelerator: ReplicaAccelerator
+    loss_mean_over: Literal["tokens", "rows"]
+    needs_even_batches: bool
     gather_function: Callable[..., Any]
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        self.accelerator = ReplicaAccelerator.replacing(
+        self.accelerator = ReplicaAccelerator.from_accelerator(
             self.accelerator, self.model, self._ddp_options(), self.needs_even_batches
         )
         self.gather_function = functools.partial(
@@ -74,7 +78,7 @@ class ParallelTrainer(Checkpoints):
 
     # Steps
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         # The first call that follows every way of getting an optimizer, a subclass's `create_optimizer` included.
         optimizers.check_built(self.optimizer if optimizer is None else optimizer, self.model)
         return super().create_scheduler(num_training_steps, optimizer)
@@ -87,11 +91,11 @@ class ParallelTrainer(Checkpoints):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """With stages, the model's own loss runs under the model's own schedule."""
-        if self.model.mpu.pipeline.size == 1 or not self.has_stock_loss:
+        if self._mesh.pipeline.size == 1 or not self.has_stock_loss:
             return super().training_step(model, inputs, num_items_in_batch)
 
         model.train()
-        self.optimizer.train()
+        self.optimizer.train()  # type: ignore[attr-defined]  # accelerate's wrapper has it
         batch = dict(trainer_private.prepare_inputs(self, inputs))
         passes_count = self.model_accepts_loss_kwargs and num_items_in_batch is not None
         if passes_count:
@@ -120,12 +124,12 @@ class ParallelTrainer(Checkpoints):
 
     # Sizes of the whole model
 
-    def floating_point_ops(self, inputs: Any) -> float:
+    def floating_point_ops(self, inputs: Batch) -> float:  # type: ignore[override]
         """This rank's share. The Trainer adds up all the ranks'."""
         name = self.model.main_input_name
         if name not in inputs or self.accelerator.has_filler:
             return 0
-        return 6 * inputs[name].numel() * self._flop_parameters / self.model.mpu.replica.size
+        return 6 * inputs[name].numel() * self._flop_parameters / self._mesh.replica.size
 
     def get_num_trainable_parameters(self) -> int:
         """Call it on every rank."""
@@ -134,12 +138,12 @@ class ParallelTrainer(Checkpoints):
         return sum(_sizes([shard for parameter, shard in shards if parameter.requires_grad], model).values())
 
 
-def _sizes(shards: list[Shard], model: Any) -> dict[str, int]:
+def _sizes(shards: list[Shard], model: nn.Module) -> dict[str, int]:
     """The sizes of the whole parameters that the ranks of a replica list between them, by name."""
     own = {shard.name: math.prod(shard.shape) for shard in shards if shard.is_primary}
-    return {name: size for sizes in all_gather_objects(own, model.mpu.model) for name, size in sizes.items()}
+    return {name: size for sizes in all_gather_objects(own, mesh_of(model).model) for name, size in sizes.items()}
 
 
-def _count_besides_embeddings(model: Any) -> int:
+def _count_besides_embeddings(model: nn.Module) -> int:
     embeddings = [records(module).get("weight") for module in model.modules() if isinstance(module, nn.Embedding)]
     return sum(_sizes([shard for shard in local_shards(model).values() if shard not in embeddings], model).values())

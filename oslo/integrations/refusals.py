@@ -2,10 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 from accelerate.utils import parse_flag_from_env
+from torch import nn
 from transformers import TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -13,6 +13,7 @@ from oslo.distributed.mesh import Mesh
 from oslo.integrations import optimizers
 from oslo.integrations.training_state import RECORD_FILE
 from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.engine import mesh_of
 
 _USE_FSDP = "Pass fsdp=True to from_pretrained_with_parallel"
 _USE_LAYOUT = "Give the layout to from_pretrained_with_parallel"
@@ -43,7 +44,7 @@ def _refusal(what: str, reason: str, way_out: str) -> ValueError:
     return ValueError(f"{what} does not work with this parallel model: {reason}. {way_out}, and leave it out.")
 
 
-def check_arguments(args: TrainingArguments, model: Any) -> None:
+def check_arguments(args: TrainingArguments, model: nn.Module) -> None:
     for name, why in _ARGUMENTS.items():
         if getattr(args, name):
             raise _refusal(f"The argument {name}", *why)
@@ -54,7 +55,7 @@ def check_arguments(args: TrainingArguments, model: Any) -> None:
         raise _refusal("accelerate's dynamo_backend", *_ARGUMENTS["torch_compile"])
     if args.mixed_precision == "fp8":
         raise _refusal("fp8", "accelerate would replace the sharded layers", "Set bf16=True")
-    if args.accelerator_config.dispatch_batches:
+    if getattr(args.accelerator_config, "dispatch_batches", None):
         raise _refusal("dispatch_batches", "it gives every rank different rows", "Let each rank read the data")
     if not args.dataloader_in_order and args.dataloader_num_workers > 1:
         raise _refusal("dataloader_in_order=False", "the ranks would get different batches", "Keep the order")
@@ -63,7 +64,7 @@ def check_arguments(args: TrainingArguments, model: Any) -> None:
         if getattr(args, name) and engine_of(model).partitions_weights:
             raise _refusal(f"The argument {name}", "FSDP2's weights cannot be cast", "Load the model in that dtype")
     for name in ("ddp_find_unused_parameters", "ddp_static_graph"):
-        if getattr(args, name) and model.mpu.pipeline.size > 1 and model.mpu.gradient.size > 1:
+        if getattr(args, name) and mesh_of(model).pipeline.size > 1 and mesh_of(model).gradient.size > 1:
             raise _refusal(f"The argument {name}", "a step of a pipeline has many graphs", "Freeze unused weights")
     optimizers.check_name(getattr(args.optim, "value", args.optim), model)
 
@@ -85,11 +86,11 @@ def check_processes(args: TrainingArguments, mesh: Mesh) -> None:
         )
 
 
-def check_forward(model: Any) -> None:
+def check_forward(model: nn.Module) -> None:
     """TRL's trainers replace `forward` with one that passes by the stages, and takes a slice for the whole head."""
     forward = getattr(vars(model).get("forward"), "__func__", None)
     is_trls = getattr(forward, "__globals__", {}).get("__name__", "").startswith("trl.")
-    if is_trls and (model._is_sharded or model._has_fsdp):
+    if is_trls and (model._is_sharded or engine_of(model).partitions_weights):
         raise ValueError(
             "TRL's language-model head does not work on a sharded model. Derive the trainer from one in oslo.trl, or "
             "put oslo.trl.TrlMixin directly before TRL's class among its bases."

@@ -8,13 +8,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.lm_loss import edited
 
 
 def balancing_over_replicas(model: PreTrainedModel) -> AbstractContextManager[Any]:
     """For a trainer's step, whose call context has the `replica_share`."""
-    if model.mpu.data.size == 1 or model.mpu.pipeline.size > 1:
+    mesh = mesh_of(model)
+    if mesh.data.size == 1 or mesh.pipeline.size > 1:
         return nullcontext()
     return model.register_forward_hook(_with_global_loss, with_kwargs=True)
 
@@ -34,8 +36,8 @@ def _with_global_loss(model: PreTrainedModel, args: Any, kwargs: dict[str, Any],
             f"config.{router_loss.SWITCH} = False, or use one replica."
         )
 
-    aux_loss = router_loss.loss_of(model, output.router_logits, kwargs.get("attention_mask"))
+    aux_loss = router_loss.loss_of(model, output["router_logits"], kwargs.get("attention_mask"))
     if output.get("loss") is None:
         return edited(output, aux_loss=aux_loss)
-    loss = output.loss + router_loss.coefficient_of(model) * (aux_loss - output.aux_loss)
+    loss = output["loss"] + router_loss.coefficient_of(model) * (aux_loss - output["aux_loss"])
     return edited(output, loss=loss, aux_loss=aux_loss)

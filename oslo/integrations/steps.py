@@ -43,7 +43,7 @@ class ReplicaSteps(_Trainer):
         with _within_replica(self.args):
             last_items = trainer_private.count_items(self, batches[-1])
         assert last_items is not None  # the Trainer has just counted it among the others
-        filler_items = last_items * accelerator.ends_with_filler
+        filler_items = last_items if accelerator.ends_with_filler else last_items * 0
         if self.args.average_tokens_across_devices:
             filler_items = accelerator.reduce(filler_items)
         return batches, items - filler_items
@@ -76,7 +76,7 @@ class ReplicaSteps(_Trainer):
         """In the body, code that was written for one process sees its replica as that process."""
         model = self.accelerator.engine.model
         refusals.check_forward(model)
-        share = None if weight is None else ReplicaShare(model.mpu.data, weight, self.accelerator.has_filler)
+        share = None if weight is None else ReplicaShare(self._mesh.data, weight, self.accelerator.has_filler)
         with (
             _within_replica(self.args),
             self.accelerator.without_filler(),
@@ -102,7 +102,7 @@ class ReplicaSteps(_Trainer):
             is_sum: the loss divides by `num_items_in_batch`, so any weight but 0 is right for it. A replica without
                 targets then keeps one, since its tokens count in the routers' loss.
         """
-        replicas = self.model.mpu.data
+        replicas = self._mesh.data
         if replicas.size == 1:
             return None
         rows = len(inputs) if isinstance(inputs, list) else find_batch_size(inputs) or 1
@@ -132,7 +132,7 @@ class ReplicaSteps(_Trainer):
         if weight is None:
             return loss
         weighted = torch.where(weight > 0, loss * weight, 0)  # a mean over no targets is NaN
-        return all_gather(weighted, self.model.mpu.data).mean(0)
+        return all_gather(weighted, self._mesh.data).mean(0)
 
 
 @contextmanager

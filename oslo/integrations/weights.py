@@ -5,37 +5,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import peft
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from oslo.adapters.model import AdaptedModel
 from oslo.adapters.outline import Outline
 from oslo.checkpoint.converted_reader import ConvertedReader
-from oslo.checkpoint.folder import Names
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.save import save_shards
 from oslo.checkpoint.source import open_weights
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import build_on_meta, keys_left_out_of_saves
-from oslo.distributed.shard import Shard, local_shards
+from oslo.distributed.shard import local_shards
+from oslo.optim.resume import TRAINED, check_shapes
 from oslo.parallel.data.engine import Engine
 
-# An adapter's file does not hold all that was trained: P-tuning's has the prompt, and not the encoder that makes it.
-_TRAINED = Names(variant="trained")
 
-
-def write_trained(engine: Engine, folder: Path) -> None:
-    """Saves the parameters of an adapted model that train, as a split checkpoint. Call it on every rank."""
-    shards = local_shards(engine.model).items()
-    held: dict[str, tuple[Tensor, Shard]] = {
-        shard.name: (parameter, shard.gathered) for parameter, shard in shards if parameter.requires_grad
-    }
-    save_shards(held, engine.mesh, engine.gathered_value, folder, False, {"variant": _TRAINED.variant})
-
-
-def read(model: Any, engine: Engine, folder: Path) -> Callable[[], None]:
+def read(model: nn.Module, engine: Engine, folder: Path) -> Callable[[], None]:
     """Checks that the folder's weights fit, and returns a function that loads them. Neither communicates.
 
     Args:
@@ -45,28 +34,25 @@ def read(model: Any, engine: Engine, folder: Path) -> Callable[[], None]:
         raise FileNotFoundError(f"The checkpoint {folder} is not a folder that this rank can see.")
     shards = local_shards(engine.model).items()
     if model is engine.model:
-        reader = _model_reader(model, folder)
-        needed = [shard for _, shard in shards if shard.name not in keys_left_out_of_saves(model)]
+        reader = _model_reader(engine.model, folder)
+        needed = [shard for _, shard in shards if shard.name not in keys_left_out_of_saves(engine.model)]
     else:
-        reader = _adapter_reader(model, folder)
+        reader = _adapter_reader(cast(AdaptedModel, model), folder)
         needed = [shard for parameter, shard in shards if parameter.requires_grad and shard.is_primary]
-    for shard in needed:
-        if reader.shapes.get(shard.name) != shard.shape:
-            found = reader.shapes.get(shard.name, "missing")
-            raise ValueError(f"{folder} is of another model: its {shard.name} is {found}, and not {shard.shape}.")
+    check_shapes(reader, needed, folder)
     return partial(engine.read_weights, reader)
 
 
-def _model_reader(model: Any, folder: Path) -> Reader:
+def _model_reader(model: PreTrainedModel, folder: Path) -> Reader:
     reader = open_weights(str(folder), {})
     if isinstance(reader, SplitReader):
         return reader
     return ConvertedReader(reader, build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config)))
 
 
-def _adapter_reader(model: Any, folder: Path) -> Reader:
-    if (folder / _TRAINED.manifest).is_file():
-        return SplitReader(folder / _TRAINED.manifest)
+def _adapter_reader(model: AdaptedModel, folder: Path) -> Reader:
+    if (folder / TRAINED.manifest).is_file():
+        return SplitReader(folder / TRAINED.manifest)
     outline = Outline(model.get_base_model(), model.peft_config[model.active_adapter], model.active_adapter)
     source = outline.subfolder(folder)
     if not (source / peft.utils.CONFIG_NAME).is_file():

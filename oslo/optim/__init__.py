@@ -1,1 +1,1 @@
-"""The optimizers that oslo adds."""
+"""The optimizers that oslo adds, and the state from which both trainers resume."""

@@ -11,7 +11,6 @@ from oslo.distributed.shard import Shard
 from oslo.kernels import buffers
 from oslo.optim import rounding
 from oslo.optim.lomo import Lomo, sum_of_squares
-from oslo.parallel.data.deepspeed import is_partitioned
 
 
 class AdaLomo(Lomo):
@@ -52,10 +51,9 @@ class AdaLomo(Lomo):
             for dim, factor in ((-1, rows / rows.mean(-1, keepdim=True)), (-2, columns)):
                 change *= _local(factor.rsqrt().unsqueeze(dim), shard, grad.ndim + dim)
 
-        weights, own = self._weights.own_part(parameter, change)
+        weights, own = self._engine.own_part(parameter, change)
         sizes = torch.stack([sum_of_squares(weights).to(change), sum_of_squares(change)])
-        if is_partitioned(parameter):
-            dist.all_reduce(sizes[:1], group=self.mesh.gradient.group)
+        self._engine.sum_over_parts_(sizes[:1], parameter)
         weight_size, change_size = (self._over_slices(sizes, shard) / math.prod(shard.shape)).sqrt().to(own.device)
         own /= (change_size / self.clip_threshold).clamp(min=1)
         if group["weight_decay"]:
@@ -78,7 +76,7 @@ class AdaLomo(Lomo):
 
     def _over_slices(self, sums: Tensor, shard: Shard) -> Tensor:
         if shard.tensor.ranges is not None:
-            dist.all_reduce(sums.zero_() if shard.tensor.is_copy else sums, group=self.mesh.tensor.group)
+            dist.all_reduce(sums.zero_() if shard.tensor.is_copy else sums, group=self._engine.mesh.tensor.group)
         return sums
 
 

@@ -8,13 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oslo.distributed.collectives import failing_together
-from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
 from oslo.optim import sixteen_bits
 from oslo.optim.lomo import sum_of_squares
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import Engine
-from oslo.parallel.data.fsdp import FsdpEngine
 
 
 def has_bad_gradient(parameters: Iterable[nn.Parameter], engine: Engine, norm: Tensor | None = None) -> Tensor:
@@ -51,14 +49,13 @@ def step_unless(is_bad: Tensor, optimizer: Optimizer) -> None:
         optimizer.step()
 
 
-def check_weights(model: nn.Module, mesh: Mesh, step: int) -> None:
+def check_weights(model: nn.Module, step: int) -> None:
     """Raises on every rank if a trained weight is not finite, as one can be after an update by a finite gradient."""
     engine = engine_of(model)
-    # Under FSDP2 each replica looks at its own rows. ZeRO 3 leaves a parameter empty until it is gathered.
-    read = engine.stored_value if isinstance(engine, FsdpEngine) else engine.gathered_value
+    mesh = engine.mesh
     extremes = {}
     for parameter, shard in local_shards(model).items():
-        if parameter.requires_grad and (value := read(parameter)).numel():
+        if parameter.requires_grad and (value := engine.local_value(parameter)).numel():
             extremes[shard.name] = torch.stack(value.aminmax()).to(mesh.device)
     with failing_together(mesh.world):
         for name, pair in extremes.items():

@@ -13,13 +13,16 @@ from torch.optim import Optimizer
 from oslo.compat.wrapped import model_in
 from oslo.distributed import random
 from oslo.distributed.collectives import all_gather
+from oslo.distributed.layout import Layout
+from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
 from oslo.families.vision import image_modules
 from oslo.kernels import buffers
 from oslo.optim import rounding
 from oslo.optim.sixteen_bits import Updates, count_step
-from oslo.parallel.data.deepspeed import ZeroWeights
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.idle import on_any_rank
 
 _CHUNK = 1 << 18  # elements
 LOOP = "loss = optimizer.step(lambda: oslo.forward_backward(model, **batch))"
@@ -72,27 +75,23 @@ class Lomo(Optimizer):
         self.clip_grad_norm = clip_grad_norm
         self.clip_grad_value = clip_grad_value
         self.grad_norm: float | None = None  # of the last step, if it was clipped by it
-        self.mesh: Any = None
-        self._weights = ZeroWeights(model)
         self._updates = Updates(model)
         self._look_at_model()
 
     def _look_at_model(self) -> None:
         """Again at the first step, if it was not parallel before."""
         base = model_in(self.model)
-        self.mesh = base and base.mpu
-        self.shards: dict[Any, Shard] = local_shards(base) if self.mesh else {}
+        self._engine = engine_of(base or self.model)
+        self.mesh: Mesh | None = base and base.mpu
+        self.shards: dict[nn.Parameter, Shard] = local_shards(base) if self.mesh else {}
         # One replica's rows may have an image and another's none. All other weights get gradients on all or on none.
         has_replicas = self.mesh and self.mesh.gradient.size > 1
         modules = [module for part in image_modules(base) for module in part.values()] if has_replicas else []
         self._may_be_idle = {parameter for module in modules for parameter in module.parameters(recurse=False)}
-        if base is not None and base._has_fsdp:
-            raise ValueError("LOMO stores no gradient, so it does not work with FSDP2. Use ZeRO stage 3 instead.")
-        if self.mesh and self.mesh.pipeline.size > 1:
-            raise ValueError("LOMO stores no gradient to add up over pipeline micro-batches. Use tensor ranks.")
-        if self.mesh and self.mesh.expert.size > 1:
-            raise ValueError("LOMO averages each gradient over all replicas, so it does not work with expert ranks.")
-        if self.mesh and self.mesh.gradient.size > 1 and anatomy_of(base).has_layerdrop:
+        if self.mesh:
+            sizes = {"pipeline_parallel_size": self.mesh.pipeline.size, "expert_parallel_size": self.mesh.expert.size}
+            Layout.take_from(sizes | self._engine.loading_arguments()).check(has_lomo=True)
+        if has_replicas and anatomy_of(base).has_layerdrop:
             raise ValueError("With layerdrop, replicas would have gradients for different blocks. Turn it off.")
         if any(parameter.dtype == torch.float16 for parameter in self.param_groups[0]["params"]):
             raise ValueError("LOMO cannot take an update back when fp16 overflows. Load the model in bf16.")
@@ -102,6 +101,7 @@ class Lomo(Optimizer):
             raise ValueError(f"LOMO updates the weights during the backward pass, so it has to run that: {LOOP}")
         if self.mesh is None:
             self._look_at_model()
+        self._engine = engine_of(self._engine.model)  # ZeRO 3 partitions the weights after the optimizer is made
         for group in self.param_groups:
             count_step(group)
         if not self.clip_grad_norm:
@@ -132,7 +132,7 @@ class Lomo(Optimizer):
 
     def update(self, parameter: nn.Parameter, grad: Tensor, scale: float, group: dict[str, Any]) -> None:
         """`scale * grad` is the gradient of this rank's whole slice, and may be overwritten."""
-        weights, grad = self._weights.own_part(parameter, grad)
+        weights, grad = self._engine.own_part(parameter, grad)
         rate = group["lr"]
         rounding.add_(weights, grad, -rate * scale, self._updates.seed(parameter, group), rate * group["weight_decay"])
 
@@ -155,10 +155,8 @@ class Lomo(Optimizer):
         return min(1.0, (self.clip_grad_norm or 0) / (self.grad_norm + 1e-6))
 
     def _as_the_others(self, parameter: nn.Parameter, grad: Tensor | None) -> Tensor | None:
-        """Zeros in place of no gradient, if another replica has one. The hosts agree on that, without the devices."""
-        is_used = torch.tensor(grad is not None, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(is_used, dist.ReduceOp.MAX, group=self.mesh.gradient.group)
-        if not is_used:
+        """Zeros in place of no gradient, if another replica has one."""
+        if not on_any_rank([grad is not None], self._engine.mesh.gradient)[0]:
             return None
         if grad is None:
             return torch.zeros(self.shards[parameter].local_shape, dtype=parameter.dtype, device=self._device)
@@ -169,7 +167,7 @@ class Lomo(Optimizer):
         seen: set[nn.Parameter] = set()
 
         @torch.no_grad()
-        def take(parameter: Any) -> None:
+        def take(parameter: nn.Parameter) -> None:
             grad = parameter.grad
             parameter.grad = None
             if parameter in self._may_be_idle:

@@ -6,20 +6,19 @@ weight = weight * (1 - lr * weight_decay) - lr * scale(shape) * update
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from oslo.compat.wrapped import model_in
-from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
 from oslo.optim import rounding
-from oslo.optim.sixteen_bits import Updates, WideMoments, count_step
+from oslo.optim.sixteen_bits import ByGroup, Updates, WideMoments, count_step, shards_of
 from oslo.optim.whole_matrices import WholeMatrices
-from oslo.parallel.data.deepspeed import is_partitioned
+from oslo.parallel.data.choice import engine_of
 
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _LEAST_NORM = 1e-7
@@ -38,7 +37,7 @@ def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
     return x.t() if is_tall else x
 
 
-class Muon(WideMoments):
+class Muon(ByGroup, WideMoments):
     """`torch.optim.Muon`'s update for each matrix in the model's blocks, and AdamW's for the other parameters.
 
     Make it from the model once that is sharded and has any adapter, and call `step` on every rank. Its groups are
@@ -72,7 +71,7 @@ class Muon(WideMoments):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
-        base = model_in(model) or model
+        base = cast(PreTrainedModel, model_in(model) or model)
         if not isinstance(base, nn.Module) or not hasattr(base, "config"):
             raise TypeError("Muon takes the transformers model itself, not its parameters.")
         for name, value in {"lr": lr, "adamw_lr": adamw_lr or 0, "weight_decay": weight_decay, "eps": eps}.items():
@@ -101,26 +100,18 @@ class Muon(WideMoments):
         self._local = self._updates.local
         self._matrices: WholeMatrices | None = None  # made in the first step, since that communicates
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._muon_step(self.param_groups[0])
-        for group in self.param_groups[1:]:
+    def _update(self, group: dict[str, Any]) -> None:
+        if group is self.param_groups[0]:
+            self._muon_step(group)
+        else:
             self._updates.adamw(group, self.state)
-        return loss
-
-    def _shards(self) -> dict[nn.Parameter, Shard]:
-        if getattr(self._model, "mpu", None) is not None:
-            return local_shards(self._model)
-        return {value: Shard(name, tuple(value.shape)) for name, value in self._model.named_parameters()}
 
     def _muon_step(self, group: dict[str, Any]) -> None:
         count_step(group)
         mesh = getattr(self._model, "mpu", None)
         if self._matrices is None:
-            shards = self._shards()
-            if any(parameter not in shards or is_partitioned(parameter) for parameter in group["params"]):
+            shards = shards_of(self._model)
+            if engine_of(self._model).flattens_weights or any(parameter not in shards for parameter in group["params"]):
                 raise ValueError(f"The model's parameters have been replaced since Muon was made. {NOT_WITH_DEEPSPEED}")
             self._by_name = {shards[parameter].name: (parameter, shards[parameter]) for parameter in group["params"]}
             self._matrices = WholeMatrices([shard for _, shard in self._by_name.values()], mesh)
@@ -146,7 +137,7 @@ class Muon(WideMoments):
                 rounding.add_(weight, update.to(weight.device), -rate, seed, group["lr"] * group["weight_decay"])
 
 
-def _hidden_matrices(model: Any) -> set[nn.Parameter]:
+def _hidden_matrices(model: PreTrainedModel) -> set[nn.Parameter]:
     """The 2-D parameters of this rank's blocks, an adapter's too, but for tables that are looked up."""
     modules = (module for stack in anatomy_of(model).stacks.values() for module in stack.modules())
     layers = (module for module in modules if not isinstance(module, nn.Embedding))

@@ -13,11 +13,18 @@ from torch.optim.adamw import adamw
 
 from oslo.compat.wrapped import model_in
 from oslo.distributed.random import derive_seed
-from oslo.distributed.shard import local_shards
+from oslo.distributed.shard import Shard, local_shards
 from oslo.optim import rounding
 from oslo.parallel.data.choice import engine_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def shards_of(model: nn.Module) -> dict[nn.Parameter, Shard]:
+    """Each parameter's shard record. A model that is not parallel holds them all whole."""
+    if getattr(model, "mpu", None) is not None:
+        return local_shards(model)
+    return {value: Shard(name, tuple(value.shape)) for name, value in model.named_parameters()}
 
 
 class Updates:
@@ -31,9 +38,7 @@ class Updates:
     def seed(self, parameter: nn.Parameter, group: dict[str, Any]) -> int:
         """For rounding it in this step. The copies of a tied weight have one name, on any stage."""
         if parameter not in self._names:
-            self._names = {value: name for name, value in self._model.named_parameters()}
-            if getattr(self._model, "mpu", None) is not None:
-                self._names = {value: shard.name for value, shard in local_shards(self._model).items()}
+            self._names = {value: shard.name for value, shard in shards_of(self._model).items()}
         return derive_seed(self._names.get(parameter, ""), group.get("step", 0))
 
     def sgd(self, group: dict[str, Any]) -> None:
@@ -94,11 +99,14 @@ class WideMoments(Optimizer):
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for parameter, index in zip(group["params"], saved_group["params"], strict=True):
                 saved = state_dict["state"].get(index, {})
-                for name in saved.keys() & _MOMENTS if rounding.is_narrow(parameter) else ():
-                    self.state[parameter][name] = saved[name].to(parameter.device, _moment_dtype(parameter))
+                if rounding.is_narrow(parameter):
+                    for name in saved.keys() & _MOMENTS:
+                        self.state[parameter][name] = saved[name].to(parameter.device, _moment_dtype(parameter))
 
 
-class _ByGroup(Optimizer):
+class ByGroup(Optimizer):
+    """An optimizer whose step updates one group after another."""
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -111,7 +119,7 @@ class _ByGroup(Optimizer):
         raise NotImplementedError
 
 
-class AdamW(_ByGroup, WideMoments, torch.optim.AdamW):
+class AdamW(ByGroup, WideMoments, torch.optim.AdamW):
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter], lr: float) -> None:
         torch.optim.AdamW.__init__(self, parameters, lr, weight_decay=0.0, fused=True)
         self._updates = Updates(model)
@@ -121,7 +129,7 @@ class AdamW(_ByGroup, WideMoments, torch.optim.AdamW):
         self._updates.adamw(group, self.state, getattr(self, "found_inf", None))
 
 
-class SGD(_ByGroup, torch.optim.SGD):
+class SGD(ByGroup, torch.optim.SGD):
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter], lr: float) -> None:
         torch.optim.SGD.__init__(self, parameters, lr)
         self._updates = Updates(model)

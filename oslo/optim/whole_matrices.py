@@ -132,5 +132,6 @@ class WholeMatrices:
         group = self._mesh.world.group
         operations = [dist.P2POp(dist.irecv, tensor, rank, group) for tensor, rank in receives if tensor.numel()]
         operations += [dist.P2POp(dist.isend, tensor, rank, group) for tensor, rank in sends]
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+        if operations:
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()

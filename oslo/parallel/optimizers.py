@@ -7,7 +7,10 @@ import inspect
 from enum import IntEnum
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
+
+from oslo.parallel.data.engine import mesh_of
 
 
 class Reach(IntEnum):
@@ -58,20 +61,20 @@ def reach_of(optimizer: Any) -> Reach:
     return next((reach for reach, known in _KNOWN.items() if author in known.get(package, ())), Reach.MODEL)
 
 
-def held_reach(model: Any, is_flattened: bool = False) -> Reach:
+def held_reach(model: nn.Module, is_flattened: bool = False) -> Reach:
     """How much a rank holds whole: single elements if it has slices, tensors if it is a stage, or the model.
 
     Args:
         model: a parallel model, or its adapter.
         is_flattened: whether ZeRO gives the optimizer runs of elements in place of the parameters.
     """
-    mesh = model.mpu
+    mesh = mesh_of(model)
     if mesh.tensor.size > 1 or mesh.expert.size > 1 or model._has_fsdp or is_flattened:
         return Reach.ELEMENT
     return Reach.TENSOR if mesh.pipeline.size > 1 else Reach.MODEL
 
 
-def check_optimizer(optimizer: Optimizer, model: Any, is_flattened: bool = False) -> None:
+def check_optimizer(optimizer: Optimizer, model: nn.Module, is_flattened: bool = False) -> None:
     """Raises unless the optimizer is known to be right on what the model's ranks hold. It is the same on all."""
     held = held_reach(model, is_flattened)
     if reach_of(optimizer) <= held:

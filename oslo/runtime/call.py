@@ -116,8 +116,8 @@ class Call:
             split_rows.check_batch(model, batch)
 
     def _engine(self, placement: Placement) -> Engine:
-        if placement.engine is not None:
-            return placement.engine
+        if (engine := self._model._calling_engine) is not None:
+            return engine
         if placement.units is not None:
             return FsdpEngine(self._model)
         has_replicas_to_average = placement.mesh.gradient.size > 1 and torch.is_grad_enabled()

@@ -112,7 +112,7 @@ def _awaited_parameters(model: ParallelModel, placement: Placement) -> list[nn.P
 
     A replica's rows may have no image, and some towers never use their last block.
     """
-    engine = placement.engine
+    engine = model._calling_engine
     finds_unused = isinstance(engine, DdpEngine) and engine.module.find_unused_parameters
     if placement.mesh.gradient.size == 1 or finds_unused or not torch.is_grad_enabled():
         return []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from oslo.call_context import current
 from oslo.decoding.model import ModelDecoder
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.averaging import AfterBackward
@@ -30,7 +31,6 @@ class Placement:
     vocab_size: int | None  # rows of the whole embedding
     guard: SliceGuard | None = None  # for tensor ranks without stages
     units: Units | None = None  # FSDP2's hooks, under fsdp=True
-    engine: Engine | None = None  # the one that is calling the model now, if it has said so
     fusing_refusal: str | None = None  # if the config failed its check when fused at this layout
     is_on_host: bool = False  # the weights were loaded to the host, for ZeRO 3 to partition one at a time
     gradients: Gradients | None = None  # if ranks divide the weights
@@ -60,6 +60,12 @@ class ParallelModel(_Model):
     @property
     def _is_sharded(self) -> bool:
         return self._placement is not None and self._placement.is_sharded
+
+    @property
+    def _calling_engine(self) -> Engine | None:
+        """The engine that is calling this model now, if it has said so."""
+        engine = current.engine
+        return engine if engine is not None and engine.model is self else None
 
     @property
     def _has_fsdp(self) -> bool:

@@ -1,7 +1,12 @@
 """Your own code at the turns of a run."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from oslo.training.state import StepReport
+
+if TYPE_CHECKING:
+    from oslo.training.trainer import Trainer
 
 
 class Callback:
@@ -10,16 +15,16 @@ class Callback:
     Each method is called on every rank. `trainer.stop()`, on any of them, ends the run on all.
     """
 
-    def on_train_begin(self, trainer: Any) -> None: ...
+    def on_train_begin(self, trainer: "Trainer") -> None: ...
 
-    def on_step_end(self, trainer: Any, report: Any) -> None:
+    def on_step_end(self, trainer: "Trainer", report: StepReport) -> None:
         """`report` has step, epoch, loss, learning_rate, grad_norm, seconds, tokens, flops, devices, peak_memory."""
 
-    def on_evaluate(self, trainer: Any, results: dict[str, Any]) -> None: ...
+    def on_evaluate(self, trainer: "Trainer", results: dict[str, Any]) -> None: ...
 
-    def on_epoch_end(self, trainer: Any, epoch: int) -> None:
+    def on_epoch_end(self, trainer: "Trainer", epoch: int) -> None:
         """The first is 1."""
 
-    def on_save(self, trainer: Any, folder: Path) -> None: ...
+    def on_save(self, trainer: "Trainer", folder: Path) -> None: ...
 
-    def on_train_end(self, trainer: Any) -> None: ...
+    def on_train_end(self, trainer: "Trainer") -> None: ...

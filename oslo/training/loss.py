@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from oslo.runtime.losses.tasks import IGNORED, CausalLm, QuestionAnswering, Task, task_of
 from oslo.training.building import virtual_tokens
+from oslo.training.state import TrainedModel
 
 
 class GPTLMLoss(nn.Module):
@@ -29,7 +31,9 @@ class GPTLMLoss(nn.Module):
 class Targets:
     """Counts what a batch's loss is a mean over."""
 
-    def __init__(self, model: Any, base: Any, loss_fn: Callable[..., Tensor] | None = None) -> None:
+    def __init__(
+        self, model: TrainedModel, base: PreTrainedModel, loss_fn: Callable[..., Tensor] | None = None
+    ) -> None:
         self._task = task_of(base) or Task()
         self._config = base.config
         self._virtual = virtual_tokens(model)

@@ -1,10 +1,13 @@
 """The optimizer and the schedule of a run."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import torch
 import transformers
+from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from oslo.optim import rounding, sixteen_bits
 from oslo.optim.adalomo import AdaLomo
@@ -13,8 +16,10 @@ from oslo.optim.muon import Muon
 from oslo.training import ds_config
 from oslo.training.config import TrainConfig
 
+GivenScheduler = LRScheduler | Callable[[Optimizer], LRScheduler] | None
 
-def make_optimizer(model: Any, config: TrainConfig) -> Optimizer:
+
+def make_optimizer(model: nn.Module, config: TrainConfig) -> Optimizer:
     if config.optimizer == "muon":
         return Muon(model, config.learning_rate, config.weight_decay)
     if config.optimizer.endswith("lomo"):
@@ -31,7 +36,7 @@ def make_optimizer(model: Any, config: TrainConfig) -> Optimizer:
     return optimizer
 
 
-def _by_element(model: Any, config: TrainConfig) -> Optimizer:
+def _by_element(model: nn.Module, config: TrainConfig) -> Optimizer:
     """AdamW or SGD."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
@@ -46,8 +51,20 @@ def _by_element(model: Any, config: TrainConfig) -> Optimizer:
     return torch.optim.SGD(trained, config.learning_rate)
 
 
-def make_scheduler(optimizer: Optimizer, config: TrainConfig, steps: int, is_users: bool) -> Any:
-    name = config.lr_scheduler_type or ("constant" if is_users else "linear")
-    return transformers.get_scheduler(
-        name.replace("constant", "constant_with_warmup"), optimizer, config.warmup_steps, steps
-    )
+def make_scheduler(
+    optimizer: Optimizer, config: TrainConfig, given: GivenScheduler, is_users_optimizer: bool, steps: int
+) -> LRScheduler | None:
+    """None if ds_config has a scheduler, which DeepSpeed runs."""
+    if "scheduler" in ds_config.engine_settings(config.ds_config):
+        if given is not None:
+            raise ValueError("The Trainer was given an lr_scheduler, and ds_config has one too. Leave one out.")
+        return None
+    if given is None:
+        name = config.lr_scheduler_type or ("constant" if is_users_optimizer else "linear")
+        kind = name.replace("constant", "constant_with_warmup")
+        return transformers.get_scheduler(kind, optimizer, config.warmup_steps, max(steps, 1))
+    is_maker = isinstance(given, type) or not hasattr(given, "step")
+    scheduler = given(optimizer) if callable(given) and is_maker else cast(LRScheduler, given)
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ValueError("lr_scheduler is of another optimizer. Give the Trainer that optimizer as well.")
+    return scheduler

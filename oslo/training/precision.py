@@ -9,6 +9,7 @@ from oslo.checkpoint.dtypes import DTYPES
 from oslo.training import ds_config
 from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
+from oslo.training.state import TrainedModel
 
 
 def chosen(config: TrainOptions) -> str:
@@ -31,7 +32,7 @@ def gathered_dtype(config: TrainOptions) -> torch.dtype | None:
     return torch.bfloat16 if is_mixed else None
 
 
-def autocast(config: TrainOptions, model: Any) -> AbstractContextManager[Any]:
+def autocast(config: TrainOptions, model: TrainedModel) -> AbstractContextManager[Any]:
     """For weights that are wider than the precision."""
     dtype = DTYPES[chosen(config)]
     is_needed = dtype != torch.float32 and model.dtype == torch.float32

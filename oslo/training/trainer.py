@@ -11,11 +11,13 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers import PreTrainedTokenizerBase
 
+from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.distributed.mesh import Mesh
 from oslo.optim import finite
-from oslo.training import building, ds_config
+from oslo.parallel.data.engine import mesh_of
+from oslo.training import building
 from oslo.training.callbacks import Callback
 from oslo.training.checkpoints import integrity, saving, state_file
 from oslo.training.checkpoints.background import BackgroundWriter
@@ -28,16 +30,16 @@ from oslo.training.data.feeding import Feed, make_feed
 from oslo.training.data.loader import Collate
 from oslo.training.data.parts import on_date, template_dates
 from oslo.training.loss import Targets
-from oslo.training.optimizer_choice import make_scheduler
+from oslo.training.optimizer_choice import GivenScheduler, make_scheduler
 from oslo.training.reporting import logs
 from oslo.training.reporting.evaluators import COUNTS, Evaluator, EvaluatorForPerplexity
 from oslo.training.reporting.flops import FlopCounter
 from oslo.training.reporting.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.reporting.profiling import profiling
 from oslo.training.reporting.provider import BaseProvider
-from oslo.training.state import StepReport, TrainerState
+from oslo.training.state import StepReport, TrainedModel, TrainerState
 from oslo.training.stepper import Stepper, exchange
-from oslo.training.updaters import make_updater
+from oslo.training.updaters import GivenOptimizer, make_updater
 from oslo.workers import signals
 
 Folder = str | os.PathLike[str]
@@ -62,15 +64,15 @@ class Trainer:
 
     def __init__(
         self,
-        model: Any,
+        model: TrainedModel,
         config: TrainConfig,
-        train_dataset: Any = None,
+        train_dataset: Items | None = None,
         *,
-        eval_dataset: Any = None,
-        tokenizer: Any = None,
+        eval_dataset: Items | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         loss_fn: Callable[[Tensor, Tensor], Tensor] | None = None,
-        optimizer: Any = None,
-        lr_scheduler: Any = None,
+        optimizer: GivenOptimizer = None,
+        lr_scheduler: GivenScheduler = None,
         monitors: Sequence[BaseMonitor] | None = None,
         evaluators: Sequence[Evaluator] | None = None,
         callbacks: Sequence[Callback] = (),
@@ -87,7 +89,7 @@ class Trainer:
         self.data_provider = data_provider
         self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
         self.state = TrainerState()
-        self._mesh = model.mpu
+        self._mesh = mesh_of(model)
         self._is_stopping = False
         self._logs: logs.Logs | None = None
         self._log_period = 1
@@ -123,7 +125,7 @@ class Trainer:
         self.global_batch_size = (
             config.train_micro_batch_size * config.gradient_accumulation_steps * self._mesh.data.size
         )
-        self._make_scheduler = partial(self._scheduler, lr_scheduler, optimizer is not None)
+        self._make_scheduler = partial(make_scheduler, self.optimizer, config, lr_scheduler, optimizer is not None)
         self._plan_steps(feed)
         self._follow_schedule()
         self._writer = BackgroundWriter(self._mesh)
@@ -150,9 +152,9 @@ class Trainer:
         self.total_steps = self.config.max_steps or self.config.train_epochs * self._stepper.per_epoch
 
     def _follow_schedule(self) -> None:
-        self.lr_scheduler = self._make_scheduler()
+        self.lr_scheduler = self._make_scheduler(self.total_steps)
         self._record.add_updater(self._updater, self.lr_scheduler, self.global_batch_size)
-        self._checkpoints = saving.Checkpoints(self._updater, self._base, self.lr_scheduler, self._record)
+        self._checkpointer = saving.Checkpointer(self._updater, self.lr_scheduler, self._record, self._output)
 
     def _return_to(self, date: datetime.date | None) -> None:
         """Makes the data again as it was on a resumed run's first day, whose date may pack into other rows."""
@@ -162,18 +164,6 @@ class Trainer:
         self._plan_steps(self._take_data(date))
         if self.total_steps != steps:
             self._follow_schedule()
-
-    def _scheduler(self, given: Any, has_own_optimizer: bool) -> Any:
-        if self._updater.deepspeed and "scheduler" in ds_config.engine_settings(self.config.ds_config):
-            if given is not None:
-                raise ValueError("The Trainer was given an lr_scheduler, and ds_config has one too. Leave one out.")
-            return None
-        if given is None:
-            return make_scheduler(self.optimizer, self.config, max(self.total_steps, 1), has_own_optimizer)
-        scheduler = given if hasattr(given, "step") and not isinstance(given, type) else given(self.optimizer)
-        if getattr(scheduler, "optimizer", self.optimizer) is not self.optimizer:
-            raise ValueError("lr_scheduler is of another optimizer. Give the Trainer that optimizer as well.")
-        return scheduler
 
     def train(self, resume_from: Folder | bool | None = None) -> TrainerState:
         """On SIGTERM or Ctrl-C, saves a checkpoint after the current step and exits with status 143 or 130.
@@ -228,18 +218,8 @@ class Trainer:
                     f"step {self.total_steps}. Raise it, or resume from an earlier checkpoint."
                 )
         elif found and self._retention.saves and not self.state.step:
-            self._refuse_forgotten_resume(found[-1])
+            self._checkpointer.refuse_forgotten_resume(found[-1], self.total_steps)
         self._output.begin(self.state.step, self._retention.saves)
-
-    def _refuse_forgotten_resume(self, latest: Path) -> None:
-        """To start an interrupted run again from step 0 is seldom meant."""
-        with failing_together(self._mesh.world):
-            if self._mesh.world.rank == 0 and self._checkpoints.is_unfinished(latest, self.total_steps):
-                raise ValueError(
-                    f"{latest.parent} has checkpoints, which this run would overwrite: they are of the same run, and "
-                    "it has not finished. Continue it with --resume or train(resume_from=True), or choose another "
-                    "output_dir."
-                )
 
     def _goes_on(self, received: list[int]) -> bool:
         """What any rank has been asked since the last step, all do. `received` has this rank's signals."""
@@ -295,7 +275,7 @@ class Trainer:
             self._save_periodic()
         if self.config.load_best_at_end and self.state.best_checkpoint:
             self._load_best(Path(self.config.output_dir, self.state.best_checkpoint))
-        finite.check_weights(self._base, self._mesh, self.state.step)
+        finite.check_weights(self._base, self.state.step)
         if self.state.step >= self.total_steps and self.state.checkpoints and self._mesh.world.rank == 0:
             state_file.mark_finished(Path(self.config.output_dir, self.state.checkpoints[-1]))
         self._tell("on_train_end")
@@ -306,7 +286,7 @@ class Trainer:
                 f"The best checkpoint cannot be loaded. {damage} The last step is saved in {self._save_periodic()}: "
                 "resume from it without load_best_at_end."
             )
-        self._checkpoints.load(best, state_file.read(best))
+        self._checkpointer.load(best, state_file.read(best))
         self._say(f"The model has the weights of {best.name}, the best.")
 
     def _evaluate(self) -> bool:
@@ -332,35 +312,23 @@ class Trainer:
         folder, outdated = self._retention.add()
 
         def afterwards() -> None:
-            for old in outdated if self._mesh.world.rank == 0 else ():
-                state_file.remove(old)
+            if self._mesh.world.rank == 0:
+                for old in outdated:
+                    state_file.remove(old)
             self._tell("on_save", folder)
-
-        if not in_background:
-            self._save_now(folder, outdated)
-            afterwards()
-            return folder
 
         def with_tokenizer() -> None:
             save_tokenizer(self.tokenizer, folder, self._mesh)
             afterwards()
 
-        self._writer.start(self._prepare_checkpoint(folder, outdated, self._writer.host), with_tokenizer)
+        if in_background:
+            write = self._checkpointer.prepare(folder, self.state, outdated, self._writer.host)
+            self._writer.start(write, with_tokenizer)
+        else:
+            with signals.postponing_stop_requests():
+                self._checkpointer.save(folder, self.state, self.tokenizer, outdated)
+            afterwards()
         return folder
-
-    def _save_now(self, folder: Path, replaces: Sequence[Path] = ()) -> None:
-        with signals.postponing_stop_requests():
-            self._writer.finish()
-            write = self._prepare_checkpoint(folder, replaces)
-            write()
-            save_tokenizer(self.tokenizer, folder, self._mesh)
-
-    def _prepare_checkpoint(
-        self, folder: Path, replaces: Sequence[Path], host: Mesh | None = None
-    ) -> Callable[[], None]:
-        self._checkpoints.check_before_saving(self.state.step)
-        self._output.before_writing(folder)
-        return self._checkpoints.prepare(folder, self.state, replaces, host)
 
     def stop(self) -> None:
         """Ends the run before its next step. Any rank may call it."""
@@ -388,7 +356,9 @@ class Trainer:
 
     def save_checkpoint(self, folder: Folder) -> None:
         """All that a run needs to go on. A kill at any moment leaves the folder's last checkpoint whole."""
-        self._save_now(Path(folder))
+        with signals.postponing_stop_requests():
+            self._writer.finish()
+            self._checkpointer.save(Path(folder), self.state, self.tokenizer)
 
     def load_checkpoint(self, folder: Folder) -> None:
         """From a checkpoint, or the latest in a folder of them. `train` then continues from there.
@@ -399,16 +369,12 @@ class Trainer:
         """
         self._writer.finish()
         world = self._mesh.world
-        with failing_together(world):
-            found = saving.find(Path(folder))
-        integrity.check(found, world)
-        with failing_together(world):
-            stored = state_file.read(found)
+        found, stored = integrity.open_intact(Path(folder), world)
         self._return_to(stored.template_date)
         with failing_together(world):
             stored, notes = self._record.migrated(stored, self._datasets)
             self._record.check(found, stored)
-        notes += self._checkpoints.load(found, stored)
+        notes += self._checkpointer.load(found, stored)
         self._record.inherit(stored)
         is_scored_alike = self._record.is_scored_as(stored)
         if stored.state.best_value is not None and not is_scored_alike:
@@ -426,8 +392,7 @@ class Trainer:
             logs.show(text)
 
     def _close_logs(self) -> None:
-        opened = self._logs
-        self._logs = None
+        opened, self._logs = self._logs, None
         if opened:
             opened.close()
 

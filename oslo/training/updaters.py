@@ -1,16 +1,16 @@
 """The three ways to take a step: with a torch optimizer, with DeepSpeed's own, and with LOMO."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from oslo.call_context import Batch
 from oslo.distributed.collectives import failing_together
-from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
 from oslo.kernels.weight_casts import sharing_casts
 from oslo.modeling.step import forward_backward
@@ -20,7 +20,7 @@ from oslo.optim.muon import NOT_WITH_DEEPSPEED, Muon
 from oslo.parallel.data import deepspeed_setup
 from oslo.parallel.data.choice import engine_of, replicate
 from oslo.parallel.data.deepspeed import DeepSpeedEngine
-from oslo.parallel.data.engine import Engine
+from oslo.parallel.data.engine import Engine, mesh_of
 from oslo.parallel.optimizers import check_optimizer
 from oslo.runtime.scaler import GradScaler
 from oslo.runtime.scoring import LossFunction
@@ -29,26 +29,29 @@ from oslo.training import optimizer_choice as choice
 from oslo.training.config import TrainConfig
 from oslo.training.loops import all_reduce_mean
 from oslo.training.loss import GPTLMLoss
+from oslo.training.state import TrainedModel
 
 # A batch, and the factor on its loss. The mean over the replicas of each one's sum is the step's loss.
-Weighted = tuple[dict[str, Any], float]
+Weighted = tuple[Batch, float]
+GivenOptimizer = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
 
 
 class Updater:
     """Takes the gradients of a step's batches through a data-parallel engine, and updates the weights."""
 
     engine: Engine
-    optimizer: Any
-    deepspeed: DeepSpeedEngine | None = None  # the engine again, if it holds the optimizer's state
+    optimizer: Optimizer
+    optimizer_held_by = "torch"  # as a checkpoint names it
+    held_precision: str | None = None  # of the state, if the engine holds the optimizer
     scaler: GradScaler | None = None
-    grad_norm: Any = None  # of the last step, if it is known
+    grad_norm: Tensor | float | None = None  # of the last step, if it is known
     # Whether the last step's update was left out, because a gradient was not finite. It may still be on the device.
     is_rejected: Tensor | bool = False
 
-    def __init__(self, model: Any, config: TrainConfig, loss_fn: LossFunction | None) -> None:
+    def __init__(self, model: TrainedModel, config: TrainConfig, loss_fn: LossFunction | None) -> None:
         self.model = model
         self.config = config
-        self.mesh: Mesh = model.mpu
+        self.mesh = mesh_of(model)
         self._loss_fn = loss_fn
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
@@ -63,7 +66,7 @@ class Updater:
     def after_loading(self) -> None:
         """The weights have been replaced."""
 
-    def _backward(self, batch: dict[str, Any], weight: float, factor: float = 1.0) -> Tensor:
+    def _backward(self, batch: Batch, weight: float, factor: float = 1.0) -> Tensor:
         options: dict[str, Any] = {"loss_fn": self._loss_fn, "loss_weight": weight * factor, "scaler": self.scaler}
         if type(self._loss_fn) is GPTLMLoss:  # any other must see the whole batch
             options["mean_over"] = "tokens"
@@ -72,7 +75,11 @@ class Updater:
 
 
 class TorchUpdater(Updater):
-    def __init__(self, model: Any, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Optimizer) -> None:
+    grad_norm: Tensor | None = None
+
+    def __init__(
+        self, model: TrainedModel, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Optimizer
+    ) -> None:
         super().__init__(model, config, loss_fn)
         self.optimizer = optimizer
         model.zero_grad()
@@ -124,8 +131,8 @@ class TorchUpdater(Updater):
         return torch.stack(losses).sum()
 
 
-def _refuse_fp16_gradients(model: Any) -> None:
-    with failing_together(model.mpu.world):
+def _refuse_fp16_gradients(model: TrainedModel) -> None:
+    with failing_together(mesh_of(model).world):
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and parameter.dtype == torch.float16:
                 raise ValueError(
@@ -134,13 +141,15 @@ def _refuse_fp16_gradients(model: Any) -> None:
                 )
 
 
-def _start_deepspeed(model: Any, config: TrainConfig, settings: dict[str, Any], **arguments: Any) -> DeepSpeedEngine:
+def _start_deepspeed(
+    model: TrainedModel, config: TrainConfig, settings: dict[str, Any], **arguments: Any
+) -> DeepSpeedEngine:
     chosen = precision.chosen(config)
     if config.precision == "auto" and ds_config.precision(settings) is None:
         chosen = next((name for name, dtype in precision.DTYPES.items() if dtype == model.dtype), chosen)
     rows, accumulated = config.train_micro_batch_size, config.gradient_accumulation_steps
     settings = ds_config.completed(settings, rows, accumulated, chosen)
-    if (given := settings.get("train_batch_size")) not in (None, rows * accumulated * model.mpu.data.size):
+    if (given := settings.get("train_batch_size")) not in (None, rows * accumulated * mesh_of(model).data.size):
         raise ValueError(f"ds_config has train_batch_size={given}, which is not this run's global batch. Remove it.")
     return deepspeed_setup.initialize(model, settings, **arguments)
 
@@ -149,7 +158,7 @@ class DeepSpeedUpdater(Updater):
     engine: DeepSpeedEngine
 
     def __init__(
-        self, model: Any, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Optimizer | None
+        self, model: TrainedModel, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Optimizer | None
     ) -> None:
         """Without an optimizer, DeepSpeed builds the one in its config."""
         super().__init__(model, config, loss_fn)
@@ -159,9 +168,9 @@ class DeepSpeedUpdater(Updater):
             given = ds_config.section(settings, "optimizer", "params")
             settings["optimizer"]["params"] = {"lr": config.learning_rate, "weight_decay": config.weight_decay} | given
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.engine = self.deepspeed = _start_deepspeed(
-            model, config, settings, optimizer=optimizer, model_parameters=trained
-        )
+        self.engine = _start_deepspeed(model, config, settings, optimizer=optimizer, model_parameters=trained)
+        self.optimizer_held_by = f"ZeRO {self.engine.zero_stage}"
+        self.held_precision = self.engine.precision
         self.optimizer = self.engine.module.basic_optimizer
 
     @property
@@ -191,7 +200,9 @@ class DeepSpeedUpdater(Updater):
 class LomoUpdater(Updater):
     """ZeRO has no gradients and no optimizer state to partition or offload here, so only its stage 3 does anything."""
 
-    def __init__(self, model: Any, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Lomo) -> None:
+    optimizer: Lomo
+
+    def __init__(self, model: TrainedModel, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Lomo) -> None:
         super().__init__(model, config, loss_fn)
         config.check_for_lomo(self.mesh.pipeline.size)
         self.optimizer = optimizer
@@ -228,10 +239,11 @@ class LomoUpdater(Updater):
             self._partitioner.drop_gathered()
 
 
-def make_updater(model: Any, config: TrainConfig, loss_fn: LossFunction | None, optimizer: Any) -> Updater:
-    """`optimizer` may be None, or a function of the trained parameters."""
+def make_updater(
+    model: TrainedModel, config: TrainConfig, loss_fn: LossFunction | None, optimizer: GivenOptimizer
+) -> Updater:
     settings = ds_config.engine_settings(config.ds_config)
-    with failing_together(model.mpu.world):
+    with failing_together(mesh_of(model).world):
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             optimizer = optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
         elif optimizer is None and "optimizer" not in settings:
@@ -245,6 +257,6 @@ def make_updater(model: Any, config: TrainConfig, loss_fn: LossFunction | None, 
         return LomoUpdater(model, config, loss_fn, optimizer)
     if settings and optimizer is not None and "optimizer" in settings:
         raise ValueError("The Trainer was given an optimizer, and ds_config has one too. Leave one of them out.")
-    if settings:
+    if settings or optimizer is None:
         return DeepSpeedUpdater(model, config, loss_fn, optimizer)
     return TorchUpdater(model, config, loss_fn, optimizer)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import oslo
 from oslo import extras
@@ -54,7 +54,7 @@ def check_settings(config: TrainOptions) -> None:
             raise ValueError(f"Images do not work with {obstacle}.")
 
 
-def build_processor(config: TrainOptions, tokenizer: Any) -> Any:
+def build_processor(config: TrainOptions, tokenizer: PreTrainedTokenizerBase) -> Any:
     """The model's processor, around the run's tokenizer."""
     extras.require("images", "Reading images", "PIL")
     processor = load_processor(config.model, _model_config(config), hub_options(config))

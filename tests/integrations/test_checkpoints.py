@@ -207,6 +207,30 @@ def test_a_checkpoint_that_does_not_fit_is_refused_on_every_rank(ranks, tmp_path
         assert message in error
 
 
+@pytest.fixture(scope="module")
+def fresh_checkpoint(ranks, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    ranks.run(2, run_sample, STAGES, folder, max_steps=3)
+    return folder / "checkpoint-3"
+
+
+@pytest.mark.parametrize("pattern", ["model.safetensors", "optimizer/*.safetensors"])
+def test_one_changed_bit_is_found_on_every_rank(ranks, fresh_checkpoint, tmp_path, pattern):
+    checkpoint = shutil.copytree(fresh_checkpoint, tmp_path / "checkpoint-3")
+    path = next(checkpoint.glob(pattern))
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    for error in ranks.run(2, error_from, run_sample, TENSOR, tmp_path, str(checkpoint)):
+        assert f"{path} is damaged: its checksum" in error
+
+
+def test_the_weights_still_load_once_the_optimizers_state_is_removed(ranks, fresh_checkpoint, tmp_path):
+    checkpoint = shutil.copytree(fresh_checkpoint, tmp_path / "checkpoint-3")
+    shutil.rmtree(checkpoint / "optimizer")
+    ranks.run(2, run_sample, TENSOR, tmp_path, str(checkpoint), max_steps=3)
+    assert_close(weights_in(tmp_path / "final"), weights_in(fresh_checkpoint))
+
+
 def test_a_model_that_is_not_parallel_does_not_resume_without_the_optimizer(tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "checkpoint-3")
     args = oslo.TrainingArguments(str(tmp_path), max_steps=5)

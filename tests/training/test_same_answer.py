@@ -279,7 +279,7 @@ def refusal(layout, folder, arguments, values):
         (Layout(2, 1), {"optimizer": torch.optim.Adafactor}, {}, "Adafactor is not known to update each element"),
         (Layout(2, 1), {"optimizer": Factored}, {}, "Factored is not known to update each element"),
         (Layout(1, 1, 2), {"optimizer": torch.optim.Adafactor}, {"ds_config": zero(1)}, "Adafactor is not known to"),
-        (Layout(1, 2), functools.partial(with_optimizer, Lomo, {}), {}, "over pipeline micro-batches"),
+        (Layout(1, 2), functools.partial(with_optimizer, Lomo, {}), {}, "does not work with pipeline stages"),
         (Layout(2, 1), functools.partial(with_optimizer, Lomo, {}), {}, "does not work with gradient accumulation"),
         (Layout(2, 1), None, {"tp_size": 1}, "the model was built with 2"),
         (Layout(2, 1), {"optimizer": functools.partial(SGD, lr=float("inf"))}, {}, "The loss is nan at step 2"),

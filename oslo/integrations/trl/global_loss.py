@@ -18,7 +18,9 @@ from oslo.runtime.losses.router_loss import ReplicaShare
 from oslo.runtime.losses.tasks import IGNORED
 
 
-def loss_of_global_batch(loss: trl_private.Loss, trainer: Any, model: Any, inputs: Any, share: ReplicaShare) -> Any:
+def loss_of_global_batch(
+    loss: trl_private.Loss, trainer: Any, model: nn.Module, inputs: Any, share: ReplicaShare
+) -> Any:
     """Call it on every replica. `model` is the trainer's, or DDP's wrapper around that."""
     rows = GlobalRows(inputs, share.replicas, 2 if isinstance(trainer, trl.DPOTrainer) else 1, share.is_filler)
     models = [one for one in (trainer.model, trainer.ref_model) if one is not None]

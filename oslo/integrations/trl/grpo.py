@@ -16,11 +16,15 @@ from oslo.distributed.random import derive_seed, seeded
 from oslo.integrations.trl.global_rows import GlobalRows, has_only_text
 from oslo.integrations.trl.grpo_config import GRPOConfig
 from oslo.integrations.trl.mixin import TrlMixin
+from oslo.modeling.mixin import ParallelMixin
+from oslo.parallel.data.engine import mesh_of
 
 
 class GRPOTrainer(TrlMixin, trl_private.GrpoHooks):
     """`trl.GRPOTrainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
 
+    args: GRPOConfig
+    model: ParallelMixin  # or its adapter
     needs_even_batches = True  # a replica finds its own rewards among everyone's by its index
     _holds_all_rollouts = False  # TRL's buffer has those of all the replicas
 
@@ -53,11 +57,15 @@ class GRPOTrainer(TrlMixin, trl_private.GrpoHooks):
             self.substitutes["shuffle_sequence_dict"] = self._shuffle
 
     def _pad(
-        self, rows: list[Tensor], padding_value: int = 0, padding_side: str = "right", pad_to_multiple_of: Any = None
+        self,
+        rows: list[Tensor],
+        padding_value: int = 0,
+        padding_side: str = "right",
+        pad_to_multiple_of: int | None = None,
     ) -> Tensor:
         """Pads prompts to the longest of any replica, since TRL's positions count that padding."""
         if padding_side == "left":
-            longest = int(all_gather(torch.tensor(max(map(len, rows)), device="cpu"), self.model.mpu.data).max())
+            longest = int(all_gather(torch.tensor(max(map(len, rows)), device="cpu"), mesh_of(self.model).data).max())
             # With a multiple, TRL also pads the token types that a processor has made.
             multiple = self.pad_to_multiple_of = pad_to_multiple_of or 1
             pad_to_multiple_of = math.ceil(longest / multiple) * multiple
@@ -65,8 +73,8 @@ class GRPOTrainer(TrlMixin, trl_private.GrpoHooks):
 
     def _shuffle(self, rollouts: dict[str, Any]) -> dict[str, Any]:
         """Rollouts that last several batches are joined first, so that TRL divides them as in one process."""
-        mesh = self.model.mpu
-        is_divided = self.args.steps_per_generation > 1
+        mesh = mesh_of(self.model)
+        is_divided = self.args.steps_per_generation != 1
         self._holds_all_rollouts = is_divided and all(all_gather_objects(has_only_text(rollouts), mesh.data))
         if not self._holds_all_rollouts:
             return trl_private.permute_sequence_dict(rollouts, torch.randperm(len(rollouts["completion_ids"])))
@@ -83,7 +91,7 @@ class GRPOTrainer(TrlMixin, trl_private.GrpoHooks):
             self.args.per_device_train_batch_size = batch_size
         if not (self._holds_all_rollouts and self.model.training):
             return inputs
-        replicas = self.model.mpu.data
+        replicas = mesh_of(self.model).data
         own = slice(replicas.rank, None, replicas.size)  # every nth, since they are sorted by length
         return {name: value[own] if value.ndim else value for name, value in inputs.items()}
 
@@ -99,7 +107,7 @@ class GRPOTrainer(TrlMixin, trl_private.GrpoHooks):
 
     def _gather_rewards(self, rewards: Tensor) -> Tensor:
         """A replica takes its first rank's, since a reward function may not answer alike twice."""
-        return self.accelerator.gather(all_gather(rewards, self.model.mpu.replica)[0])
+        return self.accelerator.gather(all_gather(rewards, mesh_of(self.model).replica)[0])
 
     @property
     def _is_sharded(self) -> bool:
@@ -118,5 +126,5 @@ class GRPOTrainer(TrlMixin, trl_private.GrpoHooks):
     def collect_rollouts(self, collect: Callable[[], Any]) -> Any:
         rollouts = collect()
         if self._is_sharded:  # its ranks must shuffle alike, whatever the reward functions have drawn on each
-            torch.set_rng_state(all_gather_objects(torch.get_rng_state(), self.model.mpu.replica)[0])
+            torch.set_rng_state(all_gather_objects(torch.get_rng_state(), mesh_of(self.model).replica)[0])
         return rollouts

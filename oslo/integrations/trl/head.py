@@ -36,7 +36,8 @@ def add_scoring_head(head: ScoringHead) -> None:
 def _score(forward: Callable[..., Any], head: ScoringHead, batch: dict[str, Any]) -> dict[str, Tensor]:
     """The fields of TRL's output. Its `aux_loss` has one formula for any mixture, whether or not the model has one."""
     model = head.model
-    has_stages = model.mpu is not None and model.mpu.pipeline.size > 1  # which compute that loss for any head
+    mesh = getattr(model, "mpu", None)
+    has_stages = mesh is not None and mesh.pipeline.size > 1  # which compute that loss for any head
     if has_stages or not router_loss.is_wanted(model, batch):
         return dict(score_tokens(forward, head, batch))
 
@@ -48,7 +49,9 @@ def _score(forward: Callable[..., Any], head: ScoringHead, batch: dict[str, Any]
     return {**scores, "aux_loss": router_loss.loss_of(model, router_logits, batch.get("attention_mask"))}
 
 
-def _with_loss(model: PreTrainedModel, fields: dict[str, Tensor], count: Any, coefficient: float | None) -> Any:
+def _with_loss(
+    model: PreTrainedModel, fields: dict[str, Tensor], count: Tensor | int | None, coefficient: float | None
+) -> Any:
     """TRL's output, whose `loss` is the mean negative log-likelihood plus the experts' weighted `aux_loss`."""
     if count is None:
         count = fields["label_mask"].sum().clamp(min=1)

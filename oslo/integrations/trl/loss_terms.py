@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import trl
+from transformers import Trainer
 
 from oslo.compat import trl_private
 
@@ -50,7 +51,7 @@ def check_types(config: Any, trainer_class: type) -> None:
             )
 
 
-def needs_global_batch(trainer: Any) -> bool:
+def needs_global_batch(trainer: Trainer) -> bool:
     known = _known(trainer.args)
     if known is None:
         return False

@@ -9,22 +9,26 @@ from typing import Any
 
 import trl
 from accelerate.utils import is_peft_model
+from peft import PeftConfig
+from torch import nn
 
 from oslo import call_context
 from oslo.adapters.attach import get_peft_model
 from oslo.compat import trl_private
-from oslo.compat.bitsandbytes import import_bitsandbytes_offline
 from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import failing_together
+from oslo.distributed.mesh import Mesh
 from oslo.integrations import weights
-from oslo.integrations.mixin import ParallelTrainerMixin
-from oslo.integrations.timeout import apply_timeout
+from oslo.integrations.mixin import ParallelTrainerMixin, apply_timeout
 from oslo.integrations.trl import loss_terms, reference, refusals
 from oslo.integrations.trl.global_loss import loss_of_global_batch
 from oslo.integrations.trl.head import add_scoring_head
 from oslo.kernels import native
+from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses.scoring_head import ScoringHead
+from oslo.runtime.state import ParallelModel
 
 _REFERENCE_FOLDER = "reference"  # in a checkpoint
 _NEED_TRLS_HEAD = ("cast_lm_head_to_fp32", "use_vllm", "activation_offloading")
@@ -39,9 +43,9 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
     """
 
     substitutes: dict[str, Callable[..., Any]]
+    ref_model: ParallelMixin  # TRL's, in a trainer that has `sync_ref_model`
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        import_bitsandbytes_offline()  # which peft would import for a peft_config
         arguments = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
         model = model_in(arguments["model"])
         self.substitutes = {}
@@ -57,7 +61,7 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
         self.prepare_arguments(arguments, model.mpu if model is not None else None)
         trl_private.init_with_substitutes(super().__init__, self.substitutes)(**arguments)
 
-    def prepare_arguments(self, arguments: dict[str, Any], mesh: Any) -> None:
+    def prepare_arguments(self, arguments: dict[str, Any], mesh: Mesh | None) -> None:
         """A trainer's own changes to its arguments and `substitutes`. `mesh` is None unless the model is parallel."""
 
     def needs_reference(self, arguments: dict[str, Any]) -> bool:
@@ -68,7 +72,7 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
         """Whether the loss is a multiple of the sum of the log-probabilities."""
         return False
 
-    def run_loss(self, loss: trl_private.Loss, model: Any, inputs: Any) -> Any:
+    def run_loss(self, loss: trl_private.Loss, model: nn.Module, inputs: Any) -> Any:
         share = call_context.current.replica_share
         if share is None or not loss_terms.needs_global_batch(self):
             return loss(self, model, inputs)
@@ -81,14 +85,14 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
             args.per_device_train_batch_size *= self._replica_count
         return args
 
-    def _prepare_fused(self, model: Any) -> None:
+    def _prepare_fused(self, model: ParallelModel) -> None:
         self.substitutes = {
             "add_fused_lm_head": self._add_head,
             "get_peft_model": get_peft_model,
             "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
         }
 
-    def _prepare_parallel(self, arguments: dict[str, Any], model: Any) -> None:
+    def _prepare_parallel(self, arguments: dict[str, Any], model: ParallelModel) -> None:
         self.substitutes = {
             "add_fused_lm_head": self._add_head,
             "get_peft_model": _with_adapter,
@@ -110,12 +114,16 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
             starting_adapter = reference.StartingAdapter(adapted)
             self.substitutes["use_adapter"] = lambda *_, **__: starting_adapter.in_use()
 
-    def _digest(self, model: Any) -> str:
+    def _digest(self, model: ParallelModel) -> str:
         is_parallel = getattr(model, "mpu", None) is not None
         return reference.weights_digest(model) if is_parallel else trl_private.hash_module(model)
 
     def _add_head(
-        self, model: Any, temperature: float = 1.0, cast_lm_head_to_fp32: bool = False, outputs: tuple[str, ...] = ()
+        self,
+        model: ParallelModel,
+        temperature: float = 1.0,
+        cast_lm_head_to_fp32: bool = False,
+        outputs: tuple[str, ...] = (),
     ) -> None:
         """Takes the arguments of TRL's `add_fused_lm_head`, for the policy or the reference model."""
         add_trls_head = partial(trl_private.add_fused_lm_head, model, temperature, cast_lm_head_to_fp32, outputs)
@@ -133,18 +141,18 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
     # With `sync_ref_model` the reference model changes as the run goes, so a parallel model's checkpoints hold it.
 
     def write_optimizer(self, folder: Path) -> None:
-        super().write_optimizer(folder)
+        super().write_optimizer(folder)  # type: ignore[misc]  # `ParallelTrainer`'s, which joins at run time
         if getattr(self.args, "sync_ref_model", False):
             self.ref_model.save_pretrained_with_parallel(folder / _REFERENCE_FOLDER)
 
     def read_optimizer(self, folder: Path) -> None:
-        super().read_optimizer(folder)
+        super().read_optimizer(folder)  # type: ignore[misc]
         if getattr(self.args, "sync_ref_model", False) and not self.args.save_only_model:
-            with failing_together(self.model.mpu.world):
+            with failing_together(mesh_of(self.ref_model).world):
                 weights.read(self.ref_model, engine_of(self.ref_model), folder / _REFERENCE_FOLDER)()
 
 
-def _apply_timeouts(arguments: dict[str, Any], model: Any) -> None:
+def _apply_timeouts(arguments: dict[str, Any], model: ParallelModel) -> None:
     """Before TRL's `__init__`, in which the other ranks wait while the first prepares the data."""
     config = arguments.get("args")
     for mesh in (model.mpu, getattr(arguments.get("ref_model"), "mpu", None)):
@@ -152,7 +160,7 @@ def _apply_timeouts(arguments: dict[str, Any], model: Any) -> None:
             apply_timeout(config, mesh)
 
 
-def _with_adapter(model: Any, peft_config: Any) -> Any:
+def _with_adapter(model: ParallelModel, peft_config: PeftConfig) -> nn.Module:
     adapted = get_peft_model(model, peft_config)
     refusals.check_head(model)
     return adapted

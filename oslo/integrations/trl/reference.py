@@ -1,24 +1,25 @@
 """The frozen policy that DPO and GRPO compare with: a second model, or the adapter as it was at the start."""
 
-import copy
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from oslo.distributed.collectives import all_gather_objects
 from oslo.parallel.data.choice import engine_of
-from oslo.parallel.data.fsdp_units import GatheredBlock, Units
+from oslo.runtime.state import ParallelModel
 
 
-def layout_of(model: Any) -> dict[str, Any]:
+def layout_of(model: ParallelModel) -> dict[str, Any]:
     """The arguments of `from_pretrained_with_parallel` that give each rank the same parts as it has of this model."""
-    placement = model._placement
+    placement = model._placed()
     mesh = placement.mesh
-    layout = {
+    layout: dict[str, Any] = {
         "tensor_parallel_size": mesh.tensor.size,
         "pipeline_parallel_size": mesh.pipeline.size,
         "context_parallel_size": mesh.context.size,
@@ -28,53 +29,40 @@ def layout_of(model: Any) -> dict[str, Any]:
     if placement.stage is not None:
         layout["pipeline_schedule"] = placement.stage.schedule
         layout["pipeline_split"] = [len(chunk) for chunk in placement.stage.chunks]
-    if placement.units is not None:
-        options = placement.units.options
-        layout["fsdp"] = True
-        layout["fsdp_shard_size"] = options.device_mesh.shape[-1] // mesh.context.size
-        layout["fsdp_param_dtype"] = options.param_dtype
-        layout["fsdp_cpu_offload"] = options.cpu_offload
-    return layout
+    return layout | engine_of(model).loading_arguments()
 
 
-def frozen_copy(policy: Any) -> Any:
+def frozen_copy(policy: PreTrainedModel) -> PreTrainedModel:
     """The policy as it is now, at the same layout. The checkpoint that TRL would load may have other weights."""
-    copies: dict[int, Any] = {}  # deepcopy's memo, by the original's id
-    units = policy._placement.units if policy._has_fsdp else None
-    if units is not None:
-        units.drop()  # FSDP2's hooks cannot be copied. The policy makes them again at its next call.
-        copies = {id(value): nn.Parameter(value.detach().clone(), False) for value in policy.parameters()}
-        copies[id(units)] = None
-    reference = copy.deepcopy(policy, copies)
+    reference = engine_of(policy).copy_model()
     vars(reference).pop("forward", None)  # an earlier trainer's, which would call the policy
-    if units is not None:
-        blocks = [module for module in reference.modules() if isinstance(module, GatheredBlock)]
-        reference._placement.units = Units(reference, blocks, units.options)
     return reference.requires_grad_(False).eval()
 
 
-def weights_digest(model: Any) -> str:
+def weights_digest(model: nn.Module) -> str:
     """A hash of all the ranks' weights, by which TRL finds cached log-probabilities. Call it on every rank."""
     engine = engine_of(model)
     digest = hashlib.sha256()
     for _, parameter in sorted(model.named_parameters()):
         values = engine.stored_value(parameter.detach()).cpu().contiguous()
         digest.update(values.flatten().view(torch.uint8).numpy().data)
-    return "".join(all_gather_objects(digest.hexdigest(), model.mpu.world))
+    return "".join(all_gather_objects(digest.hexdigest(), engine.mesh.world))
 
 
 class StartingAdapter:
     """Stands for the frozen copy of an adapter that TRL adds as `ref`, since a parallel model takes only one."""
 
-    def __init__(self, adapted: Any) -> None:
+    def __init__(self, adapted: PeftModel) -> None:
         """Call it on every rank."""
         self._engine = engine_of(adapted)
         self._values: list[tuple[nn.Module, str, Tensor]] = []
-        compute_dtype = layout_of(adapted.get_base_model()).get("fsdp_param_dtype")
+        compute_dtype = self._engine.loading_arguments().get("fsdp_param_dtype")
         for path, module in adapted.named_modules():
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter.requires_grad or adapted.active_adapter in f"{path}.{name}".split("."):
-                    value = self._engine.gathered_value(parameter).to(adapted.mpu.device, compute_dtype, copy=True)
+                    value = self._engine.gathered_value(parameter).to(
+                        self._engine.mesh.device, compute_dtype, copy=True
+                    )
                     self._values.append((module, name, value))
 
     @contextmanager

@@ -9,6 +9,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from oslo.compat import trl_private
 from oslo.distributed.collectives import all_gather_objects
 from oslo.integrations.trl.reference import layout_of
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.engine import mesh_of
+from oslo.runtime.state import ParallelModel
 
 _GENERATE = "Completions then come from the model's own generate"
 
@@ -28,7 +31,7 @@ def _refusal(what: str, reason: str, way_out: str) -> ValueError:
     return ValueError(f"{what} does not work with this parallel model: {reason}. {way_out}.")
 
 
-def check_trainer(trainer_class: type, model: Any) -> None:
+def check_trainer(trainer_class: type, model: ParallelModel) -> None:
     if model._is_sharded and trl_private.gathers_over_processes(trainer_class):
         raise _refusal(
             trainer_class.__name__,
@@ -37,7 +40,7 @@ def check_trainer(trainer_class: type, model: Any) -> None:
         )
 
 
-def check_arguments(arguments: Mapping[str, Any], model: Any) -> None:
+def check_arguments(arguments: Mapping[str, Any], model: ParallelModel) -> None:
     """Takes a trainer's arguments by name, and the parallel model without its adapter."""
     config = arguments.get("args")
     for name, why in _OPTIONS.items():
@@ -52,26 +55,26 @@ def check_arguments(arguments: Mapping[str, Any], model: Any) -> None:
             "Give a .jinja file, and add any tokens with resize_token_embeddings while loading",
         )
     for name in ("tools", "environment_factory"):
-        if arguments.get(name) and model._has_fsdp:
+        if arguments.get(name) and engine_of(model).partitions_weights:
             raise _refusal(name, "under FSDP2 all replicas must generate equally often", "Leave fsdp=True out")
     if arguments.get("ref_model") is not None:
         _check_reference(arguments["ref_model"], model, getattr(config, "sync_ref_model", False))
 
 
-def _check_reference(reference: Any, model: Any, is_synced: bool) -> None:
+def _check_reference(reference: ParallelModel, model: ParallelModel, is_synced: bool) -> None:
     """A whole model on every rank will do, unless TRL is to mix the policy's weights into it."""
     if getattr(reference, "mpu", None) is None:
         is_usable = not is_synced
     elif is_synced:
         is_usable = layout_of(reference) == layout_of(model)
     else:
-        is_usable = set(reference.mpu.replica.ranks) <= set(model.mpu.replica.ranks)
-    if not all(all_gather_objects(is_usable, model.mpu.world)):
+        is_usable = set(mesh_of(reference).replica.ranks) <= set(mesh_of(model).replica.ranks)
+    if not all(all_gather_objects(is_usable, mesh_of(model).world)):
         raise _refusal("A ref_model at another layout", "their ranks do not match", "Load it alike, or leave it out")
 
 
-def check_head(model: Any) -> None:
+def check_head(model: ParallelModel) -> None:
     """TRL refuses an adapter on the head, but only on the stage that has it."""
     is_adapted = isinstance(model.get_output_embeddings(), BaseTunerLayer)
-    if any(all_gather_objects(is_adapted, model.mpu.world)):
+    if any(all_gather_objects(is_adapted, mesh_of(model).world)):
         raise ValueError("TRL's trainers take no adapter on the head. Remove lm_head from target_modules.")

@@ -6,6 +6,7 @@ It happens when a backward pass has ended. Gradients that earlier passes left ar
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from oslo.compat.torch_private import at_end_of_backward, backward_pass_id
 from oslo.distributed.axis import Axis
+from oslo.parallel.data.idle import on_any_rank
 from oslo.parallel.tensor import exposure
 
 _BUCKET = 2**20  # elements. Smaller gradients travel together, in messages of about this size
@@ -53,13 +55,9 @@ def average_gradients(parameters: Sequence[nn.Parameter], axis: Axis) -> None:
     """Call it on every rank of the axis. A gradient that only some ranks have counts as zero on the others."""
     if axis.size == 1 or not parameters:
         return
-    is_used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")
-    dist.all_reduce(is_used, group=axis.group)
-
+    is_used = on_any_rank([parameter.grad is not None for parameter in parameters], axis)
     buckets: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-    for parameter, count in zip(parameters, is_used.tolist(), strict=True):
-        if not count:
-            continue
+    for parameter in compress(parameters, is_used):
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         parameter.grad = grad
         if grad.numel() >= _BUCKET and grad.is_contiguous():

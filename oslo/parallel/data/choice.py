@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oslo.compat.wrapped import model_in
 from oslo.distributed.shard import expert_parameters
 from oslo.parallel.data.ddp import DdpEngine
-from oslo.parallel.data.deepspeed import DeepSpeedEngine, ZeroWeights, is_deepspeed, is_partitioned
+from oslo.parallel.data.deepspeed import DeepSpeedEngine, Zero3Engine, is_deepspeed, is_partitioned
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp import FsdpEngine
 
@@ -22,15 +22,15 @@ def engine_of(wrapped: nn.Module) -> Engine:
     placement = getattr(model_in(wrapped), "_placement", None)
     if placement is not None and placement.units is not None:
         return FsdpEngine(wrapped)
-    return ZeroWeights(wrapped) if any(map(is_partitioned, wrapped.parameters())) else Engine(wrapped)
+    return Zero3Engine(wrapped) if any(map(is_partitioned, wrapped.parameters())) else Engine(wrapped)
 
 
-def replicate(model: Any, **ddp_options: Any) -> Engine:
+def replicate(model: nn.Module, **ddp_options: Any) -> Engine:
     """An engine that averages the replicas' gradients: the model's own FSDP2, or else DDP. Call it on every rank."""
     engine = engine_of(model)
-    if engine.reduces_gradients or model.mpu.gradient.size == 1:
+    if engine.reduces_gradients or engine.mesh.gradient.size == 1:
         return engine
     trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
-    if model.mpu.expert.size > 1 and trained <= expert_parameters(model):  # which the model averages itself
+    if engine.mesh.expert.size > 1 and trained <= expert_parameters(model):  # which the model averages itself
         return engine
     return DdpEngine.wrap(model, **ddp_options)

@@ -14,26 +14,25 @@ from torch.nn.parallel import DistributedDataParallel
 from oslo.compat.torch_private import backward_pass_id, ddp_parameters, is_joining
 from oslo.compat.torch_versions import ddp_buffer_option
 from oslo.distributed.axis import Axis
-from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import expert_parameters, stored_buffers
 from oslo.parallel.data import idle
-from oslo.parallel.data.engine import Engine
+from oslo.parallel.data.engine import Engine, mesh_of
 
 # Wrappers whose reduction is switched off until their loop begins, which it never does if the caller drops it.
 _paused: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-def names_outside_ddp(wrapped: nn.Module, model: Any) -> list[str]:
+def names_outside_ddp(wrapped: nn.Module, model: nn.Module) -> list[str]:
     """Divided experts differ between replicas, so DDP must leave them alone. `wrapped` is the model or its adapter."""
-    if model.mpu is None or model.mpu.expert.size == 1:
+    if getattr(model, "mpu", None) is None or mesh_of(model).expert.size == 1:
         return []
     experts = expert_parameters(model)
     return [name for name, parameter in wrapped.named_parameters(remove_duplicate=False) if parameter in experts]
 
 
-def check_ddp(ddp: DistributedDataParallel, model: Any) -> None:
+def check_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
     """Refuses a wrapper over other ranks than the replicas. It works on one that is still being built."""
-    mesh: Mesh = model.mpu
+    mesh = mesh_of(model)
     if mesh.expert.size > 1 and expert_parameters(model).intersection(ddp_parameters(ddp)):
         raise ValueError(
             "DistributedDataParallel would overwrite every replica's experts with the first one's. Put it directly "
@@ -94,6 +93,8 @@ class DdpEngine(Engine):
         super().__init__(ddp)
         self._syncs = True  # in this call; False under no_sync()
         self._has_filled = False  # in the backward pass that is ending
+        self._has_called_wrapper = False  # with a graph, since the last `expect_backward`
+        self.finds_unused_parameters = ddp.find_unused_parameters
         if self._placement is None or not self._placement.is_sharded:
             return
         check_ddp(ddp, self.model)
@@ -101,12 +102,13 @@ class DdpEngine(Engine):
             raise ValueError("With pipeline stages, turn off DDP's find_unused_parameters and static_graph.")
 
     @classmethod
-    def wrap(cls, model: Any, **options: Any) -> Self:
+    def wrap(cls, model: nn.Module, **options: Any) -> Self:
         """Takes a parallel model, with or without an adapter, and options of DistributedDataParallel."""
         # Buffers that a checkpoint does not hold follow from the config, so they are the same on all replicas.
         if "broadcast_buffers" not in options:
             options.setdefault(ddp_buffer_option(), bool(stored_buffers(model)))
-        return cls(DistributedDataParallel(model.gpu_modules(), process_group=model.mpu.gradient.group, **options))
+        module = model.gpu_modules()  # type: ignore[operator]  # oslo adds it to a model and to an adapter
+        return cls(DistributedDataParallel(module, process_group=mesh_of(model).gradient.group, **options))
 
     def no_sync(self) -> AbstractContextManager[Any]:
         return self.module.no_sync()
@@ -147,8 +149,16 @@ class DdpEngine(Engine):
     def _spans_context_ranks(self) -> bool:
         return self.module.process_group.size() == self.mesh.gradient.size
 
+    def allow_direct_calls(self) -> None:
+        self.module.register_forward_pre_hook(self._note_call)
+
+    def _note_call(self, wrapper: nn.Module, args: object) -> None:
+        self._has_called_wrapper |= torch.is_grad_enabled()
+
     def expect_backward(self, loss: Tensor) -> None:
-        """For a loss from calls of the model that passed by the wrapper, whose gradients DDP would not reduce."""
+        if self._has_called_wrapper:  # which has prepared the reducer itself
+            self._has_called_wrapper = False
+            return
         if self.module.static_graph:
             raise ValueError("With static_graph, call the DistributedDataParallel wrapper and not the model inside it.")
         if self.module.require_backward_grad_sync:

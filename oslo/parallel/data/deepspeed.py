@@ -4,15 +4,19 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.engine import Engine
+
+if TYPE_CHECKING:
+    import deepspeed
 
 _CHECKPOINT_TAG = "zero"  # DeepSpeed's subfolder in a checkpoint
 
@@ -29,7 +33,7 @@ def is_deepspeed(module: object) -> bool:
     return isinstance(module, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
 
 
-def check_deepspeed(engine: Any, mesh: Mesh) -> None:
+def check_deepspeed(engine: "deepspeed.DeepSpeedEngine", mesh: Mesh) -> None:
     """Refuses an engine that does not know the layout. It works on one that is still being built."""
     mpu = vars(engine).get("mpu", mesh)
     if not isinstance(mpu, Mesh) or mpu.gradient.ranks != mesh.gradient.ranks:
@@ -37,10 +41,8 @@ def check_deepspeed(engine: Any, mesh: Mesh) -> None:
             "deepspeed.initialize was not given this model's mpu, and would overwrite every rank's part of the "
             "model with rank 0's. Pass mpu=model.mpu."
         )
-    if mesh.expert.size > 1:
-        raise ValueError("DeepSpeed would mix different experts. With expert ranks, use fsdp=True or DDP.")
-    if mesh.pipeline.size > 1 and vars(engine).get("_config") and engine.zero_optimization_stage() == 3:
-        raise ValueError("ZeRO stage 3 does not work with pipeline stages. Use stage 0, 1 or 2, or one stage.")
+    stage = engine.zero_optimization_stage() if vars(engine).get("_config") else 0
+    Layout(pipeline_parallel_size=mesh.pipeline.size, expert_parallel_size=mesh.expert.size).check(zero_stage=stage)
 
 
 def is_partitioner(caller: object) -> bool:
@@ -48,7 +50,7 @@ def is_partitioner(caller: object) -> bool:
     return "deepspeed" in sys.modules and isinstance(caller, sys.modules["deepspeed"].zero.Init)
 
 
-def partition_over_context_ranks(partitioner: Any, mesh: Mesh) -> None:
+def partition_over_context_ranks(partitioner: "deepspeed.zero.Init", mesh: Mesh) -> None:
     """ZeRO 3 reduces gradients over replicas and context ranks, but would cut the weights over the replicas alone."""
     if mesh.context.size == 1 or vars(partitioner).get("ds_process_group") is not mesh.data.group:
         return
@@ -63,18 +65,24 @@ def is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
-class ZeroWeights(Engine):
+class Zero3Engine(Engine):
     """Reads and writes weights that ZeRO 3 may have partitioned. Their marks say all that this needs."""
 
     @property
     def partitions_weights(self) -> bool:  # type: ignore[override]
         return any(map(is_partitioned, self.model.parameters()))
 
+    flattens_weights = partitions_weights
+
     def gathered_value(self, tensor: Tensor) -> Tensor:
         if not is_partitioned(tensor):
             return tensor.detach()
         with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
+
+    def sum_over_parts_(self, own: Tensor, parameter: Tensor) -> None:
+        if is_partitioned(parameter):
+            dist.all_reduce(own, group=vars(parameter)["ds_process_group"])
 
     def own_part(self, parameter: Any, value: Tensor) -> tuple[Tensor, Tensor]:
         if not is_partitioned(parameter):
@@ -86,13 +94,14 @@ class ZeroWeights(Engine):
         return stored[: len(part)], part.to(stored.device)
 
 
-class DeepSpeedEngine(ZeroWeights):
+class DeepSpeedEngine(Zero3Engine):
     """Makes the micro-batches of one call count as one batch for DeepSpeed, which also holds the optimizer."""
 
-    module: Any
+    module: "deepspeed.DeepSpeedEngine"
     reduces_gradients = True
+    holds_optimizer = True
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: "deepspeed.DeepSpeedEngine") -> None:
         super().__init__(engine)
         if self._placement is None or not self._placement.is_sharded:
             return

@@ -16,21 +16,23 @@ from oslo.compat.wrapped import model_in
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
 from oslo.parallel.data.deepspeed import DeepSpeedEngine
+from oslo.parallel.data.engine import mesh_of
 from oslo.parallel.data.precise import precise_parameters
 
 
-def initialize(model: Any, settings: dict[str, Any], **arguments: Any) -> DeepSpeedEngine:
+def initialize(model: nn.Module, settings: dict[str, Any], **arguments: Any) -> DeepSpeedEngine:
     """Calls `deepspeed.initialize` on a parallel model, with a complete config and any more of its arguments."""
+    mesh = mesh_of(model)
     with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed's greetings, from every rank
         import deepspeed
 
-        _show_only_warnings(deepspeed.logger, model.mpu)
+        _show_only_warnings(deepspeed.logger, mesh)
         skip_inference_all_reduce()
         forget_last_mpu()
-        module = model.gpu_modules()
-        if model._placement.is_on_host and settings.get("zero_optimization", {}).get("stage") == 3:
+        module = model.gpu_modules()  # type: ignore[operator]  # oslo adds it to a model and to an adapter
+        if model_in(model)._placement.is_on_host and settings.get("zero_optimization", {}).get("stage") == 3:
             _partition(module, settings)
-        engine, *_ = deepspeed.initialize(model=module, mpu=model.mpu, config=settings, **arguments)
+        engine, *_ = deepspeed.initialize(model=module, mpu=mesh, config=settings, **arguments)
     return DeepSpeedEngine(engine)
 
 
@@ -47,7 +49,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "untested optimizer" not in record.getMessage()  # oslo has its own rule for those
 
 
-def _partition(model: Any, settings: dict[str, Any]) -> None:
+def _partition(model: nn.Module, settings: dict[str, Any]) -> None:
     """Moves one weight at a time to the device, and keeps its partition. The engine would move them all at once."""
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
     dtype = next((dtypes[name] for name in dtypes if settings.get(name, {}).get("enabled")), torch.float32)
@@ -56,8 +58,10 @@ def _partition(model: Any, settings: dict[str, Any]) -> None:
     for parameter in model.parameters():
         if parameter.is_floating_point() and parameter not in precise:
             parameter.data = parameter.data.to(dtype)
-    group = model.mpu.gradient.group
-    sys.modules["deepspeed"].zero.Init(model, data_parallel_group=group, config_dict_or_path=settings, mpu=model.mpu)
+    mesh = mesh_of(model)
+    sys.modules["deepspeed"].zero.Init(
+        model, data_parallel_group=mesh.gradient.group, config_dict_or_path=settings, mpu=mesh
+    )
 
 
 def mark_parameters(model: nn.Module) -> None:

@@ -7,11 +7,11 @@
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from oslo.compat.torch_private import count_of_writes
 from oslo.compat.wrapped import model_in
@@ -56,7 +56,7 @@ class FaithfulSteps(_Engine):
         if not self._precise:
             super()._warn_listed_params_not_kept(pattern)
 
-    def _do_optimizer_sanity_check(self, optimizer: Any) -> Any:
+    def _do_optimizer_sanity_check(self, optimizer: Optimizer) -> Any:
         knows_partitions = type(optimizer).__module__.startswith("deepspeed.runtime.zero.")  # as its own Muon does
         check_optimizer(optimizer, model_in(self.module), self.zero_optimization() and not knows_partitions)
         return super()._do_optimizer_sanity_check(optimizer)
@@ -81,22 +81,16 @@ class FaithfulSteps(_Engine):
     def _note_writes(self) -> None:
         self._writes = {parameter: count_of_writes(parameter) for parameter in self._writes}
 
-    def _on_any_replica(self, flags: list[bool]) -> list[bool]:
-        shared = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        axis = model_in(self.module).mpu.gradient
-        if axis.size > 1:
-            dist.all_reduce(shared, dist.ReduceOp.MAX, axis.group)
-        return shared.tolist()
-
     def _catch_up(self) -> list[nn.Parameter]:
         """Brings the master weights up to date with the model's, and returns the idle parameters."""
         trained = list(self._writes)
         # Under ZeRO 3 one replica may make a change, which DeepSpeed then sends to the others.
-        flags = [count_of_writes(parameter) != writes for parameter, writes in self._writes.items()]
-        flags = self._on_any_replica(flags + [index in self._used for index in range(len(trained))])
-        changed = [parameter for parameter, is_changed in zip(trained, flags, strict=False) if is_changed]
+        is_changed = [count_of_writes(parameter) != writes for parameter, writes in self._writes.items()]
+        is_used = [index in self._used for index in range(len(trained))]
+        flags = idle.on_any_rank(is_changed + is_used, model_in(self.module).mpu.gradient)
+        changed = compress(trained, flags[: len(trained)])
         write_masters(self, [*changed, *self._precise])
-        return [parameter for parameter, is_used in zip(trained, flags[len(trained) :], strict=True) if not is_used]
+        return [parameter for parameter, flag in zip(trained, flags[len(trained) :], strict=True) if not flag]
 
     def _take_model_step(self, *args: Any, **kwargs: Any) -> None:
         gradients = model_in(self.module)._placement.gradients

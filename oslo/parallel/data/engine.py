@@ -1,15 +1,18 @@
 """The interface of a data-parallel engine. The base class serves a model that nothing wraps."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
+from oslo import call_context
 from oslo.checkpoint import optimizer_state
 from oslo.checkpoint.reader import Reader
 from oslo.compat.tags import ignoring_tags, untagged
@@ -23,6 +26,13 @@ from oslo.parallel.data.averaging import average_gradients
 from oslo.parallel.tensor import exposure
 
 Result = TypeVar("Result")
+
+
+def mesh_of(model: nn.Module) -> Mesh:
+    """The mesh of a parallel model, or of the one inside an adapter."""
+    if (mesh := getattr(model, "mpu", None)) is None:
+        raise ValueError("This model is not parallel. Use from_pretrained_with_parallel or oslo.parallelize.")
+    return mesh
 
 
 class Engine:
@@ -42,35 +52,32 @@ class Engine:
     accumulates_micro_batches = False
     # Whether a backward pass leaves the gradients in `.grad`, for the caller to clip and to step with.
     leaves_gradients = True
+    # Whether a replica's part of a weight is a run of its elements, which has lost the weight's shape.
+    flattens_weights = False
+    # Whether the engine scales the loss and takes the steps itself, and saves the trained weights with their state.
+    holds_optimizer = False
+    # Whether a backward pass may leave out trained weights that other replicas have used.
+    finds_unused_parameters = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.model: Any = model_in(module) or module
+        self.model = cast(PreTrainedModel, model_in(module) or module)
 
     @property
     def mesh(self) -> Mesh:
-        return self.model.mpu
+        return mesh_of(self.model)
 
     @property
     def _placement(self) -> Any:
+        """The model's `Placement`, whose class lies above this package. None if the model is not parallel."""
         return getattr(self.model, "_placement", None)
 
     # One call of the model
 
-    @contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self) -> AbstractContextManager[None]:
         """Tells the model that this engine is its caller in the body, so that it need not search the call stack."""
-        placement = self._placement
         may_hide_engine = not self.reduces_gradients and self.module is not self.model  # as torch.compile's wrapper can
-        if placement is None or may_hide_engine:
-            yield
-            return
-        earlier = placement.engine
-        placement.engine = self
-        try:
-            yield
-        finally:
-            placement.engine = earlier
+        return nullcontext() if may_hide_engine else call_context.using(engine=self)
 
     def before_call(self) -> None:
         """Runs at the start of each call, while all of the model's modules are in place."""
@@ -82,12 +89,18 @@ class Engine:
     def backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
         (loss if scaler is None else scaler.scale(loss)).backward()
 
+    def allow_direct_calls(self) -> None:
+        """Lets a loss call `model` in place of `module`. The caller then runs `expect_backward` on every loss."""
+
+    def expect_backward(self, loss: Tensor) -> None:
+        """Has the loss's backward pass reduce the gradients, even if the calls behind it passed by `module`."""
+
     def no_sync(self) -> AbstractContextManager[Any]:
         """For all but the last batch of a step. The engine may then put off reducing their gradients."""
         return nullcontext()
 
     @torch.compiler.disable
-    def watch_backward(self, output: Any) -> None:
+    def watch_backward(self, output: object) -> None:
         """Has a backward pass from the output's tensors end with what the engine leaves undone."""
         roots = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if roots and self._placement is not None:
@@ -166,6 +179,13 @@ class Engine:
         """The plain tensor that this rank holds of a gradient, or of the optimizer's state."""
         return untagged(tensor)
 
+    def local_value(self, parameter: Tensor) -> Tensor:
+        """At least this rank's elements of a parameter, at the least cost. Call it on every replica."""
+        return self.gathered_value(parameter)
+
+    def sum_over_parts_(self, own: Tensor, parameter: Tensor) -> None:
+        """Turns a sum over the parameter's `own_part` into the sum over all replicas' parts. Call it on each."""
+
     def own_part(self, parameter: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The elements of a parameter that this rank stores, to change in place, and the same elements of `value`.
 
@@ -210,7 +230,15 @@ class Engine:
             return torch.zeros((), device=self.model.device)
         return torch.linalg.vector_norm(torch.stack(norms), order)
 
-    # Checkpoints
+    # Copies and checkpoints
+
+    def copy_model(self) -> PreTrainedModel:
+        """A second model at the same layout, with weights of its own."""
+        return copy.deepcopy(self.model)
+
+    def loading_arguments(self) -> dict[str, Any]:
+        """The arguments of `from_pretrained_with_parallel` that build this engine into a model."""
+        return {}
 
     def snapshot(self, tensor: Tensor, host: Mesh) -> Tensor:
         """A copy of this rank's part on the CPU. Its `gathered_value` communicates on the groups of `host`."""
@@ -224,7 +252,7 @@ class Engine:
         optimizer_state.write(state, self.mesh, self.gathered_value, folder)
 
     def read_optimizer(self, optimizer: Optimizer, folder: Path) -> Callable[[], None]:
-        """Reads this rank's part of that, and returns a function that gives it to the optimizer.
+        """Reads this rank's part of a saved optimizer's state, and returns a function that gives it to the optimizer.
 
         Reading changes nothing and does not communicate, so the ranks can compare their errors in between.
         """

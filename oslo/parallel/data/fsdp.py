@@ -4,6 +4,7 @@ Without stages, each block's weights are gathered for its forward pass and again
 they stay gathered while the micro-batches run, and the gradients are reduced once, after the last.
 """
 
+import copy
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from oslo.compat.tags import ignoring_tags, untagged
 from oslo.compat.torch_private import finish_fsdp_backward
@@ -20,7 +22,7 @@ from oslo.distributed.mesh import Mesh, sharding_meshes
 from oslo.distributed.shard import Partition, expert_parameters, local_shards, swap_parameters
 from oslo.parallel.data import fsdp_weights
 from oslo.parallel.data.engine import Engine, Result
-from oslo.parallel.data.fsdp_units import Units
+from oslo.parallel.data.fsdp_units import GatheredBlock, Units
 from oslo.parallel.data.idle import drop_idle_gradients
 
 
@@ -35,7 +37,7 @@ class FsdpEngine(Engine):
         super().__init__(module)
         self._units: Units = self._placement.units
         self._tied: _TiedSum | None = None
-        self._tied_weight: Any = None  # its sharded parameter
+        self._tied_weight: Tensor | None = None  # its sharded parameter
         self._has_reduced = False  # the gradients of the present micro-batches
         self._has_failed = False
 
@@ -102,7 +104,7 @@ class FsdpEngine(Engine):
 
     def _drop_fillers(self) -> None:
         units = self._units
-        units.idle.discard(self._tied_weight)  # the other end has added its gradient
+        units.idle -= {self._tied_weight}  # the other end has added its gradient
         drop_idle_gradients(units.trained, units.idle, self.mesh.gradient)
         units.idle.clear()
 
@@ -159,6 +161,13 @@ class FsdpEngine(Engine):
     def stored_value(self, tensor: Tensor) -> Tensor:
         return fsdp_weights.stored_part(tensor)
 
+    def local_value(self, parameter: Tensor) -> Tensor:
+        return self.stored_value(parameter)
+
+    def sum_over_parts_(self, own: Tensor, parameter: Tensor) -> None:
+        if isinstance(parameter, DTensor):
+            dist.all_reduce(own, group=fsdp_weights.shard_axis(parameter.device_mesh).group)
+
     def own_part(self, parameter: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.stored_value(parameter), value
 
@@ -174,6 +183,25 @@ class FsdpEngine(Engine):
         axis = fsdp_weights.shard_axis(self._units.options.mesh_for(of_experts))
         return torch.linalg.vector_norm(all_gather(own_rows, axis), order)
 
+    def copy_model(self) -> PreTrainedModel:
+        self._units.drop()  # FSDP2's hooks cannot be copied. The model makes them again at its next call.
+        copies: dict[int, object] = {id(self._units): None}  # deepcopy's memo, by the original's id
+        for parameter in self.model.parameters():
+            copies[id(parameter)] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+        copied = copy.deepcopy(self.model, copies)
+        blocks = [module for module in copied.modules() if isinstance(module, GatheredBlock)]
+        Engine(copied)._placement.units = Units(copied, blocks, self._units.options)
+        return copied
+
+    def loading_arguments(self) -> dict[str, Any]:
+        options = self._units.options
+        return {
+            "fsdp": True,
+            "fsdp_shard_size": options.device_mesh.shape[-1] // self.mesh.context.size,
+            "fsdp_param_dtype": options.param_dtype,
+            "fsdp_cpu_offload": options.cpu_offload,
+        }
+
     def snapshot(self, tensor: Tensor, host: Mesh) -> Tensor:
         if not isinstance(tensor, DTensor):
             return super().snapshot(tensor, host)
@@ -184,7 +212,8 @@ class FsdpEngine(Engine):
         on_host = experts if experts is not None and tensor.device_mesh == options.expert_mesh else dense
         return fsdp_weights.as_dtensor(rows, on_host, tuple(tensor.shape))
 
-    def _like_parameter(self, stored: Tensor, parameter: Any) -> Tensor:
+    def _like_parameter(self, stored: Tensor, parameter: Tensor) -> Tensor:
+        assert isinstance(parameter, DTensor)
         rows = stored.to(parameter.device)
         return fsdp_weights.as_dtensor(rows, parameter.device_mesh, tuple(parameter.shape))
 
@@ -192,7 +221,7 @@ class FsdpEngine(Engine):
 class _TiedSum:
     """Adds up one call's gradients of a tied weight over the first and the last stage, which hold the same rows."""
 
-    def __init__(self, weight: Any, mesh: Mesh) -> None:
+    def __init__(self, weight: Tensor, mesh: Mesh) -> None:
         self._weight = weight
         self._mesh = mesh
         self._earlier = weight.grad  # of earlier calls, and summed already

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
 
 from oslo.compat.mixins import add_mixin
 from oslo.compat.torch_private import before_fsdp_reduces
@@ -77,7 +78,7 @@ class Units:
         idle: those of them for which this rank has sent only zeros since their gradients were cleared.
     """
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], options: FsdpOptions) -> None:
+    def __init__(self, model: PreTrainedModel, blocks: Sequence[nn.Module], options: FsdpOptions) -> None:
         self.options = options
         self.outer: list[Any] = []
         self.of_blocks: list[Any] = []

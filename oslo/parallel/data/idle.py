@@ -16,6 +16,14 @@ from oslo.distributed.axis import Axis
 _AWAITS_ZEROS = "_oslo_awaits_zeros"  # the attribute that marks a parameter whose engine takes no None for a gradient
 
 
+def on_any_rank(flags: Sequence[bool], axis: Axis) -> list[bool]:
+    """For each flag, whether any of the axis's ranks has set it. The hosts agree on that, without the devices."""
+    shared = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+    if axis.size > 1:
+        dist.all_reduce(shared, dist.ReduceOp.MAX, axis.group)
+    return shared.bool().tolist()
+
+
 def drop_idle_gradients(parameters: Sequence[nn.Parameter], idle: Collection[Tensor], axis: Axis) -> None:
     """Sets `.grad` to None where it is idle on all the axis's ranks. Call it on each, with the same parameters."""
     is_used = torch.tensor([parameter not in idle for parameter in parameters], dtype=torch.uint8, device="cpu")

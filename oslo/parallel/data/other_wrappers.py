@@ -1,7 +1,7 @@
 """Wrappers that are no engine of oslo's but average gradients over ranks: users' own, and their `fully_shard`."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 from torch import nn
@@ -25,7 +25,7 @@ def _require_replicas(wrapper: str, ranks: Iterable[int], mesh: Mesh) -> None:
         )
 
 
-def check_wrapper(wrapper: Any, mesh: Mesh) -> None:
+def check_wrapper(wrapper: object, mesh: Mesh) -> None:
     """For a module that is being built around the model, or is calling it. torch's all keep a `process_group`."""
     group = vars(wrapper).get("process_group") if isinstance(wrapper, nn.Module) else None
     if not isinstance(group, dist.ProcessGroup):

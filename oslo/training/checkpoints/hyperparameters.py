@@ -5,10 +5,11 @@ that its run started with, and a difference from those is applied or refused.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
 
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from oslo.optim import resume
 from oslo.training.checkpoints.comparing import changes, comparable
 from oslo.training.updaters import Updater
 
@@ -21,10 +22,19 @@ _SCHEDULER_PROGRESS = (
 )
 
 
+class RankState(resume.GroupState):
+    """A rank's entry in a checkpoint. Older ones lack the keys that are not required."""
+
+    scaler: dict[str, Any] | None
+    step: NotRequired[int]
+    initial_groups: NotRequired[list[dict[str, Any]]]
+    initial_scheduler: NotRequired[dict[str, Any]]
+
+
 class Hyperparameters:
     """Make it before the first step."""
 
-    def __init__(self, updater: Updater, scheduler: Any) -> None:
+    def __init__(self, updater: Updater, scheduler: LRScheduler | None) -> None:
         self._updater = updater
         self._scheduler = scheduler
         self._initial_groups = [
@@ -40,18 +50,18 @@ class Hyperparameters:
             for group in self._updater.optimizer.param_groups
         ]
 
-    def state(self) -> dict[str, Any]:
-        """This rank's entry in a checkpoint."""
+    def state(self, step: int) -> RankState:
         scaler = self._updater.scaler
         return {
+            **resume.group_state(self._updater.engine, self._updater.optimizer, self._scheduler),
             "groups": self._groups(),
-            "scheduler": self._scheduler.state_dict() if self._scheduler else None,
+            "step": step,
             "scaler": scaler.state_dict() if scaler else None,
             "initial_groups": self._initial_groups,
             "initial_scheduler": self._initial_scheduler,
         }
 
-    def check(self, folder: Path, saved: dict[str, Any]) -> None:
+    def check(self, folder: Path, saved: RankState) -> None:
         """Refuses each change that `restore` would undo."""
         differences = changes(saved.get("initial_scheduler", {}), self._initial_scheduler, "the scheduler's ")
         for before, now in zip(_initial_groups(saved), self._initial_groups, strict=True):
@@ -64,13 +74,10 @@ class Hyperparameters:
                 "start anew from its weights."
             )
 
-    def restore(self, saved: dict[str, Any]) -> list[str]:
+    def restore(self, saved: RankState) -> list[str]:
         """Returns a note for the user if the learning rate is a new one."""
         groups, scheduler = self._updater.optimizer.param_groups, self._scheduler
-        for group, values in zip(groups, saved["groups"], strict=True):
-            group.update(values)
-        if scheduler:
-            scheduler.load_state_dict(saved["scheduler"])
+        resume.restore_groups(saved, self._updater.optimizer, scheduler)
         if self._updater.scaler and saved["scaler"]:
             self._updater.scaler.load_state_dict(saved["scaler"])
         if not isinstance(scheduler, LambdaLR):
@@ -86,7 +93,7 @@ class Hyperparameters:
         return list(dict.fromkeys(notes))
 
 
-def _initial_groups(saved: dict[str, Any]) -> list[dict[str, Any]]:
+def _initial_groups(saved: RankState) -> list[dict[str, Any]]:
     """An older checkpoint has only the groups of its last step, which still tell the peak rate and the decay."""
     if "initial_groups" in saved:
         return saved["initial_groups"]

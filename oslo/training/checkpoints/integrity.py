@@ -1,56 +1,28 @@
-"""Checksums of a checkpoint's files, and the search for an intact checkpoint beside a damaged one."""
+"""Finds the damage in a checkpoint, and an intact checkpoint beside a damaged one."""
 
 import zipfile
-import zlib
 from pathlib import Path
 
-from oslo.checkpoint.manifest import Manifest
 from oslo.checkpoint.split_reader import SplitReader
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.distributed.mesh import Mesh
-from oslo.training.checkpoints import state_file
+from oslo.optim import checksums
+from oslo.training.checkpoints import saving, state_file
 from oslo.training.checkpoints.state_file import RANKS_FILE, WHOLE, Stored
 
-_BLOCK = 1 << 22  # bytes
 
+def open_intact(path: Path, world: Axis) -> tuple[Path, Stored]:
+    """The checkpoint at `path` or the latest in it, with its state. Call it on every rank.
 
-def _checksum(path: Path) -> str:
-    """The file's size and CRC-32, as SIZE:CRC."""
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            crc = zlib.crc32(block, crc)
-        return f"{file.tell()}:{crc:08x}"
-
-
-def add_checksums(folder: Path, stored: Stored, mesh: Mesh) -> None:
-    """Reads back each file that a resume needs, and writes the state file again with their checksums.
-
-    Call it on every rank, once the checkpoint is in place. The ranks that wrote them share the reading.
+    Raises:
+        OSError: if it is damaged. The message names the newest intact one before it.
     """
-    names: list[str] = []
-    with failing_together(mesh.world):
-        if mesh.world.rank == 0:
-            inner = filter(Path.is_file, (folder / stored.folder).rglob("*"))
-            names = [stored.manifest, *Manifest.read(folder / stored.manifest).file_sizes]
-            names += sorted(path.relative_to(folder).as_posix() for path in inner)
-    names = all_gather_objects(names, mesh.world)[0]
-    with failing_together(mesh.world):
-        share = names[mesh.holders.rank :: mesh.holders.size] if mesh.expert_gradient.rank == 0 else []
-        mine = {name: _checksum(folder / name) for name in share}
-    for checksums in all_gather_objects(mine, mesh.world):
-        stored.checksums.update(checksums)
-    with failing_together(mesh.world):
-        if mesh.world.rank == 0:
-            state_file.write(folder, stored)
-
-
-def check(folder: Path, world: Axis) -> None:
-    """Raises OSError on every rank if the checkpoint is damaged, and names the newest intact one before it."""
+    with failing_together(world):
+        folder = saving.find(path)
     damage = damage_in(folder, world)
     if damage is None:
-        return
+        with failing_together(world):
+            return folder, state_file.read(folder)
     beside = state_file.periodic(folder.parent)
     older = beside[: beside.index(folder)] if folder in beside else beside
     for name in reversed(all_gather_objects([path.name for path in older], world)[0]):
@@ -68,24 +40,12 @@ def damage_in(folder: Path, world: Axis) -> str | None:
     damage = None
     try:
         stored = state_file.read(folder)
-        for name in sorted(stored.checksums)[world.rank :: world.size]:
-            _compare(folder / name, stored.checksums[name])
+        checksums.check_share(folder, stored.checksums, world)
         if not stored.checksums and world.rank == 0:
             _check_structure(folder, stored)
     except OSError as error:
         damage = str(error)
     return next(filter(None, all_gather_objects(damage, world)), None)
-
-
-def _compare(path: Path, expected: str) -> None:
-    if not path.is_file():
-        raise OSError(f"{path} is missing.")
-    size = path.stat().st_size
-    saved_size = str(expected).partition(":")[0]
-    if str(size) != saved_size:
-        raise OSError(f"{path} is damaged or truncated: it has {size} bytes, and was saved with {saved_size}.")
-    if _checksum(path) != expected:
-        raise OSError(f"{path} is damaged: its checksum is not the one that it was saved with.")
 
 
 def _check_structure(folder: Path, stored: Stored) -> None:

@@ -74,9 +74,10 @@ class OutputFolder:
     def _finish_removing(self, sources: set[Path]) -> None:
         """Removes what a kill has left: checkpoints that a later one had replaced, and the first parts of a save."""
         with failing_together(self._world):
-            for path in state_file.numbered_folders(self._path) if self._world.rank == 0 else ():
-                if (path in self._replaced or _is_killed_save(path)) and path.resolve() not in sources:
-                    state_file.remove(path)
+            if self._world.rank == 0:
+                for path in state_file.numbered_folders(self._path):
+                    if (path in self._replaced or _is_killed_save(path)) and path.resolve() not in sources:
+                        state_file.remove(path)
         self._replaced = []
 
     def before_periodic_save(self, step: int) -> None:

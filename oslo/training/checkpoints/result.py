@@ -2,9 +2,9 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from oslo.checkpoint import preprocessors
 from oslo.checkpoint.dtypes import DTYPES
@@ -13,16 +13,20 @@ from oslo.checkpoint.origin import origin_of
 from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
+from oslo.parallel.data.engine import mesh_of
 from oslo.training.options import TrainOptions
+from oslo.training.state import TrainedModel
 
 
-def save_result(model: Any, tokenizer: Any, config: TrainOptions, folder: Path) -> None:
+def save_result(
+    model: TrainedModel, tokenizer: PreTrainedTokenizerBase | None, config: TrainOptions, folder: Path
+) -> None:
     """Saves the model or its adapter, in `config.save_dtype`. Call it on every rank.
 
     Under "auto", what has trained keeps its precision, and the rest has the source's bytes.
     """
     base = model_in(model)
-    mesh = model.mpu
+    mesh = mesh_of(model)
     origin = origin_of(base)
     files = None
     with failing_together(mesh.world):
@@ -43,7 +47,7 @@ def save_result(model: Any, tokenizer: Any, config: TrainOptions, folder: Path) 
         save("auto")
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, mesh: Mesh) -> None:
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase | None, folder: Path, mesh: Mesh) -> None:
     """Replaces any tokenizer that the folder has, such as the source's. Call it on every rank."""
     with failing_together(mesh.world):
         if tokenizer is not None and mesh.world.rank == 0:

@@ -4,10 +4,16 @@ import datetime
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+from torch.optim.lr_scheduler import LRScheduler
+
+from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.optim.resume import reporting_damage
+from oslo.parallel.data.engine import mesh_of
 from oslo.parallel.tensor.latent_attention import LatentHeads
+from oslo.runtime.state import ParallelModel
 from oslo.training.checkpoints import resume_rules
 from oslo.training.checkpoints.comparing import changes, comparable
 from oslo.training.checkpoints.state_file import STATE_FILE, Stored
@@ -16,7 +22,11 @@ from oslo.training.config import TrainConfig
 from oslo.training.data.data_digest import digest_of
 from oslo.training.data.parts import parts_of
 from oslo.training.reporting.evaluators import Evaluator
+from oslo.training.state import TrainedModel
 from oslo.training.updaters import Updater
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 _LATENT = "latent_attention"  # a key of the layout, if tensor ranks split that by head
 _MOST_NAMED = 8  # differences in one message
@@ -30,8 +40,8 @@ class RunRecord:
         layout: how the ranks divide the model.
     """
 
-    def __init__(self, config: TrainConfig, model: Any, base: Any) -> None:
-        mesh, stage = model.mpu, base._placement.stage
+    def __init__(self, config: TrainConfig, model: TrainedModel, base: ParallelModel) -> None:
+        mesh, stage = mesh_of(base), base._placed().stage
         self._config = config
         self._has_adapter = model is not base
         self.run: dict[str, Any] = {
@@ -39,7 +49,7 @@ class RunRecord:
             "shuffle": config.shuffle,
             "adapter": self._has_adapter,
         }
-        self.layout = {
+        self.layout: dict[str, Any] = {
             "tp_size": mesh.tensor.size,
             "pp_size": mesh.pipeline.size,
             "dp_size": mesh.data.size,
@@ -50,7 +60,7 @@ class RunRecord:
         if any(all_gather_objects(any(isinstance(module, LatentHeads) for module in base.modules()), mesh.world)):
             self.layout[_LATENT] = "by head"
         self._world = mesh.world
-        adapter = model.active_peft_config.to_dict() if self._has_adapter else {}
+        adapter = cast("PeftModel", model).active_peft_config.to_dict() if self._has_adapter else {}
         self._own: dict[str, Any] = {
             "settings": resume_rules.fixed_settings(config),
             "data_sources": resume_rules.data_sources(config),
@@ -60,32 +70,32 @@ class RunRecord:
         }
         self._start = self._own["start"]  # of the run's step 0, which may have been taken by an earlier process
 
-    def _named_source(self, base: Any) -> str | None:
+    def _named_source(self, base: ParallelModel) -> str | None:
         """Where the config says that the trained weights start from, if the model was really built from there."""
         if self._has_adapter:
             return self._config.adapter
-        is_from_config = self._config.model and Path(base.config.name_or_path) == Path(self._config.model)
+        is_from_config = self._config.model and Path(base.config.name_or_path or "") == Path(self._config.model)
         return self._config.model if is_from_config else None
 
-    def add_data(self, data: Any, evaluators: Sequence[Evaluator], date: datetime.date | None) -> None:
+    def add_data(self, data: Items, evaluators: Sequence[Evaluator], date: datetime.date | None) -> None:
         """`date` is the one that the chat template wrote into the data."""
         self.run["records"] = len(data)
         with failing_together(self._world):
             digests = {"data": digest_of(data), "evaluation": _evaluation(self._config, evaluators)}
         self._own |= all_gather_objects(digests | {"template_date": date and date.isoformat()}, self._world)[0]
 
-    def add_updater(self, updater: Updater, scheduler: Any, global_batch: int) -> None:
+    def add_updater(self, updater: Updater, scheduler: LRScheduler | None, global_batch: int) -> None:
         self.run |= {
             "global_batch": global_batch,
             "optimizer": type(updater.optimizer).__name__,
-            "optimizer_held_by": f"ZeRO {updater.deepspeed.zero_stage}" if updater.deepspeed else "torch",
+            "optimizer_held_by": updater.optimizer_held_by,
             "scheduler": type(scheduler).__name__,
         }
-        if updater.deepspeed:
+        if updater.engine.holds_optimizer:
             weights = self._own["start"]["weights"]
             self._own["deepspeed"] = {
                 "settings": resume_rules.fixed_deepspeed_settings(self._config),
-                "precision": updater.deepspeed.precision,
+                "precision": updater.held_precision,
                 "frozen": sorted(name for name in weights if not weights[name]["is_trained"]),
             }
 
@@ -142,7 +152,7 @@ class RunRecord:
         saved = stored.record
         if not saved:
             return found
-        try:
+        with reporting_damage(folder / STATE_FILE):
             # A field that is newer than the checkpoint was, in effect, at its default.
             settings = resume_rules.fixed_settings(TrainConfig.model_construct()) | saved["settings"]
             found += changes(settings, self._own["settings"])
@@ -152,8 +162,6 @@ class RunRecord:
             found += changes(saved["model_config"], self._own["model_config"], "the model's ")
             if "deepspeed" in saved and "deepspeed" in self._own:
                 found += _deepspeed_differences(saved["deepspeed"], self._own["deepspeed"])
-        except (LookupError, TypeError) as error:
-            raise OSError(f"{folder / STATE_FILE} is damaged or incomplete: {error!r}.") from error
         return list(dict.fromkeys(found))
 
     def _data_differences(self, saved: dict[str, Any]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import os
 import re
 import shutil
 from contextlib import suppress
@@ -10,7 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oslo.checkpoint.folder import Names, current, sync
+from pydantic import TypeAdapter
+
+from oslo.checkpoint.folder import Names, current, replace_text
+from oslo.checkpoint.versioned import read_versioned
+from oslo.optim.checksums import Checksums
+from oslo.optim.resume import TRAINED, reporting_damage
 from oslo.training.state import TrainerState
 
 FORMAT = "oslo-trainer"
@@ -19,7 +23,6 @@ STATE_FILE = "oslo_trainer.json"
 RANKS_FILE = "ranks.pt"
 _FINISHED_FILE = "run_finished"
 WHOLE = Names()
-TRAINED = Names("trained")  # with an adapter, only what is trained is saved
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Stored:
     layout: dict[str, Any]
     state: TrainerState
     record: dict[str, Any] = field(default_factory=dict)
-    checksums: dict[str, str] = field(default_factory=dict)  # by path within the checkpoint
+    checksums: Checksums = field(default_factory=dict)
     replaces: list[str] = field(default_factory=list)  # its run's checkpoints that are to go once it is saved
 
     @property
@@ -44,6 +47,9 @@ class Stored:
         """The one that its run's chat template wrote, if it wrote any."""
         date = self.record.get("template_date")
         return datetime.date.fromisoformat(date) if date else None
+
+
+_STORED = TypeAdapter(Stored)
 
 
 def path_in(folder: Path) -> Path | None:
@@ -85,37 +91,16 @@ def is_finished(folder: Path) -> bool:
 def write(folder: Path, stored: Stored) -> None:
     """Replaces the folder's state file atomically."""
     contents = {"format": FORMAT, "version": VERSION, **vars(stored), "state": vars(stored.state)}
-    partial = folder / f".{STATE_FILE}.partial"
-    partial.write_text(json.dumps(contents), encoding="utf-8")
-    sync(partial)
-    os.replace(partial, folder / STATE_FILE)
+    replace_text(folder / STATE_FILE, json.dumps(contents), folder / f".{STATE_FILE}.partial")
 
 
 def read(folder: Path) -> Stored:
     """Raises OSError if the file is damaged, or of a later version."""
     path = path_in(folder) or folder / STATE_FILE
-    try:
-        contents = json.loads(path.read_bytes())
-        if contents["format"] != FORMAT:
-            raise ValueError(f"its format is {contents['format']!r}")
-        if contents["version"] != VERSION:
-            raise OSError(f"{path} has version {contents['version']!r}, and this oslo reads {VERSION}. Upgrade oslo.")
-        state = TrainerState(**contents["state"])
-        state.history = {name: [(step, value) for step, value in rows] for name, rows in state.history.items()}
-        optional: dict[str, Any] = {key: dict(contents.get(key, {})) for key in ("record", "checksums")}
-        optional["replaces"] = list(contents.get("replaces", ()))
-        stored = Stored(contents["folder"], dict(contents["run"]), dict(contents["layout"]), state, **optional)
-        _check_names(stored)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise OSError(f"{path} is damaged or incomplete: {type(error).__name__}: {error}.") from error
+    with reporting_damage(path):
+        stored = _STORED.validate_python(read_versioned(path, FORMAT, VERSION))
+        # The trainer opens and removes these paths, so none may lead out of the run's folder.
+        for name in (stored.folder, *stored.state.checkpoints, *stored.replaces):
+            if not re.fullmatch(r"optimizer-[0-9a-f]{8}|checkpoint-\d+", name):
+                raise ValueError(f"{name!r} is not the name of a checkpoint's folder")
     return stored
-
-
-def _check_names(stored: Stored) -> None:
-    """The trainer opens and removes these paths, so none may lead out of the run's folder."""
-    for name in (stored.folder, *stored.state.checkpoints, *stored.replaces):
-        if not re.fullmatch(r"optimizer-[0-9a-f]{8}|checkpoint-\d+", name):
-            raise ValueError(f"{name!r} is not the name of a checkpoint's folder")
-    for name in stored.checksums:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ValueError(f"{name!r} is not a file in the checkpoint")

@@ -1,9 +1,9 @@
 """Checksums of a model's tensors that are the same at every layout, and wherever the model was loaded from."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oslo.distributed.collectives import all_gather_objects
 from oslo.parallel.data.choice import engine_of
@@ -21,10 +21,10 @@ class WeightSum(TypedDict):
     is_trained: bool
 
 
-def weight_sums(model: Any) -> dict[str, WeightSum]:
+def weight_sums(model: nn.Module) -> dict[str, WeightSum]:
     """By the tensors' names in the whole model. Call it on every rank."""
-    mesh = model.mpu
     engine = engine_of(model)
+    mesh = engine.mesh
     # Beside each of its modules_to_save, peft keeps the original, which it does not use and which may be random.
     named = model.named_parameters(remove_duplicate=False)
     used = {parameter for name, parameter in named if ".original_module." not in name}

@@ -13,20 +13,23 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from oslo.data.fields import FieldAccount
 from oslo.data.forms import IGNORED, Completion, Example, Tokens, read_example
 from oslo.data.lines import DataError, location
 from oslo.data.messages import Chat
 from oslo.data.records import Record
-from oslo.training.data.token_store import ROW, Report, TokenStore, digest_of, token_pairs
+from oslo.training.data.token_store import ROW, RecordFindings, TokenStore, digest_of, token_pairs
 from oslo.training.data.tokenizing import BadExample, ExampleTokenizer, Tokenized
+
+Read = TypeVar("Read")
 
 CHUNK_BYTES = 2**18
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Chat, Completion, Tokens)}
@@ -43,24 +46,54 @@ def _plain(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain)
 
 
-def read_chunks(records: Iterable[Any], ignore_fields: Collection[str], report: Report) -> Iterator[bytes]:
-    """Adds the records' sources and unused fields to the report. A bad record raises, with its place."""
-    account = FieldAccount(ignore_fields)
+class RecordPlace(NamedTuple):
+    """A record's number, with the words that go before and after it."""
+
+    before: str
+    number: int
+    after: str
+
+    def error(self, cause: object) -> DataError:
+        return DataError(f"{self.before}{self.number}{self.after}", None, str(cause))
+
+
+def read_records(
+    records: Iterable[Any], account: FieldAccount, report: RecordFindings, read: Callable[[Any, Any], Read]
+) -> Iterator[tuple[RecordPlace, int, Read]]:
+    """Adds the records' sources and unused fields to the report. A bad record raises, with its place.
+
+    Args:
+        read: takes a record's fields and its source, which is None for one that came from Python.
+
+    Yields:
+        Each record's place, the index of its source in the report, and what `read` made of it.
+    """
     sources: dict[tuple[str, str], int] = {}
-    lines: list[bytes] = []
-    size = 0
     for index, record in enumerate(records):
-        before, number, after = origin_of_record(record, index)
+        place = _place_of(record, index)
         account.unused.clear()
         try:
-            example = read_example(record.fields if isinstance(record, Record) else record, account)
-            if (before, after) not in sources:
-                sources[before, after] = len(report.sources)
-                report.sources.append([before, after])
-            lines.append(_line([sources[before, after], number, type(example).__name__, example]))
+            result = read(record.fields, record.source) if isinstance(record, Record) else read(record, None)
         except ValueError as error:
-            raise DataError(f"{before}{number}{after}", None, str(error)) from None
+            raise place.error(error) from None
+        if (place.before, place.after) not in sources:
+            sources[place.before, place.after] = len(report.sources)
+            report.sources.append([place.before, place.after])
         report.unused.update(account.unused)
+        yield place, sources[place.before, place.after], result
+
+
+def read_chunks(records: Iterable[Any], ignore_fields: Collection[str], report: RecordFindings) -> Iterator[bytes]:
+    account = FieldAccount(ignore_fields)
+    lines: list[bytes] = []
+    size = 0
+    for place, source, example in read_records(records, account, report, lambda one, _: read_example(one, account)):
+        try:
+            lines.append(_ENCODER.encode([source, place.number, type(example).__name__, example]).encode())
+        except UnicodeEncodeError:
+            raise place.error("its text has half of a surrogate pair, which is no character.") from None
+        except ValueError as error:
+            raise place.error(error) from None
         size += len(lines[-1])
         if size >= CHUNK_BYTES:
             yield b"\n".join(lines)
@@ -70,22 +103,15 @@ def read_chunks(records: Iterable[Any], ignore_fields: Collection[str], report: 
         yield b"\n".join(lines)
 
 
-def _line(values: list[Any]) -> bytes:
-    try:
-        return _ENCODER.encode(values).encode()
-    except UnicodeEncodeError:
-        raise ValueError("its text has half of a surrogate pair, which is no character.") from None
-
-
-def origin_of_record(record: Any, index: int) -> tuple[str, int, str]:
-    """The record's number, with the words that go before and after it."""
+def _place_of(record: object, index: int) -> RecordPlace:
     if not isinstance(record, Record):
-        return "Record ", index, ""
+        return RecordPlace("Record ", index, "")
     if isinstance(record.place, int):
-        return location(record.source, "line "), record.place, ""
+        return RecordPlace(location(record.source, "line "), record.place, "")
     number = _NUMBER.search(record.place)
     assert number, "a record's place has its number"
-    return location(record.source, record.place[: number.start()]), int(number[0]), record.place[number.end() :]
+    before = location(record.source, record.place[: number.start()])
+    return RecordPlace(before, int(number[0]), record.place[number.end() :])
 
 
 class _BadLine(Exception):
@@ -93,7 +119,7 @@ class _BadLine(Exception):
 
 
 class _ChunkTokenizer:
-    def __init__(self, tokenizer: Any, limit: int | None, date: datetime.date) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, limit: int | None, date: datetime.date) -> None:
         self._tokenize = ExampleTokenizer(tokenizer, limit, date)
         self._limit = limit
 
@@ -114,9 +140,9 @@ class _ChunkTokenizer:
 class StoreBuilder:
     """Gathers the sequences of records, each cut to `limit` tokens."""
 
-    def __init__(self, limit: int | None, report: Report | None = None) -> None:
+    def __init__(self, limit: int | None, report: RecordFindings | None = None) -> None:
         self._limit = limit
-        self._report = report or Report()
+        self._report = report or RecordFindings()
         self._tokens = [token_pairs([], [])]
         self._rows: list[tuple[Any, ...]] = []
         self._size = 0
@@ -158,7 +184,11 @@ def _stored_form(
 
 
 def tokenize_chunks(
-    chunks: Iterable[bytes], tokenizer: Any, limit: int | None, date: datetime.date, report: Report
+    chunks: Iterable[bytes],
+    tokenizer: PreTrainedTokenizerBase | None,
+    limit: int | None,
+    date: datetime.date,
+    report: RecordFindings,
 ) -> Iterator[TokenStore]:
     """A part for each chunk, in order. `report` is the one that the chunks were read with."""
     work = _ChunkTokenizer(tokenizer, limit, date)
@@ -173,7 +203,7 @@ def tokenize_chunks(
     except _BadLine as error:
         source, number, cause = error.args
         before, after = report.sources[source]
-        raise DataError(f"{before}{number}{after}", None, cause) from None
+        raise RecordPlace(before, number, after).error(cause) from None
 
 
 def _worker_count() -> int:

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
+from oslo.data.blender import Items
+
 # A dataset with no fingerprint is read until either limit is reached.
 _MOST_ITEMS = 4096
 _MOST_BYTES = 1 << 24
 _REREAD_ITEMS = 4  # to find a dataset whose items differ from one reading to the next
 
 
-def digest_of(dataset: Any) -> str | None:
+def digest_of(dataset: Items) -> str | None:
     """The dataset's `fingerprint` if it has one, or else a hash of items from all over it.
 
     Returns:
@@ -32,7 +34,7 @@ def digest_of(dataset: Any) -> str | None:
     return _sample(dataset, _MOST_ITEMS)
 
 
-def _fingerprint(dataset: Any) -> str | None:
+def _fingerprint(dataset: object) -> str | None:
     """The dataset's own, or one made from those of its parts."""
     if isinstance(own := getattr(dataset, "fingerprint", None), str):
         return own
@@ -43,7 +45,7 @@ def _fingerprint(dataset: Any) -> str | None:
     return None
 
 
-def _sample(dataset: Any, most_items: int) -> str:
+def _sample(dataset: Items, most_items: int) -> str:
     length = len(dataset)
     # Steps of the golden ratio spread any number of items evenly. Coprime to the length, they repeat none.
     stride = max(1, length * 618034 // 1000000)

@@ -10,7 +10,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
+from transformers import PreTrainedTokenizerBase
 
+from oslo.data.blender import Items
 from oslo.data.template_date import today
 from oslo.distributed.random import derive_seed
 from oslo.training.data.token_cache import RecordFiles, prepare
@@ -43,7 +45,7 @@ class DatasetForTraining(Dataset[Any]):
     def __init__(
         self,
         dataset: Iterable[Any],
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         max_seq_len: int | None = None,
         ignore_fields: Iterable[str] = (),
         template_date: datetime.date | str | None = None,
@@ -207,7 +209,7 @@ def _record_numbers(dataset: Any) -> np.ndarray:
     return np.arange(len(dataset))
 
 
-def hold_out(dataset: Any, percent: float, seed: int) -> tuple[Any, Any]:
+def hold_out(dataset: Any, percent: float, seed: int) -> tuple[Items, Items]:
     """What is left to train on, and a random part to evaluate on. Both keep the dataset's order.
 
     The sequences of a chat stay together, since each has the answers of those before it.

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from oslo.checkpoint.generation import add_stop_tokens
 from oslo.compat.wrapped import model_in
+from oslo.data.blender import Items
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import verified
 from oslo.families.vision import vision_of
+from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.training import vision
 from oslo.training.building import check_added_tokens, length_limit, virtual_tokens
@@ -22,25 +24,26 @@ from oslo.training.data.packing import PackedRecords
 from oslo.training.data.parts import parts_of
 from oslo.training.data.vocabulary import VocabularyCheck
 from oslo.training.options import TrainOptions
+from oslo.training.state import TrainedModel
 
 
 @dataclass
 class Feed:
-    train: Any
-    held_out: Any  # None if there is nothing to evaluate on
+    train: Items
+    held_out: Items | None  # None if there is nothing to evaluate on
     loader: ParallelDataLoader
     notes: list[str]  # for the user to read
-    tokenizer: Any  # with the config's chat template and added tokens; None if there is none
+    tokenizer: PreTrainedTokenizerBase | None  # with the config's chat template and added tokens; None if there is none
 
 
 def make_feed(
-    model: Any,
+    model: TrainedModel,
     config: TrainOptions,
-    train: Any,
-    held_out: Any,
+    train: Items | None,
+    held_out: Items | None,
     may_hold_out: bool,
     collate_fn: Collate | None,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     loss_fn: Callable[..., Tensor] | None = None,
 ) -> Feed:
     """Prepares the training and held-out data for the trainer.
@@ -91,13 +94,13 @@ def make_feed(
         notes.append(f"Packed {records:,} records into {len(train):,} rows of {limit:,} tokens, {train.fill:.1%} full.")
     rows = config.train_micro_batch_size
     pad_token = pad_token_of(model.config)
-    loader = ParallelDataLoader(train, rows, config.shuffle, config.seed, False, pad_token, collate_fn, model.mpu)
+    loader = ParallelDataLoader(train, rows, config.shuffle, config.seed, False, pad_token, collate_fn, mesh_of(model))
     if not isinstance(train, PackedRecords):
         vocabulary.guard(loader)
     return Feed(train, held_out, loader, notes, tokenizer)
 
 
-def check_packing(model: Any, virtual_tokens: int, collate_fn: Collate | None = None) -> None:
+def check_packing(model: PreTrainedModel, virtual_tokens: int, collate_fn: Collate | None = None) -> None:
     """`model` is the transformers model, which need have no weights."""
     if virtual_tokens:
         raise ValueError("packing does not work with virtual tokens, which only a row's first record would get.")
@@ -114,14 +117,14 @@ def check_packing(model: Any, virtual_tokens: int, collate_fn: Collate | None = 
         ) from None
 
 
-def _packed(train: Any, config: TrainOptions, limit: int, vocabulary: VocabularyCheck) -> PackedRecords:
+def _packed(train: Items, config: TrainOptions, limit: int, vocabulary: VocabularyCheck) -> PackedRecords:
     def check(item: Mapping[str, Tensor], index: int) -> None:
         vocabulary.check_batch(pad([item]), train, [index])
 
     return PackedRecords(train, limit, config.seed if config.shuffle else None, check)
 
 
-def _is_packed_already(dataset: Any) -> bool:
+def _is_packed_already(dataset: Items) -> bool:
     parts = parts_of(dataset)
     if not all(isinstance(part, DatasetForCausalLM) for part in parts):
         return False
@@ -130,7 +133,7 @@ def _is_packed_already(dataset: Any) -> bool:
     return True
 
 
-def _check_settings(dataset: Any, config: TrainOptions) -> None:
+def _check_settings(dataset: object, config: TrainOptions) -> None:
     """The config's settings for records cannot be applied to a dataset that is tokenised already."""
     for part in parts_of(dataset):
         if not isinstance(part, DatasetForTraining):

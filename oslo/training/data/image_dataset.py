@@ -20,9 +20,9 @@ from oslo.data.images import Illustrated, Source, has_images, open_image, read_i
 from oslo.data.lines import DataError
 from oslo.data.messages import Chat
 from oslo.data.records import Record, rows_of
-from oslo.training.data.chunks import StoreBuilder, origin_of_record
+from oslo.training.data.chunks import RecordPlace, StoreBuilder, read_records
 from oslo.training.data.dataset import DatasetForTraining
-from oslo.training.data.token_store import Report, TokenStore
+from oslo.training.data.token_store import RecordFindings, TokenStore
 from oslo.training.data.tokenizing import ExampleTokenizer, Tokenized
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # the names under which processors mark an image's tokens
@@ -35,9 +35,7 @@ class _Image(NamedTuple):
     digest: bytes
 
 
-class _Read(NamedTuple):
-    origin: tuple[str, int, str]
-    record: Illustrated
+_Read = tuple[RecordPlace, int, Illustrated]
 
 
 def any_images(records: Iterable[Any], ignore_fields: Iterable[str] = ()) -> bool:
@@ -87,21 +85,19 @@ class DatasetWithImages(DatasetForTraining):
         return processed["text_replacement_offsets"][0][0]["replacement"]
 
     def _prepare(self, records: Iterable[Any], limit: int | None, date: datetime.date) -> TokenStore:
-        report = Report()
+        report = RecordFindings()
         store = StoreBuilder(limit, report)
         tokenize = ExampleTokenizer(self.tokenizer, limit, date)
         expansion = functools.cache(self._expansion)
-        sources: dict[tuple[str, str], int] = {}
         self._images: list[list[_Image]] = []  # for each row of the store
-        for ((before, number, after), record), facts in _with_facts(_read(records, self.ignore_fields, report)):
+        for (place, source, record), facts in _with_facts(_read(records, self.ignore_fields, report)):
             try:
                 sequences = self._tokenize(tokenize, record, [expansion(size) for size, _ in facts])
             except ValueError as error:
-                raise DataError(f"{before}{number}{after}", None, str(error)) from None
-            store.add([result for result, _ in sequences], sources.setdefault((before, after), len(sources)), number)
+                raise place.error(error) from None
+            store.add([result for result, _ in sequences], source, place.number)
             for _, ranges in sequences:
                 self._images.append(list(map(_Image, record.images, ranges, (digest for _, digest in facts))))
-        report.sources = [list(source) for source in sources]
         return store.finish()
 
     def _tokenize(
@@ -156,18 +152,14 @@ def _blank(size: tuple[int, int]) -> Any:
     return Image.new("RGB", size)
 
 
-def _read(records: Iterable[Any], ignore_fields: list[str], report: Report) -> Iterator[_Read]:
+def _read(records: Iterable[Any], ignore_fields: list[str], report: RecordFindings) -> Iterator[_Read]:
     account = FieldAccount(ignore_fields, takes_images=True)
-    for index, record in enumerate(rows_of(records)):
-        origin = origin_of_record(record, index)
-        folder = record.source.parent if isinstance(record, Record) and isinstance(record.source, Path) else Path()
-        account.unused.clear()
-        try:
-            fields = record.fields if isinstance(record, Record) else record
-            yield _Read(origin, read_illustrated(fields, account, folder.absolute()))
-        except ValueError as error:
-            raise DataError("".join(map(str, origin)), None, str(error)) from None
-        report.unused.update(account.unused)
+
+    def read(fields: object, source: object) -> Illustrated:
+        folder = source.parent if isinstance(source, Path) else Path()
+        return read_illustrated(fields, account, folder.absolute())
+
+    return read_records(rows_of(records), account, report, read)
 
 
 def _with_facts(reads: Iterator[_Read]) -> Iterator[tuple[_Read, Sequence[tuple[tuple[int, int], bytes]]]]:
@@ -180,8 +172,9 @@ def _with_facts(reads: Iterator[_Read]) -> Iterator[tuple[_Read, Sequence[tuple[
 
 
 def _facts(read: _Read) -> list[tuple[tuple[int, int], bytes]]:
+    place, _, record = read
     try:
-        images = map(open_image, read.record.images)
+        images = map(open_image, record.images)
         return [(image.size, hashlib.blake2b(image.tobytes(), digest_size=8).digest()) for image in images]
     except ValueError as error:
-        raise DataError("".join(map(str, read.origin)), None, str(error)) from None
+        raise place.error(error) from None

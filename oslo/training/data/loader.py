@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig
 
+from oslo.data.blender import Items
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh, data_parallel_place
 from oslo.distributed.random import derive_seed
@@ -20,7 +22,7 @@ Collate = Callable[[list[Any]], Mapping[str, Any]]
 Check = Callable[[Mapping[str, Any], Any, Sequence[int]], None]  # of a batch, its dataset and its items' indices
 
 
-def pad_token_of(config: Any) -> int:
+def pad_token_of(config: PreTrainedConfig) -> int:
     """Classifiers find a row's end by the config's. To the others, a masked token is nothing."""
     token = getattr(config.get_text_config(), "pad_token_id", None)
     return token if isinstance(token, int) and token >= 0 else 0
@@ -79,7 +81,7 @@ class ParallelDataLoader:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Items,
         batch_size: int = 1,
         shuffle: bool = False,
         seed: int = 0,
@@ -116,7 +118,7 @@ class ParallelDataLoader:
     def steps(self, parts: int = 1) -> int:
         """In an epoch, if each takes so many batches from each replica."""
         whole, rest = divmod(len(self.dataset), self.batch_size * parts * self._place[1])
-        return whole + bool(rest and not self.drop_last)
+        return whole + 1 if rest and not self.drop_last else whole
 
     def step(self, epoch: int, step: int, parts: int = 1) -> list[tuple[dict[str, Any], bool]]:
         """This replica's batches, each with whether it counts: one that only keeps the replicas in step does not."""
@@ -131,9 +133,8 @@ class ParallelDataLoader:
         if self._order is None or self._order[0] != epoch:
             order = np.arange(len(self.dataset))
             if self.shuffle:
-                np.random.RandomState(derive_seed(self.seed, epoch) % 2**32).shuffle(
-                    order
-                )  # whose stream never changes
+                generator = np.random.RandomState(derive_seed(self.seed, epoch) % 2**32)  # whose stream never changes
+                generator.shuffle(order)
             self._order = epoch, order
         return self._order[1]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from oslo.data.blender import Items
 from oslo.distributed.random import derive_seed
 from oslo.runtime.losses.tasks import IGNORED
 from oslo.training.data.dataset import DatasetForTraining
@@ -59,7 +60,7 @@ class PackedRecords(Dataset[dict[str, Tensor]]):
 
     def __init__(
         self,
-        records: Any,
+        records: Items,
         capacity: int,
         seed: int | None = None,
         check: Callable[[Mapping[str, Tensor], int], None] | None = None,
@@ -99,7 +100,7 @@ class PackedRecords(Dataset[dict[str, Tensor]]):
         return {"input_ids": ids, "position_ids": positions, "labels": labels.masked_fill(positions == 0, IGNORED)}
 
 
-def _measured(records: Any, check: Callable[[Mapping[str, Tensor], int], None] | None) -> tuple[np.ndarray, str]:
+def _measured(records: Items, check: Callable[[Mapping[str, Tensor], int], None] | None) -> tuple[np.ndarray, str]:
     """The items' lengths, and a digest of them all."""
     lengths = np.empty(len(records), np.int64)
     digest = hashlib.sha256()

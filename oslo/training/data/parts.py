@@ -10,7 +10,7 @@ from oslo.data.blender import DatasetBlender
 from oslo.training.data.dataset import DatasetForTraining
 
 
-def parts_of(dataset: Any) -> list[Any]:
+def parts_of(dataset: object) -> list[Any]:
     if isinstance(dataset, Subset):
         return parts_of(dataset.dataset)
     if isinstance(dataset, ConcatDataset | DatasetBlender):
@@ -18,7 +18,7 @@ def parts_of(dataset: Any) -> list[Any]:
     return [dataset]
 
 
-def template_dates(*datasets: Any) -> set[datetime.date]:
+def template_dates(*datasets: object) -> set[datetime.date]:
     """Those that chat templates have written into their records."""
     parts = (part for dataset in datasets for part in parts_of(dataset) if isinstance(part, DatasetForTraining))
     return {part.template_date for part in parts if part.template_date}
@@ -40,7 +40,7 @@ def on_date(dataset: Any, date: datetime.date | None) -> Any:
     return remade
 
 
-def truncated_and_dropped(dataset: Any) -> tuple[int, int]:
+def truncated_and_dropped(dataset: object) -> tuple[int, int]:
     """How many of its records lost their end, and how many more were left out."""
     if isinstance(dataset, Subset) and isinstance(dataset.dataset, DatasetForTraining):
         dataset = dataset.dataset[list(dataset.indices)]

@@ -3,8 +3,10 @@
 import itertools
 import re
 import sys
-from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
+from oslo.data.blender import Items
 from oslo.runtime.losses.tasks import IGNORED
 from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.vocabulary import origin
@@ -15,7 +17,7 @@ _UNSHOWN = re.compile(f"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u2
 _CHARACTER_TOKENS = 4  # at most, as it has at most so many bytes
 
 
-def print_preview(dataset: Any, count: int, tokenizer: Any) -> None:
+def print_preview(dataset: Items, count: int, tokenizer: PreTrainedTokenizerBase | None) -> None:
     _show(f"Trained tokens are between {OPEN} and {CLOSE}.")
     for index in range(_items_of_first(dataset, count)):
         item = dataset[index]
@@ -29,7 +31,7 @@ def print_preview(dataset: Any, count: int, tokenizer: Any) -> None:
         _show(_marked(ids, is_trained, tokenizer))
 
 
-def _items_of_first(dataset: Any, count: int) -> int:
+def _items_of_first(dataset: Items, count: int) -> int:
     """How many items the first `count` records give."""
     if not isinstance(dataset, DatasetForTraining):
         return min(count, len(dataset))
@@ -37,7 +39,7 @@ def _items_of_first(dataset: Any, count: int) -> int:
     return sum(len(list(items)) for _, items in itertools.islice(records, count))
 
 
-def _marked(ids: list[int], is_trained: list[bool], tokenizer: Any) -> str:
+def _marked(ids: list[int], is_trained: list[bool], tokenizer: PreTrainedTokenizerBase | None) -> str:
     """Each run is decoded after the one before it, on which its first space depends."""
     pieces = []
     context = shown = end = 0  # the tokens from `context` to `shown` are the last that gave any text
@@ -52,16 +54,18 @@ def _marked(ids: list[int], is_trained: list[bool], tokenizer: Any) -> str:
     return "".join(pieces)
 
 
-def _whole_characters(ids: list[int], context: int, start: int, end: int, tokenizer: Any) -> int:
+def _whole_characters(
+    ids: list[int], context: int, start: int, end: int, tokenizer: PreTrainedTokenizerBase | None
+) -> int:
     """Where to end the run from `start`, so that a character which it shares with the next run goes to that one."""
     candidates = range(end, max(end - _CHARACTER_TOKENS, start - 1), -1) if end < len(ids) else ()
     return next((stop for stop in candidates if not _decoded(ids[context:stop], tokenizer).endswith("\ufffd")), end)
 
 
-def _decoded(ids: list[int], tokenizer: Any) -> str:
+def _decoded(ids: list[int], tokenizer: PreTrainedTokenizerBase | None) -> str:
     if tokenizer is None:
         return " ".join(map(str, ids))
-    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
 def _as_text(text: str) -> str:

@@ -21,13 +21,14 @@ from typing import Any
 import tokenizers
 import transformers
 from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from oslo.cache import cache_folder, make_private_folder
 from oslo.data.forms import FORMS, KEYS
 from oslo.data.partial_files import remove_if_abandoned, writers_lock
 from oslo.data.records import Record, RecordReader, rows_of
 from oslo.training.data.chunks import CHUNK_BYTES, read_chunks, tokenize_chunks
-from oslo.training.data.token_store import VERSION, Report, TokenStore, is_whole, map_store, write_store
+from oslo.training.data.token_store import VERSION, RecordFindings, TokenStore, is_whole, map_store, write_store
 from oslo.training.data.tokenizing import plain_backend
 
 
@@ -57,10 +58,14 @@ class RecordFiles:
 
 
 def prepare(
-    records: Iterable[Any], tokenizer: Any, limit: int | None, ignore_fields: Collection[str], date: datetime.date
+    records: Iterable[Any],
+    tokenizer: PreTrainedTokenizerBase | None,
+    limit: int | None,
+    ignore_fields: Collection[str],
+    date: datetime.date,
 ) -> TokenStore:
     """The records' tokens: from the cache, or into it. Less than a chunk of records from Python stays in memory."""
-    report = Report()
+    report = RecordFindings()
     chunks = read_chunks(rows_of(records), ignore_fields, report)
 
     def parts_of(chunks: Iterable[bytes]) -> Iterator[TokenStore]:
@@ -97,11 +102,13 @@ def _with_progress(parts: Iterator[TokenStore]) -> Iterator[TokenStore]:
             yield part
 
 
-def _entry_name(data: list[Any], tokenizer: Any, limit: int | None, ignore_fields: Collection[str]) -> str:
+def _entry_name(
+    data: list[Any], tokenizer: PreTrainedTokenizerBase | None, limit: int | None, ignore_fields: Collection[str]
+) -> str:
     settings = [data, limit, sorted(ignore_fields), transformers.__version__, tokenizers.__version__]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     backend = plain_backend(tokenizer)
-    if backend is None:
+    if tokenizer is None or backend is None:
         digest.update(pickle.dumps(tokenizer))
     else:
         own = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
@@ -111,7 +118,7 @@ def _entry_name(data: list[Any], tokenizer: Any, limit: int | None, ignore_field
 
 
 def _cached(
-    name: str, date: datetime.date, make_parts: Callable[[], Iterator[TokenStore]], report: Report
+    name: str, date: datetime.date, make_parts: Callable[[], Iterator[TokenStore]], report: RecordFindings
 ) -> TokenStore:
     folder = cache_folder("records")
     # Only tokenising shows whether any record depends on the date.

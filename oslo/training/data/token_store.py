@@ -26,7 +26,7 @@ ROW = np.dtype(
         ("first_target", "<i4"),  # the place of its first predicted token, or its length if it has none
         ("label", "<i4"),  # a classifier's, or -1
         ("largest", "<i4"),  # of its tokens and their labels
-        ("source", "<i4"),  # in Report.sources
+        ("source", "<i4"),  # in RecordFindings.sources
         ("number", "<i8"),  # of its line or row there
         ("part", "<i4"),  # which of its record's sequences it is, from 0
         ("digest", "<u8"),
@@ -39,7 +39,7 @@ _CHECKSUM = struct.Struct("<I")
 
 
 @dataclass
-class Report:
+class RecordFindings:
     """What was found out about the records as they were read. Each counter counts records."""
 
     sources: list[list[str]] = field(default_factory=list)  # the words before and after a record's number
@@ -48,7 +48,7 @@ class Report:
     stop_tokens: list[int] = field(default_factory=list)
     date: str | None = None  # in ISO form, if a chat template read it
 
-    def add(self, other: "Report") -> None:
+    def add(self, other: "RecordFindings") -> None:
         self.unused.update(other.unused)
         self.remarks.update(other.remarks)
         self.stop_tokens = sorted({*self.stop_tokens, *other.stop_tokens})
@@ -59,11 +59,11 @@ class Report:
 class TokenStore:
     tokens: np.ndarray  # (tokens, 2): each id beside its label
     rows: np.ndarray  # a ROW for each sequence
-    report: Report
+    report: RecordFindings
     path: Path | None = None  # from which other processes of this machine can map it
 
     @classmethod
-    def joined(cls, parts: Iterable["TokenStore"], report: Report) -> Self:
+    def joined(cls, parts: Iterable["TokenStore"], report: RecordFindings) -> Self:
         tokens = [np.empty((0, 2), _TOKEN)]
         rows = [np.empty(0, ROW)]
         count = 0
@@ -101,7 +101,7 @@ def _moved(rows: np.ndarray, count: int) -> np.ndarray:
     return rows
 
 
-def write_store(path: Path, parts: Iterable[TokenStore], report: Report) -> None:
+def write_store(path: Path, parts: Iterable[TokenStore], report: RecordFindings) -> None:
     """Holds one part's tokens at a time. `report` is written last, so it may grow while the parts are made."""
     checksum = token_count = 0
     tables = []
@@ -153,7 +153,7 @@ def map_store(path: Path) -> TokenStore:
         data, np.cumsum([token_count * 2 * _TOKEN.itemsize, row_count * ROW.itemsize, report_size])
     )
     stored = json.loads(text.tobytes())
-    report = Report(**stored | {name: Counter(stored[name]) for name in ("unused", "remarks")})
+    report = RecordFindings(**stored | {name: Counter(stored[name]) for name in ("unused", "remarks")})
     return TokenStore(tokens.view(_TOKEN).reshape(-1, 2), rows.view(ROW), report, path)
 
 

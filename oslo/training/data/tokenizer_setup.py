@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenizers import AddedToken
+from transformers import PreTrainedTokenizerBase
 
 from oslo.adapters.base import options_for_adapter
 from oslo.checkpoint.hub import hub_options_in, locate
@@ -37,7 +38,7 @@ def build_tokenizer(config: TrainOptions) -> Any:
     return tokenizer
 
 
-def _configure(tokenizer: Any, config: TrainOptions) -> None:
+def _configure(tokenizer: PreTrainedTokenizerBase, config: TrainOptions) -> None:
     if config.chat_template:
         tokenizer.chat_template = read_chat_template(config.chat_template)
     if not config.add_tokens:
@@ -50,7 +51,7 @@ def _configure(tokenizer: Any, config: TrainOptions) -> None:
         tokenizer.add_tokens([AddedToken(token, normalized=False, special=True) for token in new if token in stops])
 
 
-def lacks(tokenizer: Any, config: TrainOptions) -> str | None:
+def lacks(tokenizer: PreTrainedTokenizerBase, config: TrainOptions) -> str | None:
     """The setting of the config that a tokenizer does not reflect, if there is one."""
     if config.add_tokens and not tokenizer.get_added_vocab().keys() >= {*config.add_tokens}:
         return "add_tokens"
@@ -59,7 +60,7 @@ def lacks(tokenizer: Any, config: TrainOptions) -> str | None:
     return None
 
 
-def configured(tokenizer: Any, config: TrainOptions) -> Any:
+def configured(tokenizer: PreTrainedTokenizerBase | None, config: TrainOptions) -> Any:
     """The tokenizer to train and save with. One that the user gave is copied before it is changed."""
     if tokenizer is None:
         return build_tokenizer(config) if config.chat_template or config.add_tokens else None
@@ -69,5 +70,5 @@ def configured(tokenizer: Any, config: TrainOptions) -> Any:
     return tokenizer
 
 
-def vocabulary_size(tokenizer: Any) -> int:
+def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
     return max(tokenizer.get_vocab().values()) + 1

@@ -11,7 +11,9 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence, Set
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+from transformers import PreTrainedTokenizerBase
 
 from oslo.data.chat_sequences import sequences_of
 from oslo.data.chat_spans import ChatRenderer, Rendered, moved
@@ -51,10 +53,12 @@ class _Encoded(NamedTuple):
 class ExampleTokenizer:
     """`limit` is the most tokens of an example that will be used, and `date` what a chat template takes for today."""
 
-    def __init__(self, tokenizer: Any, limit: int | None = None, date: datetime.date | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, limit: int | None = None, date: datetime.date | None = None
+    ) -> None:
+        self.tokenizer = cast(PreTrainedTokenizerBase, tokenizer)  # None only for examples that are tokens already
         self._limit = limit
-        self._chats = ChatRenderer(tokenizer, date)
+        self._chats = ChatRenderer(self.tokenizer, date)
         self._start: list[int] = []
         self._end: list[int] = []
         if tokenizer is not None:
@@ -134,7 +138,7 @@ class ExampleTokenizer:
     def _after_break(self, text: str) -> list[int]:
         for anchor in ("\n", "|", "0"):  # alone, SentencePiece would put a space before it
             anchor_ids, joint = self._encode(anchor), self._encode(anchor + text)
-            if joint[: len(anchor_ids)] == anchor_ids and self.tokenizer.decode(anchor_ids).endswith(anchor):
+            if joint[: len(anchor_ids)] == anchor_ids and str(self.tokenizer.decode(anchor_ids)).endswith(anchor):
                 return joint[len(anchor_ids) :]
         return self._encode(text)
 
@@ -207,9 +211,9 @@ def _overlapping(offsets: list[tuple[int, int]], span: tuple[int, int]) -> tuple
     return bisect_right(offsets, span[0], key=itemgetter(1)), bisect_left(offsets, span[1], key=itemgetter(0))
 
 
-def plain_backend(tokenizer: Any) -> Any:
+def plain_backend(tokenizer: PreTrainedTokenizerBase | None) -> Any:
     """The Rust tokenizer within, if any, rid of the truncation and padding that it keeps from its last call."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is not None:
+    if tokenizer is not None and backend is not None:
         tokenizer("", add_special_tokens=False)
     return backend

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
+from transformers import PreTrainedModel
 
+from oslo.data.blender import Items
 from oslo.data.packed import DatasetForCausalLM
 from oslo.families import anatomy_of
 from oslo.runtime.losses.tasks import IGNORED, Task, task_of
@@ -24,7 +26,9 @@ class VocabularyCheck:
         loss_fn: the trainer's. One of the user's own may give labels any meaning, so they are then not checked.
     """
 
-    def __init__(self, model: Any, loss_fn: Callable[..., Tensor] | None = None, checks_labels: bool = True) -> None:
+    def __init__(
+        self, model: PreTrainedModel, loss_fn: Callable[..., Tensor] | None = None, checks_labels: bool = True
+    ) -> None:
         placement = getattr(model, "_placement", None)
         if placement is not None:
             self._tokens = placement.vocab_size
@@ -35,7 +39,7 @@ class VocabularyCheck:
         self._ignored = getattr(loss_fn, "ignore_index", IGNORED)
         self._config = model.config
 
-    def check_all(self, dataset: Any) -> None:
+    def check_all(self, dataset: Items) -> None:
         """Checks every record of a DatasetForTraining, which knows its largest tokens. Others are too dear to read."""
         if not isinstance(dataset, DatasetForTraining) or not len(dataset):
             return
@@ -51,7 +55,7 @@ class VocabularyCheck:
         if loader.collate_fn or not isinstance(loader.dataset, DatasetForTraining):
             loader.check = self.check_batch
 
-    def check_batch(self, batch: Mapping[str, Any], dataset: Any, indices: Sequence[int]) -> None:
+    def check_batch(self, batch: Mapping[str, Any], dataset: Items, indices: Sequence[int]) -> None:
         """`batch` was made of the dataset's items at `indices`."""
         inputs = dict.fromkeys(("input_ids", "decoder_input_ids"), self._tokens) if self._tokens else {}
         for name, count in (inputs | self._classes(batch)).items():
@@ -86,7 +90,7 @@ def _cause(is_input: bool, value: int, count: int, tokens: int | None) -> str:
     )
 
 
-def origin(dataset: Any, index: int) -> str:
+def origin(dataset: object, index: int) -> str:
     """The record that an item came from, as its owner would look it up."""
     if isinstance(dataset, DatasetForTraining):
         return dataset.origin(index)

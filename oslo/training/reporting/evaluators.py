@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from oslo.compat.wrapped import model_in
+from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import derive_seed
 from oslo.families.vision import PIXELS
@@ -21,7 +22,14 @@ from oslo.training.data.tokenizing import ExampleTokenizer
 from oslo.training.data.vocabulary import VocabularyCheck
 from oslo.training.loss import Targets
 from oslo.training.reporting.metrics import AccuracyMetric, BaseMetric, DecodeMetric, LossMetric, PPLMetric
-from oslo.training.reporting.prompting import evaluating, generation_settings, prompt_room, prompts_and_answers
+from oslo.training.reporting.prompting import (
+    evaluating,
+    generate,
+    generation_settings,
+    prompt_room,
+    prompts_and_answers,
+)
+from oslo.training.state import TrainedModel
 
 # What did not fit. Each is in an evaluator's result unless it is zero.
 COUNTS = ("truncated_records", "dropped_records", "shortened_prompts", "targets_over_max_new_tokens")
@@ -39,11 +47,11 @@ class Evaluator:
 
     def __init__(
         self,
-        model: Any,
+        model: TrainedModel,
         config: TrainConfig,
-        dataset: Any,
+        dataset: Items,
         metrics: Mapping[str, BaseMetric] | None = None,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         collate_fn: Collate | None = None,
     ) -> None:
         self.model = model
@@ -143,7 +151,7 @@ class EvaluatorForGeneration(Evaluator):
             inputs = pad([{"input_ids": one[-self._room :]} for one in prompts], self._settings["pad_token_id"], "left")
             start = inputs["input_ids"].shape[1]
             shortened = sum(len(prompt) > self._room for prompt in prompts)
-        generated = self.model.generate(**inputs, **self._settings)[:, start:].tolist()
+        generated = generate(self.model, **inputs, **self._settings)[:, start:].tolist()
         texts = {"prompt": prompts, "pred": generated, "target": answers}
         decoded = {
             name: [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows] for name, rows in texts.items()

@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from oslo import extras
 from oslo.training.reporting.provider import WAITING, BaseProvider
 
@@ -24,7 +26,7 @@ class GradioProvider(BaseProvider):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         port: int | None = None,
         host: str = "127.0.0.1",
         share: bool = False,

@@ -85,7 +85,7 @@ class Logs:
         self._monitors = monitors
         self._state = state
         self._output_dir = Path(config.output_dir)
-        self._writers: list[Any] = []
+        self._writers: list[CsvWriter | TensorBoardWriter | WandbWriter] = []
         tag = ds_config.section(config.ds_config, "monitor_config").get("tag")
         chosen = destinations(config)
         self._draws = bool(chosen)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import profiler
 
@@ -22,7 +21,7 @@ def profiling(steps: int, steps_left: int, folder: Path, mesh: Mesh) -> Iterator
         yield lambda: None
         return
 
-    def write(finished: Any) -> None:
+    def write(finished: profiler.profile) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         finished.export_chrome_trace(str(folder / f"rank-{mesh.world.rank}.json.gz"))
 

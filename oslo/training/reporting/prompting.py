@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from oslo.distributed.random import seeded
 from oslo.runtime.losses.tasks import IGNORED
 from oslo.training import precision
 from oslo.training.building import positions
 from oslo.training.config import TrainConfig
+from oslo.training.state import TrainedModel
 
 
 @contextmanager
-def evaluating(model: Any, config: TrainConfig, seed: int) -> Iterator[None]:
+def evaluating(model: TrainedModel, config: TrainConfig, seed: int) -> Iterator[None]:
     """Leaves each module's mode, and the caller's random streams, as they were."""
     modes = {module: module.training for module in model.modules()}
     try:
@@ -27,14 +28,19 @@ def evaluating(model: Any, config: TrainConfig, seed: int) -> Iterator[None]:
             module.training = mode
 
 
-def prompt_room(model: Any, new_tokens: int) -> int:
+def generate(model: TrainedModel, **arguments: Any) -> Tensor:
+    """The prompts with their continuations, (rows, length)."""
+    return model.generate(**arguments)  # type: ignore[operator]  # only some models have it
+
+
+def prompt_room(model: TrainedModel, new_tokens: int) -> int:
     if (room := positions(model) - new_tokens) < 1:
         raise ValueError(f"This model has {positions(model)} positions, which leaves none for {new_tokens} new tokens.")
     return room
 
 
 def prompts_and_answers(
-    batch: dict[str, Tensor], tokenizer: Any, stop_tokens: Collection[int] = ()
+    batch: dict[str, Tensor], tokenizer: PreTrainedTokenizerBase, stop_tokens: Collection[int] = ()
 ) -> Iterator[tuple[list[int], list[int]]]:
     """The answer is the last run of labels, through its first stop token. A plain text is a prompt with no answer."""
     masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
@@ -51,7 +57,10 @@ def prompts_and_answers(
 
 
 def generation_settings(
-    model: Any, tokenizer: Any, given: GenerationConfig | Mapping[str, Any] | None, stop_tokens: Collection[int] = ()
+    model: TrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    given: GenerationConfig | Mapping[str, Any] | None,
+    stop_tokens: Collection[int] = (),
 ) -> dict[str, Any]:
     """Arguments of `generate`: greedy and short, unless `given` says otherwise."""
     if isinstance(given, GenerationConfig):

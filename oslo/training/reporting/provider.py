@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import derive_seed
+from oslo.parallel.data.engine import mesh_of
 from oslo.training.config import TrainConfig
-from oslo.training.reporting.prompting import evaluating, generation_settings, prompt_room
+from oslo.training.reporting.prompting import evaluating, generate, generation_settings, prompt_room
+from oslo.training.state import TrainedModel
 
 WAITING = 8  # prompts; more are turned away
 
@@ -21,7 +23,9 @@ WAITING = 8  # prompts; more are turned away
 @dataclass
 class _Request(BaseStreamer):
     ids: list[int]
-    events: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)  # tokens, then a step or an error
+    events: queue.SimpleQueue[list[int] | int | Exception] = field(
+        default_factory=queue.SimpleQueue
+    )  # tokens, then a step
     has_begun: bool = False
 
     def put(self, value: torch.Tensor) -> None:
@@ -44,7 +48,7 @@ class BaseProvider:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         generation_config: GenerationConfig | Mapping[str, Any] | None = None,
         chat: bool | None = None,
     ) -> None:
@@ -75,7 +79,7 @@ class BaseProvider:
             raise ValueError("The prompt is empty.")
         if self.chat:
             turn = [{"role": "user", "content": prompt}]
-            prompt = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+            prompt = str(self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
         ids = self.tokenizer(prompt[: 100 * self._room], add_special_tokens=not self.chat, verbose=False)["input_ids"]
         if len(ids) > self._room or len(prompt) > 100 * self._room:
             raise ValueError(f"The prompt is too long: this model has room for {self._room} tokens.")
@@ -83,19 +87,18 @@ class BaseProvider:
 
     def _answers(self, request: _Request) -> Iterator[tuple[str, int | None]]:
         tokens: list[int] = []
-        while True:
-            if isinstance(event := request.events.get(), Exception):
-                raise event
-            tokens += event if isinstance(event, list) else []
-            yield self.tokenizer.decode(tokens, skip_special_tokens=True), None if isinstance(event, list) else event
-            if not isinstance(event, list):
-                return
+        while isinstance(event := request.events.get(), list):
+            tokens += event
+            yield str(self.tokenizer.decode(tokens, skip_special_tokens=True)), None
+        if isinstance(event, Exception):
+            raise event
+        yield str(self.tokenizer.decode(tokens, skip_special_tokens=True)), event
 
-    def open(self, model: Any) -> None:
+    def open(self, model: TrainedModel) -> None:
         """The trainer calls this and the methods below, on every rank."""
         self._settings = generation_settings(model, self.tokenizer, self.generation_config)
         self._room = prompt_room(model, self._settings["max_new_tokens"])
-        if model.mpu.world.rank == 0:
+        if mesh_of(model).world.rank == 0:
             self._is_open = True
             self.start()
 
@@ -103,14 +106,14 @@ class BaseProvider:
     def has_prompt(self) -> bool:
         return bool(self._waiting)
 
-    def answer(self, model: Any, config: TrainConfig, step: int) -> None:
+    def answer(self, model: TrainedModel, config: TrainConfig, step: int) -> None:
         """One prompt, so that the training goes on however many there are."""
         request = self._waiting[0] if self._waiting else _Request([])
-        ids = torch.tensor([all_gather_objects(request.ids, model.mpu.world)[0]])
+        ids = torch.tensor([all_gather_objects(request.ids, mesh_of(model).world)[0]])
         streams = self._settings.get("num_beams", 1) == 1
         with evaluating(model, config, derive_seed(config.seed, "prompt", step)):
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-            tokens = model.generate(**inputs, **self._settings, streamer=request if streams else None)
+            tokens = generate(model, **inputs, **self._settings, streamer=request if streams else None)
         request.events.put([] if streams else tokens[0, ids.shape[1] :].tolist())
         request.events.put(step)
         with self._lock:

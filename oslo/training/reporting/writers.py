@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 from typing import Any, TextIO
 
-History = dict[str, list[tuple[int, Any]]]
+from oslo.training.state import History
 
 
 def is_number(value: Any) -> bool:
