@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import pickletools
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -82,3 +84,20 @@ def test_in_one_process_the_config_is_trls(tmp_path):
     options = {"bf16": False, "gradient_accumulation_steps": 3, "loss_type": "cispo", "scale_rewards": False}
     ours, stock = (library.GRPOConfig(str(tmp_path), **options) for library in (oslo.trl, trl))
     assert ours.to_dict() == stock.to_dict()
+
+
+def test_the_arguments_in_an_older_checkpoint_open_and_are_saved_under_the_public_path():
+    sample = Path(__file__).parents[1] / "samples" / "grpo-arguments-v1" / "training_args.bin"
+    assert b"oslo.trainers.trl.grpo_config" in sample.read_bytes()
+    config = torch.load(sample, weights_only=False)
+    assert type(config) is oslo.trl.GRPOConfig
+    assert (config.output_dir, config.beta, config.num_generations, config.generation_batch_size) == (
+        "grpo",
+        0.04,
+        2,
+        4,
+    )
+    config.divide_among(2)
+    assert config.generation_batch_size == 8
+    names = {value for code, value, _ in pickletools.genops(pickle.dumps(config, 2)) if code.name == "GLOBAL"}
+    assert {name for name in names if name.startswith("oslo")} == {"oslo.trl GRPOConfig"}
