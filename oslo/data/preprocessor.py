@@ -89,6 +89,9 @@ class DatasetPreprocessor:
             iterable: strings, an open file with a document on each line, or records such as a `datasets` dataset's.
             log_interval: the fewest documents between two updates of the progress bar; 0 shows nothing.
             key: of the text in a record.
+
+        Returns:
+            The numbers of documents and tokens that were written, and of the records that were skipped.
         """
         if isinstance(iterable, str | bytes | os.PathLike | Mapping):
             raise TypeError(

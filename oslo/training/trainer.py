@@ -32,7 +32,7 @@ from oslo.training.data.parts import on_date, template_dates
 from oslo.training.loss import Targets
 from oslo.training.optimizer_choice import GivenScheduler, make_scheduler
 from oslo.training.reporting import logs
-from oslo.training.reporting.evaluators import COUNTS, Evaluator, EvaluatorForPerplexity
+from oslo.training.reporting.evaluators import Evaluator, EvaluatorForPerplexity, run_all
 from oslo.training.reporting.flops import FlopCounter
 from oslo.training.reporting.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.reporting.profiling import profiling
@@ -90,6 +90,7 @@ class Trainer:
         self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
         self.state = TrainerState()
         self._mesh = mesh_of(model)
+        self._say = partial(logs.say, self._mesh.world)
         self._is_stopping = False
         self._logs: logs.Logs | None = None
         self._log_period = 1
@@ -116,15 +117,14 @@ class Trainer:
 
         # Before an engine casts or partitions the weights.
         self._record = RunRecord(config, model, self._base)
-        self._output = OutputFolder(config, self._mesh.world, self._say)
+        self._output = OutputFolder(config, self._mesh.world)
 
         self._flops = FlopCounter(self._base)
         self._targets = Targets(model, self._base, loss_fn)
         self._updater = make_updater(model, config, self._targets.loss_fn, optimizer)
         self.optimizer = self._updater.optimizer
-        self.global_batch_size = (
-            config.train_micro_batch_size * config.gradient_accumulation_steps * self._mesh.data.size
-        )
+        rows = config.train_micro_batch_size * config.gradient_accumulation_steps
+        self.global_batch_size = rows * self._mesh.data.size
         self._make_scheduler = partial(make_scheduler, self.optimizer, config, lr_scheduler, optimizer is not None)
         self._plan_steps(feed)
         self._follow_schedule()
@@ -172,6 +172,9 @@ class Trainer:
 
         Args:
             resume_from: a checkpoint, or a folder of them. True is the latest in `output_dir`, if there is one.
+
+        Returns:
+            The run's state: its step, its best score and what the monitors have recorded.
         """
         self._begin(resume_from)
         with ExitStack() as stack:
@@ -336,12 +339,7 @@ class Trainer:
 
     def eval(self) -> dict[str, Any]:
         """The metrics of all the evaluators, by name. With several, each count ends in its evaluator's number."""
-        results = {}
-        for number, evaluator in enumerate(self.evaluators, 1):
-            for name, value in evaluator.eval().items():
-                is_shared = name in COUNTS and len(self.evaluators) > 1
-                results[f"{name}_{number}" if is_shared else name] = value
-        return results
+        return run_all(self.evaluators)
 
     def save_model(self, folder: Folder | None = None) -> None:
         """A plain Hugging Face folder or a peft adapter, with the tokenizer; by default in `output_dir`.
@@ -386,10 +384,6 @@ class Trainer:
         for callback in self.callbacks:
             if method := getattr(callback, event, None):
                 method(self, *arguments)
-
-    def _say(self, text: str) -> None:
-        if self._mesh.world.rank == 0:
-            logs.show(text)
 
     def _close_logs(self) -> None:
         opened, self._logs = self._logs, None

@@ -12,6 +12,7 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.training.checkpoints import state_file
 from oslo.training.options import TrainOptions
+from oslo.training.reporting.logs import show
 
 # A save never writes into these, but replaces them. So a hard link keeps one, and takes no more room.
 _WEIGHTS = (
@@ -30,10 +31,9 @@ class OutputFolder:
         holds_this_run: whether this run has trained in `output_dir` before, in this process or an earlier one.
     """
 
-    def __init__(self, config: TrainOptions, world: Axis, say: Callable[[str], None]) -> None:
+    def __init__(self, config: TrainOptions, world: Axis) -> None:
         self._config = config
         self._world = world
-        self._say = say
         self.holds_this_run = False
         self._own: set[Path] = set()  # the folders whose contents are this run's, which it may replace
         self._earlier: dict[Path, Path] = {}  # for a folder, the subfolder into which this run sets things aside
@@ -88,7 +88,7 @@ class OutputFolder:
                 earlier = self._earlier_folder(self._path, others)
                 for path in others:  # the oldest first, so that a kill leaves the latest where a resume looks
                     path.rename(earlier / path.name)
-                self._say(f"Set aside {', '.join(path.name for path in others)} in {earlier}.")
+                show(f"Set aside {', '.join(path.name for path in others)} in {earlier}.")
         self._is_clear = True
 
     def _others(self, step: int) -> list[Path]:
@@ -115,7 +115,7 @@ class OutputFolder:
             _copy(path, earlier / path.name, shutil.copy2)
         for path in weights:
             _copy(path, earlier / path.name, _link)
-        self._say(f"Set aside the earlier result in {earlier}.")
+        show(f"Set aside the earlier result in {earlier}.")
 
     def _earlier_folder(self, folder: Path, paths: list[Path]) -> Path:
         """The subfolder that this run has used before, if it has room for these names, and otherwise a new one."""

@@ -40,6 +40,11 @@ class Evaluator:
 
     Call `eval` on every rank. Beside the metrics, its result counts any records that did not fit, as
     `truncated_records` and `dropped_records`.
+
+    Args:
+        metrics: by the names that their results get. By default, the class's own.
+        tokenizer: by default, the dataset's.
+        collate_fn: makes a batch from a list of items, in place of padding them.
     """
 
     _scores_labels = False  # whether the model gets the labels, which must then be among its classes
@@ -104,6 +109,16 @@ class Evaluator:
         counts = {name: sum(result.get(name, 0) for result in results) for name in COUNTS}
         counts["truncated_records"], counts["dropped_records"] = truncated_and_dropped(self.dataset)
         return {name: count for name, count in counts.items() if count}
+
+
+def run_all(evaluators: Sequence[Evaluator]) -> dict[str, Any]:
+    """Their results by name. With several evaluators, each count ends in its evaluator's number."""
+    results = {}
+    for number, evaluator in enumerate(evaluators, 1):
+        for name, value in evaluator.eval().items():
+            is_shared = name in COUNTS and len(evaluators) > 1
+            results[f"{name}_{number}" if is_shared else name] = value
+    return results
 
 
 class EvaluatorForPerplexity(Evaluator):
