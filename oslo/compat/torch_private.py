@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -22,14 +22,15 @@ COMPOSING_FUNCTION = "wrapper"  # the name of the frame that `fully_shard` and `
 OVERFLOW_CHECK = torch._amp_foreach_non_finite_check_and_unscale_  # GradScaler's; of (gradients, flag, 1 / scale)
 
 
-def child(module: Any, path: str) -> Any:
+def child(module: nn.Module, path: str) -> Any:
     """`get_submodule` in a tenth of the time, which counts when decoding."""
+    found: Any = module
     for name in path.split("."):
-        module = module._modules[name]
-    return module
+        found = found._modules[name]
+    return found
 
 
-def own_parameters(module: Any) -> list[tuple[str, nn.Parameter]]:
+def own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
     """`named_parameters(recurse=False)` in a fraction of the time, which counts in what every step does."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
     for name, parameter in module._parameters.items():
@@ -53,12 +54,16 @@ def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
     return vars(ddp).get("_module_parameters", [])
 
 
-def is_joining(ddp: Any) -> bool:
+def is_joining(ddp: nn.parallel.DistributedDataParallel) -> bool:
     """Whether a DistributedDataParallel is inside `join()`, where a rank without data takes part in its own way."""
     return ddp._join_config.enable
 
 
-def before_fsdp_reduces(module: Any, note: Callable[[nn.Parameter, bool], None]) -> None:
+def _fsdp_state(module: nn.Module) -> Any:
+    return module._get_fsdp_state()  # type: ignore[operator]  # `fully_shard` has changed its class
+
+
+def before_fsdp_reduces(module: nn.Module, note: Callable[[nn.Parameter, bool], None]) -> None:
     """Has FSDP2 first call `note` with each of the module's trained parameters, and whether it has a new gradient."""
 
     def note_and_reduce(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
@@ -68,7 +73,7 @@ def before_fsdp_reduces(module: Any, note: Callable[[nn.Parameter, bool], None])
                 note(record.sharded_param, gathered.grad is not None or record.unsharded_accumulated_grad is not None)
         post_backward(*args)
 
-    for group in fsdp_parameter_groups(module._get_fsdp_state()):
+    for group in fsdp_parameter_groups(_fsdp_state(module)):
         group.post_backward = partial(note_and_reduce, group, group.post_backward)
 
 
@@ -149,9 +154,9 @@ def with_local_tensor(outline: Any, local: Tensor) -> Any:
     return type(outline)(local, outline._spec, requires_grad=False)
 
 
-def finish_fsdp_backward(root: Any) -> None:
+def finish_fsdp_backward(root: nn.Module) -> None:
     """Does what FSDP2 does at the end of a backward pass: reduces the gradients that are waiting, and reshards."""
-    root._get_fsdp_state()._root_post_backward_final_callback()
+    _fsdp_state(root)._root_post_backward_final_callback()
 
 
 def forward_hook_tables(module: nn.Module | None = None) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -237,8 +242,14 @@ class WatchesOperators(TorchDispatchMode):
 
 
 class LazyTensor(Tensor):
-    """A tensor with a shape and no values. Any operator that is given it gets the result of `build` in its place."""
+    """A tensor with a shape and no values. Any operator that is given it gets the result of `build` in its place.
 
+    Attributes:
+        refusal_of_writes: if a subclass has one, nothing is kept and each operator gets a new result. A write would be
+            lost, so it raises a `ValueError` with this message.
+    """
+
+    refusal_of_writes: ClassVar[str | None] = None
     was_used = False  # by an operator
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -252,7 +263,9 @@ class LazyTensor(Tensor):
         raise NotImplementedError
 
     def value(self) -> Tensor:
-        """The result of `build`, which runs once."""
+        """The result of `build`, which runs once unless the tensor is read-only."""
+        if self.refusal_of_writes is not None:
+            return self.build()
         built: list[Tensor] = vars(self)["_built"]
         if not built:
             built.append(self.build())
@@ -260,7 +273,10 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.detach.default:  # as gradient checkpointing does to a block's arguments
+        if cls.refusal_of_writes is not None:
+            if func._schema.is_mutable and isinstance(args[0], cls):
+                raise ValueError(cls.refusal_of_writes)
+        elif func is torch.ops.aten.detach.default:  # as gradient checkpointing does to a block's arguments
             alias = cls.with_shape(args[0].shape, args[0].dtype, args[0].device)
             vars(alias).update(vars(args[0]))
             return alias

@@ -41,7 +41,7 @@ class HeadInputs(NamedTuple):
     targets: Tensor  # (rows): token ids in the whole vocabulary
 
 
-class Chunk(NamedTuple):
+class LogitsChunk(NamedTuple):
     rows: slice
     logits: Tensor  # (chunk's rows, columns), valid until the next chunk is built
     target_columns: Tensor  # (chunk's rows): out of range where another rank has the target
@@ -111,7 +111,7 @@ class ChunkedHead:
     def multiply(self) -> Callable[..., Tensor]:
         return matmul if self.is_native else matmul_reference
 
-    def chunks(self, inputs: HeadInputs) -> Iterator[Chunk]:
+    def chunks(self, inputs: HeadInputs) -> Iterator[LogitsChunk]:
         hidden, weight, bias, targets = inputs
         rows = len(hidden)
         columns = len(weight)
@@ -121,9 +121,9 @@ class ChunkedHead:
         for start in range(0, rows, chunk_rows):
             part = slice(start, min(start + chunk_rows, rows))
             logits = self.multiply(hidden[part], weight, buffer[: part.stop - start, :columns], bias)
-            yield Chunk(part, logits, targets[part] - self.vocabulary.start)
+            yield LogitsChunk(part, logits, targets[part] - self.vocabulary.start)
 
-    def local_stats(self, chunk: Chunk) -> Tensor:
+    def local_stats(self, chunk: LogitsChunk) -> Tensor:
         """(chunk's rows, 4): the fields of `Softmax`, over this rank's columns alone."""
         stats = chunk.logits.new_empty(len(chunk.logits), 4, dtype=wide_dtype(chunk.logits))
         if self.is_native:
@@ -133,7 +133,7 @@ class ChunkedHead:
         return stats
 
     def overwrite_with_gradient(
-        self, chunk: Chunk, max_logit: Tensor, exp_sum: Tensor, scales: Tensor, label_smoothing: float = 0.0
+        self, chunk: LogitsChunk, max_logit: Tensor, exp_sum: Tensor, scales: Tensor, label_smoothing: float = 0.0
     ) -> None:
         """Turns each row's logits into the gradient of `scale * cross entropy`. The tensors are (chunk's rows)."""
         norms = torch.stack([max_logit, exp_sum, scales], dim=1)
@@ -159,7 +159,7 @@ class HeadGradients:
         if self.weight is not None and not len(inputs.hidden):
             self.weight.zero_()  # no chunk will write it
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: LogitsChunk) -> None:
         """Takes the chunks in order, each with its logits overwritten by their gradient."""
         if self.hidden is not None:
             self._head.multiply(chunk.logits, self._inputs.weight.t(), self.hidden[chunk.rows])

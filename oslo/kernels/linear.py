@@ -1,6 +1,7 @@
-"""Linear layers that share an input and write into one output: queries, keys and values, or gate and up.
+"""The one autograd function of linear layers, and the fused layers' products.
 
-The weights are never concatenated, which would copy them in every pass. Their gradients come from one product.
+Layers that share an input write into one output: queries, keys and values, or gate and up. Their weights are never
+concatenated, which would copy them in every pass. Their gradients come from one product.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,34 @@ from oslo.kernels.postponed import Defer, overlap_with_all_reduce, weight_gradie
 from oslo.kernels.weight_casts import cast_weight
 
 _MOST_DECODING_ROWS = 512
+
+
+class Products:
+    """The three products of a linear layer, for one way of storing and multiplying weights. None records a gradient."""
+
+    def output(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias`: (..., in_features) -> (..., out_features)."""
+        raise NotImplementedError
+
+    def input_gradient(self, dy: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """`dy @ weight`: (..., out_features) -> (..., in_features)."""
+        raise NotImplementedError
+
+    def weight_gradients(self, dy: Tensor, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """`dy.T @ x`, laid out as `weights` are. Weights that cannot be trained do without."""
+        raise NotImplementedError
+
+
+def linear_by(
+    products: Products, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, defer: Defer | None = None
+) -> Tensor:
+    """`products.output`, with gradients. It keeps `x` only for a weight that is trained.
+
+    Args:
+        weights: whatever tensors `products` reads.
+        defer: what `overlap_with_all_reduce` returned for `x` and the weights.
+    """
+    return apply(_Linear, x, bias, products, defer, *weights)
 
 
 def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
@@ -47,7 +76,7 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> 
             return linear_reference(x, weights, bias)  # autocast keeps its casts of the weights from token to token
         x = x.to(dtype)
         weights = [cast_weight(weight, dtype) for weight in weights]
-    return apply(_Linear, x, bias, defer, *weights)
+    return linear_by(_FUSED_PRODUCTS, x, weights, bias, defer)
 
 
 def linear_reference(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
@@ -76,22 +105,10 @@ def weight_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return project(dy_t, x_t) if is_row_major else project(x_t, dy_t).t()
 
 
-def _input_gradient(dy: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """`dy @ cat(weights)`, as a sum over each weight's columns of `dy`: (..., out_features) -> (..., in_features)."""
-    sizes = [len(weight) for weight in weights]
-    first, *others = dy.reshape(-1, sum(sizes)).split_with_sizes(sizes, -1)
-    dx = buffers.empty(dy, (*dy.shape[:-1], weights[0].shape[1]))
-    matmul(first, weights[0].t(), dx)
-    for columns, weight in zip(others, weights[1:], strict=True):
-        matmul(columns, weight.t(), dx, adds=True)
-    return dx
+class _FusedProducts(Products):
+    """In pooled buffers, for any number of weights that are each (its out_features, in_features)."""
 
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, defer: Defer | None, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(x, *weights)
-        ctx.defer = defer
+    def output(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         if len(weights) == 1:
             return project(x, weights[0], bias)
 
@@ -106,20 +123,44 @@ class _Linear(torch.autograd.Function):
             matmul(x, weight, columns, own_bias)
         return y
 
+    def input_gradient(self, dy: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        sizes = [len(weight) for weight in weights]
+        first, *others = dy.reshape(-1, sum(sizes)).split_with_sizes(sizes, -1)
+        dx = buffers.empty(dy, (*dy.shape[:-1], weights[0].shape[1]))
+        matmul(first, weights[0].t(), dx)
+        for columns, weight in zip(others, weights[1:], strict=True):
+            matmul(columns, weight.t(), dx, adds=True)
+        return dx
+
+    def weight_gradients(self, dy: Tensor, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        dweight = weight_gradient(dy, x, weights[0])
+        return [dweight] if len(weights) == 1 else dweight.split([len(weight) for weight in weights])
+
+
+_FUSED_PRODUCTS = _FusedProducts()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, products: Products, defer: Defer | None, *weights: Tensor
+    ) -> Tensor:
+        is_trained = any(ctx.needs_input_grad[4:])
+        ctx.save_for_backward(x if is_trained else None, *weights)
+        ctx.products = products
+        ctx.defer = defer
+        return products.output(x, weights, bias)
+
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        needs_dx, needs_dbias, _, *needs_dweights = ctx.needs_input_grad
+        products: Products = ctx.products
+        needs_dx, needs_dbias = ctx.needs_input_grad[:2]
         dy = dy.contiguous()
-        dx = _input_gradient(dy, weights) if needs_dx else None
+        dx = products.input_gradient(dy, weights) if needs_dx else None
         dbias = dy.sum_to_size(dy.shape[-1]) if needs_dbias else None
-
-        def compute_dweights() -> Sequence[Tensor]:
-            dweight = weight_gradient(dy, x, weights[0])
-            return [dweight] if len(weights) == 1 else dweight.split([len(weight) for weight in weights])
-
         dweights: Sequence[Tensor | None] = [None] * len(weights)
-        if any(needs_dweights):
-            dweights = weight_gradients(weights, compute_dweights, ctx.defer)
-        return dx, dbias, None, *dweights
+        if x is not None:
+            dweights = weight_gradients(weights, lambda: products.weight_gradients(dy, x, weights), ctx.defer)
+        return dx, dbias, None, None, *dweights

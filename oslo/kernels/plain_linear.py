@@ -1,17 +1,18 @@
 """Lets a linear layer that is not fused postpone its weight gradient, as the fused ones can (see postponed.py)."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oslo.compat.derivatives import first_order_only
 from oslo.compat.linear import Projection, is_stock_linear, matrix, output_dim
 from oslo.compat.mixins import add_mixin
 from oslo.kernels.arguments import autocast_dtype
+from oslo.kernels.linear import Products, linear_by
 from oslo.kernels.matmul import matmul_reference
-from oslo.kernels.postponed import Defer, overlap_with_all_reduce, weight_gradients
+from oslo.kernels.postponed import overlap_with_all_reduce
 from oslo.kernels.weight_casts import cast_weight
 
 
@@ -30,8 +31,7 @@ class PostponingLinear(Projection):
         if dtype := autocast_dtype(x):
             x = x.to(dtype)
             weight = cast_weight(weight, dtype)
-        is_transposed = output_dim(self) == 1  # GPT-2's Conv1D stores (in_features, out_features)
-        return _PlainLinear.apply(x, weight, bias, is_transposed, defer)
+        return linear_by(_TorchProducts(is_transposed=output_dim(self) == 1), x, [weight], bias, defer)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x, self.bias)
@@ -43,34 +43,19 @@ def postpone_weight_gradients(blocks: nn.Module) -> None:
         add_mixin(layer, PostponingLinear)
 
 
-class _PlainLinear(torch.autograd.Function):
-    """Takes the weight as it is stored, since a saved view would keep alive what ZeRO 3 frees."""
+@dataclass(frozen=True)
+class _TorchProducts(Products):
+    """Takes the one weight as it is stored, since a saved view would keep alive what ZeRO 3 frees."""
 
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool, defer: Defer | None
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.is_transposed = is_transposed
-        ctx.defer = defer
-        if is_transposed:
-            weight = weight.t()
+    is_transposed: bool  # GPT-2's Conv1D stores (in_features, out_features)
+
+    def output(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        weight = weights[0].t() if self.is_transposed else weights[0]
         return matmul_reference(x, weight, x.new_empty(*x.shape[:-1], len(weight)), bias)
 
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_dx, _, needs_dbias = ctx.needs_input_grad[:3]
-        is_transposed = ctx.is_transposed
-        dx = dy @ (weight.t() if is_transposed else weight) if needs_dx else None
-        dbias = dy.sum_to_size(dy.shape[-1]) if needs_dbias else None
+    def input_gradient(self, dy: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        return dy @ (weights[0].t() if self.is_transposed else weights[0])
 
-        x_2d = x.reshape(-1, x.shape[-1])
-        dy_2d = dy.reshape(-1, dy.shape[-1])
-
-        def compute_dweight() -> list[Tensor]:
-            return [x_2d.t() @ dy_2d if is_transposed else dy_2d.t() @ x_2d]
-
-        (dweight,) = weight_gradients([weight], compute_dweight, ctx.defer)
-        return dx, dweight, dbias, None, None
+    def weight_gradients(self, dy: Tensor, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        x, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
+        return [x.t() @ dy if self.is_transposed else dy.t() @ x]

@@ -13,6 +13,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from oslo.kernels.closeness import difference
+
 _THREAD_NAME = "oslo-selfcheck"
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # relative to a result's largest value
 _ROW_LENGTHS = (328, 37)  # several warps of vector loads; and rows that are not aligned
@@ -120,8 +122,8 @@ def _run_case(case: Case, tolerance: float) -> str | None:
 
     expected = _outputs_and_gradients(case.reference, [_in_float64(x) for x in case.tensors], case.options)
     for result, truth in zip(results, expected, strict=True):
-        relative_error = (result - truth).abs().max() / truth.abs().max()
-        if relative_error > tolerance or relative_error.isnan():
+        relative_error = difference(result, truth)
+        if relative_error > tolerance:
             return f"differs from its reference by {relative_error:.1e}"
     return None
 
@@ -133,13 +135,12 @@ def _in_float64(x: Tensor) -> Tensor:
 def _outputs_and_gradients(
     operation: Operation, tensors: Sequence[Tensor], options: Mapping[str, object]
 ) -> list[Tensor]:
-    """In float64, and with -inf replaced by a number, so that results can be subtracted."""
     output = operation(*tensors, **options)
     results = list(output) if isinstance(output, tuple) else [output]
     differentiable = [tensor for tensor in tensors if tensor.requires_grad]
     if differentiable:
         results += torch.autograd.grad(results, differentiable, [_output_gradient(y) for y in results])
-    return [result.detach().double().nan_to_num(nan=torch.nan, neginf=-100) for result in results]
+    return results
 
 
 def _output_gradient(y: Tensor) -> Tensor:

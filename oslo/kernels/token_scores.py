@@ -20,10 +20,10 @@ from torch import Tensor
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels.arguments import without_autocast
 from oslo.kernels.chunked_head import (
-    Chunk,
     ChunkedHead,
     HeadGradients,
     HeadInputs,
+    LogitsChunk,
     Softmax,
     Vocabulary,
     at_positions,
@@ -73,26 +73,13 @@ def scores_of_logits(
     return TokenScores(**scores)
 
 
-def head_token_scores_reference(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    wanted: Collection[str] = (),
-    ignore_index: int = -100,
-    soft_cap: float | None = None,
-) -> TokenScores:
-    """`head_token_scores` in plain PyTorch, with all the logits."""
-    return scores_of_logits(soft_capped(F.linear(hidden, weight, bias), soft_cap), targets, wanted, ignore_index)
-
-
 def _blocks(logits: Tensor) -> Iterator[slice]:
     elements = _CPU_BLOCK_ELEMENTS if logits.is_cpu else _GPU_BLOCK_ELEMENTS
     block_rows = max(elements // logits.shape[1], 1)
     return (slice(start, start + block_rows) for start in range(0, len(logits), block_rows))
 
 
-def _local_extras(chunk: Chunk, max_logit: Tensor, cap: float, wanted: Collection[str]) -> Tensor:
+def _local_extras(chunk: LogitsChunk, max_logit: Tensor, cap: float, wanted: Collection[str]) -> Tensor:
     """(chunk's rows, 3), over this rank's columns. With `d = logit - max_logit`, the three are `sum(d * exp(d))`,
     `sum(exp(2 * d))`, and 1 where the target is the first largest logit. Those that `wanted` does not need are zero.
     """
@@ -130,7 +117,7 @@ def _pooled_scores(stats: Tensor, vocabulary_size: int) -> tuple[Softmax, TokenS
     )
 
 
-def _overwrite_with_both_gradients(chunk: Chunk, cap: float, per_row: Sequence[Tensor]) -> None:
+def _overwrite_with_both_gradients(chunk: LogitsChunk, cap: float, per_row: Sequence[Tensor]) -> None:
     """Turns the logits into `dlog_probs * (one_hot - p) - dentropy * p * (log p + entropy)`, times the cap's slope."""
     for block in _blocks(chunk.logits):
         max_logit, exp_sum, entropy, dlog_probs, dentropy = (values[chunk.rows][block, None] for values in per_row)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
@@ -21,12 +22,12 @@ def fields_in(config: PreTrainedConfig) -> dict[str, Any]:
     return _as_fields(getattr(config, "quantization_config", None))
 
 
-def _as_fields(quantization: Any) -> dict[str, Any]:
+def _as_fields(quantization: object) -> dict[str, Any]:
     if not quantization:
         return {}
     if isinstance(quantization, Mapping):
         return dict(quantization)
-    if not hasattr(quantization, "quant_method"):
+    if not hasattr(quantization, "quant_method") or not hasattr(quantization, "to_dict"):
         raise TypeError(f"quantization_config must be a BitsAndBytesConfig or a dict, not {quantization!r}.")
     return quantization.to_dict()
 
@@ -59,7 +60,7 @@ def is_quantized(config: PreTrainedConfig) -> bool:
     return bool(fields) and not is_block_fp8(fields)
 
 
-def request(config: PreTrainedConfig, quantization: Any) -> None:
+def request(config: PreTrainedConfig, quantization: object) -> None:
     """Puts the argument `quantization_config` into the model's config, and checks what that then says.
 
     Args:
@@ -92,7 +93,9 @@ def request(config: PreTrainedConfig, quantization: Any) -> None:
             )
 
 
-def with_quantization(model_args: Mapping[str, Any], name: str | None, dtype: Any) -> dict[str, Any]:
+def with_quantization(
+    model_args: Mapping[str, Any], name: str | None, dtype: torch.dtype | str | None
+) -> dict[str, Any]:
     """The loading arguments, with the `quantization_config` that the setting `quantization` stands for.
 
     Its products are in the model's dtype, which is `dtype` unless the arguments name one.

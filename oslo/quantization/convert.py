@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.load import Matching
@@ -54,7 +54,7 @@ class Quantization:
             layers = {name: layer for name, layer in layers.items() if name in values.sources}
             self._formats = self._stored_formats(list(layers))
         if not self._formats:
-            self._formats = {name: self._new_format(layer) for name, layer in layers.items()}
+            self._formats = {name: _new_format(self._settings, layer) for name, layer in layers.items()}
         _check_layers(model, {name: layers[name] for name in self._formats})
 
     def _stored_formats(self, names: list[str]) -> dict[str, Format]:
@@ -64,13 +64,6 @@ class Quantization:
                 if isinstance(weight, StoredMatrix):
                     formats[name] = weight.format
         return formats
-
-    def _new_format(self, layer: nn.Module) -> Format:
-        settings: Any = self._settings
-        out_features, in_features = matrix(layer).shape
-        if settings.load_in_8bit:
-            return Format(INT8, (out_features, in_features))
-        return Format(settings.bnb_4bit_quant_type, (out_features, in_features), settings.bnb_4bit_use_double_quant)
 
     def replace_weights(self, model: PreTrainedModel, has_fsdp: bool = False) -> None:
         """Takes the model as one rank of a replica holds it. The new parameters are on the meta device."""
@@ -100,6 +93,13 @@ class Quantization:
 def quantized_weights(model: nn.Module) -> frozenset[str]:
     """The names of the whole model's weights that the pass has quantized, on whichever rank."""
     return vars(model).get(_NAMES, frozenset())
+
+
+def _new_format(settings: BitsAndBytesConfig, layer: nn.Module) -> Format:
+    out_features, in_features = matrix(layer).shape
+    if settings.load_in_8bit:
+        return Format(INT8, (out_features, in_features))
+    return Format(settings.bnb_4bit_quant_type, (out_features, in_features), settings.bnb_4bit_use_double_quant)
 
 
 def _opener(layers: dict[str, nn.Module], values: Matching | Initializer | None) -> Open:

@@ -18,7 +18,7 @@ def load_whole(
         hub: the options with which the checkpoint is found.
         **options: `from_pretrained`'s others. None stands for a default.
     """
-    source = config.name_or_path
+    source = str(config.name_or_path)
     stored, _ = PreTrainedConfig.get_config_dict(source, **hub)
     stored_tokens = stored.get("text_config", stored).get("vocab_size")
     if stored_tokens not in (None, config.get_text_config().vocab_size):

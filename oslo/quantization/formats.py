@@ -84,7 +84,7 @@ class Nested(NamedTuple):
         return self.table[codes.int()] * self.scales[blocks // NESTED_BLOCK_SIZE] + self.offset
 
 
-class Part(NamedTuple):
+class QuantizedPart(NamedTuple):
     """Some rows and columns of a quantized matrix."""
 
     codes: Tensor  # uint8, (rows, columns / codes_per_byte)
@@ -110,7 +110,7 @@ def cut_codes(packed: Tensor, width: int, rows: range, columns: range) -> Tensor
     return pack(codes.view(-1, width)[:, columns.start : columns.stop])
 
 
-def dequantize(part: Part, format: Format, columns: int, dtype: torch.dtype) -> Tensor:
+def dequantize(part: QuantizedPart, format: Format, columns: int, dtype: torch.dtype) -> Tensor:
     """The values, (rows, columns), of a part whose scales are in fp32."""
     codes, scales = part
     if codes.is_meta:  # `oslo plan` does without bitsandbytes
@@ -126,7 +126,7 @@ def dequantize(part: Part, format: Format, columns: int, dtype: torch.dtype) -> 
     return (values.view(len(codes), -1, format.run) * scales[..., None]).flatten(1).to(dtype)
 
 
-def quant_state(part: Part, format: Format, dtype: torch.dtype) -> Any:
+def quant_state(part: QuantizedPart, format: Format, dtype: torch.dtype) -> Any:
     """How bitsandbytes describes a 4-bit part that consists of whole blocks."""
     shape = torch.Size([len(part.codes), 2 * part.codes.shape[1]])
     state = bitsandbytes().functional.QuantState

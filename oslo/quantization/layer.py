@@ -5,25 +5,25 @@ that no cast of the model touches them, and FSDP2 gathers them together.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from oslo.compat.derivatives import first_order_only
-from oslo.compat.lazy_tensor import LazyTensor
 from oslo.compat.linear import OwnProduct, Projection, is_stock_linear, output_dim
 from oslo.compat.mixins import add_mixin, with_innermost_mixin, without_mixins
+from oslo.compat.torch_private import LazyTensor
 from oslo.distributed.shard import Partition, Shard, records
-from oslo.kernels.arguments import apply, autocast_dtype, without_autocast
-from oslo.kernels.linear import project
+from oslo.kernels.arguments import autocast_dtype, without_autocast
+from oslo.kernels.linear import Products, linear_by, project
 from oslo.quantization.formats import (
     INT8,
     NESTED_BLOCK_SIZE,
     Format,
     Nested,
-    Part,
+    QuantizedPart,
     bitsandbytes,
     dequantize,
     quant_state,
@@ -39,7 +39,7 @@ _READ_ONLY = (
 
 
 @dataclass(frozen=True)
-class Packing:
+class WeightPacking:
     """Which part of which quantized matrix a rank computes with."""
 
     format: Format
@@ -86,7 +86,7 @@ class QuantizedLinear(_Quantized):
     """
 
     name_prefix = "Quantized"
-    packing: Packing
+    packing: WeightPacking
     weight_dtype: torch.dtype
     weight_codes: nn.Parameter
     weight_scales: nn.Parameter
@@ -97,19 +97,33 @@ class QuantizedLinear(_Quantized):
         """`x @ weight.T + bias`. As in bitsandbytes, a 4-bit layer's output has its input's dtype."""
         dtype = autocast_dtype(x) or self.packing.product_dtype or x.dtype
         bias = None if bias is None else bias.to(dtype)
+        weights = self.weight_codes, self.weight_scales
         with without_autocast(x):
-            y = apply(_QuantizedProduct, x.to(dtype), bias, self.weight_codes, self.weight_scales, self)
+            if self._has_decoding_kernel(x, bias):
+                state = quant_state(self.part(*weights), self.packing.format, dtype)
+                y = bitsandbytes().matmul_4bit(x.to(dtype), self.weight_codes, state, bias=bias)
+                y = y.clone()  # it may be a view, to which autograd would not let LoRA add
+            else:
+                y = linear_by(_WidenedProducts(self), x.to(dtype), weights, bias)
         return y if self.packing.product_dtype is None else y.to(x.dtype)
 
-    def part(self, codes: Tensor, scales: Tensor) -> Part:
+    def _has_decoding_kernel(self, x: Tensor, bias: Tensor | None) -> bool:
+        """Whether the product is of a few rows, needs no gradient, and reads whole 4-bit blocks."""
+        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+        if needs_gradient or x.is_meta or x.shape[:-1].numel() > _MOST_DECODING_ROWS:
+            return False
+        packing, format = self.packing, self.packing.format
+        return format.kind != INT8 and format.run == format.block_size and packing.columns == packing.stored_columns
+
+    def part(self, codes: Tensor, scales: Tensor) -> QuantizedPart:
         """The two parameters' values, with the scales in fp32."""
         format = self.packing.format
         if not format.is_nested:
-            return Part(codes, scales.view(torch.float32))
+            return QuantizedPart(codes, scales.view(torch.float32))
         values = self.nested_scales.view(torch.float32)
         nested = Nested(*values.tensor_split([_TABLE_SIZE, _TABLE_SIZE + 1]))
         blocks = format.run_starts(self.whole_rows, self.packing.stored_columns) // format.block_size
-        return Part(codes, nested.expand(scales, blocks))
+        return QuantizedPart(codes, nested.expand(scales, blocks))
 
     def matrix(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """This rank's (out_features, in_features) of the weight, given the values of the two parameters."""
@@ -125,50 +139,56 @@ class QuantizedLinear(_Quantized):
     @property
     def weight(self) -> Tensor:
         """For code that reads a layer's weight, as peft does. Its shape, dtype and device cost nothing."""
-        return LazyTensor(
-            lambda: self.dense_weight(self.weight_codes, self.weight_scales, self.weight_dtype),
-            self.packing.shard.local_shape,
-            self.weight_dtype,
-            self.weight_codes.device,
-            _READ_ONLY,
-        )
+        weight = _WidenedWeight.with_shape(self.packing.shard.local_shape, self.weight_dtype, self.weight_codes.device)
+        weight.layer = self
+        return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif not isinstance(value, LazyTensor):  # peft gives a layer its own weight back as it unwraps it
+        elif not isinstance(value, _WidenedWeight):  # peft gives a layer its own weight back as it unwraps it
             raise ValueError(_READ_ONLY)
 
-    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind `to` and `bfloat16`."""
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype, device=self.weight_codes.device)).dtype
-        return super()._apply(fn, *args, **kwargs)
+        return super()._apply(fn, recurse)
 
 
-class _QuantizedProduct(torch.autograd.Function):
-    """`y = x @ weight.T + bias` and `dx = dy @ weight`. Between the two, neither `x` nor the widened weight is kept."""
+class _WidenedProducts(Products):
+    """Its weights are a layer's codes and scales. Each product widens them again, so the matrix is never kept."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, codes: Tensor, scales: Tensor, layer: Any) -> Tensor:
-        ctx.save_for_backward(codes, scales)
-        ctx.layer = layer
-        packing: Packing = layer.packing
-        format = packing.format
-        is_decoding = not any(ctx.needs_input_grad) and x.shape[:-1].numel() <= _MOST_DECODING_ROWS and not x.is_meta
-        is_whole_blocks = format.kind != INT8 and format.run == format.block_size
-        if is_decoding and is_whole_blocks and packing.columns == packing.stored_columns:
-            state = quant_state(layer.part(codes, scales), format, x.dtype)
-            y = bitsandbytes().matmul_4bit(x, codes, state, bias=bias)
-            return y.clone()  # it may be a view, to which autograd would not let LoRA add
-        return project(x, layer.matrix(codes, scales, x.dtype), bias)
+    def __init__(self, layer: QuantizedLinear) -> None:
+        self._layer = layer
 
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        needs_dx, needs_dbias = ctx.needs_input_grad[:2]
-        dx = project(dy, ctx.layer.matrix(*ctx.saved_tensors, dy.dtype).t()) if needs_dx else None
-        dbias = dy.sum_to_size(dy.shape[-1]) if needs_dbias else None
-        return dx, dbias, None, None, None
+    def output(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        codes, scales = weights
+        return project(x, self._layer.matrix(codes, scales, x.dtype), bias)
+
+    def input_gradient(self, dy: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        codes, scales = weights
+        return project(dy, self._layer.matrix(codes, scales, dy.dtype).t())
+
+
+class _WidenedWeight(LazyTensor):
+    """A quantized layer's `weight`, which has the layer's present values whenever an operator reads it."""
+
+    refusal_of_writes = _READ_ONLY
+    layer: QuantizedLinear
+
+    def build(self) -> Tensor:
+        return self.layer.dense_weight(self.layer.weight_codes, self.layer.weight_scales, self.layer.weight_dtype)
+
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise ValueError(_READ_ONLY)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.build())
 
 
 def quantized_layers(model: nn.Module) -> list[QuantizedLinear]:
@@ -180,14 +200,14 @@ def weight_record(layer: nn.Module) -> Shard:
     return layer.packing.shard if isinstance(layer, QuantizedLinear) else records(layer)["weight"]
 
 
-def replace_weight(layer: Any, format: Format, product_dtype: torch.dtype | None) -> QuantizedLinear:
+def replace_weight(layer: nn.Module, format: Format, product_dtype: torch.dtype | None) -> QuantizedLinear:
     """Gives a layer, which may be a tensor rank's slice, quantized parameters on the meta device."""
     shard = records(layer).pop("weight")
     held = shard.ranges_by_dim()
     rows = held.get(output_dim(layer), [range(format.shape[0])])
     (columns,) = held.get(1 - output_dim(layer), [range(format.shape[1])])
-    packing = Packing(format, shard, tuple(rows), columns, product_dtype)
-    weight_dtype = layer.weight.dtype
+    packing = WeightPacking(format, shard, tuple(rows), columns, product_dtype)
+    weight_dtype = layer.get_parameter("weight").dtype
     del layer.weight
 
     cuts_rows = shard.tensor.dim == output_dim(layer)
@@ -211,7 +231,7 @@ def replace_weight(layer: Any, format: Format, product_dtype: torch.dtype | None
     return add_mixin(layer, QuantizedLinear, packing=packing, weight_dtype=weight_dtype)
 
 
-def _bytes_of_row(packing: Packing) -> dict[str, tuple[int, range]]:
+def _bytes_of_row(packing: WeightPacking) -> dict[str, tuple[int, range]]:
     """For each of the two parameters, the bytes that a whole row has, and those of them that this rank stores."""
     format, columns = packing.format, packing.stored_columns
 

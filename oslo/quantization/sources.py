@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, Part, bitsandbytes, cut_codes
+from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, QuantizedPart, bitsandbytes, cut_codes
 
 _CHUNK = 1 << 20  # values that are quantized at once. bitsandbytes' CPU code takes about 20 bytes for each.
 
@@ -20,7 +20,7 @@ class Source(Protocol):
     def nested(self) -> Nested:
         """The second level of scales, if the format has one."""
 
-    def read(self, rows: range, columns: range) -> Part:
+    def read(self, rows: range, columns: range) -> QuantizedPart:
         """`columns` are ones that `Format.covering` has given."""
 
 
@@ -55,25 +55,25 @@ class Quantizer:
     def nested(self) -> Nested:
         return self._nested
 
-    def read(self, rows: range, columns: range) -> Part:
+    def read(self, rows: range, columns: range) -> QuantizedPart:
         format = self.format
         all_columns = range(format.shape[1])
         if format.kind == INT8:  # a row's scale depends on all of it
             codes, scales, _ = self._functional.int8_vectorwise_quant(self._values(rows, all_columns).half())
-            return Part(codes[:, columns.start : columns.stop].view(torch.uint8), scales[:, None])
+            return QuantizedPart(codes[:, columns.start : columns.stop].view(torch.uint8), scales[:, None])
 
         starts = format.run_starts(torch.arange(rows.start, rows.stop, device=self._device), columns)
         blocks = starts // format.block_size
         if format.run == format.block_size:
             packed, scales = self._quantize(self._values(rows, columns))
-            part = Part(packed.view(len(rows), -1), scales.view(len(rows), -1))
+            part = QuantizedPart(packed.view(len(rows), -1), scales.view(len(rows), -1))
         else:
             around = format.whole_blocks(rows)
             packed, scales = self._quantize(self._values(around, all_columns))
             within = range(rows.start - around.start, rows.stop - around.start)
             first_block = around.start * len(all_columns) // format.block_size
-            part = Part(cut_codes(packed, len(all_columns), within, columns), scales[blocks - first_block])
-        return Part(part.codes, self._scale_codes[blocks]) if format.is_nested else part
+            part = QuantizedPart(cut_codes(packed, len(all_columns), within, columns), scales[blocks - first_block])
+        return QuantizedPart(part.codes, self._scale_codes[blocks]) if format.is_nested else part
 
     def _values(self, rows: range, columns: range) -> Tensor:
         row_slice, column_slice = slice(rows.start, rows.stop), slice(columns.start, columns.stop)

@@ -18,7 +18,7 @@ from oslo.checkpoint.reader import Reader
 from oslo.compat.linear import output_dim
 from oslo.compat.slices import selected_ranges
 from oslo.quantization.config import is_block_fp8
-from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, Part, cut_codes, dequantize
+from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, QuantizedPart, cut_codes, dequantize
 
 _STATE = ".quant_state.bitsandbytes__"  # between a 4-bit weight's name and its kind
 _COMPANIONS_4BIT = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
@@ -42,11 +42,11 @@ class StoredMatrix:
         table, scales = (self._reader.whole(f"{self._name}.nested_{part}") for part in ("quant_map", "absmax"))
         return Nested(table.float(), torch.tensor([self._state["nested_offset"]], dtype=torch.float32), scales.float())
 
-    def read(self, rows: range, columns: range) -> Part:
+    def read(self, rows: range, columns: range) -> QuantizedPart:
         format = self.format
         if format.kind == INT8:
             codes = self._codes[rows.start : rows.stop, columns.start : columns.stop]
-            return Part(codes.view(torch.uint8), self._scales[rows.start : rows.stop, None].float())
+            return QuantizedPart(codes.view(torch.uint8), self._scales[rows.start : rows.stop, None].float())
 
         # The bytes are stored as a column, of any dtype. Blocks begin on the edges of its elements.
         width = format.shape[1]
@@ -57,7 +57,7 @@ class StoredMatrix:
         packed = self._codes[first // size : math.ceil(last / size)].flatten().view(torch.uint8)
         codes = cut_codes(packed, width, range(rows.start - around.start, rows.stop - around.start), columns)
         scales = self._scales[self._blocks(rows, columns)]
-        return Part(codes, scales if format.is_nested else scales.float())
+        return QuantizedPart(codes, scales if format.is_nested else scales.float())
 
     def _blocks(self, rows: range, columns: range) -> Tensor:
         return self.format.run_starts(torch.arange(rows.start, rows.stop), columns) // self.format.block_size
@@ -72,7 +72,7 @@ class StoredMatrix:
         stored = self.format.covering(columns)
         part = self.read(rows, stored)
         if self.format.is_nested:
-            part = Part(part.codes, self.nested().expand(part.scales, self._blocks(rows, stored)))
+            part = QuantizedPart(part.codes, self.nested().expand(part.scales, self._blocks(rows, stored)))
         values = dequantize(part, self.format, len(stored), torch.float32)
         return values.narrow(1, columns.start - stored.start, len(columns))
 

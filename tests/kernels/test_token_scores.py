@@ -7,15 +7,19 @@ import torch
 from oslo.distributed.collectives import all_gather, sum_gradients
 from oslo.distributed.shard import split_evenly
 from oslo.kernels import buffers, chunked_head, native
-from oslo.kernels.chunked_head import Vocabulary
-from oslo.kernels.token_scores import TokenScores, head_token_scores
-from oslo.kernels.token_scores import head_token_scores_reference as reference
+from oslo.kernels.chunked_head import Vocabulary, soft_capped
+from oslo.kernels.token_scores import TokenScores, head_token_scores, scores_of_logits
 from oslo.modeling.layout import Layout
 from tests.kernels.harness import assert_matches, results
 from tests.kernels.test_cross_entropy import inputs
 from tests.support.kernels import Recorder
 
 ALL = TokenScores._fields
+
+
+def reference(hidden, weight, bias, targets, wanted=(), ignore_index=-100, soft_cap=None):
+    logits = soft_capped(torch.nn.functional.linear(hidden, weight, bias), soft_cap)
+    return scores_of_logits(logits, targets, wanted, ignore_index)
 
 
 def log_probs_of(function, **options):
