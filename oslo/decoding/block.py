@@ -8,31 +8,35 @@ from torch import Tensor, nn
 from oslo.compat.transformers_private import captured_outputs
 from oslo.decoding.int8 import doubt_copies
 from oslo.decoding.plain import Unsupported, classes_inside
-from oslo.decoding.settings import Settings
-from oslo.decoding.step import Decoder, Member, Step, is_decoding_mode
+from oslo.decoding.reader import attentions_of, rotary_of
+from oslo.decoding.settings import DecodingSettings
+from oslo.decoding.step import BlockInStep, Decoder, DecodingStep, is_decoding_mode
 from oslo.fusion.base import Arguments, Fused, cache_in
+from oslo.fusion.block import FusedBlock
 from oslo.fusion.formula import member
 from oslo.kernels import native
 
 
-class BlockDecoder(Decoder):
+class BlockDecoder(Decoder[FusedBlock]):
     """A block keeps it as `native_decoder`.
 
     Attributes:
         classes: of the modules in the block, by path, when its formula was found.
     """
 
-    def __init__(self, block: nn.Module, settings: Settings) -> None:
+    def __init__(self, block: nn.Module, settings: DecodingSettings) -> None:
         super().__init__(settings)
         self.classes = classes_inside(block)
+        self._attention_paths = [attention.path for attention in attentions_of(block)]
+        self._rotary = rotary_of(block)
 
-    def _make_step(self, block: Any) -> Step:
-        return Step([Member(block)], self.settings)
+    def _make_step(self, block: FusedBlock) -> DecodingStep:
+        return DecodingStep([BlockInStep(block)], self.settings)
 
     def _decline(self, reason: Unsupported) -> None:
         self.settings.warn(str(reason))
 
-    def try_decode(self, block: Any, arguments: Arguments) -> Tensor | None:
+    def try_decode(self, block: FusedBlock, arguments: Arguments) -> Tensor | None:
         """The block's hidden states, or None if the native step does not cover this call."""
         x = arguments[block.argument_names[0]]
         cache = cache_in(arguments)
@@ -44,8 +48,8 @@ class BlockDecoder(Decoder):
             return None
         if not native.supports("matmul", x):
             return None
-        mask = arguments.get("attention_mask")
-        step = self.current_step(block) if _is_plain_call(block, arguments) else None
+        mask = arguments.get("attention_mask") if self._attention_paths else None
+        step = self.current_step(block) if self._is_plain_call(block, arguments) else None
         is_ready = (
             step is not None
             and x.dtype == step.dtype
@@ -57,7 +61,7 @@ class BlockDecoder(Decoder):
 
         room = step.room(cache)
         first_masked = 0 if mask is None else room.past + 1 - mask.shape[3]  # a window's mask is as short as its cache
-        call = step.call(room, x, mask, _tables(block, arguments))._replace(first_masked=first_masked)
+        call = step.call(room, x, mask, self._tables(arguments))._replace(first_masked=first_masked)
         y = torch.empty_like(call.x)
         try:
             step.run(room, call, hidden=y)
@@ -67,16 +71,33 @@ class BlockDecoder(Decoder):
         room.advance(1)
         return y
 
+    def _is_plain_call(self, block: FusedBlock, arguments: Arguments) -> bool:
+        """Whether the call wants nothing from inside the block, and gives it nothing that its formula leaves out."""
+        if arguments.get("output_attentions") or captured_outputs() - {"hidden_states"}:
+            return False
+        unknown = block.derived.unknown_arguments
+        for path in self._attention_paths:
+            unknown += getattr(member(block, path), "derived", block.derived).unknown_arguments
+        if any(arguments.get(name) is not None for name in unknown):
+            return False
+        return self._rotary is None or arguments.get("position_embeddings") is not None
+
+    def _tables(self, arguments: Arguments) -> list[tuple[Tensor, Tensor]]:
+        """RoPE's cosines and sines, if the block takes them."""
+        if self._rotary is None:
+            return []
+        first, second = arguments["position_embeddings"]
+        return [(second, first) if self._rotary.has_sin_first else (first, second)]
+
 
 class DecodingBlock(Fused):
     """Mixin for a `FusedBlock`."""
 
     name_prefix = ""  # FSDP and accelerate find blocks by their class's name
     native_decoder: BlockDecoder
-    argument_names: tuple[str, ...]
-    call: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        assert isinstance(self, FusedBlock)
         copies = self.native_decoder.settings.int8
         if torch.compiler.is_compiling() or (copies is None and not is_decoding_mode()):
             return super().forward(*args, **kwargs)
@@ -95,25 +116,5 @@ class DecodingBlock(Fused):
         return super().forward(*args, **kwargs)
 
 
-def _is_plain_call(block: Any, arguments: Arguments) -> bool:
-    """Whether the call wants nothing from inside the block, and gives it nothing that its formula leaves out."""
-    if arguments.get("output_attentions") or captured_outputs() - {"hidden_states"}:
-        return False
-    attention = block.formula.attention
-    inner = getattr(member(block, attention.path), "derived", block.derived)
-    if any(arguments.get(name) is not None for name in (*block.derived.unknown_arguments, *inner.unknown_arguments)):
-        return False
-    return attention.rotary is None or arguments.get("position_embeddings") is not None
-
-
 def _fits(mask: object, seen: int) -> bool:
     return mask is None or (type(mask) is Tensor and mask.is_cpu and mask.ndim == 4 and mask.shape[3] <= seen)
-
-
-def _tables(block: Any, arguments: Arguments) -> list[tuple[Tensor, Tensor]]:
-    """RoPE's cosines and sines, if the block takes them."""
-    rotary = block.formula.attention.rotary
-    if rotary is None:
-        return []
-    first, second = arguments["position_embeddings"]
-    return [(second, first) if rotary.has_sin_first else (first, second)]

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
-from oslo.decoding.layout import Context
+from oslo.decoding.layout import NativeContext
 from oslo.decoding.roomy import Buffers, make_room, stored_tensors
 from oslo.kernels import native
 from oslo.kernels.paged_attention import ReadableInPlace
 
 
 class CacheUse(NamedTuple):
-    """How one block uses the cache."""
+    """How one attention branch uses the cache."""
 
     layer: int
     kv_heads: int
@@ -28,14 +28,14 @@ class Room(NamedTuple):
     """The cache's layers for a run of blocks, with room for the next tokens. It serves one call of the model.
 
     Attributes:
-        contexts: the native form of each block's `Context`.
+        contexts: the native form of each attention branch's `NativeContext`.
         past: the tokens that each row has seen, with padding.
         buffers: of a `DynamicCache`.
         slots: of a paged cache.
         held: all other memory that the step reads by address, which then cannot be freed.
     """
 
-    contexts: Any
+    contexts: object
     past: int
     buffers: Sequence[Buffers] = ()
     slots: Tensor | None = None
@@ -53,13 +53,15 @@ class CacheAccess:
     def __init__(self, uses: Sequence[CacheUse], dtype: torch.dtype) -> None:
         self._uses = uses
         self._dtype = dtype
-        self._pages: tuple[list[weakref.ref[Tensor]], Any] | None = None  # a paged cache's storages, and their contexts
+        self._pages: tuple[list[weakref.ref[Tensor]], object] | None = (
+            None  # a paged cache's storages, and their contexts
+        )
         # A paged cache learns a layer's size from its first keys.
         self._examples = [torch.empty(0, use.kv_heads, 1, use.head_dim, dtype=dtype, device="cpu") for use in uses]
 
-    def takes(self, cache: Any, rows: int) -> bool:
+    def takes(self, cache: Cache, rows: int) -> bool:
         """Whether `room` can be called. It changes nothing."""
-        if isinstance(cache, ReadableInPlace):
+        if isinstance(cache, ReadableInPlace) or not self._uses:
             return True
         if type(cache) is not DynamicCache or cache.offloading:
             return False
@@ -68,21 +70,23 @@ class CacheAccess:
         past = self.past(cache)
         return all(self._fits(cache.layers[use.layer], use, rows, past) for use in self._uses)
 
-    def past(self, cache: Any) -> int:
-        """The tokens that each row has seen, with padding."""
-        return int(cache.get_seq_length(self._uses[0].layer))
+    def past(self, cache: Cache) -> int:
+        """The tokens that each row has seen, with padding. Zero if no branch attends, since none then counts them."""
+        return int(cache.get_seq_length(self._uses[0].layer)) if self._uses else 0
 
-    def room(self, cache: Any, tokens: int, held: Sequence[object]) -> Room:
+    def room(self, cache: Cache, tokens: int, held: Sequence[object]) -> Room:
+        if not self._uses:
+            return Room(_native_form([]), past=0, held=held)
         if isinstance(cache, ReadableInPlace):
             return self._paged_room(cache, held)
         all_buffers, contexts = [], []
         for use in self._uses:
-            layer = cache.layers[use.layer]
+            layer: Any = cache.layers[use.layer]  # `takes` has found it to be dynamic
             own_window = layer.sliding_window if layer.is_sliding else 0
             window = min(filter(None, (use.window, own_window)), default=0)
             buffers = make_room(layer, tokens)
             all_buffers.append(buffers)
-            contexts.append(Context(buffers.keys, buffers.values, buffers.dropped, window, use.tables))
+            contexts.append(NativeContext(buffers.keys, buffers.values, buffers.dropped, window, use.tables))
         return Room(_native_form(contexts), all_buffers[0].seen, all_buffers, held=held)
 
     def _fits(self, layer: Any, use: CacheUse, rows: int, past: int) -> bool:
@@ -100,11 +104,11 @@ class CacheAccess:
             contexts = []
             for storage, use in zip(storages, self._uses, strict=True):
                 keys, values = storage.unflatten(1, (2, use.kv_heads, use.head_dim)).permute(1, 2, 0, 3).split(1)
-                contexts.append(Context(keys, values, 0, use.window, use.tables))
+                contexts.append(NativeContext(keys, values, 0, use.window, use.tables))
             known = self._pages = list(map(weakref.ref, storages)), _native_form(contexts)
         slots = pages[0].slots
         return Room(known[1], slots.shape[1] - 1, slots=slots, held=[*held, *storages])
 
 
-def _native_form(contexts: Sequence[Context]) -> Any:
+def _native_form(contexts: Sequence[NativeContext]) -> object:
     return native.required_library("cpu").DecodeStep.contexts(contexts)

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 
 from torch import nn
-from transformers import Cache, CacheLayerMixin, PreTrainedTokenizerBase
+from transformers import Cache, PreTrainedTokenizerBase
+from transformers.cache_utils import CacheLayerMixin
 
 _MOST_OBJECTS = 2000
 _LIBRARIES = {"numpy", "oslo", "tokenizers", "torch", "transformers", *sys.stdlib_module_names}  # which keep no model

@@ -1,16 +1,17 @@
 """The pass that follows `fuse`: gives each block that is fused whole, and the model, a decoder."""
 
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from oslo.compat.mixins import add_mixin
 from oslo.decoding.block import BlockDecoder, DecodingBlock
 from oslo.decoding.int8 import Int8Copies
 from oslo.decoding.model import ModelDecoder
 from oslo.decoding.plain import Unsupported
-from oslo.decoding.settings import Settings
-from oslo.decoding.step import Member, Step
+from oslo.decoding.settings import DecodingSettings
+from oslo.decoding.step import BlockInStep, DecodingStep
 from oslo.distributed.mesh import Mesh
 from oslo.families.anatomy import Anatomy
 from oslo.fusion.block import FusedBlock
@@ -30,7 +31,7 @@ def install_decoder(anatomy: Anatomy, mesh: Mesh | None, weights: Weights | None
     Raises:
         ValueError: if int8 weights are asked for and would not be used.
     """
-    model: Any = anatomy.model
+    model = anatomy.model
     blocks = [block for block in anatomy.local_blocks if isinstance(block, FusedBlock)]
     reason = _why_not(anatomy, mesh) or (None if blocks else "none of its blocks is fused whole")
     if reason is not None:
@@ -39,7 +40,7 @@ def install_decoder(anatomy: Anatomy, mesh: Mesh | None, weights: Weights | None
         return None
 
     tensor_axis = mesh.tensor if mesh is not None and mesh.tensor.size > 1 else None
-    settings = Settings(tensor_axis)
+    settings = DecodingSettings(tensor_axis)
     for block in blocks:
         add_mixin(block, DecodingBlock, native_decoder=BlockDecoder(block, settings))
     if weights is not None:
@@ -57,9 +58,10 @@ def remove_decoders(model: nn.Module) -> None:
         vars(module).pop("native_decoder", None)
 
 
-def weights_of(model: Any) -> Weights | None:
+def weights_of(model: nn.Module) -> Weights | None:
     """What `fuse` was given."""
-    return "int8" if model._decoder is not None and model._decoder.settings.int8 is not None else None
+    decoder: ModelDecoder | None = vars(model).get("_decoder")
+    return "int8" if decoder is not None and decoder.settings.int8 is not None else None
 
 
 def _why_not(anatomy: Anatomy, mesh: Mesh | None) -> str | None:
@@ -73,14 +75,14 @@ def _why_not(anatomy: Anatomy, mesh: Mesh | None) -> str | None:
     return None
 
 
-def _require_step(model: Any, block: Any, settings: Settings) -> None:
+def _require_step(model: PreTrainedModel, block: nn.Module, settings: DecodingSettings) -> None:
     try:
-        Step([Member(block)], settings)
+        DecodingStep([BlockInStep(block)], settings)
     except Unsupported as reason:
         raise _refusal(model, str(reason)) from None
 
 
-def _refusal(model: Any, reason: str) -> ValueError:
+def _refusal(model: PreTrainedModel, reason: str) -> ValueError:
     return ValueError(
         f'weights="int8" is for the native decoding step on a CPU, which {type(model).__name__} cannot take: '
         f"{reason}. Leave it out."

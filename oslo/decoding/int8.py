@@ -9,7 +9,6 @@ each weight's rows for each token.
 import functools
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -49,7 +48,7 @@ class Int8Copy:
         self._turn = 0
         self._is_current = True
         self._digests = library.RowDigests(parameter if parameter.stride(-1) == 1 else parameter.mT)
-        self.matrices: list[Any] = [library.Int8Matrix(view) for view in views]
+        self.matrices: list[object] = [library.Int8Matrix(view) for view in views]
 
     def is_current(self, shares: int = 1) -> bool:
         """Whether the parameter, which must still lie where it did, has the values that were copied.
@@ -74,7 +73,7 @@ class Int8Copies:
         self._caches: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # by id
         _doubt_after_optimizers()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
     def note_token(self, cache: object) -> None:

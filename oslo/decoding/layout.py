@@ -1,4 +1,4 @@
-"""What the native step is given. These are the structs of csrc/cpu/decode/model.h and step.h, field for field."""
+"""What the native step is given: the structs of csrc/cpu/decode/model.h and step.h, field for field."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,21 +8,21 @@ from torch import Tensor
 EVERY_ROW = -1  # in place of an adapter's number
 
 
-class LowRank(NamedTuple):
+class NativeLowRank(NamedTuple):
     a: Tensor  # (rank, in_features)
     b: Tensor  # (out_features, rank)
     scale: float
-    adapter: int = EVERY_ROW  # it applies to the rows of a call that have this number
+    adapter: int  # it applies to the rows of a call that have this number
 
 
-class Linear(NamedTuple):
+class NativeLinear(NamedTuple):
     weight: Tensor  # (out_features, in_features)
     bias: Tensor | None
     int8: object = None  # a native `Int8Matrix`, which is read in place of the weight
-    updates: Sequence[LowRank] = ()
+    updates: Sequence[NativeLowRank] = ()
 
 
-class Norm(NamedTuple):
+class NativeNorm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     eps: float
@@ -30,16 +30,16 @@ class Norm(NamedTuple):
     adds_one: bool
 
 
-class Rotary(NamedTuple):
+class NativeRotary(NamedTuple):
     columns_for_pair: int  # 2 if the tables hold each angle twice
     angle_step: int  # the angle of pair i is in column i * angle_step
     is_interleaved: bool
     is_reversed: bool
 
 
-class Attention(NamedTuple):
-    inputs: Sequence[Linear]  # side by side they give all the heads, and then the gate if there is one
-    out: Linear
+class NativeAttention(NamedTuple):
+    inputs: Sequence[NativeLinear]  # side by side they give all the heads, and then the gate if there is one
+    out: NativeLinear
     heads: int
     kv_heads: int
     head_dim: int
@@ -47,27 +47,27 @@ class Attention(NamedTuple):
     scale: float
     clip: float  # 0 for none, as for the cap and the window
     softcap: float
-    query_norm: Norm | None
-    key_norm: Norm | None
-    inner_norm: Norm | None
+    query_norm: NativeNorm | None
+    key_norm: NativeNorm | None
+    inner_norm: NativeNorm | None
     norms_all_heads: bool
     norms_after_rotary: bool
     has_gate: bool
-    rotary: Rotary | None
+    rotary: NativeRotary | None
     sinks: Tensor | None
     window: int
 
 
-class Mlp(NamedTuple):
-    columns: Sequence[Linear]  # side by side they give the gate's features if it is gated, and then up's
-    down: Linear
+class NativeMlp(NamedTuple):
+    columns: Sequence[NativeLinear]  # side by side they give the gate's features if it is gated, and then up's
+    down: NativeLinear
     activation: int
     is_gated: bool
-    inner_norm: Norm | None = None
+    inner_norm: NativeNorm | None = None
 
 
-class Router(NamedTuple):
-    scores: Linear
+class NativeRouter(NamedTuple):
+    scores: NativeLinear
     selection_bias: Tensor | None
     top_k: int
     is_sigmoid: bool
@@ -76,44 +76,41 @@ class Router(NamedTuple):
     first_expert: int  # of those that this rank holds
 
 
-class FeedForward(NamedTuple):
-    """A dense MLP is a shared one, with no router and no experts."""
-
-    shared: Mlp | None
-    shared_gate: Linear | None = None
-    router: Router | None = None
-    experts: Sequence[Mlp] = ()
+class NativeMixture(NamedTuple):
+    router: NativeRouter
+    experts: Sequence[NativeMlp]
+    shared: NativeMlp | None
+    shared_gate: NativeLinear | None
 
 
-class Residual(NamedTuple):
-    norm_before: Norm | None
-    norm_after: Norm | None
-    norm_of_sum: Norm | None
+NativeBody = NativeAttention | NativeMlp | NativeMixture  # binding.cpp tells them apart by their names
+
+
+class NativeBranch(NamedTuple):
+    """`stream = norm_of_sum(stream + multiplier * norm_after(body(norm_before(input))))`. A block is a list of them."""
+
+    body: NativeBody
+    norm_before: NativeNorm | None
+    norm_after: NativeNorm | None
+    norm_of_sum: NativeNorm | None
     multiplier: float
-    is_partial: bool  # the branch gives this rank's part of a sum over the tensor ranks
+    is_partial: bool  # the body gives this rank's part of a sum over the tensor ranks
+    is_parallel: bool  # its input is that of the branch before it, and not the stream as that one leaves it
 
 
-class Block(NamedTuple):
-    attention: Attention
-    around_attention: Residual
-    feed_forward: FeedForward
-    around_feed_forward: Residual
-    is_parallel: bool
-
-
-class Head(NamedTuple):
+class NativeHead(NamedTuple):
     """`softcap * tanh(scale * layer(norm(x)) / softcap)`."""
 
-    norm: Norm | None
-    layer: Linear
+    norm: NativeNorm | None
+    layer: NativeLinear
     scale: float
     softcap: float
     first_token: int  # of those that this rank holds
     is_partial: bool  # other tensor ranks hold other tokens
 
 
-class Context(NamedTuple):
-    """One block's cache. It serves for as many tokens as it has room for."""
+class NativeContext(NamedTuple):
+    """One attention branch's cache. It serves for as many tokens as it has room for."""
 
     keys: Tensor  # (rows, kv_heads, capacity, head_dim). A paged cache has one row, whose tokens are the slots
     values: Tensor
@@ -122,7 +119,7 @@ class Context(NamedTuple):
     tables: int  # which of the call's it takes for RoPE
 
 
-class Call(NamedTuple):
+class NativeCall(NamedTuple):
     x: Tensor  # (rows, 1, hidden_size)
     mask: Tensor | None  # (rows or 1, heads or 1, 1, tokens), bool or added to the scores
     first_masked: int  # the token of the mask's first column

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers import GenerationConfig, LogitsProcessorList, MaxLengthCriteria, PreTrainedModel, StoppingCriteriaList
+from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
+from oslo.call_context import Batch
 from oslo.compat import transformers_private
 from oslo.compat.mixins import original_classes
 from oslo.compat.patches import is_foreign, package_of
 from oslo.compat.torch_private import forward_hook_tables
 from oslo.decoding.int8 import doubt_copies
-from oslo.decoding.model import Inputs, ModelDecoder, ModelStep, positions_of
+from oslo.decoding.model import ModelDecoder, ModelStep, TokenInputs, positions_of
 from oslo.decoding.roomy import give_back_room
 from oslo.decoding.rows import Rows
 from oslo.decoding.watch import is_harmless
@@ -31,15 +32,15 @@ _PER_TOKEN_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "ou
 
 
 def generate_tokens(
-    model: Any,
+    model: PreTrainedModel,
     decoder: ModelDecoder,
     stock_loop: Callable[..., Any],
     input_ids: Tensor,
-    logits_processor: Any,
+    logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
     generation_config: GenerationConfig,
     synced_gpus: bool = False,
-    streamer: Any = None,
+    streamer: BaseStreamer | None = None,
     **arguments: Any,
 ) -> Any:
     """Takes the arguments of transformers' loop, and returns what it does."""
@@ -70,7 +71,7 @@ def generate_tokens(
     if streamer is not None:
         streamer.end()
     if generation_config.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=sequences, cache=arguments.get("cache"))
+        return GenerateDecoderOnlyOutput(sequences=sequences, cache=arguments.get("cache"))  # type: ignore[arg-type]
     return sequences
 
 
@@ -85,7 +86,9 @@ def _one_answer(cache: object) -> Iterator[None]:
         give_back_room(cache)
 
 
-def _has_plain_settings(config: GenerationConfig, processors: Any, criteria: StoppingCriteriaList) -> bool:
+def _has_plain_settings(
+    config: GenerationConfig, processors: LogitsProcessorList, criteria: StoppingCriteriaList
+) -> bool:
     """A user's own processor rules the loop out, since it may change the model between two tokens."""
     if config.is_assistant or any(getattr(config, name) for name in _PER_TOKEN_OUTPUTS):
         return False
@@ -95,7 +98,7 @@ def _has_plain_settings(config: GenerationConfig, processors: Any, criteria: Sto
     return not has_own_processor and MaxLengthCriteria in map(type, criteria)
 
 
-def _may_skip_calls(model: Any, decoder: ModelDecoder, callbacks: list[object]) -> bool:
+def _may_skip_calls(model: PreTrainedModel, decoder: ModelDecoder, callbacks: list[object]) -> bool:
     """Whether nobody expects to see the model called for each token, or can change it between two."""
     hooks = [hook for table in forward_hook_tables(model) for hook in table.values()]
     if "forward" in vars(model) or not all(is_harmless(hook, decoder.settings) for hook in hooks):
@@ -107,9 +110,9 @@ def _may_skip_calls(model: Any, decoder: ModelDecoder, callbacks: list[object]) 
     return is_stock_loop and decoder.has_step(model) and not decoder.may_be_changed_by(callbacks)
 
 
-def _decode_stretch(model: Any, decoder: ModelDecoder, rows: Rows, arguments: Arguments) -> Arguments:
+def _decode_stretch(model: PreTrainedModel, decoder: ModelDecoder, rows: Rows, arguments: Arguments) -> Arguments:
     """Adds at least one token. Returns `generate`'s arguments for the next."""
-    batch = model.prepare_inputs_for_generation(rows.sequences(), next_sequence_length=1, **arguments)
+    batch = _next_batch(model, rows.sequences(), arguments)
     step, inputs = (decoder.is_one_token(batch) and decoder.prepare(model, batch)) or (None, None)
     if not decoder.settings.on_all_ranks(step is not None) or step is None or inputs is None:
         outputs = model(**batch, return_dict=True)
@@ -141,7 +144,14 @@ def _decode_stretch(model: Any, decoder: ModelDecoder, rows: Rows, arguments: Ar
     return transformers_private.next_arguments(model, {"cache": inputs.cache}, arguments, done)
 
 
-def _stretch_length(model: Any, step: ModelStep, rows: Rows, arguments: Arguments, inputs: Inputs) -> int:
+def _next_batch(model: PreTrainedModel, sequences: Tensor, arguments: Arguments) -> Batch:
+    """What `generate` would call the model with for the last token of each sequence."""
+    return model.prepare_inputs_for_generation(sequences, next_sequence_length=1, **arguments)  # type: ignore[operator]
+
+
+def _stretch_length(
+    model: PreTrainedModel, step: ModelStep, rows: Rows, arguments: Arguments, inputs: TokenInputs
+) -> int:
     """How many tokens can be prepared at once."""
     count = min(_STRETCH, rows.max_length - rows.length)
     # A table of positions ends with the context, and a row may end before that.
@@ -155,5 +165,5 @@ def _stretch_length(model: Any, step: ModelStep, rows: Rows, arguments: Argument
     # The model may prepare a later token in another way, as Phi-3 drops its cache at one length.
     later = F.pad(rows.sequences(), (0, count - 1))
     is_unchanged = inputs.padding_mask is arguments.get("attention_mask") and inputs.cache is arguments.get("cache")
-    later_batch = model.prepare_inputs_for_generation(later, next_sequence_length=1, **arguments)
+    later_batch = _next_batch(model, later, arguments)
     return count if is_unchanged and later_batch.get("cache") is inputs.cache else 1

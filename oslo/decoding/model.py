@@ -1,21 +1,25 @@
 """One token through a whole model, or a whole stage of one, without transformers' `forward`. See outline.py."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+from transformers.utils import ModelOutput
 
+from oslo.call_context import Batch
 from oslo.compat.patches import is_stock
 from oslo.decoding import layout
 from oslo.decoding.cache import Room
-from oslo.decoding.outline import Outline, find_outline
+from oslo.decoding.outline import ModelOutline, find_outline
 from oslo.decoding.plain import Unsupported
-from oslo.decoding.settings import Settings
-from oslo.decoding.step import Decoder, Member, Step, is_decoding_mode
+from oslo.decoding.reader import HeadParts, attentions_of
+from oslo.decoding.settings import DecodingSettings
+from oslo.decoding.step import BlockInStep, Decoder, DecodingStep, is_decoding_mode
 from oslo.distributed.collectives import join_parts
-from oslo.fusion.base import Arguments
-from oslo.fusion.formula import base_layer
+from oslo.families.answer import ask
+from oslo.fusion.formula import base_layer, member
 from oslo.parallel.pipeline.stubs import BlockStub, Stub
 
 _RECORDED = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -23,16 +27,16 @@ _INPUTS = ("input_ids", "attention_mask", "position_ids", "cache")
 _ALLOWED = {"use_cache": (True,), "return_dict": (True,), "logits_to_keep": (0, 1)}  # besides None
 
 
-class Inputs(NamedTuple):
+class TokenInputs(NamedTuple):
     """One new token in each row."""
 
     tokens: Tensor  # (rows, 1)
     padding_mask: Tensor | None  # (rows, the tokens so far)
     positions: Tensor | None  # (rows or 1, 1)
-    cache: Any
+    cache: Cache
 
 
-class ModelStep(Step):
+class ModelStep(DecodingStep):
     """The step of all of this rank's blocks, and of the head if it is here.
 
     Attributes:
@@ -40,20 +44,23 @@ class ModelStep(Step):
         stubs_after: those of later stages, the first of which sends them on.
     """
 
-    def __init__(self, outline: Outline, settings: Settings) -> None:
+    def __init__(self, outline: ModelOutline, settings: DecodingSettings) -> None:
         own = [index for index, block in enumerate(outline.blocks) if not isinstance(block, BlockStub)]
         if not own or own != list(range(own[0], own[-1] + 1)):
             raise Unsupported("this rank's blocks are not one run")
-        members = [Member(outline.blocks[i], outline.windows[i], outline.rope_of_block[i]) for i in own]
+        members = [BlockInStep(outline.blocks[i], outline.windows[i], outline.rope_of_block[i]) for i in own]
         has_head = not isinstance(outline.head, Stub)
         self.outline = outline
         self.stubs_before = outline.blocks[: own[0]]
         self.stubs_after = outline.blocks[own[-1] + 1 :]
         if has_head and self.stubs_after:
             raise Unsupported("the head is not on the last block's stage")
-        head = (outline.norm, outline.head, outline.scale, outline.softcap)
+        head = HeadParts(outline.norm, outline.head, outline.scale, outline.softcap)
         super().__init__(members, settings, head if has_head else None)
-        if self.cache_layers != own:  # the model then sizes its masks and positions by other layers than theirs
+        attending = [index for index in own if attentions_of(outline.blocks[index])]
+        if not attending:  # the positions and the mask's length are read from the cache
+            raise Unsupported("none of this rank's blocks has attention")
+        if self.cache_layers != attending:  # the model then sizes its masks and positions by other layers than theirs
             raise Unsupported("the blocks are not numbered in order")
 
     def embedded(self, tokens: Tensor, position_embeddings: Tensor | None) -> Tensor:
@@ -70,7 +77,7 @@ class ModelStep(Step):
         tables = [rope.tables(like, positions) for rope in self.outline.ropes]
         return None if table is None else table(positions), tables
 
-    def logits(self, room: Room, call: layout.Call) -> Tensor:
+    def logits(self, room: Room, call: layout.NativeCall) -> Tensor:
         """(rows, 1, vocab_size), whole on every tensor rank."""
         assert self.head is not None
         logits = call.x.new_empty(len(call.x), 1, len(self.head.layer.weight))
@@ -81,25 +88,25 @@ class ModelStep(Step):
         return logits
 
 
-class ModelDecoder(Decoder):
+class ModelDecoder(Decoder[PreTrainedModel]):
     """The model keeps it as `_decoder`. `stack` is the path of its list of blocks."""
 
-    def __init__(self, stack: str, settings: Settings) -> None:
+    def __init__(self, stack: str, settings: DecodingSettings) -> None:
         super().__init__(settings)
         self._stack = stack
 
-    def _make_step(self, model: Any) -> ModelStep:
+    def _make_step(self, model: PreTrainedModel) -> ModelStep:
         if any(module.training and not isinstance(module, nn.ModuleList) for module in model.modules()):
             raise Unsupported("the outline is that of evaluation mode")
-        outline = find_outline(model, tuple(model.get_submodule(self._stack)))
-        if outline is None:
-            raise Unsupported("the model does more around its blocks than an outline can say")
-        return ModelStep(outline, self.settings)
+        outline = ask(find_outline, model, tuple(member(model, self._stack)))
+        if outline.finding is None:
+            raise Unsupported(f"the model has no outline: {outline.reason}")
+        return ModelStep(outline.finding, self.settings)
 
     def _decline(self, reason: Unsupported) -> None:
         """No warning is due: each block then tries by itself."""
 
-    def try_forward(self, model: Any, batch: Arguments) -> Any:
+    def try_forward(self, model: PreTrainedModel, batch: Batch) -> ModelOutput | None:
         """What the model's `forward` returns, or None if the native step does not cover this call."""
         if not self.is_one_token(batch):
             return None
@@ -123,18 +130,18 @@ class ModelDecoder(Decoder):
             logits = logits.float()
         return step.outline.output_class(logits=logits, cache=inputs.cache)
 
-    def has_step(self, model: Any) -> bool:
+    def has_step(self, model: PreTrainedModel) -> bool:
         """Whether the model as it is now can take the step, given a call that suits it."""
         return _runs_stock_code(model, self._stack) and self.current_step(model) is not None
 
-    def is_one_token(self, batch: Arguments) -> bool:
+    def is_one_token(self, batch: Batch) -> bool:
         """The part of the decision that is the same on all tensor ranks, and that most other calls fail."""
         tokens = batch.get("input_ids")
         if not isinstance(tokens, Tensor) or not tokens.is_cpu or tokens.ndim != 2 or tokens.shape[1] != 1:
             return False
         return batch.get("cache") is not None and self.settings.takes_rows(len(tokens)) and is_decoding_mode()
 
-    def prepare(self, model: Any, batch: Arguments) -> tuple[ModelStep, Inputs] | None:
+    def prepare(self, model: PreTrainedModel, batch: Batch) -> tuple[ModelStep, TokenInputs] | None:
         """The step and its inputs, if this rank can take the call. It neither communicates nor changes the cache."""
         inputs = _plain_inputs(model, batch)
         if self.settings.int8 is not None:
@@ -151,12 +158,12 @@ class ModelDecoder(Decoder):
         return (step, inputs) if inputs.positions.shape in ((1, 1), (rows, 1)) else None
 
 
-def positions_of(inputs: Inputs, room: Room) -> Tensor:
+def positions_of(inputs: TokenInputs, room: Room) -> Tensor:
     """(rows or 1, 1)."""
     return torch.tensor([[room.past]], device="cpu") if inputs.positions is None else inputs.positions
 
 
-def _plain_inputs(model: Any, batch: Arguments) -> Inputs | None:
+def _plain_inputs(model: PreTrainedModel, batch: Batch) -> TokenInputs | None:
     """None if the call wants more than logits and the cache, or has other inputs."""
     for name, value in batch.items():
         if name in _INPUTS or value is None or (name in _RECORDED and value is False):
@@ -168,7 +175,7 @@ def _plain_inputs(model: Any, batch: Arguments) -> Inputs | None:
         return None
     if batch.get("return_dict") is None and not config.return_dict:
         return None
-    inputs = Inputs(*map(batch.get, _INPUTS))  # type: ignore[arg-type]
+    inputs = TokenInputs(*map(batch.get, _INPUTS))  # type: ignore[arg-type]
     are_plain = all(x is None or (type(x) is Tensor and x.is_cpu) for x in inputs[:3])
     return inputs if are_plain else None
 
@@ -183,7 +190,7 @@ def _runs_stock_code(model: nn.Module, stack: str) -> bool:
     return True
 
 
-def _through_stubs(stubs: Sequence[nn.Module], x: Tensor, cache: Any) -> Tensor:
+def _through_stubs(stubs: Sequence[nn.Module], x: Tensor, cache: Cache) -> Tensor:
     for stub in stubs:
         output = stub.forward(x, cache)
         x = output[0] if isinstance(output, tuple) else output

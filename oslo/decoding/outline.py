@@ -13,12 +13,16 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from oslo.decoding.probes import Mismatch, Trial, Use, require
+from oslo.decoding.probes import OutlineTrial, Use
+from oslo.decoding.reader import attentions_of, rotary_of
+from oslo.families.answer import Mismatch, ask, require
+from oslo.kernels.closeness import is_close
 
 _POSITIONS, _HIDDEN = "<positions>", "<hidden states>"  # stand for those tensors among a module's arguments
 _LONGEST_TRIAL = 1 << 20
@@ -35,14 +39,14 @@ class Rope(NamedTuple):
 
     def tables(self, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """positions: (rows or 1, steps) -> the cosines and the sines, each (rows or 1, steps, width)."""
-        given = {_POSITIONS: positions, _HIDDEN: like}
-        args = [given.get(value, value) for value in self.args]  # type: ignore[call-overload]
-        first, second = self.module(*args, **{name: given.get(value, value) for name, value in self.kwargs})  # type: ignore[call-overload]
+        given: dict[object, object] = {_POSITIONS: positions, _HIDDEN: like}
+        args = [given.get(value, value) for value in self.args]
+        first, second = self.module(*args, **{name: given.get(value, value) for name, value in self.kwargs})
         return (second, first) if self.has_sin_first else (first, second)
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelOutline:
     """The parts of the formula above. `windows` and `rope_of_block` have an entry for each block."""
 
     embedding: nn.Module
@@ -62,48 +66,47 @@ class Outline:
     fixed_angles: int = 0  # up to so many positions, one's angles do not depend on the last, as dynamic RoPE's do
 
 
-def find_outline(model: Any, blocks: Sequence[nn.Module]) -> Outline | None:
-    """The model's outline, or None if it has none."""
+def find_outline(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> ModelOutline:
+    """A trial, for `ask`, that finds the model's outline."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 4096
     past = min(context, _LONGEST_TRIAL)
-    try:
-        outline = _observe(Trial(model, blocks, past, gives_positions=True))
-        # At another length, a mask of chunks no longer looks like a window.
-        require(_observe(Trial(model, blocks, past - 1, gives_positions=True), outline.windows) == outline)
-        fixed_angles = min((_fixed_angles(rope) for rope in outline.ropes), default=_MOST_POSITIONS)
-    except Exception:  # the model's own code may fail in any way on the probes
-        return None
-    try:
-        counts_positions = _observe(Trial(model, blocks, 3, gives_positions=False), outline.windows) == outline
-    except Exception:
-        counts_positions = False
+    outline = _observe(OutlineTrial(model, blocks, past, gives_positions=True))
+
+    def require_same(past: int, gives_positions: bool) -> None:
+        found = _observe(OutlineTrial(model, blocks, past, gives_positions), outline.windows)
+        require(found == outline, "it computes something else at another length")
+
+    require_same(past - 1, gives_positions=True)  # here a mask of chunks no longer looks like a window
+    fixed_angles = min((_fixed_angles(rope) for rope in outline.ropes), default=_MOST_POSITIONS)
+    counts_positions = bool(ask(require_same, 3, gives_positions=False))
     return replace(outline, counts_positions=counts_positions, fixed_angles=fixed_angles)
 
 
-def _observe(trial: Trial, windows: tuple[int, ...] | None = None) -> Outline:
+def _observe(trial: OutlineTrial, windows: tuple[int, ...] | None = None) -> ModelOutline:
     """Raises unless the trial went as the formula says, with these windows if they are given."""
     uses = [use for use in trial.uses if use.module not in trial.blocks]
     block_uses = [use for use in trial.uses if use.module in trial.blocks]
-    require([use.module for use in block_uses] == list(trial.blocks))
+    require([use.module for use in block_uses] == list(trial.blocks), "it does not call each block once, in order")
     rope_uses = [use for use in uses if isinstance(use.output, tuple)]
     first_block = trial.uses.index(block_uses[0])
     before = [use for use in trial.uses[:first_block] if use not in rope_uses]
     *norms, head = [use for use in trial.uses[first_block:] if use not in (*block_uses, *rope_uses)]
 
     embedding, *position_embeddings = sorted(before, key=lambda use: use.module is not trial.embedding)
-    require(embedding.module is trial.embedding and torch.equal(embedding.only_input(), trial.tokens))
-    require(len(position_embeddings) <= 1 and len(norms) <= 1 and head.module is trial.head)
+    embeds_tokens = embedding.module is trial.embedding and torch.equal(embedding.only_input(), trial.tokens)
+    require(embeds_tokens, "it does not embed the tokens as they are")
+    require(len(position_embeddings) <= 1 and len(norms) <= 1 and head.module is trial.head, "it has other layers")
     embedded = block_uses[0].first_input()
     for use in position_embeddings:
-        require(trial.are_positions(use.only_input()))
+        require(trial.are_positions(use.only_input()), "it embeds other positions")
         embedded = embedded - use.output
     multiplier = _rounded((embedded * embedding.output).sum() / embedding.output.square().sum())
-    require(torch.allclose(embedded.double(), embedding.output * multiplier, rtol=1e-6, atol=1e-6))
+    require(is_close(embedded, embedding.output * multiplier, 1e-6), "it does more than scale the embeddings")
 
     chain = [*block_uses, *norms, head]
     for earlier, later in pairwise(chain):
         given = later.first_input() if later in block_uses else later.only_input()
-        require(torch.equal(given, earlier.hidden_output()))
+        require(torch.equal(given, earlier.hidden_output()), "it changes the hidden states between two layers")
 
     ropes: list[Rope] = []
     rope_of_block = []
@@ -114,8 +117,9 @@ def _observe(trial: Trial, windows: tuple[int, ...] | None = None) -> Outline:
         rope_of_block.append(0 if rope is None else ropes.index(rope))
 
     scale, softcap = _scale_and_softcap(head.output, trial.output.logits)
-    require(set(trial.output.keys()) == {"logits", "cache"} and trial.output.cache is trial.cache)
-    return Outline(
+    is_plain_output = set(trial.output.keys()) == {"logits", "cache"} and trial.output.cache is trial.cache
+    require(is_plain_output, "it returns more than the logits and its cache")
+    return ModelOutline(
         embedding=embedding.module,
         multiplier=multiplier,
         position_embedding=position_embeddings[0].module if position_embeddings else None,
@@ -137,16 +141,16 @@ def _rounded(number: Tensor) -> float:
     return float(number.float())
 
 
-def _windows(block_uses: Sequence[Use], trial: Trial, known: tuple[int, ...] | None) -> tuple[int, ...]:
+def _windows(block_uses: Sequence[Use], trial: OutlineTrial, known: tuple[int, ...] | None) -> tuple[int, ...]:
     """Each block's window, or 0. Raises unless its mask hides the padding and what lies beyond that, and no more."""
     by_mask: dict[tuple[int, int | None], int] = {}
     windows = []
     for index, use in enumerate(block_uses):
-        if not trial.is_own(use.module):
+        if not trial.is_own(use.module) or not attentions_of(use.module):
             windows.append(0)
             continue
         arguments = use.arguments()
-        require(any(value is trial.cache for value in arguments.values()))
+        require(any(value is trial.cache for value in arguments.values()), "a block is not given the cache")
         key = id(arguments["attention_mask"]), None if known is None else known[index]
         if key not in by_mask:
             by_mask[key] = _window_of(arguments["attention_mask"], trial.padding_mask, key[1])
@@ -156,23 +160,23 @@ def _windows(block_uses: Sequence[Use], trial: Trial, known: tuple[int, ...] | N
 
 def _window_of(mask: Tensor, padding_mask: Tensor, window: int | None) -> int:
     rows, length = padding_mask.shape
-    require(mask.shape == (rows, 1, 1, length))
+    require(mask.shape == (rows, 1, 1, length), "a mask has another shape")
     shown = mask[:, 0, 0]
     if mask.dtype != torch.bool:
-        require(bool(((shown == 0) | (shown < -1e30)).all()))
+        require(((shown == 0) | (shown < -1e30)).all(), "a mask holds a bias")
         shown = shown == 0
     if window is None:  # the first row has no padding
         window = 0 if shown[0].all() else int(shown[0].sum())
     expected = padding_mask.bool()
     if window:
         expected[:, :-window] = False
-    require(torch.equal(shown, expected))
+    require(torch.equal(shown, expected), "a mask is more than padding and a window")
     return window
 
 
-def _rope_of(block_use: Use, rope_uses: Sequence[Use], trial: Trial) -> Rope | None:
+def _rope_of(block_use: Use, rope_uses: Sequence[Use], trial: OutlineTrial) -> Rope | None:
     """The call that made the block's tables. None if the block takes none, or is another stage's."""
-    rotary = block_use.module.formula.attention.rotary if trial.is_own(block_use.module) else None
+    rotary = rotary_of(block_use.module) if trial.is_own(block_use.module) else None
     if rotary is None:
         return None
     first, second = block_use.arguments()["position_embeddings"]
@@ -180,18 +184,18 @@ def _rope_of(block_use: Use, rope_uses: Sequence[Use], trial: Trial) -> Rope | N
         if use.output[0] is first and use.output[1] is second:
             args = tuple(_named(value, trial) for value in use.args)
             kwargs = tuple((name, _named(value, trial)) for name, value in use.kwargs.items())
-            require(_POSITIONS in (*args, *dict(kwargs).values()))
+            require(_POSITIONS in (*args, *dict(kwargs).values()), "RoPE is not given the positions")
             return Rope(use.module, args, kwargs, rotary.has_sin_first)
-    raise Mismatch
+    raise Mismatch("it changes RoPE's tables")
 
 
-def _named(value: object, trial: Trial) -> object:
+def _named(value: object, trial: OutlineTrial) -> object:
     if not isinstance(value, Tensor):
-        require(value is None or isinstance(value, str))
+        require(value is None or isinstance(value, str), "RoPE is given a number")
         return value
     if value.is_floating_point():
         return _HIDDEN
-    require(trial.are_positions(value))
+    require(trial.are_positions(value), "RoPE is given other positions")
     return _POSITIONS
 
 
@@ -218,12 +222,12 @@ def _fixed_angles(rope: Rope) -> int:
 
 def _scale_and_softcap(given: Tensor, logits: Tensor) -> tuple[float, float]:
     """`given` is what the head's probe returned: its first number is tiny, and its second huge."""
-    require(logits.shape == given.shape)
+    require(logits.shape == given.shape, "it changes the shape of the logits")
     logits = logits.double()
     tiny, huge = logits.flatten()[:2] / given.flatten()[:2]
     is_capped = not torch.isclose(tiny, huge, rtol=1e-5)
     scale = _rounded(tiny)
     softcap = _rounded(logits.flatten()[1]) if is_capped else 0.0
     expected = softcap * torch.tanh(scale * given / softcap) if is_capped else scale * given
-    require(torch.allclose(logits, expected, rtol=1e-6, atol=0))
+    require(torch.allclose(logits, expected, rtol=1e-6, atol=0), "it does more than scale and cap the logits")
     return scale, softcap

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from oslo.compat import source
-from oslo.compat.mixins import original_classes
-from oslo.compat.torch_private import stand_in
+from oslo.families.answer import require
+from oslo.families.harness import stand_in
 from oslo.fusion.base import argument_names
 from oslo.fusion.formula import base_layer
 from oslo.parallel.pipeline.stubs import BlockStub, Stub
@@ -19,20 +19,11 @@ from oslo.parallel.pipeline.stubs import BlockStub, Stub
 _ROWS = 2
 
 
-class Mismatch(Exception):
-    """The model does something that an outline cannot say."""
-
-
-def require(holds: bool) -> None:
-    if not holds:
-        raise Mismatch
-
-
 @dataclass(eq=False)
 class Use:
     """One call of a layer, and what its probe returned."""
 
-    module: Any
+    module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any = None
@@ -44,7 +35,7 @@ class Use:
         return self.args[0] if self.args else next(iter(self.kwargs.values()))
 
     def only_input(self) -> Tensor:
-        require(len(self.args) + len(self.kwargs) == 1)
+        require(len(self.args) + len(self.kwargs) == 1, "a layer outside the blocks has several inputs")
         return self.first_input()
 
     def hidden_output(self) -> Tensor:
@@ -66,7 +57,7 @@ class _CacheOfLength(Cache):
 class _Probe(nn.Module):
     """Has the attributes of a layer, which the model may read."""
 
-    def __init__(self, layer: nn.Module, trial: "Trial") -> None:
+    def __init__(self, layer: nn.Module, trial: "OutlineTrial") -> None:
         super().__init__()
         vars(self).update(probed=layer, trial=trial)
 
@@ -77,7 +68,7 @@ class _Probe(nn.Module):
         return self.trial.answer(Use(self.probed, args, kwargs))
 
 
-class Trial:
+class OutlineTrial:
     """Two rows of one token each, after `past` others, of which some in the second row are padding.
 
     Attributes:
@@ -85,7 +76,7 @@ class Trial:
         output: the model's.
     """
 
-    def __init__(self, model: Any, blocks: Sequence[nn.Module], past: int, gives_positions: bool) -> None:
+    def __init__(self, model: PreTrainedModel, blocks: Sequence[nn.Module], past: int, gives_positions: bool) -> None:
         self.blocks = blocks
         self.embedding = model.get_input_embeddings()
         self.head = model.get_output_embeddings()
@@ -98,10 +89,11 @@ class Trial:
         self._hidden_size = model.config.get_text_config().hidden_size
         self._generator = torch.Generator().manual_seed(0)
 
-        arguments = {"position_ids": self._positions} if gives_positions else {}
+        probed = stand_in(model, self._probe_for, _share_buffers).eval()
+        arguments: dict[str, object] = {"position_ids": self._positions} if gives_positions else {}
         arguments |= {"input_ids": self.tokens, "attention_mask": self.padding_mask.clone(), "cache": self.cache}
         with torch.no_grad():
-            self.output = self._with_probes(model).eval().forward(**arguments, use_cache=True, return_dict=True)
+            self.output = probed.forward(**arguments, use_cache=True, return_dict=True)
 
     def is_own(self, block: nn.Module) -> bool:
         return not isinstance(block, BlockStub)
@@ -115,7 +107,7 @@ class Trial:
         layer = use.module
         if _holds_only_buffers(layer):
             use.output = copy.deepcopy(layer).forward(*use.args, **use.kwargs)
-            require(isinstance(use.output, tuple))
+            require(isinstance(use.output, tuple), "a module without parameters is not RoPE")
             return use.output
 
         width = base_layer(layer).out_features if layer is self.head else self._hidden_size
@@ -128,18 +120,16 @@ class Trial:
             length = layer.tuple_length if isinstance(layer, BlockStub) else source.tuple_length(layer)
         return use.output.clone() if length is None else (use.output.clone(), *[None] * (length - 1))
 
-    def _with_probes(self, module: nn.Module) -> nn.Module:
-        """A copy without hooks, in which each layer is a probe."""
+    def _probe_for(self, path: str, module: nn.Module) -> nn.Module | None:
+        """None for a module that only calls others, whose own code is to run."""
         has_state = any(True for _ in module.parameters(recurse=False)) or _holds_only_buffers(module)
         is_layer = module in (*self.blocks, self.embedding, self.head) or isinstance(module, Stub)
-        if is_layer or has_state:
-            return _Probe(module, self)
-        made = stand_in(module, original_classes(type(module))[0])
-        for name, child in module.named_children():
-            made.add_module(name, self._with_probes(child))
-        for name, buffer in module.named_buffers(recurse=False):
-            made.register_buffer(name, buffer)
-        return made
+        return _Probe(module, self) if is_layer or has_state else None
+
+
+def _share_buffers(path: str, module: nn.Module, made: nn.Module) -> None:
+    for name, buffer in module.named_buffers(recurse=False):
+        made.register_buffer(name, buffer)
 
 
 def _holds_only_buffers(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,81 +11,119 @@ from oslo.compat.peft import active_lora
 from oslo.decoding import layout
 from oslo.decoding.int8 import Int8Copy
 from oslo.decoding.plain import DROPS_OUT, Unsupported, is_plain_product, optional_tensor, plain_tensor
-from oslo.decoding.settings import Settings
+from oslo.decoding.settings import DecodingSettings
 from oslo.fusion import formula as formulas
 from oslo.fusion.base import Fused, dropout_rate
+from oslo.fusion.block import FusedBlock
 from oslo.fusion.derivation.derive import present_mixture
 from oslo.fusion.formula import Angles, NormInput, base_layer, member, value_of
 from oslo.fusion.layers import FusedActivation
 from oslo.fusion.mlp import activation_kind
 from oslo.fusion.norm import FusedNorm
+from oslo.fusion.projections import read_adapters
 from oslo.parallel.tensor.experts import ExpertParallel
 from oslo.parallel.tensor.layers import RowParallel, VocabParallel
 
+BodyFormula = formulas.AttentionFormula | formulas.MlpFormula | formulas.MixtureFormula
 
-class Reader:
+
+def branches_of(block: nn.Module) -> list[tuple[BodyFormula, formulas.Residual, bool]]:
+    """Each branch's body, what surrounds it, and whether it reads the same input as the branch before it."""
+    if not isinstance(block, FusedBlock):
+        raise Unsupported(f"{type(block).__name__} is not fused whole")
+    formula = block.formula
+    return [
+        (formula.attention, formula.around_attention, False),
+        (formula.feed_forward, formula.around_feed_forward, formula.is_parallel),
+    ]
+
+
+def attentions_of(block: nn.Module) -> list[formulas.AttentionFormula]:
+    """The branches that have a place in the KV cache."""
+    return [body for body, _, _ in branches_of(block) if isinstance(body, formulas.AttentionFormula)]
+
+
+def rotary_of(block: nn.Module) -> formulas.Rotary | None:
+    """How the block reads the tables in `position_embeddings`, or None if it does not."""
+    return next((attention.rotary for attention in attentions_of(block) if attention.rotary is not None), None)
+
+
+class HeadParts(NamedTuple):
+    """`logits = softcap * tanh(scale * layer(norm(x)) / softcap)`."""
+
+    norm: nn.Module | None
+    layer: nn.Module
+    scale: float
+    softcap: float  # 0 for none
+
+
+class BlockReader:
     """Raises `Unsupported` for a part that would have to be called.
 
     Attributes:
         int8_copies: those of the layers that it has read.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DecodingSettings) -> None:
         self._settings = settings
         self.int8_copies: list[Int8Copy] = []
 
-    def block(self, block: nn.Module, formula: formulas.BlockFormula) -> layout.Block:
-        attention = formula.attention
-        residuals = (formula.around_attention, formula.around_feed_forward)
-        _refuse_dropout(block, attention.dropout, attention.output_dropout, *(one.dropout for one in residuals))
-        is_attention_partial = _is_row_parallel(block, formula.attention.out)
-        read_attention = self._attention(block, formula.attention)
-        if isinstance(formula.feed_forward, formulas.MixtureFormula):
-            feed_forward = self._mixture(block, formula.feed_forward, hidden_size=len(read_attention.out.weight))
-            is_partial = isinstance(member(block, formula.feed_forward.experts), ExpertParallel)
+    def block(self, block: nn.Module) -> list[layout.NativeBranch]:
+        return [self._branch(block, *branch) for branch in branches_of(block)]
+
+    def _branch(
+        self, block: nn.Module, formula: BodyFormula, around: formulas.Residual, is_parallel: bool
+    ) -> layout.NativeBranch:
+        _refuse_dropout(block, around.dropout)
+        body: layout.NativeBody
+        if isinstance(formula, formulas.AttentionFormula):
+            body, is_partial = self._attention(block, formula), _is_row_parallel(block, formula.out)
+        elif isinstance(formula, formulas.MlpFormula):
+            body, is_partial = self._mlp(block, formula), _is_row_parallel(block, formula.down)
         else:
-            feed_forward = layout.FeedForward(self._mlp(block, formula.feed_forward))
-            is_partial = _is_row_parallel(block, formula.feed_forward.down)
-        return layout.Block(
-            attention=read_attention,
-            around_attention=_residual(block, formula.around_attention, is_attention_partial),
-            feed_forward=feed_forward,
-            around_feed_forward=_residual(block, formula.around_feed_forward, is_partial),
-            is_parallel=formula.is_parallel,
+            body, is_partial = self._mixture(block, formula), isinstance(member(block, formula.experts), ExpertParallel)
+        return layout.NativeBranch(
+            body=body,
+            norm_before=_norm(block, around.norm_before),
+            norm_after=_norm(block, around.norm_after),
+            norm_of_sum=_norm(block, around.norm_of_sum),
+            multiplier=value_of(block, around.multiplier, 1.0),
+            is_partial=is_partial,
+            is_parallel=is_parallel,
         )
 
-    def head(self, norm: nn.Module | None, layer: nn.Module, scale: float, softcap: float) -> layout.Head:
+    def head(self, parts: HeadParts) -> layout.NativeHead:
+        norm, layer, scale, softcap = parts
         base = base_layer(layer)
         is_partial = isinstance(base, VocabParallel)
         first_token = base.tokens.start if is_partial else 0
         read_norm = None if norm is None else _read_norm(norm)
-        return layout.Head(read_norm, self._linear(layer), scale, softcap, first_token, is_partial)
+        return layout.NativeHead(read_norm, self._linear(layer), scale, softcap, first_token, is_partial)
 
-    def _linear(self, module: nn.Module) -> layout.Linear:
+    def _linear(self, module: nn.Module) -> layout.NativeLinear:
         adapters = active_lora(module)
         layer: Any = module if adapters is None else base_layer(module)
         if not is_plain_product(layer):
             raise Unsupported(f"a {type(layer).__name__} is more than a plain linear layer")
 
-        updates = []
-        for a, b, _, scale in adapters or ():
-            are_products = all(is_plain_product(half) and half.bias is None for half in (a, b))
-            if not are_products or not isinstance(scale, int | float):
-                raise Unsupported("an adapter is more than plain LoRA")
-            updates.append(layout.LowRank(plain_tensor(a.weight), plain_tensor(b.weight), scale))
+        numbered = [(layout.EVERY_ROW, adapter) for adapter in adapters or ()]
         if self._settings.row_adapters is not None:
-            by_row = self._settings.row_adapters.updates(layer)
-            if by_row is None:
-                raise Unsupported("an adapter is more than plain LoRA")
-            updates += by_row
+            numbered += self._settings.row_adapters.of_layer(layer).items()
+        read = read_adapters([adapter for _, adapter in numbered], is_plain_product)
+        if read is None:
+            raise Unsupported("an adapter is more than plain LoRA")
+        updates = [
+            layout.NativeLowRank(plain_tensor(update.a), plain_tensor(update.b), update.scale, number)
+            for (number, _), update in zip(numbered, read, strict=True)
+        ]
 
         axis = self._settings.tensor_axis
         first_rank_adds_bias = isinstance(layer, RowParallel) and axis is not None and axis.rank > 0
         bias = None if first_rank_adds_bias else optional_tensor(layer.bias)
         (int8,) = self._int8(plain_tensor(layer.weight), [matrix(layer)])
-        return layout.Linear(matrix(layer), bias, int8, updates)
+        return layout.NativeLinear(matrix(layer), bias, int8, updates)
 
-    def _linears(self, block: nn.Module, paths: Sequence[str | None]) -> list[layout.Linear]:
+    def _linears(self, block: nn.Module, paths: Sequence[str | None]) -> list[layout.NativeLinear]:
         return [self._linear(member(block, path)) for path in paths if path is not None]
 
     def _int8(self, parameter: Tensor, views: Sequence[Tensor]) -> Sequence[object]:
@@ -97,11 +135,12 @@ class Reader:
             raise Unsupported.of(error) from None
         return self.int8_copies[-1].matrices
 
-    def _attention(self, block: nn.Module, formula: formulas.AttentionFormula) -> layout.Attention:
+    def _attention(self, block: nn.Module, formula: formulas.AttentionFormula) -> layout.NativeAttention:
         _require_same_formula(block, formula)
+        _refuse_dropout(block, formula.dropout, formula.output_dropout)
         qk_norm = formula.qk_norm
         (out,) = self._linears(block, [formula.out])
-        return layout.Attention(
+        return layout.NativeAttention(
             inputs=self._linears(block, [*formula.qkv, formula.gate]),
             out=out,
             heads=formula.heads,
@@ -122,17 +161,21 @@ class Reader:
             window=formula.own_window or 0,
         )
 
-    def _mlp(self, block: nn.Module, formula: formulas.MlpFormula) -> layout.Mlp:
+    def _mlp(self, block: nn.Module, formula: formulas.MlpFormula) -> layout.NativeMlp:
         if formula.path:
             _require_same_formula(block, formula)
         _refuse_dropout(block, formula.dropout, formula.output_dropout)
         *columns, down = self._linears(block, [*formula.columns, formula.down])
         activation = _activation(member(block, formula.activation))
-        return layout.Mlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))
+        return layout.NativeMlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))
 
-    def _mixture(self, block: nn.Module, formula: formulas.MixtureFormula, hidden_size: int) -> layout.FeedForward:
-        formula = present_mixture(block, formula, hidden_size)
+    def _mixture(self, block: nn.Module, formula: formulas.MixtureFormula) -> layout.NativeMixture:
         stack = member(block, formula.experts)
+        experts = getattr(stack, "formula", None)
+        if not isinstance(experts, formulas.ExpertsFormula):
+            raise Unsupported(f"{type(stack).__name__} has no kernel")
+        hidden_size = plain_tensor(member(stack, experts.down)).shape[2 if experts.is_transposed else 1]
+        formula = present_mixture(block, formula, hidden_size)
         router = formula.router
         if router is None:
             raise Unsupported(f"{type(member(block, formula.path)).__name__} chooses experts in a way of its own")
@@ -142,8 +185,8 @@ class Reader:
         if formula.shared is not None and _is_row_parallel(block, formula.shared.down) != is_split:
             raise Unsupported("tensor ranks divide only some of the experts")
 
-        scores = layout.Linear(plain_tensor(_member(block, router.weight)), _tensor_at(block, router.bias))
-        routing = layout.Router(
+        scores = layout.NativeLinear(plain_tensor(_member(block, router.weight)), _tensor_at(block, router.bias))
+        routing = layout.NativeRouter(
             scores=scores,
             selection_bias=_tensor_at(block, router.selection_bias),
             top_k=router.top_k,
@@ -154,23 +197,22 @@ class Reader:
         )
         shared = None if formula.shared is None else self._mlp(block, formula.shared)
         shared_gate = None if formula.shared_gate is None else self._linear(member(block, formula.shared_gate))
-        return layout.FeedForward(shared, shared_gate, routing, self._experts(stack))
+        return layout.NativeMixture(routing, self._experts(stack, experts), shared, shared_gate)
 
-    def _experts(self, stack: nn.Module) -> list[layout.Mlp]:
-        formula = getattr(stack, "formula", None)
-        if not isinstance(formula, formulas.ExpertsFormula) or formula.activation is None:
+    def _experts(self, stack: nn.Module, formula: formulas.ExpertsFormula) -> list[layout.NativeMlp]:
+        if formula.activation is None:
             raise Unsupported(f"{type(stack).__name__} has no kernel")
 
-        def layers(weight_path: str, bias_path: str | None) -> list[layout.Linear]:
+        def layers(weight_path: str, bias_path: str | None) -> list[layout.NativeLinear]:
             parameter = plain_tensor(member(stack, weight_path))
             biases = _tensor_at(stack, bias_path)
             weights = (parameter.mT if formula.is_transposed else parameter).unbind()
             by_expert = [None] * len(weights) if biases is None else biases.unbind()
-            return list(map(layout.Linear, weights, by_expert, self._int8(parameter, weights)))
+            return list(map(layout.NativeLinear, weights, by_expert, self._int8(parameter, weights)))
 
         activation = _activation(member(stack, formula.activation))
         pairs = zip(layers(formula.up, formula.up_bias), layers(formula.down, formula.down_bias), strict=True)
-        return [layout.Mlp([up], down, activation, formula.is_gated) for up, down in pairs]
+        return [layout.NativeMlp([up], down, activation, formula.is_gated) for up, down in pairs]
 
 
 def _require_same_formula(block: nn.Module, formula: formulas.AttentionFormula | formulas.MlpFormula) -> None:
@@ -215,33 +257,23 @@ def _activation(module: nn.Module) -> int:
     return int(kind)
 
 
-def _norm(block: nn.Module, path: str | None) -> layout.Norm | None:
+def _norm(block: nn.Module, path: str | None) -> layout.NativeNorm | None:
     return None if path is None else _read_norm(member(block, path))
 
 
-def _read_norm(norm: nn.Module) -> layout.Norm:
+def _read_norm(norm: nn.Module) -> layout.NativeNorm:
     if not isinstance(norm, FusedNorm):
         raise Unsupported(f"{type(norm).__name__} has no kernel")
     formula = norm.formula
     weight = optional_tensor(getattr(norm, "weight", None))
     bias = optional_tensor(getattr(norm, "bias", None)) if formula.is_centered else None
-    return layout.Norm(weight, bias, getattr(norm, formula.eps), formula.is_centered, formula.adds_one)
+    return layout.NativeNorm(weight, bias, getattr(norm, formula.eps), formula.is_centered, formula.adds_one)
 
 
-def _residual(block: nn.Module, formula: formulas.Residual, is_partial: bool) -> layout.Residual:
-    return layout.Residual(
-        norm_before=_norm(block, formula.norm_before),
-        norm_after=_norm(block, formula.norm_after),
-        norm_of_sum=_norm(block, formula.norm_of_sum),
-        multiplier=value_of(block, formula.multiplier, 1.0),
-        is_partial=is_partial,
-    )
-
-
-def _rotary(formula: formulas.Rotary) -> layout.Rotary:
+def _rotary(formula: formulas.Rotary) -> layout.NativeRotary:
     columns_for_pair = 1 if formula.angles is Angles.ONCE else 2
     angle_step = 2 if formula.angles is Angles.IN_PAIRS else 1
-    return layout.Rotary(columns_for_pair, angle_step, formula.is_interleaved, formula.is_reversed)
+    return layout.NativeRotary(columns_for_pair, angle_step, formula.is_interleaved, formula.is_reversed)
 
 
 def _places_of_heads(formula: formulas.AttentionFormula) -> list[int]:

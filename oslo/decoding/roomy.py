@@ -54,7 +54,7 @@ class RoomyLayer(DynamicLayer):
 
 class RoomySlidingWindowLayer(RoomyLayer, DynamicSlidingWindowLayer):
     @property
-    def cumulative_length(self) -> int:
+    def cumulative_length(self) -> int:  # type: ignore[override]  # a write makes the layer plain first
         return self.buffers.seen
 
 
@@ -89,19 +89,19 @@ def make_room(layer: Any, tokens: int) -> Buffers:
     return buffers
 
 
-def make_plain(layer: Any) -> None:
+def make_plain(layer: object) -> None:
     """Leaves the layer as transformers would have it. Several threads may do that at once, to copy one cache."""
     attributes = _attributes_of(layer)
     if (buffers := attributes.get("buffers")) is not None:
         keys, values = buffers.kept()
         attributes.update(keys=_exact(keys), values=_exact(values))
-        if layer.is_sliding:
+        if isinstance(layer, DynamicSlidingWindowLayer):
             attributes.update(cumulative_length=buffers.seen)
     object.__setattr__(layer, "__class__", _PLAIN_CLASS.get(type(layer), type(layer)))
     attributes.pop("buffers", None)
 
 
-def give_back_room(cache: Any) -> None:
+def give_back_room(cache: object) -> None:
     """Frees what the cache's layers have to spare."""
     if type(cache) is DynamicCache:
         for layer in cache.layers:

@@ -1,10 +1,15 @@
 """The rows that `generate` is extending: how each gets its next token, and when it ends."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+)
+from transformers.generation import BaseStreamer
 
 from oslo.compat.transformers_private import padding_token
 
@@ -18,7 +23,12 @@ class Rows:
     """
 
     def __init__(
-        self, prompt: Tensor, processors: Any, criteria: StoppingCriteriaList, config: GenerationConfig, streamer: Any
+        self,
+        prompt: Tensor,
+        processors: LogitsProcessorList,
+        criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        streamer: BaseStreamer | None,
     ) -> None:
         self.length = prompt.shape[1]
         self.max_length = min(one.max_length for one in criteria if isinstance(one, MaxLengthCriteria))
@@ -45,7 +55,7 @@ class Rows:
 
     def choose(self, logits: Tensor) -> Tensor:
         """logits: (rows, positions, vocab_size) -> the tokens for the last position, (rows)."""
-        scores = self._processors(self.sequences(), logits[:, -1].to(torch.float32, copy=True))
+        scores = self._processors(self.sequences(), logits[:, -1].to(torch.float32, copy=True))  # type: ignore[arg-type]
         return torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self._samples else scores.argmax(-1)
 
     def add(self, tokens: Tensor) -> None:

@@ -1,17 +1,18 @@
 """What all the decoders of one model share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from oslo.decoding.int8 import Int8Copies
-from oslo.decoding.layout import LowRank
 from oslo.distributed import shared_memory
 from oslo.distributed.axis import Axis
+from oslo.fusion.projections import LoraModules
 from oslo.kernels import native
 
 _MOST_ROWS = 64  # beyond about this, products of packed tiles beat streaming the weights
+_NOT_READY = 0  # a rank's vote, which no plan gives
 
 
 class RowAdapters:
@@ -23,13 +24,13 @@ class RowAdapters:
 
     numbers: Tensor | None = None
 
-    def updates(self, layer: nn.Module) -> Sequence[LowRank] | None:
-        """The layer's adapters, each with its number. None if one is more than two plain products."""
+    def of_layer(self, layer: nn.Module) -> Mapping[int, LoraModules]:
+        """The layer's adapters, by their numbers."""
         raise NotImplementedError
 
 
 @dataclass
-class Settings:
+class DecodingSettings:
     tensor_axis: Axis | None  # None unless there are several tensor ranks
     int8: Int8Copies | None = None
     row_adapters: RowAdapters | None = None
@@ -47,7 +48,8 @@ class Settings:
         if channel is None:
             self.warn(f"the tensor ranks share no memory in {shared_memory.FOLDER}")
             return False
-        return channel.all_agree(2 * plan + is_ready) and is_ready
+        vote = plan + 1 if is_ready else _NOT_READY
+        return channel.all_agree(vote) and is_ready
 
     def warn(self, reason: str) -> None:
         """Tells the user why a token does not take the native step."""

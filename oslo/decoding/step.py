@@ -3,11 +3,11 @@
 import operator
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import viewed
@@ -15,65 +15,61 @@ from oslo.decoding import layout
 from oslo.decoding.cache import CacheAccess, CacheUse, Room
 from oslo.decoding.callbacks import may_reach_model
 from oslo.decoding.plain import DROPS_OUT, Unsupported, classes_inside
-from oslo.decoding.reader import Reader
-from oslo.decoding.settings import Settings
+from oslo.decoding.reader import BlockReader, HeadParts, attentions_of
+from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.watch import Watch
 from oslo.distributed import shared_memory
 from oslo.fusion.attention import FusedAttention
 from oslo.fusion.base import Fused
-from oslo.fusion.formula import BlockFormula, cache_layer_of
+from oslo.fusion.formula import AttentionFormula, cache_layer_of
 from oslo.kernels import native
 from oslo.nested import tensors_in
 
 _HOOKED = Unsupported("a module inside a block has a hook")
 
+Root = TypeVar("Root", bound=nn.Module)  # a block, or a model
 
-class Member(NamedTuple):
+
+class BlockInStep(NamedTuple):
     """A block, and what the model gives it."""
 
-    block: Any
+    block: nn.Module
     window: int = 0  # of its mask, if the step is given padding alone
     tables: int = 0  # which of a call's tables for RoPE it takes
 
 
-class Step:
+class DecodingStep:
     """Has the addresses of the weights as they are now. It may run for as long as a `Watch` sees no change.
 
     It holds the tensors, and while it runs their memory too. In between, `model.to(...)` is free to give that back.
 
     Attributes:
-        cache_layers: each block's index in the KV cache.
-
-    Args:
-        head: the arguments of `Reader.head`.
+        cache_layers: the index in the KV cache of each attention branch, in order.
 
     Raises:
         Unsupported: if it cannot compute the blocks.
     """
 
-    def __init__(self, members: Sequence[Member], settings: Settings, head: tuple[Any, ...] | None = None) -> None:
+    def __init__(
+        self, members: Sequence[BlockInStep], settings: DecodingSettings, head: HeadParts | None = None
+    ) -> None:
         self._settings = settings
         self._library = native.required_library("cpu")
         self.row_adapters = settings.row_adapters
-        reader = Reader(settings)
-        formulas = [_formula_of(member.block) for member in members]
-        blocks = [reader.block(member.block, formula) for member, formula in zip(members, formulas, strict=True)]
-        self.head = None if head is None else reader.head(*head)
+        reader = BlockReader(settings)
+        for member in members:
+            _require_same_classes(member.block)
+        blocks = [reader.block(member.block) for member in members]
+        self.head = None if head is None else reader.head(head)
         self._int8_copies = reader.int8_copies
         self._int8_shares = 1 if settings.int8 is None else settings.int8.shares()
         owners = [tensor if (whole := viewed(tensor)) is None else whole for tensor in tensors_in([blocks, self.head])]
         self._tensors = list(dict.fromkeys(owners))
         self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in self._tensors]
 
-        weight = blocks[0].attention.out.weight
+        weight = _last_layer(blocks[0][0].body).weight
         self.dtype = weight.dtype
-        uses = []
-        for member, formula in zip(members, formulas, strict=True):
-            attention = formula.attention
-            layer = cache_layer_of(member.block, attention)
-            if layer is None:
-                raise Unsupported(f"{type(member.block).__name__} takes no cache")
-            uses.append(CacheUse(layer, attention.kv_heads, attention.head_dim, *member[1:]))
+        uses = [_cache_use(member, attention) for member in members for attention in attentions_of(member.block)]
         self.cache_layers = [use.layer for use in uses]
         self.cache = CacheAccess(uses, self.dtype)
         try:
@@ -86,22 +82,24 @@ class Step:
         has_same_parts = self._library is native.library("cpu") and self.row_adapters is self._settings.row_adapters
         return has_same_parts and all(copy.is_current(self._int8_shares) for copy in self._int8_copies)
 
-    def room(self, cache: Any, tokens: int = 1) -> Room:
+    def room(self, cache: Cache, tokens: int = 1) -> Room:
         """Room in the cache for so many tokens. The weights' memory lasts for as long as it does."""
         storages = list(map(operator.call, self._storages))
         if None in storages:
             raise RuntimeError("A weight was replaced while the model was decoding.")
         return self.cache.room(cache, tokens, storages)
 
-    def call(self, room: Room, x: Tensor, mask: Tensor | None, tables: Sequence[tuple[Tensor, Tensor]]) -> layout.Call:
+    def call(
+        self, room: Room, x: Tensor, mask: Tensor | None, tables: Sequence[tuple[Tensor, Tensor]]
+    ) -> layout.NativeCall:
         """The arguments for the first token that the room has not seen."""
         adapters = None if self.row_adapters is None else self.row_adapters.numbers
-        return layout.Call(x.contiguous(), mask, 0, room.slots, adapters, room.past + 1, tables, 0)
+        return layout.NativeCall(x.contiguous(), mask, 0, room.slots, adapters, room.past + 1, tables, 0)
 
     def run(
         self,
         room: Room,
-        call: layout.Call,
+        call: layout.NativeCall,
         hidden: Tensor | None = None,
         logits: Tensor | None = None,
         tokens: Tensor | None = None,
@@ -123,28 +121,32 @@ class Step:
         native.launched.add("decode")
 
 
-class Decoder:
+class Decoder(Generic[Root]):
     """Keeps a module's step up to date. The module keeps the decoder, and is passed to its methods."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DecodingSettings) -> None:
         self.settings = settings
         self._watch: Watch | None = None
-        self._step: Step | Unsupported | None = None  # None until the module is seen without hooks
+        self._step: DecodingStep | Unsupported | None = None  # None until the module is seen without hooks
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_watch": None, "_step": None}
 
-    def current_step(self, module: nn.Module) -> Step | None:
+    def current_step(self, module: Root) -> DecodingStep | None:
         """The step for the module as it is now, or None if the module's own code has to run."""
         step = self._refreshed(module)
-        if isinstance(step, Step):
+        if isinstance(step, DecodingStep):
             return step
         self._decline(step)
         return None
 
-    def _refreshed(self, module: nn.Module) -> Step | Unsupported:
+    def _refreshed(self, module: Root) -> DecodingStep | Unsupported:
         step = self._step
-        if self.settings.is_frozen and isinstance(step, Step) and step.row_adapters is self.settings.row_adapters:
+        if (
+            self.settings.is_frozen
+            and isinstance(step, DecodingStep)
+            and step.row_adapters is self.settings.row_adapters
+        ):
             return step
         if native.required_library("cpu").is_cuda:
             return Unsupported("there is no kernel for it on this device")
@@ -157,12 +159,12 @@ class Decoder:
             self._watch = Watch(module)
             if self._watch.has_hooks(self.settings):
                 return _HOOKED
-        if step is None or (isinstance(step, Step) and not step.is_current()):
+        if step is None or (isinstance(step, DecodingStep) and not step.is_current()):
             step = self._step = self._step_or_reason(module)
         del earlier
         return step
 
-    def takes_cache(self, step: Step, cache: object, rows: int) -> bool:
+    def takes_cache(self, step: DecodingStep, cache: Cache, rows: int) -> bool:
         if step.cache.takes(cache, rows):
             return True
         if type(cache) is not DynamicCache:
@@ -173,14 +175,14 @@ class Decoder:
         """Whether these could change the module that `current_step` was last given, or look into a cache."""
         return self._watch is None or may_reach_model(callbacks, self._watch.covers)
 
-    def _step_or_reason(self, module: nn.Module) -> Step | Unsupported:
+    def _step_or_reason(self, module: Root) -> DecodingStep | Unsupported:
         try:
             _require_idle(module)
             return self._make_step(module)
         except Unsupported as reason:
             return Unsupported(*reason.args)  # without the traceback, which holds the module
 
-    def _make_step(self, module: Any) -> Step:
+    def _make_step(self, module: Root) -> DecodingStep:
         raise NotImplementedError
 
     def _decline(self, reason: Unsupported) -> None:
@@ -209,10 +211,23 @@ def _require_idle(root: nn.Module) -> None:
                 raise Unsupported(f"a {name} {change}")
 
 
-def _formula_of(block: Any) -> BlockFormula:
-    decoder = getattr(block, "native_decoder", None)
-    if not isinstance(decoder, Decoder):
+def _require_same_classes(block: nn.Module) -> None:
+    decoder = vars(block).get("native_decoder")
+    if decoder is None:
         raise Unsupported(f"{type(block).__name__} is not fused whole")
-    if classes_inside(block) != block.native_decoder.classes:
+    if classes_inside(block) != decoder.classes:
         raise Unsupported(f"a module in a {type(block).__name__} was replaced after fuse()")
-    return block.formula
+
+
+def _cache_use(member: BlockInStep, attention: AttentionFormula) -> CacheUse:
+    layer = cache_layer_of(member.block, attention)
+    if layer is None:
+        raise Unsupported(f"{type(member.block).__name__} takes no cache")
+    return CacheUse(layer, attention.kv_heads, attention.head_dim, member.window, member.tables)
+
+
+def _last_layer(body: layout.NativeBody) -> layout.NativeLinear:
+    """A layer whose outputs are hidden states."""
+    if isinstance(body, layout.NativeMixture):
+        body = body.experts[0]
+    return body.out if isinstance(body, layout.NativeAttention) else body.down

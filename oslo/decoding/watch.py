@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 from oslo.compat.config_view import ConfigView
 from oslo.compat.torch_private import count_of_writes, forward_hook_tables, member_tables
 from oslo.compat.transformers_private import is_capturing_hook
-from oslo.decoding.settings import Settings
+from oslo.decoding.settings import DecodingSettings
 from oslo.kernels import native
 from oslo.parallel.tensor.attention_hooks import PerHeadArguments
 from oslo.parallel.tensor.guard import SliceGuard
@@ -89,7 +89,7 @@ class Watch:
         """Whether each tensor lies where it did, and none but a parameter has been written to."""
         return self._places_now() == self._places
 
-    def has_hooks(self, settings: Settings) -> bool:
+    def has_hooks(self, settings: DecodingSettings) -> bool:
         """Whether a hook on a module inside would miss the step."""
         tables = list(filter(None, self._hook_tables))
         if self._harmless_hooks.issuperset(chain(*tables)):
@@ -117,7 +117,7 @@ class Watch:
         return [*places, *map(count_of_writes, self._constants)]
 
 
-def is_harmless(hook: object, settings: Settings) -> bool:
+def is_harmless(hook: object, settings: DecodingSettings) -> bool:
     """Whether nothing is lost if the native step does not call it."""
     method = hook.func if isinstance(hook, functools.partial) else hook
     owner = getattr(method, "__self__", None)

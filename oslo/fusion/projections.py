@@ -1,6 +1,6 @@
 """A formula's linear layers as tensors, LoRA included, and their products without a call of the modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,26 @@ class LowRank(NamedTuple):
     p: float  # 0 outside training
 
 
+# One adapter's A, B, dropout and scale, as `active_lora` gives them.
+LoraModules = tuple[nn.Linear, nn.Linear, nn.Module, float]
+
+
+def read_adapters(adapters: Sequence[LoraModules], is_plain: Callable[[nn.Module], bool]) -> list[LowRank] | None:
+    """The adapters as tensors, or None if one has to be called.
+
+    Args:
+        is_plain: whether the caller may multiply by a linear layer's weight in place of calling the layer.
+    """
+    updates = []
+    for a, b, dropout, scale in adapters:
+        are_products = is_plain(a) and is_plain(b) and a.bias is None and b.bias is None
+        if not are_products or not isinstance(scale, int | float):
+            return None
+        p = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
+        updates.append(LowRank(a.weight, b.weight, scale, p))
+    return updates
+
+
 class LinearParts(NamedTuple):
     """A layer that computes `finished(layer, x @ weight.T + its updates) + layer.bias`.
 
@@ -45,17 +65,13 @@ def linear_parts(module: nn.Module) -> LinearParts | None:
     adapters = active_lora(module)
     if adapters is None or is_intercepted(module) or not is_only_product(base := module.get_submodule("base_layer")):
         return None
-
-    updates = []
-    for a, b, dropout, scale in adapters:
-        if not (is_plain_linear(a) and is_plain_linear(b)) or b.bias is not None or is_intercepted(dropout):
-            return None
-        p = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
-        updates.append(LowRank(a.weight, b.weight, scale, p))
-    return LinearParts(base, tuple(updates))
+    if any(is_intercepted(dropout) for _, _, dropout, _ in adapters):
+        return None
+    updates = read_adapters(adapters, is_plain_linear)
+    return None if updates is None else LinearParts(base, tuple(updates))
 
 
-def concatenated_outputs(layers: Sequence[Any], x: Tensor) -> Tensor:
+def concatenated_outputs(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
     """`cat([layer(x) for layer in layers], -1)`, written straight into one output unless a layer has to be called.
 
     x: (..., hidden_size) -> (..., the sum of the layers' out_features).

@@ -7,7 +7,7 @@ module reads the adapter itself, beneath its other mixins. Fused experts multipl
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from oslo.compat.mixins import add_mixin
 from oslo.compat.peft import StackedUpdate, parameter_lora
 from oslo.compat.torch_private import substituted
 from oslo.fusion.base import Fused
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import ParamWrapper
 
 
 class LoraInModule(nn.Module):
@@ -40,7 +43,7 @@ class FusedLoraInModule(Fused, LoraInModule):
     name_prefix = ""
 
 
-def hand_to_module(wrapper: Any, mixin: type[LoraInModule]) -> None:
+def hand_to_module(wrapper: "ParamWrapper", mixin: type[LoraInModule]) -> None:
     """Leaves the wrapper's adapters to the module that it wraps."""
     if not isinstance(wrapper, LoraInModule):
         add_mixin(wrapper, mixin)

@@ -4,7 +4,6 @@ import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,27 +11,13 @@ from torch.utils.hooks import RemovableHandle
 from transformers import GenerationConfig, PreTrainedModel
 
 import oslo
-from oslo.decoding.layout import LowRank
-from oslo.decoding.plain import is_plain_product
+from oslo.compat.peft import active_lora
 from oslo.decoding.settings import RowAdapters
+from oslo.fusion.formula import base_layer
+from oslo.fusion.projections import LoraModules
 from oslo.parallel.tensor.layers import RowParallel
 
 _BASE = -1  # the number of a row without an adapter
-
-
-class _Lora(NamedTuple):
-    """One adapter's part in one layer, cut for this rank as the layer is."""
-
-    down: nn.Linear
-    up: nn.Linear
-    scaling: float
-    dtype: torch.dtype
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.up(self.down(x.to(self.dtype))) * self.scaling
-
-    def is_plain(self) -> bool:
-        return is_plain_product(self.down) and is_plain_product(self.up) and self.up.bias is None
 
 
 class Adapters(RowAdapters):
@@ -47,7 +32,7 @@ class Adapters(RowAdapters):
         self.names = list(folders)
         self.generation_configs: dict[str, GenerationConfig] = {}  # the base's, with each adapter's stop tokens
         self._device = model.device
-        self._layers: dict[nn.Module, dict[str, _Lora]] = defaultdict(dict)
+        self._layers: dict[nn.Module, dict[str, LoraModules]] = defaultdict(dict)
         self._row_parallel: set[nn.Module] = set()
         self._hooks: list[RemovableHandle] = []
         self._selected: list[str | None] = []  # for each row of the call
@@ -70,14 +55,8 @@ class Adapters(RowAdapters):
         if self._rows.keys() != before:
             self._place_hooks()
 
-    def updates(self, layer: nn.Module) -> list[LowRank] | None:
-        loras = self._layers.get(layer, {})
-        if not all(lora.is_plain() for lora in loras.values()):
-            return None
-        return [
-            LowRank(lora.down.weight, lora.up.weight, lora.scaling, self.names.index(name))
-            for name, lora in loras.items()
-        ]
+    def of_layer(self, layer: nn.Module) -> dict[int, LoraModules]:
+        return {self.names.index(name): lora for name, lora in self._layers.get(layer, {}).items()}
 
     def _load(self, model: PreTrainedModel, name: str, folder: str) -> None:
         """Lets oslo load and cut the adapter as for any use, keeps its layers, and takes peft's wrappers off again."""
@@ -89,9 +68,11 @@ class Adapters(RowAdapters):
         adapted = oslo.load_peft_model(model, folder)
         for wrapper in model.modules():
             if isinstance(wrapper, Linear):
-                down, up = wrapper.lora_A["default"], wrapper.lora_B["default"]
-                layer = wrapper.get_base_layer()
-                self._layers[layer][name] = _Lora(down, up, wrapper.scaling["default"], down.weight.dtype)
+                loras = active_lora(wrapper)
+                if not loras:
+                    raise ValueError(f"Only plain LoRA can share a base, and the adapter {name!r} is a variant of it.")
+                layer = base_layer(wrapper)
+                self._layers[layer][name] = loras[0]  # cut for this rank as the layer is
                 if isinstance(wrapper, RowLora):
                     self._row_parallel.add(layer)
         adapted.unload()
@@ -109,21 +90,28 @@ class Adapters(RowAdapters):
             elif used:
                 self._hooks.append(layer.register_forward_hook(partial(self._add_to_output, used)))
 
-    def _add_to_output(self, loras: dict[str, _Lora], layer: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+    def _add_to_output(
+        self, loras: dict[str, LoraModules], layer: nn.Module, args: tuple[Tensor], output: Tensor
+    ) -> Tensor:
         return (output + self._addend(loras, args[0])).to(output.dtype)
 
-    def _add_to_partial_sum(self, loras: dict[str, _Lora], layer: RowParallel, args: tuple[Tensor]) -> None:
+    def _add_to_partial_sum(self, loras: dict[str, LoraModules], layer: RowParallel, args: tuple[Tensor]) -> None:
         """Each tensor rank has a part of the adapter's product, which joins the layer's own all-reduce."""
         layer.region.add_to_output(self._addend(loras, args[0]))
 
-    def _addend(self, loras: dict[str, _Lora], x: Tensor) -> Tensor:
+    def _addend(self, loras: dict[str, LoraModules], x: Tensor) -> Tensor:
         """x: (rows, tokens, in_features) or (rows x tokens, in_features) -> the same with out_features."""
         name, lora = next(iter(loras.items()))
         if len(self._rows[name]) == len(self._selected):
-            return lora(x)
+            return _update(lora, x)
         by_row = x.reshape(len(self._selected), -1, x.shape[-1])
-        parts = {name: lora(by_row[self._rows[name]]) for name, lora in loras.items()}
+        parts = {name: _update(lora, by_row[self._rows[name]]) for name, lora in loras.items()}
         addend = parts[name].new_zeros(len(by_row), *parts[name].shape[1:])
         for name, part in parts.items():
             addend[self._rows[name]] = part.to(addend.dtype)
         return addend.view(*x.shape[:-1], -1)
+
+
+def _update(lora: LoraModules, x: Tensor) -> Tensor:
+    a, b, _, scale = lora
+    return b(a(x.to(a.weight.dtype))) * scale

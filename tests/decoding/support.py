@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import oslo
-from oslo.decoding.step import Step
+from oslo.decoding.step import DecodingStep
 from tests.support import models
 
 BLOCKS = 3
@@ -78,13 +78,13 @@ def logits(model, rows=3, prompt=6, steps=6, **options):
 @contextmanager
 def native_calls():
     """Yields a list that gets the name of the output of each native call that succeeds: hidden, logits or tokens."""
-    calls, run = [], Step.run
+    calls, run = [], DecodingStep.run
 
     def noting(step, room, call, **outputs):
         run(step, room, call, **outputs)
         calls.extend(outputs)
 
-    with mock.patch.object(Step, "run", noting):
+    with mock.patch.object(DecodingStep, "run", noting):
         yield calls
 
 

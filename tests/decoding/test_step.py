@@ -4,6 +4,8 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 import oslo
+from oslo.decoding import reader
 from oslo.kernels import native
 from tests.decoding.support import BLOCKS, SWITCHES, fused, logits, native_calls, plain, relative_error
 from tests.fusion import families
@@ -57,6 +60,40 @@ def test_rows_of_several_chunks_of_keys(model_type):
     assert_same(
         [logits(fused(model_type, sliding_window=130), **sizes)], logits(plain(model_type, sliding_window=130), **sizes)
     )
+
+
+def rewired_forward(block, branches, x, **arguments):
+    """A Llama block's `forward` with other branches: each is its number in the stock block, and `is_parallel`."""
+    for number, is_parallel in branches:
+        if not is_parallel:
+            source = x
+        if number == 0:
+            x = x + block.self_attn(block.input_layernorm(source), **arguments)[0]
+        else:
+            x = x + block.mlp(block.post_attention_layernorm(source))
+    return x
+
+
+@pytest.mark.parametrize("by_block", [False, True])
+@torch.no_grad()
+def test_a_block_may_have_any_branches(by_block):
+    wirings = [[(0, False)], [(1, False)], [(1, False), (0, False), (1, True), (1, True), (1, False)]]
+    stock_branches = reader.branches_of
+
+    def rewired_branches(block):
+        stock = stock_branches(block)
+        return [(*stock[number][:2], is_parallel) for number, is_parallel in wirings[block.self_attn.layer_idx]]
+
+    theirs = plain("llama")
+    for block, branches in zip(theirs.model.layers, wirings, strict=True):
+        block.forward = partial(rewired_forward, block, branches)
+    prompt, token = torch.arange(3, 15).view(2, 6).split(5, dim=1)
+    cache = theirs(prompt).cache
+    expected = theirs(token, cache=copy.deepcopy(cache)).logits
+    with mock.patch.object(reader, "branches_of", rewired_branches), native_calls() as calls:
+        assert_same([fused("llama")(token, cache=cache, output_hidden_states=by_block).logits], expected)
+    assert calls == (["hidden"] * BLOCKS if by_block else ["logits"])
+    assert [cache.get_seq_length(layer) for layer in range(BLOCKS)] == [6, 0, 6]
 
 
 @pytest.mark.sampled(every=3)

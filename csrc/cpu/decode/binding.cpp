@@ -48,7 +48,6 @@ Linear linear(Fields f) { return {f.view(), f.view(), f.next().cast<const Int8Ma
 Norm norm(Fields f) { return {f.view(), f.view(), f.number(), f.flag(), f.flag()}; }
 Rotary rotary(Fields f) { return {f.integer(), f.integer(), f.flag(), f.flag()}; }
 Mlp mlp(Fields f) { return {f.many(linear), f.one(linear), int(f.integer()), f.flag(), f.maybe(norm)}; }
-Residual residual(Fields f) { return {f.maybe(norm), f.maybe(norm), f.maybe(norm), f.number(), f.flag()}; }
 Head head(Fields f) { return {f.maybe(norm), f.one(linear), f.number(), f.number(), f.integer(), f.flag()}; }
 Context context(Fields f) { return {f.view(), f.view(), f.integer(), f.integer(), f.integer()}; }
 Tables tables(Fields f) { return {f.view(), f.view()}; }
@@ -68,13 +67,21 @@ Router router(Fields f) {
   return {f.one(linear), f.view(), int(f.integer()), f.flag(), f.flag(), f.number(), f.integer()};
 }
 
-FeedForward feed_forward_layers(Fields f) { return {f.maybe(mlp), f.maybe(linear), f.maybe(router), f.many(mlp)}; }
+Mixture mixture(Fields f) { return {f.one(router), f.many(mlp), f.maybe(mlp), f.maybe(linear)}; }
 
-Block block(Fields f) {
-  return {f.one(attention), f.one(residual), f.one(feed_forward_layers), f.one(residual), f.flag()};
+BranchBody read_body(py::handle tuple) {
+  const std::string kind = py::str(py::type::of(tuple).attr("__name__"));
+  if (kind == "NativeAttention") return attention(Fields(tuple));
+  if (kind == "NativeMlp") return mlp(Fields(tuple));
+  if (kind == "NativeMixture") return mixture(Fields(tuple));
+  throw std::invalid_argument("The decoding step cannot take a " + kind + ".");
 }
 
-// The contexts of a step's blocks, read once for as many tokens as they serve.
+Branch branch(Fields f) {
+  return {read_body(f.next()), f.maybe(norm), f.maybe(norm), f.maybe(norm), f.number(), f.flag(), f.flag()};
+}
+
+// The contexts of a step's attention branches, read once for as many tokens as they serve.
 struct Contexts {
   std::vector<Context> items;
 };
@@ -83,9 +90,9 @@ struct Contexts {
 class Step {
  public:
   Step(py::iterable blocks, py::object last, int64_t hidden_size) : hidden_size_(hidden_size) {
-    for (py::handle item : blocks) {
-      const Block& added = blocks_.emplace_back(block(Fields(item)));
-      is_partial_ |= added.around_attention.is_partial || added.around_feed_forward.is_partial;
+    for (py::handle branches : blocks) {
+      Block& block = blocks_.emplace_back();
+      for (py::handle item : branches) is_partial_ |= block.emplace_back(branch(Fields(item))).is_partial;
     }
     if (!last.is_none()) head_ = head(Fields(last));
     is_partial_ |= head_ && head_->is_partial;

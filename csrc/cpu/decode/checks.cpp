@@ -49,7 +49,7 @@ bool has_width(const std::optional<Norm>& norm, int64_t width) {
                    (norm->weight || !norm->bias));
 }
 
-void check_attention(const Attention& attention, int64_t hidden_size) {
+void check_body(const Attention& attention, int64_t hidden_size) {
   const int64_t heads = attention.heads, kv_heads = attention.kv_heads, head_dim = attention.head_dim;
   const int64_t all_heads = heads + 2 * kv_heads;
   expect(heads > 0 && kv_heads > 0 && head_dim > 0 && heads % kv_heads == 0, "these numbers of heads");
@@ -66,22 +66,20 @@ void check_attention(const Attention& attention, int64_t hidden_size) {
   expect(is_absent_or_vector(attention.sinks, heads) && attention.window >= 0, "these sinks, or this window");
 }
 
-void check_mlp(const Mlp& mlp, int64_t hidden_size) {
+void check_body(const Mlp& mlp, int64_t hidden_size) {
   const int64_t width = mlp.down.inputs();
   expect(check_layers(mlp.columns, hidden_size) == (mlp.is_gated ? 2 : 1) * width,
          "an MLP whose layers differ in width");
   expect(check_layer(mlp.down, width) == hidden_size && has_width(mlp.inner_norm, width), "this MLP");
 }
 
-void check_feed_forward(const FeedForward& layers, int64_t hidden_size) {
-  expect(layers.router || layers.shared, "a block with no MLP");
-  if (layers.shared) check_mlp(*layers.shared, hidden_size);
-  if (layers.shared_gate) expect(check_layer(*layers.shared_gate, hidden_size) == 1, "this gate");
-  for (const Mlp& expert : layers.experts) check_mlp(expert, hidden_size);
-  if (const auto& router = layers.router) {
-    const int64_t experts = check_layer(router->scores, hidden_size);
-    expect(router->top_k <= experts && is_absent_or_vector(router->selection_bias, experts), "this router");
-  }
+void check_body(const Mixture& mixture, int64_t hidden_size) {
+  if (mixture.shared) check_body(*mixture.shared, hidden_size);
+  if (mixture.shared_gate) expect(check_layer(*mixture.shared_gate, hidden_size) == 1, "this gate");
+  for (const Mlp& expert : mixture.experts) check_body(expert, hidden_size);
+  const Router& router = mixture.router;
+  const int64_t experts = check_layer(router.scores, hidden_size);
+  expect(router.top_k <= experts && is_absent_or_vector(router.selection_bias, experts), "this router");
 }
 
 void check_context(const Attention& attention, const Context& context, const Call& call, int64_t last_slot) {
@@ -130,10 +128,10 @@ int64_t check_slots(const Call& call) {
 
 void check_model(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size) {
   for (const Block& block : blocks) {
-    check_attention(block.attention, hidden_size);
-    check_feed_forward(block.feed_forward, hidden_size);
-    for (const Residual* residual : {&block.around_attention, &block.around_feed_forward}) {
-      for (const auto* norm : {&residual->norm_before, &residual->norm_after, &residual->norm_of_sum})
+    expect(!block.empty() && !block.front().is_parallel, "a block that has no first branch");
+    for (const Branch& branch : block) {
+      std::visit([&](const auto& body) { check_body(body, hidden_size); }, branch.body);
+      for (const auto* norm : {&branch.norm_before, &branch.norm_after, &branch.norm_of_sum})
         expect(has_width(*norm, hidden_size), "this norm");
     }
   }
@@ -148,9 +146,17 @@ void check_call(const std::vector<Block>& blocks, const Head* head, int64_t hidd
   };
   expect(is_floating(call.x) && is_matrix(call.x, rows, hidden_size) && call.seen > 0, "these hidden states");
   expect(is_absent_or_indices(call.adapters), "these adapters");
-  expect(contexts.size() == blocks.size(), "a cache with other layers");
   const int64_t last_slot = call.slots ? check_slots(call) : 0;
-  for (size_t i = 0; i < blocks.size(); ++i) check_context(blocks[i].attention, contexts[i], call, last_slot);
+  auto context = contexts.begin();
+  for (const Block& block : blocks) {
+    for (const Branch& branch : block) {
+      const Attention* attention = std::get_if<Attention>(&branch.body);
+      if (!attention) continue;
+      expect(context != contexts.end(), "a cache with fewer layers");
+      check_context(*attention, *context++, call, last_slot);
+    }
+  }
+  expect(context == contexts.end(), "a cache with more layers");
 
   const View &hidden = outputs.hidden, &logits = outputs.logits;
   expect(!hidden || (is_floating(hidden) && is_matrix(hidden, rows, hidden_size)), "this output");

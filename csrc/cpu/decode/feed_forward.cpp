@@ -34,9 +34,9 @@ struct Choice {
 };
 
 // Adds the experts of this rank's that the row chooses.
-void choose_experts(Worker& worker, const FeedForward& layers, const float* logits, int64_t row,
+void choose_experts(Worker& worker, const Mixture& mixture, const float* logits, int64_t row,
                     std::vector<Choice>& choices) {
-  const Router& router = *layers.router;
+  const Router& router = mixture.router;
   const int64_t experts = router.scores.outputs();
   const size_t mark = worker.mark();
   float *scores = worker.own<float>(experts), *ranking = worker.own<float>(experts);
@@ -55,29 +55,31 @@ void choose_experts(Worker& worker, const FeedForward& layers, const float* logi
     ranking[best] = -kInfinity;
     total += scores[best];
     const size_t local = best - router.first_expert;
-    if (local < layers.experts.size()) choices.push_back({&layers.experts[local], row, scores[best] * router.scale});
+    if (local < mixture.experts.size()) choices.push_back({&mixture.experts[local], row, scores[best] * router.scale});
   }
   for (size_t i = first_choice; router.normalizes && i < choices.size(); ++i) choices[i].weight /= total;
   worker.release(mark);
 }
 
 // Sorted so that the rows of one MLP are together.
-std::vector<Choice> route(Worker& worker, const FeedForward& layers, Input& input) {
-  Product products[2] = {{&layers.router->scores, 1, &input}};
-  if (layers.shared_gate) products[1] = {&*layers.shared_gate, 1, &input};
-  multiply(worker, products, layers.shared_gate ? 2 : 1);
+std::vector<Choice> route(Worker& worker, const Mixture& mixture, Input& input) {
+  Product products[2] = {{&mixture.router.scores, 1, &input}};
+  if (mixture.shared_gate) products[1] = {&*mixture.shared_gate, 1, &input};
+  multiply(worker, products, mixture.shared_gate ? 2 : 1);
 
   std::vector<Choice> choices;
   for (int64_t row = 0; row < input.rows.count; ++row)
-    choose_experts(worker, layers, products[0].out[row], row, choices);
+    choose_experts(worker, mixture, products[0].out[row], row, choices);
   std::stable_sort(choices.begin(), choices.end(), [](const Choice& a, const Choice& b) { return a.mlp < b.mlp; });
-  for (int64_t row = 0; layers.shared && row < input.rows.count; ++row)
-    choices.push_back({&*layers.shared, row, layers.shared_gate ? sigmoid(products[1].out[row][0]) : 1});
+  for (int64_t row = 0; mixture.shared && row < input.rows.count; ++row)
+    choices.push_back({&*mixture.shared, row, mixture.shared_gate ? sigmoid(products[1].out[row][0]) : 1});
   return choices;
 }
 
-Rows mix_experts(Worker& worker, const FeedForward& layers, Input& input) {
-  const std::vector<Choice> choices = route(worker, layers, input);
+}  // namespace
+
+Rows run_body(Worker& worker, const Mixture& mixture, Pass&, Input input) {
+  const std::vector<Choice> choices = route(worker, mixture, input);
   const int64_t hidden_size = input.rows.width;
   const Rows gathered = worker.own_rows(choices.size(), hidden_size);
   int64_t* adapters = worker.own<int64_t>(choices.size());
@@ -121,11 +123,7 @@ Rows mix_experts(Worker& worker, const FeedForward& layers, Input& input) {
   return mixed;
 }
 
-}  // namespace
-
-Rows feed_forward(Worker& worker, const FeedForward& layers, Input input) {
-  if (layers.router) return mix_experts(worker, layers, input);
-  const Mlp& mlp = *layers.shared;
+Rows run_body(Worker& worker, const Mlp& mlp, Pass&, Input input) {
   const Rows columns = multiply(worker, mlp.columns.data(), mlp.columns.size(), input);
   return multiply(worker, &mlp.down, 1, {activated(worker, mlp, columns), input.adapters});
 }

@@ -1,8 +1,9 @@
-// A rank's blocks as the decoding step sees them. oslo/fusion/formula.py says what each part computes, and
+// A rank's blocks as the decoding step sees them. The formulas in oslo/families say what each part computes, and
 // oslo/decoding/layout.py has these structs field for field. They point into the model's own parameters.
 #pragma once
 
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "int8.h"
@@ -68,27 +69,27 @@ struct Router {
   int64_t first_expert;  // of those that this rank holds
 };
 
-// A dense MLP is a shared one, with no router and no experts.
-struct FeedForward {
+// experts(x) + sigmoid(shared_gate(x)) * shared(x)
+struct Mixture {
+  Router router;
+  std::vector<Mlp> experts;
   std::optional<Mlp> shared;
   std::optional<Linear> shared_gate;
-  std::optional<Router> router;
-  std::vector<Mlp> experts;
 };
 
-struct Residual {
+// Each kind has its `read_body` case in binding.cpp, its `check_body` in checks.cpp and its `run_body` in step.h.
+using BranchBody = std::variant<Attention, Mlp, Mixture>;
+
+// stream = norm_of_sum(stream + multiplier * norm_after(body(norm_before(input))))
+struct Branch {
+  BranchBody body;
   std::optional<Norm> norm_before, norm_after, norm_of_sum;
   float multiplier;
-  bool is_partial;  // the branch gives this rank's part of a sum over the tensor ranks
+  bool is_partial;   // the body gives this rank's part of a sum over the tensor ranks
+  bool is_parallel;  // its input is that of the branch before it, and not the stream as that one leaves it
 };
 
-struct Block {
-  Attention attention;
-  Residual around_attention;
-  FeedForward feed_forward;
-  Residual around_feed_forward;
-  bool is_parallel;
-};
+using Block = std::vector<Branch>;
 
 // logits = softcap * tanh(scale * layer(norm(x)) / softcap)
 struct Head {

@@ -23,37 +23,39 @@ Rows normalized(Worker& worker, const std::optional<Norm>& norm, Rows x) {
 }
 
 // Adds a branch's result to the residual stream.
-void join(Worker& worker, const Residual& residual, Channel* channel, Rows body, Rows stream) {
-  if (residual.is_partial) worker.alone([&] { channel->all_reduce(body.data, body.count * body.pitch); });
-  const Rows branch = normalized(worker, residual.norm_after, body);
+void join(Worker& worker, const Branch& branch, Channel* channel, Rows body, Rows stream) {
+  if (branch.is_partial) worker.alone([&] { channel->all_reduce(body.data, body.count * body.pitch); });
+  const Rows result = normalized(worker, branch.norm_after, body);
   for (int64_t row = 0; row < stream.count; ++row) {
     for_vectors(stream.width, [&](int64_t i, int n) OSLO_INLINE {
-      add_to(stream[row], i, n, load(branch[row] + i, n) * residual.multiplier);
+      add_to(stream[row], i, n, load(result[row] + i, n) * branch.multiplier);
     });
-    if (residual.norm_of_sum) normalize(*residual.norm_of_sum, stream[row], stream.width, stream[row]);
+    if (branch.norm_of_sum) normalize(*branch.norm_of_sum, stream[row], stream.width, stream[row]);
   }
 }
 
-void run_block(Worker& worker, const Block& block, Channel* channel, const Context& context, const Call& call,
-               Rows stream) {
+Rows copied(Worker& worker, Rows x) {
+  const Rows copy = worker.own_rows(x.count, x.width);
+  std::copy_n(x.data, x.count * x.pitch, copy.data);
+  return copy;
+}
+
+void run_block(Worker& worker, const Block& block, Channel* channel, Pass& pass, Rows stream) {
   const size_t mark = worker.mark();
-  const int64_t* adapters = call.adapters.row<int64_t>(0);
-  Rows second_input = stream;
-  if (block.is_parallel) {
-    second_input = worker.own_rows(stream.count, stream.width);
-    std::copy_n(stream.data, stream.count * stream.pitch, second_input.data);
+  Rows source = stream;
+  for (size_t i = 0; i < block.size(); ++i) {
+    const Branch& branch = block[i];
+    const bool is_read_again = i + 1 < block.size() && block[i + 1].is_parallel;
+    if (!branch.is_parallel) source = is_read_again ? copied(worker, stream) : stream;
+    const Input input{normalized(worker, branch.norm_before, source), pass.call.adapters.row<int64_t>(0)};
+    const Rows result = std::visit([&](const auto& body) { return run_body(worker, body, pass, input); }, branch.body);
+    join(worker, branch, channel, result, stream);
   }
-  const Rows before_attention = normalized(worker, block.around_attention.norm_before, stream);
-  const Rows attended = attend(worker, block.attention, context, call, {before_attention, adapters});
-  join(worker, block.around_attention, channel, attended, stream);
-  const Rows before_mlp = normalized(worker, block.around_feed_forward.norm_before, second_input);
-  const Rows fed = feed_forward(worker, block.feed_forward, {before_mlp, adapters});
-  join(worker, block.around_feed_forward, channel, fed, stream);
 
   // Between blocks the stream has the model's dtype, so that blocks give the same in one call as in one call each.
   for (int64_t row = 0; row < stream.count; ++row) {
     for_vectors(stream.width, [&](int64_t i, int n) OSLO_INLINE {
-      store(stream[row] + i, n, rounded_to(call.x.dtype, load(stream[row] + i, n)));
+      store(stream[row] + i, n, rounded_to(pass.call.x.dtype, load(stream[row] + i, n)));
     });
   }
   worker.release(mark);
@@ -156,7 +158,8 @@ void run(const std::vector<Block>& blocks, const Head* head, Channel* channel, c
     with_type(call.x, [&](auto type) {
       for (int64_t row = 0; row < rows; ++row) convert(call.x.row<decltype(type)>(row), hidden_size, stream[row]);
     });
-    for (size_t i = 0; i < blocks.size(); ++i) run_block(worker, blocks[i], channel, contexts[i], call, stream);
+    Pass pass{call, contexts.data()};
+    for (const Block& block : blocks) run_block(worker, block, channel, pass, stream);
     if (outputs.hidden) write_rows(worker, stream, outputs.hidden);
     if (outputs.logits || outputs.tokens) run_head(worker, *head, channel, call, stream, outputs);
   });

@@ -6,7 +6,7 @@
 
 namespace oslo::decode {
 
-// What one block reads and writes besides its weights. It may serve for several tokens in a row.
+// What one attention branch reads and writes besides its weights. It may serve for several tokens in a row.
 struct Context {
   // (rows, kv_heads, capacity, head_dim). A paged cache has one row, whose tokens are the slots.
   View keys, values;
@@ -41,9 +41,16 @@ inline int64_t first_visible(const Attention& attention, const Context& context,
 // y = the norm of x, over `width` features. `offset` is the place of the first among the norm's weights.
 void normalize(const Norm& norm, const float* x, int64_t width, float* y, int64_t offset = 0);
 
-// The bodies of the two branches. Both return shared rows, and on tensor ranks partial sums.
-Rows attend(Worker& worker, const Attention& attention, const Context& context, const Call& call, Input input);
-Rows feed_forward(Worker& worker, const FeedForward& layers, Input input);
+// What the branches of one call share, on one thread.
+struct Pass {
+  const Call& call;
+  const Context* next_context;  // each attention branch takes one, in order
+};
+
+// The bodies of branches. Each returns shared rows, and on tensor ranks partial sums.
+Rows run_body(Worker& worker, const Attention& attention, Pass& pass, Input input);
+Rows run_body(Worker& worker, const Mlp& mlp, Pass& pass, Input input);
+Rows run_body(Worker& worker, const Mixture& mixture, Pass& pass, Input input);
 
 // Each output may be absent.
 struct Outputs {
@@ -53,6 +60,7 @@ struct Outputs {
 };
 
 // The arguments must have passed `check_call`. `channel` is needed if anything is partial.
+// There is a context for each attention branch.
 void run(const std::vector<Block>& blocks, const Head* head, Channel* channel, const std::vector<Context>& contexts,
          const Call& call, const Outputs& outputs);
 
