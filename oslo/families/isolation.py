@@ -1,63 +1,76 @@
 """Whether a model keeps packed documents from seeing each other when their position ids restart within a row."""
 
+from typing import Protocol, cast
+
 import torch
 from transformers import PreTrainedModel
 
-from oslo.families import tiny, verified
-from oslo.families.switches import switches_of
+from oslo.compat.mixins import original_classes
+from oslo.families import answer, tiny, verified
+from oslo.families.harness import probe
+from oslo.kernels.closeness import is_close
 
 _FIRST_DOCUMENT_LENGTH = 4
-_probed: dict[tuple[type, str], bool] = {}  # by a config's class and switches
 
 
-@torch.no_grad()
-def isolates_documents(model: PreTrainedModel) -> bool:
-    """Runs a tiny model to see whether each of two packed documents gets the logits that it has alone."""
-    row = tiny.padded_tokens(model, "right")["input_ids"][:1]  # (1, length); the first row has no padding
-    documents = row.tensor_split([_FIRST_DOCUMENT_LENGTH], dim=1)
-    position_ids = torch.cat([torch.arange(document.shape[1]) for document in documents]).unsqueeze(0)
-    try:
-        model.eval()
-        packed = model(input_ids=row, position_ids=position_ids, use_cache=False).logits
-        alone = torch.cat([model(input_ids=document, use_cache=False).logits for document in documents], dim=1)
-    except Exception:  # it takes no position ids, or no tokens
-        return False
-    return bool((packed - alone).abs().max() <= 1e-5 * alone.abs().max())
+class DropIn(Protocol):
+    """What a check needs of a drop-in class, which is defined above this package."""
+
+    _fuses_head: bool
+
+    def _drop_in(self, cls: type) -> type[PreTrainedModel]: ...
+
+    def fuse(self) -> PreTrainedModel: ...
 
 
 @torch.compiler.disable
 def require(model: PreTrainedModel) -> None:
-    """Raises unless the model keeps packed documents apart.
-
-    Its type must have done so in the sweep. A config that the sweep has not seen is probed as well, since it may have a
-    switch, such as ALiBi, that undoes the isolation.
-    """
-    if vars(model).get("_isolates_documents"):
+    """Raises unless the model, which is of a drop-in class, keeps packed documents apart."""
+    is_fused = cast(DropIn, model)._fuses_head
+    passed_as = vars(model).setdefault("_isolates_documents", set())  # unfused, fused or both
+    if is_fused in passed_as:
         return
-    config = model.config
-    verified.require_isolation(config)
-    if verified.should_check() and not verified.passed_sweep(config, ["isolation"]):
-        key = (type(config), switches_of(config))
-        if key not in _probed:
-            _probed[key] = _probe(model)
-        if not _probed[key]:
-            raise ValueError(
-                f"The position ids restart within a row, but with this config a {config.model_type} model lets packed "
-                "documents see each other. Do not pack them, or pass an attention_mask to allow it."
-            )
-    vars(model)["_isolates_documents"] = True
+    if reason := fault(model):
+        raise ValueError(
+            f"The position ids restart within a row, but this {model.config.model_type} model is not known to keep "
+            f"packed documents apart: {reason}. Do not pack them, or pass an attention_mask to let them see each other."
+        )
+    passed_as.add(is_fused)
 
 
-def _probe(model: PreTrainedModel) -> bool:
-    """Whether a tiny model with the same switches isolates documents."""
-    with tiny.undisturbed():
-        try:
-            cls = tiny.head_class(model.config)
-            tiny_model = tiny.random_model(cls, tiny.tiny_config(cls, model.config))
-        except Exception as error:
-            raise ValueError(
-                f"The position ids restart within a row, but this {model.config.model_type} config cannot be built at "
-                f"a tiny size ({error}), so oslo cannot check that it keeps packed documents apart. Do not pack them, "
-                f"or to go on regardless set {verified.SKIP_VARIABLE}=1."
-            ) from error
-        return isolates_documents(tiny_model)
+def fault(model: PreTrainedModel) -> str | None:
+    """Why documents may not be packed for a model of a drop-in class, or None if they may. It needs no weights."""
+    if verified.is_checking() or verified.recorded(model.config, verified.ISOLATION):
+        return None
+    found = isolates_documents(model)
+    if found.kind == "no" and cast(DropIn, model)._fuses_head:
+        found = _isolates_when_fused(model)
+    return verified.fault(model.config, verified.ISOLATION, found)
+
+
+@probe
+def isolates_documents(model: PreTrainedModel) -> None:
+    """Whether a tiny model like this one, unfused, gives each of two packed documents the logits that it has alone."""
+    _compare_documents(_tiny_drop_in(model))
+
+
+@probe
+def _isolates_when_fused(model: PreTrainedModel) -> None:
+    _compare_documents(cast(DropIn, _tiny_drop_in(model)).fuse())
+
+
+def _tiny_drop_in(model: PreTrainedModel) -> PreTrainedModel:
+    """A tiny model with a head that gives logits for each token, which oslo runs as it does the user's."""
+    own = original_classes(type(model))[0]
+    cls = own if model.can_generate() else tiny.head_class(model.config) or own
+    return tiny.like(model, cast(DropIn, model)._drop_in(cls))
+
+
+def _compare_documents(model: PreTrainedModel) -> None:
+    row = tiny.padded_tokens(model, "right")["input_ids"][:1]  # (1, length); the first row has no padding
+    documents = row.tensor_split([_FIRST_DOCUMENT_LENGTH], dim=1)
+    position_ids = torch.cat([torch.arange(document.shape[1]) for document in documents]).unsqueeze(0)
+    alone = torch.cat([model(input_ids=document, use_cache=False).logits for document in documents], dim=1)
+    with answer.must_run("it takes no position ids"):
+        packed = model(input_ids=row, position_ids=position_ids, use_cache=False).logits
+    answer.require(is_close(packed, alone), "a tiny model with its config lets packed documents see each other")

@@ -7,7 +7,6 @@ import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,9 @@ from torch import Tensor, nn
 
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import stand_in
+from oslo.families.answer import ask
 from oslo.families.description import Mlp
+from oslo.kernels.closeness import is_close
 
 # The sizes of an MLP's stand-in.
 _HIDDEN_SIZE = 4
@@ -48,11 +49,8 @@ def _try_forward(module: nn.Module, x: Tensor) -> Tensor | None:
     """The module's output, or None unless it takes one tensor and gives one."""
     if len(inspect.signature(module.forward).parameters) != 1:
         return None
-    try:
-        with torch.no_grad(), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
-            output = module.forward(x)
-    except (RuntimeError, TypeError, ValueError, AttributeError):
-        return None  # it needs more than a formula would
+    with torch.no_grad(), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
+        output = ask(module.forward, x).finding
     return output if isinstance(output, Tensor) else None
 
 
@@ -61,8 +59,7 @@ def _gives(module: nn.Module, x: Tensor, expected: Tensor) -> bool:
     output = _try_forward(module, x)
     if output is None or output.shape != expected.shape:
         return False
-    row_errors = (output - expected).abs().amax(-1)
-    return bool((row_errors <= 1e-5 * expected.abs().amax(-1)).all())
+    return all(map(is_close, output.flatten(0, -2), expected.flatten(0, -2)))
 
 
 def computes(module: nn.Module, formula: Callable[[Tensor], Tensor]) -> bool:
@@ -74,10 +71,10 @@ def computes(module: nn.Module, formula: Callable[[Tensor], Tensor]) -> bool:
     return _gives(probe, x, formula(x))
 
 
-def norm_formula(module: Any) -> NormFormula | None:
+def norm_formula(module: nn.Module) -> NormFormula | None:
     """The norm over the last dimension that the module computes, or None if it computes anything else."""
     cls = original_classes(type(module))[0]
-    if cls is nn.LayerNorm:
+    if cls is nn.LayerNorm and isinstance(module, nn.LayerNorm):
         return NormFormula("eps", is_centered=True) if len(module.normalized_shape) == 1 else None
 
     eps_names = [name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)]

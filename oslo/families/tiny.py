@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from oslo import call_context
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import auto_model_class, build, build_on_meta
 from oslo.distributed.random import seeded
@@ -32,7 +33,7 @@ _MOST_PARAMETERS = 20_000_000  # in a shrunken model with four heads
 _MOST_UNSHRUNK_PARAMETERS = 2_000_000
 
 
-def head_class(config: PreTrainedConfig) -> Any:
+def head_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     """The model class that a check trains for this config, or None if transformers has no fitting head for it."""
     heads = ["CausalLM", "MaskedLM", "ImageClassification"]
     if config.is_encoder_decoder:
@@ -47,7 +48,8 @@ def head_class(config: PreTrainedConfig) -> Any:
 
 def config_for(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedConfig:
     """The config that `cls` takes: this one, or its text config if `cls` is a multimodal model's language model."""
-    return config if isinstance(config, cls.config_class) else config.get_text_config()
+    is_own = cls.config_class is None or isinstance(config, cls.config_class)
+    return config if is_own else config.get_text_config()
 
 
 def tiny_config(
@@ -121,7 +123,7 @@ def labelled_batch(model: PreTrainedModel) -> dict[str, Tensor]:
     if model.main_input_name == "pixel_values":
         shape = (ROWS, config.num_channels, config.image_size, config.image_size)
         images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        return {"pixel_values": images, "labels": torch.arange(ROWS) % config.num_labels}
+        return {"pixel_values": images, "labels": torch.arange(ROWS) % len(config.id2label or ())}
 
     batch = padded_tokens(model, "right")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
@@ -149,6 +151,7 @@ def undisturbed(device: torch.device = CPU) -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
         native.without_warnings(),
         verified.checking(),
+        call_context.using(**vars(call_context.CallContext())),  # a check may start within a call of the user's model
     ):
         yield
 

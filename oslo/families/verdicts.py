@@ -18,10 +18,11 @@ _VERSION = 1
 
 
 class Verdict(NamedTuple):
-    """How a check went. Each field says in words what was wrong, or is None if that half passed."""
+    """How a check went. Each fault says in words what was wrong, or is None if that half passed."""
 
     unfused_fault: str | None = None
     fused_fault: str | None = None
+    tensor_share: float = 0.0  # of the blocks' parameters, on the tensor rank that holds most
 
 
 @functools.cache
@@ -45,7 +46,7 @@ def recall(subject: str) -> Verdict | None:
     """The stored verdict on `subject`, a text that says what was checked. None if its file is missing or damaged."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(_path(subject).read_bytes())
-        return Verdict(stored["unfused_fault"], stored["fused_fault"])
+        return Verdict(stored["unfused_fault"], stored["fused_fault"], stored.get("tensor_share", 0.0))
     return None
 
 

@@ -1,4 +1,7 @@
-"""Reads `verified.json`: what `make sweep` found for each model type, so that none is sharded or fused on trust."""
+"""Reads `verified.json`: what `make sweep` found for each config that it tried.
+
+A result holds for the configs that have the same switches, and says nothing about others of their type.
+"""
 
 import functools
 import json
@@ -13,9 +16,11 @@ import transformers
 from transformers import PreTrainedConfig
 
 from oslo.families import registered
+from oslo.families.answer import Answer
 from oslo.families.switches import switches_of
 
 SKIP_VARIABLE = "OSLO_SKIP_CHECK"
+ISOLATION = "isolation"  # keeping packed documents apart, which is recorded beside the `FEATURES`
 PATH = Path(__file__).with_name("verified.json")
 ENCODER_DECODER = " (encoder-decoder)"  # ends the key of such a model, whose decoder alone may have the plain key
 
@@ -23,7 +28,7 @@ ENCODER_DECODER = " (encoder-decoder)"  # ends the key of such a model, whose de
 class Feature(NamedTuple):
     """Something that the sweep tries on each type."""
 
-    wording: str  # completes "Models of this type cannot be ..."
+    wording: str  # completes "This model cannot be ..."
     check_flags: str  # makes `oslo check` try it
 
 
@@ -85,11 +90,6 @@ def _entry_for(config: PreTrainedConfig) -> Entry | None:
     return next((entry for entry in results().values() if entry.get("runs as") == key), None)
 
 
-def was_swept(config: PreTrainedConfig) -> bool:
-    """Whether the sweep has a result for the config's type."""
-    return _entry_for(config) is not None
-
-
 def count(feature: str) -> int:
     """How many types passed the sweep for the feature."""
     return sum(feature not in entry["refused"] for entry in results().values())
@@ -105,61 +105,92 @@ def checking() -> Iterator[None]:
         _is_checking.reset(token)
 
 
+def is_checking() -> bool:
+    """Whether the caller is part of a check."""
+    return _is_checking.get()
+
+
 def should_check() -> bool:
     """Whether a config that the sweep has not seen is to be checked now."""
     is_switched_off = os.environ.get(SKIP_VARIABLE, "0") not in ("", "0")
-    return not _is_checking.get() and not is_switched_off
+    return not is_checking() and not is_switched_off
 
 
-def passed_sweep(config: PreTrainedConfig, features: Iterable[str]) -> bool:
-    """Whether a config with these switches passed the sweep for all the features.
+def recorded(config: PreTrainedConfig, feature: str) -> Answer[None]:
+    """How a config with the same switches did in the sweep.
 
-    The sweep says nothing about another release of transformers, or about a description that the user has registered.
+    The sweep says nothing about a description that the user has registered. On another release of transformers its
+    failures stand, and its passes do not.
 
     Args:
         config: the config in question.
-        features: keys of `FEATURES`, or "isolation" for keeping packed documents apart.
+        feature: a key of `FEATURES`, or `ISOLATION`.
     """
     entry = _entry_for(config)
-    if entry is None or config.model_type in registered or versions()["transformers"] != transformers.__version__:
-        return False
+    if entry is None or is_registered(config):
+        return Answer("unknown", "the sweep has not seen it")
     switches = switches_of(config)
-    for checked in (entry, *entry.get("variants", {}).values()):
-        if checked.get("switches") == switches:
-            failed = set(checked["refused"])
-            if not checked["isolates documents"]:
-                failed.add("isolation")
-            return failed.isdisjoint(features)
-    return False
+    swept = next((one for one in (entry, *entry.get("variants", {}).values()) if one.get("switches") == switches), None)
+    if swept is None:
+        return Answer("unknown", "the sweep has not seen its switches")
+    if feature in swept["refused"]:
+        return Answer("no", swept["refused"][feature])
+    if feature == ISOLATION and not swept["isolates documents"]:
+        return Answer("no", "with these switches, it did not in the sweep")
+    if versions()["transformers"] != transformers.__version__:
+        return Answer("unknown", "the sweep ran on another release of transformers")
+    return Answer("yes")
+
+
+def fault(config: PreTrainedConfig, feature: str, probed: Answer[None]) -> str | None:
+    """Why the feature is refused, given a probe's answer for the config. None if it is allowed.
+
+    A no always refuses. So does an unknown, unless the sweep passed these switches, or has no result for them and the
+    user skips the checks.
+    """
+    if probed.kind != "unknown":
+        return None if probed else probed.reason
+    swept = recorded(config, feature)
+    if swept.kind == "no" and not is_checking():
+        return swept.reason
+    if swept or not should_check():
+        return None
+    return (
+        f"oslo cannot check that, since it does not run at a tiny size ({probed.reason}). "
+        f"To go on regardless, set {SKIP_VARIABLE}=1"
+    )
+
+
+def require(config: PreTrainedConfig, features: Iterable[str]) -> None:
+    """Raises if a config with the same switches failed the sweep for one of the features. No skipping lifts this."""
+    if is_checking():
+        return
+    for feature in features:
+        swept = recorded(config, feature)
+        if swept.kind == "no":
+            wording, check_flags = FEATURES[feature]
+            raise ValueError(
+                f"With this config, a model of type {key_of(config)} cannot be {wording}: {swept.reason}. If `oslo "
+                f"check {config.name_or_path or config.model_type} {check_flags}` passes for yours, allow it with "
+                f"oslo.register_family(oslo.Family(({config.model_type!r},)))."
+            )
+
+
+def is_doubtful(config: PreTrainedConfig, feature: str) -> bool:
+    """Whether the type's default config failed, and this one has yet to be checked. It is advice, and no verdict."""
+    entry = _entry_for(config)
+    if entry is None or is_registered(config):
+        return False
+    return feature in entry["refused"] and not recorded(config, feature)
+
+
+def is_registered(config: PreTrainedConfig) -> bool:
+    """Whether the user has described the config's type, or that of its language model."""
+    return config.model_type in registered or config.get_text_config().model_type in registered
 
 
 def require_isolation(config: PreTrainedConfig) -> None:
     """Raises unless the config's type kept packed documents apart in the sweep."""
     entry = _entry_for(config)
     if entry is None or not entry.get("isolates documents"):
-        raise ValueError(
-            f"The position ids restart within a row, but models of type {key_of(config)} are not known to keep packed "
-            "documents apart. Leave isolate_documents out, or pass an attention_mask to let them see each other."
-        )
-
-
-def refusal(config: PreTrainedConfig, feature: str) -> str | None:
-    """Why the config's type failed the sweep for the feature. None if it did not, or has a registered description."""
-    if config.model_type in registered:
-        return None
-    entry = _entry_for(config)
-    return entry["refused"].get(feature) if entry else None
-
-
-def require(config: PreTrainedConfig, features: Iterable[str]) -> None:
-    """Raises if the config's type failed the sweep for any of the features."""
-    if _is_checking.get():
-        return
-    for feature in features:
-        if reason := refusal(config, feature):
-            wording, check_flags = FEATURES[feature]
-            raise ValueError(
-                f"Models of type {key_of(config)} cannot be {wording}: {reason}. If `oslo check "
-                f"{config.name_or_path or config.model_type} {check_flags}` passes for yours, allow it with "
-                f"oslo.register_family(oslo.Family(({config.model_type!r},)))."
-            )
+        raise ValueError(f"Models of type {key_of(config)} are not known to keep packed documents apart.")

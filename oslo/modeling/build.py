@@ -65,7 +65,7 @@ def from_pretrained(
     if quantization.foreign_method(config):
         open_together(source, options, asked, mesh.world)
         return _from_transformers(cls, config, options, layout, mesh)
-    fusing_refusal = proof.for_layout(whole, layout, mesh, passes.shard)
+    fusing_refusal = proof.for_layout(whole, layout, mesh)
     seed = _agree_on_seed(layout, mesh)
 
     weights = open_together(source, options, asked, mesh.world)
@@ -156,7 +156,7 @@ def from_config(class_for: ClassFor[ParallelModel], config: PreTrainedConfig, kw
     passes.check_layout(model, layout)
     remember_origin(model, Origin(Naming.of(model)))
     mesh = layout.mesh()
-    fusing_refusal = proof.for_layout(model, layout, mesh, passes.shard)
+    fusing_refusal = proof.for_layout(model, layout, mesh)
     passes.shard_and_fill(model, layout, mesh, _agree_on_seed(layout, mesh), None)
     model._placed().fusing_refusal = fusing_refusal
     return model
@@ -168,7 +168,7 @@ def in_place(model: ParallelModel, layout: Layout) -> None:
     if any(tensor.is_meta for tensor in model.state_dict().values()):
         raise ValueError("The model has no weights, or has offloaded some. Use from_pretrained_with_parallel.")
     mesh = layout.mesh()
-    fusing_refusal = proof.for_layout(model, layout, mesh, passes.shard)
+    fusing_refusal = proof.for_layout(model, layout, mesh)
     _agree_on_seed(layout, mesh)
     origin = trace_origin(model, mesh.world)
     if layout.resize_token_embeddings:

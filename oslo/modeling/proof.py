@@ -5,28 +5,32 @@ the user's own ranks. So the check starts no process, and sees the families that
 """
 
 import copy
+import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 from transformers import PreTrainedModel
 
 from oslo.compat.mixins import original_classes
-from oslo.compat.patches import class_patch
 from oslo.compat.transformers_private import attention_implementation
 from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.layout import SHORT_NAMES, Layout
 from oslo.distributed.mesh import Mesh, computing_ranks
 from oslo.distributed.roll_call import absent_ranks
-from oslo.families import family_of, registered, tiny, verdicts, verified
-from oslo.families.switches import switches_of
+from oslo.distributed.shard import local_shards
+from oslo.families import anatomy_of, family_of, tiny, verdicts, verified
+from oslo.families.answer import in_one_line
+from oslo.families.harness import identity_of
+from oslo.families.isolation import DropIn
 from oslo.families.verdicts import Verdict
-from oslo.modeling import trial
-from oslo.modeling.layout import Layout
+from oslo.modeling import passes, trial
 from oslo.runtime.losses.tasks import CausalLm, MaskedLm, task_of
+from oslo.runtime.state import ParallelModel
 
 Value = TypeVar("Value")
-ShardPass = Callable[[PreTrainedModel, Layout, Mesh], None]
 _SEEDS = (0, 1)  # a near tie between two tokens or two experts can fail a right model once, but hardly twice
 _PATIENCE = 10.0  # seconds that a rank whose trial raised waits to see the others of its stage raise too
 
@@ -35,37 +39,42 @@ class _CannotCheck(Exception):
     """The tiny model does not run even in plain transformers, or does not fit the layout."""
 
 
-def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh, shard: ShardPass) -> str | None:
+def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> str | None:
     """Raises on every rank unless the config passes at the layout. Returns why it may not be fused there, if so.
 
     Args:
         model: the whole model, with or without weights.
         layout: the user's layout.
         mesh: the ranks of that layout.
-        shard: the pass that will shard it.
     """
     if layout.fewest_ranks == 1 or mesh.device.type == "meta":
         return None
-    is_seen = verified.passed_sweep(model.config, layout.features)
+    is_seen = all(verified.recorded(model.config, feature) for feature in layout.features)
     is_needed = verified.should_check() and not is_seen
     if not all(all_gather_objects(is_needed, mesh.world)):
         return None
-    verdict = _Check(model, layout, mesh.device, mesh, shard).verdict()
+    verdict = _Check(model, layout, mesh.device, mesh).verdict()
     if verdict.unfused_fault:
         raise ValueError(_refusal(model, "sharded at this layout", verdict.unfused_fault, layout))
+    if verdict.tensor_share > trial.MOST_SHARE:
+        warnings.warn(
+            f"Tensor ranks divide little of this {model.config.model_type} model, and so save little memory: in a tiny "
+            f"model with the same config, one holds {verdict.tensor_share:.0%} of the blocks' parameters.",
+            stacklevel=1,
+        )
     if verdict.fused_fault:
         return _refusal(model, "fused at this layout", verdict.fused_fault, layout)
     return None
 
 
-def for_fusing(model: PreTrainedModel) -> None:
+def for_fusing(model: ParallelModel) -> None:
     """Raises if the config fails when it is fused. A sharded model was checked as it loaded."""
     placement = model._placement
     if placement is not None and placement.fusing_refusal:
         raise ValueError(placement.fusing_refusal)
     if placement is not None and (placement.is_sharded or placement.mesh.device.type == "meta"):
         return
-    if verified.should_check() and not verified.passed_sweep(model.config, ["fused"]):
+    if verified.should_check() and not verified.recorded(model.config, "fused"):
         device = tiny.CPU if model.device.type == "meta" else model.device
         if fault := _Check(model, Layout(), device).verdict().fused_fault:
             raise ValueError(_refusal(model, "fused", fault, Layout()))
@@ -73,13 +82,10 @@ def for_fusing(model: PreTrainedModel) -> None:
 
 def _command(model: PreTrainedModel, layout: Layout) -> str:
     """The `oslo check` command that repeats the check and shows its figures."""
-    words = ["oslo check", model.config.name_or_path or model.config.model_type, f"--tp {layout.tensor_parallel_size}"]
-    if layout.pipeline_parallel_size > 1:
-        words.append(f"--pp {layout.pipeline_parallel_size}")
-    if layout.context_parallel_size > 1:
-        words.append(f"--cp {layout.context_parallel_size}")
-    if layout.expert_parallel_size > 1:
-        words.append(f"--ep {layout.expert_parallel_size}")
+    words = ["oslo check", model.config.name_or_path or model.config.model_type]
+    for flag, size in zip(SHORT_NAMES.values(), layout.sizes, strict=True):
+        if size > 1 or flag == "tp":  # with no size at all, the command would choose its own
+            words.append(f"--{flag} {size}")
     if layout.splits_tokens:
         words.append("--sequence-parallel")
     return " ".join(words)
@@ -92,6 +98,14 @@ def _refusal(model: PreTrainedModel, treatment: str, fault: str, layout: Layout)
     )
 
 
+def _tensor_share(model: PreTrainedModel) -> float:
+    """The fraction of its own blocks' parameters that this rank holds."""
+    shards = local_shards(model)
+    held = {parameter for block in anatomy_of(model).local_blocks for parameter in block.parameters()}
+    whole = sum(math.prod(shards[parameter].shape) for parameter in held)
+    return sum(parameter.numel() for parameter in held) / max(1, whole)
+
+
 @dataclass
 class _Check:
     """The check of one model's config at one layout. With a mesh, every rank runs it and gets the same verdict."""
@@ -100,15 +114,12 @@ class _Check:
     layout: Layout
     device: torch.device
     mesh: Mesh | None = None  # None when the model is only fused, which one rank may do alone
-    shard: ShardPass | None = None
     is_repeatable: bool = True  # false once a trial has raised, which it may do for want of memory
 
     def verdict(self) -> Verdict:
         """The verdict from any rank's cache, or else from a new trial."""
         subject = self._subject()
-        # The cache's key does not show a patch, so a patched model neither reads nor writes the cache.
-        is_patched = any(class_patch(module) for module in self.model.modules())
-        cached = self._first_of_any_rank(None if is_patched else verdicts.recall(subject))
+        cached = self._first_of_any_rank(verdicts.recall(subject) if subject else None)
         if cached is not None:
             return cached
         try:
@@ -120,26 +131,28 @@ class _Check:
                 f"{error}. Mend what `{_command(self.model, self.layout)}` reports. To go on regardless, set "
                 f"{verified.SKIP_VARIABLE}=1, and compare a batch with plain transformers."
             ) from None
-        if all(self._from_all_ranks(self.is_repeatable and not is_patched)):
+        may_be_kept = all(self._from_all_ranks(self.is_repeatable and subject is not None))
+        if subject and may_be_kept:
             verdicts.remember(subject, verdict)
         return verdict
 
-    def _subject(self) -> str:
-        """Everything that the verdict depends on, as text for the cache's key."""
+    def _subject(self) -> str | None:
+        """Everything that the verdict depends on, as text for the cache's key. None for a patched model."""
+        identity = identity_of(self.model)
+        if identity is None:
+            return None
         config = self.model.config
         layout = self.layout
-        family = family_of(config)
-        description = replace(family, refuse=None) if config.model_type in registered else None
-        cls = original_classes(type(self.model))[0]
-        facts = cls, switches_of(config), self._attention(), description, self.device.type
-        return repr((*facts, *layout.sizes, layout.pipeline_schedule, layout.splits_tokens))
+        description = replace(family_of(config), refuse=None) if verified.is_registered(config) else None
+        cuts = (*layout.sizes, layout.pipeline_schedule, layout.splits_tokens, self._tries_every_cut())
+        return repr((*identity, description, self.device.type, *cuts))
 
     def _attention(self) -> dict[str, str]:
         """The model's attention as a loading option, if it is eager or sdpa. The others need 16 bits or a compiler."""
         chosen = attention_implementation(self.model.config)
         return {"attn_implementation": chosen} if chosen in ("eager", "sdpa") else {}
 
-    def _from_all_ranks(self, value: Any) -> list[Any]:
+    def _from_all_ranks(self, value: Value) -> list[Value]:
         return [value] if self.mesh is None else all_gather_objects(value, self.mesh.world)
 
     def _first_of_any_rank(self, value: Value | None) -> Value | None:
@@ -152,44 +165,62 @@ class _Check:
         if not first.unfused_fault and not first.fused_fault:
             return first
         second = self._trial(_SEEDS[1])
-        return Verdict(first.unfused_fault and second.unfused_fault, first.fused_fault and second.fused_fault)
+        faults = first.unfused_fault and second.unfused_fault, first.fused_fault and second.fused_fault
+        return Verdict(*faults, second.tensor_share)
 
     def _trial(self, seed: int) -> Verdict:
         """Compares a tiny model with its plain self: first sharded, and then fused as well."""
         layout = replace(self.layout, pipeline_split=None, micro_batch_size=2)
-        model, expected = self._reference(layout, seed)
-        unfused_fault = None
-        if self.mesh is not None and self.shard is not None:
-            self.shard(model, layout, self.mesh)
-            unfused_fault = self._fault(lambda: model, expected)
-        if unfused_fault or verified.refusal(model.config, "fused"):
-            return Verdict(unfused_fault, unfused_fault)
-        return Verdict(None, self._fault(model.fuse, expected))
+        if self._tries_every_cut():
+            model, expected = self._tiny_model(replace(layout, pipeline_schedule="interleaved"), seed)
+            if fault := self._fault(lambda: model, expected):
+                fault = f"cut between every two blocks (--pipeline-schedule interleaved), {fault}"
+                return Verdict(fault, fault)
 
-    def _reference(self, layout: Layout, seed: int) -> tuple[PreTrainedModel, trial.Outcome]:
-        """A tiny model that is not sharded yet, and what it computes as it is."""
+        model, expected = self._tiny_model(layout, seed)
+        if self.mesh is not None and (fault := self._fault(lambda: model, expected)):
+            return Verdict(fault, fault)
+        share = max(self._from_all_ranks(_tensor_share(model))) if layout.tensor_parallel_size > 1 else 0.0
+        return Verdict(None, self._fault(cast(DropIn, model).fuse, expected), share)
+
+    def _tries_every_cut(self) -> bool:
+        """Whether a trial under the interleaved schedule comes first, which cuts a tiny model after every block.
+
+        The user's model is cut elsewhere than a tiny one, and a cut shows what else passes from one block to the next.
+        That schedule also begins with a pass over stubs alone, so code that fails on a stub fails on every stage.
+        """
+        stages = self.layout.pipeline_parallel_size
+        if stages == 1 or self.layout.pipeline_schedule != "1f1b":
+            return False
+        return len(anatomy_of(self.model).local_blocks) >= 2 * stages
+
+    def _tiny_model(self, layout: Layout, seed: int) -> tuple[PreTrainedModel, trial.Outcome]:
+        """A tiny model, sharded if there is a mesh, and what it computed before that."""
         obstacle = None
         try:
             cls = self._head_class()
             config = tiny.tiny_config(cls, self.model.config, *trial.heads_and_blocks(layout))
             model = tiny.random_model(cls, config, seed, **self._attention()).to(self.device)
-            layout.check_model(model)
+            model.requires_grad_()  # as after `from_pretrained`, which thaws what a model's own code freezes
+            passes.check_layout(model, layout)
             expected = trial.observe(copy.deepcopy(model), self.device)
             if not expected.loss.isfinite():
                 raise ValueError("its loss is not finite")
         except Exception as error:
-            obstacle = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+            obstacle = in_one_line(error)
         obstacle = self._first_of_any_rank(obstacle)
         if obstacle:
             raise _CannotCheck(f"it does not run at a tiny size ({obstacle})")
+        if self.mesh is not None:
+            passes.shard(cast(ParallelModel, model), layout, self.mesh)
         return model, expected
 
-    def _head_class(self) -> Any:
+    def _head_class(self) -> type[PreTrainedModel]:
         """The model's own if that is a language model of transformers', and otherwise the type's usual head."""
-        usual = tiny.head_class(self.model.config)
-        if usual is None or isinstance(task_of(self.model), CausalLm | MaskedLm):
-            return self.model._drop_in(original_classes(type(self.model))[0])
-        return self.model._drop_in(usual)
+        cls = tiny.head_class(self.model.config)
+        if cls is None or isinstance(task_of(self.model), CausalLm | MaskedLm):
+            cls = original_classes(type(self.model))[0]
+        return cast(DropIn, self.model)._drop_in(cls)
 
     def _fault(self, prepare: Callable[[], PreTrainedModel], expected: trial.Outcome) -> str | None:
         """What is wrong with the model that `prepare` returns, in words, or None. It is the same on every rank."""
@@ -201,5 +232,5 @@ class _Check:
             if self.mesh is not None and absent_ranks(self.mesh, "proof", computing_ranks(self.mesh), _PATIENCE):
                 raise  # the others are waiting for this rank in a collective
             self.is_repeatable = False
-            fault = " ".join(f"a step fails with {type(error).__name__}: {error}".split()).rstrip(".")
+            fault = f"a step fails with {in_one_line(error)}"
         return self._first_of_any_rank(fault)

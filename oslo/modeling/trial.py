@@ -1,22 +1,25 @@
 """What a tiny model computes, and how far that is from what plain transformers does."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from oslo.distributed.layout import Layout
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import tiny
-from oslo.modeling.layout import Layout
+from oslo.kernels.closeness import difference
 from oslo.modeling.step import forward_backward
 from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 from oslo.runtime.batch import to_device
 from oslo.runtime.losses.router_loss import SWITCH, is_wanted
 
 TOLERANCE = 1e-4
+MOST_SHARE = 0.65  # of the blocks' parameters on one rank, above which a layout saves little memory
 _NEW_TOKENS = 4
 
 
@@ -65,7 +68,8 @@ def observe(model: PreTrainedModel, device: torch.device) -> Outcome:
         if is_wanted(model, {}):
             options[SWITCH] = False  # transformers' auxiliary loss fails with a cache
         prompts = to_device(tiny.padded_tokens(model, "left"), device)
-        generated = model.generate(**prompts, **options, return_dict_in_generate=True, output_logits=True)
+        generate = cast(Any, model).generate  # transformers declares it on a mixin alone
+        generated = generate(**prompts, **options, return_dict_in_generate=True, output_logits=True)
         outcome.tokens = generated.sequences.cpu()
         outcome.generated_logits = torch.stack(generated.logits).cpu()
     return outcome
@@ -76,14 +80,14 @@ def differences(outcomes: Sequence[Outcome], expected: Outcome) -> dict[str, flo
     found = {}
     for name in ("loss", "logits", "generated_logits", "tokens"):
         if (whole := getattr(expected, name)) is not None:
-            found[name.replace("_", " ")] = worst(difference(getattr(one, name), whole) for one in outcomes)
-    found["gradients"] = worst(_gradient_differences(outcomes, expected))
+            found[name.replace("_", " ")] = max(difference(getattr(one, name), whole) for one in outcomes)
+    found["gradients"] = max(_gradient_differences(outcomes, expected))
     return found
 
 
 def faults(found: dict[str, float]) -> list[str]:
     """The names of the differences that rounding does not explain."""
-    return [name for name, size in found.items() if not size <= TOLERANCE]
+    return [name for name, size in found.items() if size > TOLERANCE]
 
 
 def _gradient_differences(outcomes: Sequence[Outcome], expected: Outcome) -> Iterator[float]:
@@ -94,19 +98,3 @@ def _gradient_differences(outcomes: Sequence[Outcome], expected: Outcome) -> Ite
         for shard, gradient in outcome.gradients.items():
             expected_slice = shard.take(wholes[shard.name], torch.empty(shard.local_shape))
             yield difference(gradient, expected_slice, least)
-
-
-def difference(found: Tensor, expected: Tensor, least: float = 1e-30) -> float:
-    """max|found - expected| / max|expected|, with a divisor of at least `least`. Equal infinities do not differ."""
-    if found.shape != expected.shape:
-        return math.inf
-    if not expected.numel():
-        return 0.0
-    gaps = (found.double() - expected.double()).masked_fill(found == expected, 0)
-    largest_finite = float(expected.double().nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
-    return float(gaps.abs().max()) / max(largest_finite, least)
-
-
-def worst(sizes: Iterable[float]) -> float:
-    """The largest of the differences, with NaN counted as infinite."""
-    return max(math.inf if math.isnan(size) else size for size in sizes)

@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from oslo import call_context
+from oslo.call_context import Batch
 from oslo.compat.transformers_private import attention_implementation
 from oslo.families import isolation
 from oslo.kernels.causal_mask import Documents
@@ -13,7 +14,6 @@ from oslo.parallel.context.decoder import SplitRows
 from oslo.parallel.context.tokens import TokenParts
 from oslo.parallel.context.whole_rows import RowMask, Run
 from oslo.runtime import batch as batches
-from oslo.runtime.losses.tasks import Batch
 from oslo.runtime.masks import by_layer_type, can_leave_unmasked
 from oslo.transfer import upload
 
@@ -37,7 +37,8 @@ def divides_rows(model: PreTrainedModel, batch: Batch, ranks: int, is_scored: bo
     if ranks == 1 or call_context.current.generating_model is model or batches.has_cache(batch):
         return False
     is_training = model.training and torch.is_grad_enabled()
-    may_decode = _makes_cache(model, batch) and not is_training and not (is_scored and not batch.get("use_cache"))
+    only_scores = is_scored and not batch.get("use_cache")
+    may_decode = _makes_cache(model, batch) and not is_training and not only_scores
     tokens = [batch[name] for name in ("input_ids", "inputs_embeds") if isinstance(batch.get(name), Tensor)]
     return not may_decode and any(given.ndim > 1 and given.shape[1] >= ranks for given in tokens)
 
@@ -61,6 +62,7 @@ def check_batch(model: PreTrainedModel, batch: Batch) -> None:
 
 
 def check_implementation(model: PreTrainedModel) -> None:
+    """Raises unless context ranks can run the attention that the model is set to."""
     if (chosen := attention_implementation(model.config.get_text_config())) not in _IMPLEMENTATIONS:
         raise ValueError(
             f'Context ranks do not work with attn_implementation="{chosen}". Leave it out: on a GPU, "sdpa" runs '
@@ -76,7 +78,10 @@ def split_rows(
     scores_only: bool,
     mask_class: type[ContextMask] = ContextMask,
 ) -> SplitRows:
-    """For a batch or a micro-batch. With `scores_only`, the output depends only on positions that have a target."""
+    """Divides the rows of a batch or a micro-batch, and makes their masks.
+
+    With `scores_only`, the call's output depends only on the positions that have a target.
+    """
     rows = len(batches.main_input(batch))
     row_mask = _row_mask(model, batch, device, scores_only)
     masks = by_layer_type(model.config, lambda window: mask_class.of(rows, parts, row_mask, window, device))
@@ -110,7 +115,7 @@ def _row_mask(model: PreTrainedModel, batch: Batch, device: torch.device, scores
 
 
 def _runs(is_start: Tensor, is_padding: Tensor) -> list[Run]:
-    """Takes one row of each."""
+    """The documents and the padding in one row. Both arguments are (length,)."""
     starts = is_start.nonzero()[:, 0]
     lengths = starts.diff(append=torch.tensor([len(is_start)], device="cpu"))
     return list(map(Run, lengths.tolist(), is_padding[starts].tolist()))

@@ -10,19 +10,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from oslo import families
 from oslo.checkpoint import vendors
 from oslo.checkpoint.hub import hub_options_in
 from oslo.compat.transformers_private import build_on_meta
-from oslo.families import tiny, verified
+from oslo.distributed.layout import Layout
+from oslo.families import anatomy_of, tiny, verified
+from oslo.families.answer import in_one_line
+from oslo.families.description import Family
 from oslo.fusion.coverage import Coverage, coverage
+from oslo.kernels import native
+from oslo.kernels.closeness import difference
 from oslo.modeling.adapted_source import checkpoint_behind
 from oslo.modeling.configs import read_config
-from oslo.modeling.layout import Layout
-from oslo.modeling.trial import difference, differences, faults, heads_and_blocks, observe, worst
-from oslo.verification import trial
+from oslo.modeling.mixin import drop_in
+from oslo.modeling.passes import check_layout
+from oslo.modeling.trial import Outcome, differences, faults, heads_and_blocks, observe
+from oslo.runtime.state import ParallelModel
 from oslo.verification.defaults import default_config
 from oslo.workers.pool import Pool
 
@@ -49,6 +56,52 @@ def class_for(config: PreTrainedConfig) -> type[PreTrainedModel]:
     raise ValueError(f"oslo checks language models and image classifiers, and {config.model_type!r} has neither head.")
 
 
+@dataclass
+class _RankReport:
+    """What one rank computed, and how."""
+
+    outcome: Outcome
+    held: int  # how many of the blocks' parameters it holds
+    kinds: set[str]  # the classes of the modules in its blocks
+    kernels: set[str]  # the native ones that ran
+
+
+def _block_parameters(model: PreTrainedModel) -> int:
+    """How many parameters this rank holds in its blocks. One that blocks share counts once."""
+    parameters = {parameter for block in anatomy_of(model).local_blocks for parameter in block.parameters()}
+    return sum(parameter.numel() for parameter in parameters)
+
+
+def _report(model: ParallelModel) -> _RankReport:
+    native.launched.clear()
+    outcome = observe(model, model._placed().mesh.device)
+    modules = (module for block in anatomy_of(model).local_blocks for module in block.modules())
+    kinds = {cls.__name__ for module in modules for cls in type(module).__mro__}
+    return _RankReport(outcome, _block_parameters(model), kinds, set(native.launched))
+
+
+def _on_rank(
+    cls: type[PreTrainedModel],
+    folder: Path,
+    layout: dict[str, Any],
+    fusings: tuple[bool, ...],
+    saved: Path | None,
+    registered: list[Family],
+) -> list[_RankReport]:
+    """Loads the checkpoint in `folder` at the layout, and reports once for each of `fusings`: fused if that is True.
+
+    It first registers the caller's `registered` families, and writes a merged save to `saved` unless that is None.
+    """
+    transformers.logging.set_verbosity_error()
+    for family in registered:
+        families.register_family(family)
+    with verified.checking(), warnings.catch_warnings(action="ignore"):
+        model = drop_in(cls).from_pretrained_with_parallel(folder, micro_batch_size=2, **layout)
+        if saved:
+            model.save_pretrained_with_parallel(saved, save_with_merging=True)
+        return [_report(model.fuse() if is_fused else model) for is_fused in fusings]
+
+
 class Subject:
     """A tiny checkpoint in a temporary folder, and what plain transformers computes from it."""
 
@@ -62,7 +115,9 @@ class Subject:
 
     @classmethod
     @contextlib.contextmanager
-    def of(cls, model_class: Any, config: PreTrainedConfig, heads: int = 4, blocks: int = 4) -> Iterator["Subject"]:
+    def of(
+        cls, model_class: type[PreTrainedModel], config: PreTrainedConfig, heads: int = 4, blocks: int = 4
+    ) -> Iterator["Subject"]:
         """Shrinks the config and saves random weights, which last for the length of the body."""
         with TemporaryDirectory(prefix="oslo-") as folder, warnings.catch_warnings(action="ignore"):
             try:
@@ -70,33 +125,32 @@ class Subject:
                 tiny.random_model(model_class, small).save_pretrained(Path(folder, "tiny"))
                 subject = cls(model_class, Path(folder))
             except Exception as error:
-                cause = " ".join(f"{type(error).__name__}: {error}".split())
-                raise ValueError(f"plain transformers does not run it at a tiny size: {cause}") from error
+                raise ValueError(f"plain transformers does not run it at a tiny size: {in_one_line(error)}") from error
             yield subject
 
     def compare(self, pool: Pool, fusings: tuple[bool, ...], saves: bool = True, **layout: Any) -> list[Comparison]:
         """One comparison for each of `fusings`. The first includes a merged save, reloaded by plain transformers."""
         with verified.checking():
-            Layout(**layout).check_model(self.model)
+            check_layout(self.model, Layout(**layout))
         saved = self.folder / "saved" if saves else None
         # A `refuse` function may not pickle, and has had its say above.
         registered = [replace(family, refuse=None) for family in families.registered.values()]
-        results = pool.run(trial.on_rank, self.cls, self.folder / "tiny", layout, fusings, saved, registered)
+        results = pool.run(_on_rank, self.cls, self.folder / "tiny", layout, fusings, saved, registered)
         comparisons = [self._comparison(reports) for reports in zip(*results, strict=True)]
         if saved:
             weights = self.model.state_dict()
             reloaded = self.cls.from_pretrained(saved).state_dict()
             gaps = [difference(reloaded[name], weight) for name, weight in weights.items()]
-            comparisons[0].differences["saved weights"] = worst(gaps)
+            comparisons[0].differences["saved weights"] = max(gaps)
         return comparisons
 
-    def _comparison(self, reports: tuple[trial.Report, ...]) -> Comparison:
+    def _comparison(self, reports: tuple[_RankReport, ...]) -> Comparison:
         outcomes = [report.outcome for report in reports]
         found = differences(outcomes, self.expected)
         held = sum(part.numel() for one in outcomes for shard, part in one.gradients.items() if shard.is_primary)
         if held < sum(whole.numel() for whole in self.expected.gradients.values()):
             found["gradients"] = math.inf  # some are on no rank
-        share = max(report.held for report in reports) / max(1, trial.block_parameters(self.model))
+        share = max(report.held for report in reports) / max(1, _block_parameters(self.model))
         kinds = {kind for report in reports for kind in report.kinds}
         return Comparison(found, share, kinds, {kernel for report in reports for kernel in report.kernels})
 
@@ -117,7 +171,7 @@ def check(source: str, revision: str | None = None, **layout: Any) -> tuple[str,
     cls = class_for(config)
     chosen = Layout(**layout)
     with verified.checking():
-        chosen.check_model(build_on_meta(cls, tiny.config_for(cls, config)))
+        check_layout(build_on_meta(cls, tiny.config_for(cls, config)), chosen)
     with Subject.of(cls, config, *heads_and_blocks(chosen)) as subject, Pool(chosen.fewest_ranks) as pool:
         unfused, fused = subject.compare(pool, (False, True), **layout)
         return cls.__name__, [unfused, replace(fused, coverage=coverage(subject.model))]

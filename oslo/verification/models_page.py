@@ -17,6 +17,7 @@ ranks, **{pipeline}** over stages, **{context}** on context ranks, {sequence} wi
 fused, **{whole}** of them as [whole blocks](families.md#what-is-fused). Of the {with_experts} that have experts,
 **{expert}** run on expert ranks. The other cases are refused, with the reason given here. The last rows are types that
 are not among those {total}. A row with words after the type is for switches that published checkpoints set.
+A row holds for configs with the same switches. Any other is [checked as it loads](families.md#the-check-at-loading).
 
 "Yes" means that a shrunken model of that config, on two CPU ranks, gives plain transformers' loss, gradients, logits
 and cached generation from padded prompts, fused and not. With tensor ranks, stages or expert ranks, transformers also

@@ -11,19 +11,20 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from oslo.compat.transformers_private import build_on_meta
 from oslo.families import verified
 from oslo.families.isolation import isolates_documents
 from oslo.families.switches import switches_of
 from oslo.families.tiny import config_for
 from oslo.families.verified import Entry
 from oslo.fusion.coverage import coverage
+from oslo.modeling.mixin import drop_in
+from oslo.modeling.trial import MOST_SHARE
 from oslo.verification.check import Comparison, Subject, class_for
-from oslo.verification.defaults import default_config
+from oslo.verification.defaults import VARIANTS, default_config
 from oslo.verification.models_page import page
-from oslo.verification.variants import VARIANTS
 from oslo.workers.pool import Pool, RankError
 
-MOST_SHARE = 0.65  # of the blocks' parameters, on either of two ranks
 OTHER_TYPES = ("bart (encoder-decoder)", "oslo_baichuan2", "t5 (encoder-decoder)", "vit")
 EVERY_TYPE = (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *OTHER_TYPES)
 # Interleaving cuts the pipeline between every two blocks, and so finds whatever else passes from one to the next.
@@ -75,7 +76,7 @@ def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> Entry:
         cls = class_for(config)
         with Subject.of(cls, config) as subject:
             refused, kinds = _try_features(subject, pool)
-            isolates = isolates_documents(subject.model)
+            isolates = bool(isolates_documents(build_on_meta(drop_in(cls), subject.model.config)))
             has_experts = any("expert" in name for name, _ in subject.model.named_parameters())
             fused_as = str(coverage(subject.model))
             runs_as = verified.key_of(subject.model.config)

@@ -4,9 +4,9 @@ import pytest
 import transformers
 
 from oslo.families import verified
+from oslo.modeling.trial import MOST_SHARE
 from oslo.verification.check import Subject, class_for
 from oslo.verification.defaults import default_config
-from oslo.verification.sweep import MOST_SHARE
 from tests.support.models import Layout
 from tests.support.tiers import slow_except
 

@@ -13,11 +13,12 @@ import transformers
 
 import oslo
 from oslo import families
-from oslo.families import verified
+from oslo.families import harness, verified
 from oslo.families.shrink import shrink
 from oslo.families.switches import switches_of
 from oslo.fusion.attention import FusedAttention
 from oslo.modeling import trial
+from oslo.runtime import context_probe
 from oslo.verification.defaults import default_config
 from tests.support import models
 from tests.support.compare import check, error_from, gradients
@@ -34,6 +35,7 @@ def checking(cache, skip="0"):
     with (
         mock.patch.dict(os.environ, OSLO_CACHE=str(cache), OSLO_SKIP_CHECK=skip),
         mock.patch.dict(families.registered),
+        mock.patch.dict(harness._answers, clear=True),
         mock.patch.object(trial, "observe", wraps=trial.observe) as observe,
         warnings.catch_warnings(action="error"),
     ):
@@ -149,21 +151,74 @@ def test_a_config_that_cannot_be_checked_is_refused_unless_the_check_is_skipped(
         assert skipped == "no error"
 
 
-def test_so_is_packing_on_one(tmp_path):
-    model = tiny("llama", mlp_bias=True).fuse()
-    has_no_tiny_form = mock.patch("oslo.families.tiny.tiny_config", side_effect=ValueError("it has unknown sizes"))
-    with checking(tmp_path), has_no_tiny_form, pytest.raises(ValueError, match="cannot check that it keeps packed"):
-        model(input_ids=torch.arange(3, 9)[None], position_ids=torch.arange(6)[None] % 3)
+def pack(model):
+    return model(input_ids=torch.arange(3, 9)[None], position_ids=torch.arange(6)[None] % 3)
 
 
-def test_a_switch_that_lets_packed_documents_see_each_other_is_refused(tmp_path):
-    batch = {"input_ids": torch.arange(3, 9)[None], "position_ids": torch.arange(6)[None] % 3}
-    model = tiny("llama", is_causal=False).fuse()
-    with checking(tmp_path), pytest.raises(ValueError, match="lets packed documents see each other"):
-        model(**batch)
-    model = tiny("llama", mlp_bias=True).fuse()
-    with checking(tmp_path):
-        assert model(**batch).logits.shape[:2] == (1, 6)
+def check_context_ranks(model):
+    context_probe.check_context(families.anatomy_of(model))
+
+
+@pytest.mark.parametrize("use", [pack, check_context_ranks])
+def test_so_are_packing_and_context_ranks_unless_the_sweep_passed_those_very_switches(tmp_path, use):
+    unseen, swept = tiny("qwen3", attention_bias=True).fuse(), tiny("qwen3").fuse()
+    with mock.patch("oslo.families.tiny.tiny_config", side_effect=ValueError("it has unknown sizes")):
+        with checking(tmp_path):
+            with pytest.raises(ValueError, match=r"cannot check that.*it has unknown sizes.*OSLO_SKIP_CHECK=1"):
+                use(unseen)
+            use(swept)
+        with checking(tmp_path, skip="1"):
+            use(unseen)
+
+
+def recorded_as(key, entry):
+    """Has the sweep fail a type in every way, or with None, leave it out."""
+    results = {name: found for name, found in verified.results().items() if name != key}
+    return mock.patch.object(verified, "results", return_value=results | ({key: entry} if entry else {}))
+
+
+FAILED = {"switches": "others", "refused": dict.fromkeys(verified.FEATURES, "it fails"), "isolates documents": False}
+
+
+def used_in_every_way(cache, entry):
+    with checking(cache) as observe, recorded_as("llama", entry):
+        oslo.parallelize(tiny("llama"), context_parallel_size=2)
+        pack(tiny("llama").fuse())
+    return observe.called
+
+
+@pytest.mark.parametrize("entry", [FAILED, None], ids=["failed", "absent"])
+def test_a_right_config_runs_whatever_the_sweep_says_of_its_type(ranks, tmp_path, entry):
+    assert all(ranks.run(2, used_in_every_way, tmp_path, entry))
+
+
+def with_other_switches(cache, key, layout):
+    with checking(cache):
+        return error_from(oslo.parallelize, tiny(key, another_switch=True), **layout)
+
+
+@pytest.mark.parametrize(
+    ("key", "layout", "words"),
+    [
+        ("roformer", {"tensor_parallel_size": 2}, "the gradients differ from plain transformers'"),
+        ("hy_v4", {"pipeline_parallel_size": 2}, "a step fails with"),
+        ("xmod", {"pipeline_parallel_size": 2}, "a step fails with AttributeError"),
+        ("jetmoe", {"tensor_parallel_size": 2}, "Tensor ranks divide little of this jetmoe model"),  # a warning
+    ],
+    ids=["wrong", "wrong at another cut", "fails on a stub", "right but hardly divided"],
+)
+def test_another_config_of_a_type_that_failed_is_told_its_own_fault(ranks, tmp_path, key, layout, words):
+    for error in ranks.run(2, with_other_switches, tmp_path, key, layout):
+        assert words in error and "in a tiny model with the same config" in error
+
+
+@pytest.mark.parametrize("skip", ["0", "1"])
+def test_a_switch_that_lets_packed_documents_see_each_other_is_refused(tmp_path, skip):
+    leaky, tight = tiny("llama", is_causal=False).fuse(), tiny("llama", mlp_bias=True).fuse()
+    with checking(tmp_path, skip):
+        with pytest.raises(ValueError, match="lets packed documents see each other"):
+            pack(leaky)
+        assert pack(tight).logits.shape[:2] == (1, 6)
 
 
 def with_a_norm_for_each_head(key, layout):

@@ -1,5 +1,6 @@
-"""Nothing is sharded or fused on trust: a type that failed the sweep is refused."""
+"""Nothing is sharded or fused on trust: a config whose switches failed the sweep is refused."""
 
+import os
 import re
 import warnings
 from pathlib import Path
@@ -9,10 +10,13 @@ import pytest
 
 import oslo
 from oslo import families
+from oslo.compat.transformers_private import build_on_meta
+from oslo.distributed.layout import Layout
 from oslo.families import verified
 from oslo.families.shrink import shrink
-from oslo.modeling.layout import Layout
-from oslo.verification.defaults import default_config
+from oslo.modeling.passes import check_layout
+from oslo.verification.check import class_for
+from oslo.verification.defaults import VARIANTS, default_config
 from oslo.verification.models_page import page
 from oslo.verification.sweep import OTHER_TYPES
 
@@ -27,16 +31,34 @@ def tiny(key, **overrides):
 
 def test_a_verified_type_is_taken_in_silence():
     with warnings.catch_warnings(action="error"):
-        Layout(2, 2).check_model(tiny("qwen3").fuse())
+        check_layout(tiny("qwen3").fuse(), Layout(2, 2))
 
 
-def test_a_type_that_failed_is_refused_with_its_reason_until_it_is_registered():
-    model, reason = tiny("cpmant"), verified.results()["cpmant"]["refused"]["pipeline"]
-    with pytest.raises(ValueError, match=f"cpmant cannot be split into pipeline stages: {reason}.*oslo check"):
-        Layout(1, 2).check_model(model)
-    with mock.patch.dict(families.registered):
+def as_swept(key, **switches):
+    config = default_config(key, **switches)
+    return build_on_meta(class_for(config), config)
+
+
+@pytest.mark.parametrize("skip", ["0", "1"])
+def test_switches_that_failed_are_refused_with_their_reason_until_the_type_is_registered(skip):
+    model, reason = as_swept("cpmant"), verified.results()["cpmant"]["refused"]["pipeline"]
+    with mock.patch.dict(os.environ, OSLO_SKIP_CHECK=skip), mock.patch.dict(families.registered):
+        with pytest.raises(ValueError, match=f"cpmant cannot be split into pipeline stages: {reason}.*oslo check"):
+            check_layout(model, Layout(1, 2))
         oslo.register_family(oslo.Family(("cpmant",)))
-        Layout(1, 2).check_model(model)
+        check_layout(model, Layout(1, 2))
+
+
+def test_a_result_holds_for_its_own_switches_alone():
+    def kind(key, feature, **switches):
+        return verified.recorded(default_config(key, **switches), feature).kind
+
+    assert kind("cpmant", "pipeline") == "no" and kind("cpmant", "pipeline", other=True) == "unknown"
+    assert kind("falcon", "context") == "yes" and kind("falcon", "context", other=True) == "unknown"
+    assert kind("falcon", "context", **VARIANTS["falcon"]["ALiBi"]) == "no"
+    assert kind("qwen2_vl", "tensor") == "unknown"
+    with mock.patch.dict(verified.versions(), transformers="5.0.0"):
+        assert kind("cpmant", "pipeline") == "no" and kind("falcon", "context") == "unknown"
 
 
 @pytest.mark.parametrize(
@@ -45,12 +67,12 @@ def test_a_type_that_failed_is_refused_with_its_reason_until_it_is_registered():
 )
 def test_stages_refuse_what_they_cannot_carry(key, overrides, message):
     with pytest.raises(ValueError, match=f"Pipeline stages do not work with {message}"):
-        Layout(1, 2).check_model(tiny(key, **overrides))
+        check_layout(tiny(key, **overrides), Layout(1, 2))
 
 
 def test_a_config_that_a_description_rules_out_is_refused():
     with pytest.raises(ValueError, match="Pass slow_but_exact=False"):
-        Layout(2, 1).check_model(tiny("bloom", slow_but_exact=True, pretraining_tp=2))
+        check_layout(tiny("bloom", slow_but_exact=True, pretraining_tp=2), Layout(2, 1))
 
 
 @pytest.mark.parametrize("family", ["llama", oslo.Family("llama")])

@@ -19,7 +19,7 @@ import oslo.integrations.mixin
 import oslo.planning.search
 import oslo.training.job
 import oslo.training.trainer
-import oslo.verification.trial
+import oslo.verification.check
 from tests.support import models
 
 # peft imports it, if it is installed. On some CPUs it would ask the hub for a kernel, over a connection that every

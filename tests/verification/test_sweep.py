@@ -5,9 +5,8 @@ import transformers
 
 from oslo.families import verified
 from oslo.verification.check import Subject, class_for
-from oslo.verification.defaults import default_config
+from oslo.verification.defaults import VARIANTS, default_config
 from oslo.verification.sweep import EVERY_TYPE, verdict
-from oslo.verification.variants import VARIANTS
 from tests.support.tiers import slow_except
 
 
