@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, MaxLengthCriteria, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
+from transformers.utils import ModelOutput
 
 from oslo.call_context import Batch
 from oslo.compat import transformers_private
@@ -34,7 +35,7 @@ _PER_TOKEN_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "ou
 def generate_tokens(
     model: PreTrainedModel,
     decoder: ModelDecoder,
-    stock_loop: Callable[..., Any],
+    stock_loop: Callable[..., Tensor | ModelOutput],
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
@@ -42,7 +43,7 @@ def generate_tokens(
     synced_gpus: bool = False,
     streamer: BaseStreamer | None = None,
     **arguments: Any,
-) -> Any:
+) -> Tensor | ModelOutput:
     """Takes the arguments of transformers' loop, and returns what it does."""
     rows = None
     if input_ids.is_cpu:
@@ -141,7 +142,7 @@ def _decode_stretch(model: PreTrainedModel, decoder: ModelDecoder, rows: Rows, a
             rows.add(tokens)
     finally:
         room.advance(done)
-    return transformers_private.next_arguments(model, {"cache": inputs.cache}, arguments, done)
+    return transformers_private.next_arguments(model, step.outline.output_class(cache=inputs.cache), arguments, done)
 
 
 def _next_batch(model: PreTrainedModel, sequences: Tensor, arguments: Arguments) -> Batch:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from oslo.decoding.probes import OutlineTrial, Use
 from oslo.decoding.reader import attentions_of, rotary_of
@@ -61,7 +62,7 @@ class ModelOutline:
     scale: float
     softcap: float  # 0 for none
     widens_logits: bool  # to fp32
-    output_class: type
+    output_class: type[ModelOutput]
     counts_positions: bool = False  # without `position_ids`, a token's position is the length of the cache
     fixed_angles: int = 0  # up to so many positions, one's angles do not depend on the last, as dynamic RoPE's do
 

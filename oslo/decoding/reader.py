@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -20,7 +20,7 @@ from oslo.fusion.formula import Angles, NormInput, base_layer, member, value_of
 from oslo.fusion.layers import FusedActivation
 from oslo.fusion.mlp import activation_kind
 from oslo.fusion.norm import FusedNorm
-from oslo.fusion.projections import read_adapters
+from oslo.fusion.projections import LinearLayer, read_adapters
 from oslo.parallel.tensor.experts import ExpertParallel
 from oslo.parallel.tensor.layers import RowParallel, VocabParallel
 
@@ -102,7 +102,7 @@ class BlockReader:
 
     def _linear(self, module: nn.Module) -> layout.NativeLinear:
         adapters = active_lora(module)
-        layer: Any = module if adapters is None else base_layer(module)
+        layer = cast(LinearLayer, module if adapters is None else base_layer(module))
         if not is_plain_product(layer):
             raise Unsupported(f"a {type(layer).__name__} is more than a plain linear layer")
 
@@ -234,7 +234,7 @@ def _refuse_dropout(block: nn.Module, *dropouts: formulas.Dropout | None) -> Non
             raise Unsupported(DROPS_OUT)
 
 
-def _member(block: nn.Module, path: str) -> Any:
+def _member(block: nn.Module, path: str) -> Tensor:
     """`member`, for a tensor that is read without its module, which must then not have been wrapped."""
     owner, _, _ = path.rpartition(".")
     if owner and hasattr(module := member(block, owner), "base_layer"):

@@ -1,10 +1,11 @@
 """A formula's linear layers as tensors, LoRA included, and their products without a call of the modules."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from oslo.compat.linear import OwnProduct, feature_counts, finished, is_only_product, is_plain_linear, matrix, started
 from oslo.compat.peft import active_lora
@@ -13,6 +14,8 @@ from oslo.kernels.arguments import concatenated
 from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.linear import linear
 from oslo.kernels.lora import add_low_rank
+
+LinearLayer = nn.Linear | Conv1D
 
 
 class LowRank(NamedTuple):
@@ -50,7 +53,7 @@ class LinearParts(NamedTuple):
     On a tensor rank these are its slices, and `compat.linear.finished` is a row-parallel layer's all-reduce.
     """
 
-    layer: Any  # the `nn.Linear` or `Conv1D`, without peft's wrapper
+    layer: LinearLayer  # without peft's wrapper
     updates: tuple[LowRank, ...] = ()
 
     @property
@@ -61,14 +64,14 @@ class LinearParts(NamedTuple):
 def linear_parts(module: nn.Module) -> LinearParts | None:
     """The layer as it is now, or None if it has to be called: it is hooked, or more than plain LoRA."""
     if is_only_product(module):
-        return LinearParts(module)
+        return LinearParts(cast(LinearLayer, module))
     adapters = active_lora(module)
     if adapters is None or is_intercepted(module) or not is_only_product(base := module.get_submodule("base_layer")):
         return None
     if any(is_intercepted(dropout) for _, _, dropout, _ in adapters):
         return None
     updates = read_adapters(adapters, is_plain_linear)
-    return None if updates is None else LinearParts(base, tuple(updates))
+    return None if updates is None else LinearParts(cast(LinearLayer, base), tuple(updates))
 
 
 def concatenated_outputs(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
@@ -93,7 +96,7 @@ def last_projection(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor | None]
     return finished(base, _with_updates(product, x, [parts])), base.bias  # a row-parallel layer all-reduces here
 
 
-def _joint_product(layers: Sequence[Any], x: Tensor) -> Tensor:
+def _joint_product(layers: Sequence[LinearLayer], x: Tensor) -> Tensor:
     """`x @ weight.T + bias` of each layer, side by side."""
     if any(isinstance(layer, OwnProduct) for layer in layers):
         outputs = [

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.load import Matching
 from oslo.compat.linear import matrix, output_dim
+from oslo.compat.slices import StoredTensor
 from oslo.compat.transformers_private import is_expert_stack
 from oslo.compat.transformers_quantizers import mark_as_quantized
 from oslo.distributed.shard import Shard, local_shards, records
@@ -26,7 +26,7 @@ from oslo.quantization.layer import CODES, QuantizedLinear, quantized_layers, re
 from oslo.quantization.sources import Quantizer, Source, chunks
 from oslo.quantization.stored import StoredMatrix
 
-Open = Callable[[str], AbstractContextManager[Any]]  # from a weight's name to something that can be sliced
+Open = Callable[[str], AbstractContextManager[StoredTensor]]  # takes a weight's name
 _NAMES = "_quantized_weights"  # an attribute of the model
 
 

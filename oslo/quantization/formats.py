@@ -66,10 +66,10 @@ class Format:
         unit = self.block_size // self.run
         return range(rows.start // unit * unit, min(math.ceil(rows.stop / unit) * unit, self.shape[0]))
 
-    def run_starts(self, rows: Tensor, columns: range) -> Tensor:
-        """Where each run begins in the flattened matrix. rows: (count) -> (count, runs)."""
+    def blocks_of(self, rows: Tensor, columns: range) -> Tensor:
+        """The index of each run's block in the whole matrix. rows: (count) -> (count, runs)."""
         offsets = torch.arange(columns.start, columns.stop, self.run, device=rows.device)
-        return rows[:, None] * self.shape[1] + offsets
+        return (rows[:, None] * self.shape[1] + offsets) // self.block_size
 
 
 class Nested(NamedTuple):

@@ -122,7 +122,7 @@ class QuantizedLinear(_Quantized):
             return QuantizedPart(codes, scales.view(torch.float32))
         values = self.nested_scales.view(torch.float32)
         nested = Nested(*values.tensor_split([_TABLE_SIZE, _TABLE_SIZE + 1]))
-        blocks = format.run_starts(self.whole_rows, self.packing.stored_columns) // format.block_size
+        blocks = format.blocks_of(self.whole_rows, self.packing.stored_columns)
         return QuantizedPart(codes, nested.expand(scales, blocks))
 
     def matrix(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from oslo.compat.slices import StoredTensor
 from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, QuantizedPart, bitsandbytes, cut_codes
 
 _CHUNK = 1 << 20  # values that are quantized at once. bitsandbytes' CPU code takes about 20 bytes for each.
@@ -34,14 +35,14 @@ class Quantizer:
     """A `Source` that gives what bitsandbytes would make of the whole matrix.
 
     Args:
-        weight: a tensor, or anything that reads one when it is sliced.
-        is_transposed: whether that is (in_features, out_features), as a `Conv1D`'s is.
+        weight: the whole matrix, in floating point.
+        is_transposed: whether it is (in_features, out_features), as a `Conv1D`'s is.
         dtype: the model's, to which the values are rounded first.
         device: where the work is done.
     """
 
     def __init__(
-        self, weight: Any, format: Format, is_transposed: bool, dtype: torch.dtype, device: torch.device
+        self, weight: StoredTensor, format: Format, is_transposed: bool, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.format = format
         self._weight = weight
@@ -62,8 +63,7 @@ class Quantizer:
             codes, scales, _ = self._functional.int8_vectorwise_quant(self._values(rows, all_columns).half())
             return QuantizedPart(codes[:, columns.start : columns.stop].view(torch.uint8), scales[:, None])
 
-        starts = format.run_starts(torch.arange(rows.start, rows.stop, device=self._device), columns)
-        blocks = starts // format.block_size
+        blocks = format.blocks_of(torch.arange(rows.start, rows.stop, device=self._device), columns)
         if format.run == format.block_size:
             packed, scales = self._quantize(self._values(rows, columns))
             part = QuantizedPart(packed.view(len(rows), -1), scales.view(len(rows), -1))

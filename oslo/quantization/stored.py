@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from oslo.checkpoint.reader import Reader
 from oslo.compat.linear import output_dim
-from oslo.compat.slices import selected_ranges
+from oslo.compat.slices import Index, StoredTensor, selected_ranges
 from oslo.quantization.config import is_block_fp8
 from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, QuantizedPart, cut_codes, dequantize
 
@@ -29,18 +29,20 @@ _FP8_BLOCK = (128, 128)
 class StoredMatrix:
     """A weight that bitsandbytes has quantized. It is a `Source` too, for a layer that keeps it so."""
 
-    def __init__(self, reader: Reader, name: str, codes: Any, format: Format, state: Any, is_transposed: bool) -> None:
+    def __init__(
+        self, reader: Reader, name: str, format: Format, offset: float, is_transposed: bool, codes: StoredTensor
+    ) -> None:
         self.format = format
         self._reader = reader
         self._name = name
         self._codes = codes
-        self._state = state
+        self._offset = offset  # of the scales, under double quantization
         self._is_transposed = is_transposed
         self._scales = reader.whole(name.removesuffix("weight") + "SCB" if format.kind == INT8 else f"{name}.absmax")
 
     def nested(self) -> Nested:
         table, scales = (self._reader.whole(f"{self._name}.nested_{part}") for part in ("quant_map", "absmax"))
-        return Nested(table.float(), torch.tensor([self._state["nested_offset"]], dtype=torch.float32), scales.float())
+        return Nested(table.float(), torch.tensor([self._offset], dtype=torch.float32), scales.float())
 
     def read(self, rows: range, columns: range) -> QuantizedPart:
         format = self.format
@@ -60,9 +62,9 @@ class StoredMatrix:
         return QuantizedPart(codes, scales if format.is_nested else scales.float())
 
     def _blocks(self, rows: range, columns: range) -> Tensor:
-        return self.format.run_starts(torch.arange(rows.start, rows.stop), columns) // self.format.block_size
+        return self.format.blocks_of(torch.arange(rows.start, rows.stop), columns)
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Index) -> Tensor:
         if self._is_transposed:
             columns, rows = selected_ranges(index, self.format.shape[::-1])
             return self._values(rows, columns).t()
@@ -80,14 +82,14 @@ class StoredMatrix:
 class Fp8Tensor:
     """FP8 values of shape (..., rows, columns), with a factor for each block of the last two dimensions."""
 
-    def __init__(self, values: Any, factors: Tensor, shape: Sequence[int], block: Sequence[int]) -> None:
+    def __init__(self, values: StoredTensor, factors: Tensor, shape: Sequence[int], block: Sequence[int]) -> None:
         self._values = values
         self._shape = shape
         self._block = block
         # UE8M0 factors may be stored as the bytes of their exponents.
         self._factors = (factors.float() - 127).exp2() if factors.dtype == torch.uint8 else factors.float()
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Index) -> Tensor:
         *leading, rows, columns = selected_ranges(index, self._shape)
         factors = self._factors[tuple(slice(span.start, span.stop) for span in leading)]
         by_column = factors[..., torch.arange(columns.start, columns.stop) // self._block[1]]
@@ -110,7 +112,7 @@ class DequantizingReader(Reader):
     def __init__(self, reader: Reader, model: PreTrainedModel, fp8_block: Sequence[int] | None) -> None:
         super().__init__([])
         self._reader = reader
-        self._wrappers: dict[str, Callable[[Any], Any]] = {}
+        self._wrappers: dict[str, Callable[[StoredTensor], StoredTensor]] = {}
         self._prefix = f"{model.base_model_prefix}."
         conv1d_paths = (path for path, module in model.named_modules() if output_dim(module) == 1)
         self._transposed = {f"{path}.weight".removeprefix(self._prefix) for path in conv1d_paths}
@@ -140,7 +142,8 @@ class DequantizingReader(Reader):
         companions = [name + suffix for suffix in _COMPANIONS_4BIT]
         self._require(name, *companions[: 4 if is_nested else 1])
         self._hide(state_key, *companions)
-        self._add_matrix(name, Format(state["quant_type"], tuple(state["shape"]), is_nested, state["blocksize"]), state)
+        format = Format(state["quant_type"], tuple(state["shape"]), is_nested, state["blocksize"])
+        self._add_matrix(name, format, state.get("nested_offset", 0.0))
 
     def _add_int8(self, layer: str) -> None:
         name, layout = f"{layer}weight", f"{layer}weight_format"
@@ -149,13 +152,12 @@ class DequantizingReader(Reader):
             raise ValueError(f"{name} is stored in the tiles of an old bitsandbytes. Save it again with transformers.")
         self._hide(f"{layer}SCB", layout)
         out_features, in_features = self._reader.shapes[name]
-        self._add_matrix(name, Format(INT8, (out_features, in_features)), None)
+        self._add_matrix(name, Format(INT8, (out_features, in_features)))
 
-    def _add_matrix(self, name: str, format: Format, state: Any) -> None:
+    def _add_matrix(self, name: str, format: Format, offset: float = 0.0) -> None:
         is_transposed = name.removeprefix(self._prefix) in self._transposed
         self.shapes[name] = format.shape[::-1] if is_transposed else format.shape
-        options = {"format": format, "state": state, "is_transposed": is_transposed}
-        self._wrappers[name] = partial(StoredMatrix, self._reader, name, **options)
+        self._wrappers[name] = partial(StoredMatrix, self._reader, name, format, offset, is_transposed)
 
     def _add_fp8(self, name: str, block: Sequence[int]) -> None:
         key = name + _FP8_SCALES
@@ -169,7 +171,7 @@ class DequantizingReader(Reader):
         self._hide(key, name.removesuffix("weight") + "activation_scale", f"{name}_activation_scale")
         self._wrappers[name] = partial(self._scaled, key, shape, block)
 
-    def _scaled(self, factors: str, shape: Sequence[int], block: Sequence[int], values: Any) -> Fp8Tensor:
+    def _scaled(self, factors: str, shape: Sequence[int], block: Sequence[int], values: StoredTensor) -> Fp8Tensor:
         return Fp8Tensor(values, self._reader.whole(factors), shape, block)
 
     def _require(self, *keys: str) -> None:
@@ -182,7 +184,7 @@ class DequantizingReader(Reader):
                 self._require(name + _FP8_SCALES)
 
     @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
+    def open(self, name: str) -> Iterator[StoredTensor]:
         with self._reader.open(name) as stored:
             yield self._wrappers[name](stored) if name in self._wrappers else stored
 
