@@ -6,9 +6,9 @@ The state is per thread, so one thread may train while another generates. It is 
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Size, Tensor, UntypedStorage, nn
@@ -32,6 +32,19 @@ class RegionCall:
     lora_output: Tensor | None = None  # an adapter's partial sum, which joins the row-parallel layer's
 
 
+@dataclass
+class StageCall:
+    """One pass of a model's `forward` on a pipeline stage: what its stubs do with the hidden states."""
+
+    boundary: object  # the `Boundary` of that model's stubs
+    # Both also get the index of the block on the other side.
+    enter: Callable[[Tensor, int], Tensor]  # given a placeholder, returns that block's output
+    leave: Callable[[Tensor, int], object]  # given that block's input
+    computed: Container[int] = ()  # the blocks that it runs
+    crossed: set[int] = field(default_factory=set)  # each edge that has been passed, by the block that follows it
+    elements: int = 0  # of the hidden states that a block's stub last got
+
+
 class CallContext(threading.local):
     # The model whose ranks have already compared their prompt, so that each token's call need not compare again.
     generating_model: nn.Module | None = None
@@ -47,6 +60,8 @@ class CallContext(threading.local):
     backward_follows: bool = False  # `forward_backward` is the caller
     embed: Callable[[Tensor], Tensor] | None = None  # turns each micro-batch's input_ids into inputs_embeds
     head: Head | None = None  # replaces the model's head and loss
+
+    stage_call: StageCall | None = None
 
     # With stages, a training call returns one ordinary output for the whole batch, in place of micro-batches.
     returns_whole_batch: bool = False

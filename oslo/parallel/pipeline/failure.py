@@ -32,9 +32,10 @@ class RowShapes:
 @torch.no_grad()
 def row_shapes(model: torch.nn.Module, stage: Stage, forward: Callable[[], ModelOutput]) -> RowShapes:
     """Runs `forward`, a pass over one row, on stubs alone."""
-    with stage.only(model, stage.no_chunk), stage.connected(lambda x, _: x, lambda *_: None, stage.no_chunk):
+    on_stubs = stage.connected(lambda x, _: x, lambda *_: None, stage.no_chunk)
+    with stage.only(model, stage.no_chunk), on_stubs as call:
         output = forward()
-    return RowShapes(stage.boundary.elements, output)
+    return RowShapes(call.elements, output)
 
 
 class Failure:

@@ -58,12 +58,17 @@ def relay(stage: Stage, compute: Callable[[], ModelOutput], failure: Failure, ro
     def leave(hidden: Tensor, block: int) -> None:
         link.send([hidden.to(stage.dtype)], side_of(block))
 
-    with failure.caught(), stage.connected(enter, leave):
+    with failure.caught(), stage.connected(enter, leave) as call:
         output = compute()
     if failure.error:  # the other stages are waiting for the transfers that this one has not made
-        for block, direction in list(stage.boundary.crossings):
-            cross = enter if direction == "enter" else leave
-            cross(stage.zeros(rows * failure.shapes_after_error().hidden_elements), block)
+        for block in range(1, len(stage.blocks)):
+            is_own = block in call.computed
+            if is_own != (block - 1 in call.computed) and block not in call.crossed:
+                zeros = stage.zeros(rows * failure.shapes_after_error().hidden_elements)
+                if is_own:
+                    enter(zeros, block - 1)
+                else:
+                    leave(zeros, block)
     failure.raise_on_all()
     return output
 

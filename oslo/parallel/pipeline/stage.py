@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oslo import call_context
+from oslo.call_context import StageCall
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.pipeline.stubs import Boundary, Stub
 
@@ -93,7 +95,7 @@ class Stage:
     @contextmanager
     def connected(
         self, enter: Callable[[Tensor, int], Tensor], leave: Callable[[Tensor, int], object], chunk: int | None = None
-    ) -> Iterator[None]:
+    ) -> Iterator[StageCall]:
         """In the body, the model's `forward` computes this stage, or one chunk of it.
 
         Args:
@@ -102,28 +104,19 @@ class Stage:
             chunk: the chunk to compute. None computes all of this rank's, and `no_chunk` runs stubs alone.
         """
         chunks = self.own_chunks if chunk is None else self.chunks[chunk : chunk + 1]
-        boundary = self.boundary
-        boundary.enter = enter
-        boundary.leave = leave
-        boundary.dtype = self.dtype
-        boundary.computed = set(chain(*chunks))
-        boundary.crossings = []
-        for block in range(len(self.blocks)):
-            if block in boundary.computed:
-                continue
-            if block - 1 in boundary.computed:
-                boundary.crossings.append((block, "leave"))
-            if block + 1 in boundary.computed:
-                boundary.crossings.append((block, "enter"))
-        try:
-            yield
-        finally:
-            boundary.enter = boundary.leave = None
-        if boundary.crossings:
-            raise ValueError(
-                f"The model's forward skipped block {boundary.crossings[0][0]}, where hidden states pass between two "
-                "stages. With pipeline stages it must run every block."
-            )
+        computed = set(chain(*chunks))
+        call = StageCall(self.boundary, enter, leave, computed)
+        self.boundary.dtype = self.dtype
+        with call_context.using(stage_call=call):
+            yield call
+        for block in range(1, len(self.blocks)):
+            is_edge = (block in computed) != (block - 1 in computed)
+            if is_edge and block not in call.crossed:
+                stub = block - 1 if block in computed else block
+                raise ValueError(
+                    f"The model's forward skipped block {stub}, where hidden states pass between two stages. With "
+                    "pipeline stages it must run every block."
+                )
 
     @contextmanager
     def only(self, model: nn.Module, chunk: int) -> Iterator[None]:

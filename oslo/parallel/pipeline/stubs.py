@@ -5,7 +5,7 @@ output object as usual. The stubs give it tensors of the right shape for almost 
 """
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import Cache, EncoderDecoderCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from oslo.call_context import StageCall, current
 from oslo.compat import source
 from oslo.compat.linear import is_linear, matrix
 from oslo.compat.mixins import add_mixin
@@ -23,28 +24,34 @@ from oslo.kernels.arguments import autocast_dtype
 
 @dataclass
 class Boundary:
-    """What happens to the hidden states where a stage's own blocks begin and end. Set for the length of a call."""
+    """What the stubs of one model share."""
 
     device: torch.device
-    # Both also get the index of the block on the other side.
-    enter: Callable[[Tensor, int], Tensor] | None = None  # given a placeholder, returns that block's output
-    leave: Callable[[Tensor, int], object] | None = None  # given that block's input
-    computed: Container[int] = ()  # the blocks that this call runs
-    # The crossings that this call has still to make, in order: the block on the other side, and "enter" or "leave".
-    crossings: list[tuple[int, str]] = field(default_factory=list)
-    dtype: torch.dtype = torch.float32  # the model's, which may have been cast since the stubs were made
-    elements: int = 0  # of the hidden states that a block's stub last got
+    dtype: torch.dtype = torch.float32  # the model's at its last call. It may have been cast since the stubs were made
     has_lent_zeros: bool = False  # an embedding's stub has been called outside a call of the model
+    standing_call: StageCall | None = None  # what the stubs follow outside any
+    enter: Callable[[Tensor, int], Tensor] | None = None
+    leave: Callable[[Tensor, int], object] | None = None
+
+    def __post_init__(self) -> None:
+        if self.enter is not None and self.leave is not None:
+            self.standing_call = StageCall(None, self.enter, self.leave)
 
     @classmethod
     def passing_through(cls, device: torch.device) -> Self:
         """For stubs that only skip their blocks, in a model that has no stages."""
-        return cls(device, enter=lambda x, _: x, leave=lambda *_: None)
+        return cls(device, standing_call=StageCall(None, enter=lambda x, _: x, leave=lambda *_: None))
 
-    def note(self, block: int, direction: str) -> None:
-        """Ticks off a crossing that has been made."""
-        if (block, direction) in self.crossings:
-            self.crossings.remove((block, direction))
+    @property
+    def call(self) -> StageCall | None:
+        """This thread's pass through the model, if it is in one."""
+        call = current.stage_call
+        return call if call is not None and call.boundary is self else self.standing_call
+
+    @property
+    def computed(self) -> Container[int]:
+        """The blocks that the present pass runs."""
+        return () if self.call is None else self.call.computed
 
 
 class RemoteModule(nn.Module):
@@ -58,7 +65,7 @@ class RemoteModule(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name not in vars(self).get("absent", ()) or self.boundary.enter is None:
+            if name not in vars(self).get("absent", ()) or self.boundary.call is None:
                 raise
         return torch.zeros((), dtype=self.boundary.dtype, device=self.boundary.device).expand(self.absent[name])
 
@@ -92,7 +99,7 @@ class EmbeddingStub(Stub):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         num_embeddings, embedding_dim = self.absent["weight"]
-        if self.boundary.enter is None:
+        if self.boundary.call is None:
             self.boundary.has_lent_zeros = True
         # A real lookup, so that an index out of range fails here too and not on the first stage alone.
         found = F.embedding(x, x.new_zeros(1, 1, dtype=self.boundary.dtype).expand(num_embeddings, 1))
@@ -132,21 +139,20 @@ class BlockStub(Stub):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         arguments = (*args, *kwargs.values())
         x = arguments[0]  # the hidden states: (batch, length, hidden_size)
-        enter = self.boundary.enter
-        leave = self.boundary.leave
-        if enter is None or leave is None:
+        call = self.boundary.call
+        if call is None:
             raise RuntimeError("This rank holds one stage of the model. Call the model itself, not a part of it.")
-        self.boundary.elements = x.numel()
+        call.elements = x.numel()
         for value in arguments:
             if isinstance(value, Cache):
                 self._count_tokens(value, x)
-        if self.index - 1 in self.boundary.computed:
-            leave(x, self.index)
-            self.boundary.note(self.index, "leave")
+        if self.index - 1 in call.computed:
+            call.leave(x, self.index)
+            call.crossed.add(self.index)
             x = x.detach()
-        if self.index + 1 in self.boundary.computed:
-            x = enter(x, self.index)
-            self.boundary.note(self.index, "enter")
+        if self.index + 1 in call.computed:
+            x = call.enter(x, self.index)
+            call.crossed.add(self.index + 1)
         if self.tuple_length is None:
             return x
         other_outputs = [None] * (self.tuple_length - 1)
