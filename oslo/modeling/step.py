@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from oslo import call_context
 from oslo.compat.wrapped import model_in
 from oslo.parallel.data.choice import engine_of
-from oslo.parallel.data.deepspeed import is_deepspeed
 from oslo.parallel.pipeline.one_f_one_b import MicroBatches
 from oslo.runtime.losses.tasks import DoubleHeads
 from oslo.runtime.scoring import LossFunction
@@ -43,7 +42,8 @@ def forward_backward(
     """
     if model_in(wrapped) is None:
         raise TypeError("forward_backward takes a model from oslo, its DDP wrapper or its DeepSpeed engine.")
-    if scaler is not None and is_deepspeed(wrapped):
+    engine = engine_of(wrapped)
+    if scaler is not None and engine.holds_optimizer:
         raise ValueError("DeepSpeed scales the loss itself. Leave scaler out, and set fp16 in its config.")
     if not torch.is_grad_enabled():
         raise RuntimeError("forward_backward needs gradients, but was called under torch.no_grad().")
@@ -54,7 +54,6 @@ def forward_backward(
         batch["mean_over"] = mean_over
     elif mean_over not in (None, "tokens"):
         raise ValueError(f"mean_over={mean_over!r} describes a loss_fn, and none was given.")
-    engine = engine_of(wrapped)
     with engine.calling(), call_context.using(backward_follows=True):
         result = wrapped(**batch)
 

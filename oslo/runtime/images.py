@@ -15,7 +15,6 @@ from transformers.utils import ModelOutput
 from oslo.call_context import Batch
 from oslo.families.vision import GRID, PIXELS, blocks_that_get_images, image_modules, vision_of
 from oslo.nested import edited
-from oslo.parallel.data.ddp import DdpEngine
 from oslo.parallel.data.idle import no_gradient
 from oslo.runtime.batch import media_beside_text
 from oslo.runtime.state import ParallelModel, Placement
@@ -113,7 +112,7 @@ def _awaited_parameters(model: ParallelModel, placement: Placement) -> list[nn.P
     A replica's rows may have no image, and some towers never use their last block.
     """
     engine = model._calling_engine
-    finds_unused = isinstance(engine, DdpEngine) and engine.module.find_unused_parameters
+    finds_unused = engine is not None and engine.finds_unused_parameters
     if placement.mesh.gradient.size == 1 or finds_unused or not torch.is_grad_enabled():
         return []
     modules = [module for part in image_modules(model) for module in part.values()]

@@ -38,7 +38,7 @@ class Delta:
         self.finish_reason = later.finish_reason
 
 
-class Answer:
+class AnswerWriter:
     """Turns the tokens of one answer into deltas, as they come.
 
     Args:

@@ -12,7 +12,7 @@ import numpy as np
 
 from oslo.inference.embedding import Embedding
 from oslo.inference.request import Request
-from oslo.serving.answer import Answer, Delta
+from oslo.serving.answer import AnswerWriter, Delta
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
 from oslo.serving.guards import GONE
@@ -41,7 +41,7 @@ class HttpExchange:
     def completion_tokens(self) -> int:
         return sum(ticket.answer.tokens for ticket in self._tickets if isinstance(ticket, GenerationTicket))
 
-    def add_generation(self, request: Request, answer: Answer) -> None:
+    def add_generation(self, request: Request, answer: AnswerWriter) -> None:
         request = dataclasses.replace(request, id=next(_ids), group=self._group)
         ticket = GenerationTicket(deliver=self._deliverer(), group=self._group, request=request, answer=answer)
         self._tickets.append(ticket)

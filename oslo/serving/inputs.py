@@ -13,7 +13,7 @@ from oslo.inference import generation_settings, processors
 from oslo.inference.embedding import Embedding
 from oslo.inference.request import Request
 from oslo.serving import protocol
-from oslo.serving.answer import Answer
+from oslo.serving.answer import AnswerWriter
 from oslo.serving.errors import ApiError
 from oslo.serving.replies import ChatReply, CompletionReply, Echo, Reply
 from oslo.serving.served import Served
@@ -28,7 +28,7 @@ MOST_PROMPT_LOGPROBS = 2**21  # in one reply, counting the alternatives
 class Generation(NamedTuple):
     """The requests do not have their ids yet."""
 
-    choices: list[tuple[Request, Answer]]
+    choices: list[tuple[Request, AnswerWriter]]
     prompt_tokens: int
     reply: Reply
 
@@ -77,7 +77,7 @@ def completion(served: Served, asked: protocol.CompletionRequest) -> Generation:
         for request in _with_seeds(first, asked):
             decoder = None if asked.max_tokens == 0 else TokenDecoder(served.tokenizer, served.special_tokens, before)
             stops = StopStrings(asked.stop, special_stops)
-            choices.append((request, Answer(decoder, stops, ends=_end_strings(served, request, before))))
+            choices.append((request, AnswerWriter(decoder, stops, ends=_end_strings(served, request, before))))
             echoes.append(Echo(prompt, echo))
     logprobs = None if asked.logprobs is None else served.logprob_writer
     return Generation(choices, sum(map(len, prompts)), CompletionReply(served.variant(asked).name, logprobs, echoes))
@@ -110,7 +110,7 @@ def chat(served: Served, asked: protocol.ChatRequest) -> Generation:
         decoder = TokenDecoder(served.tokenizer, hidden, before)
         parser = chat_prompt.new_parser(asked.tools)
         stops, ends = StopStrings(asked.stop, special_stops), _end_strings(served, request, prompt)
-        choices.append((request, Answer(decoder, stops, parser, not asked.parallel_tool_calls, ends)))
+        choices.append((request, AnswerWriter(decoder, stops, parser, not asked.parallel_tool_calls, ends)))
     return Generation(choices, len(prompt), ChatReply(variant.name, served.logprob_writer if asked.logprobs else None))
 
 

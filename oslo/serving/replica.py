@@ -12,7 +12,7 @@ from oslo.inference.embedding import Embedding
 from oslo.inference.remote import RemoteEngine
 from oslo.inference.request import Output, Request
 from oslo.inference.scheduler import Scheduler
-from oslo.serving.answer import Answer, Delta
+from oslo.serving.answer import AnswerWriter, Delta
 from oslo.serving.errors import ApiError
 from oslo.workers.group import WorkerError
 
@@ -34,7 +34,7 @@ class Ticket:
 @dataclass(eq=False, kw_only=True)
 class GenerationTicket(Ticket):
     request: Request
-    answer: Answer
+    answer: AnswerWriter
 
 
 @dataclass(eq=False, kw_only=True)

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from oslo.data.chat_template import ChatTemplate, TemplateRefusal
 from oslo.inference.request import Output
 from oslo.serving import protocol
-from oslo.serving.answer import Answer, Delta
+from oslo.serving.answer import AnswerWriter, Delta
 from oslo.serving.chat import ChatFormat
 from oslo.serving.errors import ApiError
 from oslo.serving.replies import ChatReply, usage
@@ -51,7 +51,7 @@ def prompt_for(tokenizer, **body):
 def deltas_from(tokenizer, text, reason="stop", stops_at_call=False, **body):
     """The answer's pieces, if the model writes this text token by token."""
     parser = prompt_for(tokenizer, **body).new_parser(body.get("tools", []))
-    answer = Answer(TokenDecoder(tokenizer, ()), StopStrings(body.get("stop", [])), parser, stops_at_call)
+    answer = AnswerWriter(TokenDecoder(tokenizer, ()), StopStrings(body.get("stop", [])), parser, stops_at_call)
     tokens = tokenizer.encode(text, add_special_tokens=False)
     for place, token in enumerate(tokens, 1):
         delta = answer.add(Output(0, token, reason if place == len(tokens) else None))
