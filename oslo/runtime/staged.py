@@ -17,7 +17,8 @@ from oslo.kernels.weight_casts import sharing_casts
 from oslo.nested import edited
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.pipeline.failure import Failure, RowShapes, row_shapes
-from oslo.parallel.pipeline.inference import infer, relay
+from oslo.parallel.pipeline.results import shared_results
+from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.work import AuxiliaryLoss, ChunkResult, Work
 from oslo.runtime import batch as batches
@@ -68,7 +69,10 @@ class StagedCall:
         scorer = self._scorer
         forward = self._with_weights(scorer.score if stage.is_last else scorer.pass_through, batch)
         failure = self._failure(spans_replicas=self._engine.partitions_weights)
-        run = partial(infer, stage, forward, scorer.losses, failure, _rows(batch))
+
+        def run() -> ModelOutput:
+            return shared_results(Runner(stage, failure, [_rows(batch)]).relay(forward), scorer.losses, stage)
+
         with self._dropout_stream(stage.mesh.pipeline.rank, 0):
             if self._routers is None:
                 return run()
@@ -113,7 +117,12 @@ class StagedCall:
             else:
                 run = self._with_weights(self._no_loss_share if is_filler else self._loss_share, micro)
             autocast = torch.autocast(device_type, autocast_dtype, is_autocast)
-            with autocast, sharing_casts(casts), self._dropout_stream(chunk, index):
+            with (
+                self._stage.only(self._model, chunk),
+                autocast,
+                sharing_casts(casts),
+                self._dropout_stream(chunk, index),
+            ):
                 if routers is None:
                     output = run()
                     router_term = None
@@ -170,7 +179,7 @@ class StagedCall:
             for index, micro in enumerate(micro_batches):
                 forward = self._with_weights(self._scorer.pass_through, {**micro, "logits_to_keep": 1})
                 with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
-                    run = partial(relay, stage, forward, failure, _rows(micro))
+                    run = partial(Runner(stage, failure, [_rows(micro)]).relay, forward)
                     routers.count(self._as_routers_count_it(micro, index), run)
         value, _ = routers.reduce()
         return AuxiliaryLoss(value, routers.coefficient)

@@ -72,14 +72,6 @@ class Failure:
         self._stage.is_out_of_step = bool(absent_ranks(mesh, "stop", ranks, _PATIENCE))
         return not self._stage.is_out_of_step
 
-    def shapes_after_error(self) -> RowShapes:
-        """If even the stubs fail, they have failed on every stage, and the first error is raised at once."""
-        assert self.error is not None
-        try:
-            return self.row_shapes()
-        except Exception:
-            raise self.error from None
-
     def raise_on_all(self, has_left: bool = False) -> None:
         """Ends the call on every stage. With `has_left`, this stage's caller has stopped taking micro-batches."""
         stage = self._stage

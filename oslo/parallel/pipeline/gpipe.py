@@ -13,35 +13,11 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from oslo.parallel.data.engine import Engine
-from oslo.parallel.pipeline.chunk_runner import ChunkRunner
+from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.single_backward import SingleBackward
 from oslo.parallel.pipeline.stage import Stage
-from oslo.parallel.pipeline.two_chunks_order import BACKWARD, FORWARD, Pass, Transfer
+from oslo.parallel.pipeline.two_chunks_order import BACKWARD, FORWARD, wave
 from oslo.parallel.pipeline.work import Work
-
-
-def order(kind: str, owners: Sequence[int], rank: int, micro_batches: int) -> list[Pass | Transfer]:
-    """One rank's steps in the forward or the backward half. `owners` has the rank of each chunk.
-
-    Micro-batches move through the chunks as a wave. Every rank lists its steps in the order of that one wave, so no
-    two can wait for each other, even if every send and receive blocks.
-    """
-    chunks = range(len(owners)) if kind == FORWARD else range(len(owners))[::-1]
-    steps: list[Pass | Transfer] = []
-    for tick in range(len(chunks) + micro_batches - 1):
-        wave = [
-            Pass(kind, chunk, tick - depth) for depth, chunk in enumerate(chunks) if 0 <= tick - depth < micro_batches
-        ]
-        steps += [step for step in wave if owners[step.chunk] == rank]
-        for step in wave:
-            if step.gives.chunk not in chunks:
-                continue
-            sender, receiver = owners[step.chunk], owners[step.gives.chunk]
-            if sender == rank and receiver != rank:
-                steps.append(Transfer(True, receiver, step.gives))
-            elif receiver == rank and sender != rank:
-                steps.append(Transfer(False, sender, step.gives))
-    return steps
 
 
 class WholeBatch:
@@ -63,7 +39,7 @@ class WholeBatch:
         self._scored: tuple[list[Tensor], Tensor] | None = None  # each micro-batch's logits, and their loss
         self._stage = stage
         self._work = work
-        self._runner = ChunkRunner(model, stage, work, self._forward, self._gradients)
+        self._runner = Runner.with_mailbox(stage, work.failure, work.rows)
         self._node = SingleBackward(model, stage, engine, work.failure)
         self._output_class: type[ModelOutput] = ModelOutput
         self._parts: dict[str, list[Tensor]] = {}  # on the last stage, each output's value for each micro-batch
@@ -73,7 +49,7 @@ class WholeBatch:
     def run(self) -> ModelOutput:
         """The output, on every stage. It has a graph if gradients are enabled, and never a cache."""
         with self._node.passes():
-            self._runner.follow(self._order(FORWARD))
+            self._run_half(FORWARD)
         values = {}
         if not self._work.failure.error:
             with self._work.failure.caught():
@@ -91,8 +67,9 @@ class WholeBatch:
             values = dict(zip(names, outputs, strict=True))
         return self._output_class(**values)
 
-    def _order(self, kind: str) -> list[Pass | Transfer]:
-        return order(kind, self._stage.owners, self._stage.mesh.pipeline.rank, len(self._work.rows))
+    def _run_half(self, kind: str) -> None:
+        order = wave(kind, tuple(self._stage.owners), self._stage.mesh.pipeline.rank, len(self._work.rows))
+        self._runner.run(order, self._forward, self._gradients)
 
     def _is_last(self, chunk: int) -> bool:
         return chunk == len(self._stage.chunks) - 1
@@ -140,7 +117,7 @@ class WholeBatch:
         if self._scored is not None:
             with self._work.failure.caught():
                 self._output_gradients = {"logits": self._gradient_of_logits(self._output_gradients["loss"])}
-        self._runner.follow(self._order(BACKWARD))
+        self._run_half(BACKWARD)
         self._output_gradients = {}
 
     def _gradient_of_logits(self, loss_gradient: Tensor | None) -> Tensor:

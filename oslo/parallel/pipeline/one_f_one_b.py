@@ -1,24 +1,29 @@
 """The 1F1B schedule, as an iterator that hands each micro-batch's `backward` to the caller.
 
+Backward, a stage receives the gradient of its hidden states together with the last stage's results (losses and
+logits), so that the caller sees the same output on every stage.
+
 Once a stage fails, or the caller leaves the loop, the rest of the schedule runs without the caller. Every rank then
 gets the error, where otherwise the stage's neighbours would wait for it until the timeout.
 """
 
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
+from torch import Tensor
 from transformers.utils import ModelOutput
 
+from oslo.compat.derivatives import first_order_only
 from oslo.nested import edited
 from oslo.parallel.data.engine import Engine
-from oslo.parallel.pipeline.link import Link
-from oslo.parallel.pipeline.micro_batch import MicroBatch
-from oslo.parallel.pipeline.one_f_one_b_order import Slot, one_forward_one_backward
+from oslo.parallel.pipeline.results import result_buffers, results, with_results
+from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.tied import TiedGradient
+from oslo.parallel.pipeline.two_chunks_order import BACKWARD, FORWARD, Message, Pass, one_forward_one_backward
 from oslo.parallel.pipeline.work import Work
 
 LOOP = """
@@ -99,79 +104,148 @@ def check_last_loop_ended(stage: Stage) -> None:
         )
 
 
+class _OnBackward(torch.autograd.Function):
+    """Returns `values`. Backward, it calls `action` with their gradients, and gives the result to `source`.
+
+    `anchor` is a scalar that requires a gradient, so that the node is in the graph even if nothing else does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, action: Callable[..., Any], source: Tensor | None, anchor: Tensor, *values: Tensor) -> Any:
+        ctx.action = action
+        ctx.set_materialize_grads(False)
+        return tuple(value.detach() for value in values)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        action = ctx.action
+        ctx.action = None
+        if action is None:
+            raise RuntimeError("With pipeline stages, call backward once for each micro-batch: add its losses first.")
+        grad = action(*grads)
+        source_grad = grad if ctx.needs_input_grad[1] else None
+        return None, source_grad, None, *[None] * len(grads)
+
+
+class _InFlight(NamedTuple):
+    """A micro-batch between its forward pass and its backward pass."""
+
+    output: ModelOutput
+    router_term: Tensor | None
+    sent: Tensor | None  # the hidden states for the next stage
+    anchor: Tensor
+
+
 class _Schedule:
     def __init__(self, stage: Stage, work: Work, engine: Engine, returns_tuples: bool) -> None:
         self._stage = stage
         self._work = work
         self._engine = engine
         self._returns_tuples = returns_tuples
-        self._failure = work.failure
-        self._link = Link(stage.mesh.pipeline)
-        self._has_left = False  # the caller has left the loop
+        self._runner = Runner(stage, work.failure, work.rows)
+        self._in_flight: dict[int, _InFlight] = {}
+        self._is_done = False  # the present backward pass has reached the start of this stage
 
     def run(self) -> Generator[Any, None, None]:
-        stage, failure = self._stage, self._failure
+        stage, failure = self._stage, self._work.failure
         axis = stage.mesh.pipeline
         count = len(self._work.rows)
         tied = TiedGradient(stage, is_needed=not self._engine.accumulates_micro_batches)
-        in_flight: dict[int, MicroBatch] = {}
+        has_left = False  # the caller has left the loop
 
         stage.is_abandoned = False
         self._engine.begin_micro_batches()
         try:
-            for slot in one_forward_one_backward(axis.rank, axis.size, count):
-                is_final = slot.micro_batch == count - 1
-                if slot.is_forward:
-                    in_flight[slot.micro_batch] = self._forward(slot, tied, is_final)
+            for step in self._runner.follow(one_forward_one_backward(axis.rank, axis.size, count)):
+                is_final = step.micro_batch == count - 1
+                if step.kind == FORWARD:
+                    if not failure.error:
+                        with failure.caught(), torch.set_grad_enabled(not has_left):
+                            self._forward(step, tied, is_final)
                     continue
-                micro = in_flight.pop(slot.micro_batch)
-                if failure.error or self._has_left:
-                    micro.discard_gradient(slot)
-                    micro.give_up()
+                if failure.error or has_left:
+                    self._runner.riders = self._unread_results(step.micro_batch)
                     continue
 
                 with torch.enable_grad():
-                    output = micro.await_gradient(slot)
+                    output, router_term = self._await_gradient(step)
                 self._engine.before_backward([output[name] for name in self._work.losses], is_final)
                 try:
                     with failure.caught():
-                        yield self._for_caller(output, micro)
-                        if not micro.is_done:
+                        yield self._for_caller(output, router_term)
+                        if not self._is_done:
                             raise RuntimeError(_SKIPPED)
                 except GeneratorExit:
-                    if (is_final and micro.is_done) or not failure.whole_stage_stops():
+                    if (is_final and self._is_done) or not failure.whole_stage_stops():
                         return
-                    self._has_left = True
+                    has_left = True
                     stage.is_abandoned = True
-                micro.give_up()
             tied.give_up()
-            self._engine.finish_gradients(is_complete=not (failure.error or self._has_left))
+            self._engine.finish_gradients(is_complete=not (failure.error or has_left))
         finally:
             self._engine.end_micro_batches()
-        failure.raise_on_all(self._has_left)
+        failure.raise_on_all(has_left)
 
-    def _forward(self, slot: Slot, tied: TiedGradient, is_final: bool) -> MicroBatch:
-        failure = self._failure
-        micro = MicroBatch(self._stage, self._link, self._work.losses)
-        if not failure.error:
-            compute = partial(self._work.forward, self._stage.mesh.pipeline.rank, slot.micro_batch)
-            with failure.caught(), torch.set_grad_enabled(not self._has_left), tied.micro_batch(is_final) as anchor:
-                micro.forward(slot, compute, anchor)
-        if failure.error:
-            try:
-                shapes = failure.shapes_after_error()
-            except Exception:
-                self._link.flush()  # the next stage needs these hidden states to reach the same error
-                raise
-            micro.forward_zeros(slot, shapes, self._work.rows[slot.micro_batch])
-        return micro
+    def _forward(self, step: Pass, tied: TiedGradient, is_final: bool) -> None:
+        pass_back = partial(self._pass_back, Pass(BACKWARD, step.chunk, step.micro_batch).gives)
 
-    def _for_caller(self, output: ModelOutput, micro: MicroBatch) -> Any:
+        def attach(received: Tensor) -> Tensor:
+            return _OnBackward.apply(pass_back, None, anchor, received)[0]
+
+        compute = partial(self._work.forward, step.chunk, step.micro_batch)
+        with tied.micro_batch(is_final) as anchor:
+            (output, router_term), sent = self._runner.forward(compute, step.chunk, step.micro_batch, attach)
+        self._in_flight[step.micro_batch] = _InFlight(output, router_term, sent, anchor)
+
+    def _await_gradient(self, step: Pass) -> tuple[ModelOutput, Tensor | None]:
+        """The output to hand to the caller, and the routers' term.
+
+        Before the last stage, the gradient arrives first, together with the last stage's results. Calling backward
+        on any of them injects it. It already carries whatever factor the caller puts on the loss.
+        """
+        runner = self._runner
+        micro = self._in_flight.pop(step.micro_batch)
+        values = results(micro.output, self._work.losses, self._stage)
+        self._is_done = False
+        # The caller's tensors and those that travel on are apart, since it may scale a loss in place.
+        if micro.sent is None:
+            runner.riders = [value.detach().clone() for value in values.values()]
+        else:
+            runner.riders = list(values.values())
+            inject = partial(self._inject, runner.take(step.needs, micro.sent))
+            copies = _OnBackward.apply(inject, micro.sent, micro.anchor, *(value.clone() for value in runner.riders))
+            values = dict(zip(values, copies, strict=True))
+        return with_results(micro.output, values), micro.router_term
+
+    def _inject(self, grad: Tensor, *_: Tensor) -> Tensor:
+        self._is_done = self._stage.is_first
+        return grad
+
+    def _pass_back(self, message: Message, grad: Tensor | None) -> None:
+        """Sends from inside the backward pass, which may go on to wait for the first stage's tied gradient."""
+        self._is_done = True
+        if grad is None:
+            self._runner.settle()
+        else:
+            self._runner.give(message, grad)
+
+    def _unread_results(self, index: int) -> list[Tensor]:
+        """What travels with the gradient of a micro-batch that the caller will not get."""
+        if index in self._in_flight:
+            return list(results(self._in_flight.pop(index).output, self._work.losses, self._stage).values())
+        outline = {}
+        for name, value in self._runner.row_shapes().output.items():
+            if isinstance(value, Tensor):
+                outline[name] = value.expand(self._work.rows[index], *value.shape[1:]) if value.ndim else value
+        return list(result_buffers(outline, self._work.losses, self._stage).values())
+
+    def _for_caller(self, output: ModelOutput, router_term: Tensor | None) -> Any:
         """Each micro-batch shows an equal share of the auxiliary loss, and has the gradient of its own term."""
         auxiliary = self._work.auxiliary_loss
         if auxiliary is not None:
-            assert micro.router_term is not None
+            assert router_term is not None
             share = auxiliary.value / len(self._work.rows)
-            loss = output["loss"] + auxiliary.coefficient * (micro.router_term + share)
+            loss = output["loss"] + auxiliary.coefficient * (router_term + share)
             output = edited(output, loss=loss, aux_loss=share)
         return output.to_tuple() if self._returns_tuples else output

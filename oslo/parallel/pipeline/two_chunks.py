@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from oslo.parallel.data.engine import Engine
-from oslo.parallel.pipeline.chunk_runner import ChunkRunner
+from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.single_backward import SingleBackward
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.two_chunks_order import plan
@@ -38,12 +38,12 @@ def pending_loss(model: nn.Module, stage: Stage, work: Work, engine: Engine) -> 
             return [loss_gradient, None]
         return [loss_gradient, loss_gradient * auxiliary.coefficient]
 
-    runner = ChunkRunner(model, stage, work, forward, gradients)
+    runner = Runner.with_mailbox(stage, work.failure, work.rows)
 
     def run_schedule(output_gradients: Sequence[Tensor | None]) -> None:
         nonlocal loss_gradient
         (loss_gradient,) = output_gradients
-        runner.follow(plan(stage.schedule, axis.size, len(work.rows))[axis.rank])
+        runner.run(plan(stage.schedule, axis.size, len(work.rows))[axis.rank], forward, gradients)
         if auxiliary is not None:
             total.data.add_(auxiliary.coefficient * auxiliary.value)
         dist.broadcast(total.data, stage.last_rank, group=axis.group)

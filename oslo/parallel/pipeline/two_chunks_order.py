@@ -1,10 +1,16 @@
-"""What each rank does in the interleaved and zero-bubble schedules, where it holds two chunks of blocks.
+"""The schedules. Each is an order of passes for one rank, which `runner.py` follows.
 
-The order of the passes is `torch.distributed.pipelining`'s. The sends and receives are placed here.
+    schedule                      order                       who starts the backward passes
+    "1f1b"                        one_forward_one_backward    the caller, one by one: one_f_one_b.py
+    "interleaved", "zero_bubble"  plan                        the loss's `backward`: two_chunks.py
+    GPipe                         wave                        the output's `backward`: gpipe.py
+
+GPipe cannot be selected. `runtime/call.py` uses it for a call that needs the whole batch's output.
 """
 
 import functools
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from oslo.compat.torch_private import pipeline_order
@@ -31,12 +37,23 @@ class Message(NamedTuple):
     micro_batch: int
 
 
+class Transfer(NamedTuple):
+    """A send of a message to the pipeline rank `peer`, or a receive from it."""
+
+    is_send: bool
+    peer: int
+    message: Message
+
+
 class Pass(NamedTuple):
     """One chunk's work on one micro-batch. It `needs` a message to start, and `gives` one to a neighbouring chunk."""
 
     kind: str
     chunk: int
     micro_batch: int
+    # Its send goes out together with the next pass's receive, which is from the same neighbour. Sent alone, it could
+    # wait for a neighbour that is itself waiting to send.
+    holds_send: bool = False
 
     @property
     def needs(self) -> Message:
@@ -46,13 +63,60 @@ class Pass(NamedTuple):
     def gives(self) -> Message:
         return Message(self.kind == FORWARD, self.chunk + (1 if self.kind == FORWARD else -1), self.micro_batch)
 
+    def transfers(self, owners: Sequence[int]) -> list[Transfer]:
+        """Its receive and its send, but for one beyond the model's ends. `owners` has the rank of each chunk."""
+        if self.kind == WEIGHT_GRADIENT:
+            return []
+        ahead = 1 if self.kind == FORWARD else -1
+        ends = ((False, self.chunk - ahead, self.needs), (True, self.chunk + ahead, self.gives))
+        return [Transfer(sends, owners[chunk], message) for sends, chunk, message in ends if 0 <= chunk < len(owners)]
 
-class Transfer(NamedTuple):
-    """A send of a message to the pipeline rank `peer`, or a receive from it."""
 
-    is_send: bool
-    peer: int
-    message: Message
+Order = Sequence[Pass | Transfer]
+
+
+def _crossing(step: Pass, owners: Sequence[int]) -> dict[int, Transfer]:
+    """By rank, the send and the receive with which what a pass gives reaches another rank, if it must."""
+    sender = owners[step.chunk]
+    for transfer in step.transfers(owners):
+        if transfer.is_send and transfer.peer != sender:
+            return {sender: transfer, transfer.peer: Transfer(False, sender, transfer.message)}
+    return {}
+
+
+@functools.lru_cache(maxsize=32)
+def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> Sequence[Pass]:
+    """1F1B: after filling the pipeline a stage alternates, so it holds at most `stages - stage` micro-batches."""
+    ahead = min(stages - stage - 1, micro_batches)
+    # `ahead` forward passes to warm up, then one of each, then the last backward passes.
+    order = [(FORWARD, index) for index in range(ahead)]
+    for index in range(micro_batches):
+        if index + ahead < micro_batches:
+            order.append((FORWARD, index + ahead))
+        order.append((BACKWARD, index))
+    following = [kind for kind, _ in order[1:]] + [BACKWARD]
+    return [
+        Pass(kind, stage, index, holds_send=kind != next_kind)
+        for (kind, index), next_kind in zip(order, following, strict=True)
+    ]
+
+
+@functools.lru_cache(maxsize=32)
+def wave(kind: str, owners: tuple[int, ...], rank: int, micro_batches: int) -> Order:
+    """One rank's steps in the forward or the backward half of GPipe. `owners` has the rank of each chunk.
+
+    Micro-batches move through the chunks as a wave. Every rank lists its steps in the order of that one wave, so no
+    two can wait for each other, even if every send and receive blocks.
+    """
+    chunks = range(len(owners)) if kind == FORWARD else range(len(owners))[::-1]
+    steps: list[Pass | Transfer] = []
+    for tick in range(len(chunks) + micro_batches - 1):
+        front = [
+            Pass(kind, chunk, tick - depth) for depth, chunk in enumerate(chunks) if 0 <= tick - depth < micro_batches
+        ]
+        steps += [step for step in front if owners[step.chunk] == rank]
+        steps += [transfer for step in front if (transfer := _crossing(step, owners).get(rank))]
+    return steps
 
 
 def _passes(schedule: str, ranks: int, micro_batches: int) -> list[list[Pass]]:
@@ -64,8 +128,8 @@ def _passes(schedule: str, ranks: int, micro_batches: int) -> list[list[Pass]]:
 
 
 @functools.lru_cache(maxsize=32)
-def plan(schedule: str, ranks: int, micro_batches: int) -> list[list[Pass | Transfer]]:
-    """Each rank's passes and transfers, in the order in which it makes them.
+def plan(schedule: str, ranks: int, micro_batches: int) -> list[Order]:
+    """Each rank's steps where it holds two chunks. The order of the passes is `torch.distributed.pipelining`'s.
 
     The passes are played on a clock. A transfer happens when its pass ends, and every rank lists its steps in the
     order of that one clock. So no two ranks can wait for each other, even if every send and receive blocks. A receive
@@ -91,8 +155,6 @@ def plan(schedule: str, ranks: int, micro_batches: int) -> list[list[Pass | Tran
             timed[rank].append(((end, -1), step))
             if step.kind != WEIGHT_GRADIENT and 0 <= step.gives.chunk < len(owners):
                 ready[step.gives] = end
-                peer = owners[step.gives.chunk]
-                if peer != rank:
-                    timed[rank].append(((end, rank), Transfer(True, peer, step.gives)))
-                    timed[peer].append(((end, rank), Transfer(False, rank, step.gives)))
+            for party, transfer in _crossing(step, owners).items():
+                timed[party].append(((end, rank), transfer))
     return [[step for _, step in sorted(steps, key=lambda pair: pair[0])] for steps in timed]

@@ -4,7 +4,6 @@ A rank's calls run in order, and a call blocks until a peer's current call has m
 """
 
 from collections import deque
-from dataclasses import replace
 from typing import NamedTuple, get_args
 from unittest import mock
 
@@ -13,8 +12,7 @@ import torch.distributed as dist
 
 import oslo
 from oslo.distributed.layout import PipelineSchedule
-from oslo.parallel.pipeline.one_f_one_b_order import one_forward_one_backward
-from oslo.parallel.pipeline.two_chunks_order import Transfer, plan
+from oslo.parallel.pipeline.two_chunks_order import Transfer, one_forward_one_backward, plan
 from tests.support import models
 from tests.support.models import Layout
 
@@ -27,16 +25,12 @@ class Operation(NamedTuple):
     message: tuple
 
 
-def calls_of_1f1b(rank, stages, slots):
+def calls_of_1f1b(stages, order):
     calls, held = [], []
-    for slot in slots:
-        ahead, message = 1 if slot.is_forward else -1, (slot.is_forward, slot.micro_batch)
-        if 0 <= rank - ahead < stages:
-            calls.append([*held, Operation(False, rank - ahead, message)])
-            held = []
-        if 0 <= rank + ahead < stages:
-            held.append(Operation(True, rank + ahead, message))
-            if not slot.holds_send:
+    for step in order:
+        for transfer in step.transfers(range(stages)):
+            held.append(Operation(*transfer))
+            if not (transfer.is_send and step.holds_send):
                 calls.append(held)
                 held = []
     assert not held
@@ -46,7 +40,7 @@ def calls_of_1f1b(rank, stages, slots):
 def calls_of(schedule, stages, count):
     """For each rank, its calls; for each call, its operations."""
     if schedule == "1f1b":
-        return [calls_of_1f1b(rank, stages, one_forward_one_backward(rank, stages, count)) for rank in range(stages)]
+        return [calls_of_1f1b(stages, one_forward_one_backward(rank, stages, count)) for rank in range(stages)]
     plans = plan(schedule, stages, count)
     return [[[Operation(*step)] for step in steps if isinstance(step, Transfer)] for steps in plans]
 
@@ -83,8 +77,8 @@ def test_no_schedule_deadlocks(schedule, most_stages, most_micro_batches):
 
 
 def test_the_rules_catch_1f1b_that_sends_at_once():
-    slots = [[replace(slot, holds_send=False) for slot in one_forward_one_backward(rank, 2, 2)] for rank in range(2)]
-    assert stuck_ranks([calls_of_1f1b(rank, 2, slots[rank]) for rank in range(2)]) == [0, 1]
+    orders = [[step._replace(holds_send=False) for step in one_forward_one_backward(rank, 2, 2)] for rank in range(2)]
+    assert stuck_ranks([calls_of_1f1b(2, order) for order in orders]) == [0, 1]
 
 
 def real_calls(layout):

@@ -1,19 +1,19 @@
 import pytest
 
 from oslo.parallel.pipeline.balance import balance
-from oslo.parallel.pipeline.one_f_one_b_order import one_forward_one_backward
+from oslo.parallel.pipeline.two_chunks_order import FORWARD, one_forward_one_backward
 
 
 @pytest.mark.parametrize("micro_batches", [1, 2, 3, 9])
 @pytest.mark.parametrize("stage", range(4))
 def test_a_stage_does_each_pass_once_and_holds_few_micro_batches(stage, micro_batches):
     held, done = [], []
-    for slot in one_forward_one_backward(stage, 4, micro_batches):
-        if slot.is_forward:
-            held.append(slot.micro_batch)
+    for step in one_forward_one_backward(stage, 4, micro_batches):
+        if step.kind == FORWARD:
+            held.append(step.micro_batch)
         else:
-            assert held.pop(0) == slot.micro_batch
-            done.append(slot.micro_batch)
+            assert held.pop(0) == step.micro_batch
+            done.append(step.micro_batch)
         assert len(held) <= 4 - stage
     assert not held and done == list(range(micro_batches))
 

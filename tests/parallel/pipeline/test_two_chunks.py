@@ -7,7 +7,7 @@ import torch
 
 import oslo
 from oslo.kernels import postponed
-from oslo.parallel.pipeline import chunk_runner
+from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.two_chunks_order import WEIGHT_GRADIENT, Pass, plan
 from tests.support import models
 from tests.support.compare import check, error_from, gradients
@@ -74,13 +74,13 @@ def test_each_rank_holds_two_chunks(ranks):
 def postponed_jobs(fused):
     """How many weight gradients each input-gradient pass leaves for later."""
     model, counts = models.sharded(NAME, Layout(1, 2, schedule="zero_bubble"), fused, 1).train(), []
-    backward = chunk_runner.ChunkRunner._backward
+    backward = Runner._backward
 
-    def counted(run, step):
-        backward(run, step)
+    def counted(run, step, gradients):
+        backward(run, step, gradients)
         counts.append(len(run._postponed.get((step.chunk, step.micro_batch), ())))
 
-    with mock.patch.object(chunk_runner.ChunkRunner, "_backward", counted):
+    with mock.patch.object(Runner, "_backward", counted):
         oslo.forward_backward(model, **models.labelled(NAME))
     assert postponed._queue is None
     return [count for count in counts if count]
