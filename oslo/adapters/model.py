@@ -97,7 +97,7 @@ class AdaptedModel(nn.Module):
                     parts.append((name, shard.gathered, value.cpu()))
         if mesh.expert_gradient.rank:
             return {}
-        gathered: Any = [parts] * mesh.holders.size if mesh.world.rank == 0 else None
+        gathered = [parts] * mesh.holders.size if mesh.world.rank == 0 else None
         if mesh.holders.size > 1:
             dist.gather_object(parts, gathered, dst=0, group=mesh.holders.group)
         wholes: dict[str, Tensor] = {}
@@ -174,10 +174,10 @@ class AdaptedModel(nn.Module):
             del model.idle
         if not model._is_sharded:
             record_whole(model)
-        for path, module in (item for top in copies for item in model.get_submodule(top).named_modules(prefix=top)):
-            records(module).update(
-                {key: replace(shard, name=f"{path}.{key}") for key, shard in records(module).items()}
-            )
+        for top in copies:
+            for path, module in model.get_submodule(top).named_modules(prefix=top):
+                held = records(module)
+                held.update({key: replace(shard, name=f"{path}.{key}") for key, shard in held.items()})
         return model
 
     def add_adapter(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -47,7 +47,7 @@ class _NoBar(tqdm):
 
 
 def hub_options_in(arguments: Mapping[str, Any]) -> HubOptions:
-    return {name: value for name, value in arguments.items() if name in HUB_OPTIONS}
+    return _only(arguments, *HUB_OPTIONS)
 
 
 def without(hub: HubOptions, *names: str) -> HubOptions:
@@ -154,5 +154,5 @@ def _for_downloads(hub: HubOptions) -> dict[str, Any]:
     return _only(hub, "cache_dir", "force_download", "revision", "token") | {"local_files_only": _is_offline(hub)}
 
 
-def _only(hub: HubOptions, *names: str) -> dict[str, Any]:
+def _only(hub: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: hub[name] for name in names if name in hub}

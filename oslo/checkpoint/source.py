@@ -127,8 +127,7 @@ def base_of_adapter(source: str, hub: HubOptions) -> str | None:
 
 def load_tokenizer(source: str, hub: HubOptions) -> PreTrainedTokenizerBase:
     """No code of the source's own is run."""
-    hub = _with_tokenizer_fetched(source, hub)
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **_with_tokenizer_fetched(source, hub))
 
 
 def read_tokenizer(source: str, hub: HubOptions) -> PreTrainedTokenizerBase | None:

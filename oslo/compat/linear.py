@@ -1,6 +1,6 @@
 """One view of the two linear layers in transformers: `nn.Linear`, and `Conv1D`, which stores its weight transposed."""
 
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -44,12 +44,12 @@ def output_dim(layer: nn.Module) -> int:
     return 1 if isinstance(layer, Conv1D) else 0
 
 
-def matrix(layer: Any) -> Tensor:
+def matrix(layer: nn.Module) -> Tensor:
     """The weight as (out_features, in_features)."""
-    return layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
+    return layer.weight.t() if isinstance(layer, Conv1D) else cast(Tensor, layer.weight)
 
 
-def refresh_sizes(layer: Any) -> None:
+def refresh_sizes(layer: nn.Module) -> None:
     """Makes the layer's size attributes agree with its weight."""
     out_features, in_features = matrix(layer).shape
     if isinstance(layer, Conv1D):
@@ -79,11 +79,11 @@ def started(layer: nn.Module, x: Tensor) -> Tensor:
     return x if region is None else region.column_input(x)
 
 
-def feature_counts(layer: Any) -> tuple[int, int]:
+def feature_counts(layer: nn.Module) -> tuple[int, int]:
     """The widths of a linear layer's input and output on this rank, whatever has become of its weight."""
-    in_features, out_features = (
-        (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
-    )
-    if "local_kv_features" in vars(layer):  # a packed layer, whose ranks exchange their parts of a shared KV head
-        out_features += len(layer.local_kv_features) - layer.kv_features_by_rank[layer.region.axis.rank]
+    own = vars(layer)
+    names = ("nx", "nf") if isinstance(layer, Conv1D) else ("in_features", "out_features")
+    in_features, out_features = (getattr(layer, name) for name in names)
+    if "local_kv_features" in own:  # a packed layer, whose ranks exchange their parts of a shared KV head
+        out_features += len(own["local_kv_features"]) - own["kv_features_by_rank"][own["region"].axis.rank]
     return in_features, out_features

@@ -53,8 +53,8 @@ def with_mixin(mixin: type, base: type) -> Any:
     return _mixed_classes[mixin, base]
 
 
-def _make_mixed_class(mixin: Any, base: Any) -> type:
-    namespace = {
+def _make_mixed_class(mixin: type[Any], base: type[Any]) -> type:
+    namespace: dict[str, object] = {
         "_is_mixed": True,
         "__doc__": base.__doc__,
         # transformers finds a class's source, its recorded outputs and whether it is custom code by its module.

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -21,7 +21,7 @@ from transformers.core_model_loading import WeightTransform
 from transformers.integrations import moe
 from transformers.modeling_utils import _add_variant, _get_resolved_checkpoint_files, _get_tied_weight_keys
 from transformers.models.auto import auto_factory
-from transformers.utils import ModelOutput, output_capturing
+from transformers.utils import output_capturing
 from transformers.utils.hub import DownloadKwargs
 
 from oslo.compat.config_view import ConfigView
@@ -199,7 +199,7 @@ def read_prompt(
 
 
 def next_arguments(
-    model: PreTrainedModel, outputs: ModelOutput, arguments: dict[str, Any], new_tokens: int = 1
+    model: PreTrainedModel, outputs: Mapping[str, Any], arguments: dict[str, Any], new_tokens: int = 1
 ) -> dict[str, Any]:
     """`generate`'s arguments for the model, with the cache of `outputs`, and masks and positions for more tokens."""
     return cast(Any, model)._update_model_kwargs_for_generation(outputs, dict(arguments), num_new_tokens=new_tokens)

@@ -18,7 +18,7 @@ def score_tokens(forward: Callable[..., TokenScoresOutput], head: ScoringHead, b
         batch: the model's inputs, with `labels` or `shift_labels`.
     """
     _check(head, batch)
-    placement = getattr(head.model, "_placement", None)
+    placement = head.model._placement
     has_stages = placement is not None and placement.stage is not None
     has_graph = torch.is_grad_enabled() and (call_context.current.returns_whole_batch or not has_stages)
     with call_context.using(head=head), torch.set_grad_enabled(has_graph):

@@ -172,7 +172,8 @@ def _train(
         mesh = trainer.model.mpu
         layout = f"tensor x pipeline x data = {mesh.tensor.size} x {mesh.pipeline.size} x {mesh.data.size}"
         for kind, axis in (("context", mesh.context), ("expert", mesh.expert)):
-            layout += f", {axis.size} {kind} ranks" if axis.size > 1 else ""
+            if axis.size > 1:
+                layout += f", {axis.size} {kind} ranks"
         unit = "rows" if config.packing else "records"
         print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} {unit} on {mesh.device.type}, {layout}.")
     trainer.train(resume_from)
