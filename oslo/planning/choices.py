@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from oslo.distributed.layout import Layout
+from oslo.families import verified
 from oslo.modeling.passes import check_layout
 from oslo.planning.job import TILE_SIZE, Choice, Workload
 from oslo.planning.profile import Profiler
@@ -26,12 +27,14 @@ class Choices:
 
     def _check(self, **options: Any) -> bool:
         """Whether the model takes these arguments of `Layout`."""
-        has_stages = options.get("pipeline_parallel_size", 1) > 1
+        whole = self._profiler.whole
         try:
-            check_layout(self._profiler.whole if has_stages else self._profiler.sample, Layout(**options))
+            layout = Layout(**options)
+            check_layout(whole if layout.pipeline_parallel_size > 1 else self._profiler.sample, layout)
         except ValueError:
             return False
-        return True
+        # The check at loading needs the ranks, so a plan leaves out what it would probably refuse.
+        return not any(verified.is_doubtful(whole.config, feature) for feature in layout.features)
 
     def layouts(self, job: Workload) -> Iterator[Choice]:
         """Each way to place the ranks and to shard the replicas' state."""

@@ -25,6 +25,7 @@ from oslo.training.adapter_config import adapter_config
 from oslo.training.config import TrainConfig
 from oslo.training.data import tokenizer_setup
 from oslo.training.presets import PeftType
+from oslo.training.state import TrainedModel
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -80,7 +81,7 @@ def grown_vocabulary(
     config: TrainConfig, whole: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
 ) -> int | None:
     """The size to which the embedding is resized while it is loaded, if it is. Spare rows are used up first."""
-    needed = tokenizer_setup.vocabulary_size(tokenizer) if config.add_tokens else 0
+    needed = tokenizer_setup.vocabulary_size(tokenizer) if tokenizer is not None and config.add_tokens else 0
     chosen = model_arguments(config).get("resize_token_embeddings")
     if chosen and chosen < needed:
         fixed_by = "The adapter's vocabulary" if config.adapter else "resize_token_embeddings"
@@ -94,7 +95,7 @@ def _embedding_names(whole: PreTrainedModel) -> list[str]:
     return [name for name, module in whole.named_modules() if any(module is end for end in ends)]
 
 
-def check_added_tokens(model: nn.Module, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
+def check_added_tokens(model: nn.Module, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Checks that a model, however it was built, has rows for the tokenizer's added tokens and trains them."""
     needed = tokenizer_setup.vocabulary_size(tokenizer)
     rows = base.config.get_text_config().vocab_size
@@ -120,7 +121,7 @@ def _must_load_on_host(config: TrainConfig, whole: PreTrainedModel) -> bool:
     return share > torch.cuda.get_device_properties(0).total_memory / 2
 
 
-def build_model(config: TrainConfig) -> "PreTrainedModel | PeftModel":
+def build_model(config: TrainConfig) -> TrainedModel:
     check_process_count(config)
     whole = checked_outline(config)
     adapter = None if config.adapter else adapter_config(config, whole)

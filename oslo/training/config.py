@@ -13,10 +13,10 @@ from oslo.distributed.layout import SHORT_NAMES, Layout, PipelineSchedule, rewor
 from oslo.settings import Quantization, Settings, Text, read_mapping, setting
 from oslo.training import ds_config as deepspeed
 from oslo.training.presets import PeftType, preset_for
+from oslo.training.state import TrainedModel
 
 if TYPE_CHECKING:
-    from peft import PeftModel
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
 Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -141,7 +141,7 @@ class TrainConfig(Settings):
         values = cls.renamed(values)
         return super().from_values(cls.renamed(preset_for(str(values.get("model", ""))).defaults) | values)
 
-    def build_model(self) -> "PreTrainedModel | PeftModel":
+    def build_model(self) -> TrainedModel:
         """The causal language model: sharded, fused and adapted as configured. Call it on every rank."""
         from oslo.training.building import build_model  # and with it, torch
 

@@ -15,6 +15,7 @@ from oslo.checkpoint.hub import without
 from oslo.data.packed import DatasetForCausalLM
 from oslo.distributed.layout import Layout
 from oslo.modeling.downloads import download
+from oslo.parallel.data.engine import mesh_of
 from oslo.training import building, vision
 from oslo.training.adapter_config import adapter_config
 from oslo.training.checkpoints import saving
@@ -55,7 +56,8 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     tokenizer, limit, vocabulary = _examine(config)
     data = _datasets(config, tokenizer, limit)
     for dataset in data:
-        vocabulary.check_all(dataset)
+        if dataset is not None:
+            vocabulary.check_all(dataset)
 
     layout = config.layout
     groups_that_fit = max(1, torch.cuda.device_count() // layout.fewest_ranks)
@@ -113,6 +115,8 @@ def _records(config: TrainConfig, records: Iterable[Any], tokenizer: Tokenizer, 
     options = limit, config.ignore_fields, config.template_date
     if not config.images:
         return DatasetForTraining(records, tokenizer, *options)
+    if tokenizer is None:
+        raise ValueError(f"Records with images need a tokenizer, and {config.model} has none. Name one in tokenizer.")
     return DatasetWithImages(records, vision.build_processor(config, tokenizer), *options)
 
 
@@ -169,7 +173,7 @@ def _train(
     transformers.logging.set_verbosity_error()
     trainer = Trainer(config.build_model(), config, data[0], eval_dataset=data[1], tokenizer=tokenizer)
     if is_rank_0():
-        mesh = trainer.model.mpu
+        mesh = mesh_of(trainer.model)
         layout = f"tensor x pipeline x data = {mesh.tensor.size} x {mesh.pipeline.size} x {mesh.data.size}"
         for kind, axis in (("context", mesh.context), ("expert", mesh.expert)):
             if axis.size > 1:

@@ -46,8 +46,8 @@ def test_a_layout_that_does_not_fit(layout, message):
         build(**layout)
 
 
-def test_a_type_that_cannot_be_sharded_is_refused_however_it_is_loaded(tmp_path):
-    config = transformers.MambaConfig(vocab_size=11, hidden_size=8, num_hidden_layers=1)
+def test_a_config_that_cannot_be_sharded_is_refused_however_it_is_loaded(tmp_path):
+    config = transformers.MambaConfig(vocab_size=11, hidden_size=32, num_hidden_layers=2)  # the sweep's switches
     config.save_pretrained(tmp_path)
     attempts = [
         lambda: oslo.AutoModelForCausalLM.from_pretrained_with_parallel(tmp_path, tensor_parallel_size=2),
