@@ -1,11 +1,11 @@
 """The requests that the server takes. Any other parameter is refused, unless its value asks for nothing."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from oslo.serving.body import check_size, read_object
 from oslo.serving.errors import ApiError
 
 # The values with which OpenAI's other parameters have no effect. Some clients always send them.
@@ -30,6 +30,9 @@ _WITHOUT_EFFECT = frozenset(
 # Checked before any item is looked at.
 MOST_ITEMS = {"messages": 4096, "content": 1024, "tools": 1024, "tool_calls": 1024, "logit_bias": 1024, "stop": 16}
 MOST_VARIABLE_CHARACTERS = 2**26  # of `chat_template_kwargs` times the messages, for each of which they may be written
+MOST_LEVELS = 128
+MOST_VALUES = 200_000
+_TOKEN_FIELDS = ("prompt", "input")  # flat lists, which the context limits
 _MOST_LOGPROBS = 20
 _UNION_LABELS = ("str", "constrained-str", "NamedToolChoice")  # which pydantic puts in the place of a fault
 
@@ -38,6 +41,38 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # or each wrong item would co
 Texts = str | Items[str] | Items[int] | Items[Items[int]]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Name = Annotated[str, Field(max_length=256)]  # a template may repeat one
+
+
+def read_object(text: str | bytes, name: str, param: str | None = None) -> dict[str, Any]:
+    """`name` says in an error what the text is."""
+    try:
+        given = json.loads(text)
+        json.dumps(given, ensure_ascii=False).encode()  # half of a surrogate pair is no text
+    except RecursionError:
+        raise ApiError(f"{name} is not valid JSON of at most {MOST_LEVELS} levels.", param) from None
+    except ValueError as error:
+        raise ApiError(f"{name} is not valid JSON: {error}", param) from None
+    if not isinstance(given, dict):
+        raise ApiError(f"{name} must be a JSON object.", param)
+    return given
+
+
+def check_size(request: dict[str, Any]) -> None:
+    """Raises unless the request is within the limits that keep all later work on it small."""
+    level: list[Any] = [{key: value for key, value in request.items() if key not in _TOKEN_FIELDS}]
+    values = 0
+    for _ in range(MOST_LEVELS):
+        values += sum(map(len, level))
+        if values > MOST_VALUES:
+            raise ApiError(f"The body has too many values: the limit is {MOST_VALUES}, besides a prompt's tokens.")
+        level = [child for parent in level for child in _children(parent) if isinstance(child, dict | list)]
+        if not level:
+            return
+    raise ApiError(f"The body is nested too deep: the limit is {MOST_LEVELS} levels.")
+
+
+def _children(parent: dict[str, Any] | list[Any]) -> Iterable[object]:
+    return parent.values() if isinstance(parent, dict) else parent
 
 
 class _Strict(BaseModel):
