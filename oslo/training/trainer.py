@@ -1,5 +1,7 @@
 """The training loop."""
 
+from transformers import PreTrainedModel
+from typing import TYPE_CHECKING, cast
 import datetime
 import os
 import signal
@@ -42,6 +44,9 @@ from oslo.training.stepper import Stepper, exchange
 from oslo.training.updaters import GivenOptimizer, make_updater
 from oslo.workers import signals
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+
 Folder = str | os.PathLike[str]
 
 _LOG_PERIOD = 10  # steps, on a GPU
@@ -64,7 +69,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: TrainedModel,
+        model: "PreTrainedModel | PeftModel",
         config: TrainConfig,
         train_dataset: Items | None = None,
         *,
@@ -82,7 +87,7 @@ class Trainer:
         config = config.model_copy(deep=True)
         config.ds_config = config.ds_config  # checks it again, as it may have been edited in place
         logs.destinations(config)
-        self.model = model
+        self.model = model = cast(TrainedModel, model)  # which `parallel_base` makes of any other
         self.config = config
         self._base = building.parallel_base(model, config)
         self.callbacks = list(callbacks)

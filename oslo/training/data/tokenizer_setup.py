@@ -32,9 +32,10 @@ def build_tokenizer(config: TrainOptions) -> Any:
         tokenizer = read_tokenizer(str(config.adapter), elsewhere) if has_own else None
         if tokenizer is None:
             tokenizer = read_tokenizer(config.model, hub_options(config))
-    if tokenizer is None and (config.chat_template or config.add_tokens):
+    if tokenizer is not None:
+        _configure(tokenizer, config)
+    elif config.chat_template or config.add_tokens:
         raise ValueError(f"chat_template and add_tokens need a tokenizer, and {config.model} has none. Give tokenizer.")
-    _configure(tokenizer, config)
     return tokenizer
 
 

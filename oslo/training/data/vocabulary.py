@@ -39,7 +39,7 @@ class VocabularyCheck:
         self._ignored = getattr(loss_fn, "ignore_index", IGNORED)
         self._config = model.config
 
-    def check_all(self, dataset: Items) -> None:
+    def check_all(self, dataset: object) -> None:
         """Checks every record of a DatasetForTraining, which knows its largest tokens. Others are too dear to read."""
         if not isinstance(dataset, DatasetForTraining) or not len(dataset):
             return

@@ -92,13 +92,13 @@ def test_a_chat_is_held_out_whole(is_wrapped):
 
 
 def test_turns_beyond_the_limit_are_not_rendered(monkeypatch):
-    rendered, render = [], chat_template.render_jinja_template
+    rendered, render = [], chat_template.render_chats
 
     def counting(conversations, **options):
         rendered.append(len(conversations[0]))
         return render(conversations, **options)
 
-    monkeypatch.setattr(chat_template, "render_jinja_template", counting)
+    monkeypatch.setattr(chat_template, "render_chats", counting)
     dataset = DatasetForTraining([{"messages": REASONED[:2] * 500}], tokenizer_with("qwen3"), 200)
     assert len(dataset) > 5 and dataset.dropped and sum(rendered) < 4000
 
