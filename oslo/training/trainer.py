@@ -1,7 +1,5 @@
 """The training loop."""
 
-from transformers import PreTrainedModel
-from typing import TYPE_CHECKING, cast
 import datetime
 import os
 import signal
@@ -9,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects, failing_together

@@ -10,7 +10,7 @@ from oslo.checkpoint.generation import add_stop_tokens
 from oslo.compat.wrapped import model_in
 from oslo.data.blender import Items
 from oslo.data.packed import DatasetForCausalLM
-from oslo.families import verified
+from oslo.families import isolation
 from oslo.families.vision import vision_of
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses.tasks import CausalLm, task_of
@@ -108,13 +108,11 @@ def check_packing(model: PreTrainedModel, virtual_tokens: int, collate_fn: Colla
         raise ValueError("packing makes its own batches, so it does not work with a collate_fn.")
     if not isinstance(task_of(model), CausalLm):
         raise ValueError(f"packing is for causal language models, which this {type(model).__name__} is not.")
-    try:
-        verified.require_isolation(model.config)
-    except ValueError:
+    if reason := isolation.fault(model):
         raise ValueError(
-            f"Models of type {verified.key_of(model.config)} are not known to keep packed records apart. "
+            f"This {model.config.model_type} model is not known to keep packed records apart: {reason}. "
             "Leave packing out."
-        ) from None
+        )
 
 
 def _packed(train: Items, config: TrainOptions, limit: int, vocabulary: VocabularyCheck) -> PackedRecords:

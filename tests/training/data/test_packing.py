@@ -98,7 +98,7 @@ def refusal_for(case):
     ("case", "words"),
     [
         ("classifier", "for causal language models"),
-        ("state", "mamba are not known to keep packed records apart"),
+        ("state", "mamba model is not known to keep packed records apart"),
         ("collate_fn", "does not work with a collate_fn"),
         ("another input", "cannot keep the items' token_type_ids"),
     ],

@@ -328,13 +328,13 @@ def test_a_broken_record_is_named(qwen3, record, words):
 
 
 def test_a_long_chat_is_rendered_a_fixed_number_of_times(qwen3, monkeypatch):
-    rendered, render = [], chat_template.render_jinja_template
+    rendered, render = [], chat_template.render_chats
 
     def counting(conversations, **options):
         rendered.append(len(conversations[0]))
         return render(conversations, **options)
 
-    monkeypatch.setattr(chat_template, "render_jinja_template", counting)
+    monkeypatch.setattr(chat_template, "render_chats", counting)
     assert len(trained({"messages": CHAT * 250}, qwen3)) == 500
     assert sum(rendered) < 2200
 
