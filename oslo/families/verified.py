@@ -187,10 +187,3 @@ def is_doubtful(config: PreTrainedConfig, feature: str) -> bool:
 def is_registered(config: PreTrainedConfig) -> bool:
     """Whether the user has described the config's type, or that of its language model."""
     return config.model_type in registered or config.get_text_config().model_type in registered
-
-
-def require_isolation(config: PreTrainedConfig) -> None:
-    """Raises unless the config's type kept packed documents apart in the sweep."""
-    entry = _entry_for(config)
-    if entry is None or not entry.get("isolates documents"):
-        raise ValueError(f"Models of type {key_of(config)} are not known to keep packed documents apart.")

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from oslo.compat.torch_private import WatchesOperators
+from oslo.families import verified
 from oslo.modeling import passes
 from oslo.modeling.layout import Layout
 from oslo.modeling.mixin import drop_in
@@ -65,5 +66,5 @@ def simulated(name, layout, rank=0, dtype=torch.bfloat16, options=None, **overri
         chosen = Layout(micro_batch_size=2, **layout.arguments, **options or {})
         passes.shard(model, chosen, chosen.mesh())
         model.fuse().train()
-        with on_shapes(), Waits() as waits:
+        with verified.checking(), on_shapes(), Waits() as waits:  # no probe can run on shapes
             yield model, waits
