@@ -9,9 +9,17 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Size, Tensor, UntypedStorage, nn
+
+if TYPE_CHECKING:
+    from oslo.parallel.context.decoder import SplitRows
+    from oslo.parallel.data.engine import Engine
+    from oslo.parallel.pipeline.stubs import Boundary
+    from oslo.parallel.tensor.region import Region
+    from oslo.runtime.losses.router_loss import ReplicaShare
+    from oslo.workers.shared_group import SharedGroup
 
 # The keyword arguments of one call of a model. It is no TypedDict, since each model adds keywords of its own.
 Batch = Mapping[str, Any]
@@ -25,7 +33,7 @@ WeightCasts = dict[Hashable, tuple[UntypedStorage, int, Tensor]]  # see kernels/
 class RegionCall:
     """One pass through a tensor-parallel `Region`, from the start of its branch to its row-parallel layer."""
 
-    region: weakref.ref[Any]
+    region: "weakref.ref[Region]"
     needs_own_rng: bool  # the branch may have dropout, and this rank's random stream has not yet been started
     shared_rng: list[Tensor] | None = None  # the generators' states to go back to at the end
     last_input: tuple[Tensor, Tensor] | None = None  # what a column-parallel layer got, and that tensor once entered
@@ -36,7 +44,7 @@ class RegionCall:
 class StageCall:
     """One pass of a model's `forward` on a pipeline stage: what its stubs do with the hidden states."""
 
-    boundary: object  # the `Boundary` of that model's stubs
+    boundary: "Boundary | None"  # of that model's stubs
     # Both also get the index of the block on the other side.
     enter: Callable[[Tensor, int], Tensor]  # given a placeholder, returns that block's output
     leave: Callable[[Tensor, int], object]  # given that block's input
@@ -51,10 +59,10 @@ class CallContext(threading.local):
     checks_after_generating: list[Callable[[], None]] | None = None  # what would cost a wait for each token
 
     # The `SharedGroup`s whose answer this thread waits for. A streamer's callback, which it runs, cannot call them.
-    awaited_groups: tuple[object, ...] = ()
+    awaited_groups: "tuple[SharedGroup, ...]" = ()
 
     # The data-parallel engine that is calling its model now, if it has said so.
-    engine: Any = None
+    engine: "Engine | None" = None
 
     # Requests to the next call of a model. That call clears them, so a model that it calls in turn does not see them.
     backward_follows: bool = False  # `forward_backward` is the caller
@@ -67,7 +75,7 @@ class CallContext(threading.local):
     returns_whole_batch: bool = False
 
     # In a trainer's step with replicas: the `ReplicaShare` by which the routers' loss is that of the global batch.
-    replica_share: Any = None
+    replica_share: "ReplicaShare | None" = None
 
     # The 16-bit copies of weights that micro-batches share under autocast.
     weight_casts: WeightCasts | None = None
@@ -80,7 +88,7 @@ class CallContext(threading.local):
     largest_position: Tensor | None = None
 
     # Context parallelism: the `SplitRows` of this forward pass. None if each rank computes whole rows.
-    split_rows: Any = None
+    split_rows: "SplitRows | None" = None
 
     # Sequence parallelism: the (batch, length) of the tokens of which this rank holds a part. None if it has them all.
     split_tokens_between_blocks: Size | None = None

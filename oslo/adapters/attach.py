@@ -16,7 +16,7 @@ from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from oslo.adapters import base, refusals
+from oslo.adapters import refusals
 from oslo.adapters.lora import split_lora
 from oslo.adapters.model import AdaptedModel
 from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline, start_of
@@ -30,6 +30,7 @@ from oslo.compat.peft import inviting_peft
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.random import draw_seed, seeded
 from oslo.distributed.shard import Partition, Shard, local_shards, records
+from oslo.modeling.adapted_source import adapter_folder, prepare_for_adapter
 from oslo.modeling.classes import unfused
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.deepspeed import is_partitioned
@@ -88,17 +89,17 @@ def load_peft_model(
         peft's model around `model`, as from `get_peft_model`.
     """
     world = model.mpu.world if isinstance(model, ParallelMixin) and model.mpu else None
-    folder = base.adapter_folder(os.fspath(source), hub_options_in(hub), world)
+    folder = adapter_folder(os.fspath(source), hub_options_in(hub), world)
     others = without(hub, *HUB_OPTIONS)
     import_bitsandbytes_offline()
     if world is None or not isinstance(model, ParallelMixin):
         refusals.check_stored_config(folder)
-        base.prepare_for_adapter(model, folder)
+        prepare_for_adapter(model, folder)
         with unfused(model) if isinstance(model, ParallelMixin) else nullcontext():
             return peft.PeftModel.from_pretrained(model, folder, adapter_name, is_trainable, **others)
     with failing_together(world):
         refusals.check_stored_config(folder)
-        base.prepare_for_adapter(model, folder)
+        prepare_for_adapter(model, folder)
         config = peft.PeftConfig.from_pretrained(folder, **others)
         if is_trainable and config.peft_type == peft.PeftType.P_TUNING:
             raise ValueError("A saved P-tuning adapter has its prompt but no encoder. Resume from a checkpoint.")

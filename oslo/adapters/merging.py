@@ -7,13 +7,13 @@ import torch
 
 import oslo
 from oslo.adapters.attach import load_peft_model
-from oslo.adapters.base import adapter_folder, auto_class, base_and_arguments, stored_shapes
 from oslo.checkpoint import preprocessors
 from oslo.checkpoint.generation import stop_at_end_token
 from oslo.checkpoint.hub import HubOptions, hub_options_in, pinned
 from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.source import read_tokenizer
 from oslo.families.vision import vision_of
+from oslo.modeling.adapted_source import adapter_folder, auto_class, base_and_arguments, stored_shapes
 from oslo.modeling.configs import read_config
 from oslo.quantization.config import foreign_method, is_quantized
 

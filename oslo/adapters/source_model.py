@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from oslo.adapters.record import LOCATION, BaseRecord
+from oslo.checkpoint.adapter_record import LOCATION, BaseRecord
 from oslo.checkpoint.hub import asked_revision
 from oslo.checkpoint.origin import origin_of
 from oslo.compat.mixins import original_classes

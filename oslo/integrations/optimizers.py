@@ -1,10 +1,10 @@
-"""Applies the rule of parallel/optimizers.py to the Trainer's optimizer, by its name and once it is built."""
+"""Applies the rule of optim/slices.py to the Trainer's optimizer, by its name and once it is built."""
 
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
-from oslo.parallel.optimizers import Reach, check_optimizer, held_reach
+from oslo.optim.slices import Reach, check_optimizer, held_reach
 
 # Each element's update depends on that element's gradient and state alone, so these are right on slices.
 ELEMENTWISE = frozenset(

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from oslo.nested import edited
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses import router_loss
-from oslo.runtime.losses.lm_loss import edited
 
 
 def balancing_over_replicas(model: PreTrainedModel) -> AbstractContextManager[Any]:

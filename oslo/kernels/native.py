@@ -105,12 +105,6 @@ def simulating() -> Iterator[None]:
         _is_simulating = was_simulating
 
 
-def forget() -> None:
-    """Forgets which kernels were found usable, and which warnings were given."""
-    _usable.clear()
-    _warn_once.cache_clear()
-
-
 def refuse_tracing() -> None:
     """Raises under `torch.jit.trace`, whose graph would silently leave out kernels and collectives."""
     if torch.jit.is_tracing():

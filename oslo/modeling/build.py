@@ -33,7 +33,6 @@ from oslo.modeling.downloads import open_together
 from oslo.modeling.load_options import LoadOptions
 from oslo.modeling.loaded_elsewhere import trace_origin
 from oslo.quantization import config as quantization
-from oslo.quantization.foreign import load_whole
 from oslo.quantization.stored import dequantizing
 from oslo.runtime.state import ParallelModel
 
@@ -88,7 +87,7 @@ def _from_transformers(
     names = ("variant", "use_safetensors", "key_mapping", "ignore_mismatched_sizes", "generation_config", "dtype")
     others = {name: getattr(options, name) for name in names}
     with failing_together(mesh.world):
-        model = load_whole(cls, config, mesh.device, options.hub, **others, **options.implementations)
+        model = quantization.load_whole(cls, config, mesh.device, options.hub, **others, **options.implementations)
     assert isinstance(model, cls)
     in_place(model, layout)
     return model

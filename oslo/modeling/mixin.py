@@ -24,6 +24,7 @@ from oslo.fusion.ngrams import with_fused_ngram_blocking
 from oslo.modeling import proof
 from oslo.modeling.loading import ParallelLoadingMixin
 from oslo.modeling.token_scores import score_tokens
+from oslo.optim.slices import check_optimizer
 from oslo.parallel.data import deepspeed_setup, detect
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
@@ -83,7 +84,7 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         if self._placement is not None and not torch.compiler.is_compiling():
             if self._is_sharded or self._has_fsdp:
                 detect.check_new_wrapper(self, self._placement.mesh, self._has_fsdp)
-            detect.adopt_new_deepspeed()
+            detect.adopt_new_deepspeed(check_optimizer)
             exposure.before_listing()
         return super().named_modules(*args, **kwargs)
 

@@ -24,8 +24,8 @@ from oslo.parallel.data.fsdp_units import FsdpOptions, Units
 from oslo.parallel.expert.split import check_experts, split_experts
 from oslo.parallel.pipeline.balance import check_stages
 from oslo.parallel.pipeline.checks import check_code, check_stack
+from oslo.parallel.pipeline.orders import chunk_owners
 from oslo.parallel.pipeline.split import keep_stage
-from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 from oslo.parallel.tensor.guard import SliceGuard
 from oslo.parallel.tensor.split import check_tensors, split_tensors
 from oslo.quantization.config import check_shardable

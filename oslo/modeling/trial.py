@@ -14,7 +14,7 @@ from oslo.distributed.shard import Shard, local_shards
 from oslo.families import tiny
 from oslo.kernels.closeness import difference
 from oslo.modeling.step import forward_backward
-from oslo.parallel.pipeline.two_chunks_order import chunk_owners
+from oslo.parallel.pipeline.orders import chunk_owners
 from oslo.runtime.batch import to_device
 from oslo.runtime.losses.router_loss import SWITCH, is_wanted
 

@@ -2,8 +2,8 @@
 
 import json
 import shlex
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from oslo.distributed.layout import SHORT_NAMES, Layout
 
@@ -34,17 +34,6 @@ class Workload:
     @property
     def room(self) -> int:
         return int(USABLE * self.gpu_memory)
-
-
-class Cut(NamedTuple):
-    """What decides a block's work on one rank: the ranks that divide it, and how it keeps its activations."""
-
-    tensor: int
-    context: int = 1
-    expert: int = 1
-    sequence: bool = False
-    offloads_activations: bool = False
-    tile_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -87,8 +76,10 @@ class Choice:
         )
 
     @property
-    def cut(self) -> Cut:
-        return Cut(self.tensor, self.context, self.expert, self.sequence, self.offloads_activations, self.tile_size)
+    def cut(self) -> Layout:
+        """What decides a block's work on one rank: the ranks that divide it, and how it keeps its activations."""
+        unstaged = replace(self.layout, pipeline_parallel_size=1, pipeline_schedule="1f1b")
+        return replace(unstaged, fsdp=False, fsdp_cpu_offload=False)
 
     def micro_batches(self, job: Workload) -> int:
         """Of one replica, in a step."""

@@ -20,14 +20,13 @@ from transformers import Cache
 
 from oslo.compat.transformers_private import is_expert_stack
 from oslo.distributed.axis import Axis
+from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh, rank_grid
 from oslo.families import anatomy_of, verified
 from oslo.modeling import passes
-from oslo.modeling.layout import Layout
 from oslo.nested import tensors_in
 from oslo.parallel.pipeline.split import balanced_split, ends_of
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary
-from oslo.planning.job import Cut
 from oslo.planning.simulation import META, on_shapes
 from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Recorder, Trace
 from oslo.quantization.convert import Quantization
@@ -68,7 +67,7 @@ class Profiler:
         self.can_fuse = "fused" not in verified.results().get(verified.key_of(whole.config), {}).get("refused", ())
         self._adapter = adapter_config(TrainConfig(peft_type=PeftType.LoRA), whole) if mode == "lora" else None
 
-        boundary = Boundary(META, enter=lambda x, _: x, leave=lambda *_: None)
+        boundary = Boundary.passing_through(META)
         stubs = {id(b): BlockStub(boundary, b, index) for index, b in enumerate(blocks) if index not in self.parts}
         self.sample = copy.deepcopy(whole, stubs)
         if self.is_tied:  # so that each end has a gradient of its own, as on two stages
@@ -85,23 +84,17 @@ class Profiler:
     def _split(self, chunks: int) -> list[int]:
         return balanced_split(anatomy_of(self.whole), chunks) if chunks > 1 else [len(self.parts)]
 
-    def _shard(self, cut: Cut, rank: int) -> Any:
+    def _shard(self, cut: Layout, rank: int) -> Any:
         """The part of the first context rank and the first expert rank, whose shares are the largest."""
         model = copy.deepcopy(self.sample)
         # Alone in every other direction, and with nobody to agree with.
         mesh = Mesh(rank_grid(1, 1, 1), META, timedelta(minutes=1))
-        mesh.tensor = mesh.model = mesh.replica = _axis(cut.tensor, rank)
-        mesh.context = _axis(cut.context, 0)
-        mesh.expert = _axis(cut.expert, 0)
-        layout = Layout(
-            tensor_parallel_size=cut.tensor,
-            sequence_parallel=cut.sequence,
-            offload_activations=cut.offloads_activations,
-            mlp_tile_size=cut.tile_size,
-        )
+        mesh.tensor = mesh.model = mesh.replica = _axis(cut.tensor_parallel_size, rank)
+        mesh.context = _axis(cut.context_parallel_size, 0)
+        mesh.expert = _axis(cut.expert_parallel_size, 0)
         with verified.checking():
             quantization = Quantization(model)
-            passes.shard(model, layout, mesh)
+            passes.shard(model, cut, mesh)
             quantization.replace_weights(model)
             adapted = model
             if self._adapter:
@@ -117,18 +110,18 @@ class Profiler:
         """Longer slices go to the first rank. With more ranks than KV heads, the last may have more queries."""
 
         def weights(rank: int) -> int:
-            holdings = self.holdings(Cut(size), rank)
+            holdings = self.holdings(Layout(size), rank)
             return sum(holdings[part].weights for part in (BEFORE, AFTER, *self.parts))
 
         return max((0, size - 1), key=weights)
 
-    def _holdings(self, cut: Cut, rank: int) -> dict[int, Holding]:
+    def _holdings(self, cut: Layout, rank: int) -> dict[int, Holding]:
         model = self._sharded(cut, rank)[0]
         blocks = model.get_submodule(self._path)
         text = model.config.get_text_config()
         chosen = getattr(text, "num_experts_per_tok", 1)
         shares = {
-            parameter: chosen / (stack.num_experts * cut.tensor)
+            parameter: chosen / (stack.num_experts * cut.tensor_parallel_size)
             for stack in filter(is_expert_stack, blocks.modules())
             for parameter in stack.parameters()
         }
@@ -141,9 +134,9 @@ class Profiler:
         return found
 
     def _embedding(self, size: int, rank: int) -> Holding:
-        return _holding([self._sharded(Cut(size), rank)[0].get_input_embeddings().weight], {})
+        return _holding([self._sharded(Layout(size), rank)[0].get_input_embeddings().weight], {})
 
-    def _trace(self, cut: Cut, rank: int, rows: int, length: int, recomputes: bool, is_hooked: bool) -> Trace:
+    def _trace(self, cut: Layout, rank: int, rows: int, length: int, recomputes: bool, is_hooked: bool) -> Trace:
         """`is_hooked` is as under ZeRO 3, whose hooks on every module keep some kernels from running."""
         model, adapted = self._sharded(cut, rank)
         if self.can_fuse and not model._fuses_head:  # not before, since many layouts are ruled out by their weights
@@ -177,7 +170,7 @@ class Profiler:
         if recomputes:
             model.activation_checkpointing_disable()
             model.disable_input_require_grads()
-        if cut.offloads_activations:
+        if cut.offload_activations:
             recorder.note_offloading(max(self.parts))
         return recorder.trace
 

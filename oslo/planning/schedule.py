@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 
-from oslo.parallel.pipeline.two_chunks_order import BACKWARD, FORWARD, WEIGHT_GRADIENT, Pass, chunk_owners, plan
+from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT, Pass, chunk_owners, plan
 
 
 def own_chunks(schedule: str, stages: int, stage: int) -> list[int]:

@@ -6,10 +6,11 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import rank_grid
-from oslo.parallel.pipeline.two_chunks_order import chunk_owners
+from oslo.parallel.pipeline.orders import chunk_owners
 from oslo.planning import schedule
-from oslo.planning.job import BUCKET, Choice, Cut, Workload
+from oslo.planning.job import BUCKET, Choice, Workload
 from oslo.planning.ledger import CONTROL_BYTES, ring_share
 from oslo.planning.profile import Profiler
 from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Pass, Trace
@@ -67,7 +68,7 @@ class Stage:
         self._parts = [part for chunk in self._chunks for part in chunk]
         self._is_first = BEFORE in self._parts
         self._is_last = AFTER in self._parts
-        self._holdings = profiler.holdings(Cut(choice.tensor, expert=choice.expert), self._rank)
+        self._holdings = profiler.holdings(Layout(choice.tensor, expert_parallel_size=choice.expert), self._rank)
         self._count = choice.micro_batches(job)
 
         held = [self._holdings[part] for part in self._parts]

@@ -1,4 +1,4 @@
-"""What a model's `quantization_config` asks for, and which layers it covers."""
+"""What a model's `quantization_config` asks for, which layers it covers, and who can load it."""
 
 import copy
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers.quantizers import AutoQuantizationConfig
 
 from oslo.compat.linear import is_stock_linear
 from oslo.compat.transformers_quantizers import quantizes_module
@@ -153,3 +154,28 @@ def layers_to_quantize(model: PreTrainedModel, settings: BitsAndBytesConfig) -> 
     """By path, the layers of a whole model that transformers would replace with bitsandbytes'."""
     is_covered = quantizes_module(model, settings.llm_int8_skip_modules)
     return {path: layer for path, layer in model.named_modules() if is_stock_linear(layer) and is_covered(path)}
+
+
+def load_whole(
+    cls: type[PreTrainedModel], config: PreTrainedConfig, device: torch.device, hub: dict[str, Any], **options: Any
+) -> PreTrainedModel:
+    """Loads the checkpoint that the config names, with the quantization that it has or that the config asks for.
+
+    Args:
+        hub: the options with which the checkpoint is found.
+        **options: `from_pretrained`'s others. None stands for a default.
+    """
+    source = str(config.name_or_path)
+    stored, _ = PreTrainedConfig.get_config_dict(source, **hub)
+    stored_tokens = stored.get("text_config", stored).get("vocab_size")
+    if stored_tokens not in (None, config.get_text_config().vocab_size):
+        raise ValueError(
+            f"oslo cannot resize the vocabulary of a model that is quantized with {foreign_method(config)}."
+        )
+    if not stored.get("quantization_config"):  # in the config, it would say that the checkpoint is quantized
+        wanted = vars(config).pop("quantization_config")
+        options["quantization_config"] = (
+            AutoQuantizationConfig.from_dict(wanted) if isinstance(wanted, dict) else wanted
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    return cls.from_pretrained(source, config=config, device_map={"": device}, **hub, **given)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from oslo.parallel.optimizers import check_optimizer
+from oslo.optim.slices import check_optimizer
 from oslo.parallel.tensor import exposure
 from oslo.runtime.state import ParallelModel
 

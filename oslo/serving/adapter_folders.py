@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from oslo.adapters.base import arguments_for_base
-from oslo.adapters.record import FILE, LOCATION, BaseRecord
+from oslo.checkpoint.adapter_record import FILE, LOCATION, BaseRecord
 from oslo.checkpoint.hub import locate
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import ADAPTER_WEIGHTS, first_file
+from oslo.modeling.adapted_source import arguments_for_base
 from oslo.serving.model_files import Place
 
 # With any value of these, a layer computes its own output plus `scaling * B(A(x))`.

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from oslo.adapters.base import adapter_folder, base_and_arguments, options_for_adapter
 from oslo.checkpoint.hub import HubOptions, hub_options_in, locate
 from oslo.checkpoint.source import read_tokenizer
-from oslo.modeling.adapted_source import has_adapter
+from oslo.modeling.adapted_source import adapter_folder, base_and_arguments, has_adapter, options_for_adapter
 from oslo.serving.config import DeployConfig
 from oslo.serving.embedding_recipe import EmbeddingRecipe, read_recipe
 

@@ -7,12 +7,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from oslo.adapters.base import arguments_for_base, options_for_adapter
 from oslo.compat.wrapped import model_in
 from oslo.distributed import startup
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.layout import Layout
-from oslo.modeling.adapted_source import checkpoint_behind, has_adapter
+from oslo.modeling.adapted_source import arguments_for_base, checkpoint_behind, has_adapter, options_for_adapter
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
 from oslo.modeling.mixin import ParallelMixin

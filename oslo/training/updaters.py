@@ -17,11 +17,11 @@ from oslo.modeling.step import forward_backward
 from oslo.optim import finite
 from oslo.optim.lomo import Lomo
 from oslo.optim.muon import NOT_WITH_DEEPSPEED, Muon
+from oslo.optim.slices import check_optimizer
 from oslo.parallel.data import deepspeed_setup
 from oslo.parallel.data.choice import engine_of, replicate
 from oslo.parallel.data.deepspeed import DeepSpeedEngine
 from oslo.parallel.data.engine import Engine, mesh_of
-from oslo.parallel.optimizers import check_optimizer
 from oslo.runtime.scaler import GradScaler
 from oslo.runtime.scoring import LossFunction
 from oslo.training import ds_config, precision

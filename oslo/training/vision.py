@@ -11,21 +11,21 @@ from oslo.compat.processors import load_processor
 from oslo.families.vision import VISION, image_modules, vision_of
 from oslo.modeling.configs import read_config
 from oslo.training import ds_config
+from oslo.training.config import TrainConfig
 from oslo.training.data.tokenizer_setup import hub_options
-from oslo.training.options import TrainOptions
 from oslo.training.presets import PeftType
 
 
-def is_vision_model(config: TrainOptions) -> bool:
+def is_vision_model(config: TrainConfig) -> bool:
     """Whether the run's model is of a type whose images oslo can read."""
     return vision_of(_model_config(config)) is not None
 
 
-def _model_config(config: TrainOptions) -> PreTrainedConfig:
+def _model_config(config: TrainConfig) -> PreTrainedConfig:
     return read_config(config.model, hub_options(config), config.model_args.get("variant"), {})[0]
 
 
-def auto_class(config: TrainOptions, model_config: PreTrainedConfig) -> Any:
+def auto_class(config: TrainConfig, model_config: PreTrainedConfig) -> Any:
     """The `AutoModel*` class of a run. Without images, a model that has a form for text alone is loaded in that."""
     wants_images = config.images or config.freeze_tower
     if vision_of(model_config) is None:
@@ -39,7 +39,7 @@ def auto_class(config: TrainOptions, model_config: PreTrainedConfig) -> Any:
     return oslo.AutoModelForCausalLM if has_text_form and not wants_images else oslo.AutoModelForImageTextToText
 
 
-def check_settings(config: TrainOptions) -> None:
+def check_settings(config: TrainConfig) -> None:
     """Raises if the run cannot take records with images."""
     obstacles = {
         "packing": config.packing,
@@ -54,7 +54,7 @@ def check_settings(config: TrainOptions) -> None:
             raise ValueError(f"Images do not work with {obstacle}.")
 
 
-def build_processor(config: TrainOptions, tokenizer: PreTrainedTokenizerBase) -> Any:
+def build_processor(config: TrainConfig, tokenizer: PreTrainedTokenizerBase) -> Any:
     """The model's processor, around the run's tokenizer."""
     extras.require("images", "Reading images", "PIL")
     processor = load_processor(config.model, _model_config(config), hub_options(config))

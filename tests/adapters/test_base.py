@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import oslo
-from oslo.adapters.base import arguments_for_base
 from oslo.cli import main
+from oslo.modeling.adapted_source import arguments_for_base
 from oslo.serving import DeployConfig
 from oslo.serving.served import Served
 from tests.adapters.test_adapters import LLAMA, lora, train

@@ -14,9 +14,9 @@ import torch.distributed as dist
 import oslo
 from oslo.distributed import shared_memory
 from oslo.distributed.axis import Axis
-from oslo.kernels import native
 from tests.decoding.support import BLOCKS, fused, logits, native_calls, plain, prompts, relative_error
 from tests.support.compare import assert_same, error_from
+from tests.support.kernels import forget_kernels
 from tests.support.models import Layout
 from tests.support.ranks import job
 
@@ -124,7 +124,7 @@ def test_lora_and_int8_on_tensor_ranks(ranks, tmp_path):
 
 def without_shared_memory(folder):
     unreachable = mock.patch.object(shared_memory, "FOLDER", folder if dist.get_rank() else shared_memory.FOLDER)
-    native.forget()
+    forget_kernels()
     unconnected = mock.patch.object(shared_memory, "_channels", {})
     with unreachable, unconnected, pytest.warns(match="share no memory"), native_calls() as calls:
         return answers(fused("llama", TWO)), calls

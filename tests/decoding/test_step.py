@@ -14,12 +14,11 @@ from torch import nn
 
 import oslo
 from oslo.decoding import reader
-from oslo.kernels import native
 from tests.decoding.support import BLOCKS, SWITCHES, fused, logits, native_calls, plain, relative_error
 from tests.fusion import families
 from tests.fusion.test_fuse import Adapted, doubled
 from tests.support.compare import assert_same
-from tests.support.kernels import CPU_BUILDS, Recorder, library_of
+from tests.support.kernels import CPU_BUILDS, Recorder, forget_kernels, library_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch")
 
@@ -189,7 +188,7 @@ def test_training_mode_takes_the_step_only_without_dropout():
 def test_a_fallback_says_why():
     model = fused("llama")
     model.model.layers[0].mlp.up_proj.register_forward_hook(doubled)
-    native.forget()
+    forget_kernels()
     with pytest.warns(UserWarning, match="decoding runs layer by layer, since a module inside a block has a hook"):
         logits(model)
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from oslo.distributed.axis import DEFAULT_TIMEOUT, Groups
 from oslo.distributed.collectives import failing_together
-from oslo.modeling.layout import Layout
+from oslo.distributed.layout import Layout
 from tests.support.compare import error_from
 
 

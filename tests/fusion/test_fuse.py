@@ -9,6 +9,7 @@ import oslo
 from oslo.kernels import native
 from tests.support import models
 from tests.support.compare import assert_same, backward, gradients
+from tests.support.kernels import forget_kernels
 from tests.support.models import LANGUAGE_MODELS, drop_in
 
 NAME = "GPT2LMHeadModel"
@@ -107,10 +108,10 @@ def test_a_layer_wrapped_after_fusing_is_called(name):
 
 @families
 def test_without_native_code_fusing_warns_once_and_gives_the_same_answer(name):
-    native.forget()
+    forget_kernels()
     with mock.patch.object(native, "library", lambda device: None), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = step(drop_in(name).fuse(), name)
-    native.forget()
+    forget_kernels()
     assert ["CPP_AVAILABLE=1" in str(warning.message) for warning in caught] == [True]
     assert_same([result], step(models.plain(name), name))

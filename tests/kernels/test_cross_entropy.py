@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from oslo.distributed.collectives import all_gather, sum_gradients
+from oslo.distributed.layout import Layout
 from oslo.distributed.shard import split_evenly
 from oslo.kernels import buffers, native
 from oslo.kernels.chunked_head import Vocabulary
 from oslo.kernels.cross_entropy import head_cross_entropy
 from oslo.kernels.cross_entropy import head_cross_entropy_reference as reference
-from oslo.modeling.layout import Layout
 from tests.kernels.harness import assert_matches, draw, integers, results, strided
 from tests.support.kernels import Recorder
 

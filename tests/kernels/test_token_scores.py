@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from oslo.distributed.collectives import all_gather, sum_gradients
+from oslo.distributed.layout import Layout
 from oslo.distributed.shard import split_evenly
 from oslo.kernels import buffers, chunked_head, native
 from oslo.kernels.chunked_head import Vocabulary, soft_capped
 from oslo.kernels.token_scores import TokenScores, head_token_scores, scores_of_logits
-from oslo.modeling.layout import Layout
 from tests.kernels.harness import assert_matches, results
 from tests.kernels.test_cross_entropy import inputs
 from tests.support.kernels import Recorder

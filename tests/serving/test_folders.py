@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from oslo.adapters.record import BaseRecord
+from oslo.checkpoint.adapter_record import BaseRecord
 from oslo.serving import DeployConfig, model_files
 from oslo.serving import served as served_module
 from oslo.serving.adapter_folders import PLAIN_OPTIONS, check_adapter

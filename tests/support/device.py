@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from oslo.compat.torch_private import WatchesOperators
+from oslo.distributed.layout import Layout
 from oslo.families import verified
 from oslo.modeling import passes
-from oslo.modeling.layout import Layout
 from oslo.modeling.mixin import drop_in
 from oslo.nested import tensors_in
 from oslo.planning.simulation import as_rank, on_shapes

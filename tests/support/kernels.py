@@ -70,10 +70,16 @@ class Recorder:
         return found
 
     def __enter__(self):
-        native.forget()
+        forget_kernels()
         self._patch.start()
         return self
 
     def __exit__(self, *error):
         self._patch.stop()
-        native.forget()
+        forget_kernels()
+
+
+def forget_kernels():
+    """Forgets which kernels were found usable, and which warnings were given."""
+    native._usable.clear()
+    native._warn_once.cache_clear()

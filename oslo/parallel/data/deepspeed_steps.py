@@ -5,6 +5,7 @@
 - A weight that transformers keeps in fp32 stays in fp32. Below ZeRO 3, DeepSpeed would round it to 16 bits.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import compress
@@ -18,7 +19,9 @@ from oslo.compat.wrapped import model_in
 from oslo.parallel.data import idle
 from oslo.parallel.data.deepspeed_masters import keeping_masters, read_masters, with_masters, write_masters
 from oslo.parallel.data.precise import precise_parameters
-from oslo.parallel.optimizers import check_optimizer
+
+# Takes an optimizer, its model, and whether ZeRO flattens the parameters. It raises if they do not go together.
+OptimizerCheck = Callable[[Optimizer, nn.Module, bool], None]
 
 if TYPE_CHECKING:
     _Engine = Any
@@ -30,6 +33,7 @@ class FaithfulSteps(_Engine):
     """Mixin for the engine around a parallel model. It is added while the engine is being built."""
 
     name_prefix = ""  # the engine keeps the name of its class
+    _check_optimizer: OptimizerCheck
     _precise: list[nn.Parameter]  # in fp32 in the model, though DeepSpeed holds a 16-bit copy
     _writes: dict[nn.Parameter, int]  # of each trained weight, when it last matched its master
     _used: set[int]  # the indices there of those that have had a gradient since the last step
@@ -58,7 +62,7 @@ class FaithfulSteps(_Engine):
 
     def _do_optimizer_sanity_check(self, optimizer: Optimizer) -> Any:
         knows_partitions = type(optimizer).__module__.startswith("deepspeed.runtime.zero.")  # as its own Muon does
-        check_optimizer(optimizer, model_in(self.module), self.zero_optimization() and not knows_partitions)
+        self._check_optimizer(optimizer, model_in(self.module), self.zero_optimization() and not knows_partitions)
         return super()._do_optimizer_sanity_check(optimizer)
 
     def _configure_optimizer(self, *args: Any, **kwargs: Any) -> None:

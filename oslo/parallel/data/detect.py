@@ -22,7 +22,7 @@ from oslo.parallel.data.deepspeed import (
     is_partitioner,
     partition_over_context_ranks,
 )
-from oslo.parallel.data.deepspeed_steps import FaithfulSteps
+from oslo.parallel.data.deepspeed_steps import FaithfulSteps, OptimizerCheck
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Unit
 from oslo.parallel.data.other_wrappers import check_new_composition, check_wrapper, refuse_beside_fsdp
@@ -110,8 +110,8 @@ def calling_engine(model: nn.Module, mesh: Mesh) -> Engine:
     return Engine(model)
 
 
-def adopt_new_deepspeed() -> None:
+def adopt_new_deepspeed(check_optimizer: OptimizerCheck) -> None:
     """If a DeepSpeed engine is being built around a parallel model now, it gets oslo's mixin."""
     if "deepspeed" in sys.modules:
         for engine in filter(is_deepspeed, callers_of("__init__")):
-            add_mixin(engine, FaithfulSteps)
+            add_mixin(engine, FaithfulSteps, _check_optimizer=check_optimizer)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from oslo.parallel.data.engine import Engine
+from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, wave
 from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.single_backward import SingleBackward
 from oslo.parallel.pipeline.stage import Stage
-from oslo.parallel.pipeline.two_chunks_order import BACKWARD, FORWARD, wave
 from oslo.parallel.pipeline.work import Work
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import wait_for_transfer
+from oslo.parallel.pipeline.orders import Message, Transfer
 from oslo.parallel.pipeline.stage import Stage
-from oslo.parallel.pipeline.two_chunks_order import Message, Transfer
 
 PREVIOUS = -1
 NEXT = 1

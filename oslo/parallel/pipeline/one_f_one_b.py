@@ -19,11 +19,11 @@ from transformers.utils import ModelOutput
 from oslo.compat.derivatives import first_order_only
 from oslo.nested import edited
 from oslo.parallel.data.engine import Engine
+from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, Message, Pass, one_forward_one_backward
 from oslo.parallel.pipeline.results import result_buffers, results, with_results
 from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.tied import TiedGradient
-from oslo.parallel.pipeline.two_chunks_order import BACKWARD, FORWARD, Message, Pass, one_forward_one_backward
 from oslo.parallel.pipeline.work import Work
 
 LOOP = """

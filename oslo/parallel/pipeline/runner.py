@@ -11,8 +11,7 @@ from torch import Tensor
 from oslo.kernels.postponed import postponing
 from oslo.parallel.pipeline.failure import Failure, RowShapes
 from oslo.parallel.pipeline.link import Link, Mailbox
-from oslo.parallel.pipeline.stage import Stage
-from oslo.parallel.pipeline.two_chunks_order import (
+from oslo.parallel.pipeline.orders import (
     FORWARD,
     INPUT_GRADIENT,
     WEIGHT_GRADIENT,
@@ -21,6 +20,7 @@ from oslo.parallel.pipeline.two_chunks_order import (
     Pass,
     Transfer,
 )
+from oslo.parallel.pipeline.stage import Stage
 
 Result = TypeVar("Result")
 # Takes a chunk and a micro-batch, and gives a tensor or None for each root of its backward pass but the hidden states.

@@ -12,9 +12,9 @@ from oslo.families.anatomy import Anatomy
 from oslo.families.vision import blocks_that_get_images, image_modules
 from oslo.parallel.pipeline.balance import balance
 from oslo.parallel.pipeline.checks import check_stack
+from oslo.parallel.pipeline.orders import chunk_owners
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, make_remote
-from oslo.parallel.pipeline.two_chunks_order import chunk_owners
 from oslo.parallel.whole_batch_rope import install_whole_batch_rope
 
 ParameterNames = dict[nn.Module, list[str]]  # some of each module's own parameters

@@ -4,7 +4,7 @@ transformers' `forward` runs from start to end on every stage, so that it builds
 output object as usual. The stubs give it tensors of the right shape for almost nothing.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -30,12 +30,6 @@ class Boundary:
     dtype: torch.dtype = torch.float32  # the model's at its last call. It may have been cast since the stubs were made
     has_lent_zeros: bool = False  # an embedding's stub has been called outside a call of the model
     standing_call: StageCall | None = None  # what the stubs follow outside any
-    enter: Callable[[Tensor, int], Tensor] | None = None
-    leave: Callable[[Tensor, int], object] | None = None
-
-    def __post_init__(self) -> None:
-        if self.enter is not None and self.leave is not None:
-            self.standing_call = StageCall(None, self.enter, self.leave)
 
     @classmethod
     def passing_through(cls, device: torch.device) -> Self:

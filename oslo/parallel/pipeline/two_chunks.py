@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from oslo.parallel.data.engine import Engine
+from oslo.parallel.pipeline.orders import plan
 from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.single_backward import SingleBackward
 from oslo.parallel.pipeline.stage import Stage
-from oslo.parallel.pipeline.two_chunks_order import plan
 from oslo.parallel.pipeline.work import Work
 
 

@@ -11,7 +11,7 @@ from oslo.checkpoint import preprocessors
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.training.checkpoints import state_file
-from oslo.training.options import TrainOptions
+from oslo.training.config import TrainConfig
 from oslo.training.reporting.logs import show
 
 # A save never writes into these, but replaces them. So a hard link keeps one, and takes no more room.
@@ -31,7 +31,7 @@ class OutputFolder:
         holds_this_run: whether this run has trained in `output_dir` before, in this process or an earlier one.
     """
 
-    def __init__(self, config: TrainOptions, world: Axis) -> None:
+    def __init__(self, config: TrainConfig, world: Axis) -> None:
         self._config = config
         self._world = world
         self.holds_this_run = False

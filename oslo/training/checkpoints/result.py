@@ -14,12 +14,12 @@ from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.engine import mesh_of
-from oslo.training.options import TrainOptions
+from oslo.training.config import TrainConfig
 from oslo.training.state import TrainedModel
 
 
 def save_result(
-    model: TrainedModel, tokenizer: PreTrainedTokenizerBase | None, config: TrainOptions, folder: Path
+    model: TrainedModel, tokenizer: PreTrainedTokenizerBase | None, config: TrainConfig, folder: Path
 ) -> None:
     """Saves the model or its adapter, in `config.save_dtype`. Call it on every rank.
 

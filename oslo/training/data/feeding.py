@@ -16,6 +16,7 @@ from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.training import vision
 from oslo.training.building import check_added_tokens, length_limit, virtual_tokens
+from oslo.training.config import TrainConfig
 from oslo.training.data import tokenizer_setup
 from oslo.training.data.dataset import DatasetForTraining, hold_out
 from oslo.training.data.image_dataset import DatasetWithImages
@@ -23,7 +24,6 @@ from oslo.training.data.loader import Collate, ParallelDataLoader, pad, pad_toke
 from oslo.training.data.packing import PackedRecords
 from oslo.training.data.parts import parts_of
 from oslo.training.data.vocabulary import VocabularyCheck
-from oslo.training.options import TrainOptions
 from oslo.training.state import TrainedModel
 
 
@@ -38,7 +38,7 @@ class Feed:
 
 def make_feed(
     model: TrainedModel,
-    config: TrainOptions,
+    config: TrainConfig,
     train: Items | None,
     held_out: Items | None,
     may_hold_out: bool,
@@ -115,7 +115,7 @@ def check_packing(model: PreTrainedModel, virtual_tokens: int, collate_fn: Colla
         )
 
 
-def _packed(train: Items, config: TrainOptions, limit: int, vocabulary: VocabularyCheck) -> PackedRecords:
+def _packed(train: Items, config: TrainConfig, limit: int, vocabulary: VocabularyCheck) -> PackedRecords:
     def check(item: Mapping[str, Tensor], index: int) -> None:
         vocabulary.check_batch(pad([item]), train, [index])
 
@@ -131,7 +131,7 @@ def _is_packed_already(dataset: Items) -> bool:
     return True
 
 
-def _check_settings(dataset: object, config: TrainOptions) -> None:
+def _check_settings(dataset: object, config: TrainConfig) -> None:
     """The config's settings for records cannot be applied to a dataset that is tokenised already."""
     for part in parts_of(dataset):
         if not isinstance(part, DatasetForTraining):

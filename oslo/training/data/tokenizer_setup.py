@@ -7,19 +7,19 @@ from typing import Any
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
-from oslo.adapters.base import options_for_adapter
 from oslo.checkpoint.hub import hub_options_in, locate
 from oslo.checkpoint.source import read_tokenizer
 from oslo.data.chat_spans import ChatRenderer
 from oslo.data.template_source import read_chat_template
-from oslo.training.options import TrainOptions
+from oslo.modeling.adapted_source import options_for_adapter
+from oslo.training.config import TrainConfig
 
 
-def hub_options(config: TrainOptions) -> dict[str, Any]:
+def hub_options(config: TrainConfig) -> dict[str, Any]:
     return hub_options_in(config.model_args)
 
 
-def build_tokenizer(config: TrainOptions) -> Any:
+def build_tokenizer(config: TrainConfig) -> Any:
     """None if the model has none, which token files do not need, and the config asks nothing of one."""
     elsewhere = options_for_adapter(config.model_args)
     if config.tokenizer:
@@ -39,7 +39,7 @@ def build_tokenizer(config: TrainOptions) -> Any:
     return tokenizer
 
 
-def _configure(tokenizer: PreTrainedTokenizerBase, config: TrainOptions) -> None:
+def _configure(tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> None:
     if config.chat_template:
         tokenizer.chat_template = read_chat_template(config.chat_template)
     if not config.add_tokens:
@@ -52,7 +52,7 @@ def _configure(tokenizer: PreTrainedTokenizerBase, config: TrainOptions) -> None
         tokenizer.add_tokens([AddedToken(token, normalized=False, special=True) for token in new if token in stops])
 
 
-def lacks(tokenizer: PreTrainedTokenizerBase, config: TrainOptions) -> str | None:
+def lacks(tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> str | None:
     """The setting of the config that a tokenizer does not reflect, if there is one."""
     if config.add_tokens and not tokenizer.get_added_vocab().keys() >= {*config.add_tokens}:
         return "add_tokens"
@@ -61,7 +61,7 @@ def lacks(tokenizer: PreTrainedTokenizerBase, config: TrainOptions) -> str | Non
     return None
 
 
-def configured(tokenizer: PreTrainedTokenizerBase | None, config: TrainOptions) -> Any:
+def configured(tokenizer: PreTrainedTokenizerBase | None, config: TrainConfig) -> Any:
     """The tokenizer to train and save with. One that the user gave is copied before it is changed."""
     if tokenizer is None:
         return build_tokenizer(config) if config.chat_template or config.add_tokens else None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from oslo.training import precision
-from oslo.training.options import TrainOptions
+from oslo.training.config import TrainConfig
 from oslo.training.reporting.flops import nominal_rate
 from oslo.training.state import StepReport
 
@@ -13,7 +13,7 @@ from oslo.training.state import StepReport
 class BaseMonitor:
     """Turns a step or an evaluation into figures by name, for the logs. Subclass it with either method."""
 
-    def __init__(self, config: TrainOptions | None = None) -> None:
+    def __init__(self, config: TrainConfig | None = None) -> None:
         self.config = config
 
     def after_step(self, report: StepReport) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 from oslo.compat.transformers_private import build_on_meta
+from oslo.distributed.layout import Layout
 from oslo.families import verified
-from oslo.modeling.layout import Layout
+from oslo.modeling.passes import check_layout
 from oslo.verification.check import class_for
 from oslo.verification.defaults import default_config
 from tests.support import models
@@ -15,7 +16,7 @@ from tests.support import models
 
 def check(model):
     with verified.checking():  # so that the probe answers, and not the sweep
-        Layout(context_parallel_size=2).check_model(model)
+        check_layout(model, Layout(context_parallel_size=2))
 
 
 @pytest.mark.parametrize(

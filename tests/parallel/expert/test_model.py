@@ -140,7 +140,7 @@ def ddp_around_another_module():
     [
         (2, one_replica_evaluates, "Call the model alike on all replicas"),
         (2, a_bad_token_on_one_replica, "input_ids contains 1000"),
-        (2, under_deepspeed, "With expert ranks, use fsdp=True or DDP"),
+        (2, under_deepspeed, "DeepSpeed would mix different experts"),
         (2, ddp_around_another_module, "would overwrite every replica's experts"),
     ],
 )

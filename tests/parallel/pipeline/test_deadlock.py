@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import oslo
 from oslo.distributed.layout import PipelineSchedule
-from oslo.parallel.pipeline.two_chunks_order import Transfer, one_forward_one_backward, plan
+from oslo.parallel.pipeline.orders import Transfer, one_forward_one_backward, plan
 from tests.support import models
 from tests.support.models import Layout
 

@@ -1,7 +1,7 @@
 import pytest
 
 from oslo.parallel.pipeline.balance import balance
-from oslo.parallel.pipeline.two_chunks_order import FORWARD, one_forward_one_backward
+from oslo.parallel.pipeline.orders import FORWARD, one_forward_one_backward
 
 
 @pytest.mark.parametrize("micro_batches", [1, 2, 3, 9])

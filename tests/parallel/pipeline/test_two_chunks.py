@@ -7,8 +7,8 @@ import torch
 
 import oslo
 from oslo.kernels import postponed
+from oslo.parallel.pipeline.orders import WEIGHT_GRADIENT, Pass, plan
 from oslo.parallel.pipeline.runner import Runner
-from oslo.parallel.pipeline.two_chunks_order import WEIGHT_GRADIENT, Pass, plan
 from tests.support import models
 from tests.support.compare import check, error_from, gradients
 from tests.support.models import LANGUAGE_MODELS, Layout

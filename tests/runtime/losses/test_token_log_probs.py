@@ -8,9 +8,8 @@ import torch
 import transformers
 
 import oslo
-from oslo.kernels import native
 from tests.support import compare, models
-from tests.support.kernels import Recorder
+from tests.support.kernels import Recorder, forget_kernels
 from tests.support.models import Layout
 
 LLAMA = "LlamaForCausalLM"
@@ -68,7 +67,7 @@ def test_what_a_model_does_to_its_logits_comes_before_the_temperature(launches, 
 def with_adapter(folder, layout):
     """The scores and gradients, and whether oslo warned that it built the logits."""
     model = oslo.load_peft_model(models.sharded(LLAMA, layout, fused=True), folder, is_trainable=True)
-    native.forget()
+    forget_kernels()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = scored(model, is_plain=False)
