@@ -8,8 +8,7 @@ import_bitsandbytes_offline()  # which TRL and peft would import
 
 from trl import DPOConfig, SFTConfig  # noqa: E402
 
-from oslo.integrations.trl.grpo import GRPOTrainer  # noqa: E402
-from oslo.integrations.trl.grpo_config import GRPOConfig  # noqa: E402
+from oslo.integrations.trl.grpo import GRPOConfig, GRPOTrainer  # noqa: E402
 from oslo.integrations.trl.mixin import TrlMixin  # noqa: E402
 from oslo.integrations.trl.offline import DPOTrainer, SFTTrainer  # noqa: E402
 

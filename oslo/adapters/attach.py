@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from oslo.adapters import refusals
-from oslo.adapters.lora import split_lora
+from oslo.adapters.lora import split_lora, split_parameter_lora
 from oslo.adapters.model import AdaptedModel
 from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline, start_of
-from oslo.adapters.parameters import split_parameter_lora
 from oslo.adapters.prompts import Prompted, place_encoder
 from oslo.adapters.source_model import SourceModel
 from oslo.checkpoint.hub import HUB_OPTIONS, hub_options_in, without

@@ -1,8 +1,12 @@
-"""LoRA on a tensor-parallel layer: `y = base(x) + B(A(dropout(x))) * scaling`.
+"""LoRA on a sharded model: `y = base(x) + B(A(dropout(x))) * scaling`.
 
-`B @ A` is cut as the base weight is: `B` by a column-parallel layer's outputs, or `A` by a row-parallel layer's inputs.
-The other matrix is replicated, and its gradients are summed. So an adapter adds no exchange to the forward pass, and
-peft's own merge is right.
+On a tensor-parallel layer, `B @ A` is cut as the base weight is: `B` by a column-parallel layer's outputs, or `A` by a
+row-parallel layer's inputs. The other matrix is replicated, and its gradients are summed. So an adapter adds no
+exchange to the forward pass, and peft's own merge is right.
+
+On parameters (peft's `target_parameters`), which are stacks of experts and their routers, peft stores all experts'
+matrices in two: `A` is (experts * r, in_features), expert after expert, and `B` is (out_features, r * experts), with
+the experts innermost. A rank keeps those of its own experts.
 """
 
 from dataclasses import dataclass, replace
@@ -11,12 +15,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
-from oslo.compat.linear import Projection, output_dim, refresh_sizes
-from oslo.compat.mixins import add_mixin
+from oslo.compat.linear import Projection, is_linear, output_dim, refresh_sizes
+from oslo.compat.mixins import add_inner_mixin, add_mixin
+from oslo.compat.peft import parameter_lora_matrices
+from oslo.compat.transformers_private import is_expert_stack
 from oslo.distributed.axis import Axis
 from oslo.distributed.shard import Partition, records
+from oslo.fusion.experts import FusedExperts
+from oslo.fusion.stacked_lora import LoraInModule, hand_to_module, whole_update, with_whole_updates
 from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.region import Region
 from oslo.parallel.tensor.replicated import SumsGradients, sum_replicated_gradients
@@ -141,3 +150,61 @@ def multiply_in_input_dtype(model: nn.Module) -> None:
             layer.cast_input_dtype_enabled = False
             for lora_a in layer.lora_A.values():
                 add_mixin(lora_a, _MultipliesInInputDtype)
+
+
+def can_shard(wrapper: ParamWrapper) -> bool:
+    """Whether the parameter is a stack's matrices, or a matrix that no pass cuts, as a router's is."""
+    module = wrapper.get_base_layer()
+    dimensions = getattr(module, wrapper.parameter_name).ndim
+    if is_expert_stack(module):
+        return dimensions == 3
+    is_layer = is_linear(module) or isinstance(module, nn.Embedding)
+    return dimensions == 2 and not is_layer and not list(module.children())
+
+
+def split_parameter_lora(wrapper: ParamWrapper, adapter_name: str) -> None:
+    """Records which experts' matrices the wrapper holds. peft has made them at this rank's size already."""
+    module = wrapper.get_base_layer()
+    hand_to_module(wrapper, _ShardedLora)
+    add_inner_mixin(module, _AddsUpdates)
+
+    shard = records(module)[wrapper.parameter_name]
+    rank = wrapper.r[adapter_name]
+    of_a, of_b = records(wrapper.lora_A[adapter_name]), records(wrapper.lora_B[adapter_name])
+    experts = shard.shape[0]  # that the axis divides
+    for axis in ("tensor", "expert"):
+        if getattr(shard, axis).ranges is None:
+            continue
+        (own,) = getattr(shard, axis).ranges
+        rows = (range(own.start * rank, own.stop * rank),)
+        columns = tuple(range(index * experts + own.start, index * experts + own.stop) for index in range(rank))
+        of_a["weight"] = replace(of_a["weight"], **{axis: Partition(0, rows)})  # type: ignore[arg-type]
+        of_b["weight"] = replace(of_b["weight"], **{axis: Partition(1, columns)})  # type: ignore[arg-type]
+        experts = len(own)
+
+
+class _ShardedLora(LoraInModule):
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and is_expert_stack(self.get_base_layer()):
+            # A rank whose experts get no token must still join the backward pass, and have gradients.
+            trained = [
+                half.weight for half in (*self.lora_A.values(), *self.lora_B.values()) if half.weight.requires_grad
+            ]
+            x = x + sum(0 * weight[0, 0] for weight in trained)
+        return super().forward(x, *args, **kwargs)
+
+    def get_delta_weight(self: Any, adapter_name: str, *_: Any, **__: Any) -> Tensor:
+        """What a merge adds. peft's own takes a stack with one expert for a linear layer."""
+        return whole_update(self.get_base_layer(), parameter_lora_matrices(self, adapter_name), self.get_param())
+
+
+class _AddsUpdates(nn.Module):
+    """Mixin for the module that has the parameter."""
+
+    name_prefix = ""  # the module keeps the name of its class
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, FusedExperts):  # it reads the adapters itself
+            return super().forward(*args, **kwargs)
+        with with_whole_updates(self):
+            return super().forward(*args, **kwargs)

@@ -12,13 +12,12 @@ from typing import Any, NoReturn, Self
 import torch
 import torch.distributed as dist
 from peft import PeftConfig
-from peft.tuners.tuners_utils import BaseTuner
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from oslo.adapters.outline import Outline
 from oslo.adapters.source_model import SourceModel
-from oslo.adapters.untying import untie
 from oslo.checkpoint import preprocessors
 from oslo.checkpoint.dtypes import as_dtype, cast
 from oslo.checkpoint.folder import sync
@@ -27,14 +26,16 @@ from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.save import check_that_all_ranks_save
 from oslo.decoding.install import Weights
 from oslo.distributed.collectives import failing_together
-from oslo.distributed.shard import Shard, local_shards, record_whole, records
+from oslo.distributed.shard import Partition, Shard, local_shards, record_whole, records
 from oslo.modeling.classes import unfused
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.fsdp import FsdpEngine
+from oslo.parallel.pipeline.stubs import RemoteModule
 from oslo.quantization.layer import quantized_layers
+from oslo.runtime.state import ParallelModel
 
 
 class AdaptedModel(nn.Module):
@@ -166,7 +167,7 @@ class AdaptedModel(nn.Module):
             if quantized_layers(model):
                 model.dequantize()
             if self.changes_tied_weight:
-                untie(model)
+                _untie(model)
             self.base_model.merge_and_unload(*args, **kwargs)
         origin_of(model).has_merged_adapter = True
         if (idle := getattr(model, "idle", None)) is not None:
@@ -184,3 +185,39 @@ class AdaptedModel(nn.Module):
         raise ValueError("A parallel model takes one adapter. Merge this one first, or load the model again.")
 
     load_adapter = add_weighted_adapter = add_adapter
+
+
+def _untie(model: ParallelModel) -> None:
+    """Takes the base model, at any layout, with the adapter's layers still in it."""
+    paths = {module: path for path, module in model.named_modules()}
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    if None in ends or _has_tied_copies(*ends):
+        return
+    embedding, head = map(_base_layer, ends)
+    if "weight" in records(head) and "weight" in records(embedding) and head.weight is embedding.weight:
+        weight = head.get_parameter("weight")
+        head.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+    for end, layer in zip(ends, (embedding, head), strict=True):
+        if "weight" not in records(layer):
+            continue
+        if isinstance(layer, RemoteModule):  # it only showed this stage's weight under the other end's name
+            del layer.weight, records(layer)["weight"]
+        else:
+            records(layer)["weight"] = replace(
+                records(layer)["weight"], name=f"{paths[end]}.weight", pipeline=Partition()
+            )
+    if stage := model._placed().stage:
+        stage.tied_layer = None
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _has_tied_copies(embedding: nn.Module, head: nn.Module) -> bool:
+    """As peft makes them under `ensure_weight_tying`. They replace both ends, and stay tied."""
+    are_copies = isinstance(embedding, ModulesToSaveWrapper) and isinstance(head, ModulesToSaveWrapper)
+    return are_copies and embedding.weight is head.weight
+
+
+def _base_layer(end: nn.Module) -> nn.Module:
+    if isinstance(end, ModulesToSaveWrapper):
+        return end.original_module
+    return end.get_base_layer() if isinstance(end, BaseTunerLayer) else end

@@ -11,8 +11,8 @@ from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from peft.utils import CONFIG_NAME, ModulesToSaveWrapper
 
 from oslo.adapters.known_options import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, STARTS, Support
+from oslo.adapters.lora import can_shard
 from oslo.adapters.outline import PLAIN_STARTS, Outline, start_of
-from oslo.adapters.parameters import can_shard
 from oslo.compat.fields import changed_fields
 from oslo.compat.linear import is_linear
 from oslo.parallel.activations.tiles import Tiled

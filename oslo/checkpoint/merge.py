@@ -16,12 +16,11 @@ from oslo.checkpoint.dtypes import dtypes_when_loaded, with_dtype
 from oslo.checkpoint.folder import Names, Save, current, live_entry
 from oslo.checkpoint.generation import stop_at_end_token, write_generation_config
 from oslo.checkpoint.hub import HubOptions, locate
-from oslo.checkpoint.manifest import Manifest
-from oslo.checkpoint.merged_files import MAX_SHARD_SIZE, size_in_bytes, write_merged
 from oslo.checkpoint.published import Naming, Publisher, conversions_by_key
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import open_split, read_tokenizer, refuse_old_split_files
-from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.split import Manifest, SplitReader
+from oslo.checkpoint.tensor_file import MAX_SHARD_SIZE, size_in_bytes, write_merged
 from oslo.compat.slices import StoredTensor
 from oslo.compat.transformers_private import build_on_meta, named_class, set_used_conversions
 

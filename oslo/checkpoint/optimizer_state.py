@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oslo.checkpoint.folder import Names
+from oslo.checkpoint.origin import Held, Read
 from oslo.checkpoint.save import save_shards
-from oslo.checkpoint.source_weights import Held, Read
-from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.split import SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard

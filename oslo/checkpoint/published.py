@@ -1,14 +1,16 @@
-"""From the tensors that a model has in memory to those that transformers stores for it, a few at a time.
+"""Between the tensors that a model has in memory and those that transformers stores for it, a few at a time.
 
 transformers converts some checkpoints as it loads them: it renames tensors, stacks experts and splits packed layers.
-It undoes that when it saves, on the whole state dict at once. This runs the same reverse conversions, first on the meta
-device to learn every stored name and shape, and then on each conversion's own inputs.
+`ConvertedReader` runs those conversions. transformers undoes them when it saves, on the whole state dict at once.
+`Publisher` runs the same reverse conversions, first on the meta device to learn every stored name and shape, and then
+on each conversion's own inputs.
 """
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,10 +25,11 @@ from transformers.core_model_loading import (
     apply_converters,
     apply_renamings,
     dot_natural_key,
+    rename_source_key,
 )
 
 from oslo.checkpoint.dtypes import cast
-from oslo.checkpoint.reader import Reader
+from oslo.checkpoint.reader import Reader, WeightFile
 from oslo.checkpoint.tensor_file import MetaTensors
 from oslo.compat.slices import StoredTensor
 from oslo.compat.transformers_private import is_tied_copy, keys_left_out_of_saves, used_conversions
@@ -81,7 +84,7 @@ def conversions_by_key(model: PreTrainedModel, keys: list[str] | None) -> list[W
     return [known[key] for key in keys] if known.keys() >= set(keys) else None
 
 
-def by_kind(
+def _by_kind(
     conversions: Sequence[WeightTransform],
 ) -> tuple[list[WeightRenaming], list[WeightConverter], dict[str, WeightConverter]]:
     """The renamings, the converters, and the converter for each pattern of a source."""
@@ -90,7 +93,7 @@ def by_kind(
     return renamings, converters, {pattern: one for one in converters for pattern in one.source_patterns}
 
 
-def run_converter(
+def _run_converter(
     converter: WeightConverter, target: str, inputs: list[Any], model: object, config: PreTrainedConfig | None
 ) -> dict[str, Tensor]:
     """Each input is a name, the pattern that it matched, and its tensor or a function that reads it."""
@@ -149,7 +152,7 @@ class Publisher:
 
     def _plan(self, naming: Naming) -> list[_Step]:
         reverse = [conversion.reverse_transform() for conversion in reversed(naming.conversions)]
-        renamings, converters, by_pattern = by_kind(reverse)
+        renamings, converters, by_pattern = _by_kind(reverse)
 
         # Merging an adapter may have untied a weight, and each end then keeps its own name.
         tied = {first: stored for first, stored in naming.tied.items() if stored not in self._tensors}
@@ -197,7 +200,7 @@ class Publisher:
     def _run(self, step: _Step, values: dict[str, Tensor]) -> dict[str, Tensor]:
         assert step.converter is not None
         inputs = [(name, pattern, values[name]) for name, pattern in step.inputs.items()]
-        return run_converter(step.converter, step.target, inputs, self._model, self._config)
+        return _run_converter(step.converter, step.target, inputs, self._model, self._config)
 
 
 def _take_source_names(steps: list[_Step], stored_as: Mapping[str, tuple[str, ...]]) -> None:
@@ -224,3 +227,71 @@ class _Shapes:
 
     def get_parameter(self, name: str) -> nn.Parameter:
         return nn.Parameter(self._tensors[name], requires_grad=False)
+
+
+class ConvertedReader(Reader):
+    """A renamed tensor is still read by slices. One that is built, as experts are stacked, is read whole.
+
+    Args:
+        model: the whole model, on the meta device.
+        key_mapping: `from_pretrained`'s.
+
+    Attributes:
+        stored: the reader of the tensors as they are stored.
+        stored_as: for each of this reader's tensors, the stored ones that it comes from.
+    """
+
+    def __init__(self, stored: Reader, model: PreTrainedModel, key_mapping: dict[str, str] | None = None) -> None:
+        super().__init__([])
+        self.stored = stored
+        self.files = stored.files
+        self._renamed = {}
+        self._built: dict[str, Callable[[Callable[[str], Tensor]], dict[str, Tensor]]] = {}
+        mapping = get_model_conversion_mapping(model, key_mapping)
+        wanted = model.state_dict()
+        renamings, converters, by_pattern = _by_kind(mapping)
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for key in sorted(stored.shapes, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
+            if name in wanted and pattern is not None:
+                groups.setdefault(name, []).append((key, pattern))
+            else:
+                self._renamed[name if name in wanted else key] = key
+        self.shapes = {name: stored.shapes[key] for name, key in self._renamed.items()}
+        self.dtypes = {name: stored.dtypes[key] for name, key in self._renamed.items()}
+        self.stored_as: dict[str, tuple[str, ...]] = {name: (key,) for name, key in self._renamed.items()}
+        self.used_conversions = [conversion for conversion in mapping if conversion.was_used()]
+
+        model = copy.deepcopy(model) if groups else model  # a conversion may read sizes that a pass changes
+        for name, sources in groups.items():
+            build = partial(_convert, model, name, by_pattern[sources[0][1]], sources)
+            for target, like in build(stored.outline).items():
+                self.shapes[target] = tuple(like.shape)
+                self.dtypes[target] = like.dtype
+                self.stored_as[target] = tuple(key for key, _ in sources)
+                self._built[target] = build
+
+    def files_of(self, names: Collection[str]) -> list[WeightFile]:
+        return self.stored.files_of([key for name in names for key in self.stored_as[name]])
+
+    def is_built(self, name: str) -> bool:
+        return name in self._built
+
+    def open(self, name: str) -> AbstractContextManager[StoredTensor]:
+        if name in self._built:
+            return nullcontext(self._built[name](self.stored.whole)[name])
+        return self.stored.open(self._renamed[name])
+
+
+def _convert(
+    model: PreTrainedModel,
+    name: str,
+    converter: WeightConverter,
+    sources: list[tuple[str, str]],
+    read: Callable[[str], Tensor],
+) -> dict[str, Tensor]:
+    try:
+        inputs = [(key, pattern, partial(read, key)) for key, pattern in sources]
+        return _run_converter(converter, name, inputs, model, model.config)
+    except RuntimeError as error:
+        raise ValueError(f"The checkpoint's entries for {name} are incomplete or do not fit: {error}") from error

@@ -15,11 +15,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from oslo.checkpoint import preprocessors
 from oslo.checkpoint.dtypes import as_dtype, dtypes_when_loaded, with_dtype
 from oslo.checkpoint.generation import write_generation_config
-from oslo.checkpoint.manifest import Manifest
-from oslo.checkpoint.origin import origin_of
+from oslo.checkpoint.origin import Held, Read, origin_of
 from oslo.checkpoint.published import Publisher, conversion_key
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.source_weights import Held, Read
+from oslo.checkpoint.split import Manifest
 from oslo.checkpoint.tensor_file import MetaTensors
 from oslo.compat.mixins import original_classes
 from oslo.distributed.shard import Shard

@@ -18,9 +18,8 @@ from transformers.utils.hub import get_checkpoint_shard_files
 
 from oslo.checkpoint import folder
 from oslo.checkpoint.hub import HubOptions, OneBar, downloading, fetch, locate, pinned, without
-from oslo.checkpoint.manifest import Manifest
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.split import Manifest, SplitReader
 from oslo.compat.transformers_private import weight_files, with_variant
 
 ADAPTER_WEIGHTS = (ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME)

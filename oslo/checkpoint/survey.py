@@ -6,12 +6,10 @@ from dataclasses import replace
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo.checkpoint import load
-from oslo.checkpoint.converted_reader import ConvertedReader
-from oslo.checkpoint.origin import Origin
-from oslo.checkpoint.published import Naming, conversions_by_key
+from oslo.checkpoint.origin import Origin, SourceWeights
+from oslo.checkpoint.published import ConvertedReader, Naming, conversions_by_key
 from oslo.checkpoint.reader import Reader, Selection
-from oslo.checkpoint.source_weights import SourceWeights
-from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.split import SplitReader
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import build_on_meta, named_class, set_used_conversions, takes_config
 

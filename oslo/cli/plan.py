@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from oslo.checkpoint.merged_files import size_in_bytes
+    from oslo.checkpoint.tensor_file import size_in_bytes
     from oslo.planning import search
     from oslo.planning.stage import bucket_for
     from oslo.quantization.config import is_quantized

@@ -3,12 +3,13 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import torch
 import transformers
 from torch import nn
 from transformers import (
+    BitsAndBytesConfig,
     GenerationConfig,
     GenerationMixin,
     LogitsProcessor,
@@ -21,6 +22,8 @@ from transformers.core_model_loading import WeightTransform
 from transformers.integrations import moe
 from transformers.modeling_utils import _add_variant, _get_resolved_checkpoint_files, _get_tied_weight_keys
 from transformers.models.auto import auto_factory
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import output_capturing
 from transformers.utils.hub import DownloadKwargs
 
@@ -33,6 +36,7 @@ else:
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 RECORDS_OUTPUTS = output_capturing.__name__  # the file of the hooks that collect what a call has asked for
+Dequantize = Callable[[PreTrainedModel, torch.dtype], None]
 
 
 def build(cls: type[Model], config: PreTrainedConfig, **kwargs: Any) -> Model:
@@ -257,3 +261,55 @@ class EditsGeneration(_Generates):
         if isinstance(given, EditedProcessors):
             return LogitsProcessorList(given.edit(processor) for processor in processors)
         return processors
+
+
+def quantizes_module(model: PreTrainedModel, skipped: list[str] | None) -> Callable[[str], bool]:
+    """A test for the paths at which `from_pretrained` would quantize a linear layer."""
+    patterns = HfQuantizer.get_modules_to_not_convert(model, skipped, list(model._keep_in_fp32_modules or ()))
+    return lambda path: should_convert_module(path, patterns)
+
+
+def refuse_saving() -> NoReturn:
+    raise ValueError(
+        "A quantized model is not saved, since its weights cannot have been trained. Save its adapter, or call "
+        "model.dequantize() first for a 16-bit model."
+    )
+
+
+class _Quantizer(HfQuantizer):
+    """Answers for a model that oslo has quantized, when transformers' `Trainer` and the model's methods ask."""
+
+    is_trainable = True
+
+    def __init__(self, config: BitsAndBytesConfig, dequantize: Dequantize) -> None:
+        super().__init__(config)
+        self._restore = dequantize
+
+    def is_serializable(self) -> bool:
+        refuse_saving()
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        self._restore(model, dtype or model.dtype)
+        for name in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
+            vars(model).pop(name, None)
+        return model
+
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        conversions = used_conversions(model)  # which stand for no quantization here
+        model = super().dequantize(model, dtype or model.dtype)
+        set_used_conversions(model, conversions)
+        return model
+
+
+def mark_as_quantized(
+    model: PreTrainedModel, config: BitsAndBytesConfig, dequantize: Dequantize, invites_casts: bool
+) -> None:
+    """Sets the attributes by which transformers, peft and TRL know a quantized model.
+
+    Args:
+        dequantize: what `model.dequantize()` is to run.
+        invites_casts: whether to set the one on which TRL casts an adapter to bf16 in place, as a DTensor cannot be.
+    """
+    vars(model).update(hf_quantizer=_Quantizer(config, dequantize), is_quantized=True)
+    if invites_casts:
+        setattr(model, "is_loaded_in_8bit" if config.load_in_8bit else "is_loaded_in_4bit", True)

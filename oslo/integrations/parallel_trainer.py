@@ -17,7 +17,7 @@ from oslo.call_context import Batch
 from oslo.compat import trainer_private
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.shard import Shard, local_shards, records
-from oslo.integrations import loaders, optimizers
+from oslo.integrations import loaders, refusals
 from oslo.integrations.accelerator import ReplicaAccelerator
 from oslo.integrations.checkpoints import SavingTrainer
 from oslo.modeling.step import forward_backward
@@ -80,7 +80,7 @@ class ParallelTrainer(SavingTrainer):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         # The first call that follows every way of getting an optimizer, a subclass's `create_optimizer` included.
-        optimizers.check_built(self.optimizer if optimizer is None else optimizer, self.model)
+        refusals.check_built_optimizer(self.optimizer if optimizer is None else optimizer, self.model)
         return super().create_scheduler(num_training_steps, optimizer)
 
     @property

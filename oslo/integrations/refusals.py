@@ -1,17 +1,19 @@
-"""The Trainer's arguments that cannot work with a parallel model. Every rank raises, before any of them waits."""
+"""The arguments and optimizers that cannot work with a parallel model. Every rank raises, before any of them waits."""
 
 import os
 from pathlib import Path
 
 import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import parse_flag_from_env
 from torch import nn
+from torch.optim import Optimizer
 from transformers import TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from oslo.distributed.mesh import Mesh
-from oslo.integrations import optimizers
 from oslo.integrations.training_state import RECORD_FILE
+from oslo.optim.slices import Reach, check_optimizer, held_reach
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import mesh_of
 
@@ -38,6 +40,23 @@ _VARIABLES = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": _ARGUMENTS["parallelism_config"],
     "ACCELERATE_USE_MEGATRON_LM": _ARGUMENTS["parallelism_config"],
 }
+# Each element's update depends on that element's gradient and state alone, so these are right on slices.
+ELEMENTWISE = frozenset(
+    {
+        *("adamw_torch", "adamw_torch_fused", "adamw_anyprecision", "paged_adamw_32bit"),
+        *("lion_32bit", "paged_lion_32bit"),
+        *("sgd", "adagrad", "rmsprop", "rmsprop_bnb", "rmsprop_bnb_32bit"),
+        *("schedule_free_adamw", "schedule_free_radam", "schedule_free_sgd"),
+    }
+)
+# These keep statistics of a whole tensor, of its rows or of blocks of it, or state with a shape of its own.
+PER_TENSOR = frozenset(
+    {
+        *("adafactor", "stable_adamw", "ademamix", "paged_ademamix_32bit"),
+        *("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "ademamix_8bit", "paged_ademamix_8bit"),
+        *("lion_8bit", "paged_lion_8bit", "rmsprop_bnb_8bit"),
+    }
+)
 
 
 def _refusal(what: str, reason: str, way_out: str) -> ValueError:
@@ -66,7 +85,7 @@ def check_arguments(args: TrainingArguments, model: nn.Module) -> None:
     for name in ("ddp_find_unused_parameters", "ddp_static_graph"):
         if getattr(args, name) and mesh_of(model).pipeline.size > 1 and mesh_of(model).gradient.size > 1:
             raise _refusal(f"The argument {name}", "a step of a pipeline has many graphs", "Freeze unused weights")
-    optimizers.check_name(getattr(args.optim, "value", args.optim), model)
+    _check_optimizer_name(getattr(args.optim, "value", args.optim), model)
 
 
 def check_processes(args: TrainingArguments, mesh: Mesh) -> None:
@@ -105,3 +124,26 @@ def check_plain_resume(checkpoint: str | bool, output_dir: str) -> None:
             f"{folder} has the optimizer's state of a parallel model. To resume from it, load the model with "
             "from_pretrained_with_parallel, which also works in one process."
         )
+
+
+def _check_optimizer_name(name: str, model: nn.Module) -> None:
+    """Applies the rule of optim/slices.py to `TrainingArguments.optim`."""
+    if name in PER_TENSOR and held_reach(model) == Reach.ELEMENT:
+        raise ValueError(
+            f'optim="{name}" needs whole tensors, and with tensor ranks or fsdp=True each rank holds slices. Use an '
+            'element-wise optimizer such as "adamw_torch_fused", or only pipeline stages and replicas.'
+        )
+    if name not in ELEMENTWISE | PER_TENSOR:
+        raise ValueError(
+            f'optim="{name}" does not work with a parallel model. Use one such as "adamw_torch_fused"; '
+            "docs/trainers.md lists them. For LOMO, use oslo.training.Trainer."
+        )
+
+
+def check_built_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
+    """For the optimizer that the trainer ends up with, which may be the user's own."""
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    if any(cls.__name__ in ("Lomo", "AdaLomo") for cls in type(optimizer).__mro__):  # oslo's, or lomo-optim's
+        raise ValueError("LOMO stores no gradients for this trainer to clip and apply. Use oslo.training.Trainer.")
+    check_optimizer(optimizer, model)

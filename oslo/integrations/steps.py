@@ -8,21 +8,24 @@ the targets is that average when replica r's loss has the weight
 A loss that divides by `num_items_in_batch` = N is given N * w_r / R in its place, so the same weight is right for it.
 """
 
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainingArguments
+from transformers import DataCollatorWithFlattening, PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer_pt_utils import find_batch_size
+from transformers.utils import ModelOutput
 
 from oslo import call_context
 from oslo.compat import trainer_private
 from oslo.distributed.collectives import all_gather
 from oslo.integrations import refusals
-from oslo.integrations.noise import scaling_noise
-from oslo.integrations.routers import balancing_over_replicas
+from oslo.nested import edited
+from oslo.parallel.data.engine import mesh_of
+from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.router_loss import ReplicaShare
 from oslo.runtime.losses.tasks import IGNORED
 
@@ -58,7 +61,7 @@ class ReplicaSteps(_Trainer):
         with (
             self._one_replica(weight),
             self._keeping_logits(),
-            scaling_noise(self),
+            _scaling_noise(self),
             self.accelerator.weighting_loss(weight),
         ):
             loss = super().training_step(model, inputs, num_items_in_batch)
@@ -82,7 +85,7 @@ class ReplicaSteps(_Trainer):
             self.accelerator.without_filler(),
             self.accelerator.engine.calling(),
             call_context.using(returns_whole_batch=True, replica_share=share),
-            balancing_over_replicas(model),
+            _balancing_over_replicas(model),
         ):
             yield
 
@@ -150,3 +153,76 @@ def _ask_for_logits(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tupl
     if kwargs.get("labels") is None or kwargs.get("fused_lm_head"):  # with which TRL asks for log-probabilities
         return None
     return args, {"output_logits": True, **kwargs}
+
+
+@contextmanager
+def _scaling_noise(trainer: Trainer) -> Iterator[None]:
+    """In the body, NEFTune's noise has the size that it has in one process.
+
+    transformers draws it from [-m, m], with m = alpha / sqrt(length x hidden_size), and takes the length from what the
+    embedding is given. That is a part of each row on a context rank, and a replica's own padding on a replica. The
+    embedding's alpha makes up for the difference.
+    """
+    model = trainer.accelerator.engine.model
+    embedding = None if trainer.neftune_noise_alpha is None else model.get_input_embeddings()
+    if embedding is None or not hasattr(embedding, "neftune_noise_alpha"):
+        yield
+        return
+    alpha = embedding.neftune_noise_alpha
+    # One process would then put all the replicas' documents in one row.
+    is_flattened = getattr(trainer, "padding_free", False) or isinstance(
+        trainer.data_collator, DataCollatorWithFlattening
+    )
+    global_lengths: dict[int, int] = {}  # by the replica's
+
+    def exchange_lengths(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        ids = args[0] if args else kwargs.get("input_ids")
+        if ids is not None and torch.is_grad_enabled():  # replicas need not generate equally often
+            own = torch.tensor(0 if trainer.accelerator.has_filler else ids.shape[-1], device="cpu")
+            lengths = all_gather(own, trainer.accelerator.engine.mesh.data)
+            global_lengths[ids.shape[-1]] = int(lengths.sum() if is_flattened else lengths.max())
+
+    def set_alpha(module: nn.Module, args: Any) -> None:
+        seen = args[0].shape[1]
+        split = call_context.current.split_rows
+        length = split.parts.length if split is not None and seen == len(split.parts.own) else seen
+        embedding.neftune_noise_alpha = alpha * math.sqrt(seen / global_lengths.get(length, length))
+
+    try:
+        with (
+            cast(nn.Module, trainer.model).register_forward_pre_hook(exchange_lengths, with_kwargs=True),
+            embedding.register_forward_pre_hook(set_alpha),
+        ):
+            yield
+    finally:
+        embedding.neftune_noise_alpha = alpha
+
+
+def _balancing_over_replicas(model: PreTrainedModel) -> AbstractContextManager[Any]:
+    """Makes the routers' loss the global batch's, by the call context's `replica_share`. Stages do that themselves."""
+    mesh = mesh_of(model)
+    if mesh.data.size == 1 or mesh.pipeline.size > 1:
+        return nullcontext()
+    return model.register_forward_hook(_with_global_loss, with_kwargs=True)
+
+
+def _with_global_loss(model: PreTrainedModel, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    is_generating = not torch.is_grad_enabled() and kwargs.get("labels") is None
+    has_trls_head = kwargs.get("fused_lm_head")  # whose loss is global already
+    if is_generating or has_trls_head or not router_loss.is_wanted(model, kwargs):
+        return output
+    if not isinstance(output, ModelOutput):
+        raise ValueError("With replicas, the routers' loss needs the model's output by name. Leave return_dict out.")
+    if not any(name.endswith("aux_loss") and isinstance(value, Tensor) for name, value in output.items()):
+        return output
+    if not router_loss.has_usual_loss(model):
+        raise ValueError(
+            f"oslo does not know {type(model).__name__}'s auxiliary loss, so each replica would have its own. Set "
+            f"config.{router_loss.SWITCH} = False, or use one replica."
+        )
+
+    aux_loss = router_loss.loss_of(model, output["router_logits"], kwargs.get("attention_mask"))
+    if output.get("loss") is None:
+        return edited(output, aux_loss=aux_loss)
+    loss = output["loss"] + router_loss.coefficient_of(model) * (aux_loss - output["aux_loss"])
+    return edited(output, loss=loss, aux_loss=aux_loss)

@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from oslo.adapters.model import AdaptedModel
 from oslo.adapters.outline import Outline
-from oslo.checkpoint.converted_reader import ConvertedReader
+from oslo.checkpoint.published import ConvertedReader
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import open_weights
-from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.split import SplitReader
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import build_on_meta, keys_left_out_of_saves
 from oslo.distributed.shard import local_shards

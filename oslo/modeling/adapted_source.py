@@ -26,8 +26,7 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
 from oslo.distributed.machines import once_on_each_machine, patiently
 from oslo.modeling.build import outline
-from oslo.modeling.configs import fields_of
-from oslo.modeling.load_options import AS_BASE
+from oslo.modeling.configs import AS_BASE, fields_of
 from oslo.settings import read_mapping
 
 if TYPE_CHECKING:

@@ -9,32 +9,34 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo.checkpoint import load, vendors
-from oslo.checkpoint.converted_reader import ConvertedReader
 from oslo.checkpoint.hub import pinned, without
 from oslo.checkpoint.merge import MergedReader
 from oslo.checkpoint.origin import Origin, origin_of, remember_origin
-from oslo.checkpoint.published import Naming
+from oslo.checkpoint.published import ConvertedReader, Naming
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.source import refuse_old_split_files
-from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.source import open_weights, refuse_old_split_files
+from oslo.checkpoint.split import SplitReader
 from oslo.checkpoint.survey import survey
-from oslo.compat.transformers_private import Model, build_on_meta
+from oslo.compat.mixins import original_classes
+from oslo.compat.transformers_private import Model, build_on_meta, used_conversions
+from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import draw_seed
 from oslo.distributed.shard import stored_buffers
 from oslo.modeling import configs, passes, proof
-from oslo.modeling.configs import ClassFor
+from oslo.modeling.configs import ClassFor, LoadOptions
 from oslo.modeling.downloads import open_together
-from oslo.modeling.load_options import LoadOptions
-from oslo.modeling.loaded_elsewhere import trace_origin
 from oslo.quantization import config as quantization
 from oslo.quantization.stored import dequantizing
 from oslo.runtime.state import ParallelModel
+
+_FROM_THE_CACHE = {"local_files_only": True}
+_TENSORS_COMPARED = 8
 
 
 def from_pretrained(
@@ -169,7 +171,7 @@ def in_place(model: ParallelModel, layout: Layout) -> None:
     mesh = layout.mesh()
     fusing_refusal = proof.for_layout(model, layout, mesh)
     _agree_on_seed(layout, mesh)
-    origin = trace_origin(model, mesh.world)
+    origin = _trace_origin(model, mesh.world)
     if layout.resize_token_embeddings:
         model.resize_token_embeddings(layout.resize_token_embeddings)
     if mesh.world.size > 1:
@@ -199,3 +201,55 @@ def _listed(names: list[str]) -> str:
 def _warn(mesh: Mesh, message: str) -> None:
     if mesh.world.rank == 0:
         warnings.warn(message, stacklevel=5)
+
+
+def _trace_origin(model: PreTrainedModel, world: Axis) -> Origin:
+    """For a whole model that transformers has loaded, which keeps only its source's name. Call it on every rank.
+
+    A save gives back the source's other tensors only if the name still leads to the weights that the model has.
+    """
+    source = model.name_or_path if used_conversions(model) is not None else None
+    bare = Origin(Naming.of(model), source)
+    is_quantized = getattr(model, "hf_quantizer", None) is not None
+    found = _survey(model, source) if source and not is_quantized else None
+    if not all(all_gather_objects(found is not None, world)) or found is None:
+        return bare
+    if all(all_gather_objects(_has_the_weights(model, found), world)):
+        found.weights.release_memory()
+        return found
+    if found.weights.carried.shapes and world.rank == 0:
+        first, *others = found.weights.carried.shapes
+        warnings.warn(
+            f"The model's weights are not those that {source} has now, so its {first} and {len(others)} more tensors "
+            "will not be saved with the model. from_pretrained_with_parallel keeps them.",
+            stacklevel=4,
+        )
+    return bare
+
+
+def _survey(model: PreTrainedModel, source: str) -> Origin | None:
+    try:
+        config = configs.read_config(source, _FROM_THE_CACHE, None, {})[0]
+        if quantization.fields_in(config):  # transformers has widened it
+            return None
+        stored = open_weights(source, _FROM_THE_CACHE, config=config)
+        twin = build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config), dtype=model.dtype)
+        matching = load.match(twin, ConvertedReader(stored, twin), (), ignore_mismatch=True)
+    except (OSError, ValueError, TypeError):  # it is no longer there, or the class needs more than a config
+        return None
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else stored.dtype()
+    return replace(survey(twin, matching, config), source=source, dtype=dtype, new_weights=frozenset())
+
+
+def _has_the_weights(model: PreTrainedModel, origin: Origin) -> bool:
+    """Judged by the first rows of a few matrices, which differ if the model came from another revision."""
+    weights, own = origin.weights, model.state_dict()
+    reader = weights.reader
+    assert isinstance(reader, ConvertedReader)
+    names = [name for name, entry in weights.entries.items() if name in own and not reader.is_built(entry)]
+    names = [name for name in names if own[name].ndim == 2]
+    sample = names[:: max(1, len(names) // _TENSORS_COMPARED)]
+    first_rows = {name: next(reader.blocks_of_rows(weights.entries[name])) for name in sample}
+    return bool(sample) and all(
+        torch.equal(rows.to(own[name].dtype), own[name][: len(rows)].cpu()) for name, rows in first_rows.items()
+    )

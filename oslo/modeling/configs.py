@@ -4,23 +4,86 @@ import copy
 import json
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from oslo.checkpoint import vendors
-from oslo.checkpoint.hub import HubOptions, locate, pinned, without
+from oslo.checkpoint.hub import HUB_OPTIONS, HubOptions, locate, pinned, without
 from oslo.checkpoint.source import options_for_config
 from oslo.compat.transformers_private import Model, build_on_meta, takes_config
-from oslo.modeling.load_options import LoadOptions
 from oslo.quantization import config as quantization
 
+# An internal argument of `from_pretrained_with_parallel`. It marks the source as the base of an adapter, whose own
+# adapter is then passed over, and has the fields of the config with which that adapter was trained.
+AS_BASE = "as_base"
+
+_TAKEN_AS_THEY_ARE = (
+    *("config", "generation_config", "quantization_config"),
+    *("variant", "use_safetensors", "key_mapping", "ignore_mismatched_sizes"),
+)
+_NO_EFFECT = ("disable_mmap", "low_cpu_mem_usage", "trust_remote_code", "weights_only")
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_REFUSED = {
+    "device_map": "the layout decides where each weight goes",
+    "distributed_config": "pass tensor_parallel_size instead",
+    "tp_plan": "pass tensor_parallel_size instead",
+    "gguf_file": "oslo reads safetensors and .bin files",
+    "state_dict": "load it with from_pretrained, then call oslo.parallelize",
+    "adapter_kwargs": "load the base, then call oslo.load_peft_model",
+}
 ClassFor = Callable[[PreTrainedConfig], type[Model]]  # gives the class to build for a config
 # These describe a file or a process, and not the model.
 _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache", "return_dict")
+
+
+def _take(kwargs: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: kwargs.pop(name) for name in names if name in kwargs}
+
+
+@dataclass
+class LoadOptions:
+    """The arguments of transformers' `from_pretrained`, other than those that override a field of the config."""
+
+    hub: HubOptions = field(default_factory=dict)
+    config: PreTrainedConfig | str | None = None  # or where to read it, if not in the source
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    quantization_config: QuantizationConfigMixin | dict[str, Any] | None = None
+    variant: str | None = None
+    use_safetensors: bool | None = None
+    key_mapping: dict[str, str] | None = None
+    ignore_mismatched_sizes: bool = False
+    generation_config: GenerationConfig | None = None
+    dtype: torch.dtype | str | None = None  # None is the checkpoint's own
+    implementations: dict[str, Any] = field(default_factory=dict)  # of attention and experts, if they were given
+    stays_on_host: bool = False  # device_map="cpu": the weights wait there for ZeRO 3 to partition them
+
+    @classmethod
+    def take_from(cls, kwargs: dict[str, Any]) -> Self:
+        """Removes these arguments from `kwargs`."""
+        stays_on_host = kwargs.get("device_map") == "cpu"
+        if stays_on_host:
+            del kwargs["device_map"]
+        for name, reason in _REFUSED.items():
+            if kwargs.pop(name, None) is not None:
+                raise ValueError(f"from_pretrained_with_parallel does not take {name}: {reason}.")
+        _take(kwargs, (*_NO_EFFECT, "adapter_name"))
+        dtypes = (kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
+        if any(isinstance(dtype, dict) for dtype in dtypes):
+            raise ValueError("from_pretrained_with_parallel takes one dtype for the whole model, and not a dict.")
+        return cls(
+            **_take(kwargs, _TAKEN_AS_THEY_ARE),
+            hub=_take(kwargs, HUB_OPTIONS),
+            config_changes=kwargs.pop(AS_BASE, {}),
+            dtype=next((dtype for dtype in dtypes if dtype not in (None, "auto")), None),
+            implementations=_take(kwargs, _IMPLEMENTATIONS),
+            stays_on_host=stays_on_host,
+        )
 
 
 def has_config(source: str, hub: HubOptions, variant: str | None) -> bool:
@@ -142,12 +205,12 @@ def changes_from(original: dict[str, Any], config: PreTrainedConfig) -> dict[str
 def apply_changes(config: PreTrainedConfig, changes: dict[str, Any]) -> None:
     """Sets the fields that `changes_from` gave on the config, in place."""
     for name, value in changes.items():
-        *path, field = name.split(".")
+        *path, last = name.split(".")
         part: PreTrainedConfig | None = config
         for step in path:
             part = getattr(part, step, None)
             if part is None:
                 raise ValueError(f"Cannot set {name}: the config of this {config.model_type} model has no {step}.")
-        if field == "id2label":  # JSON has made text of its keys
+        if last == "id2label":  # JSON has made text of its keys
             value = {int(index): label for index, label in value.items()}
-        setattr(part, field, value)
+        setattr(part, last, value)

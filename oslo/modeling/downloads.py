@@ -13,8 +13,7 @@ from oslo.checkpoint.source import open_weights
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.machines import once_on_each_machine, patiently
-from oslo.modeling.configs import asked_config, read_generation_config
-from oslo.modeling.load_options import LoadOptions
+from oslo.modeling.configs import LoadOptions, asked_config, read_generation_config
 
 
 def download(source: str, arguments: Mapping[str, Any]) -> None:

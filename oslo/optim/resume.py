@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from oslo.checkpoint.folder import Names
+from oslo.checkpoint.origin import Held, Read
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.save import save_shards
-from oslo.checkpoint.source_weights import Held, Read
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards
 from oslo.nested import to_device

@@ -4,16 +4,18 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import torch
 
 import oslo
 from oslo.distributed.layout import Layout
+from oslo.families import verified
 from oslo.modeling import build, passes
 from oslo.modeling.mixin import ParallelMixin
-from oslo.planning.choices import MOST_RANKS_IN_A_BLOCK, Choices, divisors
 from oslo.planning.estimate import Estimate, estimate
-from oslo.planning.job import Choice, Workload
+from oslo.planning.job import TILE_SIZE, Choice, Workload
 from oslo.planning.profile import Profiler
 from oslo.planning.simulation import as_rank
 from oslo.quantization.config import foreign_method, with_quantization
@@ -21,8 +23,133 @@ from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.training.building import length_limit
 from oslo.training.config import TrainConfig
 
+_MOST_RANKS_IN_A_BLOCK = 64  # along each of the tensor, context and expert axes
+_FEWEST_TOKENS = 4096  # of a row, on a context rank. With fewer, replicas do the same work with less traffic
+_KEPT_WITHOUT_CHECKPOINTING = 8  # hidden states that any block keeps for each token, at the least
 MOST_GPUS = 4096
 _MOST_TOKENS = 16384  # in a micro-batch; more make it no faster
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, most) + 1) if not number % divisor]
+
+
+class _Choices:
+    """The layouts that oslo supports for a job, and the ways in which each can save memory."""
+
+    def __init__(self, profiler: Profiler) -> None:
+        self._profiler = profiler
+        self._allows = cache(self._check)
+
+    def _check(self, **options: Any) -> bool:
+        """Whether the model takes these arguments of `Layout`."""
+        whole = self._profiler.whole
+        try:
+            layout = Layout(**options)
+            passes.check_layout(whole if layout.pipeline_parallel_size > 1 else self._profiler.sample, layout)
+        except ValueError:
+            return False
+        # The check at loading needs the ranks, so a plan leaves out what it would probably refuse.
+        return not any(verified.is_doubtful(whole.config, feature) for feature in layout.features)
+
+    def layouts(self, job: Workload) -> Iterator[Choice]:
+        """Each way to place the ranks and to shard the replicas' state."""
+        for placed in self._placements(job):
+            choices = [replace(placed, zero=zero) for zero in _zero_stages(job, placed)]
+            if placed.sharers > 1 and job.mode != "inference" and self._allows(fsdp=True):
+                choices.append(replace(placed, fsdp=True))
+            yield from (choice for choice in choices if _has_no_conflict(job, choice))
+
+    def offloading_state(self, job: Workload) -> Iterator[Choice]:
+        """Those in which FSDP2 keeps the state on the host. A stage would hold its whole weights regardless."""
+        if job.mode != "full" or not self._allows(fsdp=True):
+            return
+        for placed in self._placements(job):
+            if placed.pipeline == 1:
+                yield replace(placed, fsdp=True, offloads_state=True)
+
+    def _placements(self, job: Workload) -> Iterator[Choice]:
+        takes_stages = self._allows(pipeline_parallel_size=2)
+        node = job.gpus_per_node
+        for tensor in _divisors(job.gpus, _MOST_RANKS_IN_A_BLOCK):
+            is_aligned = job.gpus <= node or node % tensor == 0 or tensor % node == 0
+            if not is_aligned or not self._allows(tensor_parallel_size=tensor):
+                continue
+            for context in self._context_sizes(job, tensor):
+                rest = job.gpus // tensor // context
+                for pipeline in _divisors(rest, len(self._profiler.parts) if takes_stages else 1):
+                    data = rest // pipeline
+                    if job.mode == "inference" or job.rows % data == 0:
+                        for expert in self._expert_sizes(job, tensor, data):
+                            yield Choice(tensor, pipeline, data, context=context, expert=expert)
+
+    def _context_sizes(self, job: Workload, tensor: int) -> list[int]:
+        """Beyond one rank for each head, more would stand idle during attention."""
+        most = min(job.seq_len // _FEWEST_TOKENS, self._profiler.heads // tensor, _MOST_RANKS_IN_A_BLOCK)
+        if job.mode == "inference" or most < 2 or not self._allows(context_parallel_size=2):
+            return [1]
+        return _divisors(job.gpus // tensor, most)
+
+    def _expert_sizes(self, job: Workload, tensor: int, data: int) -> list[int]:
+        sizes = [1] if job.mode == "inference" else _divisors(data, _MOST_RANKS_IN_A_BLOCK)
+        return [
+            size for size in sizes if size == 1 or self._allows(tensor_parallel_size=tensor, expert_parallel_size=size)
+        ]
+
+    def savings(self, job: Workload, choice: Choice) -> Iterator[Choice]:
+        """The layout with more and more of the options that save activations, each of which costs time."""
+        if job.mode == "inference":
+            yield choice
+            return
+        # A trace takes a second, so those that cannot fit are left out.
+        tokens = job.seq_len / choice.context
+        width = 2 if job.precision == "bf16" else 4
+        hidden = tokens * self._profiler.hidden_size * width
+        if hidden * (2 + 6 / choice.tensor) > job.room:  # the least that one block's backward pass needs
+            return
+        inputs = hidden * len(self._profiler.parts) / (choice.tensor * choice.pipeline)
+        may_keep_all = _KEPT_WITHOUT_CHECKPOINTING * inputs < job.room
+
+        if may_keep_all:
+            yield choice
+        if choice.tensor > 1 and self._allows(tensor_parallel_size=choice.tensor, sequence_parallel=True):
+            choice = replace(choice, sequence=True)
+            if may_keep_all:
+                yield choice
+        if not self._profiler.whole.supports_gradient_checkpointing:
+            return
+        choice = replace(choice, checkpointing=True)
+        if inputs < job.room:
+            yield choice
+        if self._allows(offload_activations=True):
+            is_worth_tiling = tokens > TILE_SIZE and self._allows(mlp_tile_size=TILE_SIZE)
+            yield replace(choice, offloads_activations=True, tile_size=TILE_SIZE if is_worth_tiling else None)
+
+    def schedules(self, job: Workload, choice: Choice) -> Iterator[Choice]:
+        """The two-chunk schedules keep whole gradients, as ZeRO 2 would not. Zero-bubble undoes checkpointing."""
+        yield choice
+        has_blocks_for_chunks = 1 < choice.pipeline <= len(self._profiler.parts) // 2
+        if has_blocks_for_chunks and choice.zero != 2 and job.rows // choice.data >= choice.pipeline:
+            yield replace(choice, schedule="interleaved")
+            if not choice.checkpointing:
+                yield replace(choice, schedule="zero_bubble")
+
+
+def _has_no_conflict(job: Workload, choice: Choice) -> bool:
+    try:
+        choice.layout.check(choice.data, choice.zero, has_lomo=job.mode == "lomo")
+    except ValueError:
+        return False
+    return True
+
+
+def _zero_stages(job: Workload, choice: Choice) -> list[int | None]:
+    """Where the weights are trained in bf16, it is DeepSpeed that keeps their fp32 copy."""
+    stages: list[int | None] = [1] if job.mode == "full" and job.precision == "bf16" else [None]
+    if choice.sharers > 1 and job.mode == "full":
+        stages = list(dict.fromkeys([*stages, 1, 2]))
+    takes_zero_3 = choice.sharers > 1 and job.mode != "inference"
+    return [*stages, 3] if takes_zero_3 else stages
 
 
 def outline(model: str, precision: str, quantization: str | None = None, revision: str | None = None) -> ParallelMixin:
@@ -45,12 +172,12 @@ def checked_length(whole: ParallelMixin, wanted: int | None) -> int:
 class Planner:
     def __init__(self, whole: ParallelMixin, mode: str) -> None:
         self.profiler = Profiler(whole, mode)
-        self._choices = Choices(self.profiler)
+        self._choices = _Choices(self.profiler)
 
     @classmethod
     @contextmanager
     def of(cls, whole: ParallelMixin, mode: str) -> Iterator["Planner"]:
-        with as_rank(0, MOST_RANKS_IN_A_BLOCK), warnings.catch_warnings(action="ignore"):
+        with as_rank(0, _MOST_RANKS_IN_A_BLOCK), warnings.catch_warnings(action="ignore"):
             yield cls(whole, mode)
 
     def _best(self, job: Workload, choice: Choice) -> Estimate | None:
@@ -66,7 +193,7 @@ class Planner:
     def _best_micro_batch(self, job: Workload, choice: Choice) -> Estimate | None:
         rows = job.rows // choice.data
         most = max(1, _MOST_TOKENS * choice.context // job.seq_len)
-        sizes = [rows] if job.mode == "lomo" else [size for size in divisors(rows, most) if size.bit_count() == 1]
+        sizes = [rows] if job.mode == "lomo" else [size for size in _divisors(rows, most) if size.bit_count() == 1]
         best = None
         for size in sizes:
             found = estimate(self.profiler, job, replace(choice, micro_batch=size))

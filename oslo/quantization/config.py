@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import AutoQuantizationConfig
 
 from oslo.compat.linear import is_stock_linear
-from oslo.compat.transformers_quantizers import quantizes_module
+from oslo.compat.transformers_private import quantizes_module
 
 BITSANDBYTES = "bitsandbytes"
 FP8 = "fp8"

@@ -3,6 +3,7 @@
 whole model: choose the layers  ->  this rank's slices: replace their weights  ->  read and quantize, row by row
 """
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,17 +18,16 @@ from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.load import Matching
 from oslo.compat.linear import matrix, output_dim
 from oslo.compat.slices import StoredTensor
-from oslo.compat.transformers_private import is_expert_stack
-from oslo.compat.transformers_quantizers import mark_as_quantized
+from oslo.compat.transformers_private import is_expert_stack, mark_as_quantized
 from oslo.distributed.shard import Shard, local_shards, records
 from oslo.quantization.config import bitsandbytes_config, foreign_method, layers_to_quantize
-from oslo.quantization.formats import INT8, Format
+from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, QuantizedPart, bitsandbytes, cut_codes
 from oslo.quantization.layer import CODES, QuantizedLinear, quantized_layers, replace_weight, restore_weight
-from oslo.quantization.sources import Quantizer, Source, chunks
 from oslo.quantization.stored import StoredMatrix
 
 Open = Callable[[str], AbstractContextManager[StoredTensor]]  # takes a weight's name
 _NAMES = "_quantized_weights"  # an attribute of the model
+_CHUNK = 1 << 20  # values that are quantized at once. bitsandbytes' CPU code takes about 20 bytes for each.
 
 
 class Quantization:
@@ -80,13 +80,8 @@ class Quantization:
     def fill(self, model: PreTrainedModel, device: torch.device, weights_device: torch.device) -> None:
         """Gives those parameters their values. The work is done on `device`."""
         for layer in quantized_layers(model):
-            packing = layer.packing
-            with self._open(packing.shard.name) as weight:
-                source: Source
-                if isinstance(weight, StoredMatrix):
-                    source = weight
-                else:
-                    source = Quantizer(weight, packing.format, output_dim(layer) == 1, layer.weight_dtype, device)
+            with self._open(layer.packing.shard.name) as weight:
+                source = weight if isinstance(weight, StoredMatrix) else _Quantizer(weight, layer, device)
                 _fill_layer(layer, source, device, weights_device)
 
 
@@ -128,13 +123,15 @@ def _check_layers(model: PreTrainedModel, layers: dict[str, nn.Module]) -> None:
         warnings.warn("bitsandbytes quantizes linear layers, so the stacked experts keep their dtype.", stacklevel=2)
 
 
-def _fill_layer(layer: QuantizedLinear, source: Source, device: torch.device, weights_device: torch.device) -> None:
+def _fill_layer(
+    layer: QuantizedLinear, source: "StoredMatrix | _Quantizer", device: torch.device, weights_device: torch.device
+) -> None:
     packing = layer.packing
     codes = torch.empty_like(layer.weight_codes, device=weights_device)
     scales = torch.empty_like(layer.weight_scales, device=weights_device)
     done = 0
     for span in _stored_rows(layer):
-        for rows in chunks(span, packing.format.shape[1]):
+        for rows in _chunks(span, packing.format.shape[1]):
             part = source.read(rows, packing.stored_columns)
             codes[done : done + len(rows)] = part.codes
             scales[done : done + len(rows)] = _as_bytes(part.scales).view(len(rows), -1)
@@ -189,3 +186,78 @@ def _dequantize(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for layer in layers:
         restore_weight(layer, dtype)
     del vars(model)[_NAMES]
+
+
+def _chunks(rows: range, width: int) -> Iterator[range]:
+    """Consecutive runs of the rows, each of a convenient size."""
+    size = math.ceil(_CHUNK / width / 64) * 64
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+class _Quantizer:
+    """Quantizes a few rows at a time, and gives what bitsandbytes would make of the whole matrix.
+
+    Args:
+        weight: the whole matrix, in floating point.
+        layer: which gives the format, and the dtype to which the values are rounded first.
+        device: where the work is done.
+    """
+
+    def __init__(self, weight: StoredTensor, layer: QuantizedLinear, device: torch.device) -> None:
+        self.format = layer.packing.format
+        self._weight = weight
+        self._is_transposed = output_dim(layer) == 1
+        self._dtype = layer.weight_dtype
+        self._device = device
+        self._functional = bitsandbytes().functional
+        if self.format.is_nested:
+            self._scale_codes, self._nested = self._quantize_scales()
+
+    def nested(self) -> Nested:
+        return self._nested
+
+    def read(self, rows: range, columns: range) -> QuantizedPart:
+        """`columns` are ones that `Format.covering` has given."""
+        format = self.format
+        all_columns = range(format.shape[1])
+        if format.kind == INT8:  # a row's scale depends on all of it
+            codes, scales, _ = self._functional.int8_vectorwise_quant(self._values(rows, all_columns).half())
+            return QuantizedPart(codes[:, columns.start : columns.stop].view(torch.uint8), scales[:, None])
+
+        blocks = format.blocks_of(torch.arange(rows.start, rows.stop, device=self._device), columns)
+        if format.run == format.block_size:
+            packed, scales = self._quantize(self._values(rows, columns))
+            part = QuantizedPart(packed.view(len(rows), -1), scales.view(len(rows), -1))
+        else:
+            around = format.whole_blocks(rows)
+            packed, scales = self._quantize(self._values(around, all_columns))
+            within = range(rows.start - around.start, rows.stop - around.start)
+            first_block = around.start * len(all_columns) // format.block_size
+            part = QuantizedPart(cut_codes(packed, len(all_columns), within, columns), scales[blocks - first_block])
+        return QuantizedPart(part.codes, self._scale_codes[blocks]) if format.is_nested else part
+
+    def _values(self, rows: range, columns: range) -> Tensor:
+        row_slice, column_slice = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+        if self._is_transposed:
+            values = self._weight[column_slice, row_slice].t()
+        else:
+            values = self._weight[row_slice, column_slice]
+        return values.to(self._device, self._dtype).contiguous()
+
+    def _quantize(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        format = self.format
+        packed, state = self._functional.quantize_4bit(values, blocksize=format.block_size, quant_type=format.kind)
+        return packed, state.absmax
+
+    def _quantize_scales(self) -> tuple[Tensor, Nested]:
+        """Reads the whole matrix, since the offset is the mean of all its scales."""
+        out_features, in_features = self.format.shape
+        parts = []
+        for rows in _chunks(range(out_features), in_features):
+            sizes = self._values(rows, range(in_features)).flatten().abs()
+            padded = torch.nn.functional.pad(sizes, (0, -len(sizes) % self.format.block_size))
+            parts.append(padded.view(-1, self.format.block_size).amax(1).float())
+        scales = torch.cat(parts)
+        offset = scales.mean()
+        codes, state = self._functional.quantize_blockwise(scales - offset, blocksize=NESTED_BLOCK_SIZE)
+        return codes, Nested(state.code, offset[None], state.absmax)

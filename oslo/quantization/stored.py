@@ -27,7 +27,7 @@ _FP8_BLOCK = (128, 128)
 
 
 class StoredMatrix:
-    """A weight that bitsandbytes has quantized. It is a `Source` too, for a layer that keeps it so."""
+    """A weight that bitsandbytes has quantized. A layer that keeps it so takes its codes from `read`."""
 
     def __init__(
         self, reader: Reader, name: str, format: Format, offset: float, is_transposed: bool, codes: StoredTensor

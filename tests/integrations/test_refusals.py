@@ -12,7 +12,7 @@ from transformers.training_args import OptimizerNames
 
 import oslo
 from oslo.compat.fields import declaring_class
-from oslo.integrations import optimizers
+from oslo.integrations import refusals
 from oslo.integrations.known_arguments import KNOWN
 from tests.integrations import runs
 from tests.integrations.runs import LLAMA, Script
@@ -41,7 +41,7 @@ def test_every_argument_of_this_transformers_is_known():
     for cls in (oslo.TrainingArguments, transformers.Seq2SeqTrainingArguments, AcceleratorConfig):
         own = {field.name for field in dataclasses.fields(cls) if declaring_class(cls, field.name) is cls}
         assert own == {*KNOWN[cls.__name__].split()}
-    assert {name.value for name in OptimizerNames} >= optimizers.ELEMENTWISE | optimizers.PER_TENSOR
+    assert {name.value for name in OptimizerNames} >= refusals.ELEMENTWISE | refusals.PER_TENSOR
 
 
 def errors_for_arguments(folder):

@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import oslo
-from oslo.quantization import sources
+from oslo.quantization import convert
 from oslo.quantization.layer import quantized_layers
 from tests.quantization.support import answers, load, settings, stock
 from tests.support import models
@@ -44,7 +44,7 @@ def test_a_bitsandbytes_checkpoint_loads_by_slices(ranks, checkpoints, tmp_path,
 
 def weights_in_chunks(folder, kind, dtype):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "_CHUNK", 1)
+        patch.setattr(convert, "_CHUNK", 1)
         model = load(folder, Layout(2, 1), kind, dtype=dtype)
     return [(layer.packing.shard, layer.weight + 0, layer.weight_codes.nbytes) for layer in quantized_layers(model)]
 

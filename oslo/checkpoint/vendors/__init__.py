@@ -10,7 +10,7 @@ from oslo.checkpoint.vendors.baichuan_model import Baichuan2Config, Baichuan2For
 from oslo.checkpoint.vendors.chatglm import CHATGLM2
 from oslo.checkpoint.vendors.internlm import INTERNLM, INTERNLM2
 from oslo.checkpoint.vendors.moss import MOSS
-from oslo.checkpoint.vendors.translated_reader import translate
+from oslo.checkpoint.vendors.vendor import translate
 
 _VENDORS = {vendor.model_type: vendor for vendor in (BAICHUAN2, CHATGLM2, INTERNLM, INTERNLM2, MOSS)}
 

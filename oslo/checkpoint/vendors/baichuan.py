@@ -1,8 +1,7 @@
 """Baichuan2's checkpoints. Both generations and both sizes have one model type, and differ only in their code."""
 
 from oslo.checkpoint.vendors.baichuan_model import Baichuan2Config
-from oslo.checkpoint.vendors.translated_reader import PackedQkv, Translation
-from oslo.checkpoint.vendors.vendor import Fields, Vendor, carried, refusal
+from oslo.checkpoint.vendors.vendor import Fields, PackedQkv, Translation, Vendor, carried, refusal
 
 _VOCABULARY = 125696  # the first generation has 64,000 tokens
 _WIDTH_7B, _WIDTH_13B = 4096, 5120

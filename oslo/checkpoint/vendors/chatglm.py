@@ -2,8 +2,7 @@
 
 from transformers import GlmConfig
 
-from oslo.checkpoint.vendors.translated_reader import PackedQkv, Translation
-from oslo.checkpoint.vendors.vendor import QUANTIZED, Fields, Vendor, carried, refusal
+from oslo.checkpoint.vendors.vendor import QUANTIZED, Fields, PackedQkv, Translation, Vendor, carried, refusal
 
 _FIRST_GENERATION = ("position_encoding_2d", "inner_hidden_size", "max_sequence_length")
 

@@ -2,8 +2,7 @@
 
 from transformers import LlamaConfig
 
-from oslo.checkpoint.vendors.translated_reader import PackedQkv, Translation
-from oslo.checkpoint.vendors.vendor import Fields, Vendor, carried, refusal
+from oslo.checkpoint.vendors.vendor import Fields, PackedQkv, Translation, Vendor, carried, refusal
 
 _DEFAULTS = {
     "vocab_size": 103168,

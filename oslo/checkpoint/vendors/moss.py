@@ -2,8 +2,7 @@
 
 from transformers import CodeGenConfig
 
-from oslo.checkpoint.vendors.translated_reader import Translation
-from oslo.checkpoint.vendors.vendor import QUANTIZED, Fields, Vendor, carried, refusal
+from oslo.checkpoint.vendors.vendor import QUANTIZED, Fields, Translation, Vendor, carried, refusal
 
 _SIZES = ("vocab_size", "n_positions", "n_ctx", "n_embd", "n_layer", "n_head", "n_inner", "rotary_dim")
 _SETTINGS = ("activation_function", "layer_norm_epsilon", "resid_pdrop", "embd_pdrop", "attn_pdrop")

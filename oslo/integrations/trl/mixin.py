@@ -21,7 +21,7 @@ from oslo.distributed.mesh import Mesh
 from oslo.integrations import weights
 from oslo.integrations.mixin import ParallelTrainerMixin, apply_timeout
 from oslo.integrations.trl import loss_terms, reference, refusals
-from oslo.integrations.trl.global_loss import loss_of_global_batch
+from oslo.integrations.trl.global_batch import loss_of_global_batch
 from oslo.integrations.trl.head import add_scoring_head
 from oslo.kernels import native
 from oslo.modeling.mixin import ParallelMixin

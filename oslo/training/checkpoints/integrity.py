@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.split import SplitReader
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.optim import checksums

@@ -18,10 +18,9 @@ from transformers import PreTrainedTokenizerBase
 
 from oslo.checkpoint import optimizer_state
 from oslo.checkpoint.folder import sync_tree
-from oslo.checkpoint.manifest import Manifest
+from oslo.checkpoint.origin import Held
 from oslo.checkpoint.save import ModelSave, check_that_all_ranks_save
-from oslo.checkpoint.source_weights import Held
-from oslo.checkpoint.split_reader import SplitReader
+from oslo.checkpoint.split import Manifest, SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards
