@@ -5,6 +5,7 @@ prompt that opens it. Such a turn ends a sequence, in which it is the last and s
 that follow it is context, as it is for a model that is being prompted.
 """
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -71,13 +72,8 @@ class _Turns:
     def __init__(self, chat: Chat, renderer: ChatRenderer) -> None:
         self._chat = chat
         self._renderer = renderer
-        self._prompts: dict[int, str | None] = {}
+        self._prompt = functools.cache(functools.partial(renderer.prompt, chat))
         self._alone: dict[int, Rendered] = {}
-
-    def _prompt(self, index: int) -> str | None:
-        if index not in self._prompts:
-            self._prompts[index] = self._renderer.prompt(self._chat, index)
-        return self._prompts[index]
 
     def _render(self, indices: Sequence[int]) -> Rendered:
         messages = self._chat.messages[: indices[-1] + 1]

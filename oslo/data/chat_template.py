@@ -6,13 +6,14 @@ import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from oslo.data.messages import IS_JSON, Message
-from oslo.data.template_date import Rendering, StoppedClock, reads_clock, render_chats
+from oslo.data.template_date import Rendering, StoppedClock, render_chats
 
 Span = tuple[int, int]  # of characters
 Tools = Sequence[Mapping[str, Any]]
@@ -71,7 +72,7 @@ class ChatTemplate:
             raise ValueError(f"its chat_template_kwargs must not set {min(reserved)}.")
         self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
         self._words = {*re.findall(r"\w+", self.source)}
-        self.clock = StoppedClock(date) if date and reads_clock(self.source) else None
+        self.clock = StoppedClock(date) if date and "strftime_now" in self.source else None
         self._dialect = _Dialect()
         self.writes_calls = False
         self._learn_dialect()
@@ -96,20 +97,16 @@ class ChatTemplate:
     def probe(self, messages: list[Message], is_prompt: bool = False) -> str | None:
         """The text of a small conversation, or None if the template refuses it."""
         for first in ([], [_SYSTEM]):  # some insist on a system prompt
-            try:
+            with suppress(TemplateRefusal):
                 return self.render(first + messages, self._probe_tools, is_prompt)
-            except TemplateRefusal:
-                continue
         return None
 
     def probe_spans(self, messages: list[Message]) -> tuple[str, list[Span]]:
         """As `render_with_spans`, with no spans if the template has no such blocks or refuses the conversation."""
-        if not self.reads("endgeneration"):
-            return "", []
-        try:
-            return self.render_with_spans(messages, self._probe_tools)
-        except TemplateRefusal:
-            return "", []
+        if self.reads("endgeneration"):
+            with suppress(TemplateRefusal):
+                return self.render_with_spans(messages, self._probe_tools)
+        return "", []
 
     def _run(self, messages: Sequence[Message], tools: Tools, **options: bool) -> Rendering:
         conversation = [self._in_dialect(message) for message in messages]

@@ -30,6 +30,7 @@ _VERDICTS = ("label", "kto_tag")
 _WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 _OTHER_KEYS = ("labels", "attention_mask", "position_ids", "token_type_ids", "seq_lengths", "documents")
 KEYS = (*dict.fromkeys(key for form in FORMS for key in form), *_MEANINGFUL, *_VERDICTS, *_WEIGHTS, *_OTHER_KEYS)
+_BAD_NUMBERS = f"its tokens and labels must be whole numbers from 0, or {IGNORED} for no label."
 
 
 class Completion(NamedTuple):
@@ -186,11 +187,10 @@ def _take_tokens(fields: dict[str, Any], key: str) -> Tokens:
     is_class = type(given) is int
     labels = ids if is_blank(given) else _numbers([given] if is_class else as_list(given, "labels"))
     if (ids < 0).any() or (labels[labels != IGNORED] < 0).any():
-        raise _bad_numbers()
-    if not is_class and len(labels) != len(ids):
-        raise ValueError(f"it has {len(ids)} tokens and {len(labels)} labels. Give one for each, not shifted.")
-
+        raise ValueError(_BAD_NUMBERS)
     if not is_class:
+        if len(labels) != len(ids):
+            raise ValueError(f"it has {len(ids)} tokens and {len(labels)} labels. Give one for each, not shifted.")
         for name in _LOSS_MASKS:
             labels = np.where(_take_mask(fields, name, len(ids)), labels, IGNORED)
     is_real = _take_mask(fields, "attention_mask", len(ids))
@@ -224,11 +224,7 @@ def _take_neutral_inputs(fields: dict[str, Any], is_real: np.ndarray) -> None:
 
 def _numbers(values: list[Any]) -> np.ndarray:
     if not all(isinstance(value, int | float | np.integer) for value in values):
-        raise _bad_numbers()
+        raise ValueError(_BAD_NUMBERS)
     if not all(abs(value) < 2**31 and value == int(value) for value in values):  # a table may write 12 as 12.0
-        raise _bad_numbers()
+        raise ValueError(_BAD_NUMBERS)
     return np.array(values, np.int64)
-
-
-def _bad_numbers() -> ValueError:
-    return ValueError(f"its tokens and labels must be whole numbers from 0, or {IGNORED} for no label.")

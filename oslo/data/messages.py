@@ -29,6 +29,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 # The keys by which formats choose the turns to train, each with the value that means "train".
 _SWITCHES = {"weight": True, "loss": True, "train": True, "training": True, "masked": False}
 _PARTIAL_LOSSES = ("loss_scale", "train_detail", "training_detail")
+_INCOMPLETE = 'each of its messages needs a "role" and a "content".'
 
 
 class Chat(NamedTuple):
@@ -41,12 +42,12 @@ class Chat(NamedTuple):
 def read_message(given: Any, account: FieldAccount) -> tuple[Message, bool]:
     """The message in the shared form, and whether it is to be trained."""
     if not isinstance(given, Mapping):
-        raise ValueError('each of its messages needs a "role" and a "content".')
+        raise ValueError(_INCOMPLETE)
     fields = {key.strip().lower(): value for key, value in account.present(given).items()}
     role = fields.pop("role" if "role" in fields else "from", None)
     content = fields.pop("content" if "content" in fields else "value", None)
     if not isinstance(role, str):
-        raise ValueError('each of its messages needs a "role" and a "content".')
+        raise ValueError(_INCOMPLETE)
     role = unicodedata.normalize("NFKC", role).strip().rstrip(".:").lower()
     if role in _CALLING_ROLES:
         fields["tool_calls"] = content
@@ -61,7 +62,7 @@ def read_message(given: Any, account: FieldAccount) -> tuple[Message, bool]:
     _take_reasoning(fields, message)
     _take_calls(fields, message)
     if content is None and len(message) == 1 and not account.unused.intersection(given):
-        raise ValueError('each of its messages needs a "role" and a "content".')
+        raise ValueError(_INCOMPLETE)
     if account.ignores("tool_calls") and message.pop("tool_calls", None):  # under another format's name
         account.unused.add("tool_calls")
     _put_content(content, message, account)

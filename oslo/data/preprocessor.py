@@ -167,8 +167,8 @@ class DatasetPreprocessor:
             documents.append(ids)
         lengths = np.fromiter(map(len, documents), np.int32)
         writer.add(np.fromiter(itertools.chain.from_iterable(documents), writer.dtype, lengths.sum()), lengths)
-        summary.documents = writer.documents
-        summary.tokens = writer.tokens
+        summary.documents += len(documents)
+        summary.tokens += int(lengths.sum())
 
 
 def _text(record: Record, key: str) -> str | None:

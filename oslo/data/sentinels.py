@@ -103,12 +103,10 @@ class _Marker:
 
     def _answer(self, text: str, index: int) -> str:
         thought, closing, answer = text.rpartition("</think>")
-        if not closing:
-            opening = _LEADING_THINK.match(text)
-            head = opening.end() if opening else 0
-            return text[:head] + self._around(text[head:], index, "content")
-        opening = _LEADING_THINK.match(thought)
+        opening = _LEADING_THINK.match(text)
         head = opening.end() if opening else 0
+        if not closing:
+            return text[:head] + self._around(text[head:], index, "content")
         thought = thought[:head] + self._around(thought[head:], index, "reasoning")
         return thought + closing + self._around(answer, index, "content")
 

@@ -26,10 +26,6 @@ def today() -> datetime.date:
     return datetime.date.fromisoformat(text)
 
 
-def reads_clock(source: str) -> bool:
-    return "strftime_now" in source
-
-
 class StoppedClock:
     """Renders templates as they would be at the start of one day."""
 

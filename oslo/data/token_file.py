@@ -51,9 +51,7 @@ class TokenFile:
         for path in (index, tokens):
             if not path.is_file():
                 raise FileNotFoundError(f"{path} is missing. `oslo preprocess` makes a .bin file and its .idx file.")
-        found = read_index(index, tokens)
-        self.dtype = found.dtype
-        self.edges = found.edges
+        self.dtype, self.edges = read_index(index, tokens)
         self._file = tokens.open("rb", buffering=0)
         self._whole: Any = None
         if mode == "cached" or not self.edges[-1]:
@@ -67,10 +65,6 @@ class TokenFile:
 
     def __len__(self) -> int:
         return len(self.edges) - 1
-
-    def __getitem__(self, document: int) -> np.ndarray:
-        document = range(len(self))[document]
-        return self.read(int(self.edges[document]), int(self.edges[document + 1]))
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self._whole is not None:
@@ -89,7 +83,6 @@ class TokenWriter:
         self._prefix = prefix
         self.dtype = np.dtype("<u2" if vocabulary < 65_500 else "<i4")
         self._partial = _paths(prefix, f".partial-{secrets.token_hex(4)}")
-        self.documents = self.tokens = 0
 
     def __enter__(self) -> Self:
         folder = self._partial[0].parent
@@ -120,8 +113,6 @@ class TokenWriter:
         """Documents of these lengths, end to end."""
         self._tokens.write(tokens.astype(self.dtype, copy=False).tobytes())
         self._lengths.write(lengths.astype("<i4", copy=False).tobytes())
-        self.documents = self.documents + len(lengths)
-        self.tokens = self.tokens + len(tokens)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         with self._opened:
@@ -133,7 +124,7 @@ class TokenWriter:
         self._tokens.close()
         self._lengths.flush()
         with self._partial[1].open("xb") as index:
-            lengths = np.memmap(self._lengths, "<i4", "r") if self.documents else np.empty(0)
+            lengths = np.memmap(self._lengths, "<i4", "r") if self._lengths.tell() else np.empty(0)
             write_index(index, self.dtype, lengths, self._partial[0])
             _sync(index)
         for partial, ready in zip(self._partial, _paths(self._prefix, ".ready"), strict=True):

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,12 +16,6 @@ _TRAILER = struct.Struct("<4sI8s")
 _MARK = b"OSLO"
 _TRAILER_VERSION = 1
 _SAMPLES, _SAMPLE_BYTES = 32, 4096
-
-
-@dataclass(frozen=True)
-class Index:
-    dtype: np.dtype
-    edges: np.ndarray  # (documents + 1): where each starts, and the last ends, in tokens
 
 
 def _digest(tokens: Path) -> bytes:
@@ -54,8 +47,12 @@ def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, tokens: Pa
     file.write(_TRAILER.pack(_MARK, _TRAILER_VERSION, _digest(tokens)))
 
 
-def read_index(path: Path, tokens: Path) -> Index:
-    """Checks all of it, against itself and against the `.bin` file."""
+def read_index(path: Path, tokens: Path) -> tuple[np.dtype, np.ndarray]:
+    """Checks all of it, against itself and against the `.bin` file.
+
+    Returns:
+        The tokens' dtype, and the edges (documents + 1): where each starts, and the last ends, in tokens.
+    """
     with path.open("rb") as file:
         header = file.read(_HEADER.size)
         size = os.fstat(file.fileno()).st_size
@@ -90,4 +87,4 @@ def read_index(path: Path, tokens: Path) -> Index:
             raise OSError(f"{path} is damaged, or is from a later oslo: its trailer has version {version}.")
         if digest != _digest(tokens):
             raise OSError(f"{tokens} is not the pair of {path}: it has the right size, but other tokens.")
-    return Index(dtype, starts[documents])
+    return dtype, starts[documents]

@@ -28,7 +28,7 @@ def shards_of(model: nn.Module) -> dict[nn.Parameter, Shard]:
 
 
 class Updates:
-    """Updates a model's parameters. Each method takes a step for one group of an optimizer."""
+    """Updates a model's parameters. `adamw` takes a step for one group of an optimizer."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model_in(model) or model
@@ -41,14 +41,6 @@ class Updates:
             self._names = {value: shard.name for value, shard in shards_of(self._model).items()}
         return derive_seed(self._names.get(parameter, ""), group.get("step", 0))
 
-    def sgd(self, group: dict[str, Any]) -> None:
-        count_step(group)
-        rate = group["lr"]
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                weights, grad = self.local(parameter), self.local(parameter.grad)
-                rounding.add_(weights, grad, -rate, self.seed(parameter, group), rate * group["weight_decay"])
-
     def adamw(self, group: dict[str, Any], states: Mapping[Tensor, Any], found_inf: Tensor | None = None) -> None:
         """The moments are in fp32 at least. Nothing changes if `found_inf`, which may be on the device, is 1."""
         count_step(group)
@@ -59,7 +51,8 @@ class Updates:
             weights, state = self.local(parameter), states[parameter]
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=weights.device)
-                state |= {name: torch.zeros_like(parameter, dtype=_moment_dtype(parameter)) for name in _MOMENTS}
+                dtype = torch.promote_types(parameter.dtype, torch.float32)
+                state |= {name: torch.zeros_like(parameter, dtype=dtype) for name in _MOMENTS}
             companions = [self.local(tensor) for tensor in (parameter.grad, *(state[name] for name in _MOMENTS))]
             if not rounding.is_narrow(weights):
                 wide.append((weights, *companions, state["step"]))
@@ -75,10 +68,6 @@ class Updates:
 def count_step(group: dict[str, Any]) -> None:
     """In the group, where a checkpoint keeps it and the host can read it."""
     group["step"] = group.get("step", 0) + 1
-
-
-def _moment_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32)
 
 
 def _fused_adamw(rows: list[tuple[Tensor, ...]], group: dict[str, Any], found_inf: Tensor | None) -> None:
@@ -101,7 +90,7 @@ class WideMoments(Optimizer):
                 saved = state_dict["state"].get(index, {})
                 if rounding.is_narrow(parameter):
                     for name in saved.keys() & _MOMENTS:
-                        self.state[parameter][name] = saved[name].to(parameter.device, _moment_dtype(parameter))
+                        self.state[parameter][name] = saved[name].to(parameter.device, torch.float32)
 
 
 class ByGroup(Optimizer):
@@ -135,4 +124,9 @@ class SGD(ByGroup, torch.optim.SGD):
         self._updates = Updates(model)
 
     def _update(self, group: dict[str, Any]) -> None:
-        self._updates.sgd(group)
+        count_step(group)
+        rate = group["lr"]
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                weights, grad = self._updates.local(parameter), self._updates.local(parameter.grad)
+                rounding.add_(weights, grad, -rate, self._updates.seed(parameter, group), rate * group["weight_decay"])

@@ -68,12 +68,9 @@ class WholeMatrices:
             owned[matrix.owner].append(matrix)
         # In a round, each rank owns at most one matrix.
         self._rounds = [
-            [(matrix, matrix.holders_by_slice()) for matrix in matrices_of_round if self._holds(matrix)]
-            for matrices_of_round in zip_longest(*owned.values())
+            [(matrix, matrix.holders_by_slice()) for matrix in in_round if matrix and self._rank in matrix.holders]
+            for in_round in zip_longest(*owned.values())
         ]
-
-    def _holds(self, matrix: _Matrix | None) -> bool:
-        return matrix is not None and self._rank in matrix.holders
 
     def map(
         self, slice_of: Callable[[str], Tensor], function: Callable[[Tensor], Tensor]

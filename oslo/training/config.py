@@ -192,16 +192,12 @@ class TrainConfig(Settings):
         if self.packing:
             raise ValueError(f"packing does not work with {self.peft_type}: only a row's first record would get it.")
 
-    @property
-    def _needs_adapter(self) -> bool:
-        return bool(self.peft_config or self.adapter or self.quantization)
-
     def _fill_defaults(self) -> None:
         """Those that follow other fields, for as long as they are not given themselves."""
         named = (self.peft_config or {}).get("peft_type")
         if named and PeftType._missing_(named) is None:
             raise ValueError(f"peft_config is for {named}. Build that model yourself, with oslo.get_peft_model.")
-        default = PeftType.LoRA if self._needs_adapter else PeftType.ALL
+        default = PeftType.LoRA if self.peft_config or self.adapter or self.quantization else PeftType.ALL
         implied = PeftType(named) if named else default
         if "peft_type" not in self.model_fields_set:
             vars(self)["peft_type"] = implied

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     tokenizer, limit, vocabulary = _examine(config)
     data = _datasets(config, tokenizer, limit)
     for dataset in data:
-        if dataset is not None:
-            vocabulary.check_all(dataset)
+        vocabulary.check_all(dataset)
 
     layout = config.layout
     groups_that_fit = max(1, torch.cuda.device_count() // layout.fewest_ranks)
@@ -81,7 +81,7 @@ def preview(config: TrainConfig, count: int) -> None:
         dataset = _read(config, config.data, tokenizer, limit)
     else:
         dataset = _first_records(config, tokenizer, limit, count)
-    if os.environ.get("RANK", "0") != "0":
+    if not is_rank_0():
         return
     print_preview(dataset, count, tokenizer)
     if isinstance(dataset, DatasetForTraining):
@@ -155,10 +155,7 @@ def _read(config: TrainConfig, names: list[str], tokenizer: Tokenizer, limit: in
 
 def _datasets(config: TrainConfig, tokenizer: Tokenizer, limit: int) -> tuple[Records, Records | None]:
     """To train on, and to evaluate on. If the second is None, the trainer holds some records out."""
-
-    def read(names: list[str], **part: Any) -> Records:
-        return _read(config, names, tokenizer, limit, **part)
-
+    read = partial(_read, config, tokenizer=tokenizer, limit=limit)
     if config.eval_data:
         return read(config.data), read(config.eval_data)
     if config.trainset_rate and all(map(_token_prefix, config.data)):  # by document, so that none is in both

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -22,8 +22,7 @@ def is_rank_0() -> bool:
 def _axis(mpu: Mesh | None) -> Axis | None:
     if mpu is not None or not dist.is_initialized():
         return mpu.data if mpu else None
-    world: Any = dist.group.WORLD
-    return Axis(world, tuple(range(dist.get_world_size())), dist.get_rank())
+    return Axis.of(cast(dist.ProcessGroup, dist.group.WORLD))
 
 
 def _to_send(tensor: Tensor, axis: Axis) -> Tensor:

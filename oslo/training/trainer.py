@@ -32,7 +32,7 @@ from oslo.training.data.parts import on_date, template_dates
 from oslo.training.loss import Targets
 from oslo.training.optimizer_choice import GivenScheduler, make_scheduler
 from oslo.training.reporting import logs
-from oslo.training.reporting.evaluators import Evaluator, EvaluatorForPerplexity, run_all
+from oslo.training.reporting.evaluators import COUNTS, Evaluator, EvaluatorForPerplexity
 from oslo.training.reporting.flops import FlopCounter
 from oslo.training.reporting.monitors import EVERY_MONITOR, BaseMonitor
 from oslo.training.reporting.profiling import profiling
@@ -93,22 +93,13 @@ class Trainer:
         self.monitors = [monitor(config) for monitor in EVERY_MONITOR] if monitors is None else list(monitors)
         self.state = TrainerState()
         self._mesh = mesh_of(model)
-        self._say = partial(logs.say, self._mesh.world)
         self._is_stopping = False
         self._logs: logs.Logs | None = None
         self._log_period = 1
         self._datasets = train_dataset, eval_dataset
-        self._make_feed = partial(
-            make_feed,
-            model,
-            config,
-            may_hold_out=evaluators is None,
-            collate_fn=collate_fn,
-            tokenizer=tokenizer,
-            loss_fn=loss_fn,
-        )
+        self._make_feed = partial(make_feed, model, config, collate_fn=collate_fn, tokenizer=tokenizer, loss_fn=loss_fn)
         self._collate_fn = collate_fn
-        self._given_evaluators = list(evaluators or ())
+        self._given_evaluators = None if evaluators is None else list(evaluators)
         # The ranks may have read their records on either side of midnight.
         dates = all_gather_objects(template_dates(*self._datasets), self._mesh.world)
         feed = self._take_data(config.template_date or min(set().union(*dates), default=None))
@@ -136,11 +127,11 @@ class Trainer:
     def _take_data(self, date: datetime.date | None) -> Feed:
         """`date` is the one that the chat template is to write."""
         datasets = [on_date(dataset, date) for dataset in self._datasets]
-        feed = self._make_feed(*datasets)
+        feed = self._make_feed(*datasets, self._given_evaluators is None)
         self._template_date = min(template_dates(*datasets), default=None)
         self.tokenizer = feed.tokenizer
-        self.train_dataset = feed.train
-        self.evaluators = list(self._given_evaluators)
+        self.train_dataset = feed.loader.dataset
+        self.evaluators = list(self._given_evaluators or ())
         for evaluator in self.evaluators:
             if hasattr(evaluator, "dataset"):
                 evaluator.dataset = on_date(evaluator.dataset, date)
@@ -190,7 +181,7 @@ class Trainer:
                 if self._mesh.world.rank == 0:
                     continues = self._output.holds_this_run
                     self._logs = logs.Logs(self.config, self.monitors, self.state, self.total_steps, continues)
-                    stack.callback(self._close_logs)
+                    stack.callback(self._logs.close)
             self._output.holds_this_run = True
             self.model.train()
             self._tell("on_train_begin")
@@ -342,7 +333,12 @@ class Trainer:
 
     def eval(self) -> dict[str, Any]:
         """The metrics of all the evaluators, by name. With several, each count ends in its evaluator's number."""
-        return run_all(self.evaluators)
+        results = {}
+        for number, evaluator in enumerate(self.evaluators, 1):
+            for name, value in evaluator.eval().items():
+                is_shared = name in COUNTS and len(self.evaluators) > 1
+                results[f"{name}_{number}" if is_shared else name] = value
+        return results
 
     def save_model(self, folder: Folder | None = None) -> None:
         """A plain Hugging Face folder or a peft adapter, with the tokenizer; by default in `output_dir`.
@@ -388,10 +384,10 @@ class Trainer:
             if method := getattr(callback, event, None):
                 method(self, *arguments)
 
-    def _close_logs(self) -> None:
-        opened, self._logs = self._logs, None
-        if opened:
-            opened.close()
+    def _say(self, text: str) -> None:
+        """Shows a text that every rank has, once."""
+        if self._mesh.world.rank == 0:
+            logs.show(text)
 
 
 def _is_due(count: int, period: int | None) -> bool:

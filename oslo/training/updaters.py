@@ -183,18 +183,15 @@ class DeepSpeedUpdater(Updater):
             losses.append(self._backward(batch, weight, len(batches)))  # the engine divides by as many
             if len(losses) < len(batches):
                 self.engine.module.step()  # which only counts the micro-batch
-        self._update()
-        return torch.stack(losses).sum()
-
-    def _update(self) -> None:
         if not self.engine.checks_gradients and finite.has_bad_gradient(self.model.parameters(), self.engine):
             self.is_rejected = True
             self.model.zero_grad()
             self.engine.skip_step()
-            return
-        self.engine.module.step()
-        self.is_rejected = not (self.scales_loss or self.engine.module.was_step_applied())
-        self.grad_norm = self.engine.module.get_global_grad_norm()
+        else:
+            self.engine.module.step()
+            self.is_rejected = not (self.scales_loss or self.engine.module.was_step_applied())
+            self.grad_norm = self.engine.module.get_global_grad_norm()
+        return torch.stack(losses).sum()
 
 
 class LomoUpdater(Updater):

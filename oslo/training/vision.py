@@ -7,12 +7,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 import oslo
 from oslo import extras
+from oslo.checkpoint.hub import hub_options_in
 from oslo.compat.processors import load_processor
 from oslo.families.vision import VISION, image_modules, vision_of
 from oslo.modeling.configs import read_config
 from oslo.training import ds_config
 from oslo.training.config import TrainConfig
-from oslo.training.data.tokenizer_setup import hub_options
 from oslo.training.presets import PeftType
 
 
@@ -22,7 +22,7 @@ def is_vision_model(config: TrainConfig) -> bool:
 
 
 def _model_config(config: TrainConfig) -> PreTrainedConfig:
-    return read_config(config.model, hub_options(config), config.model_args.get("variant"), {})[0]
+    return read_config(config.model, hub_options_in(config.model_args), config.model_args.get("variant"), {})[0]
 
 
 def auto_class(config: TrainConfig, model_config: PreTrainedConfig) -> Any:
@@ -41,13 +41,12 @@ def auto_class(config: TrainConfig, model_config: PreTrainedConfig) -> Any:
 
 def check_settings(config: TrainConfig) -> None:
     """Raises if the run cannot take records with images."""
+    zero_stage = ds_config.zero_stage(config.ds_config)
     obstacles = {
         "packing": config.packing,
         "context ranks": config.cp_size > 1,
         "virtual tokens. Use LoRA": config.peft_type not in (PeftType.ALL, PeftType.LoRA),
-        "ZeRO stage 3, under which every replica would need an image in every batch. Use fsdp": (
-            ds_config.zero_stage(ds_config.engine_settings(config.ds_config)) == 3
-        ),
+        "ZeRO stage 3, under which every replica would need an image in every batch. Use fsdp": zero_stage == 3,
     }
     for obstacle, is_there in obstacles.items():
         if is_there:
@@ -57,7 +56,7 @@ def check_settings(config: TrainConfig) -> None:
 def build_processor(config: TrainConfig, tokenizer: PreTrainedTokenizerBase) -> Any:
     """The model's processor, around the run's tokenizer."""
     extras.require("images", "Reading images", "PIL")
-    processor = load_processor(config.model, _model_config(config), hub_options(config))
+    processor = load_processor(config.model, _model_config(config), hub_options_in(config.model_args))
     if not hasattr(processor, "image_processor"):
         raise ValueError(f"The data has images, but {config.model} has no processor for them. Save one there.")
     if config.chat_template:

@@ -5,10 +5,15 @@ from oslo.data.token_file import TokenFile, TokenWriter
 
 def write(prefix, documents, vocabulary=1000):
     with TokenWriter(prefix, vocabulary) as writer:
-        for document in documents:
-            writer.add(np.array(document, np.int64), np.array([len(document)]))
+        for ids in documents:
+            writer.add(np.array(ids, np.int64), np.array([len(ids)]))
     return prefix
 
 
 def read(prefix, mode="mmap"):
-    return [document.tolist() for document in TokenFile(prefix, mode)]
+    file = TokenFile(prefix, mode)
+    return [document(file, index) for index in range(len(file))]
+
+
+def document(file, index):
+    return file.read(int(file.edges[index]), int(file.edges[index + 1])).tolist()

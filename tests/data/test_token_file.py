@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from oslo.data.token_file import READING_MODES, TokenFile, TokenWriter
 from oslo.data.token_index import write_index
-from tests.data.files import read, write
+from tests.data.files import document, read, write
 from tests.support.ranks import CONTEXT
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -80,7 +80,7 @@ def test_byte_offsets_past_2_to_the_32_are_exact(tmp_path, mode):
     with (tmp_path / "big.idx").open("wb") as index:
         write_index(index, np.dtype("<u2"), lengths, tmp_path / "big.bin")
     assert np.fromfile(tmp_path / "big.idx", "<i8", 4, offset=34 + 16).tolist() == [0, 2**31, 2**32, 3 * 2**31]
-    assert TokenFile(tmp_path / "big", mode)[3].tolist() == [7, 8, 9]
+    assert document(TokenFile(tmp_path / "big", mode), 3) == [7, 8, 9]
 
 
 def test_at_every_moment_of_a_write_there_is_the_old_pair_or_the_new(tmp_path):
@@ -105,7 +105,7 @@ def test_at_every_moment_of_a_write_there_is_the_old_pair_or_the_new(tmp_path):
 def test_an_open_file_outlives_its_replacement(tmp_path, mode):
     opened = TokenFile(write(tmp_path / "corpus", [[1, 2]]), mode)
     write(tmp_path / "corpus", [[3]])
-    assert opened[0].tolist() == [1, 2]
+    assert document(opened, 0) == [1, 2]
 
 
 def killed_while_writing(prefix):

@@ -102,12 +102,14 @@ class OutputFolder:
     def before_writing(self, folder: Path) -> None:
         """Keeps a copy of another run's model, adapter or checkpoint. The original stays until a save replaces it."""
         with failing_together(self._world):
-            if self._world.rank == 0 and folder.resolve() not in self._own and _has_weights(folder):
+            if self._world.rank == 0 and folder.resolve() not in self._own:
                 self._copy_aside(folder)
         self._own.add(folder.resolve())
 
     def _copy_aside(self, folder: Path) -> None:
         weights = _matching(folder, _WEIGHTS)
+        if not any(path.is_file() for path in weights):
+            return
         companions = _matching(folder, _COMPANIONS)
         earlier = self._earlier_folder(folder, [*weights, *companions])
         preprocessors.write_files(preprocessors.read_files(folder), earlier)
@@ -131,10 +133,6 @@ class OutputFolder:
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
-
-
-def _has_weights(folder: Path) -> bool:
-    return any(path.is_file() for path in _matching(folder, _WEIGHTS))
 
 
 def _is_killed_save(folder: Path) -> bool:

@@ -5,6 +5,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
+from oslo.checkpoint.dtypes import dtype_name
 from oslo.distributed.collectives import all_gather_objects
 from oslo.parallel.data.choice import engine_of
 from oslo.quantization.convert import dense_parameters
@@ -31,10 +32,9 @@ def weight_sums(model: nn.Module) -> dict[str, WeightSum]:
     parts = []
     for parameter, shard, read in dense_parameters(model, engine.gathered_value):
         if shard.is_primary and parameter in used:
-            dtype = str(parameter.dtype).removeprefix("torch.")
             value = read()
             if mesh.is_first_holder(shard):
-                parts.append((shard.name, dtype, parameter.requires_grad, _bit_sums(value)))
+                parts.append((shard.name, dtype_name(parameter.dtype), parameter.requires_grad, _bit_sums(value)))
 
     sums: dict[str, WeightSum] = {}
     for rank_parts in all_gather_objects(parts, mesh.holders):

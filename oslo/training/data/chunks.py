@@ -3,7 +3,6 @@
 A chunk is JSON, an example on each line. The same bytes go to a worker, wait in a file, and name an entry of the cache.
 """
 
-import datetime
 import itertools
 import json
 import multiprocessing
@@ -19,14 +18,13 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from oslo.data.fields import FieldAccount
-from oslo.data.forms import IGNORED, Completion, Example, Tokens, read_example
+from oslo.data.forms import IGNORED, Completion, Tokens, read_example
 from oslo.data.lines import DataError, location
 from oslo.data.messages import Chat
-from oslo.data.records import Record
-from oslo.training.data.token_store import ROW, RecordFindings, TokenStore, digest_of, token_pairs
+from oslo.data.records import Record, rows_of
+from oslo.training.data.token_store import ROW, TOKEN, RecordFindings, TokenStore, digest_of
 from oslo.training.data.tokenizing import BadExample, ExampleTokenizer, Tokenized
 
 Read = TypeVar("Read")
@@ -69,7 +67,7 @@ def read_records(
         Each record's place, the index of its source in the report, and what `read` made of it.
     """
     sources: dict[tuple[str, str], int] = {}
-    for index, record in enumerate(records):
+    for index, record in enumerate(rows_of(records)):
         place = _place_of(record, index)
         account.unused.clear()
         try:
@@ -118,23 +116,17 @@ class _BadLine(Exception):
     """A bad record's source and number, and the cause. Unlike a DataError, it can be pickled."""
 
 
-class _ChunkTokenizer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, limit: int | None, date: datetime.date) -> None:
-        self._tokenize = ExampleTokenizer(tokenizer, limit, date)
-        self._limit = limit
+def _tokenize_chunk(tokenize: ExampleTokenizer, chunk: bytes) -> TokenStore:
+    lines = [json.loads(line) for line in chunk.split(b"\n")]
+    try:
+        results = tokenize([_KINDS[kind](*values) for _, _, kind, values in lines])
+    except BadExample as error:
+        raise _BadLine(*lines[error.index][:2], str(error)) from None
 
-    def __call__(self, chunk: bytes) -> TokenStore:
-        lines = [json.loads(line) for line in chunk.split(b"\n")]
-        examples: list[Example] = [_KINDS[kind](*values) for _, _, kind, values in lines]
-        try:
-            results = self._tokenize(examples)
-        except BadExample as error:
-            raise _BadLine(*lines[error.index][:2], str(error)) from None
-
-        store = StoreBuilder(self._limit)
-        for (source, number, *_), sequences in zip(lines, results, strict=True):
-            store.add(sequences, source, number)
-        return store.finish()
+    store = StoreBuilder(tokenize.limit)
+    for (source, number, *_), sequences in zip(lines, results, strict=True):
+        store.add(sequences, source, number)
+    return store.finish()
 
 
 class StoreBuilder:
@@ -143,7 +135,7 @@ class StoreBuilder:
     def __init__(self, limit: int | None, report: RecordFindings | None = None) -> None:
         self._limit = limit
         self._report = report or RecordFindings()
-        self._tokens = [token_pairs([], [])]
+        self._tokens = [np.empty((0, 2), TOKEN)]
         self._rows: list[tuple[Any, ...]] = []
         self._size = 0
 
@@ -151,55 +143,49 @@ class StoreBuilder:
         """Those of one record."""
         report = self._report
         for part, sequence in enumerate(sequences):
-            pairs, row = _stored_form(sequence, self._limit, self._size, (source, number, part))
-            self._tokens.append(pairs)
-            self._rows.append(row)
-            self._size += len(pairs)
+            self._add_sequence(sequence, source, number, part)
             report.stop_tokens = sorted({*report.stop_tokens, *sequence.stop_tokens})
             if sequence.date:
                 report.date = sequence.date.isoformat()
         report.unused.update({name for sequence in sequences for name in sequence.unused})
         report.remarks.update({remark for sequence in sequences for remark in sequence.remarks})
 
+    def _add_sequence(self, sequence: Tokenized, source: int, number: int, part: int) -> None:
+        ids = sequence.ids[: self._limit]
+        pairs = np.empty((len(ids), 2), TOKEN)
+        pairs[:, 0] = ids
+        if isinstance(sequence.labels, int):  # a classifier's label is kept in the row, so its tokens have none
+            pairs[:, 1] = IGNORED
+            label = max(sequence.labels, -1)
+            first_target = 0 if sequence.labels >= 0 else len(ids)
+        else:
+            pairs[:, 1] = sequence.labels[: self._limit]
+            targets = np.flatnonzero(pairs[1:, 1] != IGNORED)  # nothing predicts a row's first token
+            label = -1
+            first_target = targets[0] + 1 if len(targets) else len(ids)
+        largest = pairs.max(initial=0)
+        digest = digest_of(pairs, label)
+        is_cut = len(ids) < len(sequence.ids)
+        self._rows.append((self._size, len(ids), first_target, label, largest, source, number, part, digest, is_cut))
+        self._tokens.append(pairs)
+        self._size += len(ids)
+
     def finish(self) -> TokenStore:
         return TokenStore(np.concatenate(self._tokens), np.array(self._rows, ROW), self._report)
 
 
-def _stored_form(
-    result: Tokenized, limit: int | None, start: int, place: tuple[int, int, int]
-) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """The tokens that are kept, and their ROW. `place` has its source, number and part."""
-    if isinstance(result.labels, int):
-        pairs = token_pairs(result.ids[:limit], result.labels)
-        label = max(result.labels, -1)
-        first_target = 0 if result.labels >= 0 else len(pairs)
-    else:
-        pairs = token_pairs(result.ids[:limit], result.labels[:limit])
-        targets = np.flatnonzero(pairs[1:, 1] != IGNORED)  # nothing predicts a row's first token
-        label = -1
-        first_target = targets[0] + 1 if len(targets) else len(pairs)
-    largest = pairs.max(initial=0)
-    is_cut = len(pairs) < len(result.ids)
-    return pairs, (start, len(pairs), first_target, label, largest, *place, digest_of(pairs, label), is_cut)
-
-
 def tokenize_chunks(
-    chunks: Iterable[bytes],
-    tokenizer: PreTrainedTokenizerBase | None,
-    limit: int | None,
-    date: datetime.date,
-    report: RecordFindings,
+    chunks: Iterable[bytes], tokenize: ExampleTokenizer, report: RecordFindings
 ) -> Iterator[TokenStore]:
     """A part for each chunk, in order. `report` is the one that the chunks were read with."""
-    work = _ChunkTokenizer(tokenizer, limit, date)
     chunks = iter(chunks)
     first = list(itertools.islice(chunks, 4))
     workers = _worker_count() if len(first) == 4 else 1
     try:
         if workers > 1:
-            yield from _in_workers(work, itertools.chain(first, chunks), workers)
+            yield from _in_workers(tokenize, itertools.chain(first, chunks), workers)
         else:
-            yield from map(work, itertools.chain(first, chunks))
+            yield from (_tokenize_chunk(tokenize, chunk) for chunk in itertools.chain(first, chunks))
     except _BadLine as error:
         source, number, cause = error.args
         before, after = report.sources[source]
@@ -218,8 +204,8 @@ def _worker_count() -> int:
     return min(int(wanted) if wanted.isdecimal() and int(wanted) else cores, cores, 32)  # one reader feeds no more
 
 
-def _in_workers(work: _ChunkTokenizer, chunks: Iterator[bytes], workers: int) -> Iterator[TokenStore]:
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+def _in_workers(tokenize: ExampleTokenizer, chunks: Iterator[bytes], workers: int) -> Iterator[TokenStore]:
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tokenize,))
     pending: deque[Future[TokenStore]] = deque()
     try:
         for chunk in chunks:
@@ -234,12 +220,12 @@ def _in_workers(work: _ChunkTokenizer, chunks: Iterator[bytes], workers: int) ->
         pool.shutdown(cancel_futures=True)
 
 
-_work: _ChunkTokenizer  # in a worker
+_tokenize: ExampleTokenizer  # in a worker
 
 
-def _start_worker(work: _ChunkTokenizer) -> None:
-    global _work
-    _work = work
+def _start_worker(tokenize: ExampleTokenizer) -> None:
+    global _tokenize
+    _tokenize = tokenize
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends them
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -255,4 +241,4 @@ def _end_with_parent() -> None:
 
 
 def _work_on(chunk: bytes) -> TokenStore:
-    return _work(chunk)
+    return _tokenize_chunk(_tokenize, chunk)

@@ -1,6 +1,6 @@
 """What a run trains on, what it holds out, and the loader that deals its batches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from oslo.training.config import TrainConfig
 from oslo.training.data import tokenizer_setup
 from oslo.training.data.dataset import DatasetForTraining, hold_out
 from oslo.training.data.image_dataset import DatasetWithImages
-from oslo.training.data.loader import Collate, ParallelDataLoader, pad, pad_token_of
+from oslo.training.data.loader import Collate, ParallelDataLoader, pad_token_of
 from oslo.training.data.packing import PackedRecords
 from oslo.training.data.parts import parts_of
 from oslo.training.data.vocabulary import VocabularyCheck
@@ -29,9 +29,8 @@ from oslo.training.state import TrainedModel
 
 @dataclass
 class Feed:
-    train: Items
     held_out: Items | None  # None if there is nothing to evaluate on
-    loader: ParallelDataLoader
+    loader: ParallelDataLoader  # of what is trained on
     notes: list[str]  # for the user to read
     tokenizer: PreTrainedTokenizerBase | None  # with the config's chat template and added tokens; None if there is none
 
@@ -89,7 +88,7 @@ def make_feed(
         check_packing(base, virtual_tokens(model), collate_fn)
     if config.packing and not _is_packed_already(train):
         limit = length_limit(config, model)
-        train = _packed(train, config, limit, vocabulary)
+        train = PackedRecords(train, limit, config.seed if config.shuffle else None, vocabulary.check_batch)
         records = len(train.records)
         notes.append(f"Packed {records:,} records into {len(train):,} rows of {limit:,} tokens, {train.fill:.1%} full.")
     rows = config.train_micro_batch_size
@@ -97,7 +96,7 @@ def make_feed(
     loader = ParallelDataLoader(train, rows, config.shuffle, config.seed, False, pad_token, collate_fn, mesh_of(model))
     if not isinstance(train, PackedRecords):
         vocabulary.guard(loader)
-    return Feed(train, held_out, loader, notes, tokenizer)
+    return Feed(held_out, loader, notes, tokenizer)
 
 
 def check_packing(model: PreTrainedModel, virtual_tokens: int, collate_fn: Collate | None = None) -> None:
@@ -113,13 +112,6 @@ def check_packing(model: PreTrainedModel, virtual_tokens: int, collate_fn: Colla
             f"This {model.config.model_type} model is not known to keep packed records apart: {reason}. "
             "Leave packing out."
         )
-
-
-def _packed(train: Items, config: TrainConfig, limit: int, vocabulary: VocabularyCheck) -> PackedRecords:
-    def check(item: Mapping[str, Tensor], index: int) -> None:
-        vocabulary.check_batch(pad([item]), train, [index])
-
-    return PackedRecords(train, limit, config.seed if config.shuffle else None, check)
 
 
 def _is_packed_already(dataset: Items) -> bool:

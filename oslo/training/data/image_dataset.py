@@ -159,7 +159,7 @@ def _read(records: Iterable[Any], ignore_fields: list[str], report: RecordFindin
         folder = source.parent if isinstance(source, Path) else Path()
         return read_illustrated(fields, account, folder.absolute())
 
-    return read_records(rows_of(records), account, report, read)
+    return read_records(records, account, report, read)
 
 
 def _with_facts(reads: Iterator[_Read]) -> Iterator[tuple[_Read, Sequence[tuple[tuple[int, int], bytes]]]]:

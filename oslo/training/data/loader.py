@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,7 @@ def tokens_in(batch: Mapping[str, Tensor]) -> int:
     return batch["input_ids"].numel() if "input_ids" in batch else len(next(iter(batch.values())))
 
 
+@dataclass(eq=False, repr=False)
 class ParallelDataLoader:
     """Pads records into batches, and gives each replica its share.
 
@@ -79,31 +81,21 @@ class ParallelDataLoader:
         collate_fn: replaces the padding.
     """
 
-    def __init__(
-        self,
-        dataset: Items,
-        batch_size: int = 1,
-        shuffle: bool = False,
-        seed: int = 0,
-        drop_last: bool = False,
-        pad_token_id: int = 0,
-        collate_fn: Collate | None = None,
-        mpu: Mesh | None = None,
-    ) -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise TypeError(
-                f"The dataset must have a length and items by index, as a {type(dataset).__name__} has not."
-            )
-        if not isinstance(batch_size, int) or batch_size < 1:
-            raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-        self.dataset = dataset
-        self.batch_size = batch_size
-        self.shuffle = shuffle
-        self.seed = seed
-        self.drop_last = drop_last
-        self.pad_token_id = pad_token_id
-        self.collate_fn = collate_fn
-        self.mpu = mpu
+    dataset: Items
+    batch_size: int = 1
+    shuffle: bool = False
+    seed: int = 0
+    drop_last: bool = False
+    pad_token_id: int = 0
+    collate_fn: Collate | None = None
+    mpu: Mesh | None = None
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")):
+            kind = type(self.dataset).__name__
+            raise TypeError(f"The dataset must have a length and items by index, as a {kind} has not.")
+        if not isinstance(self.batch_size, int) or self.batch_size < 1:
+            raise ValueError(f"batch_size must be a whole number of at least 1, not {self.batch_size!r}.")
         self.epoch = 0
         self.check: Check | None = None  # what it raises on one replica is raised on all
         self._order: tuple[int, np.ndarray] | None = None  # with its epoch

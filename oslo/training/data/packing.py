@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_left, insort
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from oslo.data.blender import Items
 from oslo.distributed.random import derive_seed
 from oslo.runtime.losses.tasks import IGNORED
 from oslo.training.data.dataset import DatasetForTraining
+from oslo.training.data.loader import Check, pad
 from oslo.training.data.token_store import digest_of
 
 
@@ -51,20 +52,14 @@ class PackedRecords(Dataset[dict[str, Tensor]]):
     Args:
         records: items of `input_ids` and `labels`, with or without an `attention_mask`.
         seed: decides which records of one length share a row. None takes them in their order.
-        check: gets each item of a dataset that has to be read, with its index.
+        check: gets each item of a dataset that has to be read, as a batch of one.
 
     Attributes:
         fill: the share of the rows' room that tokens take.
         fingerprint: a digest of exactly what the items hold, in their order.
     """
 
-    def __init__(
-        self,
-        records: Items,
-        capacity: int,
-        seed: int | None = None,
-        check: Callable[[Mapping[str, Tensor], int], None] | None = None,
-    ) -> None:
+    def __init__(self, records: Items, capacity: int, seed: int | None = None, check: Check | None = None) -> None:
         self.records = records
         self.tokenizer = getattr(records, "tokenizer", None)
         if isinstance(records, DatasetForTraining):
@@ -100,14 +95,14 @@ class PackedRecords(Dataset[dict[str, Tensor]]):
         return {"input_ids": ids, "position_ids": positions, "labels": labels.masked_fill(positions == 0, IGNORED)}
 
 
-def _measured(records: Items, check: Callable[[Mapping[str, Tensor], int], None] | None) -> tuple[np.ndarray, str]:
+def _measured(records: Items, check: Check | None) -> tuple[np.ndarray, str]:
     """The items' lengths, and a digest of them all."""
     lengths = np.empty(len(records), np.int64)
     digest = hashlib.sha256()
     for index in range(len(records)):
         item = _unpadded(records[index])
         if check:
-            check(item, index)
+            check(pad([item]), records, [index])
         lengths[index] = len(item["input_ids"])
         digest.update(digest_of(torch.stack([*item.values()], 1).cpu().numpy()).to_bytes(8, "little"))
     return lengths, digest.hexdigest()

@@ -26,10 +26,10 @@ from transformers import PreTrainedTokenizerBase
 from oslo.cache import cache_folder, make_private_folder
 from oslo.data.forms import FORMS, KEYS
 from oslo.data.partial_files import remove_if_abandoned, writers_lock
-from oslo.data.records import Record, RecordReader, rows_of
+from oslo.data.records import Record, RecordReader
 from oslo.training.data.chunks import CHUNK_BYTES, read_chunks, tokenize_chunks
 from oslo.training.data.token_store import VERSION, RecordFindings, TokenStore, is_whole, map_store, write_store
-from oslo.training.data.tokenizing import plain_backend
+from oslo.training.data.tokenizing import ExampleTokenizer, plain_backend
 
 
 class RecordFiles:
@@ -66,10 +66,13 @@ def prepare(
 ) -> TokenStore:
     """The records' tokens: from the cache, or into it. Less than a chunk of records from Python stays in memory."""
     report = RecordFindings()
-    chunks = read_chunks(rows_of(records), ignore_fields, report)
+    chunks = read_chunks(records, ignore_fields, report)
 
     def parts_of(chunks: Iterable[bytes]) -> Iterator[TokenStore]:
-        return _with_progress(tokenize_chunks(chunks, tokenizer, limit, date, report))
+        with tqdm(desc="Tokenising", unit=" records", delay=2, leave=False) as bar:
+            for part in tokenize_chunks(chunks, ExampleTokenizer(tokenizer, limit, date), report):
+                bar.update(len(part.rows))
+                yield part
 
     if isinstance(records, RecordFiles) and (identity := records.identity()) is not None:
         name = _entry_name(identity, tokenizer, limit, ignore_fields)
@@ -95,13 +98,6 @@ def _of_unchanged(chunks: Iterator[bytes], files: RecordFiles, identity: list[An
         raise ValueError("A data file changed while it was being read. Start again when it is complete.")
 
 
-def _with_progress(parts: Iterator[TokenStore]) -> Iterator[TokenStore]:
-    with tqdm(desc="Tokenising", unit=" records", delay=2, leave=False) as bar:
-        for part in parts:
-            bar.update(len(part.rows))
-            yield part
-
-
 def _entry_name(
     data: list[Any], tokenizer: PreTrainedTokenizerBase | None, limit: int | None, ignore_fields: Collection[str]
 ) -> str:
@@ -123,7 +119,8 @@ def _cached(
     folder = cache_folder("records")
     # Only tokenising shows whether any record depends on the date.
     undated, dated = folder / f"{name}.tokens", folder / f"{name}.{date}.tokens"
-    _remove_abandoned(folder)
+    for left in folder.glob("*.partial"):  # by runs that were killed while tokenising, of any data
+        remove_if_abandoned([left], folder / f"{left.name.partition('.')[0]}.lock")
     if path := next(filter(is_whole, (undated, dated)), None):
         return map_store(path)
     partial = folder / f"{name}.partial"
@@ -148,10 +145,3 @@ def _cached(
         path = dated if report.date else undated
         os.replace(partial, path)
         return map_store(path)
-
-
-def _remove_abandoned(folder: Path) -> None:
-    """What runs that were killed while tokenising have left, of any data."""
-    for partial in folder.glob("*.partial"):
-        name = partial.name.partition(".")[0]
-        remove_if_abandoned([partial], folder / f"{name}.lock")

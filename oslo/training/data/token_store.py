@@ -1,13 +1,12 @@
 """The tokens of many records: in memory, or mapped from a file of the cache. docs/records.md has the file's format."""
 
-import dataclasses
 import hashlib
 import json
 import os
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -15,10 +14,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from oslo.data.forms import IGNORED
-
 VERSION = 2  # of the file. Raise it as well whenever the same records would get other tokens or labels.
-_TOKEN = np.dtype("<i4")
+TOKEN = np.dtype("<i4")
 ROW = np.dtype(
     [
         ("start", "<i8"),  # among all the tokens
@@ -64,14 +61,11 @@ class TokenStore:
 
     @classmethod
     def joined(cls, parts: Iterable["TokenStore"], report: RecordFindings) -> Self:
-        tokens = [np.empty((0, 2), _TOKEN)]
+        tokens = [np.empty((0, 2), TOKEN)]
         rows = [np.empty(0, ROW)]
-        count = 0
-        for part in parts:
+        for part in _end_to_end(parts, report):
             tokens.append(part.tokens)
-            rows.append(_moved(part.rows, count))
-            count += len(part.tokens)
-            report.add(part.report)
+            rows.append(part.rows)
         return cls(np.concatenate(tokens), np.concatenate(rows), report)
 
     def origin(self, row: Any) -> str:
@@ -80,25 +74,21 @@ class TokenStore:
         return f"{before}{row['number']}{after}"
 
 
-def token_pairs(ids: list[int], labels: list[int] | int) -> np.ndarray:
-    """(length, 2). A classifier's label is kept in the row, so its tokens have none."""
-    pairs = np.empty((len(ids), 2), _TOKEN)
-    pairs[:, 0] = ids
-    pairs[:, 1] = IGNORED if isinstance(labels, int) else labels
-    return pairs
-
-
 def digest_of(pairs: np.ndarray, label: int = -1) -> int:
     """Of one record's tokens and labels."""
-    digest = hashlib.blake2b(pairs.astype(_TOKEN, copy=False).tobytes(), digest_size=8)
+    digest = hashlib.blake2b(pairs.astype(TOKEN, copy=False).tobytes(), digest_size=8)
     digest.update(struct.pack("<i", label))
     return int.from_bytes(digest.digest(), "little")
 
 
-def _moved(rows: np.ndarray, count: int) -> np.ndarray:
-    rows = rows.copy()
-    rows["start"] += count
-    return rows
+def _end_to_end(parts: Iterable[TokenStore], report: RecordFindings) -> Iterator[TokenStore]:
+    """Makes each part's rows count from the first part's start, and adds its findings to `report`."""
+    count = 0
+    for part in parts:
+        part.rows["start"] += count
+        count += len(part.tokens)
+        report.add(part.report)
+        yield part
 
 
 def write_store(path: Path, parts: Iterable[TokenStore], report: RecordFindings) -> None:
@@ -112,14 +102,13 @@ def write_store(path: Path, parts: Iterable[TokenStore], report: RecordFindings)
             checksum = zlib.crc32(data, checksum)
             file.write(data)
 
-        for part in parts:
+        for part in _end_to_end(parts, report):
             write(part.tokens.tobytes())
-            tables.append(_moved(part.rows, token_count))
+            tables.append(part.rows)
             token_count += len(part.tokens)
-            report.add(part.report)
         for table in tables:
             write(table.tobytes())
-        text = json.dumps({one.name: getattr(report, one.name) for one in dataclasses.fields(report)}).encode()
+        text = json.dumps(vars(report)).encode()
         write(text)
         write(_TRAILER.pack(_MAGIC, VERSION, token_count, sum(map(len, tables)), len(text)))
         file.write(_CHECKSUM.pack(checksum))
@@ -150,11 +139,11 @@ def map_store(path: Path) -> TokenStore:
     trailer = data[-_TRAILER.size - _CHECKSUM.size : -_CHECKSUM.size]
     token_count, row_count, report_size = _TRAILER.unpack(trailer.tobytes())[2:]
     tokens, rows, text, _ = np.split(
-        data, np.cumsum([token_count * 2 * _TOKEN.itemsize, row_count * ROW.itemsize, report_size])
+        data, np.cumsum([token_count * 2 * TOKEN.itemsize, row_count * ROW.itemsize, report_size])
     )
     stored = json.loads(text.tobytes())
     report = RecordFindings(**stored | {name: Counter(stored[name]) for name in ("unused", "remarks")})
-    return TokenStore(tokens.view(_TOKEN).reshape(-1, 2), rows.view(ROW), report, path)
+    return TokenStore(tokens.view(TOKEN).reshape(-1, 2), rows.view(ROW), report, path)
 
 
 def _for_another_process(store: TokenStore) -> tuple[Any, tuple[Any, ...]]:

@@ -15,10 +15,6 @@ from oslo.modeling.adapted_source import options_for_adapter
 from oslo.training.config import TrainConfig
 
 
-def hub_options(config: TrainConfig) -> dict[str, Any]:
-    return hub_options_in(config.model_args)
-
-
 def build_tokenizer(config: TrainConfig) -> Any:
     """None if the model has none, which token files do not need, and the config asks nothing of one."""
     elsewhere = options_for_adapter(config.model_args)
@@ -31,7 +27,7 @@ def build_tokenizer(config: TrainConfig) -> Any:
         has_own = config.adapter and locate(config.adapter, "tokenizer_config.json", elsewhere)
         tokenizer = read_tokenizer(str(config.adapter), elsewhere) if has_own else None
         if tokenizer is None:
-            tokenizer = read_tokenizer(config.model, hub_options(config))
+            tokenizer = read_tokenizer(config.model, hub_options_in(config.model_args))
     if tokenizer is not None:
         _configure(tokenizer, config)
     elif config.chat_template or config.add_tokens:

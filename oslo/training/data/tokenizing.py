@@ -57,7 +57,7 @@ class ExampleTokenizer:
         self, tokenizer: PreTrainedTokenizerBase | None, limit: int | None = None, date: datetime.date | None = None
     ) -> None:
         self.tokenizer = cast(PreTrainedTokenizerBase, tokenizer)  # None only for examples that are tokens already
-        self._limit = limit
+        self.limit = limit
         self._chats = ChatRenderer(self.tokenizer, date)
         self._start: list[int] = []
         self._end: list[int] = []
@@ -171,7 +171,7 @@ class ExampleTokenizer:
 
     def _is_too_long(self, prompt: str) -> bool:
         """It may miss one, which only costs time. So a text is not tokenised if it is likely to fit."""
-        return self._limit is not None and len(prompt) > 2 * self._limit and len(self._encode(prompt)) >= self._limit
+        return self.limit is not None and len(prompt) > 2 * self.limit and len(self._encode(prompt)) >= self.limit
 
     def _tokens_before(self, text: str, ids: list[int]) -> int:
         """For a tokenizer that gives no offsets: how many of the tokens lie wholly within the text."""
@@ -182,9 +182,9 @@ class ExampleTokenizer:
         return self._encode_batch([text])[0].ids
 
     def _encode_batch(self, texts: list[str], with_offsets: bool = False) -> list[_Encoded]:
-        if self._limit is None:
+        if self.limit is None:
             return self._encode_whole(texts, with_offsets)
-        wanted = self._limit + _SPARE_TOKENS
+        wanted = self.limit + _SPARE_TOKENS
         first_size = wanted * _CHARACTERS_PER_TOKEN
         results = self._encode_whole([text[:first_size] for text in texts], with_offsets)
         for index, text in enumerate(texts):

@@ -82,12 +82,10 @@ def _cause(is_input: bool, value: int, count: int, tokens: int | None) -> str:
     kind = "token" if is_input else "label"
     if count != tokens:
         return f"it has the {kind} {value}, but the model's classes are 0 to {count - 1}."
+    fault = f"it has the {kind} {value}, but the model's vocabulary is 0 to {count - 1}."
     if value < 0:
-        return f"it has the {kind} {value}, but the model's vocabulary is 0 to {count - 1}. No label is {IGNORED}."
-    return (
-        f"it has the {kind} {value}, but the model's vocabulary is 0 to {count - 1}. Use the model's own tokenizer, "
-        "or grow the vocabulary with add_tokens or resize_token_embeddings."
-    )
+        return f"{fault} No label is {IGNORED}."
+    return f"{fault} Use the model's own tokenizer, or grow the vocabulary with add_tokens or resize_token_embeddings."
 
 
 def origin(dataset: object, index: int) -> str:

@@ -22,13 +22,7 @@ from oslo.training.data.tokenizing import ExampleTokenizer
 from oslo.training.data.vocabulary import VocabularyCheck
 from oslo.training.loss import Targets
 from oslo.training.reporting.metrics import AccuracyMetric, BaseMetric, DecodeMetric, LossMetric, PPLMetric
-from oslo.training.reporting.prompting import (
-    evaluating,
-    generate,
-    generation_settings,
-    prompt_room,
-    prompts_and_answers,
-)
+from oslo.training.reporting.prompting import evaluating, generation_settings, prompt_room, prompts_and_answers
 from oslo.training.state import TrainedModel
 
 # What did not fit. Each is in an evaluator's result unless it is zero.
@@ -111,16 +105,6 @@ class Evaluator:
         return {name: count for name, count in counts.items() if count}
 
 
-def run_all(evaluators: Sequence[Evaluator]) -> dict[str, Any]:
-    """Their results by name. With several evaluators, each count ends in its evaluator's number."""
-    results = {}
-    for number, evaluator in enumerate(evaluators, 1):
-        for name, value in evaluator.eval().items():
-            is_shared = name in COUNTS and len(evaluators) > 1
-            results[f"{name}_{number}" if is_shared else name] = value
-    return results
-
-
 class EvaluatorForPerplexity(Evaluator):
     """Gives its metrics each batch's mean `loss`, and the number of its `targets`."""
 
@@ -166,16 +150,14 @@ class EvaluatorForGeneration(Evaluator):
             inputs = pad([{"input_ids": one[-self._room :]} for one in prompts], self._settings["pad_token_id"], "left")
             start = inputs["input_ids"].shape[1]
             shortened = sum(len(prompt) > self._room for prompt in prompts)
-        generated = generate(self.model, **inputs, **self._settings)[:, start:].tolist()
-        texts = {"prompt": prompts, "pred": generated, "target": answers}
+        generated = self.model.generate(**inputs, **self._settings)  # type: ignore[operator]  # only some have it
+        texts = {"prompt": prompts, "pred": generated[:, start:].tolist(), "target": answers}
         decoded = {
             name: [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows] for name, rows in texts.items()
         }
-        return decoded | {"shortened_prompts": shortened, "targets_over_max_new_tokens": self._too_long(answers)}
-
-    def _too_long(self, answers: list[list[int]]) -> int:
-        """How many no prediction could equal. It would not need the token that ends one."""
-        return sum(len(answer) - 1 > self._settings["max_new_tokens"] for answer in answers)
+        # No prediction could equal these answers. It would not need the token that ends one.
+        too_long = sum(len(answer) - 1 > self._settings["max_new_tokens"] for answer in answers)
+        return decoded | {"shortened_prompts": shortened, "targets_over_max_new_tokens": too_long}
 
 
 class EvaluatorForClassification(Evaluator):

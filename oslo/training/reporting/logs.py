@@ -10,7 +10,6 @@ from typing import Any
 from tqdm import tqdm
 
 from oslo import extras
-from oslo.distributed.axis import Axis
 from oslo.training import ds_config
 from oslo.training.config import TrainConfig
 from oslo.training.reporting.monitors import BaseMonitor
@@ -61,12 +60,6 @@ def show(text: str) -> None:
     """Prints above the progress bar. A closed pipe does not end the run: Ctrl-C ends a `tee` before the trainer."""
     with suppress(OSError):
         tqdm.write(text)
-
-
-def say(world: Axis, text: str) -> None:
-    """Shows a text that every rank has, once."""
-    if world.rank == 0:
-        show(text)
 
 
 @contextmanager

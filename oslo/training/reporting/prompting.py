@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from oslo.checkpoint import generation
 from oslo.distributed.random import seeded
 from oslo.runtime.losses.tasks import IGNORED
 from oslo.training import precision
@@ -26,11 +27,6 @@ def evaluating(model: TrainedModel, config: TrainConfig, seed: int) -> Iterator[
     finally:
         for module, mode in modes.items():
             module.training = mode
-
-
-def generate(model: TrainedModel, **arguments: Any) -> Tensor:
-    """The prompts with their continuations, (rows, length)."""
-    return model.generate(**arguments)  # type: ignore[operator]  # only some models have it
 
 
 def prompt_room(model: TrainedModel, new_tokens: int) -> int:
@@ -65,8 +61,7 @@ def generation_settings(
     """Arguments of `generate`: greedy and short, unless `given` says otherwise."""
     if isinstance(given, GenerationConfig):
         given = {key: value for key, value in given.to_diff_dict().items() if key != "transformers_version"}
-    ends = model.generation_config.eos_token_id
-    ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, *stop_tokens]
+    ends = [*generation.stop_tokens(model.generation_config), tokenizer.eos_token_id, *stop_tokens]
     ends = [token for token in dict.fromkeys(ends) if token is not None]
     defaults = {"do_sample": False, "eos_token_id": ends or None, "pad_token_id": (ends or [0])[0]}
     return {"max_new_tokens": 32, **defaults, **(given or {}), "num_return_sequences": 1, "use_cache": True}

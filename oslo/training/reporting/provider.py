@@ -14,7 +14,7 @@ from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import derive_seed
 from oslo.parallel.data.engine import mesh_of
 from oslo.training.config import TrainConfig
-from oslo.training.reporting.prompting import evaluating, generate, generation_settings, prompt_room
+from oslo.training.reporting.prompting import evaluating, generation_settings, prompt_room
 from oslo.training.state import TrainedModel
 
 WAITING = 8  # prompts; more are turned away
@@ -23,9 +23,8 @@ WAITING = 8  # prompts; more are turned away
 @dataclass
 class _Request(BaseStreamer):
     ids: list[int]
-    events: queue.SimpleQueue[list[int] | int | Exception] = field(
-        default_factory=queue.SimpleQueue
-    )  # tokens, then a step
+    # Tokens, and then a step.
+    events: queue.SimpleQueue[list[int] | int | Exception] = field(default_factory=queue.SimpleQueue)
     has_begun: bool = False
 
     def put(self, value: torch.Tensor) -> None:
@@ -110,11 +109,11 @@ class BaseProvider:
         """One prompt, so that the training goes on however many there are."""
         request = self._waiting[0] if self._waiting else _Request([])
         ids = torch.tensor([all_gather_objects(request.ids, mesh_of(model).world)[0]])
-        streams = self._settings.get("num_beams", 1) == 1
+        streamer = request if self._settings.get("num_beams", 1) == 1 else None
         with evaluating(model, config, derive_seed(config.seed, "prompt", step)):
-            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-            tokens = generate(model, **inputs, **self._settings, streamer=request if streams else None)
-        request.events.put([] if streams else tokens[0, ids.shape[1] :].tolist())
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "streamer": streamer}
+            tokens = model.generate(**inputs, **self._settings)  # type: ignore[operator]  # only some have it
+        request.events.put([] if streamer else tokens[0, ids.shape[1] :].tolist())
         request.events.put(step)
         with self._lock:
             del self._waiting[:1]

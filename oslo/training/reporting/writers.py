@@ -31,7 +31,6 @@ class CsvWriter:
     def __init__(self, folder: Path, history: History) -> None:
         self._folder = folder
         self._files: dict[tuple[str, bool], TextIO] = {}  # by name, and whether the values are numbers
-        folder.mkdir(parents=True, exist_ok=True)
         earlier_lines: dict[tuple[str, bool], io.StringIO] = {}
         for name, rows in history.items():
             for step, value in rows:
@@ -56,14 +55,11 @@ class CsvWriter:
         file.write(start)
         return file
 
-    def _write(self, step: int, name: str, value: Any) -> None:
-        if (key := (name, is_number(value))) not in self._files:
-            self._files[key] = self._open(*key)
-        self._files[key].write(_line(step, value))
-
     def write(self, step: int, values: dict[str, Any]) -> None:
         for name, value in values.items():
-            self._write(step, name, value)
+            if (key := (name, is_number(value))) not in self._files:
+                self._files[key] = self._open(*key)
+            self._files[key].write(_line(step, value))
         for file in self._files.values():
             file.flush()
 
