@@ -1,10 +1,9 @@
 """From text files to packed, blended and resumable batches of tokens."""
 
 from oslo.data.blender import DatasetBlender
-from oslo.data.loader import InfiniteDataLoader
+from oslo.data.loader import DistributedProxySampler, InfiniteDataLoader
 from oslo.data.packed import DatasetForCausalLM
 from oslo.data.preprocessor import DatasetPreprocessor
-from oslo.data.sampler import DistributedProxySampler
 
 __all__ = [
     "DatasetBlender",

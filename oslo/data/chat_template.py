@@ -5,15 +5,27 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from oslo.data.messages import IS_JSON, Message
-from oslo.data.template_date import Rendering, StoppedClock, render_chats
+
+# Each conversation's text, and its spans in `{% generation %}` blocks. transformers annotates it as returning a string.
+_Rendering = tuple[list[str], list[list[tuple[int, int]]]]
+render_chats = cast(Callable[..., _Rendering], render_jinja_template)
+
+_NO_DATE = "oslo has no date in the format "
+# transformers passes a template no function, only data. So a macro takes the place of its own, and reads a table.
+_DATE_MACRO = (
+    "{% macro strftime_now(format) %}"
+    f"{{{{ oslo_dates[format] if format in oslo_dates else raise_exception({_NO_DATE!r} ~ format) }}}}"
+    "{% endmacro %}\n"
+)
 
 Span = tuple[int, int]  # of characters
 Tools = Sequence[Mapping[str, Any]]
@@ -33,6 +45,32 @@ _TOOL = {"type": "function", "function": {"name": "probe", "description": "Probe
 _SYSTEM: Message = {"role": "system", "content": "ProbeSystem"}
 # The renderer's own arguments, which a record's variables must not replace.
 _RESERVED = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
+
+
+def today() -> datetime.date:
+    """By the clock that `apply_chat_template` reads."""
+    (text,), _ = render_chats([[]], chat_template="{{ strftime_now('%Y-%m-%d') }}")
+    return datetime.date.fromisoformat(text)
+
+
+class _StoppedClock:
+    """Renders templates as they would be at the start of one day, so that records keep their tokens."""
+
+    def __init__(self, date: datetime.date) -> None:
+        self.date = date
+        self._dates: dict[str, str] = {}  # by the formats that have been asked for
+
+    def render(self, conversations: list[Any], chat_template: str, **options: Any) -> _Rendering:
+        """As `render_jinja_template`."""
+        options["oslo_dates"] = self._dates
+        while True:
+            try:
+                return render_chats(conversations, chat_template=_DATE_MACRO + chat_template, **options)
+            except TemplateError as error:
+                format = str(error).removeprefix(_NO_DATE)
+                if format == str(error) or format in self._dates:
+                    raise
+                self._dates[format] = self.date.strftime(format)
 
 
 class TemplateRefusal(ValueError):
@@ -72,7 +110,7 @@ class ChatTemplate:
             raise ValueError(f"its chat_template_kwargs must not set {min(reserved)}.")
         self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
         self._words = {*re.findall(r"\w+", self.source)}
-        self.clock = StoppedClock(date) if date and "strftime_now" in self.source else None
+        self.clock = _StoppedClock(date) if date and "strftime_now" in self.source else None
         self._dialect = _Dialect()
         self.writes_calls = False
         self._learn_dialect()
@@ -108,7 +146,7 @@ class ChatTemplate:
                 return self.render_with_spans(messages, self._probe_tools)
         return "", []
 
-    def _run(self, messages: Sequence[Message], tools: Tools, **options: bool) -> Rendering:
+    def _run(self, messages: Sequence[Message], tools: Tools, **options: bool) -> _Rendering:
         conversation = [self._in_dialect(message) for message in messages]
         render = self.clock.render if self.clock else render_chats
         try:

@@ -9,12 +9,9 @@ _NAMES = {
     "data.dataset": ["DatasetForTraining"],
     "data.image_dataset": ["DatasetWithImages"],
     "reporting.evaluators": [
-        "Evaluator",
-        "EvaluatorForClassification",
-        "EvaluatorForGeneration",
-        "EvaluatorForPerplexity",
+        *("Evaluator", "EvaluatorForClassification", "EvaluatorForGeneration", "EvaluatorForPerplexity"),
+        *("AccuracyMetric", "BaseMetric", "DecodeMetric", "LossMetric", "PPLMetric"),
     ],
-    "reporting.gradio_page": ["GradioProvider"],
     "data.loader": ["ParallelDataLoader"],
     "loops": [
         "AnnealingScheduler",
@@ -25,7 +22,6 @@ _NAMES = {
         "is_rank_0",
     ],
     "loss": ["GPTLMLoss"],
-    "reporting.metrics": ["AccuracyMetric", "BaseMetric", "DecodeMetric", "LossMetric", "PPLMetric"],
     "reporting.monitors": [
         "BaseMonitor",
         "EvalMonitor",
@@ -37,11 +33,11 @@ _NAMES = {
         "TGSMonitor",
     ],
     "presets": ["PRESETS", "ModelInfo", "PeftType", "TrainLimit"],
-    "reporting.provider": ["BaseProvider"],
+    "reporting.provider": ["BaseProvider", "GradioProvider"],
     "trainer": ["Trainer"],
 }
 _MODULES = {name: f"{__name__}.{module}" for module, names in _NAMES.items() for name in names}
-_MODULES.update(AdaLomo="oslo.optim.adalomo", Lomo="oslo.optim.lomo", Muon="oslo.optim.muon", to_device="oslo.nested")
+_MODULES.update(AdaLomo="oslo.optim.lomo", Lomo="oslo.optim.lomo", Muon="oslo.optim.muon", to_device="oslo.nested")
 __all__ = sorted(_MODULES)
 
 

@@ -1,8 +1,9 @@
-"""`oslo train`: from a config's files to a model in its output folder."""
+"""`oslo train`: from a config's files to a model in its output folder, or to a preview of what it would see."""
 
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -13,21 +14,22 @@ import transformers
 from torch.utils.data import ConcatDataset
 
 from oslo.checkpoint.hub import without
+from oslo.data.blender import Items
 from oslo.data.packed import DatasetForCausalLM
 from oslo.distributed.layout import Layout
 from oslo.modeling.downloads import download
 from oslo.parallel.data.engine import mesh_of
+from oslo.runtime.losses.tasks import IGNORED
 from oslo.training import building, vision
 from oslo.training.adapter_config import adapter_config
-from oslo.training.checkpoints import saving
+from oslo.training.checkpoints import saving, state_file
 from oslo.training.config import TrainConfig
 from oslo.training.data import tokenizer_setup
 from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.feeding import check_packing
 from oslo.training.data.image_dataset import DatasetWithImages, any_images
-from oslo.training.data.preview import print_preview
 from oslo.training.data.token_cache import RecordFiles
-from oslo.training.data.vocabulary import VocabularyCheck
+from oslo.training.data.vocabulary import VocabularyCheck, origin
 from oslo.training.loops import is_rank_0
 from oslo.training.presets import PeftType
 from oslo.training.reporting import logs
@@ -37,6 +39,10 @@ from oslo.workers.signals import postponing_stop_requests
 
 Tokenizer = transformers.PreTrainedTokenizerBase | None  # token files need none
 Records = DatasetForTraining | ConcatDataset
+_OPEN, _CLOSE = "⟦", "⟧"
+# What a terminal would obey or reorder text by, and the marks themselves.
+_UNSHOWN = re.compile(f"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069{_OPEN}{_CLOSE}]")
+_CHARACTER_TOKENS = 4  # at most, as it has at most so many bytes
 
 
 def main(config: TrainConfig, resume_from: str | bool | None) -> None:
@@ -50,7 +56,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     if Path(config.output_dir, other).exists():  # a loader would have to choose between a model and an adapter
         raise ValueError(f"{config.output_dir} has another kind of result, with {other}. Choose another output_dir.")
     if isinstance(resume_from, str):
-        saving.find(Path(resume_from))
+        state_file.find(Path(resume_from))
     logs.destinations(config)
     config = saving.with_resumed_date(config, resume_from)
     config = _with_images_settled(config)
@@ -185,3 +191,61 @@ def _train(
             stored.to_file(Path(config.output_dir, "train_config.yaml"))
     if is_rank_0():
         print(f"Saved the {'adapter' if hasattr(trainer.model, 'peft_config') else 'model'} in {config.output_dir}.")
+
+
+def print_preview(dataset: Items, count: int, tokenizer: Tokenizer) -> None:
+    _show(f"Trained tokens are between {_OPEN} and {_CLOSE}.")
+    for index in range(_items_of_first(dataset, count)):
+        item = dataset[index]
+        ids = item["input_ids"].tolist()
+        labels = item["labels"]
+        is_trained = [False] * len(ids)
+        if labels.ndim:
+            is_trained[1:] = (labels[1:] != IGNORED).tolist()  # nothing predicts the first
+        label = "" if labels.ndim else f", with the label {int(labels)}"
+        _show(f"\n{_as_text(origin(dataset, index))}: {len(ids):,} tokens, {sum(is_trained):,} trained{label}")
+        _show(_marked(ids, is_trained, tokenizer))
+
+
+def _items_of_first(dataset: Items, count: int) -> int:
+    """How many items the first `count` records give."""
+    if not isinstance(dataset, DatasetForTraining):
+        return min(count, len(dataset))
+    records = itertools.groupby(dataset.record_numbers)
+    return sum(len(list(items)) for _, items in itertools.islice(records, count))
+
+
+def _marked(ids: list[int], is_trained: list[bool], tokenizer: Tokenizer) -> str:
+    """Each run is decoded after the one before it, on which its first space depends."""
+    pieces = []
+    context = shown = end = 0  # the tokens from `context` to `shown` are the last that gave any text
+    for trained, run in itertools.groupby(is_trained):
+        end += len(list(run))
+        reached = _whole_characters(ids, context, shown, end, tokenizer)
+        before = _decoded(ids[context:shown], tokenizer)
+        piece = _as_text(_decoded(ids[context:reached], tokenizer)[len(before) :])
+        pieces.append(f"{_OPEN}{piece}{_CLOSE}" if trained else piece)
+        if reached > shown:
+            context, shown = shown, reached
+    return "".join(pieces)
+
+
+def _whole_characters(ids: list[int], context: int, start: int, end: int, tokenizer: Tokenizer) -> int:
+    """Where to end the run from `start`, so that a character which it shares with the next run goes to that one."""
+    candidates = range(end, max(end - _CHARACTER_TOKENS, start - 1), -1) if end < len(ids) else ()
+    return next((stop for stop in candidates if not _decoded(ids[context:stop], tokenizer).endswith("\ufffd")), end)
+
+
+def _decoded(ids: list[int], tokenizer: Tokenizer) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+
+def _as_text(text: str) -> str:
+    return _UNSHOWN.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

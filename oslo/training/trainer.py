@@ -19,18 +19,15 @@ from oslo.optim import finite
 from oslo.parallel.data.engine import mesh_of
 from oslo.training import building
 from oslo.training.callbacks import Callback
-from oslo.training.checkpoints import integrity, saving, state_file
-from oslo.training.checkpoints.background import BackgroundWriter
-from oslo.training.checkpoints.output_folder import OutputFolder
+from oslo.training.checkpoints import saving, state_file
+from oslo.training.checkpoints.output_folder import OutputFolder, Retention
 from oslo.training.checkpoints.result import save_result, save_tokenizer
-from oslo.training.checkpoints.retention import Retention
 from oslo.training.checkpoints.run_record import RunRecord
 from oslo.training.config import TrainConfig
 from oslo.training.data.feeding import Feed, make_feed
 from oslo.training.data.loader import Collate
 from oslo.training.data.parts import on_date, template_dates
 from oslo.training.loss import Targets
-from oslo.training.optimizer_choice import GivenScheduler, make_scheduler
 from oslo.training.reporting import logs
 from oslo.training.reporting.evaluators import COUNTS, Evaluator, EvaluatorForPerplexity
 from oslo.training.reporting.flops import FlopCounter
@@ -39,7 +36,7 @@ from oslo.training.reporting.profiling import profiling
 from oslo.training.reporting.provider import BaseProvider
 from oslo.training.state import StepReport, TrainedModel, TrainerState
 from oslo.training.stepper import Stepper, exchange
-from oslo.training.updaters import GivenOptimizer, make_updater
+from oslo.training.updaters import GivenOptimizer, GivenScheduler, make_scheduler, make_updater
 from oslo.workers import signals
 
 if TYPE_CHECKING:
@@ -122,13 +119,13 @@ class Trainer:
         self._make_scheduler = partial(make_scheduler, self.optimizer, config, lr_scheduler, optimizer is not None)
         self._plan_steps(feed)
         self._follow_schedule()
-        self._writer = BackgroundWriter(self._mesh)
+        self._writer = saving.BackgroundWriter(self._mesh)
 
     def _take_data(self, date: datetime.date | None) -> Feed:
         """`date` is the one that the chat template is to write."""
-        datasets = [on_date(dataset, date) for dataset in self._datasets]
-        feed = self._make_feed(*datasets, self._given_evaluators is None)
-        self._template_date = min(template_dates(*datasets), default=None)
+        train, held_out = (on_date(dataset, date) for dataset in self._datasets)
+        feed = self._make_feed(train, held_out, may_hold_out=self._given_evaluators is None)
+        self._template_date = min(template_dates(train, held_out), default=None)
         self.tokenizer = feed.tokenizer
         self.train_dataset = feed.loader.dataset
         self.evaluators = list(self._given_evaluators or ())
@@ -278,7 +275,7 @@ class Trainer:
         self._tell("on_train_end")
 
     def _load_best(self, best: Path) -> None:
-        if damage := integrity.damage_in(best, self._mesh.world):
+        if damage := state_file.damage_in(best, self._mesh.world):
             raise OSError(
                 f"The best checkpoint cannot be loaded. {damage} The last step is saved in {self._save_periodic()}: "
                 "resume from it without load_best_at_end."
@@ -366,7 +363,7 @@ class Trainer:
         """
         self._writer.finish()
         world = self._mesh.world
-        found, stored = integrity.open_intact(Path(folder), world)
+        found, stored = state_file.open_intact(Path(folder), world)
         self._return_to(stored.template_date)
         with failing_together(world):
             stored, notes = self._record.migrated(stored, self._datasets)

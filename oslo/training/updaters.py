@@ -1,21 +1,23 @@
-"""The three ways to take a step: with a torch optimizer, with DeepSpeed's own, and with LOMO."""
+"""A run's optimizer and schedule, and the three ways to take a step: torch's, DeepSpeed's and LOMO's."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from oslo.call_context import Batch
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import local_shards
 from oslo.kernels.weight_casts import sharing_casts
 from oslo.modeling.step import forward_backward
-from oslo.optim import finite
-from oslo.optim.lomo import Lomo
+from oslo.optim import finite, rounding, sixteen_bits
+from oslo.optim.lomo import AdaLomo, Lomo
 from oslo.optim.muon import NOT_WITH_DEEPSPEED, Muon
 from oslo.optim.slices import check_optimizer
 from oslo.parallel.data import deepspeed_setup
@@ -25,7 +27,6 @@ from oslo.parallel.data.engine import Engine, mesh_of
 from oslo.runtime.scaler import GradScaler
 from oslo.runtime.scoring import LossFunction
 from oslo.training import ds_config, precision
-from oslo.training import optimizer_choice as choice
 from oslo.training.config import TrainConfig
 from oslo.training.loops import all_reduce_mean
 from oslo.training.loss import GPTLMLoss
@@ -34,6 +35,7 @@ from oslo.training.state import TrainedModel
 # A batch, and the factor on its loss. The mean over the replicas of each one's sum is the step's loss.
 Weighted = tuple[Batch, float]
 GivenOptimizer = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
+GivenScheduler = LRScheduler | Callable[[Optimizer], LRScheduler] | None
 
 
 class Updater:
@@ -244,7 +246,7 @@ def make_updater(
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             optimizer = optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
         elif optimizer is None and "optimizer" not in settings:
-            optimizer = choice.make_optimizer(model, config)
+            optimizer = _make_optimizer(model, config)
         groups = optimizer.param_groups if optimizer is not None else ()
         if not {parameter for group in groups for parameter in group["params"]} <= {*model.parameters()}:
             raise ValueError("The optimizer has parameters that the model has not. Make it after sharding.")
@@ -257,3 +259,54 @@ def make_updater(
     if settings or optimizer is None:
         return DeepSpeedUpdater(model, config, loss_fn, optimizer)
     return TorchUpdater(model, config, loss_fn, optimizer)
+
+
+def _make_optimizer(model: nn.Module, config: TrainConfig) -> Optimizer:
+    if config.optimizer == "muon":
+        return Muon(model, config.learning_rate, config.weight_decay)
+    if config.optimizer.endswith("lomo"):
+        cls = Lomo if config.optimizer == "lomo" else AdaLomo
+        optimizer: Optimizer = cls(model, config.learning_rate)
+    else:
+        optimizer = _by_element(model, config)
+    (group,) = optimizer.param_groups
+    matrices, others = ([p for p in group["params"] if (p.ndim > 1) == wanted] for wanted in (True, False))
+    if config.weight_decay and matrices:
+        group.update(params=matrices, weight_decay=config.weight_decay)
+        if others:
+            optimizer.add_param_group({"params": others})
+    return optimizer
+
+
+def _by_element(model: nn.Module, config: TrainConfig) -> Optimizer:
+    """AdamW or SGD."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trained:
+        raise ValueError("This rank has no parameter that requires a gradient. Leave each stage one to train.")
+    is_adam = config.optimizer == "adamw"
+    has_fp32_copy = bool(ds_config.engine_settings(config.ds_config))
+    # Frozen weights count too, so that all stages choose alike.
+    if any(map(rounding.is_narrow, model.parameters())) and not has_fp32_copy:
+        return (sixteen_bits.AdamW if is_adam else sixteen_bits.SGD)(model, trained, config.learning_rate)
+    if is_adam:
+        return torch.optim.AdamW(trained, config.learning_rate, weight_decay=0.0, fused=True)
+    return torch.optim.SGD(trained, config.learning_rate)
+
+
+def make_scheduler(
+    optimizer: Optimizer, config: TrainConfig, given: GivenScheduler, is_users_optimizer: bool, steps: int
+) -> LRScheduler | None:
+    """None if ds_config has a scheduler, which DeepSpeed runs."""
+    if "scheduler" in ds_config.engine_settings(config.ds_config):
+        if given is not None:
+            raise ValueError("The Trainer was given an lr_scheduler, and ds_config has one too. Leave one out.")
+        return None
+    if given is None:
+        name = config.lr_scheduler_type or ("constant" if is_users_optimizer else "linear")
+        kind = name.replace("constant", "constant_with_warmup")
+        return transformers.get_scheduler(kind, optimizer, config.warmup_steps, max(steps, 1))
+    is_maker = isinstance(given, type) or not hasattr(given, "step")
+    scheduler = given(optimizer) if callable(given) and is_maker else cast(LRScheduler, given)
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ValueError("lr_scheduler is of another optimizer. Give the Trainer that optimizer as well.")
+    return scheduler

@@ -11,8 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oslo.data.token_file import READING_MODES, TokenFile, TokenWriter
-from oslo.data.token_index import write_index
+from oslo.data.token_file import READING_MODES, TokenFile, TokenWriter, write_index
 from tests.data.files import document, read, write
 from tests.support.ranks import CONTEXT
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from oslo.checkpoint.merge import merge_folder
 from oslo.training import AdaLomo, Evaluator, EvaluatorForPerplexity, Lomo, PPLMetric
 from oslo.training.data.loader import pad
-from oslo.training.reporting.metrics import BaseMetric
+from oslo.training.reporting.evaluators import BaseMetric
 from tests.support import models
 from tests.support.compare import assert_same, error_from, weights
 from tests.support.models import Layout

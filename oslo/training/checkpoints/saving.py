@@ -8,7 +8,8 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -22,7 +23,7 @@ from oslo.checkpoint.origin import Held
 from oslo.checkpoint.save import ModelSave, check_that_all_ranks_save
 from oslo.checkpoint.split import Manifest, SplitReader
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.distributed.mesh import Mesh
+from oslo.distributed.mesh import Mesh, host_mesh
 from oslo.distributed.shard import Shard, local_shards
 from oslo.optim import checksums, finite, resume
 from oslo.training.checkpoints import state_file
@@ -39,21 +40,13 @@ if TYPE_CHECKING:
     from oslo.adapters.model import AdaptedModel
 
 
-def find(folder: Path) -> Path:
-    """The folder itself, or the latest checkpoint in it."""
-    if state_file.path_in(folder):
-        return folder
-    if found := state_file.periodic(folder):
-        return found[-1]
-    raise FileNotFoundError(f"{folder} is not a trainer's checkpoint, and holds none: it has no {STATE_FILE}.")
-
-
 def with_resumed_date(config: TrainConfig, resume_from: str | bool | None) -> TrainConfig:
     """With the date that the resumed run's chat template wrote, so that the data need be tokenised only once."""
     if config.template_date or not resume_from:
         return config
     try:
-        date = state_file.read(find(Path(config.output_dir if resume_from is True else resume_from))).template_date
+        folder = state_file.find(Path(config.output_dir if resume_from is True else resume_from))
+        date = state_file.read(folder).template_date
     except OSError:  # there is no checkpoint yet, or the trainer will say what is wrong with it
         return config
     return config.model_copy(update={"template_date": date}) if date else config
@@ -218,3 +211,44 @@ class Checkpointer:
             for parameter, shard in local_shards(self._base).items()
             if (parameter.requires_grad or not self._has_adapter) and shard.name != "idle.weight"
         ]
+
+
+class BackgroundWriter:
+    """Writes one checkpoint at a time on another thread, for `async_save`. Every rank makes the same calls on it."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._writing: Future[None] | None = None
+        self._afterwards: Callable[[], None] | None = None
+
+    @cached_property
+    def host(self) -> Mesh:
+        """The groups on which the threads communicate. The model's own are busy with the next steps."""
+        return host_mesh(self._mesh)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether this rank's thread has ended, so that `finish` would not wait."""
+        return self._writing is not None and self._writing.done()
+
+    def start(self, write: Callable[[], None], afterwards: Callable[[], None]) -> None:
+        """`afterwards` runs on the caller's thread, in the `finish` that finds the checkpoint written."""
+        thread = ThreadPoolExecutor(1, "oslo-checkpoint")
+        self._writing = thread.submit(write)
+        self._afterwards = afterwards
+        thread.shutdown(wait=False)
+
+    def finish(self) -> None:
+        """Waits for the checkpoint, if one is being written, and raises what writing it raised."""
+        writing, afterwards = self._writing, self._afterwards
+        if writing is None or afterwards is None:
+            return
+        self._writing = self._afterwards = None
+        writing.result()
+        afterwards()
+
+    def wait_quietly(self) -> None:
+        """For a run that is ending with an error of its own, which must not cost it the checkpoint."""
+        if self._writing is not None:
+            self._writing.exception()
+        self._writing = self._afterwards = None

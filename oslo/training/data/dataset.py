@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from transformers import PreTrainedTokenizerBase
 
 from oslo.data.blender import Items
-from oslo.data.template_date import today
+from oslo.data.chat_template import today
 from oslo.distributed.random import derive_seed
 from oslo.training.data.token_cache import RecordFiles, prepare
 from oslo.training.data.token_store import TokenStore, digest_of

@@ -1,6 +1,7 @@
 """Lets someone prompt the model while it trains. A prompt waits on rank 0, and all ranks answer it between steps."""
 
 import queue
+import secrets
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
+from oslo import extras
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import derive_seed
 from oslo.parallel.data.engine import mesh_of
@@ -17,7 +19,8 @@ from oslo.training.config import TrainConfig
 from oslo.training.reporting.prompting import evaluating, generation_settings, prompt_room
 from oslo.training.state import TrainedModel
 
-WAITING = 8  # prompts; more are turned away
+_WAITING = 8  # prompts; more are turned away
+_STARTED = "/gradio_api/startup-events"  # gradio asks itself for this as it launches, and is told true or false
 
 
 @dataclass
@@ -67,8 +70,8 @@ class BaseProvider:
         with self._lock:  # a tokenizer must not be used by two threads at once either
             if not self._is_open:
                 raise ValueError("The model is not training now.")
-            if len(self._waiting) >= WAITING:
-                raise ValueError(f"{WAITING} prompts are waiting already. Try again after the next steps.")
+            if len(self._waiting) >= _WAITING:
+                raise ValueError(f"{_WAITING} prompts are waiting already. Try again after the next steps.")
             request = _Request(self._encode(prompt))
             self._waiting.append(request)
         return self._answers(request)
@@ -128,3 +131,70 @@ class BaseProvider:
             request.events.put(ValueError("The training ended before this prompt's turn."))
         if was_open:
             self.stop()
+
+
+class GradioProvider(BaseProvider):
+    """A web page on which to prompt the model while it trains.
+
+    Its address has a secret, without which no one gets an answer. The page is on this machine alone, has no public link
+    and sends no analytics, unless you say otherwise.
+
+    Args:
+        port: by default the first free one from 7860. Once the training has begun, `url` has the address.
+        auth: a name and a password that the page asks for.
+        **options: `generation_config` and `chat`, as for `BaseProvider`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        port: int | None = None,
+        host: str = "127.0.0.1",
+        share: bool = False,
+        auth: tuple[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        extras.require("gradio", "GradioProvider")
+        super().__init__(tokenizer, **options)
+        self._launch = {"server_name": host, "server_port": port, "share": share, "auth": auth}
+        self.url: str | None = None
+        self._page: Any = None
+
+    def _reply(self, prompt: str) -> Iterator[tuple[str, str]]:
+        try:
+            answers = self.ask(prompt)
+            yield "", "Waiting for the end of this step..."
+            for text, step in answers:
+                yield text, "Answering..." if step is None else f"Answered after step {step}."
+        except ValueError as error:
+            yield "", str(error)
+
+    def start(self) -> None:
+        import gradio
+        from starlette.middleware import Middleware
+
+        from oslo.training.reporting.secret_path import SecretPath
+
+        with gradio.Blocks(title="oslo", analytics_enabled=False) as page:
+            gradio.Markdown("# Prompt the model while it trains\nIt answers between two steps, with its weights then.")
+            prompt = gradio.Textbox(label="Prompt", lines=1, max_lines=12, autofocus=True)
+            send = gradio.Button("Send", variant="primary")
+            shown = [gradio.Textbox(label="Answer", lines=6), gradio.Textbox(label="Status")]  # text, never markup
+            gradio.on(
+                [send.click, prompt.submit], self._reply, prompt, shown, api_name="ask", concurrency_limit=_WAITING
+            )
+        self._page = page.queue(max_size=4 * _WAITING)
+        theme = gradio.themes.Base(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
+        quietly = {"prevent_thread_lock": True, "quiet": True, "inline": False, "ssr_mode": False, "footer_links": []}
+        secret = secrets.token_hex(16)
+        guard = Middleware(SecretPath, secret, [_STARTED])
+        guarded = {"root_path": f"/{secret}", "app_kwargs": {"middleware": [guard]}}
+        # A browser keeps the history by port, so whoever serves there next could read it.
+        _, local, public = page.launch(**self._launch, **quietly, **guarded, theme=theme, run_history=False)
+        self.url = f"{(public or local).rstrip('/')}/{secret}/"
+        print(f"Prompt the model at {self.url}", flush=True)
+
+    def stop(self) -> None:
+        if self._page is not None:
+            self._page.close(verbose=False)
+        self._page = self.url = None

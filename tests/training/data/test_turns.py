@@ -8,7 +8,7 @@ from torch.utils.data import ConcatDataset
 from oslo.data import chat_template
 from oslo.training import DatasetForTraining
 from oslo.training.data.dataset import hold_out
-from oslo.training.data.preview import print_preview
+from oslo.training.job import print_preview
 from tests.support.chats import TOOLS, assistant, calling, marked, result, tokenizer_with, user
 
 REASONED = [

@@ -18,7 +18,7 @@ from oslo.training import (
     TrainConfig,
     Trainer,
 )
-from oslo.training.checkpoints.retention import Retention
+from oslo.training.checkpoints.output_folder import Retention
 from oslo.training.state import TrainerState
 from tests.support import models
 from tests.support.models import Layout
