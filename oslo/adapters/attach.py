@@ -19,11 +19,13 @@ from transformers import PreTrainedModel
 from oslo.adapters import refusals
 from oslo.adapters.lora import split_lora, split_parameter_lora
 from oslo.adapters.model import AdaptedModel
-from oslo.adapters.outline import CPU, PLAIN_STARTS, Outline, start_of
+from oslo.adapters.outline import PLAIN_STARTS, Outline, start_of
 from oslo.adapters.prompts import Prompted, place_encoder
 from oslo.adapters.source_model import SourceModel
 from oslo.checkpoint.hub import HUB_OPTIONS, hub_options_in, without
+from oslo.checkpoint.initialize import CPU
 from oslo.compat.bitsandbytes import import_bitsandbytes_offline
+from oslo.compat.fields import overriding
 from oslo.compat.mixins import add_mixin
 from oslo.compat.peft import inviting_peft
 from oslo.distributed.collectives import all_gather_objects, failing_together
@@ -216,13 +218,10 @@ def _wrap(model: ParallelMixin, config: peft.PeftConfig, outline: Outline, seed:
         held = {path for path, module in model.named_modules() if not isinstance(module, RemoteModule)}
         targets = held.intersection(outline.model.targeted_module_names) or DUMMY_TARGET_MODULES
         changes = {"target_modules": targets, "exclude_modules": None, "layers_to_transform": None}
-    original = {key: getattr(local, key) for key in changes}
-    vars(local).update(changes)
-    with inviting_peft(), seeded(seed, CPU), warnings.catch_warnings():
+    with overriding(local, **changes), inviting_peft(), seeded(seed, CPU), warnings.catch_warnings():
         if start_of(config) in PLAIN_STARTS:  # the outline has run no other start
             warnings.simplefilter("ignore")  # it gave those that hold for the whole model
         adapted = cast(peft.PeftModel, peft.get_peft_model(model, local, outline.name))
-    vars(local).update(original)
     for path, module in list(model.named_modules()):
         if isinstance(module, ModulesToSaveWrapper) and isinstance(module.original_module, RemoteModule):
             model.set_submodule(path, module.original_module)  # another stage's

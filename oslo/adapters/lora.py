@@ -133,8 +133,6 @@ class RowLora(_Wrapper):
 class _MultipliesInInputDtype(Projection):
     """Mixin for `A`: casts its small weight down, where peft would cast its large input up."""
 
-    name_prefix = ""  # the module keeps the name of its class
-
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         return F.linear(x, weight.to(x.dtype)).to(weight.dtype)
@@ -200,8 +198,6 @@ class _ShardedLora(LoraInModule):
 
 class _AddsUpdates(nn.Module):
     """Mixin for the module that has the parameter."""
-
-    name_prefix = ""  # the module keeps the name of its class
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, FusedExperts):  # it reads the adapters itself

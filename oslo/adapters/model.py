@@ -41,7 +41,6 @@ from oslo.runtime.state import ParallelModel
 class AdaptedModel(nn.Module):
     """What it does not define is peft's, or else the base model's: `mpu`, `clip_grad_norm_` and `generate`."""
 
-    name_prefix = ""  # the module keeps the name of its class
     active_adapter: str
     base_model: BaseTuner
     get_base_model: Callable[[], ParallelMixin]

@@ -17,13 +17,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from oslo.checkpoint.initialize import CPU
 from oslo.compat.bitsandbytes import import_bitsandbytes_offline
-from oslo.compat.mixins import original_classes
-from oslo.compat.transformers_private import build_on_meta
+from oslo.compat.transformers_private import meta_twin
 from oslo.distributed.random import derive_seed, seeded
 from oslo.distributed.shard import stored_buffers
 
-CPU = torch.device("cpu")
 PLAIN_STARTS = (True, False, "gaussian")  # the values of init_lora_weights that do not read the layer's weight
 
 
@@ -38,7 +37,7 @@ class Outline:
     ) -> None:
         """`whole` is an unsharded model on the meta device to use up, in place of a new one."""
         self.name = name
-        self.whole = whole or build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config))
+        self.whole = whole or meta_twin(model)
         self.whole.name_or_path = model.name_or_path
         self._base_names = {parameter: key for key, parameter in self.whole.named_parameters()}
         base_buffers = set(self.whole.buffers())

@@ -30,7 +30,6 @@ class _Lookup(nn.Module):
 class Prompted(nn.Module):
     """Mixin for peft's model."""
 
-    name_prefix = ""  # the module keeps the name of its class
     base_model: ParallelModel
     active_peft_config: PromptLearningConfig
 

@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,8 +56,7 @@ def merge_folder(
         config = with_dtype(config, dtype)
     is_of_trainer = current(source, names, _TRAINER_STATE).is_file()
 
-    save = Save.begin(target, names)
-    try:
+    with closing(Save.begin(target, names)) as save:
         preprocessors.write_files(files, save.path)
         tokenizer = read_tokenizer(str(source), {}) if is_of_trainer else None
         if tokenizer is not None and generation_file.is_file():
@@ -68,8 +67,6 @@ def merge_folder(
             config.save_pretrained(save.path)
         values = publisher.convert(map(reader.whole, publisher.inputs))
         written = save.commit(write_merged(save, publisher.outline, values, max_shard_size))
-    finally:
-        save.close()
     preprocessors.remove_earlier_tokenizer(target, written)
     return written
 

@@ -53,7 +53,7 @@ def files_of(tokenizer: PreTrainedTokenizerBase) -> Files:
 
 def with_tokenizer(files: Files, own: Files) -> Files:
     """A source's processor files, with the files of another tokenizer in place of its own."""
-    processor = {name: content for name, content in files.items() if _is_of_processor(name)}
+    processor = {name: files[name] for name in files if any(map(PurePosixPath(name).match, _PROCESSOR_FILES))}
     if _TEMPLATE in own and own[_TEMPLATE].decode() not in _templates(files):
         processor.pop(_PROCESSOR_TEMPLATE, None)  # a processor would prefer it to the new template
     return processor | own
@@ -89,7 +89,3 @@ def _templates(files: Files) -> list[Any]:
     """The chat templates in each of the places where a folder may have one."""
     in_json = [json.loads(files[name]) for name in ("tokenizer_config.json", _PROCESSOR_TEMPLATE) if name in files]
     return [files.get(_TEMPLATE, b"").decode(), *(fields.get("chat_template") for fields in in_json)]
-
-
-def _is_of_processor(name: str) -> bool:
-    return any(PurePosixPath(name).match(pattern) for pattern in _PROCESSOR_FILES)

@@ -36,6 +36,7 @@ class WeightFile:
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
+        self._is_safetensors = self.path.endswith(".safetensors")
         self._stamp = _stamp(path)
         self._descriptor: int | None = None
         self._unpickled: dict[str, Tensor] | None = None
@@ -91,10 +92,6 @@ class WeightFile:
                 yield file
         except SafetensorError as error:
             raise self._damaged(error) from error
-
-    @property
-    def _is_safetensors(self) -> bool:
-        return self.path.endswith(".safetensors")
 
     def _tensors(self) -> dict[str, Tensor]:
         if self._unpickled is None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,10 @@ from transformers import PreTrainedModel
 
 from oslo.checkpoint.folder import Names, Save
 from oslo.checkpoint.origin import Held, Read
-from oslo.checkpoint.published import Naming, Publisher
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.saved_form import SavedForm
-from oslo.checkpoint.split import Manifest, Part
-from oslo.checkpoint.tensor_file import MAX_SHARD_SIZE, MetaTensors, outline_of, write_merged, write_tensors
+from oslo.checkpoint.split import Manifest, TensorEntry
+from oslo.checkpoint.tensor_file import MAX_SHARD_SIZE, outline_of, write_merged, write_tensors
 from oslo.compat.transformers_private import refuse_saving
 from oslo.distributed.collectives import all_gather_objects, failing_together, wait_for_transfer
 from oslo.distributed.mesh import Mesh
@@ -83,15 +82,12 @@ def save_whole_model(model: PreTrainedModel, folder: Path, options: dict[str, An
     held, read = form.with_untrained_restored(held, Tensor.detach, lambda value: [value])
     outline = {name: tensor.new_empty(shard.shape, device="meta") for name, (tensor, shard) in held.items()}
     publisher = form.publisher(outline)
-    save = Save.begin(folder, Names(options.get("variant")))
-    try:
+    with closing(Save.begin(folder, Names(options.get("variant")))) as save:
         form.write_configs(save.path)
         form.write_preprocessors(save.path, folder)
         values = publisher.convert(read(held[name][0]) for name in publisher.inputs)
         entry = write_merged(save, publisher.outline, values, options.get("max_shard_size", MAX_SHARD_SIZE))
         written = save.commit(entry)
-    finally:
-        save.close()
     form.tidy(folder, is_writer=True)
     if options.get("push_to_hub"):
         _push(folder, written, options)
@@ -113,10 +109,6 @@ def _primary(held: Held) -> Held:
     return {name: (tensor, shard.gathered) for name, (tensor, shard) in held.items() if shard.is_primary}
 
 
-def _as_in_memory(tensors: MetaTensors) -> Publisher:
-    return Publisher(tensors, Naming(), None, {})
-
-
 def save_shards(
     held: Held,
     mesh: Mesh,
@@ -130,13 +122,13 @@ def save_shards(
     """Saves any tensors that have shard records. Call it on every rank.
 
     Args:
-        form: if they are a model's.
+        form: if they are a model's. Only those are merged.
     """
     save = None
-    try:
+    with ExitStack() as stack:
         with failing_together(mesh.world):
             if mesh.world.rank == 0:
-                save = Save.begin(folder, Names(options.get("variant")))
+                save = stack.enter_context(closing(Save.begin(folder, Names(options.get("variant")))))
                 if write_files:
                     write_files(save.path)
         begun, forms = zip(*all_gather_objects((save, is_merged), mesh.world), strict=True)
@@ -145,8 +137,8 @@ def save_shards(
 
         shares = _Shares(_primary(held), mesh, read)
         if is_merged:
-            publisher_for = form.publisher if form else _as_in_memory
-            entry = shares.write_merged(begun[0], publisher_for, options.get("max_shard_size", MAX_SHARD_SIZE))
+            assert form is not None
+            entry = shares.write_merged(begun[0], form, options.get("max_shard_size", MAX_SHARD_SIZE))
         else:
             # Machines may mount the folder at different paths.
             entry = shares.write_split(replace(begun[0], folder=folder), form)
@@ -155,9 +147,6 @@ def save_shards(
                 written = save.commit(entry)
                 if options.get("push_to_hub"):
                     _push(folder, written, options)
-    finally:
-        if save is not None:
-            save.close()
 
 
 def _own_buffers(model: nn.Module, mesh: Mesh, names_by_rank: list[list[str]]) -> dict[str, tuple[Tensor, Shard]]:
@@ -233,22 +222,21 @@ class _Shares:
         files = all_gather_objects((file, size), mesh.holders)
         with failing_together(mesh.world):
             if mesh.world.rank == 0:
-                tensors = {
-                    name: [Part(files[place][0], shard, like.dtype) for place, shard in self._holders[name].items()]
-                    for name, like in self._outline.items()
-                }
-                manifest = Manifest({file: size for file, size in files if size}, tensors)
+                tensors = {}
+                for name, like in self._outline.items():
+                    shards = {files[place][0]: shard for place, shard in self._holders[name].items()}
+                    tensors[name] = TensorEntry.of(shards, like.dtype)
+                manifest = Manifest(files={file: size for file, size in files if size}, tensors=tensors)
                 if form is not None:
-                    manifest = _with_carried(form.noted_in(manifest), form.carried, save, mesh.holders.size)
+                    form.note_in(manifest)
+                    _add_carried(manifest, form.carried, save, mesh.holders.size)
                 manifest.write(save.path / save.names.manifest)
         return save.names.manifest
 
-    def write_merged(
-        self, save: Save, publisher_for: Callable[[MetaTensors], Publisher], max_shard_size: int | str
-    ) -> str:
+    def write_merged(self, save: Save, form: SavedForm, max_shard_size: int | str) -> str:
         world = self._mesh.world
         with failing_together(world):
-            publisher = publisher_for(self._outline) if world.rank == 0 else None
+            publisher = form.publisher(self._outline) if world.rank == 0 else None
         order = all_gather_objects(publisher.inputs if publisher else [], world)[0]
         with self._drained(map(self._gather, order)) as values:
             if publisher is None:
@@ -314,11 +302,9 @@ class _Shares:
             deque(values, maxlen=0)
 
 
-def _with_carried(manifest: Manifest, carried: Reader, save: Save, number: int) -> Manifest:
+def _add_carried(manifest: Manifest, carried: Reader, save: Save, number: int) -> None:
     """Writes the carried tensors, if there are any, as the save's part of that number."""
-    if not carried.shapes:
-        return manifest
-    file = save.names.part(save.id, number)
-    outline = carried.outlines()
-    write_tensors(save.path / file, outline, map(carried.whole, outline), {"name": file})
-    return replace(manifest, file_sizes=manifest.file_sizes | {file: (save.path / file).stat().st_size}, carried=file)
+    if outline := carried.outlines():
+        file = manifest.carried = save.names.part(save.id, number)
+        write_tensors(save.path / file, outline, map(carried.whole, outline), {"name": file})
+        manifest.file_sizes[file] = (save.path / file).stat().st_size

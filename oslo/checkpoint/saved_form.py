@@ -104,11 +104,11 @@ class SavedForm:
         dtypes = dtypes_when_loaded(self._class, self._model_config, self.dtype, tensors) if self.dtype else {}
         return Publisher(tensors, self._naming, self._model_config, dtypes, self.carried)
 
-    def noted_in(self, manifest: Manifest) -> Manifest:
-        """A split checkpoint's manifest, with what `oslo merge` needs to write the merged form."""
-        conversions = list(map(conversion_key, self._naming.conversions))
-        stored_as = dict(self._naming.stored_as)
-        return replace(manifest, conversions=conversions, stored_as=stored_as, text_class=self._text_class)
+    def note_in(self, manifest: Manifest) -> None:
+        """Adds to a split checkpoint's manifest what `oslo merge` needs to write the merged form."""
+        manifest.conversions = list(map(conversion_key, self._naming.conversions))
+        manifest.stored_as = dict(self._naming.stored_as)
+        manifest.text_class = self._text_class
 
     def write_configs(self, path: Path) -> None:
         self._config.save_pretrained(path)

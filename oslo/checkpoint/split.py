@@ -5,11 +5,12 @@ docs/checkpoints.md has the format.
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import BaseModel, Field, StrictInt
@@ -25,73 +26,71 @@ FORMAT, VERSION = "oslo-split", 2
 _Size = Annotated[StrictInt, Field(ge=0)]
 
 
-class _TensorEntry(BaseModel):
+class TensorEntry(BaseModel):
+    """One tensor, whose parts hold each element once."""
+
     shape: tuple[_Size, ...]
     dtype: str  # as safetensors names it
     dim: _Size  # along which it is split
     parts: dict[str, list[tuple[_Size, _Size]] | None]  # each file's ranges, or None for the whole tensor
 
+    @classmethod
+    def of(cls, shards: dict[str, Shard], dtype: torch.dtype) -> Self:
+        """`shards` are by the file that holds each."""
+        first = next(iter(shards.values()))
+        parts = {file: _pairs(_cut_of(shard).ranges) for file, shard in shards.items()}
+        return cls(shape=first.shape, dtype=DTYPE_CODES[dtype], dim=_cut_of(first).dim, parts=parts)
 
-class _ManifestFile(BaseModel):
+    def part_shape(self, file: str) -> tuple[int, ...]:
+        shape = list(self.shape)
+        if (spans := self.parts[file]) is not None:
+            shape[self.dim] = sum(stop - start for start, stop in spans)
+        return tuple(shape)
+
+    def check(self, name: str, files: Container[str]) -> None:
+        if self.dim >= max(len(self.shape), 1):
+            raise ValueError(f"{name} has the shape {self.shape} and is split along dimension {self.dim}")
+        if self.dtype not in DTYPES_BY_CODE:
+            raise KeyError(self.dtype)
+        if unlisted := [file for file in self.parts if file not in files]:
+            raise ValueError(f"{name} is in {unlisted[0]}, which it does not list")
+        if list(self.parts.values()) != [None]:
+            spans = sorted(span for part in self.parts.values() for span in part or [(-1, 0)])
+            starts, stops = ([span[end] for span in spans] for end in (0, 1))
+            if not self.parts or [*starts, self.shape[self.dim]] != [0, *stops]:
+                raise ValueError(f"the parts of {name} do not cover it exactly once")
+
+
+class Manifest(BaseModel):
     """The file's fields but for its format and version. Later ones than `conversions` need version 2."""
 
-    files: dict[str, int]
-    conversions: list[str] | None = None
-    stored_as: dict[str, tuple[str, ...]] = {}
-    carried: str | None = None
-    text_class: str | None = None
-    tensors: dict[str, _TensorEntry] = Field(min_length=1)
-
-
-@dataclass(frozen=True)
-class Part:
-    file: str
-    shard: Shard
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class Manifest:
-    file_sizes: dict[str, int]
-    tensors: dict[str, list[Part]]  # whose parts hold each element once
+    file_sizes: dict[str, int] = Field(alias="files")
     conversions: list[str] | None = None  # the keys of those that transformers applied to the model's source
-    stored_as: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the source's names, where they differ
+    stored_as: dict[str, tuple[str, ...]] = {}  # the source's names, where they differ
     carried: str | None = None  # the file with the source's tensors that the model does not hold
     text_class: str | None = None  # whose tensors these are, if only the config's language model was loaded
+    tensors: dict[str, TensorEntry] = Field(min_length=1)
 
     def write(self, path: Path) -> None:
-        stored = _ManifestFile(
-            files=self.file_sizes,
-            conversions=self.conversions,
-            stored_as=self.stored_as,
-            carried=self.carried,
-            text_class=self.text_class,
-            tensors={name: _entry(parts) for name, parts in self.tensors.items()},
-        ).model_dump(exclude_defaults=True)
+        stored = self.model_dump(by_alias=True, exclude_defaults=True)
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in stored.pop("tensors").items())
         version = 1 if stored.keys() <= {"files", "conversions"} else VERSION
         head = json.dumps({"format": FORMAT, "version": version, **stored}, indent=1)
         path.write_text(f'{head[:-2]},\n "tensors": {{\n{rows}\n }}\n}}\n', encoding="utf-8")  # a line for each tensor
 
     @classmethod
-    def read(cls, path: Path) -> "Manifest":
+    def read(cls, path: Path) -> Self:
         way_out = "Upgrade oslo, or run `oslo merge` with the release that saved it."
         with reporting_damage(path):
-            stored = _ManifestFile(**read_versioned(path, FORMAT, VERSION, way_out))
-            for name in stored.files:
+            manifest = cls(**read_versioned(path, FORMAT, VERSION, way_out))
+            for name in manifest.file_sizes:
                 if Path(name).name != name or not name.endswith(".safetensors"):
                     raise ValueError(f"{name!r} is not the name of a safetensors file in its folder")
-            if stored.carried not in (None, *stored.files):
-                raise ValueError(f"it does not list {stored.carried!r}")
-            tensors = {name: _parts(name, entry, stored.files) for name, entry in stored.tensors.items()}
-        return cls(stored.files, tensors, stored.conversions, stored.stored_as, stored.carried, stored.text_class)
-
-
-def _entry(parts: list[Part]) -> _TensorEntry:
-    first = parts[0]
-    ranges = {part.file: _pairs(_cut_of(part.shard).ranges) for part in parts}
-    dtype = DTYPE_CODES[first.dtype]
-    return _TensorEntry(shape=first.shard.shape, dtype=dtype, dim=_cut_of(first.shard).dim, parts=ranges)
+            if manifest.carried not in (None, *manifest.file_sizes):
+                raise ValueError(f"it does not list {manifest.carried!r}")
+            for name, entry in manifest.tensors.items():
+                entry.check(name, manifest.file_sizes)
+        return manifest
 
 
 def _cut_of(shard: Shard) -> Partition:
@@ -106,24 +105,6 @@ def _pairs(ranges: tuple[range, ...] | None) -> list[tuple[int, int]] | None:
     return None if ranges is None else [(part.start, part.stop) for part in ranges]
 
 
-def _parts(name: str, entry: _TensorEntry, files: dict[str, int]) -> list[Part]:
-    shape, dim = entry.shape, entry.dim
-    parts = []
-    if dim >= max(len(shape), 1):
-        raise ValueError(f"{name} has the shape {shape} and is split along dimension {dim}")
-    for file, pairs in entry.parts.items():
-        if file not in files:
-            raise ValueError(f"{name} is in {file}, which it does not list")
-        ranges = None if pairs is None else tuple(range(start, stop) for start, stop in pairs)
-        parts.append(Part(file, Shard(name, shape, tensor=Partition(dim, ranges)), DTYPES_BY_CODE[entry.dtype]))
-    if [part.shard.tensor.ranges for part in parts] != [None]:
-        spans = sorted((span.start, span.stop) for part in parts for span in part.shard.tensor.ranges or [range(-1, 0)])
-        starts, stops = ([span[end] for span in spans] for end in (0, 1))
-        if not parts or [*starts, shape[dim]] != [0, *stops]:
-            raise ValueError(f"the parts of {name} do not cover it exactly once")
-    return parts
-
-
 class SplitReader(Reader):
     """The model's whole tensors, under the names that they have in memory, whatever layout saved them.
 
@@ -135,8 +116,8 @@ class SplitReader(Reader):
         super().__init__([])
         self.manifest = Manifest.read(manifest_path)
         self._manifest_path = manifest_path
-        self.shapes = {name: parts[0].shard.shape for name, parts in self.manifest.tensors.items()}
-        self.dtypes = {name: parts[0].dtype for name, parts in self.manifest.tensors.items()}
+        self.shapes = {name: entry.shape for name, entry in self.manifest.tensors.items()}
+        self.dtypes = {name: DTYPES_BY_CODE[entry.dtype] for name, entry in self.manifest.tensors.items()}
         self._part_files = {}
         for name, size in self.manifest.file_sizes.items():
             path = str(manifest_path.with_name(name))
@@ -154,7 +135,7 @@ class SplitReader(Reader):
 
     @contextmanager
     def open(self, name: str) -> Iterator[StoredTensor]:
-        yield _Assembled(self.manifest.tensors[name], self._open_part)
+        yield _Assembled(self.manifest.tensors[name], partial(self._open_part, name))
 
     @contextmanager
     def _mapped(self, name: str) -> Iterator[Any]:
@@ -166,42 +147,39 @@ class SplitReader(Reader):
             yield file
 
     @contextmanager
-    def _open_part(self, part: Part) -> Iterator[StoredTensor]:
-        shard = part.shard
-        with self._mapped(part.file) as file:
-            stored = file.get_slice(shard.name)
-            if (tuple(stored.get_shape()), stored.get_dtype()) != (shard.local_shape, DTYPE_CODES[part.dtype]):
-                path = self._part_files[part.file].path
-                raise OSError(f"{shard.name} in {path} does not match {self._manifest_path.name}.")
+    def _open_part(self, name: str, file: str) -> Iterator[StoredTensor]:
+        entry = self.manifest.tensors[name]
+        with self._mapped(file) as tensors:
+            stored = tensors.get_slice(name)
+            if (tuple(stored.get_shape()), stored.get_dtype()) != (entry.part_shape(file), entry.dtype):
+                raise OSError(f"{name} in {self._part_files[file].path} does not match {self._manifest_path.name}.")
             yield stored
 
 
+@dataclass
 class _Assembled:
     """Gives a block of the whole tensor when it is sliced, from the parts that overlap that block."""
 
-    def __init__(self, parts: list[Part], open_part: Callable[[Part], AbstractContextManager[StoredTensor]]) -> None:
-        self._parts = parts
-        self._open_part = open_part
+    entry: TensorEntry
+    open_part: Callable[[str], AbstractContextManager[StoredTensor]]  # takes a file's name
 
     def __getitem__(self, index: Index) -> Tensor:
-        shape, dim = self._parts[0].shard.shape, self._parts[0].shard.tensor.dim
-        wanted = selected_ranges(index, shape)
+        dim = self.entry.dim
+        wanted = selected_ranges(index, self.entry.shape)
         block = [slice(span.start, span.stop) for span in wanted]
-        out = torch.empty([len(span) for span in wanted], dtype=self._parts[0].dtype, device="cpu")
+        out = torch.empty([len(span) for span in wanted], dtype=DTYPES_BY_CODE[self.entry.dtype], device="cpu")
         if not out.numel():
             return out
-        for part in self._parts:
-            if part.shard.tensor.ranges is None:
-                with self._open_part(part) as stored:
-                    out.copy_(stored[tuple(block) or ...])
-                continue
+        for file, spans in self.entry.parts.items():
+            if spans is None:
+                with self.open_part(file) as stored:
+                    return out.copy_(stored[tuple(block) or ...])
             offset = 0  # of the span in the part
-            for span in part.shard.tensor.ranges:
-                start = max(span.start, wanted[dim].start)
-                stop = min(span.stop, wanted[dim].stop)
+            for first, end in spans:
+                start, stop = max(first, wanted[dim].start), min(end, wanted[dim].stop)
                 if start < stop:
-                    block[dim] = slice(offset + start - span.start, offset + stop - span.start)
-                    with self._open_part(part) as stored:
+                    block[dim] = slice(offset + start - first, offset + stop - first)
+                    with self.open_part(file) as stored:
                         out.narrow(dim, start - wanted[dim].start, stop - start).copy_(stored[tuple(block)])
-                offset += len(span)
+                offset += end - first
         return out

@@ -7,11 +7,11 @@ import importlib
 import os
 import sys
 from types import SimpleNamespace
-from typing import Any
 
 from transformers.utils import ENV_VARS_TRUE_VALUES
 
 from oslo import extras
+from oslo.compat.fields import overriding
 
 
 def import_bitsandbytes_offline() -> None:
@@ -19,10 +19,6 @@ def import_bitsandbytes_offline() -> None:
     is_wanted = os.environ.get("USE_HUB_KERNELS", "").upper() in ENV_VARS_TRUE_VALUES
     if is_wanted or "bitsandbytes" in sys.modules or not all(map(extras.is_installed, ("bitsandbytes", "kernels"))):
         return
-    kernels: Any = importlib.import_module("kernels")
-    usual = kernels.get_kernel
-    kernels.get_kernel = lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None)  # so it uses the one that it ships
-    try:
+    no_kernel = SimpleNamespace(gemm_4bit_forward=None)  # so it uses the one that it ships
+    with overriding(importlib.import_module("kernels"), get_kernel=lambda *_, **__: no_kernel):
         importlib.import_module("bitsandbytes")
-    finally:
-        kernels.get_kernel = usual

@@ -12,8 +12,6 @@ from oslo.compat.mixins import add_mixin
 class Divertible(nn.Module):
     """A subclass that computes the layer in another way overrides `compute`."""
 
-    name_prefix = ""  # the module keeps the name of its class
-
     def compute(self, x: Tensor) -> Tensor:
         return super().forward(x)
 

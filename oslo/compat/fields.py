@@ -1,6 +1,8 @@
-"""Reads another library's dataclass of options, for the lists that say which of them oslo knows."""
+"""The fields of another library's object: which of its options have been set, and setting some for a while."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -17,3 +19,16 @@ def changed_fields(options: Any) -> list[str]:
 def declaring_class(cls: type, name: str) -> type:
     """The first class to have had the field, and not a subclass that gives it another default."""
     return next(base for base in reversed(cls.__mro__) if name in getattr(base, "__dataclass_fields__", ()))
+
+
+@contextmanager
+def overriding(owner: object, **values: object) -> Iterator[None]:
+    """Sets attributes for the length of the body."""
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)

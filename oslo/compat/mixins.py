@@ -45,7 +45,7 @@ def with_innermost_mixin(mixin: type, cls: type) -> Any:
 
 
 def with_mixin(mixin: type, base: type) -> Any:
-    """The subclass of `base` that has `mixin` in front, named `mixin.name_prefix` + the name of `base`."""
+    """The subclass of `base` that has `mixin` in front, named as `base` is, after any `mixin.name_prefix`."""
     if issubclass(base, mixin):
         return base
     if (mixin, base) not in _mixed_classes:

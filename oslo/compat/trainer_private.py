@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 from transformers import Trainer, TrainingArguments
+
+from oslo.compat.fields import overriding
 
 
 class TrainerHooks(Trainer):
@@ -168,12 +170,6 @@ class _StateOfReplicas:
         return getattr(self._state, name)
 
 
-@contextmanager
-def counting_processes_as(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None]:
+def counting_processes_as(accelerator: Accelerator, args: TrainingArguments) -> AbstractContextManager[None]:
     """In the body, `args.world_size` and `args.process_index` are the accelerator's."""
-    state = args.distributed_state
-    args.distributed_state = _StateOfReplicas(state, accelerator)
-    try:
-        yield
-    finally:
-        args.distributed_state = state
+    return overriding(args, distributed_state=_StateOfReplicas(args.distributed_state, accelerator))

@@ -1,5 +1,6 @@
 """Every use of transformers' private attributes."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -28,6 +29,7 @@ from transformers.utils import output_capturing
 from transformers.utils.hub import DownloadKwargs
 
 from oslo.compat.config_view import ConfigView
+from oslo.compat.mixins import original_classes
 
 if TYPE_CHECKING:
     _Generates = GenerationMixin
@@ -48,6 +50,11 @@ def build_on_meta(cls: type[Model], config: PreTrainedConfig, **kwargs: Any) -> 
     """A new model of the class whose tensors have shapes and no memory."""
     with torch.device("meta"):
         return build(cls, config, **kwargs)
+
+
+def meta_twin(model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+    """A whole model on the meta device, with a copy of this one's config and the class that it had before oslo."""
+    return build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config), **kwargs)
 
 
 def takes_config(cls: type[PreTrainedModel], config: PreTrainedConfig) -> bool:

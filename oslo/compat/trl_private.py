@@ -19,6 +19,8 @@ import trl
 from torch import nn
 from trl.trainer import utils
 
+from oslo.compat.fields import overriding
+
 FusedOutput = utils.FusedCausalLMOutput
 add_fused_lm_head = utils.add_fused_lm_head
 hash_module = utils.hash_module
@@ -140,14 +142,12 @@ def has_trls_loss(trainer_class: type) -> bool:
 class DpoHooks(with_substitutes(trl.DPOTrainer)):  # type: ignore[misc]
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's first rank writes a file that all the ranks read. For a dataset in memory, each has its own path."""
-        accelerator: Any = self.accelerator  # type: ignore[has-type]
+        accelerator = self.accelerator
         if not (getattr(dataset, "cache_files", None) and datasets.is_caching_enabled()):
-            self.accelerator = copy.copy(accelerator)
-            self.accelerator.__class__ = type("EveryRankWrites", (type(accelerator),), {"is_main_process": True})
-        try:
+            accelerator = copy.copy(accelerator)
+            accelerator.__class__ = type("EveryRankWrites", (type(accelerator),), {"is_main_process": True})
+        with overriding(self, accelerator=accelerator):
             return super()._precompute_ref_logps(dataset, *args, **kwargs)
-        finally:
-            self.accelerator = accelerator
 
 
 class GrpoHooks(with_substitutes(trl.GRPOTrainer)):  # type: ignore[misc]

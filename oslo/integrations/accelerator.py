@@ -1,7 +1,6 @@
 """One trainer's `Accelerator`, to which a "process" is a replica."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NoReturn, Self, cast
 
@@ -13,6 +12,7 @@ from accelerate.utils import convert_to_fp32, recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from oslo.compat.fields import overriding
 from oslo.compat.trainer_private import note_prepared
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather, all_gather_objects
@@ -35,12 +35,12 @@ class ReplicaAccelerator(Accelerator):
     """
 
     engine: Engine
-    loss_weight: Tensor | float
+    loss_weight: Tensor | float = 1.0
     flag_tensor: Tensor | None  # accelerate's, which `set_trigger` sets
     _replicas: Axis
     _ddp_options: dict[str, Any]
     _needs_even_batches: bool
-    _drops_filler: bool
+    _drops_filler = False
 
     @classmethod
     def from_accelerator(
@@ -50,11 +50,9 @@ class ReplicaAccelerator(Accelerator):
         accelerator = cls.__new__(cls)
         accelerator.__dict__.update(vars(stock))
         accelerator.engine = engine_of(model)
-        accelerator.loss_weight = 1.0
         accelerator._replicas = accelerator.engine.mesh.data
         accelerator._ddp_options = ddp_options
         accelerator._needs_even_batches = needs_even_batches
-        accelerator._drops_filler = False
         return accelerator
 
     @property
@@ -94,13 +92,8 @@ class ReplicaAccelerator(Accelerator):
     def no_sync(self, model: nn.Module) -> AbstractContextManager[Any]:
         return self.engine.no_sync()
 
-    @contextmanager
-    def weighting_loss(self, weight: Tensor | None) -> Iterator[None]:
-        self.loss_weight = 1.0 if weight is None else weight
-        try:
-            yield
-        finally:
-            self.loss_weight = 1.0
+    def weighting_loss(self, weight: Tensor | None) -> AbstractContextManager[None]:
+        return overriding(self, loss_weight=1.0 if weight is None else weight)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self.engine.expect_backward(loss)
@@ -130,27 +123,16 @@ class ReplicaAccelerator(Accelerator):
         """Whether this replica's present batch only keeps it in step with the others, and must not count."""
         return self._is_in_last_batch and self.ends_with_filler
 
-    @contextmanager
-    def without_filler(self) -> Iterator[None]:
+    def without_filler(self) -> AbstractContextManager[None]:
         """In the body, gathers leave out the replicas that have a filler batch."""
-        before = self._drops_filler
-        self._drops_filler = True
-        try:
-            yield
-        finally:
-            self._drops_filler = before
+        return overriding(self, _drops_filler=True)
 
     # Collectives
 
-    @contextmanager
-    def as_one_process(self) -> Iterator[None]:
+    def as_one_process(self) -> AbstractContextManager[None]:
         """In the body this replica is the only one, for code that has been given the global batch."""
         replicas = self._replicas
-        self._replicas = replace(replicas, ranks=(replicas.ranks[replicas.rank],), rank=0)
-        try:
-            yield
-        finally:
-            self._replicas = replicas
+        return overriding(self, _replicas=replace(replicas, ranks=(replicas.ranks[replicas.rank],), rank=0))
 
     def gather(self, tensor: Any) -> Any:
         if self._replicas.size == 1:

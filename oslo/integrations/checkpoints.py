@@ -1,29 +1,62 @@
-"""The Trainer's saves, for a parallel model. Every rank takes part, and the weights are in the plain format."""
+"""The Trainer's saves, for a parallel model. Every rank takes part, and the weights are in the plain format.
+
+What a checkpoint holds besides them is in a form that any layout reads. docs/trainers.md has the format.
+"""
 
 import math
+import random
 import shutil
 import warnings
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
+from pydantic import BaseModel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
-from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers import set_seed
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from oslo.checkpoint.folder import replace_folder
 from oslo.checkpoint.save import check_that_all_ranks_save
+from oslo.checkpoint.versioned import read_versioned
 from oslo.compat import trainer_private
-from oslo.distributed.collectives import failing_together
+from oslo.distributed import random as streams
+from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
-from oslo.integrations import training_state, weights
+from oslo.integrations import weights
 from oslo.integrations.accelerator import ReplicaAccelerator
 from oslo.modeling.mixin import ParallelMixin
-from oslo.optim import resume
+from oslo.optim import checksums, resume
+from oslo.optim.checksums import Checksums
 
 _UNFINISHED = "_unfinished-checkpoint"  # the Trainer neither resumes from such a name nor uploads it
+RECORD_FILE = "oslo_resume.json"
+# With this folder and a scheduler's file, a stock Trainer fails to resume. Otherwise it would start a new optimizer.
+_STATE_FOLDER = "optimizer"
+_FORMAT, _VERSION = "oslo-resume", 1
+_GROUPS_FILE, _GENERATORS_FILE = "groups.pt", "generators.pt"
+_CHECKED = ("*.safetensors", "*/*.safetensors", f"{_STATE_FOLDER}/*")  # not the JSON files, which users edit
+
+
+class ResumeRecord(BaseModel):
+    """The contents of `RECORD_FILE`. Older ones have no checksums."""
+
+    format: str = _FORMAT
+    version: int = _VERSION
+    global_batch_size: int  # records in a step
+    checksums: Checksums = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "ResumeRecord":
+        with resume.reporting_damage(folder / RECORD_FILE):
+            return cls.model_validate(read_versioned(folder / RECORD_FILE, _FORMAT, _VERSION))
+
+    def write(self, folder: Path) -> None:
+        (folder / RECORD_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
 class SavingTrainer(trainer_private.TrainerHooks):
@@ -51,7 +84,7 @@ class SavingTrainer(trainer_private.TrainerHooks):
 
     def read_model(self, folder: Path) -> None:
         with failing_together(self._mesh.world):
-            training_state.check_files(self._mesh, folder, of_optimizer=False)
+            self._check_files(folder, of_optimizer=False)
         with failing_together(self._mesh.world):
             install = weights.read(self.model, self.accelerator.engine, folder)
         with failing_together(self._mesh.world):
@@ -78,7 +111,7 @@ class SavingTrainer(trainer_private.TrainerHooks):
         self._record_callbacks()
         self.accelerator.wait_for_everyone()  # a subclass may have written files of its own on any rank
         if not self.args.save_only_model:
-            training_state.add_checksums(self._mesh, unfinished)
+            self._add_checksums(unfinished)
 
         with failing_together(world):
             if world.rank == 0:
@@ -88,6 +121,21 @@ class SavingTrainer(trainer_private.TrainerHooks):
                     trainer_private.push_checkpoint(self, finished)
                 limit, best_folder = self.args.save_total_limit, self.state.best_model_checkpoint
                 rotate_checkpoints(str(run_folder), limit, best_folder, use_mtime=True)
+
+    def _add_checksums(self, folder: Path) -> None:
+        """Records those of the weights and of the optimizer's state, once both are written."""
+        mesh = self._mesh
+        found = checksums.take(folder, lambda: {path for pattern in _CHECKED for path in folder.glob(pattern)}, mesh)
+        with failing_together(mesh.world):
+            if mesh.world.rank == 0 and (folder / RECORD_FILE).is_file():  # a subclass may save its optimizer otherwise
+                ResumeRecord.read(folder).model_copy(update={"checksums": found}).write(folder)
+
+    def _check_files(self, folder: Path, of_optimizer: bool) -> None:
+        """Raises if one in this rank's share is damaged. The weights are checked apart, as they serve by themselves."""
+        if (folder / RECORD_FILE).is_file():
+            saved = ResumeRecord.read(folder).checksums
+            chosen = {name: saved[name] for name in saved if name.startswith(f"{_STATE_FOLDER}/") == of_optimizer}
+            checksums.check_share(folder, chosen, self._mesh.world)
 
     def _record_callbacks(self) -> None:
         """Puts the present state of the callbacks that have one in the trainer's state."""
@@ -100,11 +148,17 @@ class SavingTrainer(trainer_private.TrainerHooks):
             saved[name] = found if len(found) > 1 else found[0]
 
     def write_optimizer(self, folder: Path) -> None:
-        engine = self.accelerator.engine
+        engine, mesh = self.accelerator.engine, self._mesh
         if self.model is not engine.model:
-            resume.save_trained(resume.trained_weights(engine.model), self._mesh, engine.gathered_value, folder)
-        batch_size = self.get_total_train_batch_size(self.args)
-        training_state.write_optimizer(engine, self.optimizer, self.lr_scheduler, batch_size, folder)
+            resume.save_trained(resume.trained_weights(engine.model), mesh, engine.gathered_value, folder)
+        stages = all_gather_objects(resume.group_state(engine, self.optimizer, self.lr_scheduler), mesh.pipeline)
+        with failing_together(mesh.world):
+            if mesh.world.rank == 0:
+                (folder / _STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+                torch.save(stages, folder / _STATE_FOLDER / _GROUPS_FILE)
+                torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+                ResumeRecord(global_batch_size=self.get_total_train_batch_size(self.args)).write(folder)
+        engine.save_optimizer(self.optimizer, folder / _STATE_FOLDER)
 
     def read_optimizer(self, folder: Path) -> None:
         with failing_together(self._mesh.world):
@@ -113,15 +167,23 @@ class SavingTrainer(trainer_private.TrainerHooks):
                     f"{folder} has the optimizer's state of a model that is not parallel, which oslo does not read. "
                     f"Load the weights from it and start a new run, or remove its {OPTIMIZER_NAME} to go on without it."
                 )
-            if not (folder / training_state.STATE_FOLDER).is_dir():
+            if not (folder / _STATE_FOLDER).is_dir():
                 warnings.warn(f"{folder} has only the model, so the optimizer and schedule start again.", stacklevel=2)
                 return
-            training_state.check_files(self._mesh, folder, of_optimizer=True)
+            self._check_files(folder, of_optimizer=True)
         with failing_together(self._mesh.world):
-            batch_size = None if self.args.ignore_data_skip else self.get_total_train_batch_size(self.args)
+            saved_size, size = ResumeRecord.read(folder).global_batch_size, self.get_total_train_batch_size(self.args)
+            if size != saved_size and not self.args.ignore_data_skip:
+                raise ValueError(
+                    f"{folder} took {saved_size} records a step, and this run takes {size}, so it would go on at "
+                    "another place in the data. Keep per_device_train_batch_size x gradient_accumulation_steps x "
+                    "replicas the same, or set ignore_data_skip=True."
+                )
             engine = self.accelerator.engine
-            install = training_state.read_optimizer(engine, self.optimizer, self.lr_scheduler, batch_size, folder)
-        install()
+            stages, install_states = resume.read(engine, self.optimizer, folder / _STATE_FOLDER / _GROUPS_FILE)
+            stage = stages[resume.matching(stages, engine, self.optimizer, folder)]
+        install_states()
+        resume.restore_groups(stage, self.optimizer, self.lr_scheduler)
 
     def place_in_stream(self, folder: Path) -> tuple[int, int]:
         # The Trainer would skip all of the run's batches in the first pass over the data, however many it has made.
@@ -132,9 +194,35 @@ class SavingTrainer(trainer_private.TrainerHooks):
         return passes, steps * self.args.gradient_accumulation_steps
 
     def write_generators(self, folder: Path) -> None:
-        training_state.write_generators(self._mesh, folder)
+        """Saves each replica's random states."""
+        kind, key, *rest = np.random.get_state()
+        own = {
+            "python": random.getstate(),
+            "numpy": (kind, np.asarray(key).tolist(), *rest),
+            "torch": streams.states(self._mesh.device),
+        }
+        replicas = all_gather_objects(own, self._mesh.data)
+        with failing_together(self._mesh.world):
+            if self._mesh.world.rank == 0:
+                torch.save(replicas, folder / _STATE_FOLDER / _GENERATORS_FILE)
 
     def read_generators(self, folder: Path) -> None:
         with failing_together(self._mesh.world):
-            if (folder / training_state.STATE_FOLDER).is_dir():
-                training_state.read_generators(self._mesh, folder)
+            if (folder / _STATE_FOLDER).is_dir():
+                _restore_generators(self._mesh, folder)
+
+
+def _restore_generators(mesh: Mesh, folder: Path) -> None:
+    """Replicas that shared a stream still do. If each had its own, one that the saved run lacked gets a new one."""
+    with resume.reporting_damage(folder / _STATE_FOLDER):
+        replicas = torch.load(folder / _STATE_FOLDER / _GENERATORS_FILE, weights_only=True)
+    own = replicas[mesh.data.rank % len(replicas)]
+    random.setstate(own["python"])
+    np.random.set_state(own["numpy"])
+    current = streams.states(mesh.device)  # the CPU's, then the device's, which a run on CPUs does not have
+    saved = own["torch"][: len(current)]
+    streams.restore([*saved, *current[len(saved) :]], mesh.device)
+
+    is_shared = all(torch.equal(replica["torch"][0], own["torch"][0]) for replica in replicas)
+    if mesh.data.rank >= len(replicas) and not is_shared:
+        set_seed(streams.derive_seed(streams.draw_seed(), mesh.data.rank) % 2**32)

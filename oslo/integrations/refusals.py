@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from oslo.distributed.mesh import Mesh
-from oslo.integrations.training_state import RECORD_FILE
+from oslo.integrations.checkpoints import RECORD_FILE
 from oslo.optim.slices import Reach, check_optimizer, held_reach
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import mesh_of

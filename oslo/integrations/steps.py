@@ -21,6 +21,7 @@ from transformers.utils import ModelOutput
 
 from oslo import call_context
 from oslo.compat import trainer_private
+from oslo.compat.fields import overriding
 from oslo.distributed.collectives import all_gather
 from oslo.integrations import refusals
 from oslo.nested import edited
@@ -89,14 +90,11 @@ class ReplicaSteps(_Trainer):
         ):
             yield
 
-    @contextmanager
-    def _keeping_logits(self) -> Iterator[None]:
+    def _keeping_logits(self) -> AbstractContextManager[Any]:
         """A sharded or fused model leaves the logits out when it has labels, but a subclass's loss may read them."""
         if self.has_stock_loss:
-            yield
-            return
-        with self.model.register_forward_pre_hook(_ask_for_logits, with_kwargs=True):
-            yield
+            return nullcontext()
+        return self.model.register_forward_pre_hook(_ask_for_logits, with_kwargs=True)
 
     def _replica_weight(self, inputs: Any, is_sum: bool = False) -> Tensor | None:
         """w_r for this batch, or None if there is one replica.
@@ -138,15 +136,9 @@ class ReplicaSteps(_Trainer):
         return all_gather(weighted, self._mesh.data).mean(0)
 
 
-@contextmanager
-def _within_replica(args: TrainingArguments) -> Iterator[None]:
+def _within_replica(args: TrainingArguments) -> AbstractContextManager[None]:
     """Keeps the Trainer, and losses modelled on its own, from counting or scaling for the other replicas."""
-    averages = args.average_tokens_across_devices
-    args.average_tokens_across_devices = False
-    try:
-        yield
-    finally:
-        args.average_tokens_across_devices = averages
+    return overriding(args, average_tokens_across_devices=False)
 
 
 def _ask_for_logits(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:

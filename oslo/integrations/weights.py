@@ -1,11 +1,10 @@
 """Reads a checkpoint's weights into a model that is already sharded."""
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import peft
 from torch import Tensor, nn
@@ -17,8 +16,7 @@ from oslo.checkpoint.published import ConvertedReader
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import open_weights
 from oslo.checkpoint.split import SplitReader
-from oslo.compat.mixins import original_classes
-from oslo.compat.transformers_private import build_on_meta, keys_left_out_of_saves
+from oslo.compat.transformers_private import keys_left_out_of_saves, meta_twin
 from oslo.distributed.shard import local_shards
 from oslo.optim.resume import TRAINED, check_shapes
 from oslo.parallel.data.engine import Engine
@@ -47,7 +45,7 @@ def _model_reader(model: PreTrainedModel, folder: Path) -> Reader:
     reader = open_weights(str(folder), {})
     if isinstance(reader, SplitReader):
         return reader
-    return ConvertedReader(reader, build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config)))
+    return ConvertedReader(reader, meta_twin(model))
 
 
 def _adapter_reader(model: AdaptedModel, folder: Path) -> Reader:
@@ -67,6 +65,5 @@ class _InMemory(Reader):
         self._tensors = tensors
         self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
-    @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
-        yield self._tensors[name]
+    def open(self, name: str) -> AbstractContextManager[Tensor]:
+        return nullcontext(self._tensors[name])

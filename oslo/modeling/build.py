@@ -20,8 +20,7 @@ from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import open_weights, refuse_old_split_files
 from oslo.checkpoint.split import SplitReader
 from oslo.checkpoint.survey import survey
-from oslo.compat.mixins import original_classes
-from oslo.compat.transformers_private import Model, build_on_meta, used_conversions
+from oslo.compat.transformers_private import Model, build_on_meta, meta_twin, used_conversions
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.layout import Layout
@@ -233,7 +232,7 @@ def _survey(model: PreTrainedModel, source: str) -> Origin | None:
         if quantization.fields_in(config):  # transformers has widened it
             return None
         stored = open_weights(source, _FROM_THE_CACHE, config=config)
-        twin = build_on_meta(original_classes(type(model))[0], copy.deepcopy(model.config), dtype=model.dtype)
+        twin = meta_twin(model, dtype=model.dtype)
         matching = load.match(twin, ConvertedReader(stored, twin), (), ignore_mismatch=True)
     except (OSError, ValueError, TypeError):  # it is no longer there, or the class needs more than a config
         return None

@@ -68,16 +68,6 @@ def loading_call(
     return call, layout.replica_size
 
 
-def from_pretrained(
-    cls: "type[ParallelLoadingMixin]", source: str | os.PathLike[str], kwargs: dict[str, Any]
-) -> "DeployedModel":
-    return DeployedModel(*loading_call(cls, "from_pretrained_with_parallel", source, kwargs))
-
-
-def from_config(cls: "type[ParallelLoadingMixin]", config: PreTrainedConfig, kwargs: dict[str, Any]) -> "DeployedModel":
-    return DeployedModel(*loading_call(cls, "from_config_with_parallel", config, kwargs))
-
-
 class DeployedModel:
     """A model for inference that passes each call on to its workers, where `hosted.py` runs it.
 

@@ -13,8 +13,9 @@ from oslo.compat.transformers_private import is_auto_model
 from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
 from oslo.distributed.machines import once_on_each_machine
-from oslo.modeling import build, deployed
+from oslo.modeling import build
 from oslo.modeling.adapted_source import adapter_folder, base_and_arguments, has_adapter
+from oslo.modeling.deployed import DeployedModel, loading_call
 from oslo.modeling.downloads import download
 from oslo.runtime.state import ParallelModel
 
@@ -70,9 +71,9 @@ class ParallelLoadingMixin:
         Returns:
             This rank's part of the model, which is called as the whole is. With `deployment=True`, a `DeployedModel`.
         """
-        if kwargs.pop("deployment", False):
-            return deployed.from_pretrained(cls, pretrained_model_name_or_path, kwargs)
         source = os.fspath(pretrained_model_name_or_path)
+        if kwargs.pop("deployment", False):
+            return DeployedModel(*loading_call(cls, "from_pretrained_with_parallel", source, kwargs))
         kwargs |= pinned(source, hub_options_in(kwargs))
         if has_adapter(source, kwargs):
             return cls._with_adapter(source, kwargs)
@@ -102,5 +103,5 @@ class ParallelLoadingMixin:
             This rank's part of the model. With `deployment=True`, a `DeployedModel`.
         """
         if kwargs.pop("deployment", False):
-            return deployed.from_config(cls, config, kwargs)
+            return DeployedModel(*loading_call(cls, "from_config_with_parallel", config, kwargs))
         return build.from_config(cls._class_for, config, kwargs)

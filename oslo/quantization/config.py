@@ -6,12 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import AutoQuantizationConfig
-
-from oslo.compat.linear import is_stock_linear
-from oslo.compat.transformers_private import quantizes_module
 
 BITSANDBYTES = "bitsandbytes"
 FP8 = "fp8"
@@ -148,12 +144,6 @@ def check_shardable(model: PreTrainedModel) -> None:
             f"oslo cannot shard a model that transformers has quantized with {method_of(fields_in(model.config))}. "
             "Load it with from_pretrained_with_parallel, which quantizes each rank's slices."
         )
-
-
-def layers_to_quantize(model: PreTrainedModel, settings: BitsAndBytesConfig) -> dict[str, nn.Module]:
-    """By path, the layers of a whole model that transformers would replace with bitsandbytes'."""
-    is_covered = quantizes_module(model, settings.llm_int8_skip_modules)
-    return {path: layer for path, layer in model.named_modules() if is_stock_linear(layer) and is_covered(path)}
 
 
 def load_whole(

@@ -16,11 +16,11 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.load import Matching
-from oslo.compat.linear import matrix, output_dim
+from oslo.compat.linear import is_stock_linear, matrix, output_dim
 from oslo.compat.slices import StoredTensor
-from oslo.compat.transformers_private import is_expert_stack, mark_as_quantized
+from oslo.compat.transformers_private import is_expert_stack, mark_as_quantized, quantizes_module
 from oslo.distributed.shard import Shard, local_shards, records
-from oslo.quantization.config import bitsandbytes_config, foreign_method, layers_to_quantize
+from oslo.quantization.config import bitsandbytes_config, foreign_method
 from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, QuantizedPart, bitsandbytes, cut_codes
 from oslo.quantization.layer import CODES, QuantizedLinear, quantized_layers, replace_weight, restore_weight
 from oslo.quantization.stored import StoredMatrix
@@ -48,7 +48,9 @@ class Quantization:
         self._formats: dict[str, Format] = {}  # by the weights' names
         if self._settings is None:
             return
-        layers = {f"{path}.weight": layer for path, layer in layers_to_quantize(model, self._settings).items()}
+        is_covered = quantizes_module(model, self._settings.llm_int8_skip_modules)
+        linear = {path: layer for path, layer in model.named_modules() if is_stock_linear(layer)}
+        layers = {f"{path}.weight": layer for path, layer in linear.items() if is_covered(path)}
         self._open = _opener(layers, values)
         if isinstance(values, Matching):  # a new layer has to be trained, or saved with an adapter
             layers = {name: layer for name, layer in layers.items() if name in values.sources}
@@ -130,7 +132,8 @@ def _fill_layer(
     codes = torch.empty_like(layer.weight_codes, device=weights_device)
     scales = torch.empty_like(layer.weight_scales, device=weights_device)
     done = 0
-    for span in _stored_rows(layer):
+    # The rows of the whole matrix that this rank stores, which under FSDP2 are fewer than it computes with.
+    for span in records(layer)[CODES].ranges_by_dim().get(0, [range(packing.format.shape[0])]):
         for rows in _chunks(span, packing.format.shape[1]):
             part = source.read(rows, packing.stored_columns)
             codes[done : done + len(rows)] = part.codes
@@ -141,11 +144,6 @@ def _fill_layer(
     if packing.format.is_nested:
         layer.nested_scales = torch.cat([_as_bytes(field).to(device) for field in source.nested()])
         layer.whole_rows = torch.cat([torch.arange(span.start, span.stop, device=device) for span in packing.rows])
-
-
-def _stored_rows(layer: QuantizedLinear) -> list[range]:
-    """The rows of the whole matrix that this rank stores, which under FSDP2 are fewer than it computes with."""
-    return records(layer)[CODES].ranges_by_dim().get(0, [range(layer.packing.format.shape[0])])
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

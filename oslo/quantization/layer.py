@@ -61,8 +61,6 @@ class WeightPacking:
 class _Quantized(OwnProduct):
     """The base of the mixins that `restore_weight` removes."""
 
-    name_prefix = ""
-
 
 class _CallsProduct(_Quantized):
     """Takes the place of the layer's own `forward`, behind any mixin that the tensor pass has added."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import TrainingArguments
 
 from oslo.compat import trl_private
+from oslo.compat.fields import overriding
 from oslo.distributed import startup
 from oslo.distributed.collectives import all_gather, all_gather_objects
 from oslo.distributed.mesh import Mesh
@@ -73,14 +74,12 @@ class GRPOConfig(trl.GRPOConfig, _SetUpOnce):
     def _run_trls_setup(self, replicas: int) -> None:
         self.generation_batch_size, self.steps_per_generation = self._given_sizes
         self._replicas = replicas
-        self._is_dividing = True
         try:
-            super().__post_init__()
+            with overriding(self, _is_dividing=True):
+                super().__post_init__()
         except ValueError:
             self._replicas = None
             raise
-        finally:
-            self._is_dividing = False
 
 
 class GRPOTrainer(TrlMixin, trl_private.GrpoHooks):

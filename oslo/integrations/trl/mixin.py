@@ -50,14 +50,18 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
         model = model_in(arguments["model"])
         self.substitutes = {}
         self._replica_count = 1 if model is None or model.mpu is None else model.mpu.data.size
+        if model is not None and (model.mpu is not None or model._fuses_head or model._replaced_classes):
+            self.substitutes = {
+                "add_fused_lm_head": self._add_head,
+                "get_peft_model": get_peft_model,
+                "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
+            }
         if model is not None and model.mpu is not None:
             refusals.check_trainer(type(self), model)
             refusals.check_arguments(arguments, model)
             loss_terms.check_types(arguments.get("args"), type(self))
             _apply_timeouts(arguments, model)
             self._prepare_parallel(arguments, model)
-        elif model is not None and (model._fuses_head or model._replaced_classes):
-            self._prepare_fused(model)
         self.prepare_arguments(arguments, model.mpu if model is not None else None)
         trl_private.init_with_substitutes(super().__init__, self.substitutes)(**arguments)
 
@@ -85,20 +89,8 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
             args.per_device_train_batch_size *= self._replica_count
         return args
 
-    def _prepare_fused(self, model: ParallelModel) -> None:
-        self.substitutes = {
-            "add_fused_lm_head": self._add_head,
-            "get_peft_model": get_peft_model,
-            "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
-        }
-
     def _prepare_parallel(self, arguments: dict[str, Any], model: ParallelModel) -> None:
-        self.substitutes = {
-            "add_fused_lm_head": self._add_head,
-            "get_peft_model": _with_adapter,
-            "create_model_from_path": lambda *_, **__: reference.frozen_copy(model),
-            "hash_module": self._digest,
-        }
+        self.substitutes |= {"get_peft_model": _with_adapter, "hash_module": self._digest}
         config = arguments.get("args")
         if config is not None and config.ddp_find_unused_parameters is None:
             config.ddp_find_unused_parameters = False  # TRL would set it for an image tower, which stages refuse
