@@ -7,31 +7,44 @@ import math
 import random
 import shutil
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 import numpy as np
+import peft
 import torch
 from pydantic import BaseModel
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import set_seed
+from transformers import PreTrainedModel, set_seed
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
+from oslo.adapters.model import AdaptedModel
+from oslo.adapters.outline import Outline
 from oslo.checkpoint.folder import replace_folder
+from oslo.checkpoint.published import ConvertedReader
+from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.save import check_that_all_ranks_save
+from oslo.checkpoint.source import open_weights
+from oslo.checkpoint.split import SplitReader
 from oslo.checkpoint.versioned import read_versioned
 from oslo.compat import trainer_private
+from oslo.compat.transformers_private import keys_left_out_of_saves, meta_twin
 from oslo.distributed import random as streams
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
-from oslo.integrations import weights
+from oslo.distributed.shard import local_shards
 from oslo.integrations.accelerator import ReplicaAccelerator
 from oslo.modeling.mixin import ParallelMixin
 from oslo.optim import checksums, resume
 from oslo.optim.checksums import Checksums
+from oslo.parallel.data.engine import Engine
 
 _UNFINISHED = "_unfinished-checkpoint"  # the Trainer neither resumes from such a name nor uploads it
 RECORD_FILE = "oslo_resume.json"
@@ -86,7 +99,7 @@ class SavingTrainer(trainer_private.TrainerHooks):
         with failing_together(self._mesh.world):
             self._check_files(folder, of_optimizer=False)
         with failing_together(self._mesh.world):
-            install = weights.read(self.model, self.accelerator.engine, folder)
+            install = read_weights(self.model, self.accelerator.engine, folder)
         with failing_together(self._mesh.world):
             install()
 
@@ -226,3 +239,50 @@ def _restore_generators(mesh: Mesh, folder: Path) -> None:
     is_shared = all(torch.equal(replica["torch"][0], own["torch"][0]) for replica in replicas)
     if mesh.data.rank >= len(replicas) and not is_shared:
         set_seed(streams.derive_seed(streams.draw_seed(), mesh.data.rank) % 2**32)
+
+
+def read_weights(model: nn.Module, engine: Engine, folder: Path) -> Callable[[], None]:
+    """Checks that the weights fit the sharded model, and returns a function that loads them. Neither communicates.
+
+    Args:
+        model: the trainer's, with its adapter if it has one.
+    """
+    if not folder.is_dir():
+        raise FileNotFoundError(f"The checkpoint {folder} is not a folder that this rank can see.")
+    shards = local_shards(engine.model).items()
+    if model is engine.model:
+        reader = _model_reader(engine.model, folder)
+        needed = [shard for _, shard in shards if shard.name not in keys_left_out_of_saves(engine.model)]
+    else:
+        reader = _adapter_reader(cast(AdaptedModel, model), folder)
+        needed = [shard for parameter, shard in shards if parameter.requires_grad and shard.is_primary]
+    resume.check_shapes(reader, needed, folder)
+    return partial(engine.read_weights, reader)
+
+
+def _model_reader(model: PreTrainedModel, folder: Path) -> Reader:
+    reader = open_weights(str(folder), {})
+    if isinstance(reader, SplitReader):
+        return reader
+    return ConvertedReader(reader, meta_twin(model))
+
+
+def _adapter_reader(model: AdaptedModel, folder: Path) -> Reader:
+    if (folder / resume.TRAINED.manifest).is_file():
+        return SplitReader(folder / resume.TRAINED.manifest)
+    outline = Outline(model.get_base_model(), model.peft_config[model.active_adapter], model.active_adapter)
+    source = outline.subfolder(folder)
+    if not (source / peft.utils.CONFIG_NAME).is_file():
+        raise FileNotFoundError(f"The model has an adapter, and {source} has none.")
+    values = outline.read(str(source), peft.load_peft_weights(str(source), "cpu"))
+    return _InMemory({shard.name: values[key] for key, (_, shard) in model.by_whole_name().items() if key in values})
+
+
+class _InMemory(Reader):
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__([])
+        self._tensors = tensors
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    def open(self, name: str) -> AbstractContextManager[Tensor]:
+        return nullcontext(self._tensors[name])

@@ -14,12 +14,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from oslo.checkpoint import load, vendors
 from oslo.checkpoint.hub import pinned, without
 from oslo.checkpoint.merge import MergedReader
-from oslo.checkpoint.origin import Origin, origin_of, remember_origin
+from oslo.checkpoint.origin import Origin, origin_of, remember_origin, survey
 from oslo.checkpoint.published import ConvertedReader, Naming
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import open_weights, refuse_old_split_files
 from oslo.checkpoint.split import SplitReader
-from oslo.checkpoint.survey import survey
 from oslo.compat.transformers_private import Model, build_on_meta, meta_twin, used_conversions
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together

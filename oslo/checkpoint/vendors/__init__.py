@@ -5,8 +5,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from oslo.checkpoint.reader import Reader
-from oslo.checkpoint.vendors.baichuan import BAICHUAN2
-from oslo.checkpoint.vendors.baichuan_model import Baichuan2Config, Baichuan2ForCausalLM
+from oslo.checkpoint.vendors.baichuan import BAICHUAN2, Baichuan2Config, Baichuan2ForCausalLM
 from oslo.checkpoint.vendors.chatglm import CHATGLM2
 from oslo.checkpoint.vendors.internlm import INTERNLM, INTERNLM2
 from oslo.checkpoint.vendors.moss import MOSS

@@ -18,7 +18,7 @@ from oslo.compat import trl_private
 from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
-from oslo.integrations import weights
+from oslo.integrations.checkpoints import read_weights
 from oslo.integrations.mixin import ParallelTrainerMixin, apply_timeout
 from oslo.integrations.trl import loss_terms, reference, refusals
 from oslo.integrations.trl.global_batch import loss_of_global_batch
@@ -141,7 +141,7 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
         super().read_optimizer(folder)  # type: ignore[misc]
         if getattr(self.args, "sync_ref_model", False) and not self.args.save_only_model:
             with failing_together(mesh_of(self.ref_model).world):
-                weights.read(self.ref_model, engine_of(self.ref_model), folder / _REFERENCE_FOLDER)()
+                read_weights(self.ref_model, engine_of(self.ref_model), folder / _REFERENCE_FOLDER)()
 
 
 def _apply_timeouts(arguments: dict[str, Any], model: ParallelModel) -> None:
