@@ -57,17 +57,15 @@ REFUSED_UNLESS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def refused(config: GenerationConfig) -> dict[str, Any]:
-    """The fields under which the engine's answers would not be those of `generate`, with their values."""
-    return {
-        name: value
-        for name, value in vars(config).items()
-        if value is not None and not name.startswith("_") and not _is_allowed(name, value)
-    }
-
-
-def check_values(config: GenerationConfig, vocabulary: int) -> None:
-    """Raises if a field that is honoured has a value that transformers would fail on."""
+def check(config: GenerationConfig, vocabulary: int) -> None:
+    """Raises if the engine's answers would not be those of `generate`, or transformers would fail on a value."""
+    if refused := {name: value for name, value in vars(config).items() if _is_refused(name, value)}:
+        settings = ", ".join(f"{name}={value!r}" for name, value in refused.items())
+        unset = ", ".join(f'"{name}": null' for name in refused)
+        raise ValueError(
+            f"The generation config has {settings}, which the server cannot follow. "
+            f"To do without, give --generation-config '{{{unset}}}'. deployment=True runs `generate` itself."
+        )
     try:
         _try_processors(config, vocabulary)
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
@@ -79,8 +77,10 @@ def stop_strings(config: GenerationConfig) -> list[str]:
     return [strings] if isinstance(strings, str) else list(strings)
 
 
-def _is_allowed(name: str, value: Any) -> bool:
-    return name in HONOURED or name in WITHOUT_EFFECT or value in REFUSED_UNLESS.get(name, ())
+def _is_refused(name: str, value: object) -> bool:
+    if value is None or name.startswith("_") or name in HONOURED or name in WITHOUT_EFFECT:
+        return False
+    return value not in REFUSED_UNLESS.get(name, ())
 
 
 def _try_processors(config: GenerationConfig, vocabulary: int) -> None:

@@ -39,7 +39,7 @@ class Constraint:
         self._matcher = matcher
         self._unused_end = tokenizer.eos_token
         self._end_tokens = [token for token in end_tokens if token < tokenizer.vocab_size]
-        self._held_back = [token for token in self._end_tokens if not _is_punctuation(tokenizer.decode_bytes([token]))]
+        self._held_back = [token for token in self._end_tokens if set(tokenizer.decode_bytes([token])) - _PUNCTUATION]
 
     @property
     def may_end(self) -> bool:
@@ -76,10 +76,6 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise GrammarError(f"The schema could not be followed: {first_line(self._matcher.get_error())}")
-
-
-def _is_punctuation(text: bytes) -> bool:
-    return _PUNCTUATION.issuperset(text)
 
 
 class Constraints:

@@ -3,21 +3,44 @@
 A caller that has the model in its own process needs none of this: it gives a `Scheduler`'s steps to its engine.
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
+import oslo
+from oslo.decoding.install import Weights
 from oslo.inference.cache_size import CacheLimits, cache_bytes, size_cache
 from oslo.inference.embedding import Embedding, embed
 from oslo.inference.engine import InferenceEngine
+from oslo.inference.grammar import Constraints
+from oslo.inference.lora import Adapters
 from oslo.inference.request import Output, Step
 from oslo.inference.scheduler import Capacity, Scheduler
-from oslo.inference.setup import GenerationConfigs, Prepared, Setup, prepare
 from oslo.modeling import hosted
+from oslo.quantization.config import is_quantized
 from oslo.workers.group import Group, packed
 
+GenerationConfigs = dict[str | None, GenerationConfig]  # of each adapter, and of the base under None
+
 _STEP_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the workers do to the model once they have loaded it."""
+
+    merged_adapter: str | None  # if the model is itself an adapter
+    adapters: Mapping[str, str]  # folders by name
+    fuses: bool
+    generates: bool
+    constraints: Constraints | None
+    weights: Weights | None
+    generation_changes: Mapping[str | None, Mapping[str, Any]]  # by adapter
 
 
 class RemoteEngine:
@@ -80,33 +103,54 @@ def share_memory(engines: Sequence[RemoteEngine], limits: CacheLimits, context: 
 
 # The rest runs on the workers.
 
-_prepared: list[Prepared] = []
+_adapters: Adapters
+_engine: InferenceEngine  # unless the model only embeds
 
 
 def _prepare(setup: Setup) -> GenerationConfigs:
-    _prepared[:] = [prepare(hosted.model(), setup)]
-    return _prepared[0].generation_configs
+    """Gives the loaded model its adapters, its kernels and its engine. Nothing writes to its weights afterwards."""
+    global _adapters, _engine
+    model = hosted.model()
+    if setup.merged_adapter:
+        adapted = oslo.load_peft_model(model, setup.merged_adapter)
+        if not is_quantized(model.config):  # which merging would widen to 16 bits
+            adapted.merge_and_unload()
+        elif setup.adapters:
+            raise ValueError("The model is an adapter on a quantized base, so no others can go on it. Load the base.")
+    _adapters = Adapters(model, setup.adapters)
+    if setup.weights is not None:
+        model.fuse(weights=setup.weights)
+    elif setup.fuses:
+        try:
+            model.fuse()
+        except ValueError as error:
+            warnings.warn(f"The model runs unfused. {error}", stacklevel=1)
+    if not setup.generates:
+        return {}
 
-
-def _engine() -> InferenceEngine:
-    engine = _prepared[0].engine
-    assert engine is not None
-    return engine
+    configs: GenerationConfigs = {None: model.generation_config}
+    configs.update(_adapters.generation_configs.items())
+    for name, config in configs.items():
+        vars(config).update(setup.generation_changes[name])
+    _engine = InferenceEngine(model, _adapters, setup.constraints)
+    if model._decoder is not None:
+        model._decoder.settings.is_frozen = True
+    return configs
 
 
 def _affordable_tokens(sharers: int) -> int | None:
     """How many tokens this rank has the memory to cache. None if its cache is not paged."""
-    size = _engine().bytes_per_token
+    size = _engine.bytes_per_token
     return cache_bytes(hosted.model().device) // sharers // size if size else None
 
 
 def _allocate(blocks: int, context: int) -> Capacity:
-    return _engine().allocate(blocks, context)
+    return _engine.allocate(blocks, context)
 
 
 def _step(step: Step) -> list[Output]:
-    return _engine().step(step)
+    return _engine.step(step)
 
 
 def _embed(work: Embedding) -> np.ndarray | None:
-    return embed(hosted.model(), _prepared[0].adapters, work)
+    return embed(hosted.model(), _adapters, work)

@@ -36,7 +36,7 @@ class Sampler:
     ) -> None:
         self._request = request
         self._constraint = constraint
-        self._generator = torch.Generator(device).manual_seed(request.seed)
+        self.generator = torch.Generator(device).manual_seed(request.seed)
         self._error: str | None = None
         self._prompt_logprobs: list[Logprob] = []
         self._is_prompt_finite = True
@@ -111,10 +111,6 @@ class Sampler:
             except GrammarError as error:
                 self._error = str(error)
 
-    def draw_noise(self, out: Tensor) -> None:
-        """The numbers that `torch.multinomial` would draw from this answer's generator."""
-        out.exponential_(generator=self._generator)
-
 
 def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int]:
     """Each row's next token, with one read from the device. logits: (rows, vocabulary), in fp32."""
@@ -139,5 +135,5 @@ def _draw(samplers: Sequence[Sampler], scores: Tensor, warping: processors.Warpi
     # The largest of probability / exponential noise is a sample, and is how `torch.multinomial` takes one.
     noise = torch.empty_like(scores)
     for sampler, row in zip(samplers, noise, strict=True):
-        sampler.draw_noise(row)
+        row.exponential_(generator=sampler.generator)
     return scores.softmax(-1).div_(noise).argmax(-1)

@@ -9,9 +9,8 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from oslo.inference.block_manager import BlockManager
+from oslo.inference.block_manager import BlockManager, Sequence
 from oslo.inference.request import BLOCK_TOKENS, Chunk, Output, Request, Step
-from oslo.inference.sequence import Sequence
 
 PREFILL_TOKENS = 256  # of a prompt in one step, so that a long one does not hold up the answers under way
 _PATIENCE = 64  # steps for which smaller requests may pass one that does not fit in the cache

@@ -24,10 +24,6 @@ class Delta:
     prompt_logprobs: list[Logprob] | None = None
     finish_reason: str | None = None
 
-    @property
-    def is_empty(self) -> bool:
-        return self == Delta()
-
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
@@ -38,52 +34,45 @@ class Delta:
         self.finish_reason = later.finish_reason
 
 
+@dataclass
 class AnswerWriter:
     """Turns the tokens of one answer into deltas, as they come.
 
-    Args:
+    Attributes:
         decoder: None if only the prompt is wanted, and the one token that the workers choose is not.
         parser: for a chat whose answers may have reasoning or tool calls.
         stops_at_call: whether the first tool call ends the answer.
         ends: if the generation config has stop strings.
     """
 
-    def __init__(
-        self,
-        decoder: TokenDecoder | None,
-        stops: StopStrings,
-        parser: MessageParser | None = None,
-        stops_at_call: bool = False,
-        ends: EndStrings | None = None,
-    ) -> None:
-        self._decoder = decoder
-        self._stops = stops
-        self._parser = parser
-        self._stops_at_call = stops_at_call
-        self._ends = ends
-        self._characters = 0
-        self._has_called = False
-        self.tokens = 0
+    decoder: TokenDecoder | None
+    stops: StopStrings
+    parser: MessageParser | None = None
+    stops_at_call: bool = False
+    ends: EndStrings | None = None
+    tokens: int = 0
+    _characters: int = 0
+    _has_called: bool = False
 
     def add(self, output: Output) -> Delta:
-        if self._decoder is None:
+        if self.decoder is None:
             return Delta(prompt_logprobs=output.prompt_logprobs, finish_reason="length")
         self.tokens += 1
         reason = output.finish_reason
-        if self._ends and self._ends.ends_with(output.token):
+        if self.ends and self.ends.ends_with(output.token):
             reason = "stop"
         logprobs = [PlacedLogprob(output.logprob, self._characters)] if output.logprob else []
-        text = self._decoder.add(output.token) if output.has_text else ""
+        text = self.decoder.add(output.token) if output.has_text else ""
         if reason:
-            text += self._decoder.flush()
+            text += self.decoder.flush()
         self._characters += len(text)
-        text = self._stops.add(text + self._stops.stand_in(output.token), is_last=bool(reason))
-        is_cut = reason == "length" or self._stops.has_stopped
-        if self._stops.has_stopped:
+        text = self.stops.add(text + self.stops.stand_in(output.token), is_last=bool(reason))
+        is_cut = reason == "length" or self.stops.has_stopped
+        if self.stops.has_stopped:
             reason = "stop"
 
-        part = self._parser.add(text, bool(reason), is_cut) if self._parser else MessagePart(text)
-        if part.tool_calls and self._stops_at_call:
+        part = self.parser.add(text, bool(reason), is_cut) if self.parser else MessagePart(text)
+        if part.tool_calls and self.stops_at_call:
             del part.tool_calls[1:]
             reason = "stop"
         self._has_called |= bool(part.tool_calls)

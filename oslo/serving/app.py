@@ -29,9 +29,8 @@ _MOST_INPUTS = 2048
 _ORDINARY_BYTES = 2**18
 _ORDINARY_MESSAGES = 256
 
-Handler = Callable[
-    [Any, HttpExchange, bool], Awaitable[Response]
-]  # takes its route's kind of request, and if it is large
+# Takes its route's kind of request, and whether that is large.
+Handler = Callable[[Any, HttpExchange, bool], Awaitable[Response]]
 
 
 def api_key_of(config: DeployConfig) -> str | None:
@@ -127,9 +126,8 @@ class Api:
 
     async def _complete(self, asked: protocol.CompletionRequest, exchange: HttpExchange, is_large: bool) -> Response:
         self._check_count(asked.n * len(inputs.as_list(asked.prompt)), self._config.max_queue, "n")
-        return await _generate(
-            asked, await self._lanes.prepare(is_large, inputs.completion, self._served, asked), exchange
-        )
+        generation = await self._lanes.prepare(is_large, inputs.completion, self._served, asked)
+        return await _generate(asked, generation, exchange)
 
     async def _chat(self, asked: protocol.ChatRequest, exchange: HttpExchange, is_large: bool) -> Response:
         self._check_count(asked.n, self._config.max_queue, "n")
@@ -145,15 +143,7 @@ class Api:
         self._check_count(len(inputs.as_list(asked.input)), _MOST_INPUTS, "input")
         calls = await self._lanes.prepare(is_large, inputs.embeddings, self._served, asked)
         self._check_count(len(calls), self._config.max_queue, "input")
-        for _, work in calls:
-            exchange.add_embedding(work)
-            exchange.prompt_tokens += sum(map(len, work.rows))
-        exchange.submit()
-        found: dict[int, np.ndarray] = {}
-        async for index, vectors in exchange.vectors():
-            places, _ = calls[index]
-            found |= zip(places, vectors, strict=True)
-        vectors = np.stack([found[place] for place in range(len(found))])
+        vectors = await exchange.embed(calls)
         if not np.isfinite(vectors).all():
             raise ApiError("The model failed on this input. Its hidden states are not finite.", status=500)
         name = self._served.variant(asked).name
@@ -163,11 +153,7 @@ class Api:
 async def _generate(
     asked: protocol.GenerationRequest, generation: inputs.Generation, exchange: HttpExchange
 ) -> Response:
-    for request, answer in generation.choices:
-        exchange.add_generation(request, answer)
-    exchange.prompt_tokens = generation.prompt_tokens
-    exchange.submit()
-    deltas = exchange.deltas()
+    deltas = exchange.generate(generation)
     if asked.stream:
         first = await anext(deltas)  # until here, a failure can still have its own status
         events = _events(generation.reply, exchange, first, deltas, asked.stream_options.include_usage)

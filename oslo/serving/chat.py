@@ -106,12 +106,11 @@ class ChatFormat:
 
 def _variables_for_effort(template: ChatTemplate, effort: str | None) -> dict[str, Any]:
     """OpenAI's default is "medium", which therefore asks nothing of a template that has no levels."""
-    if effort == "none" and template.reads("enable_thinking"):
+    has_levels = template.reads("reasoning_effort")
+    if effort == "none" and (template.reads("enable_thinking") or not has_levels):
         return dict.fromkeys(_REASONING_SWITCHES, False)
-    if effort is not None and template.reads("reasoning_effort"):
+    if effort is not None and has_levels:
         return {"reasoning_effort": effort}
-    if effort == "none":
-        return dict.fromkeys(_REASONING_SWITCHES, False)
     if effort in (None, "medium"):
         return {}
     message = "The model's chat template has no reasoning_effort."
@@ -123,10 +122,8 @@ def _opened_reasoning(template: ChatTemplate, prompt: str, begun: str) -> str:
     marks = reasoning_of(template)
     if marks is None:
         return ""
-    is_open = prompt.rstrip().endswith(marks.opening.rstrip()) or begun.rfind(marks.opening) > begun.rfind(
-        marks.closing
-    )
-    return marks.opening if is_open else ""
+    is_left_open = begun.rfind(marks.opening) > begun.rfind(marks.closing)
+    return marks.opening if is_left_open or prompt.rstrip().endswith(marks.opening.rstrip()) else ""
 
 
 def _render(template: ChatTemplate, messages: list[Message], request: protocol.ChatRequest) -> str:

@@ -11,13 +11,12 @@ import fastapi
 import numpy as np
 
 from oslo.inference.embedding import Embedding
-from oslo.inference.request import Request
-from oslo.serving.answer import AnswerWriter, Delta
-from oslo.serving.dispatcher import Dispatcher
+from oslo.serving.answer import Delta
+from oslo.serving.dispatcher import Dispatcher, EmbeddingTicket, GenerationTicket, Result, Ticket
 from oslo.serving.errors import ApiError
 from oslo.serving.guards import GONE
+from oslo.serving.inputs import Generation
 from oslo.serving.metrics import Metrics
-from oslo.serving.replica import EmbeddingTicket, GenerationTicket, Result, Ticket
 
 _ids = itertools.count()
 
@@ -41,20 +40,12 @@ class HttpExchange:
     def completion_tokens(self) -> int:
         return sum(ticket.answer.tokens for ticket in self._tickets if isinstance(ticket, GenerationTicket))
 
-    def add_generation(self, request: Request, answer: AnswerWriter) -> None:
-        request = dataclasses.replace(request, id=next(_ids), group=self._group)
-        ticket = GenerationTicket(deliver=self._deliverer(), group=self._group, request=request, answer=answer)
-        self._tickets.append(ticket)
-
-    def add_embedding(self, embedding: Embedding) -> None:
-        self._tickets.append(EmbeddingTicket(deliver=self._deliverer(), group=self._group, embedding=embedding))
-
-    def submit(self) -> None:
-        self._dispatcher.submit(self._tickets)
-        self._watcher = asyncio.create_task(self._watch())
-
-    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        """The pieces of all answers as they come, each with its answer's index."""
+    async def generate(self, generation: Generation) -> AsyncIterator[tuple[int, Delta]]:
+        """Queues the answers, and yields their pieces as they come, each with its answer's index."""
+        for request, answer in generation.choices:
+            request = dataclasses.replace(request, id=next(_ids), group=self._group)
+            self._tickets.append(GenerationTicket(self._deliverer(), self._group, request, answer))
+        self._submit(generation.prompt_tokens)
         unfinished = len(self._tickets)
         is_first = True
         while unfinished:
@@ -67,11 +58,18 @@ class HttpExchange:
                 unfinished -= 1
             yield index, delta
 
-    async def vectors(self) -> AsyncIterator[tuple[int, np.ndarray]]:
-        for _ in self._tickets:
+    async def embed(self, calls: list[tuple[list[int], Embedding]]) -> np.ndarray:
+        """Queues the calls of `inputs.embeddings`, and returns their vectors in the order of the input."""
+        for _, work in calls:
+            self._tickets.append(EmbeddingTicket(self._deliverer(), self._group, work))
+        self._submit(sum(len(row) for _, work in calls for row in work.rows))
+        found: dict[int, np.ndarray] = {}
+        for _ in calls:
             index, vectors = await self._next_result()
             assert isinstance(vectors, np.ndarray)
-            yield index, vectors
+            places, _ = calls[index]
+            found |= zip(places, vectors, strict=True)
+        return np.stack([found[place] for place in range(len(found))])
 
     def end(self, status: int) -> None:
         """Frees the tickets' places. The first call counts."""
@@ -85,6 +83,11 @@ class HttpExchange:
             self._metrics.seconds.labels(self._route).observe(time.monotonic() - self._started)
             self._metrics.tokens.labels("prompt").inc(self.prompt_tokens)
             self._metrics.tokens.labels("completion").inc(self.completion_tokens)
+
+    def _submit(self, prompt_tokens: int) -> None:
+        self.prompt_tokens = prompt_tokens
+        self._dispatcher.submit(self._tickets)
+        self._watcher = asyncio.create_task(self._watch())
 
     def _deliverer(self) -> Callable[[Result], None]:
         """For the next ticket."""

@@ -53,9 +53,8 @@ class Lanes:
     async def try_grammar(self, text: str, param: str, cache_key: str | None) -> None:
         """Each key has its own trial, or the delay would tell whether another client has sent the schema."""
         digest = hashlib.sha256(repr((cache_key, text)).encode()).digest()
-        if digest in self._passed:
-            return
-        await self._grammars.run(self._try_once, digest, text, param)
+        if digest not in self._passed:
+            await self._grammars.run(self._try_once, digest, text, param)
 
     def _try_once(self, digest: bytes, text: str, param: str) -> None:
         if digest in self._passed:  # while this request waited

@@ -11,8 +11,8 @@ from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.content_parsers import TYPED_STRUCTURED_PARSERS
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField, load_response_template
 
+from oslo.serving.grammar import Schema, referent
 from oslo.serving.response_templates import PARSE_ERRORS, ResponseTemplate
-from oslo.serving.schema_limits import Schema, referent
 
 Event = dict[str, Any]
 
@@ -72,7 +72,11 @@ class MessageParser:
         self._is_cut = is_cut
         if self._parser is not None:
             try:
-                self._parse(self._parser, text, is_last, part)
+                for event in self._parser.feed(text):
+                    self._handle(event, part)
+                if is_last:
+                    for event in self._parser.finalize()[1]:
+                        self._handle(event, part)
             except PARSE_ERRORS:
                 self._parser = None
         if self._parser is None:
@@ -82,12 +86,6 @@ class MessageParser:
         elif is_last and not self._follows_marker:
             part.content += self._held_space
         return part
-
-    def _parse(self, parser: ResponseParser, text: str, is_last: bool, part: MessagePart) -> None:
-        for event in parser.feed(text):
-            self._handle(event, part)
-        for event in parser.finalize()[1] if is_last else ():
-            self._handle(event, part)
 
     def _follow(self, event: Event) -> None:
         """Moves past what the event stands for: a field's marker, or a piece of its text."""

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from oslo.serving.dispatcher import Dispatcher
-from oslo.serving.replica import Replica
+from oslo.serving.dispatcher import Dispatcher, Replica
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 

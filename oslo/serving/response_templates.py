@@ -137,7 +137,8 @@ def response_template(
         fields["reasoning_content"] = {"open": reasoning.opening, "close": reasoning.closing}
         content = {"close_pattern": reasoning.framing} if reasoning.framing else {}
     if parses_calls:
-        written = _written_call(chat_template)
+        # The text after the question, since a system prompt may show the format too.
+        written = (chat_template.probe([QUESTION, CALL]) or "").rpartition(QUESTION["content"])[2]
         known = [field for field in _CALL_FORMATS if _reads_back(field, written)]
         if known:
             fields["tool_calls"] = known[0] | {"repeats": True}
@@ -151,11 +152,6 @@ def reasoning_of(chat_template: ChatTemplate) -> Reasoning | None:
 def is_derived(template: ResponseTemplate) -> bool:
     """As against the tokenizer's own, which finds the start of the answer in the whole prompt."""
     return template.get("start_anchor_pattern") == r"\A"
-
-
-def _written_call(chat_template: ChatTemplate) -> str:
-    """The text after the question, since a system prompt may show the format too."""
-    return (chat_template.probe([QUESTION, CALL]) or "").rpartition(QUESTION["content"])[2]
 
 
 def _reads_back(field: dict[str, Any], written: str) -> bool:

@@ -1,7 +1,7 @@
 """What the server's own process knows of the model, which is all but its weights."""
 
-import functools
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import transformers
@@ -11,19 +11,18 @@ import oslo
 from oslo.data.template_source import read_chat_template
 from oslo.inference import generation_settings
 from oslo.inference.grammar import Constraints
-from oslo.inference.setup import GenerationConfigs, Setup
+from oslo.inference.remote import GenerationConfigs, Setup
 from oslo.modeling import build, deployed
 from oslo.modeling.classes import AutoMixin
 from oslo.modeling.configs import read_config
 from oslo.quantization.config import with_quantization
 from oslo.serving import protocol
-from oslo.serving.adapter_folders import check_adapter, check_base
 from oslo.serving.chat import ChatFormat
 from oslo.serving.config import DeployConfig
 from oslo.serving.embedding_recipe import EmbeddingRecipe
 from oslo.serving.errors import ApiError
-from oslo.serving.logprobs import LogprobWriter
-from oslo.serving.model_files import ModelFiles, Place
+from oslo.serving.model_files import ModelFiles, Place, check_adapter, check_base
+from oslo.serving.replies import LogprobWriter
 
 _LONGEST = 4096  # tokens, for a model that states no limit
 
@@ -72,14 +71,15 @@ class Served:
         self.most_embedded_tokens = config.max_context or self.recipe.most_tokens or self.context
         self.generates = self.routes != {"embedding"}
         if self.generates:  # those that the workers find are checked too, but only after the wait for the weights
-            self._check_generation(files.generation_config())
+            generation_settings.check(files.generation_config(), self.vocabulary)
         # These two are known once a replica has loaded the model.
         self.generation_configs: GenerationConfigs = {None: transformers.GenerationConfig()}
         self.pads_embeddings = True
 
         sizes = {name: getattr(config, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
         arguments = {"dtype": config.dtype, **model_args, **sizes}
-        self._loading = (auto, "from_pretrained_with_parallel", source, arguments)
+        # Gives the call with which a replica's workers load the model, and how many it has. It downloads the weights.
+        self.loading_call = partial(deployed.loading_call, auto, "from_pretrained_with_parallel", source, arguments)
         can_constrain = "chat" in self.routes and hasattr(self.tokenizer, "backend_tokenizer")
         self.constraints = Constraints(self.tokenizer, self.vocabulary) if can_constrain else None
         if config.weights is not None and not config.fuse:
@@ -94,26 +94,7 @@ class Served:
             generation_changes=_generation_changes(config, adapters),
         )
 
-    def loading_call(self) -> tuple[bytes, int]:
-        """The call with which a replica's workers load the model, and how many it has. This downloads the weights."""
-        return deployed.loading_call(*self._loading)
-
-    def set_generation_configs(self, configs: GenerationConfigs) -> None:
-        for config in configs.values():
-            self._check_generation(config)
-        self.generation_configs = configs
-
-    def _check_generation(self, config: transformers.GenerationConfig) -> None:
-        if refused := generation_settings.refused(config):
-            settings = ", ".join(f"{name}={value!r}" for name, value in refused.items())
-            unset = ", ".join(f'"{name}": null' for name in refused)
-            raise ValueError(
-                f"The generation config has {settings}, which the server cannot follow. "
-                f"To do without, give --generation-config '{{{unset}}}'. deployment=True runs `generate` itself."
-            )
-        generation_settings.check_values(config, self.vocabulary)
-
-    @functools.cached_property
+    @cached_property
     def logprob_writer(self) -> LogprobWriter:
         return LogprobWriter(self.tokenizer)
 
@@ -142,11 +123,8 @@ class Served:
         if auto is not oslo.AutoModel:
             possible |= {"completions", "chat"} if self.tokenizer.chat_template else {"completions"}
         if wanted and wanted not in possible:
-            reason = (
-                "its tokenizer has no chat template"
-                if "completions" in possible and wanted == "chat"
-                else "of its kind"
-            )
+            lacks_template = "completions" in possible and wanted == "chat"
+            reason = "its tokenizer has no chat template" if lacks_template else "of its kind"
             raise ValueError(
                 f"{self.name} cannot serve {wanted}, because {reason}. It can serve {' and '.join(sorted(possible))}."
             )

@@ -1,17 +1,20 @@
-"""The server's life: bind, load, answer, drain."""
+"""The server's life: bind, share the machine out among the replicas, load, answer, drain."""
 
+import os
 import socket
 import warnings
+from collections import Counter
 from typing import Any
 
+import torch
 import transformers
 import uvicorn
 
+from oslo.inference import generation_settings
 from oslo.inference.cache_size import CacheLimits, size_cache
 from oslo.inference.remote import RemoteEngine, share_memory
 from oslo.serving.app import Api, api_key_of
 from oslo.serving.config import DeployConfig
-from oslo.serving.devices import environments, workers_per_device
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.guards import is_loopback
 from oslo.serving.served import Served
@@ -31,11 +34,11 @@ class Server:
         self._socket = _bound(config.host, config.port)
         try:
             load, ranks = self._served.loading_call()
-            variables = environments(config, ranks)
+            variables = _environments(config, ranks)
         except BaseException:
             self._socket.close()
             raise
-        self._sharers = workers_per_device(variables, ranks)
+        self._sharers = _workers_per_device(variables, ranks)
         groups = [Group(ranks, interpreters(own)) for own in variables]
         self._engines = [RemoteEngine(group, load, self._served.setup, config.max_batch_size) for group in groups]
         self.dispatcher = Dispatcher(self._engines, config.max_batch_size, config.max_queue)
@@ -51,7 +54,9 @@ class Server:
         served = self._served
         dtype, generation_configs = self.dispatcher.load()
         if served.generates:
-            served.set_generation_configs(generation_configs)
+            for generation_config in generation_configs.values():
+                generation_settings.check(generation_config, served.vocabulary)
+            served.generation_configs = generation_configs
             served.context = share_memory(self._engines, self._limits, served.context, self._sharers)
         else:
             served.pads_embeddings = self._engines[0].ignores_padding(dtype, served.context)
@@ -62,9 +67,6 @@ class Server:
         with on_sigterm():  # uvicorn drains, and then raises the signal again
             print(f"Serving {self._served.name} ({', '.join(sorted(self._served.routes))}) at {self.url}", flush=True)
             self._uvicorn.run([self._socket])
-
-    def stop(self) -> None:
-        self._uvicorn.should_exit = True
 
     def close(self) -> None:
         self.dispatcher.close()
@@ -91,3 +93,31 @@ def run(config: DeployConfig) -> None:
         server.run()
     finally:
         server.close()
+
+
+def _environments(config: DeployConfig, ranks: int) -> list[dict[str, str]]:
+    """The variables for each replica's workers."""
+    workers = ranks * config.replicas
+    gpus = torch.cuda.device_count()
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // workers)))}
+    if "cpu" in (config.devices or ()) or not (config.devices or gpus):
+        return [threads | {"CUDA_VISIBLE_DEVICES": ""}] * config.replicas
+
+    chosen = list(map(int, config.devices)) if config.devices else list(range(workers))
+    if len(chosen) != workers or max(chosen) >= gpus:
+        raise ValueError(
+            f"{config.replicas} x {ranks} workers need a GPU each, and would take {chosen} of the {gpus} here. "
+            "Change the sizes or devices; devices=cpu runs without GPUs."
+        )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[index].strip() if visible else str(index) for index in chosen]
+    shares = [names[start : start + ranks] for start in range(0, workers, ranks)]
+    if any(len({*share}) < ranks for share in shares):
+        raise ValueError("The workers of one replica need different GPUs. Only replicas can share one.")
+    return [threads | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
+
+
+def _workers_per_device(variables: list[dict[str, str]], ranks: int) -> int:
+    """The most workers that share one device's memory. Takes the result of `_environments`."""
+    gpus = Counter(name for one in variables for name in one["CUDA_VISIBLE_DEVICES"].split(",") if name)
+    return max(gpus.values(), default=len(variables) * ranks)

@@ -12,8 +12,9 @@ import torch
 import transformers
 
 from oslo.cli import main
-from oslo.serving import DeployConfig, devices
+from oslo.serving import DeployConfig
 from oslo.serving.served import Served
+from oslo.serving.server import _environments
 from tests.serving.test_server import Plain
 from tests.support.serving import call, have_ended, send
 
@@ -91,7 +92,7 @@ def test_each_replica_gets_its_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
 
     def shares(**values):
-        return [one["CUDA_VISIBLE_DEVICES"] for one in devices.environments(DeployConfig(replicas=2, **values), 2)]
+        return [one["CUDA_VISIBLE_DEVICES"] for one in _environments(DeployConfig(replicas=2, **values), 2)]
 
     assert (
         shares() == ["4,5", "6,7"]

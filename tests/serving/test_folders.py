@@ -12,8 +12,7 @@ import transformers
 from oslo.checkpoint.adapter_record import BaseRecord
 from oslo.serving import DeployConfig, model_files
 from oslo.serving import served as served_module
-from oslo.serving.adapter_folders import PLAIN_OPTIONS, check_adapter
-from oslo.serving.model_files import Place
+from oslo.serving.model_files import PLAIN_OPTIONS, Place, check_adapter
 from oslo.serving.served import Served
 from tests.serving.test_server import Plain
 from tests.support import models

@@ -39,7 +39,7 @@ def running(config):
         yield server
     finally:
         pids = [pid for replica in server.dispatcher.replicas for pid in replica.group.pids]
-        server.stop()
+        server._uvicorn.should_exit = True
         thread.join()
         server.close()
     assert have_ended(pids)
