@@ -20,7 +20,7 @@ AXIS_NAMES = ("pipeline", "data", "context", "tensor")
 PIPELINE, DATA, CONTEXT, TENSOR = range(len(AXIS_NAMES))
 
 
-def check_process_count(tensor_size: int, pipeline_size: int, context_size: int = 1, expert_size: int = 1) -> None:
+def _check_process_count(tensor_size: int, pipeline_size: int, context_size: int, expert_size: int) -> None:
     needed = tensor_size * pipeline_size * context_size * expert_size
     running = startup.world_size()
     if running % needed == 0:
@@ -89,12 +89,10 @@ class Mesh:
         self.timeout = timeout
         self._groups = Groups(device, timeout, backend)
 
-        groups = [self._groups.axis(grid, (dim,)).group for dim in range(len(AXIS_NAMES))]
+        axes = [self._groups.axis(grid, (dim,)) for dim in range(len(AXIS_NAMES))]
+        self.pipeline, self.data, self.context, self.tensor = axes
+        groups = [axis.group for axis in axes]
         self.device_mesh = DeviceMesh.from_group(groups, _device_type(device), grid, mesh_dim_names=AXIS_NAMES)
-        self.pipeline = Axis.of(self.device_mesh.get_group("pipeline"))
-        self.data = Axis.of(self.device_mesh.get_group("data"))
-        self.context = Axis.of(self.device_mesh.get_group("context"))
-        self.tensor = Axis.of(self.device_mesh.get_group("tensor"))
 
         self.gradient = self._groups.axis(grid, (DATA, CONTEXT))
         self.replica = self._groups.axis(grid, (PIPELINE, CONTEXT, TENSOR))
@@ -114,7 +112,7 @@ class Mesh:
         tensor_size: int, pipeline_size: int, timeout: timedelta, context_size: int = 1, expert_size: int = 1
     ) -> "Mesh":
         """Call it on every rank. Models with the same layout share one mesh, since a group holds memory on a GPU."""
-        check_process_count(tensor_size, pipeline_size, context_size, expert_size)
+        _check_process_count(tensor_size, pipeline_size, context_size, expert_size)
         device = startup.start(timeout)
         known = _meshes.setdefault(dist.group.WORLD, {})
         key = (tensor_size, pipeline_size, context_size, expert_size, timeout)

@@ -39,6 +39,11 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_cast else None
 
 
+def wide_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of sums over `x`: fp32, unless `x` is wider."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def concatenated(tensors: Sequence[Tensor]) -> Tensor:
     """`torch.cat`, for weights. The CPU's autocast refuses to join tensors of the 16-bit dtype that is not its own."""
     with nullcontext() if autocast_dtype(tensors[0]) is None else without_autocast(tensors[0]):
@@ -70,6 +75,11 @@ def new_partial_sums(x: Tensor, is_needed: bool) -> Tensor | None:
 def add_partial_sums(sums: Tensor | None) -> Tensor | None:
     """(workers, features) -> (features). Autograd casts the result to its parameter's dtype."""
     return None if sums is None else sums.sum(0)
+
+
+def at_positions(values: Tensor, positions: Tensor, shape: torch.Size) -> Tensor:
+    """Undoes the dropping of ignored positions, which get zeros: (rows) -> `shape`."""
+    return values.new_zeros(shape.numel()).index_copy(0, positions, values).view(shape)
 
 
 class _NoGradContext:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from oslo.kernels import buffers, native
-from oslo.kernels.arguments import autocast_dtype, checked
+from oslo.kernels.arguments import autocast_dtype, checked, wide_dtype
 from oslo.kernels.matmul import matmul, matmul_reference
 from oslo.kernels.weight_casts import cast_weight
 from oslo.transfer import upload
@@ -40,6 +40,11 @@ class HeadInputs(NamedTuple):
     bias: Tensor | None  # (columns)
     targets: Tensor  # (rows): token ids in the whole vocabulary
 
+    @property
+    def allows_early_gradients(self) -> bool:
+        """In the forward pass. fp16 gradients underflow without the loss scale, which only the backward pass knows."""
+        return torch.is_grad_enabled() and self.hidden.dtype != torch.float16
+
 
 class LogitsChunk(NamedTuple):
     rows: slice
@@ -62,11 +67,6 @@ class Softmax(NamedTuple):
         max_logit = maxima.amax(0)
         exp_sum = (exp_sums * (maxima - max_logit).exp()).sum(0)
         return cls(max_logit, exp_sum, target_logits.sum(0), logit_sums.sum(0))
-
-
-def wide_dtype(x: Tensor) -> torch.dtype:
-    """The dtype of sums over `x`: fp32, unless `x` is wider."""
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -131,6 +131,10 @@ class ChunkedHead:
         else:
             stats_reference(chunk.logits, chunk.target_columns, stats, self.cap)
         return stats
+
+    def softmax(self, chunk: LogitsChunk) -> Softmax:
+        """Over the whole vocabulary. Call it on every rank."""
+        return Softmax.pooled(self.vocabulary.gather(self.local_stats(chunk)))
 
     def overwrite_with_gradient(
         self, chunk: LogitsChunk, max_logit: Tensor, exp_sum: Tensor, scales: Tensor, label_smoothing: float = 0.0
@@ -211,8 +215,3 @@ def prepare_head(
     bias = checked("bias", bias, weight.shape[:1])
     is_native = use_native and native.supports("cross_entropy", hidden, weight)
     return ChunkedHead(vocabulary, soft_cap or 0.0, is_native), HeadInputs(hidden, weight, bias, targets), positions
-
-
-def at_positions(values: Tensor, positions: Tensor, shape: torch.Size) -> Tensor:
-    """Undoes the dropping of ignored positions, which get zeros: (rows) -> `shape`."""
-    return values.new_zeros(shape.numel()).index_copy(0, positions, values).view(shape)

@@ -14,18 +14,8 @@ from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import selfcheck
-from oslo.kernels.arguments import without_autocast
-from oslo.kernels.chunked_head import (
-    ChunkedHead,
-    HeadGradients,
-    HeadInputs,
-    Softmax,
-    Vocabulary,
-    at_positions,
-    prepare_head,
-    soft_capped,
-    wide_dtype,
-)
+from oslo.kernels.arguments import at_positions, wide_dtype, without_autocast
+from oslo.kernels.chunked_head import ChunkedHead, HeadGradients, HeadInputs, Vocabulary, prepare_head, soft_capped
 
 
 def head_cross_entropy_reference(
@@ -43,13 +33,12 @@ def _losses_and_gradients(
     losses = inputs.hidden.new_empty(len(inputs.hidden), dtype=wide_dtype(inputs.hidden))
     gradients = HeadGradients(head, inputs, needed)
     for chunk in head.chunks(inputs):
-        softmax = Softmax.pooled(head.vocabulary.gather(head.local_stats(chunk)))
-        target_logit = softmax.target_logit
+        max_logit, exp_sum, target_logit, logit_sum = head.softmax(chunk)
         if label_smoothing:
-            target_logit = target_logit.lerp(softmax.logit_sum / head.vocabulary.size, label_smoothing)
-        losses[chunk.rows] = (softmax.max_logit - target_logit) + softmax.exp_sum.log()
+            target_logit = target_logit.lerp(logit_sum / head.vocabulary.size, label_smoothing)
+        losses[chunk.rows] = (max_logit - target_logit) + exp_sum.log()
         if scales is not None:
-            head.overwrite_with_gradient(chunk, softmax.max_logit, softmax.exp_sum, scales[chunk.rows], label_smoothing)
+            head.overwrite_with_gradient(chunk, max_logit, exp_sum, scales[chunk.rows], label_smoothing)
             gradients.add(chunk)
     return losses, gradients.tensors()
 
@@ -128,8 +117,7 @@ def head_cross_entropy(
     if reduction != "none":
         count = len(positions) if reduction == "mean" else 1
         divisor = inputs.hidden.new_full((), count, dtype=wide_dtype(inputs.hidden))
-    # fp16 gradients underflow without the loss scale, which only the backward pass knows.
-    is_early = torch.is_grad_enabled() and divisor is not None and inputs.hidden.dtype != torch.float16
+    is_early = divisor is not None and inputs.allows_early_gradients
     with without_autocast(hidden):
         loss = _HeadCrossEntropy.apply(head, label_smoothing, divisor, is_early, *inputs)
     return at_positions(loss, positions, targets.shape) if reduction == "none" else loss

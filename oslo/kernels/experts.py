@@ -5,6 +5,7 @@ rows lie together. On a CPU the host knows how many each expert has. Elsewhere i
 product reads the counts on the device.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.transformers_private import grouped_product
-from oslo.kernels import buffers
+from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype
-from oslo.kernels.grouped import grouped_matmul, grouped_outer, rows_by_group
+from oslo.kernels.matmul import matmul, matvec, uses_kernel
 from oslo.kernels.postponed import weight_gradients
 from oslo.kernels.weight_casts import cast_weight
+
+_MOST_VECTORS = 4  # up to here, streaming a group's weight beats packing it
 
 
 class Routes(NamedTuple):
@@ -153,7 +156,7 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.is_transposed = is_transposed
         ctx.ends = ends
-        return grouped_matmul(x, weight.mT if is_transposed else weight, bias, ends)
+        return _grouped_matmul(x, weight.mT if is_transposed else weight, bias, ends)
 
     @staticmethod
     @first_order_only
@@ -162,12 +165,64 @@ class _GroupedLinear(torch.autograd.Function):
         needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
         is_transposed, ends = ctx.is_transposed, ctx.ends
         dy = dy.contiguous()
-        dx = grouped_matmul(dy, weight if is_transposed else weight.mT, None, ends) if needs_dx else None
-        dbias = torch.stack([dy[rows].sum(0) for rows in rows_by_group(ends)]) if needs_dbias else None
+        dx = _grouped_matmul(dy, weight if is_transposed else weight.mT, None, ends) if needs_dx else None
+        dbias = torch.stack([dy[rows].sum(0) for rows in _rows_by_group(ends)]) if needs_dbias else None
 
         def compute_dweight() -> list[Tensor]:
             left, right = (x, dy) if is_transposed else (dy, x)
-            return [grouped_outer(left, right, ends)]
+            return [_grouped_outer(left, right, ends)]
 
         (dweight,) = weight_gradients([weight], compute_dweight) if needs_dweight else [None]
         return dx, dweight, dbias, None, None
+
+
+def _rows_by_group(ends: Sequence[int]) -> list[slice]:
+    """Group g has the rows before `ends[g]` that no earlier group has. It may have none."""
+    return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _grouped_matmul(x: Tensor, matrices: Tensor, biases: Tensor | None, ends: Sequence[int]) -> Tensor:
+    """`y[rows of g] = x[rows of g] @ matrices[g].T + biases[g]`, with no gradient.
+
+    Args:
+        x: (rows, in_features).
+        matrices: (groups, out_features, in_features).
+        biases: (groups, out_features).
+        ends: where each group's rows end.
+
+    Returns:
+        (rows, out_features).
+    """
+    y = buffers.empty(x, (len(x), matrices.shape[1]))
+    is_dense = matrices.is_contiguous() or matrices.mT.is_contiguous()
+    fits = x.dtype == matrices.dtype and x.shape[1] == matrices.shape[2] and len(ends) == len(matrices)
+    if is_dense and fits and x.numel() and y.numel() and uses_kernel(x, matrices, biases):
+        biases = None if biases is None else biases.float().contiguous()
+        native.launch("grouped_matmul", (x.contiguous(), matrices, biases, torch.tensor(ends, device="cpu")), (y,))
+        return y
+
+    for group, rows in enumerate(_rows_by_group(ends)):
+        if rows.start == rows.stop:
+            continue
+        bias = None if biases is None else biases[group]
+        few_rows = matvec(x[rows], [matrices[group]], bias) if rows.stop - rows.start <= _MOST_VECTORS else None
+        if few_rows is None:
+            matmul(x[rows], matrices[group], y[rows], bias)
+        else:
+            y[rows] = few_rows
+    return y
+
+
+def _grouped_outer(a: Tensor, b: Tensor, ends: Sequence[int]) -> Tensor:
+    """`a[rows of g].T @ b[rows of g]` for each group. a: (rows, m); b: (rows, n) -> (groups, m, n)."""
+    products = buffers.empty(a, (len(ends), a.shape[1], b.shape[1]))
+    if a.dtype == b.dtype and a.numel() and b.numel() and uses_kernel(a, b):
+        native.launch("grouped_outer", (a.contiguous(), b.contiguous(), torch.tensor(ends, device="cpu")), (products,))
+        return products
+
+    for product, rows in zip(products, _rows_by_group(ends), strict=True):
+        if rows.start == rows.stop:
+            product.zero_()
+        else:
+            matmul(a[rows].t(), b[rows].t(), product)
+    return products

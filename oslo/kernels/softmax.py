@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native, selfcheck
-from oslo.kernels.arguments import apply
+from oslo.kernels.arguments import apply, wide_dtype
 from oslo.kernels.attention_mask import AttentionMask
 
 
@@ -39,7 +39,7 @@ def masked_softmax(x: Tensor, scale: float, mask: AttentionMask) -> Tensor:
 
 def masked_softmax_reference(x: Tensor, scale: float, mask: AttentionMask) -> Tensor:
     """`masked_softmax` in PyTorch's operations."""
-    scores = x.to(torch.promote_types(x.dtype, torch.float32)) * scale
+    scores = x.to(wide_dtype(x)) * scale
     if mask.softcap:
         scores = mask.softcap * torch.tanh(scores / mask.softcap)
     is_additive = mask.tensor is not None and mask.tensor.dtype != torch.bool

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
-from oslo.kernels.arguments import without_autocast
+from oslo.kernels.arguments import at_positions, wide_dtype, without_autocast
 from oslo.kernels.chunked_head import (
     ChunkedHead,
     HeadGradients,
@@ -26,10 +26,8 @@ from oslo.kernels.chunked_head import (
     LogitsChunk,
     Softmax,
     Vocabulary,
-    at_positions,
     prepare_head,
     soft_capped,
-    wide_dtype,
 )
 
 # The logits that PyTorch's operations take at once. On a CPU their temporaries then stay in its cache.
@@ -46,12 +44,6 @@ class TokenScores(NamedTuple):
     log_sum_sq_probs: Tensor | None = None
     mean_logits: Tensor | None = None
     is_top1: Tensor | None = None
-
-
-def _only(scores: TokenScores, wanted: Collection[str]) -> TokenScores:
-    if unknown := set(wanted) - set(TokenScores._fields):
-        raise ValueError(f"There is no score named {min(unknown)!r}. Choose from {', '.join(TokenScores._fields)}.")
-    return TokenScores(scores.log_probs, **{name: getattr(scores, name) for name in wanted if name != "log_probs"})
 
 
 def scores_of_logits(
@@ -220,15 +212,13 @@ def head_token_scores(
     Returns:
         The scores, in fp32 unless `hidden` is wider.
     """
+    if unknown := set(wanted) - set(TokenScores._fields):
+        raise ValueError(f"There is no score named {min(unknown)!r}. Choose from {', '.join(TokenScores._fields)}.")
     given = HeadInputs(hidden, weight, bias, targets)
     head, inputs, positions = prepare_head(given, vocabulary, ignore_index, soft_cap, use_native)
     is_head_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
-    is_early = (
-        torch.is_grad_enabled()
-        and (expects_equal_weights if is_head_trained else hidden.requires_grad)
-        and inputs.hidden.dtype != torch.float16  # whose gradients underflow without the loss scale
-    )
+    is_early = inputs.allows_early_gradients and (expects_equal_weights if is_head_trained else hidden.requires_grad)
     with without_autocast(hidden):
-        scores = _only(TokenScores(*_HeadTokenScores.apply(head, wanted, is_early, *inputs)), wanted)
-    computed = {name: values for name, values in scores._asdict().items() if values is not None}
-    return TokenScores(**{name: at_positions(values, positions, targets.shape) for name, values in computed.items()})
+        scores = TokenScores(*_HeadTokenScores.apply(head, wanted, is_early, *inputs))._asdict()
+    names = dict.fromkeys(["log_probs", *wanted])
+    return TokenScores(**{name: at_positions(scores[name], positions, targets.shape) for name in names})

@@ -1,5 +1,6 @@
 """The exchanges in which the ranks of a replica make sure that they are about to do the same thing."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import filterfalse
@@ -10,7 +11,7 @@ from torch import Tensor
 from transformers import StoppingCriteriaList
 
 from oslo.call_context import Batch
-from oslo.compat.torch_private import assert_on_device
+from oslo.compat.torch_private import assert_on_device, has_values
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.meeting import Purpose, meet
@@ -18,13 +19,15 @@ from oslo.distributed.mesh import Mesh, stage_ranks
 from oslo.distributed.random import draw_seed
 from oslo.nested import tensors_in
 from oslo.runtime import refusals
-from oslo.runtime.checksum import checksum, is_compared_on_device, outline_checksum
 from oslo.runtime.losses import router_loss
 from oslo.runtime.state import ParallelModel, Placement
 
 _NO_OPINION = -1  # of a rank that does not hold what the question is about
 _EMBEDDINGS = "inputs_embeds"
 _HOST = torch.device("cpu")
+_MOST_WEIGHTED = 1 << 16  # words. A larger tensor is first folded into the sums of its rows and columns
+_COLUMNS = 1021  # a prime, so that no image's or row's period lines up with it
+_MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)  # odd, with bits that look random
 
 
 class _Facts(NamedTuple):
@@ -52,7 +55,7 @@ def _compared_tensors(placement: Placement, batch: Batch) -> tuple[list[Tensor],
 
 
 def _on_host(tensors: list[Tensor]) -> int:
-    return int(checksum(filterfalse(is_compared_on_device, tensors), _HOST))
+    return int(_checksum(filterfalse(_is_compared_on_device, tensors), _HOST))
 
 
 def _has_made_up_embeddings(placement: Placement) -> bool:
@@ -70,7 +73,7 @@ def _own_facts(
     embeddings, others = _compared_tensors(placement, batch)
     return _Facts(
         seed=draw_seed() if needs_seed else 0,
-        outline=outline_checksum(batch, with_settings=not is_generating),  # a clock may stop one rank's `generate`
+        outline=_outline_checksum(batch, with_settings=not is_generating),  # a clock may stop one rank's `generate`
         values=_on_host(others),
         embeddings=_NO_OPINION if _has_made_up_embeddings(placement) else _on_host(embeddings),
         has_trained_weights=has_trained_weights,
@@ -140,11 +143,11 @@ def _different_batches(mesh: Mesh) -> str:
 def _compare_on_device(placement: Placement, batch: Batch) -> None:
     """The device makes the comparison, and stops before it computes with a batch that differs. Nothing waits."""
     mesh = placement.mesh
-    embeddings, others = (list(filter(is_compared_on_device, part)) for part in _compared_tensors(placement, batch))
+    embeddings, others = (list(filter(_is_compared_on_device, part)) for part in _compared_tensors(placement, batch))
     if not embeddings and not others:
         return
     has_opinion = torch.full((), not _has_made_up_embeddings(placement), dtype=torch.int64, device=mesh.device)
-    own = torch.stack([checksum(others, mesh.device), checksum(embeddings, mesh.device), has_opinion])
+    own = torch.stack([_checksum(others, mesh.device), _checksum(embeddings, mesh.device), has_opinion])
     of_others, of_embeddings, opinions = all_gather(own, mesh.replica).unbind(1)
     is_same = (of_others == of_others[0]) & ((of_embeddings == of_embeddings[0]) | (opinions == 0))
     assert_on_device(is_same.all(), _different_batches(mesh))
@@ -208,3 +211,43 @@ class StopTogether(StoppingCriteriaList):
                 f"Ranks {list(self._axis.ranks)} hold parts of one model, but chose different tokens. Give generate "
                 "the same settings and logits processors on all of them."
             )
+
+
+def _is_compared_on_device(tensor: Tensor) -> bool:
+    """Pixels and embeddings that are on a GPU already. Tokens and labels are on the host for the other checks."""
+    return tensor.is_floating_point() and not tensor.is_cpu
+
+
+def _outline_checksum(batch: Batch, with_settings: bool) -> int:
+    """Of the tensors' names, shapes and places and, if asked, of the arguments that are numbers or words."""
+    outline: list[tuple[object, ...]] = []
+    for name, value in sorted(batch.items()):
+        outline += [(name, one.shape, _is_compared_on_device(one)) for one in tensors_in(value)]
+        if with_settings and isinstance(value, int | float | str):
+            outline.append((name, value))
+    return zlib.crc32(repr(outline).encode())
+
+
+def _checksum(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """An int64 scalar of the tensors' values, computed on that device. Every bit counts, and the sums wrap around."""
+    parts = [_words(tensor.detach().to(device)) for tensor in tensors if has_values(tensor) and tensor.numel()]
+    if not parts:
+        return torch.zeros((), dtype=torch.int64, device=device)
+    words = torch.cat(parts).long()
+    weights = torch.arange(1, len(words) + 1, device=device) * _MIXERS[0]
+    weights = (weights ^ (weights >> 29)) * _MIXERS[1] | 1
+    return (words * weights).sum()
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """The tensor's bytes as int32, or fewer words that change when any of those does."""
+    flat = tensor.reshape(-1)
+    data = (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+    if len(data) % 4 or data.storage_offset() % 4:
+        data = torch.cat([data, data.new_zeros(-len(data) % 4)])
+    words = data.view(torch.int32)
+    if len(words) <= _MOST_WEIGHTED:
+        return words
+    in_rows = len(words) // _COLUMNS * _COLUMNS
+    table = words[:in_rows].view(-1, _COLUMNS)
+    return torch.cat([table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), words[in_rows:]])

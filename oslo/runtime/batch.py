@@ -133,9 +133,6 @@ def _split_offsets(name: str, offsets: Tensor, micro_batches: list[dict[str, Any
 def blank_row(batch: Batch) -> dict[str, Any]:
     """One row of zeros with the batch's options, which has the shapes of a real row and none of its mistakes."""
     main = main_input(batch)
-    row = {name: value for name, value in batch.items() if name == "logits_to_keep" or not _holds_data(value)}
+    data = Tensor | Cache | Mapping
+    row = {name: value for name, value in batch.items() if name == "logits_to_keep" or not isinstance(value, data)}
     return row | {name: torch.zeros_like(main[:1]) for name, value in batch.items() if value is main}
-
-
-def _holds_data(value: object) -> bool:
-    return isinstance(value, Tensor | Cache | Mapping)

@@ -16,11 +16,10 @@ from oslo.distributed.collectives import all_gather
 from oslo.kernels.weight_casts import sharing_casts
 from oslo.nested import edited
 from oslo.parallel.data.engine import Engine
-from oslo.parallel.pipeline.failure import Failure, RowShapes, row_shapes
-from oslo.parallel.pipeline.results import shared_results
+from oslo.parallel.pipeline.failure import Failure, RowShapes
 from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.stage import Stage
-from oslo.parallel.pipeline.work import AuxiliaryLoss, ChunkResult, Work
+from oslo.parallel.pipeline.work import AuxiliaryLoss, ChunkResult, Work, shared_results
 from oslo.runtime import batch as batches
 from oslo.runtime import images
 from oslo.runtime.losses import router_loss
@@ -68,7 +67,7 @@ class StagedCall:
         batch = self._batch
         scorer = self._scorer
         forward = self._with_weights(scorer.score if stage.is_last else scorer.pass_through, batch)
-        failure = self._failure(spans_replicas=self._engine.partitions_weights)
+        failure = Failure(stage, self._row_shapes, spans_replicas=self._engine.partitions_weights)
 
         def run() -> ModelOutput:
             return shared_results(Runner(stage, failure, [_rows(batch)]).relay(forward), scorer.losses, stage)
@@ -78,7 +77,8 @@ class StagedCall:
                 return run()
             with torch.no_grad():
                 output = self._routers.count(batch, run)
-        aux_loss, term = self._routers.reduce()
+        aux_loss = self._routers.reduce()
+        term = self._routers.coefficient * aux_loss
         return edited(output, aux_loss=aux_loss, **{name: output[name] + term for name in scorer.losses})
 
     def micro_batches(self) -> Work:
@@ -87,7 +87,7 @@ class StagedCall:
         micro_batches = batches.split(self._batch, size)
         images.deal(self._model, self._batch, micro_batches)
         has_expert_ranks = self._stage.mesh.expert.size > 1  # which average their gradients without an engine too
-        failure = self._failure(spans_replicas=self._engine.reduces_gradients or has_expert_ranks)
+        failure = Failure(self._stage, self._row_shapes, self._engine.reduces_gradients or has_expert_ranks)
         if isinstance(positions := self._batch.get("position_ids"), Tensor):
             self._largest_position = upload(positions.max(), self._stage.mesh.device)
 
@@ -162,13 +162,14 @@ class StagedCall:
 
         return run
 
-    def _failure(self, spans_replicas: bool) -> Failure:
-        return Failure(self._stage, self._row_shapes, spans_replicas)
-
     def _row_shapes(self) -> RowShapes:
+        """From a pass over one row, on stubs alone."""
+        stage = self._stage
         forward = self._with_weights(self._scorer.pass_through, batches.blank_row(self._batch))
-        with self._dropout_stream(0, 0):
-            return row_shapes(self._model, self._stage, forward)
+        on_stubs = stage.connected(lambda x, _: x, lambda *_: None, stage.no_chunk)
+        with torch.no_grad(), self._dropout_stream(0, 0), stage.only(self._model, stage.no_chunk), on_stubs as call:
+            output = forward()
+        return RowShapes(call.elements, output)
 
     def _auxiliary_loss(
         self, routers: RouterLoss, micro_batches: list[dict[str, Any]], failure: Failure
@@ -181,8 +182,7 @@ class StagedCall:
                 with torch.no_grad(), self._dropout_stream(stage.mesh.pipeline.rank, index):
                     run = partial(Runner(stage, failure, [_rows(micro)]).relay, forward)
                     routers.count(self._as_routers_count_it(micro, index), run)
-        value, _ = routers.reduce()
-        return AuxiliaryLoss(value, routers.coefficient)
+        return AuxiliaryLoss(routers.reduce(), routers.coefficient)
 
     def _loss_share(self, micro: Batch) -> ModelOutput:
         """The output, with the micro-batch's terms of the whole batch's losses."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from oslo.kernels import matmul
-from oslo.kernels.grouped import grouped_matmul, grouped_outer
+from oslo.kernels.experts import _grouped_matmul, _grouped_outer
 from tests.kernels.harness import draw
 
 # The groups' rows, and the two widths: idle groups and few rows; one large group; many alike; widths of one.
@@ -27,7 +27,7 @@ def check_matmul(size, is_transposed, dtype):
         matrices = matrices.mT.contiguous().mT
     groups = zip(x.double().split(counts), matrices.double(), biases, strict=True)
     expected = torch.cat([rows @ matrix.t() + bias for rows, matrix, bias in groups])
-    assert torch.equal(grouped_matmul(x, matrices, biases, list(accumulate(counts))), expected.to(dtype))
+    assert torch.equal(_grouped_matmul(x, matrices, biases, list(accumulate(counts))), expected.to(dtype))
 
 
 def check_outer(size, dtype):
@@ -35,7 +35,7 @@ def check_outer(size, dtype):
     a, b = integers(sum(counts), width, dtype=dtype), integers(sum(counts), depth, dtype=dtype, seed=1)
     groups = zip(a.double().split(counts), b.double().split(counts), strict=True)
     expected = torch.stack([left.t() @ right for left, right in groups])
-    assert torch.equal(grouped_outer(a, b, list(accumulate(counts))), expected.to(dtype))
+    assert torch.equal(_grouped_outer(a, b, list(accumulate(counts))), expected.to(dtype))
 
 
 @pytest.mark.parametrize("size", SIZES, ids=range(len(SIZES)))
@@ -59,5 +59,5 @@ def test_a_cpu_whose_own_library_is_faster_multiplies_group_by_group():
 
 def test_a_stack_that_does_not_fit_never_reaches_the_kernel(cpu_launches):
     with pytest.raises(ValueError, match="Cannot multiply"):
-        grouped_matmul(draw(10, 8), draw(2, 5, 9), None, [5, 10])
+        _grouped_matmul(draw(10, 8), draw(2, 5, 9), None, [5, 10])
     assert not cpu_launches

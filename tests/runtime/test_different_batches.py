@@ -9,7 +9,6 @@ import transformers
 
 import oslo
 from oslo.runtime import agreement
-from oslo.runtime.checksum import checksum
 from tests.support import models
 from tests.support.compare import assert_same, error_from
 from tests.support.device import simulated
@@ -69,8 +68,8 @@ def test_the_checksum_changes_with_any_element_and_with_their_order(shape, dtype
     for place in (0, x.numel() // 2, -1):
         variants.append(x.clone())
         variants[-1].view(-1)[place] *= -1
-    assert len({int(checksum([variant], CPU)) for variant in variants}) == len(variants)
-    assert checksum([x.mT.contiguous().mT], CPU) == checksum([x], CPU)
+    assert len({int(agreement._checksum([variant], CPU)) for variant in variants}) == len(variants)
+    assert agreement._checksum([x.mT.contiguous().mT], CPU) == agreement._checksum([x], CPU)
 
 
 def waits_for_floats_on_the_device():
@@ -87,7 +86,7 @@ def test_neither_the_comparison_nor_torchs_clipping_waits_for_the_device():
 
 def compared_as_on_a_device(layout):
     """A CPU raises at once, where a GPU stops."""
-    with mock.patch.object(agreement, "is_compared_on_device", torch.is_floating_point):
+    with mock.patch.object(agreement, "_is_compared_on_device", torch.is_floating_point):
         return with_other_arguments(layout), from_the_embedding_layer(layout)
 
 

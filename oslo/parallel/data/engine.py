@@ -21,6 +21,7 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_among
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
+from oslo.kernels.arguments import wide_dtype
 from oslo.nested import tensors_in
 from oslo.parallel.data.averaging import average_gradients
 from oslo.parallel.tensor import exposure
@@ -197,7 +198,7 @@ class Engine:
         """The L2 norm of the whole model's gradient. Call it on every rank."""
         placement = self._placement
         if placement is None or not placement.is_sharded:
-            return self._norm_of(self._gradients(), 2)
+            return self._norm_of([one.grad for one in self.model.parameters() if one.grad is not None], 2)
         shards = local_shards(self.model).items()
         return self.norm([(parameter.grad, shard) for parameter, shard in shards if parameter.grad is not None], 2)
 
@@ -217,15 +218,11 @@ class Engine:
         with ignoring_tags():
             nn.utils.clip_grads_with_norm_(self.model.parameters(), max_norm, norm)
 
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-
     def _norm_of(self, tensors: Sequence[Tensor], order: float, of_experts: bool = False) -> Tensor:
         norms = []
         for part in map(self.stored_value, tensors):
             if part.numel():  # FSDP2 may leave a replica no rows
-                dtype = torch.promote_types(part.dtype, torch.float32)
-                norms.append(torch.linalg.vector_norm(part, order, dtype=dtype))
+                norms.append(torch.linalg.vector_norm(part, order, dtype=wide_dtype(part)))
         if not norms:
             return torch.zeros((), device=self.model.device)
         return torch.linalg.vector_norm(torch.stack(norms), order)

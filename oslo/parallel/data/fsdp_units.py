@@ -145,7 +145,8 @@ class Units:
     def _make(self, parameters: list[nn.Parameter]) -> None:
         # `fully_shard` takes whole parameters. It gets outlines, and at its first call adopts the model's own again.
         by_name = dict(self._model.named_parameters(remove_duplicate=False))
-        replace_parameters(self._model, {parameter: _outline(parameter) for parameter in parameters})
+        outlines = {one: torch.empty(one.shape, dtype=one.dtype, device="meta") for one in parameters}
+        replace_parameters(self._model, outlines)
         try:
             self._shard_outlines()
         finally:
@@ -207,10 +208,6 @@ class Units:
         raise TypeError("A model under FSDP2 cannot be copied or pickled. Load it again, or use save_pretrained.")
 
     __reduce_ex__ = __deepcopy__
-
-
-def _outline(parameter: nn.Parameter) -> Tensor:
-    return torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
 
 
 def _groups(parameters: set[nn.Parameter], precise: set[nn.Parameter]) -> list[set[nn.Parameter]]:

@@ -29,15 +29,6 @@ class RowShapes:
     output: ModelOutput  # with the shapes of the last stage's, and no losses
 
 
-@torch.no_grad()
-def row_shapes(model: torch.nn.Module, stage: Stage, forward: Callable[[], ModelOutput]) -> RowShapes:
-    """Runs `forward`, a pass over one row, on stubs alone."""
-    on_stubs = stage.connected(lambda x, _: x, lambda *_: None, stage.no_chunk)
-    with stage.only(model, stage.no_chunk), on_stubs as call:
-        output = forward()
-    return RowShapes(call.elements, output)
-
-
 class Failure:
     """The first error of one call on this stage.
 

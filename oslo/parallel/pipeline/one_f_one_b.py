@@ -8,23 +8,25 @@ gets the error, where otherwise the stage's neighbours would wait for it until t
 """
 
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from oslo.compat.derivatives import first_order_only
+from oslo.compat.torch_private import substituted
 from oslo.nested import edited
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, Message, Pass, one_forward_one_backward
-from oslo.parallel.pipeline.results import result_buffers, results, with_results
 from oslo.parallel.pipeline.runner import Runner
+from oslo.parallel.pipeline.single_backward import OnBackward
 from oslo.parallel.pipeline.stage import Stage
-from oslo.parallel.pipeline.tied import TiedGradient
-from oslo.parallel.pipeline.work import Work
+from oslo.parallel.pipeline.work import Work, result_buffers, results, with_results
 
 LOOP = """
     for micro_output in model(**batch):
@@ -104,28 +106,63 @@ def check_last_loop_ended(stage: Stage) -> None:
         )
 
 
-class _OnBackward(torch.autograd.Function):
-    """Returns `values`. Backward, it calls `action` with their gradients, and gives the result to `source`.
-
-    `anchor` is a scalar that requires a gradient, so that the node is in the graph even if nothing else does.
-    """
-
+class _SumBothEnds(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, action: Callable[..., Any], source: Tensor | None, anchor: Tensor, *values: Tensor) -> Any:
-        ctx.action = action
-        ctx.set_materialize_grads(False)
-        return tuple(value.detach() for value in values)
+    def forward(ctx: Any, weight: Tensor, summed: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        ctx.summed = summed
+        return weight.detach(), weight.new_zeros(())
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        action = ctx.action
-        ctx.action = None
-        if action is None:
-            raise RuntimeError("With pipeline stages, call backward once for each micro-batch: add its losses first.")
-        grad = action(*grads)
-        source_grad = grad if ctx.needs_input_grad[1] else None
-        return None, source_grad, None, *[None] * len(grads)
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.summed(grad), None
+
+
+class _TiedGradient:
+    """Keeps a tied embedding and head equal: both get one gradient, summed over micro-batches and over both stages.
+
+    The sum happens inside the last backward pass, since ZeRO and DDP take each gradient as soon as it is written.
+    Until then the micro-batches compute with a stand-in, which collects their gradients.
+    """
+
+    def __init__(self, stage: Stage, is_needed: bool) -> None:
+        """`is_needed` is False under an engine that adds up the micro-batches' gradients itself."""
+        self._stage = stage
+        self._layer: nn.Module | None = None  # None if there is nothing to sum
+        if is_needed and (weight := stage.tied_weight) is not None and weight.requires_grad:
+            self._layer = stage.tied_layer
+            self._stand_in = weight.detach().requires_grad_()
+        self._is_summed = False
+
+    def _summed(self, grad: Tensor) -> Tensor:
+        """The last micro-batch's gradient, with those of the earlier ones and of the other end."""
+        assert self._stage.mesh.ends is not None
+        earlier = self._stand_in.grad
+        self._stand_in.grad = None
+        total = grad.clone(memory_format=torch.contiguous_format) if earlier is None else earlier.add_(grad)
+        dist.all_reduce(total, group=self._stage.mesh.ends.group)
+        self._is_summed = True
+        return total
+
+    def give_up(self) -> None:
+        """Joins the sum, for which the other end may be waiting, if this stage's last backward pass did not."""
+        if self._layer is not None and not self._is_summed:
+            self._summed(torch.zeros_like(self._stand_in))
+
+    @contextmanager
+    def micro_batch(self, is_final: bool) -> Iterator[Tensor]:
+        """Yields an anchor, a scalar that requires a gradient. Whatever takes it as an input runs backward before
+        the sum does: the other end cannot join the sum until it has had this stage's gradient.
+        """
+        anchor = torch.zeros((), device=self._stage.mesh.device, requires_grad=True)
+        if self._layer is None or self._stage.mesh.ends is None:
+            yield anchor
+            return
+        weight = self._stand_in
+        if is_final:
+            weight, anchor = _SumBothEnds.apply(self._layer.weight, self._summed)
+        with substituted(self._layer, "weight", weight):
+            yield anchor
 
 
 class _InFlight(NamedTuple):
@@ -151,7 +188,7 @@ class _Schedule:
         stage, failure = self._stage, self._work.failure
         axis = stage.mesh.pipeline
         count = len(self._work.rows)
-        tied = TiedGradient(stage, is_needed=not self._engine.accumulates_micro_batches)
+        tied = _TiedGradient(stage, is_needed=not self._engine.accumulates_micro_batches)
         has_left = False  # the caller has left the loop
 
         stage.is_abandoned = False
@@ -187,11 +224,11 @@ class _Schedule:
             self._engine.end_micro_batches()
         failure.raise_on_all(has_left)
 
-    def _forward(self, step: Pass, tied: TiedGradient, is_final: bool) -> None:
+    def _forward(self, step: Pass, tied: _TiedGradient, is_final: bool) -> None:
         pass_back = partial(self._pass_back, Pass(BACKWARD, step.chunk, step.micro_batch).gives)
 
         def attach(received: Tensor) -> Tensor:
-            return _OnBackward.apply(pass_back, None, anchor, received)[0]
+            return OnBackward.apply(pass_back, "micro-batch", [received], anchor)[0]
 
         compute = partial(self._work.forward, step.chunk, step.micro_batch)
         with tied.micro_batch(is_final) as anchor:
@@ -214,21 +251,24 @@ class _Schedule:
         else:
             runner.riders = list(values.values())
             inject = partial(self._inject, runner.take(step.needs, micro.sent))
-            copies = _OnBackward.apply(inject, micro.sent, micro.anchor, *(value.clone() for value in runner.riders))
+            copies = [value.clone() for value in runner.riders]
+            copies = OnBackward.apply(inject, "micro-batch", copies, micro.anchor, micro.sent)
             values = dict(zip(values, copies, strict=True))
         return with_results(micro.output, values), micro.router_term
 
-    def _inject(self, grad: Tensor, *_: Tensor) -> Tensor:
+    def _inject(self, grad: Tensor, _: object) -> list[Tensor]:
         self._is_done = self._stage.is_first
-        return grad
+        return [grad]
 
-    def _pass_back(self, message: Message, grad: Tensor | None) -> None:
+    def _pass_back(self, message: Message, gradients: Sequence[Tensor | None]) -> list[Tensor]:
         """Sends from inside the backward pass, which may go on to wait for the first stage's tied gradient."""
         self._is_done = True
+        (grad,) = gradients
         if grad is None:
             self._runner.settle()
         else:
             self._runner.give(message, grad)
+        return []  # the anchor is the only input
 
     def _unread_results(self, index: int) -> list[Tensor]:
         """What travels with the gradient of a micro-batch that the caller will not get."""

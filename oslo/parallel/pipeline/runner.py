@@ -11,15 +11,7 @@ from torch import Tensor
 from oslo.kernels.postponed import postponing
 from oslo.parallel.pipeline.failure import Failure, RowShapes
 from oslo.parallel.pipeline.link import Link, Mailbox
-from oslo.parallel.pipeline.orders import (
-    FORWARD,
-    INPUT_GRADIENT,
-    WEIGHT_GRADIENT,
-    Message,
-    Order,
-    Pass,
-    Transfer,
-)
+from oslo.parallel.pipeline.orders import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Message, Order, Pass, Transfer
 from oslo.parallel.pipeline.stage import Stage
 
 Result = TypeVar("Result")

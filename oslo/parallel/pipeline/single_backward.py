@@ -25,24 +25,30 @@ from oslo.parallel.pipeline.stage import Stage
 RunBackward = Callable[[Sequence[Tensor | None]], None]
 
 
-class _Node(torch.autograd.Function):
+class OnBackward(torch.autograd.Function):
+    """Returns `values`. Backward, it calls `action` with their gradients, which returns those of `inputs`.
+
+    `anchor` is a scalar that requires a gradient, so that the node is in the graph even if nothing else does. `unit`
+    names what has one backward pass, for the error at a second.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, backward: Callable[..., Sequence[Tensor | None]], values: Sequence[Tensor], *inputs: Tensor
+        ctx: Any, action: Callable[..., Any], unit: str, values: Sequence[Tensor], anchor: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.run_backward = backward
+        ctx.action = action
+        ctx.unit = unit
         ctx.set_materialize_grads(False)
         return tuple(value.data for value in values)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        run_backward = ctx.run_backward
-        ctx.run_backward = None
-        if run_backward is None:
-            raise RuntimeError("With pipeline stages, call backward once for each call: add its losses first.")
-        with torch.enable_grad():
-            return None, None, None, *run_backward(gradients)
+        action = ctx.action
+        ctx.action = None
+        if action is None:
+            raise RuntimeError(f"With pipeline stages, call backward once for each {ctx.unit}: add its losses first.")
+        return None, None, None, None, *action(gradients)
 
 
 class SingleBackward:
@@ -73,8 +79,9 @@ class SingleBackward:
         """The same values, sharing their memory, with a graph whose backward pass calls `run_backward`."""
         # They must require a gradient on a rank whose parameters are all frozen, too.
         anchor = torch.zeros((), device=self._stage.mesh.device, requires_grad=True)
-        return _Node.apply(partial(self._backward, run_backward), values, anchor, *self._stand_ins)
+        return OnBackward.apply(partial(self._backward, run_backward), "call", values, anchor, *self._stand_ins)
 
+    @torch.enable_grad()
     def _backward(self, run_backward: RunBackward, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Returns the gradient of each parameter that has a stand-in."""
         tied = self._stage.tied_weight

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,8 @@ from oslo.runtime.losses.tasks import has_plain_loss
 _PROBE = (-64.0, -1.0, 0.5, 8.0, 256.0)
 
 
-class HeadInput(NamedTuple):
-    """The model's logits are `soft_capped(F.linear(hidden, weight, bias), soft_cap)`, for this rank's tokens."""
+class HeadArguments(TypedDict):
+    """For a fused loss. This rank's logits are `soft_capped(F.linear(hidden, weight, bias), soft_cap)`."""
 
     hidden: Tensor  # (rows, length, hidden_size)
     weight: Tensor
@@ -59,7 +59,7 @@ def _scale_and_cap(model: PreTrainedModel, probed: Tensor) -> tuple[float, float
 
 def forward_to_head(
     model: PreTrainedModel, forward: Callable[..., ModelOutput], batch: Batch, temperature: float = 1.0
-) -> tuple[ModelOutput, HeadInput]:
+) -> tuple[ModelOutput, HeadArguments]:
     """Runs `forward` with the head left out, on a model for which `can_skip_logits` holds.
 
     Args:
@@ -93,4 +93,5 @@ def forward_to_head(
     if scale != 1:
         hidden = hidden * scale
         bias = None if bias is None else bias * scale
-    return output, HeadInput(hidden, head.weight, bias, cap / temperature if cap else None, vocabulary)
+    cap = cap / temperature if cap else None
+    return output, HeadArguments(hidden=hidden, weight=head.weight, bias=bias, soft_cap=cap, vocabulary=vocabulary)

@@ -39,16 +39,9 @@ def forward_without_logits(
     all_targets = task.targets(batch)
     targets = all_targets if split is None else split.parts.cut(all_targets)
     ignore_index = batch.get("ignore_index", IGNORED)
+    reduction = "mean" if count is None else "sum"
     loss = head_cross_entropy(
-        head.hidden,
-        head.weight,
-        head.bias,
-        targets,
-        vocabulary=head.vocabulary,
-        reduction="mean" if count is None else "sum",
-        ignore_index=ignore_index,
-        soft_cap=head.soft_cap,
-        use_native=is_fused,
+        **head, targets=targets, reduction=reduction, ignore_index=ignore_index, use_native=is_fused
     )
     if count is not None:
         loss = loss / count

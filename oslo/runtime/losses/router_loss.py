@@ -13,8 +13,7 @@ the global one, and each replica is one more part.
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -170,22 +169,19 @@ class RouterLoss:
 
     def count(self, batch: Batch, run: Callable[[], Result]) -> Result:
         """Calls `run`, a forward pass over `batch`, adds its routing to the totals, and returns its result."""
-        with self._recording() as router_logits:
-            result = run()
-        totals = _totals_of_layers(self._model, router_logits, batch.get("attention_mask"))
+        result, totals = self._routed(batch, run)
         self._batch_totals = self._batch_totals + totals
         return result
 
-    def reduce(self) -> tuple[Tensor, Tensor]:
-        """Adds up the stages' totals. Returns the auxiliary loss, and the same times the model's coefficient for it."""
+    def reduce(self) -> Tensor:
+        """Adds up the stages' totals, and returns the auxiliary loss."""
         stages = self._mesh.pipeline
         # A stage with only dense blocks has not seen how many experts there are.
         num_experts = int(all_gather(torch.tensor(self._batch_totals.shape[1], device="cpu"), stages).max())
         totals = self._batch_totals.expand(-1, num_experts).contiguous()
         dist.all_reduce(totals, group=stages.group)
         self._batch_totals = _over_replicas(totals, self._share)
-        loss = _balancing_loss(self._batch_totals, self._batch_totals[_PROBABILITIES])
-        return loss, self.coefficient * loss
+        return _balancing_loss(self._batch_totals, self._batch_totals[_PROBABILITIES])
 
     def with_gradient(self, batch: Batch, run: Callable[[], Result]) -> tuple[Result, Tensor]:
         """Calls `run`, a forward pass over the micro-batch `batch`.
@@ -194,14 +190,11 @@ class RouterLoss:
             Its result, and a scalar to add to the auxiliary loss. That is zero, but has the gradient of this
             stage's and this micro-batch's part of it.
         """
-        with self._recording() as router_logits:
-            result = run()
-        totals = _totals_of_layers(self._model, router_logits, batch.get("attention_mask"))
+        result, totals = self._routed(batch, run)
         return result, _gradient_term(self._batch_totals, totals, self._share)
 
-    @contextmanager
-    def _recording(self) -> Iterator[list[Tensor]]:
-        """Yields a list, to which the body's forward pass adds this stage's router logits. The head sees none."""
+    def _routed(self, batch: Batch, run: Callable[[], Result]) -> tuple[Result, Tensor]:
+        """The result of `run`, and the totals of this stage's routers in it. The head sees none of their logits."""
         model = self._model
         router_logits: list[Tensor] = []
 
@@ -216,4 +209,5 @@ class RouterLoss:
             model.base_model.register_forward_pre_hook(ask_for_logits, with_kwargs=True),
             model.base_model.register_forward_hook(take_logits),
         ):
-            yield router_logits
+            result = run()
+        return result, _totals_of_layers(model, router_logits, batch.get("attention_mask"))

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
 from oslo import call_context
 from oslo.call_context import Batch
+from oslo.kernels.arguments import wide_dtype
 from oslo.kernels.token_scores import head_token_scores, scores_of_logits
 from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
+from oslo.runtime.losses.lm_loss import LABELS
 from oslo.runtime.losses.tasks import IGNORED, CausalLm
 from oslo.runtime.state import ParallelModel
 from oslo.transfer import upload
@@ -49,27 +50,23 @@ class ScoringHead:
     def __call__(self, forward: Callable[..., ModelOutput], batch: Batch) -> TokenScoresOutput:
         targets = CausalLm().targets(batch)
         ignore_index = batch.get("ignore_index", IGNORED)
-        inputs = {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
+        inputs = {name: value for name, value in batch.items() if name not in LABELS}
         split = None  # of the scores
         if can_skip_logits(self.model):
             split = call_context.current.split_rows
             output, head = forward_to_head(self.model, forward, inputs, self.temperature)
             scores = head_token_scores(
-                head.hidden,
-                head.weight,
-                head.bias,
-                targets if split is None else split.parts.cut(targets),
-                self.wanted,
-                vocabulary=head.vocabulary,
+                **head,
+                targets=targets if split is None else split.parts.cut(targets),
+                wanted=self.wanted,
                 ignore_index=ignore_index,
-                soft_cap=head.soft_cap,
                 expects_equal_weights=self.expects_equal_weights,
                 use_native=self.model._fuses_head,
             )
         else:
             output = forward(**inputs)
             targets = upload(targets, output["logits"].device)
-            logits = output["logits"].to(torch.promote_types(output["logits"].dtype, torch.float32))
+            logits = output["logits"].to(wide_dtype(output["logits"]))
             scores = scores_of_logits(logits / self.temperature, targets, self.wanted, ignore_index)
 
         fields = {name: values for name, values in scores._asdict().items() if values is not None}

@@ -134,18 +134,14 @@ class MultipleChoice(_Labelled):
         return {"labels": input_ids.shape[1] if is_multiple_choice else 2}
 
 
-def _classes_of_labels(config: PreTrainedConfig) -> dict[str, int]:
-    return {} if config.num_labels is None else {"labels": config.num_labels}
-
-
 class TokenClassification(_Labelled):
     """Each position has a class."""
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
-        return _classes_of_labels(config)
+        return {} if config.num_labels is None else {"labels": config.num_labels}
 
 
-class SequenceClassification(_Labelled):
+class SequenceClassification(TokenClassification):
     """Each row or image has one class, several classes or a number, as `config.problem_type` says."""
 
     def infer_problem_type(self, batch: Batch, config: PreTrainedConfig) -> None:
@@ -159,7 +155,7 @@ class SequenceClassification(_Labelled):
             config.problem_type = "multi_label_classification"
 
     def classes(self, batch: Batch, config: PreTrainedConfig) -> dict[str, int]:
-        return _classes_of_labels(config) if config.problem_type == "single_label_classification" else {}
+        return super().classes(batch, config) if config.problem_type == "single_label_classification" else {}
 
     def count(self, batch: Batch, loss: str, config: PreTrainedConfig) -> Tensor | int:
         if config.problem_type == "single_label_classification":
