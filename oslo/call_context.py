@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Size, Tensor, UntypedStorage, nn
 
 if TYPE_CHECKING:
-    from oslo.parallel.context.decoder import SplitRows
+    from oslo.mixers.rows import Rows
     from oslo.parallel.data.engine import Engine
     from oslo.parallel.pipeline.stubs import Boundary
     from oslo.parallel.tensor.region import Region
@@ -87,8 +87,8 @@ class CallContext(threading.local):
     # Of the whole batch, while a micro-batch or a part of its rows runs. See parallel/whole_batch_rope.py.
     largest_position: Tensor | None = None
 
-    # Context parallelism: the `SplitRows` of this forward pass. None if each rank computes whole rows.
-    split_rows: "SplitRows | None" = None
+    # Where this forward pass's documents start, and how context ranks divide its tokens.
+    rows: "Rows | None" = None
 
     # Sequence parallelism: the (batch, length) of the tokens of which this rank holds a part. None if it has them all.
     split_tokens_between_blocks: Size | None = None
@@ -96,6 +96,7 @@ class CallContext(threading.local):
     # The fields below last for one block's `forward` at most, and are set inside it. Gradient checkpointing runs that
     # `forward` again after the model's call has ended, on a GPU on another thread, and so sets them again.
 
+    rows_in_block: "Rows | None" = None
     split_tokens_in_block: Size | None = None
     shared_seed_in_block: int = 0  # for what the tensor ranks must draw alike while their tokens are split
 

@@ -11,9 +11,9 @@ from oslo.decoding.plain import Unsupported, classes_inside
 from oslo.decoding.reader import attentions_of, rotary_of
 from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.step import BlockInStep, Decoder, DecodingStep, is_decoding_mode
+from oslo.families.formula import member
 from oslo.fusion.base import Arguments, Fused, cache_in
 from oslo.fusion.block import FusedBlock
-from oslo.fusion.formula import member
 from oslo.kernels import native
 
 
@@ -111,8 +111,7 @@ class DecodingBlock(Fused):
         if is_decoding_mode():
             y = self.native_decoder.try_decode(self, arguments)
             if y is not None:
-                others = self.call.returns_weights
-                return y if others is None else (y, *[None] * len(others))
+                return self.returned(y)
         return super().forward(*args, **kwargs)
 
 

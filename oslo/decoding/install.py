@@ -14,6 +14,7 @@ from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.step import BlockInStep, DecodingStep
 from oslo.distributed.mesh import Mesh
 from oslo.families.anatomy import Anatomy
+from oslo.families.block import Mixer, State
 from oslo.fusion.block import FusedBlock
 from oslo.kernels import native
 
@@ -32,7 +33,7 @@ def install_decoder(anatomy: Anatomy, mesh: Mesh | None, weights: Weights | None
         ValueError: if int8 weights are asked for and would not be used.
     """
     model = anatomy.model
-    blocks = [block for block in anatomy.local_blocks if isinstance(block, FusedBlock)]
+    blocks = [block for block in anatomy.local_blocks if isinstance(block, FusedBlock) and _caches_by_token(block)]
     reason = _why_not(anatomy, mesh) or (None if blocks else "none of its blocks is fused whole")
     if reason is not None:
         if weights is not None:
@@ -62,6 +63,12 @@ def weights_of(model: nn.Module) -> Weights | None:
     """What `fuse` was given."""
     decoder: ModelDecoder | None = vars(model).get("_decoder")
     return "int8" if decoder is not None and decoder.settings.int8 is not None else None
+
+
+def _caches_by_token(block: FusedBlock) -> bool:
+    """The native step keeps no other kind of state."""
+    bodies = [branch.body for branch in block.formula.branches]
+    return all(body.state == State.BY_TOKEN for body in bodies if isinstance(body, Mixer))
 
 
 def _why_not(anatomy: Anatomy, mesh: Mesh | None) -> str | None:

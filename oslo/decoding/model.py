@@ -19,7 +19,7 @@ from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.step import BlockInStep, Decoder, DecodingStep, is_decoding_mode
 from oslo.distributed.collectives import join_parts
 from oslo.families.answer import ask
-from oslo.fusion.formula import base_layer, member
+from oslo.families.formula import base_layer, member
 from oslo.parallel.pipeline.stubs import BlockStub, Stub
 
 _RECORDED = ("output_attentions", "output_hidden_states", "output_router_logits")

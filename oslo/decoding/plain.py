@@ -5,7 +5,7 @@ from transformers.pytorch_utils import Conv1D
 
 from oslo.compat.linear import OwnProduct
 from oslo.compat.mixins import original_classes
-from oslo.fusion.formula import base_layer
+from oslo.families.formula import base_layer
 from oslo.parallel.tensor.layers import GatheredColumnParallel, PackedColumnParallel
 
 DROPS_OUT = "the model is in training mode, with dropout or experts"

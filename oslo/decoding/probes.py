@@ -11,9 +11,9 @@ from transformers import Cache, PreTrainedModel
 
 from oslo.compat import source
 from oslo.families.answer import require
+from oslo.families.assumptions import argument_names
+from oslo.families.formula import base_layer
 from oslo.families.harness import stand_in
-from oslo.fusion.base import argument_names
-from oslo.fusion.formula import base_layer
 from oslo.parallel.pipeline.stubs import BlockStub, Stub
 
 _ROWS = 2

@@ -1,7 +1,6 @@
 """Reads a block's modules, by its formula, into the tensors and numbers that the native step takes."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
@@ -12,38 +11,34 @@ from oslo.decoding import layout
 from oslo.decoding.int8 import Int8Copy
 from oslo.decoding.plain import DROPS_OUT, Unsupported, is_plain_product, optional_tensor, plain_tensor
 from oslo.decoding.settings import DecodingSettings
-from oslo.fusion import formula as formulas
+from oslo.families import formula as formulas
+from oslo.families.block import WiredBranch
+from oslo.families.derivation.mixture import present_mixture
+from oslo.families.description import Packed, packed_heads
+from oslo.families.formula import base_layer, member, value_of
 from oslo.fusion.base import Fused, dropout_rate
 from oslo.fusion.block import FusedBlock
-from oslo.fusion.derivation.derive import present_mixture
-from oslo.fusion.formula import Angles, NormInput, base_layer, member, value_of
 from oslo.fusion.layers import FusedActivation
 from oslo.fusion.mlp import activation_kind
 from oslo.fusion.norm import FusedNorm
 from oslo.fusion.projections import LinearLayer, read_adapters
+from oslo.mixers.attention.formula import Angles, AttentionFormula, NormInput, Rotary
 from oslo.parallel.tensor.experts import ExpertParallel
 from oslo.parallel.tensor.layers import RowParallel, VocabParallel
 
-BodyFormula = formulas.AttentionFormula | formulas.MlpFormula | formulas.MixtureFormula
 
-
-def branches_of(block: nn.Module) -> list[tuple[BodyFormula, formulas.Residual, bool]]:
-    """Each branch's body, what surrounds it, and whether it reads the same input as the branch before it."""
+def branches_of(block: nn.Module) -> Sequence[WiredBranch]:
     if not isinstance(block, FusedBlock):
         raise Unsupported(f"{type(block).__name__} is not fused whole")
-    formula = block.formula
-    return [
-        (formula.attention, formula.around_attention, False),
-        (formula.feed_forward, formula.around_feed_forward, formula.is_parallel),
-    ]
+    return block.formula.branches
 
 
-def attentions_of(block: nn.Module) -> list[formulas.AttentionFormula]:
+def attentions_of(block: nn.Module) -> list[AttentionFormula]:
     """The branches that have a place in the KV cache."""
-    return [body for body, _, _ in branches_of(block) if isinstance(body, formulas.AttentionFormula)]
+    return [branch.formula for branch in branches_of(block) if isinstance(branch.formula, AttentionFormula)]
 
 
-def rotary_of(block: nn.Module) -> formulas.Rotary | None:
+def rotary_of(block: nn.Module) -> Rotary | None:
     """How the block reads the tables in `position_embeddings`, or None if it does not."""
     return next((attention.rotary for attention in attentions_of(block) if attention.rotary is not None), None)
 
@@ -69,19 +64,19 @@ class BlockReader:
         self.int8_copies: list[Int8Copy] = []
 
     def block(self, block: nn.Module) -> list[layout.NativeBranch]:
-        return [self._branch(block, *branch) for branch in branches_of(block)]
+        return [self._branch(block, branch.formula, branch.residual) for branch in branches_of(block)]
 
-    def _branch(
-        self, block: nn.Module, formula: BodyFormula, around: formulas.Residual, is_parallel: bool
-    ) -> layout.NativeBranch:
+    def _branch(self, block: nn.Module, formula: formulas.Formula, around: formulas.Residual) -> layout.NativeBranch:
         _refuse_dropout(block, around.dropout)
         body: layout.NativeBody
-        if isinstance(formula, formulas.AttentionFormula):
+        if isinstance(formula, AttentionFormula):
             body, is_partial = self._attention(block, formula), _is_row_parallel(block, formula.out)
         elif isinstance(formula, formulas.MlpFormula):
-            body, is_partial = self._mlp(block, formula), _is_row_parallel(block, formula.down)
-        else:
+            body, is_partial = self._mlp(block, formula), _is_row_parallel(block, formula.out)
+        elif isinstance(formula, formulas.MixtureFormula):
             body, is_partial = self._mixture(block, formula), isinstance(member(block, formula.experts), ExpertParallel)
+        else:
+            raise Unsupported(f"{type(member(block, formula.path)).__name__} has no kernel for one token")
         return layout.NativeBranch(
             body=body,
             norm_before=_norm(block, around.norm_before),
@@ -89,7 +84,7 @@ class BlockReader:
             norm_of_sum=_norm(block, around.norm_of_sum),
             multiplier=value_of(block, around.multiplier, 1.0),
             is_partial=is_partial,
-            is_parallel=is_parallel,
+            is_parallel=around.is_parallel,
         )
 
     def head(self, parts: HeadParts) -> layout.NativeHead:
@@ -135,13 +130,13 @@ class BlockReader:
             raise Unsupported.of(error) from None
         return self.int8_copies[-1].matrices
 
-    def _attention(self, block: nn.Module, formula: formulas.AttentionFormula) -> layout.NativeAttention:
+    def _attention(self, block: nn.Module, formula: AttentionFormula) -> layout.NativeAttention:
         _require_same_formula(block, formula)
         _refuse_dropout(block, formula.dropout, formula.output_dropout)
         qk_norm = formula.qk_norm
         (out,) = self._linears(block, [formula.out])
         return layout.NativeAttention(
-            inputs=self._linears(block, [*formula.qkv, formula.gate]),
+            inputs=self._linears(block, [*formula.inputs, formula.gate]),
             out=out,
             heads=formula.heads,
             kv_heads=formula.kv_heads,
@@ -165,7 +160,7 @@ class BlockReader:
         if formula.path:
             _require_same_formula(block, formula)
         _refuse_dropout(block, formula.dropout, formula.output_dropout)
-        *columns, down = self._linears(block, [*formula.columns, formula.down])
+        *columns, down = self._linears(block, [*formula.columns, formula.out])
         activation = _activation(member(block, formula.activation))
         return layout.NativeMlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))
 
@@ -182,7 +177,7 @@ class BlockReader:
         if member(block, formula.path).training:  # some routers then add noise
             raise Unsupported(DROPS_OUT)
         is_split = isinstance(stack, ExpertParallel)
-        if formula.shared is not None and _is_row_parallel(block, formula.shared.down) != is_split:
+        if formula.shared is not None and _is_row_parallel(block, formula.shared.out) != is_split:
             raise Unsupported("tensor ranks divide only some of the experts")
 
         scores = layout.NativeLinear(plain_tensor(_member(block, router.weight)), _tensor_at(block, router.bias))
@@ -215,7 +210,7 @@ class BlockReader:
         return [layout.NativeMlp([up], down, activation, formula.is_gated) for up, down in pairs]
 
 
-def _require_same_formula(block: nn.Module, formula: formulas.AttentionFormula | formulas.MlpFormula) -> None:
+def _require_same_formula(block: nn.Module, formula: formulas.Formula) -> None:
     """The branch's module may have been replaced by another of its class, which is not fused or has other settings."""
     module = member(block, formula.path)
     if not isinstance(module, Fused) or vars(module).get("formula") != formulas.relative_to(formula, formula.path):
@@ -270,21 +265,15 @@ def _read_norm(norm: nn.Module) -> layout.NativeNorm:
     return layout.NativeNorm(weight, bias, getattr(norm, formula.eps), formula.is_centered, formula.adds_one)
 
 
-def _rotary(formula: formulas.Rotary) -> layout.NativeRotary:
+def _rotary(formula: Rotary) -> layout.NativeRotary:
     columns_for_pair = 1 if formula.angles is Angles.ONCE else 2
     angle_step = 2 if formula.angles is Angles.IN_PAIRS else 1
     return layout.NativeRotary(columns_for_pair, angle_step, formula.is_interleaved, formula.is_reversed)
 
 
-def _places_of_heads(formula: formulas.AttentionFormula) -> list[int]:
+def _places_of_heads(formula: AttentionFormula) -> list[int]:
     """Where each query head, key head and value head is, among the heads that the input layers give."""
-    packing = formula.packing if len(formula.qkv) == 1 else formulas.Packing()
-    in_part = [count // packing.parts for count in (formula.heads, formula.kv_heads, formula.kv_heads)]
-    offsets = accumulate((in_part[kind] for kind in packing.order), initial=0)
-    starts = dict(zip(packing.order, offsets, strict=False))
-    return [
-        part * sum(in_part) + starts[kind] + head
-        for kind in range(3)
-        for part in range(packing.parts)
-        for head in range(in_part[kind])
-    ]
+    counts = formula.heads, formula.kv_heads
+    in_turn = packed_heads(Packed(""), *counts)
+    given = packed_heads(formula.qkv, *counts) if isinstance(formula.qkv, Packed) else in_turn
+    return list(map(given.index, in_turn))

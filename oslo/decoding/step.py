@@ -19,10 +19,11 @@ from oslo.decoding.reader import BlockReader, HeadParts, attentions_of
 from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.watch import Watch
 from oslo.distributed import shared_memory
-from oslo.fusion.attention import FusedAttention
+from oslo.families.formula import cache_layer_of
 from oslo.fusion.base import Fused
-from oslo.fusion.formula import AttentionFormula, cache_layer_of
 from oslo.kernels import native
+from oslo.mixers.attention.formula import AttentionFormula
+from oslo.mixers.attention.fused import FusedAttention
 from oslo.nested import tensors_in
 
 _HOOKED = Unsupported("a module inside a block has a hook")

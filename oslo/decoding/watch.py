@@ -19,7 +19,7 @@ from oslo.compat.torch_private import count_of_writes, forward_hook_tables, memb
 from oslo.compat.transformers_private import is_capturing_hook
 from oslo.decoding.settings import DecodingSettings
 from oslo.kernels import native
-from oslo.parallel.tensor.attention_hooks import PerHeadArguments
+from oslo.mixers.attention.hooks import PerHeadArguments
 from oslo.parallel.tensor.guard import SliceGuard
 from oslo.parallel.tensor.region import Region
 

@@ -1,7 +1,8 @@
-"""Descriptions of models: where a family keeps its blocks, attention, MLPs and experts.
+"""Descriptions of models: where one keeps its blocks, what is in them, and what that computes.
 
-`description.py` has the terms, `builtin.py` the descriptions that oslo ships, and `anatomy.py` derives whatever a
-description leaves out. The other files find out whether a description is right for a given config.
+`description.py` has the terms for a family, `builtin.py` the families that oslo ships, and `anatomy.py` finds the
+blocks. `block.py` is what the passes know of each, and `describe.py` works that out. The other files find out whether a
+description is right for a given config.
 """
 
 from transformers import PreTrainedConfig, PreTrainedModel

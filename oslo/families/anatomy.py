@@ -1,6 +1,6 @@
-"""A family's description, completed for one model: where its blocks are, what is in them, and what runs around them."""
+"""Where one model keeps its blocks, and what runs around them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -8,15 +8,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from oslo.compat import source
-from oslo.families.branches import branches_of
-from oslo.families.description import Attention, Branch, Family
+from oslo.families.answer import ask
+from oslo.families.description import Family
 
 
 class Anatomy:
-    """What the tensor, pipeline and fuse passes know about a model.
+    """A model's outline. The model may be whole or sharded, with weights or on the meta device.
 
-    A block is one transformer layer, a stack is the `ModuleList` of them, and a branch is a block's attention, MLP or
-    experts. The model may be whole or sharded, with weights or on the meta device.
+    A block is one transformer layer, and a stack is the `ModuleList` of them. block.py describes what is in one.
     """
 
     def __init__(self, model: PreTrainedModel, family: Family) -> None:
@@ -38,13 +37,28 @@ class Anatomy:
         """The blocks that this rank computes: not the stubs of other stages' blocks, which have no parameters."""
         return [block for stack in self.stacks.values() for block in stack if _has_parameters(block)]
 
-    def branches(self, block: nn.Module) -> list[Branch]:
-        """The attention, MLPs and experts in the block that a pass may split or fuse."""
-        tp_plan = getattr(self.model.config.get_text_config(), "base_model_tp_plan", None) or {}
-        branches = branches_of(block, self.family, tp_plan)
-        if self.shares_kv:
-            return [branch for branch in branches if not isinstance(branch, Attention)]
-        return list(branches)
+    @property
+    def decoder(self) -> PreTrainedModel:
+        """The innermost model that holds the one stack: the base model, or the language model in a multimodal one."""
+        (path,) = self.stacks
+        while True:
+            path = path.rpartition(".")[0]
+            module = self.model.get_submodule(path)
+            if isinstance(module, PreTrainedModel):
+                return module
+
+    @property
+    def tensor_plan(self) -> Mapping[str, str]:
+        """transformers' own, such as `{"layers.*.mlp.up_proj": "colwise"}`."""
+        return getattr(self.model.config.get_text_config(), "base_model_tp_plan", None) or {}
+
+    def window_of(self, block: nn.Module) -> int:
+        """The sliding window of the mask that the model gives this block, or 0 if it has none."""
+        config = self.model.config.get_text_config()
+        index = next(index for stack in self.stacks.values() for index, one in enumerate(stack) if one is block)
+        is_sliding = ask(lambda: config.layer_types[index] == "sliding_attention").finding is not False
+        window = ask(lambda: config.per_layer_config[index].sliding_window).finding
+        return window if is_sliding and isinstance(window, int) else 0
 
     @property
     def shares_kv(self) -> bool:
@@ -82,7 +96,7 @@ class Anatomy:
             base_prefix = self._base_model_prefix(stack_path)
             return [base_prefix + path for path in self.family.embeddings]
         paths = []
-        module = self.model
+        module: nn.Module = self.model
         prefix = ""
         for child in stack_path.split("."):
             paths += [prefix + name for name in _members_before(module, child)]

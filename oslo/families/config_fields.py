@@ -15,6 +15,7 @@ _HEAD_DIM = 16
 DEPTH = r"(num_hidden_|num_|n_|decoder_|encoder_|num_decoder_|num_encoder_)layers?|num_blocks"
 HEADS = r"(swa_|decoder_|encoder_|num_decoder_|num_encoder_|num_|swa_num_|)attention_heads|num_heads|n_heads?"
 KV_HEADS = r"(swa_|)num_(global_|)(key_value|kv)_heads|kv_n_heads|num_query_groups"
+EXPERTS_PER_TOKEN = r"num_experts_per_tok(en|)|moe_(top_?)?k|top_k_experts"
 
 
 def _size_limits(heads: int) -> dict[str, int]:
@@ -36,7 +37,7 @@ def _size_limits(heads: int) -> dict[str, int]:
         r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|n_inner|d_inner|feed_forward_size": 80,
         r".*(_rank|lowrank|d_state|state_size|embedding_size|_embed_dim|per_layer_input|router_hidden_size)": 16,
         # Experts, groups, and which blocks are of which kind.
-        r"num_experts_per_tok(en|)|moe_(top_?)?k|top_k_experts": 2,
+        EXPERTS_PER_TOKEN: 2,
         r"(moe_|)num_(local_|)experts|n_routed_experts|zero_expert_num": heads,
         r"n_groups?|num_expert_group|o_groups|mamba_n_groups|(attn|expert)_layer_period|layer_group_size": 2,
         r"num_kv_shared_layers": 2,

@@ -1,7 +1,6 @@
-"""The terms in which a family is described. The tensor and pipeline passes read nothing else about a model.
+"""The terms in which a user, or builtin.py, describes a family. block.py has what the passes read.
 
-A block is one transformer layer. A branch is a block's attention, MLP or experts: a part whose output is added to the
-residual stream. As in Megatron, a branch starts with column-parallel layers and ends with one row-parallel layer.
+As in Megatron, attention or an MLP starts with column-parallel layers and ends with one row-parallel layer.
 
 Paths are dotted attribute names: a family's start at the base model, a branch's `path` at the block, and
 the rest at the branch.
@@ -10,14 +9,8 @@ the rest at the branch.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
 
-from torch import nn
 from transformers import PreTrainedConfig
-
-from oslo.compat.linear import matrix
-
-_HEAD_DIM_NAMES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 
 
 class Size(Enum):
@@ -51,6 +44,23 @@ class Packed:
     has_part_per_key_head: bool = False
 
 
+def packed_heads(packed: Packed, heads: int, kv_heads: int) -> list[tuple[str, int]]:
+    """The heads in the order of the layer's outputs: "q", "k" or "v", and the number among those of that kind."""
+    parts = kv_heads if packed.has_part_per_key_head else packed.parts
+    in_part = {"q": heads // parts, "k": kv_heads // parts, "v": kv_heads // parts}
+    return [
+        (kind, part * in_part[kind] + index)
+        for part in range(parts)
+        for kind in packed.order
+        for index in range(in_part[kind])
+    ]
+
+
+def qkv_layers(qkv: Packed | tuple[str, ...]) -> tuple[str, ...]:
+    """The paths of the one or three layers that give queries, keys and values."""
+    return (qkv.path,) if isinstance(qkv, Packed) else qkv
+
+
 @dataclass(frozen=True)
 class Attention:
     """A block's attention. Between `qkv` and `out` each head must be computed alone, so tensor ranks can divide them.
@@ -59,9 +69,6 @@ class Attention:
         path: the attention module, from the block.
         qkv: the query, key and value projections: three paths, or one `Packed` layer.
         out: the output projection.
-        core: not read. `fuse` derives what attention computes.
-        dropout: not read, likewise.
-        norm: not read, likewise.
         gates: further linear layers that read attention's input and have outputs for each query head.
         per_head: parameters with an entry for each query head, such as sinks, and the dimension that runs over heads.
         wide_norms: norms that span all heads at once, each with "q" or "k" for what it normalises.
@@ -72,77 +79,11 @@ class Attention:
     path: str
     qkv: Packed | tuple[str, str, str]
     out: str
-    core: object = None
-    dropout: str | None = None
-    norm: str | None = None
     gates: tuple[str, ...] = ()
     per_head: Mapping[str, int] = field(default_factory=dict)
     wide_norms: Mapping[str, str] = field(default_factory=dict)
     folded_arguments: tuple[str, ...] = ()
     local_sizes: Mapping[str, Size] = field(default_factory=dict)
-
-    @property
-    def input_layers(self) -> tuple[str, ...]:
-        """The paths of the one or three layers that give queries, keys and values."""
-        return (self.qkv.path,) if isinstance(self.qkv, Packed) else self.qkv
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """The paths of the column-parallel layers, whose output features tensor ranks divide."""
-        return *self.input_layers, *self.gates
-
-    @property
-    def row(self) -> str:
-        """The path of the row-parallel layer, whose input features tensor ranks divide."""
-        return self.out
-
-    def holder(self, branch: nn.Module) -> Any:
-        """Finds the module that calls the input layers, and has the head counts and head_dim as attributes.
-
-        Args:
-            branch: the module at `path`.
-
-        Returns:
-            `branch` itself, or a module inside it such as BERT's `attention.self`.
-        """
-        parent_path = self.input_layers[0].rpartition(".")[0]
-        return branch.get_submodule(parent_path)
-
-    def count_heads(self, branch: nn.Module) -> tuple[int, int] | None:
-        """Works out the numbers of heads from the layers' shapes.
-
-        Args:
-            branch: the module at `path`.
-
-        Returns:
-            The query heads and the KV heads, or None if the shapes do not come to whole heads.
-        """
-        head_dim = head_dim_of(self.holder(branch))
-        out_features = [len(matrix(branch.get_submodule(path))) for path in self.input_layers]
-        context_size = matrix(branch.get_submodule(self.out)).shape[1]  # the outputs of all heads, side by side
-        if head_dim is None:
-            return None
-        if isinstance(self.qkv, Packed):
-            heads = context_size / head_dim
-            kv_heads = (out_features[0] - context_size) / (2 * head_dim)
-        else:
-            # A value head may have another size than a key head.
-            _, key_features, value_features = out_features
-            kv_heads = key_features / head_dim
-            heads = kv_heads * context_size / value_features
-        if kv_heads < 1 or kv_heads % 1 != 0 or heads % kv_heads != 0:
-            return None
-        if not isinstance(self.qkv, Packed) and out_features[0] % heads != 0:
-            return None
-        return int(heads), int(kv_heads)
-
-
-def head_dim_of(attention: nn.Module) -> int | None:
-    """The size of a head, if the module keeps it under a usual name."""
-    for name in _HEAD_DIM_NAMES:
-        if value := getattr(attention, name, None):
-            return value if isinstance(value, int) else None
-    return None
 
 
 @dataclass(frozen=True)
@@ -158,7 +99,6 @@ class Mlp:
         gate: a gated MLP's second layer from hidden_size to intermediate_size.
         is_packed: `up` is both layers in one. The gate's features come first.
         dropout: the dropout after `down`, if there is one.
-        norm: not read. `fuse` derives where a block's norms are.
     """
 
     path: str
@@ -168,31 +108,6 @@ class Mlp:
     gate: str | None = None
     is_packed: bool = False
     dropout: str | None = None
-    norm: str | None = None
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """The paths of the column-parallel layers, whose output features tensor ranks divide."""
-        return (self.gate, self.up) if self.gate else (self.up,)
-
-    @property
-    def row(self) -> str:
-        """The path of the row-parallel layer, whose input features tensor ranks divide."""
-        return self.down
-
-
-@dataclass(frozen=True)
-class Experts:
-    """transformers' stack of experts, which is called with (tokens, the chosen experts, their routing weights).
-
-    Args:
-        path: the stack, from the block.
-    """
-
-    path: str
-
-
-Branch = Attention | Mlp | Experts
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Tells whether a module computes a formula that has a kernel, by running its own `forward` on a few numbers.
+"""Tells whether a norm or an activation has a kernel, by running its own `forward` on a few numbers.
 
 What runs is a stand-in with the module's class and small CPU weights, so the module may be sharded or have no weights.
 """
@@ -6,7 +6,7 @@ What runs is a stand-in with the module's class and small CPU weights, so the mo
 import inspect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +15,7 @@ from torch import Tensor, nn
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import stand_in
 from oslo.families.answer import ask
-from oslo.families.description import Mlp
 from oslo.kernels.closeness import is_close
-
-# The sizes of an MLP's stand-in.
-_HIDDEN_SIZE = 4
-_INTERMEDIATE_SIZE = 6
 
 
 @dataclass(frozen=True)
@@ -87,7 +82,7 @@ def norm_formula(module: nn.Module) -> NormFormula | None:
     if len(shapes) > 1 or any(len(shape) != 1 or shape[0] == 0 for shape in shapes):
         return None
 
-    (features,) = shapes.pop() if shapes else (_HIDDEN_SIZE,)
+    (features,) = shapes.pop() if shapes else (4,)  # any width will do for a norm with no weight
     x = _probe_input(features)
     values = dict(zip(parameters, _fixed_randn(2, features), strict=False))
     probe = stand_in(module, cls, **values)
@@ -101,48 +96,3 @@ def norm_formula(module: nn.Module) -> NormFormula | None:
         if output_for_bf16 is not None:
             return NormFormula(eps_names[0], is_centered, adds_one, widens=output_for_bf16.dtype == torch.float32)
     return None
-
-
-class _FixedLinear(nn.Module):
-    """A layer of an MLP's stand-in. `shift` makes two of the same shape differ."""
-
-    def __init__(self, in_features: int, out_features: int, shift: float = 0) -> None:
-        super().__init__()
-        self.weight = _fixed_randn(out_features, in_features) + shift
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
-
-
-def with_formula(mlp: Mlp, module: nn.Module) -> Mlp:
-    """Adds the activation and the dropout to the description, if the module computes the formula that `Mlp` gives."""
-    children = dict(module.named_children())
-    dropouts = [name for name, child in children.items() if isinstance(child, nn.Dropout)]
-    activations = [name for name in children if name not in (*mlp.columns, mlp.down, *dropouts)]
-    if len(activations) != 1 or len(dropouts) > 1 or list(children[activations[0]].parameters()):
-        return mlp
-    activation = activations[0]
-    dropout = dropouts[0] if dropouts else None
-
-    # Every child is replaced, the dropout by a linear layer, so that the output shows where each one is called.
-    layers: dict[str, nn.Module] = {mlp.down: _FixedLinear(_INTERMEDIATE_SIZE, _HIDDEN_SIZE), activation: nn.Softplus()}
-    if dropout:
-        layers[dropout] = _FixedLinear(_HIDDEN_SIZE, _HIDDEN_SIZE)
-    column_size = 2 * _INTERMEDIATE_SIZE if mlp.is_packed else _INTERMEDIATE_SIZE
-    for index, name in enumerate(mlp.columns):
-        layers[name] = _FixedLinear(_HIDDEN_SIZE, column_size, shift=index)
-
-    x = _probe_input(_HIDDEN_SIZE)
-    # Each is (2, 3, intermediate_size): [up], or [gate, up].
-    projections = torch.cat([layers[name](x) for name in mlp.columns], dim=-1).split(_INTERMEDIATE_SIZE, dim=-1)
-    intermediate = F.softplus(projections[0])
-    if len(projections) > 1:
-        intermediate = intermediate * projections[1]
-    expected = layers[mlp.down](intermediate)
-    if dropout:
-        expected = layers[dropout](expected)
-
-    probe = stand_in(module, original_classes(type(module))[0], **layers)
-    if not _gives(probe, x, expected):
-        return mlp
-    return replace(mlp, activation=activation, dropout=dropout)

@@ -50,7 +50,7 @@ Entry = TypedDict(
         "refused": dict[str, str],  # the reason for each feature that failed
         "isolates documents": bool,
         "has experts": bool,  # whether or not they are stacked, as expert ranks need them
-        "fused as": str,  # how much of its blocks `fuse` covers, from fusion/coverage.py
+        "fused as": str,  # how much of its blocks `fuse` covers, from verification/coverage.py
         "runs as": str,  # the key of the model that was built, if it is another: a multimodal type's language model
         "variants": dict[str, "Entry"],  # results for other configs of the type, by a description of each
     },

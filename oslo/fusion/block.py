@@ -1,5 +1,6 @@
-"""The fused block: its formula runs in place of its `forward`, and calls its attention and its feed-forward module."""
+"""The fused block: its wiring runs in place of its `forward`, and calls each branch's module."""
 
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -7,91 +8,94 @@ from torch import Tensor
 
 from oslo.compat.torch_private import child, is_output_watched
 from oslo.compat.transformers_private import RECORDS_OUTPUTS
-from oslo.fusion.attention import FusedAttention
-from oslo.fusion.base import CACHE_ARGUMENTS, Arguments, BlockCall, Derived, Fused, cache_in
-from oslo.fusion.formula import BlockFormula, MlpFormula, outer_layer
-from oslo.fusion.mlp import FusedMlp, run_mlp
+from oslo.families.assumptions import CACHE_ARGUMENTS
+from oslo.families.block import MixerCall, WiredBranch, Wiring
+from oslo.families.formula import MlpFormula, Residual, member, outer_layer
+from oslo.fusion.base import Arguments, ByFormula, FusedBranch, cache_in
+from oslo.fusion.mlp import run_mlp
 from oslo.fusion.projections import last_projection
 from oslo.fusion.residual import BranchOutput, add_branch
 from oslo.kernels import native
 
 
-class FusedBlock(Fused):
+class FusedBlock(ByFormula):
     """Mixin for a block that was seen to compute `formula`."""
 
     name_prefix = ""  # FSDP and accelerate find blocks by their class's name
-    formula: BlockFormula
-    derived: Derived[BlockFormula]
-    call: BlockCall
-    argument_names: tuple[str, ...]  # of the block's own `forward`
+    formula: Wiring
+
+    def _parts(self, formula: Wiring) -> object:
+        return tuple((branch.formula, branch.residual) for branch in formula.branches)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """hidden_states: (batch, length, hidden_size) -> the same shape, alone or first in a tuple."""
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
-        if obstacle := self.derived.obstacle(self, arguments):
+        if obstacle := self.obstacle(arguments):
             native.warn_of_fallback(f"a block {obstacle}, so its own forward runs, over its fused modules")
             return super().forward(*args, **kwargs)
 
-        formula = self.formula
-        first, second = formula.around_attention, formula.around_feed_forward
-        x = arguments[self.argument_names[0]]
-        normed = self._normalized(first.norm_before, x)
-        attended, weights = self._attend(normed, arguments)
-        if formula.is_parallel:
-            if second.norm_before != first.norm_before:
-                normed = self._normalized(second.norm_before, x)
-            x, _ = add_branch(self, attended, first, x, first.norm_of_sum)
-        elif first.norm_of_sum is None:
-            normed, x = add_branch(self, attended, first, x, second.norm_before)
-        else:
-            x, _ = add_branch(self, attended, first, x, first.norm_of_sum)
-            normed = self._normalized(second.norm_before, x)
-        x, _ = add_branch(self, self._feed_forward(normed), second, x, second.norm_of_sum)
+        branches = self.formula.branches
+        stream = source = arguments[self.argument_names[0]]
+        normed = self._normalized(branches[0].residual, source)
+        weights = None
+        for branch, following in zip_longest(branches, branches[1:]):
+            around = branch.residual
+            output, own_weights = self._run(branch, normed, arguments)
+            weights = weights if own_weights is None else own_weights
+            after = None if following is None else following.residual
+            if after is not None and around.norm_of_sum is None and not (after.is_parallel or after.casts_input):
+                normed, stream = add_branch(self, output, around, stream, after.norm_before)  # in one kernel
+                source = stream
+                continue
+            stream, _ = add_branch(self, output, around, stream, around.norm_of_sum)
+            if after is not None and not after.is_parallel:
+                source = stream
+            if after is not None and not (after.is_parallel and after.norm_before == around.norm_before):
+                normed = self._normalized(after, source)
+        return self.returned(stream, weights)
 
-        if self.call.returns_weights is None:
+    def returned(self, hidden: Tensor, weights: Tensor | None = None) -> Any:
+        """The results in the form in which the block's own `forward` gives them."""
+        others = self.formula.returns_weights
+        return hidden if others is None else (hidden, *[weights if is_weights else None for is_weights in others])
+
+    def _normalized(self, around: Residual, x: Tensor) -> Tensor:
+        if around.norm_before is None:
             return x
-        return (x, *[weights if is_weights else None for is_weights in self.call.returns_weights])
+        norm = child(self, around.norm_before)
+        return norm(x.to(member(norm, "weight").dtype) if around.casts_input else x)
 
-    def _normalized(self, path: str | None, x: Tensor) -> Tensor:
-        return x if path is None else child(self, path)(x)
+    def _run(self, branch: WiredBranch, x: Tensor, arguments: Arguments) -> tuple[BranchOutput, Tensor | None]:
+        """Calls the branch's module as the block's own `forward` would. Returns its output, and attention's weights."""
+        formula = branch.formula
+        if isinstance(formula, MlpFormula) and not formula.path:
+            return run_mlp(self, formula, x), None
+        module = child(self, formula.path)
+        args, kwargs = ([x], {}) if branch.call is None else self._handed_on(branch.call, x, arguments)
+        but_from = RECORDS_OUTPUTS if formula.returns_tuple else None  # attention sees for itself what is recorded
+        if _takes_for_block(type(module)) and not is_output_watched(module, but_from):
+            kwargs["for_block"] = True
+        output = module(*args, **kwargs)
+        second = None
+        if formula.returns_tuple:
+            output, second = output[0], output[1]
 
-    def _attend(self, x: Tensor, arguments: Arguments) -> tuple[BranchOutput, Tensor | None]:
-        """Calls attention as the block's own `forward` would. Returns its output and its weights."""
-        call = self.call
+        if not isinstance(output, BranchOutput):
+            output = BranchOutput(output)
+        if (last_layer := outer_layer(formula)) is not None:
+            output = BranchOutput(*last_projection(child(self, last_layer), output.compute()))
+        return output, None if branch.call is None else second
+
+    def _handed_on(self, call: MixerCall, x: Tensor, arguments: Arguments) -> tuple[list[Any], Arguments]:
         values = {**arguments, **dict.fromkeys(CACHE_ARGUMENTS, cache_in(arguments)), call.input_name: x}
         kwargs = {name: values.get(name) for name in call.keywords}
         if call.hands_on_others:
             taken = (*self.argument_names, *call.positional, *CACHE_ARGUMENTS)
             kwargs.update({name: value for name, value in arguments.items() if name not in taken})
-        attention = child(self, self.formula.attention.path)
-        if _is_outermost(type(attention), FusedAttention) and not is_output_watched(
-            attention, but_from=RECORDS_OUTPUTS
-        ):
-            kwargs["for_block"] = True
-        output, weights = attention(*[values.get(name) for name in call.positional], **kwargs)
-        return self._ended(output, outer_layer(self.formula.attention)), weights
-
-    def _feed_forward(self, x: Tensor) -> BranchOutput:
-        formula = self.formula.feed_forward
-        if isinstance(formula, MlpFormula) and not formula.path:
-            return run_mlp(self, formula, x)
-        module = child(self, formula.path)
-        is_seen_by_block_alone = _is_outermost(type(module), FusedMlp) and not is_output_watched(module)
-        output = module(x, for_block=True) if is_seen_by_block_alone else module(x)
-        if isinstance(output, tuple) and not isinstance(output, BranchOutput):  # a mixture's, with its router's scores
-            output = output[0]
-        return self._ended(output, outer_layer(formula))
-
-    def _ended(self, output: Tensor | BranchOutput, last_layer: str | None) -> BranchOutput:
-        """What a branch's module returned, after the branch's last layer if that lies outside the module."""
-        if not isinstance(output, BranchOutput):
-            output = BranchOutput(output)
-        return (
-            output if last_layer is None else BranchOutput(*last_projection(child(self, last_layer), output.compute()))
-        )
+        return [values.get(name) for name in call.positional], kwargs
 
 
 @torch.compiler.assume_constant_result
-def _is_outermost(cls: type, mixin: type) -> bool:
-    """Whether what that mixin's `forward` returns passes no other mixin."""
-    return cls.__bases__[0] is mixin
+def _takes_for_block(cls: type) -> bool:
+    """Whether the module is a `FusedBranch` whose result passes no other mixin."""
+    return issubclass(cls.__bases__[0], FusedBranch) and not hasattr(cls.__bases__[0], "_is_mixed")

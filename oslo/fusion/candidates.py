@@ -10,17 +10,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from oslo.compat import source
 from oslo.compat.linear import OwnProduct, is_linear, is_stock_linear
 from oslo.compat.patches import class_patch, is_foreign
-from oslo.families.anatomy import Anatomy
+from oslo.families.assumptions import Assumptions, Derived, settings_read_by
+from oslo.families.block import Block, Branch, Mixer
+from oslo.families.derivation.recall import runs_library_code
+from oslo.families.feed_forward import Experts
 from oslo.families.probes import NormFormula, norm_formula
-from oslo.fusion.assumptions import Assumptions, CausalRule, settings_read_by
-from oslo.fusion.attention import FusedAttention
-from oslo.fusion.base import Derived, Fused, argument_names
+from oslo.fusion.base import ByFormula
 from oslo.fusion.block import FusedBlock
-from oslo.fusion.derivation.derive import derive, runs_library_code
-from oslo.fusion.derivation.mixture import DECLARED_BY_EXPERTS
-from oslo.fusion.derivation.stand_in import INDEX_NAMES
 from oslo.fusion.experts import FusedExperts
-from oslo.fusion.formula import AttentionFormula, attributes_in
 from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedLinear
 from oslo.fusion.mlp import FusedMlp, activation_kind
 from oslo.fusion.norm import FusedNorm
@@ -28,26 +25,23 @@ from oslo.kernels import native
 from oslo.kernels.attention_interface import uses_interface
 from oslo.kernels.plain_linear import PostponingLinear
 
-BY_FORMULA = (FusedBlock, FusedAttention, FusedMlp, FusedExperts)
-CANDIDATE_MIXINS = (*BY_FORMULA, FusedLinear, FusedActivation, FusedAttentionFunction, FusedNorm)
+CANDIDATE_MIXINS = (ByFormula, FusedLinear, FusedActivation, FusedAttentionFunction, FusedNorm)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A module that can be fused, the mixin that does it, and the attributes that the mixin needs."""
+    """A module that can be fused, the mixin that does it, and the formula or the attributes that the mixin needs."""
 
     module: nn.Module
-    mixin: type[Fused]
+    mixin: type[nn.Module]
     attributes: dict[str, object] = field(default_factory=dict)
+    derived: Derived[Any] | None = None
 
 
-def find_candidates(anatomy: Anatomy, adapted: Collection[nn.Module]) -> list[Candidate]:
-    """What can be fused in this rank's blocks, and all the model's norms. Each `adapted` layer is fused by itself."""
-    found: list[Candidate] = []
-    for block in anatomy.local_blocks:
-        found += _in_block(block, adapted)
-    found += _norms(anatomy.model)
-    return [candidate for candidate in found if is_unpatched(candidate.module)]
+def find_candidates(model: nn.Module, blocks: Iterable[Block], adapted: Collection[nn.Module]) -> list[Candidate]:
+    """What can be fused in these blocks, and all the model's norms. Each `adapted` layer is fused by itself."""
+    found = [candidate for block in blocks for candidate in _in_block(block, adapted)]
+    return [candidate for candidate in (*found, *_norms(model)) if is_unpatched(candidate.module)]
 
 
 def within_classes(candidates: list[Candidate], model: nn.Module, classes: Iterable[type]) -> list[Candidate]:
@@ -76,23 +70,21 @@ def is_unpatched(module: nn.Module) -> bool:
     return patch is None
 
 
-def _in_block(block: nn.Module, adapted: Collection[nn.Module]) -> Iterator[Candidate]:
+def _in_block(block: Block, adapted: Collection[nn.Module]) -> Iterator[Candidate]:
     """The block and its branches where their formulas are known, and single modules elsewhere."""
-    found = derive(block)
-    _warn_of_foreign_code(block)
-    if found.whole is not None:
-        derived, call = found.whole
-        yield _by_formula(block, FusedBlock, derived, call=call)
-    branches = [_by_formula(block.get_submodule(path), FusedAttention, one) for path, one in found.attention.items()]
-    branches += [_by_formula(block.get_submodule(path), FusedMlp, one) for path, one in found.mlps.items()]
-    yield from branches
-    for path, formula in found.experts.items():
-        stack = block.get_submodule(path)
-        assumptions = Assumptions.of(stack, DECLARED_BY_EXPERTS)
-        yield Candidate(stack, FusedExperts, {"formula": formula, "assumptions": assumptions})
+    if block.whole is not None:
+        yield Candidate(block.module, FusedBlock, derived=block.whole)
+    in_branches: set[nn.Module] = set()
+    for branch in block.walk():
+        if branch.derived is not None:
+            holder = block.module.get_submodule(branch.body.holder)
+            in_branches.update(holder.modules())
+            yield Candidate(holder, _mixin_for(branch), derived=branch.derived)
 
-    in_branches = {module for branch in branches for module in branch.module.modules()}
-    for module in block.modules():
+    for module in block.module.modules():
+        could_have_formula = module is block.module or any(map(is_linear, module.children()))
+        if could_have_formula and module not in in_branches and is_unpatched(module) and not runs_library_code(module):
+            native.warn_of_fallback(f"{type(module).__name__} has a forward of its own, and is left as it is")
         if (kind := activation_kind(module)) is not None:
             assumptions = Assumptions.of(module, settings_read_by(module))
             yield Candidate(module, FusedActivation, {"kind": kind, "assumptions": assumptions})
@@ -104,24 +96,10 @@ def _in_block(block: nn.Module, adapted: Collection[nn.Module]) -> Iterator[Cand
             yield Candidate(module, FusedAttentionFunction)
 
 
-def _by_formula(module: nn.Module, mixin: type[Fused], derived: Derived[Any], **attributes: object) -> Candidate:
-    formula = derived.formula
-    numbers = [attribute.path for attribute in attributes_in(formula)]
-    numbers += [f"{path}.p" for path in numbers]  # where the path leads to an `nn.Dropout`
-    numbers += [path for path in derived.read if path.rpartition(".")[2] in INDEX_NAMES]
-    attributes.update(derived=derived, formula=formula, argument_names=argument_names(module))
-    attributes.update(assumptions=Assumptions.of(module, derived.read, numbers))
-    if isinstance(formula, AttentionFormula) and formula.own_window is not None:
-        attributes.update(causal_rule=CausalRule(module, formula.own_window))
-    return Candidate(module, mixin, attributes)
-
-
-def _warn_of_foreign_code(block: nn.Module) -> None:
-    """Names each class that someone has put in the place of transformers' own, or has patched."""
-    for module in block.modules():
-        could_have_formula = module is block or any(map(is_linear, module.children()))
-        if could_have_formula and is_unpatched(module) and not runs_library_code(module):
-            native.warn_of_fallback(f"{type(module).__name__} has a forward of its own, and is left as it is")
+def _mixin_for(branch: Branch) -> type[nn.Module]:
+    if isinstance(branch.body, Mixer):
+        return branch.body.fused
+    return FusedExperts if isinstance(branch.body, Experts) else FusedMlp
 
 
 def _norms(model: nn.Module) -> Iterator[Candidate]:

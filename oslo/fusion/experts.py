@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from oslo.compat.torch_private import child
 from oslo.compat.transformers_private import apply_own_gate, experts_implementation
-from oslo.fusion.base import Fused
-from oslo.fusion.formula import ExpertsFormula
+from oslo.families.formula import ExpertsFormula
+from oslo.fusion.base import ByFormula
 from oslo.fusion.mlp import call_activation, kernel_for
 from oslo.fusion.stacked_lora import updates_of, with_whole_updates
 from oslo.kernels import native
@@ -16,7 +16,7 @@ from oslo.kernels.experts import Routes, combine, dispatch, grouped_linear, rout
 _REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")
 
 
-class FusedExperts(Fused):
+class FusedExperts(ByFormula):
     """Mixin for transformers' stack of experts. It computes those whose weights it has, however many they are."""
 
     formula: ExpertsFormula

@@ -1,6 +1,7 @@
-"""The fuse pass: moves the modules that a family describes to their fused classes, and back."""
+"""The fuse pass: moves the modules that a kernel can compute to their fused classes, and back."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 from torch import nn
 
@@ -8,8 +9,9 @@ from oslo.compat.mixins import add_inner_mixin, add_mixin, original_classes, wit
 from oslo.compat.patches import forward_code, package_of
 from oslo.compat.peft import is_parameter_lora
 from oslo.families.anatomy import Anatomy
-from oslo.fusion.base import Fused
-from oslo.fusion.candidates import BY_FORMULA, CANDIDATE_MIXINS, find_candidates, is_unpatched, within_classes
+from oslo.families.block import Block
+from oslo.fusion.base import ByFormula, Fused
+from oslo.fusion.candidates import CANDIDATE_MIXINS, find_candidates, is_unpatched, within_classes
 from oslo.fusion.experts import FusedExperts
 from oslo.fusion.stacked_lora import FusedLoraInModule, hand_to_module
 from oslo.fusion.vocabulary import FusedEmbedding, FusedHead, has_options
@@ -17,28 +19,29 @@ from oslo.kernels import buffers
 
 
 def fuse(
-    anatomy: Anatomy, classes: Iterable[type] | None = None, adapted: Mapping[nn.Module, nn.Module] | None = None
+    model: nn.Module, blocks: Iterable[Block], classes: Iterable[type] | None, adapted: Mapping[nn.Module, nn.Module]
 ) -> None:
     """Fuses a model's blocks and norms in place. Its parameters and their names stay.
 
     Args:
-        anatomy: the model, with its family's description.
+        model: without its adapters.
+        blocks: this rank's, as they are now.
         classes: if given, only the modules of these classes, and what is inside them, are fused.
         adapted: the layers that an adapter wraps, with their wrappers. Each is fused by itself too, for it to call.
     """
-    adapted = adapted or {}
-    candidates = find_candidates(anatomy, adapted)
+    candidates = find_candidates(model, blocks, adapted)
     if classes is not None:
-        candidates = within_classes(candidates, anatomy.model, classes)
+        candidates = within_classes(candidates, model, classes)
     for candidate in candidates:
-        # A formula stands for the module's own `forward`, which the other passes' mixins call.
-        add = add_inner_mixin if candidate.mixin in BY_FORMULA else add_mixin
-        add(candidate.module, candidate.mixin, **candidate.attributes)
+        if candidate.derived is not None and issubclass(candidate.mixin, ByFormula):
+            add_inner_mixin(candidate.module, candidate.mixin).keep(candidate.derived)
+        else:
+            add_mixin(candidate.module, candidate.mixin, **candidate.attributes)
     for module, outermost in adapted.items():
         if isinstance(module, FusedExperts):
             for wrapper in filter(is_parameter_lora, outermost.modules()):
                 if wrapper.parameter_name in (module.formula.up, module.formula.down):
-                    hand_to_module(wrapper, FusedLoraInModule)
+                    hand_to_module(cast(Any, wrapper), FusedLoraInModule)
 
 
 def fuse_vocabulary(anatomy: Anatomy) -> None:

@@ -9,10 +9,10 @@ from transformers import activations
 from oslo.compat.linear import finished, is_plain_linear, matrix, started
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import child, is_intercepted
+from oslo.families.assumptions import TORCH_NAMES
+from oslo.families.formula import MlpFormula
 from oslo.families.probes import computes
-from oslo.fusion.assumptions import TORCH_NAMES
-from oslo.fusion.base import Derived, Fused, dropout_rate
-from oslo.fusion.formula import MlpFormula
+from oslo.fusion.base import FusedBranch, dropout_rate
 from oslo.fusion.layers import FusedActivation
 from oslo.fusion.projections import concatenated_outputs, last_projection
 from oslo.fusion.residual import BranchOutput
@@ -53,15 +53,14 @@ def _computes(module: nn.Module, kind: Activation) -> bool:
     return computes(module, partial(bias_activation_reference, bias=None, kind=kind))
 
 
-class FusedMlp(Fused):
+class FusedMlp(FusedBranch):
     """Mixin that replaces the whole `forward` of a module which was seen to compute `formula`."""
 
     formula: MlpFormula  # its paths start at this module
-    derived: Derived[MlpFormula]
 
     def forward(self, *args: Tensor, for_block: bool = False, **kwargs: Tensor) -> Tensor | BranchOutput:
         """(..., hidden_size) -> (..., hidden_size). With `for_block`, a fused block alone sees the result."""
-        if obstacle := self.derived.obstacle(self, {}):
+        if obstacle := self.obstacle({}):
             native.warn_of_fallback(f"an MLP {obstacle}")
             return super().forward(*args, **kwargs)
         (x,) = (*args, *kwargs.values())  # families name it differently
@@ -81,7 +80,7 @@ def run_mlp(module: nn.Module, formula: MlpFormula, x: Tensor) -> BranchOutput:
         intermediate = concatenated_outputs(columns, x)
         bias = None
 
-    down = None if formula.down is None else child(module, formula.down)
+    down = None if formula.out is None else child(module, formula.out)
     inner_p = dropout_rate(module, formula.dropout)
     output_p = dropout_rate(module, formula.output_dropout)
     goes_straight_down = down is not None and not inner_p and formula.inner_norm is None and is_plain_linear(down)

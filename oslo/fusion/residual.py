@@ -1,4 +1,4 @@
-"""The end of a branch (attention or the MLP), which one kernel computes with the residual add and the next norm."""
+"""The end of a branch, which one kernel computes with the residual add and the next norm."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from oslo.compat.torch_private import child, is_intercepted
+from oslo.families.formula import Residual, value_of
 from oslo.fusion.base import dropout_rate
-from oslo.fusion.formula import Residual, value_of
 from oslo.fusion.norm import FusedNorm
 from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.norm import add_and_normalize

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel
 import oslo
 from oslo.compat.peft import active_lora
 from oslo.decoding.settings import RowAdapters
-from oslo.fusion.formula import base_layer
+from oslo.families.formula import base_layer
 from oslo.fusion.projections import LoraModules
 from oslo.parallel.tensor.layers import RowParallel
 

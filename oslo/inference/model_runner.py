@@ -1,4 +1,4 @@
-"""Turns a step's chunks into calls of the model, on each worker. Every rank makes the same calls in the same order."""
+"""Turns a step's chunks into calls of the model, on each rank. Every rank makes the same calls in the same order."""
 
 import inspect
 import math
@@ -47,7 +47,7 @@ class ModelRunner:
 
     def _call_model(self, call: Call, **arguments: Any) -> ModelOutput:
         self.adapters.select([chunk.adapter for chunk in call])
-        # The server has checked the tokens, so the ranks need not compare them.
+        # All ranks have the tokens from one scheduler, so they need not compare them.
         with call_context.using(generating_model=self.model):
             return self.forward(**arguments, **self.options)
 
@@ -101,7 +101,7 @@ class PagedRunner(ModelRunner):
         if limit or any(chunk.stop < length for chunk in call):
             arguments["attention_mask"] = (slots != PADDING_SLOT).long()
         cache = PagedCache(self.pool, slots, len(call[0].tokens))
-        return self._call_model(call, cache=cache, **arguments).logits
+        return self._call_model(call, cache=cache, **arguments)["logits"]
 
     def _with_short_prompts_as_rows(self, chunks: list[Chunk]) -> list[Chunk]:
         """Lets a few tokens of a prompt join the decoding call, a row each, which saves a pass over the weights.
@@ -189,7 +189,7 @@ class TurnRunner(ModelRunner):
         if caches:
             turn.carried |= caches
             turn.cached = len(turn.tokens)
-        return output.logits
+        return output["logits"]
 
     def _run_encoder_decoder(self, chunk: Chunk, turn: _Turn) -> ModelOutput:
         prompt = self._prompts[chunk.request_id]
@@ -197,7 +197,7 @@ class TurnRunner(ModelRunner):
             turn.tokens[: len(prompt)] = [decoder_start_token(self.model)]
         unread = self._tensor([turn.tokens[turn.cached :]])
         output = self._call_model([chunk], input_ids=self._tensor([prompt]), decoder_input_ids=unread, **turn.carried)
-        turn.carried["encoder_outputs"] = (output.encoder_last_hidden_state,)
+        turn.carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
         return output
 
 

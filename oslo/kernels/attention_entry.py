@@ -1,8 +1,8 @@
 """The one entry to attention.
 
-    fusion/attention.py     a fused attention module                 -+->  attend  ->  a backend
-    attention_interface.py  transformers' own `forward`, in a module -+
-                            that is fused or split by head
+    mixers/attention/fused.py   a fused attention module                 -+->  attend  ->  a backend
+    attention_interface.py      transformers' own `forward`, in a module -+
+                                that is fused or split by head
 
 Only the native step in oslo/decoding passes it by, for one new token over a cache.
 
@@ -24,20 +24,10 @@ Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, flo
 
 
 class SplitRowsMask(LazyTensor):
-    """The mask of a block that holds only a part of each row's tokens. It knows how to reach the other parts."""
+    """The mask of a block that holds only a part of each row's tokens."""
 
-    def attend(
-        self,
-        module: nn.Module,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: AttentionMask,
-        scale: float,
-        dropout_p: float,
-        backend: Backend,
-    ) -> Tensor:
-        """The output of `attend` for this rank's queries, over all the ranks' keys."""
+    def over_whole_rows(self, backend: Backend) -> Backend:
+        """The backend for this rank's queries, over all the ranks' keys."""
         raise NotImplementedError
 
 
@@ -70,7 +60,7 @@ def attend(
         The output, (batch, queries, heads, head_dim); and the weights, (batch, heads, queries, keys), or None.
     """
     if isinstance(mask.tensor, SplitRowsMask):
-        return mask.tensor.attend(module, q, k, v, mask, scale, dropout_p, backend), None
+        return mask.tensor.over_whole_rows(backend)(module, q, k, v, mask, scale, dropout_p)
     if isinstance(mask.tensor, CausalMask):
         mask = _from_rule(mask.tensor, mask, backend, causal_if_unmasked)
     if causal_if_unmasked and not mask.is_causal and mask.tensor is None and q.shape[2] > 1:

@@ -50,7 +50,7 @@ def route_to_entry(branch: nn.Module) -> None:
     """Makes the attention in this module and its children call SDPA by way of `attend`. The numbers stay the same."""
     for module in branch.modules():
         if uses_interface(module) and is_stock(module) and not _helper_reads_name(module):
-            vars(module)["config"] = _UnfusedConfig(module.config, replacement=UNFUSED)
+            vars(module)["config"] = _UnfusedConfig(vars(module)["config"], replacement=UNFUSED)
 
 
 def route_all_to_entry(block: nn.Module) -> None:

@@ -21,6 +21,8 @@ from oslo.distributed.random import follow_first_rank
 from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_classes, unfuse
 from oslo.fusion.ngrams import with_fused_ngram_blocking
+from oslo.mixers import blocks_of
+from oslo.mixers.rows import follow_rows
 from oslo.modeling import proof
 from oslo.modeling.loading import ParallelLoadingMixin
 from oslo.modeling.token_scores import score_tokens
@@ -109,7 +111,9 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
             anatomy = anatomy_of(self)
             verified.require(self.config, ["fused"])
             proof.for_fusing(self)
-            fuse(anatomy, classes, adapted)
+            blocks = blocks_of(anatomy)
+            self._follows_rows = follow_rows(anatomy, blocks)
+            fuse(self, blocks, classes, adapted)
             if classes is None or any(isinstance(self, cls) for cls in classes):
                 self._fuses_head = True
                 fuse_vocabulary(anatomy)

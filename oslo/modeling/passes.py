@@ -14,7 +14,11 @@ from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh, sharding_meshes
 from oslo.distributed.shard import record_whole
 from oslo.families import anatomy_of, verified
+from oslo.families.describe import pin
 from oslo.kernels.plain_linear import postpone_weight_gradients
+from oslo.mixers import blocks_of
+from oslo.mixers.latent_attention import LatentAttention
+from oslo.mixers.rows import follow_rows
 from oslo.parallel.activations.offload import check_offloading, offload_inputs
 from oslo.parallel.activations.tiles import check_tiling, tile_mlps
 from oslo.parallel.context.decoder import split_context
@@ -47,8 +51,10 @@ def check_layout(model: PreTrainedModel, layout: Layout) -> None:
         check_shardable(model)
     if layout.features and anatomy.family.refuse and (reason := anatomy.family.refuse(config)):
         raise ValueError(f"This {config.model_type} model cannot be sharded: {reason}.")
+    divides_blocks = layout.tensor_parallel_size > 1 or layout.expert_parallel_size > 1 or layout.mlp_tile_size
+    blocks = blocks_of(anatomy) if divides_blocks else []
     if layout.tensor_parallel_size > 1:
-        check_tensors(anatomy, layout.tensor_parallel_size, layout.splits_tokens)
+        check_tensors(anatomy, blocks, layout.tensor_parallel_size, layout.splits_tokens)
     chunks = len(chunk_owners(layout.pipeline_schedule, stages)) if stages > 1 else 1
     if stages > 1 or layout.pipeline_split is not None:
         check_stages(len(check_stack(anatomy)), stages, chunks, layout.pipeline_split)
@@ -64,13 +70,13 @@ def check_layout(model: PreTrainedModel, layout: Layout) -> None:
             "loss over micro-batches. Use tensor_parallel_size, or another head and a loss_fn."
         )
     if layout.expert_parallel_size > 1:
-        check_experts(anatomy, layout.expert_parallel_size, layout.tensor_parallel_size)
+        check_experts(anatomy, blocks, layout.expert_parallel_size, layout.tensor_parallel_size)
     if layout.context_parallel_size > 1:
         check_context(anatomy)
     if layout.offload_activations:
         check_offloading(anatomy.local_blocks)
     if layout.mlp_tile_size:
-        check_tiling(anatomy)
+        check_tiling(model, blocks)
     if layout.fsdp:
         fsdp_weights.check_parameters(model)
     if layout.fsdp and anatomy.has_layerdrop:
@@ -128,14 +134,19 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
     if mesh.pipeline.size > 1:
         stage = keep_stage(anatomy, mesh, layout.pipeline_schedule, layout.pipeline_split)
         block_runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
+    blocks = blocks_of(anatomy)
+    for block in blocks:
+        pin(block)
+    model._follows_rows = follow_rows(anatomy, blocks)
     if mesh.tensor.size > 1:
-        split_tensors(anatomy, mesh.tensor, block_runs if layout.splits_tokens else (), layout.split_latent_attention)
+        by_layer = () if layout.split_latent_attention else (LatentAttention,)
+        split_tensors(anatomy, blocks, mesh.tensor, block_runs if layout.splits_tokens else (), by_layer)
     if mesh.expert.size > 1:
-        split_experts(anatomy, mesh.expert)
+        split_experts(blocks, mesh.expert)
     if mesh.context.size > 1:
         split_context(anatomy, stage)
     if layout.mlp_tile_size:
-        tile_mlps(anatomy, layout.mlp_tile_size, mesh)
+        tile_mlps(blocks, layout.mlp_tile_size, mesh)
     if layout.offload_activations:
         model.activation_checkpointing_enable()
         offload_inputs(anatomy.local_blocks)

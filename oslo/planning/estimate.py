@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from oslo.planning import schedule
-from oslo.planning.fsdp_stage import FsdpStage
+from oslo.planning.fsdp_stage import FsdpStageCost
 from oslo.planning.job import Choice, Workload
 from oslo.planning.profile import Profiler
-from oslo.planning.stage import Memory, Stage, Traffic
+from oslo.planning.stage import Memory, StageCost, Traffic
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Estimate:
     host_bytes: int  # that the fullest rank offloads
 
 
-def stages_of(profiler: Profiler, job: Workload, choice: Choice) -> list[Stage]:
-    kind = FsdpStage if choice.fsdp else Stage
+def stages_of(profiler: Profiler, job: Workload, choice: Choice) -> list[StageCost]:
+    kind = FsdpStageCost if choice.fsdp else StageCost
     return [kind(profiler, job, choice, index) for index in range(choice.pipeline)]
 
 

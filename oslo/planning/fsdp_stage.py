@@ -6,11 +6,11 @@ from collections.abc import Callable
 from oslo.planning.job import Choice, Workload
 from oslo.planning.ledger import ring_share
 from oslo.planning.profile import Holding, Profiler
-from oslo.planning.stage import HOST_RATE, Memory, Stage
-from oslo.planning.trace import AFTER, BEFORE, Pass
+from oslo.planning.stage import HOST_RATE, Memory, StageCost
+from oslo.planning.trace import AFTER, BEFORE, PassCost
 
 
-class FsdpStage(Stage):
+class FsdpStageCost(StageCost):
     """Trained weights are stored and reduced in fp32, and gathered in the job's precision."""
 
     def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int) -> None:
@@ -64,7 +64,7 @@ class FsdpStage(Stage):
             level += trace.forward[part].kept
 
         for part in reversed(self._parts):
-            backward = trace.backward.get(part, Pass())
+            backward = trace.backward.get(part, PassCost())
             holding = self._holdings[part]
             if part in (BEFORE, AFTER) or has_stages:
                 peak = max(peak, level + backward.peak)

@@ -23,12 +23,15 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh, rank_grid
 from oslo.families import anatomy_of, verified
+from oslo.families.describe import describe
+from oslo.families.feed_forward import Experts
+from oslo.mixers import MIXERS
 from oslo.modeling import passes
 from oslo.nested import tensors_in
 from oslo.parallel.pipeline.split import balanced_split, ends_of
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary
 from oslo.planning.simulation import META, on_shapes
-from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Recorder, Trace
+from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Recorder, StepTrace
 from oslo.quantization.convert import Quantization
 from oslo.quantization.layer import quantized_layers
 from oslo.training.adapter_config import adapter_config
@@ -64,7 +67,7 @@ class Profiler:
         self.elements = sum(map(torch.numel, whole.parameters()))
         self.vocabulary = whole.config.get_text_config().vocab_size
         self.is_tied = getattr(head, "weight", None) is getattr(anatomy.token_embedding, "weight", False)
-        self.can_fuse = "fused" not in verified.results().get(verified.key_of(whole.config), {}).get("refused", ())
+        self.can_fuse = not verified.is_doubtful(whole.config, "fused")
         self._adapter = adapter_config(TrainConfig(peft_type=PeftType.LoRA), whole) if mode == "lora" else None
 
         boundary = Boundary.passing_through(META)
@@ -73,13 +76,26 @@ class Profiler:
         if self.is_tied:  # so that each end has a gradient of its own, as on two stages
             self.sample.get_output_embeddings().weight = nn.Parameter(torch.empty_like(head.weight))
         self.hidden_size = anatomy.hidden_size
-        self.heads = getattr(whole.config.get_text_config(), "num_attention_heads", 1)
+        self._blocks = {index: describe(blocks[index], anatomy, MIXERS) for index in set(self.parts)}
+        mixers = [mixer for block in self._blocks.values() for mixer in block.mixers]
+        self.heads = min((mixer.count for mixer in mixers if mixer.count), default=None) or getattr(
+            whole.config.get_text_config(), "num_attention_heads", 1
+        )
         self.embedding = cache(self._embedding)
         self.holdings = cache(self._holdings)
         self.trace = cache(self._trace)
         self.split = cache(self._split)
         self._sharded = cache(self._shard)
         self.fullest_rank = cache(self._fullest_rank)
+
+    def mixing_flops(self, part: int, length: int) -> float:
+        """What a token costs in a part's mixers, forward, on average over a causal row of that length."""
+        if part not in self._blocks:
+            return 0.0
+        block = self._blocks[part]
+        window = min(block.window or length, length)
+        keys = window * (1 - window / (2 * length))
+        return sum(mixer.flops_per_token + mixer.flops_per_key * keys for mixer in block.mixers)
 
     def _split(self, chunks: int) -> list[int]:
         return balanced_split(anatomy_of(self.whole), chunks) if chunks > 1 else [len(self.parts)]
@@ -118,13 +134,14 @@ class Profiler:
     def _holdings(self, cut: Layout, rank: int) -> dict[int, Holding]:
         model = self._sharded(cut, rank)[0]
         blocks = model.get_submodule(self._path)
-        text = model.config.get_text_config()
-        chosen = getattr(text, "num_experts_per_tok", 1)
-        shares = {
-            parameter: chosen / (stack.num_experts * cut.tensor_parallel_size)
-            for stack in filter(is_expert_stack, blocks.modules())
-            for parameter in stack.parameters()
-        }
+        shares: dict[Any, float] = {}
+        for part, block in self._blocks.items():
+            for body in (branch.body for branch in block.walk()):
+                if isinstance(body, Experts):  # a rank's experts get the tokens of all the expert ranks
+                    stack: Any = next(filter(is_expert_stack, blocks[part].get_submodule(body.path).modules()))
+                    shares |= dict.fromkeys(
+                        stack.parameters(), body.chosen / (stack.num_experts * cut.tensor_parallel_size)
+                    )
         for layer in quantized_layers(blocks):  # whose bytes are not its elements
             shares |= {layer.weight_codes: layer.packing.format.codes_per_byte, layer.weight_scales: 0}
         found = {part: _block_holding(blocks[part], shares) for part in {*self.parts}}
@@ -136,7 +153,7 @@ class Profiler:
     def _embedding(self, size: int, rank: int) -> Holding:
         return _holding([self._sharded(Layout(size), rank)[0].get_input_embeddings().weight], {})
 
-    def _trace(self, cut: Layout, rank: int, rows: int, length: int, recomputes: bool, is_hooked: bool) -> Trace:
+    def _trace(self, cut: Layout, rank: int, rows: int, length: int, recomputes: bool, is_hooked: bool) -> StepTrace:
         """`is_hooked` is as under ZeRO 3, whose hooks on every module keep some kernels from running."""
         model, adapted = self._sharded(cut, rank)
         if self.can_fuse and not model._fuses_head:  # not before, since many layouts are ruled out by their weights

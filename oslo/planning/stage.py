@@ -13,7 +13,7 @@ from oslo.planning import schedule
 from oslo.planning.job import BUCKET, Choice, Workload
 from oslo.planning.ledger import CONTROL_BYTES, ring_share
 from oslo.planning.profile import Profiler
-from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Pass, Trace
+from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, PassCost, StepTrace
 
 # Only for putting layouts in order: roughly an H100 with NVLink, and InfiniBand between machines.
 _FLOPS = 5e14
@@ -55,7 +55,7 @@ class Traffic:
         return self.tensor + self.pipeline + self.data + self.context + self.expert
 
 
-class Stage:
+class StageCost:
     """The fullest tensor rank of one stage."""
 
     def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int) -> None:
@@ -87,11 +87,11 @@ class Stage:
         self._whole_bytes = self.parameter_bytes  # as the stage computes with them
         self.bucket = bucket_for(profiler)
 
-    def _trace(self, rows: int, length: int) -> Trace:
+    def _trace(self, rows: int, length: int) -> StepTrace:
         choice = self._choice
         return self._profiler.trace(choice.cut, self._rank, rows, length, choice.checkpointing, choice.zero == 3)
 
-    def _step(self) -> Trace:
+    def _step(self) -> StepTrace:
         job = self._job
         return (
             self._trace(job.rows, 1) if job.mode == "inference" else self._trace(self._choice.micro_batch, job.seq_len)
@@ -166,7 +166,7 @@ class Stage:
             peak = max(peak, level + trace.forward[part].peak)
             level = level + trace.forward[part].kept
         for part in reversed(self._parts):
-            backward = trace.backward.get(part, Pass())
+            backward = trace.backward.get(part, PassCost())
             trained = self._holdings[part].trained
             peak = max(peak, level + backward.peak)
             level = level + backward.kept
@@ -187,7 +187,7 @@ class Stage:
             return gradients + 4 * min(part, 10**9) + self._width * self.bucket
         return max(gradients + self._width * part, (self._width + 4) * part)
 
-    def _passes(self) -> list[Pass]:
+    def _passes(self) -> list[PassCost]:
         trace = self._step()
         return [passes[part] for passes in (trace.forward, trace.backward) for part in self._parts if part in passes]
 
@@ -262,8 +262,8 @@ class Stage:
         products += 0.7 * bool(choice.tile_size)  # MLPs, about that much of a block, run once more
         runs = self._count * (2 if job.mode == "lomo" else 1)
         tokens = choice.micro_batch * job.seq_len / choice.context if trains else job.rows
-        attended = trains * blocks * job.seq_len * self._profiler.hidden_size / choice.tensor  # under a causal mask
-        flops = 2 * tokens * (attended + sum(self._holdings[part].multiplied for part in self._parts))
+        mixing = sum(self._profiler.mixing_flops(part, job.seq_len) for part in self._parts) if trains else 0
+        flops = tokens * (mixing / choice.tensor + 2 * sum(self._holdings[part].multiplied for part in self._parts))
         one = flops / _FLOPS + self._whole_bytes / _MEMORY_RATE + blocks * _BLOCK_SECONDS
         messages = sum(one.collectives for one in self._passes()) + blocks * self._messages_per_block()
         sending = (traffic.total - traffic.between_nodes) / _RATE_WITHIN + traffic.between_nodes / _RATE_BETWEEN

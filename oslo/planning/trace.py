@@ -10,7 +10,7 @@ BLOCK_AXES = ("tensor", "context", "expert")  # along which a rank exchanges ins
 
 
 @dataclass
-class Pass:
+class PassCost:
     """Bytes above the level at which the part's pass began. A gradient is dropped as soon as it is complete."""
 
     kept: int = 0
@@ -20,9 +20,9 @@ class Pass:
 
 
 @dataclass
-class Trace:
-    forward: dict[int, Pass] = field(default_factory=dict)
-    backward: dict[int, Pass] = field(default_factory=dict)
+class StepTrace:
+    forward: dict[int, PassCost] = field(default_factory=dict)
+    backward: dict[int, PassCost] = field(default_factory=dict)
     hidden: int = 0  # bytes that go from block to block
     cache: list[int] = field(default_factory=list)  # bytes, by block
 
@@ -34,10 +34,10 @@ class Recorder:
         """`groups` has the name of each axis's process group."""
         self._groups = groups
         self.ledger = Ledger()
-        self.trace = Trace()
+        self.trace = StepTrace()
         self._passes = self.trace.forward
         self._open = None
-        self._start = Pass()
+        self._start = PassCost()
         self.hooks = [blocks[i].register_forward_pre_hook(lambda _, args, i=i: self._enter(i, args)) for i in indices]
         self.hooks += [
             blocks[i].register_forward_hook(lambda _, __, output, i=i: self._leave(i, output, i == indices[-1]))
@@ -48,7 +48,7 @@ class Recorder:
     def begin(self, part: Any) -> None:
         ledger, start = self.ledger, self._start
         sent = {axis: ledger.sent_by_group[name] for axis, name in self._groups.items()}
-        now = Pass(ledger.level, ledger.peak, sent, ledger.collectives)
+        now = PassCost(ledger.level, ledger.peak, sent, ledger.collectives)
         if self._open is not None:
             changes = (
                 now.kept - start.kept,
@@ -56,7 +56,7 @@ class Recorder:
                 {axis: size - start.sent.get(axis, 0) for axis, size in sent.items()},
                 now.collectives - start.collectives,
             )
-            self._passes[self._open] = Pass(*changes)
+            self._passes[self._open] = PassCost(*changes)
         self._open = part
         self._start = now
         ledger.peak = ledger.level

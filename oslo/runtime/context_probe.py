@@ -1,14 +1,15 @@
 """Finds out on a tiny model, in one process, whether context ranks would give a config's usual answer.
 
-The model first runs whole rows under the masks that context ranks use, and each attention's inputs and output are
-recorded. It then runs the later half of each row alone. If tokens meet only in attention, that half brings the same
-inputs to each attention, and given the recorded outputs it ends in the same hidden states.
+The model first runs whole rows under the masks that context ranks use, and each mixer's inputs and output are
+recorded. It then runs the later half of each row alone. If tokens meet only in those mixers, that half brings the same
+inputs to each, and given the recorded outputs it ends in the same hidden states.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo import call_context
@@ -21,15 +22,18 @@ from oslo.families.anatomy import Anatomy
 from oslo.families.answer import Mismatch, must_run, require
 from oslo.families.harness import probe
 from oslo.kernels.attention_interface import route_to_entry, uses_interface
-from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.closeness import is_close
-from oslo.parallel.context.attention import ContextMask
-from oslo.parallel.context.decoder import decoder_of, split_context
+from oslo.mixers import blocks_of
+from oslo.mixers.attention.context import MaskWasRead
+from oslo.mixers.heads import Heads
+from oslo.mixers.rows import follow_rows
+from oslo.parallel.context.decoder import SplitRows, split_context
 from oslo.parallel.context.tokens import TokenParts
 from oslo.runtime.masks import has_known_layers
 from oslo.runtime.split_rows import check_implementation, split_rows
 
 _MIXES_TOKENS = "it mixes tokens outside attention, or takes their positions from elsewhere than position_ids"
+_READS_MASK = "it computes with its attention mask itself, and not through transformers' attention interface"
 _TOLERANCE = 1e-4
 
 
@@ -69,11 +73,13 @@ def _text_attention(config: PreTrainedConfig) -> str | dict[str, str]:
 def _runs_on_a_part(model: PreTrainedModel) -> None:
     small = tiny.like(model, attn_implementation=_text_attention(model.config))
     route_to_entry(small)
-    decoder = decoder_of(anatomy_of(small))
+    decoder = anatomy_of(small).decoder
     batches = [tiny.padded_tokens(small, side) | {"use_cache": False} for side in ("left", "right")]
     expected = [decoder(**batch)[0] for batch in batches]
     with must_run("it builds its masks or positions in a way of its own, which fails on a part of a row"):
-        split_context(anatomy_of(small), None)
+        anatomy = anatomy_of(small)
+        follow_rows(anatomy, blocks_of(anatomy))
+        split_context(anatomy, None)
         for batch, plain in zip(batches, expected, strict=True):
             _compare(small, batch, plain)
 
@@ -90,37 +96,38 @@ def _parts(rank: int, ranks: int) -> TokenParts:
     return _LoneParts(Axis(cast(Any, None), tuple(range(ranks)), rank), tiny.LENGTH)
 
 
-class _RecordingMask(ContextMask):
-    """On whole rows, notes each attention's queries, keys, values and output. On a part, gives that output back."""
+class _RecordingRows(SplitRows):
+    """On whole rows, notes what each mixer exchanges, and its output. On a part, gives that output back."""
 
     calls: ClassVar[list[tuple[Tensor, ...]]] = []
 
-    def build(self) -> Tensor:
-        raise Mismatch("it computes with its attention mask itself, and not through transformers' attention interface")
-
-    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *options: Any) -> Tensor:
-        if self.parts.axis.size == 1:
-            output = self.over_whole_rows(module, mask, *options)(q, k, v)
-            self.calls.append((q, k, v, output))
+    def mix(
+        self, compute: Callable[..., Tensor], dealt: list[Heads], by_head: Sequence[Tensor], by_group: Sequence[Tensor]
+    ) -> Tensor:
+        if self.ranks == 1:
+            output = compute(dealt[0], *by_head, *by_group)
+            self.calls.append((*by_head, *by_group, output))
             return output
-        own = slice(self.parts.own.start, None)
-        *inputs, output = self.calls.pop(0)
-        for part, whole in zip((q, k, v), inputs, strict=True):
-            require(is_close(part, whole[:, :, own], _TOLERANCE), _MIXES_TOKENS)
-        return output[:, own]
+        *inputs, output = (whole[:, self.parts.own.start :] for whole in self.calls.pop(0))
+        for part, expected in zip((*by_head, *by_group), inputs, strict=True):
+            require(is_close(part, expected, _TOLERANCE), _MIXES_TOKENS)
+        return output
 
 
 def _compare(model: PreTrainedModel, batch: Batch, plain: Tensor) -> None:
     """`plain` has the hidden states that the model gave the batch before the context pass."""
-    _RecordingMask.calls.clear()
+    _RecordingRows.calls.clear()
     whole = _hidden_states(model, batch, _parts(0, 1))
-    require(_RecordingMask.calls, "none of its blocks goes through transformers' attention interface")
+    require(_RecordingRows.calls, "none of its blocks goes through transformers' attention interface")
     require(is_close(whole, plain, _TOLERANCE), "it is not causal, or reads its padding mask outside attention")
     later = _parts(1, 2)
     require(is_close(_hidden_states(model, batch, later), plain[:, later.own.start :], _TOLERANCE), _MIXES_TOKENS)
 
 
 def _hidden_states(model: PreTrainedModel, batch: Batch, parts: TokenParts) -> Tensor:
-    split = split_rows(model, batch, parts, tiny.CPU, scores_only=False, mask_class=_RecordingMask)
-    with call_context.using(split_rows=split):
-        return decoder_of(anatomy_of(model))(**batch)[0]
+    split = split_rows(model, batch, parts, tiny.CPU, scores_only=False, kind=_RecordingRows)
+    with call_context.using(rows=split):
+        try:
+            return anatomy_of(model).decoder(**batch)[0]
+        except MaskWasRead:
+            raise Mismatch(_READS_MASK) from None

@@ -7,13 +7,13 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from oslo.call_context import Batch
-from oslo.families import tiny
+from oslo.families import anatomy_of, tiny
 from oslo.families.answer import require
+from oslo.families.assumptions import snapshot
 from oslo.families.harness import probe
-from oslo.fusion.assumptions import snapshot
-from oslo.fusion.coverage import has_only_whole_blocks
 from oslo.kernels.attention_interface import route_to_entry
 from oslo.kernels.closeness import is_close
+from oslo.mixers import blocks_of
 from oslo.nested import tensors_in
 from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.runtime.masks import has_known_layers, prepared_masks
@@ -63,7 +63,10 @@ def _prepared_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
     require(masks is not None, "no mask can be prepared for it")
     logits = model(**{**batch, "attention_mask": masks}).logits
     was_built = any(getattr(mask, "was_used", False) for mask in tensors_in(masks))
-    require(not was_built or has_only_whole_blocks(model), "it computes with its mask outside attention")
+    require(
+        not was_built or all(block.whole for block in blocks_of(anatomy_of(model))),
+        "it computes with its mask outside attention",
+    )
     return logits
 
 

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, masking_utils
 
 from oslo.kernels.causal_mask import CausalMask, Documents
+from oslo.parallel.context.decoder import Masks
 from oslo.runtime.batch import main_input
 from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.tasks import IGNORED, Batch, CausalLm
 from oslo.transfer import upload
-
-Masks = Tensor | dict[str, Tensor]  # one for all the blocks, or one for each of the config's `layer_types`
 
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
@@ -62,7 +62,7 @@ def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, s
         is_padding = is_token.cumsum(1) == 0  # on the left
         if not can_leave_unmasked(~is_token & ~is_padding, batch, scores_only):
             return None
-        is_start[:, 1:] = is_padding[:, :-1] & ~is_padding[:, 1:]
+        is_start = after_padding(is_padding)
     elif cache is None and (positions := batch.get("position_ids")) is not None:
         if positions.shape not in ((1, length), (rows, length)):
             return None
@@ -77,6 +77,11 @@ def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, s
         is_start[:, 0] = True
         documents = Documents.starting_at(is_start, is_padding, device)
     return by_layer_type(model.config, lambda window: CausalMask.of(rows, length, window, documents, device))
+
+
+def after_padding(is_padding: Tensor) -> Tensor:
+    """(batch, length), boolean: the first token after each row's padding on the left."""
+    return F.pad(is_padding[:, :-1] & ~is_padding[:, 1:], (1, 0))
 
 
 def _is_plain_call(model: PreTrainedModel, batch: Batch) -> bool:

@@ -13,6 +13,7 @@ from oslo import call_context
 from oslo.call_context import Batch
 from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import attention_implementation, has_custom_loss
+from oslo.mixers.rows import rows_of
 from oslo.nested import edited
 from oslo.parallel.context.decoder import ContextParallelDecoder
 from oslo.parallel.context.tokens import TokenParts
@@ -142,16 +143,20 @@ class Scorer:
 
     def _on_own_tokens(self, run: Callable[[Batch], ModelOutput], batch: Batch) -> ModelOutput:
         """Has the blocks compute only this context rank's part of each row, if the call divides them."""
-        if not self.divides_rows:
-            return run(batch)
         model = self._model
+        if not self.divides_rows:
+            if not model._follows_rows or torch.compiler.is_compiling():
+                return run(batch)
+            device = model.device if self._placement is None else self._placement.mesh.device
+            with call_context.using(rows=rows_of(model, batch, device)):
+                return run(batch)
         mesh = model._placed().mesh
         parts = TokenParts(mesh.context, main_input(batch).shape[1])
         split = split_rows(model, batch, parts, mesh.device, self._scores_only(batch))
         batch = {**batch, "use_cache": False}
         if not isinstance(model.base_model, ContextParallelDecoder) and not router_loss.is_wanted(model, batch):
             batch["attention_mask"] = split.masks  # or a multimodal model would build dense ones for its decoder
-        with call_context.using(split_rows=split):
+        with call_context.using(rows=split):
             return run(batch)
 
     def _inputs(self, batch: Batch, on_host: Container[str] = ()) -> Batch:

@@ -9,23 +9,16 @@ from oslo.call_context import Batch
 from oslo.compat.transformers_private import attention_implementation
 from oslo.families import isolation
 from oslo.kernels.causal_mask import Documents
-from oslo.parallel.context.attention import ContextMask
+from oslo.mixers.attention.context import ContextMask
+from oslo.mixers.attention.whole_rows import RowMask, Run
+from oslo.mixers.rows import document_starts, makes_cache
 from oslo.parallel.context.decoder import SplitRows
 from oslo.parallel.context.tokens import TokenParts
-from oslo.parallel.context.whole_rows import RowMask, Run
 from oslo.runtime import batch as batches
-from oslo.runtime.masks import by_layer_type, can_leave_unmasked
+from oslo.runtime.masks import after_padding, by_layer_type, can_leave_unmasked
 from oslo.transfer import upload
 
 _IMPLEMENTATIONS = ("sdpa", "eager")
-
-
-def _makes_cache(model: PreTrainedModel, batch: Batch) -> bool:
-    """Whether plain transformers would return a KV cache."""
-    if batches.has_packed_documents(batch) or (model.training and model.is_activation_checkpointing):
-        return False
-    use_cache = batch.get("use_cache")
-    return bool(getattr(model.config.get_text_config(), "use_cache", False) if use_cache is None else use_cache)
 
 
 def divides_rows(model: PreTrainedModel, batch: Batch, ranks: int, is_scored: bool) -> bool:
@@ -38,7 +31,9 @@ def divides_rows(model: PreTrainedModel, batch: Batch, ranks: int, is_scored: bo
         return False
     is_training = model.training and torch.is_grad_enabled()
     only_scores = is_scored and not batch.get("use_cache")
-    may_decode = _makes_cache(model, batch) and not is_training and not only_scores
+    may_decode = (
+        makes_cache(model, batch) and not batches.has_packed_documents(batch) and not is_training and not only_scores
+    )
     tokens = [batch[name] for name in ("input_ids", "inputs_embeds") if isinstance(batch.get(name), Tensor)]
     return not may_decode and any(given.ndim > 1 and given.shape[1] >= ranks for given in tokens)
 
@@ -76,41 +71,48 @@ def split_rows(
     parts: TokenParts,
     device: torch.device,
     scores_only: bool,
-    mask_class: type[ContextMask] = ContextMask,
+    kind: type[SplitRows] = SplitRows,
 ) -> SplitRows:
     """Divides the rows of a batch or a micro-batch, and makes their masks.
 
     With `scores_only`, the call's output depends only on the positions that have a target.
     """
-    rows = len(batches.main_input(batch))
-    row_mask = _row_mask(model, batch, device, scores_only)
-    masks = by_layer_type(model.config, lambda window: mask_class.of(rows, parts, row_mask, window, device))
-    return SplitRows(rows, parts, masks)
+    shape = batches.main_input(batch).shape[:2]
+    starts = document_starts(model, batch, shape)
+    if starts is not None:
+        isolation.require(model)
+    given = batch.get("attention_mask")
+    is_token = None if given is None or given.all() else given.cpu().bool()
+    row_mask = _row_mask(model, batch, starts, is_token, device, scores_only)
+    masks = by_layer_type(
+        model.config, lambda window: ContextMask.of(shape[0], len(parts.own), row_mask, window, device)
+    )
+    on_device = [None if flags is None else upload(flags, device) for flags in (starts, is_token)]
+    return kind(shape[0], parts, masks, *on_device)
 
 
-def _row_mask(model: PreTrainedModel, batch: Batch, device: torch.device, scores_only: bool) -> RowMask:
+def _row_mask(
+    model: PreTrainedModel,
+    batch: Batch,
+    starts: Tensor | None,
+    is_token: Tensor | None,
+    device: torch.device,
+    scores_only: bool,
+) -> RowMask:
     is_eager = attention_implementation(model.config.get_text_config()) == "eager"
-    rows, length = batches.main_input(batch).shape[:2]
-    is_start = torch.zeros(rows, length, dtype=torch.bool, device="cpu")
-    is_padding = torch.zeros_like(is_start)  # on the left
-
-    if (attention_mask := batch.get("attention_mask")) is not None:
-        is_token = attention_mask.cpu().bool()
+    is_start, is_padding = starts, None  # padding on the left
+    if is_token is not None:
         is_padding = is_token.cumsum(1) == 0
         needs_mask = not can_leave_unmasked(~is_token & ~is_padding, batch, scores_only)
         if needs_mask or (is_eager and is_padding.any()):
             return RowMask(is_eager, is_key=upload(is_token, device), leading_padding=int(is_padding.sum(1).max()))
-        is_start[:, 1:] = is_padding[:, :-1] & ~is_padding[:, 1:]
-    elif (positions := batch.get("position_ids")) is not None and positions.ndim == 2:
-        if not _makes_cache(model, batch):
-            is_start[:, 1:] = positions.cpu().diff() != 1  # transformers' rule for packed documents
-        if is_start.any():
-            isolation.require(model)
-
-    if not is_start.any() and not is_padding.any():
+        is_start = after_padding(is_padding)
+    if is_start is None or not (is_start.any() or (is_padding is not None and is_padding.any())):
         return RowMask(is_eager)
+    is_start = is_start.clone()
     is_start[:, 0] = True
-    documents = Documents.starting_at(is_start, is_padding if is_padding.any() else None, device)
+    documents = Documents.starting_at(is_start, is_padding, device)
+    is_padding = torch.zeros_like(is_start) if is_padding is None else is_padding
     return RowMask(is_eager, list(map(_runs, is_start, is_padding)), documents)
 
 

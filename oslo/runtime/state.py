@@ -48,6 +48,7 @@ class ParallelModel(_Model):
 
     _placement: Placement | None = None
     _fuses_head = False
+    _follows_rows = False  # a mixer has to be told where packed documents start
     _decoder: ModelDecoder | None = None  # see oslo/decoding
     _mask_verdict: MaskVerdict | None = None  # see runtime/masks.py
     _replaced_classes: frozenset[type] = frozenset()  # whose code the fused modules do not run

@@ -21,7 +21,6 @@ from oslo.distributed.layout import Layout
 from oslo.families import anatomy_of, tiny, verified
 from oslo.families.answer import in_one_line
 from oslo.families.description import Family
-from oslo.fusion.coverage import Coverage, coverage
 from oslo.kernels import native
 from oslo.kernels.closeness import difference
 from oslo.modeling.adapted_source import checkpoint_behind
@@ -30,6 +29,7 @@ from oslo.modeling.mixin import drop_in
 from oslo.modeling.passes import check_layout
 from oslo.modeling.trial import Outcome, differences, faults, heads_and_blocks, observe
 from oslo.runtime.state import ParallelModel
+from oslo.verification.coverage import Coverage, coverage
 from oslo.verification.defaults import default_config
 from oslo.workers.pool import Pool
 

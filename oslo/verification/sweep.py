@@ -17,10 +17,10 @@ from oslo.families.isolation import isolates_documents
 from oslo.families.switches import switches_of
 from oslo.families.tiny import config_for
 from oslo.families.verified import Entry
-from oslo.fusion.coverage import coverage
 from oslo.modeling.mixin import drop_in
 from oslo.modeling.trial import MOST_SHARE
 from oslo.verification.check import Comparison, Subject, class_for
+from oslo.verification.coverage import coverage
 from oslo.verification.defaults import VARIANTS, default_config
 from oslo.verification.models_page import page
 from oslo.workers.pool import Pool, RankError

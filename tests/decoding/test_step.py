@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -80,8 +81,8 @@ def test_a_block_may_have_any_branches(by_block):
     stock_branches = reader.branches_of
 
     def rewired_branches(block):
-        stock = stock_branches(block)
-        return [(*stock[number][:2], is_parallel) for number, is_parallel in wirings[block.self_attn.layer_idx]]
+        wired = [(stock_branches(block)[number], flag) for number, flag in wirings[block.self_attn.layer_idx]]
+        return [replace(one, residual=replace(one.residual, is_parallel=is_parallel)) for one, is_parallel in wired]
 
     theirs = plain("llama")
     for block, branches in zip(theirs.model.layers, wirings, strict=True):

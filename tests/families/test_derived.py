@@ -4,7 +4,6 @@ import warnings
 from unittest import mock
 
 import pytest
-import torch
 from torch import nn
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -13,34 +12,41 @@ import oslo
 from oslo import families
 from oslo.compat import source
 from oslo.families import anatomy_of
-from oslo.families.description import Attention, Experts, Family, Mlp
-from oslo.families.probes import NormFormula, norm_formula, with_formula
+from oslo.families.description import Attention, Family
+from oslo.families.feed_forward import Experts, FeedForward
+from oslo.families.probes import NormFormula, norm_formula
+from oslo.mixers import blocks_of
 from tests.families.test_verified import tiny
 from tests.support import models
 from tests.support.compare import assert_same
 from tests.support.engines import Recipe, deepspeed_engine
 
 
-def first_branches(key):
-    anatomy = anatomy_of(tiny(key))
-    return anatomy.branches(anatomy.local_blocks[0])
+def divisible_bodies(model):
+    return [branch.body for branch in blocks_of(anatomy_of(model))[0].walk() if branch.body.count]
 
 
 def test_the_branches_of_blocks_with_no_written_description():
-    separate = ("q_proj", "k_proj", "v_proj")
-    assert first_branches("qwen3_moe") == [Attention("self_attn", separate, "o_proj"), Experts("mlp.experts")]
-    assert first_branches("olmo2")[0].wide_norms == {"q_norm": "q", "k_norm": "k"}
-    assert first_branches("phi3")[1] == Mlp("mlp", "gate_up_proj", "down_proj", "activation_fn", is_packed=True)
-    assert first_branches("opt")[0] == Mlp("", up="fc1", down="fc2")
+    attention, experts = divisible_bodies(tiny("qwen3_moe"))
+    assert attention.layers == Attention("self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj")
+    assert experts == Experts(path="mlp.experts", count=4, chosen=2)
+    assert divisible_bodies(tiny("olmo2"))[0].layers.wide_norms == {"q_norm": "q", "k_norm": "k"}
+    packed = divisible_bodies(tiny("phi3"))[1]
+    assert (packed.columns, packed.row, packed.is_packed, packed.is_plain) == (
+        ("gate_up_proj",),
+        "down_proj",
+        True,
+        True,
+    )
+    assert divisible_bodies(tiny("opt"))[1] == FeedForward(path="", count=80, columns=("fc1",), row="fc2")
 
 
 def test_a_description_that_is_registered_later_replaces_what_was_derived():
     model = tiny("qwen3")
-    block = anatomy_of(model).local_blocks[0]
-    assert len(anatomy_of(model).branches(block)) == 2
+    assert len(divisible_bodies(model)) == 2
     with mock.patch.dict(families.registered):
         families.register_family(Family(("qwen3",), by_layer=("self_attn",)))
-        assert [branch.path for branch in anatomy_of(model).branches(block)] == ["mlp"]
+        assert [body.path for body in divisible_bodies(model)] == ["mlp"]
 
 
 def loss_when_fused_after_zero_3():
@@ -78,13 +84,15 @@ class Feedforward(nn.Module):
         self.up, self.act, self.down, self.limit = nn.Linear(2, 3), nn.GELU(), nn.Linear(3, 2), limit
 
     def forward(self, x):
-        x = self.act(self.up(x).clamp(max=self.limit))
+        x = self.act(self.up(x) if self.limit is None else self.up(x).clamp(max=self.limit))
         return self.down(x)
 
 
-@pytest.mark.parametrize(("limit", "activation"), [(torch.inf, "act"), (100, None)])
-def test_an_mlp_with_a_clamp_is_not_taken_for_the_plain_formula(limit, activation):
-    assert with_formula(Mlp("", "up", "down"), Feedforward(limit)).activation == activation
+@pytest.mark.parametrize("limit", [None, 100])
+def test_an_mlp_with_a_clamp_is_not_taken_for_the_plain_formula(limit):
+    with mock.patch.dict(families.registered):
+        families.register_family(Family(("qwen3",), mlp=oslo.Mlp("mlp", "up", "down")))
+        assert FeedForward.find(Feedforward(limit), "mlp", anatomy_of(tiny("qwen3"))).is_plain == (limit is None)
 
 
 class WithShortcuts(Feedforward):

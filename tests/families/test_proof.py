@@ -16,7 +16,7 @@ from oslo import families
 from oslo.families import harness, verified
 from oslo.families.shrink import shrink
 from oslo.families.switches import switches_of
-from oslo.fusion.attention import FusedAttention
+from oslo.mixers.attention.fused import FusedAttention
 from oslo.modeling import trial
 from oslo.runtime import context_probe
 from oslo.verification.defaults import default_config

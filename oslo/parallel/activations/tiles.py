@@ -4,7 +4,7 @@ Its intermediate activations, the largest of a block, then exist for one tile on
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from oslo import call_context
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.mesh import Mesh
-from oslo.families.anatomy import Anatomy
-from oslo.families.description import Experts, Mlp
+from oslo.families.block import Block
+from oslo.families.feed_forward import Experts, FeedForward
 
 
 class Tiled(nn.Module):
@@ -60,24 +60,23 @@ class Tiled(nn.Module):
         return output.flatten(0, -2)
 
 
-def _tileable(anatomy: Anatomy) -> Iterator[tuple[nn.Module, bool]]:
-    """Each stack of experts, and each MLP whose formula is known, with whether it is a stack."""
-    for block in anatomy.local_blocks:
-        for branch in anatomy.branches(block):
-            is_known_mlp = isinstance(branch, Mlp) and bool(branch.path and branch.activation)
-            if is_known_mlp or isinstance(branch, Experts):
-                yield block.get_submodule(branch.path), isinstance(branch, Experts)
+def _tileable(blocks: Sequence[Block]) -> Iterator[tuple[nn.Module, bool]]:
+    """Each stack of experts, and each MLP that is known to treat each token alone, with whether it is a stack."""
+    for block in blocks:
+        for body in (branch.body for branch in block.walk() if branch.body.count != 0):
+            if isinstance(body, Experts) or (isinstance(body, FeedForward) and body.is_plain):
+                yield block.module_of(body), isinstance(body, Experts)
 
 
-def check_tiling(anatomy: Anatomy) -> None:
-    if not any(_tileable(anatomy)):
+def check_tiling(model: nn.Module, blocks: Sequence[Block]) -> None:
+    if not any(_tileable(blocks)):
         raise ValueError(
-            f"oslo finds no MLP in {type(anatomy.model).__name__} that it knows to treat each token alone. "
+            f"oslo finds no MLP in {type(model).__name__} that it knows to treat each token alone. "
             "Leave mlp_tile_size out."
         )
 
 
-def tile_mlps(anatomy: Anatomy, tile_size: int, mesh: Mesh) -> None:
+def tile_mlps(blocks: Sequence[Block], tile_size: int, mesh: Mesh) -> None:
     """Changes the model in place. `tile_size` is the most tokens in a tile."""
-    for module, is_stack in _tileable(anatomy):
+    for module, is_stack in _tileable(blocks):
         add_mixin(module, Tiled, tile_size=tile_size, mesh=mesh, is_stack=is_stack)

@@ -4,13 +4,12 @@ Whatever calls that module still gives it whole rows, and gets whole rows back. 
 """
 
 import inspect
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo import call_context
@@ -18,28 +17,57 @@ from oslo.compat.mixins import add_mixin
 from oslo.distributed import random
 from oslo.families.anatomy import Anatomy
 from oslo.kernels.attention_interface import route_all_to_entry
+from oslo.mixers.heads import Heads
+from oslo.mixers.rows import HandsOnRows, Rows
 from oslo.parallel.context.tokens import TokenParts
+from oslo.parallel.context.ulysses import Exchange
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.whole_batch_rope import install_whole_batch_rope
 
+Masks = Tensor | dict[str, Tensor | None]  # one for all the blocks, or one for each kind of layer
 
-@dataclass(frozen=True)
-class SplitRows:
-    """How one forward pass divides its rows. It is the call context's `split_rows`."""
 
-    rows: int
-    parts: TokenParts
-    masks: Tensor | dict[str, Tensor]  # a `ContextMask`, or one for each of the config's `layer_types`
+class SplitRows(Rows):
+    """How one forward pass divides its rows. It is the call context's `rows`.
+
+    Attributes:
+        count: of the rows.
+        masks: what the blocks get as `attention_mask`: a `ContextMask`, or one for each kind of layer.
+    """
+
+    def __init__(
+        self, count: int, parts: TokenParts, masks: Masks, starts: Tensor | None, is_token: Tensor | None
+    ) -> None:
+        super().__init__(starts, is_token)
+        self.count = count
+        self.parts = parts
+        self.masks = masks
+        self.ranks = parts.axis.size
+
+    def mix(
+        self, compute: Callable[..., Tensor], dealt: list[Heads], by_head: Sequence[Tensor], by_group: Sequence[Tensor]
+    ) -> Tensor:
+        heads, groups = zip(*dealt, strict=True)
+        tensors = (*by_head, *by_group)
+        inward = Exchange(self.parts, [heads] * len(by_head) + [groups] * len(by_group), [x.shape[-1] for x in tensors])
+        output = compute(dealt[self.parts.axis.rank], *inward.to_heads(*tensors))
+        return Exchange(self.parts, [heads], [output.shape[-1]]).to_tokens(output)[0]
+
+
+def current_split() -> SplitRows | None:
+    """How the running call divides its rows, or None if each rank computes them whole."""
+    rows = call_context.current.rows
+    return rows if isinstance(rows, SplitRows) else None
 
 
 class ContextParallelDecoder(nn.Module):
-    """Mixin for the model that holds the blocks. A call without `split_rows`, as in `generate`, runs whole rows."""
+    """Mixin for the model that holds the blocks. A call without `SplitRows`, as in `generate`, runs whole rows."""
 
     name_prefix = ""  # the module keeps the name of its class
     stage: Stage | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        split: SplitRows | None = call_context.current.split_rows
+        split = current_split()
         if split is None:
             return super().forward(*args, **kwargs)
         inputs = dict(zip(inspect.signature(self.forward).parameters, args, strict=False)) | kwargs
@@ -67,14 +95,14 @@ class ContextParallelDecoder(nn.Module):
         fields = {name: _all_tokens(value, split) for name, value in fields.items()}
         hidden = output["last_hidden_state"]
         if self.stage is not None and len(self.stage.blocks) - 1 not in self.stage.boundary.computed:
-            hidden = hidden.new_zeros(()).expand(split.rows, split.parts.length, *hidden.shape[2:])  # a placeholder
+            hidden = hidden.new_zeros(()).expand(split.count, split.parts.length, *hidden.shape[2:])  # a placeholder
         elif call_context.current.diverted_layer is None:
             hidden = split.parts.gather(hidden)
         return type(output)(last_hidden_state=hidden, **fields)
 
 
 def _own_tokens(value: Any, split: SplitRows) -> Any:
-    is_by_token = isinstance(value, Tensor) and value.shape[:2] == (split.rows, split.parts.length)
+    is_by_token = isinstance(value, Tensor) and value.shape[:2] == (split.count, split.parts.length)
     return split.parts.cut(value) if is_by_token else value
 
 
@@ -85,24 +113,15 @@ def _all_tokens(value: Any, split: SplitRows) -> Any:
     if not isinstance(value, Tensor):
         return value
     if value.ndim == 2:
-        return split.parts.gather(value.unflatten(0, (split.rows, -1))).flatten(0, 1)
+        return split.parts.gather(value.unflatten(0, (split.count, -1))).flatten(0, 1)
     return split.parts.gather(value)
-
-
-def decoder_of(anatomy: Anatomy) -> PreTrainedModel:
-    """The innermost model that holds the blocks: the base model, or the language model inside a multimodal one."""
-    (path,) = anatomy.stacks
-    while True:
-        path = path.rpartition(".")[0]
-        module = anatomy.model.get_submodule(path)
-        if isinstance(module, PreTrainedModel):
-            return module
 
 
 def split_context(anatomy: Anatomy, stage: Stage | None) -> None:
     """Changes the model in place. Its parameters stay as they are."""
-    decoder = decoder_of(anatomy)
+    decoder = anatomy.decoder
     add_mixin(decoder, ContextParallelDecoder, stage=stage)
     install_whole_batch_rope(decoder)
     for block in anatomy.local_blocks:
         route_all_to_entry(block)
+        add_mixin(block, HandsOnRows)

@@ -1,4 +1,4 @@
-"""The two all-to-alls around attention: tokens for heads, and heads for tokens. Each is the other's backward pass.
+"""The two all-to-alls around a mixer: tokens for heads, and heads for tokens. Each is the other's backward pass.
 
     by tokens: (batch, this rank's tokens, all heads, head_dim)
     by heads:  (batch, length, this rank's heads, head_dim)
@@ -15,19 +15,7 @@ from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
 from oslo.distributed.all_to_all import all_to_all
-from oslo.distributed.shard import split_evenly
 from oslo.parallel.context.tokens import TokenParts
-from oslo.parallel.tensor.heads import Heads
-
-
-def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[Heads]:
-    """Query heads in even shares, each with the KV heads that it needs. A share may be empty."""
-    group_size = heads // kv_heads
-    dealt = []
-    for queries in split_evenly(heads, ranks):
-        key_values = range(queries[0] // group_size, queries[-1] // group_size + 1) if queries else range(0)
-        dealt.append(Heads(queries, key_values))
-    return dealt
 
 
 @dataclass(frozen=True)

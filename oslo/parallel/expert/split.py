@@ -1,46 +1,38 @@
 """The expert pass: cuts each stack of experts down to this replica's share of the tensor rank's experts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
-
-from torch import nn
 
 from oslo.compat.mixins import add_inner_mixin
 from oslo.distributed.axis import Axis
 from oslo.distributed.shard import Partition, records, replace_parameters, split_evenly
 from oslo.families.anatomy import Anatomy
-from oslo.families.description import Experts
+from oslo.families.block import Block
+from oslo.families.feed_forward import Experts
 from oslo.parallel.expert.dispatch import AllToAllExperts
 from oslo.parallel.tensor.divisible import foreign_code
 
 
-def _stacks(anatomy: Anatomy) -> Iterator[tuple[nn.Module, Experts]]:
-    """Each stack of experts on this rank, as its block and its description."""
-    for block in anatomy.local_blocks:
-        for branch in anatomy.branches(block):
-            if isinstance(branch, Experts):
-                yield block, branch
+def _stacks(blocks: Sequence[Block]) -> Iterator[tuple[Block, Experts]]:
+    """Each stack of experts that ranks can divide, with its block."""
+    for block in blocks:
+        yield from ((block, one.body) for one in block.walk() if isinstance(one.body, Experts) and one.body.count)
 
 
-def has_experts(anatomy: Anatomy) -> bool:
-    """Whether a block has one of transformers' stacks of experts."""
-    return any(_stacks(anatomy))
-
-
-def check_experts(anatomy: Anatomy, size: int, tensor_size: int) -> None:
+def check_experts(anatomy: Anatomy, blocks: Sequence[Block], size: int, tensor_size: int) -> None:
     """Raises if `size` expert ranks cannot divide the experts of the whole model."""
-    if not has_experts(anatomy):
+    if not any(_stacks(blocks)):
         raise ValueError(
             f"{type(anatomy.model).__name__} has no stacked experts for expert ranks to divide. "
             "Leave expert_parallel_size out."
         )
     if anatomy.has_layerdrop:
         raise ValueError("With layerdrop, expert ranks would run different blocks. Leave one of them out.")
-    for block, branch in _stacks(anatomy):
-        if reason := foreign_code(block, branch):
-            raise ValueError(f"Expert ranks cannot divide {branch.path}, because {reason}.")
-        stack: Any = block.get_submodule(branch.path)
+    for block, body in _stacks(blocks):
+        if reason := foreign_code(block, body):
+            raise ValueError(f"Expert ranks cannot divide {body.path}, because {reason}.")
+        stack: Any = block.module_of(body)
         if size * tensor_size > stack.num_experts:
             raise ValueError(
                 f"expert_parallel_size={size} x tensor_parallel_size={tensor_size} is more than the model's "
@@ -48,10 +40,10 @@ def check_experts(anatomy: Anatomy, size: int, tensor_size: int) -> None:
             )
 
 
-def split_experts(anatomy: Anatomy, axis: Axis) -> None:
+def split_experts(blocks: Sequence[Block], axis: Axis) -> None:
     """Runs after the tensor pass. Works alike on real and on meta parameters."""
-    for block, branch in _stacks(anatomy):
-        stack: Any = block.get_submodule(branch.path)
+    for block, body in _stacks(blocks):
+        stack: Any = block.module_of(body)
         if isinstance(stack, AllToAllExperts):  # blocks may share one
             continue
         experts_by_rank = split_evenly(stack.num_experts, axis.size)

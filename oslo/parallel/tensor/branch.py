@@ -1,76 +1,83 @@
-"""What splitting attention and splitting an MLP share: the branch's `Region`, and its row-parallel layer."""
+"""Divides one body as its `Share` says: records the slices, and gives the layers their parallel classes.
+
+`split_tensors` cuts the parameters at its end, by those records.
+"""
 
 import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch import nn
 
-from oslo.compat import source
+from oslo.compat.linear import output_dim
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.axis import Axis
-from oslo.families.description import Attention, Mlp
-from oslo.fusion.derivation.derive import derive
+from oslo.distributed.shard import Partition, records
+from oslo.families.block import Block, Branch, Outputs, WiredBranch
+from oslo.families.feed_forward import FeedForward
+from oslo.families.formula import joined
+from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.divisible import mark_as_divided
-from oslo.parallel.tensor.layers import RowParallel
 from oslo.parallel.tensor.region import Region
 from oslo.parallel.tensor.replicated import sum_replicated_gradients
-from oslo.parallel.tensor.slices import keep_inputs
 
 
-def make_region(block: nn.Module, branch: Attention | Mlp, features: range, axis: Axis) -> Region:
-    """Makes the branch's region, and its last layer row-parallel.
+def divide_branch(block: Block, branch: Branch, axis: Axis) -> None:
+    """Makes the branch's first layers column-parallel and its last row-parallel, with a region between them."""
+    body = branch.body
+    module = block.module_of(body)
+    holder = block.module.get_submodule(body.holder)
+    share = body.divide(module, axis)
+    for name, partition in share.tensors.items():
+        path, _, attribute = name.rpartition(".")
+        keep(module.get_submodule(path), attribute, partition)
 
-    Call it once the branch's other slices are recorded: parameters that have none by then count as replicated.
+    def start(region: Region, columns: Mapping[str, Outputs]) -> Region:
+        holder.register_forward_pre_hook(region.begin, with_kwargs=True)
+        for path, outputs in columns.items():
+            region.columns.append(joined(body.path, path).removeprefix(f"{body.holder}."))
+            _make_column(module.get_submodule(path), outputs, region)
+        return region
 
-    Args:
-        block: the block that has the branch.
-        branch: the branch's description.
-        features: the input features that this rank keeps of the last layer.
-        axis: the tensor ranks.
-
-    Returns:
-        The region, for the caller to give to the column-parallel layers.
-    """
-    holder, columns = _holder_and_columns(block, branch)
-    input_name = None
-    if input_only_feeds_columns(block, branch):
-        input_name = next(iter(inspect.signature(holder.forward).parameters))
-    # An MLP that names its activation has a known formula, with no dropout before its last layer.
-    has_dropout = isinstance(branch, Attention) or not branch.activation
-    region = Region(axis, f"{branch.path}.{branch.row}", holder, columns, input_name, has_dropout)
+    input_name = next(iter(inspect.signature(holder.forward).parameters)) if enters_at_input(branch) else None
+    has_dropout = not (isinstance(body, FeedForward) and body.is_plain)
+    region = start(Region(axis, f"{body.path}.{body.row}", holder, input_name, has_dropout), share.columns)
+    if share.side_columns:
+        region.side = start(Region(axis, f"{region.name} side", holder, is_side=True), share.side_columns)
     mark_as_divided(holder)
-    holder.register_forward_pre_hook(region.begin, with_kwargs=True)
 
-    row = block.get_submodule(branch.path).get_submodule(branch.row)
-    keep_inputs(row, features)
-    add_mixin(row, RowParallel, region=region)
-
-    if branch.path:
-        inside = [module for module in holder.modules() if module is not row]
-    else:  # the MLP's layers lie among the block's others, and only its activation is between them
-        inside = [module for name, module in holder.named_modules() if "act" in name]
-    sum_replicated_gradients(inside, region)
-    return region
+    row = module.get_submodule(body.row)
+    keep(row, "weight", Partition(1 - output_dim(row), (share.row,)))  # its bias stays whole
+    add_mixin(row, layers.RowParallel, region=region)
+    sum_replicated_gradients([part for part in share.inside if part is not row], region)
 
 
-def input_only_feeds_columns(block: nn.Module, branch: Attention | Mlp) -> bool:
-    """Whether the branch is a module of its own, whose input only its column-parallel layers read."""
-    holder, columns = _holder_and_columns(block, branch)
-    if holder is block or holder is not block.get_submodule(branch.path):
-        return False
-    if source.input_only_feeds(holder, columns):
-        return True
-    if isinstance(branch, Mlp):
-        return bool(branch.activation)
-    whole = derive(block).whole
-    if whole is None:
-        return False
-    attention = whole[0].formula.attention
-    readers = [path.rpartition(".")[2] for path in (*attention.qkv, attention.gate) if path]
-    return attention.path == branch.path and set(readers) <= set(columns)
+def enters_at_input(branch: Branch) -> bool:
+    """Whether Megatron's f can stand at the first argument of the branch's module."""
+    body = branch.body
+    is_own_module = bool(body.path) and body.holder == body.path
+    return is_own_module and (body.has_one_input or isinstance(branch, WiredBranch))
 
 
-def _holder_and_columns(block: nn.Module, branch: Attention | Mlp) -> tuple[nn.Module, tuple[str, ...]]:
-    """The module that calls the branch's column-parallel layers, and their names in it."""
-    holder_path, _, _ = branch.columns[0].rpartition(".")
-    names = tuple(path.rpartition(".")[2] for path in branch.columns)
-    return block.get_submodule(branch.path).get_submodule(holder_path), names
+def _make_column(layer: nn.Module, outputs: Outputs, region: Region) -> None:
+    keep_outputs(layer, outputs.ranges, outputs.is_copy)
+    if outputs.exchange is not None:
+        by_rank, local = outputs.exchange
+        add_mixin(
+            layer, layers.PackedColumnParallel, region=region, kv_features_by_rank=by_rank, local_kv_features=local
+        )
+    else:
+        add_mixin(layer, layers.SharedColumnParallel if outputs.is_shared else layers.ColumnParallel, region=region)
+
+
+def keep(module: nn.Module, name: str, partition: Partition) -> None:
+    """Records the slice of one parameter. Does nothing if the module has no such parameter, as with an absent bias."""
+    shards = records(module)
+    if name in shards:
+        shards[name] = replace(shards[name], tensor=partition)
+
+
+def keep_outputs(layer: nn.Module, ranges: Sequence[range], is_copy: bool = False) -> None:
+    """Records a column-parallel layer's slice: these output features of its weight and its bias."""
+    keep(layer, "weight", Partition(output_dim(layer), tuple(ranges), is_copy))
+    keep(layer, "bias", Partition(0, tuple(ranges), is_copy))

@@ -5,6 +5,7 @@ Someone else's code there may mix the parts, so its branch is split layer by lay
 """
 
 import warnings
+from collections.abc import Collection
 
 from torch import nn
 
@@ -12,8 +13,9 @@ from oslo.compat.patches import author_of, package_of, patch_of
 from oslo.compat.torch_private import is_hooked, own_parameters
 from oslo.distributed.shard import records
 from oslo.families.anatomy import Anatomy
+from oslo.families.block import Block, Body, Branch
 from oslo.families.builtin import FAMILIES
-from oslo.families.description import Branch, Experts
+from oslo.families.description import Family
 
 _PATCH_WHEN_DIVIDED = "_patch_when_divided"  # the attribute that marks a divided branch
 
@@ -23,40 +25,54 @@ def stores_weight(layer: nn.Module) -> bool:
     return "weight" in dict(layer.named_parameters(recurse=False))
 
 
-def foreign_code(block: nn.Module, branch: Branch) -> str | None:
-    """Describes the first code in the branch that its family's description does not vouch for, if there is any."""
-    module = block.get_submodule(branch.path)
-    trusted_packages = {"torch", "transformers", "oslo", package_of(author_of(block))}
+def foreign_code(block: Block, body: Body) -> str | None:
+    """Describes the first code in the body that its family's description does not vouch for, if there is any."""
+    module = block.module_of(body)
+    trusted_packages = {"torch", "transformers", "oslo", package_of(author_of(block.module)), package_of(type(body))}
     for part in module.modules():
         if patch := patch_of(part):
             return f"{patch} is patched"
         if package_of(author_of(part)) not in trusted_packages:
             return f"{author_of(part).__name__} has a forward of its own"
 
-    layer_paths = () if isinstance(branch, Experts) else (*branch.columns, branch.row)
-    for path in layer_paths:
+    for path in filter(None, (*body.columns, body.row)):
         layer = module.get_submodule(path)
         if not stores_weight(layer) or is_hooked(layer):
             return f"its {path} is hooked or wrapped"
     return None
 
 
-def divisible_branches(anatomy: Anatomy, block: nn.Module) -> list[Branch]:
-    """The block's branches that tensor ranks may divide. Warns of each of the others."""
-    family = anatomy.family
-    described_by_user = () if family in FAMILIES else (family.attention, family.mlp)  # who thereby vouches for them
+def divisible_branches(anatomy: Anatomy, block: Block, ranks: int, by_layer: Collection[type] = ()) -> list[Branch]:
+    """The branches that tensor ranks divide, but for the kinds in `by_layer`. Warns of any with foreign code."""
+    vouched_for = () if anatomy.family in FAMILIES else _described_paths(anatomy.family)  # by the user
     divisible = []
-    for branch in anatomy.branches(block):
-        reason = None if branch in described_by_user else foreign_code(block, branch)
-        if reason is None:
-            divisible.append(branch)
-        else:
+    for branch in block.walk():
+        body = branch.body
+        if body.count == 0 or type(body) in by_layer or (body.may_stay_whole and (body.count or 0) < ranks):
+            continue
+        if body.path not in vouched_for and (reason := foreign_code(block, body)):
             warnings.warn(
-                f"Tensor ranks do not divide the heads or features of {branch.path or 'the MLP'}, because {reason}. "
+                f"Tensor ranks do not divide the heads or features of {body.path or 'the MLP'}, because {reason}. "
                 "The results are the same, but take more time and memory.",
                 stacklevel=1,
             )
+        elif body.count is None:
+            raise ValueError(f"The layers of {body.path} do not come to whole heads. Check the family's description.")
+        else:
+            divisible.append(branch)
     return divisible
+
+
+def check_description(anatomy: Anatomy, block: Block) -> None:
+    """Raises if the family describes a module that the block does not have."""
+    found = {branch.body.path for branch in block.walk()}
+    for path in _described_paths(anatomy.family):
+        if path not in found:
+            raise ValueError(f"The family's description names {path}, which a block does not have.")
+
+
+def _described_paths(family: Family) -> list[str]:
+    return [described.path for described in (family.attention, family.mlp) if described is not None]
 
 
 def check_vocabulary(anatomy: Anatomy) -> None:

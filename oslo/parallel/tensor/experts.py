@@ -1,7 +1,5 @@
 """Deals a block's experts out to the tensor ranks. Each routes all tokens, and adds what its own experts give."""
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
@@ -9,9 +7,9 @@ from oslo.compat.mixins import add_mixin
 from oslo.compat.transformers_private import skip_experts_beyond_the_last
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients, sum_parts
-from oslo.distributed.shard import records, split_evenly
+from oslo.distributed.shard import Partition, records, split_evenly
+from oslo.parallel.tensor.branch import keep
 from oslo.parallel.tensor.exposure import HoldsSlices
-from oslo.parallel.tensor.slices import keep
 
 
 class ExpertParallel(HoldsSlices):
@@ -40,15 +38,11 @@ class ExpertParallel(HoldsSlices):
         return sum_parts(partial_sum, self.axis)
 
 
-def count_experts(stack: nn.Module) -> int:
-    return cast(int, stack.num_experts)
-
-
-def split_experts(stack: nn.Module, axis: Axis) -> None:
+def split_experts(stack: nn.Module, experts: int, axis: Axis) -> None:
     """Records this rank's experts in a stack whose parameters are all (num_experts, ...), and makes it parallel."""
-    local_experts = split_evenly(count_experts(stack), axis.size)[axis.rank]
+    local_experts = split_evenly(experts, axis.size)[axis.rank]
     for module in stack.modules():
         for name in records(module):
-            keep(module, name, 0, [local_experts])
+            keep(module, name, Partition(0, (local_experts,)))
     skip_experts_beyond_the_last(stack)
     add_mixin(stack, ExpertParallel, axis=axis, local_experts=local_experts, num_experts=len(local_experts))

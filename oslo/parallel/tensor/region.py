@@ -5,7 +5,7 @@ reduce-scatter of the tokens. Inside, each rank draws dropout masks from a rando
 """
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,18 +33,23 @@ class Region:
         axis: the tensor ranks.
         name: the branch's key in the context. All blocks use the same ones, so that they can share compiled code.
         holder: the module that calls the column-parallel layers.
-        columns: their names in it.
         input_name: the holder's first argument, if only those layers read it. Then f is applied to that argument.
             Otherwise, as with a residual or an encoder's states, it is applied to what each layer is given.
         has_dropout: whether anything in the region may draw random numbers in training.
+        is_side: its layers run before the main region's, with work that every rank does alike between the two. So it
+            keeps the random stream that the ranks share.
+        columns: the paths of the column-parallel layers in the holder.
+        side: such a region, which ends with this one.
     """
 
     axis: Axis
     name: str
     holder: nn.Module
-    columns: tuple[str, ...]
-    input_name: str | None
-    has_dropout: bool
+    input_name: str | None = None
+    has_dropout: bool = False
+    is_side: bool = False
+    columns: list[str] = field(default_factory=list)
+    side: "Region | None" = None
 
     @property
     def is_active(self) -> bool:
@@ -91,6 +96,8 @@ class Region:
 
     def end(self, device: torch.device) -> Tensor | None:
         """Ends this thread's call, and returns what `add_to_output` was given."""
+        if self.side is not None:
+            self.side.end(device)
         call = current.region_calls.pop(self.name, None)
         if call is None or call.region() is not self:
             return None
@@ -106,7 +113,9 @@ class Region:
         return sum_parts(partial_sum, self.axis) if split is None else split.reduce_scatter_with_gradient(partial_sum)
 
     def _start_call(self) -> RegionCall:
-        call = RegionCall(weakref.ref(self), needs_own_rng=self.has_dropout and self.holder.training)
+        call = RegionCall(
+            weakref.ref(self), needs_own_rng=self.has_dropout and self.holder.training and not self.is_side
+        )
         current.region_calls[self.name] = call
         return call
 

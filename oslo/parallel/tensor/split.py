@@ -1,6 +1,6 @@
 """The tensor pass: cuts each block's branches and other layers, and the vocabulary, down to this rank's part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -12,24 +12,22 @@ from oslo.compat.patches import patch_of
 from oslo.distributed.axis import Axis
 from oslo.distributed.shard import Partition, local_shards, records, replace_parameters, split_evenly
 from oslo.families.anatomy import Anatomy
-from oslo.families.description import Attention, Branch, Experts, Mlp
-from oslo.families.latent import latent_attentions
+from oslo.families.block import Block, Branch
+from oslo.families.feed_forward import Experts
 from oslo.families.probes import norm_formula
 from oslo.parallel.tensor import layers
-from oslo.parallel.tensor.attention import split_attention
-from oslo.parallel.tensor.branch import input_only_feeds_columns, make_region
-from oslo.parallel.tensor.divisible import check_vocabulary, divisible_branches, stores_weight
-from oslo.parallel.tensor.experts import count_experts, split_experts
-from oslo.parallel.tensor.latent_attention import divisible_latents, split_latent_attention
+from oslo.parallel.tensor.branch import divide_branch, enters_at_input, keep_outputs
+from oslo.parallel.tensor.divisible import check_description, check_vocabulary, divisible_branches, stores_weight
+from oslo.parallel.tensor.experts import split_experts
 from oslo.parallel.tensor.sequence import gather_tokens_in, split_tokens
-from oslo.parallel.tensor.slices import keep_outputs
 
 
-def check_tensors(anatomy: Anatomy, size: int, splits_tokens: bool) -> None:
+def check_tensors(anatomy: Anatomy, blocks: Sequence[Block], size: int, splits_tokens: bool) -> None:
     """Raises if the model cannot be split like this.
 
     Args:
         anatomy: the whole model, before any pass, so that every rank finds the same faults.
+        blocks: all of its blocks.
         size: the number of tensor ranks.
         splits_tokens: whether sequence parallelism is asked for.
     """
@@ -40,11 +38,13 @@ def check_tensors(anatomy: Anatomy, size: int, splits_tokens: bool) -> None:
     fewest: dict[str, int] = {}  # of each thing that ranks divide, in any one layer
     if anatomy.token_embedding:
         fewest["tokens"] = anatomy.token_embedding.num_embeddings
-    for block in anatomy.local_blocks:
-        for branch in divisible_branches(anatomy, block):
-            unit, count = _divided_units(block, branch)
+    for block in blocks:
+        check_description(anatomy, block)
+        divided = divisible_branches(anatomy, block, size)
+        for branch in divided:
+            unit, count = branch.body.unit, branch.body.count or 0
             fewest[unit] = min(count, fewest.get(unit, count))
-        uncovered = next(_parts_that_need_all_tokens(anatomy, block), None) if splits_tokens else None
+        uncovered = next(_parts_that_need_all_tokens(block, divided), None) if splits_tokens else None
         if uncovered:
             raise ValueError(f"sequence_parallel does not cover {uncovered}, which needs all tokens. Leave it out.")
 
@@ -57,15 +57,20 @@ def check_tensors(anatomy: Anatomy, size: int, splits_tokens: bool) -> None:
 
 
 def split_tensors(
-    anatomy: Anatomy, axis: Axis, sequence_runs: Sequence[Sequence[nn.Module]] = (), splits_latents: bool = True
+    anatomy: Anatomy,
+    blocks: Sequence[Block],
+    axis: Axis,
+    sequence_runs: Sequence[Sequence[nn.Module]],
+    by_layer: Collection[type],
 ) -> None:
     """Makes the model tensor-parallel in place. Works alike on real and on meta parameters.
 
     Args:
         anatomy: the model, whose parameters have shard records.
+        blocks: this rank's.
         axis: the tensor ranks.
         sequence_runs: the runs of consecutive blocks within which the tokens are split too.
-        splits_latents: whether latent attention is split by head. Otherwise its layers are, one by one.
+        by_layer: the kinds of body whose layers are split one by one, and not by head.
     """
     # Until a slice is recorded for it, a parameter is replicated, and the first rank's counts as the original.
     replicated = Partition(is_copy=axis.rank > 0)
@@ -74,84 +79,43 @@ def split_tensors(
         for name, shard in shards.items():
             shards[name] = replace(shard, tensor=replicated)
 
-    for block in anatomy.local_blocks:
+    for block in blocks:
+        divided = divisible_branches(anatomy, block, axis.size, by_layer)
         if sequence_runs:
-            gather_tokens_in(block, _children_that_gather(anatomy, block), axis)
-        for latent in divisible_latents(anatomy, block, axis.size) if splits_latents else ():
-            split_latent_attention(block, latent, axis)
-        for branch in divisible_branches(anatomy, block):
-            if isinstance(branch, Attention):
-                heads, kv_heads = _count_heads(block, branch)
-                split_attention(block, branch, heads, kv_heads, axis)
-            elif isinstance(branch, Mlp):
-                _split_mlp(block, branch, axis)
+            gather_tokens_in(block.module, _children_that_gather(block, divided), axis)
+        for branch in divided:
+            if isinstance(branch.body, Experts):
+                split_experts(block.module_of(branch.body), branch.body.count or 0, axis)
             else:
-                split_experts(block.get_submodule(branch.path), axis)
-        _split_other_layers(block, anatomy.hidden_size, axis)
+                divide_branch(block, branch, axis)
+        _split_other_layers(block.module, anatomy.hidden_size, axis)
     _split_vocabulary(anatomy, axis)
     _cut_parameters(anatomy.model)
     split_tokens(sequence_runs, axis)
 
 
-def _divided_units(block: nn.Module, branch: Branch) -> tuple[str, int]:
-    """What the ranks divide in this branch, in words, and how many of those it has."""
-    if isinstance(branch, Attention):
-        return "attention heads", _count_heads(block, branch)[0]
-    if isinstance(branch, Experts):
-        return "experts", count_experts(block.get_submodule(branch.path))
-    return "MLP features", _intermediate_size(block, branch)
+def _children_that_gather(block: Block, divided: list[Branch]) -> list[str]:
+    """The block's children that compute something whole on every rank, as a router or a latent is."""
+    gathering = [
+        branch.body.path.partition(".")[0]
+        for branch in block.branches
+        if branch.body.may_stay_whole and not (branch in divided and enters_at_input(branch))
+    ]
+    return [
+        name for name in dict.fromkeys(gathering) if not isinstance(block.module.get_submodule(name), nn.ModuleList)
+    ]
 
 
-def _count_heads(block: nn.Module, attention: Attention) -> tuple[int, int]:
-    """The numbers of query heads and of KV heads."""
-    counts = attention.count_heads(block.get_submodule(attention.path))
-    if counts is None:
-        raise ValueError(f"The layers of {attention.path} do not come to whole heads. Check the family's description.")
-    return counts
-
-
-def _intermediate_size(block: nn.Module, mlp: Mlp) -> int:
-    return matrix(block.get_submodule(mlp.path).get_submodule(mlp.down)).shape[1]
-
-
-def _children_that_gather(anatomy: Anatomy, block: nn.Module) -> list[str]:
-    """The block's children that hold a stack of experts with its router, or latent attention."""
-    stacks = [branch.path for branch in anatomy.branches(block) if isinstance(branch, Experts) and "." in branch.path]
-    latents = [latent.path for latent in latent_attentions(block, anatomy.family)]
-    children = dict.fromkeys(path.partition(".")[0] for path in (*stacks, *latents))
-    return [name for name in children if not isinstance(block.get_submodule(name), nn.ModuleList)]
-
-
-def _parts_that_need_all_tokens(anatomy: Anatomy, block: nn.Module) -> Iterator[str]:
+def _parts_that_need_all_tokens(block: Block, divided: list[Branch]) -> Iterator[str]:
     """The names of the block's modules with parameters that are neither norms nor in a branch that can gather."""
-    in_gathering_branch: set[nn.Module] = set()
-    for name in _children_that_gather(anatomy, block):
-        in_gathering_branch.update(block.get_submodule(name).modules())
-    for branch in divisible_branches(anatomy, block):
-        if not isinstance(branch, Experts) and input_only_feeds_columns(block, branch):
-            in_gathering_branch.update(block.get_submodule(branch.path).modules())
-    for name, module in block.named_modules():
+    paths = [*_children_that_gather(block, divided), *(one.body.path for one in divided if enters_at_input(one))]
+    in_gathering_branch = {module for path in paths for module in block.module.get_submodule(path).modules()}
+    for name, module in block.module.named_modules():
         if module in in_gathering_branch or not list(module.parameters(recurse=False)):
             continue
         is_norm = isinstance(module, nn.LayerNorm) or norm_formula(module) or "LayerNorm" in type(module).__name__
         if not is_norm:
-            yield name or type(block).__name__
-
-
-def _split_mlp(block: nn.Module, mlp: Mlp, axis: Axis) -> None:
-    """Makes gate and up column-parallel, and down row-parallel, over the intermediate features."""
-    intermediate_size = _intermediate_size(block, mlp)
-    features = split_evenly(intermediate_size, axis.size)[axis.rank]
-    outputs = [features]
-    if mlp.is_packed:  # one layer gives the gate's features, and then as many more
-        outputs.append(range(intermediate_size + features.start, intermediate_size + features.stop))
-
-    columns = [block.get_submodule(mlp.path).get_submodule(path) for path in mlp.columns]
-    for layer in columns:
-        keep_outputs(layer, outputs)
-    region = make_region(block, mlp, features, axis)
-    for layer in columns:
-        add_mixin(layer, layers.ColumnParallel, region=region)
+            yield name or type(block.module).__name__
 
 
 def _split_other_layers(block: nn.Module, hidden_size: int, axis: Axis) -> None:

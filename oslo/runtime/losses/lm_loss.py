@@ -6,10 +6,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from oslo import call_context
 from oslo.call_context import Batch
 from oslo.kernels.cross_entropy import head_cross_entropy
 from oslo.nested import edited
+from oslo.parallel.context.decoder import current_split
 from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
 from oslo.runtime.losses.router_loss import coefficient_of
 from oslo.runtime.losses.tasks import IGNORED, CausalLm, share
@@ -35,7 +35,7 @@ def forward_without_logits(
     task = CausalLm()
     output, head = forward_to_head(model, forward, task.without_labels(batch))
     count = batch.get("num_items_in_batch")
-    split = call_context.current.split_rows
+    split = current_split()
     all_targets = task.targets(batch)
     targets = all_targets if split is None else split.parts.cut(all_targets)
     ignore_index = batch.get("ignore_index", IGNORED)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from oslo import call_context
 from oslo.call_context import Batch
 from oslo.kernels.arguments import wide_dtype
 from oslo.kernels.token_scores import head_token_scores, scores_of_logits
+from oslo.parallel.context.decoder import current_split
 from oslo.runtime.losses.head_input import can_skip_logits, forward_to_head
 from oslo.runtime.losses.lm_loss import LABELS
 from oslo.runtime.losses.tasks import IGNORED, CausalLm
@@ -53,7 +53,7 @@ class ScoringHead:
         inputs = {name: value for name, value in batch.items() if name not in LABELS}
         split = None  # of the scores
         if can_skip_logits(self.model):
-            split = call_context.current.split_rows
+            split = current_split()
             output, head = forward_to_head(self.model, forward, inputs, self.temperature)
             scores = head_token_scores(
                 **head,

@@ -10,9 +10,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.mixers.latent_attention import LatentHeads
 from oslo.optim.resume import reporting_damage
 from oslo.parallel.data.engine import mesh_of
-from oslo.parallel.tensor.latent_attention import LatentHeads
 from oslo.runtime.state import ParallelModel
 from oslo.training.checkpoints import resume_rules
 from oslo.training.checkpoints.comparing import changes, comparable

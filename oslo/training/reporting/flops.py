@@ -1,6 +1,6 @@
 """The arithmetic that a training step needs, and what a device can do. Their ratio is model FLOPs utilization (MFU).
 
-It counts the products of the blocks and the head, and causal attention, for the tokens that are not padding. What
+It counts the products of the blocks and the head, and the mixers, for the tokens that are not padding. What
 checkpointing computes again does not count, and nor does an image tower.
 """
 
@@ -8,15 +8,17 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oslo.compat.transformers_private import is_expert_stack
 from oslo.distributed.collectives import all_gather_objects
 from oslo.families import anatomy_of
+from oslo.families.feed_forward import uses_of_weights
+from oslo.mixers import blocks_of
 from oslo.quantization.convert import dense_parameters
+from oslo.runtime.state import ParallelModel
 
 # The makers' dense 16-bit TFLOP/s, by words of the device's name. The first match counts.
 _NOMINAL_TFLOPS = {
@@ -43,41 +45,48 @@ def nominal_rate(device_name: str) -> float | None:
 class FlopCounter:
     """Make it on every rank, from the transformers model with any adapter in it."""
 
-    def __init__(self, model: Any) -> None:
-        text = model.config.get_text_config()
-        by_rank = all_gather_objects(_flops_by_weight(model), model.mpu.model)
-        self._per_token = sum({name: flops for found in by_rank for name, flops in found.items()}.values())
-
-        heads = getattr(text, "num_attention_heads", 0)
-        attended_size = heads * (getattr(text, "head_dim", None) or anatomy_of(model).hidden_size // max(heads, 1))
-        self._per_key = 12 * attended_size  # two products, each of 2 FLOPs forward and 4 backward
-        window = getattr(text, "sliding_window", None) or math.inf
-        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * getattr(text, "num_hidden_layers", 0)
-        windows = {"full_attention": math.inf, "sliding_attention": window}
-        self._blocks_by_window = Counter(windows[kind] for kind in kinds if kind in windows)
+    def __init__(self, model: ParallelModel) -> None:
+        by_rank = all_gather_objects(_local_costs(model), model._placed().mesh.model)
+        costs = {name: cost for found in by_rank for name, cost in found.items()}.values()
+        self._per_token = sum(cost.per_token for cost in costs)
+        self._per_key: Counter[float] = Counter()  # by window
+        for cost in costs:
+            self._per_key[cost.window or math.inf] += cost.per_key
 
     def of(self, batch: Mapping[str, Tensor], tokens: int) -> float:
         """For a batch on the host that has so many tokens besides its padding."""
         keys = _keys_seen(batch).double()
-        attended = sum(count * float(keys.clamp(max=window).sum()) for window, count in self._blocks_by_window.items())
-        return self._per_token * tokens + self._per_key * attended
+        attended = sum(flops * float(keys.clamp(max=window).sum()) for window, flops in self._per_key.items() if flops)
+        return self._per_token * tokens + attended
 
 
-def _flops_by_weight(model: Any) -> dict[str, float]:
-    """For each matrix that this rank holds a part of, what one token costs in the whole of it."""
-    anatomy = anatomy_of(model)
-    layers = [*anatomy.local_blocks, *filter(None, [model.get_output_embeddings()])]
-    multiplied = {parameter for layer in layers for parameter in layer.parameters()}
-    stacked = {parameter for stack in filter(is_expert_stack, model.modules()) for parameter in stack.parameters()}
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
+class _Cost(NamedTuple):
+    """The FLOPs of one token, forward and backward."""
 
-    found: dict[str, float] = {}
+    per_token: float
+    per_key: int = 0
+    window: int = 0
+
+
+def _local_costs(model: ParallelModel) -> dict[str, _Cost]:
+    """By name, the whole cost of each matrix and each mixer that this rank holds a part of."""
+    blocks = blocks_of(anatomy_of(model))
+    names = {module: name for name, module in model.named_modules()}
+    uses = {parameter: share for block in blocks for parameter, share in uses_of_weights(block).items()}
+    if (head := model.get_output_embeddings()) is not None:
+        uses |= dict.fromkeys(head.parameters(), 1.0)
+
+    costs = {}
     for parameter, shard, _ in dense_parameters(model, Tensor.detach):
-        shape = shard.shape[1:] if parameter in stacked else shard.shape
-        if parameter in multiplied and len(shape) > 1:
+        is_stacked = uses.get(parameter, 1) < 1
+        if parameter in uses and len(shard.shape) > (2 if is_stacked else 1):
             products = 3 if parameter.requires_grad else 2  # a frozen weight needs no gradient of its own
-            found[shard.name] = 2 * products * math.prod(shape) * (chosen if parameter in stacked else 1)
-    return found
+            costs[shard.name] = _Cost(2 * products * math.prod(shard.shape) * uses[parameter])
+    for block in blocks:
+        for mixer in block.mixers:
+            cost = _Cost(3 * mixer.flops_per_token, 3 * mixer.flops_per_key, block.window)
+            costs[f"{names[block.module]}.{mixer.path}"] = cost
+    return costs
 
 
 def _keys_seen(batch: Mapping[str, Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig
 
 import oslo
-from oslo.parallel.context import whole_rows
+from oslo.mixers.attention import whole_rows
 from tests.support import models
 from tests.support.compare import backward, check, error_from, gradients
 from tests.support.models import Layout

@@ -1,34 +1,39 @@
 """The fused attention: one output for queries, keys and values, one RoPE kernel, and no score matrix."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import EncoderDecoderCache
 
-from oslo.compat.torch_private import backward_pass_id, child, is_output_watched
+from oslo.compat.torch_private import backward_pass_id, child, count_of_writes, is_output_watched
 from oslo.compat.transformers_private import attention_implementation, captured_outputs
-from oslo.fusion.assumptions import CausalRule
-from oslo.fusion.base import Arguments, Derived, Fused, cache_in, dropout_rate
-from oslo.fusion.formula import AttentionFormula, cache_layer_of, member, value_of
-from oslo.fusion.heads import normalized_heads, rope_tables, unpacked
+from oslo.families.assumptions import Derived
+from oslo.families.formula import cache_layer_of, member, value_of
+from oslo.fusion.base import Arguments, FusedBranch, cache_in, dropout_rate
 from oslo.fusion.projections import concatenated_outputs, last_projection
 from oslo.fusion.residual import BranchOutput
 from oslo.kernels import attention_entry, native, paged_attention
 from oslo.kernels.attention import split_qkv
 from oslo.kernels.attention_interface import unrouted_config
 from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.causal_mask import causal_band
 from oslo.kernels.rotary import apply_rope
+from oslo.mixers.attention.formula import AttentionFormula, normalized_heads, rope_tables, unpacked
 
 
-class FusedAttention(Fused):
+class FusedAttention(FusedBranch):
     """Mixin that replaces the whole `forward` of an attention module which was seen to compute `formula`."""
 
     formula: AttentionFormula  # its paths start at this module
-    derived: Derived[AttentionFormula]
-    argument_names: tuple[str, ...]  # of the module's own `forward`
-    causal_rule: CausalRule  # only if the formula has an `own_window`
+    causal_rule: "CausalRule"  # only if the formula has an `own_window`
     _is_recorded = False  # transformers recorded the attention weights in the last forward pass
+
+    def keep(self, derived: Derived[AttentionFormula]) -> None:
+        super().keep(derived)
+        if derived.formula.own_window is not None:
+            self.causal_rule = CausalRule(self, derived.formula.own_window)
 
     def forward(self, *args: Any, for_block: bool = False, **kwargs: Any) -> tuple[Any, ...]:
         """hidden_states: (batch, length, hidden_size) -> an output of that shape, and the weights or None.
@@ -41,13 +46,13 @@ class FusedAttention(Fused):
         if implementation not in ("sdpa", "eager"):
             native.warn_of_fallback(f"attention is left to {implementation}, which the model was told to use")
             return super().forward(*args, **kwargs)
-        if obstacle := self._obstacle(arguments):
+        if obstacle := self.obstacle(arguments):
             native.warn_of_fallback(f"attention {obstacle}")
             return super().forward(*args, **kwargs)
 
         x = arguments[self.argument_names[0]]
         formula = self.formula
-        qkv = concatenated_outputs([child(self, path) for path in formula.qkv], x)
+        qkv = concatenated_outputs([child(self, path) for path in formula.inputs], x)
         if qkv.shape[-1] != (formula.heads + 2 * formula.kv_heads) * formula.head_dim:
             native.warn_of_fallback("attention has had its number of heads changed since fuse()")
             return super().forward(*args, **kwargs)
@@ -113,11 +118,11 @@ class FusedAttention(Fused):
         """The factor of `q @ k.T`."""
         return value_of(self, self.formula.scale) * value_of(self, self.formula.query_scale, 1.0)
 
-    def _obstacle(self, arguments: Arguments) -> str | None:
+    def obstacle(self, arguments: Mapping[str, Any]) -> str | None:
         rotary = self.formula.rotary
         if rotary is not None and not rotary.is_optional and arguments.get("position_embeddings") is None:
             return "is given no position_embeddings"
-        return self.derived.obstacle(self, arguments)
+        return super().obstacle(arguments)
 
     def _is_asked_for_weights(self, arguments: Arguments) -> bool:
         """Some models do not hand `output_attentions` on, and only record what their attention returns."""
@@ -169,3 +174,38 @@ class FusedAttention(Fused):
         if formula.out is None:
             return BranchOutput(attended, None, p)
         return BranchOutput(*last_projection(child(self, formula.out), attended), p)
+
+
+class CausalRule:
+    """The buffer in which an attention module keeps its own causal mask. A formula has only that mask's window."""
+
+    def __init__(self, module: nn.Module, window: int) -> None:
+        self._name = next(name for name, one in module.named_buffers(recurse=False) if not one.is_floating_point())
+        self._window = window
+        self._buffer = getattr(module, self._name)
+        self._writes = _writes_to(self._buffer)
+        self._holds = True
+
+    def holds_in(self, module: nn.Module) -> bool:
+        """Whether the buffer still has that window. Its values are read only after it was replaced or written to."""
+        if torch.compiler.is_compiling():
+            return self._holds
+        buffer = getattr(module, self._name)
+        if buffer is not self._buffer or _writes_to(buffer) != self._writes:
+            self._holds = window_of(buffer) == self._window
+            self._buffer = buffer
+            self._writes = _writes_to(buffer)
+        return self._holds
+
+
+def _writes_to(buffer: Tensor) -> int:
+    return count_of_writes(buffer) if buffer.is_cpu else 0  # DDP rewrites buffers in each step, and a GPU would wait
+
+
+def window_of(buffer: Tensor) -> int | None:
+    """The most keys that a square causal mask shows to a query, or 0 for all earlier. None for any other tensor."""
+    rule = buffer.squeeze()
+    if rule.dtype != torch.bool or rule.ndim != 2:
+        return None
+    window = int(rule[-1].sum()) % len(rule)
+    return window if torch.equal(rule, causal_band(len(rule), len(rule), window, rule.device)) else None

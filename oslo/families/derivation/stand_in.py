@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,19 +12,18 @@ from transformers import PreTrainedConfig
 
 from oslo.compat.config_view import ConfigView
 from oslo.compat.linear import feature_counts, is_linear
-from oslo.compat.mixins import original_classes, with_mixin
-from oslo.compat.torch_private import stand_in
+from oslo.compat.mixins import original_classes
+from oslo.families.answer import Mismatch, require
+from oslo.families.assumptions import INDEX_NAMES, TORCH_NAMES
 from oslo.families.config_fields import is_rate
-from oslo.fusion.assumptions import TORCH_NAMES
-from oslo.fusion.derivation.trace import NamedNumber, NoFormulaError, Trace, require
-from oslo.fusion.formula import Dropout, base_layer, joined, member
+from oslo.families.derivation.trace import NamedNumber, Trace
+from oslo.families.formula import Attribute, Dropout, base_layer, joined, member
+from oslo.families.harness import stand_in
 
 # The shape of a traced batch. No model has so many heads, so the dimensions can be told apart.
 ROWS = 3
 LENGTH = 13
 
-# Where a module keeps its block's place. A stand-in has `HIDDEN_INDEX` there, so all blocks can share one trace.
-INDEX_NAMES = ("layer_idx", "layer_id")
 
 _OWN_NAMES = ("config", "gradient_checkpointing")  # for which a stand-in has values of its own
 _RANK = 8  # of a linear layer's probe
@@ -35,6 +34,12 @@ def fixed_randn(name: str, *shape: int) -> Tensor:
     """Normal numbers that depend only on the arguments."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     return torch.randn(shape, generator=generator)
+
+
+def traced_input(module: nn.Module) -> Tensor:
+    """(ROWS, LENGTH, hidden_size), for a module whose first linear layer reads the hidden states."""
+    hidden_size, _ = feature_counts(next(filter(is_linear, module.children())))
+    return fixed_randn("input", ROWS, LENGTH, hidden_size)
 
 
 def linear_probe(path: str, out_features: int, x: Tensor) -> Tensor:
@@ -87,12 +92,19 @@ class _HiddenIndex:
     """A number that can be handed on, and nothing else."""
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise NoFormulaError("it computes with its block's index")
+        raise Mismatch("it computes with its block's index")
 
     __eq__ = __bool__ = __hash__ = __index__ = __str__ = _refuse
 
 
 HIDDEN_INDEX = _HiddenIndex()
+
+
+def cache_layer(copy: nn.Module, index: Any) -> int | Attribute:
+    """Where a stand-in has the index that it gave its cache."""
+    if index is not HIDDEN_INDEX:
+        return index
+    return Attribute(next(name for name in INDEX_NAMES if vars(copy).get(name) is HIDDEN_INDEX))
 
 
 def _named(value: Any, path: str) -> Any:
@@ -119,7 +131,7 @@ class StandIn:
         self.read: set[str] = set()
         self._replaced = replaced or {}
         self._configs: list[_NamingConfig] = []
-        self.module = self._copy(module, "")
+        self.module = stand_in(module, self._substitute, self._furnish, _NotesReads)
 
     def start(self, is_training: bool, implementation: str = "eager") -> Trace:
         """Begins a new trace, for the caller to enter."""
@@ -142,28 +154,29 @@ class StandIn:
         rate = member(self.module, dropout.path)
         return rate(x) if isinstance(rate, nn.Module) else F.dropout(x, rate, self.module.training)
 
-    def _copy(self, module: nn.Module, path: str) -> Any:
+    def _substitute(self, path: str, module: nn.Module) -> nn.Module | None:
         if path in self._replaced:
             return Probe(self._replaced[path])
         if path and is_linear(layer := base_layer(module)):
             return self._probe("linear", path, functools.partial(linear_probe, path, feature_counts(layer)[1]))
         if path and self.is_layer(module):
             return self._probe("layer", path, functools.partial(layer_probe, path))
+        return None
 
-        made = stand_in(module, with_mixin(_NotesReads, original_classes(type(module))[0]))
+    def _furnish(self, path: str, module: nn.Module, made: nn.Module) -> None:
         attributes = vars(made)
         attributes.update({name: _named(value, joined(path, name)) for name, value in attributes.items()})
         attributes["gradient_checkpointing"] = False
         if "config" in attributes:
-            attributes["config"] = _NamingConfig(module.config, own_path=joined(path, "config"), all_read=self.read)
+            config = getattr(module, "config", None)  # a fused module shows another than it keeps
+            attributes["config"] = _NamingConfig(
+                cast(PreTrainedConfig, config), own_path=joined(path, "config"), all_read=self.read
+            )
             self._configs.append(attributes["config"])
         self._copy_tensors(module, made, path)
-        for name, child in module.named_children():
-            made.add_module(name, self._copy(child, joined(path, name)))
         if path:
             made.register_forward_pre_hook(lambda *_: self.trace.called.append(path))
         attributes.update(own_path=path, all_read=self.read)
-        return made
 
     def is_layer(self, module: nn.Module) -> bool:
         """Whether a module inside is one step of the trace, as a norm is, and not looked into."""

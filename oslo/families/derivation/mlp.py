@@ -2,18 +2,17 @@
 
 from torch import Tensor, nn
 
-from oslo.compat.linear import feature_counts, is_linear
-from oslo.fusion.base import Derived
-from oslo.fusion.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn
-from oslo.fusion.derivation.trace import Node, dropout_of, is_close, path_of, peel, require
-from oslo.fusion.formula import MlpFormula
+from oslo.families.answer import require
+from oslo.families.assumptions import Derived
+from oslo.families.derivation.stand_in import StandIn, traced_input
+from oslo.families.derivation.trace import Node, agrees, dropout_of, path_of, peel
+from oslo.families.formula import MlpFormula
 
 
 def derive_mlp(module: nn.Module) -> Derived[MlpFormula]:
     """What a module that takes one tensor computes, with paths that start at it."""
     copy = StandIn(module)
-    hidden_size, _ = feature_counts(next(filter(is_linear, module.children())))
-    x = fixed_randn("input", ROWS, LENGTH, hidden_size)
+    x = traced_input(module)
     with copy.start(is_training=True) as trace:
         y = copy.module(trace.add(x.clone(), "input"))
     formula, source = read_mlp(trace.node_of(y))
@@ -23,7 +22,7 @@ def derive_mlp(module: nn.Module) -> Derived[MlpFormula]:
         with copy.start(is_training):
             actual = copy.module(x.clone())
             expected = mlp_reference(copy, formula, x)
-        require(is_close(actual, expected), "its MLP gives other numbers than the formula")
+        require(agrees(actual, expected), "its MLP gives other numbers than the formula")
     return Derived.of(module, formula, trace.called, copy.read)
 
 
@@ -48,9 +47,8 @@ def read_mlp(output: Node) -> tuple[MlpFormula, Node]:
     require(len({column.inputs for column in columns}) == 1, "its gate and up layers read different tensors")
 
     formula = MlpFormula(
-        path="",
         columns=tuple(column.path for column in columns),
-        down=path_of(down),
+        out=path_of(down),
         activation=factors[0].path,
         is_gated=is_gated,
         dropout=dropout_of(dropout),
@@ -69,4 +67,4 @@ def mlp_reference(copy: StandIn, formula: MlpFormula, x: Tensor) -> Tensor:
     if formula.is_gated:
         hidden = hidden * parts[1]
     hidden = copy.apply(formula.inner_norm, copy.drop(formula.dropout, hidden))
-    return copy.drop(formula.output_dropout, copy.apply(formula.down, hidden))
+    return copy.drop(formula.output_dropout, copy.apply(formula.out, hidden))

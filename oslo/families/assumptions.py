@@ -7,25 +7,54 @@ import inspect
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from oslo.compat import source
 from oslo.compat.mixins import original_classes
-from oslo.compat.torch_private import count_of_writes, member_tables
-from oslo.fusion.formula import joined, member
-from oslo.kernels.causal_mask import causal_band
+from oslo.compat.torch_private import child, member_tables
+from oslo.families.formula import joined, member
 
 TORCH_NAMES = frozenset({*dir(nn.Module), *vars(nn.Module())})  # what every module has
+# Where a module keeps its block's place. A stand-in has `HIDDEN_INDEX` there, so all blocks can share one trace.
+INDEX_NAMES = ("layer_idx", "layer_id")
 _PLAIN_TYPES = (int, float, str, tuple, list, dict)
 
+CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")  # its names in different families
+_KNOWN_ARGUMENTS = {
+    *("attention_mask", "position_embeddings", "position_ids", "use_cache", "output_attentions", "is_causal"),
+    *CACHE_ARGUMENTS,
+}
+
+Finding = TypeVar("Finding")
 Place = tuple[str, str]  # the path of a module or a config, and the name of one of its attributes
 
 
 class _Missing(Enum):
     ATTRIBUTE = 0
+
+
+@dataclass(frozen=True)
+class Derived(Generic[Finding]):
+    """A module's formula, and the conditions under which it may stand for the module's `forward`.
+
+    Attributes:
+        formula: with paths that start at the module.
+        passed_by: the path and the class of each module that `forward` calls and the formula does not.
+        read: the path of each attribute of a module or a config that `forward` reads.
+        unknown_arguments: those that `forward` reads, and that were absent when it was traced.
+    """
+
+    formula: Finding
+    passed_by: tuple[tuple[str, type], ...] = ()
+    read: tuple[str, ...] = ()
+    unknown_arguments: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, module: nn.Module, formula: Finding, called: Iterable[str], read: Iterable[str], *unknown: str) -> Self:
+        classes = [(path, original_classes(type(child(module, path)))[0]) for path in dict.fromkeys(called)]
+        return cls(formula, tuple(classes), tuple(sorted(read)), unknown)
 
 
 @dataclass(frozen=True)
@@ -112,36 +141,16 @@ def settings_read_by(layer: nn.Module) -> list[str]:
     return sorted(vars(layer).keys() & source.names(layer) - TORCH_NAMES)
 
 
-class CausalRule:
-    """The buffer in which an attention module keeps its own causal mask. A formula has only that mask's window."""
-
-    def __init__(self, module: nn.Module, window: int) -> None:
-        self._name = next(name for name, one in module.named_buffers(recurse=False) if not one.is_floating_point())
-        self._window = window
-        self._buffer = getattr(module, self._name)
-        self._writes = _writes_to(self._buffer)
-        self._holds = True
-
-    def holds_in(self, module: nn.Module) -> bool:
-        """Whether the buffer still has that window. Its values are read only after it was replaced or written to."""
-        if torch.compiler.is_compiling():
-            return self._holds
-        buffer = getattr(module, self._name)
-        if buffer is not self._buffer or _writes_to(buffer) != self._writes:
-            self._holds = window_of(buffer) == self._window
-            self._buffer = buffer
-            self._writes = _writes_to(buffer)
-        return self._holds
+def argument_names(module: nn.Module) -> tuple[str, ...]:
+    """The names of the arguments that the module's own `forward` takes by position, without `self`."""
+    _, *parameters = inspect.signature(original_classes(type(module))[0].forward).parameters.values()
+    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
 
 
-def _writes_to(buffer: Tensor) -> int:
-    return count_of_writes(buffer) if buffer.is_cpu else 0  # DDP rewrites buffers in each step, and a GPU would wait
-
-
-def window_of(buffer: Tensor) -> int | None:
-    """The most keys that a square causal mask shows to a query, or 0 for all earlier. None for any other tensor."""
-    rule = buffer.squeeze()
-    if rule.dtype != torch.bool or rule.ndim != 2:
-        return None
-    window = int(rule[-1].sum()) % len(rule)
-    return window if torch.equal(rule, causal_band(len(rule), len(rule), window, rule.device)) else None
+def unknown_arguments(module: nn.Module) -> tuple[str, ...]:
+    """The names that `forward` takes or may look up among its keywords, and that no formula accounts for."""
+    code = inspect.unwrap(original_classes(type(module))[0].forward).__code__
+    _, _, *parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]  # after the hidden states
+    keys = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
+    names = dict.fromkeys([*parameters, *keys, "position_bias"])  # transformers' SDPA function reads the last
+    return tuple(name for name in names if name not in _KNOWN_ARGUMENTS)

@@ -13,39 +13,30 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from oslo.compat.linear import feature_counts, is_linear
 from oslo.compat.transformers_private import attention_implementation
-from oslo.families.description import head_dim_of
-from oslo.fusion.assumptions import window_of
-from oslo.fusion.base import CACHE_ARGUMENTS, Derived, argument_names, unknown_arguments
-from oslo.fusion.derivation.attention_call import AttentionCall, RecordingCache, tables_for
-from oslo.fusion.derivation.stand_in import HIDDEN_INDEX, INDEX_NAMES, LENGTH, ROWS, StandIn, fixed_randn
-from oslo.fusion.derivation.trace import (
-    NamedNumber,
-    Node,
-    NoFormulaError,
-    Trace,
-    as_number,
-    dropout_of,
-    is_close,
-    path_of,
-    peel,
-    require,
-)
-from oslo.fusion.formula import Angles, AttentionFormula, Attribute, NormInput, Number, Packing, QkNorm, Rotary
+from oslo.families.answer import Mismatch, require
+from oslo.families.assumptions import CACHE_ARGUMENTS, Derived, argument_names, unknown_arguments
+from oslo.families.derivation.stand_in import LENGTH, ROWS, StandIn, cache_layer, traced_input
+from oslo.families.derivation.trace import NamedNumber, Node, Trace, agrees, as_number, dropout_of, path_of, peel
+from oslo.families.description import Packed
+from oslo.families.formula import Number
 from oslo.kernels.attention_interface import unrouted_config
+from oslo.mixers.attention.formula import Angles, AttentionFormula, NormInput, QkNorm, Rotary
+from oslo.mixers.attention.fused import window_of
+from oslo.mixers.attention.trial import AttentionCall, RecordingCache, tables_for
 
+_HEAD_DIM_NAMES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 _SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)  # what tables that do not fit raise
 
 
 def derive_attention(module: nn.Module) -> Derived[AttentionFormula]:
     """What an attention module computes, with paths that start at it."""
+    require("attention_mask" in argument_names(module), "its attention takes no attention_mask")
     copy = StandIn(module)
-    hidden_size, _ = feature_counts(next(filter(is_linear, module.children())))
     has_cache = any(name in CACHE_ARGUMENTS for name in argument_names(module))
-    call = AttentionCall(copy, fixed_randn("input", ROWS, LENGTH, hidden_size), None, has_cache)
+    call = AttentionCall(copy, traced_input(module), None, has_cache)
 
-    failure: Exception = NoFormulaError("its attention does not run on a mask, a KV cache and RoPE's tables alone")
+    failure: Exception = Mismatch("its attention does not run on a mask, a KV cache and RoPE's tables alone")
     for angles in (Angles.IN_HALVES, Angles.IN_PAIRS, Angles.ONCE):
         for pairs in _likely_pairs(module):
             call.tables = tables_for(angles, pairs)
@@ -55,12 +46,20 @@ def derive_attention(module: nn.Module) -> Derived[AttentionFormula]:
                 continue
             try:
                 formula = _matching(call, _read(copy, output, trace, cache), angles, cache, output[0])
-            except NoFormulaError as error:
+            except Mismatch as error:
                 failure = error
                 break  # a module that takes this width must be right at it
             formula = _checked_in_other_calls(module, call, formula)
-            return Derived.of(module, formula, trace.called, copy.read, unknown_arguments(module))
+            return Derived.of(module, formula, trace.called, copy.read, *unknown_arguments(module))
     raise failure
+
+
+def head_dim_of(attention: nn.Module) -> int | None:
+    """The size of a head, if the module keeps it under a usual name."""
+    for name in _HEAD_DIM_NAMES:
+        if value := getattr(attention, name, None):
+            return value if isinstance(value, int) else None
+    return None
 
 
 def _likely_pairs(module: nn.Module) -> list[int]:
@@ -108,14 +107,14 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
     require([tuple(node.shape) for node in parameters] in ([], [(heads,)]), "its attention has parameters of its own")
     has_rotary = any(node.path == "position_embeddings" for node in in_scores)
     return AttentionFormula(
-        path="",
+        returns_tuple=True,
         qkv=tuple(node.path for node in qkv),
         out=path_of(out),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         scale=scale,
-        cache_layer=_cache_layer(copy.module, cache),
+        cache_layer=cache_layer(copy.module, cache.updates[0][2]) if cache.updates else None,
         clip=None if clamp is None else as_number(max(clamp.numbers)),
         query_scale=query_scale,
         qk_norm=_qk_norm([node for node in trace.with_op("layer") if node in in_scores], in_keys),
@@ -128,15 +127,6 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
         inner_norm=path_of(inner_norm),
         output_dropout=dropout_of(output_dropout),
     )
-
-
-def _cache_layer(module: nn.Module, cache: RecordingCache) -> int | Attribute | None:
-    if not cache.updates:
-        return None
-    _, _, index = cache.updates[0]
-    if index is not HIDDEN_INDEX:
-        return index
-    return Attribute(next(name for name in INDEX_NAMES if vars(module).get(name) is HIDDEN_INDEX))
 
 
 def _score_factors(steps: list[Node]) -> tuple[Number, Number | None, Number | None]:
@@ -193,28 +183,28 @@ def _matching(
     def fills_cache_alike(formula: AttentionFormula, index: int) -> bool:
         with call.copy.start(call.is_training):
             _, *keys_and_values = call.heads(formula)
-        return all(is_close((k, v)[index], keys_and_values[index]) for k, v, _ in cache.updates)
+        return all(agrees((k, v)[index], keys_and_values[index]) for k, v, _ in cache.updates)
 
     if outline.rotary is not None and call.tables is not None:
         pairs = call.tables[0].shape[-1] // (1 if angles is Angles.ONCE else 2)
         require(2 * pairs <= outline.head_dim, "its RoPE has another form")
     for packing in _packings(outline):
-        if not fills_cache_alike(replace(outline, packing=packing, rotary=None), index=1):
+        if not fills_cache_alike(replace(outline, qkv=packing, rotary=None), index=1):
             continue
         for rotary in _rotaries(angles) if outline.rotary else [None]:
-            formula = replace(outline, packing=packing, rotary=rotary)
-            if fills_cache_alike(formula, index=0) and is_close(output, call.by_formula(formula)):
+            formula = replace(outline, qkv=packing, rotary=rotary)
+            if fills_cache_alike(formula, index=0) and agrees(output, call.by_formula(formula)):
                 return formula
-    raise NoFormulaError("its attention gives other numbers than the formula")
+    raise Mismatch("its attention gives other numbers than the formula")
 
 
-def _packings(formula: AttentionFormula) -> Iterator[Packing]:
-    if len(formula.qkv) == 3:
-        yield Packing()
+def _packings(formula: AttentionFormula) -> Iterator[Packed | tuple[str, ...]]:
+    if len(formula.inputs) == 3:
+        yield formula.qkv
         return
     divisors = [parts for parts in range(1, formula.kv_heads + 1) if formula.kv_heads % parts == 0]
-    for order in itertools.permutations(range(3)):
-        yield from (Packing(order, parts) for parts in divisors)
+    for order in itertools.permutations("qkv"):
+        yield from (Packed(formula.inputs[0], "".join(order), parts) for parts in divisors)
 
 
 def _rotaries(angles: Angles) -> Iterator[Rotary]:
@@ -225,7 +215,7 @@ def _rotaries(angles: Angles) -> Iterator[Rotary]:
 def _checked_in_other_calls(module: nn.Module, call: AttentionCall, formula: AttentionFormula) -> AttentionFormula:
     """Checks the formula in evaluation without a cache, and under SDPA. Notes whether RoPE's tables may be absent."""
     call = replace(call, is_training=False, has_cache=False)
-    require(is_close(call.run()[0][0], call.by_formula(formula)), "its attention changes with its mode")
+    require(agrees(call.run()[0][0], call.by_formula(formula)), "its attention changes with its mode")
     if "config" in vars(module) and not _holds_under_sdpa(call, formula):
         require(attention_implementation(unrouted_config(module)) != "sdpa", "its attention changes with its mode")
         formula = replace(formula, is_only_eager=True)
@@ -234,7 +224,7 @@ def _checked_in_other_calls(module: nn.Module, call: AttentionCall, formula: Att
         return formula
     call = replace(call, tables=None)
     try:
-        is_optional = is_close(call.run()[0][0], call.by_formula(formula))
+        is_optional = agrees(call.run()[0][0], call.by_formula(formula))
     except _SHAPE_ERRORS:
         is_optional = False
     return replace(formula, rotary=replace(formula.rotary, is_optional=is_optional))
@@ -243,6 +233,6 @@ def _checked_in_other_calls(module: nn.Module, call: AttentionCall, formula: Att
 def _holds_under_sdpa(call: AttentionCall, formula: AttentionFormula) -> bool:
     call = replace(call, implementation="sdpa")
     try:
-        return is_close(call.run()[0][0], call.by_formula(formula))
+        return agrees(call.run()[0][0], call.by_formula(formula))
     except Exception:  # a module that was not written for SDPA may fail in any way
         return False

@@ -11,15 +11,28 @@ from torch import Tensor, nn
 
 from oslo.compat.linear import feature_counts, is_linear
 from oslo.compat.transformers_private import GATE_METHOD, has_default_gate
-from oslo.fusion.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn, layer_probe, linear_probe
-from oslo.fusion.derivation.trace import NoFormulaError, is_close, require
-from oslo.fusion.formula import ExpertsFormula, MixtureFormula, MlpFormula, RouterFormula, base_layer, joined, member
+from oslo.families.answer import Mismatch, require
+from oslo.families.assumptions import Derived
+from oslo.families.derivation.recall import recall
+from oslo.families.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn, layer_probe, linear_probe
+from oslo.families.derivation.trace import agrees
+from oslo.families.formula import (
+    ExpertsFormula,
+    MixtureFormula,
+    MlpFormula,
+    RouterFormula,
+    base_layer,
+    joined,
+    member,
+    relative_to,
+    under,
+)
 
-DECLARED_BY_EXPERTS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm", "act_fn", GATE_METHOD)
+_DECLARED = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm", "act_fn", GATE_METHOD)
 _SCALES = (1.0, 0.1, 10.0)  # of the tokens: near ties and wide gaps between the experts' scores both occur
 
 
-def derive_experts(stack: nn.Module) -> ExpertsFormula:
+def derive_experts(stack: nn.Module) -> Derived[ExpertsFormula]:
     """A stack's formula, from what it declares to transformers' grouped products."""
     require(not stack.has_post_expert_norm, "its experts end with a norm")
     up = "gate_up_proj" if stack.has_gate else "up_proj"
@@ -29,7 +42,8 @@ def derive_experts(stack: nn.Module) -> ExpertsFormula:
     has_activation = not stack.has_gate or has_default_gate(stack)
     require(not has_activation or isinstance(stack.act_fn, nn.Module), "its experts' activation is no module")
     activation = "act_fn" if has_activation else None
-    return ExpertsFormula(up, "down_proj", bool(stack.has_gate), bool(stack.is_transposed), activation, *biases)
+    formula = ExpertsFormula(up, "down_proj", bool(stack.has_gate), bool(stack.is_transposed), activation, *biases)
+    return Derived(formula, read=_DECLARED)
 
 
 class _MixtureStandIn(StandIn):
@@ -64,7 +78,7 @@ def derive_mixture(module: nn.Module, experts: str, mlps: Mapping[str, MlpFormul
     x = fixed_randn("input", ROWS, LENGTH, hidden_size) * torch.tensor(_SCALES).view(ROWS, 1, 1)
     copy.start(is_training=False)
     output = copy.module(x.clone())
-    formula = MixtureFormula("", experts, returns_tuple=isinstance(output, tuple))
+    formula = MixtureFormula(experts=experts, returns_tuple=isinstance(output, tuple))
     if len(routed) != 1:
         return formula
     expert_ids, weights, from_experts = routed[0]
@@ -73,8 +87,19 @@ def derive_mixture(module: nn.Module, experts: str, mlps: Mapping[str, MlpFormul
     try:
         router = _router(module, copy, tokens, expert_ids, weights.float())
         return _with_shared(replace(formula, router=router), module, mlps, tokens, rest, from_experts)
-    except NoFormulaError:
+    except Mismatch:
         return formula
+
+
+def present_mixture(block: nn.Module, formula: MixtureFormula, hidden_size: int) -> MixtureFormula:
+    """The formula of the block's mixture with the settings that it has now. Its layers may have adapters."""
+    module = block.get_submodule(formula.path)
+    known = relative_to(formula, formula.path)
+    mlps = {} if known.shared is None else {known.shared.path: known.shared}
+    found = recall(
+        (known.experts, known.shared), module, lambda: derive_mixture(module, known.experts, mlps, hidden_size)
+    )
+    return replace(formula, router=None) if found.finding is None else under(found.finding, formula.path)
 
 
 def _router(module: nn.Module, copy: _MixtureStandIn, x: Tensor, expert_ids: Tensor, weights: Tensor) -> RouterFormula:
@@ -90,14 +115,14 @@ def _router(module: nn.Module, copy: _MixtureStandIn, x: Tensor, expert_ids: Ten
             continue
         ranking = scores + selection_bias
         chosen = scores.gather(-1, expert_ids)
-        if not is_close(ranking.gather(-1, expert_ids).sum(-1), ranking.topk(router.top_k).values.sum(-1)):
+        if not agrees(ranking.gather(-1, expert_ids).sum(-1), ranking.topk(router.top_k).values.sum(-1)):
             continue
         if router.normalizes:
             chosen = chosen / chosen.sum(-1, keepdim=True)
         scale = float(f"{weights.sum() / chosen.sum():.6g}")
-        if is_close(weights, scale * chosen):
+        if agrees(weights, scale * chosen):
             return replace(router, scale=_exact(scale, module))
-    raise NoFormulaError("its router has another form")
+    raise Mismatch("its router has another form")
 
 
 def _exact(scale: float, module: nn.Module) -> float:
@@ -137,12 +162,12 @@ def _with_shared(
 ) -> MixtureFormula:
     """Adds the shared MLP that accounts for the rest of the output. All tensors are (tokens, hidden_size)."""
     require(routed.shape == output.shape, "its experts read other tokens")
-    if is_close(output, routed):
+    if agrees(output, routed):
         return formula
     layers = {path: base_layer(layer) for path, layer in module.named_children()}
     gates = [path for path, layer in layers.items() if is_linear(layer) and feature_counts(layer)[1] == 1]
     for (path, mlp), gate in itertools.product(mlps.items(), [None, *gates]):
         factor = 1 if gate is None else linear_probe(gate, 1, x).sigmoid()
-        if mlp.down is not None and is_close(output, routed + factor * layer_probe(path, x)):
+        if mlp.out is not None and agrees(output, routed + factor * layer_probe(path, x)):
             return replace(formula, shared=mlp, shared_gate=gate)
-    raise NoFormulaError("it adds something else to its experts' output")
+    raise Mismatch("it adds something else to its experts' output")

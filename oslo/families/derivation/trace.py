@@ -1,5 +1,6 @@
 """Records the tensor operations of a `forward` as a graph, in which a layer is one node."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from oslo.fusion.formula import Attribute, Dropout, Number
+from oslo.families.answer import Mismatch, require
+from oslo.families.formula import Attribute, Dropout, Number
+from oslo.kernels.closeness import is_close
 from oslo.nested import tensors_in
 
 # These leave a tensor's values and their order alone, so their result is the same node.
@@ -20,19 +23,9 @@ _SYNONYMS = {"iadd": "add", "radd": "add", "imul": "mul", "rmul": "mul", "truedi
 _TOLERANCE = 1e-4
 
 
-class NoFormulaError(Exception):
-    """The module computes something that no formula describes. The message says what."""
-
-
-def require(condition: object, otherwise: str) -> None:
-    """Raises `NoFormulaError` with that reason unless the condition holds."""
-    if not condition:
-        raise NoFormulaError(otherwise)
-
-
-def is_close(actual: Tensor, expected: Tensor) -> bool:
-    """Whether two results differ by no more than fp32's rounding."""
-    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+def agrees(actual: Tensor, expected: Tensor) -> bool:
+    """Whether two results of a stand-in differ by no more than fp32's rounding."""
+    return is_close(actual, expected, _TOLERANCE)
 
 
 class NamedNumber(float):
@@ -57,9 +50,10 @@ class Node:
 
     Attributes:
         op: the name of a torch function; or "input", "parameter", "linear", "layer" (any other module that is not
-            looked into) or "branch" (attention or a feed-forward module).
+            looked into) or "branch" (a mixer or a feed-forward module).
         inputs: the nodes of its tensor arguments.
         shape: of its result.
+        dtype: likewise.
         path: the module or parameter, or the name of the input.
         numbers: its arguments that are Python numbers.
     """
@@ -67,6 +61,7 @@ class Node:
     op: str
     inputs: tuple["Node", ...]
     shape: torch.Size
+    dtype: torch.dtype
     path: str = ""
     numbers: tuple[float, ...] = ()
 
@@ -97,7 +92,7 @@ def dropout_of(node: Node | None) -> Dropout | None:
         return None
     (rate,) = node.numbers
     if not isinstance(rate, NamedNumber):
-        raise NoFormulaError("a dropout's rate is no attribute")
+        raise Mismatch("a dropout's rate is no attribute")
     return Attribute(rate.path.removesuffix(".p"))
 
 
@@ -117,7 +112,7 @@ class Trace(TorchFunctionMode):
 
     def add(self, value: Tensor, op: str, inputs: Any = (), path: str = "", numbers: tuple[float, ...] = ()) -> Tensor:
         """Records `value` as the result of a step on the tensors in `inputs`, and returns it."""
-        node = Node(op, tuple(map(self.node_of, tensors_in(inputs))), value.shape, path, numbers)
+        node = Node(op, tuple(map(self.node_of, tensors_in(inputs))), value.shape, value.dtype, path, numbers)
         self._known[id(value)] = (value, node)
         self.nodes.append(node)
         return value
@@ -171,4 +166,4 @@ class Trace(TorchFunctionMode):
 
 
 def _within_reach(bound: Any) -> Any:
-    return bound / (1 + abs(bound)) if isinstance(bound, float | int) else bound
+    return bound / (1 + abs(bound)) if isinstance(bound, float | int) and math.isfinite(bound) else bound

@@ -7,12 +7,14 @@ import torch
 import transformers
 from torch import nn
 
+from oslo import mixers
 from oslo.compat.transformers_private import build_on_meta
 from oslo.families import anatomy_of
+from oslo.families.description import Packed
+from oslo.families.formula import Attribute, Residual
 from oslo.fusion.block import FusedBlock
-from oslo.fusion.coverage import coverage
-from oslo.fusion.derivation.derive import derive
-from oslo.fusion.formula import Angles, Attribute, NormInput, Packing, Residual
+from oslo.mixers.attention.formula import Angles, NormInput
+from oslo.verification.coverage import coverage
 from tests.fusion.families import generated_logits, pair, plain, step, twin
 from tests.fusion.test_fuse import doubled
 from tests.support.compare import assert_same
@@ -34,9 +36,8 @@ def blocks_of(model):
     return anatomy_of(model).local_blocks
 
 
-def formula_of(model_type, **switches):
-    derived, _ = derive(blocks_of(plain(model_type, **switches))[-1]).whole
-    return derived.formula
+def branches_of(model):
+    return mixers.blocks_of(anatomy_of(model))[-1].whole.formula.branches
 
 
 @pytest.mark.parametrize("model_type", slow_except([*NAMED, "bert", "opt", "gpt_oss"], [*NAMED, *OTHERS]))
@@ -54,19 +55,20 @@ def test_whole_blocks_run_on_the_kernels_and_equal_transformers(launches, model_
 
 
 def test_the_formula_names_each_part():
-    gemma = formula_of("gemma3_text")
-    assert gemma.around_attention == Residual("input_layernorm", "post_attention_layernorm")
-    assert gemma.attention.qk_norm.input == NormInput.HEAD_MAJOR
-    assert gemma.attention.cache_layer == Attribute("self_attn.layer_idx")
+    attention, _ = branches_of(plain("gemma3_text"))
+    assert attention.residual == Residual("input_layernorm", "post_attention_layernorm")
+    assert attention.formula.qk_norm.input == NormInput.HEAD_MAJOR
+    assert attention.formula.cache_layer == Attribute("self_attn.layer_idx")
 
-    neox = formula_of("gpt_neox")
-    assert neox.is_parallel and neox.attention.packing == Packing(parts=neox.attention.heads)
+    attention, mlp = branches_of(plain("gpt_neox"))
+    assert mlp.residual.is_parallel
+    assert attention.formula.qkv == Packed("attention.query_key_value", parts=attention.formula.heads)
 
-    mixture = formula_of("gpt_oss")
-    assert mixture.attention.sinks == "self_attn.sinks" and mixture.attention.rotary.angles == Angles.ONCE
-    assert mixture.feed_forward.router.bias == "mlp.router.bias" and mixture.feed_forward.router.normalizes
+    attention, mixture = (branch.formula for branch in branches_of(plain("gpt_oss")))
+    assert attention.sinks == "self_attn.sinks" and attention.rotary.angles == Angles.ONCE
+    assert mixture.router.bias == "mlp.router.bias" and mixture.router.normalizes
 
-    assert formula_of("granite").around_feed_forward.multiplier == Attribute("residual_multiplier")
+    assert branches_of(plain("granite"))[1].residual.multiplier == Attribute("residual_multiplier")
 
 
 def test_a_number_that_is_set_after_fusing_takes_effect():
@@ -81,9 +83,9 @@ def test_a_full_size_block_needs_no_weights_and_leaves_the_random_stream_alone()
     config = transformers.Qwen3Config(
         hidden_size=8192, num_attention_heads=64, num_key_value_heads=8, num_hidden_layers=1
     )
-    (block,) = blocks_of(build_on_meta(transformers.Qwen3ForCausalLM, config))
+    model = build_on_meta(transformers.Qwen3ForCausalLM, config)
     state = torch.get_rng_state()
-    attention = derive(block).whole[0].formula.attention
+    attention = branches_of(model)[0].formula
     assert (attention.heads, attention.kv_heads, attention.head_dim) == (64, 8, 128)
     assert torch.equal(state, torch.get_rng_state())
 
@@ -92,7 +94,7 @@ def test_a_full_size_block_needs_no_weights_and_leaves_the_random_stream_alone()
     ("model_type", "obstacle"),
     [
         ("ministral3", "other numbers"),  # its queries grow with their position, but only after thousands of tokens
-        ("deepseek_v3", "several layers"),
+        ("deepseek_v3", "latent attention"),
         ("roformer", "sinusoidal_pos"),
     ],
 )

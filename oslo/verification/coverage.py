@@ -7,8 +7,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from oslo.families import anatomy_of, tiny
-from oslo.fusion.base import argument_names
-from oslo.fusion.derivation.derive import Findings, derive
+from oslo.families.assumptions import argument_names
+from oslo.families.block import Block
+from oslo.mixers import blocks_of
 
 WHOLE = "whole blocks"
 
@@ -33,13 +34,12 @@ class Coverage(NamedTuple):
 
 def coverage(tiny_model: PreTrainedModel) -> Coverage:
     """Runs one batch through a small model that is not sharded, to see which of its blocks follow a formula."""
-    blocks = anatomy_of(tiny_model).local_blocks
-    findings = {block: derive(block) for block in blocks}
-    obstacles = {block: found.obstacle for block, found in findings.items()}
+    blocks = {block.module: block for block in blocks_of(anatomy_of(tiny_model))}
+    obstacles = {module: block.obstacle for module, block in blocks.items()}
 
     def note_arguments(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = dict(zip(argument_names(block), args, strict=False), **kwargs)
-        obstacles[block] = obstacles[block] or _unknown_argument(findings[block], arguments)
+        obstacles[block] = obstacles[block] or _unknown_argument(blocks[block], arguments)
 
     hooks = [block.register_forward_pre_hook(note_arguments, with_kwargs=True) for block in blocks]
     try:
@@ -52,14 +52,8 @@ def coverage(tiny_model: PreTrainedModel) -> Coverage:
     return Coverage(len(blocks), len(blocks) - len(reasons), next(iter(reasons), None))
 
 
-def has_only_whole_blocks(model: PreTrainedModel) -> bool:
-    """Whether each of this rank's blocks has a formula."""
-    return all(derive(block).whole is not None for block in anatomy_of(model).local_blocks)
-
-
-def _unknown_argument(found: Findings, arguments: dict[str, Any]) -> str | None:
-    names = [name for attention in found.attention.values() for name in attention.unknown_arguments]
-    if found.whole is not None:
-        names += found.whole[0].unknown_arguments
+def _unknown_argument(block: Block, arguments: dict[str, Any]) -> str | None:
+    formulas = [*(branch.derived for branch in block.branches), block.whole]
+    names = [name for derived in formulas if derived is not None for name in derived.unknown_arguments]
     given = [name for name in names if arguments.get(name) is not None]
     return f"it is given {given[0]}" if given else None

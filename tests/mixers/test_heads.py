@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oslo.parallel.tensor.heads import deal_heads
+from oslo.mixers.heads import deal_heads
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -9,8 +9,8 @@ from oslo.parallel.tensor.heads import deal_heads
 def test_each_query_head_goes_to_one_rank_together_with_its_kv_head(key_values, group, data):
     queries = key_values * group
     dealt = deal_heads(queries, key_values, data.draw(st.integers(1, queries)))
-    assert [head for heads in dealt for head in heads.queries] == list(range(queries))
+    assert [head for heads in dealt for head in heads.heads] == list(range(queries))
     for heads in dealt:
-        local_group = len(heads.queries) // len(heads.key_values)
-        served = [kv for kv in heads.key_values for _ in range(local_group)]
-        assert served and served == [head // group for head in heads.queries]
+        local_group = len(heads.heads) // len(heads.groups)
+        served = [kv for kv in heads.groups for _ in range(local_group)]
+        assert served and served == [head // group for head in heads.heads]

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oslo.fusion.base import CACHE_ARGUMENTS
-from oslo.fusion.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn
-from oslo.fusion.derivation.trace import Trace
-from oslo.fusion.formula import Angles, AttentionFormula, member, value_of
-from oslo.fusion.heads import normalized_heads, rope_tables, unpacked
+from oslo.families.assumptions import CACHE_ARGUMENTS
+from oslo.families.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn
+from oslo.families.derivation.trace import Trace
+from oslo.families.formula import member, value_of
 from oslo.kernels.causal_mask import causal_band
 from oslo.kernels.rotary import apply_rope_reference
+from oslo.mixers.attention.formula import Angles, AttentionFormula, normalized_heads, rope_tables, unpacked
 
 Tables = tuple[Tensor, Tensor]
 
@@ -91,7 +91,7 @@ class AttentionCall:
     def heads(self, formula: AttentionFormula) -> tuple[Tensor, Tensor, Tensor]:
         """The formula's queries, keys and values, each (ROWS, its heads, LENGTH, head_dim). Call it in a trace."""
         module = self.copy.module
-        qkv = torch.cat([self.copy.apply(path, self.x) for path in formula.qkv], dim=-1)
+        qkv = torch.cat([self.copy.apply(path, self.x) for path in formula.inputs], dim=-1)
         if formula.clip is not None:
             qkv = qkv.clamp(-value_of(module, formula.clip), value_of(module, formula.clip))
         qkv = unpacked(qkv, formula)

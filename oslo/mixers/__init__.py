@@ -1,0 +1,24 @@
+"""The ways of mixing tokens: a file for each, or a folder if it has many forms.
+
+A mixer is a subclass of `families.block.Mixer` that is listed in `MIXERS`. No pass names one. It says:
+
+    find          which modules are of its kind, and their sizes
+    divide        how its parameters divide by head over tensor ranks
+    derive        what a module computes, checked against the module; `fused` is the mixin that then computes it
+    follow_rows   how it keeps packed documents apart, and exchanges tokens for heads on context ranks (rows.py)
+    state         what decoding keeps for it
+"""
+
+from oslo.families.anatomy import Anatomy
+from oslo.families.block import Block, Mixer
+from oslo.families.describe import describe
+from oslo.mixers.attention.mixer import AttentionMixer
+from oslo.mixers.latent_attention import LatentAttention
+
+# The first that knows a module takes it. Attention comes last, since it takes any other module that is given a mask.
+MIXERS: list[type[Mixer]] = [LatentAttention, AttentionMixer]
+
+
+def blocks_of(anatomy: Anatomy) -> list[Block]:
+    """Describes the blocks that this rank computes, as they are now."""
+    return [describe(block, anatomy, MIXERS) for block in anatomy.local_blocks]

@@ -1,0 +1,137 @@
+"""What a mixer has to know of a call's rows besides their hidden states, and how that reaches it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from oslo import call_context
+from oslo.call_context import Batch
+from oslo.compat.mixins import add_mixin
+from oslo.families.anatomy import Anatomy
+from oslo.families.block import Block
+from oslo.mixers.heads import Heads
+from oslo.transfer import upload
+
+
+class Rows:
+    """Rows of which this rank holds all the tokens. Context ranks have a subclass.
+
+    Attributes:
+        starts: (batch, length), boolean: where a packed document begins. None if each row is one document.
+        is_token: (batch, length), boolean: what is no padding. Only context ranks have it; elsewhere the model's own
+            mask says so.
+    """
+
+    ranks = 1  # that divide the tokens
+
+    def __init__(self, starts: Tensor | None = None, is_token: Tensor | None = None) -> None:
+        self.starts = starts
+        self.is_token = is_token
+
+    def mix(
+        self, compute: Callable[..., Tensor], dealt: list[Heads], by_head: Sequence[Tensor], by_group: Sequence[Tensor]
+    ) -> Tensor:
+        """Computes the step in which tokens meet, over whole rows.
+
+        Args:
+            compute: takes this rank's `Heads`, and then the tensors with all the tokens and only those heads or groups.
+                It returns (batch, length, those heads, any width).
+            dealt: each of the `ranks`' heads.
+            by_head: each is (batch, this rank's tokens, heads, any width). All have one dtype.
+            by_group: likewise, with groups in place of heads.
+
+        Returns:
+            (batch, this rank's tokens, heads, the width that `compute` gave).
+        """
+        return compute(dealt[0], *by_head, *by_group)
+
+
+_PLAIN = Rows()
+
+
+def current_rows() -> Rows:
+    """Those of the block that is running."""
+    return call_context.current.rows_in_block or _PLAIN
+
+
+def makes_cache(model: Any, batch: Batch) -> bool:
+    """Whether plain transformers would return a cache from a call that is given none."""
+    if model.training and model.is_activation_checkpointing:
+        return False
+    use_cache = batch.get("use_cache")
+    return bool(getattr(model.config.get_text_config(), "use_cache", False) if use_cache is None else use_cache)
+
+
+def document_starts(model: nn.Module, batch: Batch, shape: Sequence[int]) -> Tensor | None:
+    """transformers' rule for packed documents: with no mask and no cache, one starts where the positions jump.
+
+    Returns:
+        (batch, length) on the host, without the rows' first tokens. None if no row has two documents.
+    """
+    positions = batch.get("position_ids")
+    has_cache = any(isinstance(value, Cache) for value in batch.values())
+    if positions is None or batch.get("attention_mask") is not None or has_cache or makes_cache(model, batch):
+        return None
+    if positions.ndim == 3:  # with images, the text's positions may come before the three for space and time
+        if len(positions) != 4:
+            return None
+        positions = positions[0]
+    is_start = torch.zeros(*shape[:2], dtype=torch.bool, device="cpu")
+    is_start[:, 1:] = positions.cpu().diff() != 1
+    return is_start if is_start.any() else None
+
+
+def rows_of(model: nn.Module, batch: Batch, device: torch.device) -> Rows:
+    """For a call that divides no row. Position ids that are not on the host cost a wait."""
+    tokens = next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
+    starts = None if tokens is None else document_starts(model, batch, tokens.shape)
+    return _PLAIN if starts is None else Rows(upload(starts, device))
+
+
+class FindsRows(nn.Module):
+    """Mixin for the model that holds the blocks, for a caller who passes by the model around it."""
+
+    name_prefix = ""  # the module keeps the name of its class
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if call_context.current.rows is not None or torch.compiler.is_compiling():
+            return super().forward(*args, **kwargs)
+        batch = dict(zip(inspect.signature(self.forward).parameters, args, strict=False)) | kwargs
+        device = next((value.device for value in batch.values() if isinstance(value, Tensor)), torch.device("cpu"))
+        with call_context.using(rows=rows_of(self, batch, device)):
+            return super().forward(*args, **kwargs)
+
+
+class HandsOnRows(nn.Module):
+    """Mixin for a block. The rows become an argument, so that gradient checkpointing replays `forward` with them."""
+
+    name_prefix = ""  # FSDP and accelerate find blocks by their class's name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        rows = call_context.current.rows
+        if rows is not None and rows is not _PLAIN:
+            kwargs["rows_of_call"] = rows
+        return super().__call__(*args, **kwargs)
+
+    def forward(self, *args: Any, rows_of_call: Rows | None = None, **kwargs: Any) -> Any:
+        if rows_of_call is None:
+            return super().forward(*args, **kwargs)
+        with call_context.using(rows_in_block=rows_of_call):
+            return super().forward(*args, **kwargs)
+
+
+def follow_rows(anatomy: Anatomy, blocks: Sequence[Block]) -> bool:
+    """Makes the mixers keep packed documents apart where no mask does. Returns whether any has to be told of them."""
+    is_needed = False
+    for block in blocks:
+        for mixer in block.mixers:
+            if mixer.follow_rows(block.module.get_submodule(mixer.holder)):
+                add_mixin(block.module, HandsOnRows)
+                is_needed = True
+    if is_needed and len(anatomy.stacks) == 1:
+        add_mixin(anatomy.decoder, FindsRows)
+    return is_needed
