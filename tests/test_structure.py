@@ -14,8 +14,10 @@ MODULES = {
 
 
 def imports_of(module):
-    """Those inside functions too."""
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    """Those inside functions too, but not those that only a type checker follows."""
+    tree = ast.parse(MODULES[module].read_text())
+    tree.body = [one for one in tree.body if not (isinstance(one, ast.If) and ast.unparse(one.test) == "TYPE_CHECKING")]
+    for node in ast.walk(tree):
         for name in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
             parent = getattr(node, "module", None)
             target = next((one for one in (f"{parent}.{name.name}", parent or name.name) if one in MODULES), module)

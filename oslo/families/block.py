@@ -117,9 +117,9 @@ class Mixer(Body):
     flops_per_key: int = 0
     flops_per_token: int = 0
 
-    def follow_rows(self, holder: nn.Module) -> bool:
-        """Makes the module heed `Rows`, fused or not. Returns whether it has to be told where documents start."""
-        return False
+    def follow_rows(self, module: nn.Module) -> None:
+        """Makes the module heed the block's `Rows`, fused or not. It is not called if the state is `BY_TOKEN`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from oslo.families.assumptions import Derived, argument_names
 from oslo.families.block import Block, Body, Outputs, Share
 from oslo.families.config_fields import EXPERTS_PER_TOKEN, largest
 from oslo.families.derivation.mixture import derive_experts
-from oslo.families.derivation.mlp import derive_mlp
+from oslo.families.derivation.mlp import derive_mlp, treats_tokens_alone
 from oslo.families.derivation.recall import recall
 from oslo.families.description import Mlp
 from oslo.families.formula import ExpertsFormula, MlpFormula
@@ -136,9 +136,8 @@ def uses_of_weights(block: Block) -> dict[nn.Parameter, float]:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Whoever wrote it, since the split only needs to know this much."""
-    derived = None if patch_of(module) else recall(repr(FeedForward), module, lambda: derive_mlp(module)).finding
-    return derived is not None and derived.formula.out is not None and derived.formula.dropout is None
+    """Whoever wrote it, since a split needs less than a formula."""
+    return not patch_of(module) and bool(recall(treats_tokens_alone, module, lambda: treats_tokens_alone(module)))
 
 
 def _columns(mlp: Mlp) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from transformers import DataCollatorWithFlattening, PreTrainedModel, Trainer, T
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.utils import ModelOutput
 
+from oslo.parallel.context.decoder import current_split
 from oslo import call_context
 from oslo.compat import trainer_private
 from oslo.compat.fields import overriding
@@ -176,7 +177,7 @@ def _scaling_noise(trainer: Trainer) -> Iterator[None]:
 
     def set_alpha(module: nn.Module, args: Any) -> None:
         seen = args[0].shape[1]
-        split = call_context.current.split_rows
+        split = current_split()
         length = split.parts.length if split is not None and seen == len(split.parts.own) else seen
         embedding.neftune_noise_alpha = alpha * math.sqrt(seen / global_lengths.get(length, length))
 

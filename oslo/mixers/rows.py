@@ -2,19 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from oslo.compat import source
 from oslo import call_context
 from oslo.call_context import Batch
 from oslo.compat.mixins import add_mixin
 from oslo.families.anatomy import Anatomy
-from oslo.families.block import Block
+from oslo.families.block import Block, State
 from oslo.mixers.heads import Heads
 from oslo.transfer import upload
+
+_STATE_METHODS = {"update_conv_state", "update_recurrent_state"}  # of transformers' cache
 
 
 class Rows:
@@ -124,14 +127,29 @@ class HandsOnRows(nn.Module):
             return super().forward(*args, **kwargs)
 
 
-def follow_rows(anatomy: Anatomy, blocks: Sequence[Block]) -> bool:
-    """Makes the mixers keep packed documents apart where no mask does. Returns whether any has to be told of them."""
-    is_needed = False
-    for block in blocks:
-        for mixer in block.mixers:
-            if mixer.follow_rows(block.module.get_submodule(mixer.holder)):
-                add_mixin(block.module, HandsOnRows)
-                is_needed = True
-    if is_needed and len(anatomy.stacks) == 1:
+class Following(NamedTuple):
+    """How a model's mixers follow its rows."""
+
+    is_needed: bool  # one has to be told where packed documents start
+    obstacle: str | None  # why a state would still pass from one document, or one context rank, to the next
+
+
+def follow_rows(anatomy: Anatomy, blocks: Sequence[Block]) -> Following:
+    """Makes the mixers keep packed documents apart where no mask does."""
+    stateful = [(block, mixer) for block in blocks for mixer in block.mixers if mixer.state != State.BY_TOKEN]
+    for block, mixer in stateful:
+        mixer.follow_rows(block.module_of(mixer))
+        add_mixin(block.module, HandsOnRows)
+    if stateful and len(anatomy.stacks) == 1:
         add_mixin(anatomy.decoder, FindsRows)
-    return is_needed
+    return Following(bool(stateful), unknown_state(blocks))
+
+
+def unknown_state(blocks: Sequence[Block]) -> str | None:
+    """Names a module that keeps a state and is no known mixer. A tiny model would not show an edit to one instance."""
+    for block in blocks:
+        known = {block.module_of(mixer) for mixer in block.mixers if mixer.state != State.BY_TOKEN}
+        for module in block.module.modules():
+            if module not in known and source.names(module) & _STATE_METHODS:
+                return f"its {type(module).__name__} carries a state along the row, in a way that oslo does not know"
+    return None

@@ -112,7 +112,8 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
             verified.require(self.config, ["fused"])
             proof.for_fusing(self)
             blocks = blocks_of(anatomy)
-            self._follows_rows = follow_rows(anatomy, blocks)
+            if self._placement is None:
+                self._following = follow_rows(anatomy, blocks)
             fuse(self, blocks, classes, adapted)
             if classes is None or any(isinstance(self, cls) for cls in classes):
                 self._fuses_head = True

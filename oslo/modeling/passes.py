@@ -129,15 +129,16 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
     vocab_size = anatomy.token_embedding.num_embeddings if anatomy.token_embedding else None
     block_runs = [list(stack) for stack in anatomy.stacks.values()]  # this rank's runs of consecutive blocks
     record_whole(model)
+    blocks = blocks_of(anatomy)
+    for block in blocks:
+        pin(block)
+    model._following = follow_rows(anatomy, blocks)
 
     stage = None
     if mesh.pipeline.size > 1:
         stage = keep_stage(anatomy, mesh, layout.pipeline_schedule, layout.pipeline_split)
         block_runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
-    blocks = blocks_of(anatomy)
-    for block in blocks:
-        pin(block)
-    model._follows_rows = follow_rows(anatomy, blocks)
+        blocks = [block for block in blocks if any(block.module in run for run in block_runs)]
     if mesh.tensor.size > 1:
         by_layer = () if layout.split_latent_attention else (LatentAttention,)
         split_tensors(anatomy, blocks, mesh.tensor, block_runs if layout.splits_tokens else (), by_layer)

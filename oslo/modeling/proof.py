@@ -14,6 +14,7 @@ from typing import TypeVar, cast
 import torch
 from transformers import PreTrainedModel
 
+from typing import TYPE_CHECKING
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import attention_implementation
 from oslo.distributed.collectives import all_gather_objects
@@ -24,11 +25,13 @@ from oslo.distributed.shard import local_shards
 from oslo.families import anatomy_of, family_of, tiny, verdicts, verified
 from oslo.families.answer import in_one_line
 from oslo.families.harness import identity_of
-from oslo.families.isolation import DropIn
 from oslo.families.verdicts import Verdict
 from oslo.modeling import passes, trial
 from oslo.runtime.losses.tasks import CausalLm, MaskedLm, task_of
 from oslo.runtime.state import ParallelModel
+
+if TYPE_CHECKING:
+    from oslo.modeling.mixin import ParallelMixin
 
 Value = TypeVar("Value")
 _SEEDS = (0, 1)  # a near tie between two tokens or two experts can fail a right model once, but hardly twice
@@ -181,7 +184,7 @@ class _Check:
         if self.mesh is not None and (fault := self._fault(lambda: model, expected)):
             return Verdict(fault, fault)
         share = max(self._from_all_ranks(_tensor_share(model))) if layout.tensor_parallel_size > 1 else 0.0
-        return Verdict(None, self._fault(cast(DropIn, model).fuse, expected), share)
+        return Verdict(None, self._fault(cast("ParallelMixin", model).fuse, expected), share)
 
     def _tries_every_cut(self) -> bool:
         """Whether a trial under the interleaved schedule comes first, which cuts a tiny model after every block.
@@ -220,7 +223,7 @@ class _Check:
         cls = tiny.head_class(self.model.config)
         if cls is None or isinstance(task_of(self.model), CausalLm | MaskedLm):
             cls = original_classes(type(self.model))[0]
-        return cast(DropIn, self.model)._drop_in(cls)
+        return cast("ParallelMixin", self.model)._drop_in(cls)
 
     def _fault(self, prepare: Callable[[], PreTrainedModel], expected: trial.Outcome) -> str | None:
         """What is wrong with the model that `prepare` returns, in words, or None. It is the same on every rank."""

@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 from oslo import call_context
 from oslo.compat.patches import is_stock
 from oslo.distributed.random import derive_seed, seeded
-from oslo.families import isolation
+from oslo.runtime import isolation
 from oslo.kernels import native
 from oslo.parallel.data import detect
 from oslo.parallel.data.engine import Engine

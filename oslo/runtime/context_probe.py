@@ -26,7 +26,7 @@ from oslo.kernels.closeness import is_close
 from oslo.mixers import blocks_of
 from oslo.mixers.attention.context import MaskWasRead
 from oslo.mixers.heads import Heads
-from oslo.mixers.rows import follow_rows
+from oslo.mixers.rows import follow_rows, unknown_state
 from oslo.parallel.context.decoder import SplitRows, split_context
 from oslo.parallel.context.tokens import TokenParts
 from oslo.runtime.masks import has_known_layers
@@ -54,12 +54,12 @@ def _obstacle_in_config(anatomy: Anatomy) -> str | None:
         return "with layerdrop, they would run different blocks"
     if not has_known_layers(config):
         kinds = ", ".join(sorted(set(config.get_text_config().layer_types)))
-        return f"it has other layers than full and sliding-window attention ({kinds})"
+        return f"it has layers of a kind that they do not know ({kinds})"
     # This may change the answer only at lengths that no tiny model has, as a temperature by position does.
     modules = (module for block in anatomy.local_blocks for module in block.modules())
     if any(uses_interface(module) and source.mentions(module, "arange") for module in modules):
         return "its attention numbers the tokens itself, and does not go by position_ids"
-    return None
+    return unknown_state(blocks_of(anatomy))
 
 
 def _text_attention(config: PreTrainedConfig) -> str | dict[str, str]:

@@ -21,6 +21,7 @@ from oslo.transfer import upload
 
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
+_WITHOUT_KEYS = ("linear_attention", "conv", "mlp", "moe")  # these take (batch, length), which marks the padding
 _DIMENSIONS = {"input_ids": 2, "inputs_embeds": 3, "attention_mask": 2}  # of ordinary rows of tokens
 # With any other tensor, such as token_type_ids or an image, the model may add to the mask.
 _PLAIN_TENSORS = {
@@ -30,8 +31,14 @@ _PLAIN_TENSORS = {
 
 
 def has_known_layers(config: PreTrainedConfig) -> bool:
-    """Whether each block has full or sliding-window attention."""
-    return set(getattr(config.get_text_config(), "layer_types", None) or ()) <= {_FULL, _SLIDING}
+    """Whether each block is of a kind for which oslo can make the mask."""
+    return set(_layer_types(config) or ()) <= {_FULL, _SLIDING, *_WITHOUT_KEYS}
+
+
+def _layer_types(config: PreTrainedConfig) -> list[str] | None:
+    """The kinds of mask that the blocks take. A "hybrid" block takes two."""
+    kinds = getattr(config.get_text_config(), "layer_types", None)
+    return kinds and [one for kind in kinds for one in ((_FULL, _WITHOUT_KEYS[0]) if kind == "hybrid" else (kind,))]
 
 
 def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, scores_only: bool) -> Masks | None:
@@ -76,7 +83,8 @@ def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, s
     if is_padding is not None or is_start.any():
         is_start[:, 0] = True
         documents = Documents.starting_at(is_start, is_padding, device)
-    return by_layer_type(model.config, lambda window: CausalMask.of(rows, length, window, documents, device))
+    padding = None if documents is None or documents.is_padding is None else ~documents.is_padding
+    return by_layer_type(model.config, lambda window: CausalMask.of(rows, length, window, documents, device), padding)
 
 
 def after_padding(is_padding: Tensor) -> Tensor:
@@ -124,14 +132,19 @@ def _masks_over_cache(model: PreTrainedModel, batch: Batch, cache: Cache, device
         config = model.config.get_text_config()
         return create(config, shape_of_inputs, padding_mask, cache, allow_is_causal_skip=False)
 
-    return by_layer_type(model.config, make)
+    return by_layer_type(model.config, make, padding_mask[:, -length:] if length > 1 else None)
 
 
-def by_layer_type(config: PreTrainedConfig, make: Callable[[int], Tensor]) -> Masks:
-    """In the form in which `generate` passes masks for a static cache. `make` takes a window, or 0."""
-    text = config.get_text_config()
-    window = getattr(text, "sliding_window", None) or 0
-    layer_types = getattr(text, "layer_types", None)
+def by_layer_type(config: PreTrainedConfig, make: Callable[[int], Tensor], padding: Tensor | None = None) -> Masks:
+    """In the form in which `generate` passes masks for a static cache.
+
+    Args:
+        make: attention's mask, given its window or 0.
+        padding: (batch, the new tokens), for the blocks that have no attention. None if nothing is padding.
+    """
+    window = getattr(config.get_text_config(), "sliding_window", None) or 0
+    layer_types = _layer_types(config)
     if layer_types is None:
         return make(window)
-    return {kind: make(window if kind == _SLIDING else 0) for kind in dict.fromkeys(layer_types)}
+    kinds = dict.fromkeys(layer_types)
+    return {kind: padding if kind in _WITHOUT_KEYS else make(window if kind == _SLIDING else 0) for kind in kinds}

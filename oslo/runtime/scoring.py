@@ -145,7 +145,7 @@ class Scorer:
         """Has the blocks compute only this context rank's part of each row, if the call divides them."""
         model = self._model
         if not self.divides_rows:
-            if not model._follows_rows or torch.compiler.is_compiling():
+            if not (model._following and model._following.is_needed) or torch.compiler.is_compiling():
                 return run(batch)
             device = model.device if self._placement is None else self._placement.mesh.device
             with call_context.using(rows=rows_of(model, batch, device)):

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from oslo import call_context
 from oslo.call_context import Batch
 from oslo.compat.transformers_private import attention_implementation
-from oslo.families import isolation
+from oslo.runtime import isolation
 from oslo.kernels.causal_mask import Documents
 from oslo.mixers.attention.context import ContextMask
 from oslo.mixers.attention.whole_rows import RowMask, Run

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from oslo.mixers.rows import Following
 from oslo.call_context import current
 from oslo.decoding.model import ModelDecoder
 from oslo.distributed.mesh import Mesh
@@ -48,7 +49,7 @@ class ParallelModel(_Model):
 
     _placement: Placement | None = None
     _fuses_head = False
-    _follows_rows = False  # a mixer has to be told where packed documents start
+    _following: Following | None = None  # of all its blocks, on any stage
     _decoder: ModelDecoder | None = None  # see oslo/decoding
     _mask_verdict: MaskVerdict | None = None  # see runtime/masks.py
     _replaced_classes: frozenset[type] = frozenset()  # whose code the fused modules do not run

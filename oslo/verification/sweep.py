@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from oslo.compat.transformers_private import build_on_meta
 from oslo.families import verified
-from oslo.families.isolation import isolates_documents
+from oslo.runtime.isolation import isolates_documents
 from oslo.families.switches import switches_of
 from oslo.families.tiny import config_for
 from oslo.families.verified import Entry
@@ -76,7 +76,7 @@ def _verdict_on_config(key: str, switches: dict[str, Any], pool: Pool) -> Entry:
         cls = class_for(config)
         with Subject.of(cls, config) as subject:
             refused, kinds = _try_features(subject, pool)
-            isolates = bool(isolates_documents(build_on_meta(drop_in(cls), subject.model.config)))
+            isolates = bool(isolates_documents(subject.model))
             has_experts = any("expert" in name for name, _ in subject.model.named_parameters())
             fused_as = str(coverage(subject.model))
             runs_as = verified.key_of(subject.model.config)

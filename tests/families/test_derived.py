@@ -9,6 +9,8 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import oslo
+from oslo.families.answer import ask
+from oslo.families.derivation.mlp import derive_mlp, treats_tokens_alone
 from oslo import families
 from oslo.compat import source
 from oslo.families import anatomy_of
@@ -90,9 +92,17 @@ class Feedforward(nn.Module):
 
 @pytest.mark.parametrize("limit", [None, 100])
 def test_an_mlp_with_a_clamp_is_not_taken_for_the_plain_formula(limit):
-    with mock.patch.dict(families.registered):
-        families.register_family(Family(("qwen3",), mlp=oslo.Mlp("mlp", "up", "down")))
-        assert FeedForward.find(Feedforward(limit), "mlp", anatomy_of(tiny("qwen3"))).is_plain == (limit is None)
+    assert bool(ask(derive_mlp, Feedforward(limit))) == (limit is None)
+
+
+class Smoothing(Feedforward):
+    def forward(self, x):
+        return self.down(self.act(self.up(x)).cumsum(1))
+
+
+def test_an_mlp_that_mixes_tokens_is_not_tiled():
+    assert ask(treats_tokens_alone, Feedforward(100))
+    assert "cumsum" in ask(treats_tokens_alone, Smoothing(None)).reason
 
 
 class WithShortcuts(Feedforward):

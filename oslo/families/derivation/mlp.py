@@ -8,6 +8,8 @@ from oslo.families.derivation.stand_in import StandIn, traced_input
 from oslo.families.derivation.trace import Node, agrees, dropout_of, path_of, peel
 from oslo.families.formula import MlpFormula
 
+_BY_TOKEN = {"input", "linear", "layer", "mul", "chunk", "split", "clamp", "float", "to"}
+
 
 def derive_mlp(module: nn.Module) -> Derived[MlpFormula]:
     """What a module that takes one tensor computes, with paths that start at it."""
@@ -24,6 +26,17 @@ def derive_mlp(module: nn.Module) -> Derived[MlpFormula]:
             expected = mlp_reference(copy, formula, x)
         require(agrees(actual, expected), "its MLP gives other numbers than the formula")
     return Derived.of(module, formula, trace.called, copy.read)
+
+
+def treats_tokens_alone(module: nn.Module) -> None:
+    """A trial: only linear layers read the input, and all that follows goes token by token, with no dropout inside."""
+    copy = StandIn(module)
+    with copy.start(is_training=True) as trace:
+        y = copy.module(trace.add(traced_input(module), "input"))
+    _, last = peel(trace.node_of(y), "dropout")
+    for node in last.history():
+        require(node.op in _BY_TOKEN, f"it has a step, {node.op}, that may not treat each token alone")
+        require(node.op == "linear" or all(one.op != "input" for one in node.inputs), "it reads its input again")
 
 
 def read_mlp(output: Node) -> tuple[MlpFormula, Node]:

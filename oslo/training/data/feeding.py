@@ -10,7 +10,7 @@ from oslo.checkpoint.generation import add_stop_tokens
 from oslo.compat.wrapped import model_in
 from oslo.data.blender import Items
 from oslo.data.packed import DatasetForCausalLM
-from oslo.families import isolation
+from oslo.runtime import isolation
 from oslo.families.vision import vision_of
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses.tasks import CausalLm, task_of
