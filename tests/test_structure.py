@@ -29,4 +29,4 @@ def test_no_import_goes_in_a_circle():
 
 
 def test_only_the_public_packages_have_a_list_of_names():
-    assert {module for module, path in MODULES.items() if "__all__ =" in path.read_text()} == {*PACKAGES, "oslo.trl"}
+    assert {module for module, path in MODULES.items() if "__all__ =" in path.read_text()} == {*PACKAGES, "oslo.data"}

@@ -161,7 +161,8 @@ class BlockReader:
             _require_same_formula(block, formula)
         _refuse_dropout(block, formula.dropout, formula.output_dropout)
         *columns, down = self._linears(block, [*formula.columns, formula.out])
-        activation = _activation(member(block, formula.activation))
+        kind = formula.activation
+        activation = _activation(member(block, kind)) if isinstance(kind, str) else int(kind)
         return layout.NativeMlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))
 
     def _mixture(self, block: nn.Module, formula: formulas.MixtureFormula) -> layout.NativeMixture:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from oslo.families.description import Packed
+from oslo.kernels.activation import Activation
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class MlpFormula(Formula):
     """`output_dropout(out(inner_norm(dropout(activation(gate(x)) * up(x)))))`, or with `activation(up(x))` inside."""
 
     columns: tuple[str, ...]  # (gate, up) or (up). If one layer is gated, the gate's features come first
-    activation: str
+    activation: str | Activation  # a module, or what the code calls as a function
     is_gated: bool
     dropout: Dropout | None = None
     inner_norm: str | None = None

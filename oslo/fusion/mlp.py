@@ -71,8 +71,8 @@ class FusedMlp(FusedBranch):
 def run_mlp(module: nn.Module, formula: MlpFormula, x: Tensor) -> BranchOutput:
     """The formula, whose paths start at `module`, on x: (..., hidden_size)."""
     columns = [child(module, path) for path in formula.columns]
-    activation = child(module, formula.activation)
-    kind = kernel_for(activation)
+    activation = formula.activation
+    kind = kernel_for(child(module, activation)) if isinstance(activation, str) else activation
     if kind is not None and not formula.is_gated and is_plain_linear(columns[0]):
         intermediate = linear(started(columns[0], x), [matrix(columns[0])])
         bias = columns[0].bias  # left to the activation's kernel, which sums its gradient as it goes
@@ -91,7 +91,7 @@ def run_mlp(module: nn.Module, formula: MlpFormula, x: Tensor) -> BranchOutput:
     if kind is not None:
         hidden = bias_activation(intermediate, bias, kind, formula.is_gated)
     else:
-        hidden = call_activation(activation, intermediate, formula.is_gated)
+        hidden = call_activation(child(module, str(activation)), intermediate, formula.is_gated)
     hidden = BranchOutput(hidden, None, inner_p).compute()
     if formula.inner_norm is not None:
         hidden = child(module, formula.inner_norm)(hidden)

@@ -19,13 +19,13 @@ from transformers import DataCollatorWithFlattening, PreTrainedModel, Trainer, T
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.utils import ModelOutput
 
-from oslo.parallel.context.decoder import current_split
 from oslo import call_context
 from oslo.compat import trainer_private
 from oslo.compat.fields import overriding
 from oslo.distributed.collectives import all_gather
 from oslo.integrations import refusals
 from oslo.nested import edited
+from oslo.parallel.context.decoder import current_split
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.router_loss import ReplicaShare

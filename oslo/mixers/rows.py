@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from oslo.compat import source
 from oslo import call_context
 from oslo.call_context import Batch
+from oslo.compat import source
 from oslo.compat.mixins import add_mixin
 from oslo.families.anatomy import Anatomy
 from oslo.families.block import Block, State

@@ -9,12 +9,11 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from transformers import PreTrainedModel
 
-from typing import TYPE_CHECKING
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import attention_implementation
 from oslo.distributed.collectives import all_gather_objects

@@ -11,7 +11,6 @@ from transformers.utils import ModelOutput
 from oslo import call_context
 from oslo.compat.patches import is_stock
 from oslo.distributed.random import derive_seed, seeded
-from oslo.runtime import isolation
 from oslo.kernels import native
 from oslo.parallel.data import detect
 from oslo.parallel.data.engine import Engine
@@ -21,7 +20,7 @@ from oslo.parallel.pipeline.one_f_one_b import MicroBatches, check_last_loop_end
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.two_chunks import pending_loss
 from oslo.runtime import batch as batches
-from oslo.runtime import optimizer_steps, refusals, split_rows
+from oslo.runtime import isolation, optimizer_steps, refusals, split_rows
 from oslo.runtime.agreement import agree, agreeing_with_expert_ranks
 from oslo.runtime.scoring import Scorer
 from oslo.runtime.staged import StagedCall

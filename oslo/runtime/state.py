@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from oslo.mixers.rows import Following
 from oslo.call_context import current
 from oslo.decoding.model import ModelDecoder
 from oslo.distributed.mesh import Mesh
+from oslo.mixers.rows import Following
 from oslo.parallel.data.averaging import AfterBackward
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Units

@@ -9,11 +9,11 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import oslo
-from oslo.families.answer import ask
-from oslo.families.derivation.mlp import derive_mlp, treats_tokens_alone
 from oslo import families
 from oslo.compat import source
 from oslo.families import anatomy_of
+from oslo.families.answer import ask
+from oslo.families.derivation.mlp import derive_mlp, treats_tokens_alone
 from oslo.families.description import Attention, Family
 from oslo.families.feed_forward import Experts, FeedForward
 from oslo.families.probes import NormFormula, norm_formula

@@ -11,8 +11,6 @@ import transformers
 from torch import nn
 
 import oslo
-from oslo.inference.engine import InferenceEngine
-from oslo.inference.lora import Adapters
 from oslo import mixers
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.shard import Partition, split_evenly
@@ -22,6 +20,8 @@ from oslo.families.formula import Attribute, MixerFormula
 from oslo.fusion.base import FusedBranch
 from oslo.fusion.block import FusedBlock
 from oslo.fusion.projections import concatenated_outputs
+from oslo.inference.engine import InferenceEngine
+from oslo.inference.lora import Adapters
 from oslo.inference.request import Request
 from oslo.mixers.heads import deal_heads, scaled
 from oslo.mixers.rows import current_rows
@@ -54,7 +54,13 @@ class TokenShift(nn.Module):
         return self.out_proj(x + (self.share * before.unflatten(-1, (-1, HEAD_DIM))).flatten(2))
 
 
+class ShiftConfig(transformers.Lfm2Config):
+    model_type = "shift"
+
+
 class ShiftForCausalLM(transformers.Lfm2ForCausalLM):
+    config_class = ShiftConfig
+
     def __init__(self, config):
         super().__init__(config)
         for index, block in enumerate(self.model.layers):
@@ -131,7 +137,7 @@ def known():
 def plain():
     sizes = {"hidden_size": 24, "intermediate_size": 37, "num_attention_heads": 4, "num_key_value_heads": 2}
     kinds = ["conv", "full_attention", "conv"]
-    config = transformers.Lfm2Config(vocab_size=models.VOCABULARY, num_hidden_layers=3, layer_types=kinds, **sizes)
+    config = ShiftConfig(vocab_size=models.VOCABULARY, num_hidden_layers=3, layer_types=kinds, **sizes)
     return models.randomized(ShiftForCausalLM(config))
 
 
@@ -170,7 +176,7 @@ def test_split_fused_and_packed_it_equals_each_document_alone(ranks, layout, fus
 @torch.no_grad()
 def logits_on_context_ranks():
     with known():
-        return oslo.parallelize(plain(), context_parallel_size=2)(**packed()).logits
+        return oslo.parallelize(plain(), context_parallel_size=2)(**packed() | {"labels": None}).logits
 
 
 def test_context_ranks_exchange_its_tokens_for_heads(ranks):

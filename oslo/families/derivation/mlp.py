@@ -7,8 +7,10 @@ from oslo.families.assumptions import Derived
 from oslo.families.derivation.stand_in import StandIn, traced_input
 from oslo.families.derivation.trace import Node, agrees, dropout_of, path_of, peel
 from oslo.families.formula import MlpFormula
+from oslo.kernels.activation import Activation, bias_activation_reference
 
-_BY_TOKEN = {"input", "linear", "layer", "mul", "chunk", "split", "clamp", "float", "to"}
+_FUNCTIONS = {"silu": Activation.SILU, "relu": Activation.RELU}
+_BY_TOKEN = {*_FUNCTIONS, "input", "linear", "layer", "mul", "chunk", "split", "clamp", "float", "to"}
 
 
 def derive_mlp(module: nn.Module) -> Derived[MlpFormula]:
@@ -49,10 +51,10 @@ def read_mlp(output: Node) -> tuple[MlpFormula, Node]:
     dropout, node = peel(node, "dropout")
 
     is_gated = node.op == "mul" and len(node.inputs) == 2
-    factors = sorted(node.inputs, key=lambda factor: factor.op != "layer") if is_gated else [node]
-    activation, gate = peel(factors[0], "layer")
-    require(activation, "its MLP has no activation module in the usual place")
-    halves = [gate, *factors[1:]]
+    kinds = ("layer", *_FUNCTIONS)
+    activation, *up = sorted(node.inputs, key=lambda factor: factor.op not in kinds) if is_gated else [node]
+    require(activation.op in kinds, "its MLP has no activation in the usual place")
+    halves = [activation.inputs[0], *up]
     if is_gated and all(half.op in ("chunk", "split") for half in halves):
         halves = [half.inputs[0] for half in halves]
     columns = list(dict.fromkeys(halves))
@@ -62,7 +64,7 @@ def read_mlp(output: Node) -> tuple[MlpFormula, Node]:
     formula = MlpFormula(
         columns=tuple(column.path for column in columns),
         out=path_of(down),
-        activation=factors[0].path,
+        activation=_FUNCTIONS.get(activation.op, activation.path),
         is_gated=is_gated,
         dropout=dropout_of(dropout),
         inner_norm=path_of(inner_norm),
@@ -76,7 +78,10 @@ def mlp_reference(copy: StandIn, formula: MlpFormula, x: Tensor) -> Tensor:
     parts = [copy.apply(path, x) for path in formula.columns]
     if formula.is_gated and len(parts) == 1:
         parts = list(parts[0].chunk(2, dim=-1))
-    hidden = copy.apply(formula.activation, parts[0])
+    if isinstance(formula.activation, str):
+        hidden = copy.apply(formula.activation, parts[0])
+    else:
+        hidden = bias_activation_reference(parts[0], None, formula.activation)
     if formula.is_gated:
         hidden = hidden * parts[1]
     hidden = copy.apply(formula.inner_norm, copy.drop(formula.dropout, hidden))

@@ -10,9 +10,9 @@ from oslo.checkpoint.generation import add_stop_tokens
 from oslo.compat.wrapped import model_in
 from oslo.data.blender import Items
 from oslo.data.packed import DatasetForCausalLM
-from oslo.runtime import isolation
 from oslo.families.vision import vision_of
 from oslo.parallel.data.engine import mesh_of
+from oslo.runtime import isolation
 from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.training import vision
 from oslo.training.building import check_added_tokens, length_limit, virtual_tokens

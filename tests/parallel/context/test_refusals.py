@@ -22,8 +22,8 @@ def check(model):
 @pytest.mark.parametrize(
     ("model_type", "reason"),
     [
-        ("mamba", "other layers than full and sliding-window attention"),
-        ("qwen3_next", "linear_attention"),
+        ("mamba", "fails on a part of a row"),
+        ("jamba", "carries a state along the row"),
         ("rwkv", "none of its blocks goes through|fails on a part"),
         ("bloom", "builds its masks or positions in a way of its own"),
         ("gpt_neo", "computes with its attention mask itself"),
