@@ -24,7 +24,6 @@ from oslo.kernels import (
     cross_entropy,
     dropout,
     four_bits,
-    grouped,
     linear,
     matmul,
     native,
@@ -35,6 +34,7 @@ from oslo.kernels import (
 )
 from oslo.kernels.activation import Activation
 from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.experts import _grouped_matmul, _grouped_outer
 from oslo.kernels.softmax import masked_softmax, masked_softmax_reference
 
 
@@ -136,8 +136,8 @@ def experts(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]
     def gradients(dy: Tensor, x: Tensor) -> Tensor:
         return torch.stack([left.t() @ right for left, right in zip(dy.chunk(count), x.chunk(count), strict=True)])
 
-    yield Case("experts' products", partial(grouped.grouped_matmul, biases=None, ends=ends), products, [x, stack])
-    yield Case("experts' weight gradients", partial(grouped.grouped_outer, ends=ends), gradients, [dy, x])
+    yield Case("experts' products", partial(_grouped_matmul, biases=None, ends=ends), products, [x, stack])
+    yield Case("experts' weight gradients", partial(_grouped_outer, ends=ends), gradients, [dy, x])
 
 
 def four_bit_weight(dtype: torch.dtype, rows: int, width: int) -> Case:

@@ -19,9 +19,9 @@ import workload
 from oslo.kernels import buffers
 from oslo.parallel.data.choice import engine_of
 from oslo.planning import search
-from oslo.planning.estimate import stages_of
 from oslo.planning.job import Choice, Workload
 from oslo.planning.ledger import Ledger
+from oslo.planning.search import stages_of
 from oslo.planning.stage import bucket_for
 from oslo.training import TrainConfig, Trainer
 from oslo.workers.pool import CONTEXT, Pool

@@ -8,8 +8,8 @@ import transformers
 from rehearsal import rehearse
 
 from oslo.planning import search
-from oslo.planning.estimate import stages_of
 from oslo.planning.job import Choice, Workload
+from oslo.planning.search import stages_of
 
 _COMMON = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

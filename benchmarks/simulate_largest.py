@@ -12,8 +12,8 @@ import transformers
 from rehearsal import rehearse
 
 from oslo.planning import search
-from oslo.planning.estimate import Estimate
 from oslo.planning.job import Workload
+from oslo.planning.search import Estimate
 
 _MEMORY = 80 * 10**9
 _STEP = 2**14  # tokens for each device, to within which the longest row is found

@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 from oslo.planning import search
-from oslo.planning.estimate import estimate
 from oslo.planning.job import Choice, Workload
+from oslo.planning.search import estimate
 from oslo.training import PeftType, TrainConfig
 from tests.support.commands import printed_by
 from tests.support.ranks import in_new_process

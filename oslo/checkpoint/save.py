@@ -22,8 +22,8 @@ from oslo.checkpoint.split import Manifest, TensorEntry
 from oslo.checkpoint.tensor_file import MAX_SHARD_SIZE, outline_of, write_merged, write_tensors
 from oslo.compat.transformers_private import refuse_saving
 from oslo.distributed.collectives import all_gather_objects, failing_together, wait_for_transfer
+from oslo.distributed.meeting import absent_ranks
 from oslo.distributed.mesh import Mesh
-from oslo.distributed.roll_call import absent_ranks
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
 
 _MOST_BYTES_AHEAD = 2**30

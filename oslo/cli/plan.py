@@ -11,7 +11,7 @@ from oslo.planning.job import MODES, USABLE, Workload
 from oslo.settings import Quantization
 
 if TYPE_CHECKING:
-    from oslo.planning.estimate import Estimate
+    from oslo.planning.search import Estimate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

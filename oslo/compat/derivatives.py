@@ -1,10 +1,13 @@
-"""Refuses second derivatives through backward passes that record no graph."""
+"""Backward passes that are written by hand. They record no graph, and so refuse second derivatives."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+
+TensorMap = Callable[[Tensor], Tensor]
 
 
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,3 +28,20 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
         return backward(ctx, *grads)
 
     return checked
+
+
+def with_backward(x: Tensor, on_value: TensorMap, on_gradient: TensorMap) -> Tensor:
+    """`on_value(x)`, whose backward pass is `on_gradient`: a collective and its reverse, for example."""
+    return _WithBackward.apply(x, on_value, on_gradient)
+
+
+class _WithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, on_value: TensorMap, on_gradient: TensorMap) -> Tensor:
+        ctx.on_gradient = on_gradient
+        return on_value(x)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.on_gradient(grad), None, None

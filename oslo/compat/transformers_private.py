@@ -283,7 +283,7 @@ def refuse_saving() -> NoReturn:
     )
 
 
-class _Quantizer(HfQuantizer):
+class _OsloQuantizer(HfQuantizer):
     """Answers for a model that oslo has quantized, when transformers' `Trainer` and the model's methods ask."""
 
     is_trainable = True
@@ -317,6 +317,6 @@ def mark_as_quantized(
         dequantize: what `model.dequantize()` is to run.
         invites_casts: whether to set the one on which TRL casts an adapter to bf16 in place, as a DTensor cannot be.
     """
-    vars(model).update(hf_quantizer=_Quantizer(config, dequantize), is_quantized=True)
+    vars(model).update(hf_quantizer=_OsloQuantizer(config, dequantize), is_quantized=True)
     if invites_casts:
         setattr(model, "is_loaded_in_8bit" if config.load_in_8bit else "is_loaded_in_4bit", True)

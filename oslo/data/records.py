@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from oslo.compat.fields import overriding
 from oslo.data.json_records import json_values
 from oslo.data.lines import RECORD_LIMIT, DataError, Text, open_text, too_long
 from oslo.data.table_records import table_rows
@@ -58,12 +59,9 @@ def _streamed(name: str, subset: str | None, split: str) -> Iterable[Any]:
     """A hub dataset. Left alone, `datasets` reports each load to a counter on another host."""
     import datasets
 
-    usual = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = usual and "HF_UPDATE_DOWNLOAD_COUNTS" in os.environ
-    try:
+    is_reported = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS and "HF_UPDATE_DOWNLOAD_COUNTS" in os.environ
+    with overriding(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=is_reported):
         return datasets.load_dataset(name, subset, split=split, streaming=True)
-    finally:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = usual
 
 
 def format_of(path: Path) -> str | None:

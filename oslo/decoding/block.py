@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache, DynamicCache
 
 from oslo.compat.transformers_private import captured_outputs
 from oslo.decoding.int8 import doubt_copies
-from oslo.decoding.plain import Unsupported, classes_inside
-from oslo.decoding.reader import attentions_of, rotary_of
+from oslo.decoding.reader import Unsupported, attentions_of, classes_inside, rotary_of
 from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.step import BlockInStep, Decoder, DecodingStep, is_decoding_mode
 from oslo.families.formula import member
@@ -53,7 +53,7 @@ class BlockDecoder(Decoder[FusedBlock]):
         is_ready = (
             step is not None
             and x.dtype == step.dtype
-            and self.takes_cache(step, cache, len(x))
+            and self._takes_cache(step, cache, len(x))
             and _fits(mask, step.cache.past(cache) + 1)
         )
         if not self.settings.on_all_ranks(is_ready) or step is None:
@@ -70,6 +70,13 @@ class BlockDecoder(Decoder[FusedBlock]):
             return None
         room.advance(1)
         return y
+
+    def _takes_cache(self, step: DecodingStep, cache: Cache, rows: int) -> bool:
+        if step.cache.takes(cache, rows):
+            return True
+        if type(cache) is not DynamicCache:
+            self.settings.warn(f"the cache is a {type(cache).__name__}")
+        return False
 
     def _is_plain_call(self, block: FusedBlock, arguments: Arguments) -> bool:
         """Whether the call wants nothing from inside the block, and gives it nothing that its formula leaves out."""

@@ -9,7 +9,7 @@ from oslo.compat.mixins import add_mixin
 from oslo.decoding.block import BlockDecoder, DecodingBlock
 from oslo.decoding.int8 import Int8Copies
 from oslo.decoding.model import ModelDecoder
-from oslo.decoding.plain import Unsupported
+from oslo.decoding.reader import Unsupported
 from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.step import BlockInStep, DecodingStep
 from oslo.distributed.mesh import Mesh

@@ -13,8 +13,7 @@ from oslo.compat.patches import is_stock
 from oslo.decoding import layout
 from oslo.decoding.cache import Room
 from oslo.decoding.outline import ModelOutline, find_outline
-from oslo.decoding.plain import Unsupported
-from oslo.decoding.reader import HeadParts, attentions_of
+from oslo.decoding.reader import HeadParts, Unsupported, attentions_of
 from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.step import BlockInStep, Decoder, DecodingStep, is_decoding_mode
 from oslo.distributed.collectives import join_parts
@@ -102,9 +101,6 @@ class ModelDecoder(Decoder[PreTrainedModel]):
         if outline.finding is None:
             raise Unsupported(f"the model has no outline: {outline.reason}")
         return ModelStep(outline.finding, self.settings)
-
-    def _decline(self, reason: Unsupported) -> None:
-        """No warning is due: each block then tries by itself."""
 
     def try_forward(self, model: PreTrainedModel, batch: Batch) -> ModelOutput | None:
         """What the model's `forward` returns, or None if the native step does not cover this call."""

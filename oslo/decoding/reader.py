@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from oslo.compat.linear import matrix
+from oslo.compat.linear import OwnProduct, matrix
+from oslo.compat.mixins import original_classes
 from oslo.compat.peft import active_lora
 from oslo.decoding import layout
 from oslo.decoding.int8 import Int8Copy
-from oslo.decoding.plain import DROPS_OUT, Unsupported, is_plain_product, optional_tensor, plain_tensor
 from oslo.decoding.settings import DecodingSettings
 from oslo.families import formula as formulas
 from oslo.families.block import WiredBranch
@@ -18,13 +19,50 @@ from oslo.families.description import Packed, packed_heads
 from oslo.families.formula import base_layer, member, value_of
 from oslo.fusion.base import Fused, dropout_rate
 from oslo.fusion.block import FusedBlock
-from oslo.fusion.layers import FusedActivation
+from oslo.fusion.layers import FusedActivation, FusedNorm
 from oslo.fusion.mlp import activation_kind
-from oslo.fusion.norm import FusedNorm
 from oslo.fusion.projections import LinearLayer, read_adapters
 from oslo.mixers.attention.formula import Angles, AttentionFormula, NormInput, Rotary
 from oslo.parallel.tensor.experts import ExpertParallel
-from oslo.parallel.tensor.layers import RowParallel, VocabParallel
+from oslo.parallel.tensor.layers import GatheredColumnParallel, PackedColumnParallel, RowParallel, VocabParallel
+
+DROPS_OUT = "the model is in training mode, with dropout or experts"
+
+
+class Unsupported(Exception):
+    """The native step cannot compute something. The message says what, for the user."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Unsupported":
+        """For an argument that the native code has refused."""
+        message = str(error).rstrip(".")
+        return cls(message[:1].lower() + message[1:])
+
+
+def _is_plain_product(layer: nn.Module) -> bool:
+    """Whether the layer is `x @ weight.T + bias` on this rank, but for a sum or a join of the ranks' results."""
+    is_more = isinstance(layer, OwnProduct | GatheredColumnParallel | PackedColumnParallel)
+    return original_classes(type(layer))[0] in (nn.Linear, Conv1D) and not is_more
+
+
+def classes_inside(module: nn.Module, prefix: str = "") -> dict[str, type]:
+    """The class that each module inside had before oslo's passes, by its path. peft's wrappers do not count."""
+    found = {}
+    for name, child in module.named_children():
+        layer = base_layer(child)
+        found[prefix + name] = original_classes(type(layer))[0]
+        found |= classes_inside(layer, f"{prefix}{name}.")
+    return found
+
+
+def _plain_tensor(tensor: Tensor) -> Tensor:
+    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or not tensor.numel():
+        raise Unsupported("some weights are not plain tensors on the CPU")
+    return tensor
+
+
+def _optional_tensor(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else _plain_tensor(tensor)
 
 
 def branches_of(block: nn.Module) -> Sequence[WiredBranch]:
@@ -98,24 +136,24 @@ class BlockReader:
     def _linear(self, module: nn.Module) -> layout.NativeLinear:
         adapters = active_lora(module)
         layer = cast(LinearLayer, module if adapters is None else base_layer(module))
-        if not is_plain_product(layer):
+        if not _is_plain_product(layer):
             raise Unsupported(f"a {type(layer).__name__} is more than a plain linear layer")
 
         numbered = [(layout.EVERY_ROW, adapter) for adapter in adapters or ()]
         if self._settings.row_adapters is not None:
             numbered += self._settings.row_adapters.of_layer(layer).items()
-        read = read_adapters([adapter for _, adapter in numbered], is_plain_product)
+        read = read_adapters([adapter for _, adapter in numbered], _is_plain_product)
         if read is None:
             raise Unsupported("an adapter is more than plain LoRA")
         updates = [
-            layout.NativeLowRank(plain_tensor(update.a), plain_tensor(update.b), update.scale, number)
+            layout.NativeLowRank(_plain_tensor(update.a), _plain_tensor(update.b), update.scale, number)
             for (number, _), update in zip(numbered, read, strict=True)
         ]
 
         axis = self._settings.tensor_axis
         first_rank_adds_bias = isinstance(layer, RowParallel) and axis is not None and axis.rank > 0
-        bias = None if first_rank_adds_bias else optional_tensor(layer.bias)
-        (int8,) = self._int8(plain_tensor(layer.weight), [matrix(layer)])
+        bias = None if first_rank_adds_bias else _optional_tensor(layer.bias)
+        (int8,) = self._int8(_plain_tensor(layer.weight), [matrix(layer)])
         return layout.NativeLinear(matrix(layer), bias, int8, updates)
 
     def _linears(self, block: nn.Module, paths: Sequence[str | None]) -> list[layout.NativeLinear]:
@@ -170,7 +208,7 @@ class BlockReader:
         experts = getattr(stack, "formula", None)
         if not isinstance(experts, formulas.ExpertsFormula):
             raise Unsupported(f"{type(stack).__name__} has no kernel")
-        hidden_size = plain_tensor(member(stack, experts.down)).shape[2 if experts.is_transposed else 1]
+        hidden_size = _plain_tensor(member(stack, experts.down)).shape[2 if experts.is_transposed else 1]
         formula = present_mixture(block, formula, hidden_size)
         router = formula.router
         if router is None:
@@ -181,7 +219,7 @@ class BlockReader:
         if formula.shared is not None and _is_row_parallel(block, formula.shared.out) != is_split:
             raise Unsupported("tensor ranks divide only some of the experts")
 
-        scores = layout.NativeLinear(plain_tensor(_member(block, router.weight)), _tensor_at(block, router.bias))
+        scores = layout.NativeLinear(_plain_tensor(_member(block, router.weight)), _tensor_at(block, router.bias))
         routing = layout.NativeRouter(
             scores=scores,
             selection_bias=_tensor_at(block, router.selection_bias),
@@ -200,7 +238,7 @@ class BlockReader:
             raise Unsupported(f"{type(stack).__name__} has no kernel")
 
         def layers(weight_path: str, bias_path: str | None) -> list[layout.NativeLinear]:
-            parameter = plain_tensor(member(stack, weight_path))
+            parameter = _plain_tensor(member(stack, weight_path))
             biases = _tensor_at(stack, bias_path)
             weights = (parameter.mT if formula.is_transposed else parameter).unbind()
             by_expert = [None] * len(weights) if biases is None else biases.unbind()
@@ -239,7 +277,7 @@ def _member(block: nn.Module, path: str) -> Tensor:
 
 
 def _tensor_at(block: nn.Module, path: str | None) -> Tensor | None:
-    return None if path is None else optional_tensor(_member(block, path))
+    return None if path is None else _optional_tensor(_member(block, path))
 
 
 def _is_row_parallel(block: nn.Module, path: str | None) -> bool:
@@ -261,8 +299,8 @@ def _read_norm(norm: nn.Module) -> layout.NativeNorm:
     if not isinstance(norm, FusedNorm):
         raise Unsupported(f"{type(norm).__name__} has no kernel")
     formula = norm.formula
-    weight = optional_tensor(getattr(norm, "weight", None))
-    bias = optional_tensor(getattr(norm, "bias", None)) if formula.is_centered else None
+    weight = _optional_tensor(getattr(norm, "weight", None))
+    bias = _optional_tensor(getattr(norm, "bias", None)) if formula.is_centered else None
     return layout.NativeNorm(weight, bias, getattr(norm, formula.eps), formula.is_centered, formula.adds_one)
 
 

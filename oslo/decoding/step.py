@@ -7,17 +7,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache
+from transformers import Cache
 
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import viewed
 from oslo.decoding import layout
 from oslo.decoding.cache import CacheAccess, CacheUse, Room
-from oslo.decoding.callbacks import may_reach_model
-from oslo.decoding.plain import DROPS_OUT, Unsupported, classes_inside
-from oslo.decoding.reader import BlockReader, HeadParts, attentions_of
+from oslo.decoding.reader import DROPS_OUT, BlockReader, HeadParts, Unsupported, attentions_of, classes_inside
 from oslo.decoding.settings import DecodingSettings
-from oslo.decoding.watch import Watch
+from oslo.decoding.watch import Watch, may_reach_model
 from oslo.distributed import shared_memory
 from oslo.families.formula import cache_layer_of
 from oslo.fusion.base import Fused
@@ -142,35 +140,24 @@ class Decoder(Generic[Root]):
         return None
 
     def _refreshed(self, module: Root) -> DecodingStep | Unsupported:
-        step = self._step
-        if (
-            self.settings.is_frozen
-            and isinstance(step, DecodingStep)
-            and step.row_adapters is self.settings.row_adapters
-        ):
+        step, settings = self._step, self.settings
+        if settings.is_frozen and isinstance(step, DecodingStep) and step.row_adapters is settings.row_adapters:
             return step
         if native.required_library("cpu").is_cuda:
             return Unsupported("there is no kernel for it on this device")
         watch = self._watch
-        if watch is not None and watch.has_hooks(self.settings) and watch.has_same_modules():
+        if watch is not None and watch.has_hooks(settings) and watch.has_same_modules():
             return _HOOKED
         earlier = step  # which keeps its int8 copies for a new step
         if watch is None or not (watch.has_same_objects(module) and watch.has_same_tensors()):
             step = self._step = None
             self._watch = Watch(module)
-            if self._watch.has_hooks(self.settings):
+            if self._watch.has_hooks(settings):
                 return _HOOKED
         if step is None or (isinstance(step, DecodingStep) and not step.is_current()):
             step = self._step = self._step_or_reason(module)
         del earlier
         return step
-
-    def takes_cache(self, step: DecodingStep, cache: Cache, rows: int) -> bool:
-        if step.cache.takes(cache, rows):
-            return True
-        if type(cache) is not DynamicCache:
-            self._decline(Unsupported(f"the cache is a {type(cache).__name__}"))
-        return False
 
     def may_be_changed_by(self, callbacks: Iterable[object]) -> bool:
         """Whether these could change the module that `current_step` was last given, or look into a cache."""
@@ -187,7 +174,7 @@ class Decoder(Generic[Root]):
         raise NotImplementedError
 
     def _decline(self, reason: Unsupported) -> None:
-        raise NotImplementedError
+        """By default no warning is due: where a model has no step, each block tries by itself."""
 
 
 def is_decoding_mode() -> bool:

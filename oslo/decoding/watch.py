@@ -1,18 +1,24 @@
-"""Notices any change to a module that the native step would otherwise pass by.
+"""Notices any change to a module that the native step would otherwise pass by, and any callback that could make one.
 
 The step has the addresses of the weights and copies of the settings, and calls no hook. It is not known which
 attributes matter, so all count: every dict and list inside the module must hold the very objects that it held.
 """
 
+import dis
 import functools
-from collections.abc import Iterable
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from operator import attrgetter, is_
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import Cache, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.cache_utils import CacheLayerMixin
 
 from oslo.compat.config_view import ConfigView
 from oslo.compat.torch_private import count_of_writes, forward_hook_tables, member_tables
@@ -20,7 +26,7 @@ from oslo.compat.transformers_private import is_capturing_hook
 from oslo.decoding.settings import DecodingSettings
 from oslo.kernels import native
 from oslo.mixers.attention.hooks import PerHeadArguments
-from oslo.parallel.tensor.guard import SliceGuard
+from oslo.parallel.tensor.exposure import SliceGuard
 from oslo.parallel.tensor.region import Region
 
 _MODULE_STATE = frozenset(vars(nn.Module()))  # torch's own tables and flags
@@ -28,6 +34,10 @@ _CONFIGS = (PreTrainedConfig, ConfigView)
 _ROOT_SETTINGS = (int, float, str, tuple, list, dict, type(None), Tensor, *_CONFIGS)
 _OWN_HOOKS = (Region, PerHeadArguments, SliceGuard)  # the step does their work, or makes it needless
 _size_in_bytes = attrgetter("nbytes")
+_MOST_OBJECTS = 2000
+_LIBRARIES = {"numpy", "oslo", "tokenizers", "torch", "transformers", *sys.stdlib_module_names}  # which keep no model
+_WAYS_TO_ANYTHING = {"__import__", "eval", "exec", "globals", "gc", "importlib", "inspect", "modules", "_getframe"}
+_SCALARS = (bool, int, float, str, bytes, type(None))
 
 
 class Watch:
@@ -133,3 +143,54 @@ def _items_of(container: dict[Any, Any] | list[Any]) -> tuple[object, ...]:
 def _settings_of(root: nn.Module) -> list[object]:
     """The names and values of its attributes, but for such as its decoder, and methods that peft binds anew."""
     return [part for item in vars(root).items() if isinstance(item[1], _ROOT_SETTINGS) for part in item]
+
+
+def may_reach_model(callbacks: Iterable[object], is_part_of_model: Callable[[object], bool]) -> bool:
+    """False only if no reference leads from the callbacks to a module, a cache or a part of the model.
+
+    Code that runs between two tokens, such as a streamer, needs one to change the model or look into its cache. So
+    this follows each object's attributes, its class's methods, and their closures and the globals that they name.
+    Whatever cannot be followed counts as a way in.
+    """
+    waiting = list(callbacks)
+    seen: dict[int, object] = {}
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or _is_dead_end(value):
+            continue
+        seen[id(value)] = value
+        is_way_in = isinstance(value, nn.Module | Cache | CacheLayerMixin | ModuleType) or is_part_of_model(value)
+        if is_way_in or len(seen) > _MOST_OBJECTS:
+            return True
+        if isinstance(value, weakref.ref):
+            waiting.append(value())
+        if not isinstance(value, FunctionType):
+            waiting += gc.get_referents(value)
+            continue
+        waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        if not _is_library(value.__globals__.get("__name__", "")):  # or it is a decorator, around anyone's function
+            instructions = list(_instructions(value.__code__))
+            names = {one.argval for one in instructions if one.opcode in dis.hasname}
+            if names & _WAYS_TO_ANYTHING or any(one.opname == "IMPORT_NAME" for one in instructions):
+                return True
+            waiting += [value.__globals__.get(one.argval) for one in instructions if one.opname == "LOAD_GLOBAL"]
+    return False
+
+
+def _is_dead_end(value: object) -> bool:
+    if isinstance(value, ModuleType):
+        return _is_library(value.__name__)
+    if isinstance(value, type):
+        return _is_library(value.__module__)
+    return type(value) in _SCALARS or isinstance(value, PreTrainedTokenizerBase)
+
+
+def _is_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

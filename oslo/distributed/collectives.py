@@ -1,4 +1,4 @@
-"""Collectives along an axis of the mesh, with the gradients that tensor parallelism needs."""
+"""Collectives along an axis of the mesh, with the gradients that tensor, context and expert ranks need."""
 
 import builtins
 from collections.abc import Collection, Iterator, Sequence
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.call_context import current
-from oslo.compat.derivatives import first_order_only
+from oslo.compat.derivatives import first_order_only, with_backward
 from oslo.compat.torch_private import group_timeout
 from oslo.distributed import shared_memory
 from oslo.distributed.axis import Axis
@@ -151,3 +151,24 @@ def sum_parts(part: Tensor, axis: Axis) -> Tensor:
 def join_parts(part: Tensor, widths: Sequence[int], axis: Axis) -> Tensor:
     """Concatenates the ranks' features, (..., widths[rank]) -> (..., sum(widths)). Backward, each keeps its slice."""
     return _JoinParts.apply(part, widths, axis) if part.requires_grad else _joined(part, widths, axis)
+
+
+def all_to_all(x: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
+    """(sum(sent), ...) -> (sum(received), ...). Rank r gets the next `sent[r]` rows, and gives `received[r]`."""
+
+    def exchange(rows: Tensor) -> Tensor:
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=axis.group)
+        return result
+
+    return with_backward(x, exchange, lambda grad: all_to_all(grad, received, sent, axis))
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    """The identity, whose backward pass multiplies by `factor`.
+
+    Every engine takes the mean of the ranks' gradients. Where ranks divide one batch's work, their sum is wanted, so
+    the gradient is multiplied by their number where it enters that work, and divided again where it leaves.
+    """
+    # Detached and not a view, which the caller could not change in place.
+    return with_backward(x, Tensor.detach, lambda grad: grad * factor) if x.requires_grad else x

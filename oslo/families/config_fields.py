@@ -1,8 +1,16 @@
-"""Tells a config's sizes and rates from its other fields, by the names that transformers' families share widely."""
+"""Tells a config's sizes and rates from its switches, by the names that transformers' families share widely.
+
+Switches decide what a model computes, as opposed to how large it is. A check that passed for one config holds for every
+config with the same digest of them. `verified.json` stores digests, so a change in how they are made needs a new sweep.
+"""
 
 import functools
+import hashlib
+import json
 import re
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 ConfigDict = dict[Any, Any]  # from `config.to_dict()`, or a dict inside it, whose keys may be numbers
 
@@ -16,6 +24,10 @@ DEPTH = r"(num_hidden_|num_|n_|decoder_|encoder_|num_decoder_|num_encoder_)layer
 HEADS = r"(swa_|decoder_|encoder_|num_decoder_|num_encoder_|num_|swa_num_|)attention_heads|num_heads|n_heads?"
 KV_HEADS = r"(swa_|)num_(global_|)(key_value|kv)_heads|kv_n_heads|num_query_groups"
 EXPERTS_PER_TOKEN = r"num_experts_per_tok(en|)|moe_(top_?)?k|top_k_experts"
+_NOT_A_SWITCH = re.compile(
+    r"_.*|.*_token_id|.*(drop|jitter).*|architectures|auto_map|dtype|id2label|label2id|initializer_\w+|problem_type"
+    r"|quantization_config|task_specific_params|transformers_version|use_cache"
+)
 
 
 def _size_limits(heads: int) -> dict[str, int]:
@@ -78,3 +90,30 @@ def largest(fields: ConfigDict, pattern: str) -> int:
     """The largest whole number among the fields whose names match, or 0 if there is none."""
     numbers = [value for name, value in fields.items() if re.fullmatch(pattern, str(name)) and type(value) is int]
     return max(numbers, default=0)
+
+
+def switches_of(config: PreTrainedConfig) -> str:
+    """16 hex digits, which are the same for two configs that differ only in sizes, rates, names and token ids."""
+    text = json.dumps(_switches(config.to_dict()), sort_keys=True, default=repr)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def _switches(fields: ConfigDict) -> dict[str, Any]:
+    switches = {}
+    for name, value in fields.items():
+        if not _NOT_A_SWITCH.fullmatch(str(name)):
+            switches[str(name)] = _as_switch(str(name), value)
+    switches["groups its heads"] = largest(fields, KV_HEADS) < largest(fields, HEADS)
+    return switches
+
+
+def _as_switch(name: str, value: Any) -> Any:
+    """As much of the value as a model's code may branch on. Of a size or a factor, that is whether it is 0 or 1."""
+    if isinstance(value, dict):
+        return _switches(value)
+    if isinstance(value, list | tuple):  # which entries occur, whatever their number and order
+        return sorted({repr(_as_switch(name, entry)) for entry in value})
+    is_size_or_factor = isinstance(value, float) or (type(value) is int and is_size(name))
+    if is_size_or_factor:
+        return int(value) if value in (0, 1) else "other"
+    return value

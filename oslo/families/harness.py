@@ -23,7 +23,7 @@ from oslo.compat.patches import class_patch
 from oslo.compat.transformers_private import attention_implementation
 from oslo.families import tiny
 from oslo.families.answer import Answer, Finding, ask
-from oslo.families.switches import switches_of
+from oslo.families.config_fields import switches_of
 
 _answers: dict[Hashable, Answer[Any]] = {}
 

@@ -141,9 +141,7 @@ def labelled_batch(model: PreTrainedModel) -> dict[str, Tensor]:
 def undisturbed(device: torch.device = CPU) -> Iterator[None]:
     """Runs a check in plain fp32 whatever the caller's modes, in silence, and leaves every random stream as it was."""
     with (
-        _keeping_host_random_states(),
-        _quiet_transformers(),
-        _full_fp32_on_cpu(),
+        _plain_global_settings(),
         seeded(0, device),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -157,28 +155,14 @@ def undisturbed(device: torch.device = CPU) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_host_random_states() -> Iterator[None]:
+def _plain_global_settings() -> Iterator[None]:
+    """transformers is quiet, new tensors are fp32 and on the CPU, and fp32 products use neither TF32 nor bf16."""
+    backends: Any = torch.backends
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        yield
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def _full_fp32_on_cpu() -> Iterator[None]:
-    """New tensors are fp32 and on the CPU, and fp32 products on any device use neither TF32 nor bf16."""
-    backends: Any = torch.backends
-    with ExitStack() as undo:
+        undo.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):

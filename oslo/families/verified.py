@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 
 from oslo.families import registered
 from oslo.families.answer import Answer
-from oslo.families.switches import switches_of
+from oslo.families.config_fields import switches_of
 
 SKIP_VARIABLE = "OSLO_SKIP_CHECK"
 ISOLATION = "isolation"  # keeping packed documents apart, which is recorded beside the `FEATURES`
@@ -50,7 +50,7 @@ Entry = TypedDict(
         "refused": dict[str, str],  # the reason for each feature that failed
         "isolates documents": bool,
         "has experts": bool,  # whether or not they are stacked, as expert ranks need them
-        "fused as": str,  # how much of its blocks `fuse` covers, from verification/coverage.py
+        "fused as": str,  # how much of its blocks `fuse` covers, from verification/check.py
         "runs as": str,  # the key of the model that was built, if it is another: a multimodal type's language model
         "variants": dict[str, "Entry"],  # results for other configs of the type, by a description of each
     },

@@ -18,9 +18,8 @@ from oslo.families.probes import NormFormula, norm_formula
 from oslo.fusion.base import ByFormula
 from oslo.fusion.block import FusedBlock
 from oslo.fusion.experts import FusedExperts
-from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedLinear
+from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedLinear, FusedNorm
 from oslo.fusion.mlp import FusedMlp, activation_kind
-from oslo.fusion.norm import FusedNorm
 from oslo.kernels import native
 from oslo.kernels.attention_interface import uses_interface
 from oslo.kernels.plain_linear import PostponingLinear

@@ -13,8 +13,8 @@ from oslo.families.block import Block
 from oslo.fusion.base import ByFormula, Fused
 from oslo.fusion.candidates import CANDIDATE_MIXINS, find_candidates, is_unpatched, within_classes
 from oslo.fusion.experts import FusedExperts
+from oslo.fusion.layers import FusedEmbedding, FusedHead, has_options
 from oslo.fusion.stacked_lora import FusedLoraInModule, hand_to_module
-from oslo.fusion.vocabulary import FusedEmbedding, FusedHead, has_options
 from oslo.kernels import buffers
 
 

@@ -1,14 +1,22 @@
-"""Single modules on the kernels, for the parts of a block that are not fused as a whole branch."""
+"""Single modules on the kernels: norms, the vocabulary, and the parts of a block that are not fused as a branch.
 
-from torch import Tensor
+A vocabulary-parallel layer keeps its own `forward`, which holds the collectives. Its mixin here replaces only the
+`local_*` method that it calls for this rank's tokens.
+"""
+
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from oslo.compat.diversion import Divertible
 from oslo.compat.linear import Projection, matrix
 from oslo.compat.transformers_private import SwitchedAttention
+from oslo.families.probes import NormFormula
 from oslo.fusion.base import Fused
-from oslo.kernels import attention_interface
+from oslo.kernels import attention_interface, native
 from oslo.kernels.activation import Activation, bias_activation
+from oslo.kernels.embedding import embedding
 from oslo.kernels.linear import linear
+from oslo.kernels.norm import Norm, normalize
 from oslo.kernels.plain_linear import PostponingLinear
 
 
@@ -45,3 +53,62 @@ class FusedAttentionFunction(Fused):
     @config.setter
     def config(self, config: PreTrainedConfig) -> None:
         vars(self)["config"] = config
+
+
+class FusedNorm(Fused):
+    """Mixin for a module that was seen to compute `formula`."""
+
+    formula: NormFormula
+
+    def settings(self) -> Norm:
+        """The module's present parameters and epsilon, as the kernel takes them."""
+        formula = self.formula
+        weight: Tensor | None = getattr(self, "weight", None)
+        if weight is not None and formula.adds_one:  # such a norm stores its gain less one
+            weight = 1 + weight.float()
+        bias = getattr(self, "bias", None) if formula.is_centered else None
+        return Norm(weight, bias, getattr(self, formula.eps), formula.is_centered, formula.widens)
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        if not self.follows_formula():
+            return super().forward(*args, **kwargs)
+        (x,) = (*args, *kwargs.values())  # classes name it differently
+        return normalize(x, self.settings())
+
+
+def has_options(table: nn.Module) -> bool:
+    """Whether an `nn.Embedding` is set to do more than look its rows up."""
+    return bool(table.max_norm is not None or table.scale_grad_by_freq or table.sparse)
+
+
+class FusedEmbedding(Fused):
+    """Mixin for the `nn.Embedding` of the tokens."""
+
+    weight: nn.Parameter
+    padding_idx: int | None
+    is_vocab_parallel: bool
+
+    def local_embeddings(self, ids: Tensor) -> Tensor:
+        """(...) -> (..., hidden_size)."""
+        if has_options(self):
+            native.warn_of_fallback("the embedding has max_norm, scale_grad_by_freq or sparse")
+            return super().local_embeddings(ids) if self.is_vocab_parallel else super().forward(ids)  # type: ignore[misc]
+        return embedding(ids, self.weight, self.padding_idx)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(ids) if self.is_vocab_parallel else self.local_embeddings(ids)
+
+
+class FusedHead(Fused, Divertible):
+    """Mixin for the `nn.Linear` that gives the logits. Training goes to `head_cross_entropy` instead."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    is_vocab_parallel: bool
+
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        """(..., hidden_size) -> (..., this rank's tokens)."""
+        return linear(hidden, [self.weight], self.bias)
+
+    def compute(self, hidden: Tensor) -> Tensor:
+        return super().compute(hidden) if self.is_vocab_parallel else self.local_logits(hidden)

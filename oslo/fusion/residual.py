@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from oslo.compat.torch_private import child, is_intercepted
 from oslo.families.formula import Residual, value_of
 from oslo.fusion.base import dropout_rate
-from oslo.fusion.norm import FusedNorm
+from oslo.fusion.layers import FusedNorm
 from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.norm import add_and_normalize
 

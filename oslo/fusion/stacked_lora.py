@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 class LoraInModule(nn.Module):
     """Mixin for peft's wrapper of a parameter, whose module applies the adapter."""
 
-    name_prefix = ""  # peft finds its wrappers by their class's name
-
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.disable_adapters or self.merged or "adapter_names" in kwargs:
             return super().forward(*args, **kwargs)  # which adds nothing then, or raises
@@ -40,7 +38,7 @@ class LoraInModule(nn.Module):
 class FusedLoraInModule(Fused, LoraInModule):
     """The same, until `unfuse`."""
 
-    name_prefix = ""
+    name_prefix = ""  # peft finds its wrappers by their class's name
 
 
 def hand_to_module(wrapper: "ParamWrapper", mixin: type[LoraInModule]) -> None:

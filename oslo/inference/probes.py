@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from oslo.compat.fields import overriding
 from oslo.decoding.install import weights_of
 from oslo.families.answer import ask, require
 from oslo.inference.lora import Adapters
@@ -60,13 +61,10 @@ def _second_step_of_generate(model: PreTrainedModel) -> tuple[int, Tensor]:
     own = model.generation_config
     tokens = {name: getattr(own, name) for name in ("bos_token_id", "decoder_start_token_id")}
     # Not its own settings, by which it might stop early, need a tokenizer, or take several tokens in a step.
-    model.generation_config = GenerationConfig(**tokens, pad_token_id=0, use_cache=own.use_cache)
-    try:
+    with overriding(model, generation_config=GenerationConfig(**tokens, pad_token_id=0, use_cache=own.use_cache)):
         options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
         generate = cast(Any, model).generate  # transformers declares it on a mixin alone
         made = generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-    finally:
-        model.generation_config = own
     return int(made.sequences[0, -2]), made.logits[1][0]
 
 
@@ -97,11 +95,8 @@ def _harmless_padding(runner: PagedRunner) -> float:
     longest = max(getattr(runner.model.config.get_text_config(), "max_position_embeddings", None) or _LONGEST, own)
 
     def logits_at(length: int) -> Tensor:
-        runner.pool.feigned_padding = length - own
-        try:
+        with overriding(runner.pool, feigned_padding=length - own):
             return runner.run([Chunk(0, _PROMPT[:1], len(_PROMPT), [0])])
-        finally:
-            runner.pool.feigned_padding = 0
 
     def differs(length: int) -> bool:
         return not torch.equal(logits_at(length), expected)

@@ -42,8 +42,8 @@ from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
 from oslo.integrations.accelerator import ReplicaAccelerator
 from oslo.modeling.mixin import ParallelMixin
-from oslo.optim import checksums, resume
-from oslo.optim.checksums import Checksums
+from oslo.optim import resume
+from oslo.optim.resume import Checksums
 from oslo.parallel.data.engine import Engine
 
 _UNFINISHED = "_unfinished-checkpoint"  # the Trainer neither resumes from such a name nor uploads it
@@ -138,7 +138,9 @@ class SavingTrainer(trainer_private.TrainerHooks):
     def _add_checksums(self, folder: Path) -> None:
         """Records those of the weights and of the optimizer's state, once both are written."""
         mesh = self._mesh
-        found = checksums.take(folder, lambda: {path for pattern in _CHECKED for path in folder.glob(pattern)}, mesh)
+        found = resume.take_checksums(
+            folder, lambda: {path for pattern in _CHECKED for path in folder.glob(pattern)}, mesh
+        )
         with failing_together(mesh.world):
             if mesh.world.rank == 0 and (folder / RECORD_FILE).is_file():  # a subclass may save its optimizer otherwise
                 ResumeRecord.read(folder).model_copy(update={"checksums": found}).write(folder)
@@ -148,7 +150,7 @@ class SavingTrainer(trainer_private.TrainerHooks):
         if (folder / RECORD_FILE).is_file():
             saved = ResumeRecord.read(folder).checksums
             chosen = {name: saved[name] for name in saved if name.startswith(f"{_STATE_FOLDER}/") == of_optimizer}
-            checksums.check_share(folder, chosen, self._mesh.world)
+            resume.check_share(folder, chosen, self._mesh.world)
 
     def _record_callbacks(self) -> None:
         """Puts the present state of the callbacks that have one in the trainer's state."""

@@ -16,8 +16,8 @@ from oslo.compat.wrapped import model_in
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
 from oslo.integrations import refusals
-from oslo.integrations.known_arguments import check_known
 from oslo.integrations.parallel_trainer import ParallelTrainer
+from oslo.integrations.refusals import check_known
 from oslo.integrations.steps import ReplicaSteps
 from oslo.parallel.data.engine import mesh_of
 

@@ -181,14 +181,12 @@ def _scaling_noise(trainer: Trainer) -> Iterator[None]:
         length = split.parts.length if split is not None and seen == len(split.parts.own) else seen
         embedding.neftune_noise_alpha = alpha * math.sqrt(seen / global_lengths.get(length, length))
 
-    try:
-        with (
-            cast(nn.Module, trainer.model).register_forward_pre_hook(exchange_lengths, with_kwargs=True),
-            embedding.register_forward_pre_hook(set_alpha),
-        ):
-            yield
-    finally:
-        embedding.neftune_noise_alpha = alpha
+    with (
+        overriding(embedding, neftune_noise_alpha=alpha),
+        cast(nn.Module, trainer.model).register_forward_pre_hook(exchange_lengths, with_kwargs=True),
+        embedding.register_forward_pre_hook(set_alpha),
+    ):
+        yield
 
 
 def _balancing_over_replicas(model: PreTrainedModel) -> AbstractContextManager[Any]:

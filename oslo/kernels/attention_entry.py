@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from oslo.compat.torch_private import LazyTensor
 from oslo.kernels.attention import attention, attention_with_weights
-from oslo.kernels.attention_mask import AttentionMask
-from oslo.kernels.causal_mask import CausalMask
+from oslo.kernels.attention_mask import AttentionMask, CausalMask
 
 AttentionResult = tuple[Tensor, Tensor | None]  # the output, and the weights if the backend has them
 Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, float], AttentionResult]

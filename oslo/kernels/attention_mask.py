@@ -1,13 +1,87 @@
-"""Which keys each query attends to."""
+"""Which keys each query attends to. A causal mask is kept as a rule, so that it needs no (queries, keys) tensor."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.torch_private import LazyTensor
 from oslo.kernels import native
 from oslo.kernels.arguments import with_contiguous_rows
-from oslo.kernels.causal_mask import Documents, causal_band
+from oslo.transfer import upload
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Runs of tokens that attend only within themselves. The padding on the left of a row is a run too.
+
+    Attributes:
+        numbers: (batch, length), the run that each token is in.
+        offsets: (runs + 1), in int32. Where each run starts in the flattened rows, and where the last ends.
+        longest: the length of the longest run.
+        is_padding: (batch, length), the tokens that attend to nothing and get zeros. None if there are none.
+    """
+
+    numbers: Tensor
+    offsets: Tensor
+    longest: int
+    is_padding: Tensor | None
+
+    @classmethod
+    def starting_at(cls, is_start: Tensor, is_padding: Tensor | None, device: torch.device) -> Self:
+        """Takes boolean tensors of shape (batch, length), on the host. Each row's first token must be a start."""
+        offsets = F.pad(is_start.flatten().nonzero()[:, 0], (0, 1), value=is_start.numel())
+        return cls(
+            numbers=upload(is_start.cumsum(1), device),
+            offsets=upload(offsets.int(), device),
+            longest=int(offsets.diff().max()),
+            is_padding=None if is_padding is None else upload(is_padding, device),
+        )
+
+    @cached_property
+    def dense(self) -> Tensor:
+        """(batch, 1, length, length), boolean: whether a query and a key are in the same run. Built once."""
+        is_visible = self.numbers[:, :, None] == self.numbers[:, None, :]
+        if self.is_padding is not None:
+            is_visible &= ~self.is_padding[:, None, :]
+        return is_visible[:, None]
+
+
+def causal_band(queries: int, keys: int, window: int, device: torch.device) -> Tensor:
+    """(queries, keys), boolean: the keys at or before each query, and at most `window` of them unless that is 0."""
+    query_positions = torch.arange(keys - queries, keys, device=device)
+    distance = query_positions[:, None] - torch.arange(keys, device=device)
+    return (distance >= 0) & (distance < (window or keys))
+
+
+class CausalMask(LazyTensor):
+    """To transformers, a boolean mask of shape (batch, 1, length, length), which it hands to each attention module.
+
+    oslo's attention reads `window` and `documents`. The tensor is built only if other code computes with it.
+    """
+
+    window: int  # 0 for none
+    documents: Documents | None  # None if each row is one document
+
+    @classmethod
+    def of(cls, rows: int, length: int, window: int, documents: Documents | None, device: torch.device) -> Self:
+        mask = cls.with_shape((rows, 1, length, length), torch.bool, device)
+        mask.window = window if window < length else 0
+        mask.documents = documents
+        return mask
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is what SDPA computes for `is_causal=True` and no mask."""
+        return not self.window and self.documents is None
+
+    def build(self) -> Tensor:
+        length = self.shape[-1]
+        band = causal_band(length, length, self.window, self.device)
+        return band.expand(self.shape) if self.documents is None else band & self.documents.dense
 
 
 class AttentionMask(NamedTuple):
@@ -29,10 +103,6 @@ class AttentionMask(NamedTuple):
     documents: Documents | None = None
     softcap: float = 0.0
     sinks: Tensor | None = None
-
-    def causal_band(self, queries: int, keys: int, device: torch.device) -> Tensor:
-        """(queries, keys), boolean: the keys that the causal rule and the window allow."""
-        return causal_band(queries, keys, self.window, device)
 
     def with_dense_documents(self) -> "AttentionMask":
         """The same mask for code that knows no documents, which become its tensor."""

@@ -19,8 +19,6 @@ from oslo.kernels.weight_casts import cast_weight
 class PostponingLinear(Projection):
     """Mixin for a linear layer that is not fused: PyTorch's own products, with a backward pass in two halves."""
 
-    name_prefix = ""  # the module keeps the name of its class
-
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`: (..., in_features) -> (..., out_features). `FusedLinear` overrides it."""
         weight: Tensor = self.weight

@@ -10,7 +10,7 @@ from torch import Tensor
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native, selfcheck
 from oslo.kernels.arguments import apply, wide_dtype
-from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.attention_mask import AttentionMask, causal_band
 
 
 def masked_softmax(x: Tensor, scale: float, mask: AttentionMask) -> Tensor:
@@ -45,7 +45,7 @@ def masked_softmax_reference(x: Tensor, scale: float, mask: AttentionMask) -> Te
     is_additive = mask.tensor is not None and mask.tensor.dtype != torch.bool
     if mask.is_causal:
         hidden_score = torch.finfo(scores.dtype).min if is_additive else -torch.inf
-        scores = scores.where(mask.causal_band(x.shape[-2], x.shape[-1], x.device), hidden_score)
+        scores = scores.where(causal_band(x.shape[-2], x.shape[-1], mask.window, x.device), hidden_score)
     if mask.tensor is not None:
         scores = scores + mask.tensor if is_additive else scores.where(mask.tensor, -torch.inf)
     if mask.sinks is not None:

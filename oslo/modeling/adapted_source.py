@@ -24,9 +24,9 @@ from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import ADAPTER_WEIGHTS, base_of_adapter, first_file
 from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
-from oslo.distributed.machines import once_on_each_machine, patiently
 from oslo.modeling.build import outline
 from oslo.modeling.configs import AS_BASE, fields_of
+from oslo.modeling.downloads import once_on_each_machine, patiently
 from oslo.settings import read_mapping
 
 if TYPE_CHECKING:

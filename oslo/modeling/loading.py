@@ -12,11 +12,10 @@ from oslo.checkpoint.hub import hub_options_in, pinned, without
 from oslo.compat.transformers_private import is_auto_model
 from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
-from oslo.distributed.machines import once_on_each_machine
 from oslo.modeling import build
 from oslo.modeling.adapted_source import adapter_folder, base_and_arguments, has_adapter
 from oslo.modeling.deployed import DeployedModel, loading_call
-from oslo.modeling.downloads import download
+from oslo.modeling.downloads import download, once_on_each_machine
 from oslo.runtime.state import ParallelModel
 
 

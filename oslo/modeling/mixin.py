@@ -20,12 +20,11 @@ from oslo.distributed.layout import check_positive
 from oslo.distributed.random import follow_first_rank
 from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_classes, unfuse
-from oslo.fusion.ngrams import with_fused_ngram_blocking
+from oslo.kernels.ngram import with_fused_ngram_blocking
 from oslo.mixers import blocks_of
 from oslo.mixers.rows import follow_rows
 from oslo.modeling import proof
 from oslo.modeling.loading import ParallelLoadingMixin
-from oslo.modeling.token_scores import score_tokens
 from oslo.optim.slices import check_optimizer
 from oslo.parallel.data import deepspeed_setup, detect
 from oslo.parallel.data.choice import engine_of
@@ -36,11 +35,10 @@ from oslo.parallel.tensor import exposure
 from oslo.runtime import images
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
-from oslo.runtime.compiled import decode_step, is_static_decoding
-from oslo.runtime.generation_fields import check_generation
-from oslo.runtime.losses.scoring_head import ScoringHead
+from oslo.runtime.losses.scoring_head import ScoringHead, score_tokens
 from oslo.runtime.mask_probe import MaskVerdict
-from oslo.runtime.native_decoding import run_call, token_loop
+from oslo.runtime.one_token import decode_step, is_static_decoding, run_call, token_loop
+from oslo.runtime.refusals import check_generation
 from oslo.runtime.state import ParallelModel
 
 

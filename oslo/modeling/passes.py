@@ -25,12 +25,11 @@ from oslo.parallel.context.decoder import split_context
 from oslo.parallel.data import deepspeed_setup, fsdp_weights
 from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.data.fsdp_units import FsdpOptions, Units
-from oslo.parallel.expert.split import check_experts, split_experts
-from oslo.parallel.pipeline.balance import check_stages
-from oslo.parallel.pipeline.checks import check_code, check_stack
+from oslo.parallel.expert import check_experts, split_experts
+from oslo.parallel.pipeline.cuts import check_code, check_stack, check_stages
 from oslo.parallel.pipeline.orders import chunk_owners
 from oslo.parallel.pipeline.split import keep_stage
-from oslo.parallel.tensor.guard import SliceGuard
+from oslo.parallel.tensor.exposure import SliceGuard
 from oslo.parallel.tensor.split import check_tensors, split_tensors
 from oslo.quantization.config import check_shardable
 from oslo.quantization.convert import Quantization

@@ -5,36 +5,88 @@ the user's own ranks. So the check starts no process, and sees the families that
 """
 
 import copy
+import functools
+import hashlib
+import json
 import math
+import os
+import tempfile
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import torch
+import transformers
 from transformers import PreTrainedModel
 
+from oslo.cache import cache_folder, make_private_folder
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import attention_implementation
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.layout import SHORT_NAMES, Layout
+from oslo.distributed.meeting import absent_ranks
 from oslo.distributed.mesh import Mesh, computing_ranks
-from oslo.distributed.roll_call import absent_ranks
 from oslo.distributed.shard import local_shards
-from oslo.families import anatomy_of, family_of, tiny, verdicts, verified
+from oslo.families import anatomy_of, family_of, tiny, verified
 from oslo.families.answer import in_one_line
 from oslo.families.harness import identity_of
-from oslo.families.verdicts import Verdict
 from oslo.modeling import passes, trial
 from oslo.runtime.losses.tasks import CausalLm, MaskedLm, task_of
 from oslo.runtime.state import ParallelModel
 
+_VERSION = 1
 if TYPE_CHECKING:
     from oslo.modeling.mixin import ParallelMixin
 
 Value = TypeVar("Value")
 _SEEDS = (0, 1)  # a near tie between two tokens or two experts can fail a right model once, but hardly twice
 _PATIENCE = 10.0  # seconds that a rank whose trial raised waits to see the others of its stage raise too
+
+
+class Verdict(NamedTuple):
+    """How a check went. Each fault says in words what was wrong, or is None if that half passed."""
+
+    unfused_fault: str | None = None
+    fused_fault: str | None = None
+    tensor_share: float = 0.0  # of the blocks' parameters, on the tensor rank that holds most
+
+
+@functools.cache
+def _code_digest() -> str:
+    """A hash of oslo's own files, since another release may pass where this one fails, or the reverse."""
+    digest = hashlib.blake2b()
+    package = Path(__file__).parents[1]
+    for path in sorted(package.rglob("*.py*")):  # an install may have .pyc files in place of .py
+        if path.parent.name != "__pycache__":
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _cache_path(subject: str) -> Path:
+    key = repr((_VERSION, subject, _code_digest(), str(torch.__version__), transformers.__version__))
+    name = hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
+    return cache_folder("verdicts") / f"{name}.json"
+
+
+def _recall(subject: str) -> Verdict | None:
+    """The stored verdict on `subject`, a text that says what was checked. None if its file is missing or damaged."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads(_cache_path(subject).read_bytes())
+        return Verdict(stored["unfused_fault"], stored["fused_fault"], stored.get("tensor_share", 0.0))
+    return None
+
+
+def _remember(subject: str, verdict: Verdict) -> None:
+    """Stores the verdict atomically. A cache that cannot be written costs only the time of the next check."""
+    path = _cache_path(subject)
+    with suppress(OSError):
+        make_private_folder(path.parent)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
+            json.dump({"version": _VERSION, "subject": subject, **verdict._asdict()}, file)
+        os.replace(file.name, path)
 
 
 class _CannotCheck(Exception):
@@ -121,7 +173,7 @@ class _Check:
     def verdict(self) -> Verdict:
         """The verdict from any rank's cache, or else from a new trial."""
         subject = self._subject()
-        cached = self._first_of_any_rank(verdicts.recall(subject) if subject else None)
+        cached = self._first_of_any_rank(_recall(subject) if subject else None)
         if cached is not None:
             return cached
         try:
@@ -135,7 +187,7 @@ class _Check:
             ) from None
         may_be_kept = all(self._from_all_ranks(self.is_repeatable and subject is not None))
         if subject and may_be_kept:
-            verdicts.remember(subject, verdict)
+            _remember(subject, verdict)
         return verdict
 
     def _subject(self) -> str | None:

@@ -17,8 +17,6 @@ from oslo.compat.mixins import add_mixin
 class WholeBatchRope(nn.Module):
     """Mixin for a RoPE module: appends the batch's largest position to each row, and drops it from the tables."""
 
-    name_prefix = ""  # the module keeps the name of its class
-
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         largest = call_context.current.largest_position
         if largest is None:

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 
 from oslo.planning.job import Choice, Workload
-from oslo.planning.ledger import ring_share
+from oslo.planning.ledger import AFTER, BEFORE, PassCost, ring_share
 from oslo.planning.profile import Holding, Profiler
 from oslo.planning.stage import HOST_RATE, Memory, StageCost
-from oslo.planning.trace import AFTER, BEFORE, PassCost
 
 
 class FsdpStageCost(StageCost):

@@ -30,8 +30,8 @@ from oslo.modeling import passes
 from oslo.nested import tensors_in
 from oslo.parallel.pipeline.split import balanced_split, ends_of
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary
+from oslo.planning.ledger import AFTER, BEFORE, BLOCK_AXES, Recorder, StepTrace
 from oslo.planning.simulation import META, on_shapes
-from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, Recorder, StepTrace
 from oslo.quantization.convert import Quantization
 from oslo.quantization.layer import quantized_layers
 from oslo.training.adapter_config import adapter_config

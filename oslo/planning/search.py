@@ -1,9 +1,9 @@
-"""Goes through the layouts that oslo supports for a job, and keeps those that fit."""
+"""Goes through the layouts that oslo supports for a job, adds each one's stages up, and keeps those that fit."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -14,10 +14,11 @@ from oslo.distributed.layout import Layout
 from oslo.families import verified
 from oslo.modeling import build, passes
 from oslo.modeling.mixin import ParallelMixin
-from oslo.planning.estimate import Estimate, estimate
+from oslo.planning.fsdp_stage import FsdpStageCost
 from oslo.planning.job import TILE_SIZE, Choice, Workload
 from oslo.planning.profile import Profiler
 from oslo.planning.simulation import as_rank
+from oslo.planning.stage import Memory, StageCost, Traffic, bubble_of
 from oslo.quantization.config import foreign_method, with_quantization
 from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.training.building import length_limit
@@ -28,6 +29,35 @@ _FEWEST_TOKENS = 4096  # of a row, on a context rank. With fewer, replicas do th
 _KEPT_WITHOUT_CHECKPOINTING = 8  # hidden states that any block keeps for each token, at the least
 MOST_GPUS = 4096
 _MOST_TOKENS = 16384  # in a micro-batch; more make it no faster
+
+
+@dataclass(frozen=True)
+class Estimate:
+    choice: Choice
+    memory: Memory  # of the fullest rank
+    traffic: Traffic  # of the busiest
+    bubble: float  # the share of a step in which a stage has nothing to do
+    seconds: float  # for the whole job's rows, at the rates in stage.py
+    host_bytes: int  # that the fullest rank offloads
+
+
+def stages_of(profiler: Profiler, job: Workload, choice: Choice) -> list[StageCost]:
+    kind = FsdpStageCost if choice.fsdp else StageCost
+    return [kind(profiler, job, choice, index) for index in range(choice.pipeline)]
+
+
+def estimate(profiler: Profiler, job: Workload, choice: Choice) -> Estimate | None:
+    """None if it does not fit."""
+    stages = stages_of(profiler, job, choice)
+    if max(stage.resting().total for stage in stages) > job.room:
+        return None
+    memory = max((stage.memory() for stage in stages), key=lambda memory: memory.total)
+    if memory.total > job.room:
+        return None
+    bubble = bubble_of(choice.schedule, choice.pipeline, choice.micro_batches(job))
+    seconds = max(stage.seconds() for stage in stages) / (1 - bubble) / (choice.data if job.mode == "inference" else 1)
+    traffic = max((stage.traffic() for stage in stages), key=lambda traffic: traffic.total)
+    return Estimate(choice, memory, traffic, bubble, seconds, max(stage.host_bytes() for stage in stages))
 
 
 def _divisors(number: int, most: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Adds a model's parts up to a pipeline stage under DDP or ZeRO: its memory, its traffic and roughly its time."""
 
-from collections import defaultdict
+import functools
+from collections import Counter, defaultdict
 from dataclasses import astuple, dataclass
 from itertools import accumulate, pairwise
 
@@ -8,12 +9,10 @@ import torch
 
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import rank_grid
-from oslo.parallel.pipeline.orders import chunk_owners
-from oslo.planning import schedule
+from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT, Pass, chunk_owners, plan
 from oslo.planning.job import BUCKET, Choice, Workload
-from oslo.planning.ledger import CONTROL_BYTES, ring_share
+from oslo.planning.ledger import AFTER, BEFORE, BLOCK_AXES, CONTROL_BYTES, PassCost, StepTrace, ring_share
 from oslo.planning.profile import Profiler
-from oslo.planning.trace import AFTER, BEFORE, BLOCK_AXES, PassCost, StepTrace
 
 # Only for putting layouts in order: roughly an H100 with NVLink, and InfiniBand between machines.
 _FLOPS = 5e14
@@ -92,10 +91,9 @@ class StageCost:
         return self._profiler.trace(choice.cut, self._rank, rows, length, choice.checkpointing, choice.zero == 3)
 
     def _step(self) -> StepTrace:
-        job = self._job
-        return (
-            self._trace(job.rows, 1) if job.mode == "inference" else self._trace(self._choice.micro_batch, job.seq_len)
-        )
+        if self._job.mode == "inference":
+            return self._trace(self._job.rows, 1)
+        return self._trace(self._choice.micro_batch, self._job.seq_len)
 
     def resting(self) -> Memory:
         """What needs no trace."""
@@ -118,7 +116,7 @@ class StageCost:
     def _fullest(self, by_chunk: list[int]) -> int:
         """The most that the stage keeps at one time, if a forward pass of each chunk keeps so much."""
         choice = self._choice
-        moments = schedule.in_flight(choice.schedule, choice.pipeline, self._index, self._count)
+        moments = in_flight(choice.schedule, choice.pipeline, self._index, self._count)
         return max(sum(count * size for count, size in zip(counts, by_chunk, strict=True)) for counts in moments)
 
     def _between_stages(self) -> int:
@@ -167,14 +165,15 @@ class StageCost:
             level = level + trace.forward[part].kept
         for part in reversed(self._parts):
             backward = trace.backward.get(part, PassCost())
-            trained = self._holdings[part].trained
             peak = max(peak, level + backward.peak)
             level = level + backward.kept
             if part == AFTER and self._profiler.is_tied and not grows:  # it waits for the embedding's
                 level += self._embedding.trained
             if part == AFTER and zero == 2 and self._count > 1:  # this pass's partition, beside the sum so far
                 level += gradients
-            level += trained * (grows and not (part == BEFORE and self._has_both_ends))
+            is_counted_at_head = part == BEFORE and self._has_both_ends
+            if grows and not is_counted_at_head:
+                level += self._holdings[part].trained
             peak = max(peak, level)
         return peak
 
@@ -213,7 +212,7 @@ class StageCost:
         if choice.pipeline == 1:
             return sends
         owners = chunk_owners(choice.schedule, choice.pipeline)
-        for chunk in schedule.own_chunks(choice.schedule, choice.pipeline, self._index):
+        for chunk in own_chunks(choice.schedule, choice.pipeline, self._index):
             for neighbour in [chunk + 1] if job.mode == "inference" else [chunk + 1, chunk - 1]:
                 if 0 <= neighbour < len(owners) and owners[neighbour] != self._index:
                     sends[owners[neighbour]] += self._between_stages() * runs
@@ -272,7 +271,7 @@ class StageCost:
 
 
 def _parts_by_chunk(profiler: Profiler, choice: Choice, stage: int) -> list[list[int]]:
-    chunks = schedule.own_chunks(choice.schedule, choice.pipeline, stage)
+    chunks = own_chunks(choice.schedule, choice.pipeline, stage)
     edges = accumulate(profiler.split(choice.pipeline * len(chunks)), initial=0)
     parts = [profiler.parts[start:stop] for start, stop in pairwise(edges)]
     parts[0].insert(0, BEFORE)
@@ -294,3 +293,35 @@ def _share_of_pairs_between(nodes: torch.Tensor, dim: int) -> float:
 def bucket_for(profiler: Profiler) -> int:
     """Small beside the model."""
     return min(BUCKET, max(profiler.elements // 50, CONTROL_BYTES))
+
+
+def own_chunks(schedule: str, stages: int, stage: int) -> list[int]:
+    owners = chunk_owners(schedule, stages) if stages > 1 else [0]
+    return [chunk for chunk, owner in enumerate(owners) if owner == stage]
+
+
+@functools.cache
+def in_flight(schedule: str, stages: int, stage: int, micro_batches: int) -> set[tuple[int, ...]]:
+    """The fullest moments of a step. Each has, for each of the stage's chunks, the forward passes that it keeps."""
+    if schedule == "1f1b":
+        return {(min(stages - stage, micro_batches),)}
+    chunks = own_chunks(schedule, stages, stage)
+    kept: Counter[int] = Counter()
+    moments = set()
+    # The order repeats itself once the pipeline is full.
+    for step in plan(schedule, stages, min(micro_batches, 4 * stages))[stage]:
+        if isinstance(step, Pass) and step.kind == FORWARD:
+            kept[step.chunk] += 1
+            moments.add(tuple(kept[chunk] for chunk in chunks))
+        elif isinstance(step, Pass) and step.kind in (BACKWARD, WEIGHT_GRADIENT):
+            kept[step.chunk] -= 1
+    return moments
+
+
+def bubble_of(schedule: str, stages: int, micro_batches: int) -> float:
+    """The share of a step in which a stage has nothing to do, if a backward pass takes twice a forward pass."""
+    idle: float = stages - 1  # in micro-batches of work
+    if schedule != "1f1b" and micro_batches >= stages:
+        # With half-size chunks the pipeline fills in half the time. Zero-bubble then waits only for the first forward.
+        idle /= 2 if schedule == "interleaved" else 6
+    return idle / (micro_batches + idle)

@@ -28,7 +28,7 @@ from oslo.mixers.attention.context import MaskWasRead
 from oslo.mixers.heads import Heads
 from oslo.mixers.rows import follow_rows, unknown_state
 from oslo.parallel.context.decoder import SplitRows, split_context
-from oslo.parallel.context.tokens import TokenParts
+from oslo.parallel.context.ulysses import TokenParts
 from oslo.runtime.masks import has_known_layers
 from oslo.runtime.split_rows import check_implementation, split_rows
 

@@ -22,9 +22,8 @@ from oslo.compat.tags import Function, Tag, add_tag, name_of, new_tensors, remov
 from oslo.compat.torch_private import OVERFLOW_CHECK
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_among
-from oslo.distributed.meeting import Purpose, meet
+from oslo.distributed.meeting import Purpose, absent_ranks, meet
 from oslo.distributed.mesh import Mesh
-from oslo.distributed.roll_call import absent_ranks
 from oslo.distributed.shard import Shard, known_shards
 from oslo.nested import tensors_in
 from oslo.parallel.data.choice import engine_of

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, masking_utils
 
-from oslo.kernels.causal_mask import CausalMask, Documents
+from oslo.kernels.attention_mask import CausalMask, Documents
 from oslo.parallel.context.decoder import Masks
 from oslo.runtime.batch import main_input
 from oslo.runtime.losses import router_loss

@@ -16,7 +16,7 @@ from oslo.compat.transformers_private import attention_implementation, has_custo
 from oslo.mixers.rows import rows_of
 from oslo.nested import edited
 from oslo.parallel.context.decoder import ContextParallelDecoder
-from oslo.parallel.context.tokens import TokenParts
+from oslo.parallel.context.ulysses import TokenParts
 from oslo.runtime.batch import main_input, to_device
 from oslo.runtime.images import with_tower_in_place
 from oslo.runtime.losses import router_loss

@@ -7,12 +7,12 @@ from transformers import PreTrainedModel
 from oslo import call_context
 from oslo.call_context import Batch
 from oslo.compat.transformers_private import attention_implementation
-from oslo.kernels.causal_mask import Documents
+from oslo.kernels.attention_mask import Documents
 from oslo.mixers.attention.context import ContextMask
 from oslo.mixers.attention.whole_rows import RowMask, Run
 from oslo.mixers.rows import document_starts, makes_cache
 from oslo.parallel.context.decoder import SplitRows
-from oslo.parallel.context.tokens import TokenParts
+from oslo.parallel.context.ulysses import TokenParts
 from oslo.runtime import batch as batches
 from oslo.runtime import isolation
 from oslo.runtime.masks import after_padding, by_layer_type, can_leave_unmasked

@@ -11,7 +11,7 @@ from oslo.parallel.data.averaging import AfterBackward
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Units
 from oslo.parallel.pipeline.stage import Stage
-from oslo.parallel.tensor.guard import SliceGuard
+from oslo.parallel.tensor.exposure import SliceGuard
 from oslo.runtime.gradients import Gradients
 from oslo.runtime.mask_probe import MaskVerdict
 

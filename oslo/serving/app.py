@@ -19,9 +19,8 @@ from oslo.serving.answer import Delta
 from oslo.serving.config import DeployConfig
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
-from oslo.serving.exchange import HttpExchange
+from oslo.serving.exchange import HttpExchange, Metrics
 from oslo.serving.lanes import Lanes
-from oslo.serving.metrics import Metrics
 from oslo.serving.served import Served
 
 _MOST_INPUTS = 2048

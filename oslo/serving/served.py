@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import oslo
-from oslo.data.template_source import read_chat_template
+from oslo.data.chat_template import read_chat_template
 from oslo.inference import generation_settings
 from oslo.inference.grammar import Constraints
 from oslo.inference.remote import GenerationConfigs, Setup
@@ -19,9 +19,8 @@ from oslo.quantization.config import with_quantization
 from oslo.serving import protocol
 from oslo.serving.chat import ChatFormat
 from oslo.serving.config import DeployConfig
-from oslo.serving.embedding_recipe import EmbeddingRecipe
 from oslo.serving.errors import ApiError
-from oslo.serving.model_files import ModelFiles, Place, check_adapter, check_base
+from oslo.serving.model_files import EmbeddingRecipe, ModelFiles, Place, check_adapter, check_base
 from oslo.serving.replies import LogprobWriter
 
 _LONGEST = 4096  # tokens, for a model that states no limit

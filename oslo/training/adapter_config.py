@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Annotated, Any, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import transformers
 from pydantic import Field, TypeAdapter, ValidationError
@@ -10,8 +10,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 from oslo.compat.linear import is_linear
 from oslo.families import anatomy_of
 from oslo.families.vision import image_modules
-from oslo.training.config import TrainConfig
 from oslo.training.presets import PeftType
+
+if TYPE_CHECKING:
+    from oslo.training.config import TrainConfig
 
 _Number = Annotated[int | float, Field(allow_inf_nan=False)]
 # Where peft takes more than its annotations say, or they do not say what a mapping holds.
@@ -24,7 +26,7 @@ _TYPES: dict[str, Any] = {
 }
 
 
-def adapter_config(config: TrainConfig, whole: transformers.PreTrainedModel) -> Any:
+def adapter_config(config: "TrainConfig", whole: transformers.PreTrainedModel) -> Any:
     if config.peft_type == PeftType.ALL:
         return None
     import peft
@@ -59,7 +61,7 @@ def _as_meant(name: str, value: Any, kind: Any) -> Any:
     return converted
 
 
-def _default_targets(config: TrainConfig, whole: transformers.PreTrainedModel) -> str:
+def _default_targets(config: "TrainConfig", whole: transformers.PreTrainedModel) -> str:
     """The linear layers of the blocks and, in a run with images, those on the images' way that are not frozen."""
     tower, projectors = image_modules(whole)
     is_of_text_form = type(whole.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

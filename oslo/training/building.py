@@ -21,7 +21,6 @@ from oslo.parallel.activations.tiles import Tiled
 from oslo.quantization.config import is_quantized, with_quantization
 from oslo.training import ds_config, precision, vision
 from oslo.training.adapter_config import adapter_config
-from oslo.training.config import TrainConfig
 from oslo.training.data import tokenizer_setup
 from oslo.training.presets import PeftType
 from oslo.training.state import TrainedModel
@@ -29,20 +28,22 @@ from oslo.training.state import TrainedModel
 if TYPE_CHECKING:
     from peft import PeftModel
 
+    from oslo.training.config import TrainConfig
+
 LONGEST = 4096  # tokens in a record, unless the config says
 
 
-def layout_arguments(config: TrainConfig) -> dict[str, Any]:
+def layout_arguments(config: "TrainConfig") -> dict[str, Any]:
     return config.layout.arguments() | {"seed": config.seed, "fsdp_param_dtype": precision.gathered_dtype(config)}
 
 
-def model_arguments(config: TrainConfig) -> dict[str, Any]:
+def model_arguments(config: "TrainConfig") -> dict[str, Any]:
     """`model_args`, on top of those with which a saved adapter's base was loaded."""
     given = with_quantization(config.model_args, config.quantization, precision.weight_dtype(config))
     return arguments_for_base(config.adapter, given, config.model) if config.adapter else given
 
 
-def check_process_count(config: TrainConfig) -> None:
+def check_process_count(config: "TrainConfig") -> None:
     needed = config.layout.replica_size * (config.dp_size or 0)
     running = startup.world_size()
     if needed and needed != running:
@@ -53,7 +54,7 @@ def check_process_count(config: TrainConfig) -> None:
         )
 
 
-def check_source(config: TrainConfig) -> None:
+def check_source(config: "TrainConfig") -> None:
     if not config.model:
         raise ValueError("The config names no model. Use TrainConfig.from_pretrained(name), or set config.model.")
     if not config.adapter and has_adapter(config.model, config.model_args):
@@ -64,7 +65,7 @@ def check_source(config: TrainConfig) -> None:
         )
 
 
-def checked_outline(config: TrainConfig) -> PreTrainedModel:
+def checked_outline(config: "TrainConfig") -> PreTrainedModel:
     """The whole model without weights, once it has shown no fault in the layout or the adapter's arguments."""
     check_source(config)
     arguments = layout_arguments(config) | model_arguments(config)
@@ -77,7 +78,7 @@ def checked_outline(config: TrainConfig) -> PreTrainedModel:
 
 
 def grown_vocabulary(
-    config: TrainConfig, whole: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
+    config: "TrainConfig", whole: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
 ) -> int | None:
     """The size to which the embedding is resized while it is loaded, if it is. Spare rows are used up first."""
     needed = tokenizer_setup.vocabulary_size(tokenizer) if tokenizer is not None and config.add_tokens else 0
@@ -112,7 +113,7 @@ def check_added_tokens(model: nn.Module, base: PreTrainedModel, tokenizer: PreTr
         )
 
 
-def _must_load_on_host(config: TrainConfig, whole: PreTrainedModel) -> bool:
+def _must_load_on_host(config: "TrainConfig", whole: PreTrainedModel) -> bool:
     """Whether ZeRO 3 is to partition weights of which a rank's share would crowd its GPU before that."""
     if ds_config.section(config.ds_config, "zero_optimization").get("stage") != 3 or not torch.cuda.is_available():
         return False
@@ -120,7 +121,7 @@ def _must_load_on_host(config: TrainConfig, whole: PreTrainedModel) -> bool:
     return share > torch.cuda.get_device_properties(0).total_memory / 2
 
 
-def build_model(config: TrainConfig) -> TrainedModel:
+def build_model(config: "TrainConfig") -> TrainedModel:
     check_process_count(config)
     whole = checked_outline(config)
     adapter = None if config.adapter else adapter_config(config, whole)
@@ -170,7 +171,7 @@ def positions(model: "PreTrainedModel | PeftModel") -> int:
     return (getattr(model.config.get_text_config(), "max_position_embeddings", None) or LONGEST) - virtual_tokens(model)
 
 
-def length_limit(config: TrainConfig, model: "PreTrainedModel | PeftModel", reserved: int = 0) -> int:
+def length_limit(config: "TrainConfig", model: "PreTrainedModel | PeftModel", reserved: int = 0) -> int:
     """Tokens in a record. Rotary positions go on past the config's number, but a table of them ends."""
     text = model.config.get_text_config()
     room = positions(model) - reserved
@@ -180,7 +181,7 @@ def length_limit(config: TrainConfig, model: "PreTrainedModel | PeftModel", rese
     return config.max_seq_len or min(room, LONGEST)
 
 
-def parallel_base(model: nn.Module, config: TrainConfig) -> ParallelMixin:
+def parallel_base(model: nn.Module, config: "TrainConfig") -> ParallelMixin:
     """The transformers model itself, inside any adapter."""
     if not isinstance(model, PreTrainedModel) and not hasattr(type(model), "gather_adapter"):
         raise TypeError(

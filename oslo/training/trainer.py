@@ -21,8 +21,8 @@ from oslo.training import building
 from oslo.training.callbacks import Callback
 from oslo.training.checkpoints import saving, state_file
 from oslo.training.checkpoints.output_folder import OutputFolder, Retention
-from oslo.training.checkpoints.result import save_result, save_tokenizer
 from oslo.training.checkpoints.run_record import RunRecord
+from oslo.training.checkpoints.saving import save_result, save_tokenizer
 from oslo.training.config import TrainConfig
 from oslo.training.data.feeding import Feed, make_feed
 from oslo.training.data.loader import Collate

@@ -1,6 +1,6 @@
 """What the settings `images` and `freeze_tower` mean for a run."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -8,24 +8,25 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 import oslo
 from oslo import extras
 from oslo.checkpoint.hub import hub_options_in
-from oslo.compat.processors import load_processor
 from oslo.families.vision import VISION, image_modules, vision_of
 from oslo.modeling.configs import read_config
 from oslo.training import ds_config
-from oslo.training.config import TrainConfig
 from oslo.training.presets import PeftType
 
+if TYPE_CHECKING:
+    from oslo.training.config import TrainConfig
 
-def is_vision_model(config: TrainConfig) -> bool:
+
+def is_vision_model(config: "TrainConfig") -> bool:
     """Whether the run's model is of a type whose images oslo can read."""
     return vision_of(_model_config(config)) is not None
 
 
-def _model_config(config: TrainConfig) -> PreTrainedConfig:
+def _model_config(config: "TrainConfig") -> PreTrainedConfig:
     return read_config(config.model, hub_options_in(config.model_args), config.model_args.get("variant"), {})[0]
 
 
-def auto_class(config: TrainConfig, model_config: PreTrainedConfig) -> Any:
+def auto_class(config: "TrainConfig", model_config: PreTrainedConfig) -> Any:
     """The `AutoModel*` class of a run. Without images, a model that has a form for text alone is loaded in that."""
     wants_images = config.images or config.freeze_tower
     if vision_of(model_config) is None:
@@ -39,7 +40,7 @@ def auto_class(config: TrainConfig, model_config: PreTrainedConfig) -> Any:
     return oslo.AutoModelForCausalLM if has_text_form and not wants_images else oslo.AutoModelForImageTextToText
 
 
-def check_settings(config: TrainConfig) -> None:
+def check_settings(config: "TrainConfig") -> None:
     """Raises if the run cannot take records with images."""
     zero_stage = ds_config.zero_stage(config.ds_config)
     obstacles = {
@@ -53,10 +54,10 @@ def check_settings(config: TrainConfig) -> None:
             raise ValueError(f"Images do not work with {obstacle}.")
 
 
-def build_processor(config: TrainConfig, tokenizer: PreTrainedTokenizerBase) -> Any:
+def build_processor(config: "TrainConfig", tokenizer: PreTrainedTokenizerBase) -> Any:
     """The model's processor, around the run's tokenizer."""
     extras.require("images", "Reading images", "PIL")
-    processor = load_processor(config.model, _model_config(config), hub_options_in(config.model_args))
+    processor = _load_processor(config.model, _model_config(config), hub_options_in(config.model_args))
     if not hasattr(processor, "image_processor"):
         raise ValueError(f"The data has images, but {config.model} has no processor for them. Save one there.")
     if config.chat_template:
@@ -73,3 +74,18 @@ def freeze_tower(model: PreTrainedModel) -> None:
     for module in tower.values():
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)
+
+
+def _load_processor(source: str, config: transformers.PreTrainedConfig, hub: dict[str, Any]) -> Any:
+    """As `AutoProcessor`. Without torchvision, which only a video processor needs, the result has none."""
+    try:
+        return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **hub)
+    except ImportError:
+        cls = cast(type[transformers.ProcessorMixin], transformers.PROCESSOR_MAPPING[type(config)])
+        parts = [name for name in cls.get_attributes() if name != "video_processor"]
+        if parts == cls.get_attributes():
+            raise
+    without_video: Any = type(cls.__name__, (cls,), {"get_attributes": classmethod(lambda _: parts)})
+    processor = without_video.from_pretrained(source, trust_remote_code=False, **hub)
+    processor.__class__ = cls  # which can be pickled
+    return processor

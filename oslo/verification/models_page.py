@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from oslo.families.verified import FEATURES, Entry
-from oslo.verification.coverage import WHOLE
+from oslo.verification.check import WHOLE
 
 _COLUMNS = (
     *("Type", "Tensor ranks, split by", "`sequence_parallel`", "Stages", "Context ranks", "Expert ranks", "Fused"),

@@ -12,13 +12,12 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from oslo.families import verified
-from oslo.families.switches import switches_of
+from oslo.families.config_fields import switches_of
 from oslo.families.tiny import config_for
 from oslo.families.verified import Entry
 from oslo.modeling.trial import MOST_SHARE
 from oslo.runtime.isolation import isolates_documents
-from oslo.verification.check import Comparison, Subject, class_for
-from oslo.verification.coverage import coverage
+from oslo.verification.check import Comparison, Subject, class_for, coverage
 from oslo.verification.defaults import VARIANTS, default_config
 from oslo.verification.models_page import page
 from oslo.workers.pool import Pool, RankError

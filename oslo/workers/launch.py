@@ -3,8 +3,7 @@
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, spawn
 
+from oslo.compat.fields import overriding
 from oslo.distributed import startup
 from oslo.workers.signals import INTERRUPTED, TERMINATED, exit_for, on_stop_request, strongest
 
@@ -33,7 +33,7 @@ def run_on_ranks(size: int, function: Callable[..., None], *arguments: Any, time
     # They meet through a file, so no port has to be chosen or opened for it.
     with tempfile.TemporaryDirectory(prefix="oslo-") as folder:
         # torch picks a temporary file for each rank's traceback, which the rank writes and this process unpickles.
-        with _temporary_files_in(folder):
+        with overriding(tempfile, tempdir=folder):
             ranks: Any = spawn(_rank, (size, folder, timeout, function, arguments), nprocs=size, join=False)
 
         def pass_on() -> None:
@@ -60,16 +60,6 @@ def run_on_ranks(size: int, function: Callable[..., None], *arguments: Any, time
             if mistake.is_file():
                 raise ChildProcessError(mistake.read_text(encoding="utf-8")) from None
             raise ChildProcessError(f"Rank {error.error_index} failed: {str(error).strip()}") from None
-
-
-@contextmanager
-def _temporary_files_in(folder: str) -> Iterator[None]:
-    usual = tempfile.tempdir
-    tempfile.tempdir = folder
-    try:
-        yield
-    finally:
-        tempfile.tempdir = usual
 
 
 def join(rank: int, size: int, folder: str, timeout: float = TIMEOUT) -> None:

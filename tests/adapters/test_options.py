@@ -10,7 +10,7 @@ import torch
 from peft.tuners.lora import config as lora_configs
 
 import oslo
-from oslo.adapters.known_options import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, Support
+from oslo.adapters.refusals import METHODS, NARROWER_OPTIONS, SHARED_OPTIONS, Support
 from tests.support import models
 from tests.support.compare import assert_same, error_from
 from tests.support.models import Layout

@@ -14,7 +14,7 @@ from oslo.families.description import Packed
 from oslo.families.formula import Attribute, Residual
 from oslo.fusion.block import FusedBlock
 from oslo.mixers.attention.formula import Angles, NormInput
-from oslo.verification.coverage import coverage
+from oslo.verification.check import coverage
 from tests.fusion.families import generated_logits, pair, plain, step, twin
 from tests.fusion.test_fuse import doubled
 from tests.support.compare import assert_same

@@ -14,8 +14,8 @@ import transformers
 import oslo
 from oslo import families
 from oslo.families import harness, verified
+from oslo.families.config_fields import switches_of
 from oslo.families.shrink import shrink
-from oslo.families.switches import switches_of
 from oslo.mixers.attention.fused import FusedAttention
 from oslo.modeling import trial
 from oslo.runtime import context_probe

@@ -13,7 +13,7 @@ from transformers.training_args import OptimizerNames
 import oslo
 from oslo.compat.fields import declaring_class
 from oslo.integrations import refusals
-from oslo.integrations.known_arguments import KNOWN
+from oslo.integrations.refusals import KNOWN
 from tests.integrations import runs
 from tests.integrations.runs import LLAMA, Script
 from tests.integrations.test_same_answer import FromLogProbs

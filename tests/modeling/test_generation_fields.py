@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from oslo.runtime.generation_fields import HONOURED
+from oslo.runtime.refusals import HONOURED
 from tests.integrations.trl.runs import tokenizer
 from tests.support import models
 from tests.support.compare import check, error_from

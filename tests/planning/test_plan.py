@@ -14,8 +14,8 @@ from benchmarks.rehearsal import rehearse
 from oslo.cli import main, make_parser
 from oslo.cli.arguments import given_fields
 from oslo.planning import search
-from oslo.planning.estimate import stages_of
 from oslo.planning.job import Choice, Workload
+from oslo.planning.search import stages_of
 from oslo.planning.simulation import as_rank, on_shapes
 from oslo.serving import DeployConfig
 from oslo.training import TrainConfig

@@ -11,7 +11,7 @@ import transformers
 from oslo.compat import varlen
 from oslo.kernels import attention_entry
 from oslo.kernels.attention import attention_in_torch
-from oslo.kernels.causal_mask import CausalMask
+from oslo.kernels.attention_mask import CausalMask
 from oslo.modeling.mixin import drop_in
 from oslo.runtime.masks import prepared_masks
 from tests.support import models

@@ -8,13 +8,14 @@ own rows.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import trl
 from torch import Tensor, nn
+from transformers import Trainer
 
 from oslo.compat import trl_private
 from oslo.distributed.axis import Axis
@@ -31,6 +32,57 @@ _BY_ROW = (
     *("advantages", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
     *("label", "KL_input_ids", "KL_attention_mask", "KL_completion_mask", "ref_logps", "ref_KL_logps"),
 )
+
+
+class _LossTypes(NamedTuple):
+    """The values of one config's `loss_type`."""
+
+    additive: tuple[str, ...]  # the global batch's loss is a weighted mean of the replicas' own
+    coupled: tuple[str, ...] = ()  # a row's term depends on the other rows of the batch
+
+
+LOSS_TYPES = {
+    trl.SFTConfig: _LossTypes(("nll", "dft")),
+    trl.DPOConfig: _LossTypes(
+        (
+            *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
+            *("apo_zero", "apo_down", "discopop", "udpo"),
+        ),
+        ("sft", "aot", "aot_unpaired"),
+    ),
+    trl.GRPOConfig: _LossTypes(("grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"), ("bnpo",)),
+    trl.KTOConfig: _LossTypes(("apo_zero_unpaired",), ("kto",)),
+}
+
+
+def _known(config: Any) -> _LossTypes | None:
+    return next((types for cls, types in LOSS_TYPES.items() if isinstance(config, cls)), None)
+
+
+def _chosen(config: Any) -> list[str]:
+    return [config.loss_type] if isinstance(config.loss_type, str) else config.loss_type
+
+
+def check_types(config: Any, trainer_class: type) -> None:
+    """A subclass with a loss of its own may have types of its own too."""
+    known = _known(config)
+    if known is None or not trl_private.has_trls_loss(trainer_class):
+        return
+    names = (*known.additive, *known.coupled)
+    for name in _chosen(config):
+        if name not in names:
+            raise ValueError(
+                f"oslo does not know loss_type={name!r}, and so cannot tell how it adds up over the ranks. "
+                f"Use one of {', '.join(names)}."
+            )
+
+
+def needs_global_batch(trainer: Trainer) -> bool:
+    known = _known(trainer.args)
+    if known is None:
+        return False
+    has_entropy_bonus = getattr(trainer, "entropy_coef", 0) or getattr(trainer, "use_adaptive_entropy", False)
+    return bool(has_entropy_bonus) or any(name in known.coupled for name in _chosen(trainer.args))
 
 
 def _is_scalar(value: Any) -> bool:

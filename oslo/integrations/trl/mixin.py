@@ -1,33 +1,37 @@
 """What TRL's trainers share on a parallel model: oslo's head, adapters and reference model in place of TRL's."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import trl
 from accelerate.utils import is_peft_model
 from peft import PeftConfig
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from oslo import call_context
 from oslo.adapters.attach import get_peft_model
 from oslo.compat import trl_private
+from oslo.compat.trl_private import FusedOutput
 from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.integrations.checkpoints import read_weights
 from oslo.integrations.mixin import ParallelTrainerMixin, apply_timeout
-from oslo.integrations.trl import loss_terms, reference, refusals
-from oslo.integrations.trl.global_batch import loss_of_global_batch
-from oslo.integrations.trl.head import add_scoring_head
+from oslo.integrations.trl import reference, refusals
+from oslo.integrations.trl.global_batch import check_types, loss_of_global_batch, needs_global_batch
 from oslo.kernels import native
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import mesh_of
-from oslo.runtime.losses.scoring_head import ScoringHead
+from oslo.runtime.losses import router_loss
+from oslo.runtime.losses.scoring_head import ScoringHead, score_tokens
 from oslo.runtime.state import ParallelModel
 
 _REFERENCE_FOLDER = "reference"  # in a checkpoint
@@ -59,7 +63,7 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
         if model is not None and model.mpu is not None:
             refusals.check_trainer(type(self), model)
             refusals.check_arguments(arguments, model)
-            loss_terms.check_types(arguments.get("args"), type(self))
+            check_types(arguments.get("args"), type(self))
             _apply_timeouts(arguments, model)
             self._prepare_parallel(arguments, model)
         self.prepare_arguments(arguments, model.mpu if model is not None else None)
@@ -78,7 +82,7 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
 
     def run_loss(self, loss: trl_private.Loss, model: nn.Module, inputs: Any) -> Any:
         share = call_context.current.replica_share
-        if share is None or not loss_terms.needs_global_batch(self):
+        if share is None or not needs_global_batch(self):
             return loss(self, model, inputs)
         return loss_of_global_batch(loss, self, model, inputs, share)
 
@@ -128,7 +132,8 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
         else:
             # With stages, every micro-batch would hold a gradient of the head's weight until its backward pass.
             has_stages = model.mpu is not None and model.mpu.pipeline.size > 1
-            add_scoring_head(ScoringHead(model, temperature, outputs, self.weights_tokens_equally() and not has_stages))
+            expects_equal_weights = self.weights_tokens_equally() and not has_stages
+            _add_scoring_head(ScoringHead(model, temperature, outputs, expects_equal_weights))
 
     # With `sync_ref_model` the reference model changes as the run goes, so a parallel model's checkpoints hold it.
 
@@ -156,3 +161,55 @@ def _with_adapter(model: ParallelModel, peft_config: PeftConfig) -> nn.Module:
     adapted = get_peft_model(model, peft_config)
     refusals.check_head(model)
     return adapted
+
+
+def _add_scoring_head(head: ScoringHead) -> None:
+    """Answers TRL's `model(..., fused_lm_head=True)` with `head`, through the model's own checks and stages.
+
+    It wraps the `forward` of `head.model`, as TRL does. Other calls stay as they are.
+    """
+    model = head.model
+    own_forward = model.forward
+
+    @functools.wraps(type(model).forward)  # `generate` and the Trainer read the signature
+    def forward(self: PreTrainedModel, *args: Any, fused_lm_head: bool = False, **batch: Any) -> Any:
+        if not fused_lm_head:
+            return own_forward(*args, **batch)
+        for name in ("support_ids", "score_ids"):
+            if batch.pop(name, None) is not None:
+                raise ValueError(f"oslo's head does not take {name}. Call the model for its logits, and index those.")
+        count = batch.pop("num_items_in_batch", None)
+        coefficient = batch.pop("router_aux_loss_coef", None)
+        return _with_loss(self, _score(functools.partial(own_forward, *args), head, batch), count, coefficient)
+
+    model.forward = MethodType(forward, model)
+
+
+def _score(forward: Callable[..., Any], head: ScoringHead, batch: dict[str, Any]) -> dict[str, Tensor]:
+    """The fields of TRL's output. Its `aux_loss` has one formula for any mixture, whether or not the model has one."""
+    model = head.model
+    mesh = getattr(model, "mpu", None)
+    has_stages = mesh is not None and mesh.pipeline.size > 1  # which compute that loss for any head
+    if has_stages or not router_loss.is_wanted(model, batch):
+        return dict(score_tokens(forward, head, batch))
+
+    router_logits: list[Tensor] = []
+    with model.base_model.register_forward_hook(
+        lambda module, args, output: router_logits.extend(output.get("router_logits") or ())
+    ):
+        scores = score_tokens(forward, head, {**batch, router_loss.SWITCH: True})
+    return {**scores, "aux_loss": router_loss.loss_of(model, router_logits, batch.get("attention_mask"))}
+
+
+def _with_loss(
+    model: PreTrainedModel, fields: dict[str, Tensor], count: Tensor | int | None, coefficient: float | None
+) -> Any:
+    """TRL's output, whose `loss` is the mean negative log-likelihood plus the experts' weighted `aux_loss`."""
+    if count is None:
+        count = fields["label_mask"].sum().clamp(min=1)
+    loss = -fields["log_probs"].sum() / count
+    if "aux_loss" in fields:
+        if coefficient is None:
+            coefficient = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        loss = loss + coefficient * fields["aux_loss"]
+    return FusedOutput(**{**fields, "loss": loss})

@@ -17,8 +17,7 @@ from oslo.fusion.residual import BranchOutput
 from oslo.kernels import attention_entry, native, paged_attention
 from oslo.kernels.attention import split_qkv
 from oslo.kernels.attention_interface import unrouted_config
-from oslo.kernels.attention_mask import AttentionMask
-from oslo.kernels.causal_mask import causal_band
+from oslo.kernels.attention_mask import AttentionMask, causal_band
 from oslo.kernels.rotary import apply_rope
 from oslo.mixers.attention.formula import AttentionFormula, normalized_heads, rope_tables, unpacked
 

@@ -11,7 +11,7 @@ from oslo.families.assumptions import CACHE_ARGUMENTS
 from oslo.families.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn
 from oslo.families.derivation.trace import Trace
 from oslo.families.formula import member, value_of
-from oslo.kernels.causal_mask import causal_band
+from oslo.kernels.attention_mask import causal_band
 from oslo.kernels.rotary import apply_rope_reference
 from oslo.mixers.attention.formula import Angles, AttentionFormula, normalized_heads, rope_tables, unpacked
 

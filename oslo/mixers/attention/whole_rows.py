@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from oslo.kernels.attention import takes_varlen, varlen_attention
 from oslo.kernels.attention_entry import Backend, fused_backend
-from oslo.kernels.attention_mask import AttentionMask
-from oslo.kernels.causal_mask import Documents, causal_band
-from oslo.kernels.sdpa import takes_varlen, varlen_attention
+from oslo.kernels.attention_mask import AttentionMask, Documents, causal_band
 
 _TILE = 256  # queries whose mask, and whose scores if the backend stores them, exist at one time
 

@@ -34,8 +34,6 @@ def _unpack(packed: Tensor | _OnHost) -> Tensor:
 class OffloadingBlock(nn.Module):
     """Mixin for a block. It does nothing while the block is not checkpointed."""
 
-    name_prefix = ""  # the module keeps the name of its class
-
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (self.training and torch.is_grad_enabled() and self.gradient_checkpointing):
             return super().__call__(x, *args, **kwargs)

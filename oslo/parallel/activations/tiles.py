@@ -21,7 +21,6 @@ from oslo.families.feed_forward import Experts, FeedForward
 class Tiled(nn.Module):
     """Mixin for a module whose arguments and result are (..., tokens, features), and that treats each token alone."""
 
-    name_prefix = ""  # the module keeps the name of its class
     tile_size: int
     mesh: Mesh
     is_stack: bool  # of experts

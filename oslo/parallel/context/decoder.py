@@ -19,8 +19,7 @@ from oslo.families.anatomy import Anatomy
 from oslo.kernels.attention_interface import route_all_to_entry
 from oslo.mixers.heads import Heads
 from oslo.mixers.rows import HandsOnRows, Rows
-from oslo.parallel.context.tokens import TokenParts
-from oslo.parallel.context.ulysses import Exchange
+from oslo.parallel.context.ulysses import Exchange, TokenParts
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.whole_batch_rope import install_whole_batch_rope
 

@@ -1,9 +1,12 @@
-"""The two all-to-alls around a mixer: tokens for heads, and heads for tokens. Each is the other's backward pass.
+"""Moves tensors between whole rows, which every context rank has alike, each rank's tokens, and each rank's heads.
 
     by tokens: (batch, this rank's tokens, all heads, head_dim)
     by heads:  (batch, length, this rank's heads, head_dim)
 
-Several tensors travel in one message, token by token, so that the parts that arrive are already whole rows.
+The gradient of a part is the true one times the number of ranks, so that the ranks' mean is right for every weight.
+
+Two all-to-alls stand around a mixer, and each is the other's backward pass. Several tensors travel in one message,
+token by token, so that the parts that arrive are already whole rows.
 """
 
 from collections.abc import Sequence
@@ -13,9 +16,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oslo.compat.derivatives import first_order_only
-from oslo.distributed.all_to_all import all_to_all
-from oslo.parallel.context.tokens import TokenParts
+from oslo.compat.derivatives import first_order_only, with_backward
+from oslo.distributed.axis import Axis
+from oslo.distributed.collectives import all_to_all, join_parts, scale_gradient, sum_parts
+from oslo.distributed.shard import split_evenly
+
+
+@dataclass(frozen=True)
+class TokenParts:
+    """Consecutive parts of rows of `length` tokens, which differ by at most one token."""
+
+    axis: Axis
+    length: int
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each rank's part."""
+        return [len(part) for part in split_evenly(self.length, self.axis.size)]
+
+    @property
+    def own(self) -> range:
+        """The positions that this rank holds."""
+        return split_evenly(self.length, self.axis.size)[self.axis.rank]
+
+    def cut(self, whole: Tensor, dim: int = 1) -> Tensor:
+        """This rank's tokens along `dim`. Backward, every rank gets the gradient of the whole."""
+        return with_backward(
+            whole,
+            lambda x: x.narrow(dim, self.own.start, len(self.own)).clone(memory_format=torch.contiguous_format),
+            lambda grad: self.joined(grad / self.axis.size, dim),
+        )
+
+    def gather(self, part: Tensor) -> Tensor:
+        """(rows, this rank's tokens, ...) -> (rows, length, ...), for code that every rank then runs alike."""
+        return self.joined(scale_gradient(part, self.axis.size), dim=1)
+
+    def sum(self, term: Tensor) -> Tensor:
+        """Adds up a result for this rank's tokens, such as their share of the loss."""
+        return sum_parts(scale_gradient(term, self.axis.size).clone(), self.axis)
+
+    def joined(self, part: Tensor, dim: int) -> Tensor:
+        """All the ranks' tokens along `dim`, with the gradient left unscaled."""
+        return join_parts(part.movedim(dim, -1), self.lengths, self.axis).movedim(-1, dim).contiguous()
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,6 @@ else:
 class FaithfulSteps(_Engine):
     """Mixin for the engine around a parallel model. It is added while the engine is being built."""
 
-    name_prefix = ""  # the engine keeps the name of its class
     _check_optimizer: OptimizerCheck
     _precise: list[nn.Parameter]  # in fp32 in the model, though DeepSpeed holds a 16-bit copy
     _writes: dict[nn.Parameter, int]  # of each trained weight, when it last matched its master

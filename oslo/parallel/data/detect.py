@@ -1,18 +1,21 @@
-"""Finds the wrappers that users build around a model by hand, on the call stack.
+"""Finds the wrappers that users build around a model by hand, on the call stack, and refuses the wrong ones.
 
 DDP, DeepSpeed, `fully_shard` and peft do not tell a model that they exist. oslo's own loops do,
 through `Engine.calling`, and never depend on this search.
 """
 
 import sys
+from collections.abc import Iterable
+from typing import NoReturn
 
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oslo.compat.call_stack import callers_of, variables_of
 from oslo.compat.mixins import add_mixin
 from oslo.compat.peft import refuse_stock_peft
-from oslo.compat.torch_private import COMPOSING_FUNCTION, being_composed
+from oslo.compat.torch_private import COMPOSING_FUNCTION, being_composed, composed_groups
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.ddp import DdpEngine, check_ddp
 from oslo.parallel.data.deepspeed import (
@@ -25,7 +28,6 @@ from oslo.parallel.data.deepspeed import (
 from oslo.parallel.data.deepspeed_steps import FaithfulSteps, OptimizerCheck
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Unit
-from oslo.parallel.data.other_wrappers import check_new_composition, check_wrapper, refuse_beside_fsdp
 
 # The package of oslo's that has the drop-in for each trainer.
 _DROP_INS = {
@@ -34,6 +36,7 @@ _DROP_INS = {
     "trl.DPOTrainer": "oslo.trl",
     "trl.GRPOTrainer": "oslo.trl",
 }
+_ON_BLOCKS = "With pipeline stages, fully_shard works only on the blocks, and only under the 1f1b schedule."
 
 
 def _refuse_stock_trainer(model: nn.Module) -> None:
@@ -78,13 +81,13 @@ def check_new_wrapper(model: nn.Module, mesh: Mesh, has_fsdp: bool) -> None:
         composition = being_composed(variables)
         if composition is not None and not isinstance(composition.module, Unit):
             if has_fsdp:
-                refuse_beside_fsdp(composition.name)
-            check_new_composition(composition.name, composition.ranks, mesh)
+                _refuse_beside_fsdp(composition.name)
+            _check_new_composition(composition.name, composition.ranks, mesh)
 
     for caller in callers_of("__init__"):
         is_torchs = isinstance(caller, nn.Module) and type(caller).__module__.startswith("torch.distributed.")
         if has_fsdp and (is_torchs or isinstance(caller, DistributedDataParallel) or is_deepspeed(caller)):
-            refuse_beside_fsdp(type(caller).__name__)
+            _refuse_beside_fsdp(type(caller).__name__)
         if isinstance(caller, DistributedDataParallel):
             check_ddp(caller, model)
         elif is_deepspeed(caller):
@@ -94,7 +97,7 @@ def check_new_wrapper(model: nn.Module, mesh: Mesh, has_fsdp: bool) -> None:
         else:
             refuse_stock_peft(caller)
         if is_torchs:
-            check_wrapper(caller, mesh)
+            _check_wrapper(caller, mesh)
 
 
 def calling_engine(model: nn.Module, mesh: Mesh) -> Engine:
@@ -106,7 +109,7 @@ def calling_engine(model: nn.Module, mesh: Mesh) -> Engine:
             return DeepSpeedEngine(caller)
         has_group = isinstance(caller, nn.Module) and "process_group" in vars(caller)
         if has_group and model._is_sharded and model in caller.modules():
-            check_wrapper(caller, mesh)
+            _check_wrapper(caller, mesh)
     return Engine(model)
 
 
@@ -115,3 +118,51 @@ def adopt_new_deepspeed(check_optimizer: OptimizerCheck) -> None:
     if "deepspeed" in sys.modules:
         for engine in filter(is_deepspeed, callers_of("__init__")):
             add_mixin(engine, FaithfulSteps, _check_optimizer=check_optimizer)
+
+
+def _require_replicas(wrapper: str, ranks: Iterable[int], mesh: Mesh) -> None:
+    if mesh.context.size > 1 or mesh.expert.size > 1:
+        raise ValueError(
+            f"{wrapper} does not know which gradients context ranks and expert ranks share. Load the model with "
+            "fsdp=True, or use DistributedDataParallel."
+        )
+    if not set(ranks) <= set(mesh.gradient.ranks):
+        raise ValueError(
+            f"{wrapper} spans ranks that hold different parts of the model, and would mix their weights or gradients. "
+            "Give it the replicas alone: model.mpu.get_data_parallel_group(), or DeviceMesh.from_group of that."
+        )
+
+
+def _check_wrapper(wrapper: object, mesh: Mesh) -> None:
+    """For a module that is being built around the model, or is calling it. torch's all keep a `process_group`."""
+    group = vars(wrapper).get("process_group") if isinstance(wrapper, nn.Module) else None
+    if not isinstance(group, dist.ProcessGroup):
+        return
+    _require_replicas(type(wrapper).__name__, dist.get_process_group_ranks(group), mesh)
+    if mesh.pipeline.size > 1 and group.size() > 1:
+        raise ValueError(
+            f"oslo cannot tell {type(wrapper).__name__} to wait for the last micro-batch of a pipeline. "
+            "With stages, use DistributedDataParallel or DeepSpeed."
+        )
+
+
+def _check_new_composition(name: str, ranks: Iterable[int], mesh: Mesh) -> None:
+    """For a `fully_shard` or `replicate` of the whole model, before it has touched the weights."""
+    _require_replicas(name, ranks, mesh)
+    if mesh.pipeline.size > 1:
+        raise ValueError(f"{_ON_BLOCKS} This {name} is of the whole model. Load it with fsdp=True instead.")
+
+
+def _refuse_beside_fsdp(wrapper: str) -> NoReturn:
+    raise ValueError(
+        f"A model loaded with fsdp=True averages its own gradients, and cannot take {wrapper} as well. "
+        "Train the model itself, or load it without fsdp."
+    )
+
+
+def check_composed(module: nn.Module, mesh: Mesh, may_be_composed: bool) -> None:
+    """`fully_shard` and `replicate` change a module in place, so only the module shows them."""
+    for ranks in composed_groups(module):
+        _require_replicas(f"The fully_shard or replicate on {type(module).__name__}", ranks, mesh)
+        if not may_be_composed:
+            raise ValueError(f"{_ON_BLOCKS} It is on {type(module).__name__}.")

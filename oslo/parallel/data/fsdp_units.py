@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
@@ -19,8 +20,9 @@ from transformers import PreTrainedModel
 from oslo.compat.mixins import add_mixin
 from oslo.compat.torch_private import before_fsdp_reduces
 from oslo.compat.torch_versions import reduce_unused_parameters
+from oslo.distributed.collectives import wait_for_transfer
 from oslo.distributed.shard import expert_parameters, replace_parameters
-from oslo.parallel.data.fsdp_gloo import use_direct_collectives
+from oslo.kernels import buffers
 from oslo.parallel.data.precise import precise_parameters
 
 
@@ -56,7 +58,6 @@ def _inside(units: Sequence[Unit], function: Callable[..., Any]) -> Callable[...
 class GatheredBlock(nn.Module):
     """Mixin for a block, whose weights are whole only while it is being called."""
 
-    name_prefix = ""  # the module keeps the name of its class
     fsdp_units: list[Unit]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +189,7 @@ class Units:
         from torch.distributed import fsdp  # which takes a second to import
 
         options = self.options
-        unit = Unit(modules)
+        unit: Any = Unit(modules)  # `fully_shard` changes its class
         param_dtype = options.param_dtype if precise.isdisjoint(parameters) else torch.float32
         reduce_dtype = None if param_dtype is None else torch.float32
         offload = fsdp.CPUOffloadPolicy(pin_memory=options.device_mesh.device_type != "cpu")
@@ -201,7 +202,8 @@ class Units:
             ignored_params=set(unit.parameters()) - parameters,
         )
         if options.device_mesh.device_type == "cpu":
-            use_direct_collectives(unit)
+            unit.set_custom_all_gather(_AllGather())
+            unit.set_custom_reduce_scatter(_ReduceScatter())
         return unit
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
@@ -216,3 +218,48 @@ def _groups(parameters: set[nn.Parameter], precise: set[nn.Parameter]) -> list[s
     for parameter in parameters:
         groups[parameter in precise, str(parameter.dtype)].add(parameter)
     return [groups[kind] for kind in sorted(groups)]
+
+
+def _exchange(send: Tensor, receive: Tensor, group: dist.ProcessGroup, distance: int) -> None:
+    """Sends to the rank that is `distance` ahead in a ring, and receives from the one that far behind."""
+    receiving = dist.irecv(receive, group=group, group_src=(group.rank() - distance) % group.size())
+    sending = dist.isend(send, group=group, group_dst=(group.rank() + distance) % group.size())
+    assert receiving is not None and sending is not None
+    wait_for_transfer(receiving, receive, group)
+    wait_for_transfer(sending, send, group)
+
+
+class _PooledMemory:
+    """Base of FSDP2's two collectives for ranks on CPUs.
+
+    gloo's all-gather goes through a copy of the whole result, and its reduce-scatter is an all-reduce of a copy. These
+    send each part straight to its place, in pooled memory that costs no page faults.
+    """
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return buffers.empty(torch.empty(0, dtype=dtype, device=device), tuple(size))
+
+
+class _AllGather(_PooledMemory):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
+    ) -> None:
+        parts = output_tensor.view(group.size(), -1)
+        if parts[group.rank()].data_ptr() != input_tensor.data_ptr():  # FSDP2 puts the input in its place beforehand
+            parts[group.rank()].copy_(input_tensor)
+        for distance in range(1, group.size()):
+            _exchange(input_tensor, parts[group.rank() - distance], group, distance)
+
+
+class _ReduceScatter(_PooledMemory):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
+    ) -> None:
+        if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+            raise ValueError(f"On CPUs, FSDP2's gradients can be summed or averaged, but not reduced by {op}.")
+        parts = input_tensor.view(group.size(), -1)
+        total = parts[group.rank()]  # FSDP2 has no further use for its input
+        for distance in range(1, group.size()):
+            _exchange(parts[(group.rank() + distance) % group.size()], output_tensor, group, distance)
+            total += output_tensor
+        torch.div(total, group.size() if op == dist.ReduceOp.AVG else 1, out=output_tensor)

@@ -13,8 +13,8 @@ import torch
 from transformers.utils import ModelOutput
 
 from oslo.distributed.collectives import all_gather, failing_together
+from oslo.distributed.meeting import absent_ranks
 from oslo.distributed.mesh import computing_ranks, stage_ranks
-from oslo.distributed.roll_call import absent_ranks
 from oslo.parallel.pipeline.stage import Stage
 
 _PATIENCE = 3.0  # seconds that a rank which stops waits to see the rest of its stage stop too

@@ -10,8 +10,7 @@ from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Partition, records
 from oslo.families.anatomy import Anatomy
 from oslo.families.vision import blocks_that_get_images, image_modules
-from oslo.parallel.pipeline.balance import balance
-from oslo.parallel.pipeline.checks import check_stack
+from oslo.parallel.pipeline.cuts import balance, check_stack
 from oslo.parallel.pipeline.orders import chunk_owners
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, make_remote

@@ -51,7 +51,6 @@ class Boundary:
 class RemoteModule(nn.Module):
     """During a call, shows zeros that take no memory in place of parameters that another stage holds."""
 
-    name_prefix = ""  # the module keeps the name of its class
     boundary: Boundary
     absent: dict[str, torch.Size]
 

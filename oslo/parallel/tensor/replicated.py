@@ -30,7 +30,6 @@ class Scope(Protocol):
 class SumsGradients(nn.Module):
     """Mixin that puts Megatron's f on each replicated parameter that is read while the scope is active."""
 
-    name_prefix = ""  # the module keeps the name of its class
     scope: Scope
     replicated_parameters: frozenset[str]
 

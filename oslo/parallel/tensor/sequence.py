@@ -8,7 +8,7 @@ A mixture of experts, or latent attention, computes some things whole on every r
 does without sequence parallelism, and keeps this rank's part of its output.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,14 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oslo.call_context import current, using
-from oslo.compat.derivatives import first_order_only
+from oslo.compat.derivatives import with_backward
 from oslo.compat.mixins import add_mixin
 from oslo.compat.torch_versions import all_gather_single, reduce_scatter_single
 from oslo.distributed import random
 from oslo.distributed.axis import Axis
 from oslo.parallel.tensor.replicated import sum_replicated_gradients
-
-Collective = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -64,14 +62,14 @@ class TokenSplit:
         return part
 
     def local_part_with_gradient(self, whole: Tensor) -> Tensor:
-        return _Redistribute.apply(whole, self.local_part, self.all_gather)
+        return with_backward(whole, self.local_part, self.all_gather)
 
     def all_gather_with_gradient(self, part: Tensor) -> Tensor:
         """For code that every rank then runs alike, so that each has the whole gradient."""
-        return _Redistribute.apply(part, self.all_gather, self.local_part)
+        return with_backward(part, self.all_gather, self.local_part)
 
     def reduce_scatter_with_gradient(self, whole: Tensor) -> Tensor:
-        return _Redistribute.apply(whole, self.reduce_scatter, self.all_gather)
+        return with_backward(whole, self.reduce_scatter, self.all_gather)
 
     def _all_parts(self, whole: Tensor) -> Tensor:
         """whole -> (ranks, tokens of a part, hidden_size)."""
@@ -79,20 +77,6 @@ class TokenSplit:
         padding = -self.shape.numel() % self.axis.size
         tokens = F.pad(tokens, (0, 0, 0, padding)) if padding else tokens.contiguous()
         return tokens.unflatten(0, (self.axis.size, -1))
-
-
-class _Redistribute(torch.autograd.Function):
-    """Runs one collective on a tensor, and another on its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, on_value: Collective, on_gradient: Collective) -> Tensor:
-        ctx.on_gradient = on_gradient
-        return on_value(x)
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.on_gradient(grad), None, None
 
 
 def active_token_split(axis: Axis) -> TokenSplit | None:
@@ -115,7 +99,6 @@ class _SplitTokensScope:
 class SequenceParallelBlock(nn.Module):
     """Mixin for a block. In training, the first of a run splits the tokens, and the last gathers them again."""
 
-    name_prefix = ""  # the module keeps the name of its class
     tensor_axis: Axis
     is_first: bool  # of a run of blocks that this rank computes in one go
     is_last: bool
@@ -156,7 +139,6 @@ class SequenceParallelBlock(nn.Module):
 class GathersTokens(nn.Module):
     """Mixin for a block's child that takes the hidden states first, and needs all their tokens."""
 
-    name_prefix = ""  # the module keeps the name of its class
     tensor_axis: Axis
     path_in_block: str
 

@@ -10,7 +10,7 @@ from typing import Any, NotRequired
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from oslo.optim import resume
-from oslo.training.checkpoints.comparing import changes, comparable
+from oslo.training.checkpoints.resume_rules import changes, comparable
 from oslo.training.updaters import Updater
 
 _OWN_SETTINGS = ("params", "foreach", "fused", "capturable", "param_names")  # of a group: this run's own

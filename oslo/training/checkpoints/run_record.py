@@ -15,11 +15,10 @@ from oslo.optim.resume import reporting_damage
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.state import ParallelModel
 from oslo.training.checkpoints import resume_rules
-from oslo.training.checkpoints.comparing import changes, comparable
+from oslo.training.checkpoints.digests import digest_of, is_same, weight_sums
+from oslo.training.checkpoints.resume_rules import changes, comparable
 from oslo.training.checkpoints.state_file import STATE_FILE, Stored
-from oslo.training.checkpoints.weight_sums import is_same, weight_sums
 from oslo.training.config import TrainConfig
-from oslo.training.data.data_digest import digest_of
 from oslo.training.data.parts import parts_of
 from oslo.training.reporting.evaluators import Evaluator
 from oslo.training.state import TrainedModel

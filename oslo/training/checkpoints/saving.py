@@ -1,12 +1,14 @@
-"""A trainer's checkpoint: a split checkpoint of the weights, and a state file that is replaced together with them.
+"""What a run saves: its checkpoints, and for other tools a Hugging Face folder or a peft adapter, with its tokenizer.
 
-The state file names a subfolder with the optimizer's state, which is written first. See docs/runs.md.
+A checkpoint is a split checkpoint of the weights, and a state file that is replaced together with them. The state file
+names a subfolder with the optimizer's state, which is written first. See docs/runs.md.
 """
 
 import copy
 import secrets
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
@@ -17,23 +19,26 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedTokenizerBase
 
-from oslo.checkpoint import optimizer_state
+from oslo.checkpoint import optimizer_state, preprocessors
+from oslo.checkpoint.dtypes import DTYPES
 from oslo.checkpoint.folder import sync_tree
-from oslo.checkpoint.origin import Held
+from oslo.checkpoint.generation import stop_at_end_token
+from oslo.checkpoint.origin import Held, origin_of
 from oslo.checkpoint.save import ModelSave, check_that_all_ranks_save
 from oslo.checkpoint.split import Manifest, SplitReader
+from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh, host_mesh
 from oslo.distributed.shard import Shard, local_shards
-from oslo.optim import checksums, finite, resume
+from oslo.optim import finite, resume
+from oslo.parallel.data.engine import mesh_of
 from oslo.training.checkpoints import state_file
 from oslo.training.checkpoints.hyperparameters import Hyperparameters, RankState
 from oslo.training.checkpoints.output_folder import OutputFolder
-from oslo.training.checkpoints.result import save_tokenizer
 from oslo.training.checkpoints.run_record import RunRecord
 from oslo.training.checkpoints.state_file import RANKS_FILE, STATE_FILE, Stored
 from oslo.training.config import TrainConfig
-from oslo.training.state import TrainerState
+from oslo.training.state import TrainedModel, TrainerState
 from oslo.training.updaters import Updater
 
 if TYPE_CHECKING:
@@ -136,7 +141,7 @@ class Checkpointer:
                     torch.save(per_rank, inner / RANKS_FILE)
             write_optimizer()
             write_weights(write_state)
-            stored.checksums = checksums.take(folder, needed_files, mesh)
+            stored.checksums = resume.take_checksums(folder, needed_files, mesh)
             with failing_together(mesh.world):
                 if mesh.world.rank == 0:
                     state_file.write(folder, stored)
@@ -252,3 +257,41 @@ class BackgroundWriter:
         if self._writing is not None:
             self._writing.exception()
         self._writing = self._afterwards = None
+
+
+def save_result(
+    model: TrainedModel, tokenizer: PreTrainedTokenizerBase | None, config: TrainConfig, folder: Path
+) -> None:
+    """Saves the model or its adapter, in `config.save_dtype`. Call it on every rank.
+
+    Under "auto", what has trained keeps its precision, and the rest has the source's bytes.
+    """
+    base = model_in(model)
+    mesh = mesh_of(model)
+    origin = origin_of(base)
+    files = None
+    with failing_together(mesh.world):
+        if tokenizer is not None and base.can_generate():
+            stop_at_end_token(base.config, base.generation_config, getattr(tokenizer, "eos_token_id", None))
+        if tokenizer is not None and mesh.world.rank == 0:
+            files = preprocessors.with_tokenizer(origin.files, preprocessors.files_of(tokenizer))
+
+    def save(dtype: torch.dtype | str) -> None:
+        model.save_pretrained_with_parallel(folder, save_with_merging=True, dtype=dtype, preprocessor_files=files)
+
+    try:
+        save(DTYPES.get(config.save_dtype, "auto"))
+    except FloatingPointError as error:  # raised on every rank, before anything in the folder has changed
+        if mesh.world.rank == 0:
+            reason = str(error).partition(". ")[0]
+            warnings.warn(f"The result keeps the dtype that it was trained in, because {reason}.", stacklevel=3)
+        save("auto")
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase | None, folder: Path, mesh: Mesh) -> None:
+    """Replaces any tokenizer that the folder has, such as the source's. Call it on every rank."""
+    with failing_together(mesh.world):
+        if tokenizer is not None and mesh.world.rank == 0:
+            files = preprocessors.with_tokenizer(preprocessors.read_files(folder), preprocessors.files_of(tokenizer))
+            preprocessors.write_files(files, folder)
+            preprocessors.remove_earlier_tokenizer(folder, files)

@@ -17,8 +17,7 @@ from oslo.checkpoint.split import SplitReader
 from oslo.checkpoint.versioned import read_versioned
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.optim.checksums import Checksums, check_share
-from oslo.optim.resume import TRAINED, reporting_damage
+from oslo.optim.resume import TRAINED, Checksums, check_share, reporting_damage
 from oslo.training.state import TrainerState
 
 FORMAT = "oslo-trainer"

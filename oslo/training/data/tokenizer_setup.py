@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
@@ -10,12 +10,14 @@ from transformers import PreTrainedTokenizerBase
 from oslo.checkpoint.hub import hub_options_in, locate
 from oslo.checkpoint.source import read_tokenizer
 from oslo.data.chat_spans import ChatRenderer
-from oslo.data.template_source import read_chat_template
+from oslo.data.chat_template import read_chat_template
 from oslo.modeling.adapted_source import options_for_adapter
-from oslo.training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from oslo.training.config import TrainConfig
 
 
-def build_tokenizer(config: TrainConfig) -> Any:
+def build_tokenizer(config: "TrainConfig") -> Any:
     """None if the model has none, which token files do not need, and the config asks nothing of one."""
     elsewhere = options_for_adapter(config.model_args)
     if config.tokenizer:
@@ -35,7 +37,7 @@ def build_tokenizer(config: TrainConfig) -> Any:
     return tokenizer
 
 
-def _configure(tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> None:
+def _configure(tokenizer: PreTrainedTokenizerBase, config: "TrainConfig") -> None:
     if config.chat_template:
         tokenizer.chat_template = read_chat_template(config.chat_template)
     if not config.add_tokens:
@@ -48,7 +50,7 @@ def _configure(tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> None:
         tokenizer.add_tokens([AddedToken(token, normalized=False, special=True) for token in new if token in stops])
 
 
-def lacks(tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> str | None:
+def lacks(tokenizer: PreTrainedTokenizerBase, config: "TrainConfig") -> str | None:
     """The setting of the config that a tokenizer does not reflect, if there is one."""
     if config.add_tokens and not tokenizer.get_added_vocab().keys() >= {*config.add_tokens}:
         return "add_tokens"
@@ -57,7 +59,7 @@ def lacks(tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> str | None
     return None
 
 
-def configured(tokenizer: PreTrainedTokenizerBase | None, config: TrainConfig) -> Any:
+def configured(tokenizer: PreTrainedTokenizerBase | None, config: "TrainConfig") -> Any:
     """The tokenizer to train and save with. One that the user gave is copied before it is changed."""
     if tokenizer is None:
         return build_tokenizer(config) if config.chat_template or config.add_tokens else None

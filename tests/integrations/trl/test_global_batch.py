@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import trl
 
-from oslo.integrations.trl.loss_terms import LOSS_TYPES
+from oslo.integrations.trl.global_batch import LOSS_TYPES
 from tests.integrations.trl import runs
 from tests.integrations.trl.runs import Script
 from tests.support.models import Layout

@@ -12,8 +12,8 @@ import trl
 
 import oslo.trl
 from oslo.compat.fields import declaring_class
-from oslo.integrations.known_arguments import KNOWN
-from oslo.integrations.trl.loss_terms import LOSS_TYPES
+from oslo.integrations.refusals import KNOWN
+from oslo.integrations.trl.global_batch import LOSS_TYPES
 from tests.integrations.trl import runs
 from tests.integrations.trl.runs import Script
 from tests.support.compare import error_from

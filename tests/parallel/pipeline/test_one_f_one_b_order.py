@@ -1,6 +1,6 @@
 import pytest
 
-from oslo.parallel.pipeline.balance import balance
+from oslo.parallel.pipeline.cuts import balance
 from oslo.parallel.pipeline.orders import FORWARD, one_forward_one_backward
 
 

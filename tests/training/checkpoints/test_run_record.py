@@ -268,7 +268,7 @@ class Generated:
 
 
 def test_a_digest_stands_for_the_contents_at_a_bounded_cost():
-    from oslo.training.data.data_digest import digest_of
+    from oslo.training.checkpoints.digests import digest_of
 
     rows = records()
     as_lists = [{key: value.tolist() for key, value in row.items()} for row in rows]
@@ -285,7 +285,7 @@ def test_a_digest_stands_for_the_contents_at_a_bounded_cost():
 
 
 def test_random_augmentation_is_not_taken_for_other_data():
-    from oslo.training.data.data_digest import digest_of
+    from oslo.training.checkpoints.digests import digest_of
 
     masked, state = Generated(9, lambda: random.random() + torch.rand(()).item()), torch.get_rng_state()
     digest = digest_of(masked)

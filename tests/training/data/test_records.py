@@ -12,7 +12,7 @@ import pytest
 import transformers
 
 from oslo.data import chat_template
-from oslo.data.template_source import read_chat_template
+from oslo.data.chat_template import read_chat_template
 from oslo.training import DatasetForTraining
 from oslo.training.data import tokenizing
 from oslo.training.data.loader import pad

@@ -1,15 +1,22 @@
-"""Where a call of a model, and `generate`'s loop, hand a token to the native step in oslo/decoding."""
+"""The ways past call.py for one new token: the native step in oslo/decoding, and a graph that a GPU can replay.
+
+With a static cache, `generate` compiles the model's call. The checks in call.py run on the host and would break that
+graph, so such a step has none. `generate` compares the ranks' prompts before it, and their tokens after it.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from oslo.call_context import current
+import torch
+from transformers import Cache
+
+from oslo.call_context import Batch, current
 from oslo.decoding.loop import generate_tokens
 from oslo.decoding.model import ModelDecoder
 from oslo.decoding.step import is_decoding_mode
 from oslo.runtime.call import Call
-from oslo.runtime.state import ParallelModel
+from oslo.runtime.state import ParallelModel, Placement
 
 
 def run_call(model: ParallelModel, forward: Callable[..., Any], batch: dict[str, Any]) -> Any:
@@ -50,3 +57,21 @@ def _decoder_of(model: ParallelModel) -> ModelDecoder | None:
 
 def _needs_no_exchange(model: ParallelModel) -> bool:
     return not model._is_sharded or (model._placed().stage is None and current.generating_model is model)
+
+
+def is_static_decoding(placement: Placement | None, kwargs: Batch) -> bool:
+    """Whether the call computes logits over a static cache, with no stages to wait for and no weights to gather."""
+    has_loss = kwargs.get("labels") is not None or "loss_fn" in kwargs or "output_logits" in kwargs
+    if torch.is_grad_enabled() or has_loss or kwargs.get("output_attentions"):
+        return False
+    if placement is not None and (placement.stage is not None or placement.units is not None):
+        return False
+    return any(isinstance(value, Cache) and value.is_compileable for value in kwargs.values())
+
+
+def decode_step(placement: Placement | None, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Batch) -> Any:
+    """Runs transformers' own `forward`. Tensor ranks' all-reduces become a part of the graph."""
+    if placement is None or placement.guard is None:
+        return forward(*args, **kwargs)
+    with placement.guard.checked_call(is_known_code=True):
+        return forward(*args, **kwargs)
