@@ -1,0 +1,114 @@
+"""The short causal convolution of each channel over the tokens, with its activation."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from oslo.kernels.arguments import without_autocast
+from oslo.kernels.recurrent.checks import check_shape, check_tokens
+from oslo.kernels.recurrent.chunks import widened
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Literal["silu"] | None,
+    *,
+    starts: Tensor | None = None,
+    state: Tensor | None = None,
+    returns_state: bool = False,
+    is_native: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """`output[t] = activation(bias + sum(weight[:, -1 - back] * x[t - back] for back in range(taps)))`.
+
+    Args:
+        x: (batch, length, channels). Before a document's start it counts as zero.
+        weight: (channels, taps).
+        bias: (channels).
+        activation: "silu" or None.
+        starts: see the package's docstring, as for the other keywords.
+        state: (batch, channels, taps), the inputs before `x`, oldest first, as transformers' cache keeps them.
+
+    Returns:
+        The output, with the shape and dtype of `x`, and the last `taps` inputs, in that dtype, or None.
+    """
+    check_tokens("x", x, 3, starts)
+    batch, _, channels = x.shape
+    taps = weight.shape[-1]
+    check_shape("weight", weight, (channels, max(taps, 1)))
+    check_shape("bias", bias, (channels,))
+    check_shape("state", state, (batch, channels, taps))
+    if activation not in ("silu", None):
+        raise ValueError(f"activation must be 'silu' or None, not {activation!r}.")
+    returns_state = returns_state or state is not None
+
+    output = _by_shifts(x, weight, bias, activation, starts, state)
+    return output, _last_inputs(x, taps, starts, state) if returns_state else None
+
+
+def causal_conv_reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Literal["silu"] | None,
+    *,
+    starts: Tensor | None = None,
+    state: Tensor | None = None,
+    returns_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`causal_conv`, token by token."""
+    returns_state = returns_state or state is not None
+    window = widened(x.new_zeros(x.shape[0], *weight.shape) if state is None else state)
+    outputs = []
+    for t in range(x.shape[1]):
+        if starts is not None:
+            window = window.masked_fill(starts[:, t, None, None], 0)
+        window = torch.cat([window[..., 1:], widened(x[:, t, :, None])], dim=-1)
+        outputs.append((window * weight).sum(-1))
+    return _finished(torch.stack(outputs, dim=1), bias, activation).to(x.dtype), window.to(
+        x.dtype
+    ) if returns_state else None
+
+
+def _finished(total: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    total = total if bias is None else total + bias
+    return F.silu(total) if activation else total
+
+
+def _after(state: Tensor | None, x: Tensor, taps: int) -> Tensor:
+    """(batch, taps + length, channels): the state, or zeros, and then `x`."""
+    if state is None:
+        return F.pad(x, (0, 0, taps, 0))
+    with without_autocast(x):
+        return torch.cat([state.mT.to(x.dtype), x], dim=1)
+
+
+def _documents(starts: Tensor, taps: int) -> Tensor:
+    """(batch, taps + length, 1): a number for the document of each row of `_after`."""
+    return F.pad(starts.cumsum(1), (taps, 0))[..., None]
+
+
+def _by_shifts(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, starts: Tensor | None, state: Tensor | None
+) -> Tensor:
+    length, taps = x.shape[1], weight.shape[1]
+    inputs, weight = widened(_after(state, x, taps)), widened(weight)
+    documents = None if starts is None else _documents(starts, taps)
+    total = inputs[:, taps:] * weight[:, -1]
+    for first in range(1, taps):
+        term = inputs[:, first : first + length] * weight[:, first - 1]
+        if documents is not None:
+            term = term.masked_fill(documents[:, first : first + length] != documents[:, taps:], 0)
+        total = total + term
+    return _finished(total, bias, activation).to(x.dtype)
+
+
+def _last_inputs(x: Tensor, taps: int, starts: Tensor | None, state: Tensor | None) -> Tensor:
+    window = _after(state, x[:, -taps:], taps)[:, -taps:]
+    if starts is not None:
+        documents = _documents(starts[:, -taps:], taps)[:, -taps:]
+        window = window.masked_fill(documents != documents[:, -1:], 0)
+    return window.mT.contiguous()

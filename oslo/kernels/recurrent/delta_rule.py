@@ -1,0 +1,140 @@
+"""The gated delta rule, with one decay for each head (Gated DeltaNet) or for each channel of its keys (KDA)."""
+
+import torch
+from torch import Tensor
+
+from oslo.kernels.arguments import without_autocast
+from oslo.kernels.recurrent.checks import check_groups, check_shape, check_tokens
+from oslo.kernels.recurrent.chunks import decays_of, forgetting_at, from_chunks, to_chunks, widened
+
+_EPS = 1e-6  # of the L2 norm
+_CHUNK = 64
+_CHUNK_BY_CHANNEL = 16  # each pair of a chunk's tokens then has a whole vector of decays
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    *,
+    starts: Tensor | None = None,
+    state: Tensor | None = None,
+    returns_state: bool = False,
+    is_native: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """Each head keeps a matrix S, and at each token, with its query q and key k scaled to unit length:
+
+        S = exp(log_decay) * S
+        S = S + outer(k, beta * (value - k @ S))
+        output = q @ S / sqrt(key_dim)
+
+    Args:
+        query: (batch, length, key_heads, key_dim).
+        key: the same. A key head serves `heads / key_heads` neighbouring heads.
+        value: (batch, length, heads, value_dim).
+        log_decay: at most 0, in fp32. (batch, length, heads), or (batch, length, heads, key_dim) for each row of S.
+        beta: (batch, length, heads), from 0 to 2.
+        starts: see the package's docstring, as for the other keywords.
+        state: S in fp32, (batch, heads, key_dim, value_dim).
+
+    Returns:
+        The output, with the shape and dtype of `value`, and the last S or None.
+    """
+    check_tokens("key", key, 4, starts)
+    check_tokens("value", value, 4, starts)
+    batch, length, heads, value_dim = value.shape
+    key_heads, key_dim = key.shape[2:]
+    check_groups(heads, key_heads, "key heads")
+    check_shape("key", key, (batch, length, key_heads, key_dim))
+    check_shape("query", query, key.shape)
+    check_shape("log_decay", log_decay, (batch, length, heads), (batch, length, heads, key_dim))
+    check_shape("beta", beta, (batch, length, heads))
+    check_shape("state", state, (batch, heads, key_dim, value_dim))
+    returns_state = returns_state or state is not None
+
+    with without_autocast(value):
+        output, state = _in_chunks(query, key, value, log_decay, beta, starts, state)
+    return output, state if returns_state else None
+
+
+def delta_rule_reference(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    *,
+    starts: Tensor | None = None,
+    state: Tensor | None = None,
+    returns_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`delta_rule`, token by token."""
+    returns_state = returns_state or state is not None
+    batch, length, heads, value_dim = value.shape
+    key_heads, key_dim = key.shape[2:]
+    q, k = (_unit(x).repeat_interleave(heads // key_heads, dim=2)[..., None] for x in (query, key))
+    decay = forgetting_at(starts, _by_channel(log_decay)).exp()[..., None]
+    state = k.new_zeros(batch, heads, key_dim, value_dim) if state is None else state
+    outputs = []
+    for t in range(length):
+        state = decay[:, t] * state
+        error = value[:, t] - (k[:, t] * state).sum(-2)
+        state = state + k[:, t] * (beta[:, t, :, None] * error).unsqueeze(-2)
+        outputs.append((q[:, t] * state).sum(-2) * key_dim**-0.5)
+    return torch.stack(outputs, dim=1).to(value.dtype), state if returns_state else None
+
+
+def _unit(x: Tensor) -> Tensor:
+    x = widened(x)
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _EPS)
+
+
+def _by_channel(log_decay: Tensor) -> Tensor:
+    return widened(log_decay if log_decay.ndim == 4 else log_decay[..., None])
+
+
+def _in_chunks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    starts: Tensor | None,
+    state: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """What a chunk's tokens write to S solves a triangular system, so only the chunks are taken in turn."""
+    length, key_heads, key_dim = key.shape[1:]
+    size = min(length, _CHUNK if log_decay.ndim == 3 else _CHUNK_BY_CHANNEL)
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    log_decay = forgetting_at(starts, _by_channel(log_decay))
+    tokens = _unit(query) * key_dim**-0.5, _unit(key), value, log_decay, beta[..., None]
+    q, k, v, log_decay, beta = (to_chunks(x.to(dtype), size, key_heads) for x in tokens)
+    decays = decays_of(log_decay)
+
+    if log_decay.shape[-1] == 1:
+        scores, overlaps = (x @ k.mT * decays.between[..., 0] for x in (q, k))
+    else:
+        scores, overlaps = ((decays.between * k.unsqueeze(-3)) @ torch.stack([q, k], dim=-1)).unbind(-1)
+    targets = beta * torch.cat([k * decays.entering, v], dim=-1)
+    solved = torch.linalg.solve_triangular(beta * overlaps, targets, upper=False, unitriangular=True)
+
+    state = v.new_zeros(*v.shape[1:4], key_dim, v.shape[-1]) if state is None else state.unflatten(1, (key_heads, -1))
+    state = state.to(dtype)
+    chunks = (
+        solved[..., :key_dim],
+        solved[..., key_dim:],
+        q * decays.entering,
+        k * decays.leaving,
+        scores,
+        decays.across,
+    )
+    outputs = []
+    for erasing, writing, entering_queries, leaving_keys, weights, across in zip(
+        *map(torch.unbind, chunks), strict=True
+    ):
+        updates = writing - erasing @ state
+        outputs.append(entering_queries @ state + weights @ updates)
+        state = across * state + leaving_keys.mT @ updates
+    return from_chunks(torch.stack(outputs), length).to(value.dtype), state.flatten(1, 2)

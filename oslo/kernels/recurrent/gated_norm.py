@@ -1,0 +1,72 @@
+"""RMSNorm over groups of features, with a gate before or after it."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from oslo.kernels.recurrent.checks import check_shape
+from oslo.kernels.recurrent.chunks import widened
+
+_ACTIVATIONS = {"silu": F.silu, "sigmoid": torch.sigmoid}
+
+
+def gated_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    group_size: int,
+    gates_first: bool,
+    activation: Literal["silu", "sigmoid"],
+    is_native: bool = True,
+) -> Tensor:
+    """`norm(x * activation(gate))` if `gates_first`, as in Mamba-2, and otherwise `norm(x) * activation(gate)`.
+
+    Args:
+        x: (..., features).
+        gate: the same.
+        weight: (features), or (group_size) if the groups share it.
+        eps: `norm(x)` is `x / sqrt(mean(x^2) + eps) * weight`, with the mean over a group.
+        group_size: how many neighbouring features a group has.
+        gates_first: whether the gate comes before the norm.
+        activation: "silu" or "sigmoid".
+        is_native: see the package's docstring.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+    """
+    features = x.shape[-1]
+    if group_size < 1 or features % group_size:
+        raise ValueError(f"group_size must divide the {features} features, but is {group_size}.")
+    check_shape("gate", gate, x.shape)
+    check_shape("weight", weight, (features,), (group_size,))
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"activation must be 'silu' or 'sigmoid', not {activation!r}.")
+
+    return gated_norm_reference(
+        x, gate, weight, eps, group_size=group_size, gates_first=gates_first, activation=activation
+    )
+
+
+def gated_norm_reference(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    group_size: int,
+    gates_first: bool,
+    activation: Literal["silu", "sigmoid"],
+) -> Tensor:
+    """`gated_norm` in PyTorch's operations."""
+    y, gate, weight = (widened(tensor).unflatten(-1, (-1, group_size)) for tensor in (x, gate, weight))
+    gate = _ACTIVATIONS[activation](gate)
+    if gates_first:
+        y = y * gate
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * weight
+    if not gates_first:
+        y = y * gate
+    return y.flatten(-2).to(x.dtype)
