@@ -3,6 +3,7 @@
 
 #include "../common/binding.h"
 #include "products.h"
+#include "recurrent/recurrent.h"
 
 namespace oslo::decode {
 void bind(py::module_& m);  // in decode/binding.cpp
@@ -18,6 +19,14 @@ PYBIND11_MODULE(OSLO_MODULE, m) {
   m.def("attention_forward", oslo::attention_forward, oslo::WithoutGil());
   m.def("attention_backward", oslo::attention_backward, oslo::WithoutGil());
   m.def("paged_attention", oslo::paged_attention, oslo::WithoutGil());
+  m.def("delta_rule_forward", oslo::recurrent::delta_rule_forward, oslo::WithoutGil());
+  m.def("delta_rule_backward", oslo::recurrent::delta_rule_backward, oslo::WithoutGil());
+  m.def("selective_scan_forward", oslo::recurrent::selective_scan_forward, oslo::WithoutGil());
+  m.def("selective_scan_backward", oslo::recurrent::selective_scan_backward, oslo::WithoutGil());
+  m.def("causal_conv_forward", oslo::recurrent::causal_conv_forward, oslo::WithoutGil());
+  m.def("causal_conv_backward", oslo::recurrent::causal_conv_backward, oslo::WithoutGil());
+  m.def("gated_norm_forward", oslo::recurrent::gated_norm_forward, oslo::WithoutGil());
+  m.def("gated_norm_backward", oslo::recurrent::gated_norm_backward, oslo::WithoutGil());
   oslo::decode::bind(m);
   m.attr("is_cuda") = false;
 #ifdef _OPENMP

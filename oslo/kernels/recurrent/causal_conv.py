@@ -1,14 +1,19 @@
 """The short causal convolution of each channel over the tokens, with its activation."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oslo.kernels.arguments import without_autocast
+from oslo.compat.derivatives import first_order_only
+from oslo.kernels import buffers, native
+from oslo.kernels.arguments import add_partial_sums, apply, new_partial_sums, with_contiguous_rows, without_autocast
+from oslo.kernels.recurrent.backends import Backend, backend_for
 from oslo.kernels.recurrent.checks import check_shape, check_tokens
 from oslo.kernels.recurrent.chunks import widened
+
+_MOST_TAPS = 8  # of the native kernels
 
 
 def causal_conv(
@@ -45,7 +50,16 @@ def causal_conv(
         raise ValueError(f"activation must be 'silu' or None, not {activation!r}.")
     returns_state = returns_state or state is not None
 
-    output = _by_shifts(x, weight, bias, activation, starts, state)
+    backend = backend_for("causal_conv", is_native, x, weight, bias, state)
+    if backend is Backend.NATIVE and _suits_native(taps, state):
+        rows = [
+            weight.float().t(),
+            x.new_zeros(1, channels, dtype=torch.float32) if bias is None else bias.float()[None],
+        ]
+        earlier = None if state is None else state.mT.to(x.dtype).contiguous()
+        output = apply(_Conv, with_contiguous_rows(x), torch.cat(rows).flatten(), starts, earlier, activation == "silu")
+    else:
+        output = _by_shifts(x, weight, bias, activation, starts, state)
     return output, _last_inputs(x, taps, starts, state) if returns_state else None
 
 
@@ -112,3 +126,35 @@ def _last_inputs(x: Tensor, taps: int, starts: Tensor | None, state: Tensor | No
         documents = _documents(starts[:, -taps:], taps)[:, -taps:]
         window = window.masked_fill(documents != documents[:, -1:], 0)
     return window.mT.contiguous()
+
+
+def _suits_native(taps: int, state: Tensor | None) -> bool:
+    if taps > _MOST_TAPS:
+        native.warn_of_fallback(f"the convolution's kernel takes at most {_MOST_TAPS} taps, not {taps}")
+        return False
+    if state is not None and state.requires_grad and torch.is_grad_enabled():
+        native.warn_of_fallback("the convolution's kernel has no gradient for its state")
+        return False
+    return True
+
+
+class _Conv(torch.autograd.Function):
+    """The native kernels. `parameters` is (taps + 1, channels), flattened: the weights and then the bias."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, parameters: Tensor, starts: Tensor | None, earlier: Tensor | None, has_silu: bool
+    ) -> Tensor:
+        output = buffers.empty(x)
+        native.launch("causal_conv_forward", (x, parameters, starts, earlier), (output,), has_silu)
+        ctx.save_for_backward(x, parameters, starts, earlier)
+        ctx.has_silu = has_silu
+        return output
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, doutput: Tensor) -> tuple[Tensor | None, ...]:
+        x, parameters, _, _ = inputs = ctx.saved_tensors
+        dx, sums = buffers.empty(x), new_partial_sums(parameters, ctx.needs_input_grad[1])
+        native.launch("causal_conv_backward", (with_contiguous_rows(doutput), *inputs), (dx, sums), ctx.has_silu)
+        return dx, add_partial_sums(sums), None, None, None

@@ -1,9 +1,22 @@
 """The gated delta rule, with one decay for each head (Gated DeltaNet) or for each channel of its keys (KDA)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from oslo.kernels.arguments import without_autocast
+from oslo.compat.derivatives import first_order_only
+from oslo.kernels import buffers, native
+from oslo.kernels.arguments import apply, with_contiguous_rows, without_autocast
+from oslo.kernels.recurrent.backends import (
+    Backend,
+    add_parts,
+    as_state,
+    backend_for,
+    in_one_dtype,
+    new_gradient_by_part,
+    parts_in_group,
+)
 from oslo.kernels.recurrent.checks import check_groups, check_shape, check_tokens
 from oslo.kernels.recurrent.chunks import decays_of, forgetting_at, from_chunks, to_chunks, widened
 
@@ -54,9 +67,16 @@ def delta_rule(
     check_shape("state", state, (batch, heads, key_dim, value_dim))
     returns_state = returns_state or state is not None
 
-    with without_autocast(value):
-        output, state = _in_chunks(query, key, value, log_decay, beta, starts, state)
-    return output, state if returns_state else None
+    backend = backend_for("delta_rule", is_native, value, query, key, log_decay, beta, state)
+    if backend is Backend.NATIVE:
+        numbers = with_contiguous_rows(_by_channel(log_decay)), beta.float()[..., None]
+        output, state = apply(
+            _DeltaRule, *in_one_dtype(query, key, value), *numbers, starts, as_state(state), returns_state
+        )
+    else:
+        with without_autocast(value):
+            output, state = _in_chunks(query, key, value, log_decay, beta, starts, state)
+    return output.to(value.dtype), state if returns_state else None
 
 
 def delta_rule_reference(
@@ -137,4 +157,40 @@ def _in_chunks(
         updates = writing - erasing @ state
         outputs.append(entering_queries @ state + weights @ updates)
         state = across * state + leaving_keys.mT @ updates
-    return from_chunks(torch.stack(outputs), length).to(value.dtype), state.flatten(1, 2)
+    return from_chunks(torch.stack(outputs), length), state.flatten(1, 2)
+
+
+class _DeltaRule(torch.autograd.Function):
+    """The native kernels, which keep only their inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        starts: Tensor | None,
+        state: Tensor | None,
+        returns_state: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        batch, _, heads, value_dim = value.shape
+        output = buffers.empty(value)
+        last_state = buffers.empty(beta, (batch, heads, key.shape[3], value_dim)) if returns_state else None
+        inputs = query, key, value, log_decay, beta, starts, state
+        native.launch("delta_rule_forward", inputs, (output, last_state), parts_in_group(value, key))
+        ctx.save_for_backward(*inputs)
+        return output, last_state
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, doutput: Tensor, dlast_state: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, key, value, log_decay, beta, _, state = inputs = ctx.saved_tensors
+        parts = parts_in_group(value, key)
+        dquery, dkey = (new_gradient_by_part(key, parts) for _ in range(2))
+        others = [buffers.empty(x) for x in (value, log_decay, beta)]
+        dstate = None if state is None else buffers.empty(state)
+        inputs = with_contiguous_rows(doutput), as_state(dlast_state), *inputs
+        native.launch("delta_rule_backward", inputs, (dquery, dkey, *others, dstate), parts)
+        return add_parts(dquery, parts), add_parts(dkey, parts), *others, None, dstate, None

@@ -1,11 +1,15 @@
 """RMSNorm over groups of features, with a gate before or after it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo.compat.derivatives import first_order_only
+from oslo.kernels import buffers, native
+from oslo.kernels.arguments import add_partial_sums, apply, new_partial_sums, with_contiguous_rows
+from oslo.kernels.recurrent.backends import Backend, backend_for, in_one_dtype
 from oslo.kernels.recurrent.checks import check_shape
 from oslo.kernels.recurrent.chunks import widened
 
@@ -46,6 +50,11 @@ def gated_norm(
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation must be 'silu' or 'sigmoid', not {activation!r}.")
 
+    backend = backend_for("gated_norm", is_native, x, gate, weight)
+    if backend is Backend.NATIVE:
+        tensors = in_one_dtype(*(_in_four_dimensions(tensor) for tensor in (x, gate)))
+        output = apply(_GatedNorm, *tensors, weight.contiguous(), eps, group_size, gates_first, activation == "silu")
+        return output.to(x.dtype)
     return gated_norm_reference(
         x, gate, weight, eps, group_size=group_size, gates_first=gates_first, activation=activation
     )
@@ -70,3 +79,32 @@ def gated_norm_reference(
     if not gates_first:
         y = y * gate
     return y.flatten(-2).to(x.dtype)
+
+
+def _in_four_dimensions(x: Tensor) -> Tensor:
+    """A kernel follows four strides, so further leading dimensions must be evenly spaced."""
+    return x if x.ndim <= 4 else x.contiguous()
+
+
+class _GatedNorm(torch.autograd.Function):
+    """The native kernels, which keep only their inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gate: Tensor, weight: Tensor, eps: float, group_size: int, gates_first: bool, is_silu: bool
+    ) -> Tensor:
+        output = buffers.empty(x)
+        ctx.settings = eps, group_size, gates_first, is_silu
+        native.launch("gated_norm_forward", (x, gate, weight), (output,), *ctx.settings)
+        ctx.save_for_backward(x, gate, weight)
+        return output
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, doutput: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, weight = ctx.saved_tensors
+        dx, dgate, sums = buffers.empty(x), buffers.empty(x), new_partial_sums(x, ctx.needs_input_grad[2])
+        inputs = _in_four_dimensions(with_contiguous_rows(doutput)), x, gate, weight
+        native.launch("gated_norm_backward", inputs, (dx, dgate, sums), *ctx.settings)
+        dweight = None if sums is None else add_partial_sums(sums.view(-1, len(weight)))
+        return dx, dgate, dweight, None, None, None, None

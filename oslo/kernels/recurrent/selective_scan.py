@@ -1,9 +1,22 @@
 """Mamba-2's selective scan."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from oslo.kernels.arguments import without_autocast
+from oslo.compat.derivatives import first_order_only
+from oslo.kernels import buffers, native
+from oslo.kernels.arguments import apply, with_contiguous_rows, without_autocast
+from oslo.kernels.recurrent.backends import (
+    Backend,
+    add_parts,
+    as_state,
+    backend_for,
+    in_one_dtype,
+    new_gradient_by_part,
+    parts_in_group,
+)
 from oslo.kernels.recurrent.checks import check_groups, check_shape, check_tokens
 from oslo.kernels.recurrent.chunks import decays_of, forgetting_at, from_chunks, to_chunks, widened
 
@@ -54,9 +67,16 @@ def selective_scan(
     check_shape("state", state, (batch, heads, head_dim, state_dim))
     returns_state = returns_state or state is not None
 
-    with without_autocast(x):
-        output, state = _in_chunks(x, dt, A, B, C, D, starts, state)
-    return output, state if returns_state else None
+    backend = backend_for("selective_scan", is_native, x, dt, A, B, C, D, state)
+    if backend is Backend.NATIVE:
+        values, B, C = in_one_dtype(x, B, C)
+        dt = dt.float()
+        numbers, skip = (dt[..., None], (dt * A)[..., None]), None if D is None else D.float().contiguous()
+        output, state = apply(_Scan, values, *numbers, B, C, skip, starts, as_state(state), returns_state)
+    else:
+        with without_autocast(x):
+            output, state = _in_chunks(x, dt, A, B, C, D, starts, state)
+    return output.to(x.dtype), state if returns_state else None
 
 
 def selective_scan_reference(
@@ -115,4 +135,50 @@ def _in_chunks(
     output = from_chunks(from_earlier_chunks + (C @ B.mT * decays.between[..., 0]) @ values, length)
     if D is not None:
         output = output + D[:, None] * wide
-    return output.to(x.dtype), states[-1].flatten(1, 2)
+    return output, states[-1].flatten(1, 2)
+
+
+class _Scan(torch.autograd.Function):
+    """The native kernels, which keep only their inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        dt: Tensor,
+        log_decay: Tensor,
+        B: Tensor,
+        C: Tensor,
+        D: Tensor | None,
+        starts: Tensor | None,
+        state: Tensor | None,
+        returns_state: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        batch, _, heads, head_dim = x.shape
+        output = buffers.empty(x)
+        last_state = buffers.empty(dt, (batch, heads, head_dim, B.shape[3])) if returns_state else None
+        inputs = x, dt, log_decay, B, C, D, starts, state
+        native.launch("selective_scan_forward", inputs, (output, last_state), parts_in_group(x, B))
+        ctx.save_for_backward(*inputs)
+        return output, last_state
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, doutput: Tensor, dlast_state: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, dt, log_decay, B, _, D, _, state = inputs = ctx.saved_tensors
+        parts = parts_in_group(x, B)
+        by_head = [buffers.empty(tensor) for tensor in (x, dt, log_decay)]
+        dB, dC = (new_gradient_by_part(B, parts) for _ in range(2))
+        dD = dt.new_empty(x.shape[0], x.shape[2])
+        dstate = None if state is None else buffers.empty(state)
+        inputs = with_contiguous_rows(doutput), as_state(dlast_state), *inputs
+        native.launch("selective_scan_backward", inputs, (*by_head, dB, dC, dD, dstate), parts)
+        return (
+            *by_head,
+            add_parts(dB, parts),
+            add_parts(dC, parts),
+            None if D is None else dD.sum(0),
+            None,
+            dstate,
+            None,
+        )

@@ -1,0 +1,59 @@
+"""Chooses what runs an operation, and holds what the wrappers of the native kernels share."""
+
+import functools
+from enum import Enum, auto
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from oslo.kernels import buffers, native
+from oslo.kernels.arguments import cpu_threads, with_contiguous_rows
+
+_MOST_HEADS_IN_PART = 8  # whose states stay in a core's cache together
+_PARTS_PER_THREAD = 4  # enough that an odd one out costs little
+
+
+class Backend(Enum):
+    TORCH = auto()
+    NATIVE = auto()
+    FLA = auto()  # flash-linear-attention
+
+
+def backend_for(operation: str, is_native: bool, x: Tensor, *others: Tensor | None) -> Backend:
+    """The fastest backend that takes these floating-point tensors. A fallback to PyTorch's operations warns."""
+    if not is_native or not x.numel():
+        return Backend.TORCH
+    return Backend.NATIVE if native.supports(operation, x, *others) else Backend.TORCH
+
+
+def in_one_dtype(*tensors: Tensor) -> list[Tensor]:
+    """For a kernel that reads them all alike. Those that have the widest dtype and contiguous rows are not copied."""
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    return [with_contiguous_rows(tensor.to(dtype)) for tensor in tensors]
+
+
+def as_state(state: Tensor | None) -> Tensor | None:
+    """A state or its gradient as the kernels read it."""
+    return None if state is None else state.float().contiguous()
+
+
+def parts_in_group(values: Tensor, keys: Tensor) -> int:
+    """Into how many parts the heads that share keys are cut. A part is one thread's work, and reads its keys once."""
+    groups, heads, threads = keys.shape[0] * keys.shape[2], values.shape[2] // keys.shape[2], cpu_threads()
+    for parts in range(ceil(heads / _MOST_HEADS_IN_PART), heads):
+        is_even = heads % parts == 0 and groups * parts % threads == 0
+        if is_even or groups * parts >= _PARTS_PER_THREAD * threads:
+            return parts
+    return heads
+
+
+def new_gradient_by_part(keys: Tensor, parts: int) -> Tensor:
+    """Room for each part's share of the gradient of `keys`."""
+    batch, length, groups, width = keys.shape
+    return buffers.empty(keys, (batch, length, groups * parts, width))
+
+
+def add_parts(gradient: Tensor, parts: int) -> Tensor:
+    """(batch, length, groups * parts, width) -> (batch, length, groups, width)."""
+    return gradient if parts == 1 else gradient.unflatten(2, (-1, parts)).sum(3)
