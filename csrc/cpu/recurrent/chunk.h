@@ -13,12 +13,6 @@
 
 namespace oslo::recurrent {
 
-#ifndef CHUNK
-#define CHUNK 32
-#endif
-// Products within a chunk cost more for each token as it grows, and passes over the state cost less.
-constexpr int64_t kChunk = CHUNK;
-
 // Products of strong decays reach subnormal numbers, on which x86 CPUs are many times slower. They count as zero while
 // this lives.
 class FlushSubnormals {
@@ -54,10 +48,12 @@ void for_parts(const View& values, const View& keys, int parts, Body body) {
 }
 
 // Up to kChunk tokens of a row. The last chunk is filled with zeros, which leave a state as it is.
-struct Chunk {
+// As kChunk grows, a token costs more in the products within its chunk, and less in the passes over the state.
+template <int64_t kChunk>
+struct ChunkOf {
   int64_t batch, first, count;
 
-  Chunk(int64_t batch, int64_t index, int64_t length)
+  ChunkOf(int64_t batch, int64_t index, int64_t length)
       : batch(batch), first(index * kChunk), count(std::min(kChunk, length - first)) {}
 
   template <class T>
@@ -120,7 +116,7 @@ inline void write_state(const Matrix& state, const View& view, int64_t batch, in
 template <class T>
 void dot_rows(const Factor& a, const Factor& b, int64_t rows, float* dots) {
   std::fill_n(dots, rows, 0.f);
-  for (int64_t word = 0; word < a.words; word += 4) {
+  for (int64_t word = 0; word < std::min(a.words, b.words); word += 4) {
     for (int64_t row = 0; row < rows; row += kLanes) {
       Vec& total = *reinterpret_cast<Vec*>(dots + row);
 #pragma GCC unroll 4
@@ -130,7 +126,10 @@ void dot_rows(const Factor& a, const Factor& b, int64_t rows, float* dots) {
 }
 
 // The factors by which a head's state shrinks within a chunk, where all its rows shrink alike.
+template <int64_t kChunk>
 struct HeadDecay {
+  using Chunk = ChunkOf<kChunk>;
+
   alignas(64) float entering[kChunk];  // from before the chunk to each token
   const Matrix between;                // at [i][j] from token j to token i, and zero for j > i
   const float* const leaving;          // from each token to the last

@@ -4,7 +4,10 @@
 
 #include "chunk.h"
 
-namespace oslo::recurrent {
+namespace oslo::recurrent::delta {
+
+constexpr int64_t kChunk = 32;
+using Chunk = ChunkOf<kChunk>;
 
 // Queries and keys, or their gradients: (kChunk, key_dim).
 struct QueriesAndKeys {
@@ -75,7 +78,7 @@ class DecayByHead {
   }
 
  private:
-  HeadDecay decay_;
+  HeadDecay<kChunk> decay_;
   Products<T>& products_;
   const Packer<T> left_, right_;
 };
@@ -178,4 +181,4 @@ class DecayByChannel {
   const Packer<float> packer_;
 };
 
-}  // namespace oslo::recurrent
+}  // namespace oslo::recurrent::delta

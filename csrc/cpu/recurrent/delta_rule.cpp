@@ -12,6 +12,8 @@
 namespace oslo::recurrent {
 namespace {
 
+using namespace delta;
+
 constexpr float kEps = 1e-6f;  // of the L2 norm
 
 struct DeltaInputs {
@@ -164,7 +166,7 @@ class DeltaRule {
     Matrix errors;
 
     void prefetch(Prefetcher& prefetcher) const {
-      prefetcher.add(state.data, state.words, 4 * state.word_step, 4 * state.word_step);
+      state.prefetch(prefetcher);
       for (const Matrix& m : {pairs.scores, pairs.overlaps, errors}) prefetcher.add(m.data, m.rows, 4 * m.cols, 4 * m.pitch);
     }
   };

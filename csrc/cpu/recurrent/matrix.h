@@ -66,7 +66,36 @@ class Arena {
   size_t taken_ = 0;
 };
 
+// Asks for memory a little at a time, between tiles: a burst of requests would stall the products behind it.
+class Prefetcher {
+ public:
+  void add(const void* first, int64_t rows, int64_t bytes, int64_t pitch) {
+    if (rows > 0) regions_.push_back({static_cast<const char*>(first), rows, bytes, pitch});
+  }
+
+  OSLO_INLINE void advance(int64_t bytes) {
+    while (bytes > 0 && next_ < regions_.size()) {
+      Region& region = regions_[next_];
+      for (int64_t at = 0; at < region.bytes; at += 64) __builtin_prefetch(region.row + at, 0, 2);
+      bytes -= region.bytes;
+      region.row += region.pitch;
+      if (--region.rows == 0) ++next_;
+    }
+  }
+
+  void clear() { regions_.clear(), next_ = 0; }
+
+ private:
+  struct Region {
+    const char* row;
+    int64_t rows, bytes, pitch;
+  };
+  std::vector<Region> regions_;
+  size_t next_ = 0;
+};
+
 // An operand: word w of line i is data[i * line_step + w * word_step]. A right one's line_step is 1.
+// A right one without words stands for zeros.
 struct Factor {
   const uint32_t* data;
   int64_t line_step, word_step, words;
@@ -74,6 +103,9 @@ struct Factor {
   OSLO_INLINE Bits at(int64_t line, int64_t word) const {
     return *reinterpret_cast<const Bits*>(data + line + word * word_step);
   }
+
+  // Of a right operand.
+  void prefetch(Prefetcher& prefetcher) const { prefetcher.add(data, words, 4 * word_step, 4 * word_step); }
 };
 
 // Room for one operand at a time. Each method packs a matrix of the given shape whose vectors are source(row, col).
@@ -152,34 +184,6 @@ class Packer {
   uint32_t* data_;
 };
 
-// Asks for memory a little at a time, between tiles: a burst of requests would stall the products behind it.
-class Prefetcher {
- public:
-  void add(const void* first, int64_t rows, int64_t bytes, int64_t pitch) {
-    if (rows > 0) regions_.push_back({static_cast<const char*>(first), rows, bytes, pitch});
-  }
-
-  OSLO_INLINE void advance(int64_t bytes) {
-    while (bytes > 0 && next_ < regions_.size()) {
-      Region& region = regions_[next_];
-      for (int64_t at = 0; at < region.bytes; at += 64) __builtin_prefetch(region.row + at, 0, 2);
-      bytes -= region.bytes;
-      region.row += region.pitch;
-      if (--region.rows == 0) ++next_;
-    }
-  }
-
-  void clear() { regions_.clear(), next_ = 0; }
-
- private:
-  struct Region {
-    const char* row;
-    int64_t rows, bytes, pitch;
-  };
-  std::vector<Region> regions_;
-  size_t next_ = 0;
-};
-
 enum class Triangle {
   kNone,
   kLowerLeft,    // the left operand is zero above its diagonal
@@ -215,7 +219,7 @@ class Products {
     constexpr int64_t kPrefetchedPerWord = 8;  // bytes
     for (int64_t row = 0; row < out.rows; row += kRows) {
       const int64_t begin = triangle == Triangle::kUpperLeft ? row / kPerWord<T> : 0;
-      const int64_t end = triangle == Triangle::kLowerLeft ? (row + kRows) / kPerWord<T> : a.words;
+      const int64_t end = triangle == Triangle::kLowerLeft ? (row + kRows) / kPerWord<T> : b.words;
       const int64_t cols = triangle == Triangle::kLowerResult ? row + kRows : out.cols;
       for (int64_t col = 0; col < cols; col += kCols) {
         upcoming.advance((end - begin) * kPrefetchedPerWord);

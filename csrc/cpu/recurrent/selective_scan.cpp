@@ -9,6 +9,9 @@
 namespace oslo::recurrent {
 namespace {
 
+constexpr int64_t kChunk = 64;
+using Chunk = ChunkOf<kChunk>;
+
 struct ScanInputs {
   View x, dt, log_decay, b, c, skip, starts, state;
 };
@@ -33,19 +36,21 @@ class Scan {
     const std::vector<Matrix> states = read_states(in_.state);
     for (int64_t index = 0; index < chunks_; ++index) {
       const Chunk chunk = chunk_at(index), next = chunk_at(index + 1);
+      const bool has_state = index > 0 || in_.state, leaves_state = index < chunks_ - 1 || last_state;
       read_group(chunk);
       const Factor c = shared_[0].left(c_), b_columns = shared_[1].by_columns(b_);
       products_.set(scores_, c, right_.transposed(b_), Triangle::kLowerResult);
       for (int64_t head = part_.first_head; head < part_.end_head; ++head) {
         const Matrix& state = states[head - part_.first_head];
+        products_.upcoming.clear();
         prefetch(next, head, {&in_.x, &out}, {&in_.b, &in_.c});
         read_head(chunk, head);
-        products_.set(result_, c, right_.by_columns(state));
+        products_.set(result_, c, has_state ? right_.by_columns(state) : Factor{});
         products_.scale_and_add(result_, decay_.entering, left_.left(scores_, weights()), right_.by_columns(x_, values()),
                                 Triangle::kLowerLeft);
         const float skip = skip_of(head);
         chunk.write<T>(out, head, [=](int64_t t, int64_t i) OSLO_INLINE { return result_(t, i) + skip * x_(t, i); });
-        advance(state, b_columns);
+        if (leaves_state) advance(state, b_columns);
       }
     }
     write_states(states, last_state);
@@ -62,6 +67,7 @@ class Scan {
 
     for (int64_t index = chunks_ - 1; index >= 0; --index) {
       const Chunk chunk = chunk_at(index), next = chunk_at(index - 1);
+      const bool has_state = index > 0 || in_.state, leaves_state = index < chunks_ - 1 || d.last_state;
       read_group(chunk);
       const Factor b = shared_[0].left(b_), c_columns = shared_[1].by_columns(c_);
       products_.set(scores_, left_.left(c_), right_.transposed(b_), Triangle::kLowerResult);
@@ -69,18 +75,19 @@ class Scan {
       for (int64_t head = part_.first_head; head < part_.end_head; ++head) {
         const Factor& state = history[index * heads_ + head - part_.first_head];
         const Matrix &dstate = dstates[head - part_.first_head], &dvalues = result_;
-        prefetch(next, head, {&in_.x, &d.out, &d.x}, {&in_.b, &in_.c});
-        products_.upcoming.add(state.data, state.words, 4 * b_.cols, 4 * state.word_step);
+        products_.upcoming.clear();
+        state.prefetch(products_.upcoming);
+        prefetch(next, head, {&in_.x, &d.out}, {&in_.b, &in_.c});
         read_head(chunk, head);
         chunk.read<T>(d.out, head, dout);
 
         // Through the state after the chunk.
-        products_.set(dvalues, b, right_.by_columns(dstate));
+        products_.set(dvalues, b, leaves_state ? right_.by_columns(dstate) : Factor{});
         for (int64_t t = 0; t < kChunk; ++t) {
           const auto term = [&](int64_t i) OSLO_INLINE { return dvalues(t, i) * x_(t, i); };
           leaving_terms[t] = decay_.leaving[t] * dt_[t] * sum_along(x_, term);
         }
-        const Factor dstate_transposed = right_.transposed(dstate);
+        const Factor dstate_transposed = leaves_state ? right_.transposed(dstate) : Factor{};
         products_.add(db, left_.left(x_, leaving_values()), dstate_transposed);
         dot_rows<T>(state, dstate_transposed, b_.cols, state_dots);
 
@@ -95,7 +102,8 @@ class Scan {
                               });
         }
         const auto entering_dout = [&](int64_t t, int64_t i) OSLO_INLINE { return dout(t, i) * decay_.entering[t]; };
-        products_.scale_and_add(dstate, decay_.across, c_columns, right_.by_columns(dout, entering_dout));
+        if (has_state)
+          products_.scale_and_add(dstate, decay_.across, c_columns, right_.by_columns(dout, entering_dout));
 
         // Within it.
         products_.set(dweights, dout_rows, right_.transposed(x_), Triangle::kLowerResult);
@@ -148,8 +156,8 @@ class Scan {
 
   void prefetch(const Chunk& chunk, int64_t head, std::initializer_list<const View*> of_head,
                 std::initializer_list<const View*> of_group) {
-    products_.upcoming.clear();
     for (const View* view : of_head) chunk.prefetch<T>(*view, head, products_.upcoming);
+    for (const View* view : {&in_.dt, &in_.log_decay}) chunk.prefetch<float>(*view, head, products_.upcoming);
     if (head != part_.first_head) return;
     for (const View* view : of_group) chunk.prefetch<T>(*view, part_.group, products_.upcoming);
   }
@@ -179,8 +187,10 @@ class Scan {
       const Factor b_columns = shared_[1].by_columns(b_);
       for (int64_t head = part_.first_head; head < part_.end_head; ++head) {
         const Matrix& state = states[head - part_.first_head];
-        history.push_back(Packer<T>(arena_, state.rows, state.cols).transposed(state));
+        const bool has_state = index > 0 || in_.state;
+        history.push_back(has_state ? Packer<T>(arena_, state.rows, state.cols).transposed(state) : Factor{});
         if (index == chunks_ - 1) continue;
+        products_.upcoming.clear();
         prefetch(next, head, {&in_.x}, {&in_.b});
         read_head(chunk, head);
         advance(state, b_columns);
@@ -213,7 +223,7 @@ class Scan {
   const Matrix b_ = arena_.matrix(kChunk, in_.b.cols), c_ = like(b_);
   const Matrix x_ = arena_.matrix(kChunk, in_.x.cols), result_ = like(x_);
   const Matrix scores_ = arena_.matrix(kChunk, kChunk);  // C B'
-  HeadDecay decay_{arena_, in_.b.cols};
+  HeadDecay<kChunk> decay_{arena_, in_.b.cols};
   alignas(64) float dt_[kChunk];
 };
 
