@@ -35,6 +35,10 @@ from oslo.kernels import (
 from oslo.kernels.activation import Activation
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.experts import _grouped_matmul, _grouped_outer
+from oslo.kernels.recurrent.causal_conv import causal_conv
+from oslo.kernels.recurrent.delta_rule import delta_rule
+from oslo.kernels.recurrent.gated_norm import gated_norm
+from oslo.kernels.recurrent.selective_scan import selective_scan
 from oslo.kernels.softmax import masked_softmax, masked_softmax_reference
 
 
@@ -166,7 +170,33 @@ def decoding_step(dtype: torch.dtype, width: int) -> Case:
     return Case("decoding step", step_of(ours.fuse()), step_of(eager), [token])
 
 
-GROUPS = {"element-wise": element_wise, "others": others}
+def recurrent(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
+    """With the heads of Qwen3.5, Kimi Linear and Nemotron-H, against their chunked forms in PyTorch's operations."""
+    length, features = min(rows // 16, 4096), max(width // 4, 128) // 128 * 128
+
+    def case(name: str, operation: Callable[..., Any], *inputs: Tensor, **settings: Any) -> Case:
+        def output(*inputs: Tensor, is_native: bool) -> Tensor:
+            result = operation(*inputs, **settings, is_native=is_native)
+            return result[0] if isinstance(result, tuple) else result
+
+        return Case(name, partial(output, is_native=True), partial(output, is_native=False), list(inputs))
+
+    def fractions(*shape: int, sign: int = 1) -> Tensor:
+        return (sign * new(*shape).detach().float().sigmoid()).requires_grad_()
+
+    by_head = 1, length, features // 128
+    for name, channels in (("delta rule", ()), ("delta rule, decay by channel", (128,))):
+        vectors = [new(*by_head, 128) for _ in range(3)]
+        yield case(name, delta_rule, *vectors, fractions(*by_head, *channels, sign=-1), fractions(*by_head))
+    heads = features // 64
+    steps, shared = (fractions(1, length, heads), fractions(heads, sign=-1)), [new(1, length, 1, 128) for _ in range(2)]
+    yield case("selective scan", selective_scan, new(1, length, heads, 64), *steps, *shared, new(heads))
+    yield case("causal convolution", causal_conv, new(1, length, width), new(width, 4), new(width), activation="silu")
+    settings = {"eps": 1e-6, "group_size": 128, "gates_first": False, "activation": "silu"}
+    yield case("gated norm", gated_norm, new(length, features), new(length, features), new(128), **settings)
+
+
+GROUPS = {"element-wise": element_wise, "others": others, "recurrent": recurrent}
 
 
 def passes(function: Callable[..., Any], inputs: list[Tensor], is_whole: bool) -> dict[str, Callable[[], Any]]:
@@ -231,7 +261,7 @@ def main() -> None:
     with mock.patch.object(matmul, "prefers_native", lambda dtype: True):
         for group in options.groups:
             for case in GROUPS[group](new, options.rows, options.width):
-                rows.update(measure(case, group == "others", options))
+                rows.update(measure(case, group != "element-wise", options))
     formats = {"ms": "{:.2f}", "GB/s": "{:.1f}", "of bandwidth": "{:.0%}", "against eager": "{:.2f}x"}
     harness.report(
         __file__, options, rows, formats | ({"against Liger": "{:.2f}x"} if options.device == "cuda" else {})

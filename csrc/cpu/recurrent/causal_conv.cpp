@@ -82,7 +82,8 @@ struct Block {
     readers.fill(kZeros);
     for (int64_t t = std::min(end + taps - 1, in.x.size[2]) - 1; t >= begin; --t) {
       const Window rows = window(t);
-      const T *gradient = row(dout, t), *next[] = {row(in.x, t - taps - kRowsAhead), row(dout, t - kRowsAhead), row(dx, t - kRowsAhead)};
+      const T *gradient = row(dout, t),
+              *next[] = {row(in.x, t - taps - kRowsAhead), row(dout, t - kRowsAhead), row(dx, t - kRowsAhead)};
       float* dtotal = recent[t % taps];
       const auto through_activation = [&](int64_t i, int n) OSLO_INLINE {
         for (const T* ahead : next) __builtin_prefetch(ahead + i, 0, 2);
@@ -120,7 +121,8 @@ template <class Body>
 void for_blocks(const ConvInputs& in, int64_t most_runs, Body body) {
   const int64_t across = ceil_div(in.x.cols, kChannels), along = ceil_div(in.x.size[2], kTokens);
   const int64_t blocks = in.x.size[1] * along * across;
-  const int runs = threads_for(std::min(blocks, most_runs), in.x.rows * in.x.cols), taps = in.filter.cols / in.x.cols - 1;
+  const int runs = threads_for(std::min(blocks, most_runs), in.x.rows * in.x.cols),
+            taps = in.filter.cols / in.x.cols - 1;
   const auto with_taps = [&](auto type, auto count) {
     in_parallel(runs, [&](int run) {
       for (int64_t index = blocks * run / runs; index < blocks * (run + 1) / runs; ++index) {
@@ -129,13 +131,15 @@ void for_blocks(const ConvInputs& in, int64_t most_runs, Body body) {
       }
     });
   };
-  with_type(in.x, [&](auto type) { taps == 4 ? with_taps(type, std::integral_constant<int, 4>{}) : with_taps(type, taps); });
+  with_type(in.x,
+            [&](auto type) { taps == 4 ? with_taps(type, std::integral_constant<int, 4>{}) : with_taps(type, taps); });
 }
 
 }  // namespace
 
 void causal_conv_forward(View x, View filter, View starts, View earlier, View out, bool has_silu) {
-  for_blocks({x, filter, starts, earlier, has_silu}, x.rows * x.cols, [&](const auto& block, int) { block.forward(out); });
+  for_blocks({x, filter, starts, earlier, has_silu}, x.rows * x.cols,
+             [&](const auto& block, int) { block.forward(out); });
 }
 
 void causal_conv_backward(View dout, View x, View filter, View starts, View earlier, View dx, View dfilter,

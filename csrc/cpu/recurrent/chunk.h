@@ -108,7 +108,8 @@ inline Matrix read_state(Arena& arena, int64_t rows, int64_t cols, const View& v
 inline void write_state(const Matrix& state, const View& view, int64_t batch, int64_t head) {
   if (!view) return;
   for (int64_t row = 0; row < view.size[2]; ++row) {
-    for (int64_t col = 0; col < view.cols; ++col) view.at<float>(batch, head, row)[col * view.stride[3]] = state[row][col];
+    for (int64_t col = 0; col < view.cols; ++col)
+      view.at<float>(batch, head, row)[col * view.stride[3]] = state[row][col];
   }
 }
 

@@ -30,7 +30,10 @@ template <class T>
 class DecayByHead {
  public:
   DecayByHead(Arena& arena, int64_t key_dim, Products<T>& products)
-      : decay_(arena, key_dim), products_(products), left_(arena, kChunk, std::max(kChunk, key_dim)), right_(arena, kChunk, key_dim) {}
+      : decay_(arena, key_dim),
+        products_(products),
+        left_(arena, kChunk, std::max(kChunk, key_dim)),
+        right_(arena, kChunk, key_dim) {}
 
   void read(const Chunk& chunk, const View& log_decay, const View& starts, int64_t head) {
     decay_.read(chunk, log_decay, starts, head);
@@ -53,12 +56,10 @@ class DecayByHead {
   // Adds to `dx`, and writes the gradient of the log decays.
   void backward(const QueriesAndKeys& x, const Pairs& pairs, const Pairs& dpairs, const DecayTerms& terms,
                 const QueriesAndKeys& dx, const Chunk& chunk, const View&, const View& dlog_decay, int64_t head) {
-    const auto dscores = [&](int64_t t, int64_t j) OSLO_INLINE {
-      return before(t + 1, j, dpairs.scores(t, j) * decay_.between(t, j));
-    };
-    const auto doverlaps = [&](int64_t t, int64_t j) OSLO_INLINE {
-      return before(t, j, dpairs.overlaps(t, j) * decay_.between(t, j));
-    };
+    const auto dscores = [&](int64_t t, int64_t j)
+                             OSLO_INLINE { return before(t + 1, j, dpairs.scores(t, j) * decay_.between(t, j)); };
+    const auto doverlaps = [&](int64_t t, int64_t j)
+                               OSLO_INLINE { return before(t, j, dpairs.overlaps(t, j) * decay_.between(t, j)); };
     const Matrix& square = pairs.scores;
     const Factor keys = right_.by_columns(x.k);
     products_.add(dx.q, left_.left(square, dscores), keys, Triangle::kLowerLeft);
@@ -148,7 +149,8 @@ class DecayByChannel {
 
   // Adds to `dx`, and writes the gradient of the log decays. It overwrites `terms`.
   void backward(const QueriesAndKeys& x, const Pairs&, const Pairs& dpairs, const DecayTerms& terms,
-                const QueriesAndKeys& dx, const Chunk& chunk, const View& starts, const View& dlog_decay, int64_t head) {
+                const QueriesAndKeys& dx, const Chunk& chunk, const View& starts, const View& dlog_decay,
+                int64_t head) {
     bool is_first[kChunk];
     for (int64_t t = 0; t < kChunk; ++t) is_first[t] = chunk.starts_at(starts, t);
     for (int64_t i = 0; i < step_.cols; i += kLanes) {

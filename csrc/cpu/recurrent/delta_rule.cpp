@@ -38,7 +38,8 @@ void substitute(Matrix overlaps, const float* beta, Matrix errors, Matrix update
       const auto subtract = [&](int64_t earlier, int from) OSLO_INLINE {
         const Vec update[2] = {updates(token(earlier), col), updates(token(earlier), col + kLanes)};
 #pragma GCC unroll 16
-        for (int i = 2 * from; i < 2 * kRows; ++i) tile[i / 2][i % 2] -= overlap(first + i / 2, earlier) * update[i % 2];
+        for (int i = 2 * from; i < 2 * kRows; ++i)
+          tile[i / 2][i % 2] -= overlap(first + i / 2, earlier) * update[i % 2];
       };
 #pragma GCC unroll 16
       for (int i = 0; i < 2 * kRows; ++i) tile[i / 2][i % 2] = errors(token(first + i / 2), col + i % 2 * kLanes);
@@ -57,7 +58,8 @@ void substitute(Matrix overlaps, const float* beta, Matrix errors, Matrix update
 
 // Scales each row to the given length, and keeps the factors.
 void normalize(Matrix x, float length, float* factors) {
-  for (int64_t t = 0; t < kChunk; ++t) factors[t] = sum_along(x, [&](int64_t i) OSLO_INLINE { return x(t, i) * x(t, i); });
+  for (int64_t t = 0; t < kChunk; ++t)
+    factors[t] = sum_along(x, [&](int64_t i) OSLO_INLINE { return x(t, i) * x(t, i); });
   for (int64_t t = 0; t < kChunk; ++t) factors[t] = length / std::sqrt(factors[t] + kEps);
   x.each([&](int64_t t, int64_t i) OSLO_INLINE { x(t, i) *= factors[t]; });
 }
@@ -167,7 +169,8 @@ class DeltaRule {
 
     void prefetch(Prefetcher& prefetcher) const {
       state.prefetch(prefetcher);
-      for (const Matrix& m : {pairs.scores, pairs.overlaps, errors}) prefetcher.add(m.data, m.rows, 4 * m.cols, 4 * m.pitch);
+      for (const Matrix& m : {pairs.scores, pairs.overlaps, errors})
+        prefetcher.add(m.data, m.rows, 4 * m.cols, 4 * m.pitch);
     }
   };
 
@@ -250,12 +253,14 @@ class DeltaRule {
   }
 
   // From the gradient of `x`, which `normalize` made.
-  void write_through_norm(const Chunk& chunk, const View& view, Matrix dx, Matrix x, float length, const float* factors) const {
+  void write_through_norm(const Chunk& chunk, const View& view, Matrix dx, Matrix x, float length,
+                          const float* factors) const {
     float along[kChunk];
     for (int64_t t = 0; t < kChunk; ++t)
       along[t] = sum_along(x, [&](int64_t i) OSLO_INLINE { return dx(t, i) * x(t, i); }) / (length * length);
-    chunk.write<T>(view, part_.index,
-                   [=, &along](int64_t t, int64_t i) OSLO_INLINE { return (dx(t, i) - along[t] * x(t, i)) * factors[t]; });
+    chunk.write<T>(view, part_.index, [=, &along](int64_t t, int64_t i) OSLO_INLINE {
+      return (dx(t, i) - along[t] * x(t, i)) * factors[t];
+    });
   }
 
   const DeltaInputs& in_;
@@ -296,7 +301,8 @@ void write_one_token(const DeltaInputs& in, const Part& part, const View& out, c
     const float* old = remembers ? in.state.at<float>(batch, head, 0) : nullptr;
     float* state = last_state.at<float>(batch, head, 0);
     for_vectors(width, [=](int64_t i, int n) OSLO_INLINE {
-      const auto decayed = [=](int64_t row) OSLO_INLINE { return old ? decay[row] * load(old + row * width + i, n) : Vec{}; };
+      const auto decayed = [=](int64_t row)
+                               OSLO_INLINE { return old ? decay[row] * load(old + row * width + i, n) : Vec{}; };
       Vec known{}, result{};
       for (int64_t row = 0; row < key_dim; ++row) known += k[row] * decayed(row);
       const Vec update = beta * (load(in.v.at<T>(batch, 0, head) + i, n) - known);

@@ -22,7 +22,8 @@ OSLO_FUNCTION Point activated(Vec gate, bool is_silu) {
 struct RowIndex {
   int64_t i, j, k;
 
-  RowIndex(const View& x, int64_t row) : i(row / x.size[2] / x.size[1]), j(row / x.size[2] % x.size[1]), k(row % x.size[2]) {}
+  RowIndex(const View& x, int64_t row)
+      : i(row / x.size[2] / x.size[1]), j(row / x.size[2] % x.size[1]), k(row % x.size[2]) {}
 
   template <class T>
   T* in(const View& view) const {
@@ -101,7 +102,8 @@ void gated_norm_backward(View dout, View x, View gate, View weight, View dx, Vie
           store(slopes + i, kLanes, point.slope);
         });
         // The output is product * scale * w, and the scale depends on what was squared.
-        const float scale = 1 / std::sqrt(sum(squares) / group_size + eps), pull = sum(along) * scale * scale * scale / group_size;
+        const float scale = 1 / std::sqrt(sum(squares) / group_size + eps),
+                    pull = sum(along) * scale * scale * scale / group_size;
         for_vectors(group_size, [=](int64_t i, int n) OSLO_INLINE {
           const Vec value = load(in + i, n), factor = load(factors + i, kLanes), scaled = load(gradient + i, n) * scale;
           const Vec product = value * factor, direct = scaled * load(w + i, n);
@@ -119,7 +121,8 @@ void gated_norm_backward(View dout, View x, View gate, View weight, View dx, Vie
           const RowIndex index(x, row);
           for (int64_t first = 0; first < x.cols; first += group_size) group_backward(index, first);
         }
-        for_vectors(x.cols, [=](int64_t i, int n) OSLO_INLINE { add_to(dweight.row<float>(run), i, n, load(sums + i, n)); });
+        for_vectors(x.cols,
+                    [=](int64_t i, int n) OSLO_INLINE { add_to(dweight.row<float>(run), i, n, load(sums + i, n)); });
       }
     });
   });

@@ -1,5 +1,6 @@
-// Small fp32 matrices that stay in the cache, and their products. Operands are rounded to bf16 where the inputs are bf16
-// and the CPU multiplies it; sums are always fp32. Unlike tile.h's, these tiles divide powers of two and skip triangles.
+// Small fp32 matrices that stay in the cache, and their products. Operands are rounded to bf16 where the inputs are
+// bf16 and the CPU multiplies it; sums are always fp32. Unlike tile.h's, these tiles divide powers of two and skip
+// triangles.
 #pragma once
 
 #include "../tile.h"
@@ -114,7 +115,7 @@ class Packer {
  public:
   Packer(Arena& arena, int64_t rows, int64_t cols) {
     rows = round_up(rows, kCols), cols = round_up(cols, kCols);
-    data_ = arena.take<uint32_t>((rows * cols / kPerWord<T>) + kLanes * std::max(rows, cols));
+    data_ = arena.take<uint32_t>((rows * cols / kPerWord<T>)+kLanes * std::max(rows, cols));
   }
 
   // M in M x.
@@ -133,7 +134,8 @@ class Packer {
     const int64_t words = shape.rows / kPerWord<T>, pitch = padded(shape.cols);
     for (int64_t word = 0; word < words; ++word) {
 #pragma GCC unroll 2
-      for (int64_t col = 0; col < shape.cols; col += kLanes) vector(word * pitch + col) = down_columns(source, word, col);
+      for (int64_t col = 0; col < shape.cols; col += kLanes)
+        vector(word * pitch + col) = down_columns(source, word, col);
     }
     return {data_, 1, pitch, words};
   }

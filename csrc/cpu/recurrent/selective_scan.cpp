@@ -46,8 +46,8 @@ class Scan {
         prefetch(next, head, {&in_.x, &out}, {&in_.b, &in_.c});
         read_head(chunk, head);
         products_.set(result_, c, has_state ? right_.by_columns(state) : Factor{});
-        products_.scale_and_add(result_, decay_.entering, left_.left(scores_, weights()), right_.by_columns(x_, values()),
-                                Triangle::kLowerLeft);
+        products_.scale_and_add(result_, decay_.entering, left_.left(scores_, weights()),
+                                right_.by_columns(x_, values()), Triangle::kLowerLeft);
         const float skip = skip_of(head);
         chunk.write<T>(out, head, [=](int64_t t, int64_t i) OSLO_INLINE { return result_(t, i) + skip * x_(t, i); });
         if (leaves_state) advance(state, b_columns);
@@ -199,7 +199,8 @@ class Scan {
     return history;
   }
 
-  void write_head_gradients(const Chunk& chunk, int64_t head, Matrix dout, Matrix dvalues, const ScanGradients& d) const {
+  void write_head_gradients(const Chunk& chunk, int64_t head, Matrix dout, Matrix dvalues,
+                            const ScanGradients& d) const {
     Vec dskip{};
     for (int64_t t = 0; t < chunk.count; ++t) {
       chunk.number(d.dt, head, t) = sum_along(x_, [&](int64_t i) OSLO_INLINE {
@@ -209,7 +210,8 @@ class Scan {
     }
     d.skip.row<float>(part_.batch)[head] += sum(dskip);
     const float skip = skip_of(head);
-    chunk.write<T>(d.x, head, [=](int64_t t, int64_t i) OSLO_INLINE { return dvalues(t, i) * dt_[t] + dout(t, i) * skip; });
+    chunk.write<T>(d.x, head,
+                   [=](int64_t t, int64_t i) OSLO_INLINE { return dvalues(t, i) * dt_[t] + dout(t, i) * skip; });
   }
 
   const ScanInputs& in_;

@@ -1,13 +1,15 @@
 """Chooses what runs an operation, and holds what the wrappers of the native kernels share."""
 
 import functools
+import importlib
 from enum import Enum, auto
 from math import ceil
 
 import torch
 from torch import Tensor
 
-from oslo.kernels import buffers, native
+from oslo.extras import is_installed
+from oslo.kernels import buffers, native, selfcheck
 from oslo.kernels.arguments import cpu_threads, with_contiguous_rows
 
 _MOST_HEADS_IN_PART = 8  # whose states stay in a core's cache together
@@ -24,7 +26,53 @@ def backend_for(operation: str, is_native: bool, x: Tensor, *others: Tensor | No
     """The fastest backend that takes these floating-point tensors. A fallback to PyTorch's operations warns."""
     if not is_native or not x.numel():
         return Backend.TORCH
+    if _is_on_gpu(x):
+        dtypes = [tensor.dtype for tensor in (x, *others) if tensor is not None]
+        return Backend.FLA if _is_fla_usable(operation, x.device, *dtypes) else Backend.TORCH
+    if x.is_cpu and _emulates_cuda():
+        return Backend.TORCH
     return Backend.NATIVE if native.supports(operation, x, *others) else Backend.TORCH
+
+
+def falls_back(is_beyond_kernel: bool, reason: str) -> bool:
+    """Returns the condition, and warns with the reason if it holds."""
+    if is_beyond_kernel:
+        native.warn_of_fallback(reason)
+    return is_beyond_kernel
+
+
+def _is_on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+@torch.compiler.assume_constant_result
+def _emulates_cuda() -> bool:
+    """Whether the CPU's kernels are csrc/cuda's, as in some tests. Those have none of these operations."""
+    return getattr(native.library("cpu"), "is_cuda", False)
+
+
+@torch.compiler.assume_constant_result
+def _is_fla_usable(operation: str, device: torch.device, *dtypes: torch.dtype) -> bool:
+    reason = _why_not_fla(operation, device, dtypes)
+    if reason is not None:
+        native.warn_of_fallback(reason)
+    return reason is None
+
+
+@functools.cache
+def _why_not_fla(operation: str, device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    if torch.float64 in dtypes:
+        return f"there are no kernels for {torch.float64} on {device.type}"
+    if not is_installed("fla"):
+        return "on a GPU, recurrent layers need flash-linear-attention. Install oslo's linear-attention extra: pip install '.[linear-attention]'"
+    try:
+        importlib.import_module("oslo.kernels.recurrent.flash_linear")
+        fault = selfcheck.find_fault(operation, device, dtypes)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton compiles on first use, and its errors have no common class
+        return f"flash-linear-attention, of the linear-attention extra, cannot run {operation} ({error!r})"
+    return None if fault is None else f"in flash-linear-attention, {fault}"
 
 
 def in_one_dtype(*tensors: Tensor) -> list[Tensor]:

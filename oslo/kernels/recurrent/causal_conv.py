@@ -9,7 +9,7 @@ from torch import Tensor
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import add_partial_sums, apply, new_partial_sums, with_contiguous_rows, without_autocast
-from oslo.kernels.recurrent.backends import Backend, backend_for
+from oslo.kernels.recurrent.backends import Backend, backend_for, falls_back
 from oslo.kernels.recurrent.checks import check_shape, check_tokens
 from oslo.kernels.recurrent.chunks import widened
 
@@ -58,6 +58,10 @@ def causal_conv(
         ]
         earlier = None if state is None else state.mT.to(x.dtype).contiguous()
         output = apply(_Conv, with_contiguous_rows(x), torch.cat(rows).flatten(), starts, earlier, activation == "silu")
+    elif backend is Backend.FLA:
+        from oslo.kernels.recurrent import flash_linear
+
+        output = flash_linear.causal_conv(x, weight, bias, activation, starts=starts, state=state)
     else:
         output = _by_shifts(x, weight, bias, activation, starts, state)
     return output, _last_inputs(x, taps, starts, state) if returns_state else None
@@ -129,13 +133,10 @@ def _last_inputs(x: Tensor, taps: int, starts: Tensor | None, state: Tensor | No
 
 
 def _suits_native(taps: int, state: Tensor | None) -> bool:
-    if taps > _MOST_TAPS:
-        native.warn_of_fallback(f"the convolution's kernel takes at most {_MOST_TAPS} taps, not {taps}")
+    if falls_back(taps > _MOST_TAPS, f"the convolution's kernel takes at most {_MOST_TAPS} taps, not {taps}"):
         return False
-    if state is not None and state.requires_grad and torch.is_grad_enabled():
-        native.warn_of_fallback("the convolution's kernel has no gradient for its state")
-        return False
-    return True
+    needs_dstate = state is not None and state.requires_grad and torch.is_grad_enabled()
+    return not falls_back(needs_dstate, "the convolution's kernel has no gradient for its state")
 
 
 class _Conv(torch.autograd.Function):

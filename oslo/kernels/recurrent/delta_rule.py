@@ -13,6 +13,7 @@ from oslo.kernels.recurrent.backends import (
     add_parts,
     as_state,
     backend_for,
+    falls_back,
     in_one_dtype,
     new_gradient_by_part,
     parts_in_group,
@@ -21,6 +22,7 @@ from oslo.kernels.recurrent.checks import check_groups, check_shape, check_token
 from oslo.kernels.recurrent.chunks import decays_of, forgetting_at, from_chunks, to_chunks, widened
 
 _EPS = 1e-6  # of the L2 norm
+_WIDEST_FLA_KEY = 256
 _CHUNK = 64
 _CHUNK_BY_CHANNEL = 16  # each pair of a chunk's tokens then has a whole vector of decays
 
@@ -67,11 +69,19 @@ def delta_rule(
     check_shape("state", state, (batch, heads, key_dim, value_dim))
     returns_state = returns_state or state is not None
 
-    backend = backend_for("delta_rule", is_native, value, query, key, log_decay, beta, state)
+    backend = backend_for(
+        "delta_rule" if log_decay.ndim == 3 else "kda", is_native, value, query, key, log_decay, beta, state
+    )
     if backend is Backend.NATIVE:
         numbers = with_contiguous_rows(_by_channel(log_decay)), beta.float()[..., None]
         output, state = apply(
             _DeltaRule, *in_one_dtype(query, key, value), *numbers, starts, as_state(state), returns_state
+        )
+    elif backend is Backend.FLA and _suits_fla(key_dim, value_dim):
+        from oslo.kernels.recurrent import flash_linear
+
+        output, state = flash_linear.delta_rule(
+            query, key, value, log_decay, beta, starts=starts, state=state, returns_state=returns_state
         )
     else:
         with without_autocast(value):
@@ -104,6 +114,11 @@ def delta_rule_reference(
         state = state + k[:, t] * (beta[:, t, :, None] * error).unsqueeze(-2)
         outputs.append((q[:, t] * state).sum(-2) * key_dim**-0.5)
     return torch.stack(outputs, dim=1).to(value.dtype), state if returns_state else None
+
+
+def _suits_fla(key_dim: int, value_dim: int) -> bool:
+    is_beyond = key_dim > _WIDEST_FLA_KEY or key_dim % 2 == 1 or value_dim % 2 == 1
+    return not falls_back(is_beyond, f"flash-linear-attention takes no heads of {key_dim} by {value_dim}")
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import add_partial_sums, apply, new_partial_sums, with_contiguous_rows
-from oslo.kernels.recurrent.backends import Backend, backend_for, in_one_dtype
+from oslo.kernels.recurrent.backends import Backend, backend_for, falls_back, in_one_dtype
 from oslo.kernels.recurrent.checks import check_shape
 from oslo.kernels.recurrent.chunks import widened
 
@@ -55,6 +55,12 @@ def gated_norm(
         tensors = in_one_dtype(*(_in_four_dimensions(tensor) for tensor in (x, gate)))
         output = apply(_GatedNorm, *tensors, weight.contiguous(), eps, group_size, gates_first, activation == "silu")
         return output.to(x.dtype)
+    if backend is Backend.FLA and _suits_fla(len(weight) == group_size, gates_first, activation):
+        from oslo.kernels.recurrent import flash_linear
+
+        return flash_linear.gated_norm(
+            x, gate, weight, eps, group_size=group_size, gates_first=gates_first, activation=activation
+        )
     return gated_norm_reference(
         x, gate, weight, eps, group_size=group_size, gates_first=gates_first, activation=activation
     )
@@ -79,6 +85,13 @@ def gated_norm_reference(
     if not gates_first:
         y = y * gate
     return y.flatten(-2).to(x.dtype)
+
+
+def _suits_fla(shares_weight: bool, gates_first: bool, activation: str) -> bool:
+    is_beyond = activation == "sigmoid" and (gates_first or not shares_weight)
+    return not falls_back(
+        is_beyond, "flash-linear-attention has a sigmoid gate only after a norm whose groups share a weight"
+    )
 
 
 def _in_four_dimensions(x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from oslo.kernels.recurrent.backends import (
     add_parts,
     as_state,
     backend_for,
+    falls_back,
     in_one_dtype,
     new_gradient_by_part,
     parts_in_group,
@@ -73,6 +74,12 @@ def selective_scan(
         dt = dt.float()
         numbers, skip = (dt[..., None], (dt * A)[..., None]), None if D is None else D.float().contiguous()
         output, state = apply(_Scan, values, *numbers, B, C, skip, starts, as_state(state), returns_state)
+    elif backend is Backend.FLA and _suits_fla(head_dim, state_dim):
+        from oslo.kernels.recurrent import flash_linear
+
+        output, state = flash_linear.selective_scan(
+            x, dt, A, B, C, D, starts=starts, state=state, returns_state=returns_state
+        )
     else:
         with without_autocast(x):
             output, state = _in_chunks(x, dt, A, B, C, D, starts, state)
@@ -107,6 +114,11 @@ def selective_scan_reference(
     if D is not None:
         output = output + D[:, None] * wide
     return output.to(x.dtype), state if returns_state else None
+
+
+def _suits_fla(head_dim: int, state_dim: int) -> bool:
+    is_odd = head_dim % 2 == 1 or state_dim % 2 == 1
+    return not falls_back(is_odd, f"flash-linear-attention takes no heads of {head_dim} by {state_dim}")
 
 
 def _in_chunks(

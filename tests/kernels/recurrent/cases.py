@@ -1,5 +1,7 @@
 """Inputs for the recurrent operations, as views of wider tensors, and one way to call them all."""
 
+import importlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -30,6 +32,11 @@ class Case:
     def with_state(self, function, **keywords):
         """`function` as one of the arguments and then the state."""
         return lambda *inputs: function(*inputs[:-1], state=inputs[-1], **keywords)
+
+
+def theirs(model, name):
+    """transformers' own PyTorch code, whichever packages are installed."""
+    return inspect.unwrap(getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name))
 
 
 def without_state(function, **keywords):

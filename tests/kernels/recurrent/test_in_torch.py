@@ -1,7 +1,5 @@
 """The recurrent operations in PyTorch, against their token-by-token references and transformers' own functions."""
 
-import importlib
-import inspect
 from functools import partial
 from itertools import pairwise
 
@@ -11,15 +9,10 @@ import torch.nn.functional as F
 
 from oslo.kernels.recurrent.gated_norm import gated_norm
 from tests.kernels.harness import assert_matches, draw, results
-from tests.kernels.recurrent.cases import conv, delta, kda, scan, starts_of, without_state
+from tests.kernels.recurrent.cases import conv, delta, kda, scan, starts_of, theirs, without_state
 
 every_operation = pytest.mark.parametrize("make", [delta, kda, scan, conv])
 pytestmark = pytest.mark.filterwarnings("error:Fused modules")
-
-
-def theirs(model, name):
-    """transformers' own PyTorch code, whichever packages are installed."""
-    return inspect.unwrap(getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name))
 
 
 @every_operation

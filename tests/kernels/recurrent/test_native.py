@@ -8,11 +8,17 @@ import torch
 from oslo.kernels import native
 from oslo.kernels.recurrent.gated_norm import gated_norm, gated_norm_reference
 from tests.kernels.harness import assert_matches, draw, results, strided
-from tests.kernels.recurrent.cases import conv, delta, kda, projected, scan, starts_of, without_state
+from tests.kernels.recurrent.cases import conv, delta, kda, projected, scan, starts_of, theirs, without_state
 
 recurrences = pytest.mark.parametrize("make", [delta, kda, scan])
 every_operation = pytest.mark.parametrize("make", [delta, kda, scan, conv])
 pytestmark = pytest.mark.filterwarnings("error:Fused modules")
+
+IN_TRANSFORMERS = {
+    delta: lambda *x: theirs("qwen3_5", "torch_chunk_gated_delta_rule")(*x, use_qk_l2norm_in_kernel=True)[0],
+    kda: lambda *x: theirs("kimi_linear", "chunk_kimi_delta_attention")(*x, use_qk_l2norm_in_kernel=True)[0],
+    scan: lambda *x: theirs("nemotron_h", "mamba2_chunk_scan")(*x[:5], 128, D=x[5]),
+}
 
 
 def assert_recurrence_matches(function, reference, *inputs):
@@ -167,3 +173,34 @@ def test_an_empty_batch(make):
     case = make(5, batch=0)
     output, state = case.operation(*case.arguments, returns_state=True)
     assert (output.shape[:2], state.shape) == ((0, 5), case.state.shape)
+
+
+@every_operation
+def test_a_simulated_gpu_keeps_no_more_than_the_kernels_do(make):
+    case, saved = make(70), []
+    arguments = [x.to("meta").requires_grad_() if torch.is_tensor(x) else x for x in case.arguments]
+    with native.simulating(), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        case.operation(*arguments)[0].sum().backward()
+    assert sum(x.numel() for x in saved) <= 1.5 * sum(x.numel() for x in arguments if torch.is_tensor(x))
+
+
+@pytest.mark.slow
+@every_operation
+def test_torch_compile_takes_them_in_one_graph(make):
+    case = make(40)
+    run = without_state(case.operation, starts=starts_of(40))
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(results(compiled, case.arguments), results(run, case.arguments), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@recurrences
+@pytest.mark.parametrize("strength", [1e-4, 0.2, 16.0])
+def test_a_long_row_in_fp32_is_as_close_to_fp64_as_transformers_is(make, strength):
+    case = make(1024, batch=1, heads=(2, 2), dims=(128, 64), strength=strength)
+    truth = results(without_state(case.operation, is_native=False), case.arguments, torch.float64)
+    ours, plain = (results(f, case.arguments) for f in (without_state(case.operation), IN_TRANSFORMERS[make]))
+    for index, exact in enumerate(truth):
+        assert (ours[index] - exact).norm() <= 2 * (plain[index] - exact).norm() + 2e-7 * exact.norm(), (
+            f"result {index}"
+        )

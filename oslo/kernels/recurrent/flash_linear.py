@@ -1,0 +1,224 @@
+"""The operations on a GPU, as calls into flash-linear-attention, and the cases that check those before their first use.
+
+Importing this file imports that package and Triton, so it is imported only once a GPU needs it.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from fla.modules.causal_conv1d import causal_conv1d
+from fla.modules.norm.fused_norm_gate import rms_norm_gated
+from fla.modules.norm.layernorm_gated import rmsnorm_fn
+from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fla.ops.kda import chunk_kda, fused_recurrent_kda
+from fla.ops.simple_gla import chunk_simple_gla, fused_recurrent_simple_gla
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from oslo.kernels import selfcheck
+from oslo.kernels.arguments import without_autocast
+from oslo.kernels.recurrent.backends import as_state, in_one_dtype
+from oslo.kernels.recurrent.causal_conv import causal_conv_reference
+from oslo.kernels.recurrent.chunks import widened
+from oslo.kernels.recurrent.delta_rule import delta_rule_reference
+from oslo.kernels.recurrent.gated_norm import gated_norm_reference
+from oslo.kernels.recurrent.selective_scan import selective_scan_reference
+
+Operation = Callable[..., tuple[Tensor, Tensor | None]]
+
+
+class Documents(NamedTuple):
+    """The documents of a batch whose rows are laid end to end. A row's first token always begins one."""
+
+    edges: Tensor  # (documents + 1), the package's `cu_seqlens`
+    edges_on_host: Tensor
+    first: Tensor  # (batch): the index of each row's first document
+    last: Tensor  # (batch)
+
+
+_documents = WeakIdKeyDictionary()  # by `starts`
+
+
+def _documents_of(starts: Tensor) -> Documents:
+    """Waits for the device once for each `starts`, which all the layers of a model's call share."""
+    if starts not in _documents:
+        with torch.inference_mode(False):  # the package caches nothing that it derives from an inference tensor
+            begins = starts.to("cpu", copy=True)
+            begins[:, 0] = True
+            edges = F.pad(begins.flatten().nonzero()[:, 0], (0, 1), value=begins.numel())
+            counts = begins.sum(1)
+            ends = counts.cumsum(0)
+            on_device = [x.to(starts.device, non_blocking=True) for x in (edges, ends - counts, ends - 1)]
+        _documents[starts] = Documents(on_device[0], edges, *on_device[1:])
+    return _documents[starts]
+
+
+@torch.compiler.disable
+def _by_document(
+    function: Operation, tokens: dict[str, Tensor], starts: Tensor | None, state: Tensor | None, returns_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Calls a function of the package, which takes packed documents as one row, and has a state for each of them."""
+    function = partial(function, output_final_state=returns_state)
+    if starts is None:
+        with without_autocast(next(iter(tokens.values()))):
+            return function(**tokens, initial_state=state)
+
+    documents = _documents_of(starts)
+    if state is not None:
+        continued = state.masked_fill(starts[:, 0].view(-1, *[1] * (state.ndim - 1)), 0)
+        state = state.new_zeros(len(documents.edges) - 1, *state.shape[1:]).index_copy(0, documents.first, continued)
+    row = {name: x.flatten(0, 1)[None] for name, x in tokens.items()}
+    with without_autocast(starts):
+        output, state = function(
+            **row, initial_state=state, cu_seqlens=documents.edges, cu_seqlens_cpu=documents.edges_on_host
+        )
+    return output[0].unflatten(0, starts.shape), None if state is None else state.index_select(0, documents.last)
+
+
+def _is_decoding(x: Tensor, starts: Tensor | None) -> bool:
+    """Whether the package's token-by-token kernels will do. Some of them have no gradient, and do not say so."""
+    return x.shape[1] == 1 and starts is None and not torch.is_grad_enabled()
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    *,
+    starts: Tensor | None,
+    state: Tensor | None,
+    returns_state: bool,
+) -> tuple[Tensor, Tensor | None]:
+    if log_decay.ndim == 3:
+        function = fused_recurrent_gated_delta_rule if _is_decoding(value, starts) else chunk_gated_delta_rule
+    else:
+        function = fused_recurrent_kda if _is_decoding(value, starts) else chunk_kda
+    query, key, value = in_one_dtype(query, key, value)
+    tokens = {"q": query, "k": key, "v": value, "g": log_decay.float(), "beta": beta}
+    return _by_document(partial(function, use_qk_l2norm_in_kernel=True), tokens, starts, as_state(state), returns_state)
+
+
+def selective_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    *,
+    starts: Tensor | None,
+    state: Tensor | None,
+    returns_state: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The scan is the package's linear attention with a decay for each head, which needs B and C for each head too."""
+    function = fused_recurrent_simple_gla if _is_decoding(x, starts) else chunk_simple_gla
+    x, B, C = in_one_dtype(x, B, C)
+    keys, queries = (vectors.repeat_interleave(x.shape[2] // B.shape[2], dim=2) for vectors in (B, C))
+    tokens = {"q": queries, "k": keys, "v": (dt[..., None] * x).to(x.dtype), "g": dt.float() * A}
+    function = partial(function, scale=1.0, state_v_first=True)
+    output, state = _by_document(function, tokens, starts, as_state(state), returns_state)
+    return output if D is None else torch.addcmul(output, D[:, None].to(x.dtype), x), state
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    *,
+    starts: Tensor | None,
+    state: Tensor | None,
+) -> Tensor:
+    function = partial(causal_conv1d, weight=weight, bias=bias, activation=activation)
+    return _by_document(function, {"x": x}, starts, None if state is None else state.to(x.dtype), False)[0]
+
+
+def gated_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, group_size: int, gates_first: bool, activation: str
+) -> Tensor:
+    """The sigmoid must come after the norm, and have a weight that the groups share."""
+    if not gates_first and len(weight) == group_size:
+        groups = (tensor.unflatten(-1, (-1, group_size)) for tensor in (x, gate))
+        return rms_norm_gated(*groups, weight, None, activation, eps=eps).flatten(-2)
+    weight = weight.repeat(x.shape[-1] // len(weight))
+    return rmsnorm_fn(x, weight, None, z=gate, eps=eps, group_size=group_size, norm_before_gate=not gates_first)
+
+
+def _both(
+    call: Callable[..., Any], ours: Callable[..., object], reference: Callable[..., object]
+) -> tuple[selfcheck.Operation, selfcheck.Operation]:
+    return partial(call, ours), partial(call, reference)
+
+
+def _packing(draw: selfcheck.Inputs, length: int) -> Tensor:
+    """Two rows of documents. The first goes on from its state, and has a document of one token; the second does not."""
+    starts = torch.zeros_like(draw.integers(2, 2, length), dtype=torch.bool)
+    starts[0, 2:4] = starts[1, 0] = True
+    return starts
+
+
+def _delta_rule_cases(draw: selfcheck.Inputs, length: int, decay_shape: tuple[int, ...]) -> Iterator[selfcheck.Case]:
+    def call(
+        function: Operation, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        log_decay = F.logsigmoid(widened(gate)) / 8
+        return function(q, k, v, log_decay, 2 * beta.sigmoid(), starts=starts, state=widened(state), returns_state=True)
+
+    starts = _packing(draw, length)
+    tokens = [draw.activation(2, length, *shape) for shape in ((1, 64), (1, 64), (2, 32), decay_shape, (2,))]
+    yield selfcheck.Case(*_both(call, delta_rule, delta_rule_reference), [*tokens, draw.parameter(2, 2, 64, 32)])
+
+
+selfcheck.cases_for("delta_rule")(partial(_delta_rule_cases, decay_shape=(2,)))
+selfcheck.cases_for("kda")(partial(_delta_rule_cases, decay_shape=(2, 64)))
+
+
+@selfcheck.cases_for("selective_scan")
+def _scan_cases(draw: selfcheck.Inputs, length: int) -> Iterator[selfcheck.Case]:
+    def call(
+        function: Operation, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        dt = F.softplus(widened(dt))
+        return function(
+            x, dt, dt.new_tensor([-0.05, -0.5]), B, C, D, starts=starts, state=widened(state), returns_state=True
+        )
+
+    starts = _packing(draw, length)
+    tokens = [draw.activation(2, length, *shape) for shape in ((2, 32), (2,), (1, 64), (1, 64))]
+    tensors = [*tokens, draw.parameter(2), draw.parameter(2, 2, 32, 64)]
+    yield selfcheck.Case(*_both(call, selective_scan, selective_scan_reference), tensors)
+
+
+@selfcheck.cases_for("causal_conv")
+def _conv_cases(draw: selfcheck.Inputs, length: int) -> Iterator[selfcheck.Case]:
+    def call(function: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor, state: Tensor) -> Tensor:
+        return function(x, weight, bias, "silu", starts=starts, state=state)
+
+    def reference(*arguments: Any, **keywords: Any) -> Tensor:
+        return causal_conv_reference(*arguments, **keywords)[0]
+
+    starts = _packing(draw, length)
+    tensors = [draw.activation(2, length, 40), draw.parameter(40, 4), draw.parameter(40), draw.activation(2, 40, 4)]
+    yield selfcheck.Case(*_both(call, causal_conv, reference), tensors)
+
+
+@selfcheck.cases_for("gated_norm")
+def _norm_cases(draw: selfcheck.Inputs, features: int) -> Iterator[selfcheck.Case]:
+    for groups_in_weight, gates_first, activation in (
+        (1, False, "silu"),
+        (1, False, "sigmoid"),
+        (2, True, "silu"),
+        (2, False, "silu"),
+    ):
+        tensors = [
+            draw.activation(5, 2 * features),
+            draw.activation(5, 2 * features),
+            draw.parameter(groups_in_weight * features),
+        ]
+        options = {"eps": 1e-5, "group_size": features, "gates_first": gates_first, "activation": activation}
+        yield selfcheck.Case(gated_norm, gated_norm_reference, tensors, options)

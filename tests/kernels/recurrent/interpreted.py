@@ -1,0 +1,141 @@
+"""The calls into flash-linear-attention, with its real kernels in Triton's interpreter, or on the GPU if there is one.
+
+test_flash_linear.py runs this file in a process of its own, since Triton reads TRITON_INTERPRET when it is imported.
+"""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import triton.language as tl
+from fla.ops.utils import index
+from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
+
+from oslo.kernels import native, selfcheck
+from oslo.kernels.recurrent import backends, flash_linear
+from oslo.kernels.recurrent.gated_norm import gated_norm, gated_norm_reference
+from tests.kernels.harness import draw, results
+from tests.kernels.recurrent import cases
+from tests.kernels.recurrent.cases import conv, starts_of, without_state
+from tests.support.kernels import DEVICE
+
+delta, kda, scan = (partial(make, heads=(1, 2), dims=(32, 16)) for make in (cases.delta, cases.kda, cases.scan))
+every_operation = pytest.mark.parametrize("make", [delta, kda, scan, conv], ids=["delta", "kda", "scan", "conv"])
+pytestmark = pytest.mark.filterwarnings("error:Fused modules")
+HALF = torch.float16 if DEVICE == "cpu" else torch.bfloat16  # the interpreter has no bf16
+
+
+class LoopIndex(int):
+    """A compiled kernel's is a tensor, which it may cast. The interpreter's is a plain int."""
+
+    def to(self, dtype):
+        return tl.full((), int(self), dtype)
+
+
+def splat(builder, block_type, scalar, original=interpreter.InterpreterBuilder.create_splat):
+    """The interpreter gives a comparison of scalars the type of its operands, and then refuses it as a mask."""
+    if scalar.data.dtype == bool:
+        scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+    return original(builder, block_type, scalar)
+
+
+def mend_interpreter(monkeypatch):
+    # A kernel sees the interpreter's globals.
+    monkeypatch.setattr(interpreter, "range", lambda *bounds: list(map(LoopIndex, range(*bounds))), raising=False)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
+    monkeypatch.setattr(Autotuner, "_bench", lambda *arguments, **keywords: [0.0])  # there is nothing to time
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    native.forget()
+    backends._why_not_fla.cache_clear()
+    if DEVICE == "cpu":
+        monkeypatch.setattr(backends, "_is_on_gpu", lambda x: True)
+        mend_interpreter(monkeypatch)
+    with torch.device(DEVICE):
+        yield
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    monkeypatch.setattr(selfcheck, "find_fault", lambda *arguments: None)
+
+
+def assert_close(ours, truth, tolerance):
+    for number, (result, expected) in enumerate(zip(ours, truth, strict=True)):
+        assert (result - expected).abs().max() <= tolerance * expected.abs().max(), f"result {number}"
+
+
+@pytest.mark.parametrize("operation", ["delta_rule", "kda", "selective_scan", "causal_conv", "gated_norm"])
+def test_the_self_check_passes(operation):
+    assert selfcheck.check_once(operation, torch.empty(0).device, HALF, torch.float32, (9,)) is None
+
+
+@every_operation
+@pytest.mark.parametrize(("length", "is_packed"), [(6, True), (67, False)])
+def test_outputs_states_and_gradients(unchecked, make, length, is_packed):
+    case = make(length, batch=2 if is_packed else 1)
+    starts, inputs = starts_of(length) if is_packed else None, [*case.arguments, case.state]
+    ours = results(case.with_state(case.operation, starts=starts), inputs)
+    assert_close(ours, results(case.with_state(case.reference, starts=starts), inputs, torch.float64), 1e-5)
+
+
+@every_operation
+def test_decoding(unchecked, make):
+    case = make(1)
+    given = case.state.clone()
+    with torch.no_grad():
+        ours = case.operation(*case.arguments, state=case.state)
+    assert_close(ours, case.reference(*case.arguments, state=given), 1e-5)
+    assert torch.equal(case.state, given)
+
+
+def test_one_token_keeps_its_gradient(unchecked):
+    case = kda(1, batch=1)
+    ours, truth = (results(case.with_state(f), [*case.arguments, case.state]) for f in (case.operation, case.reference))
+    assert_close(ours, truth, 1e-5)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_layers_of_a_call_find_its_documents_once(unchecked, mode):
+    layers = [conv(3), delta(3), scan(3), conv(3), delta(3)]
+    with (
+        mode(),
+        mock.patch.object(flash_linear, "Documents", wraps=flash_linear.Documents) as ours,
+        mock.patch.object(index, "_segmented_arange", wraps=index._segmented_arange) as theirs,
+    ):
+        starts = torch.tensor([[False, True, False], [False, False, False]])
+        for case in layers:
+            run = without_state(case.operation, starts=starts)
+            results(run, case.arguments) if torch.is_grad_enabled() else run(*case.arguments)
+    assert (ours.call_count, theirs.call_count) == (1, 1)
+
+
+def test_the_gated_norm_and_the_form_that_the_package_lacks(unchecked):
+    inputs = draw(2, 3, 24), cases.projected(2, 3, 24, dtype=torch.float32, seed=1), draw(8, seed=2)
+    settings = {"eps": 1e-5, "group_size": 8, "gates_first": True}
+    ours, truth = (
+        results(partial(f, **settings, activation="silu"), inputs) for f in (gated_norm, gated_norm_reference)
+    )
+    assert_close(ours, truth, 1e-5)
+    with pytest.warns(UserWarning, match="has a sigmoid gate only after"):
+        gated_norm(*inputs, **settings, activation="sigmoid")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda x, **keywords: (x + 1, None), "in flash-linear-attention, the causal_conv kernel"),
+        (lambda **keywords: {}["no such tile"], "cannot run causal_conv.*no such tile"),
+    ],
+)
+def test_a_faulty_kernel_steps_aside_with_a_warning(monkeypatch, fault, message):
+    monkeypatch.setattr(flash_linear, "causal_conv1d", fault)
+    selfcheck.check_once.cache_clear()
+    case = conv(5)
+    with pytest.warns(UserWarning, match=message):
+        ours, _ = case.operation(*case.arguments)
+    torch.testing.assert_close(ours, case.reference(*case.arguments)[0])
