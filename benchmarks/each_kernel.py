@@ -172,6 +172,8 @@ def decoding_step(dtype: torch.dtype, width: int) -> Case:
 
 def recurrent(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
     """With the heads of Qwen3.5, Kimi Linear and Nemotron-H, against their chunked forms in PyTorch's operations."""
+    if not new(1).is_cpu:  # the only device with these kernels
+        return
     length, features = min(rows // 16, 4096), max(width // 4, 128) // 128 * 128
 
     def case(name: str, operation: Callable[..., Any], *inputs: Tensor, **settings: Any) -> Case:

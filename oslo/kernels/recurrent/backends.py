@@ -64,7 +64,10 @@ def _why_not_fla(operation: str, device: torch.device, dtypes: tuple[torch.dtype
     if torch.float64 in dtypes:
         return f"there are no kernels for {torch.float64} on {device.type}"
     if not is_installed("fla"):
-        return "on a GPU, recurrent layers need flash-linear-attention. Install oslo's linear-attention extra: pip install '.[linear-attention]'"
+        return (
+            "on a GPU, recurrent layers need flash-linear-attention. "
+            "Install oslo's linear-attention extra: pip install '.[linear-attention]'"
+        )
     try:
         importlib.import_module("oslo.kernels.recurrent.flash_linear")
         fault = selfcheck.find_fault(operation, device, dtypes)

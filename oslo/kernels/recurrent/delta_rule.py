@@ -74,9 +74,10 @@ def delta_rule(
     )
     if backend is Backend.NATIVE:
         numbers = with_contiguous_rows(_by_channel(log_decay)), beta.float()[..., None]
-        output, state = apply(
+        output, *states = apply(
             _DeltaRule, *in_one_dtype(query, key, value), *numbers, starts, as_state(state), returns_state
         )
+        state = states[0] if states else None
     elif backend is Backend.FLA and _suits_fla(key_dim, value_dim):
         from oslo.kernels.recurrent import flash_linear
 
@@ -189,18 +190,18 @@ class _DeltaRule(torch.autograd.Function):
         starts: Tensor | None,
         state: Tensor | None,
         returns_state: bool,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, ...]:
         batch, _, heads, value_dim = value.shape
         output = buffers.empty(value)
         last_state = buffers.empty(beta, (batch, heads, key.shape[3], value_dim)) if returns_state else None
         inputs = query, key, value, log_decay, beta, starts, state
         native.launch("delta_rule_forward", inputs, (output, last_state), parts_in_group(value, key))
         ctx.save_for_backward(*inputs)
-        return output, last_state
+        return (output,) if last_state is None else (output, last_state)  # torch.compile takes no None here
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, doutput: Tensor, dlast_state: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, doutput: Tensor, dlast_state: Tensor | None = None) -> tuple[Tensor | None, ...]:
         _, key, value, log_decay, beta, _, state = inputs = ctx.saved_tensors
         parts = parts_in_group(value, key)
         dquery, dkey = (new_gradient_by_part(key, parts) for _ in range(2))

@@ -94,6 +94,7 @@ def delta_rule(
     state: Tensor | None,
     returns_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule or, with a decay for each channel, KDA."""
     if log_decay.ndim == 3:
         function = fused_recurrent_gated_delta_rule if _is_decoding(value, starts) else chunk_gated_delta_rule
     else:
@@ -134,6 +135,7 @@ def causal_conv(
     starts: Tensor | None,
     state: Tensor | None,
 ) -> Tensor:
+    """The output alone. The package keeps a state as transformers' cache does."""
     function = partial(causal_conv1d, weight=weight, bias=bias, activation=activation)
     return _by_document(function, {"x": x}, starts, None if state is None else state.to(x.dtype), False)[0]
 

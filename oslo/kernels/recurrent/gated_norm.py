@@ -1,5 +1,6 @@
 """RMSNorm over groups of features, with a gate before or after it."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -13,7 +14,7 @@ from oslo.kernels.recurrent.backends import Backend, backend_for, falls_back, in
 from oslo.kernels.recurrent.checks import check_shape
 from oslo.kernels.recurrent.chunks import widened
 
-_ACTIVATIONS = {"silu": F.silu, "sigmoid": torch.sigmoid}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 
 
 def gated_norm(

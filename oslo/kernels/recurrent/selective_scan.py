@@ -73,7 +73,8 @@ def selective_scan(
         values, B, C = in_one_dtype(x, B, C)
         dt = dt.float()
         numbers, skip = (dt[..., None], (dt * A)[..., None]), None if D is None else D.float().contiguous()
-        output, state = apply(_Scan, values, *numbers, B, C, skip, starts, as_state(state), returns_state)
+        output, *states = apply(_Scan, values, *numbers, B, C, skip, starts, as_state(state), returns_state)
+        state = states[0] if states else None
     elif backend is Backend.FLA and _suits_fla(head_dim, state_dim):
         from oslo.kernels.recurrent import flash_linear
 
@@ -165,18 +166,18 @@ class _Scan(torch.autograd.Function):
         starts: Tensor | None,
         state: Tensor | None,
         returns_state: bool,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, ...]:
         batch, _, heads, head_dim = x.shape
         output = buffers.empty(x)
         last_state = buffers.empty(dt, (batch, heads, head_dim, B.shape[3])) if returns_state else None
         inputs = x, dt, log_decay, B, C, D, starts, state
         native.launch("selective_scan_forward", inputs, (output, last_state), parts_in_group(x, B))
         ctx.save_for_backward(*inputs)
-        return output, last_state
+        return (output,) if last_state is None else (output, last_state)  # torch.compile takes no None here
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, doutput: Tensor, dlast_state: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, doutput: Tensor, dlast_state: Tensor | None = None) -> tuple[Tensor | None, ...]:
         x, dt, log_decay, B, _, D, _, state = inputs = ctx.saved_tensors
         parts = parts_in_group(x, B)
         by_head = [buffers.empty(tensor) for tensor in (x, dt, log_decay)]

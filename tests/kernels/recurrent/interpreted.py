@@ -101,7 +101,7 @@ def test_one_token_keeps_its_gradient(unchecked):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_layers_of_a_call_find_its_documents_once(unchecked, mode):
-    layers = [conv(3), delta(3), scan(3), conv(3), delta(3)]
+    layers = [conv(3), delta(3), scan(3), conv(3), delta(3), scan(3)]
     with (
         mode(),
         mock.patch.object(flash_linear, "Documents", wraps=flash_linear.Documents) as ours,
@@ -111,7 +111,8 @@ def test_the_layers_of_a_call_find_its_documents_once(unchecked, mode):
         for case in layers:
             run = without_state(case.operation, starts=starts)
             results(run, case.arguments) if torch.is_grad_enabled() else run(*case.arguments)
-    assert (ours.call_count, theirs.call_count) == (1, 1)
+    assert ours.call_count == 1
+    assert theirs.call_count == 2  # its table of chunks, which it caches apart for the convolution and the delta rule
 
 
 def test_the_gated_norm_and_the_form_that_the_package_lacks(unchecked):
