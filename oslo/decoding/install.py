@@ -33,8 +33,11 @@ def install_decoder(anatomy: Anatomy, mesh: Mesh | None, weights: Weights | None
         ValueError: if int8 weights are asked for and would not be used.
     """
     model = anatomy.model
-    blocks = [block for block in anatomy.local_blocks if isinstance(block, FusedBlock) and _caches_by_token(block)]
-    reason = _why_not(anatomy, mesh) or (None if blocks else "none of its blocks is fused whole")
+    whole = [block for block in anatomy.local_blocks if isinstance(block, FusedBlock)]
+    blocks = list(filter(_caches_by_token, whole))
+    reason = _why_not(anatomy, mesh)
+    if reason is None and not blocks:
+        reason = "its blocks keep recurrent states" if whole else "none of its blocks is fused whole"
     if reason is not None:
         if weights is not None:
             raise _refusal(model, reason)

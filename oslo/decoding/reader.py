@@ -171,6 +171,8 @@ class BlockReader:
     def _attention(self, block: nn.Module, formula: AttentionFormula) -> layout.NativeAttention:
         _require_same_formula(block, formula)
         _refuse_dropout(block, formula.dropout, formula.output_dropout)
+        if formula.has_gate_in_queries:
+            raise Unsupported("its attention has its gate among its queries")
         qk_norm = formula.qk_norm
         (out,) = self._linears(block, [formula.out])
         return layout.NativeAttention(
@@ -199,8 +201,7 @@ class BlockReader:
             _require_same_formula(block, formula)
         _refuse_dropout(block, formula.dropout, formula.output_dropout)
         *columns, down = self._linears(block, [*formula.columns, formula.out])
-        kind = formula.activation
-        activation = _activation(member(block, kind)) if isinstance(kind, str) else int(kind)
+        activation = _activation(block, formula.activation)
         return layout.NativeMlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))
 
     def _mixture(self, block: nn.Module, formula: formulas.MixtureFormula) -> layout.NativeMixture:
@@ -244,7 +245,7 @@ class BlockReader:
             by_expert = [None] * len(weights) if biases is None else biases.unbind()
             return list(map(layout.NativeLinear, weights, by_expert, self._int8(parameter, weights)))
 
-        activation = _activation(member(stack, formula.activation))
+        activation = _activation(stack, formula.activation)
         pairs = zip(layers(formula.up, formula.up_bias), layers(formula.down, formula.down_bias), strict=True)
         return [layout.NativeMlp([up], down, activation, formula.is_gated) for up, down in pairs]
 
@@ -284,7 +285,10 @@ def _is_row_parallel(block: nn.Module, path: str | None) -> bool:
     return path is not None and isinstance(base_layer(member(block, path)), RowParallel)
 
 
-def _activation(module: nn.Module) -> int:
+def _activation(owner: nn.Module, activation: str | int) -> int:
+    if not isinstance(activation, str):
+        return int(activation)
+    module = member(owner, activation)
     kind = module.kind if isinstance(module, FusedActivation) else activation_kind(module)
     if kind is None:
         raise Unsupported(f"{type(module).__name__} has no kernel")

@@ -61,6 +61,7 @@ class Layout:
     fsdp_param_dtype: "torch.dtype | None" = None
     fsdp_cpu_offload: bool = False
     split_latent_attention: bool = True
+    split_recurrent_layers: bool = True
     resize_token_embeddings: int | None = None
     seed: int | None = None
     timeout: float = 600
@@ -81,7 +82,7 @@ class Layout:
         for name in ("resize_token_embeddings", "mlp_tile_size", "fsdp_shard_size"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
-        for name in ("sequence_parallel", "fsdp", "fsdp_cpu_offload", "offload_activations", "split_latent_attention"):
+        for name in (field.name for field in fields(self) if field.type is bool and field.name != "deployment"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.seed is not None and not isinstance(self.seed, int):

@@ -107,6 +107,7 @@ class Mixer(Body):
     """A body in which tokens meet. mixers/__init__.py says how to add one.
 
     Attributes:
+        groups: of heads that share something, as queries share a KV head.
         flops_per_key: in the forward pass, for each earlier token that a token sees.
         flops_per_token: likewise what does not grow with the length, apart from the linear layers.
     """
@@ -114,6 +115,7 @@ class Mixer(Body):
     state: ClassVar[State]
     fused: ClassVar[type[nn.Module]]  # the mixin that computes its formula, a subclass of `FusedBranch`
 
+    groups: int = 1
     flops_per_key: int = 0
     flops_per_token: int = 0
 

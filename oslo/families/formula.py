@@ -113,7 +113,7 @@ class ExpertsFormula:
     down: str  # (experts, hidden_size, intermediate_size)
     is_gated: bool
     is_transposed: bool  # the last two dimensions of both are the other way round
-    activation: str | None  # None if the stack gates by a method of its own, which is then called
+    activation: str | Activation | None  # None if the stack gates by a method of its own, which is then called
     up_bias: str | None = None  # (experts, the rows of `up`)
     down_bias: str | None = None  # (experts, hidden_size)
 

@@ -3,6 +3,7 @@
 `config_fields.py` says which fields are sizes, and how small they become. A size that is absent or 0 stays so.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -128,6 +129,10 @@ def _dependent_sizes(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
         sizes["head_dim"] = small["qk_rope_head_dim"]
     if "expand" in fields and "num_heads" in fields:
         sizes["num_heads"] = small["expand"] * small["hidden_size"] // small["head_dim"]
+    if "linear_num_key_heads" in fields and fields.get("linear_num_value_heads"):  # a delta net's heads stay grouped
+        heads = small["linear_num_value_heads"]
+        is_grouped = fields["linear_num_key_heads"] < fields["linear_num_value_heads"]
+        sizes["linear_num_key_heads"] = math.gcd(heads, heads // 2) if is_grouped else heads
     if "attention_types" in fields:  # GPT-Neo's run-length form of its `attention_layers`
         sizes["attention_types"] = [[small["attention_layers"], 1]]
     rope = small.get("rope_parameters") or {}

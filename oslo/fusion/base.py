@@ -44,11 +44,7 @@ class ByFormula(Fused):
 
     def keep(self, derived: Derived[Any]) -> None:
         """Takes the formula that was derived from the module as it is now."""
-        numbers = [attribute.path for attribute in attributes_in(self._parts(derived.formula))]
-        numbers += [f"{path}.p" for path in numbers]  # where the path leads to an `nn.Dropout`
-        numbers += [path for path in derived.read if path.rpartition(".")[2] in INDEX_NAMES]
-        vars(self).update(derived=derived, formula=derived.formula, argument_names=argument_names(self))
-        vars(self).update(assumptions=Assumptions.of(self, derived.read, numbers))
+        vars(self).update(formula_attributes(self, derived, self._parts(derived.formula)))
 
     def _parts(self, formula: Any) -> object:
         """What in the formula has paths that start at this module."""
@@ -66,6 +62,19 @@ class ByFormula(Fused):
             if is_intercepted(inner) or original_classes(type(inner))[0] not in (cls,):
                 return "has a module inside it that is hooked or replaced"
         return None
+
+
+def formula_attributes(module: nn.Module, derived: Derived[Any], parts: object) -> dict[str, Any]:
+    """What a mixin needs to compute a formula in place of `forward`. `parts` has the numbers that it reads afresh."""
+    numbers = [attribute.path for attribute in attributes_in(parts)]
+    numbers += [f"{path}.p" for path in numbers]  # where the path leads to an `nn.Dropout`
+    numbers += [path for path in derived.read if path.rpartition(".")[2] in INDEX_NAMES]
+    return {
+        "derived": derived,
+        "formula": derived.formula,
+        "argument_names": argument_names(module),
+        "assumptions": Assumptions.of(module, derived.read, numbers),
+    }
 
 
 class FusedBranch(ByFormula):

@@ -61,6 +61,8 @@ class FusedExperts(ByFormula):
         formula = self.formula
         if formula.activation is None:
             return apply_own_gate(self, x)
+        if not isinstance(formula.activation, str):
+            return bias_activation(x, None, formula.activation, formula.is_gated)
         activation = child(self, formula.activation)
         kind = kernel_for(activation)
         if kind is None:

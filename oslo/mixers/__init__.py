@@ -7,16 +7,22 @@ A mixer is a subclass of `families.block.Mixer` that is listed in `MIXERS`. No p
     derive        what a module computes, checked against the module; `fused` is the mixin that then computes it
     follow_rows   how it keeps packed documents apart, and exchanges tokens for heads on context ranks (rows.py)
     state         what decoding keeps for it
+
+One with a convolution and a recurrence gets all of that from recurrent/, and writes only its formula.
 """
 
 from oslo.families.anatomy import Anatomy
 from oslo.families.block import Block, Mixer
 from oslo.families.describe import describe
 from oslo.mixers.attention.mixer import AttentionMixer
+from oslo.mixers.delta_net import DeltaNet
+from oslo.mixers.kda import Kda
 from oslo.mixers.latent_attention import LatentAttention
+from oslo.mixers.mamba2 import Mamba2
+from oslo.mixers.short_conv import ShortConv
 
 # The first that knows a module takes it. Attention comes last, since it takes any other module that is given a mask.
-MIXERS: list[type[Mixer]] = [LatentAttention, AttentionMixer]
+MIXERS: list[type[Mixer]] = [DeltaNet, Mamba2, ShortConv, Kda, LatentAttention, AttentionMixer]
 
 
 def blocks_of(anatomy: Anatomy) -> list[Block]:

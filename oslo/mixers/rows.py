@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from oslo import call_context
 from oslo.call_context import Batch
@@ -17,6 +17,7 @@ from oslo.families.block import Block, State
 from oslo.mixers.heads import Heads
 from oslo.transfer import upload
 
+DOCUMENT_KEYWORDS = ("seq_idx", "cu_seq_lens_q")  # in which a collator may also say where documents start
 _STATE_METHODS = {"update_conv_state", "update_recurrent_state"}  # of transformers' cache
 
 
@@ -30,6 +31,7 @@ class Rows:
     """
 
     ranks = 1  # that divide the tokens
+    own = slice(None)  # this rank's
 
     def __init__(self, starts: Tensor | None = None, is_token: Tensor | None = None) -> None:
         self.starts = starts
@@ -44,7 +46,7 @@ class Rows:
             compute: takes this rank's `Heads`, and then the tensors with all the tokens and only those heads or groups.
                 It returns (batch, length, those heads, any width).
             dealt: each of the `ranks`' heads.
-            by_head: each is (batch, this rank's tokens, heads, any width). All have one dtype.
+            by_head: each is (batch, this rank's tokens, heads, any width).
             by_group: likewise, with groups in place of heads.
 
         Returns:
@@ -61,7 +63,7 @@ def current_rows() -> Rows:
     return call_context.current.rows_in_block or _PLAIN
 
 
-def makes_cache(model: Any, batch: Batch) -> bool:
+def makes_cache(model: PreTrainedModel, batch: Batch) -> bool:
     """Whether plain transformers would return a cache from a call that is given none."""
     if model.training and model.is_activation_checkpointing:
         return False
@@ -69,7 +71,7 @@ def makes_cache(model: Any, batch: Batch) -> bool:
     return bool(getattr(model.config.get_text_config(), "use_cache", False) if use_cache is None else use_cache)
 
 
-def document_starts(model: nn.Module, batch: Batch, shape: Sequence[int]) -> Tensor | None:
+def document_starts(model: PreTrainedModel, batch: Batch, shape: Sequence[int]) -> Tensor | None:
     """transformers' rule for packed documents: with no mask and no cache, one starts where the positions jump.
 
     Returns:
@@ -88,10 +90,29 @@ def document_starts(model: nn.Module, batch: Batch, shape: Sequence[int]) -> Ten
     return is_start if is_start.any() else None
 
 
-def rows_of(model: nn.Module, batch: Batch, device: torch.device) -> Rows:
+def check_documents(batch: Batch, starts: Tensor | None) -> None:
+    """Raises if the batch marks other documents than its positions do, since attention goes by those."""
+    counts = []
+    if (numbers := batch.get("seq_idx")) is not None:
+        counts.append(int(numbers.diff().count_nonzero()))
+    if (edges := batch.get("cu_seq_lens_q")) is not None and (tokens := _tokens(batch)) is not None:
+        counts.append(len(edges) - 1 - len(tokens))
+    if any(count != (0 if starts is None else int(starts.sum())) for count in counts):
+        raise ValueError(
+            "seq_idx or cu_seq_lens_q marks other documents than the position ids do. Pass position_ids that restart "
+            "with each document, and no attention_mask."
+        )
+
+
+def _tokens(batch: Batch) -> Tensor | None:
+    return next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
+
+
+def rows_of(model: PreTrainedModel, batch: Batch, device: torch.device) -> Rows:
     """For a call that divides no row. Position ids that are not on the host cost a wait."""
-    tokens = next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
+    tokens = _tokens(batch)
     starts = None if tokens is None else document_starts(model, batch, tokens.shape)
+    check_documents(batch, starts)
     return _PLAIN if starts is None else Rows(upload(starts, device))
 
 
@@ -105,7 +126,7 @@ class FindsRows(nn.Module):
             return super().forward(*args, **kwargs)
         batch = dict(zip(inspect.signature(self.forward).parameters, args, strict=False)) | kwargs
         device = next((value.device for value in batch.values() if isinstance(value, Tensor)), torch.device("cpu"))
-        with call_context.using(rows=rows_of(self, batch, device)):
+        with call_context.using(rows=rows_of(cast(PreTrainedModel, self), batch, device)):
             return super().forward(*args, **kwargs)
 
 

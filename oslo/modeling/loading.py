@@ -59,6 +59,7 @@ class ParallelLoadingMixin:
             offload_activations: turns gradient checkpointing on, and keeps each block's input in the host's memory.
             mlp_tile_size: MLPs and experts run on this many tokens at a time, and again in the backward pass.
             split_latent_attention: False has tensor ranks split latent attention layer by layer, and not by head.
+            split_recurrent_layers: likewise for delta nets, Mamba-2 and short convolutions.
             resize_token_embeddings: a new vocabulary size.
             quantization_config: transformers' `BitsAndBytesConfig`. Each rank quantizes its own slices as it reads
                 them. A checkpoint that is stored quantized needs none. See docs/quantization.md.

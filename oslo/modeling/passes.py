@@ -18,6 +18,7 @@ from oslo.families.describe import pin
 from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.mixers import blocks_of
 from oslo.mixers.latent_attention import LatentAttention
+from oslo.mixers.recurrent.mixer import RecurrentMixer
 from oslo.mixers.rows import follow_rows
 from oslo.parallel.activations.offload import check_offloading, offload_inputs
 from oslo.parallel.activations.tiles import check_tiling, tile_mlps
@@ -71,7 +72,7 @@ def check_layout(model: PreTrainedModel, layout: Layout) -> None:
     if layout.expert_parallel_size > 1:
         check_experts(anatomy, blocks, layout.expert_parallel_size, layout.tensor_parallel_size)
     if layout.context_parallel_size > 1:
-        check_context(anatomy)
+        check_context(anatomy, layout.context_parallel_size, layout.tensor_parallel_size)
     if layout.offload_activations:
         check_offloading(anatomy.local_blocks)
     if layout.mlp_tile_size:
@@ -139,7 +140,8 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
         block_runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
         blocks = [block for block in blocks if any(block.module in run for run in block_runs)]
     if mesh.tensor.size > 1:
-        by_layer = () if layout.split_latent_attention else (LatentAttention,)
+        by_head = {LatentAttention: layout.split_latent_attention, RecurrentMixer: layout.split_recurrent_layers}
+        by_layer = tuple(kind for kind, is_by_head in by_head.items() if not is_by_head)
         split_tensors(anatomy, blocks, mesh.tensor, block_runs if layout.splits_tokens else (), by_layer)
     if mesh.expert.size > 1:
         split_experts(blocks, mesh.expert)

@@ -20,12 +20,13 @@ from oslo.distributed.axis import Axis
 from oslo.families import anatomy_of, tiny, verified
 from oslo.families.anatomy import Anatomy
 from oslo.families.answer import Mismatch, must_run, require
+from oslo.families.block import State
 from oslo.families.harness import probe
 from oslo.kernels.attention_interface import route_to_entry, uses_interface
 from oslo.kernels.closeness import is_close
 from oslo.mixers import blocks_of
 from oslo.mixers.attention.context import MaskWasRead
-from oslo.mixers.heads import Heads
+from oslo.mixers.heads import Heads, deal_heads
 from oslo.mixers.rows import follow_rows, unknown_state
 from oslo.parallel.context.decoder import SplitRows, split_context
 from oslo.parallel.context.ulysses import TokenParts
@@ -37,13 +38,20 @@ _READS_MASK = "it computes with its attention mask itself, and not through trans
 _TOLERANCE = 1e-4
 
 
-def check_context(anatomy: Anatomy) -> None:
-    """Raises if context ranks cannot divide the rows of the whole model."""
+def check_context(anatomy: Anatomy, size: int, tensor_size: int) -> None:
+    """Raises if `size` context ranks cannot divide the rows of the whole model."""
     model = anatomy.model
     check_implementation(model)
     reason = _obstacle_in_config(anatomy) or verified.fault(model.config, "context", _runs_on_a_part(model))
     if reason:
         raise ValueError(f"Context ranks cannot divide the rows of a {model.config.model_type} model: {reason}.")
+    for mixer in (mixer for block in blocks_of(anatomy) for mixer in block.mixers if mixer.state != State.BY_TOKEN):
+        dealt = deal_heads(mixer.count, mixer.groups, min(tensor_size, mixer.count)) if mixer.count else []
+        if size > (fewest := min((len(own.heads) for own in dealt), default=size)):
+            raise ValueError(
+                f"context_parallel_size={size} is more than the {fewest} {mixer.unit} that a tensor rank has of "
+                f"{mixer.path}, and each context rank needs one."
+            )
 
 
 def _obstacle_in_config(anatomy: Anatomy) -> str | None:

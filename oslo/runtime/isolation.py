@@ -12,6 +12,7 @@ from oslo.mixers.rows import follow_rows
 from oslo.runtime.state import ParallelModel
 
 _FIRST_DOCUMENT_LENGTH = 4
+_TOLERANCE = 1e-4  # a recurrence adds up in another order when it is packed. A leak is thousands of times larger
 
 
 @torch.compiler.disable
@@ -49,4 +50,6 @@ def isolates_documents(model: PreTrainedModel) -> None:
     alone = torch.cat([small(input_ids=document, use_cache=False).logits for document in documents], dim=1)
     with answer.must_run("it takes no position ids"):
         packed = small(input_ids=row, position_ids=position_ids, use_cache=False).logits
-    answer.require(is_close(packed, alone), "a tiny model with its config lets packed documents see each other")
+    answer.require(
+        is_close(packed, alone, _TOLERANCE), "a tiny model with its config lets packed documents see each other"
+    )

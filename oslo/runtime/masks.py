@@ -26,7 +26,7 @@ _DIMENSIONS = {"input_ids": 2, "inputs_embeds": 3, "attention_mask": 2}  # of or
 # With any other tensor, such as token_type_ids or an image, the model may add to the mask.
 _PLAIN_TENSORS = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels"),
-    *("num_items_in_batch", "logits_to_keep", "cu_seq_lens_q", "cu_seq_lens_k"),
+    *("num_items_in_batch", "logits_to_keep", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"),
 }
 
 
@@ -41,7 +41,7 @@ def _layer_types(config: PreTrainedConfig) -> list[str] | None:
     return kinds and [one for kind in kinds for one in ((_FULL, _WITHOUT_KEYS[0]) if kind == "hybrid" else (kind,))]
 
 
-def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, scores_only: bool) -> Masks | None:
+def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, scores_only: bool) -> Masks:
     """What to pass as `attention_mask`, or None to leave the batch's own to transformers.
 
     Args:
@@ -118,7 +118,7 @@ def can_leave_unmasked(is_gap: Tensor, batch: Batch, scores_only: bool) -> bool:
     return has_target.shape == is_gap.shape and not (has_target & is_gap).any()
 
 
-def _masks_over_cache(model: PreTrainedModel, batch: Batch, cache: Cache, device: torch.device) -> Masks | None:
+def _masks_over_cache(model: PreTrainedModel, batch: Batch, cache: Cache, device: torch.device) -> Masks:
     """transformers' own masks for padded rows, without its look at whether any token is padding."""
     if batch.get("attention_mask") is None:
         return None
@@ -147,4 +147,6 @@ def by_layer_type(config: PreTrainedConfig, make: Callable[[int], Tensor], paddi
     if layer_types is None:
         return make(window)
     kinds = dict.fromkeys(layer_types)
+    if kinds.keys() <= {*_WITHOUT_KEYS}:
+        return padding
     return {kind: padding if kind in _WITHOUT_KEYS else make(window if kind == _SLIDING else 0) for kind in kinds}

@@ -27,8 +27,10 @@ from oslo.families.formula import (
     relative_to,
     under,
 )
+from oslo.kernels.activation import Activation
 
 _DECLARED = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm", "act_fn", GATE_METHOD)
+_FUNCTIONS: dict[object, Activation] = {F.silu: Activation.SILU, F.relu: Activation.RELU}
 _SCALES = (1.0, 0.1, 10.0)  # of the tokens: near ties and wide gaps between the experts' scores both occur
 
 
@@ -39,9 +41,10 @@ def derive_experts(stack: nn.Module) -> Derived[ExpertsFormula]:
     biases = (f"{up}_bias", "down_proj_bias") if stack.has_bias else (None, None)
     names = {name for name, _ in stack.named_parameters()}
     require(names == {up, "down_proj", *filter(None, biases)}, "its experts have other parameters than two layers'")
-    has_activation = not stack.has_gate or has_default_gate(stack)
-    require(not has_activation or isinstance(stack.act_fn, nn.Module), "its experts' activation is no module")
-    activation = "act_fn" if has_activation else None
+    activation: str | Activation | None = None
+    if not stack.has_gate or has_default_gate(stack):
+        activation = "act_fn" if isinstance(stack.act_fn, nn.Module) else _FUNCTIONS.get(stack.act_fn)
+        require(activation is not None, "its experts' activation has no kernel")
     formula = ExpertsFormula(up, "down_proj", bool(stack.has_gate), bool(stack.is_transposed), activation, *biases)
     return Derived(formula, read=_DECLARED)
 

@@ -192,6 +192,8 @@ class StandIn:
             scale = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 1.0
             values = scale * fixed_randn(joined(path, name), *parameter.shape)
             made.register_parameter(name, nn.Parameter(values))
+        if getattr(module, "bias", False) is None and "bias" not in vars(made):
+            made.register_parameter("bias", None)
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_floating_point():
                 made.register_buffer(name, fixed_randn(joined(path, name), *buffer.shape))

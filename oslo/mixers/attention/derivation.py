@@ -96,7 +96,9 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
 
     heads = softmax.shape[1]
     head_dim = math.prod(attended.shape) // (ROWS * LENGTH * heads)
-    kv_heads, rest = divmod(sum(node.shape[-1] for node in qkv) - heads * head_dim, 2 * head_dim)
+    has_gate_in_queries = gate is None and len(qkv) == 3 and bool(in_gate)
+    query_width = heads * head_dim * (2 if has_gate_in_queries else 1)
+    kv_heads, rest = divmod(sum(node.shape[-1] for node in qkv) - query_width, 2 * head_dim)
     require(kv_heads > 0 and not rest and not heads % kv_heads, "its queries, keys and values differ in head size")
 
     clamp = next(trace.with_op("clamp"), None)
@@ -124,6 +126,7 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
         own_window=_own_window(copy.module),
         dropout=dropout_of(dropouts[0]) if dropouts else None,
         gate=path_of(gate),
+        has_gate_in_queries=has_gate_in_queries,
         inner_norm=path_of(inner_norm),
         output_dropout=dropout_of(output_dropout),
     )

@@ -81,6 +81,7 @@ class AttentionFormula(MixerFormula):
     own_window: int | None = None
     dropout: Dropout | None = None
     gate: str | None = None
+    has_gate_in_queries: bool = False  # in place of `gate`: their layer gives each head, and then that head's gate
     inner_norm: str | None = None
     output_dropout: Dropout | None = None
     is_only_eager: bool = False  # under SDPA the module does something else
@@ -92,6 +93,17 @@ class AttentionFormula(MixerFormula):
     @property
     def takes_angles(self) -> bool:
         return self.rotary is not None
+
+
+def without_gate(projected: Tensor, formula: AttentionFormula) -> tuple[Tensor, Tensor | None]:
+    """The first layers' outputs without any gate among the queries, and that gate: (batch, length, features)."""
+    if not formula.has_gate_in_queries:
+        return projected, None
+    gated, others = projected.split(
+        [2 * count * formula.head_dim for count in (formula.heads, formula.kv_heads)], dim=-1
+    )
+    q, gate = (half.flatten(2) for half in gated.unflatten(-1, (-1, 2, formula.head_dim)).unbind(3))
+    return torch.cat([q, others], dim=-1), gate
 
 
 def unpacked(qkv: Tensor, formula: AttentionFormula) -> Tensor:

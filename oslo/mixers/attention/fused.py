@@ -19,7 +19,7 @@ from oslo.kernels.attention import split_qkv
 from oslo.kernels.attention_interface import unrouted_config
 from oslo.kernels.attention_mask import AttentionMask, causal_band
 from oslo.kernels.rotary import apply_rope
-from oslo.mixers.attention.formula import AttentionFormula, normalized_heads, rope_tables, unpacked
+from oslo.mixers.attention.formula import AttentionFormula, normalized_heads, rope_tables, unpacked, without_gate
 
 
 class FusedAttention(FusedBranch):
@@ -52,9 +52,11 @@ class FusedAttention(FusedBranch):
         x = arguments[self.argument_names[0]]
         formula = self.formula
         qkv = concatenated_outputs([child(self, path) for path in formula.inputs], x)
-        if qkv.shape[-1] != (formula.heads + 2 * formula.kv_heads) * formula.head_dim:
+        query_heads = 2 * formula.heads if formula.has_gate_in_queries else formula.heads
+        if qkv.shape[-1] != (query_heads + 2 * formula.kv_heads) * formula.head_dim:
             native.warn_of_fallback("attention has had its number of heads changed since fuse()")
             return super().forward(*args, **kwargs)
+        qkv, gate = without_gate(qkv, formula)
         q, k, v = self._heads(qkv, arguments.get("position_embeddings"))
         mask = self.attention_mask(arguments)
         dropout_p = dropout_rate(self, formula.dropout)
@@ -71,7 +73,7 @@ class FusedAttention(FusedBranch):
         attended, weights = attention_entry.attend(
             self, q, k, v, mask, self.score_scale(), dropout_p, backend, causal_if_unmasked
         )
-        output = self._project_output(attended.flatten(2), x)
+        output = self._project_output(attended.flatten(2), x, gate)
         return output if for_block and not is_output_watched(self) else output.compute(), weights
 
     def implementation(self) -> str:
@@ -162,11 +164,13 @@ class FusedAttention(FusedBranch):
             return x
         return apply_rope(x, *rope_tables(rotary, tables), heads, rotary.is_interleaved)
 
-    def _project_output(self, attended: Tensor, x: Tensor) -> BranchOutput:
+    def _project_output(self, attended: Tensor, x: Tensor, gate: Tensor | None) -> BranchOutput:
         """(batch, length, heads * head_dim) -> (batch, length, hidden_size)."""
         formula = self.formula
         if formula.gate is not None:
-            attended = attended * concatenated_outputs([child(self, formula.gate)], x).sigmoid()
+            gate = concatenated_outputs([child(self, formula.gate)], x)
+        if gate is not None:
+            attended = attended * gate.sigmoid()
         if formula.inner_norm is not None:
             attended = child(self, formula.inner_norm)(attended)
         p = dropout_rate(self, formula.output_dropout)

@@ -52,7 +52,6 @@ class AttentionMixer(Mixer):
     fused = FusedAttention
 
     layers: Attention | None = None
-    kv_heads: int = 0
 
     @classmethod
     def find(cls, module: nn.Module, path: str, anatomy: Anatomy) -> Self | None:
@@ -73,14 +72,14 @@ class AttentionMixer(Mixer):
             has_one_input=source.input_only_feeds(module, columns),
             flops_per_key=0 if heads is None else 4 * in_features(module, layers.out),  # the scores, and the values
             layers=layers,
-            kv_heads=kv_heads,
+            groups=kv_heads,
         )
 
     def derive(self, holder: nn.Module) -> Derived[AttentionFormula]:
         return derive_attention(holder)
 
     def divide(self, module: nn.Module, axis: Axis) -> Share:
-        layers, heads, kv_heads = self.layers, self.count, self.kv_heads
+        layers, heads, kv_heads = self.layers, self.count, self.groups
         assert layers is not None and heads
         whole = Heads(range(heads), range(kv_heads))
         dealt = deal_heads(heads, kv_heads, axis.size)

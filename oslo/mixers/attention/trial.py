@@ -13,7 +13,14 @@ from oslo.families.derivation.trace import Trace
 from oslo.families.formula import member, value_of
 from oslo.kernels.attention_mask import causal_band
 from oslo.kernels.rotary import apply_rope_reference
-from oslo.mixers.attention.formula import Angles, AttentionFormula, normalized_heads, rope_tables, unpacked
+from oslo.mixers.attention.formula import (
+    Angles,
+    AttentionFormula,
+    normalized_heads,
+    rope_tables,
+    unpacked,
+    without_gate,
+)
 
 Tables = tuple[Tensor, Tensor]
 
@@ -91,7 +98,7 @@ class AttentionCall:
     def heads(self, formula: AttentionFormula) -> tuple[Tensor, Tensor, Tensor]:
         """The formula's queries, keys and values, each (ROWS, its heads, LENGTH, head_dim). Call it in a trace."""
         module = self.copy.module
-        qkv = torch.cat([self.copy.apply(path, self.x) for path in formula.inputs], dim=-1)
+        qkv, _ = self._projected(formula)
         if formula.clip is not None:
             qkv = qkv.clamp(-value_of(module, formula.clip), value_of(module, formula.clip))
         qkv = unpacked(qkv, formula)
@@ -117,9 +124,13 @@ class AttentionCall:
             k, v = (x.repeat_interleave(formula.heads // formula.kv_heads, dim=1) for x in (k, v))
             weights = copy.drop(formula.dropout, self._weights(formula, q @ k.mT))
             attended = (weights @ v).transpose(1, 2).flatten(2)
-            if formula.gate is not None:
-                attended = attended * copy.apply(formula.gate, self.x).sigmoid()
+            gate = self._projected(formula)[1] if formula.gate is None else copy.apply(formula.gate, self.x)
+            if gate is not None:
+                attended = attended * gate.sigmoid()
             return copy.drop(formula.output_dropout, copy.apply(formula.out, copy.apply(formula.inner_norm, attended)))
+
+    def _projected(self, formula: AttentionFormula) -> tuple[Tensor, Tensor | None]:
+        return without_gate(torch.cat([self.copy.apply(path, self.x) for path in formula.inputs], dim=-1), formula)
 
     def _weights(self, formula: AttentionFormula, products: Tensor) -> Tensor:
         """(ROWS, heads, LENGTH, keys) -> the same shape."""

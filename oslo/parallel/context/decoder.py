@@ -6,6 +6,7 @@ Whatever calls that module still gives it whole rows, and gets whole rows back. 
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from oslo.parallel.context.ulysses import Exchange, TokenParts
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.whole_batch_rope import install_whole_batch_rope
 
-Masks = Tensor | dict[str, Tensor | None]  # one for all the blocks, or one for each kind of layer
+Masks = Tensor | dict[str, Tensor | None] | None  # one for all the blocks, or one for each kind of layer
 
 
 class SplitRows(Rows):
@@ -42,6 +43,7 @@ class SplitRows(Rows):
         self.parts = parts
         self.masks = masks
         self.ranks = parts.axis.size
+        self.own = slice(parts.own.start, parts.own.stop)
 
     def mix(
         self, compute: Callable[..., Tensor], dealt: list[Heads], by_head: Sequence[Tensor], by_group: Sequence[Tensor]
@@ -49,7 +51,11 @@ class SplitRows(Rows):
         heads, groups = zip(*dealt, strict=True)
         tensors = (*by_head, *by_group)
         inward = Exchange(self.parts, [heads] * len(by_head) + [groups] * len(by_group), [x.shape[-1] for x in tensors])
-        output = compute(dealt[self.parts.axis.rank], *inward.to_heads(*tensors))
+        widest = reduce(torch.promote_types, [x.dtype for x in tensors])  # since they travel in one message
+        whole_rows = inward.to_heads(*(x.to(widest) for x in tensors))
+        output = compute(
+            dealt[self.parts.axis.rank], *(x.to(like.dtype) for x, like in zip(whole_rows, tensors, strict=True))
+        )
         return Exchange(self.parts, [heads], [output.shape[-1]]).to_tokens(output)[0]
 
 

@@ -9,7 +9,9 @@ from torch import nn
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Partition, records
 from oslo.families.anatomy import Anatomy
+from oslo.families.feed_forward import uses_of_weights
 from oslo.families.vision import blocks_that_get_images, image_modules
+from oslo.mixers import blocks_of
 from oslo.parallel.pipeline.cuts import balance, check_stack
 from oslo.parallel.pipeline.orders import chunk_owners
 from oslo.parallel.pipeline.stage import Stage
@@ -17,6 +19,8 @@ from oslo.parallel.pipeline.stubs import BlockStub, Boundary, Stub, layer_stub, 
 from oslo.parallel.whole_batch_rope import install_whole_batch_rope
 
 ParameterNames = dict[nn.Module, list[str]]  # some of each module's own parameters
+
+_USUAL_KEYS = 1024  # that a token sees, on average, in a row of 2,048
 
 
 def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int] | None) -> Stage:
@@ -107,12 +111,29 @@ def ends_of(anatomy: Anatomy) -> tuple[ParameterNames, ParameterNames]:
 
 
 def balanced_split(anatomy: Anatomy, chunks: int) -> list[int]:
-    """The number of blocks in each chunk. A layer's arithmetic is in proportion to its parameters, so those count."""
+    """The number of blocks in each chunk, so that the slowest is fastest."""
     _, after_blocks = ends_of(anatomy)
     head_size = sum(layer.get_parameter(name).numel() for layer, names in after_blocks.items() for name in names)
-    block_sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in check_stack(anatomy)]
+    block_sizes = _costs(anatomy)
     counts = balance(block_sizes, chunks, head_size)
     least = blocks_that_get_images(anatomy.model.config)  # which must be with the tower
     if counts[0] < least <= len(block_sizes) - chunks + 1:
         return [least, *balance(block_sizes[least:], chunks - 1, head_size)]
     return counts
+
+
+def _costs(anatomy: Anatomy) -> list[float]:
+    """Of each block, in multiplications for a token.
+
+    Where the blocks mix tokens alike, their parameters count, which balances the memory too. In a hybrid those
+    mislead: a recurrence has few, and a token meets only some of the experts.
+    """
+    stack = check_stack(anatomy)
+    blocks = blocks_of(anatomy)
+    if len(blocks) != len(stack) or not any(mixer.flops_per_token for block in blocks for mixer in block.mixers):
+        return [sum(parameter.numel() for parameter in block.parameters()) for block in stack]
+    return [
+        sum(parameter.numel() * share for parameter, share in uses_of_weights(block).items())
+        + sum(mixer.flops_per_token + mixer.flops_per_key * _USUAL_KEYS for mixer in block.mixers) / 2
+        for block in blocks
+    ]

@@ -5,7 +5,6 @@ Someone else's code there may mix the parts, so its branch is split layer by lay
 """
 
 import warnings
-from collections.abc import Collection
 
 from torch import nn
 
@@ -42,13 +41,13 @@ def foreign_code(block: Block, body: Body) -> str | None:
     return None
 
 
-def divisible_branches(anatomy: Anatomy, block: Block, ranks: int, by_layer: Collection[type] = ()) -> list[Branch]:
+def divisible_branches(anatomy: Anatomy, block: Block, ranks: int, by_layer: tuple[type, ...] = ()) -> list[Branch]:
     """The branches that tensor ranks divide, but for the kinds in `by_layer`. Warns of any with foreign code."""
     vouched_for = () if anatomy.family in FAMILIES else _described_paths(anatomy.family)  # by the user
     divisible = []
     for branch in block.walk():
         body = branch.body
-        if body.count == 0 or type(body) in by_layer or (body.may_stay_whole and (body.count or 0) < ranks):
+        if body.count == 0 or isinstance(body, by_layer) or (body.may_stay_whole and (body.count or 0) < ranks):
             continue
         if body.path not in vouched_for and (reason := foreign_code(block, body)):
             warnings.warn(

@@ -1,6 +1,6 @@
 """The tensor pass: cuts each block's branches and other layers, and the vocabulary, down to this rank's part."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -61,7 +61,7 @@ def split_tensors(
     blocks: Sequence[Block],
     axis: Axis,
     sequence_runs: Sequence[Sequence[nn.Module]],
-    by_layer: Collection[type],
+    by_layer: tuple[type, ...],
 ) -> None:
     """Makes the model tensor-parallel in place. Works alike on real and on meta parameters.
 

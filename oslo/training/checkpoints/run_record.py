@@ -1,16 +1,18 @@
 """What a checkpoint knows of its run: the data, the model, the adapter and the settings. See docs/runs.md."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.mixers.latent_attention import LatentHeads
+from oslo.mixers.recurrent.forward import RunsFormula
 from oslo.optim.resume import reporting_damage
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.state import ParallelModel
@@ -27,7 +29,11 @@ from oslo.training.updaters import Updater
 if TYPE_CHECKING:
     from peft import PeftModel
 
-_LATENT = "latent_attention"  # a key of the layout, if tensor ranks split that by head
+# Keys of the layout, each for a kind of layer that tensor ranks split by head unless `split_<key>` is off.
+_BY_HEAD: dict[str, Callable[[nn.Module], bool]] = {
+    "latent_attention": lambda module: isinstance(module, LatentHeads),
+    "recurrent_layers": lambda module: isinstance(module, RunsFormula) and module.division is not None,
+}
 _MOST_NAMED = 8  # differences in one message
 
 
@@ -56,8 +62,9 @@ class RunRecord:
         }
         if mesh.context.size > 1:
             self.layout["cp_size"] = mesh.context.size
-        if any(all_gather_objects(any(isinstance(module, LatentHeads) for module in base.modules()), mesh.world)):
-            self.layout[_LATENT] = "by head"
+        for key, is_by_head in _BY_HEAD.items():
+            if any(all_gather_objects(any(map(is_by_head, base.modules())), mesh.world)):
+                self.layout[key] = "by head"
         self._world = mesh.world
         adapter = cast("PeftModel", model).active_peft_config.to_dict() if self._has_adapter else {}
         self._own: dict[str, Any] = {
@@ -134,10 +141,12 @@ class RunRecord:
             if len(differences) > _MOST_NAMED:
                 differences[_MOST_NAMED:] = [f"and {len(differences) - _MOST_NAMED} more differences"]
             raise ValueError(f"{folder} is of a run with {'; '.join(differences)}. {way_out}")
-        if "deepspeed" in self._own and stored.layout | {_LATENT: "by head"} == self.layout != stored.layout:
+        by_layer = [key for key in _BY_HEAD if key in self.layout and key not in stored.layout]
+        if "deepspeed" in self._own and by_layer and stored.layout.get("tp_size") == self.layout["tp_size"]:
+            options = " and ".join(f"split_{key}: false" for key in by_layer)
             raise ValueError(
-                f"DeepSpeed's state in {folder} has latent attention cut layer by layer. To resume it, add "
-                "split_latent_attention: false to model_args, or pass it while loading the model."
+                f"DeepSpeed's state in {folder} has its {' and '.join(by_layer).replace('_', ' ')} cut layer by layer. "
+                f"To resume it, add {options} to model_args, or pass that while loading the model."
             )
         if "deepspeed" in self._own and stored.layout != self.layout:
             raise ValueError(
