@@ -3,6 +3,7 @@ BIN := .venv/bin
 # The switch is part of each stamp's name, so that changing it installs again.
 INSTALLED := .venv/installed$(CPP_AVAILABLE)
 FOR_DEMO := .venv/installed-for-demo$(CPP_AVAILABLE)
+LINEAR_ATTENTION := .venv/linear-attention
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/* csrc/*/*/* tools/*.py)
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 GPU_PYTHON_VERSION := 3.12
@@ -23,7 +24,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
 
 # Also the full products, all published models and builds, two hosts, the benchmarks and a fresh sweep.
-test-all: lint
+test-all: lint $(LINEAR_ATTENTION)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # These also hold without the native kernels: CPP_AVAILABLE=0 make test-core.
@@ -62,6 +63,11 @@ gpu-bundle:
 # Needs no network. PARTS="kernels train-8b" runs only those, and DEVICE=cpu rehearses without a GPU.
 gpu-check:
 	$(CHECKED_PYTHON) -m tools.gpu.check --device $(DEVICE) $(PARTS)
+
+# For the one test that runs flash-linear-attention in Triton's interpreter.
+$(LINEAR_ATTENTION): constraints.txt | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps --target $@ fla-core triton
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

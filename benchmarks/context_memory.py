@@ -7,6 +7,7 @@ import argparse
 import os
 
 import harness
+import hybrids
 import machine
 import torch
 import transformers
@@ -50,6 +51,7 @@ def step_bytes(name: str, ranks: int, options: argparse.Namespace) -> list[float
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--model", help="hub name or folder; None is a random Llama of 5M parameters")
+    parser.add_argument("--hybrid", choices=hybrids.FAMILIES, help="a random one of width 256, in place of that Llama")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4], help="shares are of the first")
     parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 20480], help="growth is from the first")
     parser.add_argument("--checkpointing", action="store_true")
@@ -61,7 +63,8 @@ def main() -> None:
     CONTEXT.set_forkserver_preload(["oslo.modeling.mixin"])
 
     found = {}
-    with workload.source(options, transformers.LlamaConfig(**NARROW)) as name:
+    config = hybrids.config_for(options.hybrid, 256) if options.hybrid else transformers.LlamaConfig(**NARROW)
+    with workload.source(options, config) as name:
         for ranks in options.ranks:
             with Pool(ranks) as pool:
                 found[ranks] = list(map(max, zip(*pool.run(step_bytes, name, ranks, options), strict=True)))

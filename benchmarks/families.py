@@ -115,6 +115,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=16, help="of LoRA, on every linear layer of the blocks")
     parser.add_argument("--new-tokens", type=int, default=64, help="in decoding, for one row")
     options = parser.parse_args()
+    harness.restart_if_kept_heap(options)
     torch.set_num_threads(options.threads)
 
     rows = {family: measure(family, options) for family in options.families}

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import platform
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +45,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     found.add_argument("--fork", action="store_true", help="start sides sooner, from shared imports; blurs memory")
     found.add_argument("--json", type=Path, help="where to write the figures; None is outputs/benchmarks")
     return found
+
+
+def restart_if_kept_heap(options: argparse.Namespace) -> None:
+    """For a benchmark that runs its sides in its own process, since glibc reads those settings as a process starts."""
+    if options.kept_heap and not KEPT_HEAP.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | KEPT_HEAP)
 
 
 def timed(function: Callable[[], Any], device: torch.device) -> tuple[float, Any]:

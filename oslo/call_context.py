@@ -37,6 +37,7 @@ class RegionCall:
     needs_own_rng: bool  # the branch may have dropout, and this rank's random stream has not yet been started
     shared_rng: list[Tensor] | None = None  # the generators' states to go back to at the end
     last_input: tuple[Tensor, Tensor] | None = None  # what a column-parallel layer got, and that tensor once entered
+    is_past_entry: bool = False  # an adapter has applied f, and now calls the layer that it wraps
     lora_output: Tensor | None = None  # an adapter's partial sum, which joins the row-parallel layer's
 
 

@@ -81,6 +81,19 @@ def test_a_context_rank_takes_its_share_of_a_steps_memory(tmp_path):
     assert rows["2 ranks, 6144 tokens"]["share"] < 0.58 and rows["4 ranks, 6144 tokens"]["share"] < 0.33
 
 
+def test_a_context_rank_takes_its_share_of_a_hybrids_step(tmp_path):
+    rows = rows_from(
+        "context_memory.py", tmp_path, "--hybrid", "qwen3_5_text", "--lengths", "6144", "--ranks", "1", "2"
+    )
+    assert rows["2 ranks, 6144 tokens"]["share"] < 0.58
+
+
+def test_hybrids_have_the_loss_of_plain_transformers(tmp_path):
+    sizes = "--widths", "128", "--lengths", "70", "--tokens", "70", "--warm-up", "0"
+    for row in rows_from("hybrids.py", tmp_path, *sizes, "--peers", "eager").values():
+        assert row["loss"] == pytest.approx(row["eager's loss"], rel=1e-5)
+
+
 def test_checkpoint_memory_has_a_row_for_loading_and_saving_each_form(small_gpt2, tmp_path):
     rows = rows_from("checkpoint_memory.py", tmp_path, "--model", small_gpt2, "--tp", "1", "--pp", "1")
     assert len(rows) == 4 and all(row["peak MB"] > row["share MB"] > 0 for row in rows.values())
@@ -129,4 +142,4 @@ def test_every_kernel_has_a_row(tmp_path):
     rows = rows_from("each_kernel.py", tmp_path, "--rows", "64", "--width", "64")
     assert {kernel for row in rows.values() for kernel in row["kernels"]} == {
         name for name in dir(native.library("cpu")) if name.islower() and not name.startswith(("_", "is_"))
-    }
+    } - {"hold_same_items"}  # which compares Python objects for the decoding step

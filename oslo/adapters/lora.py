@@ -10,7 +10,7 @@ the experts innermost. A rank keeps those of its own experts.
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -106,7 +106,8 @@ class ColumnLora(nn.Module):
     base_layer: layers.ColumnParallel
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return super().forward(self.base_layer.region.column_input(x), *args, **kwargs)
+        forward = super().forward
+        return cast(Region, self.base_layer.region).entered_once(x, lambda entered: forward(entered, *args, **kwargs))
 
 
 class RowLora(_Wrapper):

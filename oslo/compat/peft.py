@@ -1,4 +1,4 @@
-"""What the passes need to know of peft's wrappers. Nothing here loads it."""
+"""What the passes need to know of peft's wrappers. Importing this does not load it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,3 +97,15 @@ def parameter_lora_matrices(wrapper: Any, adapter_name: str) -> StackedUpdate:
     a = wrapper.lora_A[adapter_name].weight.unflatten(0, (wrapper.num_experts, -1))
     b = wrapper.lora_B[adapter_name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
     return StackedUpdate(a, b, wrapper.scaling[adapter_name])
+
+
+def takes_lora(model: nn.Module, name: str) -> bool:
+    """Whether peft lets LoRA adapt this model's layers of that name. It refuses some of Mamba's."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, name)
+    except ValueError:
+        return False
+    return True

@@ -55,12 +55,12 @@ class Rows:
         return compute(dealt[0], *by_head, *by_group)
 
 
-_PLAIN = Rows()
+PLAIN_ROWS = Rows()  # each is one document, and is whole
 
 
 def current_rows() -> Rows:
     """Those of the block that is running."""
-    return call_context.current.rows_in_block or _PLAIN
+    return call_context.current.rows_in_block or PLAIN_ROWS
 
 
 def makes_cache(model: PreTrainedModel, batch: Batch) -> bool:
@@ -90,14 +90,19 @@ def document_starts(model: PreTrainedModel, batch: Batch, shape: Sequence[int]) 
     return is_start if is_start.any() else None
 
 
-def check_documents(batch: Batch, starts: Tensor | None) -> None:
-    """Raises if the batch marks other documents than its positions do, since attention goes by those."""
-    counts = []
-    if (numbers := batch.get("seq_idx")) is not None:
-        counts.append(int(numbers.diff().count_nonzero()))
-    if (edges := batch.get("cu_seq_lens_q")) is not None and (tokens := _tokens(batch)) is not None:
-        counts.append(len(edges) - 1 - len(tokens))
-    if any(count != (0 if starts is None else int(starts.sum())) for count in counts):
+def check_documents(model: PreTrainedModel, batch: Batch) -> None:
+    """Raises if a collator has marked a document's start where the positions show none. Mixers go by those."""
+    numbers, edges = (batch.get(name) for name in DOCUMENT_KEYWORDS)
+    if (tokens := _tokens(batch)) is None or (numbers is None and edges is None):
+        return
+    is_marked = torch.zeros(tokens.shape[:2], dtype=torch.bool, device="cpu")
+    if edges is not None:  # of the rows laid end to end. It may end with empty documents
+        is_marked.view(-1)[edges.cpu()[edges.cpu() < is_marked.numel()]] = True
+    if numbers is not None:
+        is_marked[:, 1:] |= numbers.cpu().diff() != 0
+    if (starts := document_starts(model, batch, tokens.shape)) is not None:
+        is_marked &= ~starts
+    if is_marked[:, 1:].any():
         raise ValueError(
             "seq_idx or cu_seq_lens_q marks other documents than the position ids do. Pass position_ids that restart "
             "with each document, and no attention_mask."
@@ -112,21 +117,20 @@ def rows_of(model: PreTrainedModel, batch: Batch, device: torch.device) -> Rows:
     """For a call that divides no row. Position ids that are not on the host cost a wait."""
     tokens = _tokens(batch)
     starts = None if tokens is None else document_starts(model, batch, tokens.shape)
-    check_documents(batch, starts)
-    return _PLAIN if starts is None else Rows(upload(starts, device))
+    return PLAIN_ROWS if starts is None else Rows(upload(starts, device))
 
 
 class FindsRows(nn.Module):
     """Mixin for the model that holds the blocks, for a caller who passes by the model around it."""
-
-    name_prefix = ""  # the module keeps the name of its class
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if call_context.current.rows is not None or torch.compiler.is_compiling():
             return super().forward(*args, **kwargs)
         batch = dict(zip(inspect.signature(self.forward).parameters, args, strict=False)) | kwargs
         device = next((value.device for value in batch.values() if isinstance(value, Tensor)), torch.device("cpu"))
-        with call_context.using(rows=rows_of(cast(PreTrainedModel, self), batch, device)):
+        decoder = cast(PreTrainedModel, self)
+        check_documents(decoder, batch)
+        with call_context.using(rows=rows_of(decoder, batch, device)):
             return super().forward(*args, **kwargs)
 
 
@@ -137,7 +141,7 @@ class HandsOnRows(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rows = call_context.current.rows
-        if rows is not None and rows is not _PLAIN:
+        if rows is not None and rows is not PLAIN_ROWS:
             kwargs["rows_of_call"] = rows
         return super().__call__(*args, **kwargs)
 

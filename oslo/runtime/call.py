@@ -12,6 +12,7 @@ from oslo import call_context
 from oslo.compat.patches import is_stock
 from oslo.distributed.random import derive_seed, seeded
 from oslo.kernels import native
+from oslo.mixers.rows import check_documents
 from oslo.parallel.data import detect
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp import FsdpEngine
@@ -50,6 +51,8 @@ class Call:
         if batches.has_packed_documents(self._batch):
             isolation.require(model)
             self._batch["use_cache"] = False  # or transformers would not look for them
+        if model._following is not None and model._following.is_needed:
+            check_documents(model, self._batch)
 
     def run(self) -> Any:
         """Returns the model's usual output, except from a training call with stages.

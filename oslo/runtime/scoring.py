@@ -13,7 +13,7 @@ from oslo import call_context
 from oslo.call_context import Batch
 from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import attention_implementation, has_custom_loss
-from oslo.mixers.rows import check_documents, rows_of
+from oslo.mixers.rows import rows_of
 from oslo.nested import edited
 from oslo.parallel.context.decoder import ContextParallelDecoder
 from oslo.parallel.context.ulysses import TokenParts
@@ -153,8 +153,6 @@ class Scorer:
         mesh = model._placed().mesh
         parts = TokenParts(mesh.context, main_input(batch).shape[1])
         split = split_rows(model, batch, parts, mesh.device, self._scores_only(batch))
-        if model._following and model._following.is_needed:
-            check_documents(batch, split.starts)
         batch = {**batch, "use_cache": False}
         if not isinstance(model.base_model, ContextParallelDecoder) and not router_loss.is_wanted(model, batch):
             batch["attention_mask"] = split.masks  # or a multimodal model would build dense ones for its decoder

@@ -8,6 +8,7 @@ import transformers
 from pydantic import Field, TypeAdapter, ValidationError
 
 from oslo.compat.linear import is_linear
+from oslo.compat.peft import takes_lora
 from oslo.families import anatomy_of
 from oslo.families.vision import image_modules
 from oslo.training.presets import PeftType
@@ -83,6 +84,7 @@ def _block_layers(whole: transformers.PreTrainedModel) -> str:
     patterns = []
     for path, stack in anatomy_of(whole).stacks.items():
         names = {name for block in stack for name, layer in block.named_modules() if is_linear(layer)}
+        names = {name for name in names if takes_lora(whole, name.rpartition(".")[2])}
         patterns.append(
             rf"(.*\.)?{re.escape(path.rpartition('.')[2])}\.\d+\.({'|'.join(sorted(map(re.escape, names)))})"
         )

@@ -91,6 +91,7 @@ class Comparison:
 
     differences: dict[str, float]  # the largest on any rank, as a fraction of the reference's largest value
     share: float  # of the blocks' parameters, on the rank that holds most
+    mean_share: float  # likewise, on average over the ranks
     kinds: set[str]  # the classes of the modules in the blocks, which show how they were split
     kernels: set[str]  # the native kernels that ran
     coverage: Coverage | None = None  # of the blocks by `fuse`. `check` gives it to its fused comparison
@@ -201,9 +202,15 @@ class Subject:
         held = sum(part.numel() for one in outcomes for shard, part in one.gradients.items() if shard.is_primary)
         if held < sum(whole.numel() for whole in self.expected.gradients.values()):
             found["gradients"] = math.inf  # some are on no rank
-        share = max(report.held for report in reports) / max(1, _block_parameters(self.model))
+        shares = [report.held / max(1, _block_parameters(self.model)) for report in reports]
         kinds = {kind for report in reports for kind in report.kinds}
-        return Comparison(found, share, kinds, {kernel for report in reports for kernel in report.kernels})
+        return Comparison(
+            found,
+            max(shares),
+            sum(shares) / len(shares),
+            kinds,
+            {kernel for report in reports for kernel in report.kernels},
+        )
 
 
 def _config_of(source: str, revision: str | None) -> PreTrainedConfig:

@@ -77,6 +77,16 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         "grouped heads": {"new_decoder_architecture": True, "num_attention_heads": 32, "num_kv_heads": 8},
         "ALiBi": {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
     },
+    "falcon_h1": {
+        "multipliers and a norm": {
+            "mamba_rms_norm": True,
+            "mamba_norm_before_gate": False,
+            "ssm_in_multiplier": 1.25,
+            "ssm_multipliers": [0.35, 0.25, 0.18, 0.5, 0.35],
+            "key_multiplier": 0.4,
+            "mlp_multipliers": [0.9, 0.6],
+        }
+    },
     "gemma": {"one KV head": {"num_key_value_heads": 1}},
     "glm4_moe": {"QK norms": {"use_qk_norm": True, "attention_bias": True}},
     "gpt2": {"upcast attention": {"reorder_and_upcast_attn": True, "scale_attn_by_inverse_layer_idx": True}},
@@ -92,6 +102,7 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
             **_TIED,
         }
     },
+    "granitemoehybrid": {"no experts": {"num_local_experts": 0, "num_experts_per_tok": 0, "residual_multiplier": 0.22}},
     "llama": {
         "grouped heads": {"num_key_value_heads": 8},
         "Llama 3's RoPE": _LLAMA_3,

@@ -48,12 +48,14 @@ def _brief(message: str) -> str:
     return sentence if len(sentence) <= 200 else f"{sentence[:197]}..."
 
 
-def _first_fault(comparisons: list[Comparison], must_share: bool) -> str | None:
-    """Why a layout fails, or None. With `must_share`, it also fails if one rank holds most of the blocks."""
+def _first_fault(comparisons: list[Comparison], divider: str | None) -> str | None:
+    """Why a layout fails, or None. With `divider`, the feature, it also fails if that hardly divides the blocks."""
     for comparison in comparisons:
         if comparison.faults:
             return f"its {', '.join(comparison.faults)} would differ from transformers'"
-        if must_share and comparison.share > MOST_SHARE:
+        # Stages of a few unequal blocks are uneven, and fail only if they hold the same parameters.
+        share = comparison.mean_share if divider == "pipeline" else comparison.share
+        if divider and share > MOST_SHARE:
             return f"one of two ranks would hold {comparison.share:.0%} of the blocks"
     return None
 
@@ -108,7 +110,7 @@ def _try_features(subject: Subject, pool: Pool) -> tuple[dict[str, str], set[str
                 refused[feature] = _brief(getattr(error, "summary", str(error)))
                 break
             kinds |= comparisons[0].kinds
-            fault = _first_fault(comparisons, must_share=is_first and feature in _DIVIDE_THE_BLOCKS)
+            fault = _first_fault(comparisons, feature if is_first and feature in _DIVIDE_THE_BLOCKS else None)
             if fault:
                 refused[feature] = fault
                 break

@@ -97,7 +97,7 @@ def plain(model_type, **changes):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
     model = models.randomized(transformers.AutoModelForCausalLM.from_config(config))
     # A head's output may be nearly zero, and its norm would then magnify rounding: plain transformers' own gradients
-    # would be 6e-3 from float64. Wider streams and a larger epsilon bring that to 1e-6.
+    # would be 6e-3 from float64. Wider streams and a larger epsilon bring that to 3e-6.
     with torch.no_grad():
         model.get_input_embeddings().weight.mul_(6)
     return model.train()

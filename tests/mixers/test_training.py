@@ -17,7 +17,7 @@ from tests.support.kernels import ARE_BUILT, Recorder
 from tests.support.models import Layout
 from tests.support.tiers import covering
 
-STEPS, CLIP = 3, 0.1
+STEPS, CLIP = 3, 0.02
 
 
 class Case(NamedTuple):

@@ -55,8 +55,10 @@ class _Trial(StandIn):
         for part in self.module.modules():
             if isinstance(part, Probe):  # Mamba-2 offers these to mamba_ssm, which takes no tensor on the CPU
                 vars(part).update(weight=torch.empty(0), bias=None)
+        self._options = {_CHUNK_SIZE: 4}  # a delta net hands its keywords on to the function that has that argument
         if _CHUNK_SIZE in vars(self.module):
-            vars(self.module)[_CHUNK_SIZE] = 4
+            vars(self.module).update(self._options)
+            self._options = {}
 
     def is_layer(self, module: nn.Module) -> bool:
         return False
@@ -64,7 +66,7 @@ class _Trial(StandIn):
     def call(self, formula: Recurrence | None, x: Tensor, cache: Cache | None, mask: Tensor | None = None) -> Tensor:
         """By the formula, or without one by the module's own `forward`."""
         if formula is None:
-            return self.module(x, attention_mask=mask, **{self._cache_name: cache})
+            return self.module(x, attention_mask=mask, **{self._cache_name: cache}, **self._options)
         return Run(self.module, formula, cache, Rows()).output(x, mask)
 
     def prompted(self, formula: Recurrence | None) -> tuple[Tensor, Any]:

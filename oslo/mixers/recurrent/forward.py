@@ -24,7 +24,7 @@ from oslo.kernels.recurrent.causal_conv import causal_conv
 from oslo.kernels.recurrent.gated_norm import gated_norm
 from oslo.mixers.heads import Heads, deal_heads, parts_of_groups, scaled
 from oslo.mixers.recurrent.formula import Carry, Gate, GatedNorm, Recurrence, Section, Source
-from oslo.mixers.rows import DOCUMENT_KEYWORDS, Rows, current_rows
+from oslo.mixers.rows import DOCUMENT_KEYWORDS, PLAIN_ROWS, Rows, current_rows
 
 _ACTIVATIONS: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: F.silu,
@@ -310,7 +310,7 @@ class RunsFormula(nn.Module):
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
         rows = current_rows()
         is_fused = isinstance(self, FusedRecurrence)
-        is_needed = self.division is not None or rows.ranks > 1 or rows.starts is not None
+        is_needed = self.division is not None or rows is not PLAIN_ROWS
         if not (is_fused or is_needed or self._is_own_code_unfit(arguments)):
             return super().forward(*args, **kwargs)
         if (change := self.assumptions.broken_in(self)) is not None:

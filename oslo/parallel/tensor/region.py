@@ -5,6 +5,7 @@ reduce-scatter of the tokens. Inside, each rank draws dropout masks from a rando
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from oslo.call_context import RegionCall, current
 from oslo.compat.derivatives import first_order_only
+from oslo.compat.fields import overriding
 from oslo.compat.linear import is_plain_linear
 from oslo.compat.torch_private import child
 from oslo.distributed import random
@@ -81,6 +83,8 @@ class Region:
             return x
         # Where the holder is the block itself, as in OPT, gradient checkpointing replays it without its hooks.
         call = current.region_calls[self.name] if self.is_active else self._start_call()
+        if call.is_past_entry:
+            return x
         if call.last_input is not None:
             original, entered = call.last_input
             if x is original or x is entered:
@@ -88,6 +92,17 @@ class Region:
         entered = self._enter(x, call)
         call.last_input = (x, entered)
         return entered
+
+    def entered_once(self, x: Tensor, wrapper: Callable[[Tensor], Tensor]) -> Tensor:
+        """`wrapper(f(x))`, for what wraps a column-parallel layer. That layer applies no second f.
+
+        It cannot tell by its input, since a hook such as ZeRO 3's gives it another tensor with the same values.
+        """
+        x = self.column_input(x)
+        if self.input_name is not None or self._is_compiled_inference:
+            return wrapper(x)
+        with overriding(current.region_calls[self.name], is_past_entry=True):
+            return wrapper(x)
 
     def add_to_output(self, lora_output: Tensor) -> None:
         """Has a partial sum, (..., hidden_size), added to the row-parallel layer's before the all-reduce."""

@@ -13,13 +13,13 @@ from fla.ops.utils import index
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 
-from oslo.kernels import native, selfcheck
+from oslo.kernels import selfcheck
 from oslo.kernels.recurrent import backends, flash_linear
 from oslo.kernels.recurrent.gated_norm import gated_norm, gated_norm_reference
 from tests.kernels.harness import draw, results
 from tests.kernels.recurrent import cases
 from tests.kernels.recurrent.cases import conv, starts_of, without_state
-from tests.support.kernels import DEVICE
+from tests.support.kernels import DEVICE, forget_kernels
 
 delta, kda, scan = (partial(make, heads=(1, 2), dims=(32, 16)) for make in (cases.delta, cases.kda, cases.scan))
 every_operation = pytest.mark.parametrize("make", [delta, kda, scan, conv], ids=["delta", "kda", "scan", "conv"])
@@ -50,7 +50,7 @@ def mend_interpreter(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    native.forget()
+    forget_kernels()
     backends._why_not_fla.cache_clear()
     if DEVICE == "cpu":
         monkeypatch.setattr(backends, "_is_on_gpu", lambda x: True)

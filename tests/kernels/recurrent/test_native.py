@@ -9,6 +9,7 @@ from oslo.kernels import native
 from oslo.kernels.recurrent.gated_norm import gated_norm, gated_norm_reference
 from tests.kernels.harness import assert_matches, draw, results, strided
 from tests.kernels.recurrent.cases import conv, delta, kda, projected, scan, starts_of, theirs, without_state
+from tests.support.kernels import forget_kernels
 
 recurrences = pytest.mark.parametrize("make", [delta, kda, scan])
 every_operation = pytest.mark.parametrize("make", [delta, kda, scan, conv])
@@ -162,7 +163,7 @@ def test_the_gated_norm(cpu_launches, dtype, three_threads, gates_first, activat
 @every_operation
 def test_other_dtypes_fall_back_with_a_warning(make):
     case = make(5, torch.float16)
-    native.forget()
+    forget_kernels()
     with pytest.warns(UserWarning, match="Fused modules are using PyTorch operations"):
         output, _ = case.operation(*case.arguments)
     torch.testing.assert_close(output, case.reference(*case.arguments)[0])
