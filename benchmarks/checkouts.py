@@ -15,7 +15,8 @@ import torch
 import workload
 
 HERE = Path(__file__).parents[1]
-TASKS = ("train", "generate", "generate-int8", "own-loop", "own-loop-int8", "by-layers")
+ON_TWO_RANKS = {"tensor": {"tensor_parallel_size": 2}, "stages": {"pipeline_parallel_size": 2}}  # training steps
+TASKS = ("train", *ON_TWO_RANKS, "generate", "generate-int8", "own-loop", "own-loop-int8", "by-layers")
 PROMPT = 8  # tokens
 
 
@@ -39,6 +40,9 @@ def prepare(checkout: Path, task: str, name: str, options: argparse.Namespace, d
     oslo: Any = importlib.import_module("oslo")
     if Path(oslo.__file__).parents[1] != checkout:
         raise SystemExit(f"oslo was imported from {oslo.__file__}, and not from {checkout}.")
+    if task in ON_TWO_RANKS:
+        layouts = importlib.import_module("layouts")  # which imports oslo
+        return layouts.oslo_step(layouts.load(name, options, fused=True, **ON_TWO_RANKS[task]), options, device)
     model = workload.load(oslo, name, options, device).eval().fuse(weights="int8" if "int8" in task else None)
     tokens = workload.tokens(model, options, device)
     if task == "train":
@@ -67,7 +71,9 @@ def main() -> None:
     with workload.source(options) as name:
         for task in options.tasks:
             starts = {side: partial(prepare, path, task, name, options) for side, path in checkouts.items()}
-            rows |= harness.compare([harness.Side(f"{task}, {side}", start) for side, start in starts.items()], options)
+            ranks = 2 if task in ON_TWO_RANKS else 1
+            sides = [harness.Side(f"{task}, {side}", start, ranks) for side, start in starts.items()]
+            rows |= harness.compare(sides, options)
     harness.report(__file__, options, rows, {"seconds": "{:.4f}", "speed": "{:.3f}x", "ms a token": "{:.3f}"})
 
 
