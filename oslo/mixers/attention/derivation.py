@@ -96,7 +96,9 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
 
     heads = softmax.shape[1]
     head_dim = math.prod(attended.shape) // (ROWS * LENGTH * heads)
-    has_gate_in_queries = gate is None and len(qkv) == 3 and bool(in_gate)
+    # Some models apply their sinks by a sigmoid too, which has one value for a head.
+    gates_each_feature = any(math.prod(node.shape) == math.prod(attended.shape) for node in trace.with_op("sigmoid"))
+    has_gate_in_queries = gate is None and len(qkv) == 3 and gates_each_feature
     query_width = heads * head_dim * (2 if has_gate_in_queries else 1)
     kv_heads, rest = divmod(sum(node.shape[-1] for node in qkv) - query_width, 2 * head_dim)
     require(kv_heads > 0 and not rest and not heads % kv_heads, "its queries, keys and values differ in head size")
