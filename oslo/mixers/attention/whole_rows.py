@@ -37,6 +37,7 @@ class RowMask:
         documents: the same runs, for variable-length attention.
         is_key: (batch, length), boolean. For padding that is no run: only these tokens are attended to.
         leading_padding: with `is_key`, the most padding that a row starts with.
+        dense: (batch, 1, length, length), the model's own for rows with images. It replaces all else, and the window.
     """
 
     is_eager: bool
@@ -44,6 +45,7 @@ class RowMask:
     documents: Documents | None = None
     is_key: Tensor | None = None
     leading_padding: int = 0
+    dense: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class WholeRowAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         row_mask = self.row_mask
+        if row_mask.dense is not None:
+            return self._call(q, k, v, self.mask._replace(tensor=row_mask.dense, is_causal=False, window=0))
         if row_mask.is_key is not None:
             return self._by_tiles(q, k, v)
         with_documents = self.mask._replace(documents=row_mask.documents)
