@@ -56,7 +56,8 @@ def enters_at_input(branch: Branch) -> bool:
     """Whether Megatron's f can stand at the first argument of the branch's module."""
     body = branch.body
     is_own_module = bool(body.path) and body.holder == body.path
-    return is_own_module and (body.has_one_input or isinstance(branch, WiredBranch))
+    # A body that computes a latent whole on every rank has its f after that, whatever its formula.
+    return is_own_module and (body.has_one_input or (isinstance(branch, WiredBranch) and not body.may_stay_whole))
 
 
 def _make_column(layer: nn.Module, outputs: Outputs, region: Region) -> None:

@@ -38,9 +38,11 @@ def check_tensors(anatomy: Anatomy, blocks: Sequence[Block], size: int, splits_t
     fewest: dict[str, int] = {}  # of each thing that ranks divide, in any one layer
     if anatomy.token_embedding:
         fewest["tokens"] = anatomy.token_embedding.num_embeddings
+    are_mixers_divided: set[bool] = set()
     for block in blocks:
         check_description(anatomy, block)
         divided = divisible_branches(anatomy, block, size)
+        are_mixers_divided.update(any(mixer is branch.body for branch in divided) for mixer in block.mixers)
         for branch in divided:
             unit, count = branch.body.unit, branch.body.count or 0
             fewest[unit] = min(count, fewest.get(unit, count))
@@ -48,6 +50,11 @@ def check_tensors(anatomy: Anatomy, blocks: Sequence[Block], size: int, splits_t
         if uncovered:
             raise ValueError(f"sequence_parallel does not cover {uncovered}, which needs all tokens. Leave it out.")
 
+    if anatomy.shares_kv and len(are_mixers_divided) > 1:
+        raise ValueError(
+            "Blocks of this model share their keys, so tensor ranks must divide the heads of all or of none, but some "
+            "are patched or hooked. Pass split_shared_attention=False."
+        )
     unit, limit = min(fewest.items(), key=lambda item: item[1], default=("", size))
     if size > limit:
         raise ValueError(
