@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oslo.compat.linear import OwnProduct
+from oslo.compat.linear import OwnProduct, matrix, output_dim
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import join_parts, sum_gradients, sum_parts
 from oslo.distributed.shard import records
@@ -45,9 +45,13 @@ class GatheredColumnParallel(HoldsSlices):
     name_prefix = "GatheredColumnParallel"
     axis: Axis
     features_by_rank: list[int]  # how many outputs each rank computes
+    bias: nn.Parameter | None
 
     def forward(self, x: Tensor) -> Tensor:
-        part = super().forward(sum_gradients(x, self.axis))
+        x = sum_gradients(x, self.axis)
+        # A `Conv1D` would reshape its product to `nf` features, which are those of the whole output.
+        is_stock_conv1d = output_dim(self) == 1 and not isinstance(self, OwnProduct)
+        part = F.linear(x, matrix(self), self.bias) if is_stock_conv1d else super().forward(x)
         return join_parts(part, self.features_by_rank, self.axis)
 
 
