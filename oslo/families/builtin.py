@@ -45,6 +45,11 @@ GPT_BIGCODE = Family(
     attention=Attention("attn", qkv=Packed("c_attn", has_part_per_key_head=True), out="c_proj"),
 )
 
+DBRX = Family(
+    model_types=("dbrx",),
+    attention=Attention("norm_attn_norm.attn", qkv=Packed("Wqkv"), out="out_proj"),
+)
+
 
 def _bloom_refusal(config: PreTrainedConfig) -> str | None:
     if config.slow_but_exact and config.pretraining_tp > 1:
@@ -69,4 +74,4 @@ BY_LAYER = Family(
     by_layer=("attention", "crossattention", "self_attn", "encoder_attn"),
 )
 
-FAMILIES = (GPT2, GPT_NEO, GPTJ, LLAMA, CODEGEN, GPT_BIGCODE, BLOOM, BY_LAYER)
+FAMILIES = (GPT2, GPT_NEO, GPTJ, LLAMA, CODEGEN, GPT_BIGCODE, DBRX, BLOOM, BY_LAYER)

@@ -17,13 +17,14 @@ from oslo.families.anatomy import Anatomy
 from oslo.families.answer import ask
 from oslo.families.assumptions import Derived, argument_names
 from oslo.families.block import Block, Body, Outputs, Share
-from oslo.families.config_fields import EXPERTS_PER_TOKEN, largest
 from oslo.families.derivation.mixture import derive_experts
 from oslo.families.derivation.mlp import derive_mlp, treats_tokens_alone
 from oslo.families.derivation.recall import recall
 from oslo.families.description import Mlp
+from oslo.families.elementwise import keeps_features_apart
 from oslo.families.formula import ExpertsFormula, MlpFormula
 from oslo.families.layers import has_linear, in_features, out_features, parameters_outside
+from oslo.families.own_experts import OwnExperts, calling_of, experts_per_token
 
 # The names that transformers' families give their layers. The first entry that fits is taken.
 _MLPS = (
@@ -67,7 +68,8 @@ class FeedForward(Body):
             # An activation may have scalars. A block's other parameters are no part of the MLP that it holds.
             others = parameters_outside(module, (*_columns(mlp), mlp.down))
             if not path or all(parameter.numel() <= 1 for _, parameter in others):
-                return cls._of(mlp, module, path)
+                found = cls._of(mlp, module, path)
+                return replace(found, count=0) if path and _mixes_features(module, found) else found
         has_experts = any(map(is_expert_stack, module.modules()))
         may_be_one = any(map(is_linear, module.children())) and len(argument_names(module)) == 1 and not has_experts
         return cls(path=path) if path and may_be_one else None
@@ -108,8 +110,7 @@ class Experts(Body):
         if not is_expert_stack(module):
             return None
         is_by_expert = all(one.ndim > 1 and len(one) == module.num_experts for one in module.parameters())
-        chosen = largest(vars(anatomy.model.config.get_text_config()), EXPERTS_PER_TOKEN) or 1
-        return cls(path=path, count=module.num_experts if is_by_expert else 0, chosen=chosen)
+        return cls(path=path, count=module.num_experts if is_by_expert else 0, chosen=experts_per_token(anatomy))
 
     def derive(self, holder: nn.Module) -> Derived[ExpertsFormula]:
         return derive_experts(holder)
@@ -123,14 +124,15 @@ class Mixture(Body):
 
     @classmethod
     def find(cls, module: nn.Module, path: str, anatomy: Anatomy) -> Self | None:
-        return cls(path=path) if path and any(map(is_expert_stack, module.children())) else None
+        has_stack = any(is_expert_stack(child) or calling_of(child) for child in module.children())
+        return cls(path=path) if path and has_stack else None
 
 
 def uses_of_weights(block: Block) -> dict[nn.Parameter, float]:
     """For each of the block's parameters, the share of the whole one that a token meets: all, or its chosen experts."""
     uses = dict.fromkeys(block.module.parameters(), 1.0)
     for body in (branch.body for branch in block.walk()):
-        if isinstance(body, Experts) and body.count:
+        if isinstance(body, Experts | OwnExperts) and body.count:
             uses |= dict.fromkeys(block.module_of(body).parameters(), body.chosen / body.count)
     return uses
 
@@ -138,6 +140,12 @@ def uses_of_weights(block: Block) -> dict[nn.Parameter, float]:
 def _is_plain(module: nn.Module) -> bool:
     """Whoever wrote it, since a split needs less than a formula."""
     return not patch_of(module) and bool(recall(treats_tokens_alone, module, lambda: treats_tokens_alone(module)))
+
+
+def _mixes_features(module: nn.Module, mlp: FeedForward) -> bool:
+    """Whether it was seen to. Where the trial cannot run, the check of the whole model has the last word."""
+    question = (keeps_features_apart, mlp.columns, mlp.row)
+    return recall(question, module, lambda: keeps_features_apart(module, mlp.columns, mlp.row)).finding is False
 
 
 def _columns(mlp: Mlp) -> tuple[str, ...]:

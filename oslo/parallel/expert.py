@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.compat.mixins import add_inner_mixin
@@ -18,8 +19,11 @@ from oslo.distributed.shard import Partition, records, replace_parameters, split
 from oslo.families.anatomy import Anatomy
 from oslo.families.block import Block
 from oslo.families.feed_forward import Experts
+from oslo.families.own_experts import OwnExperts
+from oslo.mixers.heads import scaled
 from oslo.parallel.tensor.divisible import foreign_code
 from oslo.parallel.tensor.exposure import HoldsSlices
+from oslo.parallel.tensor.own_experts import translate_calls
 
 
 class _Routes(NamedTuple):
@@ -72,19 +76,21 @@ class AllToAllExperts(HoldsSlices):
         return scale_gradient(output.to(x.dtype), 1 / axis.size)
 
     def _local_results(self, x: Tensor, local_ids: Tensor) -> Tensor:
-        """(pairs, hidden_size) -> the same shape, each row from its one expert and not yet weighted."""
-        if len(x):
-            return super().forward(x, local_ids[:, None], x.new_ones(len(x), 1)).to(x.dtype)
-        # No token came here, but the other ranks will wait for this one's gradients. Adding zeros makes a graph.
-        for parameter in self.parameters():
-            x = x + 0 * parameter.flatten()[0].to(x.dtype)
-        return x
+        """(pairs, hidden_size) -> (pairs, features), each row from its one expert and not yet weighted."""
+        pairs = len(x)
+        if not pairs:
+            # The other ranks will wait for this one's gradients all the same. A row of zeros makes a graph.
+            x, local_ids = F.pad(x, (0, 0, 0, 1)), local_ids.new_zeros(1)
+        results = super().forward(x, local_ids[:, None], x.new_ones(len(x), 1)).to(x.dtype)
+        return results if pairs else results[:0]
 
 
-def _stacks(blocks: Sequence[Block]) -> Iterator[tuple[Block, Experts]]:
+def _stacks(blocks: Sequence[Block]) -> Iterator[tuple[Block, Experts | OwnExperts]]:
     """Each stack of experts that ranks can divide, with its block."""
     for block in blocks:
-        yield from ((block, one.body) for one in block.walk() if isinstance(one.body, Experts) and one.body.count)
+        for body in (branch.body for branch in block.walk()):
+            if isinstance(body, Experts | OwnExperts) and body.count:
+                yield block, body
 
 
 def check_experts(anatomy: Anatomy, blocks: Sequence[Block], size: int, tensor_size: int) -> None:
@@ -115,10 +121,14 @@ def split_experts(blocks: Sequence[Block], axis: Axis) -> None:
             continue
         experts_by_rank = split_evenly(stack.num_experts, axis.size)
         own = experts_by_rank[axis.rank]
+        values = {}
         for module in stack.modules():
             shards = records(module)
-            for name, shard in shards.items():
-                shards[name] = replace(shard, expert=Partition(0, (own,)))
-        values = {parameter: parameter.detach()[own.start : own.stop].clone() for parameter in stack.parameters()}
+            for name, parameter in module.named_parameters(recurse=False):
+                rows = scaled(own, len(parameter) // stack.num_experts)
+                shards[name] = replace(shards[name], expert=Partition(0, (rows,)))
+                values[parameter] = parameter.detach()[rows.start : rows.stop].clone()
         replace_parameters(stack, values)
         add_inner_mixin(stack, AllToAllExperts, expert_axis=axis, experts_by_rank=experts_by_rank, num_experts=len(own))
+        if isinstance(body, OwnExperts):
+            translate_calls(stack, body, gets_others_tokens=True)

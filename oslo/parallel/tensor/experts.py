@@ -8,8 +8,12 @@ from oslo.compat.transformers_private import skip_experts_beyond_the_last
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients, sum_parts
 from oslo.distributed.shard import Partition, records, split_evenly
+from oslo.families.feed_forward import Experts
+from oslo.families.own_experts import OwnExperts, SharedExperts
+from oslo.mixers.heads import scaled
 from oslo.parallel.tensor.branch import keep
 from oslo.parallel.tensor.exposure import HoldsSlices
+from oslo.parallel.tensor.own_experts import translate_calls
 
 
 class ExpertParallel(HoldsSlices):
@@ -38,11 +42,36 @@ class ExpertParallel(HoldsSlices):
         return sum_parts(partial_sum, self.axis)
 
 
-def split_experts(stack: nn.Module, experts: int, axis: Axis) -> None:
-    """Records this rank's experts in a stack whose parameters are all (num_experts, ...), and makes it parallel."""
+def split_experts(stack: nn.Module, body: Experts | OwnExperts, axis: Axis) -> None:
+    """Records this rank's experts in a stack whose parameters have each expert's rows in turn. Makes it parallel."""
+    experts = body.count or 0
     local_experts = split_evenly(experts, axis.size)[axis.rank]
     for module in stack.modules():
-        for name in records(module):
-            keep(module, name, Partition(0, (local_experts,)))
-    skip_experts_beyond_the_last(stack)
+        for name, shard in records(module).items():
+            keep(module, name, Partition(0, (scaled(local_experts, shard.shape[0] // experts),)))
     add_mixin(stack, ExpertParallel, axis=axis, local_experts=local_experts, num_experts=len(local_experts))
+    if isinstance(body, OwnExperts):
+        translate_calls(stack, body, gets_others_tokens=False)
+    else:
+        skip_experts_beyond_the_last(stack)
+
+
+class FeatureParallel(HoldsSlices):
+    """Mixin for a stack of shared experts that computes this rank's features of each. f and g stand around it."""
+
+    name_prefix = "FeatureParallel"
+    axis: Axis
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Takes the tokens, and perhaps their weights for each expert."""
+        entered = [sum_gradients(x, self.axis) for x in args]
+        keywords = {name: sum_gradients(x, self.axis) for name, x in kwargs.items()}
+        return sum_parts(super().forward(*entered, **keywords), self.axis)
+
+
+def split_shared_experts(stack: nn.Module, body: SharedExperts, axis: Axis) -> None:
+    """Records this rank's features of each expert, and makes the stack parallel."""
+    features = split_evenly(body.count or 0, axis.size)[axis.rank]
+    for name, dim in body.feature_dims:
+        keep(stack, name, Partition(dim, (features,)))
+    add_mixin(stack, FeatureParallel, axis=axis)

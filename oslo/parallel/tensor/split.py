@@ -14,11 +14,13 @@ from oslo.distributed.shard import Partition, local_shards, records, replace_par
 from oslo.families.anatomy import Anatomy
 from oslo.families.block import Block, Branch
 from oslo.families.feed_forward import Experts
+from oslo.families.own_experts import OwnExperts, SharedExperts
 from oslo.families.probes import norm_formula
+from oslo.mixers.recurrent.mixer import RecurrentMixer
 from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.branch import divide_branch, enters_at_input, keep_outputs
 from oslo.parallel.tensor.divisible import check_description, check_vocabulary, divisible_branches, stores_weight
-from oslo.parallel.tensor.experts import split_experts
+from oslo.parallel.tensor.experts import split_experts, split_shared_experts
 from oslo.parallel.tensor.sequence import gather_tokens_in, split_tokens
 
 
@@ -91,11 +93,15 @@ def split_tensors(
         if sequence_runs:
             gather_tokens_in(block.module, _children_that_gather(block, divided), axis)
         for branch in divided:
-            if isinstance(branch.body, Experts):
-                split_experts(block.module_of(branch.body), branch.body.count or 0, axis)
+            if isinstance(branch.body, Experts | OwnExperts):
+                split_experts(block.module_of(branch.body), branch.body, axis)
+            elif isinstance(branch.body, SharedExperts):
+                split_shared_experts(block.module_of(branch.body), branch.body, axis)
             else:
                 divide_branch(block, branch, axis)
         _split_other_layers(block.module, anatomy.hidden_size, axis)
+        if RecurrentMixer not in by_layer:  # only hybrids have such tables, which stay whole in their split by layers
+            _split_tables(block.module, anatomy.hidden_size, axis)
     _split_vocabulary(anatomy, axis)
     _cut_parameters(anatomy.model)
     split_tokens(sequence_runs, axis)
@@ -142,6 +148,17 @@ def _split_other_layers(block: nn.Module, hidden_size: int, axis: Axis) -> None:
                 add_mixin(layer, layers.GatheredColumnParallel, axis=axis, features_by_rank=list(map(len, parts)))
 
 
+def _split_tables(block: nn.Module, hidden_size: int, axis: Axis) -> None:
+    """Splits the rows of each large embedding in a block, such as one of n-grams, which may be most of the model."""
+    for parent in block.modules():
+        for name, table in parent.named_children():
+            if type(table) is not nn.Embedding or not stores_weight(table) or patch_of(table):
+                continue
+            is_large = table.num_embeddings >= axis.size and table.weight.numel() > hidden_size**2 / 8
+            if is_large and not source.may_read_weight_of(parent, name):
+                _split_by_token(table, axis)
+
+
 def _split_vocabulary(anatomy: Anatomy, axis: Axis) -> None:
     """Splits the embedding and the head by token, with every module that shares their parameters."""
     # Either may be another stage's stub, which still holds the weight if it is tied.
@@ -155,17 +172,21 @@ def _split_vocabulary(anatomy: Anatomy, axis: Axis) -> None:
         return
 
     for module in users:
-        vocab_size = next(iter(records(module).values())).shape[0]
-        token_ranges = split_evenly(vocab_size, axis.size)
-        tokens = token_ranges[axis.rank]
-        keep_outputs(module, [tokens])
-        if isinstance(module, nn.Embedding):
-            if module.padding_idx is not None:
-                module.padding_idx = module.padding_idx - tokens.start if module.padding_idx in tokens else None
-            module.num_embeddings = len(tokens)
-            add_mixin(module, layers.VocabParallelEmbedding, axis=axis, token_ranges=token_ranges)
-        elif isinstance(module, nn.Linear):
-            add_mixin(module, layers.VocabParallelHead, axis=axis, token_ranges=token_ranges)
+        _split_by_token(module, axis)
+
+
+def _split_by_token(module: nn.Module, axis: Axis) -> None:
+    vocab_size = next(iter(records(module).values())).shape[0]
+    token_ranges = split_evenly(vocab_size, axis.size)
+    tokens = token_ranges[axis.rank]
+    keep_outputs(module, [tokens])
+    if isinstance(module, nn.Embedding):
+        if module.padding_idx is not None:
+            module.padding_idx = module.padding_idx - tokens.start if module.padding_idx in tokens else None
+        module.num_embeddings = len(tokens)
+        add_mixin(module, layers.VocabParallelEmbedding, axis=axis, token_ranges=token_ranges)
+    elif isinstance(module, nn.Linear):
+        add_mixin(module, layers.VocabParallelHead, axis=axis, token_ranges=token_ranges)
 
 
 def _is_only_a_table(module: nn.Module) -> bool:
