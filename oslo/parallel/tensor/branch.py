@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from oslo.compat.linear import output_dim
+from oslo.compat.linear import is_linear, output_dim
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.axis import Axis
 from oslo.distributed.shard import Partition, records
@@ -18,7 +18,8 @@ from oslo.families.feed_forward import FeedForward
 from oslo.families.formula import joined
 from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.divisible import mark_as_divided
-from oslo.parallel.tensor.region import Region
+from oslo.parallel.tensor.exposure import HoldsSlices
+from oslo.parallel.tensor.region import InnerRegion, Region
 from oslo.parallel.tensor.replicated import sum_replicated_gradients
 
 
@@ -30,7 +31,16 @@ def divide_branch(block: Block, branch: Branch, axis: Axis) -> None:
     share = body.divide(module, axis)
     for name, partition in share.tensors.items():
         path, _, attribute = name.rpartition(".")
-        keep(module.get_submodule(path), attribute, partition)
+        owner = module.get_submodule(path)
+        keep(owner, attribute, partition)
+        if is_linear(owner) and attribute == "weight" and partition.dim != output_dim(owner):
+            inner = InnerRegion(axis, f"{body.path}.{path}", holder)
+            holder.register_forward_pre_hook(inner.begin, with_kwargs=True)
+            add_mixin(owner, layers.RowParallel, region=inner)
+    mark_as_divided(holder)
+    if not body.row:  # it has parameters in place of layers, and its own collectives
+        add_mixin(module, HoldsSlices)
+        return
 
     def start(region: Region, columns: Mapping[str, Outputs]) -> Region:
         holder.register_forward_pre_hook(region.begin, with_kwargs=True)
@@ -44,7 +54,6 @@ def divide_branch(block: Block, branch: Branch, axis: Axis) -> None:
     region = start(Region(axis, f"{body.path}.{body.row}", holder, input_name, has_dropout), share.columns)
     if share.side_columns:
         region.side = start(Region(axis, f"{region.name} side", holder, is_side=True), share.side_columns)
-    mark_as_divided(holder)
 
     row = module.get_submodule(body.row)
     keep(row, "weight", Partition(1 - output_dim(row), (share.row,)))  # its bias stays whole

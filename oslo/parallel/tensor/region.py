@@ -20,7 +20,7 @@ from oslo.compat.linear import is_plain_linear
 from oslo.compat.torch_private import child
 from oslo.distributed import random
 from oslo.distributed.axis import Axis
-from oslo.distributed.collectives import sum_parts
+from oslo.distributed.collectives import sum_gradients, sum_parts
 from oslo.kernels.postponed import OverlappedGradients
 from oslo.parallel.tensor.sequence import TokenSplit, active_token_split
 
@@ -124,6 +124,9 @@ class Region:
         """Megatron's g: the sum of both over the ranks, or with sequence parallelism this rank's tokens of it."""
         if lora_output is not None:
             partial_sum = (partial_sum + lora_output).to(partial_sum.dtype)
+        return self._sum(partial_sum)
+
+    def _sum(self, partial_sum: Tensor) -> Tensor:
         split = active_token_split(self.axis)
         return sum_parts(partial_sum, self.axis) if split is None else split.reduce_scatter_with_gradient(partial_sum)
 
@@ -148,6 +151,16 @@ class Region:
         layers = [child(self.holder, name) for name in self.columns]
         weights = [layer.weight for layer in layers if is_plain_linear(layer)]
         return _EnterRegion.apply(x, self.axis, split, *(weight for weight in weights if weight.requires_grad))
+
+
+class InnerRegion(Region):
+    """That of a row-parallel layer in the middle of a branch, whose output each rank goes on to use for its own part.
+
+    So g is followed by f. It has no columns, and sees all the tokens under sequence parallelism too.
+    """
+
+    def _sum(self, partial_sum: Tensor) -> Tensor:
+        return sum_gradients(sum_parts(partial_sum, self.axis), self.axis)
 
 
 class _EnterRegion(torch.autograd.Function):
