@@ -51,7 +51,22 @@ class StageCall:
     leave: Callable[[Tensor, int], object]  # given that block's input
     computed: Container[int] = ()  # the blocks that it runs
     crossed: set[int] = field(default_factory=set)  # each edge that has been passed, by the block that follows it
+    last_stub: int = -1  # the block whose stub was called last
     elements: int = 0  # of the hidden states that a block's stub last got
+    span: range = range(0)  # the blocks that all the stages run between them. `generate` runs an encoder's alone
+    # What else than hidden states has come from the chunk before, or is about to go to the next, by argument.
+    shared: dict[str, Any] = field(default_factory=dict)
+
+    def cross_out(self, hidden: Tensor, block: int) -> None:
+        """Sends the hidden states, and what is in `shared`, to the chunk that starts with the block."""
+        self.leave(hidden, block)
+        self.crossed.add(block)
+        self.shared = {}
+
+    def cross_in(self, placeholder: Tensor, block: int) -> Tensor:
+        """Receives them for the chunk that starts with the block."""
+        self.crossed.add(block)
+        return self.enter(placeholder, block - 1)
 
 
 class CallContext(threading.local):

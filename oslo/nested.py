@@ -1,8 +1,8 @@
 """Tensors inside dicts, lists and tuples, such as a model's inputs and outputs."""
 
 import copy
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,30 +10,41 @@ from torch import Tensor
 if TYPE_CHECKING:
     from transformers.utils import ModelOutput
 
+Leaf = TypeVar("Leaf")
 
-def tensors_in(nested: object) -> Iterator[Tensor]:
-    """Every tensor in the dicts, lists and tuples, at any depth."""
-    if isinstance(nested, Tensor):
+
+def leaves(nested: object, kind: type[Leaf]) -> Iterator[Leaf]:
+    """Every value of that class in the dicts, lists and tuples, at any depth."""
+    if isinstance(nested, kind):
         yield nested
     elif isinstance(nested, Mapping):
-        yield from tensors_in(list(nested.values()))
+        yield from leaves(list(nested.values()), kind)
     elif isinstance(nested, list | tuple):
         for part in nested:
-            yield from tensors_in(part)
+            yield from leaves(part, kind)
+
+
+def tensors_in(nested: object) -> Iterator[Tensor]:
+    return leaves(nested, Tensor)
+
+
+def mapped(function: Callable[[Leaf], object], nested: Any, kind: type[Leaf]) -> Any:
+    """A copy of the dicts, lists and tuples, with the function's result in place of each of their `leaves`."""
+    if isinstance(nested, kind):
+        return function(nested)
+    if isinstance(nested, Mapping):
+        changed = copy.copy(nested) if isinstance(nested, MutableMapping) else {}
+        for key, value in nested.items():
+            changed[key] = mapped(function, value, kind)
+        return changed
+    if isinstance(nested, list | tuple):
+        return getattr(type(nested), "_make", type(nested))(mapped(function, value, kind) for value in nested)
+    return nested
 
 
 def to_device(nested: Any, device: torch.device | str | int) -> Any:
     """A copy of the dicts, lists and tuples, with their tensors on the device."""
-    if isinstance(nested, Tensor):
-        return nested.to(device)
-    if isinstance(nested, Mapping):
-        moved = copy.copy(nested) if isinstance(nested, MutableMapping) else {}
-        for key, value in nested.items():
-            moved[key] = to_device(value, device)
-        return moved
-    if isinstance(nested, list | tuple):
-        return getattr(type(nested), "_make", type(nested))(to_device(value, device) for value in nested)
-    return nested
+    return mapped(lambda tensor: tensor.to(device), nested, Tensor)
 
 
 def edited(output: "ModelOutput", **changes: object) -> "ModelOutput":

@@ -306,3 +306,9 @@ class SharesOverflow(torch.amp.GradScaler):
         total = sum((count.to(found_inf.device) for count in found.values()), torch.zeros_like(found_inf))
         self.share(total)
         return {found_inf.device: total.clamp_(max=1)}
+
+
+def whole_storage(view: Tensor) -> Tensor:
+    """All the memory that the tensor is a view of, flat, with the gradient of the tensor that owns it."""
+    owner = view if view._base is None else view._base  # inference mode keeps no record of it, and needs none
+    return owner.as_strided((owner.untyped_storage().nbytes() // owner.element_size(),), (1,), 0)

@@ -73,7 +73,6 @@ class Mesh:
         model: the ranks that hold one replica's weights between them: pipeline x tensor.
         holders: the ranks that hold the whole model between them, all experts included: pipeline x expert x tensor.
         world: every rank.
-        ends: the first and the last stage, which share tied embeddings. None on other stages, and without stages.
     """
 
     def __init__(
@@ -98,7 +97,6 @@ class Mesh:
         self.replica = self._groups.axis(grid, (PIPELINE, CONTEXT, TENSOR))
         self.model = self._groups.axis(grid, (PIPELINE, TENSOR))
         self.world = self._groups.axis(grid, (PIPELINE, DATA, CONTEXT, TENSOR))
-        self.ends = self._groups.axis_if_member(grid[[0, -1]], (PIPELINE,)) if self.pipeline.size > 1 else None
         self._grid = grid
 
         # (pipeline, the ranks with the same experts, expert, tensor)
@@ -175,6 +173,11 @@ def _device_type(device: torch.device) -> str:
 def stage_ranks(mesh: Mesh, stage: int) -> list[int]:
     """All the ranks of a stage, across the replicas."""
     return mesh._grid[stage].flatten().tolist()
+
+
+def axis_of_stages(mesh: Mesh, stages: list[int]) -> Axis | None:
+    """Some stages of this rank's pipeline, or None if it is on another. Call it on every rank."""
+    return mesh._groups.axis_if_member(mesh._grid[stages], (PIPELINE,))
 
 
 def computing_ranks(mesh: Mesh) -> list[int]:

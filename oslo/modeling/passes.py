@@ -27,9 +27,9 @@ from oslo.parallel.data import deepspeed_setup, fsdp_weights
 from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.data.fsdp_units import FsdpOptions, Units
 from oslo.parallel.expert import check_experts, split_experts
-from oslo.parallel.pipeline.cuts import check_code, check_stack, check_stages
+from oslo.parallel.pipeline.cuts import check_code, check_sharing, check_stack, check_stages
 from oslo.parallel.pipeline.orders import chunk_owners
-from oslo.parallel.pipeline.split import keep_stage
+from oslo.parallel.pipeline.split import keep_stage, receive_shared
 from oslo.parallel.tensor.exposure import SliceGuard
 from oslo.parallel.tensor.split import check_tensors, split_tensors
 from oslo.quantization.config import check_shardable
@@ -60,6 +60,7 @@ def check_layout(model: PreTrainedModel, layout: Layout) -> None:
         check_stages(len(check_stack(anatomy)), stages, chunks, layout.pipeline_split)
     if stages > 1:
         check_code(anatomy)
+        check_sharing(anatomy)
     if layout.splits_tokens and (config.is_encoder_decoder or getattr(config, "add_cross_attention", False)):
         raise ValueError("sequence_parallel does not cover cross-attention. Leave it out.")
     if layout.splits_tokens and anatomy.has_layerdrop:
@@ -152,6 +153,8 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
     if layout.offload_activations:
         model.activation_checkpointing_enable()
         offload_inputs(anatomy.local_blocks)
+    if stage is not None and not stage.is_plain:
+        receive_shared(anatomy, stage)
     if stage is not None and stage.schedule == "zero_bubble":
         postpone_weight_gradients(stage.blocks)
 

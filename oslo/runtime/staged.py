@@ -30,6 +30,7 @@ from oslo.runtime.state import ParallelModel
 from oslo.transfer import upload
 
 DropoutStream = Callable[[int, int], AbstractContextManager[None]]  # for a chunk and a micro-batch
+_DECODED = ("decoder_input_ids", "decoder_inputs_embeds")
 
 
 class StagedCall:
@@ -59,6 +60,9 @@ class StagedCall:
             batch = {**batch, router_loss.SWITCH: False}
             if scorer.head is not None or router_loss.is_used(model):
                 self._routers = RouterLoss(model, self._stage.mesh, is_for_head=scorer.head is not None)
+        # The earlier stages get no labels, from which an encoder-decoder would make its decoder's input.
+        if len(stage.stacks) > 1 and batch.get("labels") is not None and all(batch.get(x) is None for x in _DECODED):
+            batch = {**batch, "decoder_input_ids": _decoder_input_ids(model, batch["labels"])}
         self._batch = batch
 
     def infer(self) -> ModelOutput:
@@ -70,7 +74,12 @@ class StagedCall:
         failure = Failure(stage, self._row_shapes, spans_replicas=self._engine.partitions_weights)
 
         def run() -> ModelOutput:
-            return shared_results(Runner(stage, failure, [_rows(batch)]).relay(forward), scorer.losses, stage)
+            runner = Runner(stage, failure, [_rows(batch)])
+            if len(stage.stacks) == 1 or batch.get("encoder_outputs") is None:
+                return shared_results(runner.relay(forward), scorer.losses, stage)
+            output = runner.relay(forward, range(len(stage.stacks[0]), stage.chunks[-1].stop))
+            given = {name: value for name, value in output.items() if name.startswith("encoder_")}  # every stage has it
+            return edited(shared_results(edited(output, **dict.fromkeys(given)), scorer.losses, stage), **given)
 
         with self._dropout_stream(stage.mesh.pipeline.rank, 0):
             if self._routers is None:
@@ -83,6 +92,7 @@ class StagedCall:
 
     def micro_batches(self) -> Work:
         """The forward passes of a training call, for a schedule to run."""
+        _check_inputs(self._batch)
         size = self._model._placed().micro_batch_size
         micro_batches = batches.split(self._batch, size)
         images.deal(self._model, self._batch, micro_batches)
@@ -165,7 +175,8 @@ class StagedCall:
     def _row_shapes(self) -> RowShapes:
         """From a pass over one row, on stubs alone."""
         stage = self._stage
-        forward = self._with_weights(self._scorer.pass_through, batches.blank_row(self._batch))
+        decoded = {name: torch.zeros_like(x[:1]) for name in _DECODED if (x := self._batch.get(name)) is not None}
+        forward = self._with_weights(self._scorer.pass_through, batches.blank_row(self._batch) | decoded)
         on_stubs = stage.connected(lambda x, _: x, lambda *_: None, stage.no_chunk)
         with torch.no_grad(), self._dropout_stream(0, 0), stage.only(self._model, stage.no_chunk), on_stubs as call:
             output = forward()
@@ -210,6 +221,22 @@ class StagedCall:
             return edited(output, loss=output["logits"][:0].float().sum())
         output = self._scorer.score(micro)
         return edited(output, loss=output["loss"].float().reshape(()) * weight)
+
+
+def _decoder_input_ids(model: ParallelModel, labels: Tensor) -> Tensor:
+    shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+    if shift is None:
+        raise ValueError(f"With pipeline stages, {type(model).__name__} needs decoder_input_ids beside its labels.")
+    return shift(labels)
+
+
+def _check_inputs(batch: Batch) -> None:
+    """Raises for an input of a training call whose gradient would lie in parts on several stages."""
+    if batch.get("encoder_outputs") is not None:
+        raise ValueError("With pipeline stages, a training call runs the encoder itself. Leave encoder_outputs out.")
+    for name in ("encoder_hidden_states", "decoder_inputs_embeds", "per_layer_inputs"):
+        if isinstance(value := batch.get(name), Tensor) and value.requires_grad:
+            raise ValueError(f"With pipeline stages, {name} gets no gradient. Detach it, or use tensor_parallel_size.")
 
 
 def _rows(batch: Batch) -> int:

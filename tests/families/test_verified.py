@@ -61,13 +61,9 @@ def test_a_result_holds_for_its_own_switches_alone():
         assert kind("cpmant", "pipeline") == "no" and kind("falcon", "context") == "unknown"
 
 
-@pytest.mark.parametrize(
-    ("key", "overrides", "message"),
-    [("opt", {"layerdrop": 0.1}, "layerdrop"), ("gpt2", {"add_cross_attention": True}, "cross-attention")],
-)
-def test_stages_refuse_what_they_cannot_carry(key, overrides, message):
-    with pytest.raises(ValueError, match=f"Pipeline stages do not work with {message}"):
-        check_layout(tiny(key, **overrides), Layout(1, 2))
+def test_stages_refuse_blocks_that_are_skipped_at_random():
+    with pytest.raises(ValueError, match="Pipeline stages do not work with layerdrop"):
+        check_layout(tiny("opt", layerdrop=0.1), Layout(1, 2))
 
 
 def test_a_config_that_a_description_rules_out_is_refused():

@@ -24,6 +24,7 @@ from oslo.parallel.data import fsdp_weights
 from oslo.parallel.data.engine import Engine, Result
 from oslo.parallel.data.fsdp_units import GatheredBlock, Units
 from oslo.parallel.data.idle import drop_idle_gradients
+from oslo.parallel.pipeline.stage import Stage
 
 
 class FsdpEngine(Engine):
@@ -113,7 +114,7 @@ class FsdpEngine(Engine):
         tied_layer = self._placement.stage.tied_layer
         if tied_layer is not None and tied_layer.weight.requires_grad:
             self._tied_weight = tied_layer.weight
-            self._tied = _TiedSum(tied_layer.weight, self.mesh)
+            self._tied = _TiedSum(tied_layer.weight, self._placement.stage)
         units.is_held = True
         self._set_reduces(False)
         for unit in units.all:
@@ -219,11 +220,11 @@ class FsdpEngine(Engine):
 
 
 class _TiedSum:
-    """Adds up one call's gradients of a tied weight over the first and the last stage, which hold the same rows."""
+    """Adds up one call's gradients of a tied weight over the stages that have it, which hold the same rows."""
 
-    def __init__(self, weight: Tensor, mesh: Mesh) -> None:
+    def __init__(self, weight: Tensor, stage: Stage) -> None:
         self._weight = weight
-        self._mesh = mesh
+        self._stage = stage
         self._earlier = weight.grad  # of earlier calls, and summed already
         self._is_summed = False
         weight.grad = None
@@ -238,10 +239,9 @@ class _TiedSum:
         self._is_summed = True
         if self._weight.grad is None:
             self._weight.grad = torch.zeros_like(self._weight)
-        assert self._mesh.ends is not None
         rows = fsdp_weights.stored_part(self._weight.grad)
-        total = rows.to(self._mesh.device)  # they may be offloaded
-        dist.all_reduce(total, group=self._mesh.ends.group)
+        total = rows.to(self._stage.mesh.device)  # they may be offloaded
+        self._stage.sum_over_tied(total)
         rows.copy_(total)
         if self._earlier is not None:
             self._weight.grad += self._earlier

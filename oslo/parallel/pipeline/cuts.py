@@ -1,7 +1,7 @@
 """Whether stages can divide a model, and how many blocks each gets. It takes the whole model, so all ranks agree."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from torch import nn
@@ -9,36 +9,38 @@ from torch import nn
 from oslo.compat import source
 from oslo.compat.patches import author_of, class_patch, patch_of
 from oslo.families.anatomy import Anatomy
+from oslo.parallel.pipeline.sharing import Sharing, StackSharing, sharing_of
+
+
+def joined(stacks: Iterable[nn.ModuleList]) -> nn.ModuleList:
+    """The blocks of all the stacks, as stages count them."""
+    first, *others = stacks
+    return nn.ModuleList(chain(first, *others)) if others else first
 
 
 def check_stack(anatomy: Anatomy) -> nn.ModuleList:
-    """Returns the model's one list of blocks, and raises if stages cannot divide it."""
+    """Returns the model's blocks, and raises if stages cannot divide them."""
     model = anatomy.model
-    if len(anatomy.stacks) != 1:
-        reason = ", as an encoder-decoder" if model.config.is_encoder_decoder else ""
+    is_encoder_decoder = model.config.is_encoder_decoder and len(anatomy.stacks) == 2
+    if len(anatomy.stacks) != 1 and not is_encoder_decoder:
         raise ValueError(
-            f"Pipeline stages need one list of blocks, and {type(model).__name__} has {len(anatomy.stacks)}{reason}. "
-            "Use tensor_parallel_size instead."
+            f"Pipeline stages need one list of blocks, or an encoder's and a decoder's, and {type(model).__name__} has "
+            f"{len(anatomy.stacks)}. Use tensor_parallel_size instead."
         )
-    (blocks,) = anatomy.stacks.values()
+    blocks = joined(anatomy.stacks.values())
     if sum(len(list(block.parameters())) for block in blocks) != len(list(blocks.parameters())):
         raise ValueError(f"The blocks of {type(model).__name__} share weights. Use tensor_parallel_size instead.")
-    obstacles = {
-        "cross-attention": getattr(model.config, "add_cross_attention", False),
-        "keys and values that blocks share": anatomy.shares_kv,
-        "layerdrop": anatomy.has_layerdrop,
-    }
-    for obstacle, is_there in obstacles.items():
-        if is_there:
-            raise ValueError(f"Pipeline stages do not work with {obstacle}. Use tensor_parallel_size instead.")
+    if anatomy.has_layerdrop:
+        raise ValueError("Pipeline stages do not work with layerdrop. Use tensor_parallel_size instead.")
     return blocks
 
 
 def check_code(anatomy: Anatomy) -> None:
-    """Raises if the code is patched or has no source, from which oslo reads what passes between the blocks."""
-    ((path, blocks),) = anatomy.stacks.items()
-    steps = path.split(".")
-    callers = [anatomy.model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
+    """Raises if the code is patched or has no source, from which oslo reads what the blocks return."""
+    blocks = joined(anatomy.stacks.values())
+    callers = []
+    for steps in (path.split(".") for path in anatomy.stacks):
+        callers += [anatomy.model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
     patches = [*map(patch_of, callers), *map(class_patch, blocks)]
     if patch := next(filter(None, patches), None):
         raise ValueError(
@@ -51,6 +53,22 @@ def check_code(anatomy: Anatomy) -> None:
                 f"Pipeline stages need the source of {type(module).__name__}.forward, and Python cannot find it. "
                 "Install its package with the .py files, or use tensor_parallel_size instead."
             )
+
+
+def check_sharing(anatomy: Anatomy) -> Sharing:
+    """Returns what crosses a cut, and raises if stages cannot carry it.
+
+    A model that does not run at a tiny size counts as plain. The check at loading refuses it, unless that is skipped.
+    """
+    answer = sharing_of(anatomy.model)
+    if answer.finding is not None:
+        return answer.finding
+    if answer.kind == "unknown" and len(anatomy.stacks) == 1:
+        return Sharing([StackSharing()], {})
+    reason = answer.reason if answer.kind == "no" else f"it does not run at a tiny size ({answer.reason})"
+    raise ValueError(
+        f"Pipeline stages cannot divide {type(anatomy.model).__name__}: {reason}. Use tensor_parallel_size instead."
+    )
 
 
 class _Split(NamedTuple):

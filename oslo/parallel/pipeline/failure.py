@@ -29,19 +29,28 @@ class RowShapes:
     output: ModelOutput  # with the shapes of the last stage's, and no losses
 
 
+class EarlierStageFailed(Exception):
+    """Stops a stage that was sent nothing to compute with. The earlier stage's own error is raised in its place."""
+
+
 class Failure:
     """The first error of one call on this stage.
 
     Args:
-        find_shapes: gives the shapes of the transfers, without the values that may have caused the error.
+        find_shapes: gives the shapes of the transfers, without the values that may have caused the error. None if
+            manifests give them all.
         spans_replicas: whether the replicas communicate during the call, so that none can stop without the others.
     """
 
-    def __init__(self, stage: Stage, find_shapes: Callable[[], RowShapes], spans_replicas: bool) -> None:
+    def __init__(self, stage: Stage, find_shapes: Callable[[], RowShapes] | None, spans_replicas: bool) -> None:
         self._stage = stage
         self._spans_replicas = spans_replicas
-        self.row_shapes = functools.cache(find_shapes)
+        self._find_shapes = None if find_shapes is None else functools.cache(find_shapes)
         self.error: Exception | None = None
+
+    def row_shapes(self) -> RowShapes:
+        assert self._find_shapes is not None
+        return self._find_shapes()
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -76,7 +85,7 @@ class Failure:
         stage.is_abandoned = False  # one error is enough
         try:
             with failing_together(axis):
-                if self.error:
+                if self.error and not isinstance(self.error, EarlierStageFailed):
                     raise self.error
                 if has_left:
                     raise RuntimeError("The loop over micro-batches was left on this stage, and not on all the others.")

@@ -10,18 +10,21 @@ from torch import Tensor
 
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import wait_for_transfer
+from oslo.parallel.pipeline.manifests import Manifests
 from oslo.parallel.pipeline.orders import Message, Transfer
 from oslo.parallel.pipeline.stage import Stage
 
 PREVIOUS = -1
 NEXT = 1
-_OPEN_SENDS = 4  # each keeps a tensor alive
+_OPEN_SENDS = 4  # each keeps its tensors alive
+
+_Kind = Callable[..., dist.Work | None]  # `isend` or `irecv`
 
 
 class Link:
     """This stage's connection to the others. A `side` is the peer's pipeline rank minus this stage's.
 
-    Both ends know every shape beforehand, so nothing but the tensors travels and no GPU waits for the host.
+    Both ends know every shape beforehand, so no host waits for its GPU.
     """
 
     def __init__(self, axis: Axis) -> None:
@@ -49,53 +52,77 @@ class Link:
             for work in dist.batch_isend_irecv(operations):
                 wait_for_transfer(work, operations[0].tensor, self._axis.group)
 
-    def _operations(
-        self, kind: Callable[..., dist.Work | None], tensors: Sequence[Tensor], side: int
-    ) -> list[dist.P2POp]:
-        peer = self._axis.ranks[self._axis.rank + side]
-        return [dist.P2POp(kind, tensor, peer, self._axis.group) for tensor in tensors]
+    def _operations(self, kind: _Kind, tensors: Sequence[Tensor], side: int) -> list[dist.P2POp]:
+        return _operations(kind, tensors, self._axis, self._axis.rank + side)
+
+
+def _operations(kind: _Kind, tensors: Sequence[Tensor], axis: Axis, peer: int) -> list[dist.P2POp]:
+    return [dist.P2POp(kind, tensor, axis.ranks[peer], axis.group) for tensor in tensors if tensor.numel()]
 
 
 class _InTransit(NamedTuple):
-    tensor: Tensor
+    tensors: list[Tensor]
     requests: list[dist.Work]
 
 
 class Mailbox:
-    """Keeps each message between its pass and its transfer. `elements` is its size for each micro-batch."""
+    """Keeps each message between its pass and its transfer.
 
-    def __init__(self, stage: Stage, elements: Sequence[int]) -> None:
+    Args:
+        contents: the size of the hidden states for each micro-batch if they are all that travels, or else manifests.
+    """
+
+    def __init__(self, stage: Stage, contents: Sequence[int] | Manifests) -> None:
         self._stage = stage
         self._axis = stage.mesh.pipeline
-        self._elements = elements
+        self._contents = contents
         self._messages: dict[Message, _InTransit] = {}
         self._sends: deque[_InTransit] = deque()
+        # A receive that needs a manifest would block. So it starts as late as it can while the transfers keep their
+        # order, and the passes before that run meanwhile.
+        self._receives: deque[Transfer] = deque()
 
-    def put(self, message: Message, tensor: Tensor) -> None:
-        self._messages[message] = _InTransit(tensor, [])
+    def put(self, message: Message, tensors: list[Tensor]) -> None:
+        self._messages[message] = _InTransit(tensors, [])
 
-    def take(self, message: Message) -> Tensor:
-        """Waits until it has arrived. One that has travelled is flat."""
+    def take(self, message: Message) -> list[Tensor]:
+        """Waits until it has arrived. Hidden states that have travelled alone are flat."""
+        while message not in self._messages:
+            self._start_receive()
         return self._arrived(self._messages.pop(message))
 
     def start(self, transfer: Transfer) -> None:
-        peer = self._axis.ranks[transfer.peer]
-        if transfer.is_send:
-            tensor = self.take(transfer.message).contiguous().view(-1)
-            requests = dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor, peer, self._axis.group)])
-            self._sends.append(_InTransit(tensor, requests))
-            self.finish_sends(leaving=_OPEN_SENDS)
-        else:
-            elements = self._elements[transfer.message.micro_batch]
-            tensor = torch.empty(elements, dtype=self._stage.dtype, device=self._stage.mesh.device)
-            requests = dist.batch_isend_irecv([dist.P2POp(dist.irecv, tensor, peer, self._axis.group)])
-            self._messages[transfer.message] = _InTransit(tensor, requests)
+        if not transfer.is_send:
+            self._receives.append(transfer)
+            if not isinstance(self._contents, Manifests):
+                self._start_receive()
+            return
+        if isinstance(self._contents, Manifests):
+            self._contents.announce(transfer)
+        while self._receives:
+            self._start_receive()
+        tensors = [tensor.contiguous() for tensor in self.take(transfer.message)]
+        self._sends.append(self._started(dist.isend, tensors, transfer))
+        self.finish_sends(leaving=_OPEN_SENDS)
 
     def finish_sends(self, leaving: int = 0) -> None:
         while len(self._sends) > leaving:
             self._arrived(self._sends.popleft())
 
-    def _arrived(self, transit: _InTransit) -> Tensor:
+    def _start_receive(self) -> None:
+        transfer = self._receives.popleft()
+        if isinstance(self._contents, Manifests):
+            tensors = self._contents.buffers(transfer)
+        else:
+            elements = self._contents[transfer.message.micro_batch]
+            tensors = [torch.empty(elements, dtype=self._stage.dtype, device=self._stage.mesh.device)]
+        self._messages[transfer.message] = self._started(dist.irecv, tensors, transfer)
+
+    def _started(self, kind: _Kind, tensors: list[Tensor], transfer: Transfer) -> _InTransit:
+        operations = _operations(kind, tensors, self._axis, transfer.peer)
+        return _InTransit(tensors, dist.batch_isend_irecv(operations) if operations else [])
+
+    def _arrived(self, transit: _InTransit) -> list[Tensor]:
         for request in transit.requests:
-            wait_for_transfer(request, transit.tensor, self._axis.group)
-        return transit.tensor
+            wait_for_transfer(request, transit.tensors[0], self._axis.group)
+        return transit.tensors

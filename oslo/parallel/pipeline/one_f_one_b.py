@@ -9,12 +9,11 @@ gets the error, where otherwise the stage's neighbours would wait for it until t
 
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
@@ -136,11 +135,10 @@ class _TiedGradient:
 
     def _summed(self, grad: Tensor) -> Tensor:
         """The last micro-batch's gradient, with those of the earlier ones and of the other end."""
-        assert self._stage.mesh.ends is not None
         earlier = self._stand_in.grad
         self._stand_in.grad = None
         total = grad.clone(memory_format=torch.contiguous_format) if earlier is None else earlier.add_(grad)
-        dist.all_reduce(total, group=self._stage.mesh.ends.group)
+        self._stage.sum_over_tied(total)
         self._is_summed = True
         return total
 
@@ -155,13 +153,15 @@ class _TiedGradient:
         the sum does: the other end cannot join the sum until it has had this stage's gradient.
         """
         anchor = torch.zeros((), device=self._stage.mesh.device, requires_grad=True)
-        if self._layer is None or self._stage.mesh.ends is None:
+        if self._layer is None:
             yield anchor
             return
         weight = self._stand_in
         if is_final:
             weight, anchor = _SumBothEnds.apply(self._layer.weight, self._summed)
-        with substituted(self._layer, "weight", weight):
+        with ExitStack() as stack:
+            for layer in (self._layer, *self._stage.tied_twins):
+                stack.enter_context(substituted(layer, "weight", weight))
             yield anchor
 
 
@@ -170,7 +170,7 @@ class _InFlight(NamedTuple):
 
     output: ModelOutput
     router_term: Tensor | None
-    sent: Tensor | None  # the hidden states for the next stage
+    sent: list[Tensor]  # to the next stage, and awaiting their gradients
     anchor: Tensor
 
 
@@ -227,8 +227,8 @@ class _Schedule:
     def _forward(self, step: Pass, tied: _TiedGradient, is_final: bool) -> None:
         pass_back = partial(self._pass_back, Pass(BACKWARD, step.chunk, step.micro_batch).gives)
 
-        def attach(received: Tensor) -> Tensor:
-            return OnBackward.apply(pass_back, "micro-batch", [received], anchor)[0]
+        def attach(received: list[Tensor]) -> Sequence[Tensor]:
+            return OnBackward.apply(pass_back, "micro-batch", received, anchor)
 
         compute = partial(self._work.forward, step.chunk, step.micro_batch)
         with tied.micro_batch(is_final) as anchor:
@@ -246,28 +246,24 @@ class _Schedule:
         values = results(micro.output, self._work.losses, self._stage)
         self._is_done = False
         # The caller's tensors and those that travel on are apart, since it may scale a loss in place.
-        if micro.sent is None:
+        if not micro.sent:
             runner.riders = [value.detach().clone() for value in values.values()]
         else:
             runner.riders = list(values.values())
             inject = partial(self._inject, runner.take(step.needs, micro.sent))
             copies = [value.clone() for value in runner.riders]
-            copies = OnBackward.apply(inject, "micro-batch", copies, micro.anchor, micro.sent)
+            copies = OnBackward.apply(inject, "micro-batch", copies, micro.anchor, *micro.sent)
             values = dict(zip(values, copies, strict=True))
         return with_results(micro.output, values), micro.router_term
 
-    def _inject(self, grad: Tensor, _: object) -> list[Tensor]:
+    def _inject(self, gradients: list[Tensor], _: object) -> list[Tensor]:
         self._is_done = self._stage.is_first
-        return [grad]
+        return gradients
 
     def _pass_back(self, message: Message, gradients: Sequence[Tensor | None]) -> list[Tensor]:
         """Sends from inside the backward pass, which may go on to wait for the first stage's tied gradient."""
         self._is_done = True
-        (grad,) = gradients
-        if grad is None:
-            self._runner.settle()
-        else:
-            self._runner.give(message, grad)
+        self._runner.give_gradients(message, gradients)
         return []  # the anchor is the only input
 
     def _unread_results(self, index: int) -> list[Tensor]:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from oslo.compat.derivatives import first_order_only
@@ -95,10 +94,11 @@ class SingleBackward:
             self._engine.finish_gradients(is_complete=self._failure.error is None)
         self._failure.raise_on_all()
 
-        if tied is not None and tied in self._stand_ins and self._stage.mesh.ends is not None:
-            if self._stand_ins[tied].grad is None:
-                self._stand_ins[tied].grad = torch.zeros_like(tied)
-            dist.all_reduce(self._stand_ins[tied].grad, group=self._stage.mesh.ends.group)
+        if tied is not None and tied in self._stand_ins:
+            shared = self._stand_ins[tied]
+            if shared.grad is None:
+                shared.grad = torch.zeros_like(tied)
+            self._stage.sum_over_tied(shared.grad)
         results = [no_gradient(own) if one.grad is None else one.grad for own, one in self._stand_ins.items()]
         for stand_in in self._stand_ins.values():
             stand_in.grad = None  # or autograd would have to copy it

@@ -20,6 +20,7 @@ from oslo.compat.linear import is_linear, matrix
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.shard import records
 from oslo.kernels.arguments import autocast_dtype
+from oslo.parallel.pipeline.handover import Handover
 
 
 @dataclass
@@ -100,64 +101,145 @@ class EmbeddingStub(Stub):
 
 
 class LinearStub(Stub):
-    """Replaces a linear layer: (..., in_features) -> zeros of shape (..., out_features), which take no memory."""
+    """Replaces a linear layer: (..., in_features) -> zeros of shape (..., out_features).
 
-    def __init__(self, boundary: Boundary, original: nn.Module) -> None:
+    After the blocks, where they may be logits, they take no memory. Before them, a model may add to them in place.
+    """
+
+    def __init__(self, boundary: Boundary, original: nn.Module, is_after_blocks: bool) -> None:
         super().__init__(boundary, original)
         self._out_features = len(matrix(original))
+        self._is_after_blocks = is_after_blocks
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return x.new_zeros((), dtype=autocast_dtype(x) or x.dtype).expand(*x.shape[:-1], self._out_features)
+        zeros = x.new_zeros((), dtype=autocast_dtype(x) or x.dtype).expand(*x.shape[:-1], self._out_features)
+        return zeros if self._is_after_blocks else zeros.contiguous()
 
 
-def layer_stub(layer: nn.Module, boundary: Boundary, takes_tokens: bool) -> Stub | None:
+def layer_stub(layer: nn.Module, boundary: Boundary, takes_tokens: bool, is_after_blocks: bool) -> Stub | None:
     """The stub for an embedding, a linear layer or a norm outside the blocks. None for any other module."""
     if list(layer.children()):
         return None
     if type(layer) is nn.Embedding or takes_tokens:
         return EmbeddingStub(boundary, layer)
     if is_linear(layer):
-        return LinearStub(boundary, layer)
+        return LinearStub(boundary, layer, is_after_blocks)
     return Stub(boundary, layer) if "Norm" in type(layer).__name__ else None
 
 
 class BlockStub(Stub):
-    """Replaces a block. Just after this stage's blocks it sends the hidden states on, and just before it receives."""
+    """Replaces a block. Just after this stage's blocks it sends the hidden states on, and just before it receives.
 
-    def __init__(self, boundary: Boundary, original: nn.Module, index: int) -> None:
+    Args:
+        index: of the block among all the model's.
+        offset: how many blocks the stacks before its own have.
+        handover: None if the blocks share nothing.
+        shadow: has the block's other attributes and children, for a model's `forward` that reads or sets them.
+    """
+
+    def __init__(
+        self,
+        boundary: Boundary,
+        original: nn.Module,
+        index: int,
+        offset: int = 0,
+        handover: Handover | None = None,
+        shadow: nn.Module | None = None,
+    ) -> None:
         super().__init__(boundary, original)
         self.index = index
         self.tuple_length = source.tuple_length(original)
+        self.handover = handover
+        self._is_first_of_stack = index == offset
+        self._cache_layers = _cache_layers(original) or [index - offset]
+        vars(self)["_shadow"] = shadow  # which is no child
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if vars(self).get("_shadow") is None or name.startswith("__") or self.boundary.call is None:
+                raise
+        return getattr(self._shadow, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = (*args, *kwargs.values())
-        x = arguments[0]  # the hidden states: (batch, length, hidden_size)
+        values = (*args, *kwargs.values())
+        x = values[0]  # the hidden states: (batch, length, hidden_size)
         call = self.boundary.call
         if call is None:
             raise RuntimeError("This rank holds one stage of the model. Call the model itself, not a part of it.")
+        if call.boundary is not None and self.index <= call.last_stub:
+            raise ValueError(f"The model's forward came back to block {self.index}. With stages, each runs only once.")
+        call.last_stub = self.index
         call.elements = x.numel()
-        for value in arguments:
+        for value in values:
             if isinstance(value, Cache):
                 self._count_tokens(value, x)
-        if self.index - 1 in call.computed:
-            call.leave(x, self.index)
-            call.crossed.add(self.index)
+        handover = self.handover
+        arguments = {} if handover is None else handover.by_name(args, kwargs)
+        ends_stack = handover is not None and handover.ends_stack
+
+        if self.index - 1 in call.computed and not self._is_first_of_stack:
+            if handover is not None:
+                handover.collect(call, arguments)
+            call.cross_out(x, self.index)
             x = x.detach()
         if self.index + 1 in call.computed:
-            x = call.enter(x, self.index)
-            call.crossed.add(self.index + 1)
+            x = call.cross_in(x, self.index + 1)
+            if ends_stack:
+                call.shared = {}
+        elif ends_stack:
+            x = torch.zeros_like(x)  # a later chunk fills it, so it must not be the caller's own input
         if self.tuple_length is None:
             return x
-        other_outputs = [None] * (self.tuple_length - 1)
-        return (x, *other_outputs)
+        echoes = {} if handover is None else handover.sharing.echoes
+        return (x, *(arguments.get(echoes.get(slot, "")) for slot in range(1, self.tuple_length)))
 
     def _count_tokens(self, cache: Cache, x: Tensor) -> None:
-        """Grows this block's cache layer by `x`'s tokens, since masks and positions may be sized from its length."""
+        """Grows this block's cache layers by `x`'s tokens, since masks and positions may be sized from their length."""
         cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-        layer = cache.layers[self.index] if self.index < len(cache.layers) else None
         filler = x.new_zeros(len(x), 1, x.shape[1], 1)  # (batch, one head, length, a head_dim of 1)
-        if isinstance(layer, LinearAttentionCacheLayerMixin):
-            for state in range(layer.number_of_states):
-                cache.update_conv_state(filler[..., 0], self.index, state, conv_kernel_size=1)
-        if isinstance(layer, CacheLayerMixin) or (layer is None and cache.layer_class_to_replicate):
-            cache.update(filler, filler, self.index)
+        for index in self._cache_layers:
+            layer = cache.layers[index] if index < len(cache.layers) else None
+            if isinstance(layer, LinearAttentionCacheLayerMixin):
+                for state in range(layer.number_of_states):
+                    cache.update_conv_state(filler[..., 0], index, state, conv_kernel_size=1)
+            if isinstance(layer, CacheLayerMixin) or (layer is None and cache.layer_class_to_replicate):
+                cache.update(filler, filler, index)
+
+
+def _cache_layers(block: nn.Module) -> list[int]:
+    """Those of a block whose parts name several, as one with two attentions does. Otherwise none."""
+    parts = (module for module in block.modules() if module is not block)
+    named = {index for part in parts if isinstance(index := vars(part).get("layer_idx"), int)}
+    return sorted(named) if len(named) > 1 else []
+
+
+class ReceivingBlock(nn.Module):
+    """Mixin for a stage's own blocks. It goes in front of any that splits the tokens."""
+
+    name_prefix = ""  # the module keeps the name of its class
+    handover: Handover
+    boundary: Boundary
+    index_in_stages: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.boundary.call
+        if call is None:
+            return super().__call__(*args, **kwargs)
+        if call.shared:
+            arguments = self.handover.restored(call, self.handover.by_name(args, kwargs))
+            args = (*(arguments[name] for name in self.handover.names[: len(args)]), *args[len(self.handover.names) :])
+            kwargs = {name: arguments[name] for name in kwargs}
+        result = super().__call__(*args, **kwargs)
+        if not self.handover.ends_stack:
+            return result
+        call.shared = {}
+        following = self.index_in_stages + 1
+        if following in call.computed:
+            return result
+        is_tuple = isinstance(result, tuple)
+        hidden = result[0] if is_tuple else result
+        call.cross_out(hidden, following)
+        hidden = torch.zeros_like(hidden)  # a placeholder from here on, which a later chunk may fill
+        return (hidden, *result[1:]) if is_tuple else hidden

@@ -12,6 +12,8 @@ the global one, and each replica is one more part.
 
 import functools
 import inspect
+import operator
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +35,10 @@ from oslo.transfer import upload
 
 SWITCH = "output_router_logits"  # the argument, and the config's field, that turns the loss on
 _CHOICES, _PROBABILITIES, _TOKENS = range(3)  # the rows of what `_routing_totals` gives
+# Families keep these settings under many names, so each is found by its place in the code of `forward`.
+_COEFFICIENT = r"loss \+= self\.([\w.]+) \* aux_loss"
+_TOP_K = r"load_balancing_loss_func\([\w.]+, [\w.]+, self\.([\w.]+), attention_mask\)"
+_CONDITION = r"router_logits is not None and self\.([\w.]+):"
 
 Result = TypeVar("Result")
 
@@ -59,17 +65,23 @@ def is_wanted(model: PreTrainedModel, batch: Batch) -> bool:
 
 def is_used(model: PreTrainedModel) -> bool:
     """Whether the model has such a loss. Classifiers, and models that balance their experts by a bias, have none."""
-    return "aux_loss" in source.names(model)
+    return "aux_loss" in source.names(model) and _read_by_forward(model, _CONDITION) is not False
 
 
-def _setting(model: PreTrainedModel, name: str) -> Any:
-    """A language model copies it from its config when it is built, and a multimodal one reads it there."""
-    return getattr(model, name, getattr(model.config.get_text_config(), name, None))
+def _read_by_forward(model: PreTrainedModel, pattern: str) -> Any:
+    """The attribute that the model's `forward` reads at that place in its code, or None if it has no such place."""
+    found = re.search(pattern, source.text(model) or "")
+    return operator.attrgetter(found[1])(model) if found else None
+
+
+def _top_k(model: PreTrainedModel) -> int:
+    """A model without such a loss of its own has it in its config, for TRL's."""
+    return _read_by_forward(model, _TOP_K) or model.config.get_text_config().num_experts_per_tok
 
 
 def coefficient_of(model: PreTrainedModel) -> float:
     """The weight of the auxiliary loss in `loss`, for a model that `has_usual_loss`."""
-    return _setting(model, "router_aux_loss_coef")
+    return _read_by_forward(model, _COEFFICIENT)
 
 
 def _routing_totals(router_logits: Tensor, top_k: int, attention_mask: Tensor | None) -> Tensor:
@@ -102,7 +114,7 @@ def _totals_of_layers(model: PreTrainedModel, router_logits: Sequence[Tensor], a
     if not router_logits:
         mesh = getattr(model, "mpu", None)
         return torch.zeros(3, 1, device=mesh.device if mesh else model.device)
-    top_k = _setting(model, "num_experts_per_tok")
+    top_k = _top_k(model)
     return torch.stack([_routing_totals(logits, top_k, attention_mask) for logits in router_logits]).sum(0)
 
 
@@ -146,7 +158,7 @@ def _computes_balancing_loss(function: Callable[..., Tensor] | None) -> bool:
 def has_usual_loss(model: PreTrainedModel) -> bool:
     """Whether the model's auxiliary loss is the one that this file computes."""
     modeling_file = sys.modules[author_of(model).__module__]
-    has_settings = all(_setting(model, name) is not None for name in ("router_aux_loss_coef", "num_experts_per_tok"))
+    has_settings = all(_read_by_forward(model, pattern) is not None for pattern in (_COEFFICIENT, _TOP_K))
     return has_settings and _computes_balancing_loss(getattr(modeling_file, "load_balancing_loss_func", None))
 
 
@@ -158,7 +170,8 @@ class RouterLoss:
         if not is_for_head and not has_usual_loss(model):
             raise ValueError(
                 f"With pipeline stages, no rank has all of {type(model).__name__}'s router logits, and oslo does not "
-                f"know its auxiliary loss. Pass {SWITCH}=False, or use tensor_parallel_size."
+                f"know its auxiliary loss. Set {SWITCH} to False in the model's config and in any call, or use "
+                "tensor_parallel_size."
             )
         self._model = model
         self._mesh = mesh
