@@ -18,6 +18,7 @@ from oslo.families.describe import pin
 from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.mixers import blocks_of
 from oslo.mixers.latent_attention import LatentAttention
+from oslo.mixers.mamba1 import Mamba1
 from oslo.mixers.recurrent.mixer import RecurrentMixer
 from oslo.mixers.rows import follow_rows
 from oslo.parallel.activations.offload import check_offloading, offload_inputs
@@ -141,7 +142,11 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
         block_runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
         blocks = [block for block in blocks if any(block.module in run for run in block_runs)]
     if mesh.tensor.size > 1:
-        by_head = {LatentAttention: layout.split_latent_attention, RecurrentMixer: layout.split_recurrent_layers}
+        by_head = {
+            LatentAttention: layout.split_latent_attention,
+            RecurrentMixer: layout.split_recurrent_layers,
+            Mamba1: layout.split_recurrent_layers,
+        }
         by_layer = tuple(kind for kind, is_by_head in by_head.items() if not is_by_head)
         split_tensors(anatomy, blocks, mesh.tensor, block_runs if layout.splits_tokens else (), by_layer)
     if mesh.expert.size > 1:
