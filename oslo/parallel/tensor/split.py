@@ -21,6 +21,7 @@ from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.branch import divide_branch, enters_at_input, keep_outputs
 from oslo.parallel.tensor.divisible import check_description, check_vocabulary, divisible_branches, stores_weight
 from oslo.parallel.tensor.experts import split_experts, split_shared_experts
+from oslo.parallel.tensor.seeds import share_seeds
 from oslo.parallel.tensor.sequence import gather_tokens_in, split_tokens
 
 
@@ -99,6 +100,7 @@ def split_tensors(
                 split_shared_experts(block.module_of(branch.body), branch.body, axis)
             else:
                 divide_branch(block, branch, axis)
+        share_seeds(block.module, axis)
         _split_other_layers(block.module, anatomy.hidden_size, axis)
         if RecurrentMixer not in by_layer:  # only hybrids have such tables, which stay whole in their split by layers
             _split_tables(block.module, anatomy.hidden_size, axis)
