@@ -92,7 +92,10 @@ class StagedCall:
 
     def micro_batches(self) -> Work:
         """The forward passes of a training call, for a schedule to run."""
-        _check_inputs(self._batch)
+        if self._batch.get("encoder_outputs") is not None:
+            raise ValueError(
+                "With pipeline stages, a training call runs the encoder itself. Leave encoder_outputs out."
+            )
         size = self._model._placed().micro_batch_size
         micro_batches = batches.split(self._batch, size)
         images.deal(self._model, self._batch, micro_batches)
@@ -228,15 +231,6 @@ def _decoder_input_ids(model: ParallelModel, labels: Tensor) -> Tensor:
     if shift is None:
         raise ValueError(f"With pipeline stages, {type(model).__name__} needs decoder_input_ids beside its labels.")
     return shift(labels)
-
-
-def _check_inputs(batch: Batch) -> None:
-    """Raises for an input of a training call whose gradient would lie in parts on several stages."""
-    if batch.get("encoder_outputs") is not None:
-        raise ValueError("With pipeline stages, a training call runs the encoder itself. Leave encoder_outputs out.")
-    for name in ("encoder_hidden_states", "decoder_inputs_embeds", "per_layer_inputs"):
-        if isinstance(value := batch.get(name), Tensor) and value.requires_grad:
-            raise ValueError(f"With pipeline stages, {name} gets no gradient. Detach it, or use tensor_parallel_size.")
 
 
 def _rows(batch: Batch) -> int:

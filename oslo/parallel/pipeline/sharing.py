@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from oslo.compat.torch_private import viewed
 from oslo.families import anatomy_of, tiny
 from oslo.families.answer import require
 from oslo.families.assumptions import argument_names
@@ -214,13 +215,13 @@ def _source_before_blocks(name: str, passes: list[list[_BlockCall]]) -> Source:
     given = [[call for call in calls if name in call.arguments] for calls in passes]
     if all(_are_equal(call.values[name], calls[0].values[name]) for calls in given for call in calls):
         return Source.CONSTANT
-    if any(len({tensor.shape for call in calls for tensor in call.values[name]}) > 1 for calls in given):
-        return Source.COLLECTION  # it grows, though a tiny model may add nothing of its blocks' to it
-    for calls in given:
-        views = [call.arguments[name] for call in calls]
-        are_views = all(isinstance(view, Tensor) and view._base is not None for view in views)
-        require(
-            are_views and all(view._base is views[0]._base for view in views),
-            f"the layers before its blocks make a separate {name} for each of them",
-        )
-    return Source.SLICE
+    if all(_are_views_of_one([call.arguments[name] for call in calls]) for calls in given):
+        return Source.SLICE
+    grows = any(len({tensor.shape for call in calls for tensor in call.values[name]}) > 1 for calls in given)
+    require(grows, f"the layers before its blocks make a separate {name} for each of them")
+    return Source.COLLECTION  # though a tiny model may add nothing of its blocks' to it
+
+
+def _are_views_of_one(values: list[Any]) -> bool:
+    bases = [viewed(value) if isinstance(value, Tensor) else None for value in values]
+    return all(base is not None and base is bases[0] for base in bases)

@@ -6,7 +6,7 @@ import transformers
 from torch.nn.parallel import DistributedDataParallel
 
 import oslo
-from oslo.families import tiny
+from oslo.compat.transformers_private import build_on_meta
 from oslo.parallel.pipeline.sharing import Source, sharing_of
 from oslo.verification.check import class_for
 from oslo.verification.defaults import default_config
@@ -222,11 +222,10 @@ def refusals():
 
 def test_gradients_that_would_lie_on_several_stages_are_refused(ranks):
     for errors in ranks.run(2, refusals):
-        reasons = "encoder_hidden_states gets no gradient", "Leave encoder_outputs out", "an encoder alone has no"
+        reasons = "do not flow to the inputs", "Leave encoder_outputs out", "an encoder alone has no"
         assert all(reason in error for reason, error in zip(reasons, errors, strict=True)), errors
 
 
 def test_blocks_that_run_in_a_loop_are_refused():
-    config = default_config("inkling2_loop_text")
-    cls = class_for(config)
-    assert "more than once" in sharing_of(tiny.random_model(cls, tiny.tiny_config(cls, config))).reason
+    config = default_config("inkling2_loop_text", loop_layer_index_start=1, loop_layer_index_end=3)
+    assert "more than once" in sharing_of(build_on_meta(class_for(config), config)).reason
