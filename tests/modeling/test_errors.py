@@ -1,11 +1,14 @@
 """Bad input gets an error that names the cause and the way out, on every rank."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 
 import oslo
+from oslo.families import verified
 from tests.support import models
 from tests.support.compare import error_from
 from tests.support.models import Layout
@@ -54,8 +57,12 @@ def test_a_config_that_cannot_be_sharded_is_refused_however_it_is_loaded(tmp_pat
         lambda: oslo.AutoModelForCausalLM.from_config_with_parallel(config, tensor_parallel_size=2),
         lambda: oslo.parallelize(transformers.MambaModel(config), tensor_parallel_size=2),
     ]
+    failed = verified.results()["mamba"] | {"refused": {"tensor": "its loss would differ"}}
     for attempt in attempts:
-        with pytest.raises(ValueError, match="type mamba cannot be split over tensor ranks: one of two ranks would"):
+        with (
+            mock.patch.dict(verified.results(), mamba=failed),
+            pytest.raises(ValueError, match="type mamba cannot be split over tensor ranks: its loss would differ"),
+        ):
             attempt()
 
 
