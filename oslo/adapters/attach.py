@@ -30,10 +30,11 @@ from oslo.compat.mixins import add_mixin
 from oslo.compat.peft import inviting_peft
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.random import draw_seed, seeded
-from oslo.distributed.shard import Partition, Shard, local_shards, records
+from oslo.distributed.shard import Partition, Shard, local_shards, records, stored_buffers
 from oslo.modeling.adapted_source import adapter_folder, prepare_for_adapter
 from oslo.modeling.classes import unfused
 from oslo.modeling.mixin import ParallelMixin
+from oslo.parallel.balancing import moving_biases
 from oslo.parallel.data.deepspeed import is_partitioned
 from oslo.parallel.data.deepspeed_setup import mark_parameters
 from oslo.parallel.data.fsdp import FsdpEngine
@@ -188,12 +189,15 @@ def _attach(
     changes_tied_weight = is_tied and any(isinstance(end, BaseTunerLayer | ModulesToSaveWrapper) for end in ends)
     # The adapter also stores the frozen weights that its base's checkpoint cannot give back, such as added tokens'.
     stored_names = frozenset([*outline.stored, *outline.frozen(source_model.new_weights), *(values or ())])
+    # And the routing biases that it moves, of every stage.
+    stored_names = stored_names.union(*all_gather_objects([*moving_biases(adapted)], placement.mesh.pipeline))
     add_mixin(
         adapted,
         AdaptedModel,
         stored_names=stored_names,
         changes_tied_weight=changes_tied_weight,
         source_model=source_model,
+        base_buffers={key: one.clone() for key, one in stored_buffers(adapted).items() if key in stored_names},
     )
     if values is None:
         is_plain = _is_plain_lora(config)

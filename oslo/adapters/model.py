@@ -3,7 +3,8 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import Partition, Shard, local_shards, record_whole, records
 from oslo.modeling.classes import unfused
 from oslo.modeling.mixin import ParallelMixin
+from oslo.parallel.balancing import buffer_shard
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
@@ -45,7 +47,8 @@ class AdaptedModel(nn.Module):
     base_model: BaseTuner
     get_base_model: Callable[[], ParallelMixin]
     peft_config: dict[str, PeftConfig]
-    stored_names: frozenset[str]  # of the parameters that the adapter consists of, in the whole model
+    stored_names: frozenset[str]  # of the tensors that the adapter consists of, in the whole model
+    base_buffers: dict[str, Tensor]  # the base's own values of this rank's buffers among those: its routing biases
     changes_tied_weight: bool
     source_model: SourceModel
 
@@ -77,10 +80,31 @@ class AdaptedModel(nn.Module):
         self.get_base_model().unfuse()
         return self
 
-    def by_whole_name(self) -> dict[str, tuple[nn.Parameter, Shard]]:
-        """This rank's parameters, by their names in stock peft's model."""
-        shards = local_shards(self.get_base_model())
-        return {
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        """As peft's. In the body, the model also has the routing biases that it had before the adapter."""
+        adapted = {key: self.get_buffer(key).clone() for key in self.base_buffers}
+        self._set_buffers(self.base_buffers)
+        try:
+            with super().disable_adapter():  # type: ignore[misc]
+                yield
+        finally:
+            self._set_buffers(adapted)
+
+    def _set_buffers(self, values: dict[str, Tensor]) -> None:
+        for key, value in values.items():
+            self.get_buffer(key).copy_(value)
+
+    def by_whole_name(self) -> dict[str, tuple[Tensor, Shard]]:
+        """This rank's parameters, and the buffers that the adapter stores, by their names in stock peft's model."""
+        model = self.get_base_model()
+        shards = local_shards(model)
+        buffers = {key: self.get_buffer(key) for key in self.base_buffers}
+        found: dict[str, tuple[Tensor, Shard]] = {
+            key: (buffer, buffer_shard(key.removeprefix("base_model.model."), buffer, model._placed().mesh))
+            for key, buffer in buffers.items()
+        }
+        return found | {
             name.replace("base_model.prompt_encoder.", "prompt_encoder."): (parameter, shards[parameter])
             for name, parameter in self.named_parameters(remove_duplicate=False)
         }

@@ -53,16 +53,17 @@ class Outline:
             self.model = cast(peft.PeftModel, peft.get_peft_model(self.whole, config, name))
         self.config = self.model.peft_config[name]
         self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters(remove_duplicate=False))
+        self.buffers = stored_buffers(self.model)
         self.stored = [
             key
             for key, value in self.parameters.items()
             if value.requires_grad or key.startswith("prompt_encoder.") or ".modules_to_save." in key
         ]
-        self.added_buffers = [key for key, value in stored_buffers(self.model).items() if value not in base_buffers]
+        self.added_buffers = [key for key, value in self.buffers.items() if value not in base_buffers]
 
     def base_name(self, key: str) -> str | None:
         """The name in the base of the adapted model's parameter `key`. None if the adapter has added it."""
-        return self._base_names.get(self.parameters[key])
+        return self._base_names.get(self.parameters[key]) if key in self.parameters else None
 
     def frozen(self, base_names: Container[str]) -> list[str]:
         """The names, in the adapted model, of those parameters of the base that it uses and does not train."""
@@ -88,9 +89,10 @@ class Outline:
         return values
 
     def read(self, source: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From the names in an adapter's file to the names in the model. The file may hold embeddings as well."""
-        keys = [*self.stored, *(key for key in weights if key in self.parameters)]
-        self._assign({key: torch.full(self.parameters[key].shape, torch.nan) for key in keys})
+        """From the names in an adapter's file to the names in the model. It may hold tensors of the base as well."""
+        tensors = self.parameters | {key: value for key, value in self.buffers.items() if value.is_floating_point()}
+        keys = [*self.stored, *(key for key in weights if key in tensors)]
+        self._assign({key: torch.full(tensors[key].shape, torch.nan) for key in keys})
         try:
             result: Any = peft.set_peft_model_state_dict(self.model, weights, self.name)  # annotated wrongly
         except (RuntimeError, KeyError) as error:

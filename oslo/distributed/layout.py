@@ -4,6 +4,7 @@ Configs, flags and the planner all come to a `Layout`. Its refusals are in the w
 `from_pretrained_with_parallel`, and `reworded` puts them into those of a config or a command.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -62,6 +63,8 @@ class Layout:
     fsdp_cpu_offload: bool = False
     split_latent_attention: bool = True
     split_recurrent_layers: bool = True
+    split_shared_attention: bool = True
+    router_bias_rate: float = 0.0
     resize_token_embeddings: int | None = None
     seed: int | None = None
     timeout: float = 600
@@ -89,6 +92,9 @@ class Layout:
             raise ValueError(f"seed must be a whole number or None, not {self.seed!r}.")
         if not isinstance(self.timeout, int | float) or not self.timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
+        rate = self.router_bias_rate
+        if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+            raise ValueError(f"router_bias_rate must be 0, or a positive number such as 0.001, not {rate!r}.")
         if self.pipeline_schedule not in (schedules := get_args(PipelineSchedule)):
             raise ValueError(f"pipeline_schedule must be one of {schedules}, not {self.pipeline_schedule!r}.")
         if repr(self.fsdp_param_dtype) not in ("None", *_GATHERED_DTYPES):

@@ -66,6 +66,10 @@ class Adapters(RowAdapters):
 
         base_settings = copy.deepcopy(getattr(model, "generation_config", None))
         adapted = oslo.load_peft_model(model, folder)
+        if getattr(adapted, "base_buffers", None):
+            raise ValueError(
+                f"The adapter {name!r} has routing biases of its own, so it cannot share a base. Merge it."
+            )
         for wrapper in model.modules():
             if isinstance(wrapper, Linear):
                 loras = active_lora(wrapper)

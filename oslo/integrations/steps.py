@@ -25,6 +25,7 @@ from oslo.compat.fields import overriding
 from oslo.distributed.collectives import all_gather
 from oslo.integrations import refusals
 from oslo.nested import edited
+from oslo.parallel.balancing import uncounted
 from oslo.parallel.context.decoder import current_split
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses import router_loss
@@ -88,6 +89,7 @@ class ReplicaSteps(_Trainer):
             self.accelerator.engine.calling(),
             call_context.using(returns_whole_batch=True, replica_share=share),
             _balancing_over_replicas(model),
+            uncounted(model, share is not None and share.is_filler),
         ):
             yield
 

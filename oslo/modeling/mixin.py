@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedConfig
 
 from oslo import call_context
 from oslo.checkpoint.save import ModelSave, save_whole_model
+from oslo.compat.drafting import DraftsWithPlainLayers
 from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
 from oslo.compat.transformers_private import EditsGeneration, auto_model_class, is_saved_by_transformers, takes_config
@@ -32,7 +33,7 @@ from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.tensor import exposure
-from oslo.runtime import images
+from oslo.runtime import images, optimizer_steps
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
 from oslo.runtime.losses.scoring_head import ScoringHead, score_tokens
@@ -142,6 +143,8 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         if self._placement is None and not self._fuses_head and not has_own_loss:
             kwargs.pop("output_logits", None)
             return super().forward(*args, **kwargs)
+        if self._placement is not None and self._placement.router_biases is not None:
+            optimizer_steps.watch(self)
         batch = by_name(type(self).forward, args, kwargs)
         if not self._is_sharded or call_context.current.generating_model is self:
             return run_call(self, super().forward, batch)
@@ -219,7 +222,7 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         return super().resize_token_embeddings(*args, **kwargs)
 
 
-class GeneratingMixin(ParallelMixin, EditsGeneration):
+class GeneratingMixin(ParallelMixin, EditsGeneration, DraftsWithPlainLayers):
     """For the classes that have `generate`."""
 
     def generate(

@@ -26,7 +26,8 @@ from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards
 from oslo.nested import to_device
-from oslo.parallel.data.engine import Engine
+from oslo.parallel.balancing import buffer_shard, moving_biases
+from oslo.parallel.data.engine import Engine, mesh_of
 
 # An adapter's file does not hold all that was trained: P-tuning's has the prompt, and not the encoder that makes it.
 TRAINED = Names("trained")
@@ -102,7 +103,9 @@ def restore_groups(saved: GroupState, optimizer: Optimizer, scheduler: LRSchedul
 
 
 def trained_weights(model: nn.Module) -> Held:
-    return {shard.name: (weight, shard) for weight, shard in local_shards(model).items() if weight.requires_grad}
+    """With the routing biases, if steps move them."""
+    held: Held = {shard.name: (one, shard) for one, shard in local_shards(model).items() if one.requires_grad}
+    return held | {name: (one, buffer_shard(name, one, mesh_of(model))) for name, one in moving_biases(model).items()}
 
 
 def save_trained(

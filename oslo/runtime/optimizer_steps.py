@@ -1,4 +1,4 @@
-"""Hooks around the step of every torch optimizer, for those that update a model whose weights ranks divide."""
+"""Hooks around the step of every torch optimizer, for those that update a model that is divided or balanced."""
 
 import functools
 import weakref
@@ -71,6 +71,8 @@ def _models_of(optimizer: Optimizer) -> Iterable[ParallelModel]:
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for model in _models_of(optimizer):
         placement = model._placed()
+        if placement.router_biases is not None:
+            placement.router_biases.check_counted()
         placement.took_step = True
         exposure.hide_tags()
         if placement.gradients is not None:
@@ -81,5 +83,8 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for model in _models_of(optimizer):
         exposure.restore_tags()
-        if (gradients := model._placed().gradients) is not None:
-            gradients.tag()
+        placement = model._placed()
+        if placement.gradients is not None:
+            placement.gradients.tag()
+        if placement.router_biases is not None:
+            placement.router_biases.move(getattr(optimizer, "found_inf", None))  # a scaler's flag for a fused optimizer

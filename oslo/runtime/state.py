@@ -7,6 +7,7 @@ from oslo.call_context import current
 from oslo.decoding.model import ModelDecoder
 from oslo.distributed.mesh import Mesh
 from oslo.mixers.rows import Following
+from oslo.parallel.balancing import RouterBiases
 from oslo.parallel.data.averaging import AfterBackward
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp_units import Units
@@ -35,6 +36,7 @@ class Placement:
     fusing_refusal: str | None = None  # if the config failed its check when fused at this layout
     is_on_host: bool = False  # the weights were loaded to the host, for ZeRO 3 to partition one at a time
     gradients: Gradients | None = None  # if ranks divide the weights
+    router_biases: RouterBiases | None = None  # with a router_bias_rate
     took_step: bool | None = None  # whether an optimizer has, since the last call. None until one does
     after_backward: AfterBackward = field(default_factory=AfterBackward)
 

@@ -27,7 +27,7 @@ LAYOUT_FIELDS = {
     **{name: f"{short}_size" for name, short in SHORT_NAMES.items()},
     "micro_batch_size": "pipeline_micro_batch_size",
     **{name: name for name in ("pipeline_schedule", "sequence_parallel", "offload_activations", "mlp_tile_size")},
-    **{name: name for name in ("fsdp", "fsdp_shard_size", "fsdp_cpu_offload")},
+    **{name: name for name in ("fsdp", "fsdp_shard_size", "fsdp_cpu_offload", "router_bias_rate")},
 }
 _WORDS = LAYOUT_FIELDS | {"fsdp=True": "fsdp", "DeepSpeed": "ds_config", "the number of replicas": "dp_size"}
 
@@ -66,6 +66,7 @@ class TrainConfig(Settings):
     add_tokens: Names = setting([], "to add to the tokenizer and the embedding, and to train")
     images: bool | None = setting(None, "load the model with its image tower; by default if the data has images")
     freeze_tower: bool = setting(False, "train the projector and the language model, but not the image tower")
+    processor_args: dict[str, Any] = setting({}, "for the images' processor, such as size or do_image_splitting")
 
     tp_size: PositiveInt = setting(1, "tensor ranks")
     pp_size: PositiveInt = setting(1, "pipeline stages")
@@ -97,6 +98,9 @@ class TrainConfig(Settings):
     warmup_steps: NonNegativeInt = setting(0, "over which the rate rises from zero")
     weight_decay: float = setting(0.0, "of matrices, and not of biases or norms", ge=0)
     max_grad_norm: float = setting(1.0, "0 does not clip, and is the default with adalomo", ge=0)
+    router_bias_rate: float = setting(
+        0.0, "moves each expert's routing bias toward an even load after each step; 0.001 is usual", ge=0
+    )
     seed: int = setting(42, "for new weights, the order of the data and dropout", ge=0, lt=2**63)
 
     peft_type: PeftType = setting(PeftType.ALL, "what is trained")

@@ -18,7 +18,7 @@ from oslo.training.data.loader import ParallelDataLoader, tokens_in
 from oslo.training.loss import Targets
 from oslo.training.reporting.flops import FlopCounter
 from oslo.training.state import StepReport
-from oslo.training.updaters import Updater
+from oslo.training.updaters import Updater, Weighted
 from oslo.transfer import upload
 
 # The scale halves at each overflow. A run that gets this far would otherwise skip all its steps, and end untrained.
@@ -89,7 +89,11 @@ class Stepper:
         targets, tokens, flops = map(sum, exchange(list(map(float, mine)), mesh.data))
 
         rate = float(updater.optimizer.param_groups[0]["lr"])
-        loss = updater.step([(batch, count * mesh.data.size / max(targets, 1)) for batch, count in batches])
+        weighted = [
+            Weighted(batch, count * mesh.data.size / max(targets, 1), is_filler=not counts)
+            for (batch, count), (_, counts) in zip(batches, dealt, strict=True)
+        ]
+        loss = updater.step(weighted)
         norm = math.nan if updater.grad_norm is None else updater.grad_norm
         figures = torch.stack([_scalar(value, mesh.device) for value in (loss, updater.is_rejected, norm)])
         self._unread.append(_Taken(step + 1, rate, int(tokens), flops, figures))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import transformers
@@ -20,6 +20,7 @@ from oslo.optim import finite, rounding, sixteen_bits
 from oslo.optim.lomo import AdaLomo, Lomo
 from oslo.optim.muon import NOT_WITH_DEEPSPEED, Muon
 from oslo.optim.slices import check_optimizer
+from oslo.parallel.balancing import uncounted
 from oslo.parallel.data import deepspeed_setup
 from oslo.parallel.data.choice import engine_of, replicate
 from oslo.parallel.data.deepspeed import DeepSpeedEngine
@@ -32,10 +33,16 @@ from oslo.training.loops import all_reduce_mean
 from oslo.training.loss import GPTLMLoss
 from oslo.training.state import TrainedModel
 
-# A batch, and the factor on its loss. The mean over the replicas of each one's sum is the step's loss.
-Weighted = tuple[Batch, float]
 GivenOptimizer = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
 GivenScheduler = LRScheduler | Callable[[Optimizer], LRScheduler] | None
+
+
+class Weighted(NamedTuple):
+    """One of a step's batches. The mean over the replicas of each one's weighted sum of losses is the step's loss."""
+
+    batch: Batch
+    weight: float
+    is_filler: bool  # it only keeps its replica in step with the others
 
 
 class Updater:
@@ -68,11 +75,12 @@ class Updater:
     def after_loading(self) -> None:
         """The weights have been replaced."""
 
-    def _backward(self, batch: Batch, weight: float, factor: float = 1.0) -> Tensor:
+    def _backward(self, weighted: Weighted, factor: float = 1.0) -> Tensor:
+        batch, weight, is_filler = weighted
         options: dict[str, Any] = {"loss_fn": self._loss_fn, "loss_weight": weight * factor, "scaler": self.scaler}
         if type(self._loss_fn) is GPTLMLoss:  # any other must see the whole batch
             options["mean_over"] = "tokens"
-        with precision.autocast(self.config, self.model):
+        with precision.autocast(self.config, self.model), uncounted(self.engine.model, is_filler):
             return weight * forward_backward(self.engine.module, **options, **batch)
 
 
@@ -124,8 +132,8 @@ class TorchUpdater(Updater):
         saves_memory = self.engine.partitions_weights or self.config.gradient_checkpointing
         with nullcontext() if saves_memory or len(batches) == 1 else sharing_casts({}):
             with self.engine.no_sync():
-                losses = [self._backward(*weighted) for weighted in batches[:-1]]
-            losses.append(self._backward(*batches[-1]))
+                losses = [self._backward(weighted) for weighted in batches[:-1]]
+            losses.append(self._backward(batches[-1]))
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         if self.config.max_grad_norm:
@@ -181,8 +189,8 @@ class DeepSpeedUpdater(Updater):
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         losses = []
-        for batch, weight in batches:
-            losses.append(self._backward(batch, weight, len(batches)))  # the engine divides by as many
+        for weighted in batches:
+            losses.append(self._backward(weighted, len(batches)))  # the engine divides by as many
             if len(losses) < len(batches):
                 self.engine.module.step()  # which only counts the micro-batch
         if not self.engine.checks_gradients and finite.has_bad_gradient(self.model.parameters(), self.engine):
@@ -225,7 +233,7 @@ class LomoUpdater(Updater):
 
     def step(self, batches: Sequence[Weighted]) -> Tensor:
         try:
-            loss = self.optimizer.step(partial(self._backward, *batches[0]))
+            loss = self.optimizer.step(partial(self._backward, batches[0]))
         except FloatingPointError:  # a gradient is not finite
             self.after_loading()
             raise

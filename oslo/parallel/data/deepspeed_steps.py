@@ -3,6 +3,7 @@
 - A weight that has been changed since the last step, as by `load_state_dict`, is updated from its new value.
 - An idle weight stays as it is.
 - A weight that transformers keeps in fp32 stays in fp32. Below ZeRO 3, DeepSpeed would round it to 16 bits.
+- Routing biases stay in fp32 too, and move after each step that is applied.
 
 The optimizer updates master weights in fp32, which each step copies to the model.
 """
@@ -20,6 +21,7 @@ from torch.optim import Optimizer
 
 from oslo.compat.torch_private import count_of_writes
 from oslo.compat.wrapped import model_in
+from oslo.parallel.balancing import biases_of, moving_biases
 from oslo.parallel.data import idle
 from oslo.parallel.data.deepspeed import is_partitioned
 from oslo.parallel.data.precise import precise_parameters
@@ -45,8 +47,11 @@ class FaithfulSteps(_Engine):
         self._precise = self._to_keep_in_fp32(model)
         self._writes = {}
         values = {parameter: parameter.data.float() for parameter in self._precise}
+        biases = {bias: bias.data for bias in moving_biases(model).values()}
         super()._configure_distributed_model(model)
         _set_values({parameter: value.to(parameter.device) for parameter, value in values.items()})
+        for bias, value in biases.items():
+            bias.data = value.to(bias.device)
 
     def _to_keep_in_fp32(self, model: nn.Module) -> list[nn.Parameter]:
         if self._config.keep_in_fp32_modules != "auto" or self._keeps_params_in_fp32():
@@ -103,6 +108,9 @@ class FaithfulSteps(_Engine):
         gradients = model_in(self.module)._placement.gradients
         if gradients is not None:
             gradients.untag()  # DeepSpeed takes the whole model's norm itself
+        biases = biases_of(model_in(self.module))
+        if biases is not None:
+            biases.check_counted()
         unused = self._catch_up()
         self._used.clear()
         values = {parameter: parameter.data for parameter in self._precise}
@@ -112,6 +120,10 @@ class FaithfulSteps(_Engine):
             _read_masters(self, values)
         _set_values(values)
         self._note_writes()
+        if biases is not None and self.was_step_applied():
+            biases.move()
+        elif biases is not None:
+            biases.forget()
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         if self._writes:
