@@ -12,6 +12,7 @@ from oslo.compat.mixins import original_classes
 if TYPE_CHECKING:
     from peft.tuners.lora import Linear
 
+SHORTENED_TARGETS = 20  # peft cuts the paths in a list of so many `target_modules` down to their last names
 _is_invited = ContextVar("is_invited", default=False)
 
 

@@ -7,11 +7,12 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import transformers
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
@@ -22,6 +23,7 @@ from oslo.checkpoint.generation import add_stop_tokens, stop_tokens
 from oslo.checkpoint.hub import HubOptions, hub_options_in, locate, pinned, without
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.source import ADAPTER_WEIGHTS, base_of_adapter, first_file
+from oslo.compat.transformers_private import auto_model_class
 from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
 from oslo.modeling.build import outline
@@ -47,6 +49,15 @@ def auto_class(task_type: str | None) -> "type[AutoMixin] | None":
     """The `AutoModel*` class for one of peft's tasks. None if oslo merges no adapter for it."""
     head = _HEADS.get(task_type or "CAUSAL_LM")
     return getattr(oslo, f"AutoModelFor{head}") if head else None
+
+
+def language_class(config: PreTrainedConfig, adapters: Iterable[str] = ()) -> "type[AutoMixin]":
+    """The `AutoModel*` class that continues a text, and in which the adapters in these folders have their names."""
+    if auto_model_class(transformers.AutoModelForImageTextToText, config) is None:
+        return oslo.AutoModelForCausalLM
+    has_text_form = auto_model_class(transformers.AutoModelForCausalLM, config) is not None
+    are_of_text_form = all(any(".model.model.layers." in name for name in stored_shapes(one)) for one in adapters)
+    return oslo.AutoModelForCausalLM if has_text_form and are_of_text_form else oslo.AutoModelForImageTextToText
 
 
 def has_adapter(source: str, arguments: Mapping[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from oslo.inference import generation_settings
 from oslo.inference.grammar import Constraints
 from oslo.inference.remote import GenerationConfigs, Setup
 from oslo.modeling import build, deployed
+from oslo.modeling.adapted_source import language_class
 from oslo.modeling.classes import AutoMixin
 from oslo.modeling.configs import read_config
 from oslo.quantization.config import with_quantization
@@ -46,7 +47,6 @@ class Served:
         model_config = read_config(*files.base, files.model_args.get("variant"), {})[0]
         dtype = model_config.dtype if config.dtype == "auto" else config.dtype
         model_args = with_quantization(files.model_args, config.quantization, dtype)
-        auto = _auto_class(model_config, config.service_type)
         self.tokenizer = files.tokenizer()
         if config.chat_template:
             self.tokenizer.chat_template = read_chat_template(config.chat_template)
@@ -60,6 +60,8 @@ class Served:
                 check_base(name, place, source, model_args)
             self._by_name[name] = self._adapter_variant(name, place, keeps_template=bool(config.chat_template))
         self.names = [self.name, *config.adapters]
+        folders = [place.adapter_folder() for place in (files.adapter, *adapters.values()) if place]
+        auto = _auto_class(model_config, config.service_type, folders)
         self.routes = self._routes(auto, config.service_type)
         self.recipe = files.embedding_recipe(self.tokenizer) if "embedding" in self.routes else EmbeddingRecipe()
         self.is_encoder_decoder = model_config.is_encoder_decoder
@@ -147,7 +149,9 @@ def _special_tokens(tokenizer: transformers.PreTrainedTokenizerBase) -> dict[int
     return added if hasattr(tokenizer, "backend_tokenizer") else named
 
 
-def _auto_class(config: transformers.PreTrainedConfig, service_type: str | None) -> type[AutoMixin]:
+def _auto_class(
+    config: transformers.PreTrainedConfig, service_type: str | None, adapters: list[str]
+) -> type[AutoMixin]:
     if config.is_encoder_decoder:
         return oslo.AutoModelForSeq2SeqLM
     is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
@@ -157,7 +161,7 @@ def _auto_class(config: transformers.PreTrainedConfig, service_type: str | None)
         "Causal" in name or "LMHead" in name or "Generation" in name for name in config.architectures or ["Causal"]
     )
     generates = has_head or service_type in ("chat", "completions")
-    return oslo.AutoModelForCausalLM if generates and not is_encoder else oslo.AutoModel
+    return language_class(config, adapters) if generates and not is_encoder else oslo.AutoModel
 
 
 def _context(

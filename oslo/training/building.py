@@ -1,12 +1,16 @@
 """The model that a config describes."""
 
+import copy
 import warnings
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from oslo.adapters.targets import first_release_targets
 from oslo.compat.wrapped import model_in
 from oslo.distributed import startup
 from oslo.distributed.collectives import all_gather_objects
@@ -20,7 +24,9 @@ from oslo.parallel.activations.offload import OffloadingBlock
 from oslo.parallel.activations.tiles import Tiled
 from oslo.quantization.config import is_quantized, with_quantization
 from oslo.training import ds_config, precision, vision
-from oslo.training.adapter_config import adapter_config
+from oslo.training.adapter_config import adapter_config, image_parts
+from oslo.training.checkpoints import state_file
+from oslo.training.checkpoints.resume_rules import comparable
 from oslo.training.data import tokenizer_setup
 from oslo.training.presets import PeftType
 from oslo.training.state import TrainedModel
@@ -77,6 +83,27 @@ def checked_outline(config: "TrainConfig") -> PreTrainedModel:
     return model
 
 
+def with_resumed_targets(config: "TrainConfig", whole: PreTrainedModel, folder: Path) -> "TrainConfig":
+    """With oslo 0.1's default LoRA targets, if the config names none and the folder's latest checkpoint has those."""
+    if config.peft_type != PeftType.LoRA or config.adapter or (config.peft_config or {}).get("target_modules"):
+        return config
+    try:
+        saved = state_file.read(state_file.find(folder)).record.get("adapter_config", {}).get("target_modules")
+    except OSError:  # there is no checkpoint, or the trainer will say what is wrong with it
+        return config
+    from oslo.adapters.outline import Outline
+
+    targets = first_release_targets(whole, image_parts(config))
+    earlier = config.model_copy(update={"peft_config": (config.peft_config or {}) | targets})
+    if not isinstance(saved, list):
+        return earlier if saved == targets["target_modules"] else config
+    with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # for some types peft lists a pattern's names
+        resolved = Outline(whole, adapter_config(earlier, whole), "default", copy.deepcopy(whole)).config
+        if saved == comparable(vars(resolved)["target_modules"]):
+            return earlier
+    return config
+
+
 def grown_vocabulary(
     config: "TrainConfig", whole: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
 ) -> int | None:
@@ -124,6 +151,7 @@ def _must_load_on_host(config: "TrainConfig", whole: PreTrainedModel) -> bool:
 def build_model(config: "TrainConfig") -> TrainedModel:
     check_process_count(config)
     whole = checked_outline(config)
+    config = with_resumed_targets(config, whole, Path(config.output_dir))
     adapter = None if config.adapter else adapter_config(config, whole)
     arguments = {"dtype": precision.weight_dtype(config)} | layout_arguments(config) | model_arguments(config)
     if _must_load_on_host(config, whole):
@@ -206,6 +234,12 @@ def parallel_base(model: nn.Module, config: "TrainConfig") -> ParallelMixin:
         has_it = any(isinstance(module, mixin) for module in base.modules())
         if getattr(config, name) and not any(all_gather_objects(has_it, mesh.world)):
             raise ValueError(f"The config has {name}, but the model was built without it. Pass it while loading.")
+    biases = base._placed().router_biases
+    if "router_bias_rate" in config.model_fields_set and config.router_bias_rate != (biases.rate if biases else 0):
+        raise ValueError(
+            f"The config has router_bias_rate={config.router_bias_rate}, but the model was built with "
+            f"{biases.rate if biases else 0}. Pass it while loading."
+        )
     if config.freeze_tower:  # for a model that the user has built
         vision.freeze_tower(base)
     if config.quantization and not is_quantized(base.config):

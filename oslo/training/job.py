@@ -60,6 +60,8 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     logs.destinations(config)
     config = saving.with_resumed_date(config, resume_from)
     config = _with_images_settled(config)
+    if isinstance(resume_from, str):
+        config = building.with_resumed_targets(config, building.checked_outline(config), Path(resume_from))
     tokenizer, limit, vocabulary = _examine(config)
     data = _datasets(config, tokenizer, limit)
     for dataset in data:

@@ -166,11 +166,17 @@ class RunRecord:
             found += changes(settings, self._own["settings"])
             found += self._data_differences(saved)
             found += self._weight_differences(folder, saved["start"])
-            found += changes(saved["adapter_config"], self._own["adapter_config"], "the adapter's ")
+            found += self._adapter_differences(saved)
             found += changes(saved["model_config"], self._own["model_config"], "the model's ")
             if "deepspeed" in saved and "deepspeed" in self._own:
                 found += _deepspeed_differences(saved["deepspeed"], self._own["deepspeed"])
         return list(dict.fromkeys(found))
+
+    def _adapter_differences(self, saved: dict[str, Any]) -> list[str]:
+        """Targets that are written in another way are the same if they lead to the same weights."""
+        has_same_layers = saved["start"]["weights"].keys() == self._own["start"]["weights"].keys()
+        stored = comparable(saved["adapter_config"], ["target_modules"] if has_same_layers else [])
+        return changes(stored, self._own["adapter_config"], "the adapter's ")
 
     def _data_differences(self, saved: dict[str, Any]) -> list[str]:
         digests = saved["data"], self._own["data"]
