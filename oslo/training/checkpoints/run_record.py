@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.mixers.latent_attention import LatentHeads
+from oslo.mixers.mamba1 import MambaChannels
 from oslo.mixers.recurrent.forward import RunsFormula
 from oslo.optim.resume import reporting_damage
 from oslo.parallel.data.engine import mesh_of
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
 # Keys of the layout, each for a kind of layer that tensor ranks split by head unless `split_<key>` is off.
 _BY_HEAD: dict[str, Callable[[nn.Module], bool]] = {
     "latent_attention": lambda module: isinstance(module, LatentHeads),
-    "recurrent_layers": lambda module: isinstance(module, RunsFormula) and module.division is not None,
+    "recurrent_layers": lambda module: (
+        isinstance(module, MambaChannels) or (isinstance(module, RunsFormula) and module.division is not None)
+    ),
 }
 _MOST_NAMED = 8  # differences in one message
 
