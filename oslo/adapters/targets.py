@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
-from oslo.compat.linear import feature_counts, is_linear, is_stock_linear
+from oslo.compat.linear import feature_counts, is_linear, is_stock_linear, matrix
 from oslo.compat.peft import SHORTENED_TARGETS, takes_lora
 from oslo.families import anatomy_of
 from oslo.families.answer import ask
@@ -76,7 +76,7 @@ def _is_one_product(layer: nn.Module) -> bool:
     if is_stock_linear(layer):
         return True
     inputs, outputs = feature_counts(layer)
-    return ask(lambda: layer(layer.weight.new_empty(2, 3, inputs)).shape).finding == (2, 3, outputs)
+    return ask(lambda: layer(matrix(layer).new_empty(2, 3, inputs)).shape).finding == (2, 3, outputs)
 
 
 def _by_list_name(whole: PreTrainedModel, names: Iterable[str]) -> str:

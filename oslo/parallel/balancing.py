@@ -64,7 +64,7 @@ def find_biases(model: PreTrainedModel) -> list[BiasedStack]:
                 found[stack] = BiasedStack(stack, mixture.get_submodule(holder), attribute)
     if not found:
         raise ValueError(
-            f"router_bias_rate moves the bias by which a router chooses experts, and oslo finds none in this "
+            f"router_bias_rate moves a bias with a number for each stacked expert, and oslo finds none in this "
             f"{model.config.model_type} model. Leave it out. Most other mixtures are balanced by an auxiliary loss, "
             "which output_router_logits=True adds."
         )

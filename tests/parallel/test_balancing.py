@@ -305,7 +305,6 @@ def test_what_cannot_be_balanced_is_refused(ranks, tmp_path):
     [
         ("afmoe", "expert_bias"),
         ("lfm2_moe", "expert_bias"),
-        ("longcat_flash", "e_score_correction_bias"),
         ("minimax_m2", "e_score_correction_bias"),
         ("glm_moe_dsa", "e_score_correction_bias"),
         ("nemotron_h", "e_score_correction_bias"),

@@ -30,20 +30,16 @@ def routing_bias(mixture: nn.Module, stack: str, experts: int, hidden_size: int)
 
     Args:
         stack: the path of its stack of experts.
-        experts: how many that holds. A router may know further ones, which compute nothing.
+        experts: how many that holds. A router that also knows others hides their loads, and counts as having none.
     """
     tensors = itertools.chain(mixture.named_parameters(), mixture.named_buffers())
-    candidates = {
-        path: tensor.numel()
-        for path, tensor in tensors
-        if tensor.is_floating_point() and not path.startswith(f"{stack}.")
-        if tensor.numel() >= experts and tensor.numel() in tensor.shape
-    }
+    by_expert = (path for path, tensor in tensors if tensor.is_floating_point() and tensor.numel() == experts)
+    candidates = [path for path in by_expert if not path.startswith(f"{stack}.")]
     if not candidates:
         return Answer("yes")
 
     def derive() -> str | None:
-        copy = stand_in(mixture, partial(_substitute, stack, {*candidates.values()}), _furnish).eval()
+        copy = stand_in(mixture, partial(_substitute, stack, experts), _furnish).eval()
         x = fixed_randn("input", ROWS, LENGTH, hidden_size)
         held = dict(copy.named_buffers())
         return next((path for path in candidates if path in held and _only_chooses(copy, path, x)), None)
@@ -51,11 +47,11 @@ def routing_bias(mixture: nn.Module, stack: str, experts: int, hidden_size: int)
     return recall((routing_bias, stack), mixture, derive)
 
 
-def _substitute(stack: str, router_sizes: set[int], path: str, module: nn.Module) -> nn.Module | None:
+def _substitute(stack: str, experts: int, path: str, module: nn.Module) -> nn.Module | None:
     """A router keeps its layer, since it may read the weight itself."""
     if path == stack:
         return Probe(_stop)
-    if is_linear(module) and (width := feature_counts(module)[1]) not in router_sizes:
+    if is_linear(module) and (width := feature_counts(module)[1]) != experts:
         return Probe(partial(linear_probe, path, width))
     return None
 
