@@ -1,8 +1,9 @@
 """Fills a sharded model on the meta device with this rank's slices of a checkpoint, or with fresh weights."""
 
+import math
 import re
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import torch
@@ -12,8 +13,12 @@ from transformers import PreTrainedModel
 from oslo.checkpoint.initialize import Initializer
 from oslo.checkpoint.reader import Reader
 from oslo.compat.linear import OwnProduct
+from oslo.compat.slices import StoredTensor
 from oslo.compat.transformers_private import dtypes_by_pattern, harmless_keys
-from oslo.distributed.shard import Shard, local_shards, replace_parameters, stored_buffers
+from oslo.distributed.shard import Partition, Shard, local_shards, replace_parameters, stored_buffers
+from oslo.kernels.experts import WidensWeights
+
+_MOST_AT_ONCE = 1 << 24  # elements that are read. Quantized ones come in fp32.
 
 
 @dataclass
@@ -95,8 +100,8 @@ def fill(
 ) -> None:
     """Gives every tensor its values. Parameters go to `weights_device`, which is the CPU if they are offloaded."""
     # The quantization pass has filled these. Having values says nothing: some models make real tensors on "meta".
-    quantized_layers = [module for module in model.modules() if isinstance(module, OwnProduct)]
-    filled = {value for layer in quantized_layers for name, value in layer.named_parameters() if name != "bias"}
+    quantized = [module for module in model.modules() if isinstance(module, OwnProduct | WidensWeights)]
+    filled = {one for layer in quantized for one in (*layer.parameters(), *layer.buffers()) if one.dtype == torch.uint8}
     values = {}
     for parameter, shard in local_shards(model).items():
         if parameter in filled:
@@ -108,12 +113,12 @@ def fill(
             _read_resized(matching.reader, matching.sources[shard.name], shard, values[parameter])
         else:
             with matching.reader.open(matching.sources[shard.name]) as stored:
-                shard.take(stored, values[parameter])
+                read_part(stored, shard, values[parameter])
     replace_parameters(model, values)
 
     # Most buffers, such as rotary tables and causal masks, follow from the config.
     for name, buffer in list(model.named_buffers()):
-        if isinstance(model.get_submodule(name.rpartition(".")[0]), OwnProduct):
+        if buffer in filled:
             continue
         if matching is not None and name in matching.sources:
             stored = matching.reader.whole(matching.sources[name])
@@ -124,6 +129,17 @@ def fill(
             value = initializer.tensor(name).to(device)
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, value)
+
+
+def read_part(stored: StoredTensor, shard: Shard, out: Tensor) -> Tensor:
+    """`shard.take`, a few rows at a time."""
+    if out.numel() <= _MOST_AT_ONCE:
+        return shard.take(stored, out)
+    (own,) = shard.data.ranges or (range(len(out)),)
+    step = math.ceil(_MOST_AT_ONCE / out[0].numel())
+    for start in range(0, len(out), step):
+        replace(shard, data=Partition(0, (own[start : start + step],))).take(stored, out[start : start + step])
+    return out
 
 
 def keep_precise_weights(model: PreTrainedModel) -> None:

@@ -114,6 +114,8 @@ class Origin:
         new_weights: the parameters that the source did not supply, or supplied for another vocabulary.
         weights: what a save takes from the source.
         whole_config: the source's, if the model is only its language model.
+        published_form: the source's `quantization_config`, if it has weights in a published form to which they may
+            return under an adapter.
         has_merged_adapter: whether an adapter has been added into the weights since.
     """
 
@@ -125,6 +127,7 @@ class Origin:
     new_weights: frozenset[str] = frozenset()
     weights: SourceWeights = field(default_factory=SourceWeights)
     whole_config: PreTrainedConfig | None = None
+    published_form: dict[str, Any] | None = None
     has_merged_adapter: bool = False
 
     def __post_init__(self) -> None:

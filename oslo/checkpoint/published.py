@@ -8,7 +8,7 @@ on each conversion's own inputs.
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -30,6 +30,7 @@ from transformers.core_model_loading import (
 
 from oslo.checkpoint.dtypes import cast
 from oslo.checkpoint.reader import Reader, WeightFile
+from oslo.checkpoint.stacked import Assembly, Stacked, Transposed, assembly_of
 from oslo.checkpoint.tensor_file import MetaTensors
 from oslo.compat.slices import StoredTensor
 from oslo.compat.transformers_private import is_tied_copy, keys_left_out_of_saves, used_conversions
@@ -230,7 +231,7 @@ class _Shapes:
 
 
 class ConvertedReader(Reader):
-    """A renamed tensor is still read by slices. One that is built, as experts are stacked, is read whole.
+    """A tensor that is renamed, stacked or transposed is still read by slices. Any other that is built is read whole.
 
     Args:
         model: the whole model, on the meta device.
@@ -239,13 +240,14 @@ class ConvertedReader(Reader):
     Attributes:
         stored: the reader of the tensors as they are stored.
         stored_as: for each of this reader's tensors, the stored ones that it comes from.
+        assemblies: for those that are read by slices, how those are put together.
     """
 
     def __init__(self, stored: Reader, model: PreTrainedModel, key_mapping: dict[str, str] | None = None) -> None:
         super().__init__([])
         self.stored = stored
         self.files = stored.files
-        self._renamed = {}
+        renamed = {}
         self._built: dict[str, Callable[[Callable[[str], Tensor]], dict[str, Tensor]]] = {}
         mapping = get_model_conversion_mapping(model, key_mapping)
         wanted = model.state_dict()
@@ -256,20 +258,24 @@ class ConvertedReader(Reader):
             if name in wanted and pattern is not None:
                 groups.setdefault(name, []).append((key, pattern))
             else:
-                self._renamed[name if name in wanted else key] = key
-        self.shapes = {name: stored.shapes[key] for name, key in self._renamed.items()}
-        self.dtypes = {name: stored.dtypes[key] for name, key in self._renamed.items()}
-        self.stored_as: dict[str, tuple[str, ...]] = {name: (key,) for name, key in self._renamed.items()}
+                renamed[name if name in wanted else key] = key
+        self.shapes = {name: stored.shapes[key] for name, key in renamed.items()}
+        self.dtypes = {name: stored.dtypes[key] for name, key in renamed.items()}
+        self.stored_as: dict[str, tuple[str, ...]] = {name: (key,) for name, key in renamed.items()}
+        self.assemblies = {name: Assembly((key,)) for name, key in renamed.items()}
         self.used_conversions = [conversion for conversion in mapping if conversion.was_used()]
 
         model = copy.deepcopy(model) if groups else model  # a conversion may read sizes that a pass changes
         for name, sources in groups.items():
-            build = partial(_convert, model, name, by_pattern[sources[0][1]], sources)
+            converter = by_pattern[sources[0][1]]
+            build = partial(_convert, model, name, converter, sources)
             for target, like in build(stored.outline).items():
                 self.shapes[target] = tuple(like.shape)
                 self.dtypes[target] = like.dtype
                 self.stored_as[target] = tuple(key for key, _ in sources)
                 self._built[target] = build
+                if assembly := assembly_of(converter, sources, stored, self.shapes[target]):
+                    self.assemblies[target] = assembly
 
     def files_of(self, names: Collection[str]) -> list[WeightFile]:
         return self.stored.files_of([key for name in names for key in self.stored_as[name]])
@@ -277,10 +283,16 @@ class ConvertedReader(Reader):
     def is_built(self, name: str) -> bool:
         return name in self._built
 
-    def open(self, name: str) -> AbstractContextManager[StoredTensor]:
-        if name in self._built:
-            return nullcontext(self._built[name](self.stored.whole)[name])
-        return self.stored.open(self._renamed[name])
+    @contextmanager
+    def open(self, name: str) -> Iterator[StoredTensor]:
+        assembly, shape = self.assemblies.get(name), self.shapes[name]
+        if assembly is None:
+            yield self._built[name](self.stored.whole)[name]
+        elif len(self.stored.shapes[assembly.keys[0]]) < len(shape):
+            yield Stacked(self.stored, assembly.keys, shape)
+        else:
+            with self.stored.open(assembly.keys[0]) as stored:
+                yield Transposed(stored, shape) if assembly.is_transposed else stored
 
 
 def _convert(

@@ -25,6 +25,7 @@ from oslo.distributed.shard import Shard
 
 Gather = Callable[[Any], list[Any]]  # from this rank's value to every rank's
 _OF_ONE_CONFIG = ("architectures", "model_type", "quantization_config", "_name_or_path")
+_OF_QUANTIZED_FILES = ("quantization_config", "compression_config", "expert_dtype")
 
 
 class SavedForm:
@@ -66,6 +67,9 @@ class SavedForm:
             self._config.architectures = [type(model).__name__]
         else:
             self._config = with_dtype(_around(model.config, whole_config), self.dtype or own_dtype)
+        for part in (self._config, self._config.get_text_config()):
+            for name in _OF_QUANTIZED_FILES:  # a model that is saved has been widened
+                vars(part).pop(name, None)
 
     def _can_carry(self) -> bool:
         try:
@@ -148,7 +152,6 @@ def _rebuildable_class(model: PreTrainedModel) -> type | None:
 def _around(text: PreTrainedConfig, whole: PreTrainedConfig) -> PreTrainedConfig:
     """A copy of a multimodal config, with the changes that have been made to its language model's."""
     whole = copy.deepcopy(whole)
-    vars(whole).pop("quantization_config", None)  # a model that is saved has been widened
     part = whole.get_text_config()
     for name, value in vars(text).items():
         if name not in _OF_ONE_CONFIG and vars(part).get(name) != value:

@@ -27,3 +27,14 @@ def selected_ranges(index: Index, shape: Sequence[int]) -> list[range]:
     slices = list(slices_in(index))
     slices += [slice(None)] * (len(shape) - len(slices))
     return [range(size)[part] for size, part in zip(shape, slices, strict=True)]
+
+
+def overlaps(lengths: Sequence[int], wanted: range) -> list[tuple[int, range]]:
+    """For runs of these lengths that lie end to end: the number of each that `wanted` meets, and the part of it."""
+    found = []
+    offset = 0
+    for number, length in enumerate(lengths):
+        if part := range(max(wanted.start - offset, 0), min(wanted.stop - offset, length)):
+            found.append((number, part))
+        offset += length
+    return found

@@ -10,7 +10,6 @@ import torch
 import transformers
 from torch import nn
 from transformers import (
-    BitsAndBytesConfig,
     GenerationConfig,
     GenerationMixin,
     LogitsProcessor,
@@ -27,6 +26,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import output_capturing
 from transformers.utils.hub import DownloadKwargs
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from oslo.compat.config_view import ConfigView
 from oslo.compat.mixins import original_classes
@@ -288,7 +288,7 @@ class _OsloQuantizer(HfQuantizer):
 
     is_trainable = True
 
-    def __init__(self, config: BitsAndBytesConfig, dequantize: Dequantize) -> None:
+    def __init__(self, config: QuantizationConfigMixin, dequantize: Dequantize) -> None:
         super().__init__(config)
         self._restore = dequantize
 
@@ -309,7 +309,7 @@ class _OsloQuantizer(HfQuantizer):
 
 
 def mark_as_quantized(
-    model: PreTrainedModel, config: BitsAndBytesConfig, dequantize: Dequantize, invites_casts: bool
+    model: PreTrainedModel, config: QuantizationConfigMixin, dequantize: Dequantize, invites_casts: bool
 ) -> None:
     """Sets the attributes by which transformers, peft and TRL know a quantized model.
 
@@ -319,4 +319,4 @@ def mark_as_quantized(
     """
     vars(model).update(hf_quantizer=_OsloQuantizer(config, dequantize), is_quantized=True)
     if invites_casts:
-        setattr(model, "is_loaded_in_8bit" if config.load_in_8bit else "is_loaded_in_4bit", True)
+        setattr(model, "is_loaded_in_8bit" if getattr(config, "load_in_8bit", False) else "is_loaded_in_4bit", True)

@@ -11,7 +11,15 @@ from oslo.fusion.mlp import call_activation, kernel_for
 from oslo.fusion.stacked_lora import updates_of, with_whole_updates
 from oslo.kernels import native
 from oslo.kernels.activation import bias_activation
-from oslo.kernels.experts import Routes, combine, dispatch, grouped_linear, route
+from oslo.kernels.experts import (
+    Routes,
+    WidensWeights,
+    combine,
+    dispatch,
+    grouped_linear,
+    route,
+    widening_grouped_linear,
+)
 
 _REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")
 
@@ -20,18 +28,27 @@ class FusedExperts(ByFormula):
     """Mixin for transformers' stack of experts. It computes those whose weights it has, however many they are."""
 
     formula: ExpertsFormula
+    reads_stored_weights = True  # a quantized stack then leaves the widening to it
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         """x: (tokens, hidden_size); expert_ids and routing_weights: (tokens, top_k) -> (tokens, hidden_size)."""
         x, expert_ids, routing_weights = (*args, *kwargs.values())  # families name them differently
         if not self._takes(x):
-            with with_whole_updates(self):
-                return super().forward(*args, **kwargs)
+            if isinstance(self, WidensWeights):
+                return self.call_widened(self._unfused, *args, **kwargs)
+            return self._unfused(*args, **kwargs)
         formula = self.formula
         routes = route(expert_ids, len(getattr(self, formula.up)))
         intermediate = self._project(dispatch(x, routes), formula.up, formula.up_bias, routes)
         y = self._project(self._activate(intermediate), formula.down, formula.down_bias, routes)
         return combine(y, routing_weights, routes).to(x.dtype)
+
+    def _unfused(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        with with_whole_updates(self):
+            return super().forward(*args, **kwargs)
+
+    def _is_quantized(self, name: str) -> bool:
+        return isinstance(self, WidensWeights) and bool(self.stored(name))
 
     def _takes(self, x: Tensor) -> bool:
         """Whether this call is not left to transformers' own products."""
@@ -43,7 +60,7 @@ class FusedExperts(ByFormula):
             return False
         if not (x.is_cpu or torch.is_grad_enabled()):
             return False  # for decoding on a GPU it has products that a CUDA graph can capture
-        weights = [getattr(self, name) for name in (self.formula.up, self.formula.down)]
+        weights = [getattr(self, name) for name in (self.formula.up, self.formula.down) if not self._is_quantized(name)]
         if any(type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point() for weight in weights):
             native.warn_of_fallback("the experts' weights are no plain tensors")
             return False
@@ -51,7 +68,10 @@ class FusedExperts(ByFormula):
 
     def _project(self, x: Tensor, name: str, bias_name: str | None, routes: Routes) -> Tensor:
         bias = None if bias_name is None else getattr(self, bias_name)
-        y = grouped_linear(x, getattr(self, name), self.formula.is_transposed, routes, bias)
+        if isinstance(self, WidensWeights) and self.stored(name):
+            y = widening_grouped_linear(x, self, name, self.formula.is_transposed, routes, bias)
+        else:
+            y = grouped_linear(x, getattr(self, name), self.formula.is_transposed, routes, bias)
         for a, b, scale in updates_of(self, name):
             low_rank = grouped_linear(x, a.to(y.dtype), False, routes)
             y = y + grouped_linear(low_rank, (scale * b).to(y.dtype).contiguous(), False, routes)

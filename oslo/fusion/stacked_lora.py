@@ -68,7 +68,7 @@ def with_whole_updates(module: nn.Module) -> Iterator[None]:
     """In the body the module's adapted parameters have their updates added."""
     with ExitStack() as stack:
         for name in dict.fromkeys(wrapper.parameter_name for wrapper in vars(module).get("lora_wrappers", ())):
-            weight = module.get_parameter(name)
+            weight = getattr(module, name)
             adapted = sum((whole_update(module, update, weight) for update in updates_of(module, name)), weight)
             stack.enter_context(substituted(module, name, adapted))
         yield

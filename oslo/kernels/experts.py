@@ -5,17 +5,18 @@ rows lie together. On a CPU the host knows how many each expert has. Elsewhere i
 product reads the counts on the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.transformers_private import grouped_product
 from oslo.kernels import buffers, native
-from oslo.kernels.arguments import apply, autocast_dtype
+from oslo.kernels.arguments import apply, autocast_dtype, without_autocast
+from oslo.kernels.linear import Products, linear_by
 from oslo.kernels.matmul import matmul, matvec, uses_kernel
 from oslo.kernels.postponed import weight_gradients
 from oslo.kernels.weight_casts import cast_weight
@@ -37,6 +38,26 @@ class Routes(NamedTuple):
     @property
     def is_on_host(self) -> bool:
         return self.is_skipped is None
+
+
+class WidensWeights(nn.Module):
+    """Mixin for a module, such as a stack of experts, that holds some weights in a form of its own, such as 4 bits."""
+
+    def stored(self, name: str) -> tuple[nn.Parameter, ...]:
+        """The parameters that stand for a weight. There are none if that is a parameter itself."""
+        raise NotImplementedError
+
+    def widened(self, name: str, stored: Sequence[Tensor], dtype: torch.dtype, experts: range | None = None) -> Tensor:
+        """The weight, or some of its experts, given the values of those parameters."""
+        raise NotImplementedError
+
+    def call_widened(self, forward: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Calls code that reads the weights themselves. They are not kept for the backward pass."""
+        raise NotImplementedError
+
+    def weight_names(self) -> set[str]:
+        """The names of the parameters that it would have as a plain module."""
+        raise NotImplementedError
 
 
 def has_counts_on_host(x: Tensor) -> bool:
@@ -100,6 +121,47 @@ def grouped_linear(
     if bias is not None:
         y = y + bias[routes.experts].to(y.dtype)
     return y.masked_fill(routes.is_skipped, 0)
+
+
+def widening_grouped_linear(
+    x: Tensor, stack: WidensWeights, name: str, is_transposed: bool, routes: Routes, bias: Tensor | None = None
+) -> Tensor:
+    """`grouped_linear` for a frozen weight of the stack's, which each product widens again."""
+    x = x.to(autocast_dtype(x) or x.dtype)
+    with without_autocast(x):
+        y = linear_by(_WidenedExperts(stack, name, is_transposed, routes), x, stack.stored(name), None)
+    if bias is None:
+        return y
+    y = y + bias[routes.experts].to(y.dtype)
+    return y if routes.is_skipped is None else y.masked_fill(routes.is_skipped, 0)
+
+
+class _WidenedExperts(Products):
+    """The host widens one expert at a time, and none that has no rows. A device widens them all."""
+
+    def __init__(self, stack: WidensWeights, name: str, is_transposed: bool, routes: Routes) -> None:
+        self._stack = stack
+        self._name = name
+        self._is_transposed = is_transposed
+        self._routes = routes
+
+    def output(self, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        return self._product(x, weights, self._is_transposed)
+
+    def input_gradient(self, dy: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        return self._product(dy, weights, not self._is_transposed)
+
+    def _product(self, x: Tensor, stored: Sequence[Tensor], is_transposed: bool) -> Tensor:
+        routes = self._routes
+        if not routes.is_on_host:
+            return grouped_linear(x, self._stack.widened(self._name, stored, x.dtype), is_transposed, routes)
+        shape = getattr(self._stack, self._name).shape
+        y = buffers.empty(x, (len(x), shape[2 if is_transposed else 1]))
+        for expert, rows in enumerate(_rows_by_group(routes.ends.tolist())):
+            if rows.start < rows.stop:
+                (matrix,) = self._stack.widened(self._name, stored, x.dtype, range(expert, expert + 1))
+                matmul(x[rows], matrix.t() if is_transposed else matrix, y[rows])
+        return y
 
 
 def _gathered(x: Tensor, routes: Routes) -> Tensor:

@@ -26,7 +26,7 @@ from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import draw_seed
 from oslo.distributed.shard import stored_buffers
-from oslo.modeling import configs, passes, proof
+from oslo.modeling import configs, low_precision, passes, proof
 from oslo.modeling.configs import ClassFor, LoadOptions
 from oslo.modeling.downloads import open_together
 from oslo.quantization import config as quantization
@@ -68,9 +68,13 @@ def from_pretrained(
     seed = _agree_on_seed(layout, mesh)
 
     weights = open_together(source, options, asked, mesh.world)
+    is_too_large = low_precision.is_too_large_to_widen(whole, layout, mesh, options)
     with failing_together(mesh.world):
-        stored = vendors.native_reader(stored_fields, dequantizing(weights, whole, quantization.fields_in(asked)))
+        form = quantization.fields_in(asked)
+        stored = vendors.native_reader(stored_fields, dequantizing(weights, whole, form))
         model, matching = _match_checkpoint(cls, config, stored, options, layout, mesh)
+        if low_precision.settle_form(model, matching, form, options.dequantize, is_too_large):
+            _warn(mesh, f"{source} would not fit if it were widened. It stays as stored, for inference or an adapter.")
         if model.can_generate():
             settings = configs.read_generation_config(source, options, {} if is_auto else kwargs)
             model.generation_config = settings or model.generation_config
@@ -143,13 +147,16 @@ def outline(class_for: ClassFor[Model], source: str, kwargs: dict[str, Any]) -> 
     options.hub = without(options.hub, "force_download")
     refuse_old_split_files(source)
     asked = configs.asked_config(source, options, overrides)[0]
-    return build_on_meta(*configs.class_and_config(class_for, asked, layout.resize_token_embeddings, options))
+    cls, config = configs.class_and_config(class_for, asked, layout.resize_token_embeddings, options)
+    if options.dequantize not in (None, True):
+        quantization.keep_published(config, configs.stored_quantization(source, options, asked), options.dequantize)
+    return build_on_meta(cls, config)
 
 
 def from_config(class_for: ClassFor[ParallelModel], config: PreTrainedConfig, kwargs: dict[str, Any]) -> ParallelModel:
     """Builds this rank's part of a model with random weights, which one seed makes the same at every layout."""
     layout = Layout.take_from(kwargs)
-    options = LoadOptions(quantization_config=kwargs.pop("quantization_config", None))
+    options = LoadOptions(**{name: kwargs.pop(name, None) for name in ("quantization_config", "quantize_experts")})
     cls, config = configs.class_and_config(class_for, config, layout.resize_token_embeddings, options)
     model = build_on_meta(cls, config, **kwargs)
     passes.check_layout(model, layout)
@@ -163,6 +170,8 @@ def from_config(class_for: ClassFor[ParallelModel], config: PreTrainedConfig, kw
 
 def in_place(model: ParallelModel, layout: Layout) -> None:
     """Shards a model that is in memory."""
+    if getattr(model, "hf_quantizer", None) is None:
+        quantization.forget_published(model.config)
     passes.check_layout(model, layout)
     if any(tensor.is_meta for tensor in model.state_dict().values()):
         raise ValueError("The model has no weights, or has offloaded some. Use from_pretrained_with_parallel.")

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -24,9 +25,10 @@ from oslo.quantization import config as quantization
 AS_BASE = "as_base"
 
 _TAKEN_AS_THEY_ARE = (
-    *("config", "generation_config", "quantization_config"),
+    *("config", "generation_config", "quantization_config", "dequantize", "quantize_experts"),
     *("variant", "use_safetensors", "key_mapping", "ignore_mismatched_sizes"),
 )
+_MODELOPT_FILE = "hf_quant_config.json"
 _NO_EFFECT = ("disable_mmap", "low_cpu_mem_usage", "trust_remote_code", "weights_only")
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _REFUSED = {
@@ -54,6 +56,8 @@ class LoadOptions:
     config: PreTrainedConfig | str | None = None  # or where to read it, if not in the source
     config_changes: dict[str, Any] = field(default_factory=dict)
     quantization_config: QuantizationConfigMixin | dict[str, Any] | None = None
+    dequantize: quantization.Dequantize = None
+    quantize_experts: bool | None = None
     variant: str | None = None
     use_safetensors: bool | None = None
     key_mapping: dict[str, str] | None = None
@@ -62,6 +66,12 @@ class LoadOptions:
     dtype: torch.dtype | str | None = None  # None is the checkpoint's own
     implementations: dict[str, Any] = field(default_factory=dict)  # of attention and experts, if they were given
     stays_on_host: bool = False  # device_map="cpu": the weights wait there for ZeRO 3 to partition them
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dequantize, str) or not isinstance(self.dequantize, bool | list | tuple | None):
+            raise TypeError(f"dequantize must be True, False or a list of modules' names, not {self.dequantize!r}.")
+        if quantization.asks_to_dequantize(self.quantization_config):
+            self.dequantize = True
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> Self:
@@ -123,6 +133,16 @@ def asked_config(
     return config, stored, unused
 
 
+def stored_quantization(source: str, options: LoadOptions, config: PreTrainedConfig) -> dict[str, Any]:
+    """The fields that say how a source is quantized, without a look at its weights. `config` is the source's."""
+    if fields := quantization.fields_in(config):
+        return fields
+    with suppress(OSError, ValueError, KeyError):  # the weights themselves show their form, once they are read
+        if path := locate(source, _MODELOPT_FILE, options.hub):
+            return {**json.loads(Path(path).read_bytes())["quantization"], "quant_method": quantization.MODELOPT}
+    return {}
+
+
 def read_generation_config(source: str, options: LoadOptions, overrides: dict[str, Any]) -> GenerationConfig | None:
     """The one that the caller gave, or the source's. An older source has its settings in its config."""
     if options.generation_config is not None:
@@ -165,7 +185,7 @@ def class_and_config(
         before = fields_of(model.config)
         _resize(model, tokens)
         apply_changes(config, changes_from(before, model.config))
-    quantization.request(config, options.quantization_config)
+    quantization.request(config, options.quantization_config, options.quantize_experts)
     return cls, config
 
 
@@ -189,6 +209,8 @@ def fields_of(config: PreTrainedConfig) -> dict[str, Any]:
     """The config's fields as JSON would give them back, by names such as `text_config.rope_parameters`."""
     fields: dict[str, Any] = {}
     for name, value in config.to_dict().items():
+        if name == "quantization_config" and quantization.is_published(value or {}):
+            continue  # the weights have the same values when they are widened
         part = getattr(config, name, None) if name in config.sub_configs else None
         if isinstance(part, PreTrainedConfig):
             fields |= {f"{name}.{inner}": inner_value for inner, inner_value in fields_of(part).items()}

@@ -16,6 +16,7 @@ from oslo.modeling import build
 from oslo.modeling.adapted_source import adapter_folder, base_and_arguments, has_adapter
 from oslo.modeling.deployed import DeployedModel, loading_call
 from oslo.modeling.downloads import download, once_on_each_machine
+from oslo.modeling.low_precision import dequantize_for_saved
 from oslo.runtime.state import ParallelModel
 
 
@@ -60,9 +61,16 @@ class ParallelLoadingMixin:
             mlp_tile_size: MLPs and experts run on this many tokens at a time, and again in the backward pass.
             split_latent_attention: False has tensor ranks split latent attention layer by layer, and not by head.
             split_recurrent_layers: likewise for delta nets, Mamba-2 and short convolutions.
+            split_shared_attention: likewise for indexed and compressed attention, and that which shares its keys.
+            router_bias_rate: after each optimizer step, moves each expert's routing bias by this much toward an even
+                load, counted over the global batch. See docs/experts.md.
             resize_token_embeddings: a new vocabulary size.
             quantization_config: transformers' `BitsAndBytesConfig`. Each rank quantizes its own slices as it reads
                 them. A checkpoint that is stored quantized needs none. See docs/quantization.md.
+            quantize_experts: False has it leave stacked experts in the model's dtype.
+            dequantize: for a checkpoint in FP8, MXFP4, NVFP4 or INT4. By default its weights are widened if they fit,
+                and return to their stored form under an adapter. True keeps them wide, and False never widens them.
+                A list has the ends of the names of the only modules to widen.
             seed: for new weights and for torch's generators; by default rank 0 draws one for all.
             timeout: seconds, for every process group.
             deployment: needs no launcher. Workers hold the weights, and the result passes calls on to them.
@@ -87,6 +95,7 @@ class ParallelLoadingMixin:
         """The source's base, with its adapter on top and frozen, as transformers leaves it."""
         folder = adapter_folder(source, hub_options_in(kwargs), _world(kwargs))
         base, base_arguments = base_and_arguments(source, kwargs)
+        base_arguments.setdefault("dequantize", dequantize_for_saved(folder))
         model = cls.from_pretrained_with_parallel(base, **base_arguments)
         return oslo.load_peft_model(model, folder, kwargs.get("adapter_name", "default"))
 

@@ -10,7 +10,7 @@ A part of a matrix always has the whole matrix's codes and scales, so its values
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +42,7 @@ class Format:
     shape: tuple[int, int]  # (out_features, in_features)
     is_nested: bool = False  # double quantization
     block_size: int = BLOCK_SIZE
+    height: ClassVar[int] = 1  # of the rows that share their scales
 
     @property
     def codes_per_byte(self) -> int:
@@ -52,9 +53,9 @@ class Format:
         """Each row consists of runs of this many values with one scale. It is a block, unless blocks span rows."""
         return self.shape[1] if self.kind == INT8 else math.gcd(self.block_size, self.shape[1])
 
-    @property
-    def scale_bytes(self) -> int:
-        return 1 if self.is_nested else 4
+    def row_bytes(self, columns: int) -> tuple[int, int]:
+        """Of the codes and of the scales, for so many columns."""
+        return math.ceil(columns / self.codes_per_byte), math.ceil(columns / self.run) * (1 if self.is_nested else 4)
 
     def covering(self, columns: range) -> range:
         """The columns to store for these, so that the cuts lie on the edges of runs and of bytes."""
@@ -88,7 +89,7 @@ class QuantizedPart(NamedTuple):
     """Some rows and columns of a quantized matrix."""
 
     codes: Tensor  # uint8, (rows, columns / codes_per_byte)
-    scales: Tensor  # (rows, runs): fp32, or under double quantization their uint8 codes
+    scales: Tensor  # (rows, runs): fp32, or under double quantization their uint8 codes. In a published form, bytes.
 
 
 def pack(codes: Tensor) -> Tensor:
@@ -113,8 +114,6 @@ def cut_codes(packed: Tensor, width: int, rows: range, columns: range) -> Tensor
 def dequantize(part: QuantizedPart, format: Format, columns: int, dtype: torch.dtype) -> Tensor:
     """The values, (rows, columns), of a part whose scales are in fp32."""
     codes, scales = part
-    if codes.is_meta:  # `oslo plan` does without bitsandbytes
-        return codes.new_empty((len(codes), columns), dtype=dtype)
     if format.kind == INT8:
         return codes.view(torch.int8).to(dtype).mul_(scales * (1 / 127))
     table = _table(format.kind, codes.device)

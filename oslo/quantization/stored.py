@@ -1,12 +1,13 @@
-"""Reads a quantized checkpoint as if it were a plain one: bitsandbytes' formats, and block-scaled FP8.
+"""Reads a quantized checkpoint as if it were a plain one: bitsandbytes' formats, and the published forms.
 
 Each quantized weight appears under its usual name and shape, and gives floating-point values when it is sliced.
 """
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,16 +15,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from oslo.checkpoint.published import ConvertedReader
 from oslo.checkpoint.reader import Reader
+from oslo.checkpoint.stacked import Transposed
 from oslo.compat.linear import output_dim
 from oslo.compat.slices import Index, StoredTensor, selected_ranges
-from oslo.quantization.config import is_block_fp8
+from oslo.quantization.companions import Companions, require
 from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, QuantizedPart, cut_codes, dequantize
+from oslo.quantization.matrices import PublishedTensor
 
 _STATE = ".quant_state.bitsandbytes__"  # between a 4-bit weight's name and its kind
 _COMPANIONS_4BIT = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
-_FP8_SCALES = "_scale_inv"  # after an FP8 weight's name
-_FP8_BLOCK = (128, 128)
 
 
 class StoredMatrix:
@@ -79,37 +81,18 @@ class StoredMatrix:
         return values.narrow(1, columns.start - stored.start, len(columns))
 
 
-class Fp8Tensor:
-    """FP8 values of shape (..., rows, columns), with a factor for each block of the last two dimensions."""
-
-    def __init__(self, values: StoredTensor, factors: Tensor, shape: Sequence[int], block: Sequence[int]) -> None:
-        self._values = values
-        self._shape = shape
-        self._block = block
-        # UE8M0 factors may be stored as the bytes of their exponents.
-        self._factors = (factors.float() - 127).exp2() if factors.dtype == torch.uint8 else factors.float()
-
-    def __getitem__(self, index: Index) -> Tensor:
-        *leading, rows, columns = selected_ranges(index, self._shape)
-        factors = self._factors[tuple(slice(span.start, span.stop) for span in leading)]
-        by_column = factors[..., torch.arange(columns.start, columns.stop) // self._block[1]]
-        values = self._values[index].float()
-        height = self._block[0]
-        for block in range(rows.start // height, math.ceil(rows.stop / height)):
-            within = slice(max(block * height - rows.start, 0), (block + 1) * height - rows.start)
-            values[..., within, :] *= by_column[..., block, None, :]
-        return values
-
-
 class DequantizingReader(Reader):
     """Finds the quantized weights by the entries beside them. They count as having the dtype of the other tensors.
 
     Args:
         model: the whole model. bitsandbytes stores the weight of a `Conv1D` transposed.
-        fp8_block: the config's `weight_block_size`, if it has one.
+        companions: the weights in published forms, if it has none in bitsandbytes'.
+
+    Attributes:
+        published: those weights, by name.
     """
 
-    def __init__(self, reader: Reader, model: PreTrainedModel, fp8_block: Sequence[int] | None) -> None:
+    def __init__(self, reader: Reader, model: PreTrainedModel, companions: Companions | None) -> None:
         super().__init__([])
         self._reader = reader
         self._wrappers: dict[str, Callable[[StoredTensor], StoredTensor]] = {}
@@ -118,17 +101,23 @@ class DequantizingReader(Reader):
         self._transposed = {f"{path}.weight".removeprefix(self._prefix) for path in conv1d_paths}
         self.shapes = dict(reader.shapes)
         self.files = reader.files
+        self.published = companions.tensors if companions else {}
+        self._hide(*(companions.used if companions else ()))
+        for name, tensor in self.published.items():
+            *leading, rows, columns = tensor.shape
+            self.shapes[name] = (*leading, columns, rows) if tensor.is_transposed else tensor.shape
         for key in reader.shapes:
             if _STATE in key:
                 self._add_4bit(key.partition(_STATE)[0], key)
             elif key.endswith(".SCB"):
                 self._add_int8(key.removesuffix("SCB"))
-            elif key.endswith(_FP8_SCALES) and key.removesuffix(_FP8_SCALES) in reader.shapes:
-                self._add_fp8(key.removesuffix(_FP8_SCALES), fp8_block or _FP8_BLOCK)
-        self.dtypes = {name: reader.dtypes[name] for name in self.shapes if name not in self._wrappers}
-        if fp8_block:
-            self._check_all_are_scaled()
-        self.dtypes |= dict.fromkeys(self._wrappers, self.dtype(otherwise=torch.bfloat16))
+        quantized = [*self._wrappers, *self.published]
+        self.dtypes = {
+            name: reader.dtypes[name]
+            for name in self.shapes
+            if name not in self._wrappers and name not in self.published
+        }
+        self.dtypes |= dict.fromkeys(quantized, self.dtype(otherwise=torch.bfloat16))
 
     def _hide(self, *keys: str) -> None:
         for key in keys:
@@ -140,14 +129,14 @@ class DequantizingReader(Reader):
         if is_nested and state["nested_blocksize"] != NESTED_BLOCK_SIZE:
             raise ValueError(f"{name} has nested blocks of {state['nested_blocksize']} scales, and oslo reads 256.")
         companions = [name + suffix for suffix in _COMPANIONS_4BIT]
-        self._require(name, *companions[: 4 if is_nested else 1])
+        require(self._reader, name, *companions[: 4 if is_nested else 1])
         self._hide(state_key, *companions)
         format = Format(state["quant_type"], tuple(state["shape"]), is_nested, state["blocksize"])
         self._add_matrix(name, format, state.get("nested_offset", 0.0))
 
     def _add_int8(self, layer: str) -> None:
         name, layout = f"{layer}weight", f"{layer}weight_format"
-        self._require(name)
+        require(self._reader, name)
         if layout in self._reader.shapes and self._reader.whole(layout).any():
             raise ValueError(f"{name} is stored in the tiles of an old bitsandbytes. Save it again with transformers.")
         self._hide(f"{layer}SCB", layout)
@@ -159,38 +148,38 @@ class DequantizingReader(Reader):
         self.shapes[name] = format.shape[::-1] if is_transposed else format.shape
         self._wrappers[name] = partial(StoredMatrix, self._reader, name, format, offset, is_transposed)
 
-    def _add_fp8(self, name: str, block: Sequence[int]) -> None:
-        key = name + _FP8_SCALES
-        shape = self._reader.shapes[name]
-        blocks = (math.ceil(size / side) for size, side in zip(shape[-2:], block, strict=False))
-        if self._reader.shapes[key] != (*shape[:-2], *blocks):
-            raise ValueError(
-                f"{key} has the shape {self._reader.shapes[key]}, which does not fit {name}, of shape {shape}, in "
-                f"blocks of {list(block)}. Check weight_block_size in the config's quantization_config."
-            )
-        self._hide(key, name.removesuffix("weight") + "activation_scale", f"{name}_activation_scale")
-        self._wrappers[name] = partial(self._scaled, key, shape, block)
-
-    def _scaled(self, factors: str, shape: Sequence[int], block: Sequence[int], values: StoredTensor) -> Fp8Tensor:
-        return Fp8Tensor(values, self._reader.whole(factors), shape, block)
-
-    def _require(self, *keys: str) -> None:
-        if missing := [key for key in keys if key not in self._reader.shapes]:
-            raise OSError(f"The quantized checkpoint is incomplete: it has no {missing[0]}.")
-
-    def _check_all_are_scaled(self) -> None:
-        for name, dtype in self.dtypes.items():
-            if len(self.shapes[name]) > 1 and dtype.is_floating_point and dtype.itemsize == 1:
-                self._require(name + _FP8_SCALES)
-
     @contextmanager
     def open(self, name: str) -> Iterator[StoredTensor]:
-        with self._reader.open(name) as stored:
-            yield self._wrappers[name](stored) if name in self._wrappers else stored
+        if (tensor := self.published.get(name)) is not None:
+            yield Transposed(tensor, self.shapes[name]) if tensor.is_transposed else tensor
+        else:
+            with self._reader.open(name) as stored:
+                yield self._wrappers[name](stored) if name in self._wrappers else stored
 
 
 def dequantizing(reader: Reader, model: PreTrainedModel, quantization: Mapping[str, Any]) -> Reader:
     """The reader itself, unless its checkpoint is quantized. `quantization` is from that checkpoint's config."""
-    block = quantization["weight_block_size"] if is_block_fp8(quantization) else None
-    has_companions = any(_STATE in key or key.endswith((".SCB", _FP8_SCALES)) for key in reader.shapes)
-    return DequantizingReader(reader, model, block) if block or has_companions else reader
+    if any(_STATE in key or key.endswith(".SCB") for key in reader.shapes):
+        return DequantizingReader(reader, model, None)
+    companions = Companions(reader, quantization, {name.rpartition(".")[2] for name in model.state_dict()})
+    return DequantizingReader(reader, model, companions) if companions.tensors else reader
+
+
+def published_keys(reader: Reader, entry: str) -> list[str]:
+    """Of the stored tensors that an entry of a model's reader comes from, those that are in a published form."""
+    if not isinstance(reader, ConvertedReader) or not isinstance(reader.stored, DequantizingReader):
+        return []
+    return [key for key in reader.stored_as[entry] if key in reader.stored.published]
+
+
+def published_tensor(reader: Reader, entry: str) -> PublishedTensor | None:
+    """An entry as it is stored. None unless it has one published form, and transformers leaves its rows as they are."""
+    if not isinstance(reader, ConvertedReader) or not isinstance(reader.stored, DequantizingReader):
+        return None
+    assembly, published = reader.assemblies.get(entry), reader.stored.published
+    if assembly is None or not all(key in published for key in assembly.keys):
+        return None
+    first = published[assembly.keys[0]]
+    if len(first.shape) == len(reader.shapes[entry]):
+        return replace(first, is_transposed=first.is_transposed != assembly.is_transposed)
+    return PublishedTensor.joined([published[key] for key in assembly.keys], reader.shapes[entry])

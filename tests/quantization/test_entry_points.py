@@ -20,10 +20,11 @@ from tests.support.models import Layout
 from tests.support.serving import call, running
 
 
-def train(ranks, size, base, folder, *flags):
+def train(ranks, size, base, folder, *flags, quantization="nf4-double"):
     """Returns the loss of each step."""
     data = training.write_records(folder.parent / "data.jsonl")
-    arguments = ["train", "--model", base, "--data", data, "--output-dir", folder, "--quantization", "nf4-double"]
+    arguments = ["train", "--model", base, "--data", data, "--output-dir", folder]
+    arguments += ["--quantization", quantization] if quantization else []
     arguments += ["--max-steps", 4, "--trainset-rate", 0, "--report-to", "csv", "--learning-rate", 1e-3, *flags]
     ranks.run(size, printed_by, arguments)
     return torch.tensor([float(line.split(",")[1]) for line in (folder / "logs/loss.csv").read_text().split()[1:]])

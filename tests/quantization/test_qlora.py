@@ -11,7 +11,7 @@ import oslo
 from oslo.parallel.data.choice import replicate
 from oslo.planning.ledger import Ledger
 from oslo.quantization.layer import quantized_layers
-from tests.quantization.support import answers, batch, load, lora, stock, with_stock_adapter, write_checkpoint
+from tests.quantization.support import answers, batch, load, lora, stock, with_stock_adapter
 from tests.support.compare import Slices, assert_same, error_from, gradients
 from tests.support.kernels import Recorder
 from tests.support.models import Layout
@@ -108,17 +108,6 @@ def kernels_without_pefts_forward(folder):
 
 def test_a_fused_model_widens_its_weights_and_adds_the_adapter_by_itself(ranks, checkpoints):
     assert "widen_four_bits" in ranks.run(1, kernels_without_pefts_forward, checkpoints["blocks"])[0]
-
-
-def mixture_on_ranks(folder, layout):
-    with pytest.warns(UserWarning, match="stacked experts keep their dtype"):
-        return answers(load(folder, layout).fuse())
-
-
-@pytest.mark.slow
-def test_expert_ranks_divide_the_experts_beside_quantized_attention(ranks, tmp_path):
-    write_checkpoint(tmp_path, "Qwen3MoeForCausalLM", {})
-    assert_same(ranks.run(4, mixture_on_ranks, tmp_path, Layout(2, 1, 2, expert=2)), answers(stock(tmp_path)))
 
 
 def merged(folder, layout, saved):

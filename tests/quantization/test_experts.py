@@ -1,0 +1,116 @@
+"""QLoRA on stacked experts, against bitsandbytes' values for the whole stack, and runs that left them unquantized."""
+
+import json
+
+import peft
+import pytest
+import torch
+
+import oslo
+from oslo.quantization.convert import quantized_weights
+from oslo.quantization.formats import bitsandbytes
+from tests.quantization.published import written
+from tests.quantization.support import answers, load, lora, stock
+from tests.quantization.test_entry_points import train
+from tests.quantization.test_published import Case, check_lora
+from tests.support import training
+from tests.support.commands import printed_by
+from tests.support.compare import assert_same
+from tests.support.models import Layout
+from tests.support.training import slow
+
+
+def plain(model_type):
+    return written(model_type, "mxfp4" if model_type == "gpt_oss" else "fp8")[1]
+
+
+@torch.no_grad()
+def with_rounded_experts(folder, kind):
+    functional = bitsandbytes().functional
+    name, _, double = kind.partition("-")
+    model = stock(folder, kind)
+    for stack in (parameter for parameter in model.parameters() if parameter.ndim == 3):
+        if kind == "int8":
+            codes, scales, _ = functional.int8_vectorwise_quant(stack.flatten(0, 1).half())
+            values = functional.int8_vectorwise_dequant(codes, scales)
+        else:  # in rows of whole blocks, since on some CPUs bitsandbytes widens others wrongly
+            quantized = functional.quantize_4bit(stack.view(-1, 64), quant_type=name, compress_statistics=bool(double))
+            values = functional.dequantize_4bit(*quantized)
+        stack.copy_(values.view_as(stack))
+    return model
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("gpt_oss", "nf4-double", Layout(1, 1, 2, expert=2), "fused experts"),
+        slow(Case("gpt_oss", "int8", Layout(2, 1), "experts")),
+        slow(Case("gpt_oss", "fp4", Layout(1, 2), "fused recomputes")),
+        slow(Case("qwen3_moe", "int8", Layout(1, 1, 2), "fused fsdp")),
+        slow(Case("gpt_oss", "nf4-double", Layout(2, 1, 2, expert=2), "fsdp")),
+    ],
+    ids=str,
+)
+def test_qlora_on_a_mixture_gives_the_loss_gradients_and_tokens_of_one_process(ranks, tmp_path, case):
+    folder = plain(case.model_type)
+    size = check_lora(ranks, folder, case, tmp_path, with_rounded_experts(folder, case.form), case.form)
+    in_fp32 = sum(parameter.nbytes for parameter in stock(folder, None).model.layers.parameters())
+    assert size < in_fp32 * (0.31 if case.form == "int8" else 0.2)
+
+
+def count_and_answers(model):
+    return len(quantized_weights(model.get_base_model())), answers(model)
+
+
+def reopened(folder, saved):
+    layout = Layout(1, 1, 2, expert=2)
+    for name, has_experts in (("with", True), ("without", False)):
+        model = load(folder, layout, quantize_experts=has_experts)
+        oslo.get_peft_model(model, lora(target_modules=["q_proj"])).save_pretrained(saved / name)
+    return [
+        count_and_answers(load(saved / "with", layout, None)),
+        count_and_answers(load(saved / "without", layout, None)),
+        count_and_answers(oslo.load_peft_model(load(folder, layout, fsdp=True).fuse(), saved / "without")),
+    ]
+
+
+def test_an_adapter_opens_on_the_experts_that_it_was_trained_on(ranks, tmp_path):
+    folder = plain("gpt_oss")
+    results = ranks.run(2, reopened, folder, tmp_path)
+    record = json.loads((tmp_path / "without/oslo_adapter.json").read_text())
+    assert "quantize_experts" not in record["config"]["quantization_config"]  # as earlier releases wrote it
+    rounded = answers(peft.PeftModel.from_pretrained(with_rounded_experts(folder, "nf4"), tmp_path / "with"))
+    unrounded = answers(peft.PeftModel.from_pretrained(stock(folder), tmp_path / "without"))
+    assert_same(results, [(12, rounded), (8, unrounded), (8, unrounded)])
+
+
+@pytest.mark.parametrize("stage", [None, slow(2)])
+def test_a_run_that_left_its_experts_unquantized_resumes_so(ranks, tmp_path, stage):
+    folder = plain("gpt_oss")
+    flags = ("--batch-size", 2, "--ep", 2) if stage is None else ("--ds-config", json.dumps(training.zero(stage)))
+    before = ("--model-args", '{"quantize_experts": false}', "--save-per-n-steps", 2)
+    whole = train(ranks, 2, folder, tmp_path / "whole", *flags, *before)
+    resumed = train(ranks, 2, folder, tmp_path / "resumed", *flags, "--resume", tmp_path / "whole/checkpoint-2")
+    assert_same([resumed[-2:]], whole[-2:])
+
+
+def held_under_oslo_train(folder):
+    model = oslo.training.TrainConfig(model=str(folder), peft_type="LoRA").build_model()
+    return len(quantized_weights(model.get_base_model()))
+
+
+def test_oslo_train_keeps_a_published_form_under_lora_resumes_and_merges(ranks, tmp_path):
+    published, widened = written("gpt_oss", "mxfp4")
+    assert ranks.run(1, held_under_oslo_train, published) == [4]
+    flags = ("--peft-type", "LoRA", "--save-per-n-steps", 2)
+    expected = train(ranks, 1, widened, tmp_path / "widened", *flags, quantization=None)
+    assert_same([train(ranks, 2, published, tmp_path / "run", "--tp", 2, *flags, quantization=None)], expected)
+    for run in ("widened", "run"):  # it is one base, however it is held
+        resume = ("--resume", tmp_path / run / "checkpoint-2", "--pp", 2)
+        resumed = train(ranks, 2, published, tmp_path / f"after-{run}", *flags, *resume, quantization=None)
+        assert_same([resumed[-2:]], expected[-2:])
+
+    ranks.run(1, printed_by, ["merge", tmp_path / "run", tmp_path / "merged"])
+    assert "quantization_config" not in (tmp_path / "merged/config.json").read_text()
+    adapted = peft.PeftModel.from_pretrained(stock(widened, None), tmp_path / "run")
+    assert_same([answers(stock(tmp_path / "merged", None))], answers(adapted))
