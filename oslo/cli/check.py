@@ -56,11 +56,13 @@ def run(arguments: argparse.Namespace) -> None:
     further = {"context": context, "expert": expert}
     others = "".join(f", on {size} {kind} ranks" for kind, size in further.items() if size > 1)
     print(f"A tiny {name} at tensor x pipeline = {tensor} x {stages}{others}. The largest relative differences:")
-    print(f"\n{'':<18}{'unfused':>10}{'fused':>10}")
+    print(f"\n{'':<30}{'unfused':>10}{'fused':>10}")
     for what in unfused.differences:
         cells = (f"{side.differences[what]:.1e}" if what in side.differences else "" for side in (unfused, fused))
-        print(f"{what:<18}" + "".join(f"{cell:>10}" for cell in cells))
+        print(f"{what:<30}" + "".join(f"{cell:>10}" for cell in cells))
     print(f"\nNo rank holds more than {unfused.share:.0%} of the blocks' parameters.")
+    if unfused.refusal:
+        print(f"Text alone runs at this layout. Images are refused: {unfused.refusal}")
     if (coverage := fused.coverage) is not None:
         why = f" The rest are fused by layers. In the first, {coverage.obstacle}." if coverage.obstacle else ""
         print(f"Blocks that are fused whole: {coverage.whole} of {coverage.blocks}.{why}")

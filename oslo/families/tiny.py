@@ -19,13 +19,11 @@ from oslo.compat.transformers_private import auto_model_class, build, build_on_m
 from oslo.distributed.random import seeded
 from oslo.distributed.shard import stored_buffers
 from oslo.families import verified
-from oslo.families.config_fields import MOST_POSITIONS, VOCABULARY
+from oslo.families.config_fields import LENGTH, MOST_POSITIONS, VOCABULARY
 from oslo.families.shrink import shrink, without_dropout
 from oslo.kernels import native
 
-# The shape of a batch.
-ROWS = 3
-LENGTH = 9
+ROWS = 3  # in a batch
 
 CPU = torch.device("cpu")
 _WINDOW = 3
@@ -35,7 +33,7 @@ _MOST_UNSHRUNK_PARAMETERS = 2_000_000
 
 def head_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     """The model class that a check trains for this config, or None if transformers has no fitting head for it."""
-    heads = ["CausalLM", "MaskedLM", "ImageClassification"]
+    heads = ["CausalLM", "MaskedLM", "ImageClassification", "ImageTextToText"]
     if config.is_encoder_decoder:
         heads.insert(0, "Seq2SeqLM")
     elif getattr(config, "is_decoder", None) is False:
@@ -46,9 +44,14 @@ def head_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     return None
 
 
+def image_text_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
+    """The class that answers in text about images, if the config's type has one."""
+    return auto_model_class(transformers.AutoModelForImageTextToText, config)
+
+
 def config_for(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedConfig:
     """The config that `cls` takes: this one, or its text config if `cls` is a multimodal model's language model."""
-    is_own = cls.config_class is None or isinstance(config, cls.config_class)
+    is_own = cls.config_class is None or isinstance(config, cls.config_class) or cls is image_text_class(config)
     return config if is_own else config.get_text_config()
 
 
@@ -120,7 +123,7 @@ def padded_tokens(model: PreTrainedModel, side: Literal["left", "right"]) -> dic
 def labelled_batch(model: PreTrainedModel) -> dict[str, Tensor]:
     """A training batch of ROWS images or right-padded rows of tokens. It is the same on every call."""
     config = model.config
-    if model.main_input_name == "pixel_values":
+    if model.main_input_name == "pixel_values" and not model.can_generate():
         shape = (ROWS, config.num_channels, config.image_size, config.image_size)
         images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
         return {"pixel_values": images, "labels": torch.arange(ROWS) % len(config.id2label or ())}

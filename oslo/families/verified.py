@@ -23,6 +23,7 @@ SKIP_VARIABLE = "OSLO_SKIP_CHECK"
 ISOLATION = "isolation"  # keeping packed documents apart, which is recorded beside the `FEATURES`
 PATH = Path(__file__).with_name("verified.json")
 ENCODER_DECODER = " (encoder-decoder)"  # ends the key of such a model, whose decoder alone may have the plain key
+IMAGE_TEXT = " (image-text)"  # likewise of the class that takes images, whose language model may have the plain key
 
 
 class Feature(NamedTuple):
@@ -52,6 +53,11 @@ Entry = TypedDict(
         "has experts": bool,  # whether or not they are stacked, as expert ranks need them
         "fused as": str,  # how much of its blocks `fuse` covers, from verification/check.py
         "runs as": str,  # the key of the model that was built, if it is another: a multimodal type's language model
+        "not tried": list[str],  # features about which the result says nothing
+        "refuses images": dict[str, str],  # for each feature that runs only text, the error that images meet
+        "no images": str,  # why a model with a tower was tried with text alone
+        "has": list[str],  # of a published checkpoint: the abilities in the families' table that passed
+        "lacks": dict[str, str],  # and the reason for each that failed. The others do not apply
         "variants": dict[str, "Entry"],  # results for other configs of the type, by a description of each
     },
     total=False,
@@ -75,6 +81,16 @@ def results() -> dict[str, Entry]:
     return _stored()["types"]
 
 
+def published() -> dict[str, Entry]:
+    """The result for each published checkpoint's config, by its name on the hub."""
+    return _stored().get("published", {})
+
+
+def image_results() -> dict[str, Entry]:
+    """The result for the default config of each type that has an image-text class, by the type."""
+    return _stored().get("image-text types", {})
+
+
 def key_of(config: PreTrainedConfig) -> str:
     """The config's key in `results`."""
     if config.is_encoder_decoder:
@@ -88,6 +104,23 @@ def _entry_for(config: PreTrainedConfig) -> Entry | None:
     if key in results():
         return results()[key]
     return next((entry for entry in results().values() if entry.get("runs as") == key), None)
+
+
+def _swept(config: PreTrainedConfig, feature: str) -> Entry | None:
+    """A result for the config's switches in which the feature was tried.
+
+    The switches include the type of each part, so a multimodal config and that of its language model never match.
+    """
+    own = _entry_for(config) or {}
+    entries = (
+        *published().values(),
+        image_results().get(config.model_type, {}),
+        own,
+        *own.get("variants", {}).values(),
+    )
+    switches = switches_of(config)
+    same = (entry for entry in entries if entry.get("switches") == switches)
+    return next((entry for entry in same if feature not in entry.get("not tried", ())), None)
 
 
 def count(feature: str) -> int:
@@ -126,11 +159,7 @@ def recorded(config: PreTrainedConfig, feature: str) -> Answer[None]:
         config: the config in question.
         feature: a key of `FEATURES`, or `ISOLATION`.
     """
-    entry = _entry_for(config)
-    if entry is None or is_registered(config):
-        return Answer("unknown", "the sweep has not seen it")
-    switches = switches_of(config)
-    swept = next((one for one in (entry, *entry.get("variants", {}).values()) if one.get("switches") == switches), None)
+    swept = None if is_registered(config) else _swept(config, feature)
     if swept is None:
         return Answer("unknown", "the sweep has not seen its switches")
     if feature in swept["refused"]:

@@ -30,7 +30,7 @@ from oslo.distributed.layout import SHORT_NAMES, Layout
 from oslo.distributed.meeting import absent_ranks
 from oslo.distributed.mesh import Mesh, computing_ranks
 from oslo.distributed.shard import local_shards
-from oslo.families import anatomy_of, family_of, tiny, verified
+from oslo.families import anatomy_of, family_of, tiny, tiny_images, verified
 from oslo.families.answer import in_one_line
 from oslo.families.harness import identity_of
 from oslo.modeling import passes, trial
@@ -52,6 +52,7 @@ class Verdict(NamedTuple):
     unfused_fault: str | None = None
     fused_fault: str | None = None
     tensor_share: float = 0.0  # of the blocks' parameters, on the tensor rank that holds most
+    no_images: str | None = None  # why a model with a tower was checked with text alone
 
 
 @functools.cache
@@ -75,7 +76,7 @@ def _recall(subject: str) -> Verdict | None:
     """The stored verdict on `subject`, a text that says what was checked. None if its file is missing or damaged."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(_cache_path(subject).read_bytes())
-        return Verdict(stored["unfused_fault"], stored["fused_fault"], stored.get("tensor_share", 0.0))
+        return Verdict(stored["unfused_fault"], stored["fused_fault"], stored["tensor_share"], stored["no_images"])
     return None
 
 
@@ -114,6 +115,12 @@ def for_layout(model: PreTrainedModel, layout: Layout, mesh: Mesh) -> str | None
         warnings.warn(
             f"Tensor ranks divide little of this {model.config.model_type} model, and so save little memory: in a tiny "
             f"model with the same config, one holds {verdict.tensor_share:.0%} of the blocks' parameters.",
+            stacklevel=1,
+        )
+    if verdict.no_images:
+        warnings.warn(
+            f"oslo checked this {model.config.model_type} config at this layout with text alone: {verdict.no_images}. "
+            "Before you give it images, compare a batch with plain transformers.",
             stacklevel=1,
         )
     if verdict.fused_fault:
@@ -220,7 +227,7 @@ class _Check:
             return first
         second = self._trial(_SEEDS[1])
         faults = first.unfused_fault and second.unfused_fault, first.fused_fault and second.fused_fault
-        return Verdict(*faults, second.tensor_share)
+        return Verdict(*faults, second.tensor_share, second.no_images)
 
     def _trial(self, seed: int) -> Verdict:
         """Compares a tiny model with its plain self: first sharded, and then fused as well."""
@@ -235,7 +242,7 @@ class _Check:
         if self.mesh is not None and (fault := self._fault(lambda: model, expected)):
             return Verdict(fault, fault)
         share = max(self._from_all_ranks(_tensor_share(model))) if layout.tensor_parallel_size > 1 else 0.0
-        return Verdict(None, self._fault(cast("ParallelMixin", model).fuse, expected), share)
+        return Verdict(None, self._fault(cast("ParallelMixin", model).fuse, expected), share, expected.no_images)
 
     def _tries_every_cut(self) -> bool:
         """Whether a trial under the interleaved schedule comes first, which cuts a tiny model after every block.
@@ -248,7 +255,7 @@ class _Check:
             return False
         return len(anatomy_of(self.model).local_blocks) >= 2 * stages
 
-    def _tiny_model(self, layout: Layout, seed: int) -> tuple[PreTrainedModel, trial.Outcome]:
+    def _tiny_model(self, layout: Layout, seed: int) -> tuple[PreTrainedModel, trial.Reference]:
         """A tiny model, sharded if there is a mesh, and what it computed before that."""
         obstacle = None
         try:
@@ -257,9 +264,7 @@ class _Check:
             model = tiny.random_model(cls, config, seed, **self._attention()).to(self.device)
             model.requires_grad_()  # as after `from_pretrained`, which thaws what a model's own code freezes
             passes.check_layout(model, layout)
-            expected = trial.observe(copy.deepcopy(model), self.device)
-            if not expected.loss.isfinite():
-                raise ValueError("its loss is not finite")
+            expected = trial.Reference.of(copy.deepcopy(model), self.device)
         except Exception as error:
             obstacle = in_one_line(error)
         obstacle = self._first_of_any_rank(obstacle)
@@ -272,15 +277,17 @@ class _Check:
     def _head_class(self) -> type[PreTrainedModel]:
         """The model's own if that is a language model of transformers', and otherwise the type's usual head."""
         cls = tiny.head_class(self.model.config)
+        if tiny_images.has_tower(self.model):
+            cls = tiny.image_text_class(self.model.config) or cls
         if cls is None or isinstance(task_of(self.model), CausalLm | MaskedLm):
             cls = original_classes(type(self.model))[0]
         return cast("ParallelMixin", self.model)._drop_in(cls)
 
-    def _fault(self, prepare: Callable[[], PreTrainedModel], expected: trial.Outcome) -> str | None:
+    def _fault(self, prepare: Callable[[], PreTrainedModel], expected: trial.Reference) -> str | None:
         """What is wrong with the model that `prepare` returns, in words, or None. It is the same on every rank."""
         try:
-            outcome = trial.observe(prepare(), self.device)
-            wrong = trial.faults(trial.differences([outcome], expected))
+            results = trial.results_of(prepare(), self.device, *expected.inputs)
+            wrong = trial.faults(expected.differences([results]))
             fault = f"the {', '.join(wrong)} differ from plain transformers'" if wrong else None
         except Exception as error:
             if self.mesh is not None and absent_ranks(self.mesh, "proof", computing_ranks(self.mesh), _PATIENCE):

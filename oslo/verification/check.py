@@ -1,6 +1,8 @@
 """Compares a shrunken model, sharded and fused, with plain transformers, and finds how much `fuse()` covers."""
 
 import contextlib
+import copy
+import inspect
 import math
 import os
 import warnings
@@ -18,6 +20,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from oslo import families
 from oslo.checkpoint import vendors
 from oslo.checkpoint.hub import hub_options_in
+from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import build_on_meta
 from oslo.distributed.layout import Layout
 from oslo.families import anatomy_of, tiny, verified
@@ -32,7 +35,8 @@ from oslo.modeling.adapted_source import checkpoint_behind
 from oslo.modeling.configs import read_config
 from oslo.modeling.mixin import drop_in
 from oslo.modeling.passes import check_layout
-from oslo.modeling.trial import Outcome, differences, faults, heads_and_blocks, observe
+from oslo.modeling.trial import Inputs, Reference, Results, faults, heads_and_blocks, results_of
+from oslo.parallel.tensor.layers import RowParallel
 from oslo.runtime.state import ParallelModel
 from oslo.verification.defaults import default_config
 from oslo.workers.pool import Pool
@@ -58,7 +62,7 @@ class Coverage(NamedTuple):
         return "some whole blocks" if self.whole else "by layers"
 
 
-def coverage(tiny_model: PreTrainedModel) -> Coverage:
+def coverage(tiny_model: PreTrainedModel, batch: dict[str, torch.Tensor] | None = None) -> Coverage:
     """Runs one batch through a small model that is not sharded, to see which of its blocks follow a formula."""
     blocks = {block.module: block for block in blocks_of(anatomy_of(tiny_model))}
     obstacles = {module: block.obstacle for module, block in blocks.items()}
@@ -70,7 +74,7 @@ def coverage(tiny_model: PreTrainedModel) -> Coverage:
     hooks = [block.register_forward_pre_hook(note_arguments, with_kwargs=True) for block in blocks]
     try:
         with tiny.undisturbed(), torch.no_grad():
-            tiny_model(**tiny.labelled_batch(tiny_model))
+            tiny_model(**(batch or tiny.labelled_batch(tiny_model)))
     finally:
         for hook in hooks:
             hook.remove()
@@ -94,6 +98,8 @@ class Comparison:
     mean_share: float  # likewise, on average over the ranks
     kinds: set[str]  # the classes of the modules in the blocks, which show how they were split
     kernels: set[str]  # the native kernels that ran
+    whole_mixers: set[str]  # the classes of the mixers that tensor ranks did not divide by head
+    refusal: str | None  # the error that images met, if text alone ran
     coverage: Coverage | None = None  # of the blocks by `fuse`. `check` gives it to its fused comparison
 
     @property
@@ -101,9 +107,10 @@ class Comparison:
         return faults(self.differences)
 
 
-def class_for(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    """The model class that the check trains for this config."""
-    if cls := vendors.model_class(config) or tiny.head_class(config):
+def class_for(config: PreTrainedConfig, with_images: bool = False) -> type[PreTrainedModel]:
+    """The model class that the check trains for this config. `with_images` prefers one that has the config's tower."""
+    multimodal = tiny.image_text_class(config) if with_images else None
+    if cls := vendors.model_class(config) or multimodal or tiny.head_class(config):
         return cls
     raise ValueError(f"oslo checks language models and image classifiers, and {config.model_type!r} has neither head.")
 
@@ -112,10 +119,11 @@ def class_for(config: PreTrainedConfig) -> type[PreTrainedModel]:
 class _RankReport:
     """What one rank computed, and how."""
 
-    outcome: Outcome
+    results: Results
     held: int  # how many of the blocks' parameters it holds
     kinds: set[str]  # the classes of the modules in its blocks
     kernels: set[str]  # the native ones that ran
+    whole_mixers: set[str]
 
 
 def _block_parameters(model: PreTrainedModel) -> int:
@@ -124,12 +132,24 @@ def _block_parameters(model: PreTrainedModel) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 
-def _report(model: ParallelModel) -> _RankReport:
+def _whole_mixers(model: PreTrainedModel) -> set[str]:
+    """The classes of the blocks' children that take a mask, and do not end in a sum over the tensor ranks' heads."""
+    children = (child for block in anatomy_of(model).local_blocks for child in block.children())
+    classes = {child: original_classes(type(child))[0] for child in children}
+    return {
+        cls.__name__
+        for child, cls in classes.items()
+        if "attention_mask" in inspect.signature(cls.forward).parameters
+        and not any(isinstance(module, RowParallel) for module in child.modules())
+    }
+
+
+def _report(model: ParallelModel, inputs: tuple[Inputs | None, Inputs | None]) -> _RankReport:
     native.launched.clear()
-    outcome = observe(model, model._placed().mesh.device)
+    results = results_of(model, model._placed().mesh.device, *inputs)
     modules = (module for block in anatomy_of(model).local_blocks for module in block.modules())
     kinds = {cls.__name__ for module in modules for cls in type(module).__mro__}
-    return _RankReport(outcome, _block_parameters(model), kinds, set(native.launched))
+    return _RankReport(results, _block_parameters(model), kinds, set(native.launched), _whole_mixers(model))
 
 
 def _on_rank(
@@ -139,6 +159,7 @@ def _on_rank(
     fusings: tuple[bool, ...],
     saved: Path | None,
     registered: list[Family],
+    inputs: tuple[Inputs | None, Inputs | None],
 ) -> list[_RankReport]:
     """Loads the checkpoint in `folder` at the layout, and reports once for each of `fusings`: fused if that is True.
 
@@ -151,19 +172,22 @@ def _on_rank(
         model = drop_in(cls).from_pretrained_with_parallel(folder, micro_batch_size=2, **layout)
         if saved:
             model.save_pretrained_with_parallel(saved, save_with_merging=True)
-        return [_report(model.fuse() if is_fused else model) for is_fused in fusings]
+        return [_report(model.fuse() if is_fused else model, inputs) for is_fused in fusings]
 
 
 class Subject:
     """A tiny checkpoint in a temporary folder, and what plain transformers computes from it."""
 
-    def __init__(self, cls: type[PreTrainedModel], folder: Path) -> None:
+    def __init__(self, cls: type[PreTrainedModel], folder: Path, plain: str = "tiny") -> None:
+        """The ranks load `folder / "tiny"`, and transformers `folder / plain`."""
         self.cls = cls
         self.folder = folder
-        self.model = cls.from_pretrained(folder / "tiny")
-        self.expected = observe(self.model, tiny.CPU)
-        if not self.expected.loss.isfinite():
-            raise ValueError("its loss is not finite")
+        self.model = cls.from_pretrained(folder / plain)
+        self.weights = copy.deepcopy(self.model.state_dict())  # a model may change its own as it runs
+        self.reference = Reference.of(self.model, tiny.CPU)
+
+    def coverage(self) -> Coverage:
+        return coverage(self.model, next(filter(None, self.reference.inputs)).batch)
 
     @classmethod
     @contextlib.contextmanager
@@ -187,20 +211,21 @@ class Subject:
         saved = self.folder / "saved" if saves else None
         # A `refuse` function may not pickle, and has had its say above.
         registered = [replace(family, refuse=None) for family in families.registered.values()]
-        results = pool.run(_on_rank, self.cls, self.folder / "tiny", layout, fusings, saved, registered)
+        inputs = self.reference.inputs
+        results = pool.run(_on_rank, self.cls, self.folder / "tiny", layout, fusings, saved, registered, inputs)
         comparisons = [self._comparison(reports) for reports in zip(*results, strict=True)]
         if saved:
-            weights = self.model.state_dict()
             reloaded = self.cls.from_pretrained(saved).state_dict()
-            gaps = [difference(reloaded[name], weight) for name, weight in weights.items()]
+            gaps = [difference(reloaded[name], weight) for name, weight in self.weights.items()]
             comparisons[0].differences["saved weights"] = max(gaps)
         return comparisons
 
     def _comparison(self, reports: tuple[_RankReport, ...]) -> Comparison:
-        outcomes = [report.outcome for report in reports]
-        found = differences(outcomes, self.expected)
+        ranks = [report.results for report in reports]
+        found = self.reference.differences(ranks)
+        outcomes = filter(None, (one.text or one.images for one in ranks))
         held = sum(part.numel() for one in outcomes for shard, part in one.gradients.items() if shard.is_primary)
-        if held < sum(whole.numel() for whole in self.expected.gradients.values()):
+        if held < self.model.num_parameters():
             found["gradients"] = math.inf  # some are on no rank
         shares = [report.held / max(1, _block_parameters(self.model)) for report in reports]
         kinds = {kind for report in reports for kind in report.kinds}
@@ -210,6 +235,8 @@ class Subject:
             sum(shares) / len(shares),
             kinds,
             {kernel for report in reports for kernel in report.kernels},
+            {name for report in reports for name in report.whole_mixers},
+            next((one.refusal for one in ranks if one.refusal), None),
         )
 
 
@@ -219,6 +246,8 @@ def _config_of(source: str, revision: str | None) -> PreTrainedConfig:
     if not is_model_type:
         checkpoint, arguments = checkpoint_behind(source, {"revision": revision})
         return read_config(checkpoint, hub_options_in(arguments), arguments.get("variant"), {})[0]
+    if source in verified.image_results():
+        return default_config(source + verified.IMAGE_TEXT)
     as_encoder_decoder = source + verified.ENCODER_DECODER
     return default_config(as_encoder_decoder if as_encoder_decoder in verified.results() else source)
 
@@ -226,10 +255,10 @@ def _config_of(source: str, revision: str | None) -> PreTrainedConfig:
 def check(source: str, revision: str | None = None, **layout: Any) -> tuple[str, list[Comparison]]:
     """The class that was checked, and its comparisons unfused and fused. `source` may be a model type."""
     config = _config_of(source, revision)
-    cls = class_for(config)
+    cls = class_for(config, with_images=True)
     chosen = Layout(**layout)
     with verified.checking():
         check_layout(build_on_meta(cls, tiny.config_for(cls, config)), chosen)
     with Subject.of(cls, config, *heads_and_blocks(chosen)) as subject, Pool(chosen.fewest_ranks) as pool:
         unfused, fused = subject.compare(pool, (False, True), **layout)
-        return cls.__name__, [unfused, replace(fused, coverage=coverage(subject.model))]
+        return cls.__name__, [unfused, replace(fused, coverage=subject.coverage())]

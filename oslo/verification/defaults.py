@@ -7,12 +7,24 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from oslo.checkpoint import vendors
-from oslo.families.verified import ENCODER_DECODER
+from oslo.families.verified import ENCODER_DECODER, IMAGE_TEXT
 
 _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
+
+
+def _sections(*sections: int, **more: Any) -> dict[str, Any]:
+    """A RoPE whose sections are those that the model's code assumes, which fit only its real size."""
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections), **more}}
+
+
+_COMPASS = {"rope_parameters": {"full_attention": _sections(24, 20, 20)["rope_parameters"]}}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 # Where transformers' defaults are incomplete, or leave out a part that the type's checkpoints have.
 _COMPLETIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "blt": {"use_cache": False},  # transformers cannot make its cache
+    "cohere_compass_text": _COMPASS,
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
@@ -23,25 +35,63 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
     "t5": {"decoder_start_token_id": 0},
+    "xlstm": {"use_cache": False},  # with a cache, its backward pass fails
     "xmod": {"default_language": "en_XX"},
+}
+
+_GLM_4V = {"text_config": _sections(8, 12, 12, partial_rotary_factor=0.5)}
+_QWEN_2_VL = {"text_config": _sections(16, 24, 24)}
+_IMAGE_TOKEN = {"image_token_id": 200000}
+_VISION_START = {"vision_start_token_id": 151652}
+_VISION: dict[str, Any] = {"vision_config": {}}
+# The same for a type's image-text class.
+_IMAGE_COMPLETIONS: dict[str, dict[str, Any]] = {
+    "blip-2": _IMAGE_TOKEN,
+    "cohere_compass": {"text_config": _COMPASS},
+    "ernie4_5_vl_moe": {"text_config": _sections(22, 22, 20)},
+    "gemma4": _VISION,
+    "gemma4_unified": _VISION,
+    "glm46v": _GLM_4V,
+    "glm4v": _GLM_4V,
+    "glm4v_moe": {"text_config": _GLM_4V["text_config"] | {"head_dim": 128}},
+    "glm_ocr": {"text_config": _sections(8, 12, 12)},
+    "glmga": _GLM_4V,
+    "hunyuan_vl": {"text_config": _sections(16, 16, 16, 16) | {"head_dim": 128}},
+    "instructblip": _IMAGE_TOKEN,
+    "minicpm_ocr": _IMAGE_TOKEN,
+    "minicpmv4_6": _IMAGE_TOKEN,
+    "minicpmv4_7": _IMAGE_TOKEN,
+    "nemotron_h_omni": _IMAGE_TOKEN,
+    "paddleocr_vl": _QWEN_2_VL,
+    "qwen2_5_omni_thinker": _QWEN_2_VL | _VISION_START,
+    "qwen2_5_vl": _QWEN_2_VL,
+    "qwen2_vl": _QWEN_2_VL,
+    "qwen3_omni_moe_thinker": _VISION_START,
+    "step3p7": {"text_config": {"sliding_window": 512}},
 }
 
 
 def default_config(key: str, **switches: Any) -> PreTrainedConfig:
     """The config for `key`, a model type or a key of `verified.results`, with the fields in `switches` set."""
-    model_type = key.removesuffix(ENCODER_DECODER)
+    model_type = key.removesuffix(ENCODER_DECODER).removesuffix(IMAGE_TEXT)
     if key.startswith("oslo_"):  # a type that oslo defines itself, for a vendor's checkpoints
         own = vendors.native_config({"model_type": model_type, "alibi": True})
         if own:
             return own
-    config = AutoConfig.for_model(model_type, **copy.deepcopy(_COMPLETIONS.get(model_type, {}) | switches))
+    fields = _COMPLETIONS.get(model_type, {})
+    if key.endswith(IMAGE_TEXT):
+        fields = fields | _IMAGE_COMPLETIONS.get(model_type, {})
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(fields | switches))
     if key in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         config.is_encoder_decoder = False
         if hasattr(config, "is_decoder"):
             config.is_decoder = switches.get("is_decoder", True)
     text_config = config.get_text_config()
-    if hasattr(text_config, "output_router_logits"):  # so that the auxiliary loss is checked too
+    has_no_experts = switches.get("num_local_experts") == 0
+    if hasattr(text_config, "output_router_logits") and not has_no_experts:  # so that the auxiliary loss is checked too
         text_config.output_router_logits = True
     return config
 

@@ -2,19 +2,11 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from oslo.verification import published_fields as facts
-
-LowPrecision = Literal[
-    "fp8",  # a scale for each block of 128 x 128, in `weight_scale_inv`
-    "fp8-static",  # one scale for each matrix and one for its input, as Mistral stores them
-    "fp8-fp4",  # DeepSeek-V4's: blocks whose `scale` is a power of two, and experts in FP4
-    "int4",  # compressed-tensors' `pack-quantized`, in groups of 32
-    "mxfp4",
-]
 
 
 @dataclass(frozen=True)
@@ -24,7 +16,9 @@ class PublishedCheckpoint:
     name: str  # on the hub
     model_type: str
     fields: dict[str, Any]  # those that transformers reads, and that differ from its defaults
-    low_precision: LowPrecision | None = None  # as its makers publish it, under this name or with a suffix like `-FP8`
+    # The key in `low_precision.FORMS` of the form that it is published in, under this name or with a suffix such as
+    # `-FP8`. ModelOpt's forms are published by NVIDIA.
+    low_precision: str | None = None
     unconfirmed: str = ""  # which facts were not read from a copy of the published config
 
     def config(self) -> PreTrainedConfig:
@@ -47,12 +41,16 @@ FAMILIES: dict[str, tuple[PublishedCheckpoint, ...]] = {
         PublishedCheckpoint("Qwen/Qwen4", "qwen4", facts.QWEN4, None, _NO_CONFIG),
         PublishedCheckpoint("Qwen/Qwen4-MoE", "qwen4_moe", facts.QWEN4, None, _NO_CONFIG),
     ),
-    "Nemotron 3": (  # its FP8 and NVFP4 files are in ModelOpt's format, which transformers does not read
-        PublishedCheckpoint("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "nemotron_h", facts.NEMOTRON_NANO),
-        PublishedCheckpoint("nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16", "nemotron_h", facts.NEMOTRON_SUPER),
+    "Nemotron 3": (
+        PublishedCheckpoint(
+            "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "nemotron_h", facts.NEMOTRON_NANO, "modelopt-nvfp4"
+        ),
+        PublishedCheckpoint(
+            "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16", "nemotron_h", facts.NEMOTRON_SUPER, "modelopt-fp8"
+        ),
     ),
     "Gemma 4": (
-        PublishedCheckpoint("google/gemma-4-31B-it", "gemma4", facts.GEMMA4_31B),
+        PublishedCheckpoint("google/gemma-4-31B-it", "gemma4", facts.GEMMA4_31B, "modelopt-nvfp4"),
         PublishedCheckpoint("google/gemma-4-E2B-it", "gemma4", facts.GEMMA4_E2B, None, "The towers' switches."),
         PublishedCheckpoint("google/gemma-4-26B-A4B", "gemma4", facts.GEMMA4_26B),
         PublishedCheckpoint("google/gemma-4-12B-it", "gemma4_unified", facts.GEMMA4_12B, None, _FROM_PORTS),
@@ -62,7 +60,9 @@ FAMILIES: dict[str, tuple[PublishedCheckpoint, ...]] = {
         PublishedCheckpoint("deepseek-ai/DeepSeek-V3", "deepseek_v3", facts.DEEPSEEK_V3, "fp8"),
         PublishedCheckpoint("moonshotai/Kimi-K2.5", "kimi_k25", facts.KIMI_K25, "int4", "The figures of its RoPE."),
     ),
-    "DeepSeek-V4": (PublishedCheckpoint("deepseek-ai/DeepSeek-V4-Flash", "deepseek_v4", facts.DEEPSEEK_V4, "fp8-fp4"),),
+    "DeepSeek-V4": (
+        PublishedCheckpoint("deepseek-ai/DeepSeek-V4-Flash", "deepseek_v4", facts.DEEPSEEK_V4, "fp8-ue8m0"),
+    ),
     "GLM-5": (
         PublishedCheckpoint("zai-org/GLM-5", "glm_moe_dsa", facts.GLM_5, "fp8"),
         PublishedCheckpoint("zai-org/GLM-5.2", "glm_moe_dsa", facts.GLM_5_2, "fp8"),
@@ -83,7 +83,7 @@ FAMILIES: dict[str, tuple[PublishedCheckpoint, ...]] = {
             "The sizes are transformers' defaults, which it gives as this checkpoint's.",
         ),
         PublishedCheckpoint(
-            "mistralai/Mistral-Small-4-119B-2603", "mistral3", facts.MISTRAL_SMALL_4, "fp8-static", "The tower's sizes."
+            "mistralai/Mistral-Small-4-119B-2603", "mistral3", facts.MISTRAL_SMALL_4, "fp8-tensor", "The tower's sizes."
         ),
     ),
     "Qwen3": (
@@ -93,7 +93,7 @@ FAMILIES: dict[str, tuple[PublishedCheckpoint, ...]] = {
     ),
     "Llama 3": (
         PublishedCheckpoint("meta-llama/Llama-3.1-8B", "llama", facts.LLAMA_8B),
-        PublishedCheckpoint("meta-llama/Llama-3.1-70B", "llama", facts.LLAMA_70B),
+        PublishedCheckpoint("meta-llama/Llama-3.1-70B", "llama", facts.LLAMA_70B, "modelopt-fp8"),
     ),
 }
 CHECKPOINTS = {checkpoint.name: checkpoint for checkpoints in FAMILIES.values() for checkpoint in checkpoints}

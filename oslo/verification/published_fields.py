@@ -23,7 +23,7 @@ def _with_qwen_tower(text: Fields, **tower: Any) -> Fields:
     return {"text_config": text, "vision_config": {"out_hidden_size": text["hidden_size"], **tower}}
 
 
-_LONG = {"max_position_embeddings": 262144}
+_LONG: Fields = {"max_position_embeddings": 262144}
 _TIED = {"tie_word_embeddings": True}
 _UNTIED = {"tie_word_embeddings": False}
 
@@ -68,7 +68,8 @@ def _nemotron(runs: list[int], last: int, expert_size: int, **more: Any) -> Fiel
     pattern = "".join("ME" * (count - 1) + "M*E" for count in runs) + "ME" * last
     sizes = {"intermediate_size": expert_size, "moe_intermediate_size": expert_size}
     shared = {"moe_shared_expert_intermediate_size": 2 * expert_size}
-    return _LONG | sizes | shared | {"hybrid_override_pattern": pattern, "num_key_value_heads": 2} | more
+    unused_rope = {"rope_theta": 10000, "partial_rotary_factor": 1.0}
+    return _LONG | sizes | shared | unused_rope | {"hybrid_override_pattern": pattern, "num_key_value_heads": 2} | more
 
 
 NEMOTRON_NANO = _nemotron([3, 3, 3, 3, 3, 4], 4, 1856, hidden_size=2688, mamba_num_heads=64) | {
@@ -83,8 +84,10 @@ NEMOTRON_SUPER = _nemotron([4, 4, 4, 5, 5, 5, 5, 4], 4, 2688, moe_latent_size=10
     "moe_shared_expert_overlap": False,
 }
 
-_GEMMA4 = {"global_head_dim": 512, "final_logit_softcapping": 30.0}
-_GEMMA4_LARGE = _GEMMA4 | _LONG | {"sliding_window": 1024, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+_GEMMA4: Fields = {"global_head_dim": 512, "final_logit_softcapping": 30.0}
+_GEMMA4_LARGE: Fields = (
+    _GEMMA4 | _LONG | {"sliding_window": 1024, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+)
 _GEMMA4_LARGE |= {"use_bidirectional_attention": "vision"}
 _GEMMA4_TOWER = _sizes(27, 1152, 16, 16, head_dim=72, intermediate_size=4304, standardize=True)
 GEMMA4_31B = {

@@ -56,7 +56,7 @@ def test_a_result_holds_for_its_own_switches_alone():
     assert kind("cpmant", "pipeline") == "no" and kind("cpmant", "pipeline", other=True) == "unknown"
     assert kind("falcon", "context") == "yes" and kind("falcon", "context", other=True) == "unknown"
     assert kind("falcon", "context", **VARIANTS["falcon"]["ALiBi"]) == "no"
-    assert kind("qwen2_vl", "tensor") == "unknown"
+    assert kind("wav2vec2", "tensor") == "unknown"
     with mock.patch.dict(verified.versions(), transformers="5.0.0"):
         assert kind("cpmant", "pipeline") == "no" and kind("falcon", "context") == "unknown"
 
@@ -79,7 +79,11 @@ def test_register_family_names_a_wrong_argument(family):
 
 def test_the_models_page_is_the_one_that_the_results_give():
     assert (ROOT / "docs/models.md").read_text() == page(
-        verified.results(), OTHER_TYPES, verified.versions()["transformers"]
+        verified.published(),
+        verified.results(),
+        verified.image_results(),
+        OTHER_TYPES,
+        verified.versions()["transformers"],
     )
 
 
