@@ -227,5 +227,6 @@ def test_gradients_that_would_lie_on_several_stages_are_refused(ranks):
 
 
 def test_blocks_that_run_in_a_loop_are_refused():
-    config = default_config("inkling2_loop_text", loop_layer_index_start=1, loop_layer_index_end=3)
+    loop = {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1}
+    config = default_config("inkling2_loop_text", **loop)
     assert "more than once" in sharing_of(build_on_meta(class_for(config), config)).reason
