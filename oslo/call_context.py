@@ -15,6 +15,7 @@ from torch import Size, Tensor, UntypedStorage, nn
 
 if TYPE_CHECKING:
     from oslo.mixers.rows import Rows
+    from oslo.parallel.balancing import PassLoads
     from oslo.parallel.data.engine import Engine
     from oslo.parallel.pipeline.stubs import Boundary
     from oslo.parallel.tensor.region import Region
@@ -92,6 +93,9 @@ class CallContext(threading.local):
 
     # In a trainer's step with replicas: the `ReplicaShare` by which the routers' loss is that of the global batch.
     replica_share: "ReplicaShare | None" = None
+
+    # In a training pass with a router_bias_rate: how many tokens have chosen each expert.
+    expert_loads: "PassLoads | None" = None
 
     # The 16-bit copies of weights that micro-batches share under autocast.
     weight_casts: WeightCasts | None = None

@@ -23,6 +23,7 @@ from oslo.mixers.recurrent.mixer import RecurrentMixer
 from oslo.mixers.rows import follow_rows
 from oslo.parallel.activations.offload import check_offloading, offload_inputs
 from oslo.parallel.activations.tiles import check_tiling, tile_mlps
+from oslo.parallel.balancing import RouterBiases, find_biases, take_biases
 from oslo.parallel.context.decoder import split_context
 from oslo.parallel.data import deepspeed_setup, fsdp_weights
 from oslo.parallel.data.fsdp import FsdpEngine
@@ -79,6 +80,8 @@ def check_layout(model: PreTrainedModel, layout: Layout) -> None:
         check_offloading(anatomy.local_blocks)
     if layout.mlp_tile_size:
         check_tiling(model, blocks)
+    if layout.router_bias_rate and not verified.is_checking():  # a tiny model takes no step
+        find_biases(model)
     if layout.fsdp:
         fsdp_weights.check_parameters(model)
     if layout.fsdp and anatomy.has_layerdrop:
@@ -119,8 +122,11 @@ def shard_in_memory(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
 
 def _run_passes(model: ParallelModel, layout: Layout, mesh: Mesh, quantization: Quantization) -> None:
     blocks = [block for stack in anatomy_of(model).stacks.values() for block in stack]
+    biased = take_biases(model) if layout.router_bias_rate else []
     shard(model, layout, mesh)
     quantization.replace_weights(model, layout.fsdp)
+    if biased:
+        model._placed().router_biases = RouterBiases(model, biased, layout.router_bias_rate, mesh)
     if layout.fsdp:
         _shard_over_replicas(model, blocks, layout, mesh)
 

@@ -15,6 +15,7 @@ from oslo.call_context import Batch, WeightCasts
 from oslo.distributed.collectives import all_gather
 from oslo.kernels.weight_casts import sharing_casts
 from oslo.nested import edited
+from oslo.parallel.balancing import uncounted
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.pipeline.failure import Failure, RowShapes
 from oslo.parallel.pipeline.runner import Runner
@@ -134,6 +135,7 @@ class StagedCall:
                 self._stage.only(self._model, chunk),
                 autocast,
                 sharing_casts(casts),
+                uncounted(self._model, is_filler),
                 self._dropout_stream(chunk, index),
             ):
                 if routers is None:
