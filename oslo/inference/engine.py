@@ -46,7 +46,7 @@ class InferenceEngine:
         self.runner = choose_runner(model, adapters)
         self._stage: _OverlappedStage | None = None
         stage = model._placed().stage
-        if isinstance(self.runner, PagedRunner) and stage is not None and len(stage.own_chunks) == 1:
+        if isinstance(self.runner, PagedRunner) and stage is not None and stage.is_plain and len(stage.own_chunks) == 1:
             adapters.select([None])  # for the one row with which the stage measures its hidden states
             self._stage = _OverlappedStage(model, stage, self.runner.options)
             self.runner.forward = self._stage.forward
