@@ -33,6 +33,8 @@ from oslo.distributed.random import draw_seed, seeded
 from oslo.distributed.shard import Partition, Shard, local_shards, records, stored_buffers
 from oslo.modeling.adapted_source import adapter_folder, prepare_for_adapter
 from oslo.modeling.classes import unfused
+from oslo.modeling.frozen_weights import follow_adapter, hold_as_stored
+from oslo.modeling.low_precision import dequantize_for
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.balancing import moving_biases
 from oslo.parallel.data.deepspeed import is_partitioned
@@ -41,6 +43,7 @@ from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.pipeline.stage import Stage
 from oslo.parallel.pipeline.stubs import RemoteModule
 from oslo.quantization.convert import quantized_weights
+from oslo.quantization.packing import Quantized, showing_stacks
 
 
 def get_peft_model(model: PreTrainedModel, peft_config: peft.PeftConfig, adapter_name: str = "default") -> Any:
@@ -109,6 +112,7 @@ def load_peft_model(
         outline = _checked_outline(model, config, adapter_name)
         values = outline.read(os.fspath(source), peft.load_peft_weights(folder, "cpu", **others))
         refusals.check_quantized(outline, config, quantized_weights(model), values)
+    follow_adapter(model, folder)
     return attach(model, config, outline, values).train(is_trainable)
 
 
@@ -128,6 +132,9 @@ def attach(
     model: ParallelMixin, config: peft.PeftConfig, outline: Outline, values: dict[str, Tensor] | None
 ) -> peft.PeftModel:
     """Adds the adapter, with these whole values or else with fresh ones."""
+    if (widened := dequantize_for(config.to_dict())) is not None:
+        brought = filter(None, map(outline.base_name, (*outline.stored, *(values or ()))))
+        hold_as_stored(model, [*widened, *brought])
     if not model._has_fsdp:
         return _attach(model, config, outline, values)
     engine = FsdpEngine(model)
@@ -171,7 +178,8 @@ def _attach(
     seed = all_gather_objects(draw_seed(), placement.mesh.world)[0]
     source_model = SourceModel.of(model)
     with unfused(model):
-        adapted = _wrap(model, config, outline, seed)
+        with showing_stacks(model):
+            adapted = _wrap(model, config, outline, seed)
         if config.is_prompt_learning:
             place_encoder(adapted, name, seed)
             add_mixin(adapted, Prompted)
@@ -179,7 +187,9 @@ def _attach(
         _record(adapted, outline)
         layers = {path: module for path, module in adapted.named_modules() if isinstance(module, Linear | ParamWrapper)}
         for layer in layers.values():
-            if isinstance(layer, ParamWrapper) and placement.is_sharded:
+            if isinstance(layer, ParamWrapper) and (
+                placement.is_sharded or isinstance(layer.get_base_layer(), Quantized)
+            ):
                 split_parameter_lora(layer, name)
             elif isinstance(layer, Linear) and placement.mesh.tensor.size > 1:
                 split_lora(layer, name)

@@ -29,7 +29,7 @@ from oslo.fusion.stacked_lora import LoraInModule, hand_to_module, whole_update,
 from oslo.parallel.tensor import layers
 from oslo.parallel.tensor.region import Region
 from oslo.parallel.tensor.replicated import SumsGradients, sum_replicated_gradients
-from oslo.quantization.layer import weight_record
+from oslo.quantization.packing import weight_record
 
 if TYPE_CHECKING:
     _Wrapper = LoraLinear
@@ -167,7 +167,7 @@ def split_parameter_lora(wrapper: ParamWrapper, adapter_name: str) -> None:
     hand_to_module(wrapper, _ShardedLora)
     add_inner_mixin(module, _AddsUpdates)
 
-    shard = records(module)[wrapper.parameter_name]
+    shard = weight_record(module, wrapper.parameter_name)
     rank = wrapper.r[adapter_name]
     of_a, of_b = records(wrapper.lora_A[adapter_name]), records(wrapper.lora_B[adapter_name])
     experts = shard.shape[0]  # that the axis divides

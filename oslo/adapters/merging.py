@@ -45,7 +45,7 @@ def merge_adapter(
     is_of_text_form = any(".model.model.layers." in name for name in stored_shapes(folder))
     if auto is oslo.AutoModelForCausalLM and vision_of(base_config) is not None and not is_of_text_form:
         auto = oslo.AutoModelForImageTextToText  # the adapter's names show that its model had the image tower
-    model = auto.from_pretrained_with_parallel(base, **arguments)
+    model = auto.from_pretrained_with_parallel(base, **arguments, dequantize=True)
     if is_quantized(model.config):
         try:
             model.dequantize()

@@ -36,7 +36,7 @@ from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.pipeline.stubs import RemoteModule
-from oslo.quantization.layer import quantized_layers
+from oslo.quantization.convert import quantized_weights
 from oslo.runtime.state import ParallelModel
 
 
@@ -187,7 +187,7 @@ class AdaptedModel(nn.Module):
             raise ValueError("This adapter changes a tied embedding. Merge it on a model that is not sharded.")
         copies = [path for path, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper)]
         with unfused(model):
-            if quantized_layers(model):
+            if quantized_weights(model):
                 model.dequantize()
             if self.changes_tied_weight:
                 _untie(model)

@@ -22,8 +22,7 @@ from oslo.compat.bitsandbytes import import_bitsandbytes_offline
 from oslo.compat.transformers_private import meta_twin
 from oslo.distributed.random import derive_seed, seeded
 from oslo.distributed.shard import stored_buffers
-
-PLAIN_STARTS = (True, False, "gaussian")  # the values of init_lora_weights that do not read the layer's weight
+from oslo.modeling.low_precision import PLAIN_STARTS
 
 
 def start_of(config: peft.PeftConfig) -> bool | str:

@@ -22,6 +22,7 @@ from oslo.inference.lora import Adapters
 from oslo.inference.request import Output, Step
 from oslo.inference.scheduler import Capacity, Scheduler
 from oslo.modeling import hosted
+from oslo.modeling.frozen_weights import keep_as_loaded
 from oslo.quantization.config import is_quantized
 from oslo.workers.group import Group, packed
 
@@ -111,6 +112,7 @@ def _prepare(setup: Setup) -> GenerationConfigs:
     """Gives the loaded model its adapters, its kernels and its engine. Nothing writes to its weights afterwards."""
     global _adapters, _engine
     model = hosted.model()
+    keep_as_loaded(model)  # wide weights decode sooner
     if setup.merged_adapter:
         adapted = oslo.load_peft_model(model, setup.merged_adapter)
         if not is_quantized(model.config):  # which merging would widen to 16 bits

@@ -41,6 +41,7 @@ from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import local_shards
 from oslo.integrations.accelerator import ReplicaAccelerator
+from oslo.modeling.frozen_weights import follow_adapter
 from oslo.modeling.mixin import ParallelMixin
 from oslo.optim import resume
 from oslo.optim.resume import Checksums
@@ -98,6 +99,7 @@ class SavingTrainer(trainer_private.TrainerHooks):
     def read_model(self, folder: Path) -> None:
         with failing_together(self._mesh.world):
             self._check_files(folder, of_optimizer=False)
+        follow_adapter(cast(ParallelMixin, self.accelerator.engine.model), folder)
         with failing_together(self._mesh.world):
             install = read_weights(self.model, self.accelerator.engine, folder)
         with failing_together(self._mesh.world):

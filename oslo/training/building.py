@@ -15,9 +15,16 @@ from oslo.compat.wrapped import model_in
 from oslo.distributed import startup
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.layout import Layout
-from oslo.modeling.adapted_source import arguments_for_base, checkpoint_behind, has_adapter, options_for_adapter
+from oslo.modeling.adapted_source import (
+    adapter_folder,
+    arguments_for_base,
+    checkpoint_behind,
+    has_adapter,
+    options_for_adapter,
+)
 from oslo.modeling.build import outline
 from oslo.modeling.classes import parallelize
+from oslo.modeling.low_precision import dequantize_for, dequantize_for_saved
 from oslo.modeling.mixin import ParallelMixin
 from oslo.modeling.passes import check_layout
 from oslo.parallel.activations.offload import OffloadingBlock
@@ -164,6 +171,12 @@ def build_model(config: "TrainConfig") -> TrainedModel:
             own = list(adapter.modules_to_save or ())
             missing = [name for name in _embedding_names(whole) if not name.endswith(tuple(own))]
             adapter.modules_to_save = own + missing
+    if config.adapter:
+        arguments.setdefault(
+            "dequantize", dequantize_for_saved(adapter_folder(config.adapter, options_for_adapter(arguments)))
+        )
+    elif adapter is not None:
+        arguments.setdefault("dequantize", dequantize_for(adapter.to_dict()))
     model = vision.auto_class(config, whole.config).from_pretrained_with_parallel(config.model, **arguments)
     if config.fuse:
         try:

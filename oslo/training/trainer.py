@@ -365,6 +365,7 @@ class Trainer:
         world = self._mesh.world
         found, stored = state_file.open_intact(Path(folder), world)
         self._return_to(stored.template_date)
+        self._record.follow_experts(self._base, stored)
         with failing_together(world):
             stored, notes = self._record.migrated(stored, self._datasets)
             self._record.check(found, stored)

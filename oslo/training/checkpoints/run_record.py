@@ -14,8 +14,10 @@ from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.mixers.latent_attention import LatentHeads
 from oslo.mixers.mamba1 import MambaChannels
 from oslo.mixers.recurrent.forward import RunsFormula
+from oslo.modeling.frozen_weights import widen_experts
 from oslo.optim.resume import reporting_damage
 from oslo.parallel.data.engine import mesh_of
+from oslo.quantization.config import leaves_experts
 from oslo.runtime.state import ParallelModel
 from oslo.training.checkpoints import resume_rules
 from oslo.training.checkpoints.digests import digest_of, is_same, weight_sums
@@ -114,6 +116,14 @@ class RunRecord:
     def inherit(self, stored: Stored) -> None:
         """After a resume, the run started where the checkpoint's run did."""
         self._start = stored.record.get("start", self._start)
+
+    def follow_experts(self, base: ParallelModel, stored: Stored) -> None:
+        """A QLoRA run that left its stacked experts unquantized goes on that way. Call it on every rank."""
+        fields = stored.record.get("model_config", {}).get("quantization_config")
+        if leaves_experts(fields or {}) and (names := widen_experts(base)):
+            sums = weight_sums(base)
+            self._own["start"]["weights"] |= {name: sums[name] for name in names}
+            self._own["model_config"] = comparable(base.config.to_dict(), resume_rules.IGNORED_IN_MODEL)
 
     def is_scored_as(self, stored: Stored) -> bool:
         """Whether the checkpoint's best score can be compared with this run's."""
