@@ -28,6 +28,7 @@ from oslo.families.formula import (
     under,
 )
 from oslo.kernels.activation import Activation
+from oslo.kernels.experts import WidensWeights
 
 _DECLARED = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm", "act_fn", GATE_METHOD)
 _FUNCTIONS: dict[object, Activation] = {F.silu: Activation.SILU, F.relu: Activation.RELU}
@@ -39,7 +40,7 @@ def derive_experts(stack: nn.Module) -> Derived[ExpertsFormula]:
     require(not stack.has_post_expert_norm, "its experts end with a norm")
     up = "gate_up_proj" if stack.has_gate else "up_proj"
     biases = (f"{up}_bias", "down_proj_bias") if stack.has_bias else (None, None)
-    names = {name for name, _ in stack.named_parameters()}
+    names = stack.weight_names() if isinstance(stack, WidensWeights) else {name for name, _ in stack.named_parameters()}
     require(names == {up, "down_proj", *filter(None, biases)}, "its experts have other parameters than two layers'")
     activation: str | Activation | None = None
     if not stack.has_gate or has_default_gate(stack):
