@@ -70,15 +70,15 @@ class _Trial(StandIn):
         return Run(self.module, formula, cache, Rows()).output(x, mask)
 
     def prompted(self, formula: Recurrence | None) -> tuple[Tensor, Any]:
-        """The output for a prompt, and the cache that it leaves."""
+        """The output for a prompt, and the cache that it leaves. One row will do, and real states are large."""
         self.start(is_training=False)
         cache = Cache(layers=_OneLayer([LinearAttentionLayer()]))
-        return self.call(formula, self.x[:, :_PROMPT], cache), cache
+        return self.call(formula, self.x[:1, :_PROMPT], cache), cache
 
     def results(self, formula: Recurrence | None) -> list[Tensor]:
         """Of a prompt, several more tokens and one more; and of padded rows in training."""
         output, cache = self.prompted(formula)
-        later = [self.call(formula, x, cache) for x in self.x[:, _PROMPT:].split([3, 1], dim=1)]
+        later = [self.call(formula, x, cache) for x in self.x[:1, _PROMPT:].split([3, 1], dim=1)]
         self.start(is_training=True)
         is_token = (torch.arange(LENGTH) >= torch.arange(ROWS)[:, None]) & (torch.arange(LENGTH) != LENGTH // 2)
         return [output, *later, *_states(cache), self.call(formula, self.x, None, is_token.long())]
@@ -188,7 +188,7 @@ def _runs(order: Sequence[int], sizes: list[int], widths: list[int]) -> list[tup
 
 def _fills_window_alike(trial: _Trial, formula: Recurrence, window: Tensor) -> bool:
     """Whether the formula convolves what the module does, judged by a prompt's last token. This is the cheap test."""
-    *sections, _ = Run(trial.module, formula, None, Rows()).sections(trial.x[:, _PROMPT - 1 : _PROMPT])
+    *sections, _ = Run(trial.module, formula, None, Rows()).sections(trial.x[:1, _PROMPT - 1 : _PROMPT])
     convolved = formula.to_mix(sections)[: formula.convolved]
     return agrees(torch.cat([part.flatten(1) for part in convolved], dim=1), window[..., -1])
 
