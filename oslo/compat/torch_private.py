@@ -276,7 +276,7 @@ class LazyTensor(Tensor):
         if cls.refusal_of_writes is not None:
             if func._schema.is_mutable and isinstance(args[0], cls):
                 raise ValueError(cls.refusal_of_writes)
-        elif func is torch.ops.aten.detach.default:  # as gradient checkpointing does to a block's arguments
+        elif _gives_all_of_it(func, args):
             alias = cls.with_shape(args[0].shape, args[0].dtype, args[0].device)
             vars(alias).update(vars(args[0]))
             return alias
@@ -287,6 +287,16 @@ class LazyTensor(Tensor):
 
         args, kwargs = tree_map_only(LazyTensor, value_of, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _gives_all_of_it(func: Any, args: Any) -> bool:
+    """As when gradient checkpointing detaches a block's arguments, or a model slices a mask from end to end."""
+    aten = torch.ops.aten
+    if func is not aten.slice.Tensor:
+        return func in (aten.detach.default, aten.alias.default)
+    tensor, dim, *bounds = args if len(args) > 1 else (args[0], 0)
+    everything = range(tensor.shape[dim])
+    return everything[slice(*bounds, *[None] * (3 - len(bounds)))] == everything
 
 
 def group_among(arguments: Iterable[Any]) -> dist.ProcessGroup:

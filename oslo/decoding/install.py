@@ -9,12 +9,11 @@ from oslo.compat.mixins import add_mixin
 from oslo.decoding.block import BlockDecoder, DecodingBlock
 from oslo.decoding.int8 import Int8Copies
 from oslo.decoding.model import ModelDecoder
-from oslo.decoding.reader import Unsupported
+from oslo.decoding.reader import Unsupported, beyond_the_step
 from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.step import BlockInStep, DecodingStep
 from oslo.distributed.mesh import Mesh
 from oslo.families.anatomy import Anatomy
-from oslo.families.block import Mixer, State
 from oslo.fusion.block import FusedBlock
 from oslo.kernels import native
 
@@ -34,10 +33,10 @@ def install_decoder(anatomy: Anatomy, mesh: Mesh | None, weights: Weights | None
     """
     model = anatomy.model
     whole = [block for block in anatomy.local_blocks if isinstance(block, FusedBlock)]
-    blocks = list(filter(_caches_by_token, whole))
+    blocks = [block for block in whole if beyond_the_step(block) is None]
     reason = _why_not(anatomy, mesh)
     if reason is None and not blocks:
-        reason = "its blocks keep recurrent states" if whole else "none of its blocks is fused whole"
+        reason = beyond_the_step(whole[0]) if whole else "none of its blocks is fused whole"
     if reason is not None:
         if weights is not None:
             raise _refusal(model, reason)
@@ -66,12 +65,6 @@ def weights_of(model: nn.Module) -> Weights | None:
     """What `fuse` was given."""
     decoder: ModelDecoder | None = vars(model).get("_decoder")
     return "int8" if decoder is not None and decoder.settings.int8 is not None else None
-
-
-def _caches_by_token(block: FusedBlock) -> bool:
-    """The native step keeps no other kind of state."""
-    bodies = [branch.body for branch in block.formula.branches]
-    return all(body.state == State.BY_TOKEN for body in bodies if isinstance(body, Mixer))
 
 
 def _why_not(anatomy: Anatomy, mesh: Mesh | None) -> str | None:

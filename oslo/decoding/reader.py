@@ -13,7 +13,7 @@ from oslo.decoding import layout
 from oslo.decoding.int8 import Int8Copy
 from oslo.decoding.settings import DecodingSettings
 from oslo.families import formula as formulas
-from oslo.families.block import WiredBranch
+from oslo.families.block import Mixer, State, WiredBranch
 from oslo.families.derivation.mixture import present_mixture
 from oslo.families.description import Packed, packed_heads
 from oslo.families.formula import base_layer, member, value_of
@@ -23,6 +23,7 @@ from oslo.fusion.layers import FusedActivation, FusedNorm
 from oslo.fusion.mlp import activation_kind
 from oslo.fusion.projections import LinearLayer, read_adapters
 from oslo.mixers.attention.formula import Angles, AttentionFormula, NormInput, Rotary
+from oslo.mixers.attention.written import WrittenFormula
 from oslo.parallel.tensor.experts import ExpertParallel
 from oslo.parallel.tensor.layers import GatheredColumnParallel, PackedColumnParallel, RowParallel, VocabParallel
 
@@ -71,6 +72,22 @@ def branches_of(block: nn.Module) -> Sequence[WiredBranch]:
     return block.formula.branches
 
 
+def beyond_the_step(block: FusedBlock) -> str | None:
+    """What in the block's formula the native step has no form for, whatever the weights and the call."""
+    for branch in block.formula.branches:
+        formula, around = branch.formula, branch.residual
+        if isinstance(formula, WrittenFormula) or getattr(formula, "position_scale", None) is not None:
+            return "its attention has no kernel for one token"
+        if isinstance(branch.body, Mixer) and branch.body.state != State.BY_TOKEN:
+            return "its blocks keep recurrent states"
+        if around.connection is not None or around.experts is not None or block.formula.output_scale is not None:
+            return "its blocks do more than add up their branches"
+        takes_more = branch.call is not None and (branch.call.renamed or not isinstance(branch.body, Mixer))
+        if takes_more or getattr(formula, "takes_factor", False):
+            return "its blocks have further inputs"
+    return None
+
+
 def attentions_of(block: nn.Module) -> list[AttentionFormula]:
     """The branches that have a place in the KV cache."""
     return [branch.formula for branch in branches_of(block) if isinstance(branch.formula, AttentionFormula)]
@@ -102,6 +119,8 @@ class BlockReader:
         self.int8_copies: list[Int8Copy] = []
 
     def block(self, block: nn.Module) -> list[layout.NativeBranch]:
+        if isinstance(block, FusedBlock) and (reason := beyond_the_step(block)):
+            raise Unsupported(reason)
         return [self._branch(block, branch.formula, branch.residual) for branch in branches_of(block)]
 
     def _branch(self, block: nn.Module, formula: formulas.Formula, around: formulas.Residual) -> layout.NativeBranch:
@@ -200,6 +219,8 @@ class BlockReader:
         if formula.path:
             _require_same_formula(block, formula)
         _refuse_dropout(block, formula.dropout, formula.output_dropout)
+        if formula.limit is not None:
+            raise Unsupported("its MLP clamps its features")
         *columns, down = self._linears(block, [*formula.columns, formula.out])
         activation = _activation(block, formula.activation)
         return layout.NativeMlp(columns, down, activation, formula.is_gated, _norm(block, formula.inner_norm))

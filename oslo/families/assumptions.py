@@ -22,6 +22,9 @@ INDEX_NAMES = ("layer_idx", "layer_id")
 _PLAIN_TYPES = (int, float, str, tuple, list, dict)
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")  # its names in different families
+# What some models give each block besides, for it to hand to a branch or to a later block.
+FURTHER_ARGUMENTS = ("conv_mask", "input_ids", "ple_input_ids", "prev_topk_indices", "shared_kv_states")
+FACTOR_ARGUMENT = "per_layer_input"
 _KNOWN_ARGUMENTS = {
     *("attention_mask", "position_embeddings", "position_ids", "use_cache", "output_attentions", "is_causal"),
     *CACHE_ARGUMENTS,
@@ -147,10 +150,10 @@ def argument_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
 
 
-def unknown_arguments(module: nn.Module) -> tuple[str, ...]:
-    """The names that `forward` takes or may look up among its keywords, and that no formula accounts for."""
+def unknown_arguments(module: nn.Module, known: Collection[str] = ()) -> tuple[str, ...]:
+    """The names that `forward` takes or may look up among its keywords, and that its formula does not know."""
     code = inspect.unwrap(original_classes(type(module))[0].forward).__code__
     _, _, *parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]  # after the hidden states
     keys = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
     names = dict.fromkeys([*parameters, *keys, "position_bias"])  # transformers' SDPA function reads the last
-    return tuple(name for name in names if name not in _KNOWN_ARGUMENTS)
+    return tuple(name for name in names if name not in _KNOWN_ARGUMENTS and name not in known)

@@ -100,6 +100,7 @@ class State(Flag):
     BY_TOKEN = auto()  # keys and values, or latents. Masks keep packed documents apart
     WINDOW = auto()  # a convolution's last inputs
     RECURRENT = auto()  # a tensor of a fixed size for each head
+    POOLED = auto()  # an indexer's keys or a compressor's, or the choice that another block's indexer has made
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,14 +114,20 @@ class Mixer(Body):
     """
 
     state: ClassVar[State]
-    fused: ClassVar[type[nn.Module]]  # the mixin that computes its formula, a subclass of `FusedBranch`
+    # The mixin that computes its formula, a subclass of `FusedBranch`. With None, its own `forward` always runs.
+    fused: ClassVar[type[nn.Module] | None] = None
 
     groups: int = 1
     flops_per_key: int = 0
     flops_per_token: int = 0
 
+    @property
+    def follows_rows(self) -> bool:
+        """Whether it has `follow_rows`. Without that, any state but one by token bars packing and context ranks."""
+        return self.state != State.BY_TOKEN
+
     def follow_rows(self, module: nn.Module) -> None:
-        """Makes the module heed the block's `Rows`, fused or not. It is not called if the state is `BY_TOKEN`."""
+        """Makes the module heed the block's `Rows`, fused or not."""
         raise NotImplementedError
 
 
@@ -140,19 +147,21 @@ class Branch:
 
 @dataclass(frozen=True)
 class MixerCall:
-    """How a block's own `forward` calls a mixer, which hooks may rely on.
+    """How a block's own `forward` calls a module that takes more than the hidden states, which hooks may rely on.
 
     Attributes:
         positional: the names of the arguments that the mixer is given by position.
         keywords: those that it is given by name.
         input_name: which of them all is the hidden states.
         hands_on_others: whether the block's other keyword arguments go to the mixer too.
+        renamed: those of the mixer's arguments that the block has under another name, each with that name.
     """
 
     positional: tuple[str, ...]
     keywords: tuple[str, ...]
     input_name: str
     hands_on_others: bool
+    renamed: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +170,7 @@ class WiredBranch(Branch):
 
     formula: Formula
     residual: Residual
-    call: MixerCall | None  # None unless it is a mixer
+    call: MixerCall | None  # None if it is given the hidden states alone
 
 
 @dataclass(frozen=True)
@@ -170,12 +179,14 @@ class Wiring:
 
     Attributes:
         branches: in the order in which they run.
-        returns_weights: None if the block returns a bare tensor. Otherwise, for each further entry of its tuple,
-            whether that is attention's weights, and not None.
+        also_returns: None if the block returns a bare tensor. Otherwise, for each further entry of its tuple, its place
+            among attention's results, or None if it is None.
+        output_scale: a buffer by which it multiplies its output.
     """
 
     branches: tuple[WiredBranch, ...]
-    returns_weights: tuple[bool, ...] | None
+    also_returns: tuple[int | None, ...] | None
+    output_scale: str | None = None
 
 
 @dataclass(frozen=True)

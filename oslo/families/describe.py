@@ -14,13 +14,15 @@ from oslo.families.block import Block, Body, Branch, Mixer, Wiring
 from oslo.families.derivation.block import derive_block
 from oslo.families.derivation.recall import foreign_part, recall
 from oslo.families.feed_forward import Experts, FeedForward, Mixture
+from oslo.families.own_experts import OwnExperts, SharedExperts
 
 _PINNED = "_bodies"  # the attribute in which a block keeps them
 
 
 def describe(module: nn.Module, anatomy: Anatomy, mixers: Sequence[type[Mixer]]) -> Block:
     """Describes one block, which may be sharded or have no weights. With adapters in it, it has no formulas."""
-    bodies = vars(module).get(_PINNED) or _find_bodies(module, anatomy, (Experts, Mixture, *mixers, FeedForward))
+    kinds = (Experts, OwnExperts, SharedExperts, Mixture, *mixers, FeedForward)
+    bodies = vars(module).get(_PINNED) or _find_bodies(module, anatomy, kinds)
     packages = {package_of(mixer) for mixer in mixers} - {"oslo"}  # whoever adds a mixer vouches for its module
     obstacles = []
     branches: list[Branch] = []

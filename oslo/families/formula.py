@@ -8,6 +8,7 @@ slice, peft's wrapper or a quantized layer. A norm has a kernel if it is a `Fuse
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 from torch import nn
@@ -33,7 +34,7 @@ class Formula:
 
     path: str = ""  # of the module that calls the first layers, or "" if the block does
     out: str | None = None  # the last linear layer, which may lie outside that module
-    returns_tuple: bool = False  # the output is the first of two values
+    returns_tuple: bool = False  # the output is the first of several values
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -46,6 +47,12 @@ class MixerFormula(Formula):
     """The formula of a branch in which tokens meet."""
 
     cache_layer: int | Attribute | None  # the block's index in the cache. None if it takes no cache
+    returns_indices: bool = False  # after its weights: the keys that it has chosen, for later blocks
+
+    @property
+    def takes_mask(self) -> bool:
+        """Whether it needs `attention_mask`."""
+        return True
 
     @property
     def takes_angles(self) -> bool:
@@ -60,6 +67,8 @@ class MlpFormula(Formula):
     columns: tuple[str, ...]  # (gate, up) or (up). If one layer is gated, the gate's features come first
     activation: str | Activation  # a module, or what the code calls as a function
     is_gated: bool
+    limit: Number | None = None  # the gate is at most this before its activation, and `up` is within it either way
+    takes_factor: bool = False  # in place of `up(x)`, it multiplies by the block's argument `per_layer_input`
     dropout: Dropout | None = None
     inner_norm: str | None = None
     output_dropout: Dropout | None = None
@@ -118,6 +127,35 @@ class ExpertsFormula:
     down_bias: str | None = None  # (experts, hidden_size)
 
 
+class Streams(Enum):
+    """How a branch joins several residual streams, by way of what its connection returns. y is the branch's output."""
+
+    MIXED = auto()  # (gains, mixing, x): `mixing.T @ streams + gains * y`, on (batch, length, streams, hidden_size)
+    GATED = auto()  # (x, streams, gains): `streams + gains * y`, on (batch, length, streams * hidden_size)
+
+
+@dataclass(frozen=True)
+class Connection:
+    """A hyper-connection: the module that makes a branch's input, x, out of several residual streams."""
+
+    path: str
+    streams: Streams
+
+
+@dataclass(frozen=True)
+class ExpertsBeside:
+    """Experts that the block holds itself. With x the stream, the output y of a branch's body becomes
+
+    norm_of_body(y) + norm_after(experts(norm_before(x), *the router's choices and weights for x))
+    """
+
+    router: str
+    experts: str
+    norm_before: str
+    norm_after: str
+    norm_of_body: str
+
+
 @dataclass(frozen=True)
 class Residual:
     """What surrounds a branch's body: `norm_of_sum(x + multiplier * dropout(norm_after(body(norm_before(x)))))`."""
@@ -129,6 +167,8 @@ class Residual:
     norm_of_sum: str | None = None
     is_parallel: bool = False  # it reads what the branch before it read. If both name one `norm_before`, that runs once
     casts_input: bool = False  # to the dtype of `norm_before`'s weight
+    connection: Connection | None = None  # it gives x and takes the place of the sum
+    experts: ExpertsBeside | None = None
 
 
 def member(module: nn.Module, path: str) -> Any:

@@ -21,7 +21,7 @@ from oslo.fusion.experts import FusedExperts
 from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedLinear, FusedNorm
 from oslo.fusion.mlp import FusedMlp, activation_kind
 from oslo.kernels import native
-from oslo.kernels.attention_interface import uses_interface
+from oslo.kernels.attention_interface import is_selecting, uses_interface
 from oslo.kernels.plain_linear import PostponingLinear
 
 CANDIDATE_MIXINS = (ByFormula, FusedLinear, FusedActivation, FusedAttentionFunction, FusedNorm)
@@ -75,10 +75,10 @@ def _in_block(block: Block, adapted: Collection[nn.Module]) -> Iterator[Candidat
         yield Candidate(block.module, FusedBlock, derived=block.whole)
     in_branches: set[nn.Module] = set()
     for branch in block.walk():
-        if branch.derived is not None:
+        if branch.derived is not None and (mixin := _mixin_for(branch)) is not None:
             holder = block.module.get_submodule(branch.body.holder)
             in_branches.update(holder.modules())
-            yield Candidate(holder, _mixin_for(branch), derived=branch.derived)
+            yield Candidate(holder, mixin, derived=branch.derived)
 
     for module in block.module.modules():
         could_have_formula = module is block.module or any(map(is_linear, module.children()))
@@ -91,11 +91,11 @@ def _in_block(block: Block, adapted: Collection[nn.Module]) -> Iterator[Candidat
             continue
         elif isinstance(module, FusedLinear | PostponingLinear) or is_stock_linear(module):
             yield Candidate(module, FusedLinear)
-        elif uses_interface(module):
+        elif uses_interface(module) and not is_selecting(module):
             yield Candidate(module, FusedAttentionFunction)
 
 
-def _mixin_for(branch: Branch) -> type[nn.Module]:
+def _mixin_for(branch: Branch) -> type[nn.Module] | None:
     if isinstance(branch.body, Mixer):
         return branch.body.fused
     return FusedExperts if isinstance(branch.body, Experts) else FusedMlp

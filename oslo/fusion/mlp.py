@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from transformers import activations
 
@@ -10,7 +11,7 @@ from oslo.compat.linear import finished, is_plain_linear, matrix, started
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import child, is_intercepted
 from oslo.families.assumptions import TORCH_NAMES
-from oslo.families.formula import MlpFormula
+from oslo.families.formula import MlpFormula, value_of
 from oslo.families.probes import computes
 from oslo.fusion.base import FusedBranch, dropout_rate
 from oslo.fusion.layers import FusedActivation
@@ -68,36 +69,50 @@ class FusedMlp(FusedBranch):
         return output if for_block else output.compute()
 
 
-def run_mlp(module: nn.Module, formula: MlpFormula, x: Tensor) -> BranchOutput:
-    """The formula, whose paths start at `module`, on x: (..., hidden_size)."""
+def run_mlp(module: nn.Module, formula: MlpFormula, x: Tensor, factor: Tensor | None = None) -> BranchOutput:
+    """The formula, whose paths start at `module`, on x: (..., hidden_size). `factor` is for one that takes it."""
     columns = [child(module, path) for path in formula.columns]
     activation = formula.activation
     kind = kernel_for(child(module, activation)) if isinstance(activation, str) else activation
-    if kind is not None and not formula.is_gated and is_plain_linear(columns[0]):
+    if factor is not None:  # which then stands where a gated MLP has its second half
+        intermediate = concatenated_outputs(columns, x)
+        intermediate = torch.cat([intermediate, factor.to(intermediate.dtype).expand_as(intermediate)], dim=-1)
+        bias = None
+    elif kind is not None and not formula.is_gated and is_plain_linear(columns[0]):
         intermediate = linear(started(columns[0], x), [matrix(columns[0])])
         bias = columns[0].bias  # left to the activation's kernel, which sums its gradient as it goes
     else:
         intermediate = concatenated_outputs(columns, x)
         bias = None
+    if formula.limit is not None:
+        intermediate = _within(value_of(module, formula.limit), intermediate)
 
+    is_gated = formula.is_gated or factor is not None
     down = None if formula.out is None else child(module, formula.out)
     inner_p = dropout_rate(module, formula.dropout)
     output_p = dropout_rate(module, formula.output_dropout)
     goes_straight_down = down is not None and not inner_p and formula.inner_norm is None and is_plain_linear(down)
     if kind is not None and down is not None and goes_straight_down:
-        product = bias_activation(intermediate, bias, kind, formula.is_gated, matrix(down))
+        product = bias_activation(intermediate, bias, kind, is_gated, matrix(down))
         return BranchOutput(finished(down, product), down.bias, output_p)  # a row-parallel layer all-reduces here
 
     if kind is not None:
-        hidden = bias_activation(intermediate, bias, kind, formula.is_gated)
+        hidden = bias_activation(intermediate, bias, kind, is_gated)
     else:
-        hidden = call_activation(child(module, str(activation)), intermediate, formula.is_gated)
+        hidden = call_activation(child(module, str(activation)), intermediate, is_gated)
     hidden = BranchOutput(hidden, None, inner_p).compute()
     if formula.inner_norm is not None:
         hidden = child(module, formula.inner_norm)(hidden)
     if down is None:
         return BranchOutput(hidden, None, output_p)
     return BranchOutput(*last_projection(down, hidden), output_p)
+
+
+def _within(limit: float, gate_and_up: Tensor) -> Tensor:
+    """Clamps both halves in one pass. The gate has no lower bound."""
+    lowest = gate_and_up.new_full((2, gate_and_up.shape[-1] // 2), -limit)
+    lowest[0] = -torch.inf
+    return gate_and_up.clamp(lowest.flatten(), lowest.new_full((), limit))
 
 
 def kernel_for(activation: nn.Module) -> Activation | None:

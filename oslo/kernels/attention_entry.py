@@ -12,6 +12,7 @@ tokens for heads (Ulysses), or the choice of a variable-length or paged kernel.
 
 from collections.abc import Callable
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oslo.compat.torch_private import LazyTensor
@@ -23,7 +24,7 @@ Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, flo
 
 
 class SplitRowsMask(LazyTensor):
-    """The mask of a block that holds only a part of each row's tokens."""
+    """A mask that only holds a rule, for a block that has a part of each row's tokens or chooses among their keys."""
 
     def over_whole_rows(self, backend: Backend) -> Backend:
         """The backend for this rank's queries, over all the ranks' keys."""
@@ -82,7 +83,13 @@ def fused_backend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, dropout_p: float
 ) -> AttentionResult:
     """The kernel that stores no score matrix, and so gives no weights."""
-    return attention(q, k, v, scale, mask, dropout_p), None
+    width = v.shape[-1]
+    if width == k.shape[-1]:
+        return attention(q, k, v, scale, mask, dropout_p), None
+    # The kernels take one width, and latent attention has two. Zeros add nothing to a score.
+    widest = max(width, k.shape[-1])
+    q, k, v = (x if x.shape[-1] == widest else F.pad(x, (0, widest - x.shape[-1])) for x in (q, k, v))
+    return attention(q, k, v, scale, mask, dropout_p)[..., :width], None
 
 
 def weights_backend(

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from oslo import call_context
 from oslo.compat import source
 from oslo.compat.mixins import original_classes
 from oslo.compat.patches import forward_code, is_stock
@@ -27,6 +28,8 @@ from oslo.kernels.attention_mask import AttentionMask
 FUSED = "oslo"  # `attend`, with the fused kernel as its backend
 UNFUSED = "oslo_sdpa"  # `attend`, with transformers' SDPA function as its backend
 EAGER = "oslo_eager"  # `attend`, with the family's own eager function as its backend
+# For attention that an indexer chooses keys for. To a "flash" attention, transformers gives their indices and no mask.
+SELECTING = "oslo_flash_by_indices"
 
 _OPTIONS_WITHOUT_KERNEL = ("position_bias", "softcap", "s_aux")
 
@@ -46,10 +49,24 @@ class _UnfusedConfig(SwitchedAttention):
         setattr(self.whole_config, name, value)
 
 
+class SelectingConfig(_UnfusedConfig):
+    """Names `SELECTING` while the running block has packed documents or a part of its rows."""
+
+    @property
+    def _attn_implementation(self) -> str:
+        chosen = self.whole_config._attn_implementation
+        return SELECTING if call_context.current.rows_in_block is not None and chosen in ("sdpa", "eager") else chosen
+
+
+def is_selecting(module: nn.Module) -> bool:
+    """Whether the module has a `SelectingConfig`, which no other route may replace."""
+    return isinstance(vars(module).get("config"), SelectingConfig)
+
+
 def route_to_entry(branch: nn.Module) -> None:
     """Makes the attention in this module and its children call SDPA by way of `attend`. The numbers stay the same."""
     for module in branch.modules():
-        if uses_interface(module) and is_stock(module) and not _helper_reads_name(module):
+        if uses_interface(module) and is_stock(module) and not _helper_reads_name(module) and not is_selecting(module):
             vars(module)["config"] = _UnfusedConfig(vars(module)["config"], replacement=UNFUSED)
 
 
@@ -58,7 +75,7 @@ def route_all_to_entry(block: nn.Module) -> None:
     for module in block.modules():
         if "config" not in vars(module) or not source.mentions(module, "get_interface") or _helper_reads_name(module):
             continue
-        if uses_interface(module) or "'sdpa'" not in (source.text(module) or "'sdpa'"):
+        if not is_selecting(module) and (uses_interface(module) or "'sdpa'" not in (source.text(module) or "'sdpa'")):
             eager = EAGER if uses_interface(module) and _eager_function(module) else "eager"
             config = unrouted_config(module)
             vars(module)["config"] = _UnfusedConfig(config, replacement=UNFUSED, eager_replacement=eager)
@@ -87,7 +104,7 @@ def _helper_reads_name(module: nn.Module) -> bool:
 def unrouted_config(module: nn.Module) -> PreTrainedConfig:
     """The module's config as it was before `route_to_entry`, with the implementation that the user chose."""
     config = vars(module)["config"]
-    return config.whole_config if type(config) is _UnfusedConfig else config
+    return config.whole_config if isinstance(config, _UnfusedConfig) else config
 
 
 def _attention_function(

@@ -1,4 +1,4 @@
-"""Multi-head latent attention.
+"""Multi-head latent attention, alone or with an indexer that chooses its keys.
 
     q = up(norm(down(x))), or one layer
     latent, shared_key = down(x)        the shared key is every head's RoPE part
@@ -8,9 +8,11 @@ The latents are whole on every tensor rank, and so is their cache. Megatron's f 
 at the two layers that expand them, and at the shared key.
 """
 
-from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from oslo.compat.mixins import add_mixin
@@ -18,29 +20,99 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients
 from oslo.distributed.shard import split_evenly
 from oslo.families.anatomy import Anatomy
-from oslo.families.answer import Mismatch
+from oslo.families.assumptions import Derived, argument_names
 from oslo.families.block import Mixer, Outputs, Share, State
 from oslo.families.layers import has_linear, in_features, out_features
+from oslo.fusion.base import Arguments
 from oslo.kernels.attention_interface import route_to_entry
+from oslo.mixers.attention.formula import Angles, PositionScale, Rotary
+from oslo.mixers.attention.selected import route_by_indices
+from oslo.mixers.attention.trial import tables_for
+from oslo.mixers.attention.written import INDEXER, Attended, Call, FusedWritten, WrittenFormula, selection_of
+from oslo.mixers.attention.written_trial import derive_written
 from oslo.mixers.heads import scaled
+from oslo.mixers.pooled.mixer import PoolingMixer, pooling_parts
 
-_QUERY_UP = ("q_b_proj", "q_proj")
-_KV_UP = "kv_b_proj"
+_QUERY_DOWN, _QUERY_NORM, _QUERY_UP, _WHOLE_QUERY = "q_a_proj", "q_a_layernorm", "q_b_proj", "q_proj"
+_KV_DOWN, _KV_NORM, _KV_UP = "kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj"
 _OUT = "o_proj"
-_BEFORE_THE_HEADS = ("q_a_proj", "q_a_layernorm", "kv_a_proj_with_mqa", "kv_a_layernorm")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentFormula(WrittenFormula):
+    """`sorts_pairs`: RoPE's pairs are neighbours, and are put in two halves before they turn, as the cache has them."""
+
+    first_layers: tuple[str, str]
+    sorts_pairs: bool = False
+    position_scale: PositionScale | None
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.first_layers
+
+    @classmethod
+    def candidates(cls, module: Any) -> Iterator[Self]:
+        names = argument_names(module)
+        plain = cls(
+            out=_OUT,
+            first_layers=(_QUERY_DOWN if _QUERY_DOWN in dict(module.named_children()) else _WHOLE_QUERY, _KV_DOWN),
+            position_scale=PositionScale.of(module),
+            **selection_of(module, names),
+        )
+        if "position_embeddings" in names:
+            yield from (replace(plain, rotary=Rotary(Angles.IN_HALVES), sorts_pairs=one) for one in (True, False))
+        yield plain
+
+    def trial_arguments(self, module: Any, mask: Tensor | None) -> Arguments:
+        tables = tables_for(Angles.IN_HALVES, module.qk_rope_head_dim // 2)
+        return {"attention_mask": mask, "position_embeddings": tables}
+
+    def attended(self, call: Call) -> Attended:
+        module: Any = call.module
+        own_width, shared_width = module.qk_nope_head_dim, module.qk_rope_head_dim
+        q = call.project(self.first_layers[0], call.x)
+        query_latent = None
+        if self.first_layers[0] == _QUERY_DOWN:
+            query_latent = call.apply(_QUERY_NORM, q)
+            q = call.project(_QUERY_UP, query_latent)
+        q = q.unflatten(-1, (-1, own_width + shared_width))
+        latent, shared_key = call.project(_KV_DOWN, call.x)[:, :, None].split([module.kv_lora_rank, shared_width], -1)
+        if self.rotary is not None:
+            own, turned = q.split([own_width, shared_width], dim=-1)
+            q = torch.cat([own, self._rotated(call, turned)], dim=-1)
+            shared_key = self._rotated(call, shared_key)
+        q = q.transpose(1, 2)
+        if self.position_scale is not None:
+            q = self.position_scale.applied(q, call.arguments["position_ids"])
+
+        latent, shared_key = call.cached(call.apply(_KV_NORM, latent[:, :, 0])[:, None], shared_key.transpose(1, 2))
+        indices = call.indices(q_resid=query_latent)
+        if isinstance(module, LatentHeads):
+            shared_key = sum_gradients(shared_key, module.tensor_axis)
+        expanded = call.project(_KV_UP, latent[:, 0]).unflatten(-1, (q.shape[1], -1))
+        k, v = expanded.split([own_width, module.v_head_dim], dim=-1)
+        if shared_width:
+            k = torch.cat([k, shared_key.transpose(1, 2).expand(-1, -1, k.shape[2], -1).to(k.dtype)], dim=-1)
+        output, weights = call.attend(q, k.transpose(1, 2), v.transpose(1, 2), call.mask(indices, q, k.shape[1]))
+        return Attended(output.flatten(2), weights, indices)
+
+    def _rotated(self, call: Call, x: Tensor) -> Tensor:
+        return call.rotated(x.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.sorts_pairs else x)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Mixer):
-    """It is divided only if it has no other parameter, such as an indexer's, which might mix the heads."""
+    """It is divided only if it has no other parameter than those that stay `whole`, since that might mix the heads."""
 
     unit = "attention heads"
     state = State.BY_TOKEN
+    fused = FusedWritten
     may_stay_whole = True
+    whole: ClassVar[tuple[str, ...]] = (_QUERY_DOWN, _QUERY_NORM, _KV_DOWN, _KV_NORM)
 
     @classmethod
     def find(cls, module: Any, path: str, anatomy: Anatomy) -> Self | None:
-        query = next((name for name in _QUERY_UP if has_linear(module, name)), None)
+        query = next((name for name in (_QUERY_UP, _WHOLE_QUERY) if has_linear(module, name)), None)
         has_layers = has_linear(module, _KV_UP) and has_linear(module, _OUT)
         if query is None or not has_layers or not hasattr(module, "expand_kv") or not hasattr(module, "num_heads"):
             return None
@@ -49,11 +121,11 @@ class LatentAttention(Mixer):
         has_whole_heads = all(
             width % module.num_heads == 0 for width in (queries, values, out_features(module, _KV_UP))
         )
-        count = module.num_heads if has_whole_heads and owners <= {query, _KV_UP, _OUT, *_BEFORE_THE_HEADS} else 0
+        count = module.num_heads if has_whole_heads and owners <= {query, _KV_UP, _OUT, *cls.whole} else 0
         return cls(path=path, count=count, columns=(query, _KV_UP), row=_OUT, flops_per_key=2 * (queries + values))
 
-    def derive(self, holder: nn.Module) -> NoReturn:
-        raise Mismatch("latent attention has no formula")
+    def derive(self, holder: nn.Module) -> Derived[WrittenFormula]:
+        return derive_written(holder, LatentFormula)
 
     def divide(self, module: Any, axis: Axis) -> Share:
         all_heads = module.num_heads
@@ -64,10 +136,39 @@ class LatentAttention(Mixer):
         return Share(kv, scaled(heads, in_features(module, _OUT) // all_heads), inside=(), side_columns=query)
 
 
+@dataclass(frozen=True, kw_only=True)
+class IndexedLatentAttention(PoolingMixer, LatentAttention):
+    """With an indexer that has a formula."""
+
+    whole = (*LatentAttention.whole, INDEXER)
+
+    @classmethod
+    def find(cls, module: Any, path: str, anatomy: Anatomy) -> Self | None:
+        found = super().find(module, path, anatomy)
+        parts = found and pooling_parts(module, INDEXER, anatomy.hidden_size)
+        return replace(found, parts=parts) if found and parts else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FollowingLatentAttention(LatentAttention):
+    """It sees the keys that an earlier block's indexer has chosen."""
+
+    state = State.BY_TOKEN | State.POOLED
+
+    @classmethod
+    def find(cls, module: Any, path: str, anatomy: Anatomy) -> Self | None:
+        found = super().find(module, path, anatomy)
+        return found if found and selection_of(module, argument_names(module))["takes_indices"] else None
+
+    def follow_rows(self, module: nn.Module) -> None:
+        route_by_indices(module)
+
+
 class LatentHeads(nn.Module):
     """Mixin for latent attention that computes this rank's heads."""
 
     name_prefix = ""  # the module keeps the name of its class
+    leaves_fused_calls_alone = True
     tensor_axis: Axis
 
     def expand_kv(self, latent: Tensor, shared_key: Tensor) -> tuple[Tensor, Tensor]:

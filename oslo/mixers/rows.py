@@ -2,9 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
@@ -18,7 +21,7 @@ from oslo.mixers.heads import Heads
 from oslo.transfer import upload
 
 DOCUMENT_KEYWORDS = ("seq_idx", "cu_seq_lens_q")  # in which a collator may also say where documents start
-_STATE_METHODS = {"update_conv_state", "update_recurrent_state"}  # of transformers' cache
+_STATE_METHODS = {"update_conv_state", "update_recurrent_state", "update_compressed_states"}  # of transformers' cache
 
 
 class Rows:
@@ -36,6 +39,20 @@ class Rows:
     def __init__(self, starts: Tensor | None = None, is_token: Tensor | None = None) -> None:
         self.starts = starts
         self.is_token = is_token
+
+    @cached_property
+    def documents(self) -> list[list[range]] | None:
+        """The tokens of each packed document, by row. Whoever has `starts` on the host sets it, which saves a wait."""
+        return documents_in(self.starts)
+
+    def own_tokens(self, length: int) -> range:
+        """This rank's, among the `length` of a whole row."""
+        return range(length)[self.own]
+
+    def whole(self, part: Tensor) -> Tensor:
+        """(batch, this rank's tokens, ...) -> (batch, length, ...), for each rank to do its own work with."""
+        assert self.ranks == 1, "a subclass gathers the parts"
+        return part
 
     def mix(
         self, compute: Callable[..., Tensor], dealt: list[Heads], by_head: Sequence[Tensor], by_group: Sequence[Tensor]
@@ -58,9 +75,25 @@ class Rows:
 PLAIN_ROWS = Rows()  # each is one document, and is whole
 
 
+def documents_in(starts: Tensor | None) -> list[list[range]] | None:
+    """`Rows.documents`, from `Rows.starts`."""
+    if starts is None:
+        return None
+    edges = F.pad(starts.cpu()[:, 1:], (1, 1), value=True)
+    return [[range(*pair) for pair in pairwise(row.nonzero()[:, 0].tolist())] for row in edges]
+
+
 def current_rows() -> Rows:
     """Those of the block that is running."""
     return call_context.current.rows_in_block or PLAIN_ROWS
+
+
+def refuse_change(cls: type, change: str) -> NoReturn:
+    """For a module whose formula no longer holds, in a call that needs it."""
+    raise ValueError(
+        f"A {cls.__name__} has had its {change} changed since the model was sharded or fused, and its own forward "
+        "cannot run on packed documents, or on a part of its heads or tokens. Change it first."
+    )
 
 
 def makes_cache(model: PreTrainedModel, batch: Batch) -> bool:
@@ -117,7 +150,11 @@ def rows_of(model: PreTrainedModel, batch: Batch, device: torch.device) -> Rows:
     """For a call that divides no row. Position ids that are not on the host cost a wait."""
     tokens = _tokens(batch)
     starts = None if tokens is None else document_starts(model, batch, tokens.shape)
-    return PLAIN_ROWS if starts is None else Rows(upload(starts, device))
+    if starts is None:
+        return PLAIN_ROWS
+    rows = Rows(upload(starts, device))
+    rows.documents = documents_in(starts)
+    return rows
 
 
 class FindsRows(nn.Module):
@@ -161,7 +198,7 @@ class Following(NamedTuple):
 
 def follow_rows(anatomy: Anatomy, blocks: Sequence[Block]) -> Following:
     """Makes the mixers keep packed documents apart where no mask does."""
-    stateful = [(block, mixer) for block in blocks for mixer in block.mixers if mixer.state != State.BY_TOKEN]
+    stateful = [(block, mixer) for block in blocks for mixer in block.mixers if mixer.follows_rows]
     for block, mixer in stateful:
         mixer.follow_rows(block.module_of(mixer))
         add_mixin(block.module, HandsOnRows)
@@ -173,8 +210,10 @@ def follow_rows(anatomy: Anatomy, blocks: Sequence[Block]) -> Following:
 def unknown_state(blocks: Sequence[Block]) -> str | None:
     """Names a module that keeps a state and is no known mixer. A tiny model would not show an edit to one instance."""
     for block in blocks:
-        known = {block.module_of(mixer) for mixer in block.mixers if mixer.state != State.BY_TOKEN}
+        following = [block.module_of(mixer) for mixer in block.mixers if mixer.follows_rows]
+        known = {part for module in following for part in module.modules()}
+        stateful = {block.module_of(mixer) for mixer in block.mixers if mixer.state != State.BY_TOKEN}
         for module in block.module.modules():
-            if module not in known and source.names(module) & _STATE_METHODS:
+            if module not in known and (module in stateful or source.names(module) & _STATE_METHODS):
                 return f"its {type(module).__name__} carries a state along the row, in a way that oslo does not know"
     return None

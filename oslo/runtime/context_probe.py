@@ -45,7 +45,7 @@ def check_context(anatomy: Anatomy, size: int, tensor_size: int) -> None:
     reason = _obstacle_in_config(anatomy) or verified.fault(model.config, "context", _runs_on_a_part(model))
     if reason:
         raise ValueError(f"Context ranks cannot divide the rows of a {model.config.model_type} model: {reason}.")
-    for mixer in (mixer for block in blocks_of(anatomy) for mixer in block.mixers if mixer.state != State.BY_TOKEN):
+    for mixer in (mixer for block in blocks_of(anatomy) for mixer in block.mixers if State.BY_TOKEN not in mixer.state):
         dealt = deal_heads(mixer.count, mixer.groups, min(tensor_size, mixer.count)) if mixer.count else []
         if size > (fewest := min((len(own.heads) for own in dealt), default=size)):
             raise ValueError(
@@ -60,7 +60,7 @@ def _obstacle_in_config(anatomy: Anatomy) -> str | None:
         return "it is not one stack of causal blocks"
     if anatomy.has_layerdrop:
         return "with layerdrop, they would run different blocks"
-    if not has_known_layers(config):
+    if not has_known_layers(config, on_context_ranks=True):
         kinds = ", ".join(sorted(set(config.get_text_config().layer_types)))
         return f"it has layers of a kind that they do not know ({kinds})"
     # This may change the answer only at lengths that no tiny model has, as a temperature by position does.
@@ -120,6 +120,14 @@ class _RecordingRows(SplitRows):
         for part, expected in zip((*by_head, *by_group), inputs, strict=True):
             require(is_close(part, expected, _TOLERANCE), _MIXES_TOKENS)
         return output
+
+    def whole(self, part: Tensor) -> Tensor:
+        if self.ranks == 1:
+            self.calls.append((part,))
+            return part
+        (whole,) = self.calls.pop(0)
+        require(is_close(part, whole[:, self.own], _TOLERANCE), _MIXES_TOKENS)
+        return whole
 
 
 def _compare(model: PreTrainedModel, batch: Batch, plain: Tensor) -> None:

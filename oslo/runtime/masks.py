@@ -22,6 +22,10 @@ from oslo.transfer import upload
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
 _WITHOUT_KEYS = ("linear_attention", "conv", "mlp", "moe")  # these take (batch, length), which marks the padding
+# By kind of layer, the masks that count a row's tokens. Mixers that follow their `Rows` do without them.
+_COUNTING = {"indexed_attention": "indexed_attention"} | dict.fromkeys(
+    ("compressed_sparse_attention", "heavily_compressed_attention"), "compression"
+)
 _DIMENSIONS = {"input_ids": 2, "inputs_embeds": 3, "attention_mask": 2}  # of ordinary rows of tokens
 # With any other tensor, such as token_type_ids or an image, the model may add to the mask.
 _PLAIN_TENSORS = {
@@ -30,9 +34,15 @@ _PLAIN_TENSORS = {
 }
 
 
-def has_known_layers(config: PreTrainedConfig) -> bool:
+def has_known_layers(config: PreTrainedConfig, on_context_ranks: bool = False) -> bool:
     """Whether each block is of a kind for which oslo can make the mask."""
-    return set(_layer_types(config) or ()) <= {_FULL, _SLIDING, *_WITHOUT_KEYS}
+    known = {_FULL, _SLIDING, *_WITHOUT_KEYS, *(_COUNTING if on_context_ranks else ())}
+    return set(_layer_types(config) or ()) <= known
+
+
+def counts_positions(config: PreTrainedConfig) -> bool:
+    """Whether the model, if it is given no position ids, numbers the tokens without their padding."""
+    return "compression" in map(_COUNTING.get, _layer_types(config) or ())
 
 
 def _layer_types(config: PreTrainedConfig) -> list[str] | None:
@@ -149,4 +159,7 @@ def by_layer_type(config: PreTrainedConfig, make: Callable[[int], Tensor], paddi
     kinds = dict.fromkeys(layer_types)
     if kinds.keys() <= {*_WITHOUT_KEYS}:
         return padding
-    return {kind: padding if kind in _WITHOUT_KEYS else make(window if kind == _SLIDING else 0) for kind in kinds}
+    masks: dict[str, Tensor | None] = {_COUNTING[kind]: None for kind in kinds if kind in _COUNTING}
+    for kind in (kind for kind in kinds if kind not in _COUNTING):
+        masks[kind] = padding if kind in _WITHOUT_KEYS else make(window if kind == _SLIDING else 0)
+    return masks

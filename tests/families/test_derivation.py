@@ -17,6 +17,7 @@ from oslo.mixers.attention.formula import Angles, NormInput
 from oslo.verification.check import coverage
 from tests.fusion.families import generated_logits, pair, plain, step, twin
 from tests.fusion.test_fuse import doubled
+from tests.support import models
 from tests.support.compare import assert_same
 from tests.support.tiers import slow_except
 
@@ -54,6 +55,14 @@ def test_whole_blocks_run_on_the_kernels_and_equal_transformers(launches, model_
     assert_same([generated_logits(ours)], generated_logits(theirs))
 
 
+def test_queries_that_grow_with_their_position(launches):
+    ours, theirs = pair("ministral3")
+    batch = models.labelled("LlamaForCausalLM") | {"position_ids": 5000 * torch.arange(9)[None]}
+    assert all(isinstance(block, FusedBlock) for block in blocks_of(ours))
+    assert_same([(ours(**batch).loss, generated_logits(ours))], (theirs(**batch).loss, generated_logits(theirs)))
+    assert launches["attention_forward"] > 2
+
+
 def test_the_formula_names_each_part():
     attention, _ = branches_of(plain("gemma3_text"))
     assert attention.residual == Residual("input_layernorm", "post_attention_layernorm")
@@ -72,11 +81,11 @@ def test_the_formula_names_each_part():
 
 
 def test_a_number_that_is_set_after_fusing_takes_effect():
-    models = pair("granite")
-    for model in models:
+    ours, theirs = pair("granite")
+    for model in (ours, theirs):
         model.model.layers[1].residual_multiplier = 0.4
         model.model.layers[0].self_attn.scaling = 2.0
-    assert_same([step(models[0])], step(models[1]))
+    assert_same([step(ours)], step(theirs))
 
 
 def test_a_full_size_block_needs_no_weights_and_leaves_the_random_stream_alone():
@@ -93,8 +102,7 @@ def test_a_full_size_block_needs_no_weights_and_leaves_the_random_stream_alone()
 @pytest.mark.parametrize(
     ("model_type", "obstacle"),
     [
-        ("ministral3", "other numbers"),  # its queries grow with their position, but only after thousands of tokens
-        ("deepseek_v3", "latent attention"),
+        ("deepseek_v2", "other numbers"),  # its angles are complex numbers
         ("roformer", "sinusoidal_pos"),
     ],
 )

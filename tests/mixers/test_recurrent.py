@@ -49,9 +49,7 @@ def test_a_full_size_mixer_is_found_without_weights(model_type, kind, heads, gro
 def test_its_blocks_are_fused_whole_and_run_the_kernels(launches, model_type):
     theirs = hybrids.plain(model_type)
     ours = twin(theirs).fuse()
-    for block in blocks_of(anatomy_of(ours)):
-        has_latents = any(type(mixer).__name__ == "LatentAttention" for mixer in block.mixers)
-        assert isinstance(block.module, FusedBlock) != has_latents
+    assert all(isinstance(block, FusedBlock) for block in anatomy_of(ours).local_blocks)
     batch = hybrids.batch(is_packed=False)
     assert_same([(backward(ours, batch), gradients(ours))], (backward(theirs, batch), gradients(theirs)))
     assert launches["causal_conv_backward"]

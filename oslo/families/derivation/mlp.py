@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from oslo.families.answer import require
 from oslo.families.assumptions import Derived
 from oslo.families.derivation.stand_in import StandIn, traced_input
-from oslo.families.derivation.trace import Node, agrees, dropout_of, path_of, peel
-from oslo.families.formula import MlpFormula
+from oslo.families.derivation.trace import Node, agrees, as_number, dropout_of, path_of, peel
+from oslo.families.formula import MlpFormula, value_of
 from oslo.kernels.activation import Activation, bias_activation_reference
 
 _FUNCTIONS = {"silu": Activation.SILU, "relu": Activation.RELU}
@@ -54,7 +54,13 @@ def read_mlp(output: Node) -> tuple[MlpFormula, Node]:
     kinds = ("layer", *_FUNCTIONS)
     activation, *up = sorted(node.inputs, key=lambda factor: factor.op not in kinds) if is_gated else [node]
     require(activation.op in kinds, "its MLP has no activation in the usual place")
-    halves = [activation.inputs[0], *up]
+    takes_factor = is_gated and up[0].op == "argument"
+    is_gated = is_gated and not takes_factor
+    halves = [activation.inputs[0], *up] if is_gated else [activation.inputs[0]]
+    limit = None
+    if is_gated and all(half.op == "clamp" and half.numbers for half in halves):
+        limit = as_number(max(halves[0].numbers))
+        halves = [half.inputs[0] for half in halves]
     if is_gated and all(half.op in ("chunk", "split") for half in halves):
         halves = [half.inputs[0] for half in halves]
     columns = list(dict.fromkeys(halves))
@@ -66,6 +72,8 @@ def read_mlp(output: Node) -> tuple[MlpFormula, Node]:
         out=path_of(down),
         activation=_FUNCTIONS.get(activation.op, activation.path),
         is_gated=is_gated,
+        limit=limit,
+        takes_factor=takes_factor,
         dropout=dropout_of(dropout),
         inner_norm=path_of(inner_norm),
         output_dropout=dropout_of(output_dropout),
@@ -73,16 +81,21 @@ def read_mlp(output: Node) -> tuple[MlpFormula, Node]:
     return formula, columns[0].inputs[0]
 
 
-def mlp_reference(copy: StandIn, formula: MlpFormula, x: Tensor) -> Tensor:
+def mlp_reference(copy: StandIn, formula: MlpFormula, x: Tensor, factor: Tensor | None = None) -> Tensor:
     """The formula on a stand-in's layers."""
     parts = [copy.apply(path, x) for path in formula.columns]
     if formula.is_gated and len(parts) == 1:
         parts = list(parts[0].chunk(2, dim=-1))
+    if formula.limit is not None:
+        limit = value_of(copy.module, formula.limit)
+        parts = [parts[0].clamp(max=limit), parts[1].clamp(-limit, limit)]
     if isinstance(formula.activation, str):
         hidden = copy.apply(formula.activation, parts[0])
     else:
         hidden = bias_activation_reference(parts[0], None, formula.activation)
     if formula.is_gated:
         hidden = hidden * parts[1]
+    if formula.takes_factor and factor is not None:
+        hidden = hidden * factor
     hidden = copy.apply(formula.inner_norm, copy.drop(formula.dropout, hidden))
     return copy.drop(formula.output_dropout, copy.apply(formula.out, hidden))

@@ -141,6 +141,8 @@ class StandIn:
         self.trace = Trace()
         for path, parameter in self.module.named_parameters():
             self.trace.add(parameter, "parameter", path=path)
+        for path, buffer in self.module.named_buffers():
+            self.trace.add(buffer, "buffer", path=path)
         return self.trace
 
     def apply(self, path: str | None, x: Tensor) -> Tensor:

@@ -49,8 +49,9 @@ class Node:
     """One step of a call.
 
     Attributes:
-        op: the name of a torch function; or "input", "parameter", "linear", "layer" (any other module that is not
-            looked into) or "branch" (a mixer or a feed-forward module).
+        op: the name of a torch function; or "input", "argument" (another one), "parameter", "buffer", "linear",
+            "layer" (any other module that is not looked into), "branch" (a mixer or a feed-forward module), or the
+            kind of another module that a block calls.
         inputs: the nodes of its tensor arguments.
         shape: of its result.
         dtype: likewise.
@@ -127,14 +128,16 @@ class Trace(TorchFunctionMode):
         """The steps of those kinds, in order."""
         return (node for node in self.nodes if node.op in ops)
 
-    def as_one_step(self, op: str, path: str, compute: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`compute(x)`, recorded without its own operations."""
+    def as_one_step(self, op: str, path: str, compute: Callable[..., Any], *inputs: Tensor) -> Any:
+        """`compute(*inputs)`, recorded without its own operations. Each tensor that it returns gets a node."""
         self._is_in_layer = True
         try:
-            y = compute(x)
+            result = compute(*inputs)
         finally:
             self._is_in_layer = False
-        return self.add(y, op, x, path)
+        for value in tensors_in(result):
+            self.add(value, op, inputs, path)
+        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,5 +1,6 @@
 """Attention on context ranks. The model's mask holds only the rule, and the block's `Rows` exchange the tokens."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -18,8 +19,49 @@ class MaskWasRead(ValueError):
     """The model has computed with a mask that has no values."""
 
 
-class ContextMask(SplitRowsMask):
-    """To transformers, a mask of shape (batch, 1, this rank's tokens, this rank's tokens). It has no values."""
+class RuleMask(SplitRowsMask):
+    """A mask with no values, whose attention runs over whole rows for some of the heads."""
+
+    def build(self) -> Tensor:
+        raise MaskWasRead(
+            "With context ranks, attention has to go through transformers' attention interface, but this model "
+            "computes with its mask itself."
+        )
+
+    def attention_over_rows(
+        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: Backend
+    ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """What computes the queries, keys and values of whole rows. `mask` has no tensor."""
+        raise NotImplementedError
+
+    def over_whole_rows(self, backend: Backend) -> Backend:
+        return partial(self._attend, backend)
+
+    def _attend(
+        self, backend: Backend, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *numbers: float
+    ) -> AttentionResult:
+        """The numbers are the scale and the dropout rate."""
+        scale, dropout_p = numbers
+        heads, kv_heads = q.shape[1], k.shape[1]
+        dtype = autocast_dtype(q) or q.dtype
+
+        def compute(own: Heads, *whole_rows: Tensor) -> Tensor:
+            q, k, v = (x.transpose(1, 2) for x in whole_rows)
+            if not own.heads:  # there are more ranks than heads. This one still takes part in the exchanges
+                return v.transpose(1, 2)
+            k, v = (_in_equal_groups(x, own, heads // kv_heads) for x in (k, v))
+            sinks = None if mask.sinks is None else mask.sinks[own.heads.start : own.heads.stop]
+            seen = _OwnHeads(module, own.heads, q.shape[1] // k.shape[1])
+            attend = self.attention_over_rows(seen, mask._replace(tensor=None, sinks=sinks), scale, dropout_p, backend)
+            return attend(q, k, v).to(dtype)
+
+        rows = current_rows()
+        q, k, v = (x.to(dtype).transpose(1, 2) for x in (q, k, v))
+        return rows.mix(compute, deal_evenly(heads, kv_heads, rows.ranks), [q], [k, v]), None
+
+
+class ContextMask(RuleMask):
+    """To transformers, a mask of shape (batch, 1, this rank's tokens, this rank's tokens)."""
 
     row_mask: RowMask
     window: int  # 0 for none
@@ -31,37 +73,12 @@ class ContextMask(SplitRowsMask):
         mask.window = window
         return mask
 
-    def build(self) -> Tensor:
-        raise MaskWasRead(
-            "With context ranks, attention has to go through transformers' attention interface, but this model "
-            "computes with its mask itself."
-        )
-
-    def over_whole_rows(self, backend: Backend) -> Backend:
-        return partial(self._attend, backend)
-
-    def _attend(
-        self, backend: Backend, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *numbers: float
-    ) -> AttentionResult:
-        """`mask` may add a window of the module's own. The numbers are the scale and the dropout rate."""
-        scale, dropout_p = numbers
-        heads, kv_heads = q.shape[1], k.shape[1]
-        dtype = autocast_dtype(q) or q.dtype
-        window = min(filter(None, (mask.window, self.window)), default=0)
-
-        def compute(own: Heads, *whole_rows: Tensor) -> Tensor:
-            q, k, v = (x.transpose(1, 2) for x in whole_rows)
-            if not own.heads:  # there are more ranks than heads. This one still takes part in the exchanges
-                return v.transpose(1, 2)
-            k, v = (_in_equal_groups(x, own, heads // kv_heads) for x in (k, v))
-            sinks = None if mask.sinks is None else mask.sinks[own.heads.start : own.heads.stop]
-            causal = mask._replace(tensor=None, is_causal=True, window=window, sinks=sinks)
-            seen = _OwnHeads(module, own.heads, q.shape[1] // k.shape[1])
-            return WholeRowAttention(seen, causal, scale, dropout_p, backend, self.row_mask)(q, k, v).to(dtype)
-
-        rows = current_rows()
-        q, k, v = (x.to(dtype).transpose(1, 2) for x in (q, k, v))
-        return rows.mix(compute, deal_evenly(heads, kv_heads, rows.ranks), [q], [k, v]), None
+    def attention_over_rows(
+        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: Backend
+    ) -> WholeRowAttention:
+        window = min(filter(None, (mask.window, self.window)), default=0)  # the module may have one of its own
+        causal = mask._replace(is_causal=True, window=window)
+        return WholeRowAttention(module, causal, scale, dropout_p, backend, self.row_mask)
 
 
 def _in_equal_groups(x: Tensor, own: Heads, group_size: int) -> Tensor:

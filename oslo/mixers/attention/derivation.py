@@ -21,7 +21,7 @@ from oslo.families.derivation.trace import NamedNumber, Node, Trace, agrees, as_
 from oslo.families.description import Packed
 from oslo.families.formula import Number
 from oslo.kernels.attention_interface import unrouted_config
-from oslo.mixers.attention.formula import Angles, AttentionFormula, NormInput, QkNorm, Rotary
+from oslo.mixers.attention.formula import Angles, AttentionFormula, NormInput, PositionScale, QkNorm, Rotary
 from oslo.mixers.attention.fused import window_of
 from oslo.mixers.attention.trial import AttentionCall, RecordingCache, tables_for
 
@@ -104,7 +104,11 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
     require(kv_heads > 0 and not rest and not heads % kv_heads, "its queries, keys and values differ in head size")
 
     clamp = next(trace.with_op("clamp"), None)
-    scale, query_scale, softcap = _score_factors([node for node in trace.nodes if node in in_scores])
+    position_scale = PositionScale.of(copy.module)
+    steps = [node for node in trace.nodes if node in in_scores]
+    if position_scale is not None:  # whose own steps read no hidden states
+        steps = [node for node in steps if any(earlier.op == "linear" for earlier in node.history())]
+    scale, query_scale, softcap = _score_factors(steps)
     dropouts = [node for node in trace.with_op("dropout") if node is not output_dropout]
     parameters = [node for node in attended.history() if node.op == "parameter"]
     require(len(dropouts) <= 1, "its attention has more dropouts than the formula")
@@ -121,6 +125,7 @@ def _read(copy: StandIn, output: Any, trace: Trace, cache: RecordingCache) -> At
         cache_layer=cache_layer(copy.module, cache.updates[0][2]) if cache.updates else None,
         clip=None if clamp is None else as_number(max(clamp.numbers)),
         query_scale=query_scale,
+        position_scale=position_scale,
         qk_norm=_qk_norm([node for node in trace.with_op("layer") if node in in_scores], in_keys),
         rotary=Rotary(Angles.IN_HALVES) if has_rotary else None,
         softcap=softcap,

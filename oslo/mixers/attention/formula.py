@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from oslo.compat import source
 from oslo.compat.torch_private import child
 from oslo.families.description import Packed, qkv_layers
-from oslo.families.formula import Dropout, MixerFormula, Number
+from oslo.families.formula import Dropout, MixerFormula, Number, member
 
 
 class Angles(Enum):
@@ -31,6 +33,27 @@ class Rotary:
     has_sin_first: bool = False  # the tables are (sin, cos)
     is_reversed: bool = False  # the sines are negated
     is_optional: bool = False  # a call without tables turns nothing
+
+
+@dataclass(frozen=True)
+class PositionScale:
+    """A factor of the queries that grows with their position: `1 + beta * log(1 + floor(position / period))`."""
+
+    beta: float
+    period: int
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self | None:
+        """That of a module whose code has one."""
+        if "get_llama_4_attn_scale" not in source.names(module):
+            return None
+        numbers = member(module, "config.rope_parameters")
+        return cls(numbers["llama_4_scaling_beta"], numbers["original_max_position_embeddings"])
+
+    def applied(self, q: Tensor, positions: Tensor) -> Tensor:
+        """q: (batch, heads, length, head_dim); positions: (batch or 1, length)."""
+        factor = 1 + self.beta * torch.log(1 + torch.floor(positions / self.period))
+        return q * factor[:, None, :, None].to(q.dtype)
 
 
 class NormInput(Enum):
@@ -57,6 +80,7 @@ class AttentionFormula(MixerFormula):
 
         q, k, v = clamp(qkv(x), -clip, clip)
         q, k = rotary(qk_norm(q, k))
+        q = position_scale(q)
         k, v = the cache's, with these added
         scores = softcap * tanh(scale * query_scale * q @ k.T / softcap) + mask
         attended = dropout(softmax([scores, sinks])) @ v
@@ -73,6 +97,7 @@ class AttentionFormula(MixerFormula):
     scale: Number
     clip: Number | None = None
     query_scale: Number | None = None
+    position_scale: PositionScale | None = None
     qk_norm: QkNorm | None = None
     rotary: Rotary | None = None
     softcap: Number | None = None

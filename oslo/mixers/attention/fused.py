@@ -22,12 +22,55 @@ from oslo.kernels.rotary import apply_rope
 from oslo.mixers.attention.formula import AttentionFormula, normalized_heads, rope_tables, unpacked, without_gate
 
 
-class FusedAttention(FusedBranch):
+class FusedSoftmax(FusedBranch):
+    """What the mixins for all the forms of softmax attention share."""
+
+    _is_recorded = False  # transformers recorded the attention weights in the last forward pass
+
+    def implementation(self) -> str:
+        """The attention that the model is set to."""
+        return implementation_of(self)
+
+    def takes_call(self, arguments: Arguments) -> bool:
+        """Whether the formula may compute this call. If not, the user is told why."""
+        if (implementation := self.implementation()) not in ("sdpa", "eager"):
+            native.warn_of_fallback(f"attention is left to {implementation}, which the model was told to use")
+            return False
+        if obstacle := self.obstacle(arguments):
+            native.warn_of_fallback(f"attention {obstacle}")
+        return not obstacle
+
+    def backend_for(self, arguments: Arguments, for_block: bool) -> attention_entry.Backend:
+        """Eager attention returns its weights, and a hook may read them without asking."""
+        needs_weights = self.implementation() == "eager" and (not for_block or self._is_asked_for_weights(arguments))
+        return attention_entry.weights_backend if needs_weights else attention_entry.fused_backend
+
+    def _is_asked_for_weights(self, arguments: Arguments) -> bool:
+        """Some models do not hand `output_attentions` on, and only record what their attention returns."""
+        by_config = "config" in vars(self) and unrouted_config(self).output_attentions
+        if by_config or "output_attentions" in arguments:
+            return bool(by_config or arguments["output_attentions"])
+        if torch.compiler.is_compiling() or backward_pass_id() < 0:  # a recomputation does as the first run did
+            self._is_recorded = "attentions" in captured_outputs()
+        return self._is_recorded
+
+
+def implementation_of(module: nn.Module) -> str:
+    """The attention that the model is set to. A module without a config knows only its own eager code."""
+    return attention_implementation(unrouted_config(module)) if "config" in vars(module) else "eager"
+
+
+def is_causal_call(module: nn.Module, arguments: Arguments) -> bool:
+    """Whether SDPA would be causal if it were given no mask."""
+    is_causal = arguments.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+
+
+class FusedAttention(FusedSoftmax):
     """Mixin that replaces the whole `forward` of an attention module which was seen to compute `formula`."""
 
     formula: AttentionFormula  # its paths start at this module
     causal_rule: "CausalRule"  # only if the formula has an `own_window`
-    _is_recorded = False  # transformers recorded the attention weights in the last forward pass
 
     def keep(self, derived: Derived[AttentionFormula]) -> None:
         super().keep(derived)
@@ -41,12 +84,7 @@ class FusedAttention(FusedBranch):
         be a `BranchOutput`, and the weights are built only if they are asked for.
         """
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
-        implementation = self.implementation()
-        if implementation not in ("sdpa", "eager"):
-            native.warn_of_fallback(f"attention is left to {implementation}, which the model was told to use")
-            return super().forward(*args, **kwargs)
-        if obstacle := self.obstacle(arguments):
-            native.warn_of_fallback(f"attention {obstacle}")
+        if not self.takes_call(arguments):
             return super().forward(*args, **kwargs)
 
         x = arguments[self.argument_names[0]]
@@ -58,13 +96,15 @@ class FusedAttention(FusedBranch):
             return super().forward(*args, **kwargs)
         qkv, gate = without_gate(qkv, formula)
         q, k, v = self._heads(qkv, arguments.get("position_embeddings"))
+        if formula.position_scale is not None:
+            q = formula.position_scale.applied(q, arguments["position_ids"])
         mask = self.attention_mask(arguments)
         dropout_p = dropout_rate(self, formula.dropout)
-        causal_if_unmasked = implementation == "sdpa" and not mask.is_causal and self._is_causal(arguments)
-        # Eager attention returns its weights, and a hook may read them without asking.
-        needs_weights = implementation == "eager" and (not for_block or self._is_asked_for_weights(arguments))
-        backend = attention_entry.weights_backend if needs_weights else attention_entry.fused_backend
-        has_plain_scores = not (needs_weights or dropout_p or mask.softcap) and mask.sinks is None
+        causal_if_unmasked = self.implementation() == "sdpa" and not mask.is_causal and is_causal_call(self, arguments)
+        backend = self.backend_for(arguments, for_block)
+        has_plain_scores = (
+            backend is attention_entry.fused_backend and not (dropout_p or mask.softcap) and mask.sinks is None
+        )
         pages = self.cache_pages(q, k, v, arguments) if has_plain_scores else None
         if pages is None:
             k, v = self.update_cache(k, v, arguments, kwargs)
@@ -75,10 +115,6 @@ class FusedAttention(FusedBranch):
         )
         output = self._project_output(attended.flatten(2), x, gate)
         return output if for_block and not is_output_watched(self) else output.compute(), weights
-
-    def implementation(self) -> str:
-        """The attention that the model is set to. A module without a config knows only its own eager code."""
-        return attention_implementation(unrouted_config(self)) if "config" in vars(self) else "eager"
 
     def change_since_fusing(self) -> str | None:
         if self.formula.is_only_eager and self.implementation() == "sdpa":
@@ -124,19 +160,6 @@ class FusedAttention(FusedBranch):
         if rotary is not None and not rotary.is_optional and arguments.get("position_embeddings") is None:
             return "is given no position_embeddings"
         return super().obstacle(arguments)
-
-    def _is_asked_for_weights(self, arguments: Arguments) -> bool:
-        """Some models do not hand `output_attentions` on, and only record what their attention returns."""
-        by_config = "config" in vars(self) and unrouted_config(self).output_attentions
-        if by_config or "output_attentions" in arguments:
-            return bool(by_config or arguments["output_attentions"])
-        if torch.compiler.is_compiling() or backward_pass_id() < 0:  # a recomputation does as the first run did
-            self._is_recorded = "attentions" in captured_outputs()
-        return self._is_recorded
-
-    def _is_causal(self, arguments: Arguments) -> bool:
-        is_causal = arguments.get("is_causal")
-        return bool(getattr(self, "is_causal", True) if is_causal is None else is_causal)
 
     def _heads(self, qkv: Tensor, tables: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values, after their norms and RoPE. Each is (batch, its heads, length, head_dim)."""

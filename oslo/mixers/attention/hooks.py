@@ -1,5 +1,6 @@
 """Hooks for attention that is split by head: they slice per-head masks and biases, and run norms over all heads."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,16 @@ from torch import Tensor, nn
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients, sum_parts
 
+# The names of what an earlier block may have made, for this rank's heads alone.
+_FROM_EARLIER_BLOCK = re.compile(r".*(bias|state|key|value|kv).*")
+
 
 @dataclass
 class PerHeadArguments:
     """Slices dimension 1 of each (batch, heads, queries, keys) argument named `*mask` or `*bias`, such as ALiBi's.
 
-    Masks and RoPE tables that all heads share stay whole. If any of these is learned, a rank computes only its own
-    heads' part of the gradient, so that gradient is all-reduced.
+    What all heads share, such as a mask or a table of positions, stays whole. If any of these is learned, a rank
+    computes only its own heads' part of the gradient, so that gradient is all-reduced.
     """
 
     axis: Axis
@@ -23,6 +27,7 @@ class PerHeadArguments:
     local_heads: range
     argument_names: tuple[str, ...]  # of the attention module's `forward`
     batch_by_head_names: tuple[str, ...]  # those that are shaped (batch * heads, ...)
+    input_widths: set[int]  # of the column-parallel layers, which sum the gradients of hidden states themselves
 
     def narrow(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -33,7 +38,7 @@ class PerHeadArguments:
         return named_args + other_args, {name: self._narrowed(name, value) for name, value in kwargs.items()}
 
     def _narrowed(self, name: str, value: object) -> object:
-        if name == "position_embeddings" and isinstance(value, tuple):
+        if type(value) is tuple:
             return tuple(self._narrowed(name, table) for table in value)
         if not isinstance(value, Tensor):
             return value
@@ -45,7 +50,10 @@ class PerHeadArguments:
             return self._local_heads_of(sum_gradients(value, self.axis))
         if name.endswith(("mask", "position_embeddings")):  # one for all heads
             return sum_gradients(value, self.axis)
-        return value  # a bias with fewer heads was made by an earlier block, for this rank's heads alone
+        if not value.requires_grad or _FROM_EARLIER_BLOCK.fullmatch(name):
+            return value
+        is_hidden_states = value.ndim > 1 and value.shape[-1] in self.input_widths
+        return value if is_hidden_states else sum_gradients(value, self.axis)
 
     def _local_heads_of(self, value: Tensor) -> Tensor:
         """(batch, all heads, ...) -> (batch, this rank's heads, ...)."""

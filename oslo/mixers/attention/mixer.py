@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, ClassVar, Self
 
 from torch import nn
 
@@ -20,7 +20,6 @@ from oslo.families.layers import in_features, out_features
 from oslo.kernels.attention_interface import route_to_entry
 from oslo.mixers.attention import names
 from oslo.mixers.attention.derivation import derive_attention
-from oslo.mixers.attention.formula import AttentionFormula
 from oslo.mixers.attention.fused import FusedAttention
 from oslo.mixers.attention.hooks import NormOverAllHeads, PerHeadArguments
 from oslo.mixers.heads import Heads, deal_heads, merged, parts_of_groups, scaled
@@ -49,7 +48,7 @@ class AttentionMixer(Mixer):
 
     unit = "attention heads"
     state = State.BY_TOKEN
-    fused = FusedAttention
+    fused: ClassVar[type[nn.Module]] = FusedAttention
 
     layers: Attention | None = None
 
@@ -63,10 +62,16 @@ class AttentionMixer(Mixer):
             out = names.output_layer(module) if source.names(module) & {"softmax", "ALL_ATTENTION_FUNCTIONS"} else None
             return cls(path=path, flops_per_key=0 if out is None else 4 * in_features(module, out))
         heads, kv_heads = ask(names.count_heads, layers, module).finding or (None, 0)
+        found = cls.of(module, layers, heads, kv_heads)
+        return replace(found, count=0) if anatomy.shares_kv else found
+
+    @classmethod
+    def of(cls, module: nn.Module, layers: Attention, heads: int | None, kv_heads: int) -> Self:
+        """For a module with these layers."""
         columns = (*qkv_layers(layers.qkv), *layers.gates)
         return cls(
-            path=path,
-            count=0 if anatomy.shares_kv else heads,
+            path=layers.path,
+            count=heads,
             columns=columns,
             row=layers.out,
             has_one_input=source.input_only_feeds(module, columns),
@@ -75,7 +80,7 @@ class AttentionMixer(Mixer):
             groups=kv_heads,
         )
 
-    def derive(self, holder: nn.Module) -> Derived[AttentionFormula]:
+    def derive(self, holder: nn.Module) -> Derived[Any]:
         return derive_attention(holder)
 
     def divide(self, module: nn.Module, axis: Axis) -> Share:
@@ -108,7 +113,8 @@ class AttentionMixer(Mixer):
 
         holder = module.get_submodule(self.columns[0].rpartition(".")[0])
         taken = tuple(inspect.signature(holder.forward).parameters)
-        arguments = PerHeadArguments(axis, heads, own.heads, taken, layers.folded_arguments)
+        widths = {in_features(module, path) for path in self.columns}
+        arguments = PerHeadArguments(axis, heads, own.heads, taken, layers.folded_arguments, widths)
         holder.register_forward_pre_hook(arguments.narrow, with_kwargs=True)
         head_dim = in_features(module, layers.out) // heads
         _set_sizes(holder, layers, whole=_sizes(whole, head_dim), local=_sizes(own, head_dim))

@@ -26,8 +26,11 @@ _ATTENTION_OUT = ("o_proj", "out_proj", "dense", "o", "c_proj", "out_lin", "outp
 _PER_HEAD_PARAMETERS = ("sinks", "relative_attention_bias.weight")  # their last dimension runs over query heads
 
 
-def by_names(module: nn.Module, path: str) -> Attention | None:
-    """The description that a family would give the module, or None if it is no such attention."""
+def by_names(module: nn.Module, path: str, besides: str | None = None) -> Attention | None:
+    """The description that a family would give the module, or None if it is no such attention.
+
+    `besides` is a child that is known not to mix the heads.
+    """
     forms: list[Packed | tuple[str, str, str]] = [*_SEPARATE_QKV, *_PACKED_QKV]
     qkv = next((form for form in forms if all(has_linear(module, name) for name in qkv_layers(form))), None)
     out = output_layer(module)
@@ -35,7 +38,7 @@ def by_names(module: nn.Module, path: str) -> Attention | None:
         return None
     attention = Attention(path, qkv, out)
     head_counts = count_heads(attention, module)
-    return head_counts and _with_other_parameters(attention, module, *head_counts)
+    return head_counts and _with_other_parameters(attention, module, *head_counts, besides)
 
 
 def output_layer(module: nn.Module) -> str | None:
@@ -69,7 +72,9 @@ def _holder(attention: Attention, module: nn.Module) -> nn.Module:
     return module.get_submodule(qkv_layers(attention.qkv)[0].rpartition(".")[0])
 
 
-def _with_other_parameters(attention: Attention, module: nn.Module, heads: int, kv_heads: int) -> Attention | None:
+def _with_other_parameters(
+    attention: Attention, module: nn.Module, heads: int, kv_heads: int, besides: str | None
+) -> Attention | None:
     """Adds the module's gates, per-head parameters and QK norms to the description.
 
     Returns None if it has a parameter of any other kind, which might mix the heads.
@@ -88,7 +93,7 @@ def _with_other_parameters(attention: Attention, module: nn.Module, heads: int, 
     for name, parameter in parameters_outside(module, (*qkv_layers(attention.qkv), attention.out)):
         owner = name.rpartition(".")[0]
         shape = tuple(parameter.shape)
-        is_outside_heads = parameter not in holder_parameters
+        is_outside_heads = parameter not in holder_parameters or name.partition(".")[0] == besides
         is_gate_bias = owner in attention.gates
         # One norm that every head goes through. A norm further down may be one of a list, with one for each head.
         is_shared_norm = "norm" in owner and shape == (head_dim,) and module.get_submodule(owner) in holder.children()

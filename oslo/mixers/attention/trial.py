@@ -24,13 +24,13 @@ from oslo.mixers.attention.formula import (
 
 Tables = tuple[Tensor, Tensor]
 
-_CACHED = 2  # tokens
+CACHED = 2  # tokens
 _FIRST_POSITION = 10_000_000  # far enough on that a factor which grows with the position shows
 
 
-def tables_for(angles: Angles, pairs: int) -> Tables:
-    """RoPE's two tables, (ROWS, LENGTH, width), in one of their layouts."""
-    phases = fixed_randn("angles", ROWS, LENGTH, pairs)
+def tables_for(angles: Angles, pairs: int, length: int = LENGTH) -> Tables:
+    """RoPE's two tables, (ROWS, length, width), in one of their layouts."""
+    phases = fixed_randn("angles", ROWS, length, pairs)
     if angles is Angles.IN_HALVES:
         phases = phases.repeat(1, 1, 2)
     elif angles is Angles.IN_PAIRS:
@@ -38,8 +38,13 @@ def tables_for(angles: Angles, pairs: int) -> Tables:
     return phases.cos(), phases.sin()
 
 
+def far_positions() -> Tensor:
+    """(ROWS, LENGTH)."""
+    return _FIRST_POSITION + torch.arange(LENGTH).repeat(ROWS, 1)
+
+
 def _after_cached_tokens(new: Tensor) -> Tensor:
-    return torch.cat([new[:, :, -_CACHED:].flip(-1), new], dim=2)
+    return torch.cat([new[:, :, -CACHED:].flip(-1), new], dim=2)
 
 
 class RecordingCache:
@@ -84,7 +89,7 @@ class AttentionCall:
         offered = {
             "attention_mask": self._mask(),
             "position_embeddings": self.tables,
-            "position_ids": _FIRST_POSITION + torch.arange(LENGTH).repeat(ROWS, 1),
+            "position_ids": far_positions(),
         }
         takes_any = len(others) + 1 < len(parameters)
         arguments |= {name: value for name, value in offered.items() if takes_any or name in others}
@@ -119,6 +124,8 @@ class AttentionCall:
         copy = self.copy
         with copy.start(self.is_training):
             q, k, v = self.heads(formula)
+            if formula.position_scale is not None:
+                q = formula.position_scale.applied(q, far_positions())
             if self.has_cache:
                 k, v = _after_cached_tokens(k), _after_cached_tokens(v)
             k, v = (x.repeat_interleave(formula.heads // formula.kv_heads, dim=1) for x in (k, v))
@@ -152,4 +159,4 @@ class AttentionCall:
     def _mask(self) -> Tensor | None:
         if self.implementation == "sdpa":
             return None
-        return fixed_randn("mask", ROWS, 1, LENGTH, LENGTH + _CACHED if self.has_cache else LENGTH)
+        return fixed_randn("mask", ROWS, 1, LENGTH, LENGTH + CACHED if self.has_cache else LENGTH)

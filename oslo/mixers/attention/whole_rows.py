@@ -16,8 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from oslo.kernels.attention import takes_varlen, varlen_attention
 from oslo.kernels.attention_entry import Backend, fused_backend
 from oslo.kernels.attention_mask import AttentionMask, Documents, causal_band
+from oslo.mixers.spans import TILE
 
-_TILE = 256  # queries whose mask, and whose scores if the backend stores them, exist at one time
+
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask as eager attention takes it."""
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
 
 
 class Run(NamedTuple):
@@ -107,8 +111,8 @@ class WholeRowAttention:
     def _by_tiles(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """A few queries at a time, each with a mask of its own that the backward pass makes again."""
         outputs = []
-        for index, queries in enumerate(q.split(_TILE, dim=2)):
-            tile = partial(self._tile, index * _TILE)
+        for index, queries in enumerate(q.split(TILE, dim=2)):
+            tile = partial(self._tile, index * TILE)
             outputs.append(checkpoint(tile, queries, k, v, use_reentrant=False))
         return torch.cat(outputs, dim=1)
 
@@ -127,7 +131,7 @@ class WholeRowAttention:
         if row_mask.is_key is not None:
             mask = mask & row_mask.is_key[:, None, None, keys]
         if row_mask.is_eager:
-            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, torch.finfo(q.dtype).min)
+            mask = additive(mask, q.dtype)
         return self._call(q, k[:, :, keys], v[:, :, keys], self.mask._replace(tensor=mask, is_causal=False, window=0))
 
     def _call(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:

@@ -24,7 +24,7 @@ from oslo.kernels.recurrent.causal_conv import causal_conv
 from oslo.kernels.recurrent.gated_norm import gated_norm
 from oslo.mixers.heads import Heads, deal_heads, parts_of_groups, scaled
 from oslo.mixers.recurrent.formula import Carry, Gate, GatedNorm, Recurrence, Section, Source
-from oslo.mixers.rows import DOCUMENT_KEYWORDS, PLAIN_ROWS, Rows, current_rows
+from oslo.mixers.rows import DOCUMENT_KEYWORDS, PLAIN_ROWS, Rows, current_rows, refuse_change
 
 _ACTIVATIONS: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: F.silu,
@@ -316,10 +316,7 @@ class RunsFormula(nn.Module):
         if (change := self.assumptions.broken_in(self)) is not None:
             name = self.assumptions.cls.__name__
             if is_needed:
-                raise ValueError(
-                    f"A {name} has had its {change} changed since the model was sharded or fused, and its own forward "
-                    "cannot run on packed documents, or on a part of its heads or tokens. Change it first."
-                )
+                refuse_change(self.assumptions.cls, change)
             native.warn_of_fallback(f"a {name} has had its {change} changed since fuse()")
             return super().forward(*args, **kwargs)
         run = Run(self, self.formula, cache_in(arguments), rows, self.division, is_fused)

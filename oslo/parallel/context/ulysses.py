@@ -18,7 +18,7 @@ from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only, with_backward
 from oslo.distributed.axis import Axis
-from oslo.distributed.collectives import all_to_all, join_parts, scale_gradient, sum_parts
+from oslo.distributed.collectives import all_to_all, join_parts, scale_gradient, sum_gradients, sum_parts
 from oslo.distributed.shard import split_evenly
 
 
@@ -50,6 +50,10 @@ class TokenParts:
     def gather(self, part: Tensor) -> Tensor:
         """(rows, this rank's tokens, ...) -> (rows, length, ...), for code that every rank then runs alike."""
         return self.joined(scale_gradient(part, self.axis.size), dim=1)
+
+    def shared(self, part: Tensor) -> Tensor:
+        """(rows, this rank's tokens, ...) -> (rows, length, ...), for each rank to do its own part of the work with."""
+        return sum_gradients(self.joined(part, dim=1), self.axis)
 
     def sum(self, term: Tensor) -> Tensor:
         """Adds up a result for this rank's tokens, such as their share of the loss."""

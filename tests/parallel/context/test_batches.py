@@ -35,7 +35,7 @@ def batch_of(kind):
 
 
 def step_and_evaluation(name, layout, kind, fused=False, **overrides):
-    tile, whole_rows._TILE = whole_rows._TILE, 4  # so that a row has several
+    tile, whole_rows.TILE = whole_rows.TILE, 4  # so that a row has several
     try:
         model = models.sharded(name, layout, fused, **overrides).train()
         batch = batch_of(kind)
@@ -44,7 +44,7 @@ def step_and_evaluation(name, layout, kind, fused=False, **overrides):
             output = model.eval()(**batch)
         return loss, gradients(model), output.loss, output.logits
     finally:
-        whole_rows._TILE = tile
+        whole_rows.TILE = tile
 
 
 @pytest.mark.parametrize("kind", ["left", "right", "holes", "scored padding", "packed", "one target"])

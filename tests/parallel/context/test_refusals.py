@@ -22,7 +22,7 @@ def check(model):
 @pytest.mark.parametrize(
     ("model_type", "reason"),
     [
-        ("mamba", "fails on a part of a row"),
+        ("mamba", "carries a state along the row"),
         ("jamba", "carries a state along the row"),
         ("rwkv", "none of its blocks goes through|fails on a part"),
         ("bloom", "builds its masks or positions in a way of its own"),
