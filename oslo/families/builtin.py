@@ -74,4 +74,10 @@ BY_LAYER = Family(
     by_layer=("attention", "crossattention", "self_attn", "encoder_attn"),
 )
 
-FAMILIES = (GPT2, GPT_NEO, GPTJ, LLAMA, CODEGEN, GPT_BIGCODE, DBRX, BLOOM, BY_LAYER)
+# Its indexer has no parameters, and chooses the keys of all heads from the first heads' queries and keys.
+KOLIBRI = Family(model_types=("kolibri1_1",), by_layer=("self_attn",))
+
+# Of its four lists of blocks, this one has nearly all the parameters. The others read bytes, and are small.
+BLT = Family(model_types=("blt",), blocks="global_transformer.layers")
+
+FAMILIES = (GPT2, GPT_NEO, GPTJ, LLAMA, CODEGEN, GPT_BIGCODE, DBRX, BLOOM, BY_LAYER, KOLIBRI, BLT)
