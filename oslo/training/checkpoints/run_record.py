@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.mixers.attention.shared import SharedHeads
 from oslo.mixers.latent_attention import LatentHeads
 from oslo.mixers.mamba1 import MambaChannels
 from oslo.mixers.recurrent.forward import RunsFormula
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 # Keys of the layout, each for a kind of layer that tensor ranks split by head unless `split_<key>` is off.
 _BY_HEAD: dict[str, Callable[[nn.Module], bool]] = {
     "latent_attention": lambda module: isinstance(module, LatentHeads),
+    "shared_attention": lambda module: isinstance(module, SharedHeads),
     "recurrent_layers": lambda module: (
         isinstance(module, MambaChannels) or (isinstance(module, RunsFormula) and module.division is not None)
     ),
