@@ -13,11 +13,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from oslo.compat.torch_private import viewed
 from oslo.families import anatomy_of, tiny
-from oslo.families.answer import require
+from oslo.families.answer import ask, require
 from oslo.families.assumptions import argument_names
 from oslo.families.harness import probe
 from oslo.nested import tensors_in
@@ -41,11 +41,15 @@ class StackSharing:
         arguments: by name, those that depend on weights.
         echoes: for an entry of a block's result that is always one of its arguments, such as a cache, that name.
         edits_hidden: whether the model changes the hidden states between two blocks.
+        token_dim: of the hidden states. The rows' comes just before it.
+        streams: how many entries that dimension has for each token that the cache keeps.
     """
 
     arguments: Mapping[str, Source] = field(default_factory=dict)
     echoes: Mapping[int, str] = field(default_factory=dict)
     edits_hidden: bool = False
+    token_dim: int = 1
+    streams: int = 1
 
 
 @dataclass(frozen=True)
@@ -192,7 +196,19 @@ def _of_stack(passes: list[list[_BlockCall]], number: int, causes: Mapping[str, 
         elif name not in sources:
             sources[name] = _source_before_blocks(name, passes)
     arguments = {name: source for name, source in sources.items() if name not in echoes.values()}
-    return StackSharing(arguments, echoes, edits_hidden)
+    return StackSharing(arguments, echoes, edits_hidden, *_place_of_tokens(passes[-1]))
+
+
+def _place_of_tokens(calls: list[_BlockCall]) -> tuple[int, int]:
+    """`token_dim` and `streams`, from the number of tokens that the pass has left in its cache."""
+    cache = next((value for call in calls for value in call.arguments.values() if isinstance(value, Cache)), None)
+    tokens = 0 if cache is None else ask(cache.get_seq_length).finding
+    if not tokens:
+        return 1, 1
+    shape = next(iter(calls[0].arguments.values())).shape
+    if tokens in shape[1:]:
+        return shape.index(tokens, 1), 1
+    return 1, max(1, shape[1] // tokens)
 
 
 def _echoes(calls: list[_BlockCall]) -> dict[int, str]:

@@ -21,6 +21,7 @@ from oslo.compat.mixins import add_mixin
 from oslo.distributed.shard import records
 from oslo.kernels.arguments import autocast_dtype
 from oslo.parallel.pipeline.handover import Handover
+from oslo.parallel.pipeline.sharing import StackSharing
 
 
 @dataclass
@@ -150,6 +151,7 @@ class BlockStub(Stub):
         self.index = index
         self.tuple_length = source.tuple_length(original)
         self.handover = handover
+        self._sharing = StackSharing() if handover is None else handover.sharing
         self._is_first_of_stack = index == offset
         self._cache_layers = _cache_layers(original) or [index - offset]
         vars(self)["_shadow"] = shadow  # which is no child
@@ -192,13 +194,14 @@ class BlockStub(Stub):
             x = torch.zeros_like(x)  # a later chunk fills it, so it must not be the caller's own input
         if self.tuple_length is None:
             return x
-        echoes = {} if handover is None else handover.sharing.echoes
-        return (x, *(arguments.get(echoes.get(slot, "")) for slot in range(1, self.tuple_length)))
+        return (x, *(arguments.get(self._sharing.echoes.get(slot, "")) for slot in range(1, self.tuple_length)))
 
     def _count_tokens(self, cache: Cache, x: Tensor) -> None:
         """Grows this block's cache layers by `x`'s tokens, since masks and positions may be sized from their length."""
         cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-        filler = x.new_zeros(len(x), 1, x.shape[1], 1)  # (batch, one head, length, a head_dim of 1)
+        sharing = self._sharing
+        rows, length = x.shape[sharing.token_dim - 1 : sharing.token_dim + 1]
+        filler = x.new_zeros(rows, 1, length // sharing.streams, 1)  # one head, and a head_dim of 1
         for index in self._cache_layers:
             layer = cache.layers[index] if index < len(cache.layers) else None
             if isinstance(layer, LinearAttentionCacheLayerMixin):

@@ -18,10 +18,12 @@ from safetensors.torch import load_file
 
 import oslo
 import oslo.trl
+from oslo.families import tiny
 from tests.support import models
 from tests.support.compare import TOLERANCE
 
 GLOBAL_BATCH = 4
+WITH_TOWER = "qwen3_5_moe"  # the model that is loaded by its image-text class
 # With two replicas, one has nothing left in an epoch's last batch.
 TRAIN_RECORDS, EVAL_RECORDS = 13, 6
 WORDS = ["<pad>", "<s>", "</s>", "user", "assistant", *(f"w{index}" for index in range(5, models.VOCABULARY))]
@@ -96,6 +98,9 @@ def sources():
         folder / "biased llama"
     )
     models.plain("GPT2LMHeadModel", n_layer=2).save_pretrained(folder / "gpt2")
+    hybrid = tiny.tiny_config(transformers.Qwen3_5MoeForConditionalGeneration, transformers.Qwen3_5MoeConfig())
+    hybrid.text_config.update({"rms_norm_eps": 0.01, "router_aux_loss_coef": 0.5})
+    tiny.random_model(transformers.Qwen3_5MoeForConditionalGeneration, hybrid).save_pretrained(folder / WITH_TOWER)
     return folder
 
 
@@ -135,13 +140,14 @@ def scripted_completions(prompts, trainer):
 
 def load(source, layout, fused=True, **options):
     """`layout` is None for plain transformers, and "whole" for oslo's class in one process."""
+    auto_class = "AutoModelForImageTextToText" if Path(source).name == WITH_TOWER else "AutoModelForCausalLM"
     if layout is None:
-        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=options.get("dtype"))
+        return getattr(transformers, auto_class).from_pretrained(source, dtype=options.get("dtype"))
     if layout == "whole":
-        model = oslo.AutoModelForCausalLM.from_pretrained(source, dtype=options.get("dtype"))
+        model = getattr(oslo, auto_class).from_pretrained(source, dtype=options.get("dtype"))
     else:
         options = {"micro_batch_size": 3, **layout.arguments, **options}
-        model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(source, **options)
+        model = getattr(oslo, auto_class).from_pretrained_with_parallel(source, **options)
     return model.fuse() if fused else model
 
 

@@ -118,3 +118,11 @@ def test_a_models_own_routers_loss(ranks, tmp_path, script):
 def test_a_fused_model_in_one_process_keeps_the_routers_loss(tmp_path):
     script = on("glm4_moe", SFT, router_aux_loss_coef=0.1)
     runs.assert_close(runs.run(script, "whole", runs.sources(), tmp_path), runs.reference(script, None)[0])
+
+
+@slow
+@pytest.mark.parametrize("script", [SFT, SFT.with_options(loss_type="nll")], ids=["by default", "by the model's loss"])
+def test_a_multimodal_mixtures_routers_loss_over_stages(ranks, tmp_path, script):
+    script = on(runs.WITH_TOWER, script, max_steps=2)
+    runs.check(ranks, script, Layout(1, 2), tmp_path)
+    assert runs.reference(script, None)[0][0]["aux_loss"] > 1
