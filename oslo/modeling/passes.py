@@ -17,6 +17,7 @@ from oslo.families import anatomy_of, verified
 from oslo.families.describe import pin
 from oslo.kernels.plain_linear import postpone_weight_gradients
 from oslo.mixers import blocks_of
+from oslo.mixers.attention.shared import SharedAttention
 from oslo.mixers.latent_attention import LatentAttention
 from oslo.mixers.mamba1 import Mamba1
 from oslo.mixers.recurrent.mixer import RecurrentMixer
@@ -150,6 +151,7 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
     if mesh.tensor.size > 1:
         by_head = {
             LatentAttention: layout.split_latent_attention,
+            SharedAttention: layout.split_shared_attention,
             RecurrentMixer: layout.split_recurrent_layers,
             Mamba1: layout.split_recurrent_layers,
         }

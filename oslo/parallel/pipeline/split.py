@@ -13,6 +13,7 @@ from oslo.distributed.mesh import Mesh, axis_of_stages
 from oslo.distributed.shard import Partition, records
 from oslo.families.anatomy import Anatomy
 from oslo.families.assumptions import argument_names
+from oslo.families.block import Block
 from oslo.families.feed_forward import uses_of_weights
 from oslo.families.harness import stand_in
 from oslo.families.vision import blocks_that_get_images, image_modules
@@ -192,11 +193,11 @@ def ends_of(anatomy: Anatomy) -> list[ParameterNames]:
     return ends
 
 
-def balanced_split(anatomy: Anatomy, chunks: int) -> list[int]:
-    """The number of blocks in each chunk, so that the slowest is fastest."""
+def balanced_split(anatomy: Anatomy, chunks: int, blocks: Sequence[Block] | None = None) -> list[int]:
+    """The number of blocks in each chunk, so that the slowest is fastest. `blocks` saves describing them again."""
     *_, after_blocks = ends_of(anatomy)
     head_size = sum(layer.get_parameter(name).numel() for layer, names in after_blocks.items() for name in names)
-    block_sizes = _costs(anatomy)
+    block_sizes = _costs(anatomy, blocks or blocks_of(anatomy))
     counts = balance(block_sizes, chunks, head_size)
     least = blocks_that_get_images(anatomy.model.config)  # which must be with the tower
     if counts[0] < least <= len(block_sizes) - chunks + 1:
@@ -204,14 +205,13 @@ def balanced_split(anatomy: Anatomy, chunks: int) -> list[int]:
     return counts
 
 
-def _costs(anatomy: Anatomy) -> list[float]:
+def _costs(anatomy: Anatomy, blocks: Sequence[Block]) -> list[float]:
     """Of each block, in multiplications for a token.
 
     Where the blocks mix tokens alike, their parameters count, which balances the memory too. In a hybrid those
     mislead: a recurrence has few, and a token meets only some of the experts.
     """
     stack = check_stack(anatomy)
-    blocks = blocks_of(anatomy)
     if len(blocks) != len(stack) or not any(mixer.flops_per_token for block in blocks for mixer in block.mixers):
         return [sum(parameter.numel() for parameter in block.parameters()) for block in stack]
     return [
