@@ -94,6 +94,11 @@ def test_hybrids_have_the_loss_of_plain_transformers(tmp_path):
         assert row["loss"] == pytest.approx(row["eager's loss"], rel=1e-5)
 
 
+def test_whole_blocks_have_the_loss_of_their_peers(tmp_path):
+    for row in rows_from("whole_blocks.py", tmp_path, "--length", "20", "--warm-up", "0").values():
+        assert [row["loss, by layers"], row["loss, eager"]] == pytest.approx([row["loss, whole"]] * 2, rel=1e-5)
+
+
 def test_checkpoint_memory_has_a_row_for_loading_and_saving_each_form(small_gpt2, tmp_path):
     rows = rows_from("checkpoint_memory.py", tmp_path, "--model", small_gpt2, "--tp", "1", "--pp", "1")
     assert len(rows) == 4 and all(row["peak MB"] > row["share MB"] > 0 for row in rows.values())

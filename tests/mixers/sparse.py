@@ -18,7 +18,7 @@ _COMMON = {
     "num_hidden_layers": 3,
     "rms_norm_eps": 0.01,
 }
-_EXPERTS = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 _LATENT = {
     **_EXPERTS,
     "num_attention_heads": 3,
@@ -108,7 +108,7 @@ _CONFIGS = {
         "gemma4_text",
         _GEMMA
         | _ONE_GLOBAL_HEAD
-        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12},
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
     ),
 }
 EVERY = list(_CONFIGS)
