@@ -212,7 +212,9 @@ def pipeline_order(is_zero_bubble: bool, ranks: int, micro_batches: int) -> list
 
     # To work out every rank's order, a schedule asks its stages for nothing but the sizes.
     stage: Any = SimpleNamespace(num_stages=2 * ranks, group_size=ranks, group_rank=0, submod=None)
-    schedule = ScheduleZBVZeroBubble if is_zero_bubble else ScheduleInterleaved1F1B
+    schedule: type = ScheduleZBVZeroBubble if is_zero_bubble else ScheduleInterleaved1F1B
+    # Adding its own messages to the order would take a second for 16 ranks.
+    schedule = type(schedule.__name__, (schedule,), {"_prepare_schedule_with_comms": lambda *_, **__: None})
     order: dict[int, list[Any]] = schedule([stage, stage], micro_batches).pipeline_order
     return [
         [(action.computation_type.value, action.stage_index, action.microbatch_index) for action in actions if action]
