@@ -29,16 +29,16 @@ def default_targets(whole: PreTrainedModel, image_parts: ImageParts = "all") -> 
     anatomy = anatomy_of(whole)
     blocks = blocks_of(anatomy)
     names = {name for block in blocks for name in _projections(block) if takes_lora(whole, name.rpartition(".")[2])}
-    has_experts = any(isinstance(branch.body, Experts) for block in blocks for branch in block.walk())
-    if any(image_modules(whole)):
-        return {"target_modules": _by_whole_paths(whole, names, image_parts)}
-    # Of a pattern, peft keeps only the layers' last names, so a shared MLP's `up_proj` would take in the experts' too.
-    if has_experts and len(names) < SHORTENED_TARGETS:
-        return {"target_modules": sorted(names)}
     pattern = _by_list_name(whole, names)
     stacks = tuple(f"{path}." for path in anatomy.stacks)
-    is_exact = all(path.startswith(stacks) for path, _ in whole.named_modules() if re.fullmatch(pattern, path))
-    return {"target_modules": pattern if is_exact else _by_whole_paths(whole, names, image_parts)}
+    matches_others = any(
+        re.fullmatch(pattern, path) and not path.startswith(stacks) for path, _ in whole.named_modules()
+    )
+    if matches_others or any(image_modules(whole)):
+        return {"target_modules": _by_whole_paths(whole, names, image_parts)}
+    # Of a pattern, peft keeps only the layers' last names, so a shared MLP's `up_proj` would take in the experts' too.
+    has_experts = any(isinstance(branch.body, Experts) for block in blocks for branch in block.walk())
+    return {"target_modules": sorted(names) if has_experts and len(names) < SHORTENED_TARGETS else pattern}
 
 
 def first_release_targets(whole: PreTrainedModel, image_parts: ImageParts) -> dict[str, Any]:
