@@ -103,7 +103,7 @@ def _follow(code: ForwardCode, cls: type, holder: Any, name: str) -> None:
     is_imported_helper = not is_method and file is not holder
     if not inspect.isfunction(original) or is_imported_helper:
         return
-    for mentioned in dict.fromkeys(_names_in(original.__code__)):
+    for mentioned in dict.fromkeys(names_in(original.__code__)):
         code.names.add(mentioned)
         if inspect.isfunction(inspect.getattr_static(cls, mentioned, None)) and not hasattr(nn.Module, mentioned):
             _follow(code, cls, cls, mentioned)
@@ -111,12 +111,12 @@ def _follow(code: ForwardCode, cls: type, holder: Any, name: str) -> None:
             _follow(code, cls, file, mentioned)
 
 
-def _names_in(bytecode: CodeType) -> Iterator[str]:
+def names_in(bytecode: CodeType) -> Iterator[str]:
     """Every name that a function mentions, in its nested functions and comprehensions too."""
     yield from (*bytecode.co_names, *bytecode.co_varnames, *bytecode.co_cellvars)
     for constant in bytecode.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def class_patch(module: nn.Module) -> str | None:

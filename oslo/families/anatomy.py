@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from oslo.compat import source
 from oslo.families.answer import ask
 from oslo.families.description import Family
+from oslo.families.vision import language_model, media_paths
 
 
 class Anatomy:
@@ -29,8 +30,10 @@ class Anatomy:
             stack = self.model.base_model.get_submodule(self.family.blocks)
             return {path: stack for path, module in self.model.named_modules() if module is stack}
         config = self.model.config
-        own_model_types = {config.model_type, config.get_text_config().model_type}
-        return dict(_find_stacks(self.model, "", own_model_types))
+        own_configs = (type(config), type(config.get_text_config()))
+        text = language_model(self.model) or self.model
+        prefix = next(f"{path}." if path else "" for path, module in self.model.named_modules() if module is text)
+        return dict(_find_stacks(text, prefix, own_configs))
 
     @property
     def local_blocks(self) -> list[nn.Module]:
@@ -89,20 +92,20 @@ class Anatomy:
         """The paths of the modules and parameters that are used before the blocks, for a model with one stack.
 
         Unless the family names them, they are found by walking from the model down to its stack, and taking at each
-        level whatever comes before the next module on the way.
+        level whatever comes before the next module on the way. Towers and their projectors always count.
         """
         (stack_path,) = self.stacks
         if self.family.embeddings is not None:
             base_prefix = self._base_model_prefix(stack_path)
-            return [base_prefix + path for path in self.family.embeddings]
-        paths = []
+            return [*(base_prefix + path for path in self.family.embeddings), *media_paths(self.model)]
+        paths = media_paths(self.model)
         module: nn.Module = self.model
         prefix = ""
         for child in stack_path.split("."):
             paths += [prefix + name for name in _members_before(module, child)]
             module = module.get_submodule(child)
             prefix += f"{child}."
-        return paths
+        return list(dict.fromkeys(paths))
 
     def _base_model_prefix(self, stack_path: str) -> str:
         """What turns a path from the base model into one from the model, such as "transformer."."""
@@ -131,17 +134,20 @@ def _members_before(module: nn.Module, child: str) -> Iterator[str]:
             yield name
 
 
-def _find_stacks(module: nn.Module, prefix: str, model_types: set[str]) -> Iterator[tuple[str, nn.ModuleList]]:
-    """The path and the list of each stack under the module, leaving out sub-models that are not of `model_types`."""
+def _find_stacks(module: nn.Module, prefix: str, configs: tuple[type, ...]) -> Iterator[tuple[str, nn.ModuleList]]:
+    """The path and the list of each stack under the module, leaving out sub-models with another class of config.
+
+    Their `model_type` would not do: some checkpoints give the tower's config that of the whole model.
+    """
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList):
             # `any`, since the stubs of other stages' blocks have no parameters.
             if any(_is_block(entry) for entry in child):
                 yield prefix + name, child
             continue
-        model_type = getattr(getattr(child, "config", None), "model_type", None)
-        if model_type is None or model_type in model_types:
-            yield from _find_stacks(child, f"{prefix}{name}.", model_types)
+        config = getattr(child, "config", None)
+        if not hasattr(config, "model_type") or isinstance(config, configs):
+            yield from _find_stacks(child, f"{prefix}{name}.", configs)
 
 
 def _is_block(module: nn.Module) -> bool:

@@ -15,6 +15,8 @@ from oslo.transfer import upload
 
 _DOCUMENT_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")  # where each packed document starts in the flattened rows
 _NOT_BY_ROW = ("logits_to_keep", "num_items_in_batch", "cache_position", *_DOCUMENT_OFFSETS)
+# How the names of arguments for images, video and audio begin.
+MEDIA = ("pixel_values", "flattened_patches", "input_features", "input_values", "image_", "audio_")
 
 
 @functools.cache
@@ -74,7 +76,7 @@ def has_packed_documents(batch: Batch) -> bool:
 def media_beside_text(batch: Batch) -> str | None:
     """The name of an image, video or audio input, if there are tokens as well."""
     has_text = any(batch.get(name) is not None for name in ("input_ids", "inputs_embeds"))
-    media = (name for name in batch if name.startswith(("pixel_values", "input_features", "image_", "audio_")))
+    media = (name for name in batch if name.startswith(MEDIA))
     return next((name for name in media if has_text and batch[name] is not None), None)
 
 

@@ -1,8 +1,9 @@
 """Images in a call of a vision-language model: which micro-batch gets which, and which ranks run the tower.
 
-Tensor ranks each run the whole tower. With stages, only the first does.
+Tensor ranks and context ranks each run the whole tower. With stages, only the first does.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
@@ -10,24 +11,54 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from oslo.call_context import Batch
-from oslo.families.vision import GRID, PIXELS, blocks_that_get_images, image_modules, vision_of
+from oslo.families.image_inputs import Images, is_pixels
+from oslo.families.vision import (
+    ENCODED,
+    blocks_that_get_images,
+    image_arguments,
+    image_encoder,
+    language_model,
+    media_parameters,
+)
 from oslo.nested import edited
 from oslo.parallel.data.idle import no_gradient
-from oslo.runtime.batch import media_beside_text
+from oslo.runtime.batch import MEDIA, main_input, media_beside_text
 from oslo.runtime.state import ParallelModel, Placement
 
-_TOWER_OUTPUTS = "image_outputs"  # a field of the model's output
-_ENCODED = "mm_encoder_outputs"  # an argument: the tower's outputs, as `generate` passes them
+_TOWER_OUTPUTS = ("image_", "vision_", "deepstack_")  # the names of such fields of the model's output begin so
+
+
+def has_media(batch: Batch) -> bool:
+    """Whether the batch has images, video or audio beside its text, as they are or encoded."""
+    return media_beside_text(batch) is not None or _is_encoded(batch)
+
+
+def _is_encoded(batch: Batch) -> bool:
+    return batch.get(ENCODED) is not None and len(batch[ENCODED]) > 0  # for text, `generate` passes an empty dict
+
+
+def _given(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
+    """The batch's arguments that describe its images, with the pixels first. Empty if it has no pixels."""
+    names = image_arguments(model)
+    if not names or batch.get(names[0]) is None:
+        return {}
+    return {name: batch[name] for name in names if isinstance(batch.get(name), Tensor | list | tuple)}
+
+
+def _other_media(model: PreTrainedModel, batch: Batch) -> str | None:
+    """The name of an input that is neither text nor known to belong to the model's images."""
+    known = image_arguments(model)
+    return media_beside_text({name: value for name, value in batch.items() if name not in known})
 
 
 def check(model: ParallelModel, batch: Batch, splits_tokens: bool) -> None:
     """Raises if the layout cannot take the batch's images, video or audio."""
     stage = model._placed().stage
-    media = media_beside_text(batch)
-    if media is None:
+    if not has_media(batch):
         return
     later_blocks = blocks_that_get_images(model.config)
     if splits_tokens and later_blocks:
@@ -36,53 +67,68 @@ def check(model: ParallelModel, batch: Batch, splits_tokens: bool) -> None:
         )
     if stage is None:
         return
-    if vision_of(model.config) is not None:
-        media = media_beside_text({name: value for name, value in batch.items() if name not in (PIXELS, GRID)})
-    if media is not None:
+    if (media := _other_media(model, batch) or _needed_on_every_stage(model, batch)) is not None:
         raise ValueError(
-            f"Pipeline stages carry text, and the images of the models in docs/images.md, but were given {media}. "
-            "Use tensor_parallel_size."
+            f"Pipeline stages carry text, and images that take the place of tokens (docs/images.md), but were given "
+            f"{media}. Use tensor_parallel_size."
         )
     if later_blocks > len(stage.chunks[0]):
         raise ValueError(
-            f"This model adds its images after each of its first {later_blocks} blocks, but the first stage has "
+            f"This model adds features of its images as late as after {later_blocks} blocks, but the first stage has "
             f"{len(stage.chunks[0])}. Give it that many with pipeline_split."
+        )
+
+
+def _needed_on_every_stage(model: PreTrainedModel, batch: Batch) -> str | None:
+    """Pixels without which `forward` does not run, or labels for the tower, whose loss the last stage would lack."""
+    parameters = inspect.signature(model.forward).parameters
+    for name in _given(model, batch):
+        if name in parameters and parameters[name].default is inspect.Parameter.empty:
+            return f"{name}, which this model needs in every call"
+    further_labels = (name for name in batch if name.endswith("_labels") and name != "shift_labels")
+    return next((name for name in further_labels if batch[name] is not None), None)
+
+
+def check_for_context_ranks(model: PreTrainedModel, batch: Batch) -> None:
+    """Raises unless the batch's media are in the embeddings before the language model divides those."""
+    media = media_beside_text(batch) if language_model(model) is None else _other_media(model, batch)
+    if media is not None:
+        raise ValueError(
+            f"Context ranks divide text, and images from a tower beside the language model (docs/images.md), but were "
+            f"given {media}. Leave context_parallel_size out."
         )
 
 
 def for_this_stage(placement: Placement, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `generate`, which would run the tower on every stage that is given pixels."""
-    if placement.stage is None or placement.stage.is_first:
-        return arguments
-    return {name: value for name, value in arguments.items() if name != PIXELS}
+    return arguments if placement.stage is None or placement.stage.is_first else _without_pixels(arguments)
+
+
+def _without_pixels(batch: Batch) -> dict[str, Any]:
+    dropped = [ENCODED, *(name for name, value in batch.items() if name.startswith(MEDIA) and is_pixels(value))]
+    return {name: value for name, value in batch.items() if name not in dropped}
 
 
 def deal(model: ParallelModel, batch: Batch, micro_batches: list[dict[str, Any]]) -> None:
-    """Gives each micro-batch the images whose tokens are in its rows. They come in the order of those tokens."""
-    pixels, grid = batch.get(PIXELS), batch.get(GRID)
-    if pixels is None or vision_of(model.config) is None:
+    """Gives each micro-batch the images whose tokens are in its rows."""
+    if len(micro_batches) == 1:
+        return
+    if _is_encoded(batch):
+        raise ValueError(f"Micro-batches cannot divide {ENCODED}. Pass the pixels.")
+    given = _given(model, batch)
+    if not given:
         return
     if batch.get("input_ids") is None:
         raise ValueError("With pipeline stages, images need input_ids, whose image tokens show each one's row.")
-    sizes = [1] * len(pixels) if grid is None else grid.prod(-1).tolist()  # an image's entries in `pixels`
-    edges = list(accumulate(sizes, initial=0))
-    counts = [int((micro["input_ids"] == model.config.image_token_id).sum()) for micro in micro_batches]
-    # Each entry gives equally many tokens. So this many entries come before each micro-batch.
-    starts = [tokens * len(pixels) / max(sum(counts), 1) for tokens in accumulate(counts, initial=0)]
-    if edges[-1] != len(pixels) or starts[-1] != len(pixels) or not {*starts} <= {*edges}:
-        raise ValueError(
-            f"The batch's {sum(counts)} image tokens do not fit its {len(sizes)} images. Make both with the model's "
-            "processor, and do not truncate a row inside an image."
-        )
-    for micro, (start, stop) in zip(micro_batches, pairwise(map(int, starts)), strict=True):
-        micro[PIXELS] = pixels[start:stop] if start < stop else None
-        if grid is not None:  # even if it is empty, so that positions are counted as for the whole batch
-            micro[GRID] = grid[edges.index(start) : edges.index(stop)]
+    images = Images(given, batch["input_ids"] == model.config.image_token_id)
+    edges = accumulate((len(main_input(micro)) for micro in micro_batches), initial=0)
+    for micro, (start, stop) in zip(micro_batches, pairwise(edges), strict=True):
+        micro |= images.of_rows(start, stop)
 
 
 def with_tower_in_place(model: ParallelModel, forward: Callable[..., ModelOutput]) -> Callable[..., ModelOutput]:
     """transformers' `forward`, which then runs the tower only where it is, and leaves no replica without gradients."""
-    if model._placement is None or vision_of(model.config) is None:
+    if model._placement is None or image_encoder(model) is None:
         return forward
     return partial(_forward, model, forward)
 
@@ -90,24 +136,19 @@ def with_tower_in_place(model: ParallelModel, forward: Callable[..., ModelOutput
 def _forward(model: ParallelModel, forward: Callable[..., ModelOutput], /, **inputs: Any) -> ModelOutput:
     placement = model._placed()
     stage = placement.stage
-    has_tower = stage is None or 0 in stage.boundary.computed
-    if not has_tower:
-        inputs = {name: value for name, value in inputs.items() if name not in (PIXELS, _ENCODED)}
-    parameters = _awaited_parameters(model, placement) if has_tower else []
-    if parameters:
-        # Made first, it runs last backward. So all replicas' gradients arrive in one order, on which ZeRO 2 relies.
-        anchor = _Anchor.apply(*parameters)
-        with model.get_decoder().register_forward_pre_hook(partial(_depend_on, anchor), with_kwargs=True):
-            output = forward(**inputs)
+    if stage is not None and 0 not in stage.boundary.computed:
+        output = forward(**_without_pixels(inputs))
+    elif parameters := _awaited_parameters(model, placement):
+        output = _anchored(model, forward, inputs, parameters)
     else:
         output = forward(**inputs)
-    if stage is not None and _TOWER_OUTPUTS in output:  # every stage returns the same
-        return edited(output, **{_TOWER_OUTPUTS: None})
-    return output
+    if stage is None:
+        return output
+    return edited(output, **{name: None for name in output if name.startswith(_TOWER_OUTPUTS)})  # as on every stage
 
 
 def _awaited_parameters(model: ParallelModel, placement: Placement) -> list[nn.Parameter]:
-    """The image path's trained parameters, if other replicas will wait for this one's gradients of them.
+    """The towers' and projectors' trained parameters, if other replicas will wait for this one's gradients of them.
 
     A replica's rows may have no image, and some towers never use their last block.
     """
@@ -115,15 +156,19 @@ def _awaited_parameters(model: ParallelModel, placement: Placement) -> list[nn.P
     finds_unused = engine is not None and engine.finds_unused_parameters
     if placement.mesh.gradient.size == 1 or finds_unused or not torch.is_grad_enabled():
         return []
-    modules = [module for part in image_modules(model) for module in part.values()]
-    return [
-        parameter for module in modules for parameter in module.parameters(recurse=False) if parameter.requires_grad
-    ]
+    return [parameter for parameter in media_parameters(model) if parameter.requires_grad]
 
 
-def _depend_on(anchor: Tensor, _: nn.Module, args: object, kwargs: Batch) -> tuple[object, Batch]:
-    embeddings = kwargs["inputs_embeds"]
-    return args, {**kwargs, "inputs_embeds": embeddings + anchor.to(embeddings)}
+def _anchored(
+    model: PreTrainedModel, forward: Callable[..., ModelOutput], inputs: Batch, parameters: list[nn.Parameter]
+) -> ModelOutput:
+    """Runs `forward` on embeddings that depend on the parameters."""
+    # Made first, it runs last backward. So all replicas' gradients arrive in one order, on which ZeRO 2 relies.
+    anchor = _Anchor.apply(*parameters)
+    if (given := inputs.get("inputs_embeds")) is not None:
+        return forward(**{**inputs, "inputs_embeds": given + anchor.to(given)})
+    with model.get_input_embeddings().register_forward_hook(lambda _, __, found: found + anchor.to(found)):
+        return forward(**inputs)
 
 
 class _Anchor(torch.autograd.Function):

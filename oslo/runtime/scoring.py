@@ -18,7 +18,7 @@ from oslo.nested import edited
 from oslo.parallel.context.decoder import ContextParallelDecoder
 from oslo.parallel.context.ulysses import TokenParts
 from oslo.runtime.batch import main_input, to_device
-from oslo.runtime.images import with_tower_in_place
+from oslo.runtime.images import has_media, with_tower_in_place
 from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.lm_loss import LABELS, forward_without_logits
 from oslo.runtime.losses.tasks import CausalLm, Task, task_of
@@ -154,7 +154,9 @@ class Scorer:
         parts = TokenParts(mesh.context, main_input(batch).shape[1])
         split = split_rows(model, batch, parts, mesh.device, self._scores_only(batch))
         batch = {**batch, "use_cache": False}
-        if not isinstance(model.base_model, ContextParallelDecoder) and not router_loss.is_wanted(model, batch):
+        split.has_images = has_media(batch)
+        reads_mask = split.has_images or router_loss.is_wanted(model, batch)
+        if not isinstance(model.base_model, ContextParallelDecoder) and not reads_mask:
             batch["attention_mask"] = split.masks  # or a multimodal model would build dense ones for its decoder
         with call_context.using(rows=split):
             return run(batch)

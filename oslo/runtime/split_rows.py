@@ -14,7 +14,7 @@ from oslo.mixers.rows import document_starts, makes_cache
 from oslo.parallel.context.decoder import SplitRows
 from oslo.parallel.context.ulysses import TokenParts
 from oslo.runtime import batch as batches
-from oslo.runtime import isolation
+from oslo.runtime import images, isolation
 from oslo.runtime.masks import after_padding, by_layer_type, can_leave_unmasked
 from oslo.transfer import upload
 
@@ -41,8 +41,7 @@ def divides_rows(model: PreTrainedModel, batch: Batch, ranks: int, is_scored: bo
 def check_batch(model: PreTrainedModel, batch: Batch) -> None:
     """Raises if context ranks cannot divide this batch."""
     check_implementation(model)
-    if media := batches.media_beside_text(batch):
-        raise ValueError(f"Context ranks divide text alone, but were given {media}. Leave context_parallel_size out.")
+    images.check_for_context_ranks(model, batch)
     if batch.get("is_causal") is False:
         raise ValueError("Context ranks compute causal attention only. Leave is_causal=False out.")
     tokens = batches.main_input(batch)

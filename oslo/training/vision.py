@@ -1,5 +1,6 @@
 """What the settings `images` and `freeze_tower` mean for a run."""
 
+import json
 from typing import TYPE_CHECKING, Any, cast
 
 import transformers
@@ -8,7 +9,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 import oslo
 from oslo import extras
 from oslo.checkpoint.hub import hub_options_in
-from oslo.families.vision import VISION, image_modules, vision_of
+from oslo.checkpoint.preprocessors import Files
+from oslo.families.vision import image_modules, takes_images
 from oslo.modeling.configs import read_config
 from oslo.training import ds_config
 from oslo.training.presets import PeftType
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 def is_vision_model(config: "TrainConfig") -> bool:
     """Whether the run's model is of a type whose images oslo can read."""
-    return vision_of(_model_config(config)) is not None
+    return takes_images(_model_config(config))
 
 
 def _model_config(config: "TrainConfig") -> PreTrainedConfig:
@@ -29,11 +31,11 @@ def _model_config(config: "TrainConfig") -> PreTrainedConfig:
 def auto_class(config: "TrainConfig", model_config: PreTrainedConfig) -> Any:
     """The `AutoModel*` class of a run. Without images, a model that has a form for text alone is loaded in that."""
     wants_images = config.images or config.freeze_tower
-    if vision_of(model_config) is None:
+    if not takes_images(model_config):
         if wants_images:
             raise ValueError(
-                f"images and freeze_tower are for models of the types {', '.join(VISION)}, and {config.model} is of "
-                f"the type {model_config.model_type}."
+                "images and freeze_tower are for models in which images take the place of tokens (docs/images.md). "
+                f"{config.model} is of the type {model_config.model_type}, which is none."
             )
         return oslo.AutoModelForCausalLM
     has_text_form = type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -45,7 +47,6 @@ def check_settings(config: "TrainConfig") -> None:
     zero_stage = ds_config.zero_stage(config.ds_config)
     obstacles = {
         "packing": config.packing,
-        "context ranks": config.cp_size > 1,
         "virtual tokens. Use LoRA": config.peft_type not in (PeftType.ALL, PeftType.LoRA),
         "ZeRO stage 3, under which every replica would need an image in every batch. Use fsdp": zero_stage == 3,
     }
@@ -57,35 +58,48 @@ def check_settings(config: "TrainConfig") -> None:
 def build_processor(config: "TrainConfig", tokenizer: PreTrainedTokenizerBase) -> Any:
     """The model's processor, around the run's tokenizer."""
     extras.require("images", "Reading images", "PIL")
-    processor = _load_processor(config.model, _model_config(config), hub_options_in(config.model_args))
+    options = hub_options_in(config.model_args) | config.processor_args
+    processor = _load_processor(config.model, _model_config(config), options)
     if not hasattr(processor, "image_processor"):
         raise ValueError(f"The data has images, but {config.model} has no processor for them. Save one there.")
+    for name in config.processor_args:  # transformers would pass over one that it does not know
+        if not hasattr(processor, name) and not hasattr(processor.image_processor, name):
+            raise ValueError(f"processor_args has {name!r}, which is no setting of a {type(processor).__name__}.")
     if config.chat_template:
         processor.chat_template = tokenizer.chat_template
     processor.tokenizer = tokenizer
     return processor
 
 
+def with_processor_args(files: Files, config: "TrainConfig", tokenizer: PreTrainedTokenizerBase) -> Files:
+    """The files beside a trained model, so that its processor makes images as they were in training."""
+    if not config.processor_args:
+        return files
+    name = transformers.utils.PROCESSOR_NAME
+    settings = json.loads(files.get(name, "{}")) | json.loads(build_processor(config, tokenizer).to_json_string())
+    return files | {name: json.dumps(settings, indent=2).encode()}
+
+
 def freeze_tower(model: PreTrainedModel) -> None:
     """The projector, which takes the tower's features to the language model, is still trained."""
     tower, _ = image_modules(model)
     if not tower:
-        raise ValueError(f"The config has freeze_tower, but oslo knows of no image tower in {type(model).__name__}.")
+        raise ValueError(f"The config has freeze_tower, but {type(model).__name__} has no image tower.")
     for module in tower.values():
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)
 
 
-def _load_processor(source: str, config: transformers.PreTrainedConfig, hub: dict[str, Any]) -> Any:
+def _load_processor(source: str, config: transformers.PreTrainedConfig, options: dict[str, Any]) -> Any:
     """As `AutoProcessor`. Without torchvision, which only a video processor needs, the result has none."""
     try:
-        return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **hub)
+        return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **options)
     except ImportError:
         cls = cast(type[transformers.ProcessorMixin], transformers.PROCESSOR_MAPPING[type(config)])
         parts = [name for name in cls.get_attributes() if name != "video_processor"]
         if parts == cls.get_attributes():
             raise
     without_video: Any = type(cls.__name__, (cls,), {"get_attributes": classmethod(lambda _: parts)})
-    processor = without_video.from_pretrained(source, trust_remote_code=False, **hub)
+    processor = without_video.from_pretrained(source, trust_remote_code=False, **options)
     processor.__class__ = cls  # which can be pickled
     return processor

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import oslo
-from oslo.families.vision import VISION, image_modules
+from oslo.families.vision import image_modules
 from oslo.modeling import trial
 from oslo.parallel.data.choice import replicate
 from tests.images.support import IMAGES_IN_ROW, batch, labelled, write_checkpoint
@@ -41,7 +41,7 @@ def gradients_or_zeros(model):
 def answers(model):
     model_type = model.config.model_type
     inputs = batch(model_type)
-    logits = model.eval()(**inputs).logits[inputs["attention_mask"] == 1]
+    logits = model.eval()(**inputs, use_cache=False).logits[inputs["attention_mask"] == 1]
     prompts = batch(model_type, (2, 0, 1), side="left")
     return [logits, model.generate(**prompts, max_new_tokens=3, num_beams=2, eos_token_id=None)]
 
@@ -102,8 +102,8 @@ def test_a_replica_without_images_takes_part_in_the_towers_gradients(ranks, chec
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", sorted(VISION.keys() - {*MAIN_TYPES}))
-def test_so_does_every_other_listed_family(ranks, checkpoint, model_type):
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "qwen4", "qwen4_moe"])
+def test_so_does_every_other_qwen(ranks, checkpoint, model_type):
     """With linear attention, plain transformers' own gradients are up to 5e-4 from fp64's, in values of up to 9."""
     check(ranks, checkpoint(model_type), Layout(2, 2), fused=True, as_in_sweep=True)
 
@@ -112,6 +112,22 @@ def test_so_does_every_other_listed_family(ranks, checkpoint, model_type):
 @pytest.mark.parametrize("layout", [Layout(1, 2, schedule="zero_bubble"), Layout(2, 1, sequence=True)], ids=str)
 def test_so_do_two_chunks_and_sequence_parallelism(ranks, checkpoint, layout):
     check(ranks, checkpoint("gemma3"), layout)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout", "fused"),
+    [
+        ("qwen3_vl", Layout(1, 1, context=2), True),
+        ("gemma3", Layout(1, 1, context=2), False),
+        slow("gemma3", Layout(1, 2, context=2), True),
+        slow("llava", Layout(2, 1, context=2), True),
+    ],
+    ids=str,
+)
+def test_so_do_context_ranks_with_deepstack_or_with_image_tokens_that_see_each_other(
+    ranks, checkpoint, model_type, layout, fused
+):
+    check(ranks, checkpoint(model_type), layout, fused=fused)
 
 
 def mistakes(folder):

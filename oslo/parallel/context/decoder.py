@@ -6,6 +6,7 @@ Whatever calls that module still gives it whole rows, and gets whole rows back. 
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -18,6 +19,7 @@ from oslo.compat.mixins import add_mixin
 from oslo.distributed import random
 from oslo.families.anatomy import Anatomy
 from oslo.kernels.attention_interface import route_all_to_entry
+from oslo.mixers.attention.context import ContextMask
 from oslo.mixers.heads import Heads
 from oslo.mixers.rows import HandsOnRows, Rows
 from oslo.parallel.context.ulysses import Exchange, TokenParts
@@ -33,7 +35,10 @@ class SplitRows(Rows):
     Attributes:
         count: of the rows.
         masks: what the blocks get as `attention_mask`: a `ContextMask`, or one for each kind of layer.
+        has_images: whether the model may add to its masks, as when an image's tokens all see each other.
     """
+
+    has_images = False
 
     def __init__(
         self, count: int, parts: TokenParts, masks: Masks, starts: Tensor | None, is_token: Tensor | None
@@ -81,8 +86,11 @@ class ContextParallelDecoder(nn.Module):
         if positions is None:
             positions = torch.arange(split.parts.length, device=device)[None]
 
-        own_inputs = {name: _own_tokens(value, split) for name, value in inputs.items() if name != "attention_mask"}
+        given_masks = inputs.pop("attention_mask", None)
+        own_inputs = {name: _own_tokens(value, split) for name, value in inputs.items()}
         own_inputs |= {"attention_mask": split.masks, "position_ids": split.parts.cut(positions, dim=-1)}
+        if split.has_images:
+            own_inputs |= {"attention_mask": _following(split.masks, given_masks), **_own_features(inputs, split)}
         largest = call_context.current.largest_position
         with (
             call_context.using(largest_position=positions.max() if largest is None else largest),
@@ -106,9 +114,42 @@ class ContextParallelDecoder(nn.Module):
         return type(output)(last_hidden_state=hidden, **fields)
 
 
+def _is_by_token(value: object, split: SplitRows) -> bool:
+    return isinstance(value, Tensor) and value.shape[:2] == (split.count, split.parts.length)
+
+
 def _own_tokens(value: Any, split: SplitRows) -> Any:
-    is_by_token = isinstance(value, Tensor) and value.shape[:2] == (split.count, split.parts.length)
-    return split.parts.cut(value) if is_by_token else value
+    return split.parts.cut(value) if _is_by_token(value, split) else value
+
+
+def _own_features(inputs: dict[str, Any], split: SplitRows) -> dict[str, Any]:
+    """This rank's part of the image features that the model adds between blocks, as in DeepStack.
+
+    They are a list or a dict of (image tokens, hidden_size), beside a boolean argument that marks those tokens.
+    """
+    marks = next((one for one in inputs.values() if _is_by_token(one, split) and one.dtype == torch.bool), None)
+    if marks is None:
+        return {}
+    is_marked = marks.reshape(*marks.shape[:2], -1)[..., 0]
+    order = is_marked.flatten().cumsum(0).view_as(is_marked) - 1
+    own = order[:, split.own][is_marked[:, split.own]]
+    features: dict[str, Any] = {}
+    for name, value in inputs.items():
+        if isinstance(value, dict):
+            features[name] = {block: whole[own] for block, whole in value.items()}
+        elif isinstance(value, list | tuple):
+            features[name] = [whole[own] for whole in value]
+    return features
+
+
+def _following(masks: Any, given: object) -> Any:
+    """The masks, with the rule of each replaced by the dense mask for whole rows that the model has built, if any."""
+    if isinstance(masks, dict):
+        return {kind: _following(masks[kind], given.get(kind) if isinstance(given, dict) else given) for kind in masks}
+    if not isinstance(masks, ContextMask) or not isinstance(given, Tensor) or given.ndim != 4:
+        return masks
+    rows, _, tokens, _ = masks.shape
+    return ContextMask.of(rows, tokens, replace(masks.row_mask, dense=given), masks.window, given.device)
 
 
 def _all_tokens(value: Any, split: SplitRows) -> Any:

@@ -14,20 +14,20 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 )
 from transformers.utils import ModelOutput
 
 from oslo.call_context import Batch
 from oslo.compat import source
 from oslo.compat.patches import author_of, is_foreign, is_stock
-from oslo.families.vision import VISION
+from oslo.families.vision import language_model
 from oslo.transfer import upload
 
 IGNORED = -100  # the label of a position that is not scored
-_CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()) | {
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]
-    for model_type in VISION.keys() & MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys()
-}
+_CAUSAL_CLASSES = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+_SEQ2SEQ_CLASSES = frozenset(MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values())
+_IMAGE_TEXT_CLASSES = frozenset(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values())
 
 
 def share(mean: Tensor, part: Tensor | int, whole: Tensor | int) -> Tensor:
@@ -202,8 +202,9 @@ _PLAIN_ASSIGNMENTS = (
     r"logits = torch\.tanh\(logits\)",  # soft-capping
     r"loss = None",
     r"loss = self\.loss_function\((logits=)?(lm_)?logits, (labels=)?labels, .*",
-    r"loss \+= self\.router_aux_loss_coef \* aux_loss\S*",
+    r"loss \+= self\.(config\.text_config\.)?router_aux_loss_coef \* aux_loss\S*",
 )
+_INNER_LOGITS = r"^logits = outputs(\[0\]|\.logits)$"  # where the head is that of a whole causal model inside
 
 
 @torch.compiler.disable
@@ -219,6 +220,10 @@ def task_of(model: PreTrainedModel) -> Task | None:
             return None  # a mean over all positions, besides the one over targets
         # transformers' `loss_function` shifts the labels. The causal models that do without it take them as they are.
         return CausalLm() if "loss_function" in names else MaskedLm()
+    if author.__name__ in _IMAGE_TEXT_CLASSES and not model.config.is_encoder_decoder:
+        return CausalLm() if "loss_function" in source.names(model) else None
+    if author.__name__ in _SEQ2SEQ_CLASSES and model.config.is_encoder_decoder:
+        return None if "aux_loss" in source.names(model) else MaskedLm()  # they shift the decoder's input instead
     if model.base_model is model:
         return Task()
     for suffix, task in _TASK_BY_CLASS_SUFFIX.items():
@@ -230,14 +235,19 @@ def task_of(model: PreTrainedModel) -> Task | None:
 def has_plain_loss(model: PreTrainedModel) -> bool:
     """Whether a causal model is known to do no more to its logits than scale, cap and take the cross entropy."""
     code = source.text(model)
-    return code is not None and _is_plain(code) and not is_foreign(model.loss_function)
+    if code is None or is_foreign(model.loss_function):
+        return False
+    inner = language_model(model)
+    if inner is not None and inner.get_output_embeddings() is not None:
+        return has_plain_loss(inner) and _is_plain(re.sub(_INNER_LOGITS, "", code, flags=re.MULTILINE))
+    return _is_plain(code)
 
 
 @functools.cache
 def _is_plain(code: str) -> bool:
     if "z_loss" in code:
         return False
-    for assignment in re.findall(r"^ *((?:lm_)?(?:logits|loss) \+?= .*)$", code, re.MULTILINE):
+    for assignment in re.findall(r"^ *((?:lm_)?(?:logits|loss)(?:\[.*\])? \+?= .*)$", code, re.MULTILINE):
         if not any(re.fullmatch(pattern, assignment) for pattern in _PLAIN_ASSIGNMENTS):
             return False
     return True

@@ -25,7 +25,7 @@ from oslo.training.data.dataset import DatasetForTraining
 from oslo.training.data.token_store import RecordFindings, TokenStore
 from oslo.training.data.tokenizing import ExampleTokenizer, Tokenized
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # the names under which processors mark an image's tokens
+_TEXT_KEYS = ("input_ids", "attention_mask")
 _RECORDS_AT_ONCE = 256
 
 
@@ -72,27 +72,42 @@ class DatasetWithImages(DatasetForTraining):
         if processor.chat_template and processor.chat_template != tokenizer.chat_template:
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = processor.chat_template
-        self._type_keys = [key for key in _TOKEN_TYPES if key in self._process([_blank((224, 224))])]
+        self._type_keys = self._find_type_keys()
         super().__init__(dataset, tokenizer, max_seq_len, ignore_fields, template_date)
 
     def _process(self, images: list[Any], **options: Any) -> Any:
         text = [self.processor.image_token * len(images)]
         return self.processor(text=text, images=[images], add_special_tokens=False, **options)
 
-    def _expansion(self, size: tuple[int, int]) -> str:
-        """The text that the processor puts in place of an image's marker. It depends on the image's size alone."""
-        processed = self._process([_blank(size)], return_text_replacement_offsets=True)
-        return processed["text_replacement_offsets"][0][0]["replacement"]
+    def _find_type_keys(self) -> list[str]:
+        """The names under which the processor marks an image's tokens. Raises if it gives other values by token."""
+        sample = self._process([_blank((224, 224))], return_tensors="pt")
+        ids = sample["input_ids"]
+        keys = [key for key in sample if key not in _TEXT_KEYS and getattr(sample[key], "shape", None) == ids.shape]
+        for key in keys:
+            if sample[key].tolist() != self.processor.create_mm_token_type_ids(ids.tolist()):
+                raise ValueError(
+                    f"oslo cannot make the {key} of a {type(self.processor).__name__} for a chat. Give the Trainer a "
+                    "dataset and a collate_fn of your own."
+                )
+        return keys
+
+    def _expansions(self, *sizes: tuple[int, int]) -> list[str]:
+        """The texts that the processor puts in place of a record's markers. They depend on the images' sizes alone."""
+        if not sizes:
+            return []
+        processed = self._process(list(map(_blank, sizes)), return_text_replacement_offsets=True)
+        return [place["replacement"] for place in processed["text_replacement_offsets"][0]]
 
     def _prepare(self, records: Iterable[Any], limit: int | None, date: datetime.date) -> TokenStore:
         report = RecordFindings()
         store = StoreBuilder(limit, report)
         tokenize = ExampleTokenizer(self.tokenizer, limit, date)
-        expansion = functools.cache(self._expansion)
+        expansions = functools.cache(self._expansions)
         self._images: list[list[_Image]] = []  # for each row of the store
         for (place, source, record), facts in _with_facts(_read(records, self.ignore_fields, report)):
             try:
-                sequences = self._tokenize(tokenize, record, [expansion(size) for size, _ in facts])
+                sequences = self._tokenize(tokenize, record, expansions(*(size for size, _ in facts)))
             except ValueError as error:
                 raise place.error(error) from None
             store.add([result for result, _ in sequences], source, place.number)
@@ -141,7 +156,7 @@ class DatasetWithImages(DatasetForTraining):
             except ValueError as error:  # it has changed since the start
                 raise DataError(self.origin(index), None, str(error)) from None
             processed = self._process(opened, return_tensors="pt")
-            item |= {key: processed[key] for key in processed if key not in ("input_ids", "attention_mask", *item)}
+            item |= {key: processed[key] for key in processed if key not in (*_TEXT_KEYS, *item)}
         return item
 
 
