@@ -15,6 +15,7 @@ from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import attention_implementation, has_custom_loss
 from oslo.mixers.rows import rows_of
 from oslo.nested import edited
+from oslo.parallel.balancing import counting_loads
 from oslo.parallel.context.decoder import ContextParallelDecoder
 from oslo.parallel.context.ulysses import TokenParts
 from oslo.runtime.batch import main_input, to_device
@@ -144,6 +145,7 @@ class Scorer:
     def _on_own_tokens(self, run: Callable[[Batch], ModelOutput], batch: Batch) -> ModelOutput:
         """Has the blocks compute only this context rank's part of each row, if the call divides them."""
         model = self._model
+        run = counting_loads(model, run, batch)
         if not self.divides_rows:
             if not (model._following and model._following.is_needed) or torch.compiler.is_compiling():
                 return run(batch)

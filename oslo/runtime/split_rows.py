@@ -10,12 +10,12 @@ from oslo.compat.transformers_private import attention_implementation
 from oslo.kernels.attention_mask import Documents
 from oslo.mixers.attention.context import ContextMask
 from oslo.mixers.attention.whole_rows import RowMask, Run
-from oslo.mixers.rows import document_starts, makes_cache
+from oslo.mixers.rows import document_starts, documents_in, makes_cache
 from oslo.parallel.context.decoder import SplitRows
 from oslo.parallel.context.ulysses import TokenParts
 from oslo.runtime import batch as batches
 from oslo.runtime import images, isolation
-from oslo.runtime.masks import after_padding, by_layer_type, can_leave_unmasked
+from oslo.runtime.masks import after_padding, by_layer_type, can_leave_unmasked, counts_positions
 from oslo.transfer import upload
 
 _IMPLEMENTATIONS = ("sdpa", "eager")
@@ -87,7 +87,11 @@ def split_rows(
         model.config, lambda window: ContextMask.of(shape[0], len(parts.own), row_mask, window, device)
     )
     on_device = [None if flags is None else upload(flags, device) for flags in (starts, is_token)]
-    return kind(shape[0], parts, masks, *on_device)
+    rows = kind(shape[0], parts, masks, *on_device)
+    rows.documents = documents_in(starts)
+    if rows.is_token is not None and counts_positions(model.config):
+        rows.positions = (rows.is_token.cumsum(1) - 1).clamp_min(0)
+    return rows
 
 
 def _row_mask(

@@ -36,9 +36,11 @@ class SplitRows(Rows):
         count: of the rows.
         masks: what the blocks get as `attention_mask`: a `ContextMask`, or one for each kind of layer.
         has_images: whether the model may add to its masks, as when an image's tokens all see each other.
+        positions: (batch, length), those of a call without `position_ids`, if they are not simply 0, 1, 2, ...
     """
 
     has_images = False
+    positions: Tensor | None = None
 
     def __init__(
         self, count: int, parts: TokenParts, masks: Masks, starts: Tensor | None, is_token: Tensor | None
@@ -49,6 +51,9 @@ class SplitRows(Rows):
         self.masks = masks
         self.ranks = parts.axis.size
         self.own = slice(parts.own.start, parts.own.stop)
+
+    def whole(self, part: Tensor) -> Tensor:
+        return self.parts.shared(part)
 
     def mix(
         self, compute: Callable[..., Tensor], dealt: list[Heads], by_head: Sequence[Tensor], by_group: Sequence[Tensor]
@@ -82,9 +87,11 @@ class ContextParallelDecoder(nn.Module):
             return super().forward(*args, **kwargs)
         inputs = dict(zip(inspect.signature(self.forward).parameters, args, strict=False)) | kwargs
         device = next(value.device for value in inputs.values() if isinstance(value, Tensor))
+        inputs.pop("logits_to_keep", None)  # by which some cut their last blocks' tokens. The head cuts them again
         positions = inputs.pop("position_ids", None)
         if positions is None:
-            positions = torch.arange(split.parts.length, device=device)[None]
+            in_order = torch.arange(split.parts.length, device=device)[None]
+            positions = in_order if split.positions is None else split.positions
 
         given_masks = inputs.pop("attention_mask", None)
         own_inputs = {name: _own_tokens(value, split) for name, value in inputs.items()}
