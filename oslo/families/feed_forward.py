@@ -24,7 +24,7 @@ from oslo.families.description import Mlp
 from oslo.families.elementwise import keeps_features_apart
 from oslo.families.formula import ExpertsFormula, MlpFormula
 from oslo.families.layers import has_linear, in_features, out_features, parameters_outside
-from oslo.families.own_experts import OwnExperts, calling_of, experts_per_token
+from oslo.families.own_experts import OwnExperts, experts_per_token, is_any_stack
 
 # The names that transformers' families give their layers. The first entry that fits is taken.
 _MLPS = (
@@ -124,8 +124,7 @@ class Mixture(Body):
 
     @classmethod
     def find(cls, module: nn.Module, path: str, anatomy: Anatomy) -> Self | None:
-        has_stack = any(is_expert_stack(child) or calling_of(child) for child in module.children())
-        return cls(path=path) if path and has_stack else None
+        return cls(path=path) if path and any(map(is_any_stack, module.children())) else None
 
 
 def uses_of_weights(block: Block) -> dict[nn.Parameter, float]:

@@ -42,6 +42,11 @@ def calling_of(module: nn.Module) -> Calling | None:
     return {1: Calling.DENSE, 2: Calling.SORTED}.get(arguments) if is_stacked else None
 
 
+def is_any_stack(module: nn.Module) -> bool:
+    """Whether the module is a stack of experts, transformers' or a model's own."""
+    return is_expert_stack(module) or calling_of(module) is not None
+
+
 def experts_per_token(anatomy: Anatomy) -> int:
     """By the text config, or a config inside it."""
     config = anatomy.model.config.get_text_config()

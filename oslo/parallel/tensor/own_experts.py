@@ -59,14 +59,14 @@ class _FromDense(_Translates):
 
     def forward(self, x: Tensor) -> Tensor:
         """(experts * tokens, hidden_size) -> the same shape."""
-        sizes = x.detach().abs().amax(-1).view(self.all_experts, -1)
+        sizes = x.detach().abs().amax(-1).view(self.all_experts, -1).t()  # (tokens, experts)
         assert_on_device(
-            ((sizes > 0).sum(0) <= self.chosen).all(),
+            ((sizes > 0).sum(1) <= self.chosen).all(),
             "A token has more experts than the config gave it when the model was sharded.",
         )
-        expert_ids = sizes.topk(self.chosen, dim=0).indices  # (chosen, tokens)
-        tokens = sizes.shape[1]
-        rows = (expert_ids * tokens + torch.arange(tokens, device=x.device)).flatten()
+        expert_ids = sizes.topk(self.chosen).indices
+        tokens = len(sizes)
+        rows = (expert_ids * tokens + torch.arange(tokens, device=x.device)[:, None]).flatten()
         y = super().forward(x[rows], expert_ids.reshape(-1, 1), x.new_ones(len(rows), 1))
         return y.new_zeros(x.shape).index_copy_(0, rows, y)
 
