@@ -12,8 +12,7 @@ from oslo.checkpoint.generation import stop_at_end_token
 from oslo.checkpoint.hub import HubOptions, hub_options_in, pinned
 from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.source import read_tokenizer
-from oslo.families.vision import vision_of
-from oslo.modeling.adapted_source import adapter_folder, auto_class, base_and_arguments, stored_shapes
+from oslo.modeling.adapted_source import adapter_folder, auto_class, base_and_arguments, language_class
 from oslo.modeling.configs import read_config
 from oslo.quantization.config import foreign_method, is_quantized
 
@@ -42,9 +41,8 @@ def merge_adapter(
     if target.resolve() in (Path(folder).resolve(), Path(base).resolve()):
         raise ValueError(f"{target} holds the adapter or its base. Give a folder of its own.")
     base_config = read_config(base, hub_options_in(arguments), arguments.get("variant"), {})[0]
-    is_of_text_form = any(".model.model.layers." in name for name in stored_shapes(folder))
-    if auto is oslo.AutoModelForCausalLM and vision_of(base_config) is not None and not is_of_text_form:
-        auto = oslo.AutoModelForImageTextToText  # the adapter's names show that its model had the image tower
+    if auto is oslo.AutoModelForCausalLM:
+        auto = language_class(base_config, [folder])
     model = auto.from_pretrained_with_parallel(base, **arguments, dequantize=True)
     if is_quantized(model.config):
         try:

@@ -26,6 +26,7 @@ from oslo.checkpoint.source import ADAPTER_WEIGHTS, base_of_adapter, first_file
 from oslo.compat.transformers_private import auto_model_class
 from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
+from oslo.families.vision import takes_images
 from oslo.modeling.build import outline
 from oslo.modeling.configs import AS_BASE, fields_of
 from oslo.modeling.downloads import once_on_each_machine, patiently
@@ -53,7 +54,7 @@ def auto_class(task_type: str | None) -> "type[AutoMixin] | None":
 
 def language_class(config: PreTrainedConfig, adapters: Iterable[str] = ()) -> "type[AutoMixin]":
     """The `AutoModel*` class that continues a text, and in which the adapters in these folders have their names."""
-    if auto_model_class(transformers.AutoModelForImageTextToText, config) is None:
+    if not takes_images(config):
         return oslo.AutoModelForCausalLM
     has_text_form = auto_model_class(transformers.AutoModelForCausalLM, config) is not None
     are_of_text_form = all(any(".model.model.layers." in name for name in stored_shapes(one)) for one in adapters)

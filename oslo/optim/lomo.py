@@ -20,7 +20,7 @@ from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards
 from oslo.families import anatomy_of
-from oslo.families.vision import image_modules
+from oslo.families.vision import media_parameters
 from oslo.kernels import buffers
 from oslo.optim import rounding
 from oslo.optim.sixteen_bits import Updates, count_step
@@ -89,8 +89,7 @@ class Lomo(Optimizer):
         self.shards: dict[nn.Parameter, Shard] = local_shards(base) if self.mesh else {}
         # One replica's rows may have an image and another's none. All other weights get gradients on all or on none.
         has_replicas = self.mesh and self.mesh.gradient.size > 1
-        modules = [module for part in image_modules(base) for module in part.values()] if has_replicas else []
-        self._may_be_idle = {parameter for module in modules for parameter in module.parameters(recurse=False)}
+        self._may_be_idle = set(media_parameters(base) if has_replicas else ())
         if self.mesh:
             sizes = {"pipeline_parallel_size": self.mesh.pipeline.size, "expert_parallel_size": self.mesh.expert.size}
             Layout.take_from(sizes | self._engine.loading_arguments()).check(has_lomo=True)

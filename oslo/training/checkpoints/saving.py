@@ -40,6 +40,7 @@ from oslo.training.checkpoints.state_file import RANKS_FILE, STATE_FILE, Stored
 from oslo.training.config import TrainConfig
 from oslo.training.state import TrainedModel, TrainerState
 from oslo.training.updaters import Updater
+from oslo.training.vision import with_processor_args
 
 if TYPE_CHECKING:
     from oslo.adapters.model import AdaptedModel
@@ -275,6 +276,7 @@ def save_result(
             stop_at_end_token(base.config, base.generation_config, getattr(tokenizer, "eos_token_id", None))
         if tokenizer is not None and mesh.world.rank == 0:
             files = preprocessors.with_tokenizer(origin.files, preprocessors.files_of(tokenizer))
+            files = with_processor_args(files, config, tokenizer)
 
     def save(dtype: torch.dtype | str) -> None:
         model.save_pretrained_with_parallel(folder, save_with_merging=True, dtype=dtype, preprocessor_files=files)

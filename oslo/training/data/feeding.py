@@ -10,7 +10,7 @@ from oslo.checkpoint.generation import add_stop_tokens
 from oslo.compat.wrapped import model_in
 from oslo.data.blender import Items
 from oslo.data.packed import DatasetForCausalLM
-from oslo.families.vision import vision_of
+from oslo.families.vision import image_encoder
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime import isolation
 from oslo.runtime.losses.tasks import CausalLm, task_of
@@ -58,7 +58,7 @@ def make_feed(
         _check_settings(dataset, config)
         if any(isinstance(part, DatasetWithImages) for part in parts_of(dataset)):
             vision.check_settings(config)
-            if vision_of(base.config) is None:
+            if image_encoder(base) is None:
                 raise ValueError(
                     f"The data is for images, but {type(base).__name__} takes none. Set images in the config."
                 )

@@ -16,7 +16,7 @@ from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh, data_parallel_place
 from oslo.distributed.random import derive_seed
 from oslo.distributed.shard import split_evenly
-from oslo.families.vision import GRID, PIXELS
+from oslo.families.image_inputs import joined_images
 from oslo.runtime.losses.tasks import IGNORED
 
 Collate = Callable[[list[Any]], Mapping[str, Any]]
@@ -36,7 +36,7 @@ def pad(items: Sequence[Mapping[str, Any]], token: int = 0, side: str = "right")
     """
     if not isinstance(items[0], Mapping) or all(isinstance(value, str) for value in items[0].values()):
         raise ValueError("A dataset's items must be dicts of token ids. Put records of text in a DatasetForTraining.")
-    images = _joined_images(items)
+    images = joined_images(items)
     keys = [key for key, value in items[0].items() if not isinstance(value, str) and key not in images]
     columns = {key: [torch.as_tensor(item[key]) for item in items] for key in keys}
     if "input_ids" in columns and not {"attention_mask", "position_ids"} & columns.keys():
@@ -45,15 +45,6 @@ def pad(items: Sequence[Mapping[str, Any]], token: int = 0, side: str = "right")
     return images | {
         key: pad_sequence(values, True, fillers.get(key, 0), side) if values[0].ndim else torch.stack(values)
         for key, values in columns.items()
-    }
-
-
-def _joined_images(items: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-    having = [item for item in items if PIXELS in item and "input_ids" in item]
-    if not having or not (GRID in having[0] or torch.as_tensor(having[0][PIXELS]).ndim == 4):
-        return {}
-    return {
-        key: torch.cat([torch.as_tensor(item[key]) for item in having]) for key in (PIXELS, GRID) if key in having[0]
     }
 
 
