@@ -23,6 +23,7 @@ from oslo.compat.linear import is_stock_linear, matrix, output_dim
 from oslo.compat.slices import StoredTensor
 from oslo.compat.transformers_private import is_expert_stack, mark_as_quantized, quantizes_module
 from oslo.distributed.shard import Shard, local_shards, records
+from oslo.families.own_experts import calling_of
 from oslo.quantization import config as configs
 from oslo.quantization.expected import ExpectedFormats
 from oslo.quantization.formats import INT8, Format
@@ -113,6 +114,10 @@ class Quantization:
         linear = {path: layer for path, layer in model.named_modules() if is_stock_linear(layer)}
         layers = {f"{path}.weight": layer for path, layer in linear.items() if is_covered(path)}
         stacked = [name for name in _stacked_weights(model) if has_experts and is_covered(name.rpartition(".")[0])]
+        if has_experts and _stacks(model) and not _stacked_weights(model):
+            warnings.warn(
+                "This model's experts are not stacked in three dimensions, and keep their dtype.", stacklevel=2
+            )
         self._open = _opener(model, [*layers, *stacked], values)
         formats = {}
         if isinstance(values, Matching):  # a new layer has to be trained, or saved with an adapter
@@ -191,9 +196,12 @@ def values_per_element(model: nn.Module) -> dict[Tensor, float]:
     return found
 
 
+def _stacks(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: module for path, module in model.named_modules() if is_expert_stack(module) or calling_of(module)}
+
+
 def _stacked_weights(model: nn.Module) -> list[str]:
-    stacks = {path: module for path, module in model.named_modules() if is_expert_stack(module)}
-    parameters = (one for path, stack in stacks.items() for one in stack.named_parameters(path, recurse=False))
+    parameters = (one for path, stack in _stacks(model).items() for one in stack.named_parameters(path, recurse=False))
     return [name for name, parameter in parameters if parameter.ndim == 3]
 
 

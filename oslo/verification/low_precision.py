@@ -23,6 +23,7 @@ from oslo import extras
 from oslo.checkpoint.published import ConvertedReader
 from oslo.checkpoint.reader import Reader
 from oslo.compat.transformers_private import is_expert_stack, meta_twin, quantizes_module
+from oslo.families.own_experts import calling_of
 
 Block = tuple[int, int]
 Packed = tuple[dict[str, Tensor], Tensor]  # the tensors to store, and the values that they stand for
@@ -250,7 +251,7 @@ def _matrices(model: PreTrainedModel, only_experts: bool) -> list[str]:
         f"{path}.{name}"
         for path, module in modules.items()
         for name, parameter in module.named_parameters(recurse=False)
-        if is_expert_stack(module) and parameter.ndim == 3
+        if (is_expert_stack(module) or calling_of(module)) and parameter.ndim == 3
     ]
     linear = [path for path, module in modules.items() if isinstance(module, nn.Linear) and not path.endswith(_ROUTERS)]
     return experts if experts and only_experts else [*experts, *(f"{path}.weight" for path in linear)]

@@ -46,6 +46,7 @@ def with_rounded_experts(folder, kind):
         Case("gpt_oss", "nf4-double", Layout(1, 1, 2, expert=2), "fused experts"),
         slow(Case("gpt_oss", "int8", Layout(2, 1), "experts")),
         slow(Case("gpt_oss", "fp4", Layout(1, 2), "fused recomputes")),
+        slow(Case("llama4_text", "nf4", Layout(2, 1))),
         slow(Case("qwen3_moe", "int8", Layout(1, 1, 2), "fused fsdp")),
         slow(Case("gpt_oss", "nf4-double", Layout(2, 1, 2, expert=2), "fsdp")),
     ],

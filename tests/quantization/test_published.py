@@ -100,7 +100,7 @@ class Case:
 
     @property
     def adapter(self):
-        targets = r".*(self_attn|mlp|shared_experts)\.\w+_proj"
+        targets = r".*(self_attn|mlp|shared_experts?)\.\w+_proj"
         return lora(target_modules=targets, target_parameters=EXPERTS if "experts" in self.flags else None)
 
 
