@@ -67,7 +67,7 @@ class SavedForm:
             self._config.architectures = [type(model).__name__]
         else:
             self._config = with_dtype(_around(model.config, whole_config), self.dtype or own_dtype)
-        for part in (self._config, self._config.get_text_config()):
+        for part in (self._config, self._config.get_text_config(decoder=True)):
             for name in _OF_QUANTIZED_FILES:  # a model that is saved has been widened
                 vars(part).pop(name, None)
 

@@ -30,6 +30,7 @@ from oslo.modeling import configs, low_precision, passes, proof
 from oslo.modeling.configs import ClassFor, LoadOptions
 from oslo.modeling.downloads import open_together
 from oslo.quantization import config as quantization
+from oslo.quantization.compressed import schemes_in
 from oslo.quantization.stored import dequantizing
 from oslo.runtime.state import ParallelModel
 
@@ -64,13 +65,14 @@ def from_pretrained(
     if quantization.foreign_method(config):
         open_together(source, options, asked, mesh.world)
         return _from_transformers(cls, config, options, layout, mesh)
+    form = quantization.fields_in(asked)
+    schemes_in(form)  # raises for one that oslo cannot read, before the download
     fusing_refusal = proof.for_layout(whole, layout, mesh)
     seed = _agree_on_seed(layout, mesh)
 
     weights = open_together(source, options, asked, mesh.world)
     is_too_large = low_precision.is_too_large_to_widen(whole, layout, mesh, options)
     with failing_together(mesh.world):
-        form = quantization.fields_in(asked)
         stored = vendors.native_reader(stored_fields, dequantizing(weights, whole, form))
         model, matching = _match_checkpoint(cls, config, stored, options, layout, mesh)
         if low_precision.settle_form(model, matching, form, options.dequantize, is_too_large):

@@ -35,7 +35,7 @@ def parallelize(model: Model, **layout: Any) -> Model:
     Args:
         model: the whole model, plain or fused. All ranks start from rank 0's weights.
         **layout: the layout arguments of `from_pretrained_with_parallel` but for `deployment`, and its
-            `quantization_config`.
+            `quantization_config` and `quantize_experts`.
 
     Returns:
         The same object, which now holds this rank's part and has oslo's methods.
@@ -44,8 +44,12 @@ def parallelize(model: Model, **layout: Any) -> Model:
         raise TypeError(f"parallelize takes a transformers model, not {type(model).__name__}.")
     if getattr(model, "_placement", None) is not None:
         raise ValueError("This model is parallel already. Load it again to change its layout.")
+    quantize_experts = layout.pop("quantize_experts", None)
     if (wanted := layout.pop("quantization_config", None)) is not None:
-        quantization.request(model.config, wanted)
+        is_published = quantization.is_published(quantization.fields_in(model.config))
+        if is_published and getattr(model, "hf_quantizer", None) is not None:
+            raise ValueError("transformers holds this model quantized already. Use from_pretrained_with_parallel.")
+        quantization.request(model.config, wanted, quantize_experts)
     chosen = Layout(**layout)
     adopted = _adopt(model)
     with unfused(adopted):

@@ -13,7 +13,6 @@ Only names, shapes and dtypes are read, since a checkpoint may have a hundred th
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -55,6 +54,7 @@ class Companions:
     def __init__(self, reader: Reader, fields: Mapping[str, Any], model_names: set[str]) -> None:
         self._reader = reader
         self._fields = fields
+        self._schemes = schemes_in(fields)
         self.tensors: dict[str, PublishedTensor] = {}
         self.used: set[str] = set()
         for key, shape in reader.shapes.items():
@@ -145,10 +145,6 @@ class Companions:
         if format.row_bytes(columns)[0] != words * dtype.itemsize:
             raise ValueError(f"{codes} does not hold {columns} values of {bits} bits a row. Check quantization_config.")
         self._register(name, shape, ScaledMatrix(self._reader, format, codes, scales, factor, zero_points))
-
-    @cached_property
-    def _schemes(self) -> list[Scheme]:
-        return schemes_in(self._fields) if method_of(self._fields) == COMPRESSED_TENSORS else []
 
     def _scheme(self, name: str, dtype: torch.dtype) -> Scheme:
         """Of those whose codes have this dtype, the one that names the layer, or else the one that names a class."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from oslo import extras
+from oslo.quantization.config import COMPRESSED_TENSORS, method_of
 from oslo.quantization.formats import QuantizedPart
 from oslo.quantization.scaled import FP4, ScaledFormat, as_float, from_bytes
 
@@ -57,7 +58,9 @@ class Scheme:
 
 
 def schemes_in(fields: Mapping[str, Any]) -> list[Scheme]:
-    """Those that quantize weights. `fields` are a `quantization_config`'s."""
+    """Those that quantize weights. `fields` are a `quantization_config`'s, which has none under another method."""
+    if method_of(fields) != COMPRESSED_TENSORS:
+        return []
     library = _library()
     config = library.QuantizationConfig.model_validate(dict(fields))
     schemes = []

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from oslo.checkpoint.published import ConvertedReader
-from oslo.checkpoint.reader import Reader
+from oslo.checkpoint.reader import Reader, is_ordinary
 from oslo.checkpoint.stacked import Transposed
 from oslo.compat.linear import output_dim
 from oslo.compat.slices import Index, StoredTensor, selected_ranges
@@ -82,7 +82,7 @@ class StoredMatrix:
 
 
 class DequantizingReader(Reader):
-    """Finds the quantized weights by the entries beside them. They count as having the dtype of the other tensors.
+    """Finds the quantized weights by the entries beside them. They count as having the dtype of the largest other.
 
     Args:
         model: the whole model. bitsandbytes stores the weight of a `Conv1D` transposed.
@@ -111,13 +111,13 @@ class DequantizingReader(Reader):
                 self._add_4bit(key.partition(_STATE)[0], key)
             elif key.endswith(".SCB"):
                 self._add_int8(key.removesuffix("SCB"))
-        quantized = [*self._wrappers, *self.published]
-        self.dtypes = {
-            name: reader.dtypes[name]
-            for name in self.shapes
-            if name not in self._wrappers and name not in self.published
-        }
-        self.dtypes |= dict.fromkeys(quantized, self.dtype(otherwise=torch.bfloat16))
+        quantized = self._wrappers.keys() | self.published.keys()
+        self.dtypes = {name: reader.dtypes[name] for name in self.shapes if name not in quantized}
+        ordinary = [name for name, dtype in self.dtypes.items() if is_ordinary(dtype)]
+        largest = max(ordinary, key=lambda name: math.prod(self.shapes[name]), default=None)
+        self.dtypes = (
+            dict.fromkeys(sorted(quantized), self.dtypes[largest] if largest else torch.bfloat16) | self.dtypes
+        )
 
     def _hide(self, *keys: str) -> None:
         for key in keys:

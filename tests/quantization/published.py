@@ -30,7 +30,7 @@ CONFIGS = {
     "gpt_oss": _DENSE
     | {"num_attention_heads": 4, "num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 4},
     "llama4_text": _DENSE
-    | {"num_attention_heads": 4, "intermediate_size_mlp": 64, "num_local_experts": 3, "intermediate_size": 64},
+    | {"num_attention_heads": 4, "intermediate_size_mlp": 64, "num_local_experts": 3, "intermediate_size": 128},
     "deepseek_v3": _LATENT | _ROUTED,
 }
 OTHER_FORMS = {

@@ -115,3 +115,12 @@ def test_oslo_train_keeps_a_published_form_under_lora_resumes_and_merges(ranks, 
     assert "quantization_config" not in (tmp_path / "merged/config.json").read_text()
     adapted = peft.PeftModel.from_pretrained(stock(widened, None), tmp_path / "run")
     assert_same([answers(stock(tmp_path / "merged", None))], answers(adapted))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--no-fuse",)], ids=str)
+def test_zero_3_trains_an_adapter_on_stored_experts(ranks, tmp_path, flags):
+    published, widened = written("gpt_oss", "mxfp4")
+    expected = train(ranks, 1, widened, tmp_path / "alone", "--peft-type", "LoRA", quantization=None)
+    flags = (*flags, "--peft-type", "LoRA", "--ds-config", json.dumps(training.zero(3)), "--batch-size", 2)
+    assert_same([train(ranks, 2, published, tmp_path / "zero", *flags, quantization=None)], expected)

@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import peft
 import pytest
@@ -16,6 +17,8 @@ from transformers.quantizers import AutoQuantizationConfig
 import oslo
 from oslo.checkpoint import load as loading
 from oslo.checkpoint.reader import WeightFile
+from oslo.distributed.shard import record_whole
+from oslo.kernels import experts as expert_kernels
 from oslo.modeling import build, low_precision
 from oslo.parallel.data.choice import replicate
 from oslo.planning.ledger import Ledger
@@ -93,7 +96,7 @@ class Case:
     model_type: str
     form: str
     layout: Layout
-    flags: str = ""  # of fused, fsdp, recomputes, experts (LoRA on them too) and stored (never widened)
+    flags: str = ""  # of fused, fsdp, recomputes, tiled, experts (LoRA on them too) and stored (never widened)
 
     def __str__(self):
         return f"{self.model_type} {self.form} {self.layout} {self.flags}"
@@ -106,6 +109,7 @@ class Case:
 
 def with_lora(folder, case, saved, kind=None):
     options = {"dequantize": False} if "stored" in case.flags else {}
+    options |= {"mlp_tile_size": 16} if "tiled" in case.flags else {}
     model = load(folder, case.layout, kind, fsdp="fsdp" in case.flags, **options)
     if "recomputes" in case.flags:
         model.activation_checkpointing_enable({"use_reentrant": False})
@@ -140,7 +144,7 @@ def check_lora(ranks, folder, case, saved, plain, kind=None):
         slow(Case("gpt_oss", "mxfp4", Layout(1, 1, 2, expert=2), "fused recomputes")),
         slow(Case("qwen3_moe", "fp8-ue8m0", Layout(2, 1, sequence=True), "fused")),
         slow(Case("qwen3_moe", "modelopt-nvfp4", Layout(1, 1, 2, expert=2), "fused fsdp experts stored")),
-        slow(Case("qwen3_moe", "fp8-tensor", Layout(1, 2, schedule="1f1b"), "recomputes")),
+        slow(Case("qwen3_moe", "fp8-tensor", Layout(1, 2), "recomputes tiled")),
         slow(Case("deepseek_v3", "fp8", Layout(2, 1, 2), "fused fsdp")),
         slow(Case("llama", "nvfp4", Layout(1, 1, context=2), "fused")),
     ],
@@ -172,6 +176,26 @@ def test_experts_are_widened_by_the_kernel_and_not_kept_for_the_backward_pass(ra
     ((kept, count),) = ranks.run(1, bytes_kept_by_experts, written("gpt_oss", "mxfp4")[0], is_fused)
     assert kept < 64 * 96 * 4  # the smallest matrix of one expert
     assert count == widenings
+
+
+def in_16_bits(folder, dequantize, as_on_a_device):
+    model = load(folder, Layout(2, 1), None, dequantize=dequantize).fuse()
+    model = oslo.get_peft_model(model, Case("gpt_oss", "mxfp4", Layout(2, 1), "experts").adapter).train()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(expert_kernels, "has_counts_on_host", lambda _: not as_on_a_device)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**batch()).loss
+        loss.backward()
+    return [loss.detach(), *(parameter.grad for parameter in model.parameters() if parameter.requires_grad)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_on_a_device", [False, True])
+def test_under_autocast_stored_experts_compute_as_widened_ones(ranks, as_on_a_device):
+    published = written("gpt_oss", "mxfp4")[0]
+    wide, kept = (ranks.run(2, in_16_bits, published, dequantize, as_on_a_device) for dequantize in (True, False))
+    for found, expected in zip(chain(*kept), chain(*wide), strict=True):
+        assert (found - expected).norm() <= 0.03 * expected.norm()  # a few roundings in bf16
 
 
 class Counted:
@@ -262,7 +286,7 @@ def test_a_model_that_would_not_fit_widened_stays_as_stored(ranks):
 def planned_and_held_bytes(folder):
     outline = build.outline(oslo.AutoModelForCausalLM._class_for, str(folder), {"dequantize": False})
     quantization = Quantization(outline)
-    oslo.distributed.shard.record_whole(outline)
+    record_whole(outline)
     quantization.replace_weights(outline)
     return held_bytes(outline), held_bytes(load(folder, Layout(1, 1), None, dequantize=False))
 
