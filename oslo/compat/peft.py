@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
+from oslo.compat.call_stack import callers_of
 from oslo.compat.mixins import original_classes
 
 if TYPE_CHECKING:
@@ -31,6 +33,15 @@ def refuse_stock_peft(caller: object) -> None:
         raise ValueError(
             "peft would take this rank's slices for whole layers, and train a different adapter on each rank. "
             "Use oslo.get_peft_model(model, peft_config), or oslo.load_peft_model(model, source)."
+        )
+
+
+def refuse_stock_target_parameters() -> None:
+    """For a module with quantized weights, whose parameters someone is listing now."""
+    if not torch.compiler.is_compiling() and not _is_invited.get() and any(callers_of("_inject_parameters")):
+        raise ValueError(
+            "peft would not find its target_parameters among quantized experts. Use oslo.get_peft_model or "
+            "oslo.load_peft_model, or load the model with quantize_experts=False or dequantize=True."
         )
 
 

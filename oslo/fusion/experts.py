@@ -1,6 +1,7 @@
 """The fused stack of experts: one permutation, grouped products with the activation between them, one scatter."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oslo.compat.torch_private import child
@@ -22,6 +23,7 @@ from oslo.kernels.experts import (
 )
 
 _REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")
+_RANK_UNIT = 8  # PyTorch's grouped product takes only rows that are multiples of 16 bytes
 
 
 class FusedExperts(ByFormula):
@@ -73,6 +75,8 @@ class FusedExperts(ByFormula):
         else:
             y = grouped_linear(x, getattr(self, name), self.formula.is_transposed, routes, bias)
         for a, b, scale in updates_of(self, name):
+            if not routes.is_on_host and (lacking := -a.shape[1] % _RANK_UNIT):
+                a, b = F.pad(a, (0, 0, 0, lacking)), F.pad(b, (0, lacking))
             low_rank = grouped_linear(x, a.to(y.dtype), False, routes)
             y = y + grouped_linear(low_rank, (scale * b).to(y.dtype).contiguous(), False, routes)
         return y

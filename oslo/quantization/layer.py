@@ -1,6 +1,6 @@
 """How modules compute with a weight that is held quantized. Each product widens it again, so it is never kept wide."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,11 +12,12 @@ from transformers.pytorch_utils import Conv1D
 
 from oslo.compat.linear import OwnProduct, Projection, is_stock_linear
 from oslo.compat.mixins import add_inner_mixin, add_mixin, original_classes, with_innermost_mixin
+from oslo.compat.peft import refuse_stock_target_parameters
 from oslo.compat.torch_private import substituted
 from oslo.kernels.arguments import autocast_dtype, without_autocast
 from oslo.kernels.linear import Products, linear_by, project
 from oslo.quantization.formats import INT8, Format, bitsandbytes, quant_state
-from oslo.quantization.packing import Quantized, WeightPacking, weight_record  # noqa: F401
+from oslo.quantization.packing import Quantized, WeightPacking
 
 _MOST_DECODING_ROWS = 32  # up to here, a product that needs no gradient is left to bitsandbytes' fused kernel
 
@@ -102,6 +103,10 @@ class QuantizedModule(Quantized):
         if getattr(self, "reads_stored_weights", False):
             return super().forward(*args, **kwargs)
         return self.call_widened(super().forward, *args, **kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        refuse_stock_target_parameters()
+        return super().named_parameters(*args, **kwargs)
 
     def call_widened(self, forward: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
         run = partial(self._with_widened, forward, list(kwargs))

@@ -48,10 +48,8 @@ def _root():
     return tempfile.TemporaryDirectory()
 
 
-@functools.cache
-def written(model_type, form, block=(32, 32)):
-    """The published folder, and a plain one in fp32 with the values that it stands for."""
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON, **CONFIGS[model_type])
+def random_model_of(model_type, **changes):
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | CONFIGS[model_type] | changes)
     model = random_model(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -59,12 +57,20 @@ def written(model_type, form, block=(32, 32)):
                 parameter *= (
                     torch.linspace(0.2, 1, parameter.shape[-1]) * torch.linspace(1, 0.2, parameter.shape[-2])[:, None]
                 )
+    return model
+
+
+@functools.cache
+def written(model_type, form, block=(32, 32)):
+    """The published folder, and a plain one in fp32 with the values that it stands for."""
+    model = random_model_of(model_type)
     folder = Path(tempfile.mkdtemp(dir=_root().name))
     write_low_precision(model, folder / "published", (FORMS | OTHER_FORMS)[form], folder / "widened", block)
     return folder / "published", folder / "widened"
 
 
 def held_bytes(model):
-    """Of the tensors that this rank holds, but for an adapter's."""
-    tensors = [tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if "lora_" not in name]
+    """Of the tensors that this rank holds, but for an adapter's and for the tables of double quantization."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    tensors = [tensor for name, tensor in named if "lora_" not in name and not name.endswith("_nested")]
     return sum(getattr(tensor, "to_local", tensor.detach)().nbytes for tensor in tensors)

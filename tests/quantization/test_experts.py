@@ -5,18 +5,22 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 
 import oslo
 from oslo.quantization.convert import quantized_weights
 from oslo.quantization.formats import bitsandbytes
-from tests.quantization.published import written
+from oslo.serving import DeployConfig
+from oslo.verification.low_precision import write_low_precision
+from tests.quantization.published import random_model_of, written
 from tests.quantization.support import answers, load, lora, stock
 from tests.quantization.test_entry_points import train
-from tests.quantization.test_published import Case, check_lora
+from tests.quantization.test_published import EXPERTS, Case, check_lora
 from tests.support import training
 from tests.support.commands import printed_by
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, error_from
 from tests.support.models import Layout
+from tests.support.serving import call, running
 from tests.support.training import slow
 
 
@@ -57,6 +61,15 @@ def test_qlora_on_a_mixture_gives_the_loss_gradients_and_tokens_of_one_process(r
     size = check_lora(ranks, folder, case, tmp_path, with_rounded_experts(folder, case.form), case.form)
     in_fp32 = sum(parameter.nbytes for parameter in stock(folder, None).model.layers.parameters())
     assert size < in_fp32 * (0.31 if case.form == "int8" else 0.2)
+
+
+def stock_peft_error(folder):
+    adapter = lora(target_modules=["q_proj"], target_parameters=EXPERTS)
+    return error_from(peft.get_peft_model, load(folder, Layout(1, 1)), adapter)
+
+
+def test_stock_peft_is_refused_where_it_would_pass_over_quantized_experts(ranks):
+    assert "Use oslo.get_peft_model" in ranks.run(1, stock_peft_error, plain("gpt_oss"))[0]
 
 
 def count_and_answers(model):
@@ -124,3 +137,21 @@ def test_zero_3_trains_an_adapter_on_stored_experts(ranks, tmp_path, flags):
     expected = train(ranks, 1, widened, tmp_path / "alone", "--peft-type", "LoRA", quantization=None)
     flags = (*flags, "--peft-type", "LoRA", "--ds-config", json.dumps(training.zero(3)), "--batch-size", 2)
     assert_same([train(ranks, 2, published, tmp_path / "zero", *flags, quantization=None)], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_args", [{}, {"dequantize": False}], ids=str)
+def test_the_server_gives_the_scores_of_an_adapter_on_a_published_form(chatty, tmp_path, model_args):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chatty)
+    published, widened, adapter = (tmp_path / name for name in ("published", "widened", "adapter"))
+    write_low_precision(random_model_of("gpt_oss", vocab_size=len(tokenizer)), published, "mxfp4", widened)
+    tokenizer.save_pretrained(published)
+    reference = peft.get_peft_model(stock(widened, None), lora(target_modules=["q_proj"], target_parameters=EXPERTS))
+    reference.peft_config["default"].base_model_name_or_path = str(published)
+    reference.save_pretrained(adapter)
+    ids = tokenizer("Oslo is cold", return_tensors="pt").input_ids
+    expected = reference(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].detach()
+    with running(DeployConfig(model=adapter, name="tuned", model_args=model_args, port=0)) as server:
+        asked = {"model": "tuned", "prompt": ids[0].tolist(), "max_tokens": 2, "logprobs": 1, "echo": True}
+        found = call(server.url, "completions", asked)[1]["choices"][0]["logprobs"]["token_logprobs"]
+    assert_same([torch.tensor(found[1 : ids.shape[1]])], expected)
