@@ -66,6 +66,20 @@ class Handover:
         return arguments
 
 
+def cross_skipped_cuts(call: StageCall, hidden: Tensor, block: int) -> Tensor:
+    """Crosses each cut up to this block whose stub the model has skipped. Returns the hidden states to go on with."""
+    for cut in range(call.span.start + 1, block + 1):
+        if cut in call.crossed or (cut in call.computed) == (cut - 1 in call.computed):
+            continue
+        call.shared = {}
+        if cut in call.computed:
+            hidden = call.cross_in(hidden, cut)
+        else:
+            call.cross_out(hidden, cut)
+            hidden = hidden.detach()
+    return hidden
+
+
 def _same_view(name: str, placeholder: Tensor, storage: Tensor) -> Tensor:
     if whole_storage(placeholder).shape != storage.shape:
         raise ValueError(f"The blocks' {name} lies in memory otherwise on this stage than on the one before.")

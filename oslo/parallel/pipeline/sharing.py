@@ -41,6 +41,7 @@ class StackSharing:
         arguments: by name, those that depend on weights.
         echoes: for an entry of a block's result that is always one of its arguments, such as a cache, that name.
         edits_hidden: whether the model changes the hidden states between two blocks.
+        skips_blocks: whether it leaves some out, as those that attend to images when there are none.
         token_dim: of the hidden states. The rows' comes just before it.
         streams: how many entries that dimension has for each token that the cache keeps.
     """
@@ -48,6 +49,7 @@ class StackSharing:
     arguments: Mapping[str, Source] = field(default_factory=dict)
     echoes: Mapping[int, str] = field(default_factory=dict)
     edits_hidden: bool = False
+    skips_blocks: bool = False
     token_dim: int = 1
     streams: int = 1
 
@@ -107,8 +109,8 @@ def sharing_of(model: PreTrainedModel) -> Sharing:
                     causes[before.stack].setdefault(name, cause)
         earlier = later
     found = [
-        _of_stack([[call for call in calls if call.stack == number] for calls in passes], number, causes[number])
-        for number in range(len(stacks))
+        _of_stack([[call for call in calls if call.stack == number] for calls in passes], number, len(stack), own)
+        for number, (stack, own) in enumerate(zip(stacks, causes, strict=True))
     ]
     return Sharing(found, ahead_of)
 
@@ -174,7 +176,9 @@ def _inputs(model: PreTrainedModel) -> dict[str, Tensor]:
     return inputs
 
 
-def _of_stack(passes: list[list[_BlockCall]], number: int, causes: Mapping[str, int | None]) -> StackSharing:
+def _of_stack(
+    passes: list[list[_BlockCall]], number: int, depth: int, causes: Mapping[str, int | None]
+) -> StackSharing:
     echoes = _echoes(list(_calls(passes)))
     sources: dict[str, Source] = {}
     edits_hidden = False
@@ -196,7 +200,11 @@ def _of_stack(passes: list[list[_BlockCall]], number: int, causes: Mapping[str, 
         elif name not in sources:
             sources[name] = _source_before_blocks(name, passes)
     arguments = {name: source for name, source in sources.items() if name not in echoes.values()}
-    return StackSharing(arguments, echoes, edits_hidden, *_place_of_tokens(passes[-1]))
+    skips_blocks = len(passes[0]) < depth
+    require(
+        not (skips_blocks and arguments), "it skips some of its blocks, and the others share more than hidden states"
+    )
+    return StackSharing(arguments, echoes, edits_hidden, skips_blocks, *_place_of_tokens(passes[-1]))
 
 
 def _place_of_tokens(calls: list[_BlockCall]) -> tuple[int, int]:

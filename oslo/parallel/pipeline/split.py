@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from oslo.families.vision import blocks_that_get_images, image_modules
 from oslo.mixers import blocks_of
 from oslo.parallel.pipeline.cuts import balance, check_sharing, check_stack
 from oslo.parallel.pipeline.encoder import StagedEncoder
-from oslo.parallel.pipeline.handover import Handover
+from oslo.parallel.pipeline.handover import Handover, cross_skipped_cuts
 from oslo.parallel.pipeline.orders import chunk_owners
 from oslo.parallel.pipeline.sharing import Sharing
 from oslo.parallel.pipeline.stage import Stage
@@ -45,6 +46,10 @@ def keep_stage(anatomy: Anatomy, mesh: Mesh, schedule: str, split: Sequence[int]
     outer = _outer_layers(anatomy, stage)
     tied = _note_tied_weight(anatomy, stage, outer)
     stubs = _block_stubs(stage, sharing) | _layer_stubs(anatomy, stage, outer)
+    if sharing.stacks[-1].skips_blocks:
+        after = anatomy.model.get_submodule(next(path for path, at in sharing.ahead_of.items() if at == len(stacks)))
+        for layer in {after, stubs[after][1] if after in stubs else after}:
+            layer.register_forward_pre_hook(partial(_after_skipped_blocks, stage))
     _install_stubs(anatomy.model, stage, stubs, tied)
     install_whole_batch_rope(anatomy.model)
 
@@ -66,6 +71,12 @@ def receive_shared(anatomy: Anatomy, stage: Stage) -> None:
         add_mixin(model.get_encoder(), StagedEncoder, stage=stage)
     elif anatomy.decoder is not model:
         anatomy.decoder.register_forward_pre_hook(_with_whole_rows, with_kwargs=True)
+
+
+def _after_skipped_blocks(stage: Stage, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Precedes the first layer after the blocks, of which the model may have skipped the last."""
+    call = stage.boundary.call
+    return None if call is None else (cross_skipped_cuts(call, args[0], stage.chunks[-1].stop - 1), *args[1:])
 
 
 def _with_whole_rows(decoder: nn.Module, args: object, kwargs: dict[str, Any]) -> tuple[object, dict[str, Any]]:

@@ -20,7 +20,7 @@ from oslo.compat.linear import is_linear, matrix
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.shard import records
 from oslo.kernels.arguments import autocast_dtype
-from oslo.parallel.pipeline.handover import Handover
+from oslo.parallel.pipeline.handover import Handover, cross_skipped_cuts
 from oslo.parallel.pipeline.sharing import StackSharing
 
 
@@ -181,6 +181,8 @@ class BlockStub(Stub):
         arguments = {} if handover is None else handover.by_name(args, kwargs)
         ends_stack = handover is not None and handover.ends_stack
 
+        if self._sharing.skips_blocks:
+            x = cross_skipped_cuts(call, x, self.index - 1)
         if self.index - 1 in call.computed and not self._is_first_of_stack:
             if handover is not None:
                 handover.collect(call, arguments)
@@ -230,6 +232,8 @@ class ReceivingBlock(nn.Module):
         call = self.boundary.call
         if call is None:
             return super().__call__(*args, **kwargs)
+        if self.handover.sharing.skips_blocks:
+            cross_skipped_cuts(call, (*args, *kwargs.values())[0], self.index_in_stages)
         if call.shared:
             arguments = self.handover.restored(call, self.handover.by_name(args, kwargs))
             args = (*(arguments[name] for name in self.handover.names[: len(args)]), *args[len(self.handover.names) :])

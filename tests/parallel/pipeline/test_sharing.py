@@ -30,6 +30,7 @@ _GEMMA = {
     "hidden_size_per_layer_input": 5,
     "vocab_size_per_layer_input": models.VOCABULARY,
     "final_logit_softcapping": 3.0,
+    "rms_norm_eps": 0.1,  # or its many norms of few features magnify rounding
 }
 _GLM = {
     "hidden_size": 24,
@@ -57,11 +58,13 @@ _BART = {
     **{f"{side}_attention_heads": 4 for side in ("encoder", "decoder")},
     **{f"{side}_ffn_dim": 37 for side in ("encoder", "decoder")},
 }
+_MLLAMA = {"hidden_size": 24, "intermediate_size": 37, "num_attention_heads": 4, "num_key_value_heads": 2}
 MODELS = {
     "gemma4": ("Gemma4ForCausalLM", _GEMMA),
     "glm": ("GlmMoeDsaForCausalLM", _GLM),
     "t5": ("T5ForConditionalGeneration", {**_T5, "decoder_start_token_id": models.PAD}),
     "bart": ("BartForConditionalGeneration", _BART),
+    "skipping": ("MllamaForCausalLM", {**_MLLAMA, "num_hidden_layers": 6, "cross_attention_layers": [1, 2, 5]}),
     "crossing": ("GPT2LMHeadModel", {**models.CONFIGS["gpt2"], "n_layer": 6, "add_cross_attention": True}),
 }
 
@@ -126,7 +129,7 @@ def test_observation_finds_what_is_shared_and_nothing_else(name, found):
     assert [stack.arguments for stack in sharing_of(model_of(name, None)).finding.stacks] == found
 
 
-@pytest.mark.parametrize("name", ["gemma4", "glm", "t5", "bart"])
+@pytest.mark.parametrize("name", ["gemma4", "glm", "t5", "bart", "skipping"])
 @pytest.mark.parametrize(
     ("layout", "split"),
     [
