@@ -209,6 +209,9 @@ def balanced_split(anatomy: Anatomy, chunks: int, blocks: Sequence[Block] | None
     *_, after_blocks = ends_of(anatomy)
     head_size = sum(layer.get_parameter(name).numel() for layer, names in after_blocks.items() for name in names)
     block_sizes = _costs(anatomy, blocks or blocks_of(anatomy))
+    # Each weight of a tower meets about four patches for an image token. So this is its work if a quarter are such.
+    image_path = (module for part in image_modules(anatomy.model) for module in part.values())
+    block_sizes[0] += sum(parameter.numel() for module in image_path for parameter in module.parameters(recurse=False))
     counts = balance(block_sizes, chunks, head_size)
     least = blocks_that_get_images(anatomy.model.config)  # which must be with the tower
     if counts[0] < least <= len(block_sizes) - chunks + 1:
