@@ -20,7 +20,6 @@ from oslo.compat.patches import names_in
 from oslo.compat.transformers_private import auto_model_class
 
 PIXELS = "pixel_values"
-GRID = "image_grid_thw"
 ENCODED = "mm_encoder_outputs"  # an argument: what the towers gave, as `generate` passes it
 _ENCODE_IMAGES = "get_image_features"
 _ENCODE_ANY = r"get_\w+_features"  # also those for video and audio
@@ -37,10 +36,6 @@ def takes_images(config: PreTrainedConfig) -> bool:
     """Whether the type has an image-text class that follows the protocol."""
     cls = auto_model_class(transformers.AutoModelForImageTextToText, config)
     return cls is not None and not config.is_encoder_decoder and ENCODED in inspect.signature(cls.forward).parameters
-
-
-def vision_of(config: PreTrainedConfig) -> bool | None:
-    return takes_images(config) or None
 
 
 def image_encoder(model: PreTrainedModel) -> PreTrainedModel | None:

@@ -18,6 +18,8 @@ from oslo.training.presets import PeftType
 if TYPE_CHECKING:
     from oslo.training.config import TrainConfig
 
+_VIDEO = "video_processor"
+
 
 def is_vision_model(config: "TrainConfig") -> bool:
     """Whether the run's model is of a type whose images oslo can read."""
@@ -76,7 +78,9 @@ def with_processor_args(files: Files, config: "TrainConfig", tokenizer: PreTrain
     if not config.processor_args:
         return files
     name = transformers.utils.PROCESSOR_NAME
-    settings = json.loads(files.get(name, "{}")) | json.loads(build_processor(config, tokenizer).to_json_string())
+    settings = json.loads(build_processor(config, tokenizer).to_json_string())
+    settings.pop(_VIDEO, None)  # which stays the source's
+    settings = json.loads(files.get(name, "{}")) | settings
     return files | {name: json.dumps(settings, indent=2).encode()}
 
 
@@ -96,10 +100,27 @@ def _load_processor(source: str, config: transformers.PreTrainedConfig, options:
         return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **options)
     except ImportError:
         cls = cast(type[transformers.ProcessorMixin], transformers.PROCESSOR_MAPPING[type(config)])
-        parts = [name for name in cls.get_attributes() if name != "video_processor"]
-        if parts == cls.get_attributes():
+        if _VIDEO not in cls.get_attributes():
             raise
-    without_video: Any = type(cls.__name__, (cls,), {"get_attributes": classmethod(lambda _: parts)})
-    processor = without_video.from_pretrained(source, trust_remote_code=False, **options)
+    processor = _without_video(cls).from_pretrained(source, trust_remote_code=False, **options)
     processor.__class__ = cls  # which can be pickled
     return processor
+
+
+def _without_video(cls: Any) -> Any:
+    """A subclass that loads the other parts, and builds the processor with None for that one."""
+
+    class Lenient(cls):
+        def check_argument_for_proper_class(self, name: str, part: object) -> object:
+            return None if name == _VIDEO else super().check_argument_for_proper_class(name, part)
+
+    class Loader(cls):
+        @classmethod
+        def get_attributes(_) -> list[str]:
+            return [name for name in cls.get_attributes() if name != _VIDEO]
+
+        @classmethod
+        def from_dict(_, parts: dict[str, Any], **options: Any) -> Any:
+            return Lenient.from_dict(parts | {_VIDEO: None}, **options)
+
+    return Loader

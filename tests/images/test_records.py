@@ -12,9 +12,10 @@ import torch
 import transformers
 from PIL import Image
 
-from oslo.training import DatasetWithImages
+from oslo.training import DatasetWithImages, TrainConfig
 from oslo.training.data.loader import pad
 from oslo.training.data.token_cache import RecordFiles
+from oslo.training.vision import build_processor
 from tests.images.support import write_checkpoint
 from tests.support import chats
 from tests.support.commands import printed_by
@@ -23,6 +24,7 @@ from tests.support.training import refusal_of
 
 _TOKENS = {
     "gemma3": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+    "gemma4": {f"{name}_token": f"<{name}>" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")},
     "llava": {"image_token": "<image>"},
     "qwen3_vl": {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"},
 }
@@ -41,6 +43,11 @@ def processor_for(model_type, source):
         images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=size)
         template = chats.template("llava_next")
         return transformers.LlavaProcessor(images, tokenizer, 4, "default", template, num_additional_image_tokens=1)
+    if model_type == "gemma4":
+        images = transformers.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=1, max_soft_tokens=70)
+        with mock.patch.object(transformers.Gemma4Processor, "check_argument_for_proper_class"):
+            sound = transformers.Gemma4AudioFeatureExtractor()
+            return transformers.Gemma4Processor(sound, images, tokenizer, None, chats.template("llava_next"))
     images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
     # Without the one for video, which needs torchvision.
     with mock.patch.object(transformers.Qwen3VLProcessor, "check_argument_for_proper_class"):
@@ -97,6 +104,19 @@ def test_items_are_what_the_processor_gives_with_labels_on_the_answers(chatty, p
         trained = processor.tokenizer.decode(labels[labels != -100], skip_special_tokens=True)
         answers = [message["content"][0]["text"] for message in messages[1::2]]
         assert "".join(trained.split()).replace("</s>", "") == "".join("".join(answers).split())
+
+
+def test_a_processor_loads_without_its_part_for_video_and_takes_only_its_own_settings(chatty, tmp_path):
+    processor = processor_for("gemma4", chatty)
+    for part in (processor.image_processor, processor.tokenizer, transformers.Gemma4Config()):
+        part.save_pretrained(tmp_path)
+    (tmp_path / "processor_config.json").write_text(processor.to_json_string())
+
+    def build(**settings):
+        return build_processor(TrainConfig(model=str(tmp_path), processor_args=settings), processor.tokenizer)
+
+    assert build(max_soft_tokens=140).image_processor.max_soft_tokens == 140
+    assert "'max_tokens', which is no setting of a Gemma4Processor" in error_from(build, max_tokens=140)
 
 
 @pytest.mark.parametrize("writes_it", ["in a last turn", "never"])
