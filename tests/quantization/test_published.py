@@ -42,6 +42,7 @@ READ_BY_TRANSFORMERS = [
 OTHERS = [("qwen3_moe", form) for form in ("nvfp4", "modelopt-nvfp4", "modelopt-fp8", "fbgemm-fp8")]
 
 
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize(("model_type", "form"), READ_BY_TRANSFORMERS)
 def test_the_widened_folder_has_what_transformers_loads_from_the_published_one(model_type, form):
     published, widened = written(model_type, form)
@@ -62,6 +63,7 @@ def widened_and_as_stored(folder):
     return weights(wide)
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize(
     ("model_type", "form", "block"),
     [*((*case, (32, 32)) for case in READ_BY_TRANSFORMERS + OTHERS), ("deepseek_v3", "fp8", (20, 28))],
@@ -81,6 +83,7 @@ def trained_in_full(folder, saved, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"quantization_config": transformers.Mxfp4Config(dequantize=True)}], ids=len)
+@pytest.mark.sampled(every=2)
 def test_a_widened_model_trains_in_full_and_is_saved_as_a_plain_one(ranks, tmp_path, options):
     published, widened = written("gpt_oss", "mxfp4")
     reference = stock(widened, None).train()
@@ -139,7 +142,7 @@ def check_lora(ranks, folder, case, saved, plain, kind=None):
     [
         Case("gpt_oss", "mxfp4", Layout(2, 1), "fused experts"),
         Case("qwen3_moe", "fp8", Layout(1, 1, 2), "fsdp recomputes experts"),
-        Case("deepseek_v3", "int4", Layout(1, 2), "fused stored"),
+        slow(Case("deepseek_v3", "int4", Layout(1, 2), "fused stored")),
         slow(Case("gpt_oss", "mxfp4", Layout(1, 1), "experts stored")),
         slow(Case("gpt_oss", "mxfp4", Layout(1, 1, 2, expert=2), "fused recomputes")),
         slow(Case("qwen3_moe", "fp8-ue8m0", Layout(2, 1, sequence=True), "fused")),
@@ -230,6 +233,7 @@ def bytes_read(folder, layout, options):
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=2)
 def test_each_expert_is_read_once_between_the_ranks(ranks, model_type, form, layout, options):
     published = written(model_type, form)[0]
     read = sum(ranks.run(2, bytes_read, published, layout, options), Counter())
@@ -261,6 +265,7 @@ def forms_under_adapters(folder, saved):
     return counts, [before, answers(models[1])]
 
 
+@pytest.mark.slow
 def test_an_adapter_leaves_wide_what_has_changed_or_is_trained_and_merges_into_a_plain_model(ranks, tmp_path):
     published, widened = written("llama", "fp8-tensor")
     counts, results = zip(*ranks.run(2, forms_under_adapters, published, tmp_path), strict=True)
@@ -296,6 +301,7 @@ def planned_and_held_bytes(folder):
     [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8"), ("deepseek_v3", "int4"), ("qwen3_moe", "modelopt-fp8")],
     ids=str,
 )
+@pytest.mark.sampled(every=4)
 def test_the_config_alone_gives_the_bytes_that_a_plan_counts(ranks, case):
     ((planned, held),) = ranks.run(1, planned_and_held_bytes, written(*case)[0])
     assert planned == pytest.approx(held, rel=0.005)
