@@ -147,8 +147,12 @@ def _compressed(format: str, weights: dict[str, Any], name: str, weight: Tensor,
     groups = state["weight"].unflatten(1, (-1, width))
     if weights["strategy"] == "tensor_group":
         state["weight_global_scale"] = generate_gparam(weight.min().float(), weight.max().float())
+    least, most = groups.amin(-1), groups.amax(-1)
+    if weights["strategy"] in ("block", "tensor"):
+        most = _largest(weight, weights.get("block_structure") or _whole(weight)).bfloat16()
+        least = -most
     state["weight_scale"], state["weight_zero_point"] = calculate_qparams(
-        groups.amin(-1), groups.amax(-1), scheme.weights, state.get("weight_global_scale")
+        least, most, scheme.weights, state.get("weight_global_scale")
     )
     compressor = BaseCompressor.get_value_from_registry(format)
     stored = compressor.compress(state, scheme)
@@ -172,7 +176,7 @@ class Form:
 
 
 def compressed_form(format: str, only_experts: bool = False, **weights: Any) -> Form:
-    """One of compressed-tensors' forms with a scale for each row or group. `weights` are its `QuantizationArgs`."""
+    """One of compressed-tensors' forms. `weights` are its `QuantizationArgs`."""
     fields = {"quant_method": "compressed-tensors", "format": format, "quantization_status": "compressed"}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return Form(partial(_compressed, format, weights), fields | {"config_groups": groups}, "ignore", only_experts)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from oslo.families.tiny import random_model
-from oslo.verification.low_precision import FORMS, compressed_form, write_low_precision
+from oslo.verification.low_precision import FORMS, Form, compressed_form, write_low_precision
 
 _COMMON = {"vocab_size": 101, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_hidden_layers": 2}
 _DENSE = {
@@ -33,7 +33,23 @@ CONFIGS = {
     | {"num_attention_heads": 4, "intermediate_size_mlp": 64, "num_local_experts": 3, "intermediate_size": 128},
     "deepseek_v3": _LATENT | _ROUTED,
 }
+_IN_BLOCKS = compressed_form("float-quantized", num_bits=8, type="float", strategy="block", block_structure=[20, 28])
+
+
+def _mixed():
+    """Attention in FP8, and the rest in INT4."""
+    attention, rest = (form.fields["config_groups"]["group_0"] for form in (_IN_BLOCKS, FORMS["int4"]))
+    groups = {"rest": rest | {"format": "pack-quantized"}, "attention": attention | {"targets": ["re:.*self_attn.*"]}}
+    fields = _IN_BLOCKS.fields | {"format": "mixed-precision", "config_groups": groups}
+    return Form(
+        lambda name, *more: (_IN_BLOCKS if "attn" in name else FORMS["int4"]).pack(name, *more), fields, "ignore"
+    )
+
+
 OTHER_FORMS = {
+    "compressed-blocks": _IN_BLOCKS,
+    "compressed-tensor": compressed_form("float-quantized", num_bits=8, type="float", strategy="tensor"),
+    "mixed": _mixed(),
     "asymmetric": compressed_form("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False),
     "three-bits": compressed_form("pack-quantized", num_bits=3, strategy="channel"),
     "int8": compressed_form("int-quantized", num_bits=8, strategy="channel"),

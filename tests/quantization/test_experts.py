@@ -102,3 +102,19 @@ def test_a_run_that_left_its_experts_unquantized_resumes_so(ranks, tmp_path, sta
     whole = train(ranks, 2, folder, tmp_path / "whole", *flags, *before)
     resumed = train(ranks, 2, folder, tmp_path / "resumed", *flags, "--resume", tmp_path / "whole/checkpoint-2")
     assert_same([resumed[-2:]], whole[-2:])
+
+
+def trained_by_the_drop_in(folder, output, quantize_experts, checkpoint=None):
+    model = load(folder, Layout(1, 1, 2), quantize_experts=quantize_experts)
+    model = oslo.get_peft_model(model, lora(target_modules=["q_proj"]))
+    steps = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 1, "learning_rate": 1e-2}
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(3, 35).view(4, 8)]
+    oslo.Trainer(model, oslo.TrainingArguments(str(output), **steps), train_dataset=rows).train(checkpoint)
+    return count_and_answers(model)
+
+
+@pytest.mark.slow
+def test_so_does_one_of_the_drop_in_trainer(ranks, tmp_path):
+    whole, _ = ranks.run(2, trained_by_the_drop_in, plain("gpt_oss"), tmp_path / "whole", False)
+    checkpoint = str(tmp_path / "whole/checkpoint-1")
+    assert_same(ranks.run(2, trained_by_the_drop_in, plain("gpt_oss"), tmp_path / "resumed", None, checkpoint), whole)

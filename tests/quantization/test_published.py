@@ -38,8 +38,9 @@ READ_BY_TRANSFORMERS = [
     *(("qwen3_moe", form) for form in ("fp8", "fp8-ue8m0", "fp8-tensor", "fp8-qscale", "mxfp8", "compressed-fp8")),
     ("deepseek_v3", "int4"),
     *(("llama", form) for form in ("nvfp4", "asymmetric", "three-bits", "int8", "compressed-mxfp4")),
+    *(("llama", form) for form in ("compressed-blocks", "compressed-tensor")),
 ]
-OTHERS = [("qwen3_moe", form) for form in ("nvfp4", "modelopt-nvfp4", "modelopt-fp8", "fbgemm-fp8")]
+OTHERS = [("qwen3_moe", form) for form in ("nvfp4", "modelopt-nvfp4", "modelopt-fp8", "fbgemm-fp8", "mixed")]
 
 
 @pytest.mark.sampled(every=6)
