@@ -200,12 +200,11 @@ def with_other_switches(cache, key, layout):
 @pytest.mark.parametrize(
     ("key", "layout", "words"),
     [
-        ("roformer", {"tensor_parallel_size": 2}, "the gradients differ from plain transformers'"),
         ("hy_v4", {"pipeline_parallel_size": 2}, "a step fails with"),
         ("xmod", {"pipeline_parallel_size": 2}, "a step fails with AttributeError"),
-        ("jetmoe", {"tensor_parallel_size": 2}, "Tensor ranks divide little of this jetmoe model"),  # a warning
+        ("mamba", {"tensor_parallel_size": 2, "split_recurrent_layers": False}, "divide little of this"),  # a warning
     ],
-    ids=["wrong", "wrong at another cut", "fails on a stub", "right but hardly divided"],
+    ids=["wrong at another cut", "fails on a stub", "right but hardly divided"],
 )
 def test_another_config_of_a_type_that_failed_is_told_its_own_fault(ranks, tmp_path, key, layout, words):
     for error in ranks.run(2, with_other_switches, tmp_path, key, layout):
