@@ -73,8 +73,8 @@ def _size_limits(heads: int) -> dict[str, int]:
         r".*(_rank|lowrank|d_state|state_size|embedding_size|_embed_dim|per_layer_input|router_hidden_size)": 16,
         # Experts, groups, and which blocks are of which kind.
         EXPERTS_PER_TOKEN: 2,
-        r"(moe_|)num_(local_|)experts|n_routed_experts|zero_expert_num": heads,
-        r"n_groups?|num_expert_group|o_groups|mamba_n_groups|(attn|expert)_layer_period|layer_group_size": 2,
+        r"(moe_|)num_(local_|)experts|n_routed_experts|zero_expert_num|o_groups": heads,
+        r"n_groups?|num_expert_group|mamba_n_groups|(attn|expert)_layer_period|layer_group_size": 2,
         r"num_kv_shared_layers": 2,
         r"topk_group|first_k_dense_replace|num_dense_layers|(attn|expert)_layer_offset": 1,
         # Lengths. Windows and chunks are shorter than a tiny batch's rows, so that they show.

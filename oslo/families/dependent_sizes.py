@@ -23,6 +23,7 @@ def _widths(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
     if fields.get("qk_dim_factor"):  # the config rounds the width of its queries up, and the model does not
         widened = min(fields["hidden_size"], round(small["hidden_size"] / fields["qk_dim_factor"]))
         sizes["hidden_size"] = sizes["embedding_dim"] = widened
+        sizes["norm_eps"] = 0.1  # random weights leave some heads near zero, and their norm would magnify rounding
     return sizes
 
 

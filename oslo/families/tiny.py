@@ -27,6 +27,7 @@ ROWS = 3  # in a batch
 
 CPU = torch.device("cpu")
 _WINDOW = 3
+_DEVIATION = 0.1  # of a tiny model's weights
 _MOST_PARAMETERS = 20_000_000  # in a shrunken model with four heads
 _MOST_UNSHRUNK_PARAMETERS = 2_000_000
 
@@ -72,6 +73,8 @@ def tiny_config(
         if build_on_meta(cls, tiny).num_parameters() > _MOST_UNSHRUNK_PARAMETERS:
             raise
     vars(tiny).pop("quantization_config", None)  # its weights are random, and in fp32
+    if hasattr(tiny, "initializer_range"):  # some models divide a parameter by it, which would magnify rounding
+        tiny.initializer_range = _DEVIATION
     tiny.update({"return_dict": True, "output_attentions": False, "output_hidden_states": False})
     return tiny
 
@@ -84,7 +87,7 @@ def random_model(
         model = build(cls, config, dtype=torch.float32, **options)
         for name, parameter in model.named_parameters():
             is_norm_gain = parameter.ndim == 1 and name.endswith("weight")
-            parameter.normal_(mean=1.0 if is_norm_gain else 0.0, std=0.1)
+            parameter.normal_(mean=1.0 if is_norm_gain else 0.0, std=_DEVIATION)
         for buffer in stored_buffers(model).values():
             if buffer.is_floating_point():
                 buffer += 0.05 * torch.randn_like(buffer)

@@ -192,13 +192,18 @@ class Subject:
     @classmethod
     @contextlib.contextmanager
     def of(
-        cls, model_class: type[PreTrainedModel], config: PreTrainedConfig, heads: int = 4, blocks: int = 4
+        cls,
+        model_class: type[PreTrainedModel],
+        config: PreTrainedConfig,
+        heads: int = 4,
+        blocks: int = 4,
+        seed: int = 0,
     ) -> Iterator["Subject"]:
         """Shrinks the config and saves random weights, which last for the length of the body."""
         with TemporaryDirectory(prefix="oslo-") as folder, warnings.catch_warnings(action="ignore"):
             try:
                 small = tiny.tiny_config(model_class, config, heads, blocks)
-                tiny.random_model(model_class, small).save_pretrained(Path(folder, "tiny"))
+                tiny.random_model(model_class, small, seed).save_pretrained(Path(folder, "tiny"))
                 subject = cls(model_class, Path(folder))
             except Exception as error:
                 raise ValueError(f"plain transformers does not run it at a tiny size: {in_one_line(error)}") from error

@@ -21,6 +21,7 @@ LAYOUTS: dict[str, list[dict[str, Any]]] = {
     "context": [{"context_parallel_size": 2}],
     "expert": [{"expert_parallel_size": 2}],
 }
+_DIFFERS = "would differ from transformers'"
 _DIVIDE_THE_BLOCKS = ("tensor", "sequence", "pipeline")
 # The tensor pass's classes, and the way of splitting that each shows.
 _SPLIT_BY = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
@@ -40,7 +41,7 @@ def first_fault(comparisons: list[Comparison], divider: str | None = None) -> st
     """Why a layout fails, or None. With `divider`, the feature, it also fails if that hardly divides the blocks."""
     for comparison in comparisons:
         if comparison.faults:
-            return f"its {', '.join(comparison.faults)} would differ from transformers'"
+            return f"its {', '.join(comparison.faults)} {_DIFFERS}"
         # Stages of a few unequal blocks are uneven, and fail only if they hold the same parameters.
         share = comparison.mean_share if divider == "pipeline" else comparison.share
         if divider and share > MOST_SHARE:
@@ -84,19 +85,29 @@ def try_features(subject: Subject, pool: Pool, features: Collection[str] = LAYOU
     for feature in filter(features.__contains__, LAYOUTS):
         if feature == "sequence" and "tensor" in findings.refused:
             findings.refused[feature] = "it needs tensor ranks"
-        elif fault := _fault(feature, findings, pool):
+        elif fault := _lasting_fault(feature, findings, pool):
             findings.refused[feature] = fault
     return findings
 
 
-def _fault(feature: str, findings: Findings, pool: Pool) -> str | None:
+def _lasting_fault(feature: str, findings: Findings, pool: Pool) -> str | None:
+    """As at loading, a difference counts only if other weights show one too: a near tie can fail a right model once."""
+    subject = findings.subject
+    fault = _fault(feature, subject, findings, pool)
+    if fault is None or not fault.endswith(_DIFFERS):
+        return fault
+    with Subject.of(subject.cls, subject.model.config, seed=1) as other:
+        return _fault(feature, other, findings, pool)
+
+
+def _fault(feature: str, subject: Subject, findings: Findings, pool: Pool) -> str | None:
     for layout in LAYOUTS[feature]:
         # Only a feature's first layout is also fused, saved, and required to divide the blocks.
         is_first = layout is LAYOUTS[feature][0]
         fusings = _fusings(feature, may_fuse=is_first and "fused" not in findings.refused)
         saves = is_first and feature in ("tensor", "pipeline", "expert")
         try:
-            comparisons = findings.subject.compare(pool, fusings, saves, **layout)
+            comparisons = subject.compare(pool, fusings, saves, **layout)
         except (RankError, ValueError) as error:
             return reason_of(error)
         findings.firsts.setdefault(feature, comparisons[0])

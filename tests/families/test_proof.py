@@ -156,7 +156,7 @@ def pack(model):
 
 
 def check_context_ranks(model):
-    context_probe.check_context(families.anatomy_of(model))
+    context_probe.check_context(families.anatomy_of(model), 2, 1)
 
 
 @pytest.mark.parametrize("use", [pack, check_context_ranks])
