@@ -107,7 +107,8 @@ def _under_given_mask(call: Call, q: Tensor, kv: Tensor, compressed: tuple[Tenso
         entries, are_seen = compressed
         kv = torch.cat([kv, entries], dim=2)
         mask = torch.cat([mask, additive(are_seen[:, None], mask.dtype)], dim=-1)
-    return call.attend(q.transpose(1, 2), kv, kv, AttentionMask(mask, sinks=member(call.module, "sinks")))
+    v = kv.view_as(kv)  # torch.compile takes no kernel that is given one tensor twice
+    return call.attend(q.transpose(1, 2), kv, v, AttentionMask(mask, sinks=member(call.module, "sinks")))
 
 
 def _by_documents(call: Call, q: Tensor, kv: Tensor, compressed: Compressed | None, rows: Rows) -> Tensor:

@@ -104,16 +104,20 @@ def makes_cache(model: PreTrainedModel, batch: Batch) -> bool:
     return bool(getattr(model.config.get_text_config(), "use_cache", False) if use_cache is None else use_cache)
 
 
+def _may_be_packed(batch: Batch) -> bool:
+    has_cache = any(isinstance(value, Cache) for value in batch.values())
+    return batch.get("position_ids") is not None and batch.get("attention_mask") is None and not has_cache
+
+
 def document_starts(model: PreTrainedModel, batch: Batch, shape: Sequence[int]) -> Tensor | None:
     """transformers' rule for packed documents: with no mask and no cache, one starts where the positions jump.
 
     Returns:
         (batch, length) on the host, without the rows' first tokens. None if no row has two documents.
     """
-    positions = batch.get("position_ids")
-    has_cache = any(isinstance(value, Cache) for value in batch.values())
-    if positions is None or batch.get("attention_mask") is not None or has_cache or makes_cache(model, batch):
+    if not _may_be_packed(batch) or makes_cache(model, batch):
         return None
+    positions = batch["position_ids"]
     if positions.ndim == 3:  # with images, the text's positions may come before the three for space and time
         if len(positions) != 4:
             return None
@@ -161,14 +165,28 @@ class FindsRows(nn.Module):
     """Mixin for the model that holds the blocks, for a caller who passes by the model around it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if call_context.current.rows is not None or torch.compiler.is_compiling():
+        if call_context.current.rows is not None:
             return super().forward(*args, **kwargs)
+        if torch.compiler.is_compiling() and len(args) <= 1 and not _may_be_packed(kwargs):
+            return super().forward(*args, **kwargs)  # with no break in the graph
+        rows = self._rows_of_call(args, kwargs)
+        if rows is PLAIN_ROWS:
+            return super().forward(*args, **kwargs)
+        return _with_rows(rows, super().forward, args, kwargs)
+
+    @torch.compiler.disable
+    def _rows_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rows:
         batch = dict(zip(inspect.signature(self.forward).parameters, args, strict=False)) | kwargs
         device = next((value.device for value in batch.values() if isinstance(value, Tensor)), torch.device("cpu"))
         decoder = cast(PreTrainedModel, self)
         check_documents(decoder, batch)
-        with call_context.using(rows=rows_of(decoder, batch, device)):
-            return super().forward(*args, **kwargs)
+        return rows_of(decoder, batch, device)
+
+
+@torch.compiler.disable  # a graph would hold for one batch's documents only
+def _with_rows(rows: Rows, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with call_context.using(rows=rows):
+        return forward(*args, **kwargs)
 
 
 class HandsOnRows(nn.Module):

@@ -81,11 +81,10 @@ def test_other_configs_and_layouts_match(ranks, key, layout, overrides):
     compare(ranks, key, layout, **overrides)
 
 
-def test_blocks_that_share_keys_keep_whole_heads_and_one_stage(ranks):
+def test_blocks_that_share_keys_are_divided_by_head_and_into_stages(ranks):
     kinds = ["sliding_attention", "full_attention"] * 2
     sharing = {"num_hidden_layers": 4, "layer_types": kinds, "num_kv_shared_layers": 2, "per_layer_config": {}}
     config = transformers.Gemma4UnifiedTextConfig(**sharing)
     with Subject.of(class_for(config), config) as subject:
         assert not subject.compare(ranks.pool(2), (False,), tensor_parallel_size=2)[0].faults
-        with pytest.raises(ValueError, match="keys and values that blocks share"):
-            subject.compare(ranks.pool(2), (False,), pipeline_parallel_size=2)
+        assert not subject.compare(ranks.pool(2), (False,), pipeline_parallel_size=2)[0].faults

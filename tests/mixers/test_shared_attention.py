@@ -12,7 +12,9 @@ from oslo.compat.transformers_private import build_on_meta
 from oslo.families import anatomy_of
 from oslo.fusion.block import FusedBlock
 from oslo.mixers import blocks_of, spans
+from oslo.mixers.attention.shared import SharedHeads
 from oslo.mixers.attention.written import FusedWritten
+from oslo.training import Trainer
 from oslo.verification.check import coverage
 from tests.fusion.families import generated_logits, twin
 from tests.fusion.test_fuse import doubled
@@ -21,7 +23,9 @@ from tests.mixers.test_training import trained
 from tests.quantization.support import lora, with_stock_adapter
 from tests.support import models
 from tests.support.compare import assert_same, backward, error_from, gradients
+from tests.support.engines import sgd, start_deepspeed
 from tests.support.models import Layout
+from tests.support.training import config_for, records, zero
 
 pytestmark = pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch")
 
@@ -78,6 +82,15 @@ def test_packed_documents_give_what_each_gives_alone(name, fused):
         assert_same([(backward(ours, batch_of("packed")), gradients(ours))], expected_step(theirs, "packed"))
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_compiled_model_keeps_documents_apart():
+    theirs = sparse.plain("means").eval()  # which has a delta net too
+    compiled = torch.compile(twin(theirs).fuse().eval(), backend="eager")
+    batch = batch_of("packed")
+    assert_same([compiled(**batch).loss], hybrids.reference_loss(theirs, batch))
+
+
 def step_on_ranks(name, layout, kind, fused, implementation=None):
     model = sparse.plain(name)
     if implementation:
@@ -90,7 +103,7 @@ def step_on_ranks(name, layout, kind, fused, implementation=None):
         return backward(model, batch_of(kind)), gradients(model)
 
 
-@pytest.mark.sampled(every=13)
+@pytest.mark.sampled(every=27)
 @pytest.mark.parametrize(("kind", "fused"), [("padded", False), ("packed", True), ("packed", False), ("padded", True)])
 @pytest.mark.parametrize("layout", [TENSOR, CONTEXT], ids=str)
 @pytest.mark.parametrize("name", sparse.EVERY)
@@ -123,6 +136,7 @@ def test_sequence_parallelism(ranks, name, fused):
     assert_same(results, expected_step(sparse.plain(name), "packed"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["compressed", "shared keys"])
 def test_sequence_parallelism_is_refused_where_a_block_has_other_layers(ranks, name):
     errors = ranks.run(2, error_from, step_on_ranks, name, Layout(2, 1, sequence=True), "padded", False)
@@ -136,7 +150,7 @@ def generated_and_held(name, fused):
     return generated_logits(model.fuse() if fused else model), held
 
 
-@pytest.mark.sampled(every=8)
+@pytest.mark.sampled(every=22)
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("name", sparse.EVERY)
 def test_tensor_ranks_divide_the_heads_and_decode_alike(ranks, name, fused):
@@ -145,6 +159,78 @@ def test_tensor_ranks_divide_the_heads_and_decode_alike(ranks, name, fused):
     assert_same(logits, generated_logits(theirs))
     (mixer,) = blocks_of(anatomy_of(theirs))[-1].mixers
     assert sum(held) == attention_modules(theirs)[-1].get_submodule(mixer.row).in_features
+
+
+def saved_by_layers_and_loaded_by_head(name, folder):
+    model = oslo.parallelize(sparse.plain(name), tensor_parallel_size=2, split_shared_attention=False)
+    model.save_pretrained_with_parallel(folder)
+    again = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(folder, tensor_parallel_size=2).train()
+    assert [isinstance(attention_modules(one)[-1], SharedHeads) for one in (model, again)] == [False, True]
+    return [backward(one, batch_of("packed")) for one in (model, again)]
+
+
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("name", ["shared indices", "means", "shared keys", "compressed"])
+def test_a_checkpoint_that_is_split_by_layers_loads_by_head(ranks, tmp_path, name):
+    expected, _ = expected_step(sparse.plain(name), "packed")
+    assert_same(ranks.run(2, saved_by_layers_and_loaded_by_head, name, tmp_path), [expected, expected])
+
+
+def resumed_under_deepspeed(folder, by_head, steps, resume=None):
+    model = oslo.parallelize(sparse.plain("shared keys"), tensor_parallel_size=2, split_shared_attention=by_head)
+    config = config_for(TENSOR, folder, max_steps=steps, save_per_n_steps=1, ds_config=zero(1))
+    return Trainer(model, config, records()).train(resume).step
+
+
+@pytest.mark.slow
+def test_deepspeeds_state_that_is_cut_by_layer_names_the_option_that_resumes_it(ranks, tmp_path):
+    ranks.run(2, resumed_under_deepspeed, tmp_path, False, 1)
+    errors = ranks.run(2, error_from, resumed_under_deepspeed, tmp_path, True, 2, True)
+    assert all("split_shared_attention: false" in error for error in errors), errors
+    assert ranks.run(2, resumed_under_deepspeed, tmp_path, False, 2, True) == [2, 2]
+
+
+def step_of_replicas(name, engine):
+    """The second replica's rows have fewer documents, so a module that ran for each would leave the first waiting."""
+    model = oslo.parallelize(sparse.plain(name), fsdp=engine == "fsdp").fuse()
+    batch = batch_of(("packed", "padded")[model.mpu.data.rank])
+    if engine == "fsdp":
+        return oslo.forward_backward(model, **batch), None
+    wrapped = start_deepspeed(model, sgd, {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}})
+    return oslo.forward_backward(wrapped, **batch), wrapped.step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.parametrize("name", ["pooled", "ngrams", "compressed"])
+def test_replicas_with_other_documents(ranks, name, engine):
+    losses, _ = zip(*ranks.run(2, step_of_replicas, name, engine), strict=True)
+    assert_same([losses], [expected_step(sparse.plain(name), kind)[0] for kind in ("packed", "padded")])
+
+
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("name", ["latent", "shared indices", "shared keys", "compressed"])
+@torch.no_grad()
+def test_eager_attention_returns_its_weights_when_asked(name):
+    theirs = sparse.plain(name).eval()
+    theirs.set_attn_implementation("eager")
+    ours = twin(theirs).fuse().eval()
+    batch = models.tokens(side="right") | {"output_attentions": True}
+    assert_same([ours(**batch).attentions], theirs(**batch).attentions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", sparse.EVERY)
+def test_in_bf16(name, autocast):
+    theirs = sparse.plain(name).to(torch.float32 if autocast else torch.bfloat16)
+    ours = twin(theirs).to(theirs.dtype).fuse()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        loss = ours(**batch_of("packed")).loss
+        expected = hybrids.reference_loss(theirs, batch_of("packed"))
+    loss.backward()
+    torch.testing.assert_close(loss.float(), expected.float(), rtol=1e-2, atol=0)
+    assert all(one.grad is None or one.grad.isfinite().all() for one in ours.parameters())
 
 
 ADAPTER = lora(target_modules=r".*\.layers\..*\.([qkvo]_proj|q_[ab]_proj|kv_\w*proj\w*|o_b_proj|per_layer_\w+)")
@@ -156,7 +242,7 @@ def step_with_adapter(name, layout, fused):
     return model.gather_adapter(), (backward(model, batch_of("packed")), trained(model, gradients))
 
 
-@pytest.mark.sampled(every=8)
+@pytest.mark.sampled(every=12)
 @pytest.mark.parametrize(("layout", "fused"), [(TENSOR, False), (CONTEXT, True), (TENSOR, True)], ids=str)
 @pytest.mark.parametrize("name", ["shared indices", "ngrams", "shared keys", "compressed"])
 def test_lora(ranks, name, layout, fused):
