@@ -13,7 +13,16 @@ from oslo.families.verified import Entry
 from oslo.modeling.trial import Case, Inputs, Outcome, Reference, gradients_of
 from oslo.runtime.isolation import isolates_documents
 from oslo.verification.check import Subject, class_for
-from oslo.verification.features import LAYOUTS, Findings, brief, first_fault, reason_of, try_features
+from oslo.verification.features import (
+    DIFFERS,
+    LAYOUTS,
+    Findings,
+    brief,
+    first_fault,
+    lasting_fault,
+    reason_of,
+    try_features,
+)
 from oslo.verification.lora_run import lora_faults
 from oslo.verification.low_precision import write_low_precision
 from oslo.verification.published import CHECKPOINTS, PublishedCheckpoint
@@ -79,9 +88,9 @@ def _faults(checkpoint: PublishedCheckpoint, findings: Findings, entry: Entry, p
     return faults
 
 
-def _or_error(run: Callable[..., str | None], *arguments: Any) -> str | None:
+def _or_error(run: Callable[..., str | None], subject: Subject, *arguments: Any) -> str | None:
     try:
-        return run(*arguments)
+        return lasting_fault(lambda one: run(one, *arguments), subject)
     except Exception as error:
         return reason_of(error)
 
@@ -123,7 +132,7 @@ def _documents_alone(subject: Subject) -> Case:
 
 def _lora_fault(subject: Subject, pool: Pool) -> str | None:
     wrong = lora_faults(subject, pool, _SPLITS)
-    return f"its {', '.join(wrong)} would differ from peft's" if wrong else None
+    return f"its {', '.join(wrong)} {DIFFERS} peft's" if wrong else None
 
 
 def _quantized_fault(subject: Subject, pool: Pool, form: str) -> str | None:

@@ -1,8 +1,9 @@
 """Tries each of `verified.FEATURES` on one tiny model, on a pool of two ranks."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from oslo.families import verified
@@ -21,7 +22,7 @@ LAYOUTS: dict[str, list[dict[str, Any]]] = {
     "context": [{"context_parallel_size": 2}],
     "expert": [{"expert_parallel_size": 2}],
 }
-_DIFFERS = "would differ from transformers'"
+DIFFERS = "would differ from"
 _DIVIDE_THE_BLOCKS = ("tensor", "sequence", "pipeline")
 # The tensor pass's classes, and the way of splitting that each shows.
 _SPLIT_BY = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
@@ -41,7 +42,7 @@ def first_fault(comparisons: list[Comparison], divider: str | None = None) -> st
     """Why a layout fails, or None. With `divider`, the feature, it also fails if that hardly divides the blocks."""
     for comparison in comparisons:
         if comparison.faults:
-            return f"its {', '.join(comparison.faults)} {_DIFFERS}"
+            return f"its {', '.join(comparison.faults)} {DIFFERS} transformers'"
         # Stages of a few unequal blocks are uneven, and fail only if they hold the same parameters.
         share = comparison.mean_share if divider == "pipeline" else comparison.share
         if divider and share > MOST_SHARE:
@@ -85,22 +86,21 @@ def try_features(subject: Subject, pool: Pool, features: Collection[str] = LAYOU
     for feature in filter(features.__contains__, LAYOUTS):
         if feature == "sequence" and "tensor" in findings.refused:
             findings.refused[feature] = "it needs tensor ranks"
-        elif fault := _lasting_fault(feature, findings, pool):
+        elif fault := lasting_fault(partial(_fault, feature, findings, pool), subject):
             findings.refused[feature] = fault
     return findings
 
 
-def _lasting_fault(feature: str, findings: Findings, pool: Pool) -> str | None:
+def lasting_fault(run: Callable[[Subject], str | None], subject: Subject) -> str | None:
     """As at loading, a difference counts only if other weights show one too: a near tie can fail a right model once."""
-    subject = findings.subject
-    fault = _fault(feature, subject, findings, pool)
-    if fault is None or not fault.endswith(_DIFFERS):
+    fault = run(subject)
+    if fault is None or DIFFERS not in fault:
         return fault
     with Subject.of(subject.cls, subject.model.config, seed=1) as other:
-        return _fault(feature, other, findings, pool)
+        return run(other)
 
 
-def _fault(feature: str, subject: Subject, findings: Findings, pool: Pool) -> str | None:
+def _fault(feature: str, findings: Findings, pool: Pool, subject: Subject) -> str | None:
     for layout in LAYOUTS[feature]:
         # Only a feature's first layout is also fused, saved, and required to divide the blocks.
         is_first = layout is LAYOUTS[feature][0]
