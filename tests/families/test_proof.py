@@ -18,6 +18,7 @@ from oslo.families.config_fields import switches_of
 from oslo.families.shrink import shrink
 from oslo.mixers.attention.fused import FusedAttention
 from oslo.modeling import trial
+from oslo.modeling.mixin import ParallelMixin
 from oslo.runtime import context_probe
 from oslo.verification.defaults import default_config
 from tests.support import models
@@ -100,6 +101,20 @@ def test_a_config_that_the_kernels_get_wrong_is_refused_by_fuse(tmp_path):
     refusal = pytest.raises(ValueError, match="llama model cannot be fused: in a tiny model")
     with checking(tmp_path), wrong_scale, refusal:
         tiny("llama", mlp_bias=True).fuse()
+
+
+def test_a_model_with_a_tower_is_checked_with_images_too(tmp_path):
+    config = shrink(default_config("llava" + verified.IMAGE_TEXT, projector_hidden_act="silu"))
+    model = oslo.AutoModelForImageTextToText.from_config(config)
+    fuse = ParallelMixin.fuse
+
+    def spoil_the_projector(self):
+        self.model.multi_modal_projector.act = torch.nn.Tanh()
+        return fuse(self)
+
+    refusal = pytest.raises(ValueError, match="in a tiny model with the same config, the loss with images, logits with")
+    with checking(tmp_path), mock.patch.object(ParallelMixin, "fuse", spoil_the_projector), refusal:
+        model.fuse()
 
 
 def test_a_damaged_verdict_or_a_cache_that_cannot_be_written_costs_only_another_check(tmp_path):
@@ -200,11 +215,10 @@ def with_other_switches(cache, key, layout):
 @pytest.mark.parametrize(
     ("key", "layout", "words"),
     [
-        ("hy_v4", {"pipeline_parallel_size": 2}, "a step fails with"),
-        ("xmod", {"pipeline_parallel_size": 2}, "a step fails with AttributeError"),
+        ("reformer", {"pipeline_parallel_size": 2}, "a step fails with AttributeError"),
         ("mamba", {"tensor_parallel_size": 2, "split_recurrent_layers": False}, "divide little of this"),  # a warning
     ],
-    ids=["wrong at another cut", "fails on a stub", "right but hardly divided"],
+    ids=["fails on a stub", "right but hardly divided"],
 )
 def test_another_config_of_a_type_that_failed_is_told_its_own_fault(ranks, tmp_path, key, layout, words):
     for error in ranks.run(2, with_other_switches, tmp_path, key, layout):

@@ -41,11 +41,12 @@ def as_swept(key, **switches):
 
 @pytest.mark.parametrize("skip", ["0", "1"])
 def test_switches_that_failed_are_refused_with_their_reason_until_the_type_is_registered(skip):
-    model, reason = as_swept("cpmant"), verified.results()["cpmant"]["refused"]["pipeline"]
-    with mock.patch.dict(os.environ, OSLO_SKIP_CHECK=skip), mock.patch.dict(families.registered):
-        with pytest.raises(ValueError, match=f"cpmant cannot be split into pipeline stages: {reason}.*oslo check"):
+    model, reason = as_swept("gpt2"), "its loss would differ"
+    failed = mock.patch.dict(verified.results()["gpt2"]["refused"], pipeline=reason)
+    with failed, mock.patch.dict(os.environ, OSLO_SKIP_CHECK=skip), mock.patch.dict(families.registered):
+        with pytest.raises(ValueError, match=f"gpt2 cannot be split into pipeline stages: {reason}.*oslo check"):
             check_layout(model, Layout(1, 2))
-        oslo.register_family(oslo.Family(("cpmant",)))
+        oslo.register_family(oslo.Family(("gpt2",)))
         check_layout(model, Layout(1, 2))
 
 
@@ -53,12 +54,12 @@ def test_a_result_holds_for_its_own_switches_alone():
     def kind(key, feature, **switches):
         return verified.recorded(default_config(key, **switches), feature).kind
 
-    assert kind("cpmant", "pipeline") == "no" and kind("cpmant", "pipeline", other=True) == "unknown"
+    alibi = VARIANTS["falcon"]["ALiBi"]
     assert kind("falcon", "context") == "yes" and kind("falcon", "context", other=True) == "unknown"
-    assert kind("falcon", "context", **VARIANTS["falcon"]["ALiBi"]) == "no"
+    assert kind("falcon", "context", **alibi) == "no" and kind("falcon", "context", other=True, **alibi) == "unknown"
     assert kind("wav2vec2", "tensor") == "unknown"
     with mock.patch.dict(verified.versions(), transformers="5.0.0"):
-        assert kind("cpmant", "pipeline") == "no" and kind("falcon", "context") == "unknown"
+        assert kind("falcon", "context", **alibi) == "no" and kind("falcon", "context") == "unknown"
 
 
 def test_stages_refuse_blocks_that_are_skipped_at_random():

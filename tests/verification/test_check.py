@@ -40,7 +40,7 @@ def test_a_wrong_description_fails(tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         (["gpt2", "--tp", "13"], "more than the model's 12 attention heads"),
-        (["t5", "--pp", "2"], "as an encoder-decoder"),
+        (["zamba", "--pp", "2"], "share weights"),
         (["wav2vec2"], "has neither head"),
         (["gpt2", "--import", "missing.py"], "Give a module's name"),
     ],
