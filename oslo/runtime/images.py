@@ -24,7 +24,7 @@ from oslo.families.vision import (
     language_model,
     media_parameters,
 )
-from oslo.nested import edited
+from oslo.nested import edited, to_device
 from oslo.parallel.data.idle import no_gradient
 from oslo.runtime.batch import MEDIA, main_input, media_beside_text
 from oslo.runtime.state import ParallelModel, Placement
@@ -121,9 +121,22 @@ def deal(model: ParallelModel, batch: Batch, micro_batches: list[dict[str, Any]]
     if batch.get("input_ids") is None:
         raise ValueError("With pipeline stages, images need input_ids, whose image tokens show each one's row.")
     images = Images(given, batch["input_ids"] == model.config.image_token_id)
+    positions = _positions(model, batch)
     edges = accumulate((len(main_input(micro)) for micro in micro_batches), initial=0)
     for micro, (start, stop) in zip(micro_batches, pairwise(edges), strict=True):
         micro |= images.of_rows(start, stop)
+        if positions is not None:
+            micro["position_ids"] = positions[:, start:stop]
+
+
+def _positions(model: PreTrainedModel, batch: Batch) -> Tensor | None:
+    """(axes, rows, length), if the model would compute those of multimodal RoPE. Some number the images across rows."""
+    compute = getattr(image_encoder(model), "compute_3d_position_ids", None)
+    if compute is None or batch.get("position_ids") is not None:
+        return None
+    parameters = inspect.signature(compute).parameters.values()
+    names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    return compute(**to_device({name: batch.get(name) for name in names}, "cpu"))
 
 
 def with_tower_in_place(model: ParallelModel, forward: Callable[..., ModelOutput]) -> Callable[..., ModelOutput]:

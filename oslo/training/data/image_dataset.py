@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
+from transformers import ProcessorMixin
 
 from oslo import extras
 from oslo.data.fields import FieldAccount
@@ -123,7 +124,8 @@ class DatasetWithImages(DatasetForTraining):
         else:
             sequences = [(result, []) for result in tokenize([record.example])[0]]
         for result, ranges in sequences:
-            (kinds,) = self.processor.create_mm_token_type_ids([result.ids])
+            # Some processors' own form of this method needs more than the tokens.
+            (kinds,) = ProcessorMixin.create_mm_token_type_ids(self.processor, [result.ids])
             if sum(map(bool, kinds)) != sum(bool(kinds[place]) for span in ranges for place in span):
                 raise ValueError("its text has one of the model's tokens for images or video, with no image behind it.")
         return sequences
