@@ -63,11 +63,18 @@ def may_read_weight_of(module: nn.Module, child: str) -> bool:
 
 
 def input_only_feeds(module: nn.Module, children: Collection[str]) -> bool:
-    """Whether the values of `forward`'s first argument go to these children and nowhere else. Without source, False."""
+    """Whether the values of `forward`'s first argument go to these children and nowhere else, and no other's to them.
+
+    Without source, False.
+    """
     tree = _forward_tree(module)
     if tree is None or len(tree.args.args) < 2:
         return False
     input_name = tree.args.args[1].arg  # after `self`
+    others = {argument.arg for argument in (*tree.args.args[2:], *tree.args.kwonlyargs)}
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _self_attribute(node.func) in children]
+    if any(isinstance(node, ast.Name) and node.id in others for call in calls for node in ast.walk(call)):
+        return False
     for statement in tree.body:
         uses = [node for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id == input_name]
         reads = [use for use in uses if not isinstance(use.ctx, ast.Store)]

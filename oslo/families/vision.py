@@ -9,7 +9,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import transformers
 from torch import nn
@@ -40,7 +40,7 @@ def takes_images(config: PreTrainedConfig) -> bool:
 
 def image_encoder(model: PreTrainedModel) -> PreTrainedModel | None:
     """The model that has the tower and encodes the images: the base model, or else this one. None if neither does."""
-    for candidate in (model.base_model, model):
+    for candidate in (cast(PreTrainedModel, model.base_model), model):
         if hasattr(candidate, _ENCODE_IMAGES) and _takes_encoded(_class_of(candidate)):
             return candidate
     return None
