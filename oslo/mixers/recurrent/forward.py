@@ -107,6 +107,8 @@ class Run:
         if is_token is not None:
             x = x * is_token[:, rows.own, None].to(x.dtype)
         *sections, gate = self.sections(x)
+        if rows.ranks > 1:  # a view would keep the other sections alive, beside their exchanged copies
+            gate = gate.clone()
         tensors = formula.to_mix(sections)
         by_head = [place for place in range(len(tensors)) if not formula.sections[place].is_by_group]
         by_group = [place for place in range(len(tensors)) if place not in by_head]
