@@ -57,3 +57,13 @@ def test_stages_agree_on_an_output_that_logits_to_keep_cuts(ranks):
     with Subject.of(class_for(config), config) as subject:
         (comparison,) = subject.compare(ranks.pool(2), (False,), saves=False, pipeline_parallel_size=2)
     assert not comparison.faults
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("by_head", "whole"), [(True, set()), (False, {"Qwen3NextGatedDeltaNet"})])
+def test_a_mixer_that_is_split_by_layers_is_not_taken_for_one_split_by_head(ranks, by_head, whole):
+    config = default_config("qwen3_next")
+    layout = {"tensor_parallel_size": 2, "split_recurrent_layers": by_head}
+    with Subject.of(class_for(config), config) as subject:
+        (comparison,) = subject.compare(ranks.pool(2), (False,), saves=False, **layout)
+    assert comparison.whole_mixers == whole
