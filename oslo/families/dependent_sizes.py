@@ -11,7 +11,7 @@ from oslo.families.config_fields import HEADS, IMAGE_SIZE, LENGTH, ConfigDict, l
 
 def dependent_sizes(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
     """`small`, with every rule applied."""
-    for rule in (_widths, _heads, _depths, _positions, _tower, _joint):
+    for rule in (_widths, _heads, _depths, _positions, _tower, _joint, _norms):
         small = small | rule(fields, small)
     return small
 
@@ -23,7 +23,6 @@ def _widths(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
     if fields.get("qk_dim_factor"):  # the config rounds the width of its queries up, and the model does not
         widened = min(fields["hidden_size"], round(small["hidden_size"] / fields["qk_dim_factor"]))
         sizes["hidden_size"] = sizes["embedding_dim"] = widened
-        sizes["norm_eps"] = 0.1  # random weights leave some heads near zero, and their norm would magnify rounding
     return sizes
 
 
@@ -38,6 +37,13 @@ def _heads(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
         is_grouped = fields["linear_num_key_heads"] < fields["linear_num_value_heads"]
         sizes["linear_num_key_heads"] = math.gcd(heads, heads // 2) if is_grouped else heads
     return sizes
+
+
+def _norms(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
+    """With random weights, a recurrence leaves some heads near zero at first, and their norm would magnify rounding."""
+    if "linear_num_key_heads" in fields and "rms_norm_eps" in fields:
+        return {"rms_norm_eps": max(fields["rms_norm_eps"], 1e-4)}
+    return {"norm_eps": 0.1} if fields.get("qk_dim_factor") else {}
 
 
 def _depths(fields: ConfigDict, small: ConfigDict) -> ConfigDict:

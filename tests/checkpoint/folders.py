@@ -45,7 +45,11 @@ def publish_in_full(key, folder):
     """
     config = shrink(default_config(key), blocks=2)
     whole_type = config.model_type.removesuffix("_text")
-    if whole_type in transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    has_towers = whole_type in transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if has_towers and whole_type not in (
+        "git",
+        "gemma3n",
+    ):  # the first has its tower already, and the second needs timm
         config = _with_towers(whole_type, config.get_text_config())
         cls = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     else:
