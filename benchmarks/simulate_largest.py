@@ -33,7 +33,7 @@ def longest(job: Workload) -> tuple[Workload, Estimate]:
     with search.Planner.of(search.outline(job.model, job.precision), job.mode) as planner:
         while too_long - fits > 1:
             steps = (fits + too_long) // 2
-            if any(planner.fitting(replace(job, seq_len=steps * _STEP * job.gpus))):
+            if planner.fits(replace(job, seq_len=steps * _STEP * job.gpus)):
                 fits = steps
             else:
                 too_long = steps
@@ -43,7 +43,7 @@ def longest(job: Workload) -> tuple[Workload, Estimate]:
 
 def fastest_with_expert_ranks(job: Workload) -> tuple[Workload, Estimate]:
     with search.Planner.of(search.outline(job.model, job.precision), job.mode) as planner:
-        return job, next(one for one in planner.plan(job) if one.choice.expert > 1)
+        return job, next(one for one in planner.plan(job, is_exhaustive=True) if one.choice.expert > 1)
 
 
 def figures(job: Workload, planned: Estimate) -> dict[str, float]:

@@ -14,6 +14,7 @@ from oslo.families.answer import ask
 from oslo.families.block import Block
 from oslo.families.feed_forward import Experts
 from oslo.families.formula import joined
+from oslo.families.own_experts import OwnExperts
 from oslo.families.vision import image_modules
 from oslo.mixers import blocks_of
 
@@ -58,7 +59,7 @@ def _projections(block: Block) -> Iterator[str]:
     """
     bodies = [branch.body for branch in block.walk()]
     divided = {joined(body.path, name) for body in bodies for name in (*body.columns, body.row) if name}
-    expert_counts = {block.module_of(body).num_experts for body in bodies if isinstance(body, Experts)}
+    expert_counts = {block.module_of(body).num_experts for body in bodies if isinstance(body, Experts | OwnExperts)}
     mixers = [mixer for mixer in block.mixers if mixer.columns]
     for path, layer in block.module.named_modules():
         if not is_linear(layer) or not _is_one_product(layer):

@@ -1,6 +1,7 @@
 """List the layouts on which a model fits, best first, from its config alone. Needs no GPU."""
 
 import argparse
+import gc
 import json
 import sys
 from dataclasses import asdict
@@ -11,7 +12,10 @@ from oslo.planning.job import MODES, USABLE, Workload
 from oslo.settings import Quantization
 
 if TYPE_CHECKING:
+    from oslo.modeling.mixin import ParallelMixin
     from oslo.planning.search import Estimate
+
+_IMAGE_TOKENS = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_revision(parser)
     add("--gpus", type=positive, required=True, metavar="N", help="in all")
     add("--gpu-memory", required=True, metavar="SIZE", help="of one, such as 80GB")
+    add("--host-memory", metavar="SIZE", help="of one machine, which limits offloading (default: no limit)")
     add("--mode", choices=MODES, help="full is AdamW (default: full, or lora if quantized)")
     add("--quantization", choices=get_args(Quantization), help="of the weights, for lora or inference; nf4 is QLoRA")
     add("--seq-len", type=positive, metavar="L", help="tokens in a row (default: 2048, or the model's limit)")
@@ -29,45 +34,102 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="B",
         help="rows in a step, over all replicas (default: 4 a GPU; 1 with lomo); for inference, on each replica (8)",
     )
+    add("--packing", action="store_true", help="each row holds several records, and no image")
+    add(
+        "--image-tokens",
+        type=int,
+        metavar="N",
+        help=f"of a row, those that come from images (default: {_IMAGE_TOKENS} or half, if the model has a tower); "
+        "0 is text alone",
+    )
     add("--precision", default="bf16", choices=("bf16", "fp32"), help="default: %(default)s")
     add("--gpus-per-node", type=positive, default=8, metavar="N", help="default: %(default)s")
     add("--top", type=positive, default=8, metavar="N", help="layouts in the table (default: %(default)s)")
-    add("--json", action="store_true", help="print every layout, with sizes in bytes")
+    add("--exhaustive", action="store_true", help="also examine the layouts that look slow, which may take minutes")
+    add("--json", action="store_true", help="print every layout that was found, with sizes in bytes")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def _size(text: str, flag: str) -> int:
     from oslo.checkpoint.tensor_file import size_in_bytes
-    from oslo.planning import search
-    from oslo.planning.stage import bucket_for
-    from oslo.quantization.config import is_quantized
 
-    if (memory := size_in_bytes(arguments.gpu_memory, "--gpu-memory")) < 10**6:
-        raise ValueError(f"--gpu-memory is {memory} bytes. Give it a unit, as in 80GB.")
+    if (size := size_in_bytes(text, flag)) < 10**6:
+        raise ValueError(f"{flag} is {size} bytes. Give it a unit, as in 80GB.")
+    return size
+
+
+def _model_and_job(arguments: argparse.Namespace) -> tuple["ParallelMixin", Workload]:
+    from oslo.families.vision import image_modules
+    from oslo.planning import search
+    from oslo.quantization.config import is_quantized
+    from oslo.training.data.feeding import check_packing
+
+    given = {
+        name: getattr(arguments, name)
+        for name in ("batch_size", "precision", "gpus_per_node", "quantization", "revision", "packing")
+    }
+    given["gpu_memory"] = _size(arguments.gpu_memory, "--gpu-memory")
+    given["host_memory"] = arguments.host_memory and _size(arguments.host_memory, "--host-memory")
     if arguments.gpus > arguments.gpus_per_node and arguments.gpus % arguments.gpus_per_node:
         raise ValueError(
             f"{arguments.gpus} GPUs are not whole machines of {arguments.gpus_per_node}. Set --gpus-per-node."
         )
-    whole = search.outline(arguments.model, arguments.precision, arguments.quantization, arguments.revision)
-    names = ("batch_size", "precision", "gpus_per_node", "quantization", "revision")
-    given = {name: getattr(arguments, name) for name in names}
+    if arguments.packing and arguments.mode == "inference":
+        raise ValueError("--packing is for training. Leave it out.")
+    may_have_images = not arguments.packing and arguments.mode != "inference" and arguments.image_tokens != 0
+    whole = search.outline(
+        arguments.model,
+        arguments.precision,
+        arguments.quantization,
+        arguments.revision,
+        with_tower=may_have_images,
+        for_lora=arguments.mode == "lora",
+    )
     given["mode"] = arguments.mode or ("lora" if is_quantized(whole.config) else "full")
     if is_quantized(whole.config) and given["mode"] not in ("lora", "inference"):
         raise ValueError("Quantized weights cannot be trained. Use --mode lora or inference.")
-    job = Workload(arguments.model, arguments.gpus, memory, search.checked_length(whole, arguments.seq_len), **given)
-    with search.Planner.of(whole, job.mode) as planner:
-        found = planner.plan(job)
+    if arguments.packing:
+        check_packing(whole, 0)
+
+    length = search.checked_length(whole, arguments.seq_len)
+    if may_have_images and any(image_modules(whole)):
+        given["image_tokens"] = arguments.image_tokens or min(_IMAGE_TOKENS, length // 2)
+    elif arguments.image_tokens:
+        raise ValueError("--image-tokens is for training a model that takes images, without --packing.")
+    if not 0 <= given.get("image_tokens", 0) <= length:
+        raise ValueError(f"--image-tokens must be from 0 to the {length} tokens of a row.")
+    return whole, Workload(arguments.model, arguments.gpus, seq_len=length, **given)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # Imports and models make millions of objects that all stay, which each collection would look through.
+    gc.disable()
+    try:
+        _plan(arguments)
+    finally:
+        gc.enable()
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    from oslo.planning import search
+    from oslo.planning.stage import bucket_for
+    from oslo.quantization.config import is_quantized
+
+    whole, job = _model_and_job(arguments)
+    with search.Planner.of(whole, job.mode, job.image_tokens > 0) as planner:
+        found = planner.plan(job, arguments.exhaustive)
         bucket = bucket_for(planner.profiler)
         needed = None if found else planner.gpus_needed(job)
         nearest = None if found else planner.nearest(job)
     layouts = [_described(job, one, found[0].seconds, bucket) for one in found]
     if arguments.json:
         facts: dict[str, Any] = {"batch_size": job.rows, "parameters": planner.profiler.elements, "gpus_needed": needed}
+        facts["unexamined"] = planner.unexamined
         if nearest is not None:
             shortfall = {"missing": nearest.memory.total - job.room}
             facts["nearest"] = _described(job, nearest, nearest.seconds, bucket) | shortfall
         print(json.dumps(asdict(job) | facts | {"layouts": layouts}, indent=1))
     elif layouts:
-        _print_table(job, planner.profiler.elements, layouts, arguments.top)
+        _print_table(job, planner.profiler.elements, layouts, arguments.top, planner.unexamined)
     if not layouts:
         advice = f"{needed} GPUs would do" if needed else f"Nor would {search.MOST_GPUS} GPUs do"
         others = "lower --seq-len or --batch-size"
@@ -77,7 +139,8 @@ def run(arguments: argparse.Namespace) -> None:
             others += ", or try --quantization nf4"
         elif job.quantization not in (None, "nf4-double"):
             others += ", or try --quantization nf4-double"
-        fault = f"Nothing fits on {job.gpus} x {arguments.gpu_memory}.{_shortfall(job, nearest)}"
+        host = f" with {arguments.host_memory} in a host" if job.host_memory else ""
+        fault = f"Nothing fits on {job.gpus} x {arguments.gpu_memory}{host}.{_shortfall(job, nearest)}"
         sys.exit(f"oslo: {fault} {advice}. Or {others}.")
 
 
@@ -128,11 +191,14 @@ def _options(layout: dict[str, Any]) -> str:
     return ",".join(name for name, is_on in names.items() if is_on) or "-"
 
 
-def _print_table(job: Workload, parameters: int, layouts: list[dict[str, Any]], top: int) -> None:
+def _print_table(job: Workload, parameters: int, layouts: list[dict[str, Any]], top: int, unexamined: int) -> None:
     work = f"{job.rows} x {job.seq_len} tokens {'on each replica' if job.mode == 'inference' else 'a step'}"
-    kind = ", ".join(filter(None, (job.mode, job.quantization, job.precision)))
+    if job.image_tokens:
+        work += f", {job.image_tokens} of each row from images"
+    kind = ", ".join(filter(None, (job.mode, job.quantization, job.precision, "packed" if job.packing else None)))
     print(f"{job.model}: {parameters / 1e9:.2f}B parameters, {kind}, {work}.")
-    print(f"Layouts that fit in {USABLE:.0%} of {job.gpus} x {job.gpu_memory / 1e9:g} GB: {len(layouts)}.\n")
+    rest = f" --exhaustive examines {unexamined} more, which look slower." if unexamined else ""
+    print(f"Layouts that fit in {USABLE:.0%} of {job.gpus} x {job.gpu_memory / 1e9:g} GB: {len(layouts)}.{rest}\n")
     shown = layouts[:top]
     further = [axis for axis in ("context", "expert") if any(one[axis] > 1 for one in shown)]
     axes = ["tensor", "pipeline", "data", *further]

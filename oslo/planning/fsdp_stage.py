@@ -12,8 +12,8 @@ from oslo.planning.stage import HOST_RATE, Memory, StageCost
 class FsdpStageCost(StageCost):
     """Trained weights are stored and reduced in fp32, and gathered in the job's precision."""
 
-    def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int) -> None:
-        super().__init__(profiler, job, choice, index)
+    def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int, is_guess: bool = False) -> None:
+        super().__init__(profiler, job, choice, index, is_guess)
         self._blocks = [self._holdings[part] for part in self._parts if part >= 0]
         self._reduced = 4 * self._elements
         self._own_gradients = self._own_share(lambda one: 4 * one.trained_elements, self._reduced)

@@ -1,6 +1,7 @@
 """What is to be planned, and one way to run it. It imports no torch."""
 
 import json
+import math
 import shlex
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,9 @@ class Workload:
     gpus_per_node: int = 8
     quantization: str | None = None  # as in `TrainConfig`
     revision: str | None = None  # of the model's hub name
+    packing: bool = False
+    image_tokens: int = 0  # of a row's `seq_len`, those that its images become
+    host_memory: int | None = None  # bytes of a machine. None sets no limit
 
     @property
     def rows(self) -> int:
@@ -34,6 +38,13 @@ class Workload:
     @property
     def room(self) -> int:
         return int(USABLE * self.gpu_memory)
+
+    @property
+    def host_room(self) -> float:
+        """What each rank may offload."""
+        if self.host_memory is None:
+            return math.inf
+        return USABLE * self.host_memory / min(self.gpus, self.gpus_per_node)
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,7 @@ class Choice:
         else:
             values |= {"batch_size": self.micro_batch, "gradient_accumulation_steps": self.micro_batches(job)}
         values |= {"max_seq_len": job.seq_len, "precision": job.precision}
+        values |= {"packing": True} if job.packing else {}
         values |= {"peft_type": "LoRA" if job.mode == "lora" else "ALL"}  # whatever the model's preset says
         values |= {"optimizer": "lomo"} if job.mode == "lomo" else {}
         values |= {"gradient_checkpointing": True} if self.checkpointing else {}

@@ -5,8 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from oslo.compat.torch_private import WatchesOperators, group_among
-from oslo.nested import tensors_in
+from oslo.planning.shapes import operands, traits_of
 
 CONTROL_BYTES = 128  # messages below this are checksums, norms and losses, and do not count as traffic
 BEFORE, AFTER = -1, -2  # a block's part is the index of the block that stands for it
@@ -27,6 +29,7 @@ class Ledger(WatchesOperators):
         self.level = self.peak = 0  # of the tensors made since it was entered
         self.sent_by_group: defaultdict[str, float] = defaultdict(float)  # by the process group's name
         self.collectives = 0
+        self.operators = 0
         self._counted: set[int] = set()
 
     @property
@@ -35,24 +38,31 @@ class Ledger(WatchesOperators):
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
-        if operator.namespace == "c10d":
-            self._note_traffic(operator.__name__, args)
-            return result
-        given = {id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs))}
-        for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
-            if id(storage) not in given and id(storage) not in self._counted:
+        self.note(operator, args, operands(*args, *kwargs.values()), result)
+        return result
+
+    def note(self, operator: Any, args: tuple[Any, ...], given: list[Tensor], result: Any) -> None:
+        """Enters an operator that has run. `given` are the tensors among its arguments."""
+        self.operators += 1
+        traits = traits_of(operator)
+        if traits.communicates:
+            self._note_traffic(traits.name, args)
+        if traits.communicates or operator.is_view:
+            return
+        earlier = {id(tensor.untyped_storage()) for tensor in given}
+        for storage in (tensor.untyped_storage() for tensor in operands(result)):
+            if id(storage) not in earlier and id(storage) not in self._counted:
                 self._counted.add(id(storage))
                 self.level += storage.nbytes()
                 weakref.finalize(storage, self._forget, id(storage), storage.nbytes()).atexit = False
         self.peak = max(self.peak, self.level)
-        return result
 
     def _forget(self, key: int, size: int) -> None:
         self._counted.discard(key)
         self.level -= size
 
     def _note_traffic(self, name: str, args: tuple[Any, ...]) -> None:
-        sizes = [size for argument in args if (size := sum(tensor.nbytes for tensor in tensors_in(argument)))] or [0]
+        sizes = [size for argument in args if (size := sum(tensor.nbytes for tensor in operands(argument)))] or [0]
         group = group_among(args)
         whole = max(sizes)
         ranks = group.size()
@@ -84,19 +94,21 @@ class StepTrace:
 class Recorder:
     """Cuts the ledger's account where each block's pass begins."""
 
-    def __init__(self, blocks: Any, indices: list[int], groups: dict[str, str]) -> None:
+    def __init__(self, blocks: Any, indices: list[int], groups: dict[str, str], ledger: Ledger) -> None:
         """`groups` has the name of each axis's process group."""
         self._groups = groups
-        self.ledger = Ledger()
+        self.ledger = ledger
         self.trace = StepTrace()
         self._passes = self.trace.forward
         self._open: int | None = None
         self._start = PassCost()
+        self._passed_on: tuple[Any, ...] = ()  # what the last block returned beside the hidden states
         self.hooks = [blocks[i].register_forward_pre_hook(lambda _, args, i=i: self._enter(i, args)) for i in indices]
         self.hooks += [
             blocks[i].register_forward_hook(lambda _, __, output, i=i: self._leave(i, output, i == indices[-1]))
             for i in indices
         ]
+        self.hooks += [one.register_forward_hook(self._pass_on) for i, one in enumerate(blocks) if i not in indices]
         self.begin(BEFORE)
 
     def begin(self, part: int | None) -> None:
@@ -133,8 +145,13 @@ class Recorder:
     def _leave(self, index: int, output: Any, is_last: bool) -> None:
         if self._passes is self.trace.forward:
             hidden = output[0] if isinstance(output, tuple) else output
+            self._passed_on = output[1:] if isinstance(output, tuple) else ()
             self.trace.hidden = hidden.nbytes
             if hidden.requires_grad:
                 hidden.register_hook(lambda _: self.begin(index))
             if is_last:
                 self.begin(AFTER)
+
+    def _pass_on(self, skipped: Any, args: Any, output: Any) -> Any:
+        """A later block may need it, as one does that takes another's choice of keys."""
+        return (output[0], *self._passed_on) if isinstance(output, tuple) and self._passed_on else output

@@ -1,34 +1,41 @@
-"""Goes through the layouts that oslo supports for a job, adds each one's stages up, and keeps those that fit."""
+"""Goes through a job's layouts, the likeliest to be fastest first, adds each one's stages up, and keeps those that fit.
 
+A trace takes a tenth of a second or more, and a large job has hundreds. So arithmetic first puts the layouts in order
+and rules out those that cannot fit, and the search ends when it has done a fixed amount of work.
+"""
+
+import heapq
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
-import oslo
+from oslo.compat.bitsandbytes import without_bitsandbytes
 from oslo.distributed.layout import Layout
-from oslo.families import verified
+from oslo.families.vision import takes_images
 from oslo.modeling import build, passes
 from oslo.modeling.mixin import ParallelMixin
+from oslo.planning.choices import MOST_RANKS_IN_A_BLOCK, Choices, divisors
 from oslo.planning.fsdp_stage import FsdpStageCost
-from oslo.planning.job import TILE_SIZE, Choice, Workload
+from oslo.planning.job import Choice, Workload
 from oslo.planning.profile import Profiler
 from oslo.planning.simulation import as_rank
-from oslo.planning.stage import Memory, StageCost, Traffic, bubble_of
+from oslo.planning.stage import Memory, StageCost, Traffic, bubble_of, heaviest_stage
 from oslo.quantization.config import foreign_method, with_quantization
 from oslo.runtime.losses.tasks import CausalLm, task_of
+from oslo.training import vision
 from oslo.training.building import length_limit
 from oslo.training.config import TrainConfig
 
-_MOST_RANKS_IN_A_BLOCK = 64  # along each of the tensor, context and expert axes
-_FEWEST_TOKENS = 4096  # of a row, on a context rank. With fewer, replicas do the same work with less traffic
-_KEPT_WITHOUT_CHECKPOINTING = 8  # hidden states that any block keeps for each token, at the least
 MOST_GPUS = 4096
 _MOST_TOKENS = 16384  # in a micro-batch; more make it no faster
+_MOST_OPERATORS = 30_000  # that a search runs on shapes before it is content with the layouts that it has
+_NEAREST_TRIED = 3  # layouts, when none fits
 
 
 @dataclass(frozen=True)
@@ -41,151 +48,53 @@ class Estimate:
     host_bytes: int  # that the fullest rank offloads
 
 
-def stages_of(profiler: Profiler, job: Workload, choice: Choice) -> list[StageCost]:
+def stages_of(profiler: Profiler, job: Workload, choice: Choice, is_guess: bool = False) -> list[StageCost]:
+    """A guess goes by the first stage, the last, and the one with the most weights."""
     kind = FsdpStageCost if choice.fsdp else StageCost
-    return [kind(profiler, job, choice, index) for index in range(choice.pipeline)]
+    indices: Iterable[int] = range(choice.pipeline)
+    if is_guess:
+        indices = sorted({0, heaviest_stage(profiler, choice), choice.pipeline - 1})
+    return [kind(profiler, job, choice, index, is_guess) for index in indices]
 
 
-def estimate(profiler: Profiler, job: Workload, choice: Choice) -> Estimate | None:
-    """None if it does not fit."""
-    stages = stages_of(profiler, job, choice)
+def estimate(profiler: Profiler, job: Workload, choice: Choice, is_guess: bool = False) -> Estimate | None:
+    """None if it does not fit. A guess goes by other traces, and errs toward less memory."""
+    stages = stages_of(profiler, job, choice, is_guess)
     if max(stage.resting().total for stage in stages) > job.room:
         return None
     memory = max((stage.memory() for stage in stages), key=lambda memory: memory.total)
-    if memory.total > job.room:
+    host_bytes = max(stage.host_bytes() for stage in stages)
+    if memory.total > job.room or host_bytes > job.host_room:
         return None
     bubble = bubble_of(choice.schedule, choice.pipeline, choice.micro_batches(job))
     seconds = max(stage.seconds() for stage in stages) / (1 - bubble) / (choice.data if job.mode == "inference" else 1)
     traffic = max((stage.traffic() for stage in stages), key=lambda traffic: traffic.total)
-    return Estimate(choice, memory, traffic, bubble, seconds, max(stage.host_bytes() for stage in stages))
+    return Estimate(choice, memory, traffic, bubble, seconds, host_bytes)
 
 
-def _divisors(number: int, most: int) -> list[int]:
-    return [divisor for divisor in range(1, min(number, most) + 1) if not number % divisor]
+def outline(
+    model: str,
+    precision: str,
+    quantization: str | None = None,
+    revision: str | None = None,
+    *,
+    with_tower: bool = False,
+    for_lora: bool = False,
+) -> ParallelMixin:
+    """The model as `oslo train` loads it.
 
+    Args:
+        with_tower: for data with images. For text, a type that has a form without its tower is loaded in that.
+        for_lora: under which published low-precision weights stay as they are stored.
+    """
 
-class _Choices:
-    """The layouts that oslo supports for a job, and the ways in which each can save memory."""
+    def class_for(config: PreTrainedConfig) -> Any:
+        settings = TrainConfig(model=model, images=with_tower and takes_images(config))
+        return vision.auto_class(settings, config)._class_for(config)
 
-    def __init__(self, profiler: Profiler) -> None:
-        self._profiler = profiler
-        self._allows = cache(self._check)
-
-    def _check(self, **options: Any) -> bool:
-        """Whether the model takes these arguments of `Layout`."""
-        whole = self._profiler.whole
-        try:
-            layout = Layout(**options)
-            passes.check_layout(whole if layout.pipeline_parallel_size > 1 else self._profiler.sample, layout)
-        except ValueError:
-            return False
-        # The check at loading needs the ranks, so a plan leaves out what it would probably refuse.
-        return not any(verified.is_doubtful(whole.config, feature) for feature in layout.features)
-
-    def layouts(self, job: Workload) -> Iterator[Choice]:
-        """Each way to place the ranks and to shard the replicas' state."""
-        for placed in self._placements(job):
-            choices = [replace(placed, zero=zero) for zero in _zero_stages(job, placed)]
-            if placed.sharers > 1 and job.mode != "inference" and self._allows(fsdp=True):
-                choices.append(replace(placed, fsdp=True))
-            yield from (choice for choice in choices if _has_no_conflict(job, choice))
-
-    def offloading_state(self, job: Workload) -> Iterator[Choice]:
-        """Those in which FSDP2 keeps the state on the host. A stage would hold its whole weights regardless."""
-        if job.mode != "full" or not self._allows(fsdp=True):
-            return
-        for placed in self._placements(job):
-            if placed.pipeline == 1:
-                yield replace(placed, fsdp=True, offloads_state=True)
-
-    def _placements(self, job: Workload) -> Iterator[Choice]:
-        takes_stages = self._allows(pipeline_parallel_size=2)
-        node = job.gpus_per_node
-        for tensor in _divisors(job.gpus, _MOST_RANKS_IN_A_BLOCK):
-            is_aligned = job.gpus <= node or node % tensor == 0 or tensor % node == 0
-            if not is_aligned or not self._allows(tensor_parallel_size=tensor):
-                continue
-            for context in self._context_sizes(job, tensor):
-                rest = job.gpus // tensor // context
-                for pipeline in _divisors(rest, len(self._profiler.parts) if takes_stages else 1):
-                    data = rest // pipeline
-                    if job.mode == "inference" or job.rows % data == 0:
-                        for expert in self._expert_sizes(job, tensor, data):
-                            yield Choice(tensor, pipeline, data, context=context, expert=expert)
-
-    def _context_sizes(self, job: Workload, tensor: int) -> list[int]:
-        """Beyond one rank for each head, more would stand idle during attention."""
-        most = min(job.seq_len // _FEWEST_TOKENS, self._profiler.heads // tensor, _MOST_RANKS_IN_A_BLOCK)
-        if job.mode == "inference" or most < 2 or not self._allows(context_parallel_size=2):
-            return [1]
-        return _divisors(job.gpus // tensor, most)
-
-    def _expert_sizes(self, job: Workload, tensor: int, data: int) -> list[int]:
-        sizes = [1] if job.mode == "inference" else _divisors(data, _MOST_RANKS_IN_A_BLOCK)
-        return [
-            size for size in sizes if size == 1 or self._allows(tensor_parallel_size=tensor, expert_parallel_size=size)
-        ]
-
-    def savings(self, job: Workload, choice: Choice) -> Iterator[Choice]:
-        """The layout with more and more of the options that save activations, each of which costs time."""
-        if job.mode == "inference":
-            yield choice
-            return
-        # A trace takes a second, so those that cannot fit are left out.
-        tokens = job.seq_len / choice.context
-        width = 2 if job.precision == "bf16" else 4
-        hidden = tokens * self._profiler.hidden_size * width
-        if hidden * (2 + 6 / choice.tensor) > job.room:  # the least that one block's backward pass needs
-            return
-        inputs = hidden * len(self._profiler.parts) / (choice.tensor * choice.pipeline)
-        may_keep_all = _KEPT_WITHOUT_CHECKPOINTING * inputs < job.room
-
-        if may_keep_all:
-            yield choice
-        if choice.tensor > 1 and self._allows(tensor_parallel_size=choice.tensor, sequence_parallel=True):
-            choice = replace(choice, sequence=True)
-            if may_keep_all:
-                yield choice
-        if not self._profiler.whole.supports_gradient_checkpointing:
-            return
-        choice = replace(choice, checkpointing=True)
-        if inputs < job.room:
-            yield choice
-        if self._allows(offload_activations=True):
-            is_worth_tiling = tokens > TILE_SIZE and self._allows(mlp_tile_size=TILE_SIZE)
-            yield replace(choice, offloads_activations=True, tile_size=TILE_SIZE if is_worth_tiling else None)
-
-    def schedules(self, job: Workload, choice: Choice) -> Iterator[Choice]:
-        """The two-chunk schedules keep whole gradients, as ZeRO 2 would not. Zero-bubble undoes checkpointing."""
-        yield choice
-        has_blocks_for_chunks = 1 < choice.pipeline <= len(self._profiler.parts) // 2
-        if has_blocks_for_chunks and choice.zero != 2 and job.rows // choice.data >= choice.pipeline:
-            yield replace(choice, schedule="interleaved")
-            if not choice.checkpointing:
-                yield replace(choice, schedule="zero_bubble")
-
-
-def _has_no_conflict(job: Workload, choice: Choice) -> bool:
-    try:
-        choice.layout.check(choice.data, choice.zero, has_lomo=job.mode == "lomo")
-    except ValueError:
-        return False
-    return True
-
-
-def _zero_stages(job: Workload, choice: Choice) -> list[int | None]:
-    """Where the weights are trained in bf16, it is DeepSpeed that keeps their fp32 copy."""
-    stages: list[int | None] = [1] if job.mode == "full" and job.precision == "bf16" else [None]
-    if choice.sharers > 1 and job.mode == "full":
-        stages = list(dict.fromkeys([*stages, 1, 2]))
-    takes_zero_3 = choice.sharers > 1 and job.mode != "inference"
-    return [*stages, 3] if takes_zero_3 else stages
-
-
-def outline(model: str, precision: str, quantization: str | None = None, revision: str | None = None) -> ParallelMixin:
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    arguments = with_quantization({"revision": revision}, quantization, dtype)
-    whole = build.outline(oslo.AutoModelForCausalLM._class_for, model, arguments)
+    arguments = {"revision": revision} | ({"dequantize": False} if for_lora else {})
+    whole = build.outline(class_for, model, with_quantization(arguments, quantization, dtype))
     if method := foreign_method(whole.config):
         raise ValueError(f"oslo cannot plan for a model that is quantized with {method}, which it does not shard.")
     if not isinstance(task_of(whole), CausalLm) or not getattr(whole.config, "is_decoder", True):
@@ -200,62 +109,97 @@ def checked_length(whole: ParallelMixin, wanted: int | None) -> int:
 
 
 class Planner:
-    def __init__(self, whole: ParallelMixin, mode: str) -> None:
-        self.profiler = Profiler(whole, mode)
-        self._choices = _Choices(self.profiler)
+    """
+    Attributes:
+        unexamined: how many layouts the last plan left out for want of time. All looked slower than those that it has.
+    """
+
+    def __init__(self, whole: ParallelMixin, mode: str, has_images: bool = False) -> None:
+        self.profiler = Profiler(whole, mode, has_images)
+        self.unexamined = 0
+        self._choices = Choices(self.profiler)
 
     @classmethod
     @contextmanager
-    def of(cls, whole: ParallelMixin, mode: str) -> Iterator["Planner"]:
-        with as_rank(0, _MOST_RANKS_IN_A_BLOCK), warnings.catch_warnings(action="ignore"):
-            yield cls(whole, mode)
+    def of(cls, whole: ParallelMixin, mode: str, has_images: bool = False) -> Iterator["Planner"]:
+        with as_rank(0, MOST_RANKS_IN_A_BLOCK), warnings.catch_warnings(action="ignore"), without_bitsandbytes():
+            yield cls(whole, mode, has_images)
 
-    def _best(self, job: Workload, choice: Choice) -> Estimate | None:
-        """The fastest that fits. Each way of saving memory costs time, so it is for when nothing before it fits."""
-        if job.mode == "inference":
-            return estimate(self.profiler, job, replace(choice, micro_batch=job.rows))
-        for saving in self._choices.savings(job, choice):
-            variants = (self._best_micro_batch(job, one) for one in self._choices.schedules(job, saving))
-            if best := min(filter(None, variants), key=lambda one: one.seconds, default=None):
-                return best
-        return None
+    def plan(self, job: Workload, is_exhaustive: bool = False) -> list[Estimate]:
+        """Fastest first. Of those within a few percent, the one with the least memory comes first.
 
-    def _best_micro_batch(self, job: Workload, choice: Choice) -> Estimate | None:
-        rows = job.rows // choice.data
-        most = max(1, _MOST_TOKENS * choice.context // job.seq_len)
-        sizes = [rows] if job.mode == "lomo" else [size for size in _divisors(rows, most) if size.bit_count() == 1]
+        Tensor ranks on several machines are slow, and so is an optimizer on the host. Each is offered only if nothing
+        before it fits, though an exhaustive search always has the former.
+        """
+        within, across, on_host = self._tiers(job)
+        tiers = [chain(within, across), on_host] if is_exhaustive else [within, across, on_host]
+        found = next(filter(None, (self._fitting(job, tier, is_exhaustive) for tier in tiers)), [])
+        least = min((one.seconds for one in found), default=1)
+        return sorted(found, key=lambda one: (int((one.seconds / least - 1) / 0.02), one.memory.total))
+
+    def _tiers(self, job: Workload) -> tuple[Iterator[Choice], ...]:
+        edge = job.gpus_per_node + 1
+        within, across = (self._choices.layouts(job, one) for one in (range(edge), range(edge, job.gpus + 1)))
+        return within, across, self._choices.offloading_state(job)
+
+    def _fitting(self, job: Workload, layouts: Iterable[Choice], is_exhaustive: bool) -> list[Estimate]:
+        """Each way of saving memory costs time, so a layout takes one only if nothing before it fits."""
+        queue: list[tuple[float, int, Choice, Iterator[Choice]]] = []
+
+        def offer(number: int, savings: Iterator[Choice]) -> None:
+            for saving in savings:
+                if guess := self._fastest(job, saving, is_guess=True):
+                    heapq.heappush(queue, (guess.seconds, number, saving, savings))
+                    return
+
+        for number, layout in enumerate(layouts):
+            offer(number, self._choices.savings(job, layout))
+        found: list[Estimate] = []
+        last_operator = self.profiler.operators + _MOST_OPERATORS
+        while queue and (is_exhaustive or not found or self.profiler.operators < last_operator):
+            _, number, saving, further = heapq.heappop(queue)
+            if best := self._fastest(job, saving):
+                found.append(best)
+            else:
+                offer(number, further)
+        self.unexamined = len(queue)
+        return found
+
+    def _fastest(self, job: Workload, choice: Choice, is_guess: bool = False) -> Estimate | None:
+        """Among the schedules and the sizes of a micro-batch."""
+        variants = (self._best_micro_batch(job, one, is_guess) for one in self._choices.schedules(job, choice))
+        return min(filter(None, variants), key=lambda one: one.seconds, default=None)
+
+    def _best_micro_batch(self, job: Workload, choice: Choice, is_guess: bool) -> Estimate | None:
         best = None
-        for size in sizes:
-            found = estimate(self.profiler, job, replace(choice, micro_batch=size))
+        for size in _micro_batches(job, choice):
+            sized = replace(choice, micro_batch=size)
+            found = estimate(self.profiler, job, sized, is_guess=True)
+            if found and not is_guess:
+                found = estimate(self.profiler, job, sized)
             if found is None or (best and found.seconds > best.seconds):
                 break
             best = found
         return best
 
-    def fitting(self, job: Workload) -> Iterator[Estimate]:
-        """Training on the host's optimizer is slow, and is offered only if nothing else fits."""
-        any_fits = False
-        for found in filter(None, (self._best(job, choice) for choice in self._choices.layouts(job))):
-            any_fits = True
-            yield found
-        if not any_fits:
-            yield from filter(None, (self._best(job, choice) for choice in self._choices.offloading_state(job)))
+    def _leanest(self, job: Workload) -> list[Choice]:
+        """Each layout that may fit, with its smallest micro-batch and all its savings. The likeliest come first."""
+        guesses = []
+        for layout in chain(*self._tiers(job)):
+            savings = reversed(list(self._choices.savings(job, layout)))  # the host may lack room for the last
+            smallest = (replace(one, micro_batch=_micro_batches(job, one)[0]) for one in savings)
+            guesses.append(next(filter(None, (estimate(self.profiler, job, one, True) for one in smallest)), None))
+        return [one.choice for one in sorted(filter(None, guesses), key=lambda one: one.memory.total)]
 
-    def plan(self, job: Workload) -> list[Estimate]:
-        """Fastest first. Of those within a few percent, the one with the least memory comes first."""
-        found = list(self.fitting(job))
-        least = min((one.seconds for one in found), default=1)
-        return sorted(found, key=lambda one: (int((one.seconds / least - 1) / 0.02), one.memory.total))
+    def fits(self, job: Workload) -> bool:
+        """Whether any layout does."""
+        return any(estimate(self.profiler, job, choice) for choice in self._leanest(job))
 
     def nearest(self, job: Workload) -> Estimate | None:
-        """The layout that takes the least memory, whether or not it fits."""
+        """A layout that takes little memory, whether or not that fits on a GPU."""
         unbounded = replace(job, gpu_memory=2**60)
-        choices = []
-        for choice in (*self._choices.layouts(job), *self._choices.offloading_state(job)):
-            rows = {"inference": job.rows, "lomo": job.rows // choice.data}.get(job.mode, 1)
-            leanest = list(self._choices.savings(job, choice))[-1:]
-            choices += [replace(one, micro_batch=rows) for one in leanest]
-        found = filter(None, (estimate(self.profiler, unbounded, choice) for choice in choices))
+        tried = self._leanest(unbounded)[:_NEAREST_TRIED]
+        found = filter(None, (estimate(self.profiler, unbounded, choice) for choice in tried))
         return min(found, key=lambda one: one.memory.total, default=None)
 
     def gpus_needed(self, job: Workload) -> int | None:
@@ -265,4 +209,13 @@ class Planner:
             {*(2**n for n in range(node.bit_length())), *(node * m * 2**n for m in (1, 3) for n in range(13))}
         )
         larger = (count for count in counts if job.gpus < count <= MOST_GPUS)
-        return next((count for count in larger if any(self.fitting(replace(job, gpus=count)))), None)
+        return next((count for count in larger if self.fits(replace(job, gpus=count))), None)
+
+
+def _micro_batches(job: Workload, choice: Choice) -> list[int]:
+    """The sizes that are worth a try, smallest first."""
+    if job.mode == "inference":
+        return [job.rows]
+    rows = job.rows // choice.data
+    most = max(1, _MOST_TOKENS * choice.context // job.seq_len)
+    return [rows] if job.mode == "lomo" else [size for size in divisors(rows, most) if size.bit_count() == 1]

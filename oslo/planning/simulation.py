@@ -13,10 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from oslo.compat.torch_private import WatchesOperators, group_among, start_fake_world
 from oslo.kernels import native
-from oslo.nested import tensors_in
+from oslo.planning.ledger import Ledger
+from oslo.planning.shapes import operands, run_on_meta, traits_of
 
 META = torch.device("meta")
 _MOST_KNOWN = 1 << 22  # elements of a tensor whose values are followed
+_MOST_CHOSEN = 64  # experts, by a token. An indexer chooses more keys, whose numbers steer nothing
 _CROSS_DEVICES = ("copy_", "index", "index_put_", "_to_copy")
 aten = torch.ops.aten
 
@@ -35,10 +37,10 @@ def as_rank(rank: int, size: int) -> Iterator[None]:
 
 
 @contextmanager
-def on_shapes() -> Iterator[None]:
-    """Raises where a GPU would find a tensor on the wrong device."""
+def on_shapes(ledger: Ledger | None = None) -> Iterator[None]:
+    """Raises where a GPU would find a tensor on the wrong device. A ledger is faster given here than entered."""
     # Not through the function mode, which the backward pass, and so a checkpoint's second forward, does not have.
-    with mock.patch.object(F, "scaled_dot_product_attention", _attention), _KeepsLiterals(), _KnownValues():
+    with mock.patch.object(F, "scaled_dot_product_attention", _attention), _KeepsLiterals(), _KnownValues(ledger):
         yield
 
 
@@ -94,7 +96,7 @@ def _mapped(value: Any, change: Callable[[Tensor], Tensor | None]) -> Any:
 
 
 def _known(tensor: Tensor) -> Tensor | None:
-    return getattr(tensor, "known_values", None) if tensor.is_meta else tensor
+    return vars(tensor).get("known_values") if tensor.is_meta else tensor
 
 
 def _known_or_ones(tensor: Tensor) -> Tensor:
@@ -102,42 +104,58 @@ def _known_or_ones(tensor: Tensor) -> Tensor:
     return torch.ones((), dtype=tensor.dtype).expand(tensor.shape) if known is None else known
 
 
+def _is_not_worth_knowing(tensor: Tensor, is_made: bool) -> bool:
+    return tensor.numel() > _MOST_KNOWN or (is_made and tensor.is_floating_point() and tensor.numel() > 1)
+
+
 class _KnownValues(WatchesOperators):
     """Token ids, masks and counts steer the code, so their values are computed on the CPU beside the shapes."""
 
-    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = list(tensors_in((args, kwargs)))
-        name = operator.__name__.partition(".")[0]
-        if operator.namespace == "c10d":
-            return self._communicate(operator, args, given)
-        if not any(tensor.is_meta for tensor in given) and kwargs.get("device") != META:
-            return operator(*args, **kwargs)
-        if (
-            name not in _CROSS_DEVICES
-            and any(tensor.is_meta for tensor in given)
-            and any(t.is_cpu and t.ndim for t in given)
-        ):
-            raise RuntimeError(f"{operator} was given tensors on the CPU and on the device.")
+    def __init__(self, ledger: Ledger | None) -> None:
+        super().__init__()
+        self._ledger = ledger
 
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = operands(*args, *kwargs.values())
+        result = self._compute(operator, args, kwargs, given)
+        if self._ledger is not None:
+            self._ledger.note(operator, args, given, result)
+        return result
+
+    def _compute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], given: list[Tensor]) -> Any:
+        traits = traits_of(operator)
+        name, device = traits.name, kwargs.get("device")
+        if traits.communicates:
+            return self._communicate(operator, args, given)
+        on_host = [tensor for tensor in given if not tensor.is_meta]
+        if len(on_host) == len(given) and device != META:
+            return operator(*args, **kwargs)
+        if len(on_host) < len(given) and name not in _CROSS_DEVICES and any(tensor.ndim for tensor in on_host):
+            raise RuntimeError(f"{operator} was given tensors on the CPU and on the device.")
         if operator is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
             return _grouped_product(*args)
 
         def on_cpu() -> Any:
             return operator(*_mapped(args, _known_or_ones), **_mapped(kwargs, _known_or_ones))
 
-        if torch.Tag.data_dependent_output in operator.tags or str(kwargs.get("device")) == "cpu":
+        if traits.gives_values or str(device) == "cpu":
             return on_cpu()
-        is_made = name.startswith("new_") or name.endswith("_like") or not given
+        is_made = traits.ignores_values or not given
         is_known = is_made or (name != "histc" and all(_known(t) is not None for t in given))  # the CPU's takes no ints
-        if is_known and torch.Tag.dynamic_output_shape in operator.tags:
+        if is_known and traits.is_sized_by_values:
             return _stand_in(on_cpu())
-        result = operator(*args, **kwargs)
-        made = list(tensors_in(result))
-        if any(one.numel() > _MOST_KNOWN or (is_made and one.is_floating_point() and one.numel() > 1) for one in made):
-            is_known = False
-        for one, values in zip(made, tensors_in(on_cpu()) if is_known else [None] * len(made), strict=True):
-            one.known_values = values.zero_() if values is not None and "empty" in name else values  # type: ignore[attr-defined]
-        if operator is aten.topk.default and not is_known:  # experts, chosen evenly
+        if name == "index":
+            args = args[0], [one for index in args[1] for one in _as_positions(index)]
+            given = operands(*args)
+        result = run_on_meta(operator, args, kwargs, given)
+        made = operands(result)
+        if is_known and not any(_is_not_worth_knowing(one, is_made) for one in made):
+            for one, values in zip(made, operands(on_cpu()), strict=True):
+                vars(one)["known_values"] = values.zero_() if "empty" in name else values
+            return result
+        for one in made:
+            vars(one).pop("known_values", None)
+        if name == "topk" and args[1] <= _MOST_CHOSEN:  # experts, chosen evenly
             result[1].known_values = torch.arange(result[1].numel()).view(result[1].shape) % args[0].shape[-1]
         return result
 
@@ -152,6 +170,13 @@ class _KnownValues(WatchesOperators):
         is_known = all(_known(tensor) is not None for tensor in given)
         result = operator(*_mapped(args, _known if is_known else lambda tensor: torch.empty(0)))
         return (args[0], result[1]) if isinstance(result, tuple) else result
+
+
+def _as_positions(index: Tensor | None) -> list[Tensor | None]:
+    """A mask as the indices that it selects, by which the result has a known shape."""
+    if index is None or index.dtype != torch.bool:
+        return [index]
+    return [*map(_stand_in, _known_or_ones(index).nonzero(as_tuple=True))]
 
 
 def _stand_in(values: Tensor) -> Tensor:

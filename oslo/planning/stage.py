@@ -2,14 +2,14 @@
 
 import functools
 from collections import Counter, defaultdict
-from dataclasses import astuple, dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
-from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import rank_grid
 from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT, Pass, chunk_owners, plan
+from oslo.planning.guesses import TracedCall
 from oslo.planning.job import BUCKET, Choice, Workload
 from oslo.planning.ledger import AFTER, BEFORE, BLOCK_AXES, CONTROL_BYTES, PassCost, StepTrace, ring_share
 from oslo.planning.profile import Profiler
@@ -35,7 +35,7 @@ class Memory:
 
     @property
     def total(self) -> int:
-        return sum(astuple(self))
+        return self.weights + self.gradients + self.optimizer + self.activations
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,11 @@ class Traffic:
 
 
 class StageCost:
-    """The fullest tensor rank of one stage."""
+    """The fullest tensor rank of one stage. With `is_guess` it goes by other traces, and errs toward less memory."""
 
-    def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int) -> None:
+    def __init__(self, profiler: Profiler, job: Workload, choice: Choice, index: int, is_guess: bool = False) -> None:
+        self._is_guess = is_guess
+        self._own_step: StepTrace | None = None
         self._profiler = profiler
         self._job = job
         self._choice = choice
@@ -67,7 +69,7 @@ class StageCost:
         self._parts = [part for chunk in self._chunks for part in chunk]
         self._is_first = BEFORE in self._parts
         self._is_last = AFTER in self._parts
-        self._holdings = profiler.holdings(Layout(choice.tensor, expert_parallel_size=choice.expert), self._rank)
+        self._holdings = profiler.holdings(choice.tensor, self._rank, choice.expert)
         self._count = choice.micro_batches(job)
 
         held = [self._holdings[part] for part in self._parts]
@@ -88,12 +90,31 @@ class StageCost:
 
     def _trace(self, rows: int, length: int) -> StepTrace:
         choice = self._choice
-        return self._profiler.trace(choice.cut, self._rank, rows, length, choice.checkpointing, choice.zero == 3)
+        call = TracedCall(
+            choice.cut, self._rank, rows, length, choice.checkpointing, choice.zero == 3, self._job.packing
+        )
+        return self._profiler.guess(call) if self._is_guess else self._profiler.trace(call)
 
     def _step(self) -> StepTrace:
-        if self._job.mode == "inference":
-            return self._trace(self._job.rows, 1)
-        return self._trace(self._choice.micro_batch, self._job.seq_len)
+        if self._own_step is None and self._job.mode == "inference":
+            self._own_step = self._trace(self._job.rows, 1)
+        elif self._own_step is None:
+            self._own_step = self._with_tower(self._trace(self._choice.micro_batch, self._job.seq_len))
+        return self._own_step
+
+    def _with_tower(self, trace: StepTrace) -> StepTrace:
+        """It runs before the blocks, on all of a row's images, whichever part of the row this rank has."""
+        choice = self._choice
+        tokens = choice.micro_batch * self._job.image_tokens
+        if not tokens or self._is_guess or not self._is_first:
+            return trace
+        kept, passing = (
+            int(tokens * size) for size in self._profiler.tower(choice.tensor, self._rank, choice.checkpointing)
+        )
+        forward, backward = trace.forward[BEFORE], trace.backward.get(BEFORE, PassCost())
+        forward = replace(forward, kept=forward.kept + kept, peak=forward.peak + kept + passing)
+        backward = replace(backward, kept=backward.kept - kept, peak=backward.peak + passing)
+        return replace(trace, forward=trace.forward | {BEFORE: forward}, backward=trace.backward | {BEFORE: backward})
 
     def resting(self) -> Memory:
         """What needs no trace."""
@@ -116,6 +137,8 @@ class StageCost:
     def _fullest(self, by_chunk: list[int]) -> int:
         """The most that the stage keeps at one time, if a forward pass of each chunk keeps so much."""
         choice = self._choice
+        if self._is_guess:  # no schedule keeps less than 1F1B, and the others' orders take long to work out
+            return min(choice.pipeline - self._index, self._count) * sum(by_chunk)
         moments = in_flight(choice.schedule, choice.pipeline, self._index, self._count)
         return max(sum(count * size for count, size in zip(counts, by_chunk, strict=True)) for counts in moments)
 
@@ -193,16 +216,18 @@ class StageCost:
     def traffic(self) -> Traffic:
         job, choice = self._job, self._choice
         runs = self._count * (2 if job.mode == "lomo" else 1)  # LOMO finds the norm in a pass of its own
-        nodes = rank_grid(job.gpus, choice.tensor, choice.pipeline, choice.context) // job.gpus_per_node
-        own = nodes[self._index]  # (data, context, tensor)
+        crossing = _crossing(
+            job.gpus, job.gpus_per_node, choice.tensor, choice.pipeline, choice.context, choice.expert, self._index
+        )
 
         sends = self._sends(runs)
-        tensor, context, expert = (runs * sum(one.sent.get(axis, 0) for one in self._passes()) for axis in BLOCK_AXES)
+        passes = self._passes()
+        tensor, context, expert = (runs * sum(one.sent.get(axis, 0) for one in passes) for axis in BLOCK_AXES)
         data = self._data_traffic(runs)
-        between = tensor * _share_of_ring_between(own, 2) + data * _share_of_ring_between(own.flatten(0, 1), 0)
-        between += context * _share_of_pairs_between(own, 1)
-        between += expert * _share_of_pairs_between(own.unflatten(0, (-1, choice.expert)), 1)
-        between += sum(size * float((own != nodes[stage]).float().mean()) for stage, size in sends.items())
+        between = (
+            tensor * crossing.tensor + data * crossing.data + context * crossing.context + expert * crossing.expert
+        )
+        between += sum(size * crossing.to_stage[stage] for stage, size in sends.items())
         return Traffic(tensor, sum(sends.values()), data, between, context, expert)
 
     def _sends(self, runs: int) -> dict[int, float]:
@@ -272,11 +297,40 @@ class StageCost:
 
 def _parts_by_chunk(profiler: Profiler, choice: Choice, stage: int) -> list[list[int]]:
     chunks = own_chunks(choice.schedule, choice.pipeline, stage)
-    edges = accumulate(profiler.split(choice.pipeline * len(chunks)), initial=0)
-    parts = [profiler.parts[start:stop] for start, stop in pairwise(edges)]
-    parts[0].insert(0, BEFORE)
-    parts[-1].append(AFTER)
+    parts = profiler.split(choice.pipeline * len(chunks))
     return [parts[chunk] for chunk in chunks]
+
+
+def heaviest_stage(profiler: Profiler, choice: Choice) -> int:
+    holdings = profiler.holdings(1, 0, 1)
+
+    def weights(stage: int) -> int:
+        return sum(holdings[part].weights for chunk in _parts_by_chunk(profiler, choice, stage) for part in chunk)
+
+    return max(range(choice.pipeline), key=weights)
+
+
+class _Crossing(NamedTuple):
+    """Of a stage's traffic along each axis, the share that goes to another machine."""
+
+    tensor: float
+    data: float
+    context: float
+    expert: float
+    to_stage: list[float]
+
+
+@functools.cache
+def _crossing(gpus: int, per_node: int, tensor: int, stages: int, context: int, expert: int, stage: int) -> _Crossing:
+    nodes = rank_grid(gpus, tensor, stages, context) // per_node
+    own = nodes[stage]  # (data, context, tensor)
+    return _Crossing(
+        _share_of_ring_between(own, 2),
+        _share_of_ring_between(own.flatten(0, 1), 0),
+        _share_of_pairs_between(own, 1),
+        _share_of_pairs_between(own.unflatten(0, (-1, expert)), 1),
+        (own != nodes).flatten(1).float().mean(1).tolist(),
+    )
 
 
 def _share_of_ring_between(nodes: torch.Tensor, dim: int) -> float:
@@ -286,8 +340,8 @@ def _share_of_ring_between(nodes: torch.Tensor, dim: int) -> float:
 
 def _share_of_pairs_between(nodes: torch.Tensor, dim: int) -> float:
     """The same for all-to-alls, in which each rank sends to every other."""
-    others = range(1, nodes.shape[dim])
-    return sum(float((nodes != nodes.roll(step, dim)).float().mean()) for step in others) / max(len(others), 1)
+    ranks = nodes.shape[dim]
+    return float((nodes.unsqueeze(dim) != nodes.unsqueeze(dim + 1)).float().mean()) * ranks / max(ranks - 1, 1)
 
 
 def bucket_for(profiler: Profiler) -> int:
@@ -295,6 +349,7 @@ def bucket_for(profiler: Profiler) -> int:
     return min(BUCKET, max(profiler.elements // 50, CONTROL_BYTES))
 
 
+@functools.cache
 def own_chunks(schedule: str, stages: int, stage: int) -> list[int]:
     owners = chunk_owners(schedule, stages) if stages > 1 else [0]
     return [chunk for chunk, owner in enumerate(owners) if owner == stage]

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import shlex
+from datetime import timedelta
 
 import pytest
 import torch
@@ -13,14 +14,22 @@ import transformers
 from benchmarks.rehearsal import rehearse
 from oslo.cli import main, make_parser
 from oslo.cli.arguments import given_fields
+from oslo.distributed.layout import Layout
+from oslo.distributed.mesh import Mesh, rank_grid
+from oslo.families.vision import image_modules
+from oslo.modeling import passes
 from oslo.planning import search
 from oslo.planning.job import Choice, Workload
+from oslo.planning.ledger import Ledger
 from oslo.planning.search import stages_of
-from oslo.planning.simulation import as_rank, on_shapes
+from oslo.planning.shapes import aten, operands, run_on_meta
+from oslo.planning.simulation import META, as_rank, on_shapes
 from oslo.serving import DeployConfig
 from oslo.training import TrainConfig
+from oslo.verification.published import CHECKPOINTS, FAMILIES
 from tests.support import models
 from tests.support.compare import error_from
+from tests.support.published import write_real_config
 from tests.support.ranks import in_new_process
 
 _SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -196,3 +205,98 @@ def misplaced():
 def test_the_simulation_finds_a_tensor_on_the_wrong_device():
     mixed, sent = in_new_process(misplaced)
     assert "on the CPU and on the device" in mixed and "NCCL cannot send" in sent
+
+
+def test_the_host_limits_offloading(llama):
+    (layout,) = planned(llama, 1, "24GB", "--host-memory", "160GB")[0]["layouts"]
+    assert 128e9 < layout["host_memory"] < 0.9 * 160e9
+    plan, error = planned(llama, 1, "24GB", "--host-memory", "128GB")
+    assert not plan["layouts"] and "with 128GB in a host" in error
+
+
+def test_packing_reaches_the_command_and_is_refused_as_training_would(llama, tmp_path):
+    first = planned(llama, 1, "80GB", "--mode", "lora", "--batch-size", 1, "--packing")[0]["layouts"][0]
+    assert config_from(first).packing
+    transformers.BloomConfig().save_pretrained(tmp_path)
+    assert "keep packed records apart" in outcome([tmp_path, "--gpus", 1, "--gpu-memory", "8GB", "--packing"])[1]
+
+
+def tower_planned_and_kept(folder):
+    """Bytes for each token of an image: by the plan, and by all the tower's blocks on shapes."""
+    whole = search.outline(folder, "bf16", with_tower=True)
+    with search.Planner.of(whole, "full", has_images=True) as planner:
+        cost = planner.profiler.tower(1, 0, False)
+        passes.shard(whole, Layout(), Mesh(rank_grid(1, 1, 1), META, timedelta(minutes=1)))
+        whole.fuse().train()
+        with on_shapes(), Ledger() as ledger:
+            pixels, grid = torch.ones(1024, 1536, device=META), torch.tensor([[1, 32, 32]]).to(META)
+            features = whole.model.get_image_features(pixels, grid)
+        return cost.kept, ledger.level / len(features.pooler_output[0])
+
+
+@pytest.mark.slow
+def test_a_tower_counts_with_its_weights_and_its_activations(tmp_path):
+    write_real_config(CHECKPOINTS["Qwen/Qwen3.5-0.8B"], tmp_path)
+    text, images = (planned(tmp_path, 1, "80GB", "--batch-size", 1, "--image-tokens", count)[0] for count in (0, 2000))
+    tower = images["parameters"] - text["parameters"]
+    without, with_ = (plan["layouts"][0]["memory"] for plan in (text, images))
+    assert tower > 9e7 and with_["weights"] - without["weights"] == pytest.approx(2 * tower, rel=1e-3)
+    by_token, kept = in_new_process(tower_planned_and_kept, str(tmp_path))
+    assert by_token == pytest.approx(kept, rel=0.05)
+    assert with_["activations"] - without["activations"] > 0.5 * 2000 * kept  # the peak of text comes later
+
+
+def brief_and_exhaustive(folder):
+    job = Workload(folder, 8, 80 * 10**9, 4096, "lora")
+    with search.Planner.of(search.outline(folder, "bf16"), job.mode) as planner:
+        brief = planner.plan(job)
+        unexamined = planner.unexamined
+    with search.Planner.of(search.outline(folder, "bf16"), job.mode) as planner:
+        guesses = {one: search.estimate(planner.profiler, job, one.choice, is_guess=True) for one in brief}
+        return brief, unexamined, guesses, planner.plan(job, is_exhaustive=True)
+
+
+@pytest.mark.slow
+def test_a_search_that_ends_early_has_the_fastest_layouts(tmp_path):
+    write_real_config(CHECKPOINTS["Qwen/Qwen3.5-35B-A3B"], tmp_path)
+    brief, unexamined, guesses, everything = in_new_process(brief_and_exhaustive, str(tmp_path))
+    assert unexamined and {*brief} < {*everything} and brief[:3] == everything[:3]
+    assert all(guess.memory.total <= found.memory.total for found, guess in guesses.items())
+
+
+def work_of_plan(folder, gpus):
+    whole = search.outline(folder, "bf16", with_tower=True)
+    has_images = any(image_modules(whole))
+    with search.Planner.of(whole, "full", has_images) as planner:
+        found = planner.plan(Workload(folder, gpus, 80 * 10**9, 4096, image_tokens=1024 * has_images))
+        return len(found), planner.profiler.operators
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_planned_at_its_real_size_with_bounded_work(tmp_path, family):
+    write_real_config(FAMILIES[family][0], tmp_path)
+    layouts, operators = in_new_process(
+        work_of_plan, str(tmp_path), 512 if "DeepSeek" in family or "GLM" in family else 64
+    )
+    assert layouts and operators < 60_000
+
+
+def test_shapes_from_memory_are_torchs_own():
+    def made(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    for rows in (3, 5, 5):
+        turned = made(rows, 7, 4).transpose(0, 1)
+        for operator, *args in [
+            (aten.mul.Tensor, turned, made(4, dtype=torch.float32)),
+            (aten.add.Tensor, made(7, 1, 4), turned),
+            (aten.where.self, made(7, rows, 1, dtype=torch.bool), turned, made()),
+            (aten.div.Tensor, made(rows, dtype=torch.int64), 2),
+            (aten.addmm.default, made(2), made(rows, 4), made(4, 2)),
+            (aten.sort.default, turned),
+            (aten.cat.default, [turned, turned], 1),
+        ]:
+            results = run_on_meta(operator, tuple(args), {}, operands(*args)), operator(*args)
+            found, expected = ([(one.shape, one.stride(), one.dtype) for one in operands(result)] for result in results)
+            assert found == expected, operator
