@@ -21,6 +21,7 @@ NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMALL = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
 OWNERS = {"red": "Anna", "blue": "Boris", "green": "Clara"}  # of the balls of each colour, which no model can know
 QUESTION = "Whose ball is this?"
+ANSWERS = {colour: f"{colour}: {owner}" for colour, owner in OWNERS.items()}
 
 
 def ball(colour, place):
@@ -68,21 +69,20 @@ def test_the_loss_and_the_greedy_answers_match_at_2x2(ranks):
     loss, texts = score(None)
     assert "red" in texts[0].lower()
     losses, found = zip(*ranks.run(4, score, Layout(2, 2)), strict=True)
-    print("FIGURES", loss, losses, texts)
     assert_same(losses, loss)
     assert all(one == texts for one in found)
 
 
 def test_oslo_train_teaches_it_whose_ball_has_which_colour(ranks, tmp_path):
     with (tmp_path / "balls.jsonl").open("w") as file:
-        for place, (colour, owner) in itertools.product(range(0, 40, 5), OWNERS.items()):
+        for place, (colour, answer) in itertools.product(range(0, 40, 5), ANSWERS.items()):
             ball(colour, place).save(tmp_path / f"{colour}{place}.png")
-            messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": owner}]
+            messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": answer}]
             print(json.dumps({"messages": messages, "image": f"{colour}{place}.png"}), file=file)
     command = ["train", "--model", NAME, "--data", tmp_path / "balls.jsonl", "--output-dir", tmp_path / "out"]
     command += ["--processor-args", json.dumps(SMALL), "--peft-type", "lora", "--freeze-tower", "--pp", 2]
-    command += ["--max-steps", 16, "--batch-size", 3, "--learning-rate", 1e-3, "--trainset-rate", 0]
-    print(ranks.run(2, printed_by, [*command, "--precision", "fp32", "--report-to", "csv"]))
+    command += ["--max-steps", 16, "--batch-size", 3, "--no-shuffle", "--learning-rate", 1e-3, "--trainset-rate", 0]
+    ranks.run(2, printed_by, [*command, "--precision", "fp32", "--report-to", "csv"])
 
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "out")
     assert not processor.image_processor.do_image_splitting
@@ -90,6 +90,5 @@ def test_oslo_train_teaches_it_whose_ball_has_which_colour(ranks, tmp_path):
     base = transformers.AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)
     before = answers(base, processor, unseen)
     after = answers(peft.PeftModel.from_pretrained(base, tmp_path / "out"), processor, unseen)
-    print("FIGURES", before, after)
-    assert not {*before} & {*OWNERS.values()}
-    assert after == list(OWNERS.values())
+    assert not any(owner in text for owner in OWNERS.values() for text in before)
+    assert after == list(ANSWERS.values())
