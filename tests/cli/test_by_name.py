@@ -21,6 +21,7 @@ from tests.support.compare import assert_same, weights
 from tests.support.hub import TOKEN
 from tests.support.kernels import ARE_BUILT, Recorder
 from tests.support.models import Layout
+from tests.support.published import checkpoint_named, write_published
 from tests.support.serving import call
 
 ROOT = Path(__file__).parents[2]
@@ -194,8 +195,12 @@ def test_serve(run, files, name):
 def test_every_recipe_starts(hub, client, chatty, tmp_path, path):
     """On a small model under the recipe's name, gated as Llama is, with at most two ranks on each axis."""
     config = TrainConfig.from_file(path)
-    name = "Qwen3MoeForCausalLM" if "Qwen" in config.model else "LlamaForCausalLM"
-    write_model(tmp_path / "model", chatty, name, hidden_size=64, num_attention_heads=4, num_key_value_heads=2)
+    if checkpoint := checkpoint_named(config.model):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(chatty)
+        form = "mxfp4" if checkpoint.low_precision == "mxfp4" else None  # the others' have names of their own
+        write_published(checkpoint, tmp_path / "model", tokenizer, form=form, vocab_size=len(tokenizer))
+    else:
+        write_model(tmp_path / "model", chatty)
     hub.publish(config.model, tmp_path / "model", is_gated="llama" in config.model)
     client.home.mkdir()
     (client.home / "token").write_text(TOKEN)
