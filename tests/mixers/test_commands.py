@@ -78,9 +78,10 @@ def test_a_plan_has_context_ranks_and_memory_that_is_linear_in_the_length(tmp_pa
         family, num_hidden_layers=4, layer_types=kinds, vocab_size=1024, max_position_embeddings=32768
     ).save_pretrained(tmp_path)
     activations = []
-    for length in (16384, 32768):
+    for length in (8192, 16384, 32768):
         plan, error = planned(tmp_path, 2, "80GB", "--seq-len", length, "--batch-size", 1, "--top", 100)
         assert error is None
         layout = next(one for one in plan["layouts"] if one["context"] == 2 and one["fsdp"])
         activations.append(layout["memory"]["activations"])
-    assert 1.5 < activations[1] / activations[0] < 2.1  # they include gathered weights, which do not grow
+    short, middle, long = activations  # they include gathered weights, which do not grow
+    assert 1.7 < (long - middle) / (middle - short) < 2.1

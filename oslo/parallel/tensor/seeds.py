@@ -1,7 +1,7 @@
 """Keeps tensor ranks on one random stream in a block that seeds torch itself.
 
-Reformer's takes a new seed from the system before each branch, and sets it again to replay that branch. Ranks would
-then draw different dropout masks and hashes for the same hidden states.
+A reversible block takes a new seed from the system before each branch, and sets it again to replay that branch. Ranks
+would then draw different dropout masks and hashes for the same hidden states.
 """
 
 from functools import partial
