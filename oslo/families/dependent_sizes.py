@@ -59,6 +59,7 @@ def _depths(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
         sizes |= ends | {"n_recurrent_layers": small["num_hidden_layers"] - sum(ends.values())}
     if fields.get("loop_layer_index_end"):  # the blocks between the first and the last run several times
         sizes |= {"loop_layer_index_start": 1, "loop_layer_index_end": small["num_hidden_layers"] - 1}
+        sizes["n_layers_per_attn_res_block"] = 1  # of which both must be multiples
     if fields.get("insert_layer_id"):
         sizes["insert_layer_id"] = 1
     return sizes
