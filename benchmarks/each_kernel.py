@@ -34,7 +34,6 @@ from oslo.kernels import (
 )
 from oslo.kernels.activation import Activation
 from oslo.kernels.attention_mask import AttentionMask
-from oslo.kernels.experts import _grouped_matmul, _grouped_outer
 from oslo.kernels.recurrent.causal_conv import causal_conv
 from oslo.kernels.recurrent.delta_rule import delta_rule
 from oslo.kernels.recurrent.gated_norm import gated_norm
@@ -128,6 +127,8 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
 
 def experts(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
     """Against a product for each of 32 experts, which have equally many rows."""
+    from oslo.kernels.experts import _grouped_matmul, _grouped_outer  # and with it, transformers
+
     count = 32
     ends = [rows * (expert + 1) // count for expert in range(count)]
     x = new(rows, width // 4).detach()

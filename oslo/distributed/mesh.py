@@ -73,6 +73,7 @@ class Mesh:
         model: the ranks that hold one replica's weights between them: pipeline x tensor.
         holders: the ranks that hold the whole model between them, all experts included: pipeline x expert x tensor.
         world: every rank.
+        ends: the first and the last stage, which share tied embeddings. None on other stages, and without stages.
     """
 
     def __init__(
@@ -98,6 +99,7 @@ class Mesh:
         self.model = self._groups.axis(grid, (PIPELINE, TENSOR))
         self.world = self._groups.axis(grid, (PIPELINE, DATA, CONTEXT, TENSOR))
         self._grid = grid
+        self.ends = axis_of_stages(self, [0, -1]) if self.pipeline.size > 1 else None
 
         # (pipeline, the ranks with the same experts, expert, tensor)
         self._expert_grid = grid.unflatten(DATA, (-1, expert_size)).transpose(2, 3).flatten(1, 2)

@@ -21,7 +21,7 @@ from oslo.distributed.layout import check_positive
 from oslo.distributed.random import follow_first_rank
 from oslo.families import anatomy_of, verified
 from oslo.fusion.fuse import fuse, fuse_vocabulary, refuse_late_patch, replaced_classes, unfuse
-from oslo.kernels.ngram import with_fused_ngram_blocking
+from oslo.fusion.ngram_blocking import with_fused_ngram_blocking
 from oslo.mixers import blocks_of
 from oslo.mixers.rows import follow_rows
 from oslo.modeling import proof

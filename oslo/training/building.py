@@ -33,7 +33,6 @@ from oslo.quantization.config import is_quantized, with_quantization
 from oslo.training import ds_config, precision, vision
 from oslo.training.adapter_config import adapter_config, image_parts
 from oslo.training.checkpoints import state_file
-from oslo.training.checkpoints.resume_rules import comparable
 from oslo.training.data import tokenizer_setup
 from oslo.training.presets import PeftType
 from oslo.training.state import TrainedModel
@@ -106,7 +105,7 @@ def with_resumed_targets(config: "TrainConfig", whole: PreTrainedModel, folder: 
         return earlier if saved == targets["target_modules"] else config
     with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # for some types peft lists a pattern's names
         resolved = Outline(whole, adapter_config(earlier, whole), "default", copy.deepcopy(whole)).config
-        if saved == comparable(vars(resolved)["target_modules"]):
+        if set(saved) == set(vars(resolved)["target_modules"] or ()):
             return earlier
     return config
 

@@ -36,10 +36,9 @@ def test_sharded_both_ways_and_fused_it_matches_transformers(ranks, key):
 
 
 @pytest.mark.parametrize("key", slow_except(ENCODER_DECODERS[:1], ENCODER_DECODERS))
-def test_an_encoder_decoder_runs_over_tensor_ranks_and_is_refused_stages(ranks, key):
+def test_an_encoder_decoder_runs_over_tensor_ranks_and_over_stages(ranks, key):
     assert compare(ranks, key, Layout(3, 1)).share < MOST_SHARE
-    with pytest.raises(ValueError, match=r"as an encoder-decoder\. Use tensor_parallel_size"):
-        compare(ranks, key, Layout(1, 2))
+    assert compare(ranks, key, Layout(1, 2)).share < MOST_SHARE
 
 
 @pytest.mark.sampled(every=4)

@@ -10,7 +10,7 @@ import torch
 import oslo
 from oslo.parallel.data.choice import replicate
 from tests.mixers import hybrids
-from tests.quantization.support import load, lora, stock, with_stock_adapter
+from tests.quantization.support import load, lora, stock, with_rounded_experts, with_stock_adapter
 from tests.support.compare import Slices, assert_same, gradients, weights
 from tests.support.engines import sgd, start_deepspeed
 from tests.support.kernels import ARE_BUILT, Recorder
@@ -118,7 +118,7 @@ def on_ranks(folder, model_type, case):
 
 
 def reference(folder, model_type, case, start):
-    model = stock(folder, "nf4" if case.adapter == "qlora" else None)
+    model = with_rounded_experts(folder, "nf4") if case.adapter == "qlora" else stock(folder, None)
     model = (with_stock_adapter(model, start, adapter_config(model_type)) if case.adapter else model).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, norms, first_gradients = sgd(parameters), [], None

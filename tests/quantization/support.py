@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import oslo
+from oslo.quantization.formats import bitsandbytes
 from tests.support import models
 
 LLAMA, GPT2 = "LlamaForCausalLM", "GPT2LMHeadModel"
@@ -48,6 +49,25 @@ def stock(folder, kind="nf4", **options):
             layer.support_avx512bf16_for_cpu = False
         if type(layer).__name__ == "Linear8bitLt":
             layer.register_forward_pre_hook(_as_in_training)
+    return model
+
+
+@torch.no_grad()
+def with_rounded_experts(folder, kind):
+    """transformers leaves stacked experts unquantized, so they get bitsandbytes' values here."""
+    functional = bitsandbytes().functional
+    form, _, double = kind.partition("-")
+    model = stock(folder, kind)
+    for stack in (
+        parameter for name, parameter in model.named_parameters() if parameter.ndim == 3 and "experts" in name
+    ):
+        if kind == "int8":
+            codes, scales, _ = functional.int8_vectorwise_quant(stack.flatten(0, 1).half())
+            values = functional.int8_vectorwise_dequant(codes, scales)
+        else:  # in rows of whole blocks, since on some CPUs bitsandbytes widens others wrongly
+            quantized = functional.quantize_4bit(stack.view(-1, 64), quant_type=form, compress_statistics=bool(double))
+            values = functional.dequantize_4bit(*quantized)
+        stack.copy_(values.view_as(stack))
     return model
 
 

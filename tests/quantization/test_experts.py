@@ -8,9 +8,8 @@ import torch
 
 import oslo
 from oslo.quantization.convert import quantized_weights
-from oslo.quantization.formats import bitsandbytes
 from tests.quantization.published import written
-from tests.quantization.support import answers, load, lora, stock
+from tests.quantization.support import answers, load, lora, stock, with_rounded_experts
 from tests.quantization.test_entry_points import train
 from tests.quantization.test_published import EXPERTS, Case, check_lora
 from tests.support import training
@@ -21,22 +20,6 @@ from tests.support.training import slow
 
 def plain(model_type):
     return written(model_type, "mxfp4" if model_type == "gpt_oss" else "fp8")[1]
-
-
-@torch.no_grad()
-def with_rounded_experts(folder, kind):
-    functional = bitsandbytes().functional
-    name, _, double = kind.partition("-")
-    model = stock(folder, kind)
-    for stack in (parameter for parameter in model.parameters() if parameter.ndim == 3):
-        if kind == "int8":
-            codes, scales, _ = functional.int8_vectorwise_quant(stack.flatten(0, 1).half())
-            values = functional.int8_vectorwise_dequant(codes, scales)
-        else:  # in rows of whole blocks, since on some CPUs bitsandbytes widens others wrongly
-            quantized = functional.quantize_4bit(stack.view(-1, 64), quant_type=name, compress_statistics=bool(double))
-            values = functional.dequantize_4bit(*quantized)
-        stack.copy_(values.view_as(stack))
-    return model
 
 
 @pytest.mark.parametrize(

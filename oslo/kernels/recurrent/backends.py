@@ -69,7 +69,7 @@ def _why_not_fla(operation: str, device: torch.device, dtypes: tuple[torch.dtype
             "Install oslo's linear-attention extra: pip install '.[linear-attention]'"
         )
     try:
-        importlib.import_module("oslo.kernels.recurrent.flash_linear")
+        importlib.import_module("oslo.kernels.recurrent.flash_linear_cases")
         fault = selfcheck.find_fault(operation, device, dtypes)
     except torch.OutOfMemoryError:
         raise

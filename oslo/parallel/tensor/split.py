@@ -157,7 +157,7 @@ def _split_tables(block: nn.Module, hidden_size: int, axis: Axis) -> None:
             if type(table) is not nn.Embedding or not stores_weight(table) or patch_of(table):
                 continue
             is_large = table.num_embeddings >= axis.size and table.weight.numel() > hidden_size**2 / 8
-            is_divided = records(table)["weight"].tensor.ranges is not None  # by head, as T5's position bias is
+            is_divided = records(table)["weight"].tensor.ranges is not None  # by head, as a position bias is
             if is_large and not is_divided and not source.may_read_weight_of(parent, name):
                 _split_by_token(table, axis)
 
