@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from oslo.inference.grammar import Constraints, GrammarError
+from oslo.inference.answers import Answers
+from oslo.inference.grammar import Constraints
 from oslo.inference.lora import Adapters
-from oslo.inference.model_runner import Call, PagedRunner, decoder_start_token
+from oslo.inference.model_runner import Call, PagedRunner
 from oslo.inference.probes import choose_runner
-from oslo.inference.request import Output, Request, Step
-from oslo.inference.sampling import Sampler, choose_tokens
+from oslo.inference.request import Output, Step
 from oslo.inference.scheduler import Capacity
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.pipeline.link import NEXT, PREVIOUS, Link
@@ -39,8 +39,7 @@ class InferenceEngine:
 
     def __init__(self, model: ParallelModel, adapters: Adapters, constraints: Constraints | None = None) -> None:
         self._model = model
-        self._constraints = constraints
-        self._samplers: dict[int, Sampler] = {}
+        self._answers = Answers(model, constraints)
         if model._decoder is not None:
             model._decoder.settings.row_adapters = adapters
         self.runner = choose_runner(model, adapters)
@@ -69,51 +68,17 @@ class InferenceEngine:
     @torch.inference_mode()
     def step(self, step: Step) -> list[Output]:
         """The outputs of this step's chunks or, if stages overlap, of those that have now passed the last stage."""
-        for request_id in step.ended:
-            self._samplers.pop(request_id, None)
+        self._answers.end(step.ended)
         scheduled = self.runner.plan(step)
         with self._stage.step(scheduled) if self._stage else nullcontext(scheduled) as calls:
             results = [(call, self.runner.run(call)) for call in calls]
-        if not gives_results(self._model):
+        if not self._model._placed().mesh.is_pipeline_last_stage():
             return []
-        outputs = []
-        for request in step.started:
-            try:
-                self._samplers[request.id] = self._sampler(request)
-            except GrammarError as error:
-                outputs.append(Output(request.id, error=str(error), is_fault_of_request=True))
+        outputs = self._answers.start(step.started)
         for call, logits in results:
-            outputs += self._sample(call, logits)
-        return outputs
-
-    def _sampler(self, request: Request) -> Sampler:
-        constraint = None
-        if request.grammar is not None:
-            if self._constraints is None:
-                raise GrammarError("The engine was built without constraints, so it cannot follow a grammar.")
-            constraint = self._constraints.start(request)
-        context = request.prompt
-        if self._model.config.is_encoder_decoder:
-            context = [decoder_start_token(self._model)]
-        return Sampler(request, context, self._model.device, constraint)
-
-    def _sample(self, call: Call, logits: Tensor) -> list[Output]:
-        """logits: (rows, positions, vocabulary)."""
-        samplers: dict[int, Sampler] = {}  # by row
-        for row, chunk in enumerate(call):
-            sampler = self._samplers.get(chunk.request_id)
-            if sampler is None:  # it has ended while this chunk was on earlier stages
-                continue
-            if chunk.scores_prompt:
-                sampler.score_prompt(logits[row], chunk.start)
-            if chunk.samples:
-                samplers[row] = sampler
-        if not samplers:
-            return []
-        last = logits[:, -1] if len(samplers) == len(logits) else logits[list(samplers), -1]
-        last = last.float()
-        tokens = choose_tokens(list(samplers.values()), last)
-        return list(map(Sampler.next_output, samplers.values(), last, tokens))
+            wanted = [row[len(row) - chunk.wanted_logits :] for chunk, row in zip(call, logits, strict=True)]
+            outputs += self._answers.outputs(call, torch.cat(wanted))
+        return outputs if gives_results(self._model) else []
 
 
 class _OverlappedStage:

@@ -48,6 +48,11 @@ class Chunk(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def wanted_logits(self) -> int:
+        """Of how many of its last positions."""
+        return len(self.tokens) if self.scores_prompt else int(self.samples)
+
 
 class Step(NamedTuple):
     chunks: list[Chunk]

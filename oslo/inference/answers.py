@@ -1,0 +1,64 @@
+"""The answers under way on one rank: it turns the logits of a call into their next tokens."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from oslo.inference.grammar import Constraints, GrammarError
+from oslo.inference.model_runner import decoder_start_token
+from oslo.inference.request import Chunk, Output, Request
+from oslo.inference.sampling import Sampler, choose_tokens
+from oslo.runtime.state import ParallelModel
+
+
+class Answers:
+    """Each tensor rank of the last stage has one, and gives it the same calls. The first one's outputs count."""
+
+    def __init__(self, model: ParallelModel, constraints: Constraints | None) -> None:
+        self._model = model
+        self._constraints = constraints
+        self._samplers: dict[int, Sampler] = {}
+
+    def start(self, requests: Sequence[Request]) -> list[Output]:
+        """Returns the errors of those that cannot start."""
+        errors = []
+        for request in requests:
+            try:
+                self._samplers[request.id] = self._sampler(request)
+            except GrammarError as error:
+                errors.append(Output(request.id, error=str(error), is_fault_of_request=True))
+        return errors
+
+    def end(self, request_ids: Sequence[int]) -> None:
+        for request_id in request_ids:
+            self._samplers.pop(request_id, None)
+
+    def outputs(self, chunks: Sequence[Chunk], logits: Tensor) -> list[Output]:
+        """logits: (positions, vocabulary), with `Chunk.wanted_logits` rows for each chunk in turn."""
+        samplers: dict[int, Sampler] = {}  # by row
+        stop = 0
+        for chunk in chunks:
+            start, stop = stop, stop + chunk.wanted_logits
+            sampler = self._samplers.get(chunk.request_id)
+            if sampler is None:  # it has ended while this chunk was on earlier stages
+                continue
+            if chunk.scores_prompt:
+                sampler.score_prompt(logits[start:stop], chunk.start)
+            if chunk.samples:
+                samplers[stop - 1] = sampler
+        if not samplers:
+            return []
+        last = (logits if len(samplers) == len(logits) else logits[list(samplers)]).float()
+        tokens = choose_tokens(list(samplers.values()), last)
+        return list(map(Sampler.next_output, samplers.values(), last, tokens))
+
+    def _sampler(self, request: Request) -> Sampler:
+        constraint = None
+        if request.grammar is not None:
+            if self._constraints is None:
+                raise GrammarError("The engine was built without constraints, so it cannot follow a grammar.")
+            constraint = self._constraints.start(request)
+        context = request.prompt
+        if self._model.config.is_encoder_decoder:
+            context = [decoder_start_token(self._model)]
+        return Sampler(request, context, self._model.device, constraint)
