@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
-    EosTokenCriteria,
     GenerationConfig,
     LogitsProcessorList,
     MaxLengthCriteria,
@@ -28,84 +27,15 @@ from oslo.compat import transformers_private
 from oslo.compat.mixins import original_classes
 from oslo.compat.patches import is_foreign, package_of
 from oslo.compat.torch_private import forward_hook_tables
-from oslo.compat.transformers_private import padding_token
 from oslo.decoding.cache import give_back_room
 from oslo.decoding.int8 import doubt_copies
 from oslo.decoding.model import ModelDecoder, ModelStep, TokenInputs, positions_of
+from oslo.decoding.rows import GrowingRows
 from oslo.decoding.watch import is_harmless
 from oslo.fusion.base import Arguments
 
 _STRETCH = 64  # tokens for which RoPE's tables and the mask are made at once
 _PER_TOKEN_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
-
-
-class _Answers:
-    """How each row gets its next token, and when it ends. It makes the same choices as transformers' loop.
-
-    Attributes:
-        needs_logits: false if each token is the likeliest one, and only end tokens and the length stop a row. The
-            native step then chooses the token, and tensor ranks need not compare their rows.
-    """
-
-    def __init__(
-        self,
-        prompt: Tensor,
-        processors: LogitsProcessorList,
-        criteria: StoppingCriteriaList,
-        config: GenerationConfig,
-        streamer: BaseStreamer | None,
-    ) -> None:
-        self.length = prompt.shape[1]
-        self.max_length = min(one.max_length for one in criteria if isinstance(one, MaxLengthCriteria))
-        has_plain_criteria = all(type(one) in (MaxLengthCriteria, EosTokenCriteria) for one in criteria)
-        self.needs_logits = bool(config.do_sample or processors) or not has_plain_criteria
-        self._processors = processors
-        self._criteria = criteria
-        self._samples = config.do_sample
-        self._streamer = streamer
-        ends = [one.eos_token_id.flatten().tolist() for one in criteria if type(one) is EosTokenCriteria]
-        self._end_tokens = {token for tokens in ends for token in tokens}
-        self._padding_token = padding_token(config) if any(hasattr(one, "eos_token_id") for one in criteria) else None
-        self._sequences = prompt
-        self._newest: list[list[int]] = []  # not yet in `_sequences`
-        self._ended: set[int] = set()
-
-    @property
-    def are_done(self) -> bool:
-        return self.length >= self.max_length or len(self._ended) == len(self._sequences)
-
-    def plan(self) -> tuple[object, ...]:
-        """What tensor ranks must have in common to stay in step."""
-        return self.needs_logits, self.max_length, sorted(self._end_tokens), self._padding_token
-
-    def choose(self, logits: Tensor) -> Tensor:
-        """logits: (rows, positions, vocab_size) -> the tokens for the last position, (rows)."""
-        scores = self._processors(self.sequences(), logits[:, -1].to(torch.float32, copy=True))  # type: ignore[arg-type]
-        return torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self._samples else scores.argmax(-1)
-
-    def add(self, tokens: Tensor) -> None:
-        """tokens: (rows). Those of the rows that have ended are overwritten with padding."""
-        if self._ended and self._padding_token is not None:
-            tokens[list(self._ended)] = self._padding_token
-        chosen = tokens.tolist()
-        self._newest.append(chosen)
-        self.length += 1
-        if self.needs_logits:
-            self._ended.update(self._criteria(self.sequences(), None).nonzero().flatten().tolist())
-        elif not self._end_tokens.isdisjoint(chosen):
-            self._ended.update(row for row, token in enumerate(chosen) if token in self._end_tokens)
-        if self._streamer is not None:
-            self._streamer.put(tokens.clone())
-
-    def sequences(self) -> Tensor:
-        """(rows, length)."""
-        if self._newest:
-            self._sequences = torch.cat([self._sequences, torch.tensor(self._newest, device="cpu").T], dim=1)
-            self._newest = []
-            if not self.needs_logits:
-                for criterion in self._criteria:
-                    criterion(self._sequences, None)  # which warns of a length beyond the model's context
-        return self._sequences
 
 
 def generate_tokens(
@@ -126,7 +56,7 @@ def generate_tokens(
         is_plain = _has_plain_settings(generation_config, logits_processor, stopping_criteria) and not synced_gpus
         callbacks = [streamer, *logits_processor, *stopping_criteria]
         if is_plain and arguments.get("use_cache") and _may_skip_calls(model, decoder, callbacks):
-            rows = _Answers(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
+            rows = GrowingRows(model, input_ids, logits_processor, stopping_criteria, generation_config, streamer)
         plan = 0 if rows is None else zlib.crc32(repr(rows.plan()).encode())
         if not decoder.settings.on_all_ranks(rows is not None, plan):
             rows = None
@@ -186,7 +116,9 @@ def _may_skip_calls(model: PreTrainedModel, decoder: ModelDecoder, callbacks: li
     return is_stock_loop and decoder.has_step(model) and not decoder.may_be_changed_by(callbacks)
 
 
-def _decode_stretch(model: PreTrainedModel, decoder: ModelDecoder, rows: _Answers, arguments: Arguments) -> Arguments:
+def _decode_stretch(
+    model: PreTrainedModel, decoder: ModelDecoder, rows: GrowingRows, arguments: Arguments
+) -> Arguments:
     """Adds at least one token. Returns `generate`'s arguments for the next."""
     batch = _next_batch(model, rows.sequences(), arguments)
     step, inputs = (decoder.is_one_token(batch) and decoder.prepare(model, batch)) or (None, None)
@@ -210,7 +142,7 @@ def _decode_stretch(model: PreTrainedModel, decoder: ModelDecoder, rows: _Answer
             x = step.embedded(column, None if position_embeddings is None else position_embeddings[:, done, None])
             call = step.call(room, x, mask, tables)._replace(seen=room.past + done + 1, step=done)
             if rows.needs_logits:
-                tokens.copy_(rows.choose(step.logits(room, call)))
+                tokens.copy_(rows.choose(step.own_logits(room, call)))
             else:
                 step.run(room, call, tokens=tokens)
             done += 1
@@ -226,7 +158,7 @@ def _next_batch(model: PreTrainedModel, sequences: Tensor, arguments: Arguments)
 
 
 def _stretch_length(
-    model: PreTrainedModel, step: ModelStep, rows: _Answers, arguments: Arguments, inputs: TokenInputs
+    model: PreTrainedModel, step: ModelStep, rows: GrowingRows, arguments: Arguments, inputs: TokenInputs
 ) -> int:
     """How many tokens can be prepared at once."""
     count = min(_STRETCH, rows.max_length - rows.length)

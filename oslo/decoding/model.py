@@ -76,11 +76,17 @@ class ModelStep(DecodingStep):
         tables = [rope.tables(like, positions) for rope in self.outline.ropes]
         return None if table is None else table(positions), tables
 
-    def logits(self, room: Room, call: layout.NativeCall) -> Tensor:
-        """(rows, 1, vocab_size), whole on every tensor rank."""
+    def own_logits(self, room: Room, call: layout.NativeCall) -> Tensor:
+        """(rows, 1, this rank's tokens)."""
         assert self.head is not None
         logits = call.x.new_empty(len(call.x), 1, len(self.head.layer.weight))
         self.run(room, call, logits=logits)
+        return logits
+
+    def logits(self, room: Room, call: layout.NativeCall) -> Tensor:
+        """(rows, 1, vocab_size), whole on every tensor rank."""
+        assert self.head is not None
+        logits = self.own_logits(room, call)
         if self.head.is_partial:
             head = base_layer(self.outline.head)
             logits = join_parts(logits, [len(tokens) for tokens in head.token_ranges], head.axis)

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from oslo import call_context
 from oslo.inference.grammar import Constraints, GrammarError
 from oslo.inference.model_runner import decoder_start_token
 from oslo.inference.request import Chunk, Output, Request
 from oslo.inference.sampling import Sampler, choose_tokens
+from oslo.parallel.tensor.vocabulary import vocabulary_of
 from oslo.runtime.state import ParallelModel
 
 
 class Answers:
-    """Each tensor rank of the last stage has one, and gives it the same calls. The first one's outputs count."""
+    """Each tensor rank of the last stage has one, and gives it the same calls. All return the same outputs."""
 
     def __init__(self, model: ParallelModel, constraints: Constraints | None) -> None:
         self._model = model
@@ -34,7 +36,9 @@ class Answers:
             self._samplers.pop(request_id, None)
 
     def outputs(self, chunks: Sequence[Chunk], logits: Tensor) -> list[Output]:
-        """logits: (positions, vocabulary), with `Chunk.wanted_logits` rows for each chunk in turn."""
+        """logits: (positions, all tokens or this rank's), with `Chunk.wanted_logits` rows for each chunk in turn."""
+        with call_context.using(generating_model=self._model):
+            logits = vocabulary_of(self._model, logits).join(logits)
         samplers: dict[int, Sampler] = {}  # by row
         stop = 0
         for chunk in chunks:

@@ -1,0 +1,88 @@
+"""The rows of one call of `generate`: their next tokens, and their ends."""
+
+import torch
+from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation import BaseStreamer
+
+from oslo.compat.transformers_private import padding_token
+from oslo.parallel.tensor.vocabulary import vocabulary_of
+
+
+class GrowingRows:
+    """How each row gets its next token, and when it ends. It makes the same choices as transformers' loop.
+
+    Attributes:
+        needs_logits: false if each token is the likeliest one, and only end tokens and the length stop a row. The
+            native step then chooses the token, and tensor ranks need not compare their rows.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        prompt: Tensor,
+        processors: LogitsProcessorList,
+        criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        streamer: BaseStreamer | None,
+    ) -> None:
+        self.length = prompt.shape[1]
+        self.max_length = min(one.max_length for one in criteria if isinstance(one, MaxLengthCriteria))
+        has_plain_criteria = all(type(one) in (MaxLengthCriteria, EosTokenCriteria) for one in criteria)
+        self.needs_logits = bool(config.do_sample or processors) or not has_plain_criteria
+        self._model = model
+        self._processors = processors
+        self._criteria = criteria
+        self._samples = config.do_sample
+        self._streamer = streamer
+        ends = [one.eos_token_id.flatten().tolist() for one in criteria if type(one) is EosTokenCriteria]
+        self._end_tokens = {token for tokens in ends for token in tokens}
+        self._padding_token = padding_token(config) if any(hasattr(one, "eos_token_id") for one in criteria) else None
+        self._sequences = prompt
+        self._newest: list[list[int]] = []  # not yet in `_sequences`
+        self._ended: set[int] = set()
+
+    @property
+    def are_done(self) -> bool:
+        return self.length >= self.max_length or len(self._ended) == len(self._sequences)
+
+    def plan(self) -> tuple[object, ...]:
+        """What tensor ranks must have in common to stay in step."""
+        return self.needs_logits, self.max_length, sorted(self._end_tokens), self._padding_token
+
+    def choose(self, logits: Tensor) -> Tensor:
+        """logits: (rows, positions, all tokens or this rank's) -> the tokens for the last position, (rows)."""
+        whole = vocabulary_of(self._model, logits).join(logits[:, -1])
+        scores = self._processors(self.sequences(), whole.to(torch.float32, copy=True))  # type: ignore[arg-type]
+        return torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self._samples else scores.argmax(-1)
+
+    def add(self, tokens: Tensor) -> None:
+        """tokens: (rows). Those of the rows that have ended are overwritten with padding."""
+        if self._ended and self._padding_token is not None:
+            tokens[list(self._ended)] = self._padding_token
+        chosen = tokens.tolist()
+        self._newest.append(chosen)
+        self.length += 1
+        if self.needs_logits:
+            self._ended.update(self._criteria(self.sequences(), None).nonzero().flatten().tolist())
+        elif not self._end_tokens.isdisjoint(chosen):
+            self._ended.update(row for row, token in enumerate(chosen) if token in self._end_tokens)
+        if self._streamer is not None:
+            self._streamer.put(tokens.clone())
+
+    def sequences(self) -> Tensor:
+        """(rows, length)."""
+        if self._newest:
+            self._sequences = torch.cat([self._sequences, torch.tensor(self._newest, device="cpu").T], dim=1)
+            self._newest = []
+            if not self.needs_logits:
+                for criterion in self._criteria:
+                    criterion(self._sequences, None)  # which warns of a length beyond the model's context
+        return self._sequences
