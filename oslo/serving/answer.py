@@ -23,12 +23,14 @@ class Delta:
     logprobs: list[PlacedLogprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] | None = None
     finish_reason: str | None = None
+    tokens: list[int] = field(default_factory=list)  # only if the request asks for them
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         self.tool_calls += later.tool_calls
         self.logprobs += later.logprobs
+        self.tokens += later.tokens
         if later.prompt_logprobs is not None:
             self.prompt_logprobs = later.prompt_logprobs
         self.finish_reason = later.finish_reason
@@ -43,6 +45,8 @@ class AnswerWriter:
         parser: for a chat whose answers may have reasoning or tool calls.
         stops_at_call: whether the first tool call ends the answer.
         ends: if the generation config has stop strings.
+        stop_tokens: the request's own, which end the answer and add no text.
+        gives_tokens: whether the deltas have the tokens themselves.
     """
 
     decoder: TokenDecoder | None
@@ -50,7 +54,11 @@ class AnswerWriter:
     parser: MessageParser | None = None
     stops_at_call: bool = False
     ends: EndStrings | None = None
+    stop_tokens: frozenset[int] = frozenset()
+    gives_tokens: bool = False
     tokens: int = 0
+    reasoning_tokens: int = 0
+    _tokens_shown: int = 0  # up to the last that has given text, reasoning or a call
     _characters: int = 0
     _has_called: bool = False
 
@@ -59,10 +67,11 @@ class AnswerWriter:
             return Delta(prompt_logprobs=output.prompt_logprobs, finish_reason="length")
         self.tokens += 1
         reason = output.finish_reason
-        if self.ends and self.ends.ends_with(output.token):
+        is_stop_token = output.token in self.stop_tokens
+        if is_stop_token or (self.ends and self.ends.ends_with(output.token)):
             reason = "stop"
         logprobs = [PlacedLogprob(output.logprob, self._characters)] if output.logprob else []
-        text = self.decoder.add(output.token) if output.has_text else ""
+        text = self.decoder.add(output.token) if output.has_text and not is_stop_token else ""
         if reason:
             text += self.decoder.flush()
         self._characters += len(text)
@@ -78,4 +87,9 @@ class AnswerWriter:
         self._has_called |= bool(part.tool_calls)
         if reason == "stop" and self._has_called:
             reason = "tool_calls"
-        return Delta(part.content, part.reasoning, part.tool_calls, logprobs, output.prompt_logprobs, reason)
+        if part.reasoning:
+            self.reasoning_tokens += self.tokens - self._tokens_shown
+        if part.reasoning or part.content or part.tool_calls:
+            self._tokens_shown = self.tokens
+        tokens = [output.token] if self.gives_tokens else []
+        return Delta(part.content, part.reasoning, part.tool_calls, logprobs, output.prompt_logprobs, reason, tokens)

@@ -21,12 +21,14 @@ from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
 from oslo.serving.exchange import HttpExchange, Metrics
 from oslo.serving.lanes import Lanes
+from oslo.serving.responses_protocol import ResponsesRequest, with_own_names
 from oslo.serving.served import Served
 
 _MOST_INPUTS = 2048
 # A request beyond either of these is large, and waits for other large ones.
 _ORDINARY_BYTES = 2**18
 _ORDINARY_MESSAGES = 256
+_SERVICE_OF = {"responses": "chat"}  # any other route is a service of its own
 
 # Takes its route's kind of request, and whether that is large.
 Handler = Callable[[Any, HttpExchange, bool], Awaitable[Response]]
@@ -56,6 +58,7 @@ class Api:
         posts: dict[str, tuple[str, type[protocol.ModelRequest], Handler]] = {
             "completions": ("completions", protocol.CompletionRequest, self._complete),
             "chat": ("chat/completions", protocol.ChatRequest, self._chat),
+            "responses": ("responses", ResponsesRequest, self._respond),
             "embedding": ("embeddings", protocol.EmbeddingRequest, self._embed),
         }
         for route, (path, kind, answer) in posts.items():
@@ -104,7 +107,7 @@ class Api:
         exchange = HttpExchange(request, route, self._dispatcher, self._metrics)
         try:
             self._check_caller(request)
-            if route not in self._served.routes:
+            if _SERVICE_OF.get(route, route) not in self._served.routes:
                 message = f"This server does not serve {route}, only {' and '.join(sorted(self._served.routes))}."
                 raise ApiError(message, status=404, code="route_not_served")
             body = await guards.read_body(request, self._config.max_body_bytes)
@@ -132,11 +135,20 @@ class Api:
         self._check_count(asked.n, self._config.max_queue, "n")
         is_large = is_large or len(asked.messages) > _ORDINARY_MESSAGES
         generation = await self._lanes.prepare(is_large, inputs.chat, self._served, asked)
+        await self._try_grammar(generation, is_of_tools=bool(asked.forced_functions))
+        return await _generate(asked, generation, exchange)
+
+    async def _respond(self, asked: ResponsesRequest, exchange: HttpExchange, is_large: bool) -> Response:
+        is_large = is_large or len(asked.input) > _ORDINARY_MESSAGES
+        with with_own_names():
+            generation = await self._lanes.prepare(is_large, inputs.response, self._served, asked)
+            await self._try_grammar(generation, is_of_tools=asked.tool_choice not in ("none", "auto"))
+        return await _generate(asked, generation, exchange)
+
+    async def _try_grammar(self, generation: inputs.Generation, is_of_tools: bool) -> None:
         first, _ = generation.choices[0]
         if first.grammar is not None:
-            param = "tools" if asked.forced_functions else "response_format"
-            await self._lanes.try_grammar(first.grammar, param, first.cache_key)
-        return await _generate(asked, generation, exchange)
+            await self._lanes.try_grammar(first.grammar, "tools" if is_of_tools else "response_format", first.cache_key)
 
     async def _embed(self, asked: protocol.EmbeddingRequest, exchange: HttpExchange, is_large: bool) -> Response:
         self._check_count(len(inputs.as_list(asked.input)), _MOST_INPUTS, "input")
@@ -146,43 +158,34 @@ class Api:
         if not np.isfinite(vectors).all():
             raise ApiError("The model failed on this input. Its hidden states are not finite.", status=500)
         name = self._served.variant(asked).name
-        return _json(replies.embeddings(name, vectors, asked.encoding_format, exchange.prompt_tokens))
+        return _json(replies.embeddings(name, vectors, asked.encoding_format, exchange.usage.prompt))
 
 
-async def _generate(
-    asked: protocol.GenerationRequest, generation: inputs.Generation, exchange: HttpExchange
-) -> Response:
+async def _generate(asked: protocol.SamplingRequest, generation: inputs.Generation, exchange: HttpExchange) -> Response:
+    reply = generation.reply
     deltas = exchange.generate(generation)
     if asked.stream:
         first = await anext(deltas)  # until here, a failure can still have its own status
-        events = _events(generation.reply, exchange, first, deltas, asked.stream_options.include_usage)
+        events = _events(reply, exchange, first, deltas)
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-    answers = [Delta() for _ in generation.choices]
     async for index, delta in deltas:
-        answers[index].extend(delta)
-    counts = replies.usage(exchange.prompt_tokens, exchange.completion_tokens)
-    return await asyncio.to_thread(lambda: _json(generation.reply.whole(answers, counts)))  # logprobs may be many
+        reply.collect(index, delta)
+    return await asyncio.to_thread(lambda: _json(reply.whole(exchange.usage)))  # logprobs may be many
 
 
 async def _events(
-    reply: replies.Reply,
-    exchange: HttpExchange,
-    first: tuple[int, Delta],
-    rest: AsyncIterator[tuple[int, Delta]],
-    includes_usage: bool,
+    reply: replies.Reply, exchange: HttpExchange, first: tuple[int, Delta], rest: AsyncIterator[tuple[int, Delta]]
 ) -> AsyncIterator[str]:
     status = guards.GONE
     try:
         yield reply.chunk(*first)
         async for index, delta in rest:
             yield reply.chunk(index, delta)
-        if includes_usage:
-            yield reply.usage_chunk(replies.usage(exchange.prompt_tokens, exchange.completion_tokens))
         exchange.end(200)
-        yield "data: [DONE]\n\n"
+        yield reply.ending(exchange.usage)
     except ApiError as error:
         status = error.status
-        yield replies.event(error.body)
+        yield reply.failure(error)
     finally:
         exchange.end(status)

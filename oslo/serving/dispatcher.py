@@ -39,6 +39,7 @@ class Ticket:
 class GenerationTicket(Ticket):
     request: Request
     answer: AnswerWriter
+    cached_tokens: int = 0  # of its prompt, which the model did not have to read
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ from oslo.serving.dispatcher import Dispatcher, EmbeddingTicket, GenerationTicke
 from oslo.serving.errors import ApiError
 from oslo.serving.guards import GONE
 from oslo.serving.inputs import Generation
+from oslo.serving.replies import Usage
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _ids = itertools.count()
@@ -63,18 +64,28 @@ class HttpExchange:
         self._loop = asyncio.get_running_loop()
         self._watcher: asyncio.Task[None] | None = None
         self._has_ended = False
-        self.prompt_tokens = 0
+        self._prompt_tokens = 0
+        self._first_answers: list[GenerationTicket] = []  # to each prompt, which counts once
 
     @property
-    def completion_tokens(self) -> int:
-        return sum(ticket.answer.tokens for ticket in self._tickets if isinstance(ticket, GenerationTicket))
+    def usage(self) -> Usage:
+        answers = [ticket.answer for ticket in self._tickets if isinstance(ticket, GenerationTicket)]
+        return Usage(
+            self._prompt_tokens,
+            sum(answer.tokens for answer in answers),
+            sum(ticket.cached_tokens for ticket in self._first_answers),
+            sum(answer.reasoning_tokens for answer in answers),
+        )
 
     async def generate(self, generation: Generation) -> AsyncIterator[tuple[int, Delta]]:
         """Queues the answers, and yields their pieces as they come, each with its answer's index."""
-        for request, answer in generation.choices:
+        for index, (request, answer) in enumerate(generation.choices):
             request = dataclasses.replace(request, id=next(_ids), group=self._group)
-            self._tickets.append(GenerationTicket(self._deliverer(), self._group, request, answer))
-        self._submit(generation.prompt_tokens)
+            ticket = GenerationTicket(self._deliverer(), self._group, request, answer)
+            self._tickets.append(ticket)
+            if index % generation.answers_per_prompt == 0:
+                self._first_answers.append(ticket)
+        self._submit(sum(len(ticket.request.prompt) for ticket in self._first_answers))
         unfinished = len(self._tickets)
         is_first = True
         while unfinished:
@@ -110,11 +121,11 @@ class HttpExchange:
         if self._watcher:
             self._watcher.cancel()
             self._metrics.seconds.labels(self._route).observe(time.monotonic() - self._started)
-            self._metrics.tokens.labels("prompt").inc(self.prompt_tokens)
-            self._metrics.tokens.labels("completion").inc(self.completion_tokens)
+            self._metrics.tokens.labels("prompt").inc(self._prompt_tokens)
+            self._metrics.tokens.labels("completion").inc(self.usage.completion)
 
     def _submit(self, prompt_tokens: int) -> None:
-        self.prompt_tokens = prompt_tokens
+        self._prompt_tokens = prompt_tokens
         self._dispatcher.submit(self._tickets)
         self._watcher = asyncio.create_task(self._watch())
 

@@ -16,6 +16,8 @@ from oslo.serving import protocol
 from oslo.serving.answer import AnswerWriter
 from oslo.serving.errors import ApiError
 from oslo.serving.replies import ChatReply, CompletionReply, Echo, Reply
+from oslo.serving.responses_protocol import ResponsesRequest
+from oslo.serving.responses_reply import ResponsesReply
 from oslo.serving.served import Served
 from oslo.serving.text import EndStrings, StopStrings, TokenDecoder
 
@@ -29,7 +31,7 @@ class Generation(NamedTuple):
     """The requests do not have their ids yet."""
 
     choices: list[tuple[Request, AnswerWriter]]
-    prompt_tokens: int
+    answers_per_prompt: int
     reply: Reply
 
 
@@ -76,11 +78,10 @@ def completion(served: Served, asked: protocol.CompletionRequest) -> Generation:
         before = () if served.is_encoder_decoder else prompt
         for request in _with_seeds(first, asked):
             decoder = None if asked.max_tokens == 0 else TokenDecoder(served.tokenizer, served.special_tokens, before)
-            stops = StopStrings(asked.stop, special_stops)
-            choices.append((request, AnswerWriter(decoder, stops, ends=_end_strings(served, request, before))))
+            choices.append((request, _writer(asked, decoder, special_stops, _end_strings(served, request, before))))
             echoes.append(Echo(prompt, echo))
     logprobs = None if asked.logprobs is None else served.logprob_writer
-    return Generation(choices, sum(map(len, prompts)), CompletionReply(served.variant(asked).name, logprobs, echoes))
+    return Generation(choices, asked.n, CompletionReply(served.variant(asked).name, asked, logprobs, echoes))
 
 
 def chat(served: Served, asked: protocol.ChatRequest) -> Generation:
@@ -108,10 +109,20 @@ def chat(served: Served, asked: protocol.ChatRequest) -> Generation:
     choices = []
     for request in _with_seeds(first, asked):
         decoder = TokenDecoder(served.tokenizer, hidden, before)
-        parser = chat_prompt.new_parser(asked.tools)
-        stops, ends = StopStrings(asked.stop, special_stops), _end_strings(served, request, prompt)
-        choices.append((request, AnswerWriter(decoder, stops, parser, not asked.parallel_tool_calls, ends)))
-    return Generation(choices, len(prompt), ChatReply(variant.name, served.logprob_writer if asked.logprobs else None))
+        writer = _writer(asked, decoder, special_stops, _end_strings(served, request, prompt))
+        writer.parser = chat_prompt.new_parser(asked.tools)
+        writer.stops_at_call = not asked.parallel_tool_calls
+        choices.append((request, writer))
+    logprobs = served.logprob_writer if asked.logprobs else None
+    return Generation(choices, asked.n, ChatReply(variant.name, asked, logprobs, prompt))
+
+
+def response(served: Served, asked: ResponsesRequest) -> Generation:
+    as_chat = asked.as_chat()
+    generation = chat(served, as_chat)
+    ((request, _),) = generation.choices
+    logprobs = served.logprob_writer if as_chat.logprobs else None
+    return generation._replace(reply=ResponsesReply(served.variant(asked).name, asked, request, logprobs))
 
 
 def embeddings(served: Served, asked: protocol.EmbeddingRequest) -> list[tuple[list[int], Embedding]]:
@@ -134,6 +145,17 @@ def embeddings(served: Served, asked: protocol.EmbeddingRequest) -> list[tuple[l
     unpooled = recipe.unpooled_tokens if is_text else 0
     work = Embedding([], recipe.pooling, served.variant(asked).adapter, unpooled, recipe.dimensions)
     return [(batch, dataclasses.replace(work, rows=[tokens[place] for place in batch])) for batch in batches]
+
+
+def _writer(
+    asked: protocol.GenerationRequest,
+    decoder: TokenDecoder | None,
+    special_stops: dict[int, str],
+    ends: EndStrings | None,
+) -> AnswerWriter:
+    stops = StopStrings(asked.stop, special_stops)
+    tokens = frozenset(asked.stop_token_ids)
+    return AnswerWriter(decoder, stops, ends=ends, stop_tokens=tokens, gives_tokens=asked.return_token_ids)
 
 
 def _named_in(stops: list[str], texts: dict[int, str]) -> dict[int, str]:
@@ -163,6 +185,8 @@ def _request(
         raise ApiError(message, "max_tokens", code="context_length_exceeded")
     if not all(key.isdecimal() and len(key) < 10 and int(key) < served.vocabulary for key in asked.logit_bias):
         raise ApiError(f"The keys of logit_bias must be tokens, from 0 to {served.vocabulary - 1}.", "logit_bias")
+    if not all(0 <= token < served.vocabulary for token in asked.stop_token_ids):
+        raise ApiError(f"stop_token_ids must be tokens, from 0 to {served.vocabulary - 1}.", "stop_token_ids")
     adapter = served.variant(asked).adapter
     own = served.generation_configs[adapter]
     if max_tokens is None:

@@ -28,12 +28,12 @@ _WITHOUT_EFFECT = frozenset(
     ["metadata", "prediction", "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "service_tier"]
 )
 # Checked before any item is looked at.
-MOST_ITEMS = {"messages": 4096, "content": 1024, "tools": 1024, "tool_calls": 1024, "logit_bias": 1024, "stop": 16}
+MOST_ITEMS = {"messages": 4096, "stop": 16}
+MOST_ITEMS |= dict.fromkeys(["content", "tools", "tool_calls", "logit_bias", "stop_token_ids"], 1024)
 MOST_VARIABLE_CHARACTERS = 2**26  # of `chat_template_kwargs` times the messages, for each of which they may be written
 MOST_LEVELS = 128
 MOST_VALUES = 200_000
-_TOKEN_FIELDS = ("prompt", "input")  # flat lists, which the context limits
-_MOST_LOGPROBS = 20
+MOST_LOGPROBS = 20
 _UNION_LABELS = ("str", "constrained-str", "NamedToolChoice")  # which pydantic puts in the place of a fault
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def read_object(text: str | bytes, name: str, param: str | None = None) -> dict[
 
 def check_size(request: dict[str, Any]) -> None:
     """Raises unless the request is within the limits that keep all later work on it small."""
-    level: list[Any] = [{key: value for key, value in request.items() if key not in _TOKEN_FIELDS}]
+    level: list[Any] = [request]
     values = 0
     for _ in range(MOST_LEVELS):
         values += sum(map(len, level))
@@ -75,9 +75,12 @@ def _children(parent: dict[str, Any] | list[Any]) -> Iterable[object]:
     return parent.values() if isinstance(parent, dict) else parent
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     ignored: ClassVar[frozenset[str]] = frozenset()  # keys that are accepted and not read
+    neutral: ClassVar[dict[str, list[Any]]] = _NEUTRAL
+    most_items: ClassVar[dict[str, int]] = MOST_ITEMS
+    token_field: ClassVar[str | None] = None  # may hold flat lists of tokens, which the context limits
 
     @model_validator(mode="before")
     @classmethod
@@ -89,20 +92,24 @@ class _Strict(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         kept: dict[str, Any] = {}
         for key, value in given.items():
-            if key in cls.ignored or _is_neutral(key, value):
+            if key in cls.ignored or _is_neutral(value, cls.neutral.get(key, ())):
                 continue
             if key not in known and kept.keys() - known:  # one error is enough
                 continue
-            if isinstance(value, list | dict) and len(value) > MOST_ITEMS.get(key, len(value)):
+            if isinstance(value, list | dict) and len(value) > cls.most_items.get(key, len(value)):
                 items = "strings" if key == "stop" else "items"
-                raise ApiError(f"{key} has {len(value)} {items}, and the limit is {MOST_ITEMS[key]}.", key)
+                raise ApiError(f"{key} has {len(value)} {items}, and the limit is {cls.most_items[key]}.", key)
             kept[key] = value
         return kept
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         given = read_object(body, "The body")
-        check_size(given)
+        check_size({key: value for key, value in given.items() if key != cls.token_field})
+        return cls.checked(given)
+
+    @classmethod
+    def checked(cls, given: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -115,11 +122,11 @@ class _Strict(BaseModel):
             raise ApiError(f"{place}: {fault['msg']}.", place) from None
 
 
-def _is_neutral(key: str, value: Any) -> bool:
-    return value is None or any(value == one and type(value) is type(one) for one in _NEUTRAL.get(key, ()))
+def _is_neutral(value: Any, neutral: Iterable[object]) -> bool:
+    return value is None or any(value == one and type(value) is type(one) for one in neutral)
 
 
-class ModelRequest(_Strict):
+class ModelRequest(Strict):
     ignored = _WITHOUT_EFFECT
 
     model: str | None = None
@@ -127,19 +134,17 @@ class ModelRequest(_Strict):
     prompt_cache_key: str | None = Field(default=None, max_length=1024)
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     ignored = frozenset(["include_obfuscation"])
 
     include_usage: bool = False
 
 
-class GenerationRequest(ModelRequest):
+class SamplingRequest(ModelRequest):
     """What is left out is as in the model's generation config."""
 
-    max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    n: int = Field(1, ge=1, le=128)
     seed: int | None = None
     stop: list[Stop] = []
     presence_penalty: float = Field(0, ge=-2, le=2)
@@ -152,6 +157,8 @@ class GenerationRequest(ModelRequest):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     ignore_eos: bool = False
+    stop_token_ids: Items[int] = []
+    return_token_ids: bool = False
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -159,11 +166,18 @@ class GenerationRequest(ModelRequest):
         return [stop] if isinstance(stop, str) else stop
 
 
+class GenerationRequest(SamplingRequest):
+    max_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1, le=128)
+
+
 class CompletionRequest(GenerationRequest):
+    token_field = "prompt"
+
     prompt: Texts
     echo: bool = False
     max_tokens: int | None = Field(None, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=_MOST_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
 
     @model_validator(mode="after")
     def _asks_for_something(self) -> Self:
@@ -180,7 +194,7 @@ class CompletionRequest(GenerationRequest):
         return given
 
 
-class TextPart(_Strict):
+class TextPart(Strict):
     ignored = frozenset(["prompt_cache_breakpoint"])  # every whole block is cached
 
     type: Literal["text"]
@@ -194,7 +208,7 @@ class TextPart(_Strict):
         return given
 
 
-class Function(_Strict):
+class Function(Strict):
     ignored = frozenset(["parsed_arguments"])  # the openai client adds such keys to messages that it sends back
 
     name: Name
@@ -210,7 +224,7 @@ class Function(_Strict):
         return arguments
 
 
-class PastToolCall(_Strict):
+class PastToolCall(Strict):
     ignored = frozenset(["index"])
 
     id: Name | None = None
@@ -218,7 +232,7 @@ class PastToolCall(_Strict):
     function: Function
 
 
-class ChatMessage(_Strict):
+class ChatMessage(Strict):
     ignored = frozenset(["parsed", "annotations"])
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -239,23 +253,23 @@ class ChatMessage(_Strict):
         return record
 
 
-class FunctionName(_Strict):
+class FunctionName(Strict):
     name: str
 
 
-class NamedToolChoice(_Strict):
+class NamedToolChoice(Strict):
     type: Literal["function"]
     function: FunctionName
 
 
-class JsonSchema(_Strict):
+class JsonSchema(Strict):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
     body: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -274,7 +288,7 @@ class ChatRequest(GenerationRequest):
     messages: Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     tools: Items[dict[str, Any]] = []
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -358,6 +372,8 @@ def _is_function(tool: dict[str, Any]) -> bool:
 
 
 class EmbeddingRequest(ModelRequest):
+    token_field = "input"
+
     input: Texts
     dimensions: int | None = None
     encoding_format: Literal["float", "base64"] = "float"

@@ -7,9 +7,9 @@ import json
 import re
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -17,7 +17,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from oslo.inference.request import Logprob
 from oslo.serving.answer import Delta, PlacedLogprob
+from oslo.serving.errors import ApiError
 from oslo.serving.message_parser import ToolCall
+from oslo.serving.protocol import GenerationRequest
 from oslo.serving.text import decode
 
 Body = dict[str, Any]
@@ -99,50 +101,100 @@ def event(body: Body) -> str:
     return f"data: {json.dumps(body, separators=(',', ':'))}\n\n"
 
 
-def usage(prompt: int, completion: int) -> dict[str, int]:
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+class Usage(NamedTuple):
+    """Counts of tokens."""
+
+    prompt: int
+    completion: int
+    cached: int = 0  # of the prompt's
+    reasoning: int = 0  # of the completion's
 
 
-class Reply:
+class Reply(Protocol):
+    """Takes the pieces of a request's answers: by `collect` for a whole body, or by `chunk` for a stream."""
+
+    def collect(self, index: int, delta: Delta) -> None: ...
+
+    def whole(self, usage: Usage) -> Body: ...
+
+    def chunk(self, index: int, delta: Delta) -> str: ...
+
+    def ending(self, usage: Usage) -> str: ...
+
+    def failure(self, error: ApiError) -> str:
+        """Ends a stream in place of `ending`."""
+
+
+class _ChoicesReply:
     """`logprobs` is None unless the request asks for them."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, logprobs: LogprobWriter | None) -> None:
+    def __init__(self, model: str, asked: GenerationRequest, logprobs: LogprobWriter | None) -> None:
+        self._asked = asked
         self._logprobs = logprobs
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._begun: set[int] = set()  # the choices of which something has been sent
+        self._answers: defaultdict[int, Delta] = defaultdict(Delta)
 
-    def whole(self, answers: Sequence[Delta], counts: dict[str, int]) -> Body:
-        choices = [self._choice(index, answer, is_whole=True) for index, answer in enumerate(answers)]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": counts}
+    def collect(self, index: int, delta: Delta) -> None:
+        self._answers[index].extend(delta)
+
+    def whole(self, usage: Usage) -> Body:
+        head = self._head | self._first_fields()
+        choices = [self._choice(index, self._answers[index], is_whole=True) for index in sorted(self._answers)]
+        return head | {"object": self.whole_object, "choices": choices, "usage": _usage_body(usage)}
 
     def chunk(self, index: int, delta: Delta) -> str:
-        choice = self._choice(index, delta, is_whole=False)
-        return event(self._head | {"object": self.chunk_object, "choices": [choice]})
+        head = self._head if self._begun else self._head | self._first_fields()
+        return event(head | {"object": self.chunk_object, "choices": [self._choice(index, delta, is_whole=False)]})
 
-    def usage_chunk(self, counts: dict[str, int]) -> str:
-        return event(self._head | {"object": self.chunk_object, "choices": [], "usage": counts})
+    def ending(self, usage: Usage) -> str:
+        counts = self._head | {"object": self.chunk_object, "choices": [], "usage": _usage_body(usage)}
+        return (event(counts) if self._asked.stream_options.include_usage else "") + "data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> str:
+        return event(error.body)
 
     def _choice(self, index: int, delta: Delta, is_whole: bool) -> Body:
         fields = self._fields(index, delta, is_whole)
+        if self._asked.return_token_ids:
+            fields["token_ids"] = delta.tokens
         self._begun.add(index)
         return {"index": index, **fields, "finish_reason": delta.finish_reason}
+
+    def _first_fields(self) -> Body:
+        """Those of a whole body, or of a stream's first chunk."""
+        return {}
 
     def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
         raise NotImplementedError
 
 
-class ChatReply(Reply):
+def _usage_body(usage: Usage) -> Body:
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }
+
+
+class ChatReply(_ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, logprobs: LogprobWriter | None) -> None:
-        super().__init__(model, logprobs)
+    def __init__(self, model: str, asked: GenerationRequest, logprobs: LogprobWriter | None, prompt: list[int]) -> None:
+        super().__init__(model, asked, logprobs)
+        self._prompt = prompt
         self._calls_sent: Counter[int] = Counter()  # by choice
+
+    def _first_fields(self) -> Body:
+        return {"prompt_token_ids": self._prompt} if self._asked.return_token_ids else {}
 
     def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
         message: Body = {} if index in self._begun else {"role": "assistant"}
@@ -170,24 +222,28 @@ class Echo(NamedTuple):
     text: str
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: str, logprobs: LogprobWriter | None, echoes: Sequence[Echo]) -> None:
-        super().__init__(model, logprobs)
+    def __init__(
+        self, model: str, asked: GenerationRequest, logprobs: LogprobWriter | None, echoes: Sequence[Echo]
+    ) -> None:
+        super().__init__(model, asked, logprobs)
         self._echoes = echoes
 
     def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
         echo = self._echoes[index]
-        text = delta.text if index in self._begun else echo.text + delta.text
+        fields: Body = {"text": delta.text if index in self._begun else echo.text + delta.text}
+        if self._asked.return_token_ids and index not in self._begun:
+            fields["prompt_token_ids"] = echo.prompt
         if self._logprobs is None:
-            return {"text": text, "logprobs": None}
+            return fields | {"logprobs": None}
         logprobs = self._logprobs.for_completion(delta.logprobs, echo.text)
         if delta.prompt_logprobs is not None:
             before = self._logprobs.for_prompt(echo.prompt, delta.prompt_logprobs, echo.text)
             logprobs = {name: before[name] + values for name, values in logprobs.items()}
-        return {"text": text, "logprobs": logprobs}
+        return fields | {"logprobs": logprobs}
 
 
 def embeddings(model: str, vectors: np.ndarray, encoding: str, tokens: int) -> Body:

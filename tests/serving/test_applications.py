@@ -21,8 +21,9 @@ from oslo.inference.request import BLOCK_TOKENS
 from oslo.inference.scheduler import PREFILL_TOKENS
 from oslo.serving import DeployConfig
 from tests.serving import schemas
+from tests.serving.test_responses import events_in
 from tests.serving.test_server import CHAT, Plain, figure
-from tests.support.chats import FOLDER
+from tests.support.chats import FOLDER, calling, result
 from tests.support.serving import call, running, send, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
@@ -123,14 +124,47 @@ def test_the_client_completes_a_tool_call_and_its_answer(client):
     assert (called.finish_reason, called.message.content) == ("tool_calls", None)
     assert isinstance(made.function.parsed_arguments, City)
 
-    result = {"role": "tool", "tool_call_id": made.id, "content": "Snow"}
-    answer = client.chat.completions.create(messages=[*CHAT, called.message, result], **asked | {"max_tokens": 8})
+    output = {"role": "tool", "tool_call_id": made.id, "content": "Snow"}
+    answer = client.chat.completions.create(messages=[*CHAT, called.message, output], **asked | {"max_tokens": 8})
     assert answer.choices[0].message.content and not answer.choices[0].message.tool_calls
 
     named = {"tools": tools[:1], "tool_choice": {"type": "function", "function": {"name": "Forecast"}}}
     with client.chat.completions.stream(messages=CHAT, **asked | named) as stream:
         (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
     assert isinstance(streamed.function.parsed_arguments, Forecast)
+
+
+def test_the_client_streams_a_call_through_responses_and_sends_its_output_back(client):
+    tool = {"type": "function", "name": "City", "parameters": City.model_json_schema(), "strict": True}
+    tool["parameters"]["additionalProperties"] = False
+    asked = {"model": "base", "instructions": "Be brief.", "tools": [tool], "temperature": 0}
+    events = list(client.responses.create(input=CHAT, tool_choice="required", stream=True, **asked))
+    (made,) = events[-1].response.output
+    arguments = "".join(event.delta for event in events if event.type == "response.function_call_arguments.delta")
+    assert (events[-1].type, made.name, made.arguments) == ("response.completed", "City", arguments)
+    with client.responses.stream(input=CHAT, tool_choice={"type": "function", "name": "City"}, **asked) as stream:
+        (again,) = stream.get_final_response().output
+    assert City(**again.parsed_arguments) == City.model_validate_json(arguments)
+
+    output = {"type": "function_call_output", "call_id": again.call_id, "output": "Snow"}
+    answer = client.responses.create(input=[*CHAT, again, output], max_output_tokens=8, **asked)
+    function = {"name": "City", "parameters": tool["parameters"]}
+    messages = [{"role": "system", "content": "Be brief."}, *CHAT, calling("", arguments), result("Snow")]
+    messages[2]["tool_calls"][0]["function"]["name"] = "City"
+    tools = [{"type": "function", "function": function}]
+    chat = client.chat.completions.create(model="base", messages=messages, tools=tools, max_tokens=8)
+    assert (answer.status, answer.output_text) == ("incomplete", chat.choices[0].message.content)
+    assert (answer.usage.input_tokens, answer.usage.output_tokens) == (chat.usage.prompt_tokens, 8)
+
+
+def test_responses_streams_an_object_of_a_schema_in_the_clients_types(server, client):
+    asked = {"model": "base", "input": "Weather?", "temperature": 1}
+    assert isinstance(client.responses.parse(text_format=Forecast, **asked).output_parsed, Forecast)
+    text = {"format": {"type": "json_schema", "name": "a", "schema": {"enum": ["Tromsø"]}}}
+    events = events_in(call(server.url, "responses", asked | {"text": text, "stream": True, "top_logprobs": 2})[1])
+    (part,) = events[-1].response.output[0].content
+    assert bytes(byte for one in part.logprobs for byte in one.bytes).decode() == part.text
+    assert json.loads(part.text) == "Tromsø"
 
 
 @pytest.mark.parametrize("count", [8, pytest.param(100, marks=pytest.mark.slow)])

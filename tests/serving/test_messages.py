@@ -16,7 +16,7 @@ from oslo.serving import protocol
 from oslo.serving.answer import AnswerWriter, Delta
 from oslo.serving.chat import ChatFormat
 from oslo.serving.errors import ApiError
-from oslo.serving.replies import ChatReply, usage
+from oslo.serving.replies import ChatReply, Usage
 from oslo.serving.text import StopStrings, TokenDecoder
 from tests.support.chats import TEMPLATES, TOOLS, assistant, calling, tokenizer_with, user
 
@@ -94,11 +94,12 @@ def test_an_answer_is_split_into_reasoning_content_and_calls(template, text, rea
 def test_the_openai_client_reads_the_same_reasoning_and_calls_whole_and_streamed():
     tokenizer = tokenizer_with("qwen3")
     text = f"<think>\nIt may snow.\n</think>\n\nOne moment.\n{JSON_CALL}\n{JSON_CALL}"
-    whole = ChatReply("a", None).whole([answer_from(tokenizer, text, tools=TOOLS)], usage(1, 1))
-    reply, stream = ChatReply("a", None), ChatCompletionStreamState()
+    collected, reply = (ChatReply("a", protocol.GenerationRequest(), None, []) for _ in range(2))
+    stream = ChatCompletionStreamState()
     for delta in deltas_from(tokenizer, text, tools=TOOLS):
+        collected.collect(0, delta)
         stream.handle_chunk(ChatCompletionChunk.model_validate_json(reply.chunk(0, delta).removeprefix("data: ")))
-    for completion in (ChatCompletion.model_validate(whole), stream.get_final_completion()):
+    for completion in (ChatCompletion.model_validate(collected.whole(Usage(1, 1))), stream.get_final_completion()):
         (choice,) = completion.choices
         assert (choice.message.reasoning_content, choice.message.content) == ("It may snow.", "One moment.")
         calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]

@@ -12,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types import EmbeddingCreateParams, completion_create_params
 from openai.types.chat import completion_create_params as chat_params
+from openai.types.responses import response_create_params
 from typing_extensions import get_type_hints, is_typeddict
 
 from oslo.serving import DeployConfig, inputs, lanes, protocol
 from oslo.serving.errors import ApiError
+from oslo.serving.responses_protocol import ResponsesRequest, with_own_names
 from oslo.serving.served import Served
 from tests.serving import schemas
 from tests.serving.test_messages import prompt_for
@@ -69,6 +71,43 @@ CHAT = _SHARED | {
     "web_search_options": [None],
 }
 EMBEDDING = {"model": [None], "input": ["Hello"], "dimensions": [36], "encoding_format": ["float"], "user": ["ann"]}
+PART = TEXT | {"type": "input_text"}
+RESPONSE = {name: _SHARED[name] for name in ("model", "stream", "temperature", "top_p", "user")}
+RESPONSE |= {
+    name: CHAT[name] for name in ("metadata", "moderation", "parallel_tool_calls", "prompt_cache_key", "store")
+}
+RESPONSE |= {name: CHAT[name] for name in ("prompt_cache_retention", "safety_identifier", "service_tier", "tools")}
+RESPONSE |= {
+    "input": [[user([PART])], "Hello", [{"type": "message", "status": "completed", **user("Hello")}]],
+    "access_programs": [{"cyber": "standard"}],
+    "background": [False],
+    "background_options": [{"completion_window": "soonest"}],
+    "context_management": [[]],
+    "conversation": [None],
+    "image": [{"context_compression": "auto"}],
+    "include": [[], ["reasoning.encrypted_content"]],
+    "instructions": [""],
+    "max_output_tokens": [None],
+    "max_tool_calls": [3],
+    "previous_response_id": [None],
+    "prompt": [None],
+    "prompt_cache_options": [{"mode": "implicit", "ttl": "30m", "prewarm": False}],
+    "reasoning": [{"effort": "medium", "summary": "auto", "context": "auto", "mode": "standard"}, {"effort": "none"}],
+    "storage_routing": [{"routing_key": "a"}],
+    "stream_options": [{"include_obfuscation": False}],
+    "text": [{"format": {"type": "text"}, "verbosity": "medium"}, {}],
+    "tool_choice": ["none", "auto"],
+    "top_logprobs": [0],
+    "truncation": ["disabled", "auto"],
+}
+FLAT_TOOLS = [{"type": "function", **TOOLS[0]["function"], "strict": False}]
+ITEMS = [
+    user([PART]),
+    {"type": "reasoning", "id": "rs_1", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+    {"type": "message", "id": "msg_1", **assistant([{"type": "output_text", "text": "Wait.", "annotations": []}])},
+    {"type": "function_call", "call_id": "call12345", **FUNCTION},
+    {"type": "function_call_output", "call_id": "call12345", "output": "Snow"},
+]
 MESSAGES = [
     {"role": "developer", "content": [TEXT], "name": "ann"},
     {"role": "system", "content": "Be brief.", "name": "ann"},
@@ -91,6 +130,9 @@ def served(chatty):
 def prepared(served, body):
     """The work for the replicas, by the route that takes such a body."""
     text = json.dumps(body).encode()
+    if "instructions" in body:
+        with with_own_names():
+            return inputs.response(served, ResponsesRequest.parse(text))
     if "prompt" in body:
         return inputs.completion(served, protocol.CompletionRequest.parse(text))
     if "input" in body:
@@ -104,13 +146,14 @@ def prepared(served, body):
         (chat_params.CompletionCreateParamsNonStreaming, CHAT, "messages"),
         (completion_create_params.CompletionCreateParamsNonStreaming, COMPLETION, "prompt"),
         (EmbeddingCreateParams, EMBEDDING, "input"),
+        (response_create_params.ResponseCreateParamsNonStreaming, RESPONSE, "input"),
     ],
-    ids=["chat", "completions", "embeddings"],
+    ids=["chat", "completions", "embeddings", "responses"],
 )
 def test_each_field_of_the_openai_client_passes_where_it_asks_for_nothing(served, kind, values, main):
     def prompt_of(body):
-        work = prepared(served, {main: values[main][0]} | body)
-        return work[0][1].rows if main == "input" else work.choices[0][0].prompt
+        work = prepared(served, {name: values[name][0] for name in {main, "instructions"} & values.keys()} | body)
+        return work[0][1].rows if values is EMBEDDING else work.choices[0][0].prompt
 
     assert get_type_hints(kind).keys() == values.keys()
     for name, own in values.items():
@@ -161,6 +204,8 @@ def tool_with(schema):
 LARGE = {
     "zeros for messages": (lambda: {"messages": [0] * 690_000}, "the limit is 200000"),
     "messages": (lambda: {"messages": [{}] * 100_000}, "100000 items, and the limit is 4096"),
+    "zeros for items": (lambda: {"input": [0] * 690_000, "instructions": ""}, "the limit is 200000"),
+    "items": (lambda: {"input": [{}] * 100_000, "instructions": ""}, "100000 items, and the limit is 4096"),
     "wrong parts": (lambda: {"messages": [user([0] * 1000)] * 150}, "messages.0.content"),
     "unknown keys": (lambda: {"messages": HELLO, **dict.fromkeys(map(str, range(100_000)), 1)}, "not support 0"),
     "biases": (lambda: {"prompt": "a", "logit_bias": dict.fromkeys(map(str, range(100_000)), "")}, "limit is 1024"),
@@ -201,7 +246,9 @@ def places_in(value):
 
 CHOICE = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS}}
 SOUND = [
-    *({name: own[0] for name, own in values.items()} for values in (CHAT, COMPLETION, EMBEDDING)),
+    *({name: own[0] for name, own in values.items()} for values in (CHAT, COMPLETION, EMBEDDING, RESPONSE)),
+    {"input": ITEMS, "instructions": "Hi", "tools": FLAT_TOOLS, "tool_choice": {"type": "function", "name": "weather"}},
+    {"input": "Hi", "instructions": "", "text": {"format": {"type": "json_schema", "schema": schemas.chain(2)}}},
     {"messages": [*HELLO, calling("", "{}"), result("Snow")], "tools": TOOLS, "chat_template_kwargs": {"a": 1}},
     {"messages": MESSAGES, "tools": TOOLS, "tool_choice": CHOICE},
     {"messages": [*HELLO, assistant("It")], "continue_final_message": True},

@@ -77,7 +77,9 @@ def test_chat_is_plain_transformers_whole_and_streamed(client, plain):
 
     *chunks, last = client.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected and len(chunks) > 10
-    assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, "length"] and last.usage == whole.usage
+    assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, "length"]
+    whole.usage.prompt_tokens_details = last.usage.prompt_tokens_details  # its replica may have the prompt by now
+    assert last.usage == whole.usage
 
 
 def test_completions_take_lists_tokens_stops_and_echo(client, plain):
@@ -95,6 +97,30 @@ def test_completions_take_lists_tokens_stops_and_echo(client, plain):
     assert (answer.choices[0].text, answer.choices[0].finish_reason) == (sampled[0].partition(stop)[0], "stop")
     ended = client.completions.create(model="a/b", prompt="Oslo", logit_bias={"2": 100})
     assert (ended.choices[0].text, ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("", "stop", 1)
+
+
+def test_token_ids_are_returned_and_end_an_answer(client, plain):
+    ids = plain.tokens(CHAT)
+    prompt = ids[0].tolist()
+    tokens = plain.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12)[
+        0, len(prompt) :
+    ].tolist()
+    end = next(place for place, token in enumerate(tokens) if place > 2 and token not in tokens[:place])
+    expected, text = tokens[: end + 1], plain.tokenizer.decode(tokens[:end], skip_special_tokens=True)
+    more = {"return_token_ids": True, "stop_token_ids": [tokens[end]], "ignore_eos": True}
+    asked = {"model": "a/b", "max_tokens": 12, "extra_body": more}
+
+    (choice,) = client.completions.create(prompt=prompt, **asked).choices
+    assert (choice.prompt_token_ids, choice.token_ids, choice.text) == (prompt, expected, text)
+    whole = client.chat.completions.create(messages=CHAT, **asked)
+    (choice,) = whole.choices
+    assert (whole.prompt_token_ids, choice.token_ids, choice.message.content) == (prompt, expected, text)
+    assert (choice.finish_reason, whole.usage.completion_tokens) == ("stop", len(expected))
+    chunks = list(client.chat.completions.create(messages=CHAT, stream=True, **asked))
+    assert [getattr(chunk, "prompt_token_ids", None) for chunk in chunks[:2]] == [prompt, None]
+    assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == expected
+    response = client.responses.create(model="a/b", input=CHAT, max_output_tokens=12, extra_body=more)
+    assert (response.prompt_token_ids, response.token_ids, response.output_text) == (prompt, expected, text)
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
@@ -142,6 +168,10 @@ BAD = [
     ("chat/completions", {"messages": []}, 400, "messages: "),
     ("chat/completions", {"messages": CHAT, "tools": [{"type": "function"}]}, 400, "Each tool must be"),
     ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content.0.type"),
+    ("completions", {"prompt": "a", "stop_token_ids": [-1]}, 400, "stop_token_ids must be tokens"),
+    ("responses", {"input": "a", "previous_response_id": "resp_1"}, 400, "stores nothing"),
+    ("responses", {"input": "a" * 5000}, 400, "The input has 5"),
+    ("responses", {"input": "a", "model": "other"}, 404, "only the model 'a/b'"),
     ("embeddings", {"input": "a", "dimensions": 8}, 400, "does not support dimensions"),
     ("nothing", {}, 404, "The API is at /team/v1"),
 ]
@@ -158,9 +188,10 @@ def test_the_key_and_the_size_are_checked_before_the_body_is_read(server):
     for path in ("models", "/metrics"):
         assert call(server.url, path)[0] == call(server.url, path, headers={"Authorization": "Bearer é"})[0] == 401
     promised = {"Content-Length": "500000"}
-    assert call(server.url, "completions", b"", promised)[0] == 401
-    assert call(server.url, "completions", b"", promised | KEY)[0] == 413
-    assert call(server.url, "completions", iter([b" " * 200_001] * 2), KEY)[0] == 413  # with no length given
+    for path in ("completions", "responses"):
+        assert call(server.url, path, b"", promised)[0] == 401
+        assert call(server.url, path, b"", promised | KEY)[0] == 413
+        assert call(server.url, path, iter([b" " * 200_001] * 2), KEY)[0] == 413  # with no length given
 
 
 def test_a_short_request_passes_long_ones_and_a_client_that_leaves_frees_its_place(server, client, plain):
