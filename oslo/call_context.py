@@ -106,6 +106,7 @@ class CallContext(threading.local):
 
     # Of the whole batch, while a micro-batch or a part of its rows runs. See parallel/whole_batch_rope.py.
     largest_position: Tensor | None = None
+    first_row: int = 0  # of a micro-batch, in the whole batch
 
     # Where this forward pass's documents start, and how context ranks divide its tokens.
     rows: "Rows | None" = None

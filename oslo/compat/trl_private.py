@@ -12,11 +12,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import trl
-from torch import nn
+from torch import Tensor, nn
 from trl.trainer import utils
 
 from oslo.compat.fields import overriding
@@ -29,11 +29,22 @@ permute_sequence_dict = utils.permute_sequence_dict
 
 # For each trainer: its methods, and the names in them that a trainer may substitute.
 SUBSTITUTED: dict[type, dict[str, tuple[str, ...]]] = {
-    trl.SFTTrainer: {"__init__": ("add_fused_lm_head", "get_peft_model")},
+    trl.SFTTrainer: {"__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path")},
     trl.DPOTrainer: {
         "__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path", "hash_module"),
         "compute_ref_log_probs": ("use_adapter",),
         "_compute_loss": ("use_adapter",),
+    },
+    trl.KTOTrainer: {
+        "__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path", "hash_module"),
+        "compute_ref_log_probs": ("use_adapter",),
+        "_compute_loss": ("use_adapter",),
+    },
+    trl.RewardTrainer: {"__init__": ("get_peft_model", "create_model_from_path")},
+    trl.DistillationTrainer: {
+        "__init__": ("get_peft_model", "create_model_from_path", "set_seed"),
+        "_generate_and_score_completions": ("gather_object", "pad"),
+        "_prepare_inputs": ("shuffle_sequence_dict",),
     },
     trl.GRPOTrainer: {
         "__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path", "set_seed"),
@@ -139,7 +150,11 @@ def has_trls_loss(trainer_class: type) -> bool:
     return all(cls.__module__.partition(".")[0] in ("oslo", "trl", "transformers") for cls in authors)
 
 
-class DpoHooks(with_substitutes(trl.DPOTrainer)):  # type: ignore[misc]
+class PrecomputeHooks:
+    """For the trainers that have `precompute_ref_log_probs`."""
+
+    accelerator: Any
+
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's first rank writes a file that all the ranks read. For a dataset in memory, each has its own path."""
         accelerator = self.accelerator
@@ -147,7 +162,51 @@ class DpoHooks(with_substitutes(trl.DPOTrainer)):  # type: ignore[misc]
             accelerator = copy.copy(accelerator)
             accelerator.__class__ = type("EveryRankWrites", (type(accelerator),), {"is_main_process": True})
         with overriding(self, accelerator=accelerator):
-            return super()._precompute_ref_logps(dataset, *args, **kwargs)
+            stock: Any = super()
+            return stock._precompute_ref_logps(dataset, *args, **kwargs)
+
+
+# The entries of a batch of distillation's, besides the tokens, that both models are given.
+DISTILLED_MEDIA = (
+    *("pixel_values", "image_grid_thw", "pixel_attention_mask", "spatial_shapes", "image_sizes"),
+    *("token_type_ids", "mm_token_type_ids", "image_position_ids"),
+)
+
+
+class DivergenceLoss(NamedTuple):
+    """What TRL's `compute_loss` takes from distillation's `_compute_loss`."""
+
+    loss: Tensor
+    entropy_sum: Tensor
+    token_count: Tensor
+    by_teacher: Tensor  # (2, teachers): the sum of the divergences, and the tokens
+
+
+class DistillationHooks(with_substitutes(trl.DistillationTrainer)):  # type: ignore[misc]
+    """TRL calls the models' decoders and reads their heads' weights, which passes by stages and slices."""
+
+    @property
+    def _forward_redirection(self) -> Callable[..., Any]:
+        """TRL's runs the loss inside the wrapper's `forward`, and hands it the bare model."""
+        if not self.uses_own_heads:
+            return self._stock_redirection
+        return lambda wrapper, _, loss, __, *others: loss(wrapper, *others)
+
+    @_forward_redirection.setter
+    def _forward_redirection(self, redirection: Callable[..., Any]) -> None:
+        self._stock_redirection = redirection
+
+    @property
+    def uses_own_heads(self) -> bool:
+        return "add_fused_lm_head" in self.substitutes
+
+    def divergence_loss(self, model: nn.Module, inputs: dict[str, Any], count: Tensor | None) -> DivergenceLoss:
+        """`count` divides the sum over this process's tokens. Without one, the loss is their mean."""
+        raise NotImplementedError
+
+    def _compute_loss(self, model: nn.Module, inputs: Any, num_items_in_batch: Any) -> Any:
+        loss = self.divergence_loss if self.uses_own_heads else super()._compute_loss
+        return loss(model, inputs, num_items_in_batch)
 
 
 class GrpoHooks(with_substitutes(trl.GRPOTrainer)):  # type: ignore[misc]

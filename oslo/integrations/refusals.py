@@ -60,16 +60,19 @@ PER_TENSOR = frozenset(
     }
 )
 _LIBRARIES = ("transformers", "trl")  # the fields of anyone else's subclass are read by that person's own code
-_ROLLOUTS = """
-    model_init_kwargs trust_remote_code router_aux_loss_coef disable_dropout num_generations num_generations_eval
-    max_completion_length ds3_gather_for_generation shuffle_dataset pad_to_multiple_of generation_batch_size
-    steps_per_generation temperature top_p top_k min_p generation_kwargs chat_template_kwargs repetition_penalty
+_SAMPLING = """
+    model_init_kwargs trust_remote_code disable_dropout max_completion_length ds3_gather_for_generation shuffle_dataset
+    pad_to_multiple_of temperature top_p top_k min_p generation_kwargs chat_template_kwargs repetition_penalty
     cache_implementation use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_structured_outputs_regex
     vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout vllm_group_port
-    vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size beta num_iterations epsilon epsilon_high
-    reward_weights mask_truncated_completions sync_ref_model ref_model_mixup_alpha ref_model_sync_steps log_completions
-    log_multimodal num_completions_to_print log_unique_prompts use_transformers_continuous_batching
-    transformers_continuous_batching_config use_transformers_paged
+    vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size beta log_completions
+    num_completions_to_print log_unique_prompts
+"""
+_ROLLOUTS = f"""
+    {_SAMPLING} router_aux_loss_coef num_generations num_generations_eval generation_batch_size steps_per_generation
+    num_iterations epsilon epsilon_high reward_weights mask_truncated_completions sync_ref_model ref_model_mixup_alpha
+    ref_model_sync_steps log_multimodal use_transformers_continuous_batching transformers_continuous_batching_config
+    use_transformers_paged
 """
 # By the class that declares them. Each is honoured, only refines a refused one, or is refused by name below.
 KNOWN = {
@@ -123,6 +126,10 @@ KNOWN = {
     """,
     "RLOOConfig": f"""
         {_ROLLOUTS} normalize_advantages reward_clip_range
+    """,
+    "DistillationConfig": f"""
+        {_SAMPLING} teacher_model_name_or_path teacher_model_revision teacher_model_init_kwargs
+        max_tool_calling_iterations
     """,
     "KTOConfig": """
         model_init_kwargs trust_remote_code router_aux_loss_coef disable_dropout dataset_num_proc max_length

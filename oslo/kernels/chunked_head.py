@@ -23,6 +23,10 @@ from oslo.transfer import upload
 _MIN_CHUNK_ROWS = 256
 _MAX_CHUNKS = 8
 _ROW_ALIGNMENT = 32  # elements: an odd vocabulary must not cost the kernels their wide loads
+# The logits that PyTorch's operations take at once. On a CPU their temporaries then stay in its cache.
+_CPU_BLOCK_ELEMENTS = 1 << 18
+_GPU_BLOCK_ELEMENTS = 1 << 26
+LOWEST_EXPONENT = -1e4  # its exponential is zero, and unlike -inf it can be multiplied by that zero
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,11 @@ class HeadInputs(NamedTuple):
     def allows_early_gradients(self) -> bool:
         """In the forward pass. fp16 gradients underflow without the loss scale, which only the backward pass knows."""
         return torch.is_grad_enabled() and self.hidden.dtype != torch.float16
+
+    def takes_early_gradients(self, expects_equal_weights: bool) -> bool:
+        """For a result with a value for each row. A frozen head's gradients can be scaled by any weights later."""
+        is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        return self.allows_early_gradients and (expects_equal_weights if is_trained else self.hidden.requires_grad)
 
 
 class LogitsChunk(NamedTuple):
@@ -72,6 +81,13 @@ class Softmax(NamedTuple):
 def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
     """`cap * tanh(logits / cap)`, or the logits themselves if `cap` is zero or None."""
     return cap * torch.tanh(logits / cap) if cap else logits
+
+
+def row_blocks(logits: Tensor) -> Iterator[slice]:
+    """The rows of a chunk that PyTorch's operations are to take at once."""
+    elements = _CPU_BLOCK_ELEMENTS if logits.is_cpu else _GPU_BLOCK_ELEMENTS
+    block_rows = max(elements // logits.shape[1], 1)
+    return (slice(start, start + block_rows) for start in range(0, len(logits), block_rows))
 
 
 def stats_reference(logits: Tensor, targets: Tensor, stats: Tensor, cap: float) -> None:
@@ -175,6 +191,18 @@ class HeadGradients:
 
     def tensors(self) -> list[Tensor | None]:
         return [self.hidden, self.weight, self.bias]
+
+    def scaled(self, weights: Tensor) -> list[Tensor | None] | None:
+        """From the gradients of a sum over the rows to those under the rows' `weights`. None if that cannot be done."""
+        shared = [grad for grad in (self.weight, self.bias) if grad is not None]
+        if shared and len(weights):
+            if not (weights == weights[0]).all():
+                return None
+            for grad in shared:
+                grad.mul_(weights[0])
+        if self.hidden is not None:
+            self.hidden.mul_(weights[:, None])
+        return self.tensors()
 
 
 def prepare_head(

@@ -10,7 +10,7 @@ Two common cases take their gradients in the forward pass, and only scale them l
 a loss that weights all targets equally (three).
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from torch import Tensor
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels.arguments import at_positions, wide_dtype, without_autocast
 from oslo.kernels.chunked_head import (
+    LOWEST_EXPONENT,
     ChunkedHead,
     HeadGradients,
     HeadInputs,
@@ -27,13 +28,9 @@ from oslo.kernels.chunked_head import (
     Softmax,
     Vocabulary,
     prepare_head,
+    row_blocks,
     soft_capped,
 )
-
-# The logits that PyTorch's operations take at once. On a CPU their temporaries then stay in its cache.
-_CPU_BLOCK_ELEMENTS = 1 << 18
-_GPU_BLOCK_ELEMENTS = 1 << 26
-_LOWEST_EXPONENT = -1e4  # its exponential is zero, and unlike -inf it can be multiplied by that zero
 
 
 class TokenScores(NamedTuple):
@@ -56,7 +53,7 @@ def scores_of_logits(
     log_p = logits.log_softmax(-1)
     formulas = {
         "log_probs": lambda: -F.nll_loss(log_p, kept, reduction="none"),
-        "entropy": lambda: -(log_p.exp() * log_p.clamp(min=_LOWEST_EXPONENT)).sum(-1),
+        "entropy": lambda: -(log_p.exp() * log_p.clamp(min=LOWEST_EXPONENT)).sum(-1),
         "log_sum_sq_probs": lambda: (2 * log_p.detach()).logsumexp(-1),
         "mean_logits": lambda: logits.detach().mean(-1),
         "is_top1": lambda: logits.argmax(-1) == kept,
@@ -65,18 +62,12 @@ def scores_of_logits(
     return TokenScores(**scores)
 
 
-def _blocks(logits: Tensor) -> Iterator[slice]:
-    elements = _CPU_BLOCK_ELEMENTS if logits.is_cpu else _GPU_BLOCK_ELEMENTS
-    block_rows = max(elements // logits.shape[1], 1)
-    return (slice(start, start + block_rows) for start in range(0, len(logits), block_rows))
-
-
 def _local_extras(chunk: LogitsChunk, max_logit: Tensor, cap: float, wanted: Collection[str]) -> Tensor:
     """(chunk's rows, 3), over this rank's columns. With `d = logit - max_logit`, the three are `sum(d * exp(d))`,
     `sum(exp(2 * d))`, and 1 where the target is the first largest logit. Those that `wanted` does not need are zero.
     """
     extras = max_logit.new_zeros(len(max_logit), 3)
-    for block in _blocks(chunk.logits):
+    for block in row_blocks(chunk.logits):
         logits = chunk.logits[block]
         if "is_top1" in wanted:
             extras[block, 2] = logits.max(-1).indices == chunk.target_columns[block]
@@ -85,7 +76,7 @@ def _local_extras(chunk: LogitsChunk, max_logit: Tensor, cap: float, wanted: Col
         shifted = soft_capped(logits.to(extras.dtype), cap) - max_logit[block, None]
         exponentials = shifted.exp()
         if "entropy" in wanted:
-            extras[block, 0] = shifted.clamp_(min=_LOWEST_EXPONENT).mul_(exponentials).sum(-1)
+            extras[block, 0] = shifted.clamp_(min=LOWEST_EXPONENT).mul_(exponentials).sum(-1)
         if "log_sum_sq_probs" in wanted:
             extras[block, 1] = exponentials.square_().sum(-1)
     return extras
@@ -95,7 +86,7 @@ def _pooled_scores(stats: Tensor, vocabulary_size: int) -> tuple[Softmax, TokenS
     """stats: (ranks, rows, 7), each rank's `local_stats` followed by its `_local_extras`."""
     softmax = Softmax.pooled(stats[..., :4])
     maxima, exp_sums, _, _, weighted_sums, squared_sums, top1_flags = stats.unbind(-1)
-    offsets = (maxima - softmax.max_logit).clamp(min=_LOWEST_EXPONENT)
+    offsets = (maxima - softmax.max_logit).clamp(min=LOWEST_EXPONENT)
     log_exp_sum = softmax.exp_sum.log()
     weighted_sum = (offsets.exp() * (weighted_sums + offsets * exp_sums)).sum(0)
     squared_sum = ((2 * offsets).exp() * squared_sums).sum(0)
@@ -111,10 +102,10 @@ def _pooled_scores(stats: Tensor, vocabulary_size: int) -> tuple[Softmax, TokenS
 
 def _overwrite_with_both_gradients(chunk: LogitsChunk, cap: float, per_row: Sequence[Tensor]) -> None:
     """Turns the logits into `dlog_probs * (one_hot - p) - dentropy * p * (log p + entropy)`, times the cap's slope."""
-    for block in _blocks(chunk.logits):
+    for block in row_blocks(chunk.logits):
         max_logit, exp_sum, entropy, dlog_probs, dentropy = (values[chunk.rows][block, None] for values in per_row)
         logits = soft_capped(chunk.logits[block].to(max_logit.dtype), cap)
-        log_p = (logits - max_logit).sub_(exp_sum.log()).clamp_(min=_LOWEST_EXPONENT)
+        log_p = (logits - max_logit).sub_(exp_sum.log()).clamp_(min=LOWEST_EXPONENT)
         grad = -log_p.exp() * (dlog_probs + dentropy * (log_p + entropy))
         targets = chunk.target_columns[block, None]
         columns = targets.clamp(0, logits.shape[1] - 1)
@@ -122,19 +113,6 @@ def _overwrite_with_both_gradients(chunk: LogitsChunk, cap: float, per_row: Sequ
         if cap:
             grad *= 1 - (logits / cap).square()
         chunk.logits[block] = grad
-
-
-def _scaled(early: HeadGradients, dlog_probs: Tensor) -> list[Tensor | None] | None:
-    """From the gradients of `log_probs.sum()` to those under the rows' real weights. None if that cannot be done."""
-    shared = [grad for grad in (early.weight, early.bias) if grad is not None]
-    if shared and len(dlog_probs):
-        if not (dlog_probs == dlog_probs[0]).all():
-            return None
-        for grad in shared:
-            grad.mul_(dlog_probs[0])
-    if early.hidden is not None:
-        early.hidden.mul_(dlog_probs[:, None])
-    return early.tensors()
 
 
 class _HeadTokenScores(torch.autograd.Function):
@@ -168,7 +146,7 @@ class _HeadTokenScores(torch.autograd.Function):
             dlog_probs = torch.zeros_like(entropy)
         if dentropy is not None and not dentropy.any():
             dentropy = None  # autograd gives zeros to an unused output that has passed through another function
-        grads = _scaled(ctx.early, dlog_probs) if ctx.early is not None and dentropy is None else None
+        grads = ctx.early.scaled(dlog_probs) if ctx.early is not None and dentropy is None else None
         ctx.early = None  # they are scaled in place, so a second backward pass must compute them again
         if grads is not None:
             return None, None, None, *grads, None
@@ -216,8 +194,7 @@ def head_token_scores(
         raise ValueError(f"There is no score named {min(unknown)!r}. Choose from {', '.join(TokenScores._fields)}.")
     given = HeadInputs(hidden, weight, bias, targets)
     head, inputs, positions = prepare_head(given, vocabulary, ignore_index, soft_cap, use_native)
-    is_head_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
-    is_early = inputs.allows_early_gradients and (expects_equal_weights if is_head_trained else hidden.requires_grad)
+    is_early = inputs.takes_early_gradients(expects_equal_weights)
     with without_autocast(hidden):
         scores = TokenScores(*_HeadTokenScores.apply(head, wanted, is_early, *inputs))._asdict()
     names = dict.fromkeys(["log_probs", *wanted])

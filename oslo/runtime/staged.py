@@ -135,6 +135,7 @@ class StagedCall:
                 self._stage.only(self._model, chunk),
                 autocast,
                 sharing_casts(casts),
+                call_context.using(first_row=min(index, self._real_count - 1) * size),
                 uncounted(self._model, is_filler),
                 self._dropout_stream(chunk, index),
             ):

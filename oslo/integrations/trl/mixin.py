@@ -39,7 +39,7 @@ _NEED_TRLS_HEAD = ("cast_lm_head_to_fp32", "use_vllm", "activation_offloading")
 
 
 class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
-    """Put it directly before TRL's class among a trainer's bases: `class MyKTOTrainer(TrlMixin, trl.KTOTrainer)`.
+    """Put it directly before TRL's class among a trainer's bases: `class MyTrainer(TrlMixin, SomeTrlTrainer)`.
 
     Attributes:
         substitutes: the functions that TRL's methods call in place of their own, by TRL's names for those. It is

@@ -32,9 +32,7 @@ from oslo.parallel.data.fsdp_units import Unit
 # The package of oslo's that has the drop-in for each trainer.
 _DROP_INS = {
     "transformers.Trainer": "oslo",
-    "trl.SFTTrainer": "oslo.trl",
-    "trl.DPOTrainer": "oslo.trl",
-    "trl.GRPOTrainer": "oslo.trl",
+    **{f"trl.{name}Trainer": "oslo.trl" for name in ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation")},
 }
 _ON_BLOCKS = "With pipeline stages, fully_shard works only on the blocks, and only under the 1f1b schedule."
 

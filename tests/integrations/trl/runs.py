@@ -42,7 +42,7 @@ _TEMPLATE = (
     "{% if message.role == 'assistant' %}{% generation %}{{ message.content }} </s> {% endgeneration %}"
     "{% else %}{{ message.content }} </s> {% endif %}{% endfor %}{% if add_generation_prompt %}assistant {% endif %}"
 )
-_TIMINGS = ("runtime", "per_second", "_time", "flos")
+TIMINGS = ("runtime", "per_second", "_time", "flos")
 _FOLDERS = tempfile.TemporaryDirectory(prefix="oslo-trl-")
 
 assert_close = functools.partial(torch.testing.assert_close, rtol=TOLERANCE, atol=TOLERANCE)
@@ -119,7 +119,7 @@ def dataset(method, seeds):
             "DPO": {"prompt": prompt, "chosen": chosen, "rejected": rejected},
             "GRPO": {"prompt": prompt},
         }
-        rows.append(forms[method])
+        rows.append(forms[{"KTO": "DPO", "Reward": "DPO", "Distillation": "GRPO"}.get(method, method)])
     return datasets.Dataset.from_list(rows)
 
 
@@ -141,6 +141,8 @@ def scripted_completions(prompts, trainer):
 def load(source, layout, fused=True, **options):
     """`layout` is None for plain transformers, and "whole" for oslo's class in one process."""
     auto_class = "AutoModelForImageTextToText" if Path(source).name == WITH_TOWER else "AutoModelForCausalLM"
+    if Path(source).name == "scorer":
+        auto_class = "AutoModelForSequenceClassification"
     if layout is None:
         return getattr(transformers, auto_class).from_pretrained(source, dtype=options.get("dtype"))
     if layout == "whole":
@@ -187,7 +189,7 @@ def finish(trainer, folder, resume=None):
     history = trainer.state.log_history
     if "rewards/accuracies" in history[0] and abs(history[0]["rewards/margins"]) < TOLERANCE:
         del history[0]["rewards/accuracies"]  # the policy still equals its reference, so rounding decides each pair
-    return [{key: value for key, value in logged.items() if not key.endswith(_TIMINGS)} for logged in history]
+    return [{key: value for key, value in logged.items() if not key.endswith(TIMINGS)} for logged in history]
 
 
 def run(script, layout, source, folder, **loading):

@@ -74,7 +74,7 @@ def errors(source, folder):
         return error_from(trained, bases, method, STAGES, source, folder)
 
     return {
-        "class MyKTOTrainer(oslo.trl.TrlMixin, KTOTrainer)": error("KTO", trl.KTOTrainer),
+        "from oslo.trl import KTOTrainer": error("KTO", trl.KTOTrainer),
         "class MyTheirTrainer(TheirTrainer, oslo.trl.SFTTrainer)": error("SFT", TheirTrainer),
         "put oslo.trl.TrlMixin directly before": error("KTO", oslo.ParallelTrainerMixin, trl.KTOTrainer),
         "gathers over all the processes": error("RLOO", oslo.trl.TrlMixin, trl.RLOOTrainer),

@@ -23,7 +23,7 @@ STAGES = Layout(1, 2)
 SFT, DPO, GRPO = map(Script, ["SFT", "DPO", "GRPO"])
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO", "RLOO", "KTO", "Reward"])
+@pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO", "RLOO", "KTO", "Reward", "Distillation"])
 def test_every_field_of_this_trls_config_is_known(method):
     cls = getattr(trl, f"{method}Config")
     fields = {(declaring_class(cls, field.name).__name__, field.name) for field in dataclasses.fields(cls)}
