@@ -1,9 +1,11 @@
-"""The speed of `oslo serve`, with its clients on the same cores.
+"""The speed of `oslo serve`, with its clients on the same cores. The sides take turns in each round.
 
-chat: tokens per second of streamed chat, with one client and with several, beside `transformers serve`, llama.cpp or
-    another checkout of oslo. llama.cpp's programs must be on the PATH.
-prefix: seconds to the first token of a long prompt, when it is new and when it has been seen.
+chat: tokens per second of streamed chat, with one client and with several. `gain` is the second over the first.
+prefix: seconds to the first token of a long prompt and a short question, and then of that prompt and another question.
 mixed: tokens per second of many short answers, alone and beside one whose long prompt has been read.
+
+The sides `baseline` and `hybrid` are another checkout of oslo, and a random model of Qwen3.5's shape with about as many
+weights as `--model`. Those that are not oslo take part only in chat. llama.cpp's programs must be on the PATH.
 """
 
 import argparse
@@ -15,22 +17,28 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from http.client import HTTPResponse
 from typing import Any
 
 import harness
+import hybrids
+import torch
+import transformers
 
 SERVERS = {
     "transformers": ["-m", "transformers.cli.transformers", "serve"],
     "transformers-batching": ["-m", "transformers.cli.transformers", "serve", "--continuous-batching"],
     "oslo": ["-m", "oslo", "serve"],
     "oslo-2-stages": ["-m", "oslo", "serve", "--pp", "2"],
+    "hybrid": ["-m", "oslo", "serve"],
     "baseline": ["-m", "oslo", "serve"],
     "baseline-2-stages": ["-m", "oslo", "serve", "--pp", "2"],
 }
@@ -54,32 +62,67 @@ def llama_flags(options: argparse.Namespace) -> list[str]:
     ]
 
 
-def command_of(side: str, options: argparse.Namespace) -> list[str]:
+def weights_in(config: transformers.PreTrainedConfig) -> int:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+
+
+def save_hybrid(folder: str, options: argparse.Namespace) -> None:
+    """With the model's tokenizer, and the number of layers that brings it nearest to the model's size."""
+    model_config = transformers.AutoConfig.from_pretrained(options.model)
+    shallow = hybrids.config_for("qwen3_5_text", options.hybrid_width, model_config.vocab_size)
+
+    def repeated(times: int) -> transformers.PreTrainedConfig:
+        layers = shallow.layer_types * times
+        changes = {"layer_types": layers, "num_hidden_layers": len(layers), "tie_word_embeddings": True}
+        return type(shallow).from_dict(shallow.to_dict() | changes)
+
+    wanted, once, twice = map(weights_in, (model_config, repeated(1), repeated(2)))
+    config = repeated(max(1, 1 + round((wanted - once) / (twice - once))))
+    print(f"The hybrid has {config.num_hidden_layers} layers, and {weights_in(config) / wanted:.0%} of the weights.")
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=harness.DTYPES[options.dtype]).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(folder)
+
+
+def command_of(side: str, options: argparse.Namespace, folder: str) -> list[str]:
+    """`folder` is for any files that the side needs."""
     if side == LLAMA_SERVER:
         return [side, *llama_flags(options), "--parallel", str(options.clients), "--log-disable"]
+    model = [options.model]
+    if side == "hybrid":
+        save_hybrid(folder, options)
+        model = [folder, "--name", options.model]
     dtype = str(harness.DTYPES[options.dtype]).removeprefix("torch.")
-    return [sys.executable, *SERVERS[side], options.model, "--dtype", dtype]
+    return [sys.executable, *SERVERS[side], *model, "--dtype", dtype]
 
 
-@contextmanager
-def started(side: str, options: argparse.Namespace) -> Iterator[str]:
+def launch(side: str, options: argparse.Namespace, stack: ExitStack) -> tuple[str, subprocess.Popen]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [*command_of(side, options), "--host", "127.0.0.1", "--port", str(port)]
+    command = command_of(side, options, stack.enter_context(tempfile.TemporaryDirectory()))
+    command += ["--host", "127.0.0.1", "--port", str(port)]
     workers = 2 if side.endswith("2-stages") else 1
     variables = os.environ | {"OMP_NUM_THREADS": str(max(1, options.threads // workers))}
     variables |= harness.KEPT_HEAP if options.kept_heap else {}
     variables |= {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
     folder = options.baseline if side.startswith("baseline") else None  # `python -m` looks there first
-    with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL) as process:
-        try:
-            while not is_up(url := f"http://127.0.0.1:{port}"):
+    process = stack.enter_context(subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL))
+    stack.callback(process.kill)
+    return f"http://127.0.0.1:{port}", process
+
+
+@contextmanager
+def started(options: argparse.Namespace) -> Iterator[dict[str, str]]:
+    """The address of each side that is a server."""
+    with ExitStack() as stack:
+        launched = {side: launch(side, options, stack) for side in options.sides if side != LLAMA_BENCH}
+        for side, (url, process) in launched.items():
+            while not is_up(url):
                 if process.poll() is not None:
                     raise SystemExit(f"{side} failed; its error is above.")
                 time.sleep(0.2)
-            yield url
-        finally:
-            process.kill()
+        yield {side: url for side, (url, _) in launched.items()}
 
 
 def is_up(url: str) -> bool:
@@ -131,20 +174,37 @@ def complete(url: str, prompts: list[list[int]], tokens: int) -> float:
     return time.perf_counter() - began
 
 
-def prefix(url: str, options: argparse.Namespace) -> None:
-    complete(url, [random_prompt(40)], 2)
-    rounds = []
-    for _ in range(options.rounds):
+def in_turn(
+    measures: dict[str, Callable[[], dict[str, float]]], options: argparse.Namespace
+) -> dict[str, dict[str, float]]:
+    """Each side's median figures. One whose name ends in "vs first" is over the first side's in the same round."""
+    rounds = [{side: measure() for side, measure in measures.items()} for _ in range(options.rounds)]
+    rows = {}
+    for side in measures:
+        pairs = [(figures[side], next(iter(figures.values()))) for figures in rounds]
+        rows[side] = {name: statistics.median(own[name] for own, _ in pairs) for name in rounds[0][side]}
+        for name in rounds[0][side]:
+            rows[side][f"{name} vs first"] = statistics.median(own[name] / first[name] for own, first in pairs)
+    return rows
+
+
+def with_ratios(formats: dict[str, str]) -> dict[str, str]:
+    return formats | {f"{name} vs first": "{:.2f}x" for name in formats}
+
+
+def of_oslo(urls: dict[str, str]) -> dict[str, str]:
+    return {side: url for side, url in urls.items() if "oslo" in SERVERS.get(side, ())}
+
+
+def prefix(urls: dict[str, str], options: argparse.Namespace) -> None:
+    def measure(url: str) -> dict[str, float]:
         shared = random_prompt(options.prefix_tokens)
-        rounds.append({name: complete(url, [shared + random_prompt(12)], 1) for name in ("new", "seen")})
-    rows = {
-        f"{name} prefix": {
-            "seconds": statistics.median(times[name] for times in rounds),
-            "speed": statistics.median(times["new"] / times[name] for times in rounds),
-        }
-        for name in ("new", "seen")
-    }
-    harness.report("serve_prefix", options, rows, {"seconds": "{:.3f}", "speed": "{:.1f}x"})
+        new, seen = (complete(url, [shared + random_prompt(12)], 1) for _ in range(2))
+        return {"new, s": new, "seen, s": seen, "sooner": new / seen}
+
+    rows = in_turn({side: partial(measure, url) for side, url in of_oslo(urls).items()}, options)
+    formats = with_ratios({"new, s": "{:.3f}", "seen, s": "{:.3f}"})
+    harness.report("serve_prefix", options, rows, {"sooner": "{:.1f}x"} | formats)
 
 
 @contextmanager
@@ -162,48 +222,34 @@ def long_answer(url: str, prompt: list[int], tokens: int) -> Iterator[None]:
         reader.join()
 
 
-def mixed(url: str, options: argparse.Namespace) -> None:
-    def short_rate() -> float:
+def mixed(urls: dict[str, str], options: argparse.Namespace) -> None:
+    long_prompt = random_prompt(options.long_tokens)
+
+    def short_rate(url: str) -> float:
         prompts = [random_prompt(4) for _ in range(31)]
         return len(prompts) * options.new_tokens / complete(url, prompts, options.new_tokens)
 
-    complete(url, [random_prompt(4)] * 31, 2)
-    long_prompt = random_prompt(options.long_tokens)
-    rounds = []
-    for _ in range(options.rounds):
-        alone = short_rate()
+    def measure(url: str) -> dict[str, float]:
+        alone = short_rate(url)
         with long_answer(url, long_prompt, 4 * options.new_tokens + 100):
-            rounds.append({"alone": alone, "beside a long one": short_rate()})
-    rows = {
-        f"31 short, {name}": {
-            "tokens/s": statistics.median(rates[name] for rates in rounds),
-            "speed": statistics.median(rates[name] / rates["alone"] for rates in rounds),
-        }
-        for name in rounds[0]
-    }
-    harness.report("serve_mixed", options, rows, {"tokens/s": "{:.1f}", "speed": "{:.2f}x"})
+            beside = short_rate(url)
+        return {"alone": alone, "beside": beside, "kept": beside / alone}
+
+    for url in of_oslo(urls).values():
+        complete(url, [random_prompt(4)] * 31, 2)
+    rows = in_turn({side: partial(measure, url) for side, url in of_oslo(urls).items()}, options)
+    formats = with_ratios({"alone": "{:.1f}", "beside": "{:.1f}"})
+    harness.report("serve_mixed", options, rows, {"kept": "{:.2f}x"} | formats)
 
 
-def chat(options: argparse.Namespace) -> None:
-    cases = [(side, clients) for clients in (1, options.clients) for side in options.sides]
-    with ExitStack() as stack:
-        urls = {side: stack.enter_context(started(side, options)) for side in options.sides if side != LLAMA_BENCH}
+def chat(urls: dict[str, str], options: argparse.Namespace) -> None:
+    def measure(side: str) -> dict[str, float]:
+        rate_of = partial(rate, urls[side]) if side in urls else llama_bench_rate
+        one, several = rate_of(1, options), rate_of(options.clients, options)
+        return {"one": one, "several": several, "gain": several / one}
 
-        def measure(side: str, clients: int) -> float:
-            return rate(urls[side], clients, options) if side in urls else llama_bench_rate(clients, options)
-
-        for url in [*urls.values()] * options.warm_up:
-            rate(url, 1, options)
-        rounds = [{case: measure(*case) for case in cases} for _ in range(options.rounds)]
-    rows = {
-        f"{side}, {clients} at once": {
-            "tokens/s": statistics.median(rates[side, clients] for rates in rounds),
-            "speed": statistics.median(rates[side, clients] / rates[options.sides[0], clients] for rates in rounds),
-            "over one client": statistics.median(rates[side, clients] / rates[side, 1] for rates in rounds),
-        }
-        for side, clients in cases
-    }
-    harness.report(__file__, options, rows, {"tokens/s": "{:.1f}", "speed": "{:.2f}x", "over one client": "{:.2f}x"})
+    rows = in_turn({side: partial(measure, side) for side in options.sides}, options)
+    harness.report(__file__, options, rows, with_ratios({"one": "{:.1f}", "several": "{:.1f}", "gain": "{:.2f}x"}))
 
 
 def main() -> None:
@@ -213,7 +259,8 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128, help="in an answer, at most")
     parser.add_argument("--clients", type=int, default=8, help="of chat at once, besides the run with one")
     sides = [*SERVERS, LLAMA_SERVER, LLAMA_BENCH]
-    parser.add_argument("--sides", nargs="+", default=["transformers", "oslo"], choices=sides, help="of chat")
+    parser.add_argument("--sides", nargs="+", default=["oslo"], choices=sides)
+    parser.add_argument("--hybrid-width", type=int, default=768, help="a multiple of 128")
     parser.add_argument("--baseline", help="the folder of another checkout of oslo, with its kernels built")
     parser.add_argument("--gguf", help="the same model, converted for llama.cpp")
     parser.add_argument("--llama-flags", type=shlex.split, default=[], help="more for llama.cpp, in one string")
@@ -224,13 +271,14 @@ def main() -> None:
         parser.error("llama.cpp needs --gguf.")
     if not options.baseline and any(side.startswith("baseline") for side in options.sides):
         parser.error("The baseline needs --baseline.")
-    if "chat" in options.cases:
-        chat(options)
-    cases = [case for case in (prefix, mixed) if case.__name__ in options.cases]
-    if cases:
-        with started("oslo", options) as url:
-            for case in cases:
-                case(url, options)
+    if options.cases != ["chat"] and not any("oslo" in SERVERS.get(side, ()) for side in options.sides):
+        parser.error("prefix and mixed need a side that is oslo.")
+    with started(options) as urls:
+        for url in [*urls.values()] * options.warm_up:
+            rate(url, 1, options)
+        for case in (chat, prefix, mixed):
+            if case.__name__ in options.cases:
+                case(urls, options)
 
 
 if __name__ == "__main__":
