@@ -5,6 +5,7 @@ Work reaches them through sockets that have no address, as bytes: there is no po
 
 import os
 import pickle
+import select
 import shutil
 import socket
 import subprocess
@@ -13,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 import cloudpickle
@@ -33,6 +34,20 @@ def packed(function: Callable[..., Any], *arguments: Any) -> bytes:
         return cloudpickle.dumps((function, arguments))
     except Exception as error:
         raise TypeError(f"The arguments cannot be sent to the workers: {error}") from error
+
+
+def packed_by_name(function: Callable[..., Any], *arguments: Any) -> bytes:
+    """As `packed`, and sooner, if the ranks can import every function and class in it."""
+    return pickle.dumps((function, arguments))
+
+
+def _readable(connections: list[Connection], seconds: float | None) -> list[Connection]:
+    """As multiprocessing's `wait`, whose selector costs too much to build for every token of a small model."""
+    poller = select.poll()
+    for connection in connections:
+        poller.register(connection, select.POLLIN)
+    ready = dict(poller.poll(None if seconds is None else 1000 * seconds))
+    return [connection for connection in connections if connection.fileno() in ready]
 
 
 class Process(Protocol):
@@ -122,12 +137,17 @@ class Group:
             raise
 
     def run(
-        self, call: bytes, on_question: Callable[[Any], Any] | None = None, timeout: float | None = None
+        self,
+        call: bytes,
+        on_question: Callable[[Any], Any] | None = None,
+        timeout: float | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> list[Any]:
         """Runs a packed call on every rank, and returns each rank's result.
 
         `on_question` answers a rank's `ask`. A rank's exception is raised here, and the ranks carry on if all have come
         back. If one ends, or does not answer in `timeout` seconds, all are stopped and `WorkerError` is raised.
+        `meanwhile` is called once the ranks have the call.
         """
         connections = list(self._ranks)
         started = time.monotonic()
@@ -140,10 +160,12 @@ class Group:
         try:
             for connection in connections:
                 connection.send_bytes(call)
+            if meanwhile is not None:
+                meanwhile()
             while waiting := [connection for connection in connections if connection not in results]:
                 if failures and not self._outlives_failures:
                     break
-                ready = wait(waiting, None if deadline is None else max(0, deadline - time.monotonic()))
+                ready = _readable(waiting, None if deadline is None else max(0, deadline - time.monotonic()))
                 if not ready:
                     break
                 for connection in ready:
