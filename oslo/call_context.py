@@ -104,6 +104,9 @@ class CallContext(threading.local):
     diverted_layer: nn.Module | None = None
     diversion: Callable[[Tensor], Tensor] | None = None
 
+    # A head that tensor ranks divide gives only this rank's logits.
+    divides_logits: bool = False
+
     # Of the whole batch, while a micro-batch or a part of its rows runs. See parallel/whole_batch_rope.py.
     largest_position: Tensor | None = None
     first_row: int = 0  # of a micro-batch, in the whole batch

@@ -6,7 +6,6 @@ first turns it back into the plain layer that it stands for, with contiguous ten
 else ever sees the buffers, and nothing can make them stale.
 """
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from oslo.decoding.layout import NativeContext
 from oslo.kernels import native
-from oslo.kernels.paged_attention import ReadableInPlace
 
 _LEAST_SPARE = 16  # tokens
 _SPARE_SHARE = 4  # full buffers grow by a quarter
@@ -172,14 +170,10 @@ class CacheAccess:
     def __init__(self, uses: Sequence[CacheUse], dtype: torch.dtype) -> None:
         self._uses = uses
         self._dtype = dtype
-        # A paged cache's storages, and their contexts.
-        self._pages: tuple[list[weakref.ref[Tensor]], object] | None = None
-        # A paged cache learns a layer's size from its first keys.
-        self._examples = [torch.empty(0, use.kv_heads, 1, use.head_dim, dtype=dtype, device="cpu") for use in uses]
 
     def takes(self, cache: Cache, rows: int) -> bool:
         """Whether `room` can be called. It changes nothing."""
-        if isinstance(cache, ReadableInPlace) or not self._uses:
+        if not self._uses:
             return True
         if type(cache) is not DynamicCache or cache.offloading:
             return False
@@ -195,8 +189,6 @@ class CacheAccess:
     def room(self, cache: Cache, tokens: int, held: Sequence[object]) -> Room:
         if not self._uses:
             return Room(_native_form([]), past=0, held=held)
-        if isinstance(cache, ReadableInPlace):
-            return self._paged_room(cache, held)
         all_buffers, contexts = [], []
         for use in self._uses:
             layer: Any = cache.layers[use.layer]  # `takes` has found it to be dynamic
@@ -213,19 +205,6 @@ class CacheAccess:
             return False
         shape = (rows, use.kv_heads, tensors[0].shape[2], use.head_dim)
         return all(type(x) is Tensor and x.is_cpu and x.dtype == self._dtype and x.shape == shape for x in tensors)
-
-    def _paged_room(self, cache: ReadableInPlace, held: Sequence[object]) -> Room:
-        pages = [cache.pages(k, k, use.layer) for k, use in zip(self._examples, self._uses, strict=True)]
-        storages = [page.storage for page in pages]
-        known = self._pages
-        if known is None or not all(ref() is storage for ref, storage in zip(known[0], storages, strict=True)):
-            contexts = []
-            for storage, use in zip(storages, self._uses, strict=True):
-                keys, values = storage.unflatten(1, (2, use.kv_heads, use.head_dim)).permute(1, 2, 0, 3).split(1)
-                contexts.append(NativeContext(keys, values, 0, use.window, use.tables))
-            known = self._pages = list(map(weakref.ref, storages)), _native_form(contexts)
-        slots = pages[0].slots
-        return Room(known[1], slots.shape[1] - 1, slots=slots, held=[*held, *storages])
 
 
 def _native_form(contexts: Sequence[NativeContext]) -> object:

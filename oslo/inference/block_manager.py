@@ -1,145 +1,206 @@
-"""Sequences and the cache's blocks that they hold, which those with the same prefix share. It holds no tensors."""
+"""Gives each sequence its pages and its slot for states, and lets those with the same prefix share what it left.
 
-import hashlib
-from array import array
-from collections import OrderedDict
+A prefix can be reused if the cache still has all that follows from it: each page for attention over the whole context,
+the last pages for each window, and a snapshot of the recurrent states at its very end. Full pages are shared, and are
+never written again. A last page that is not full is copied, and so are the states.
+"""
 
-from oslo.inference.request import BLOCK_TOKENS, Request
+import bisect
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
 
+from oslo.inference.pools import Pool
+from oslo.inference.request import Capacity
+from oslo.inference.sequence import Sequence
+from oslo.kernels.paged_attention import PAGE_TOKENS
+from oslo.mixers.flat.storage import SPARE, STATES, WHOLE_CONTEXT, Copy
 
-class Sequence:
-    """A request as the scheduler tracks it."""
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.tokens = list(request.prompt)  # and the answer so far
-        self.blocks: list[int] = []
-        self.cached = 0  # tokens that are in those blocks, or will be before any later step reads them
-        self.has_started = False  # the engine knows of it
-        self.awaits_token = False  # from a step that is under way
-        self.times_passed = 0  # steps for which the cache has had no room for it
-        self._digests: list[bytes] = []
-
-    @property
-    def unread(self) -> int:
-        return len(self.tokens) - self.cached
-
-    @property
-    def has_answer(self) -> bool:
-        return len(self.tokens) > len(self.request.prompt)
-
-    @property
-    def scores_prompt(self) -> bool:
-        """Whether its prompt's log-probabilities are still to come."""
-        return self.request.scores_prompt and not self.has_answer
-
-    @property
-    def reusable_blocks(self) -> int:
-        """How many blocks it may take from others. It must itself read each token whose logits it needs."""
-        return 0 if self.scores_prompt else (len(self.tokens) - 1) // BLOCK_TOKENS
-
-    def digest(self, index: int) -> bytes:
-        """Identifies a full block's keys and values: by its tokens, all tokens before them, and its owner."""
-        while len(self._digests) <= index:
-            start = len(self._digests) * BLOCK_TOKENS
-            before = self._digests[-1] if self._digests else self._owner()
-            tokens = array("q", self.tokens[start : start + BLOCK_TOKENS])
-            self._digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
-        return self._digests[index]
-
-    def _owner(self) -> bytes:
-        return hashlib.sha256(repr((self.request.adapter, self.request.cache_key)).encode()).digest()
+# Nobody knows where a later prompt will part from this one. Most do near its end, so snapshots are made so many tokens
+# before that. A later one reads again what lies between, and leaves a snapshot where it did part.
+_BEFORE_END = (PAGE_TOKENS, 64, 256)
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+class Prefix(NamedTuple):
+    """What the cache holds of a sequence.
+
+    Attributes:
+        length: in tokens.
+        places: by pool, the pages that its next token sees, or the snapshot.
+        shared: how far its pages over the whole context match, which may be further.
+    """
+
+    length: int
+    places: Mapping[int, list[int]]
+    shared: int = 0
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def _first_page(pool: int, cached: int) -> int:
+    """The first page that the token after so many sees."""
+    return 0 if pool == WHOLE_CONTEXT else max(0, cached + 1 - pool) // PAGE_TOKENS
+
+
+def _in_whole_pages(tokens: int) -> int:
+    return tokens - tokens % PAGE_TOKENS
 
 
 class BlockManager:
-    """Only full blocks are shared, and those are never written again, so none is ever copied.
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self.pools = {name: Pool(count) for name, count in capacity.places.items()}
+        self._paged = {name: pool for name, pool in self.pools.items() if name != STATES}
+        self._states = self.pools.get(STATES)
+        self._held_for_step: list[tuple[Pool, int]] = []
 
-    A full block that nobody uses keeps its contents until its room is needed, the least recently used first.
-    """
+    def begin_step(self) -> None:
+        """What the last step copies from, or makes a snapshot in, was not to be given out again within that step."""
+        while self._held_for_step:
+            pool, place = self._held_for_step.pop()
+            pool.drop(place)
 
-    def __init__(self, count: int, shares_prefixes: bool) -> None:
-        self.count = count
-        self._shares_prefixes = shares_prefixes
-        self._users = [0] * count
-        self._empty = list(reversed(range(count)))
-        self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._by_digest: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+    def cached_prefix(self, sequence: Sequence) -> Prefix:
+        """The longest that can be reused."""
+        most = sequence.reusable if self._capacity.shares_prefixes else 0
+        shared = 0
+        while shared + PAGE_TOKENS <= most and self.pools[WHOLE_CONTEXT].find(sequence.digest(shared + PAGE_TOKENS)):
+            shared += PAGE_TOKENS
+        all_but_last = [most] if shared < most < shared + PAGE_TOKENS else []
+        for length in (*all_but_last, *range(shared, 0, -PAGE_TOKENS)):
+            if (places := self._places_after(sequence, length)) is not None:
+                return Prefix(length, places, shared)
+        return Prefix(0, {}, shared)
 
-    @property
-    def free(self) -> int:
-        return len(self._empty) + len(self._evictable)
+    def _places_after(self, sequence: Sequence, length: int) -> dict[int, list[int]] | None:
+        places: dict[int, list[int]] = {}
+        for name, pool in sorted(self.pools.items(), key=lambda item: item[0] == WHOLE_CONTEXT):  # the cheap ones first
+            pages = range(_first_page(name, length), pages_for(length))
+            ends = [length] if name == STATES else [min((page + 1) * PAGE_TOKENS, length) for page in pages]
+            places[name] = [place for end in ends if (place := pool.find(sequence.digest(end)))]
+            if len(places[name]) < len(ends):
+                return None
+        return places
 
-    def cached_prefix(self, sequence: Sequence) -> list[int]:
-        """The blocks that already hold the start of a sequence."""
-        blocks = []
-        for index in range(sequence.reusable_blocks if self._shares_prefixes else 0):
-            block = self._by_digest.get(sequence.digest(index))
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
-
-    def will_share(self, reader: Sequence, sequence: Sequence, index: int) -> bool:
-        """Whether `reader` has yet to fill a block that `sequence` could then take as its block `index`."""
-        if not self._shares_prefixes or index >= sequence.reusable_blocks:
+    def will_share(self, reader: Sequence, sequence: Sequence, prefix: Prefix) -> bool:
+        """Whether `reader` has yet to read more of the sequence's start. If so, it will leave that for the sequence."""
+        most = min(sequence.reusable, len(reader.tokens) - 1) if self._capacity.shares_prefixes else 0
+        known = max(reader.cached, prefix.length)
+        if most <= known:
             return False
-        is_ahead_of_reader = reader.cached < (index + 1) * BLOCK_TOKENS <= len(reader.tokens)
-        return is_ahead_of_reader and reader.digest(index) == sequence.digest(index)
+        if most == sequence.reusable == len(reader.request.prompt) - 1 and reader.digest(most) == sequence.digest(most):
+            return True
+        lengths = range(0, min(sequence.reusable, len(reader.tokens)) + 1, PAGE_TOKENS)
+        parting = bisect.bisect_left(lengths, True, key=lambda one: reader.digest(one) != sequence.digest(one))
+        common = (parting - 1) * PAGE_TOKENS
+        if common > known:
+            reader.snapshots_due.add(common)
+        return common > known
 
-    def cost(self, sequence: Sequence, prefix: list[int]) -> int:
-        """The free blocks that `allocate` would use up."""
-        return blocks_for(len(sequence.tokens)) - sum(self._users[block] > 0 for block in prefix)
+    def fits(self, sequence: Sequence, prefix: Prefix, spare_pages: int) -> bool:
+        """Whether `allocate` would find room, and leave so many pages free in each pool."""
+        needed = Counter({STATES: 1})
+        for name in self._paged:
+            own = self._pages_due(name, sequence, prefix.length) - prefix.length // PAGE_TOKENS
+            needed[name] = own + spare_pages
+        for name, places in prefix.places.items():
+            needed[name] += sum(not self.pools[name].is_held(place) for place in places)
+        return all(needed[name] <= pool.free for name, pool in self.pools.items())
 
-    def allocate(self, sequence: Sequence, prefix: list[int]) -> None:
-        """Gives a sequence its cached prefix, and empty blocks for the rest of its tokens."""
-        for block in prefix:
-            self._evictable.pop(block, None)
-            self._users[block] += 1
-        sequence.blocks = list(prefix)
-        sequence.cached = len(prefix) * BLOCK_TOKENS
+    def allocate(self, sequence: Sequence, prefix: Prefix) -> None:
+        """Gives a sequence its cached prefix, and room for the rest of its tokens."""
+        for name, places in prefix.places.items():
+            for place in places:
+                self.pools[name].hold(place)
+        sequence.cached = prefix.length
+        for name, pool in self._paged.items():
+            table = sequence.tables[name] = [SPARE] * _first_page(name, prefix.length) + prefix.places.get(name, [])
+            if prefix.length % PAGE_TOKENS:
+                sequence.copies.append(Copy(name, table[-1], pool.take()))
+                table[-1] = sequence.copies[-1].target
+        if self._states is not None:
+            sequence.state = self._states.take()
+            sequence.copies.append(Copy(STATES, prefix.places[STATES][0] if prefix.length else None, sequence.state))
+            last = len(sequence.request.prompt) - 1
+            sequence.snapshots_due = {last, prefix.shared, *(_in_whole_pages(last - back) for back in _BEFORE_END)}
         self.grow(sequence)
 
+    def _pages_due(self, pool: int, sequence: Sequence, cached: int) -> int:
+        """How long its table has to be. A window's covers only the next chunk."""
+        most = len(sequence.tokens) if pool == WHOLE_CONTEXT else cached + self._capacity.prefill_tokens
+        return pages_for(min(len(sequence.tokens), most))
+
     def grow(self, sequence: Sequence) -> bool:
-        """Makes room for all of a sequence's tokens, or returns False."""
-        missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        if missing > self.free:
-            return False
-        for _ in range(missing):
-            block = self._empty.pop() if self._empty else self._evictable.popitem(last=False)[0]
-            self._forget(block)
-            self._users[block] = 1
-            sequence.blocks.append(block)
+        """Frees the pages that its windows have left, and makes room for its next tokens, or returns False."""
+        for name, pool in self._paged.items():
+            table = sequence.tables[name]
+            first = stop = _first_page(name, sequence.cached)
+            while first and table[first - 1] != SPARE:
+                first -= 1
+            for page in range(first, stop):
+                pool.drop(table[page])
+                table[page] = SPARE
+            missing = self._pages_due(name, sequence, sequence.cached) - len(table)
+            if missing > pool.free:
+                return False
+            table += [pool.take() for _ in range(missing)]
         return True
 
-    def publish(self, sequence: Sequence, start: int) -> None:
-        """Offers to others the blocks that the sequence's tokens from `start` on have filled."""
-        if not self._shares_prefixes:
-            return
-        for index in range(start // BLOCK_TOKENS, sequence.cached // BLOCK_TOKENS):
-            digest = sequence.digest(index)
-            if digest not in self._by_digest:
-                self._by_digest[digest] = sequence.blocks[index]
-                self._digest_of[sequence.blocks[index]] = digest
+    def take_copies(self, sequence: Sequence) -> list[Copy]:
+        """Those that come before the chunk that is being scheduled."""
+        copies, sequence.copies = sequence.copies, []
+        self._held_for_step += [(self.pools[copy.pool], copy.source) for copy in copies if copy.source is not None]
+        return copies
+
+    def publish(self, sequence: Sequence, start: int) -> dict[int, int]:
+        """Offers to others what the sequence's tokens from `start` on leave in the cache.
+
+        Returns:
+            The slots in which to make snapshots, by the number of tokens that each follows.
+        """
+        if not self._capacity.shares_prefixes:
+            return {}
+        last = len(sequence.request.prompt) - 1
+        lengths = [*range(_in_whole_pages(start) + PAGE_TOKENS, sequence.cached + 1, PAGE_TOKENS)]
+        if start < last <= sequence.cached and last % PAGE_TOKENS:
+            lengths.append(last)
+        for length in lengths:
+            for name, pool in self._paged.items():
+                pool.publish(sequence.tables[name][pages_for(length) - 1], sequence.digest(length))
+        return {} if self._states is None or not lengths else self._snapshots(self._states, sequence, lengths)
+
+    def _snapshots(self, pool: Pool, sequence: Sequence, lengths: list[int]) -> dict[int, int]:
+        """An answer keeps one, at its last full page, for the next turn. It makes way for the next."""
+        prompt = len(sequence.request.prompt)
+        due = [length for length in lengths if length in sequence.snapshots_due]
+        if max(lengths) > prompt:
+            due.append(max(lengths))
+            earlier = sequence.digest(max(lengths) - PAGE_TOKENS)
+            is_own = max(lengths) - PAGE_TOKENS > prompt and earlier in sequence.snapshots[-1:]
+            if is_own and (slot := pool.find(sequence.snapshots.pop())):
+                pool.forget(slot)
+        slots = {}
+        for length in sorted(due, reverse=True):
+            if pool.free and not pool.find(digest := sequence.digest(length)):
+                slots[length] = pool.take()
+                pool.publish(slots[length], digest)
+                sequence.snapshots.append(digest)
+                self._held_for_step.append((pool, slots[length]))
+        return slots
 
     def release(self, sequence: Sequence, keeps_contents: bool = True) -> None:
-        for block in reversed(sequence.blocks):  # a block is of no use without those before it, so it is evicted first
-            if not keeps_contents:
-                self._forget(block)
-            self._users[block] -= 1
-            if self._users[block]:
-                continue
-            if block in self._digest_of:
-                self._evictable[block] = None
-            else:
-                self._empty.append(block)
-        sequence.blocks = []
+        self.take_copies(sequence)
+        for name, table in sequence.tables.items():
+            for page in filter(None, reversed(table)):  # one is of no use without those before it, so it goes first
+                if not keeps_contents:
+                    self.pools[name].forget(page)
+                self.pools[name].drop(page)
+        if self._states is not None:
+            self._states.drop(sequence.state)
+            for slot in () if keeps_contents else filter(None, map(self._states.find, sequence.snapshots)):
+                self._states.forget(slot)
+        sequence.tables = {}
+        sequence.snapshots = []
         sequence.cached = 0
-
-    def _forget(self, block: int) -> None:
-        if block in self._digest_of:
-            del self._by_digest[self._digest_of.pop(block)]

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -40,8 +40,13 @@ class Adapters(RowAdapters):
         for name, folder in folders.items():
             self._load(model, name, folder)
 
+    @property
+    def layers(self) -> Collection[nn.Module]:
+        """Those that any of them adapts."""
+        return self._layers.keys()
+
     def select(self, names: Sequence[str | None]) -> None:
-        """Sets the adapter of each row for the calls that follow. None is the base."""
+        """Sets the adapter of each row, or of each token of a flat batch, for the next calls. None is the base."""
         if not self.names or list(names) == self._selected:
             return
         self._selected = list(names)

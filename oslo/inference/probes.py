@@ -6,22 +6,31 @@ Every rank gets the same logits from these calls, so all choose alike.
 import bisect
 import math
 import warnings
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from oslo.compat.fields import overriding
 from oslo.decoding.install import weights_of
-from oslo.families.answer import ask, require
+from oslo.distributed.collectives import all_gather_objects
+from oslo.families.answer import Mismatch, ask, require
+from oslo.inference.cache_size import CacheNeeds
+from oslo.inference.flat_probe import prepare_for_flat_batches
+from oslo.inference.flat_runner import FlatRunner
 from oslo.inference.lora import Adapters
-from oslo.inference.model_runner import ModelRunner, PagedRunner, TurnRunner
-from oslo.inference.paged_cache import FIRST_SLOT
-from oslo.inference.request import BLOCK_TOKENS, Chunk, Request, Step
+from oslo.inference.model_runner import ModelRunner, PagedRunner, TurnRunner, compute_dtype, trial_chunk
+from oslo.inference.padded_runner import PaddedRunner
+from oslo.inference.request import Request, Step
+from oslo.inference.stages import forward_alone, stage_to_overlap
 from oslo.kernels.closeness import difference
+from oslo.kernels.paged_attention import PAGE_TOKENS
+from oslo.mixers.flat.storage import STATES, WHOLE_CONTEXT
 from oslo.runtime.state import ParallelModel
 
 _PROMPT = [3, 4, 5]
@@ -29,29 +38,39 @@ _LONGER_PROMPT = list(range(3, 14))
 _LONGEST = 2**16  # tokens, for a model that states no limit
 
 
-@torch.inference_mode()
-def choose_runner(model: PreTrainedModel, adapters: Adapters) -> ModelRunner:
-    """The runner that batches requests, if that changes no logits, or else the one that takes them in turn."""
+@dataclass(frozen=True)
+class RunnerChoice:
+    """What the probes have found. It holds no reference to the model."""
+
+    kind: type[ModelRunner]
+    attributes: dict[str, object] = field(default_factory=dict)
+    needs: CacheNeeds = field(default_factory=CacheNeeds)
+
+    def build(self, model: PreTrainedModel, adapters: Adapters) -> ModelRunner:
+        runner = self.kind(model, adapters)
+        vars(runner).update(self.attributes)
+        return runner
+
+
+@torch.no_grad()
+def choose_runner(model: ParallelModel, adapters: Adapters) -> RunnerChoice:
+    """The fastest that changes no logits: a flat batch, padded rows, or one request at a time."""
     name = type(model).__name__
     token, expected = _second_step_of_generate(model)
+    if flat := ask(_takes_flat_batches, FlatRunner(model, adapters), token, expected):
+        return cast(RunnerChoice, flat.finding)
     if not (answer := ask(_runs_in_turn, TurnRunner(model, adapters), token, expected)):
         raise ValueError(f"{name} generates in a way of its own ({answer.reason}). Use deployment=True for it.")
-
-    paged = PagedRunner(model, adapters, blocks=3)
-    if not (answer := ask(_shares_a_batch, paged, token, expected)):
-        warnings.warn(f"{name} cannot share a batch, so its answers take turns: {answer.reason}.", stacklevel=1)
-        return TurnRunner(model, adapters)
-    paged.pads_within = _harmless_padding(paged)
-    paged.decodes_in_place = _decodes_in_place(paged)
-    paged.mixes_adapters = all(ask(_mixes_with_base, paged, adapter) for adapter in adapters.names)
-    if not paged.mixes_adapters:
-        warnings.warn(f"{name} reorders rows before an adapted layer, so its adapters take turns.", stacklevel=1)
-    return paged
+    if padded := ask(_takes_padded_rows, PaddedRunner(model, adapters), token, expected):
+        warnings.warn(f"{name} copies its cache for attention in each step, since {flat.reason}.", stacklevel=1)
+        return cast(RunnerChoice, padded.finding)
+    warnings.warn(f"{name} cannot share a batch, so its answers take turns: {flat.reason}.", stacklevel=1)
+    return RunnerChoice(TurnRunner)
 
 
 def _require_same(model: PreTrainedModel, found: Tensor, expected: Tensor, otherwise: str) -> None:
     """Compares logits by the 2-norm, in which the rounding of 16 bits or of int8 weights averages out."""
-    is_exact = model.dtype == torch.float32 and weights_of(model) is None
+    is_exact = compute_dtype(model) == torch.float32 and weights_of(model) is None
     require(difference(found, expected, norm=2) <= (1e-4 if is_exact else 0.2), otherwise)
 
 
@@ -69,39 +88,98 @@ def _second_step_of_generate(model: PreTrainedModel) -> tuple[int, Tensor]:
 
 
 def _runs_in_turn(runner: TurnRunner, token: int, expected: Tensor) -> None:
-    (call,) = runner.plan(Step([Chunk(0, _PROMPT, 0, [])], [Request(0, _PROMPT, 2)], [], []))
+    (call,) = runner.plan(Step([trial_chunk(0, _PROMPT)], [Request(0, _PROMPT, 2)], [], []))
     runner.run(call)
-    found = runner.run([Chunk(0, [token], len(_PROMPT), [])])[0, -1]
+    found = runner.run([trial_chunk(0, [token], len(_PROMPT))])[0]
     _require_same(runner.model, found, expected, "its forward gives other logits than its generate")
 
 
 def _shares_a_batch(runner: PagedRunner, token: int, expected: Tensor) -> None:
-    require(_has_plain_cache(runner), "its cache or its positions are not those of plain attention")
+    runner.storage.resize({WHOLE_CONTEXT: 3, STATES: 2})
     prompts = [_PROMPT, _LONGER_PROMPT]
-    for row, prompt in enumerate(prompts):
-        runner.run([Chunk(row, prompt, 0, [row])])
-    found = runner.run([Chunk(row, [token], len(prompt), [row]) for row, prompt in enumerate(prompts)])[0, -1]
+    for call in runner.plan(Step([trial_chunk(row, prompt) for row, prompt in enumerate(prompts)], [], [], [])):
+        runner.run(call)
+    found = runner.run([trial_chunk(row, [token], len(prompt)) for row, prompt in enumerate(prompts)])[0]
     _require_same(runner.model, found, expected, "a row's logits change beside a longer one")
+
+
+def _choice(runner: PagedRunner, **attributes: object) -> RunnerChoice:
+    """For a runner that has passed."""
+    model = cast(ParallelModel, runner.model)
+    mixes_adapters = all(ask(_mixes_with_base, runner, adapter) for adapter in runner.adapters.names)
+    if not mixes_adapters:
+        name = type(model).__name__
+        warnings.warn(f"{name} reorders rows before an adapted layer, so its adapters take turns.", stacklevel=1)
+    sizes = runner.storage.bytes_per_place()
+    of_stages = [(sizes, runner.storage.steps_differ)]
+    if model.mpu is not None:
+        of_stages = all_gather_objects(of_stages[0], model.mpu.pipeline)
+    own = Counter({kind: sizes[kind] for theirs, _ in of_stages for kind in theirs})
+    needs = CacheNeeds(own, steps_differ=any(differ for _, differ in of_stages))
+    return RunnerChoice(type(runner), attributes | {"mixes_adapters": mixes_adapters}, needs)
+
+
+def _takes_flat_batches(runner: FlatRunner, token: int, expected: Tensor) -> RunnerChoice:
+    model = cast(ParallelModel, runner.model)
+    prepare_for_flat_batches(model)
+    _shares_a_batch(runner, token, expected)
+    call = [trial_chunk(0, _PROMPT)]
+    logits = runner.run(call)
+    with overriding(runner, reported_length=_context_of(model) - len(_PROMPT)):
+        require(torch.equal(runner.run(call), logits), "it takes its cache's length for a token's position")
+    choice = _choice(runner)
+    return replace(choice, attributes=choice.attributes | {"divides_logits": bool(ask(_divides_logits, runner))})
+
+
+def _divides_logits(runner: FlatRunner) -> None:
+    """Whether what the model does to its head's output works on a tensor rank's part of that."""
+    model = cast(ParallelModel, runner.model)
+    mesh, stage = model.mpu, stage_to_overlap(model)
+    if mesh is None or mesh.tensor.size == 1 or (mesh.pipeline.size > 1 and stage is None):
+        raise Mismatch("it has no tensor ranks, or all its stages get the logits")
+    call = [trial_chunk(0, _PROMPT)]
+
+    def has_own_part(whole: Tensor) -> None:
+        # Only the head runs otherwise, after the last exchange between the ranks, so each may fail by itself.
+        with overriding(runner, divides_logits=True):
+            part = runner.run(call)
+        if mesh.is_pipeline_last_stage():
+            own = model.get_output_embeddings().tokens
+            require(torch.equal(part, whole[:, own.start : own.stop]), "it needs all of its logits")
+
+    with overriding(runner, forward=model if stage is None else partial(forward_alone, model, stage)):
+        answer = ask(has_own_part, runner.run(call))
+    require(all(all_gather_objects(bool(answer), mesh.model)), "it needs all of its logits")
+
+
+def _takes_padded_rows(runner: PaddedRunner, token: int, expected: Tensor) -> RunnerChoice:
+    require(_has_plain_cache(runner), "its cache or its positions are not those of plain attention")
+    _shares_a_batch(runner, token, expected)
     _masks_window(runner)
+    return _choice(runner, pads_within=_harmless_padding(runner))
 
 
-def _harmless_padding(runner: PagedRunner) -> float:
+def _context_of(model: PreTrainedModel) -> int:
+    return max(getattr(model.config.get_text_config(), "max_position_embeddings", None) or _LONGEST, len(_PROMPT) + 1)
+
+
+def _harmless_padding(runner: PaddedRunner) -> float:
     """The length up to which a row may be padded. Llama 4, for one, takes the cache's length for a token's position.
 
     Only the reported length changes between these calls, and no shape does. So the logits must agree bit for bit,
     which shows in 16 bits what a tolerance would hide.
     """
     own = len(_PROMPT) + 1
-    longest = max(getattr(runner.model.config.get_text_config(), "max_position_embeddings", None) or _LONGEST, own)
+    longest = _context_of(runner.model)
 
     def logits_at(length: int) -> Tensor:
-        with overriding(runner.pool, feigned_padding=length - own):
-            return runner.run([Chunk(0, _PROMPT[:1], len(_PROMPT), [0])])
+        with overriding(runner, feigned_padding=length - own):
+            return runner.run([trial_chunk(0, _PROMPT[:1], len(_PROMPT))])
 
     def differs(length: int) -> bool:
         return not torch.equal(logits_at(length), expected)
 
-    runner.run([Chunk(0, _PROMPT, 0, [0])])
+    runner.run([trial_chunk(0, _PROMPT)])
     expected = logits_at(own)
     try:
         if differs(own + 1):
@@ -113,7 +191,7 @@ def _harmless_padding(runner: PagedRunner) -> float:
     return bisect.bisect_left(range(longest), True, lo=own, key=differs) - 1
 
 
-def _has_plain_cache(runner: PagedRunner) -> bool:
+def _has_plain_cache(runner: PaddedRunner) -> bool:
     """Whether each layer caches only its own keys and values, and the model takes any positions row by row."""
     config = runner.model.config.get_text_config()
     if runner.model.config.is_encoder_decoder or "cache" not in runner.argument_names:
@@ -124,8 +202,8 @@ def _has_plain_cache(runner: PagedRunner) -> bool:
     return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not getattr(config, "num_kv_shared_layers", 0)
 
 
-def _masks_window(runner: PagedRunner) -> None:
-    """The paged cache keeps every token, and some models rely on theirs to drop those beyond a sliding window.
+def _masks_window(runner: PaddedRunner) -> None:
+    """Padded rows keep every token, and some models rely on their cache to drop those beyond a sliding window.
 
     One that has layers of both kinds cannot: their caches differ in length, so each kind has its own mask.
     """
@@ -138,29 +216,18 @@ def _masks_window(runner: PagedRunner) -> None:
         _require_same(runner.model, found, expected, "it relies on its cache to drop tokens beyond its window")
 
 
-def _logits_after(runner: PagedRunner, value: float, distance: int) -> Tensor:
+def _logits_after(runner: PaddedRunner, value: float, distance: int) -> Tensor:
     """The logits of a token that has cached values of this size that far behind it, and zeros between."""
-    for index, layer in runner.pool.layers.items():
-        layer.zero_()
-        layer[FIRST_SLOT, runner.pool.key_features[index] :] = value
-    last = distance // BLOCK_TOKENS
-    blocks = [0, *[1] * (last - 1), 2] if last else [0]
-    return runner.run([Chunk(0, _PROMPT[:1], distance, blocks)])[0, -1]
-
-
-def _decodes_in_place(runner: PagedRunner) -> bool:
-    """Whether no layer gathers for a decoding call, on any stage: all stages must plan the same calls."""
-    before = runner.pool.gathers
-    runner.run([Chunk(0, _PROMPT[:1], 1, [0])])
-    gathers = torch.tensor(runner.pool.gathers - before, device=runner.model.device)
-    pipeline = cast(ParallelModel, runner.model)._placed().mesh.pipeline
-    if pipeline.size > 1:
-        dist.all_reduce(gathers, group=pipeline.group)
-    return not gathers.item()
+    for keys, values in runner.storage.all_pages():
+        keys.zero_()
+        values.zero_()[1, :, 0] = value
+    last = distance // PAGE_TOKENS
+    table = [1, *[2] * (last - 1), 3] if last else [1]
+    return runner.run([trial_chunk(0, _PROMPT[:1], distance)._replace(tables={WHOLE_CONTEXT: table})])[0]
 
 
 def _mixes_with_base(runner: PagedRunner, adapter: str) -> None:
     """Whether a row with the adapter and one without give in one call what they give in two."""
-    chunks = [Chunk(0, _LONGER_PROMPT, 0, [0], adapter), Chunk(1, _LONGER_PROMPT[::-1], 0, [1])]
+    chunks = [trial_chunk(0, _LONGER_PROMPT)._replace(adapter=adapter), trial_chunk(1, _LONGER_PROMPT[::-1])]
     expected = torch.cat([runner.run([chunk]) for chunk in chunks])
     _require_same(runner.model, runner.run(chunks), expected, "it reorders rows before an adapted layer")

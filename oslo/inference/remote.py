@@ -1,6 +1,6 @@
 """An engine on a group of workers, scheduled from a process that holds no weights.
 
-A caller that has the model in its own process needs none of this: it gives a `Scheduler`'s steps to its engine.
+A caller that has the model in its own process needs none of this: see local.py.
 """
 
 import warnings
@@ -14,13 +14,14 @@ from transformers import GenerationConfig
 
 import oslo
 from oslo.decoding.install import Weights
-from oslo.inference.cache_size import CacheLimits, cache_bytes, size_cache
+from oslo.inference.cache_size import Affordable, CacheLimits, CacheSize, affordable, cache_bytes, size_cache
 from oslo.inference.embedding import Embedding, embed
-from oslo.inference.engine import InferenceEngine
+from oslo.inference.engine import InferenceEngine, gives_results
 from oslo.inference.grammar import Constraints
 from oslo.inference.lora import Adapters
-from oslo.inference.request import Output, Step
-from oslo.inference.scheduler import Capacity, Scheduler
+from oslo.inference.request import PREFILL_TOKENS, Capacity, Output, Step
+from oslo.inference.scheduler import Scheduler
+from oslo.mixers.flat.storage import WHOLE_CONTEXT
 from oslo.modeling import hosted
 from oslo.modeling.frozen_weights import keep_as_loaded
 from oslo.quantization.config import is_quantized
@@ -29,6 +30,7 @@ from oslo.workers.group import Group, packed
 GenerationConfigs = dict[str | None, GenerationConfig]  # of each adapter, and of the base under None
 
 _STEP_SECONDS = 600
+_PREFILL_TOKENS_ON_GPU = 2048  # fewer would leave it waiting for the host
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class RemoteEngine:
         self.group = group
         group.setup += [load, packed(_prepare, setup)]
         self._max_batch_size = max_batch_size
-        self.scheduler = Scheduler(Capacity(blocks=0), max_batch_size)  # until the workers have a cache
+        self.scheduler = Scheduler(Capacity({WHOLE_CONTEXT: 0}), max_batch_size)  # until the workers have a cache
 
     def start(self) -> tuple[torch.dtype, GenerationConfigs]:
         """Starts the workers, for the first time or again, and returns what they have found of the model."""
@@ -59,9 +61,9 @@ class RemoteEngine:
         attributes, generation_configs, *_ = self.group.start()
         return attributes["dtype"], generation_configs
 
-    def allocate(self, blocks: int, context: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         """Makes the cache, which a restart then makes again."""
-        call = packed(_allocate, blocks, context)
+        call = packed(_allocate, size)
         self.scheduler = Scheduler(self.group.run(call)[0], self._max_batch_size)
         self.group.setup.append(call)
 
@@ -94,11 +96,12 @@ def share_memory(engines: Sequence[RemoteEngine], limits: CacheLimits, context: 
     Returns:
         The context, which a small cache lowers.
     """
-    measure = packed(_affordable_tokens, sharers)
-    affordable = [tokens for engine in engines for tokens in engine.group.run(measure) if tokens is not None]
-    blocks, context = size_cache(limits, context, min(affordable, default=None))
+    prefill_tokens = _PREFILL_TOKENS_ON_GPU if torch.cuda.is_available() else PREFILL_TOKENS
+    wanted = CacheSize(0, context, limits.max_batch_size, prefill_tokens=prefill_tokens)
+    of_ranks = [own for engine in engines for own in engine.group.run(packed(_affordable, wanted, sharers))]
+    pages, context = size_cache(limits, context, min(own.tokens for own in of_ranks))
     for engine in engines:
-        engine.allocate(blocks, context)
+        engine.allocate(wanted._replace(pages=pages, context=context, slots=min(own.slots for own in of_ranks)))
     return context
 
 
@@ -140,18 +143,17 @@ def _prepare(setup: Setup) -> GenerationConfigs:
     return configs
 
 
-def _affordable_tokens(sharers: int) -> int | None:
-    """How many tokens this rank has the memory to cache. None if its cache is not paged."""
-    size = _engine.bytes_per_token
-    return cache_bytes(hosted.model().device) // sharers // size if size else None
+def _affordable(wanted: CacheSize, sharers: int) -> Affordable:
+    return affordable(_engine.needs, wanted, cache_bytes(hosted.model().device) // sharers)
 
 
-def _allocate(blocks: int, context: int) -> Capacity:
-    return _engine.allocate(blocks, context)
+def _allocate(size: CacheSize) -> Capacity:
+    return _engine.allocate(size)
 
 
 def _step(step: Step) -> list[Output]:
-    return _engine.step(step)
+    outputs = _engine.step(step)
+    return outputs if gives_results(hosted.model()) else []
 
 
 def _embed(work: Embedding) -> np.ndarray | None:

@@ -1,9 +1,23 @@
 """What the scheduler and the engine tell each other at each step."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-BLOCK_TOKENS = 16  # in one block of the cache
+from oslo.mixers.flat.storage import SPARE, Copy
+
+PREFILL_TOKENS = 256
+
+
+class Capacity(NamedTuple):
+    """What an engine can hold."""
+
+    places: Mapping[int, int]  # in each pool of the cache
+    is_paged: bool = True  # otherwise each request has the model's own cache, of which the pages only keep count
+    shares_prefixes: bool = True
+    steps_in_flight: int = 1  # one for each stage, if they work at once
+    prefill_tokens: int = PREFILL_TOKENS  # of a prompt in one step, so that it does not hold up the answers under way
+    steps_differ: bool = False  # as in `Storage`
 
 
 @dataclass(frozen=True)
@@ -21,7 +35,8 @@ class Request:
     top_logprobs: int | None = None  # alternatives to report with each token; None asks for no log-probabilities
     scores_prompt: bool = False  # report them for the prompt's tokens too
     ignores_end_tokens: bool = False
-    seed: int = 0
+    reports_sampled_logprob: bool = False
+    seed: int | None = None  # with one, the tokens are those of `generate`. Without, only their distribution is
     temperature: float = 0.0  # zero is greedy
     top_k: int = 0
     top_p: float = 1.0
@@ -39,10 +54,14 @@ class Chunk(NamedTuple):
     request_id: int
     tokens: list[int]
     start: int  # the position of the first; all before it are in the cache
-    blocks: list[int]  # the request's block table
+    tables: Mapping[int, list[int]]  # the request's pages, by pool
     adapter: str | None = None
     samples: bool = True  # no token follows these yet, so the next is to be chosen
     scores_prompt: bool = False  # the logits of every position are needed
+    prompt_length: int = 0
+    state: int = SPARE  # the slot of the request's recurrent states
+    snapshots: Mapping[int, int] = {}  # slots that get a copy of those, by the number of tokens that each follows
+    copies: Sequence[Copy] = ()  # that come first
 
     @property
     def stop(self) -> int:
@@ -77,6 +96,7 @@ class Output:
     token: int = 0
     finish_reason: str | None = None  # "stop" or "length"
     logprob: Logprob | None = None
+    sampled_logprob: float | None = None  # under the distribution from which it was drawn
     prompt_logprobs: list[Logprob] | None = None  # with the first token; for the prompt's second token onwards
     error: str | None = None
     is_fault_of_request: bool = False  # the error is, as against the model's

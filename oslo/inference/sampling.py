@@ -36,7 +36,7 @@ class Sampler:
     ) -> None:
         self._request = request
         self._constraint = constraint
-        self.generator = torch.Generator(device).manual_seed(request.seed)
+        self.generator = torch.Generator(device).manual_seed(request.seed or 0)
         self._error: str | None = None
         self._prompt_logprobs: list[Logprob] = []
         self._is_prompt_finite = True

@@ -1,27 +1,20 @@
 """Continuous batching for one replica: which requests run, and which of their tokens each step reads.
 
 It holds no tensors, so it may be in any process. Every stage runs the steps in the order in which they were
-scheduled. So a block counts as written, or as free, from the moment that a step says so, even while that step is still
+scheduled. So a page counts as written, or as free, from the moment that a step says so, even while that step is still
 on its way through the stages.
 """
 
 import math
 from collections import Counter
-from typing import NamedTuple
 
-from oslo.inference.block_manager import BlockManager, Sequence
-from oslo.inference.request import BLOCK_TOKENS, Chunk, Output, Request, Step
+from oslo.inference.block_manager import BlockManager, Prefix
+from oslo.inference.request import Capacity, Chunk, Output, Request, Step
+from oslo.inference.sequence import Sequence
+from oslo.kernels.paged_attention import PAGE_TOKENS
+from oslo.mixers.flat.storage import WHOLE_CONTEXT
 
-PREFILL_TOKENS = 256  # of a prompt in one step, so that a long one does not hold up the answers under way
 _PATIENCE = 64  # steps for which smaller requests may pass one that does not fit in the cache
-
-
-class Capacity(NamedTuple):
-    """What an engine can hold."""
-
-    blocks: int
-    is_paged: bool = True  # otherwise each request has the model's own cache, of which the blocks only keep count
-    steps_in_flight: int = 1  # one for each stage, if they work at once
 
 
 def outnumbers(larger: int, smaller: int) -> bool:
@@ -33,9 +26,9 @@ class Scheduler:
     def __init__(self, capacity: Capacity, max_batch_size: int) -> None:
         self._capacity = capacity
         self._max_batch_size = max_batch_size
-        self.blocks = BlockManager(capacity.blocks, shares_prefixes=capacity.is_paged)
+        self.blocks = BlockManager(capacity)
         self.waiting: dict[int, Sequence] = {}
-        self.running: dict[int, Sequence] = {}  # those that have blocks
+        self.running: dict[int, Sequence] = {}  # those that have pages
         self.reused_tokens = 0  # taken from the cache, and not read
         self.preemptions = 0
         self._places: Counter[int] = Counter()  # running sequences, by group
@@ -49,22 +42,22 @@ class Scheduler:
     @property
     def total_tokens(self) -> int:
         """How many the cache can hold."""
-        return BLOCK_TOKENS * self.blocks.count
+        return PAGE_TOKENS * self.blocks.pools[WHOLE_CONTEXT].count
 
     @property
     def free_tokens(self) -> int:
         """How many of those no request holds."""
-        return BLOCK_TOKENS * self.blocks.free
+        return PAGE_TOKENS * self.blocks.pools[WHOLE_CONTEXT].free
 
     def sequence(self, request_id: int) -> Sequence:
         return self.running.get(request_id) or self.waiting[request_id]
 
     def add(self, request: Request) -> None:
         """Queues a request, whose prompt and longest answer must fit in an empty cache."""
-        self.waiting[request.id] = Sequence(request)
+        self.waiting[request.id] = Sequence(request, self._capacity.steps_differ)
 
     def remove(self, request_id: int, has_failed: bool = False) -> None:
-        """The blocks of a request that has failed may hold NaNs, so nobody reuses them."""
+        """The pages of a request that has failed may hold NaNs, so nobody reuses them."""
         sequence = self.sequence(request_id)
         if request_id in self.running:
             self._stop_running(sequence, keeps_contents=not has_failed)
@@ -74,7 +67,7 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forgets all prefixes, after the engine has failed or started again. No request may be running."""
-        self.blocks = BlockManager(self.blocks.count, shares_prefixes=self._capacity.is_paged)
+        self.blocks = BlockManager(self._capacity)
 
     def update(self, output: Output) -> None:
         """Takes the token that an earlier step has chosen for a request that goes on."""
@@ -83,6 +76,7 @@ class Scheduler:
         sequence.awaits_token = False
 
     def schedule(self) -> Step:
+        self.blocks.begin_step()
         self._grow_running()
         self._admit()
         counts = self._decoding() | self._prefilling()
@@ -106,11 +100,13 @@ class Scheduler:
             sequence = min(candidates, key=self._priority)
             candidates.remove(sequence)
             prefix = self.blocks.cached_prefix(sequence)
-            if any(self.blocks.will_share(reader, sequence, len(prefix)) for reader in self.running.values()):
+            if any(self.blocks.will_share(reader, sequence, prefix) for reader in self.running.values()):
                 continue
             while not self._fits(sequence, prefix) and self._may_displace(sequence):
                 self._preempt(self._victim())
                 sequence.times_passed = _PATIENCE  # or those that made way would come straight back
+            if not (self.running or self._fits(sequence, prefix)):  # to copy from a prefix takes room too
+                prefix = Prefix(0, {})
             if self._fits(sequence, prefix):
                 self._start_running(sequence, prefix)
                 continue
@@ -131,12 +127,11 @@ class Scheduler:
     def _may_displace(self, sequence: Sequence) -> bool:
         return outnumbers(max(self._places.values(), default=0), self._places[sequence.request.group])
 
-    def _fits(self, sequence: Sequence, prefix: list[int]) -> bool:
-        spare = len(self.running)  # a block for each to grow into, or the newcomer would soon be preempted
-        has_room = self.blocks.cost(sequence, prefix) + spare <= self.blocks.free
-        return has_room and len(self.running) < self._max_batch_size
+    def _fits(self, sequence: Sequence, prefix: Prefix) -> bool:
+        spare = len(self.running)  # a page for each to grow into, or the newcomer would soon be preempted
+        return len(self.running) < self._max_batch_size and self.blocks.fits(sequence, prefix, spare)
 
-    def _start_running(self, sequence: Sequence, prefix: list[int]) -> None:
+    def _start_running(self, sequence: Sequence, prefix: Prefix) -> None:
         self.blocks.allocate(sequence, prefix)
         self.reused_tokens += sequence.cached
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
@@ -149,7 +144,7 @@ class Scheduler:
         self._places -= Counter([sequence.request.group])
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Pauses a sequence. When it runs again, it rereads the tokens whose blocks have been evicted meanwhile."""
+        """Pauses a sequence. When it runs again, it rereads the tokens whose pages have been evicted meanwhile."""
         self._stop_running(sequence)
         self._preempted.append(sequence.request.id)
         self.preemptions += 1
@@ -171,8 +166,8 @@ class Scheduler:
             # would give other logits if it got them all in one call.
             return {sequence: 1 if sequence.cached else len(sequence.request.prompt) for sequence in unread}
         oldest = min(unread, key=lambda sequence: sequence.request.id)
-        counts = {oldest: min(oldest.unread, PREFILL_TOKENS)}
-        budget = PREFILL_TOKENS
+        budget = self._capacity.prefill_tokens
+        counts = {oldest: min(oldest.unread, budget)}
         for sequence in sorted(unread, key=lambda sequence: sequence.unread):
             if budget and sequence is not oldest:
                 counts[sequence] = min(sequence.unread, budget)
@@ -184,13 +179,16 @@ class Scheduler:
         sequence.cached += count
         sequence.has_started = True
         sequence.awaits_token = not sequence.unread
-        self.blocks.publish(sequence, start)
         return Chunk(
             sequence.request.id,
             sequence.tokens[start : sequence.cached],
             start,
-            list(sequence.blocks),
+            {pool: list(table) for pool, table in sequence.tables.items()},
             sequence.request.adapter,
             samples=sequence.awaits_token,
             scores_prompt=sequence.scores_prompt,
+            prompt_length=len(sequence.request.prompt),
+            state=sequence.state,
+            snapshots=self.blocks.publish(sequence, start),
+            copies=self.blocks.take_copies(sequence),
         )

@@ -4,7 +4,7 @@
     attention_interface.py      transformers' own `forward`, in a module -+
                                 that is fused or split by head
 
-Only the native step in oslo/decoding passes it by, for one new token over a cache.
+Only the native step in oslo/decoding passes it by, for new tokens over a cache.
 
 What must happen around every attention belongs in `attend`, and is then written once: an all-to-all that trades
 tokens for heads (Ulysses), or the choice of a variable-length or paged kernel.
@@ -24,10 +24,10 @@ Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, flo
 
 
 class SplitRowsMask(LazyTensor):
-    """A mask that only holds a rule, for a block that has a part of each row's tokens or chooses among their keys."""
+    """A mask that only holds a rule, for a block that is not given all the keys, or chooses among them."""
 
     def over_whole_rows(self, backend: Backend) -> Backend:
-        """The backend for this rank's queries, over all the ranks' keys."""
+        """The backend for this rank's queries, over the keys on all the ranks or in the cache."""
         raise NotImplementedError
 
 

@@ -171,7 +171,7 @@ def _eager_attention_function(
         return function(module, q, k, v, mask.tensor, **options)
 
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    mask = AttentionMask(attention_mask)
+    mask = AttentionMask(attention_mask, softcap=options.get("softcap") or 0.0, sinks=options.get("s_aux"))
     return attention_entry.attend(module, query, key, value, mask, scale, options.get("dropout", 0.0), backend)
 
 

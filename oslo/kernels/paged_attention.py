@@ -1,80 +1,99 @@
-"""Attention for one new token in each row, over a paged cache, as in PagedAttention (Kwon et al., 2023).
+"""Causal attention for a flat batch over a paged cache, as in PagedAttention (Kwon et al., 2023).
 
-The CPU kernel reads keys and values where the cache keeps them. So nothing is copied, and rows of very different
-lengths cost no more together than apart.
+A flat batch is one row of tokens: a chunk from each of several requests, with no padding. Keys and values are read
+where the cache keeps them, so requests of very different lengths cost no more together than apart.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from oslo.kernels import native
 from oslo.kernels.attention import attention_reference
-from oslo.kernels.attention_entry import AttentionResult
 from oslo.kernels.attention_mask import AttentionMask
 
-PADDING_SLOT = 0
+PAGE_TOKENS = 16
+
+
+class FlatTokens(NamedTuple):
+    """Where the tokens of a flat batch belong. All are int64, and on the device.
+
+    Attributes:
+        offsets: (chunks + 1), where each chunk starts, and where the last ends. Those of one token come first.
+        chunks: (tokens), the chunk that each is in.
+        positions: (tokens), each one's place in its request. They are consecutive within a chunk.
+    """
+
+    offsets: Tensor
+    chunks: Tensor
+    positions: Tensor
 
 
 class Pages(NamedTuple):
-    """One layer of a paged cache, as one call sees it.
+    """One attention module's cache, as one flat batch sees it. What has not been written may hold NaNs.
 
     Attributes:
-        storage: (slots, 2 * kv_heads * head_dim). A slot has one token's keys, and then its values.
-        slots: (batch, keys), of each row's tokens, with `PADDING_SLOT` on the left. The last is for the new token.
+        keys: (pages, kv_heads, PAGE_TOKENS, key width).
+        values: (pages, kv_heads, PAGE_TOKENS, value width). For a latent, a view of the first features of `keys`.
+        tables: (chunks, any), int64. Position p of a chunk's request is in page `tables[chunk, p // PAGE_TOKENS]`.
+            Only the entries that hold a key which one of the chunk's queries sees mean anything.
+        window: the most keys that a query sees, or 0 for all earlier ones.
     """
 
-    storage: Tensor
-    slots: Tensor
-
-    def backend(
-        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, dropout_p: float
-    ) -> AttentionResult:
-        """For `attend`, whose `k` and `v` are then those of the new token alone."""
-        return paged_attention(q, k, v, self, scale, mask), None
+    keys: Tensor
+    values: Tensor
+    tables: Tensor
+    window: int
 
 
-class ReadableInPlace:
-    """Base of a transformers `Cache` that a fused attention module may write and read without calling `update`."""
-
-    def pages(self, k: Tensor, v: Tensor, layer_idx: int) -> Pages:
-        """k, v: (batch, kv_heads, 1, head_dim). The caller stores them, by `paged_attention`."""
-        raise NotImplementedError
-
-
-def has_kernel(q: Tensor) -> bool:
-    """Whether `paged_attention` takes these queries, (batch, heads, queries, head_dim)."""
-    return q.shape[2] == 1 and q.is_cpu and not torch.is_grad_enabled() and native.supports("attention", q)
-
-
-def paged_attention(q: Tensor, k: Tensor, v: Tensor, pages: Pages, scale: float, mask: AttentionMask) -> Tensor:
-    """Stores `k` and `v`, and returns `softmax(q @ keys.T * scale + mask) @ values` over each row's own slots.
+def paged_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    pages: Pages,
+    tokens: FlatTokens,
+    scale: float,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Stores `k` and `v`, and returns `softmax(q @ keys.T * scale) @ values` over each token's own request.
 
     Args:
-        q: (batch, heads, 1, head_dim).
-        k: (batch, kv_heads, 1, head_dim), of the new token.
-        v: likewise.
-        pages: the earlier tokens, and the new one's slot.
-        scale: the factor of the scores.
-        mask: over the columns of `pages.slots`. It must hide the padding.
+        q: (tokens, heads, key width), in the dtype of the pages, as are the next two. Any of them may be strided.
+        k: (tokens, kv_heads, key width). None if another module has stored them.
+        v: (tokens, kv_heads, value width). None in that case too, and for a latent.
+        softcap: as in `AttentionMask`, and so are `sinks`.
 
     Returns:
-        (batch, 1, heads, head_dim).
+        (tokens, heads, value width).
     """
-    batch, heads, _, head_dim = q.shape
-    out = q.new_empty((batch, 1, heads, head_dim))
-    window = mask.window if mask.is_causal else 0
-    # The kernel checks its own arguments, since that would take Python longer than a short row takes.
-    native.required_library("cpu").paged_attention(q, k, v, mask.tensor, pages.slots, pages.storage, out, scale, window)
-    return out
+    return paged_attention_reference(q, k, v, pages, tokens, scale, softcap, sinks)
 
 
 def paged_attention_reference(
-    q: Tensor, k: Tensor, v: Tensor, pages: Pages, scale: float, mask: AttentionMask
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    pages: Pages,
+    tokens: FlatTokens,
+    scale: float,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """`paged_attention` in PyTorch's operations, which gathers the rows."""
-    pages.storage[pages.slots[:, -1]] = torch.cat([k, v], 1).flatten(1)
-    gathered = pages.storage[pages.slots].unflatten(2, (-1, q.shape[3])).transpose(1, 2)
-    keys, values = gathered.chunk(2, 1)
-    return attention_reference(q, keys, values, scale, mask)
+    """`paged_attention` in PyTorch's operations, which gathers each request's keys and values."""
+    own_pages = pages.tables[tokens.chunks, tokens.positions // PAGE_TOKENS]
+    for storage, new in ((pages.keys, k), (pages.values, v)):
+        if new is not None:
+            storage[own_pages, :, tokens.positions % PAGE_TOKENS] = new
+
+    mask = AttentionMask(is_causal=True, window=pages.window, softcap=softcap, sinks=sinks)
+    positions = tokens.positions.tolist()
+    outputs = []
+    for table, (start, stop) in zip(pages.tables, pairwise(tokens.offsets.tolist()), strict=True):
+        first = max(0, positions[start] + 1 - pages.window) if pages.window else 0
+        seen = torch.arange(first, positions[stop - 1] + 1, device=q.device)
+        rows = q[start:stop], *(x[table[seen // PAGE_TOKENS], :, seen % PAGE_TOKENS] for x in pages[:2])
+        queries, keys, values = (x.transpose(0, 1)[None] for x in rows)
+        outputs.append(attention_reference(queries, keys, values, scale, mask)[0])
+    return torch.cat(outputs)

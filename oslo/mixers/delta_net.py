@@ -52,6 +52,10 @@ class DeltaRule(Recurrence):
         return keys, keys, values, Section(self.decay_width), Section(1), values
 
     @property
+    def head_state(self) -> tuple[int, int]:
+        return self.key_dim, self.value_dim
+
+    @property
     def flops(self) -> int:
         return 6 * self.heads * self.key_dim * self.value_dim  # the state is read twice, and written once
 

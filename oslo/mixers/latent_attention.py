@@ -10,11 +10,13 @@ at the two layers that expand them, and at the shared key.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from oslo.compat.linear import is_plain_linear, matrix
 from oslo.compat.mixins import add_mixin
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import sum_gradients
@@ -22,14 +24,18 @@ from oslo.distributed.shard import split_evenly
 from oslo.families.anatomy import Anatomy
 from oslo.families.assumptions import Derived, argument_names
 from oslo.families.block import Mixer, Outputs, Share, State
+from oslo.families.formula import base_layer, value_of
 from oslo.families.layers import has_linear, in_features, out_features
 from oslo.fusion.base import Arguments
 from oslo.kernels.attention_interface import route_to_entry
+from oslo.kernels.paged_attention import paged_attention
 from oslo.mixers.attention.formula import Angles, PositionScale, Rotary
 from oslo.mixers.attention.selected import route_by_indices
 from oslo.mixers.attention.trial import tables_for
 from oslo.mixers.attention.written import INDEXER, Attended, Call, FusedWritten, WrittenFormula, selection_of
 from oslo.mixers.attention.written_trial import derive_written
+from oslo.mixers.flat.cache import FlatMask
+from oslo.mixers.flat.storage import Storage
 from oslo.mixers.heads import scaled
 from oslo.mixers.pooled.mixer import PoolingMixer, pooling_parts
 
@@ -85,7 +91,13 @@ class LatentFormula(WrittenFormula):
         if self.position_scale is not None:
             q = self.position_scale.applied(q, call.arguments["position_ids"])
 
-        latent, shared_key = call.cached(call.apply(_KV_NORM, latent[:, :, 0])[:, None], shared_key.transpose(1, 2))
+        latent = call.apply(_KV_NORM, latent[:, :, 0])
+        mask = call.arguments.get("attention_mask")
+        if isinstance(mask, FlatMask) and keeps_latents(module, mask.cache.storage):
+            return Attended(
+                self._over_latents(module, q[0], torch.cat([latent[0], shared_key[0, :, 0]], -1), mask), None
+            )
+        latent, shared_key = call.cached(latent[:, None], shared_key.transpose(1, 2))
         indices = call.indices(q_resid=query_latent)
         if isinstance(module, LatentHeads):
             shared_key = sum_gradients(shared_key, module.tensor_axis)
@@ -96,8 +108,36 @@ class LatentFormula(WrittenFormula):
         output, weights = call.attend(q, k.transpose(1, 2), v.transpose(1, 2), call.mask(indices, q, k.shape[1]))
         return Attended(output.flatten(2), weights, indices)
 
+    def _over_latents(self, module: Any, q: Tensor, keys: Tensor, mask: FlatMask) -> Tensor:
+        """Attention with no expanded key or value: the queries go back through that layer, and the outputs through it.
+
+        q: (heads, tokens, its width); keys: (tokens, the latent and then the shared key) -> (1, tokens, features).
+        """
+        cache, rank, own_width = mask.cache, module.kv_lora_rank, module.qk_nope_head_dim
+        q, keys = q.to(cache.storage.dtype), keys.to(cache.storage.dtype)
+        to_keys, to_values = expansion_of(module, cache.storage).unflatten(0, (len(q), -1)).tensor_split([own_width], 1)
+        q = torch.cat([q[..., :own_width] @ to_keys, q[..., own_width:]], dim=-1).transpose(0, 1)
+        pages = cache.pages(module, mask.window, 1, keys.shape[-1], rank, is_latent=True)
+        attended = paged_attention(q, keys[:, None], None, pages, cache.tokens, value_of(module, self.scale))
+        return (attended.transpose(0, 1) @ to_values.mT).transpose(0, 1).flatten(1)[None]
+
     def _rotated(self, call: Call, x: Tensor) -> Tensor:
         return call.rotated(x.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.sorts_pairs else x)
+
+
+def keeps_latents(module: nn.Module, storage: Storage) -> bool:
+    """Whether a flat batch caches the latents. That needs one matrix that expands them for all its tokens."""
+    layer = base_layer(module.get_submodule(_KV_UP))
+    return layer.bias is None and layer not in storage.adapted
+
+
+def expansion_of(module: Any, storage: Storage) -> Tensor:
+    """That matrix, (heads * (key width + value width), latent width), with any adapter and however it is stored."""
+    layer = module.get_submodule(_KV_UP)
+    if is_plain_linear(layer) and layer.weight.dtype == storage.dtype:
+        return matrix(layer)
+    identity = partial(torch.eye, module.kv_lora_rank, dtype=storage.dtype, device=storage.device)
+    return storage.derived(layer, lambda: layer(identity()[None])[0].T.to(storage.dtype).contiguous())
 
 
 @dataclass(frozen=True, kw_only=True)

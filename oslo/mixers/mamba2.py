@@ -5,6 +5,7 @@ y = selective_scan(x, dt=clamp(softplus(dt + bias)), A=-exp(log_rate), B, C, D=s
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -59,6 +60,14 @@ class SelectiveScan(Recurrence):
     @property
     def by_head(self) -> tuple[str, ...]:
         return self.bias, self.log_rate, self.skip
+
+    @property
+    def head_state(self) -> tuple[int, int]:
+        return self.head_dim, self.state_dim
+
+    @property
+    def steps_differ(self) -> bool:
+        return self.bounds[0] > 0 or self.bounds[1] < math.inf
 
     @property
     def flops(self) -> int:

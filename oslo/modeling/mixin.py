@@ -1,14 +1,22 @@
 """The methods that oslo adds to a transformers model."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, StoppingCriteriaList
+from transformers import (
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    StoppingCriteriaList,
+)
 
 from oslo import call_context
 from oslo.checkpoint.save import ModelSave, save_whole_model
@@ -41,6 +49,9 @@ from oslo.runtime.mask_probe import MaskVerdict
 from oslo.runtime.one_token import decode_step, is_static_decoding, run_call, token_loop
 from oslo.runtime.refusals import check_generation
 from oslo.runtime.state import ParallelModel
+
+if TYPE_CHECKING:
+    from transformers.generation.continuous_batching.requests import GenerationOutput
 
 
 class ParallelMixin(ParallelLoadingMixin, ParallelModel):
@@ -267,6 +278,38 @@ class GeneratingMixin(ParallelMixin, EditsGeneration, DraftsWithPlainLayers):
         for check in checks:
             check()
         return output
+
+    def generate_batch(  # type: ignore[override]  # transformers takes any keyword, and reads only the last one here
+        self,
+        inputs: list[list[int]],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        record_timestamps: bool = False,
+        progress_bar: bool = False,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        *,
+        max_new_tokens: int | None = None,
+    ) -> "dict[str, GenerationOutput]":
+        """transformers' method, on oslo's engine. Call it on every rank, and all those of a replica get the results.
+
+        Args:
+            inputs: the prompts' tokens. Replicas may have different ones.
+            generation_config: by default the model's.
+            continuous_batching_config: its `max_requests_per_batch`, `max_batch_tokens`, `num_blocks`, `page_size`,
+                `allow_block_sharing`, `return_logprobs` and `seed` are followed. The rest tune transformers' engine.
+            record_timestamps: whether a result has the time of each token.
+            progress_bar: whether the first rank shows one.
+            persistent_manager: has no effect, and neither has `warmup`. The cache is freed when the call ends.
+            max_new_tokens: in place of the config's. With neither, an answer may fill the context.
+
+        Returns:
+            By `req_0`, `req_1` and so on, in order. Further answers to a prompt come before it, as `req_0__child#0`.
+        """
+        engine = importlib.import_module("oslo.inference.generate_batch")  # which is built on this package
+        config = generation_config or self.generation_config
+        batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
+        return engine.generate_batch(self, inputs, config, batching, record_timestamps, progress_bar, max_new_tokens)
 
     def _token_loop(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         return token_loop(self, stock)

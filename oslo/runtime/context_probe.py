@@ -70,7 +70,7 @@ def _obstacle_in_config(anatomy: Anatomy) -> str | None:
     return unknown_state(blocks_of(anatomy))
 
 
-def _text_attention(config: PreTrainedConfig) -> str | dict[str, str]:
+def text_attention(config: PreTrainedConfig) -> str | dict[str, str]:
     """The language model's attention as a loading option. A vision tower beside it may not support the same one."""
     text = config.get_text_config()
     chosen = attention_implementation(text)
@@ -79,7 +79,7 @@ def _text_attention(config: PreTrainedConfig) -> str | dict[str, str]:
 
 @probe
 def _runs_on_a_part(model: PreTrainedModel) -> None:
-    small = tiny.like(model, attn_implementation=_text_attention(model.config))
+    small = tiny.like(model, attn_implementation=text_attention(model.config))
     route_to_entry(small)
     decoder = anatomy_of(small).decoder
     batches = [tiny.padded_tokens(small, side) | {"use_cache": False} for side in ("left", "right")]

@@ -13,11 +13,12 @@ import transformers
 
 import oslo
 from oslo.inference import scheduler
-from oslo.inference.engine import InferenceEngine
+from oslo.inference.cache_size import CacheSize
+from oslo.inference.engine import InferenceEngine, gives_results
 from oslo.inference.lora import Adapters
-from oslo.inference.model_runner import PagedRunner
-from oslo.inference.request import BLOCK_TOKENS, Request
+from oslo.inference.request import Request
 from oslo.inference.sampling import Sampler, choose_tokens
+from oslo.kernels.paged_attention import PAGE_TOKENS
 from tests.decoding.support import native_calls
 from tests.support import models
 from tests.support.compare import error_from
@@ -53,7 +54,7 @@ LLAMA_4 = transformers.Llama4TextConfig(
     attn_scale=1.0,
 )
 LENGTHS = list(enumerate([225, 9, 5]))  # of prompts
-BLOCKS = 7  # too few for them all
+PAGES = 7  # too few for them all
 # The step at which each arrives. The third is read in several steps, and the last two start with its prompt.
 ARRIVALS = [
     (0, Request(0, [5, 6, 7], 6, group=0)),
@@ -77,7 +78,7 @@ def alone(model, request):
         options |= {name: getattr(request, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     if request.logit_bias:
         options["sequence_bias"] = [[[token], bias] for token, bias in request.logit_bias.items()]
-    torch.manual_seed(request.seed)
+    torch.manual_seed(request.seed or 0)
     ids = torch.tensor([request.prompt])
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": request.max_tokens, "eos_token_id": None}
     return model.generate(input_ids=ids, **options)[0, -request.max_tokens :].tolist()
@@ -89,27 +90,26 @@ def engine_for(config, layout, folders=None):
     return InferenceEngine(model.fuse(), adapters)
 
 
-def serve(engine, arrivals, blocks=BLOCKS, cancelled=None):
+def serve(engine, arrivals, pages=PAGES, cancelled=None, slots=None):
     """Schedules on each rank. Returns each request's outputs, and the scheduler."""
-    planner, outputs = scheduler.Scheduler(engine.allocate(blocks, 128), 8), defaultdict(list)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scheduler, "PREFILL_TOKENS", 8)
-        for step in range(500):
-            for request in (request for at, request in arrivals if at == step):
-                planner.add(request)
-            if not planner.has_work and step > arrivals[-1][0]:
-                return outputs, planner
-            of_ranks = [None] * dist.get_world_size()
-            dist.all_gather_object(of_ranks, engine.step(planner.schedule()))
-            for output in (output for one in of_ranks for output in one):
-                if output.request_id == cancelled and len(outputs[cancelled]) == 2:
-                    planner.remove(cancelled)
-                    continue
-                outputs[output.request_id].append(output)
-                if output.finish_reason or output.error:
-                    planner.remove(output.request_id, has_failed=bool(output.error))
-                else:
-                    planner.update(output)
+    planner = scheduler.Scheduler(engine.allocate(CacheSize(pages, 128, 8, slots, prefill_tokens=8)), 8)
+    outputs = defaultdict(list)
+    for step in range(500):
+        for request in (request for at, request in arrivals if at == step):
+            planner.add(request)
+        if not planner.has_work and step > arrivals[-1][0]:
+            return outputs, planner
+        of_ranks, own = [None] * dist.get_world_size(), engine.step(planner.schedule())
+        dist.all_gather_object(of_ranks, own if gives_results(engine.runner.model) else [])
+        for output in (output for one in of_ranks for output in one):
+            if output.request_id == cancelled and len(outputs[cancelled]) == 2:
+                planner.remove(cancelled)
+                continue
+            outputs[output.request_id].append(output)
+            if output.finish_reason or output.error:
+                planner.remove(output.request_id, has_failed=bool(output.error))
+            else:
+                planner.update(output)
     raise AssertionError("The requests did not end.")
 
 
@@ -121,14 +121,18 @@ def batched(config, layout):
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         engine = engine_for(config, layout)
-    is_paged = isinstance(engine.runner, PagedRunner)
-    assert is_paged != any("take turns" in str(one.message) for one in warned)
+    runner = type(engine.runner).__name__
+    told = " ".join(str(one.message) for one in warned)
+    assert ("take turns" in told, "copies its cache" in told) == (runner == "TurnRunner", runner == "PaddedRunner")
     outputs, planner = serve(engine, ARRIVALS, cancelled=3)
-    assert planner.preemptions and planner.blocks.free == BLOCKS and bool(planner.reused_tokens) == is_paged
-    if is_paged:
-        assert {len(layer) for layer in engine.runner.pool.layers.values()} == {1 + BLOCKS * BLOCK_TOKENS}
-        assert len(engine.runner.pool.layers) == config.num_hidden_layers // layout.pipeline
-    return tokens_of(outputs), is_paged
+    assert planner.preemptions and planner.free_tokens == PAGES * PAGE_TOKENS
+    assert bool(planner.reused_tokens) == (runner != "TurnRunner")
+    if runner != "TurnRunner":
+        assert len(engine.runner.storage.all_pages()) == config.num_hidden_layers // layout.pipeline
+    return tokens_of(outputs), runner
+
+
+RUNNERS = dict.fromkeys(("state space", "t5", "window without a mask"), "TurnRunner") | {"alibi": "PaddedRunner"}
 
 
 @pytest.mark.sampled(every=2)
@@ -148,9 +152,9 @@ def batched(config, layout):
 def test_answers_join_and_leave_with_their_own_settings(ranks, kind, layout):
     model = plain(CONFIGS[kind])
     expected = {request.id: alone(model, request) for _, request in ARRIVALS}
-    for answers, is_paged in ranks.run(layout.size, batched, CONFIGS[kind], layout):
+    for answers, runner in ranks.run(layout.size, batched, CONFIGS[kind], layout):
         assert answers == expected | {3: expected[3][:2]}
-        assert is_paged == (kind not in ("state space", "t5", "window without a mask"))
+        assert runner == RUNNERS.get(kind, "FlatRunner")
 
 
 def logprobs_beside_a_long_prompt(config):
@@ -159,7 +163,7 @@ def logprobs_beside_a_long_prompt(config):
         Request(key, [3 + at % 90 for at in range(size)], 4, group=key, top_logprobs=0) for key, size in LENGTHS
     ]
     # The short ones arrive when the long one has been read.
-    outputs, _ = serve(engine, [(29 if request.id else 0, request) for request in requests], blocks=64)
+    outputs, _ = serve(engine, [(29 if request.id else 0, request) for request in requests], pages=64)
     return {key: [output.logprob for output in own] for key, own in outputs.items()}
 
 
@@ -179,49 +183,35 @@ def padding_limit(config, layout):
 @pytest.mark.parametrize("layout", [Layout(1, 1), pytest.param(Layout(1, 2), marks=pytest.mark.slow)], ids=str)
 def test_rows_share_a_call_up_to_the_length_at_which_padding_matters_even_in_16_bits(ranks, layout):
     assert set(ranks.run(layout.size, padding_limit, LLAMA_4, layout)) == {31}
-    for kind in ("llama", "gpt2", "alibi", "sliding window"):
-        assert set(ranks.run(layout.size, padding_limit, CONFIGS[kind], layout)) == {float("inf")}
+    assert set(ranks.run(layout.size, padding_limit, CONFIGS["alibi"], layout)) == {float("inf")}
 
 
-def with_shapes_noted(layout, padded_up_to, arrivals):
-    """Also returns the rows and the cached length of each decoding call, and the number of native calls."""
-    engine, shapes = engine_for(CONFIGS["llama"], layout), []
-    engine.runner.padded_up_to = padded_up_to
+def with_calls_noted(layout, arrivals):
+    """Also returns the tokens of each call of the model, and the number of native calls."""
+    engine, sizes = engine_for(CONFIGS["llama"], layout), []
     forward = engine.runner.forward
 
-    def noting(input_ids, cache, **rest):
-        if input_ids.shape[1] == 1:
-            shapes.append((len(input_ids), cache.get_seq_length() + 1))
-        return forward(input_ids=input_ids, cache=cache, **rest)
+    def noting(input_ids, **rest):
+        sizes.append(input_ids.numel())
+        return forward(input_ids=input_ids, **rest)
 
     engine.runner.forward = noting
     with native_calls() as calls:
-        outputs, _ = serve(engine, arrivals, blocks=16)
-    return tokens_of(outputs), shapes, len(calls)
+        outputs, _ = serve(engine, arrivals, pages=16)
+    return tokens_of(outputs), sizes, len(calls)
 
 
-def test_decoding_can_keep_to_a_few_shapes_and_takes_the_fused_step(ranks):
-    model = plain(CONFIGS["llama"])
-    answers, shapes, fused = ranks.run(1, with_shapes_noted, Layout(1, 1), 128, ARRIVALS)[0]
-    assert answers == {request.id: alone(model, request) for _, request in ARRIVALS}
-    assert {size for shape in shapes for size in shape} <= {1, 2, 4, 8, 16, 32, 64}
-    assert fused == len(shapes)
+def test_a_step_is_one_native_call_with_prompts_and_answers_together(ranks):
+    arrivals = [(0, Request(0, [5, 6, 7], 4)), (2, Request(1, list(range(10, 20)), 2, group=1))]
+    answers, sizes, fused = ranks.run(1, with_calls_noted, Layout(1, 1), arrivals)[0]
+    assert answers == {request.id: alone(plain(CONFIGS["llama"]), request) for _, request in arrivals}
+    assert sizes == [3, 1, 1 + 8, 1 + 2, 1] and fused == len(sizes)
 
 
 def test_two_stages_each_decode_half_of_the_answers_at_every_step(ranks):
     arrivals = [(0, Request(key, [5 + key, 6], 11, group=key)) for key in range(4)]
-    for _, shapes, fused in ranks.run(2, with_shapes_noted, Layout(1, 2), None, arrivals):
-        assert fused == len(shapes)
-        assert [rows for rows, _ in shapes] == [8] + [2] * 20  # first the prompts' tokens, a row each
-
-
-def test_a_short_prompt_joins_the_decoding_call_and_a_long_one_has_its_own():
-    runner = PagedRunner(plain(CONFIGS["llama"]), None, blocks=10)
-    runner.decodes_in_place = True
-    chunks = [scheduler.Chunk(key, [1] * count, 16, []) for key, count in enumerate([40, 3, 1])]
-    decoding, long = runner.plan(scheduler.Step(chunks, [], [], []))
-    rows = [(chunk.request_id, chunk.start, chunk.samples) for chunk in decoding]
-    assert rows == [(2, 16, True), (1, 16, False), (1, 17, False), (1, 18, True)] and long == chunks[:1]
+    for _, sizes, fused in ranks.run(2, with_calls_noted, Layout(1, 2), arrivals):
+        assert sizes == [8] + [2] * 20 and fused == len(sizes)
 
 
 def cost_of_a_step(fuses, lengths):
@@ -230,7 +220,7 @@ def cost_of_a_step(fuses, lengths):
     model = oslo.parallelize(plain(config))
     adapters = Adapters(model, {})
     engine = InferenceEngine(model.fuse() if fuses else model, adapters)
-    planner = scheduler.Scheduler(engine.allocate(256, 4096), len(lengths))
+    planner = scheduler.Scheduler(engine.allocate(CacheSize(256, 4096, len(lengths))), len(lengths))
     for key, length in enumerate(lengths):
         planner.add(Request(key, [3 + key] * length, 50, group=key))
     while not all(planner.sequence(key).has_answer for key in range(len(lengths))):
@@ -240,22 +230,22 @@ def cost_of_a_step(fuses, lengths):
     with torch.profiler.profile(profile_memory=True) as profile:
         engine.step(step)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
-    held = sum(chunk.stop for chunk in step.chunks) * engine.bytes_per_token
+    held = sum(chunk.stop for chunk in step.chunks) * engine.needs.bytes_per_place[0] // PAGE_TOKENS
     return largest, held // config.num_hidden_layers, [len(call) for call in engine.runner.plan(step)]
 
 
-@pytest.mark.parametrize("fuses", [True, False], ids=["read in place", "gathered"])
+@pytest.mark.parametrize("fuses", [True, False], ids=["fused", "unfused"])
 def test_a_long_prompt_beside_31_short_ones_costs_only_the_tokens_held(ranks, fuses):
     largest, one_layer, calls = ranks.run(1, cost_of_a_step, fuses, [3000, *[4] * 31])[0]
-    assert calls == ([32] if fuses else [31, 1])
-    assert 0 < largest <= (one_layer / 10 if fuses else one_layer)  # with padding, it would be 27 times a layer
+    assert calls == [32]
+    assert 0 < largest <= one_layer / 10  # with padding, it would be 27 times a layer
 
 
 def with_adapters(config, layout, folders, arrivals):
     engine = engine_for(config, layout, folders)
-    assert engine.runner.mixes_adapters and engine.runner.decodes_in_place
+    assert engine.runner.mixes_adapters
     with native_calls() as calls:
-        outputs, _ = serve(engine, arrivals, blocks=16)
+        outputs, _ = serve(engine, arrivals, pages=16)
     assert calls and (set(calls) == {"logits"} or layout.pipeline > 1)
     return tokens_of(outputs)
 
@@ -265,7 +255,7 @@ def with_adapters(config, layout, folders, arrivals):
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_adapters_share_a_batch_and_no_cached_prefix(ranks, tmp_path, kind, layout):
-    request = Request(0, list(range(10, 30)), 8, temperature=0.7)
+    request = Request(0, list(range(10, 30)), 8, temperature=0.7, seed=0)
     settings = {"all": {"target_modules": "all-linear", "r": 4}, "some": {"r": 2, "use_rslora": True}}
     expected = [alone(plain(CONFIGS[kind]), request)]
     for name, values in settings.items():

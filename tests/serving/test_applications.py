@@ -17,8 +17,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from oslo.inference.request import BLOCK_TOKENS
-from oslo.inference.scheduler import PREFILL_TOKENS
+from oslo.inference.request import PREFILL_TOKENS
+from oslo.kernels.paged_attention import PAGE_TOKENS
 from oslo.serving import DeployConfig
 from tests.serving import schemas
 from tests.serving.test_responses import events_in
@@ -321,7 +321,7 @@ def test_the_prompt_of_many_answers_and_of_an_earlier_turn_is_read_once(server, 
         return figure(server, "oslo_reused_tokens") - before
 
     prompt = random.Random(0).choices(range(3, 259), k=1000)
-    whole_blocks = 1000 - 1000 % BLOCK_TOKENS
+    whole_blocks = 1000 - 1000 % PAGE_TOKENS
     assert reused_by(prompt=prompt, n=16) == 15 * whole_blocks
     assert reused_by(prompt=[*prompt, 5, 6, 7]) == whole_blocks
 

@@ -14,7 +14,7 @@ from oslo.families.formula import cache_layer_of, member, value_of
 from oslo.fusion.base import Arguments, FusedBranch, cache_in, dropout_rate
 from oslo.fusion.projections import concatenated_outputs, last_projection
 from oslo.fusion.residual import BranchOutput
-from oslo.kernels import attention_entry, native, paged_attention
+from oslo.kernels import attention_entry, native
 from oslo.kernels.attention import split_qkv
 from oslo.kernels.attention_interface import unrouted_config
 from oslo.kernels.attention_mask import AttentionMask, causal_band
@@ -102,14 +102,7 @@ class FusedAttention(FusedSoftmax):
         dropout_p = dropout_rate(self, formula.dropout)
         causal_if_unmasked = self.implementation() == "sdpa" and not mask.is_causal and is_causal_call(self, arguments)
         backend = self.backend_for(arguments, for_block)
-        has_plain_scores = (
-            backend is attention_entry.fused_backend and not (dropout_p or mask.softcap) and mask.sinks is None
-        )
-        pages = self.cache_pages(q, k, v, arguments) if has_plain_scores else None
-        if pages is None:
-            k, v = self.update_cache(k, v, arguments, kwargs)
-        else:
-            backend = pages.backend
+        k, v = self.update_cache(k, v, arguments, kwargs)
         attended, weights = attention_entry.attend(
             self, q, k, v, mask, self.score_scale(), dropout_p, backend, causal_if_unmasked
         )
@@ -122,14 +115,6 @@ class FusedAttention(FusedSoftmax):
         if self.formula.own_window is not None and not self.causal_rule.holds_in(self):
             return "has had its causal mask changed since fuse()"
         return super().change_since_fusing()
-
-    def cache_pages(self, q: Tensor, k: Tensor, v: Tensor, arguments: Arguments) -> paged_attention.Pages | None:
-        """This layer of the call's cache, if that is paged and the kernel can read it in place."""
-        cache = cache_in(arguments)
-        layer = cache_layer_of(self, self.formula)
-        if layer is not None and isinstance(cache, paged_attention.ReadableInPlace) and paged_attention.has_kernel(q):
-            return cache.pages(k, v, layer)
-        return None
 
     def update_cache(self, k: Tensor, v: Tensor, arguments: Arguments, kwargs: Arguments) -> tuple[Tensor, Tensor]:
         """Adds the new keys and values to any cache, and returns them all: (batch, kv_heads, keys, head_dim)."""

@@ -76,7 +76,7 @@ class Carry(NamedTuple):
 
     Attributes:
         heads: those that it computes, among this tensor rank's.
-        is_step: it takes one token from a state, for which transformers has other code than for a prompt.
+        is_step: it takes an answer's tokens, for which transformers has other code than for a prompt.
         keywords: the other fields, as the operations of `kernels.recurrent` take them.
     """
 
@@ -138,6 +138,16 @@ class Recurrence(MixerFormula):
     def by_head(self) -> tuple[str, ...]:
         """The parameters with one entry for each head."""
         return ()
+
+    @property
+    def head_state(self) -> tuple[int, int] | None:
+        """The shape of one head's recurrent state, if there is one."""
+        return None
+
+    @property
+    def steps_differ(self) -> bool:
+        """Whether `Carry.is_step` changes the result."""
+        return False
 
     @property
     def flops(self) -> int:

@@ -22,6 +22,8 @@ from oslo.fusion.residual import BranchOutput
 from oslo.kernels import native
 from oslo.kernels.recurrent.causal_conv import causal_conv
 from oslo.kernels.recurrent.gated_norm import gated_norm
+from oslo.mixers.flat.cache import FlatCache, PieceCache
+from oslo.mixers.flat.storage import States, Storage
 from oslo.mixers.heads import Heads, deal_heads, parts_of_groups, scaled
 from oslo.mixers.recurrent.formula import Carry, Gate, GatedNorm, Recurrence, Section, Source
 from oslo.mixers.rows import DOCUMENT_KEYWORDS, PLAIN_ROWS, Rows, current_rows, refuse_change
@@ -103,7 +105,8 @@ class Run:
     def output(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """x: (batch, length, hidden_size) -> the same shape. `mask` is (batch, length), and zero for padding."""
         formula, rows = self.formula, self.rows
-        is_token = mask if rows.is_token is None else rows.is_token
+        flat = self.cache if isinstance(self.cache, FlatCache) else None
+        is_token = mask if rows.is_token is None and flat is None else rows.is_token
         if is_token is not None:
             x = x * is_token[:, rows.own, None].to(x.dtype)
         *sections, gate = self.sections(x)
@@ -115,7 +118,12 @@ class Run:
 
         def mix(own: Heads, *whole_rows: Tensor) -> Tensor:
             by_place = dict(zip((*by_head, *by_group), whole_rows, strict=True))
-            return self._mixed(own, [by_place[place] for place in range(len(tensors))], is_token)
+            in_order = [by_place[place] for place in range(len(tensors))]
+            return (
+                self._mixed(own, in_order, is_token, self.cache)
+                if flat is None
+                else self._by_piece(own, in_order, flat)
+            )
 
         dealt = deal_heads(self._heads, self._groups, rows.ranks)
         y = rows.mix(mix, dealt, [tensors[place] for place in by_head], [tensors[place] for place in by_group])
@@ -164,11 +172,28 @@ class Run:
         ranges = self.division.outputs(self.formula, source.sections, source.is_grouped)
         return torch.cat([scales[..., span.start : span.stop] for span in ranges], dim=-1)
 
-    def _mixed(self, own: Heads, tensors: list[Tensor], is_token: Tensor | None) -> Tensor:
-        """The convolution and the recurrence, over whole rows, for some of this tensor rank's heads."""
-        formula, cache = self.formula, self.cache
+    def _by_piece(self, own: Heads, tensors: list[Tensor], flat: FlatCache) -> Tensor:
+        """`_mixed`, for a flat batch."""
+        states = states_of(self.module, self.formula, self.division, flat.storage)
+        outputs = []
+        for piece in flat.pieces:
+            parts = [x[0, piece.tokens].unflatten(0, (piece.rows, -1)) for x in tensors]
+            y = self._mixed(own, parts, None, PieceCache.of(flat, piece, states), piece.is_answer)
+            outputs.append(y.flatten(0, 1))
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+
+    def _mixed(
+        self, own: Heads, tensors: list[Tensor], is_token: Tensor | None, cache: Any, is_step: bool | None = None
+    ) -> Tensor:
+        """The convolution and the recurrence, over whole rows, for some of this tensor rank's heads.
+
+        Args:
+            cache: transformers' own, a `PieceCache` or None.
+            is_step: as in `Carry`. By default that goes by the number of tokens, as in transformers.
+        """
+        formula = self.formula
         state = None if cache is None else cache.get_recurrent_state(self._layer)  # before the convolution's update
-        convolved = self._convolved(own, tensors[: formula.convolved])
+        convolved = self._convolved(own, tensors[: formula.convolved], cache)
         if formula.masks_convolved and is_token is not None:
             convolved = [part * is_token[..., None, None].to(part.dtype) for part in convolved]
         if self.division is not None and self.division.shares_groups:
@@ -181,7 +206,8 @@ class Run:
 
         tensors = [*convolved, *tensors[formula.convolved :]]
         length = tensors[0].shape[1]
-        is_step = state is not None and length == 1
+        if is_step is None:
+            is_step = state is not None and length == 1
         heads = slice(own.heads.start, own.heads.stop)
         carry = Carry(heads, self.rows.starts, state, cache is not None, self._is_native(tensors[0]), is_step)
         # To take tokens back, as assisted generation does, a cache asks for the states before the last ones too.
@@ -204,15 +230,15 @@ class Run:
             cache.update_recurrent_state(states, self._layer)
         return torch.cat(outputs, dim=1)
 
-    def _convolved(self, own: Heads, parts: list[Tensor]) -> list[Tensor]:
+    def _convolved(self, own: Heads, parts: list[Tensor], cache: Any) -> list[Tensor]:
         """Each section by itself, since the channels are independent. So none is copied, but for a cache."""
         conv = member(self.module, self.formula.conv)
         weight, bias = conv.weight[:, 0], conv.bias
         length = parts[0].shape[1]
         inputs: Sequence[Tensor] = [part.flatten(2) for part in parts]
-        if self.cache is not None:
-            has_earlier = self.cache.get_conv_state(self._layer) is not None
-            seen = self.cache.update_conv_state(
+        if cache is not None:
+            has_earlier = cache.get_conv_state(self._layer) is not None
+            seen = cache.update_conv_state(
                 torch.cat(list(inputs), -1).mT, self._layer, conv_kernel_size=weight.shape[1]
             )
             if has_earlier:
@@ -281,6 +307,14 @@ class Run:
         return self.is_fused or not x.is_cpu
 
 
+def states_of(module: nn.Module, formula: Recurrence, division: Division | None, storage: Storage) -> States:
+    """Where a mixer keeps the states of a flat batch's requests. Its convolved sections lie side by side."""
+    channels, _, taps = member(module, formula.conv).weight.shape
+    heads = formula.heads if division is None else len(division.own.heads)
+    storage.steps_differ |= formula.steps_differ
+    return storage.states(module, taps, channels, formula.head_state and (heads, *formula.head_state))
+
+
 def _spans_ranks(formula: Recurrence, norm: GatedNorm, division: Division) -> bool:
     """Whether any rank has only a part of the features that are normalised together."""
     width = formula.sections[-1].width
@@ -312,7 +346,7 @@ class RunsFormula(nn.Module):
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
         rows = current_rows()
         is_fused = isinstance(self, FusedRecurrence)
-        is_needed = self.division is not None or rows is not PLAIN_ROWS
+        is_needed = self.division is not None or rows is not PLAIN_ROWS or isinstance(cache_in(arguments), FlatCache)
         if not (is_fused or is_needed or self._is_own_code_unfit(arguments)):
             return super().forward(*args, **kwargs)
         if (change := self.assumptions.broken_in(self)) is not None:

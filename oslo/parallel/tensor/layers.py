@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oslo.call_context import current
 from oslo.compat.linear import OwnProduct, matrix, output_dim
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import join_parts, sum_gradients, sum_parts
@@ -160,4 +161,6 @@ class VocabParallelHead(VocabParallel):
 
     def forward(self, hidden: Tensor) -> Tensor:
         part = self.local_logits(sum_gradients(hidden, self.axis))
+        if current.divides_logits:
+            return part
         return join_parts(part, [len(tokens) for tokens in self.token_ranges], self.axis)

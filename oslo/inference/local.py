@@ -1,0 +1,166 @@
+"""The engine in the caller's process, on the very weights that the model holds. Each rank runs a scheduler."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from oslo.distributed.collectives import all_gather, all_gather_objects
+from oslo.distributed.random import follow_first_rank
+from oslo.families.harness import identity_of
+from oslo.inference.cache_size import CacheLimits, CacheSize, affordable, cache_bytes, fixed_rope_length, size_cache
+from oslo.inference.engine import InferenceEngine
+from oslo.inference.lora import Adapters
+from oslo.inference.model_runner import IDLE, compute_dtype, device_of
+from oslo.inference.probes import RunnerChoice, choose_runner
+from oslo.inference.request import Output, Request
+from oslo.inference.scheduler import Scheduler
+from oslo.parallel.data.choice import engine_of
+from oslo.parallel.tensor import exposure
+from oslo.runtime.agreement import agree
+from oslo.runtime.state import ParallelModel
+
+MOST_ROWS = 256
+_PREFILL_TOKENS = 2048  # nobody waits for a single token here
+
+_choices: weakref.WeakKeyDictionary[ParallelModel, tuple[Hashable, RunnerChoice]] = weakref.WeakKeyDictionary()
+
+
+def answer_all(
+    model: ParallelModel,
+    requests: Sequence[Request],
+    limits: CacheLimits = CacheLimits(MOST_ROWS),  # noqa: B008
+    on_output: Callable[[Output], object] = lambda output: None,
+) -> list[list[Output]]:
+    """Each request's outputs, of which the last has a finish reason or an error. The cache is freed before it returns.
+
+    Call it on every rank of a replica, with the same requests. Under FSDP2, ZeRO 3 or expert ranks, every replica has
+    to call it, with any number of requests. It follows the caller's autocast, and any adapter that is active.
+
+    Args:
+        requests: their ids are replaced by their places. With no `limits.max_context`, an answer is cut, with a
+            warning, to what the free memory holds.
+        on_output: is told of each output as it comes.
+    """
+    requests = [replace(request, id=place) for place, request in enumerate(requests)]
+    _check(model, requests)
+    if model.mpu is not None:
+        follow_first_rank(model.mpu.replica, model.mpu.device)
+    run = partial(_answer, model, requests, limits, on_output)
+    with _evaluating(model), torch.no_grad(), exposure.plain_weights():
+        if model.mpu is None:
+            return run()
+        engine = engine_of(model)
+        engine.before_call()
+        return engine.with_weights(run)
+
+
+def _check(model: ParallelModel, requests: Sequence[Request]) -> None:
+    configs = getattr(model, "peft_config", {}).values()
+    if hasattr(model, "has_virtual_tokens") or any(getattr(one, "alora_invocation_tokens", None) for one in configs):
+        raise ValueError("Continuous batching cannot follow an adapter that changes or reads the prompt. Use generate.")
+    if model.config.is_encoder_decoder and _moves_with_other_replicas(model):
+        raise ValueError("An encoder-decoder whose replicas share weights or experts cannot batch so. Use generate.")
+    if model._is_sharded:
+        numbers = [number for one in requests for number in (len(one.prompt), one.max_tokens, *one.prompt)]
+        agree(model, {"input_ids": torch.tensor([[len(requests), *numbers]], device="cpu")}, is_generating=True)
+    vocabulary = (model._placement and model._placement.vocab_size) or model.config.get_text_config().vocab_size
+    longest = fixed_rope_length(model.config.get_text_config())
+    for request in requests:
+        if not request.prompt or request.max_tokens < 1:
+            raise ValueError(f"Prompt {request.id} is empty, or has no room for an answer.")
+        if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
+            raise ValueError(f"Prompt {request.id} has a token outside the model's {vocabulary}.")
+        if longest is not None and len(request.prompt) + request.max_tokens > longest:
+            raise ValueError(
+                f"Prompt {request.id} and its answer may exceed {longest} tokens, beyond which one long request would "
+                "change this model's RoPE for all. Lower max_new_tokens, or use generate."
+            )
+
+
+@contextmanager
+def _evaluating(model: ParallelModel) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _moves_with_other_replicas(model: ParallelModel) -> bool:
+    """Whether all the replicas take part in each call of the model."""
+    mesh = model.mpu
+    return mesh is not None and mesh.gradient.size > 1 and (engine_of(model).partitions_weights or mesh.expert.size > 1)
+
+
+def _engine_for(model: ParallelModel) -> InferenceEngine:
+    """The probes run again only once the model has changed in more than its weights' values."""
+    adapters = Adapters(model, {})
+
+    def state() -> Hashable:
+        return identity_of(model), tuple(map(type, model.modules())), model.dtype, compute_dtype(model), model.device
+
+    if model not in _choices or _choices[model][0] != state():
+        choice = choose_runner(model, adapters)
+        _choices[model] = state(), choice
+    return InferenceEngine(model, adapters, choice=_choices[model][1])
+
+
+def _answer(
+    model: ParallelModel, requests: list[Request], limits: CacheLimits, on_output: Callable[[Output], object]
+) -> list[list[Output]]:
+    engine = _engine_for(model)
+    size = _cache_size(model, engine, requests, limits)
+    scheduler = Scheduler(engine.allocate(size), size.rows)
+    sides = 0 if model.config.is_encoder_decoder else 1
+    for request in requests:
+        room = size.context - sides * len(request.prompt)
+        if room < 1 or len(request.prompt) > size.context:
+            raise ValueError(f"Prompt {request.id} has {len(request.prompt)} tokens; the cache holds {size.context}.")
+        scheduler.add(replace(request, max_tokens=min(request.max_tokens, room)))
+
+    mesh = model.mpu
+    in_lockstep = _moves_with_other_replicas(model)
+    answers: list[list[Output]] = [[] for _ in requests]
+    while True:
+        is_busy = bool(scheduler.waiting or scheduler.running)
+        step = scheduler.schedule()
+        calls = engine.runner.plan(step)
+        if mesh is not None and in_lockstep:
+            of_replicas = all_gather(torch.tensor([is_busy, len(calls)], device="cpu"), mesh.gradient)
+            is_busy, most_calls = of_replicas.amax(0).tolist()
+            calls += [[IDLE]] * (most_calls - len(calls))
+        if not is_busy:
+            return answers
+        outputs = engine.run(step, calls)
+        if mesh is not None and mesh.pipeline.size > 1:
+            outputs = [output for own in all_gather_objects(outputs, mesh.pipeline) for output in own]
+        for output in outputs:
+            answers[output.request_id].append(output)
+            on_output(output)
+            if output.finish_reason or output.error:
+                scheduler.remove(output.request_id, has_failed=bool(output.error))
+            else:
+                scheduler.update(output)
+
+
+def _cache_size(
+    model: ParallelModel, engine: InferenceEngine, requests: list[Request], limits: CacheLimits
+) -> CacheSize:
+    """The same on all the ranks of a replica, and no larger than these requests can fill."""
+    rows = max(1, min(limits.max_batch_size, len(requests)))
+    context = max((len(request.prompt) + request.max_tokens for request in requests), default=1)
+    limits = limits._replace(max_batch_size=rows, is_encoder_decoder=model.config.is_encoder_decoder)
+    wanted = CacheSize(0, context, rows, prefill_tokens=limits.prefill_tokens or _PREFILL_TOKENS)
+    mesh = model.mpu
+    sharers = 1 if mesh is None or device_of(model).type != "cpu" else mesh.world.size
+    own = affordable(engine.needs, wanted, cache_bytes(device_of(model)) // sharers)
+    of_ranks = [own] if mesh is None else all_gather_objects(own, mesh.replica)
+    pages, context = size_cache(limits, context, min(room.tokens for room in of_ranks))
+    return wanted._replace(pages=pages, context=context, slots=min(room.slots for room in of_ranks))
