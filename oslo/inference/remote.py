@@ -4,7 +4,7 @@ A caller that has the model in its own process needs none of this: see local.py.
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ from oslo.mixers.flat.storage import WHOLE_CONTEXT
 from oslo.modeling import hosted
 from oslo.modeling.frozen_weights import keep_as_loaded
 from oslo.quantization.config import is_quantized
-from oslo.workers.group import Group, packed
+from oslo.workers.group import Group, packed, packed_by_name
 
 GenerationConfigs = dict[str | None, GenerationConfig]  # of each adapter, and of the base under None
 
@@ -67,9 +67,10 @@ class RemoteEngine:
         self.scheduler = Scheduler(self.group.run(call)[0], self._max_batch_size)
         self.group.setup.append(call)
 
-    def step(self) -> list[Output]:
-        """Runs the scheduler's next step."""
-        of_ranks = self.group.run(packed(_step, self.scheduler.schedule()), timeout=_STEP_SECONDS)
+    def step(self, meanwhile: Callable[[], None] | None = None) -> list[Output]:
+        """Runs the scheduler's next step. `meanwhile` is called while the workers are at it."""
+        call = packed_by_name(_step, self.scheduler.schedule())
+        of_ranks = self.group.run(call, timeout=_STEP_SECONDS, meanwhile=meanwhile)
         return [output for outputs in of_ranks for output in outputs]
 
     def embed(self, work: Embedding) -> np.ndarray:

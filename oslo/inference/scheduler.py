@@ -134,6 +134,8 @@ class Scheduler:
     def _start_running(self, sequence: Sequence, prefix: Prefix) -> None:
         self.blocks.allocate(sequence, prefix)
         self.reused_tokens += sequence.cached
+        if not sequence.has_started:
+            sequence.reused = sequence.cached
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
         self._places[sequence.request.group] += 1
         sequence.times_passed = 0

@@ -15,6 +15,7 @@ class Sequence:
         self.request = request
         self.tokens = list(request.prompt)  # and the answer so far
         self.cached = 0  # tokens that are in the cache, or will be before any later step reads them
+        self.reused = 0  # tokens of its prompt that it found in the cache when it first started
         self.has_started = False  # the engine knows of it
         self.awaits_token = False  # from a step that is under way
         self.times_passed = 0  # steps for which the cache has had no room for it
