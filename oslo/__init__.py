@@ -14,7 +14,7 @@ _OWN = {
     **dict.fromkeys(("DatasetBlender", "DatasetForCausalLM", "DatasetPreprocessor"), "oslo.data"),
     **dict.fromkeys(("DistributedProxySampler", "InfiniteDataLoader"), "oslo.data"),
     **dict.fromkeys(("get_peft_model", "load_peft_model"), "oslo.adapters.attach"),
-    **dict.fromkeys(("ParallelTrainerMixin", "Trainer"), "oslo.integrations.mixin"),
+    **dict.fromkeys(("ParallelTrainerMixin", "Seq2SeqTrainer", "Trainer"), "oslo.integrations.mixin"),
     "TrainingArguments": "transformers",
     "register_family": "oslo.families",
     "GradScaler": "oslo.runtime.scaler",

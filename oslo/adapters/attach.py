@@ -68,7 +68,7 @@ def get_peft_model(model: PreTrainedModel, peft_config: peft.PeftConfig, adapter
     if model.mpu is None:
         with unfused(model):
             return peft.get_peft_model(model, peft_config, adapter_name)
-    return attach(model, peft_config, _checked_outline(model, peft_config, adapter_name), None)
+    return attach(model, peft_config, checked_outline(model, peft_config, adapter_name), None)
 
 
 def load_peft_model(
@@ -109,14 +109,14 @@ def load_peft_model(
         if is_trainable and config.peft_type == peft.PeftType.P_TUNING:
             raise ValueError("A saved P-tuning adapter has its prompt but no encoder. Resume from a checkpoint.")
         config.inference_mode = not is_trainable
-        outline = _checked_outline(model, config, adapter_name)
+        outline = checked_outline(model, config, adapter_name)
         values = outline.read(os.fspath(source), peft.load_peft_weights(folder, "cpu", **others))
         refusals.check_quantized(outline, config, quantized_weights(model), values)
     follow_adapter(model, folder)
     return attach(model, config, outline, values).train(is_trainable)
 
 
-def _checked_outline(model: ParallelMixin, config: peft.PeftConfig, name: str) -> Outline:
+def checked_outline(model: ParallelMixin, config: peft.PeftConfig, name: str) -> Outline:
     if hasattr(model, "peft_config") or hasattr(model, "has_virtual_tokens"):
         raise ValueError("This model has an adapter already. Merge that one first, or load the model again.")
     if any(map(is_partitioned, model.parameters())):

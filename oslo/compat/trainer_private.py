@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Sampler
 from transformers import Trainer, TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from oslo.compat.fields import overriding
 
@@ -27,6 +29,10 @@ class TrainerHooks(Trainer):
         raise NotImplementedError
 
     def adapt_train_sampler(self, sampler: Sampler | None) -> Sampler | None:
+        raise NotImplementedError
+
+    def before_training(self, max_steps: int) -> None:
+        """Runs before the optimizer is made and the model is prepared."""
         raise NotImplementedError
 
     def write_model(self, folder: Path) -> None:
@@ -61,6 +67,10 @@ class TrainerHooks(Trainer):
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Sampler | None:
         return self.adapt_train_sampler(super()._get_train_sampler(*args, **kwargs))
+
+    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        self.before_training(max_steps)
+        return super()._prepare_for_training(max_steps, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if state_dict is not None:
@@ -147,6 +157,26 @@ def note_prepared(accelerator: Accelerator, model: nn.Module) -> None:
     accelerator._models.append(model)
 
 
+def mark_as_prepared(optimizer: Optimizer) -> None:
+    """accelerate then leaves it as it is."""
+    vars(optimizer)["_is_accelerate_prepared"] = True
+
+
+def detach_plugins(args: TrainingArguments) -> None:
+    """Undoes what the arguments have set up for accelerate's DeepSpeed and FSDP. Their own fields stay."""
+    vars(args)["fsdp_plugin_args"] = None
+    if args.deepspeed and args.deepspeed_plugin is not None:
+        vars(args).update(deepspeed_plugin=None, hf_deepspeed_config=None)
+        unset_hf_deepspeed_config()
+        _set_devices_up_again(args)
+
+
+def _set_devices_up_again(args: TrainingArguments) -> None:
+    vars(args).pop("_setup_devices", None)
+    with overriding(args, deepspeed=None):
+        args.device  # noqa: B018  (reading it does that)
+
+
 def use_one_device(args: TrainingArguments) -> None:
     """A lone process that sees several GPUs would otherwise multiply the batch size and use `nn.DataParallel`."""
     args._n_gpu = min(args.n_gpu, 1)
@@ -156,8 +186,7 @@ def move_to_cpus(args: TrainingArguments) -> None:
     """As if the arguments had been given `use_cpu=True`, without which accelerate ignores other processes on CPUs."""
     args.use_cpu = True
     args.dataloader_pin_memory = False
-    vars(args).pop("_setup_devices", None)
-    args.device  # noqa: B018  (reading it sets the devices up again)
+    _set_devices_up_again(args)
 
 
 class _StateOfReplicas:

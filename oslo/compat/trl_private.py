@@ -23,6 +23,7 @@ from oslo.compat.fields import overriding
 
 FusedOutput = utils.FusedCausalLMOutput
 add_fused_lm_head = utils.add_fused_lm_head
+create_model_from_path = utils.create_model_from_path
 hash_module = utils.hash_module
 pad = utils.pad
 permute_sequence_dict = utils.permute_sequence_dict

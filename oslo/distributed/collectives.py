@@ -172,3 +172,11 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
     """
     # Detached and not a view, which the caller could not change in place.
     return with_backward(x, Tensor.detach, lambda grad: grad * factor) if x.requires_grad else x
+
+
+def broadcast_from_first(tensor: Tensor, axis: Axis, device: torch.device) -> Tensor:
+    """The first rank's values, on the device. A tensor that is there already may be overwritten."""
+    value = tensor.detach().to(device).contiguous()
+    if axis.size > 1:
+        dist.broadcast(value, axis.ranks[0], group=axis.group)
+    return value

@@ -1,5 +1,6 @@
 """One trainer's `Accelerator`, to which a "process" is a replica."""
 
+import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NoReturn, Self, cast
@@ -8,8 +9,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import Accelerator, PartialState
-from accelerate.utils import convert_to_fp32, recursively_apply
+from accelerate.utils import convert_to_fp32, is_compiled_module, recursively_apply
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from oslo.compat.fields import overriding
@@ -36,6 +38,7 @@ class ReplicaAccelerator(Accelerator):
 
     engine: Engine
     loss_weight: Tensor | float = 1.0
+    scaler: GradScaler | None
     flag_tensor: Tensor | None  # accelerate's, which `set_trigger` sets
     _replicas: Axis
     _ddp_options: dict[str, Any]
@@ -81,11 +84,25 @@ class ReplicaAccelerator(Accelerator):
             raise ValueError(
                 "A trainer with a parallel model trains that model alone. Prepare others with evaluation_mode=True."
             )
+        return self._replicate(model)
+
+    def _replicate(self, model: nn.Module) -> nn.Module:
         if self.native_amp and self.mixed_precision == "fp16":
             self.scaler = GradScaler(model)
         self.engine = replicate(model, **self._ddp_options)
         self.engine.allow_direct_calls()  # in one process `trainer.model` is what a loss is given, so it may call that
         return self.engine.module
+
+    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        """accelerate's own imports DeepSpeed, which takes seconds and has warnings of its own."""
+        if "deepspeed" in sys.modules or is_compiled_module(model):
+            return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
+        return model.module if isinstance(model, DistributedDataParallel) else model
+
+    def end_training(self) -> None:
+        """Leaves the process group, without which the model could neither save nor generate."""
+        for tracker in self.trackers:
+            tracker.finish()
 
     # Gradients
 

@@ -45,6 +45,7 @@ from oslo.modeling.frozen_weights import follow_adapter
 from oslo.modeling.mixin import ParallelMixin
 from oslo.optim import resume
 from oslo.optim.resume import Checksums
+from oslo.parallel.data.deepspeed import DeepSpeedEngine
 from oslo.parallel.data.engine import Engine
 
 _UNFINISHED = "_unfinished-checkpoint"  # the Trainer neither resumes from such a name nor uploads it
@@ -53,7 +54,7 @@ RECORD_FILE = "oslo_resume.json"
 _STATE_FOLDER = "optimizer"
 _FORMAT, _VERSION = "oslo-resume", 1
 _GROUPS_FILE, _GENERATORS_FILE = "groups.pt", "generators.pt"
-_CHECKED = ("*.safetensors", "*/*.safetensors", f"{_STATE_FOLDER}/*")  # not the JSON files, which users edit
+_CHECKED = ("*.safetensors", "*/*.safetensors", f"{_STATE_FOLDER}/**/*")  # not the JSON files, which users edit
 
 
 class ResumeRecord(BaseModel):
@@ -63,6 +64,7 @@ class ResumeRecord(BaseModel):
     version: int = _VERSION
     global_batch_size: int  # records in a step
     checksums: Checksums = {}
+    zero: str | None = None  # the engine and layout, if DeepSpeed holds the optimizer: only the same can read its state
 
     @classmethod
     def read(cls, folder: Path) -> "ResumeRecord":
@@ -70,7 +72,7 @@ class ResumeRecord(BaseModel):
             return cls.model_validate(read_versioned(folder / RECORD_FILE, _FORMAT, _VERSION))
 
     def write(self, folder: Path) -> None:
-        (folder / RECORD_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        (folder / RECORD_FILE).write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n", encoding="utf-8")
 
 
 class SavingTrainer(trainer_private.TrainerHooks):
@@ -174,7 +176,8 @@ class SavingTrainer(trainer_private.TrainerHooks):
                 (folder / _STATE_FOLDER).mkdir(parents=True, exist_ok=True)
                 torch.save(stages, folder / _STATE_FOLDER / _GROUPS_FILE)
                 torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
-                ResumeRecord(global_batch_size=self.get_total_train_batch_size(self.args)).write(folder)
+                size = self.get_total_train_batch_size(self.args)
+                ResumeRecord(global_batch_size=size, zero=_zero_of(engine)).write(folder)
         engine.save_optimizer(self.optimizer, folder / _STATE_FOLDER)
 
     def read_optimizer(self, folder: Path) -> None:
@@ -197,6 +200,12 @@ class SavingTrainer(trainer_private.TrainerHooks):
                     "replicas the same, or set ignore_data_skip=True."
                 )
             engine = self.accelerator.engine
+            if (saved_zero := ResumeRecord.read(folder).zero) != _zero_of(engine):
+                raise ValueError(
+                    f"{folder} has the optimizer's state from {saved_zero or 'a run without DeepSpeed'}, and this run "
+                    f"has {_zero_of(engine) or 'no DeepSpeed'}. DeepSpeed reads only its own state, at one layout. "
+                    "Resume as it was saved, or load the weights from it and start a new run."
+                )
             stages, install_states = resume.read(engine, self.optimizer, folder / _STATE_FOLDER / _GROUPS_FILE)
             stage = stages[resume.matching(stages, engine, self.optimizer, folder)]
         install_states()
@@ -227,6 +236,14 @@ class SavingTrainer(trainer_private.TrainerHooks):
         with failing_together(self._mesh.world):
             if (folder / _STATE_FOLDER).is_dir():
                 _restore_generators(self._mesh, folder)
+
+
+def _zero_of(engine: Engine) -> str | None:
+    if not isinstance(engine, DeepSpeedEngine):
+        return None
+    mesh = engine.mesh
+    sizes = " x ".join(str(axis.size) for axis in (mesh.tensor, mesh.pipeline, mesh.context, mesh.data))
+    return f"ZeRO {engine.zero_stage} in {engine.precision} at tensor x pipeline x context x data = {sizes}"
 
 
 def _restore_generators(mesh: Mesh, folder: Path) -> None:

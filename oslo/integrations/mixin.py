@@ -1,6 +1,7 @@
 """`oslo.Trainer`, and the mixin that lets any subclass of `transformers.Trainer` train a parallel model."""
 
 import functools
+import inspect
 from collections.abc import Collection
 from datetime import timedelta
 from typing import Any, ClassVar, Literal
@@ -15,8 +16,10 @@ from oslo.compat import trainer_private
 from oslo.compat.wrapped import model_in
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
-from oslo.integrations import refusals
+from oslo.distributed.once import warn_once_for_job
+from oslo.integrations import refusals, sharded_state
 from oslo.integrations.parallel_trainer import ParallelTrainer
+from oslo.integrations.placing import LayoutArguments, Placer
 from oslo.integrations.refusals import check_known
 from oslo.integrations.steps import ReplicaSteps
 from oslo.parallel.data.engine import mesh_of
@@ -41,15 +44,23 @@ class ParallelTrainerMixin(transformers.Trainer):
     loss_mean_over: Literal["tokens", "rows"] = "tokens"
     needs_even_batches: bool = False
     known_arguments: Collection[str] = ()
+    _placer: Placer | None = None  # for the models of a `model_init`
 
     def create_accelerator_and_postprocess(self) -> None:
         if self.model is not None and _is_parallel(self.model):
             self._adopt(self.model)
+        elif self.model is not None and Placer.is_for_every_trainer():
+            raise ValueError(
+                f"{type(self).__name__} takes no layout, so oslo run cannot parallelize its model. Derive it from "
+                "oslo.Trainer, or for one of TRL's put oslo.trl.TrlMixin first among its bases."
+            )
         super().create_accelerator_and_postprocess()
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         seed = torch.initial_seed()
         model = super().call_model_init(trial)
+        if self._placer is not None:
+            self._placer.place(model)
         if _is_parallel(model):
             torch.manual_seed(seed)  # sharding has set another, and the order of the records follows from it
             self.model = model
@@ -64,7 +75,10 @@ class ParallelTrainerMixin(transformers.Trainer):
     def _adopt(self, model: nn.Module) -> None:
         """Moves this trainer, and no other, to the class that handles a parallel model."""
         mesh = mesh_of(model)
+        warn_once_for_job()
         refusals.check_arguments(self.args, model)
+        sharded_state.follow_setting(self.args, model_in(model))
+        trainer_private.detach_plugins(self.args)
         check_known(self.args, self.known_arguments)
         if self.loss_mean_over not in ("tokens", "rows"):
             raise ValueError(f'loss_mean_over must be "tokens" or "rows", not {self.loss_mean_over!r}.')
@@ -79,7 +93,27 @@ class ParallelTrainerMixin(transformers.Trainer):
 
 
 class Trainer(ParallelTrainerMixin):
-    """`transformers.Trainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
+    """`transformers.Trainer` for a model at any layout. It takes the same arguments; see docs/trainers.md.
+
+    Args:
+        layout: the arguments of `from_pretrained_with_parallel`, and `fuse`, which is on by default. With it, `model`
+            may be a name, which is loaded by slices and in fp32, or a plain model, which is parallelized in place.
+    """
+
+    def __init__(self, *args: Any, layout: LayoutArguments | None = None, **kwargs: Any) -> None:
+        given = inspect.signature(super().__init__).bind(*args, **kwargs)
+        model = given.arguments.get("model")
+        self._placer = Placer.for_trainer(layout, given.arguments.get("args"))
+        if self._placer is not None and isinstance(model, str):
+            transformers.set_seed(getattr(given.arguments.get("args"), "seed", TrainingArguments.seed))
+            given.arguments["model"] = self._placer.load(model)
+        elif self._placer is not None and model is not None:
+            self._placer.place(model, given.arguments.get("optimizers", (None,))[0])
+        super().__init__(*given.args, **given.kwargs)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer` for a model at any layout. It takes the same arguments, and `layout`."""
 
 
 def apply_timeout(args: TrainingArguments, mesh: Mesh) -> None:

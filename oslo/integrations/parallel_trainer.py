@@ -15,12 +15,15 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from oslo import call_context
 from oslo.call_context import Batch
 from oslo.compat import trainer_private
+from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.shard import Shard, local_shards, records
-from oslo.integrations import loaders, refusals
+from oslo.integrations import loaders, refusals, sharded_state
 from oslo.integrations.accelerator import ReplicaAccelerator
 from oslo.integrations.checkpoints import SavingTrainer
+from oslo.integrations.zero import ZeroAccelerator, stop_earlier_engines
 from oslo.modeling.step import forward_backward
+from oslo.modeling.summary import summary
 from oslo.parallel.data.engine import mesh_of
 
 
@@ -30,10 +33,13 @@ class ParallelTrainer(SavingTrainer):
     loss_mean_over: Literal["tokens", "rows"]
     needs_even_batches: bool
     gather_function: Callable[..., Any]
+    _scheduler_section: dict[str, Any] | None = None  # of a DeepSpeed config
+    _has_trained = False
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        self.accelerator = ReplicaAccelerator.from_accelerator(
+        runs_deepspeed = self.args.deepspeed and not model_in(self.model)._has_fsdp
+        self.accelerator = (ZeroAccelerator if runs_deepspeed else ReplicaAccelerator).from_accelerator(
             self.accelerator, self.model, self._ddp_options(), self.needs_even_batches
         )
         self.gather_function = functools.partial(
@@ -78,9 +84,38 @@ class ParallelTrainer(SavingTrainer):
 
     # Steps
 
+    def before_training(self, max_steps: int) -> None:
+        accelerator = self.accelerator
+        if not (isinstance(accelerator, ZeroAccelerator) and accelerator.has_started):
+            stop_earlier_engines(accelerator.engine.model)
+            if self.args.deepspeed:
+                self._follow_deepspeed_config(max_steps)
+        if not self._has_trained and self._mesh.world.rank == 0:
+            print(summary(accelerator.engine), flush=True)
+        self._has_trained = True
+
+    def _follow_deepspeed_config(self, max_steps: int) -> None:
+        args = self.args
+        with trainer_private.counting_processes_as(self.accelerator, args):
+            settings = sharded_state.settled_deepspeed(args, self.model, max_steps)
+        self._scheduler_section = settings.pop("scheduler", None)
+        optimizer_section = settings.pop("optimizer", None)
+        if optimizer_section and self.optimizer is None:
+            trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+            self.optimizer = sharded_state.configured_optimizer(optimizer_section, trained)
+        elif optimizer_section and not self._has_trained:
+            raise ValueError("The trainer was given an optimizer, and the DeepSpeed config has one. Leave one out.")
+        if isinstance(self.accelerator, ZeroAccelerator):
+            self.create_optimizer()
+            settings.setdefault("gradient_clipping", args.max_grad_norm)
+            sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps
+            self.optimizer = self.accelerator.start(self.model, self.optimizer, settings, *sizes)
+
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         # The first call that follows every way of getting an optimizer, a subclass's `create_optimizer` included.
         refusals.check_built_optimizer(self.optimizer if optimizer is None else optimizer, self.model)
+        if self._scheduler_section:
+            self.lr_scheduler = sharded_state.configured_scheduler(self._scheduler_section, optimizer or self.optimizer)
         return super().create_scheduler(num_training_steps, optimizer)
 
     @property

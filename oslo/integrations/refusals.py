@@ -19,14 +19,11 @@ from oslo.optim.slices import Reach, check_optimizer, held_reach
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import mesh_of
 
-_USE_FSDP = "Pass fsdp=True to from_pretrained_with_parallel"
 _USE_LAYOUT = "Give the layout to from_pretrained_with_parallel"
 _USE_FUSE = "Call model.fuse()"
 
 # For each argument that is refused whenever it is set: the reason, and the way out.
 _ARGUMENTS = {
-    "deepspeed": ("accelerate cannot tell DeepSpeed the layout", f"{_USE_FSDP}, or use oslo.training.Trainer for ZeRO"),
-    "fsdp": ("accelerate would shard over ranks that hold different weights", _USE_FSDP),
     "parallelism_config": ("the model has a layout already", _USE_LAYOUT),
     "torch_compile": ("the exchanges between ranks cannot be traced", _USE_FUSE),
     "use_liger_kernel": ("Liger would replace the sharded layers' code", _USE_FUSE),
@@ -37,8 +34,8 @@ _ARGUMENTS = {
 }
 # The same, for what `accelerate launch` asks for through the environment.
 _VARIABLES = {
-    "ACCELERATE_USE_DEEPSPEED": _ARGUMENTS["deepspeed"],
-    "ACCELERATE_USE_FSDP": _ARGUMENTS["fsdp"],
+    "ACCELERATE_USE_DEEPSPEED": ("accelerate cannot tell DeepSpeed the layout", "Use the argument deepspeed"),
+    "ACCELERATE_USE_FSDP": ("accelerate would shard over ranks that hold different weights", "Use fsdp=True"),
     "ACCELERATE_USE_PARALLELISM_CONFIG": _ARGUMENTS["parallelism_config"],
     "ACCELERATE_USE_MEGATRON_LM": _ARGUMENTS["parallelism_config"],
 }

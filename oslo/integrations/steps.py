@@ -172,7 +172,7 @@ def _scaling_noise(trainer: Trainer) -> Iterator[None]:
 
     def exchange_lengths(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         ids = args[0] if args else kwargs.get("input_ids")
-        if ids is not None and torch.is_grad_enabled():  # replicas need not generate equally often
+        if isinstance(ids, Tensor) and torch.is_grad_enabled():  # replicas need not generate equally often
             own = torch.tensor(0 if trainer.accelerator.has_filler else ids.shape[-1], device="cpu")
             lengths = all_gather(own, trainer.accelerator.engine.mesh.data)
             global_lengths[ids.shape[-1]] = int(lengths.sum() if is_flattened else lengths.max())

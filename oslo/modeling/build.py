@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -21,7 +20,7 @@ from oslo.checkpoint.source import open_weights, refuse_old_split_files
 from oslo.checkpoint.split import SplitReader
 from oslo.compat.transformers_private import Model, build_on_meta, meta_twin, used_conversions
 from oslo.distributed.axis import Axis
-from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.distributed.collectives import all_gather_objects, broadcast_from_first, failing_together
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import draw_seed
@@ -188,9 +187,7 @@ def in_place(model: ParallelModel, layout: Layout) -> None:
         for tensor in (*model.parameters(), *stored_buffers(model).values()):
             if type(tensor) not in (torch.Tensor, nn.Parameter) and quantization.is_quantized(model.config):
                 continue  # another library's quantized weight, which every rank has made from the same checkpoint
-            value = tensor.detach().to(mesh.device).contiguous()
-            dist.broadcast(value, 0, group=mesh.world.group)
-            tensor.detach().copy_(value)
+            tensor.detach().copy_(broadcast_from_first(tensor, mesh.world, mesh.device))
     remember_origin(model, origin)
     passes.shard_in_memory(model, layout, mesh)
     model._placed().fusing_refusal = fusing_refusal

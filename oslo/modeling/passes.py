@@ -22,6 +22,7 @@ from oslo.mixers.latent_attention import LatentAttention
 from oslo.mixers.mamba1 import Mamba1
 from oslo.mixers.recurrent.mixer import RecurrentMixer
 from oslo.mixers.rows import follow_rows
+from oslo.modeling.summary import note_blocks
 from oslo.parallel.activations.offload import check_offloading, offload_inputs
 from oslo.parallel.activations.tiles import check_tiling, tile_mlps
 from oslo.parallel.balancing import RouterBiases, find_biases, take_biases
@@ -142,6 +143,8 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
     for block in blocks:
         pin(block)
     model._following = follow_rows(anatomy, blocks)
+    by_layer = _bodies_split_by_layer(layout)
+    note_blocks(anatomy, blocks, mesh.tensor.size, by_layer)
 
     stage = None
     if mesh.pipeline.size > 1:
@@ -149,13 +152,6 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
         block_runs = [list(stage.blocks[chunk.start : chunk.stop]) for chunk in stage.own_chunks]
         blocks = [block for block in blocks if any(block.module in run for run in block_runs)]
     if mesh.tensor.size > 1:
-        by_head = {
-            LatentAttention: layout.split_latent_attention,
-            SharedAttention: layout.split_shared_attention,
-            RecurrentMixer: layout.split_recurrent_layers,
-            Mamba1: layout.split_recurrent_layers,
-        }
-        by_layer = tuple(kind for kind, is_by_head in by_head.items() if not is_by_head)
         split_tensors(anatomy, blocks, mesh.tensor, block_runs if layout.splits_tokens else (), by_layer)
     if mesh.expert.size > 1:
         split_experts(blocks, mesh.expert)
@@ -181,6 +177,16 @@ def shard(model: ParallelModel, layout: Layout, mesh: Mesh) -> None:
             model.base_model.register_forward_hook(gradients.after_base_model)
     if mesh.world.size > 1:
         guard_state_dicts(model, mesh)
+
+
+def _bodies_split_by_layer(layout: Layout) -> tuple[type, ...]:
+    by_head = {
+        LatentAttention: layout.split_latent_attention,
+        SharedAttention: layout.split_shared_attention,
+        RecurrentMixer: layout.split_recurrent_layers,
+        Mamba1: layout.split_recurrent_layers,
+    }
+    return tuple(kind for kind, is_by_head in by_head.items() if not is_by_head)
 
 
 def _shard_over_replicas(model: ParallelModel, blocks: list[nn.Module], layout: Layout, mesh: Mesh) -> None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from oslo.adapters.targets import first_release_targets
 from oslo.compat.wrapped import model_in
-from oslo.distributed import startup
+from oslo.distributed import ds_config, startup
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.layout import Layout
 from oslo.modeling.adapted_source import (
@@ -30,7 +30,7 @@ from oslo.modeling.passes import check_layout
 from oslo.parallel.activations.offload import OffloadingBlock
 from oslo.parallel.activations.tiles import Tiled
 from oslo.quantization.config import is_quantized, with_quantization
-from oslo.training import ds_config, precision, vision
+from oslo.training import precision, vision
 from oslo.training.adapter_config import adapter_config, image_parts
 from oslo.training.checkpoints import state_file
 from oslo.training.data import tokenizer_setup

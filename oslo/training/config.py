@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from oslo.distributed import ds_config as deepspeed
 from oslo.distributed.layout import SHORT_NAMES, Layout, PipelineSchedule, reworded
 from oslo.settings import Quantization, Settings, Text, read_mapping, setting
-from oslo.training import ds_config as deepspeed
 from oslo.training.presets import PeftType, preset_for
 from oslo.training.state import TrainedModel
 
@@ -240,6 +240,15 @@ class TrainConfig(Settings):
     @property
     def layout(self) -> Layout:
         return Layout(**{name: getattr(self, field) for name, field in LAYOUT_FIELDS.items()})
+
+    def ranks_to_start(self) -> int:
+        """Without a launcher: those of `dp_size` replicas, or else of as many as the GPUs hold."""
+        layout = self.layout
+        if self.dp_size:
+            return layout.replica_size * self.dp_size
+        import torch
+
+        return layout.fewest_ranks * max(1, torch.cuda.device_count() // layout.fewest_ranks)
 
     def _check_layout(self) -> None:
         settings = deepspeed.engine_settings(self.ds_config)

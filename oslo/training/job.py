@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch.utils.data import ConcatDataset
 
@@ -17,8 +16,8 @@ from oslo.checkpoint.hub import without
 from oslo.data.blender import Items
 from oslo.data.packed import DatasetForCausalLM
 from oslo.distributed.layout import Layout
+from oslo.distributed.once import warn_once_for_job
 from oslo.modeling.downloads import download
-from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.losses.tasks import IGNORED
 from oslo.training import building, vision
 from oslo.training.adapter_config import adapter_config
@@ -67,9 +66,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     for dataset in data:
         vocabulary.check_all(dataset)
 
-    layout = config.layout
-    groups_that_fit = max(1, torch.cuda.device_count() // layout.fewest_ranks)
-    ranks = layout.replica_size * config.dp_size if config.dp_size else layout.fewest_ranks * groups_that_fit
+    ranks = config.ranks_to_start()
     if is_launched() or ranks == 1:
         _train(config, tokenizer, data, resume_from)
     else:
@@ -176,15 +173,12 @@ def _train(
     config: TrainConfig, tokenizer: Tokenizer, data: tuple[Records, Records | None], resume_from: str | bool | None
 ) -> None:
     transformers.logging.set_verbosity_error()
+    warn_once_for_job()
     trainer = Trainer(config.build_model(), config, data[0], eval_dataset=data[1], tokenizer=tokenizer)
     if is_rank_0():
-        mesh = mesh_of(trainer.model)
-        layout = f"tensor x pipeline x data = {mesh.tensor.size} x {mesh.pipeline.size} x {mesh.data.size}"
-        for kind, axis in (("context", mesh.context), ("expert", mesh.expert)):
-            if axis.size > 1:
-                layout += f", {axis.size} {kind} ranks"
+        print(trainer.summary())
         unit = "rows" if config.packing else "records"
-        print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} {unit} on {mesh.device.type}, {layout}.")
+        print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} {unit}.")
     trainer.train(resume_from)
     with postponing_stop_requests():  # or an earlier run's config could be left beside this run's model
         trainer.save_model()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from oslo.checkpoint.dtypes import DTYPES
-from oslo.training import ds_config
+from oslo.distributed import ds_config
 from oslo.training.presets import PeftType
 from oslo.training.state import TrainedModel
 

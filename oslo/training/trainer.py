@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from oslo.data.blender import Items
 from oslo.distributed.collectives import all_gather_objects, failing_together
+from oslo.modeling.summary import summary
 from oslo.optim import finite
 from oslo.parallel.data.engine import mesh_of
 from oslo.training import building
@@ -155,6 +156,10 @@ class Trainer:
         self._plan_steps(self._take_data(date))
         if self.total_steps != steps:
             self._follow_schedule()
+
+    def summary(self) -> str:
+        """The model's summary, with the engine that this trainer has put around it."""
+        return summary(self._updater.engine)
 
     def train(self, resume_from: Folder | bool | None = None) -> TrainerState:
         """On SIGTERM or Ctrl-C, saves a checkpoint after the current step and exits with status 143 or 130.

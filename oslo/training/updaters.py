@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from oslo.call_context import Batch
+from oslo.distributed import ds_config
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.shard import local_shards
 from oslo.kernels.weight_casts import sharing_casts
@@ -27,7 +28,7 @@ from oslo.parallel.data.deepspeed import DeepSpeedEngine
 from oslo.parallel.data.engine import Engine, mesh_of
 from oslo.runtime.scaler import GradScaler
 from oslo.runtime.scoring import LossFunction
-from oslo.training import ds_config, precision
+from oslo.training import precision
 from oslo.training.config import TrainConfig
 from oslo.training.loops import all_reduce_mean
 from oslo.training.loss import GPTLMLoss

@@ -10,9 +10,9 @@ import oslo
 from oslo import extras
 from oslo.checkpoint.hub import hub_options_in
 from oslo.checkpoint.preprocessors import Files
+from oslo.distributed import ds_config
 from oslo.families.vision import image_modules, takes_images
 from oslo.modeling.configs import read_config
-from oslo.training import ds_config
 from oslo.training.presets import PeftType
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from tests.support.models import Layout
 
 TENSOR = Layout(2, 1)
 REFUSED = {
-    "deepspeed": ({"zero_optimization": {"stage": 2}}, "fsdp=True"),
+    "deepspeed": ({"zero_optimization": {"stage": 3}}, "fsdp=True"),
     "fsdp": (True, "fsdp=True"),
     "parallelism_config": (object(), "from_pretrained_with_parallel"),
     "torch_compile": (True, "model.fuse()"),

@@ -24,8 +24,10 @@ from oslo.distributed.collectives import failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.integrations.checkpoints import read_weights
 from oslo.integrations.mixin import ParallelTrainerMixin, apply_timeout
+from oslo.integrations.placing import LayoutArguments
 from oslo.integrations.trl import reference, refusals
 from oslo.integrations.trl.global_batch import check_types, loss_of_global_batch, needs_global_batch
+from oslo.integrations.trl.placing import PlacedModels
 from oslo.kernels import native
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.choice import engine_of
@@ -49,8 +51,22 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
     substitutes: dict[str, Callable[..., Any]]
     ref_model: ParallelMixin  # TRL's, in a trainer that has `sync_ref_model`
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        layout: LayoutArguments | None = None,
+        teacher_layout: LayoutArguments | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Takes TRL's arguments.
+
+        Args:
+            layout: the arguments of `from_pretrained_with_parallel`, and `fuse`, which is on by default. A model's name
+                is then loaded by slices, and a plain one is parallelized. Reference, reward and teacher models follow.
+            teacher_layout: the same for teachers, in place of the policy's.
+        """
         arguments = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
+        placed = PlacedModels(self, arguments, layout, teacher_layout)
         model = model_in(arguments["model"])
         self.substitutes = {}
         self._replica_count = 1 if model is None or model.mpu is None else model.mpu.data.size
@@ -67,6 +83,7 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
             _apply_timeouts(arguments, model)
             self._prepare_parallel(arguments, model)
         self.prepare_arguments(arguments, model.mpu if model is not None else None)
+        placed.hand_over(arguments, self.substitutes)
         trl_private.init_with_substitutes(super().__init__, self.substitutes)(**arguments)
 
     def prepare_arguments(self, arguments: dict[str, Any], mesh: Mesh | None) -> None:

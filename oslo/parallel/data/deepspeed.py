@@ -100,6 +100,7 @@ class DeepSpeedEngine(Zero3Engine):
     module: "deepspeed.DeepSpeedEngine"
     reduces_gradients = True
     holds_optimizer = True
+    _has_called_wrapper = False  # with a graph, since the last `expect_backward`
 
     def __init__(self, engine: "deepspeed.DeepSpeedEngine") -> None:
         super().__init__(engine)
@@ -115,6 +116,17 @@ class DeepSpeedEngine(Zero3Engine):
 
     def backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
         self.module.backward(loss)
+
+    def allow_direct_calls(self) -> None:
+        self.module.register_forward_pre_hook(self._note_call)
+
+    def _note_call(self, wrapper: object, args: tuple[object, ...]) -> None:
+        self._has_called_wrapper |= torch.is_grad_enabled() and not (args and isinstance(args[0], PassThrough))
+
+    def expect_backward(self, loss: Tensor) -> None:
+        if not self._has_called_wrapper:  # whose outputs would have this hook
+            loss.register_hook(lambda grad: self.module._backward_prologue())
+        self._has_called_wrapper = False
 
     @property
     def leaves_gradients(self) -> bool:  # type: ignore[override]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Any
 
-from oslo.training import ds_config
+from oslo.distributed import ds_config
 from oslo.training.config import TrainConfig
 
 # A change takes effect from the resumed step on. Some are bound further: the global batch must stay, DeepSpeed's state

@@ -17,7 +17,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from oslo import extras
-from oslo.training import ds_config
+from oslo.distributed import ds_config
 from oslo.training.config import TrainConfig
 from oslo.training.reporting.monitors import BaseMonitor
 from oslo.training.state import History, StepReport, TrainerState
