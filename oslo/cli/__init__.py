@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from oslo import __version__
-from oslo.cli import check, demo, info, merge, plan, preprocess, serve, train
+from oslo.cli import check, demo, info, merge, plan, preprocess, run, serve, train
 from oslo.extras import MissingExtra
 from oslo.workers.signals import INTERRUPTED
 
@@ -15,7 +15,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("oslo", description="Parallelism and fused kernels for Hugging Face models.")
     parser.add_argument("--version", action="version", version=f"oslo {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (demo, plan, check, preprocess, train, merge, serve, info):
+    for command in (demo, plan, check, preprocess, run, train, merge, serve, info):
         options = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
@@ -26,16 +26,19 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = make_parser().parse_args(argv)
+    arguments.argv = list(sys.argv[1:] if argv is None else argv)
     usual = warnings.formatwarning
     warnings.formatwarning = _as_a_line
     try:
-        arguments.run(arguments)
+        users_program = arguments.run(arguments)
     except (ValueError, OSError, FloatingPointError, MissingExtra) as error:
         sys.exit(f"oslo: {error}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     finally:
         warnings.formatwarning = usual
+    if users_program is not None:  # whose errors and warnings are its own
+        users_program()
 
 
 def _as_a_line(message: Warning | str, *where: object, **more: object) -> str:
