@@ -8,6 +8,9 @@
 namespace oslo::decode {
 void bind(py::module_& m);  // in decode/binding.cpp
 }
+namespace oslo::sampling {
+void bind(py::module_& m);  // in sampling/binding.cpp
+}
 
 PYBIND11_MODULE(OSLO_MODULE, m) {
   oslo::bind_kernels(m);
@@ -28,6 +31,7 @@ PYBIND11_MODULE(OSLO_MODULE, m) {
   m.def("gated_norm_forward", oslo::recurrent::gated_norm_forward, oslo::WithoutGil());
   m.def("gated_norm_backward", oslo::recurrent::gated_norm_backward, oslo::WithoutGil());
   oslo::decode::bind(m);
+  oslo::sampling::bind(m);
   m.attr("is_cuda") = false;
 #ifdef _OPENMP
   m.attr("is_threaded") = true;

@@ -1,5 +1,7 @@
 """The rows of one call of `generate`: their next tokens, and their ends."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from transformers import (
@@ -13,6 +15,11 @@ from transformers import (
 from transformers.generation import BaseStreamer
 
 from oslo.compat.transformers_private import padding_token
+from oslo.decoding.processors import divide_processors
+from oslo.distributed.vocabulary import VocabularySplit
+from oslo.kernels.sampling import sample
+from oslo.kernels.sampling_reference import adjusted
+from oslo.kernels.sampling_row import SamplingRow
 from oslo.parallel.tensor.vocabulary import vocabulary_of
 
 
@@ -40,7 +47,7 @@ class GrowingRows:
         self._model = model
         self._processors = processors
         self._criteria = criteria
-        self._samples = config.do_sample
+        self._samples = bool(config.do_sample)
         self._streamer = streamer
         ends = [one.eos_token_id.flatten().tolist() for one in criteria if type(one) is EosTokenCriteria]
         self._end_tokens = {token for tokens in ends for token in tokens}
@@ -55,13 +62,28 @@ class GrowingRows:
 
     def plan(self) -> tuple[object, ...]:
         """What tensor ranks must have in common to stay in step."""
-        return self.needs_logits, self.max_length, sorted(self._end_tokens), self._padding_token
+        others, *settings = divide_processors(self._processors, self._samples)
+        return self.needs_logits, self.max_length, sorted(self._end_tokens), self._padding_token, len(others), settings
 
     def choose(self, logits: Tensor) -> Tensor:
         """logits: (rows, positions, all tokens or this rank's) -> the tokens for the last position, (rows)."""
-        whole = vocabulary_of(self._model, logits).join(logits[:, -1])
-        scores = self._processors(self.sequences(), whole.to(torch.float32, copy=True))  # type: ignore[arg-type]
-        return torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self._samples else scores.argmax(-1)
+        scores, split = logits[:, -1], vocabulary_of(self._model, logits)
+        others, warping, penalty, ignored = divide_processors(self._processors, self._samples)
+        if others:
+            scores = others(self.sequences(), split.join(scores).to(torch.float32, copy=True))  # type: ignore[arg-type]
+            split = VocabularySplit.whole(split.size)
+        row = SamplingRow(warping, repetition_penalty=penalty, generator=torch.default_generator)
+        rows = [row] * len(scores)
+        if penalty != 1:
+            sequences = self.sequences().long().contiguous().numpy()
+            starts = torch.as_tensor(ignored, device="cpu").expand(len(rows)).tolist()
+            rows = [replace(row, tokens=tokens[start:]) for tokens, start in zip(sequences, starts, strict=True)]
+        tokens = [token for token, _ in sample(scores, rows, split)]
+        if min(tokens) >= 0:
+            return torch.tensor(tokens, device="cpu")
+        if self._samples:
+            raise RuntimeError("The scores of the next token have `inf` or `nan`, so no token can be sampled.")
+        return adjusted(split.join(scores), rows, range(split.size)).argmax(-1)  # as transformers goes on
 
     def add(self, tokens: Tensor) -> None:
         """tokens: (rows). Those of the rows that have ended are overwritten with padding."""

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from oslo.checkpoint.generation import stop_tokens
 from oslo.inference import processors
 from oslo.inference.request import Request
+from oslo.kernels.sampling_row import Warping
 
 DEFAULT_TOP_K = 50  # that of `generate`
 
@@ -87,7 +88,7 @@ def _try_processors(config: GenerationConfig, vocabulary: int) -> None:
     """transformers checks their values only as it uses them, which would fail a whole step."""
     request = Request(0, [0], 1, tuple(stop_tokens(config)), rules=processors.rules_of(config, has_grammar=False))
     penalty = config.repetition_penalty or 1.0
-    warping = processors.Warping(config.temperature or 1.0, config.top_k, config.top_p or 1.0, config.min_p)
+    warping = Warping(config.temperature or 1.0, config.top_k or 0, config.top_p or 1.0, config.min_p or 0.0)
     tokens, scores = torch.tensor([request.prompt]), torch.zeros(1, vocabulary)
     steps = processors.for_answer(replace(request, repetition_penalty=penalty), request.prompt, scores.device)
     for processor in steps + warping.with_rules(request.rules).warpers(scores.device):

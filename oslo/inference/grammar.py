@@ -4,8 +4,6 @@ import copy
 import functools
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from oslo.inference import grammar_sandbox
@@ -45,20 +43,13 @@ class Constraint:
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
 
-    def mask(self, scores: Tensor) -> None:
-        """scores: (vocabulary). Sets those of the tokens that may not come next to minus infinity."""
-        allowed = torch.frombuffer(self._allowed(), dtype=torch.uint8)
-        scores.masked_fill_((allowed[: len(scores)] == 0).to(scores.device), -torch.inf)
-        if not scores.max().isfinite():
-            raise GrammarError("The model has no token left that the schema allows.")
-
     def accept(self, token: int) -> bool:
         """Returns whether the answer is now complete."""
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
 
-    def _allowed(self) -> bytearray:
+    def allowed(self) -> bytearray:
         """A byte for each token, which is zero if it may not come next."""
         allowed = bytearray(self._matcher.compute_logit_bias())
         self._check()

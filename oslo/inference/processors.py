@@ -1,7 +1,6 @@
 """transformers' own logits processors for one answer, in the order in which `generate` applies them."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 import transformers
@@ -40,8 +39,6 @@ def rules_of(config: GenerationConfig, has_grammar: bool) -> dict[str, Any]:
 def for_answer(request: Request, context: list[int], device: torch.device) -> list[LogitsProcessor]:
     """Those that act with or without sampling. `context` is the decoder's tokens before the answer."""
     rules = request.rules
-    if not rules and request.repetition_penalty == 1:
-        return []
     prompt = cast(torch.LongTensor, torch.tensor([request.prompt], device=device))
     ends = torch.tensor(request.end_tokens, device=device) if request.end_tokens else None
     start = len(context)
@@ -76,37 +73,3 @@ def for_answer(request: Request, context: list[int], device: torch.device) -> li
         first_free = 2 if start == 1 and "forced_bos_token_id" in rules else start
         found.append(transformers.SuppressTokensAtBeginLogitsProcessor(tokens, first_free, str(device)))
     return found
-
-
-class Warping(NamedTuple):
-    """The settings that reshape a distribution. Rows that share them are sampled together."""
-
-    temperature: float
-    top_k: int | None
-    top_p: float
-    min_p: float | None
-    top_h: float | None = None
-    typical_p: float = 1.0
-    epsilon_cutoff: float = 0.0
-    eta_cutoff: float = 0.0
-
-    def with_rules(self, rules: Mapping[str, Any]) -> "Warping":
-        return self._replace(**{name: rules[name] for name in self._fields if name in rules})
-
-    def warpers(self, device: torch.device) -> list[LogitsProcessor]:
-        found: list[LogitsProcessor] = [transformers.TemperatureLogitsWarper(float(self.temperature))]
-        if self.top_h is not None:
-            found.append(transformers.TopHLogitsWarper(self.top_h))
-        if self.top_k:
-            found.append(transformers.TopKLogitsWarper(self.top_k))
-        if self.top_p < 1:
-            found.append(transformers.TopPLogitsWarper(self.top_p))
-        if self.min_p:
-            found.append(transformers.MinPLogitsWarper(self.min_p))
-        if self.typical_p < 1:
-            found.append(transformers.TypicalLogitsWarper(self.typical_p))
-        if 0 < self.epsilon_cutoff < 1:
-            found.append(transformers.EpsilonLogitsWarper(self.epsilon_cutoff))
-        if 0 < self.eta_cutoff < 1:
-            found.append(transformers.EtaLogitsWarper(self.eta_cutoff, device=str(device)))
-        return found

@@ -1,66 +1,105 @@
 """Chooses a batch's next tokens at once. Each answer goes by its own settings and generator, whatever the others'."""
 
-from collections import defaultdict
+import math
+import random
+from array import array
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from oslo.distributed.vocabulary import VocabularySplit
 from oslo.inference import processors
 from oslo.inference.grammar import Constraint, GrammarError
+from oslo.inference.logprobs import logprobs_of
 from oslo.inference.request import Logprob, Output, Request
+from oslo.kernels.sampling import sample
+from oslo.kernels.sampling_row import NONE_LEFT, Draw, SamplingRow, Warping
 
-_LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 _NOT_FINITE = "Its logits are not finite."
-_NO_TOKEN = -1  # for a row whose logits are not finite
-
-
-def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
-    """logits: (positions, vocabulary), with one of `tokens` for each position."""
-    logprobs = logits.float().log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
-    top_values, top_tokens = logprobs.topk(min(alternatives, logprobs.shape[1]))
-    tops = [list(zip(*pair, strict=True)) for pair in zip(top_tokens.tolist(), top_values.tolist(), strict=True)]
-    return [Logprob(*entry) for entry in zip(tokens, chosen.tolist(), tops, strict=True)]
 
 
 class Sampler:
-    """Uses transformers' own processors, in `generate`'s order, so that a seed gives what it gives there.
+    """One answer's settings and state. With a request's seed, it gives the tokens that `generate` gives.
 
     Args:
         context: the decoder's tokens before the answer, which the repetition penalty counts too.
+        spare_seed: for a request without one. Its tokens then have the same distribution, by a cheaper draw.
     """
 
     def __init__(
-        self, request: Request, context: list[int], device: torch.device, constraint: Constraint | None = None
+        self,
+        request: Request,
+        context: list[int],
+        device: torch.device,
+        spare_seed: int,
+        constraint: Constraint | None = None,
     ) -> None:
-        self._request = request
+        self.request = request
         self._constraint = constraint
-        self.generator = torch.Generator(device).manual_seed(request.seed or 0)
         self._error: str | None = None
         self._prompt_logprobs: list[Logprob] = []
         self._is_prompt_finite = True
-        self.answer: list[int] = []
-        self._processors = processors.for_answer(request, context, device)
-        self._tokens = torch.tensor([context if self._processors else []], device=device)  # as they take them
-        warping = processors.Warping(request.temperature, request.top_k, request.top_p, request.min_p)
-        self.warping = warping.with_rules(request.rules)
-        has_penalty = request.presence_penalty or request.frequency_penalty
-        is_adjusted = request.logit_bias or has_penalty or self._processors or constraint
-        self.takes_largest = not (request.temperature or is_adjusted)
+        self._tokens = array("q", context)
+        self._row = SamplingRow(
+            Warping(request.temperature, request.top_k, request.top_p, request.min_p).with_rules(request.rules),
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            tokens=self._tokens,
+            answer_start=len(context),
+            wants_logprob=request.reports_sampled_logprob,
+        )
+        self._uniforms: random.Random | None = None
+        if request.seed is not None:
+            self._row.generator = torch.Generator(device).manual_seed(request.seed)
+        elif request.temperature:
+            self._uniforms = random.Random(spare_seed)
 
-    def score_prompt(self, logits: Tensor, start: int) -> None:
-        """logits: (positions, vocabulary), from position `start` on. After a preemption, they start again from zero."""
-        targets = self._request.prompt[start + 1 : start + 1 + len(logits)]
+        # The bias and the repetition penalty have their places among transformers' processors, if there are any.
+        self.has_rules = not request.rules.keys() <= set(Warping._fields)
+        if self.has_rules:
+            self._processors = processors.for_answer(request, context, device)
+        else:
+            self._row.logit_bias = request.logit_bias
+            self._row.repetition_penalty = request.repetition_penalty
+
+    def score_prompt(self, logits: Tensor, start: int, split: VocabularySplit) -> None:
+        """logits: (positions, this rank's tokens), from position `start` on. After a preemption, from zero again."""
+        targets = self.request.prompt[start + 1 : start + 1 + len(logits)]
         if targets:
-            logits = logits[: len(targets)]
-            self._is_prompt_finite &= bool(logits.amax(-1).isfinite().all())
-            self._prompt_logprobs[start:] = logprobs_of(logits, targets, self._request.top_logprobs or 0)
+            logprobs = logprobs_of(logits[: len(targets)], targets, self.request.top_logprobs or 0, split)
+            self._is_prompt_finite &= not any(math.isnan(logprob.value) for logprob in logprobs)
+            self._prompt_logprobs[start:] = logprobs
 
-    def next_output(self, logits: Tensor, token: int) -> Output:
-        """Adds the token that `choose_tokens` gave for these logits, of shape (vocabulary), to the answer."""
-        request = self._request
-        if token == _NO_TOKEN or not self._is_prompt_finite:
+    def apply_rules(self, scores: Tensor) -> None:
+        """Runs transformers' processors on this answer's logits, of shape (vocabulary), in place."""
+        if self.request.logit_bias:
+            scores[list(self.request.logit_bias)] += scores.new_tensor(list(self.request.logit_bias.values()))
+        tokens = torch.frombuffer(self._tokens[:], dtype=torch.int64).to(scores.device, non_blocking=True)
+        try:
+            for processor in self._processors:
+                scores.copy_(processor(tokens[None], scores[None])[0])
+        except OverflowError:  # of a length penalty, long after the end tokens that the request ignores
+            self._error = "The answer is too long for the generation config's length penalty."
+
+    def next_row(self) -> SamplingRow:
+        """How to choose the next token."""
+        if self._uniforms is not None:
+            self._row.uniform = self._uniforms.random()
+        if self._constraint is not None:
+            try:
+                self._row.allowed = self._constraint.allowed()
+            except GrammarError as error:
+                self._error = str(error)
+        return self._row
+
+    def next_output(self, draw: Draw) -> Output:
+        """Adds the token that was drawn for `next_row` to the answer."""
+        request = self.request
+        token, sampled_logprob = draw
+        if token == NONE_LEFT and self._constraint is not None:
+            self._error = self._error or "The model has no token left that the schema allows."
+        elif token < 0 or not self._is_prompt_finite:
             return Output(request.id, error=_NOT_FINITE)
         if self._error is not None:
             return Output(request.id, error=self._error, is_fault_of_request=True)
@@ -76,14 +115,13 @@ class Sampler:
             except GrammarError as error:
                 return Output(request.id, error=str(error), is_fault_of_request=True)
 
-        if request.top_logprobs is not None:
-            (output.logprob,) = logprobs_of(logits[None], [token], request.top_logprobs)
-        if request.scores_prompt and not self.answer:
+        self._tokens.append(token)
+        length = len(self._tokens) - self._row.answer_start
+        if request.reports_sampled_logprob:
+            output.sampled_logprob = sampled_logprob
+        if request.scores_prompt and length == 1:
             output.prompt_logprobs = self._prompt_logprobs
-        self.answer.append(token)
-        if self._processors:
-            self._tokens = torch.cat([self._tokens, self._tokens.new_tensor([[token]])], 1)
-        is_full = len(self.answer) >= request.max_tokens
+        is_full = length >= request.max_tokens
         is_end_forced = is_full and "forced_eos_token_id" in request.rules
         if is_complete and not is_end_forced:
             output.finish_reason = "stop"
@@ -91,49 +129,30 @@ class Sampler:
             output.finish_reason = "length"
         return output
 
-    def adjust(self, scores: Tensor) -> None:
-        """Applies this answer's biases, penalties and grammar to its logits, of shape (vocabulary), in place."""
-        request = self._request
-        device = scores.device
-        if request.logit_bias:
-            scores[list(request.logit_bias)] += torch.tensor(list(request.logit_bias.values()), device=device)
-        try:
-            for processor in self._processors:
-                scores.copy_(processor(self._tokens, scores[None])[0])
-        except OverflowError:  # of a length penalty, long after the end tokens that the request ignores
-            self._error = "The answer is too long for the generation config's length penalty."
-        if self.answer and (request.presence_penalty or request.frequency_penalty):
-            tokens, counts = torch.tensor(self.answer).unique(return_counts=True)
-            scores[tokens.to(device)] -= (request.presence_penalty + request.frequency_penalty * counts).to(device)
-        if self._constraint is not None:
-            try:
-                self._constraint.mask(scores)
-            except GrammarError as error:
-                self._error = str(error)
+
+def next_outputs(samplers: Sequence[Sampler], logits: Tensor, split: VocabularySplit) -> list[Output]:
+    """Adds a token to each answer. logits: (answers, this rank's tokens)."""
+    scores, scores_split = logits, split
+    if ruled := [index for index, sampler in enumerate(samplers) if sampler.has_rules]:
+        scores, scores_split = split.join(logits).to(torch.float32, copy=True), VocabularySplit.whole(split.size)
+        for index in ruled:
+            samplers[index].apply_rules(scores[index])
+    draws = sample(scores, [sampler.next_row() for sampler in samplers], scores_split)
+    outputs = list(map(Sampler.next_output, samplers, draws))
+    _add_logprobs(outputs, [sampler.request.top_logprobs for sampler in samplers], logits, split)
+    return outputs
 
 
-def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int]:
-    """Each row's next token, with one read from the device. logits: (rows, vocabulary), in fp32."""
-    largest, tokens = logits.max(-1)
-    rows_by_warping: dict[processors.Warping, list[int]] = defaultdict(list)
-    for row, sampler in enumerate(samplers):
-        if not sampler.takes_largest:
-            rows_by_warping[sampler.warping].append(row)
-    for warping, rows in rows_by_warping.items():
-        tokens[rows] = _draw([samplers[row] for row in rows], logits[rows], warping)
-    return tokens.masked_fill(~largest.isfinite(), _NO_TOKEN).tolist()
-
-
-def _draw(samplers: Sequence[Sampler], scores: Tensor, warping: processors.Warping) -> Tensor:
-    """scores: (rows, vocabulary), which this overwrites -> (rows)."""
-    for sampler, row in zip(samplers, scores, strict=True):
-        sampler.adjust(row)
-    if not warping.temperature:
-        return scores.argmax(-1)
-    for warper in warping.warpers(scores.device):
-        scores = warper(None, scores)
-    # The largest of probability / exponential noise is a sample, and is how `torch.multinomial` takes one.
-    noise = torch.empty_like(scores)
-    for sampler, row in zip(samplers, noise, strict=True):
-        row.exponential_(generator=sampler.generator)
-    return scores.softmax(-1).div_(noise).argmax(-1)
+def _add_logprobs(
+    outputs: list[Output], alternatives: list[int | None], logits: Tensor, split: VocabularySplit
+) -> None:
+    wanted = {row: count for row, count in enumerate(alternatives) if count is not None and not outputs[row].error}
+    if not wanted:
+        return
+    tokens = [outputs[row].token for row in wanted]
+    logprobs = logprobs_of(logits[list(wanted)], tokens, max(wanted.values()), split)
+    for (row, count), logprob in zip(wanted.items(), logprobs, strict=True):
+        if math.isnan(logprob.value):  # for a token that the grammar rules out
+            outputs[row] = Output(outputs[row].request_id, error=_NOT_FINITE)
+        else:
+            outputs[row].logprob = logprob._replace(top=logprob.top[:count])

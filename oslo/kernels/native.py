@@ -18,7 +18,11 @@ from oslo.cpu_builds import load, usable_builds
 from oslo.kernels import selfcheck
 
 _CPU_DTYPES = (torch.float32, torch.bfloat16)
-_CPU_ONLY = ("matmul", "attention")  # on CUDA these are PyTorch's by design, which is no cause for a warning
+_CPU_ONLY = (
+    "matmul",
+    "attention",
+    "sampling",
+)  # on CUDA these are PyTorch's by design, which is no cause for a warning
 
 launched: set[str] = set()  # the names of the kernels that have run, for `oslo check` to report
 _usable: dict[tuple[str, torch.device, tuple[torch.dtype, ...]], bool] = {}  # by operation, device and dtypes

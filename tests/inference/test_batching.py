@@ -17,7 +17,6 @@ from oslo.inference.cache_size import CacheSize
 from oslo.inference.engine import InferenceEngine, gives_results
 from oslo.inference.lora import Adapters
 from oslo.inference.request import Request
-from oslo.inference.sampling import Sampler, choose_tokens
 from oslo.kernels.paged_attention import PAGE_TOKENS
 from tests.decoding.support import native_calls
 from tests.support import models
@@ -290,22 +289,3 @@ def with_a_broken_row():
 
 def test_a_row_that_is_not_finite_fails_alone(ranks):
     assert ranks.run(1, with_a_broken_row)[0] == ["Its logits are not finite.", "length", "length"]
-
-
-def test_frequency_and_presence_count_the_answer_alone():
-    sampler = Sampler(Request(0, [2], 9, presence_penalty=0.5, frequency_penalty=1.0), [2], torch.device("cpu"))
-    sampler.answer += [0, 0, 1]
-    assert choose_tokens([sampler], torch.tensor([[3.0, 2.1, 0.55]])) == [1]
-    assert choose_tokens([sampler], torch.tensor([[3.0, 2.0, 0.55]])) == [2]
-
-
-def test_rows_that_are_sampled_together_get_the_tokens_that_multinomial_gives_each_alone():
-    logits = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
-    temperatures = [0.7, 1.5, 0.7, 0.7, 1.5, 0.7]
-    requests = [Request(row, [2], 9, temperature=heat, seed=row) for row, heat in enumerate(temperatures)]
-    alone = [
-        int(torch.multinomial((logits[row] / heat).softmax(-1), 1, generator=torch.Generator().manual_seed(row)))
-        for row, heat in enumerate(temperatures)
-    ]
-    assert choose_tokens([Sampler(request, [2], torch.device("cpu")) for request in requests], logits) == alone
-    assert alone != logits.argmax(-1).tolist()

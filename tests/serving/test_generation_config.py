@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 
+from oslo.distributed.vocabulary import VocabularySplit
 from oslo.inference.generation_settings import HONOURED, REFUSED_UNLESS, WITHOUT_EFFECT
-from oslo.inference.sampling import Sampler, choose_tokens
+from oslo.inference.sampling import Sampler, next_outputs
 from oslo.serving import DeployConfig, inputs, protocol
 from oslo.serving.answer import Delta
 from oslo.serving.served import Served
@@ -70,11 +71,13 @@ def answered(served, plain, settings, **body):
         kind, prepare = (protocol.ChatRequest, inputs.chat)
     ((request, answer),) = prepare(served, kind.parse(json.dumps(body).encode())).choices
     constraint = served.constraints.start(request) if request.grammar else None
-    sampler, whole = Sampler(request, request.prompt, torch.device("cpu"), constraint), Delta()
+    sampler, tokens, whole = Sampler(request, request.prompt, torch.device("cpu"), 0, constraint), [], Delta()
     while not whole.finish_reason:
-        logits = plain.model(torch.tensor([request.prompt + sampler.answer])).logits[:, -1]
-        whole.extend(answer.add(sampler.next_output(logits[0], *choose_tokens([sampler], logits))))
-    return sampler.answer, whole
+        logits = plain.model(torch.tensor([request.prompt + tokens])).logits[:, -1]
+        (output,) = next_outputs([sampler], logits, VocabularySplit.whole(logits.shape[1]))
+        tokens.append(output.token)
+        whole.extend(answer.add(output))
+    return tokens, whole
 
 
 def generated(plain, settings, prompt=PROMPT):
