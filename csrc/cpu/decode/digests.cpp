@@ -36,7 +36,7 @@ bool RowDigests::have_changed(int64_t part, int64_t parts) const {
   std::atomic<bool> differs = false;
   for_each_row(ceil_div(tensor_.rows - first, step), tensor_.cols, [&](int64_t index) {
     const int64_t row = first + index * step;
-    if (digest(row) != digests_[row]) differs = true;
+    if (!differs.load(std::memory_order_relaxed) && digest(row) != digests_[row]) differs = true;
   });
   return differs;
 }

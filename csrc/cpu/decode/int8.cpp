@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "blocking.h"
+
 namespace oslo::decode {
 namespace {
 
@@ -70,7 +72,8 @@ float inverse_or_zero(float scale) { return scale > 1e-37f ? 1 / scale : 0; }
 
 }  // namespace
 
-void quantize_input(const float* values, int64_t count, Int16Group* out) {
+template <class T>
+void quantize_input(const T* values, int64_t count, Int16Group* out) {
   for (int64_t start = 0; start < count; start += kGroup, ++out) {
     const Group group = load_group(values + start, count - start);
     out->scale = group.largest_magnitude() / 32767;
@@ -81,6 +84,9 @@ void quantize_input(const float* values, int64_t count, Int16Group* out) {
     }
   }
 }
+
+template void quantize_input(const float*, int64_t, Int16Group*);
+template void quantize_input(const BFloat16*, int64_t, Int16Group*);
 
 void Int8Matrix::Unmap::operator()(Tile* tiles) const { munmap(tiles, bytes); }
 
@@ -124,52 +130,79 @@ void Int8Matrix::fill(const View& weight, int64_t panel) {
   }
 }
 
-// kPanels panels, `gap` apart, against the rows of `out`: kCount at a time, and the rest in one go. The panels come
-// from memory once, and then from the cache.
-template <int kPanels, int kCount>
-void Int8Matrix::multiply_panels(const Int16Group* x, int64_t first, int64_t gap, int64_t end, Rows out) const {
-  constexpr int kAhead = 1024, kPairBytes = sizeof(Tile::pairs[0]);
-  for (; out.count >= kCount; out = out.rows(kCount, out.count - kCount), x += kCount * groups_) {
-    Vec totals[kCount][kPanels] = {};
-    for (int64_t index = 0; index < groups_; ++index) {
-      const auto tile = [&](int panel) OSLO_INLINE { return &tiles_[(first + panel * gap) * groups_ + index]; };
-      Integers sums[kCount][kPanels] = {};
+// kPanels panels, from `first` on, against the kCount rows of `out`. It calls prefetch(the first panel's tile, pair)
+// before each pair of a group.
+template <int kPanels, int kCount, class Prefetch>
+OSLO_FUNCTION void Int8Matrix::multiply_panels(const Int16Group* x, int64_t first, int64_t end, Rows out,
+                                               Prefetch prefetch) const {
+  const int64_t groups = groups_;
+  const Tile* tiles = &tiles_[first * groups];
+  Vec totals[kCount][kPanels] = {};
+  for (const Tile* last = tiles + groups; tiles != last; ++tiles, ++x) {
+    Integers sums[kCount][kPanels] = {};
 #pragma GCC unroll 16
-      for (int pair = 0; pair < kGroup / 2; ++pair) {
+    for (int pair = 0; pair < kGroup / 2; ++pair) {
+      prefetch(tiles, pair);
+      Shorts weights[kPanels];
 #pragma GCC unroll 4
-        for (int panel = 0; panel < kPanels; ++panel) {
-          if (pair * kPairBytes % 64 == 0) __builtin_prefetch(tile(panel)->pairs[pair][0] + kAhead, 0, 2);
-          const Shorts weights = widen_pairs(tile(panel)->pairs[pair]);
+      for (int panel = 0; panel < kPanels; ++panel) weights[panel] = widen_pairs(tiles[panel * groups].pairs[pair]);
+#pragma GCC unroll 6
+      for (int row = 0; row < kCount; ++row) {
 #pragma GCC unroll 4
-          for (int row = 0; row < kCount; ++row)
-            sums[row][panel] = add_pairs(sums[row][panel], weights, x[row * groups_ + index].values + 2 * pair);
-        }
-      }
-#pragma GCC unroll 4
-      for (int panel = 0; panel < kPanels; ++panel) {
-        __builtin_prefetch(reinterpret_cast<const char*>(tile(panel)) + kAhead, 0, 2);
-        const Vec scales = load(tile(panel)->scales, kLanes);
-#pragma GCC unroll 4
-        for (int row = 0; row < kCount; ++row)
-          totals[row][panel] +=
-              __builtin_convertvector(sums[row][panel], Vec) * (scales * x[row * groups_ + index].scale);
+        for (int panel = 0; panel < kPanels; ++panel)
+          sums[row][panel] = add_pairs(sums[row][panel], weights[panel], x[row * groups].values + 2 * pair);
       }
     }
+#pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
-      const int64_t column = (first + panel * gap) * kLanes;
+      const Vec scales = load(tiles[panel * groups].scales, kLanes);
+#pragma GCC unroll 6
       for (int row = 0; row < kCount; ++row)
-        store(out[row] + column, std::min<int64_t>(kLanes, end - column), totals[row][panel]);
+        totals[row][panel] += __builtin_convertvector(sums[row][panel], Vec) * (scales * x[row * groups].scale);
     }
   }
-  if constexpr (kCount > 1) multiply_panels<kPanels, kCount - 1>(x, first, gap, end, out);
+  for (int panel = 0; panel < kPanels; ++panel) {
+    const int64_t column = (first + panel) * kLanes;
+    for (int row = 0; row < kCount; ++row)
+      store(out[row] + column, std::min<int64_t>(kLanes, end - column), totals[row][panel]);
+  }
 }
 
-// As in dot.h, memory is read as a few long streams.
+// As in dot.h, a few rows stream the weights, and more rows pass over panels that stay in the cache.
 void Int8Matrix::multiply(const Int16Group* x, int64_t begin, int64_t end, Rows out) const {
-  constexpr int kPanels = kLanes == 16 ? 4 : 2, kCount = 4;  // as many as there are registers for
-  const int64_t first = begin / kLanes, last = ceil_div(end, kLanes), gap = (last - first) / kPanels;
-  for (int64_t panel = first; panel < first + gap; ++panel) multiply_panels<kPanels, kCount>(x, panel, gap, end, out);
-  for (int64_t panel = first + kPanels * gap; panel < last; ++panel) multiply_panels<1, kCount>(x, panel, 0, end, out);
+  constexpr int kPanels = kTileVectors, kFewRows = 4;
+  int64_t first = begin / kLanes;
+  const int64_t last = ceil_div(end, kLanes);
+  for (; out.count > kFewRows && first + kPanels <= last; first += kPanels) {
+    const int64_t following = std::min<int64_t>(kPanels, panels_ - first - kPanels) * groups_ * sizeof(Tile);
+    Lookahead next(tiles_.get() + (first + kPanels) * groups_, following, tiles_in(out.count) * groups_ * kGroup / 2);
+    for_row_tiles<kTileRows / 2>(out.count, [&](int64_t row, auto count) {
+      Lookahead ahead = next;  // a copy stays in registers
+      multiply_panels<kPanels, count()>(x + row * groups_, first, end, out.rows(row, count()),
+                                        [&](const Tile*, int) OSLO_INLINE { ahead.advance(); });
+      next = ahead;
+    });
+  }
+
+  const auto prefetch = [](const Tile* tile, int pair) OSLO_INLINE {
+    const char* ahead = reinterpret_cast<const char*>(tile) + kBytesAhead;
+    const size_t offset = pair * sizeof(Tile::pairs[0]);
+    if (offset % 64 == 0) __builtin_prefetch(ahead + offset);
+    if (pair == kGroup / 2 - 1) __builtin_prefetch(ahead + sizeof(Tile::pairs));
+  };
+  for_row_tiles<1>(out.count, [&](int64_t row, auto count) {
+    for (int64_t panel = first; panel < last; ++panel)
+      multiply_panels<1, count()>(x + row * groups_, panel, end, out.rows(row, count()), prefetch);
+  });
+}
+
+void Int8Matrix::widen_row(int64_t row, float* out) const {
+  const int lane = row % kLanes;
+  for (int64_t index = 0; index < groups_; ++index) {
+    const Tile& tile = tiles_[row / kLanes * groups_ + index];
+    const float scale = load(tile.scales + lane, 1)[0];
+    for (int i = 0; i < kGroup; ++i) out[index * kGroup + i] = scale * tile.pairs[i / 2][lane][i % 2];
+  }
 }
 
 }  // namespace oslo::decode

@@ -6,9 +6,67 @@
 namespace oslo::decode {
 namespace {
 
-constexpr int64_t kUnit = 16;  // threads divide outputs by cache lines, which are also whole int8 panels
+// Threads divide outputs by cache lines, which are also whole panels. Many rows take several int8 panels at a time.
+int64_t unit_of(const Linear& layer, const Input& input) {
+  return layer.int8 && input.rows.count > 1 ? std::max<int64_t>(kTileCols, kFloatsInLine) : kFloatsInLine;
+}
 
 bool is_by_columns(const Linear& layer) { return !layer.int8 && layer.weight.stride[3] > 1; }
+
+// Beyond this many rows it pays to transpose a weight that is stored by columns. Only there do a row's bits change.
+constexpr int64_t kMostRowsByColumns = 64;
+
+bool has_partial_sums(const Linear& layer, const Input& input) {
+  return is_by_columns(layer) && input.rows.count <= kMostRowsByColumns;
+}
+
+// The form in which a layer takes its input. The first two index `Product::converted`.
+enum Form { kAsBFloat16, kAsInt16, kAsFloats };
+
+Form form_for(const Linear& layer, const Input& input) {
+  if (layer.int8) return kAsInt16;
+  const bool takes_pairs = kPerWord<BFloat16> == 2 && layer.weight.dtype == Dtype::kBFloat16;
+  return takes_pairs && !has_partial_sums(layer, input) ? kAsBFloat16 : kAsFloats;
+}
+
+// The memory of one converted row, counted in floats.
+int64_t pitch_in(Form form, Rows x) {
+  return form == kAsInt16 ? ceil_div(x.width, kGroup) * sizeof(Int16Group) / sizeof(float)
+                          : round_up(x.width, 2 * kFloatsInLine) / 2;
+}
+
+void convert_rows(Form form, Rows x, std::pair<int64_t, int64_t> rows, float* converted) {
+  for (auto [row, end] = rows; row < end; ++row) {
+    float* target = converted + row * pitch_in(form, x);
+    if (form == kAsInt16) quantize_input(x[row], x.width, reinterpret_cast<Int16Group*>(target));
+    else convert(x[row], x.width, reinterpret_cast<BFloat16*>(target));
+  }
+}
+
+// Calls body(form, its size in floats) for each conversion that is worth dividing among the threads, and a wait.
+template <class Body>
+void for_shared_conversions(const Worker& worker, const Product& product, Body body) {
+  constexpr int64_t kFewestRows[] = {64, 8};  // by form
+  const Rows x = product.input->rows;
+  for (const Form form : {kAsBFloat16, kAsInt16}) {
+    const auto takes_it = [&](const Linear& layer) { return form_for(layer, *product.input) == form; };
+    const bool is_worth_it = worker.threads() > 1 && x.count >= kFewestRows[form];
+    if (is_worth_it && std::any_of(product.layers, product.layers + product.count, takes_it))
+      body(form, round_up(x.count * pitch_in(form, x), kFloatsInLine));
+  }
+}
+
+// Unless the threads have converted the input together, each does so when it first needs it.
+const float* converted_input(Worker& worker, Product& product, Form form) {
+  const Rows x = product.input->rows;
+  if (form == kAsFloats) return x.data;
+  float*& converted = product.converted[form];
+  if (!converted) {
+    converted = worker.own<float>(x.count * pitch_in(form, x));
+    convert_rows(form, x, {0, x.count}, converted);
+  }
+  return converted;
+}
 
 template <class T>
 Operand<T> operand(const View& view) {
@@ -16,13 +74,38 @@ Operand<T> operand(const View& view) {
   return {view.row<T>(0), view.rows, view.cols, is_transposed ? view.stride[3] : view.pitch, is_transposed};
 }
 
-void multiply_weight(Worker& worker, const Linear& layer, Input& input, int64_t begin, int64_t end, Rows out) {
-  if (layer.int8) return layer.int8->multiply(input.in_int16(worker), begin, end, out);
-  if constexpr (kPerWord<BFloat16> == 2) {
-    if (layer.weight.dtype == Dtype::kBFloat16)
-      return multiply_by_rows<BFloat16>(layer.weight, input.in_bfloat16(worker), input.rows.pitch, begin, end, out);
+// Some lines of a weight that is stored by columns, stored by rows.
+template <class T>
+View transposed_lines(Worker& worker, const View& weight, int64_t first, int64_t count) {
+  const int64_t pitch = padded(words_in<T>(weight.cols));
+  Word* lines = worker.own<Word>(round_up(count, kLanes) * pitch);
+  pack<false>(operand<T>(weight).part(first, count, 0, weight.cols), lines, pitch, 0);
+  return {lines, kPerWord<T> == 2 ? Dtype::kBFloat16 : Dtype::kFloat32, {}, {}, count, weight.cols, pitch * kPerWord<T>};
+}
+
+void multiply_weight(Worker& worker, const Linear& layer, Product& product, int64_t begin, int64_t end, Rows out) {
+  const Rows x = product.input->rows;
+  const Form form = form_for(layer, *product.input);
+  const float* converted = converted_input(worker, product, form);
+  if (layer.int8) return layer.int8->multiply(reinterpret_cast<const Int16Group*>(converted), begin, end, out);
+
+  const auto multiply_part = [&](const View& weight, int64_t first, int64_t last, Rows part) {
+    if constexpr (kPerWord<BFloat16> == 2) {
+      const auto* pairs = reinterpret_cast<const BFloat16*>(converted);
+      if (form == kAsBFloat16) return multiply_by_rows<BFloat16>(weight, pairs, 2 * pitch_in(form, x), first, last, part);
+    }
+    multiply_floats(weight, x, first, last, part);
+  };
+  if (!is_by_columns(layer)) return multiply_part(layer.weight, begin, end, out);
+  for (int64_t first = begin; first < end; first += 2 * kPanelLines) {
+    const int64_t count = std::min(2 * kPanelLines, end - first);
+    const size_t mark = worker.mark();
+    with_type(layer.weight, [&](auto type) {
+      const View lines = transposed_lines<decltype(type)>(worker, layer.weight, first, count);
+      multiply_part(lines, 0, count, out.columns(first, count));
+    });
+    worker.release(mark);
   }
-  multiply_floats(layer.weight, input.rows, begin, end, out);
 }
 
 // A weight that is stored by columns is divided by its inputs, so that each thread still reads one stretch of memory.
@@ -63,37 +146,58 @@ void add_update(Worker& worker, const LowRank& update, Input& input, int64_t beg
   });
 }
 
-// Calls body(layer, its input, its output) for each layer of each product.
+// Calls body(layer, its product, its output) for each layer of each product.
 template <class Body>
 void for_layers(Product* products, size_t count, Body body) {
-  for (const Product* product = products; product != products + count; ++product) {
+  for (Product* product = products; product != products + count; ++product) {
     int64_t column = 0;
     for (const Linear* layer = product->layers; layer != product->layers + product->count; ++layer) {
-      body(*layer, *product->input, product->out.columns(column, layer->outputs()));
+      body(*layer, *product, product->out.columns(column, layer->outputs()));
       column += layer->outputs();
     }
   }
+}
+
+// Gives the products their outputs, end to end in shared memory, and does the work that all threads must have finished
+// before any computes an output: the conversion of many rows, and the partial sums of weights that lie by columns.
+// Returns how far apart an output and each thread's partial sums of it lie.
+int64_t prepare(Worker& worker, Product* products, size_t count) {
+  int64_t floats = 0, converted_floats = 0;
+  bool any_partial_sums = false;
+  for (Product* product = products; product != products + count; ++product) {
+    int64_t width = 0;
+    for (const Linear* layer = product->layers; layer != product->layers + product->count; ++layer) {
+      width += layer->outputs();
+      any_partial_sums |= has_partial_sums(*layer, *product->input);
+    }
+    product->out = {nullptr, product->input->rows.count, width, round_up(width, kFloatsInLine)};
+    floats += product->out.count * product->out.pitch;
+    for_shared_conversions(worker, *product, [&](Form, int64_t size) { converted_floats += size; });
+  }
+
+  float* converted = worker.shared(converted_floats + floats * (any_partial_sums ? 1 + worker.threads() : 1));
+  float* memory = converted + converted_floats;
+  for (Product* product = products; product != products + count; ++product) {
+    product->out.data = std::exchange(memory, memory + product->out.count * product->out.pitch);
+    std::fill_n(product->converted, std::size(product->converted), nullptr);
+    for_shared_conversions(worker, *product, [&](Form form, int64_t size) {
+      product->converted[form] = std::exchange(converted, converted + size);
+      convert_rows(form, product->input->rows, worker.part_of(product->out.count), product->converted[form]);
+    });
+  }
+  for_layers(products, any_partial_sums ? count : 0, [&](const Linear& layer, Product& product, Rows out) {
+    if (!has_partial_sums(layer, *product.input)) return;
+    out.data += (1 + worker.index()) * floats;
+    multiply_by_columns(worker, layer.weight, product.input->rows, out);
+  });
+  if (any_partial_sums || converted_floats) worker.wait();
+  return floats;
 }
 
 }  // namespace
 
 void multiply_floats(const View& weight, Rows x, int64_t begin, int64_t end, Rows out) {
   with_type(weight, [&](auto type) { multiply_by_rows<decltype(type)>(weight, x.data, x.pitch, begin, end, out); });
-}
-
-const BFloat16* Input::in_bfloat16(Worker& worker) {
-  if (bfloat16_) return bfloat16_;
-  bfloat16_ = worker.own<BFloat16>(rows.count * rows.pitch);
-  for (int64_t row = 0; row < rows.count; ++row) convert(rows[row], rows.width, bfloat16_ + row * rows.pitch);
-  return bfloat16_;
-}
-
-const Int16Group* Input::in_int16(Worker& worker) {
-  if (int16_) return int16_;
-  const int64_t groups = ceil_div(rows.width, kGroup);
-  int16_ = worker.own<Int16Group>(rows.count * groups);
-  for (int64_t row = 0; row < rows.count; ++row) quantize_input(rows[row], rows.width, int16_ + row * groups);
-  return int16_;
 }
 
 Rows Input::reduced_by(Worker& worker, const LowRank& update) {
@@ -107,55 +211,33 @@ Rows Input::reduced_by(Worker& worker, const LowRank& update) {
 }
 
 void multiply(Worker& worker, Product* products, size_t count) {
-  // The outputs lie end to end. If a weight is stored by columns, a copy of them for each thread's sums follows.
-  int64_t floats = 0, units = 0;
-  bool has_partial_sums = false;
-  for (Product* product = products; product != products + count; ++product) {
-    int64_t width = 0;
-    for (const Linear* layer = product->layers; layer != product->layers + product->count; ++layer) {
-      width += layer->outputs();
-      units += ceil_div(layer->outputs(), kUnit);
-      has_partial_sums |= is_by_columns(*layer);
-    }
-    product->out = {nullptr, product->input->rows.count, width, round_up(width, kFloatsInLine)};
-    floats += product->out.count * product->out.pitch;
-  }
-  float* memory = worker.shared(floats * (has_partial_sums ? 1 + worker.threads() : 1));
-  for (Product* product = products; product != products + count; ++product) {
-    product->out.data = memory;
-    memory += product->out.count * product->out.pitch;
-  }
-  const auto sums_of = [&](int thread, Rows out) {
-    out.data += (1 + thread) * floats;
-    return out;
-  };
-  if (has_partial_sums) {
-    for_layers(products, count, [&](const Linear& layer, Input& input, Rows out) {
-      if (is_by_columns(layer)) multiply_by_columns(worker, layer.weight, input.rows, sums_of(worker.index(), out));
-    });
-    worker.wait();
-  }
-
-  const auto compute = [&](const Linear& layer, Input& input, Rows out, int64_t begin, int64_t end) {
-    const bool adds_sums = is_by_columns(layer);
-    if (!adds_sums) multiply_weight(worker, layer, input, begin, end, out);
+  const int64_t sums_gap = prepare(worker, products, count);
+  const auto compute = [&](const Linear& layer, Product& product, Rows out, int64_t begin, int64_t end) {
+    const bool adds_sums = has_partial_sums(layer, *product.input);
+    if (!adds_sums) multiply_weight(worker, layer, product, begin, end, out);
     for (int64_t row = 0; (adds_sums || layer.bias) && row < out.count; ++row) {
       for_vectors(end - begin, [&](int64_t i, int n) OSLO_INLINE {
         Vec total = adds_sums ? Vec{} : load(out[row] + begin + i, n);
         for (int thread = 0; adds_sums && thread < worker.threads(); ++thread)
-          total += load(sums_of(thread, out)[row] + begin + i, n);
+          total += load(out[row] + (1 + thread) * sums_gap + begin + i, n);
         store(out[row] + begin + i, n, layer.bias ? total + load_parameter(layer.bias, begin + i, n) : total);
       });
     }
-    for (const LowRank& update : layer.updates) add_update(worker, update, input, begin, end, out);
+    for (const LowRank& update : layer.updates) add_update(worker, update, *product.input, begin, end, out);
   };
+
+  int64_t units = 0;
+  for_layers(products, count, [&](const Linear& layer, Product& product, Rows) {
+    units += ceil_div(layer.outputs(), unit_of(layer, *product.input));
+  });
   worker.divide(units, [&](int64_t first, int64_t last) {
     int64_t first_of_layer = 0;
-    for_layers(products, count, [&](const Linear& layer, Input& input, Rows out) {
-      const int64_t begin = std::max<int64_t>(first - first_of_layer, 0) * kUnit;
-      const int64_t end = std::min((last - first_of_layer) * kUnit, layer.outputs());
-      first_of_layer += ceil_div(layer.outputs(), kUnit);
-      if (begin < end) compute(layer, input, out, begin, end);
+    for_layers(products, count, [&](const Linear& layer, Product& product, Rows out) {
+      const int64_t unit = unit_of(layer, *product.input);
+      const int64_t begin = std::max<int64_t>(first - first_of_layer, 0) * unit;
+      const int64_t end = std::min((last - first_of_layer) * unit, layer.outputs());
+      first_of_layer += ceil_div(layer.outputs(), unit);
+      if (begin < end) compute(layer, product, out, begin, end);
     });
   });
 }

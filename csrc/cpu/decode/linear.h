@@ -1,26 +1,23 @@
-// The linear layers of a decoding step, for a few rows. They read each weight once, at the speed of memory.
+// The linear layers of a decoding step. They read each weight once: at the speed of memory for a few rows, and at that
+// of the arithmetic for many.
 #pragma once
 
 #include "model.h"
 
 namespace oslo::decode {
 
-// The input of some layers, in a thread's own memory. It is converted to each form that they need once.
+// The input of some layers. It may lie in each thread's own memory, with the same values.
 class Input {
  public:
   // `adapters` has the number of each row's adapter, or is null.
   Input(Rows rows, const int64_t* adapters) : rows(rows), adapters(adapters) {}
 
-  const BFloat16* in_bfloat16(Worker& worker);  // with the pitch of `rows`
-  const Int16Group* in_int16(Worker& worker);
   Rows reduced_by(Worker& worker, const LowRank& update);  // x @ a.T, for the rows that it applies to
 
   const Rows rows;
   const int64_t* const adapters;
 
  private:
-  BFloat16* bfloat16_ = nullptr;
-  Int16Group* int16_ = nullptr;
   std::vector<std::pair<const LowRank*, Rows>> reduced_;
 };
 
@@ -29,7 +26,8 @@ struct Product {
   const Linear* layers;
   size_t count;
   Input* input;
-  Rows out{};  // set by `multiply`, in shared memory
+  Rows out{};                // set by `multiply`, in shared memory
+  float* converted[2] = {};  // for `multiply`'s own use: the input in bf16, and in int16
 };
 
 // All threads call it with the same products, and divide them. On return each can read all the outputs.
