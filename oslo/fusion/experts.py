@@ -21,8 +21,10 @@ from oslo.kernels.experts import (
     route,
     widening_grouped_linear,
 )
+from oslo.kernels.int8 import Int8Weight
 
 _REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")
+_READ_BY_KERNELS = (Tensor, nn.Parameter, Int8Weight)
 _RANK_UNIT = 8  # PyTorch's grouped product takes only rows that are multiples of 16 bytes
 
 
@@ -63,7 +65,7 @@ class FusedExperts(ByFormula):
         if not (x.is_cpu or torch.is_grad_enabled()):
             return False  # for decoding on a GPU it has products that a CUDA graph can capture
         weights = [getattr(self, name) for name in (self.formula.up, self.formula.down) if not self._is_quantized(name)]
-        if any(type(weight) not in (Tensor, nn.Parameter) or not weight.is_floating_point() for weight in weights):
+        if any(type(weight) not in _READ_BY_KERNELS or not weight.is_floating_point() for weight in weights):
             native.warn_of_fallback("the experts' weights are no plain tensors")
             return False
         return True

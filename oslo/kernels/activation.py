@@ -12,6 +12,7 @@ from torch import Tensor
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native, selfcheck
 from oslo.kernels.arguments import add_partial_sums, apply, as_rows, autocast_dtype, checked, new_partial_sums
+from oslo.kernels.int8 import Int8Weight
 from oslo.kernels.linear import linear, project, weight_gradient
 from oslo.kernels.postponed import weight_gradients
 from oslo.kernels.weight_casts import cast_weight
@@ -56,6 +57,8 @@ def bias_activation(
         raise ValueError(f"A gated activation needs two halves, but its input is {x.shape[-1]} wide.")
     intermediate_size = x.shape[-1] // 2 if is_gated else x.shape[-1]
     bias = checked("bias", bias, (intermediate_size,))
+    if isinstance(weight, Int8Weight):
+        return linear(bias_activation(x, bias, kind, is_gated), [weight])
     if not native.supports("activation", x, bias, weight):
         return bias_activation_reference(x, bias, kind, is_gated, weight)
 

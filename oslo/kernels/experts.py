@@ -16,6 +16,7 @@ from oslo.compat.derivatives import first_order_only
 from oslo.compat.transformers_private import grouped_product
 from oslo.kernels import buffers, native
 from oslo.kernels.arguments import apply, autocast_dtype, without_autocast
+from oslo.kernels.int8 import Int8Weight, int8_linear
 from oslo.kernels.linear import Products, linear_by
 from oslo.kernels.matmul import matmul, matvec, uses_kernel
 from oslo.kernels.postponed import weight_gradients
@@ -111,6 +112,8 @@ def grouped_linear(
     Returns:
         (rows, out_features).
     """
+    if isinstance(weight, Int8Weight):
+        return int8_linear(x, [weight], bias, routes.ends)
     if dtype := autocast_dtype(x):
         weight = cast_weight(weight, dtype)
     x = x.to(weight.dtype)

@@ -5,7 +5,7 @@ concatenated, which would copy them in every pass. Their gradients come from one
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch import Tensor
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers
 from oslo.kernels.arguments import apply, autocast_dtype, checked
+from oslo.kernels.int8 import Int8Weight, int8_linear, is_int8_matrix
 from oslo.kernels.matmul import matmul, matvec
 from oslo.kernels.postponed import Defer, overlap_with_all_reduce, weight_gradients
 from oslo.kernels.weight_casts import cast_weight
@@ -60,6 +61,8 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> 
     Returns:
         (..., out_features).
     """
+    if isinstance(weights[0], Int8Weight) and all(map(is_int8_matrix, weights)):
+        return int8_linear(x, cast(Sequence[Int8Weight], weights), bias)
     dtype = autocast_dtype(x)
     if dtype is None and not torch.is_grad_enabled():
         y = matvec(x, weights, bias)
