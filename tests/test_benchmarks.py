@@ -40,7 +40,7 @@ def test_train_step_reports_both_sides_and_more_tokens(small_gpt2, tmp_path):
 
 
 def test_decoding_makes_as_many_tokens_on_all_sides(small_gpt2, tmp_path):
-    sides = ["eager", "oslo", "oslo-int8", "oslo-2-ranks", "memory"]
+    sides = ["eager", "oslo", "oslo-int8", "oslo-parallel", "oslo-2-ranks", "memory"]
     rows = rows_from("decode.py", tmp_path, "--model", small_gpt2, "--new-tokens", "5", "--sides", *sides)
     assert [row["tokens"] for row in rows.values()] == [5] * len(sides)
 
