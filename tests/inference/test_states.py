@@ -7,6 +7,7 @@ import torch
 
 import oslo
 from oslo.families import tiny
+from oslo.inference.cache_size import CacheSize
 from oslo.inference.engine import InferenceEngine
 from oslo.inference.flat_runner import FlatRunner
 from oslo.inference.lora import Adapters
@@ -50,7 +51,7 @@ def load_and_answers(name):
     model = plain(name)
     first = [*SYSTEM, 50, 51]
     next_turn = [*first, *generated(model, first, 14)[0], 7, 8]
-    prompts = [(0, first, 14), (0, first, 6), (1, [*SYSTEM, 60], 20), (2, [9], 36), (3, SYSTEM[:20], 16)]
+    prompts = [(0, first, 14), (0, first, 6), (1, [*SYSTEM, 60], 30), (2, [9], 50), (3, SYSTEM[:20], 30)]
     prompts.append((19, next_turn, 5))
     arrivals = [(at, Request(key, *rest, group=key, top_logprobs=0)) for key, (at, *rest) in enumerate(prompts)]
     return arrivals, [generated(model, *rest) for _, *rest in prompts]
@@ -59,13 +60,12 @@ def load_and_answers(name):
 def served(name, layout, fuses, arrivals):
     model = oslo.parallelize(plain(name), **layout.arguments)
     engine = InferenceEngine(model.fuse() if fuses else model, Adapters(model, {}))
-    assert type(engine.runner) is FlatRunner and engine.runner.divides_logits == (
-        (layout.tensor > 1 and name != GEMMA) or layout == Layout(2, 1)
-    )
+    overlaps = layout.pipeline == 1 or engine.allocate(CacheSize(1, 1, 1)).steps_in_flight > 1
+    assert type(engine.runner) is FlatRunner and engine.runner.divides_logits == (layout.tensor > 1 and overlaps)
     results = []
-    for pages, slots in ((8, 5), (40, None)):  # too few, and then enough to keep every prefix
+    for pages, slots in ((6, 5), (40, None)):  # too few, and then enough to keep every prefix
         outputs, planner = serve(engine, arrivals, pages, slots=slots)
-        assert bool(planner.preemptions) == (pages == 8) and planner.reused_tokens >= 2 * PAGE_TOKENS
+        assert bool(planner.preemptions) == (pages == 6) and planner.reused_tokens >= 2 * PAGE_TOKENS
         logprobs = [[output.logprob for output in outputs[request.id]] for _, request in arrivals]
         results.append([([one.token for one in own], torch.tensor([one.value for one in own])) for own in logprobs])
     return results, dict(engine.needs.bytes_per_place), len(engine.runner.storage.all_pages())
