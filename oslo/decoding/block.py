@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
 from oslo.compat.transformers_private import captured_outputs
-from oslo.decoding.int8 import doubt_copies
+from oslo.decoding.copies import doubt_copies
 from oslo.decoding.reader import Unsupported, attentions_of, classes_inside, rotary_of
 from oslo.decoding.settings import DecodingSettings
 from oslo.decoding.step import BlockInStep, Decoder, DecodingStep, is_decoding_mode
@@ -40,7 +40,7 @@ class BlockDecoder(Decoder[FusedBlock]):
         """The block's hidden states, or None if the native step does not cover this call."""
         x = arguments[block.argument_names[0]]
         cache = cache_in(arguments)
-        if cache is None or x.ndim != 3 or x.shape[1] != 1 or not self.settings.takes_rows(len(x)):
+        if cache is None or x.ndim != 3 or x.shape[1] != 1 or not len(x):
             return None
         if not x.is_cpu:
             if self.settings.int8 is not None:
@@ -105,8 +105,10 @@ class DecodingBlock(Fused):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         assert isinstance(self, FusedBlock)
-        copies = self.native_decoder.settings.int8
-        if torch.compiler.is_compiling() or (copies is None and not is_decoding_mode()):
+        if torch.compiler.is_compiling():
+            return super().forward(*args, **kwargs)
+        copies = self.native_decoder.settings.copies
+        if copies is None and not is_decoding_mode():
             return super().forward(*args, **kwargs)
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
         if copies is not None:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from oslo.compat.mixins import add_mixin
 from oslo.decoding.block import BlockDecoder, DecodingBlock
-from oslo.decoding.int8 import Int8Copies
+from oslo.decoding.copies import Int8Copy, WeightCopies
 from oslo.decoding.model import ModelDecoder
 from oslo.decoding.reader import Unsupported, beyond_the_step
 from oslo.decoding.settings import DecodingSettings
@@ -49,7 +49,7 @@ def install_decoder(anatomy: Anatomy, mesh: Mesh | None, weights: Weights | None
     if weights is not None:
         for local_block in anatomy.local_blocks:
             _require_step(model, local_block, settings)
-        settings.int8 = Int8Copies()
+        settings.int8 = WeightCopies(Int8Copy)
     (stack,) = anatomy.stacks
     return ModelDecoder(stack, settings)
 
@@ -59,6 +59,14 @@ def remove_decoders(model: nn.Module) -> None:
     vars(model).pop("_decoder", None)
     for module in model.modules():
         vars(module).pop("native_decoder", None)
+
+
+def free_copies(model: nn.Module) -> None:
+    """Frees the copies of the weights that decoding has made, as before a training pass. A token makes them again."""
+    for module in model.modules():
+        for name in ("_decoder", "native_decoder"):
+            if (decoder := vars(module).get(name)) is not None:
+                decoder.forget_step()
 
 
 def weights_of(model: nn.Module) -> Weights | None:

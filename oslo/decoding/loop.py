@@ -28,7 +28,7 @@ from oslo.compat.mixins import original_classes
 from oslo.compat.patches import is_foreign, package_of
 from oslo.compat.torch_private import forward_hook_tables
 from oslo.decoding.cache import give_back_room
-from oslo.decoding.int8 import doubt_copies
+from oslo.decoding.copies import doubt_copies
 from oslo.decoding.model import ModelDecoder, ModelStep, TokenInputs, positions_of
 from oslo.decoding.rows import GrowingRows
 from oslo.decoding.watch import is_harmless
@@ -66,8 +66,9 @@ def generate_tokens(
             settings = {"generation_config": generation_config, "synced_gpus": synced_gpus, "streamer": streamer}
             return stock_loop(input_ids, logits_processor, stopping_criteria, **settings, **arguments)
         logits, arguments = transformers_private.read_prompt(model, input_ids, generation_config, arguments)
-        if decoder.settings.int8 is not None and rows.length + 1 < rows.max_length:
-            decoder.settings.int8.note_token(arguments["cache"])
+        copies = decoder.settings.copies
+        if copies is not None and rows.length + 1 < rows.max_length:
+            copies.note_token(arguments["cache"])
             decoder.has_step(model)  # compares the copies with the weights now, so that the tokens come at an even pace
         rows.add(rows.choose(logits))
         del logits

@@ -141,13 +141,13 @@ class ModelDecoder(Decoder[PreTrainedModel]):
         tokens = batch.get("input_ids")
         if not isinstance(tokens, Tensor) or not tokens.is_cpu or tokens.ndim != 2 or tokens.shape[1] != 1:
             return False
-        return batch.get("cache") is not None and self.settings.takes_rows(len(tokens)) and is_decoding_mode()
+        return batch.get("cache") is not None and len(tokens) > 0 and is_decoding_mode()
 
     def prepare(self, model: PreTrainedModel, batch: Batch) -> tuple[ModelStep, TokenInputs] | None:
         """The step and its inputs, if this rank can take the call. It neither communicates nor changes the cache."""
         inputs = _plain_inputs(model, batch)
-        if self.settings.int8 is not None:
-            self.settings.int8.note_token(batch["cache"])
+        if (copies := self.settings.copies) is not None:
+            copies.note_token(batch["cache"])
         step = None if inputs is None or not _runs_stock_code(model, self._stack) else self.current_step(model)
         if inputs is None or not isinstance(step, ModelStep) or not step.cache.takes(inputs.cache, len(inputs.tokens)):
             return None

@@ -6,11 +6,11 @@ from typing import NamedTuple, cast
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from oslo.compat.linear import OwnProduct, matrix
+from oslo.compat.linear import OwnProduct, output_dim
 from oslo.compat.mixins import original_classes
 from oslo.compat.peft import active_lora
 from oslo.decoding import layout
-from oslo.decoding.int8 import Int8Copy
+from oslo.decoding.copies import StepMatrix, StepWeights
 from oslo.decoding.settings import DecodingSettings
 from oslo.families import formula as formulas
 from oslo.families.block import Mixer, State, WiredBranch
@@ -22,6 +22,7 @@ from oslo.fusion.block import FusedBlock
 from oslo.fusion.layers import FusedActivation, FusedNorm
 from oslo.fusion.mlp import activation_kind
 from oslo.fusion.projections import LinearLayer, read_adapters
+from oslo.kernels.int8 import Int8Weight
 from oslo.mixers.attention.formula import Angles, AttentionFormula, NormInput, Rotary
 from oslo.mixers.attention.written import WrittenFormula
 from oslo.parallel.tensor.experts import ExpertParallel
@@ -57,7 +58,7 @@ def classes_inside(module: nn.Module, prefix: str = "") -> dict[str, type]:
 
 
 def _plain_tensor(tensor: Tensor) -> Tensor:
-    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or not tensor.numel():
+    if type(tensor) not in (Tensor, nn.Parameter, Int8Weight) or not tensor.is_cpu or not tensor.numel():
         raise Unsupported("some weights are not plain tensors on the CPU")
     return tensor
 
@@ -111,12 +112,12 @@ class BlockReader:
     """Raises `Unsupported` for a part that would have to be called.
 
     Attributes:
-        int8_copies: those of the layers that it has read.
+        weights: of the layers that it has read.
     """
 
     def __init__(self, settings: DecodingSettings) -> None:
         self._settings = settings
-        self.int8_copies: list[Int8Copy] = []
+        self.weights = StepWeights(settings.copies)
 
     def block(self, block: nn.Module) -> list[layout.NativeBranch]:
         if isinstance(block, FusedBlock) and (reason := beyond_the_step(block)):
@@ -172,20 +173,17 @@ class BlockReader:
         axis = self._settings.tensor_axis
         first_rank_adds_bias = isinstance(layer, RowParallel) and axis is not None and axis.rank > 0
         bias = None if first_rank_adds_bias else _optional_tensor(layer.bias)
-        (int8,) = self._int8(_plain_tensor(layer.weight), [matrix(layer)])
-        return layout.NativeLinear(matrix(layer), bias, int8, updates)
+        ((weight, int8),) = self._matrices(layer.weight, is_transposed=output_dim(layer) == 1)
+        return layout.NativeLinear(weight, bias, int8, updates)
 
     def _linears(self, block: nn.Module, paths: Sequence[str | None]) -> list[layout.NativeLinear]:
         return [self._linear(member(block, path)) for path in paths if path is not None]
 
-    def _int8(self, parameter: Tensor, views: Sequence[Tensor]) -> Sequence[object]:
-        if self._settings.int8 is None:
-            return [None] * len(views)
+    def _matrices(self, parameter: Tensor, is_transposed: bool) -> list[StepMatrix]:
         try:
-            self.int8_copies.append(self._settings.int8.of(parameter, views))
+            return self.weights.matrices(_plain_tensor(parameter), is_transposed)
         except (TypeError, ValueError) as error:  # a dtype or a stride
             raise Unsupported.of(error) from None
-        return self.int8_copies[-1].matrices
 
     def _attention(self, block: nn.Module, formula: AttentionFormula) -> layout.NativeAttention:
         _require_same_formula(block, formula)
@@ -260,11 +258,12 @@ class BlockReader:
             raise Unsupported(f"{type(stack).__name__} has no kernel")
 
         def layers(weight_path: str, bias_path: str | None) -> list[layout.NativeLinear]:
-            parameter = _plain_tensor(member(stack, weight_path))
+            matrices = self._matrices(member(stack, weight_path), formula.is_transposed)
             biases = _tensor_at(stack, bias_path)
-            weights = (parameter.mT if formula.is_transposed else parameter).unbind()
-            by_expert = [None] * len(weights) if biases is None else biases.unbind()
-            return list(map(layout.NativeLinear, weights, by_expert, self._int8(parameter, weights)))
+            by_expert = [None] * len(matrices) if biases is None else biases.unbind()
+            return [
+                layout.NativeLinear(one.weight, bias, one.int8) for one, bias in zip(matrices, by_expert, strict=True)
+            ]
 
         activation = _activation(stack, formula.activation)
         pairs = zip(layers(formula.up, formula.up_bias), layers(formula.down, formula.down_bias), strict=True)

@@ -1,17 +1,17 @@
 """What all the decoders of one model share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
-from oslo.decoding.int8 import Int8Copies
+from oslo.decoding.copies import BFloat16Copy, WeightCopies
 from oslo.distributed import shared_memory
 from oslo.distributed.axis import Axis
 from oslo.fusion.projections import LoraModules
 from oslo.kernels import native
 
-_MOST_ROWS = 64  # beyond about this, products of packed tiles beat streaming the weights
 _NOT_READY = 0  # a rank's vote, which no plan gives
 
 
@@ -32,13 +32,18 @@ class RowAdapters:
 @dataclass
 class DecodingSettings:
     tensor_axis: Axis | None  # None unless there are several tensor ranks
-    int8: Int8Copies | None = None
+    int8: WeightCopies | None = None
     row_adapters: RowAdapters | None = None
     is_frozen: bool = False  # the model's owner promises not to change it, so a step is not checked again
+    bfloat16: WeightCopies = field(default_factory=lambda: WeightCopies(BFloat16Copy))
 
-    def takes_rows(self, rows: int) -> bool:
-        """int8 weights serve any number, so that an answer does not depend on how many others are with it."""
-        return rows > 0 and (rows <= _MOST_ROWS or self.int8 is not None)
+    @property
+    def copies(self) -> WeightCopies | None:
+        """Those that a call reads, if it is made now. Under autocast the step rounds fp32 weights once."""
+        if self.int8 is not None:
+            return self.int8
+        is_autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+        return self.bfloat16 if is_autocast else None
 
     def on_all_ranks(self, is_ready: bool, plan: int = 0) -> bool:
         """Whether every tensor rank is ready, with the same plan. One rank alone may have a hook, for example."""

@@ -60,8 +60,7 @@ class DecodingStep:
             _require_same_classes(member.block)
         blocks = [reader.block(member.block) for member in members]
         self.head = None if head is None else reader.head(head)
-        self._int8_copies = reader.int8_copies
-        self._int8_shares = 1 if settings.int8 is None else settings.int8.shares()
+        self._weights = reader.weights
         owners = [tensor if (whole := viewed(tensor)) is None else whole for tensor in tensors_in([blocks, self.head])]
         self._tensors = list(dict.fromkeys(owners))
         self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in self._tensors]
@@ -77,9 +76,12 @@ class DecodingStep:
             raise Unsupported.of(error) from None
 
     def is_current(self) -> bool:
-        """Whether the int8 copies are of the weights' present values. Only if the `Watch` sees no change."""
-        has_same_parts = self._library is native.library("cpu") and self.row_adapters is self._settings.row_adapters
-        return has_same_parts and all(copy.is_current(self._int8_shares) for copy in self._int8_copies)
+        """Whether its copies are of the weights' present values. Only if the `Watch` sees no change."""
+        return self._library is native.library("cpu") and self.follows_settings() and self._weights.are_current()
+
+    def follows_settings(self) -> bool:
+        """Whether it has the adapters and the kind of weights that a call is to read now."""
+        return self.row_adapters is self._settings.row_adapters and self._weights.copies is self._settings.copies
 
     def room(self, cache: Cache, tokens: int = 1) -> Room:
         """Room in the cache for so many tokens. The weights' memory lasts for as long as it does."""
@@ -139,16 +141,20 @@ class Decoder(Generic[Root]):
         self._decline(step)
         return None
 
+    def forget_step(self) -> None:
+        """Frees the step, and the copies of weights that no other uses."""
+        self._step = None
+
     def _refreshed(self, module: Root) -> DecodingStep | Unsupported:
         step, settings = self._step, self.settings
-        if settings.is_frozen and isinstance(step, DecodingStep) and step.row_adapters is settings.row_adapters:
+        if settings.is_frozen and isinstance(step, DecodingStep) and step.follows_settings():
             return step
         if native.required_library("cpu").is_cuda:
             return Unsupported("there is no kernel for it on this device")
         watch = self._watch
         if watch is not None and watch.has_hooks(settings) and watch.has_same_modules():
             return _HOOKED
-        earlier = step  # which keeps its int8 copies for a new step
+        earlier = step  # which keeps its copies of the weights for a new step
         if watch is None or not (watch.has_same_objects(module) and watch.has_same_tensors()):
             step = self._step = None
             self._watch = Watch(module)

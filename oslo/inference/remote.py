@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 
 import oslo
 from oslo.decoding.install import Weights
+from oslo.decoding.int8_only import keep_only_int8
 from oslo.inference.cache_size import Affordable, CacheLimits, CacheSize, affordable, cache_bytes, size_cache
 from oslo.inference.embedding import Embedding, embed
 from oslo.inference.engine import InferenceEngine, gives_results
@@ -125,7 +126,7 @@ def _prepare(setup: Setup) -> GenerationConfigs:
             raise ValueError("The model is an adapter on a quantized base, so no others can go on it. Load the base.")
     _adapters = Adapters(model, setup.adapters)
     if setup.weights is not None:
-        model.fuse(weights=setup.weights)
+        keep_only_int8(model.fuse(weights=setup.weights))
     elif setup.fuses:
         try:
             model.fuse()

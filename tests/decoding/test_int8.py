@@ -1,5 +1,8 @@
 """int8 weights give what plain transformers gives with weights that are rounded alike."""
 
+import warnings
+import weakref
+
 import peft
 import pytest
 import torch
@@ -7,6 +10,8 @@ import torch.nn.functional as F
 import transformers
 
 import oslo
+from oslo.decoding.int8_only import keep_only_int8
+from oslo.kernels.int8 import Int8Weight
 from oslo.serving import DeployConfig
 from oslo.serving.server import Server
 from tests.decoding.support import fused, logits, native_calls, plain, prompts, relative_error
@@ -68,6 +73,49 @@ def test_the_copies_follow_the_weights(through_data):
     assert torch.equal(logits(ours), logits(expected)) and not torch.equal(logits(ours), before)
 
 
+def all_rounded(model_type, **overrides):
+    model = plain(model_type, **overrides)
+    table = model.get_input_embeddings()
+    round_weights(model)
+    table.weight = torch.nn.Parameter(rounded(table.weight))
+    return model
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("model_type", "is_tied"), [("llama", False), ("gpt2", True), ("qwen2_moe", True)])
+def test_a_model_may_keep_only_them(model_type, is_tied, mode):
+    model = fused(model_type, weights="int8", tie_word_embeddings=is_tied)
+    wide = {name: weakref.ref(parameter) for name, parameter in model.named_parameters() if parameter.ndim > 1}
+    keep_only_int8(model)
+    assert all(name.endswith(("mlp.gate.weight", "wpe.weight")) for name, kept in wide.items() if kept() is not None)
+    assert (model.get_input_embeddings().weight is model.get_output_embeddings().weight) == is_tied
+
+    reference = all_rounded(model_type, tie_word_embeddings=is_tied)
+    batch = models.tokens(30, 9)
+    with mode(), Recorder(), warnings.catch_warnings(action="error"), native_calls() as calls:
+        assert relative_error(model(**batch).logits, reference(**batch).logits) < 3e-4
+        assert relative_error(logits(model), logits(reference)) < 3e-4
+    assert calls == ["logits"] * 6
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_int8_weight_under_torchs_own_operators(mode):
+    values, x, bias = torch.randn(70, 45), torch.randn(2, 3, 45), torch.randn(70)
+    weight, expected = Int8Weight.of(values, is_transposed=False), F.linear(x, rounded(values), bias)
+    with mode(), Recorder():
+        with warnings.catch_warnings(action="error"):
+            assert relative_error(F.linear(x, weight, bias), expected) < 1e-4
+            assert relative_error(F.linear(x, weight) + bias, expected) < 1e-4
+        with pytest.warns(UserWarning, match="no kernel for int8 weights"):
+            assert torch.equal(weight[3:], rounded(values)[3:])
+        with pytest.raises(ValueError, match="cannot be changed"):
+            weight.zero_()
+        with pytest.raises(IndexError, match="outside the embedding table"):
+            F.embedding(torch.tensor([70]), weight)
+        with pytest.raises(ValueError, match="an input of this width"):
+            F.linear(x[..., 1:], weight)
+
+
 def test_the_choice_outlasts_an_adapter_and_ends_with_unfuse():
     model = fused("llama", weights="int8")
     expected = logits(model)
@@ -90,21 +138,23 @@ def test_a_call_that_cannot_use_them_says_so():
 
 
 @pytest.mark.slow
-def test_the_server_decodes_with_them(tmp_path):
+def test_the_server_holds_only_them(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.save_pretrained(tmp_path)
     plain("llama").save_pretrained(tmp_path)
     prompt = list(range(3, 43))  # too long to join a decoding call
 
-    def log_probs(weights):
+    def log_probs(model):
         options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-        found = fused("llama", weights=weights).generate(torch.tensor([prompt]), **options).logits
+        found = model.generate(torch.tensor([prompt]), **options).logits
         return torch.cat(found).log_softmax(-1).amax(-1)
 
     with running(DeployConfig(model=tmp_path, weights="int8", port=0)) as server:
         asked = {"model": str(tmp_path), "prompt": prompt, "max_tokens": 4, "logprobs": 1, "temperature": 0}
         found = torch.tensor(call(server.url, "completions", asked)[1]["choices"][0]["logprobs"]["token_logprobs"])
-    assert relative_error(found, log_probs("int8")) < 3e-4 < relative_error(found, log_probs(None))
+    assert (
+        relative_error(found, log_probs(all_rounded("llama"))) < 3e-4 < relative_error(found, log_probs(plain("llama")))
+    )
     with pytest.raises(ValueError, match="is for the fused decoding step"):
         Server(DeployConfig(model=tmp_path, weights="int8", fuse=False, port=0)).load()
 

@@ -147,6 +147,8 @@ void bind(py::module_& m) {
   py::class_<Int8Matrix>(m, "Int8Matrix", py::module_local())
       .def(py::init<View>())
       .def("bytes", &Int8Matrix::bytes);
+  m.def("int8_matmul", int8_matmul, WithoutGil());
+  m.def("int8_rows", int8_rows, WithoutGil());
   py::class_<RowDigests>(m, "RowDigests", py::module_local())
       .def(py::init<View>())
       .def("have_changed", &RowDigests::have_changed);
