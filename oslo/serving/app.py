@@ -19,7 +19,7 @@ from oslo.serving.answer import Delta
 from oslo.serving.config import DeployConfig
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
-from oslo.serving.exchange import HttpExchange, Metrics
+from oslo.serving.exchange import HttpExchange, Metrics, Piece
 from oslo.serving.lanes import Lanes
 from oslo.serving.responses_protocol import ResponsesRequest, with_own_names
 from oslo.serving.served import Served
@@ -163,25 +163,29 @@ class Api:
 
 async def _generate(asked: protocol.SamplingRequest, generation: inputs.Generation, exchange: HttpExchange) -> Response:
     reply = generation.reply
-    deltas = exchange.generate(generation)
+    pieces = exchange.generate(generation)
     if asked.stream:
-        first = await anext(deltas)  # until here, a failure can still have its own status
-        events = _events(reply, exchange, first, deltas)
+        first = await anext(pieces)  # until here, a failure can still have its own status
+        events = _events(reply, exchange, first, pieces)
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-    async for index, delta in deltas:
-        reply.collect(index, delta)
+    async for index, deltas in pieces:
+        for delta in deltas:
+            reply.collect(index, delta)
     return await asyncio.to_thread(lambda: _json(reply.whole(exchange.usage)))  # logprobs may be many
 
 
 async def _events(
-    reply: replies.Reply, exchange: HttpExchange, first: tuple[int, Delta], rest: AsyncIterator[tuple[int, Delta]]
+    reply: replies.Reply, exchange: HttpExchange, first: Piece, rest: AsyncIterator[Piece]
 ) -> AsyncIterator[str]:
+    def chunks(index: int, deltas: list[Delta]) -> str:
+        return "".join(reply.chunk(index, delta) for delta in deltas)
+
     status = guards.GONE
     try:
-        yield reply.chunk(*first)
-        async for index, delta in rest:
-            yield reply.chunk(index, delta)
+        yield chunks(*first)
+        async for piece in rest:
+            yield chunks(*piece)
         exchange.end(200)
         yield reply.ending(exchange.usage)
     except ApiError as error:

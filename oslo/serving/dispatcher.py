@@ -3,7 +3,8 @@
 import logging
 import math
 import threading
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,10 +20,13 @@ from oslo.serving.answer import AnswerWriter, Delta
 from oslo.serving.errors import ApiError
 from oslo.workers.group import WorkerError
 
-Result = Delta | np.ndarray | ApiError
+Result = list[Delta] | np.ndarray | ApiError
 
 _RETRY_SECONDS = 5
 _WATCH_SECONDS = 0.2  # how often an idle replica looks at whether its workers still run
+# Text goes out at most this often while only answers grow. Waking the HTTP thread and the client for every token would
+# take a tenth of a small model's time from the cores that it runs on.
+_WRITE_SECONDS = 0.02
 _log = logging.getLogger("oslo.serving")
 
 
@@ -32,7 +36,7 @@ class Ticket:
 
     deliver: Callable[[Result], None]  # may be called on any thread
     group: int  # the same for all tickets of that request
-    is_cancelled: bool = field(default=False, init=False)
+    is_cancelled: bool = field(default=False, init=False)  # by its client, or by a stop in its text
 
 
 @dataclass(eq=False)
@@ -47,8 +51,32 @@ class EmbeddingTicket(Ticket):
     embedding: Embedding
 
 
+def _pass_on(ticket: GenerationTicket, outputs: list[Output]) -> None:
+    """Delivers the outputs' text. Those after a stop in it, which the workers knew nothing of, are dropped."""
+    deltas = []
+    failure = None
+    for output in outputs:
+        if ticket.is_cancelled:
+            break
+        if output.error is None:
+            deltas.append(ticket.answer.add(output))
+            if deltas[-1].finish_reason:
+                ticket.is_cancelled = True
+        elif output.is_fault_of_request:
+            failure = ApiError(output.error)
+        else:
+            failure = ApiError(f"The model failed on this prompt. {output.error}", status=500)
+    if deltas := [delta for delta in deltas if delta != Delta()]:
+        ticket.deliver(deltas)
+    if failure is not None:
+        ticket.deliver(failure)
+
+
 class Replica:
-    """One group of workers, and the thread that steps them, passes their results on, and restarts them."""
+    """One group of workers, and the thread that steps them, passes their results on, and restarts them.
+
+    The next step needs only the tokens, so their text is made while the workers run it.
+    """
 
     def __init__(self, dispatcher: "Dispatcher", engine: RemoteEngine) -> None:
         self._dispatcher = dispatcher
@@ -58,6 +86,8 @@ class Replica:
         self.is_ready = False
         self.has_failed = False  # to start again
         self._generating: dict[int, GenerationTicket] = {}  # by request
+        self._unwritten: defaultdict[GenerationTicket, list[Output]] = defaultdict(list)
+        self._written_at = 0.0
 
     @property
     def scheduler(self) -> Scheduler:
@@ -79,33 +109,43 @@ class Replica:
                 self._generating[ticket.request.id] = ticket
                 self.scheduler.add(ticket.request)
         if len(self.active) > len(self._generating):  # one call of embeddings a step, so that the answers go on
+            self._write()
             self._embed(next(ticket for ticket in self.active if isinstance(ticket, EmbeddingTicket)))
         for ticket in [ticket for ticket in self._generating.values() if ticket.is_cancelled]:
             self._finish(ticket)
         if not self.scheduler.has_work:
             return
-        for output in self.engine.step():
-            if output.request_id in self._generating:
-                self._pass_on(self._generating[output.request_id], output)
+        is_urgent = False
+        for output in self.engine.step(meanwhile=self._write_if_due):
+            if ticket := self._generating.get(output.request_id):
+                is_urgent |= self._take(ticket, output)
+        if is_urgent:
+            self._write()
 
-    def _pass_on(self, ticket: GenerationTicket, output: Output) -> None:
-        if output.error is not None:
-            self._finish(ticket, has_failed=not output.is_fault_of_request)
-            failure = ApiError(f"The model failed on this prompt. {output.error}", status=500)
-            ticket.deliver(ApiError(output.error) if output.is_fault_of_request else failure)
-            return
-        try:
-            delta = ticket.answer.add(output)
-        except Exception as error:  # which is no reason for the other answers to fail
-            self._finish(ticket)
-            self._fail(error, [ticket])
-            return
-        if delta.finish_reason:
-            self._finish(ticket)
-        else:
-            self.scheduler.update(output)
-        if delta != Delta():
-            ticket.deliver(delta)
+    def _take(self, ticket: GenerationTicket, output: Output) -> bool:
+        """Returns whether this is the answer's first or last output, for which its client should not wait."""
+        self._unwritten[ticket].append(output)
+        is_first = not self.scheduler.sequence(output.request_id).has_answer
+        if output.error is not None or output.finish_reason:
+            self._finish(ticket, has_failed=output.error is not None and not output.is_fault_of_request)
+            return True
+        self.scheduler.update(output)
+        return is_first
+
+    def _write_if_due(self) -> None:
+        may_be_long = len(self._unwritten) < len(self._generating)  # the step, since it may read a prompt
+        if may_be_long or time.monotonic() - self._written_at >= _WRITE_SECONDS:
+            self._write()
+
+    def _write(self) -> None:
+        unwritten, self._unwritten = self._unwritten, defaultdict(list)
+        self._written_at = time.monotonic()
+        for ticket, outputs in unwritten.items():
+            try:
+                _pass_on(ticket, outputs)
+            except Exception as error:  # which is no reason for the other answers to fail
+                self._fail(error, [ticket])
+                ticket.is_cancelled = True
 
     def _finish(self, ticket: GenerationTicket, has_failed: bool = False) -> None:
         self.scheduler.remove(ticket.request.id, has_failed)
@@ -125,10 +165,11 @@ class Replica:
 
     def _abandon(self, error: Exception) -> None:
         """After a step has failed: the work under way fails, and what has not started goes back to the queue."""
+        self._write()
         unstarted: list[Ticket] = [
             ticket for key, ticket in self._generating.items() if not self.scheduler.sequence(key).has_started
         ]
-        failed = [ticket for ticket in self.active if ticket not in unstarted]
+        failed = [ticket for ticket in self.active if ticket not in unstarted and not ticket.is_cancelled]
         for ticket in list(self._generating.values()):
             self._finish(ticket)
         self.active.clear()

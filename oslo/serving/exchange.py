@@ -19,6 +19,8 @@ from oslo.serving.guards import GONE
 from oslo.serving.inputs import Generation
 from oslo.serving.replies import Usage
 
+Piece = tuple[int, list[Delta]]  # an answer's index, and its latest deltas
+
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _ids = itertools.count()
 
@@ -77,8 +79,8 @@ class HttpExchange:
             sum(answer.reasoning_tokens for answer in answers),
         )
 
-    async def generate(self, generation: Generation) -> AsyncIterator[tuple[int, Delta]]:
-        """Queues the answers, and yields their pieces as they come, each with its answer's index."""
+    async def generate(self, generation: Generation) -> AsyncIterator[Piece]:
+        """Queues the answers, and yields their pieces as they come."""
         for index, (request, answer) in enumerate(generation.choices):
             request = dataclasses.replace(request, id=next(_ids), group=self._group)
             ticket = GenerationTicket(self._deliverer(), self._group, request, answer)
@@ -89,14 +91,14 @@ class HttpExchange:
         unfinished = len(self._tickets)
         is_first = True
         while unfinished:
-            index, delta = await self._next_result()
-            assert isinstance(delta, Delta)
+            index, deltas = await self._next_result()
+            assert isinstance(deltas, list)
             if is_first:
                 self._metrics.first_token.observe(time.monotonic() - self._started)
                 is_first = False
-            if delta.finish_reason:
+            if deltas[-1].finish_reason:
                 unfinished -= 1
-            yield index, delta
+            yield index, deltas
 
     async def embed(self, calls: list[tuple[list[int], Embedding]]) -> np.ndarray:
         """Queues the calls of `inputs.embeddings`, and returns their vectors in the order of the input."""
