@@ -117,15 +117,17 @@ class Replica:
             return
         is_urgent = False
         for output in self.engine.step(meanwhile=self._write_if_due):
-            if ticket := self._generating.get(output.request_id):
-                is_urgent |= self._take(ticket, output)
+            if output.request_id in self._generating:
+                is_urgent |= self._take(self._generating[output.request_id], output)
         if is_urgent:
             self._write()
 
     def _take(self, ticket: GenerationTicket, output: Output) -> bool:
         """Returns whether this is the answer's first or last output, for which its client should not wait."""
         self._unwritten[ticket].append(output)
-        is_first = not self.scheduler.sequence(output.request_id).has_answer
+        sequence = self.scheduler.sequence(output.request_id)
+        ticket.cached_tokens = sequence.reused
+        is_first = not sequence.has_answer
         if output.error is not None or output.finish_reason:
             self._finish(ticket, has_failed=output.error is not None and not output.is_fault_of_request)
             return True

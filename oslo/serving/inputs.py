@@ -1,8 +1,7 @@
 """From an HTTP request to the work that the replicas get, with every check that needs the model."""
 
 import dataclasses
-import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from transformers import GenerationConfig
@@ -169,11 +168,12 @@ def _end_strings(served: Served, request: Request, before: Sequence[int]) -> End
     return EndStrings(strings, served.tokenizer, before) if strings and request.grammar is None else None
 
 
-def _with_seeds(first: Request, asked: protocol.GenerationRequest) -> Iterator[Request]:
+def _with_seeds(first: Request, asked: protocol.GenerationRequest) -> list[Request]:
     """The `n` answers to one prompt."""
-    seed = secrets.randbits(62) if asked.seed is None else asked.seed
-    for choice in range(asked.n):
-        yield dataclasses.replace(first, seed=derive_seed(seed, choice) if choice else seed % 2**64)
+    if asked.seed is None:
+        return [first] * asked.n
+    seeds = [asked.seed % 2**64, *(derive_seed(asked.seed, choice) for choice in range(1, asked.n))]
+    return [dataclasses.replace(first, seed=seed) for seed in seeds]
 
 
 def _request(

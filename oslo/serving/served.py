@@ -10,6 +10,7 @@ from transformers.models.auto import modeling_auto
 import oslo
 from oslo.data.chat_template import read_chat_template
 from oslo.inference import generation_settings
+from oslo.inference.cache_size import fixed_rope_length
 from oslo.inference.grammar import Constraints
 from oslo.inference.remote import GenerationConfigs, Setup
 from oslo.modeling import build, deployed
@@ -168,11 +169,8 @@ def _context(
     config: transformers.PreTrainedConfig, tokenizer: transformers.PreTrainedTokenizerBase, wanted: int | None
 ) -> int:
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    for own in (rope, *rope.values()):  # it may have some for each type of layer
-        switches = isinstance(own, dict) and (own.get("rope_type") == "longrope" or "long_mscale" in own)
-        if switches and (original := own.get("original_max_position_embeddings")):
-            limit = min(limit or original, original)  # past this, one long row would change the frequencies of all
+    if fixed := fixed_rope_length(config):
+        limit = min(limit or fixed, fixed)
     if limit and limit - 2 == tokenizer.model_max_length:  # RoBERTa's positions start at 2
         limit -= 2
     if wanted and limit and wanted > limit:

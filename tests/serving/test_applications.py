@@ -155,6 +155,8 @@ def test_the_client_streams_a_call_through_responses_and_sends_its_output_back(c
     chat = client.chat.completions.create(model="base", messages=messages, tools=tools, max_tokens=8)
     assert (answer.status, answer.output_text) == ("incomplete", chat.choices[0].message.content)
     assert (answer.usage.input_tokens, answer.usage.output_tokens) == (chat.usage.prompt_tokens, 8)
+    first = events[-1].response.usage.input_tokens
+    assert first - PAGE_TOKENS < answer.usage.input_tokens_details.cached_tokens < answer.usage.input_tokens
 
 
 def test_responses_streams_an_object_of_a_schema_in_the_clients_types(server, client):
@@ -321,15 +323,17 @@ def test_the_prompt_of_many_answers_and_of_an_earlier_turn_is_read_once(server, 
         return figure(server, "oslo_reused_tokens") - before
 
     prompt = random.Random(0).choices(range(3, 259), k=1000)
-    whole_blocks = 1000 - 1000 % PAGE_TOKENS
-    assert reused_by(prompt=prompt, n=16) == 15 * whole_blocks
-    assert reused_by(prompt=[*prompt, 5, 6, 7]) == whole_blocks
+    whole_pages = 1000 - 1000 % PAGE_TOKENS
+    assert reused_by(prompt=prompt, n=16) == 15 * 999  # each reads the last token, whose logits it needs
+    assert reused_by(prompt=[*prompt, 5, 6, 7]) == whole_pages
 
 
 def test_only_requests_with_the_same_cache_key_share_a_prefix(server):
     reused = []
     for key in ("ann", "bob", None, "", "ann", None):
         before = figure(server, "oslo_reused_tokens")
-        call(server.url, "completions", {"prompt": "A secret. " * 5, "max_tokens": 1, "prompt_cache_key": key})
-        reused.append(figure(server, "oslo_reused_tokens") > before)
-    assert reused == [False, False, False, False, True, True]
+        asked = {"prompt": "A secret. " * 5, "max_tokens": 1, "prompt_cache_key": key}
+        usage = call(server.url, "completions", asked)[1]["usage"]
+        reused.append(figure(server, "oslo_reused_tokens") - before)
+        assert usage["prompt_tokens_details"] == {"cached_tokens": reused[-1]}
+    assert reused == [0, 0, 0, 0, 49, 49]
