@@ -34,6 +34,7 @@ from oslo.mixers import blocks_of
 from oslo.mixers.rows import follow_rows
 from oslo.modeling import proof
 from oslo.modeling.loading import ParallelLoadingMixin
+from oslo.modeling.summary import summary
 from oslo.optim.slices import check_optimizer
 from oslo.parallel.data import deepspeed_setup, detect
 from oslo.parallel.data.choice import engine_of
@@ -99,6 +100,10 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
             detect.adopt_new_deepspeed(check_optimizer)
             exposure.before_listing()
         return super().named_modules(*args, **kwargs)
+
+    def summary(self) -> str:
+        """A few lines: the layout, the dtype, how each kind of block is split and fused, and each fallback's cost."""
+        return summary(engine_of(self))
 
     def set_micro_batch_size(self, micro_batch_size: int) -> None:
         """Sets how many rows go through a pipeline stage at once. Call it on every rank."""
