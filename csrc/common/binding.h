@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "divergence.h"
 #include "kernels.h"
 
 namespace py = pybind11;
@@ -67,6 +68,8 @@ inline void bind_kernels(py::module_& m) {
   m.def("softmax_backward", softmax_backward, WithoutGil());
   m.def("cross_entropy_stats", cross_entropy_stats, WithoutGil());
   m.def("cross_entropy_gradient", cross_entropy_gradient, WithoutGil());
+  m.def("divergence_sums", divergence_sums, WithoutGil());
+  m.def("divergence_gradient", divergence_gradient, WithoutGil());
   m.def("ngram_block", ngram_block, WithoutGil());
 }
 
