@@ -107,13 +107,8 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
         settings = {"scale": 0.125, "mask": AttentionMask(None, True), "p": p}
         heads = [new(1, 12, length, 64) for _ in range(3)]
         yield both(f"attention, dropout {p}", attention.attention, attention.attention_in_torch, *heads, **settings)
+    yield from paged(new, length)
     if targets.is_cpu:  # the only device with these kernels
-        pages = paged_attention.Pages(
-            new(8 * length + 1, 2 * 4 * 64).detach(), torch.randperm(8 * length).view(8, -1) + 1
-        )
-        token = [new(8, count, 1, 64).detach() for count in (12, 4, 4)]
-        pair = paged_attention.paged_attention, paged_attention.paged_attention_reference
-        yield both("paged attention", *pair, *token, pages=pages, scale=0.125, mask=AttentionMask())
         yield decoding_step(new(1).dtype, width)
         yield from experts(new, rows, width)
         yield four_bit_weight(new(1).dtype, rows, width)
@@ -123,6 +118,21 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
         inputs = new(count, width).detach(), new(outputs, width).detach()
         ours = torch.no_grad()(lambda x, weight: linear.linear(x, [weight]))
         yield Case(name, ours, torch.nn.functional.linear, list(inputs))
+
+
+def paged(new: Callable[..., Tensor], length: int) -> Iterator[Case]:
+    """Requests of `length` tokens in scattered pages: the next token of 32, and the whole prompt of one."""
+    width = -(-length // paged_attention.PAGE_TOKENS)
+    keys, values = (new(32 * width, 4, paged_attention.PAGE_TOKENS, 64).detach() for _ in range(2))
+    tables = torch.randperm(32 * width, device=keys.device).view(32, width)
+    for name, rows, count in (("paged attention, decoding", 32, 1), ("paged attention, a prompt", 1, length)):
+        token = torch.arange(rows * count, device=keys.device)
+        offsets = count * torch.arange(rows + 1, device=keys.device)
+        tokens = paged_attention.FlatTokens(offsets, token // count, length - count + token % count)
+        pages = paged_attention.Pages(keys, values, tables[:rows], 0)
+        heads = [new(rows * count, heads, 64).detach() for heads in (12, 4, 4)]
+        pair = paged_attention.paged_attention, paged_attention.paged_attention_reference
+        yield both(name, *pair, *heads, pages=pages, tokens=tokens, scale=0.125)
 
 
 def experts(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:

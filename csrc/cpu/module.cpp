@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "../common/binding.h"
+#include "../common/pages.h"
 #include "products.h"
 #include "recurrent/recurrent.h"
 

@@ -41,8 +41,4 @@ void attention_forward(View q, View k, View v, View mask, View sinks, View seed,
 void attention_backward(View dout, View q, View k, View v, View mask, View sinks, View seed, View dq, View dk, View dv,
                         View dsinks, float scale, float cap, bool is_causal, int window, double p);
 
-// One query in each row, over the `slots` (batch, keys) of `storage` (slots, keys' features and then values'). Slot 0 is
-// padding, on the left. It first stores `k` and `v` in each row's last slot. Throws if its arguments do not fit.
-void paged_attention(View q, View k, View v, View mask, View slots, View storage, View out, float scale, int window);
-
 }  // namespace oslo

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oslo.kernels import native
+from oslo.kernels.arguments import with_contiguous_rows
 from oslo.kernels.attention import attention_reference
 from oslo.kernels.attention_mask import AttentionMask
 
@@ -68,7 +70,13 @@ def paged_attention(
     Returns:
         (tokens, heads, value width).
     """
-    return paged_attention_reference(q, k, v, pages, tokens, scale, softcap, sinks)
+    if not q.is_cpu or not native.supports("attention", q, k, v, pages.keys, pages.values, sinks):
+        return paged_attention_reference(q, k, v, pages, tokens, scale, softcap, sinks)
+    rows = [None if x is None else with_contiguous_rows(x) for x in (q, k, v)]
+    out = q.new_empty(*q.shape[:2], pages.values.shape[-1])
+    inputs = *rows, *tokens, pages.tables, None if sinks is None else sinks.float()
+    native.launch("paged_attention", inputs, (pages.keys, pages.values, out, None), scale, softcap, pages.window)
+    return out
 
 
 def paged_attention_reference(

@@ -1,61 +1,140 @@
+from itertools import accumulate
+from typing import NamedTuple
+
 import pytest
 import torch
 
-from oslo.kernels.attention_mask import AttentionMask
-from oslo.kernels.paged_attention import PADDING_SLOT, Pages, paged_attention, paged_attention_reference
+from oslo.kernels.paged_attention import PAGE_TOKENS, FlatTokens, Pages, paged_attention, paged_attention_reference
 from tests.kernels.harness import draw
 
-LENGTHS = [1, 150, 16, 37]
-BLOCKS = 20
-BLOCK_TOKENS = 16
+MIXED = [(0, 1), (149, 1), (16, 1), (15, 1), (30, 3), (0, 21), (83, 70)]  # each chunk's start, and its count of tokens
+DECODING = [(0, 1), (290, 1), (31, 1)]
+NO_PAGE = 1 << 40
 
 
-def inputs(heads, kv_heads, head_dim, dtype):
-    """Rows of mixed lengths in scattered blocks. Every slot that no row has written holds NaN."""
-    blocks = iter(torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(0)).tolist())
-    slots = torch.full((len(LENGTHS), max(LENGTHS)), PADDING_SLOT)
-    for row, length in enumerate(LENGTHS):
-        starts = torch.tensor([1 + BLOCK_TOKENS * next(blocks) for _ in range(0, length, BLOCK_TOKENS)])
-        slots[row, -length:] = (starts[:, None] + torch.arange(BLOCK_TOKENS)).flatten()[:length]
-    storage = torch.full((1 + BLOCKS * BLOCK_TOKENS, 2 * kv_heads * head_dim), torch.nan, dtype=dtype)
-    storage[slots[:, :-1]] = draw(*storage.shape, dtype=dtype)[slots[:, :-1]]
-    storage[PADDING_SLOT] = 0
-    qkv = draw(len(LENGTHS), heads + 2 * kv_heads, 1, head_dim, dtype=dtype, seed=1)
-    return *qkv.split((heads, kv_heads, kv_heads), 1), Pages(storage, slots)
+class Heads(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_width: int
+    value_width: int
+    is_latent: bool = False
 
 
-def mask_for(kind, slots, heads, dtype):
-    shown = (slots != PADDING_SLOT)[:, None, None]
-    added = torch.zeros_like(shown, dtype=dtype).masked_fill(~shown, torch.finfo(dtype).min)
-    return {
-        "bool": AttentionMask(shown),
-        "window in the tensor": AttentionMask(shown & (torch.arange(slots.shape[1]) > slots.shape[1] - 21)),
-        "added and window": AttentionMask(added, True, 20),
-        "bias for each head": AttentionMask(added + draw(heads, 1, slots.shape[1], dtype=dtype, seed=2)),
-    }[kind]
+def batch(size, dtype, chunks=MIXED, window=0):
+    """Requests in scattered pages. What no query sees, or what this batch is to store, holds NaN or names no page."""
+    width = max(start + count for start, count in chunks) // PAGE_TOKENS + 2
+    count = len(chunks) * width
+    free = iter(torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu").tolist())
+    tables = torch.full((len(chunks), width), NO_PAGE)
+    is_written = torch.zeros(count, 1, PAGE_TOKENS, 1, dtype=torch.bool)
+    for table, (start, length) in zip(tables, chunks, strict=True):
+        first = max(0, start + 1 - window) if window else 0
+        for entry in range(first // PAGE_TOKENS, (start + length - 1) // PAGE_TOKENS + 1):
+            table[entry] = next(free)
+        earlier = torch.arange(first, start)
+        is_written[table[earlier // PAGE_TOKENS], 0, earlier % PAGE_TOKENS] = True
+    keys, values = (
+        draw(count, size.kv_heads, PAGE_TOKENS, features, dtype=dtype, seed=seed).masked_fill(~is_written, torch.nan)
+        for seed, features in enumerate((size.key_width, size.value_width))
+    )
+    offsets = list(accumulate((length for _, length in chunks), initial=0))
+    places = [(row, start + token) for row, (start, length) in enumerate(chunks) for token in range(length)]
+    tokens = FlatTokens(torch.tensor(offsets), *torch.tensor(places).t().contiguous())
+    qk = draw(size.heads + size.kv_heads, offsets[-1], size.key_width, dtype=dtype, seed=2).transpose(0, 1)
+    v = None if size.is_latent else draw(offsets[-1], size.kv_heads, size.value_width, dtype=dtype, seed=3)
+    pages = Pages(keys, keys[..., : size.value_width] if size.is_latent else values, tables, window)
+    return *qk.split((size.heads, size.kv_heads), 1), v, pages, tokens
 
 
-@pytest.mark.parametrize("kind", ["bool", "window in the tensor", "added and window", "bias for each head"])
-@pytest.mark.parametrize("size", [(9, 3, 64), (2, 2, 7), (5, 1, 33)], ids=str)
-def test_paged_attention_matches_its_reference(cpu_launches, size, kind, dtype):
-    q, k, v, pages = inputs(*size, dtype)
-    mask = mask_for(kind, pages.slots, size[0], dtype)
-    exact_pages = pages._replace(storage=pages.storage.double())
-    expected = paged_attention_reference(q.double(), k.double(), v.double(), exact_pages, 0.2, mask)
-    torch.testing.assert_close(paged_attention(q, k, v, pages, 0.2, mask), expected.to(dtype))
-    torch.testing.assert_close(pages.storage.double(), exact_pages.storage, rtol=0, atol=0, equal_nan=True)
+def by_reference(dtype, q, k, v, pages, tokens, *settings):
+    keys = pages.keys.to(dtype, copy=True)
+    is_latent = pages.keys.data_ptr() == pages.values.data_ptr()
+    values = keys[..., : pages.values.shape[-1]] if is_latent else pages.values.to(dtype, copy=True)
+    pages = pages._replace(keys=keys, values=values)
+    rows = [None if x is None else x.to(dtype) for x in (q, k, v)]
+    return paged_attention_reference(*rows, pages, tokens, *settings), pages
+
+
+def assert_matches(q, k, v, pages, tokens, softcap=0.0, sinks=None):
+    """In 16 bits, no token is more than twice as far from the truth as the reference's worst."""
+    arguments = q, k, v, pages, tokens, q.shape[-1] ** -0.5, softcap, sinks
+    truth, stored = by_reference(torch.float64, *arguments)
+    eager, _ = by_reference(q.dtype, *arguments)
+    ours = paged_attention(*arguments)
+    assert (ours.dtype, ours.shape) == (q.dtype, truth.shape)
+    if q.dtype == torch.float32:
+        torch.testing.assert_close(ours, truth.float())
+    else:
+        ours_off, eager_off = ((x - truth).norm(dim=(1, 2)) / truth.norm(dim=(1, 2)) for x in (ours, eager))
+        assert ours_off.max() <= 2 * eager_off.max()
+    for found, expected in zip(pages[:2], stored[:2], strict=True):
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+SIZES = [Heads(9, 3, 64, 64), Heads(2, 2, 7, 7), Heads(5, 1, 33, 80), Heads(6, 1, 136, 96, is_latent=True)]
+
+
+@pytest.mark.parametrize("size", SIZES, ids=str)
+def test_a_mixed_batch_matches_the_reference(cpu_launches, size, dtype):
+    assert_matches(*batch(size, dtype))
     assert cpu_launches == {"paged_attention": 1}
 
 
-def test_slots_and_masks_that_do_not_fit_are_refused(cpu_launches):
-    q, k, v, pages = inputs(4, 2, 8, torch.float32)
-    mask = mask_for("bool", pages.slots, 4, torch.float32)
-    for wrong_pages, wrong_mask in [
-        (pages._replace(storage=pages.storage[: pages.slots.max()]), mask),
-        (pages._replace(storage=pages.storage[:, :-1]), mask),
-        (pages._replace(slots=torch.zeros_like(pages.slots)), mask),
-        (pages._replace(slots=pages.slots[1:]), mask),
-        (pages, AttentionMask(mask.tensor[..., 1:])),
+@pytest.mark.parametrize("chunks", [MIXED, DECODING], ids=["mixed", "decoding"])
+@pytest.mark.parametrize(("window", "softcap", "has_sinks"), [(1, 0.0, False), (20, 0.0, True), (140, 1.5, True)])
+def test_windows_caps_and_sinks(cpu_launches, chunks, window, softcap, has_sinks, dtype):
+    sinks = draw(4, dtype=dtype, scale=3.0) if has_sinks else None
+    assert_matches(*batch(Heads(4, 2, 24, 24), dtype, chunks, window), softcap, sinks)
+    assert cpu_launches == {"paged_attention": 1}
+
+
+def test_the_widest_latent_heads(cpu_launches, dtype):
+    assert_matches(*batch(Heads(20, 1, 576, 512, is_latent=True), dtype, [(130, 1), (14, 5)]))
+    assert cpu_launches == {"paged_attention": 1}
+
+
+def test_a_module_reads_what_another_has_stored(cpu_launches, dtype):
+    q, k, v, pages, tokens = batch(Heads(2, 1, 16, 16), dtype)
+    first = paged_attention(q, k, v, pages, tokens, 0.2)
+    assert torch.equal(paged_attention(q, None, None, pages, tokens, 0.2), first)
+    assert cpu_launches == {"paged_attention": 2}
+
+
+def test_more_rows_than_the_cpu_merges_at_once(cpu_launches):
+    assert_matches(*batch(Heads(128, 1, 4, 4), torch.float32, [(700 + row, 1) for row in range(7)]))
+
+
+def test_shapes_that_do_not_fit_are_refused(cpu_launches):
+    q, k, v, pages, tokens = batch(Heads(4, 2, 8, 8), torch.float32)
+    for what, wrong in [
+        ("queries", (q[:, :3], k, v, pages, tokens)),
+        ("queries", (q[..., :7], k, v, pages, tokens)),
+        ("keys and values", (q, k[1:], v, pages, tokens)),
+        ("keys and values", (q, k, v[:, :1], pages, tokens)),
+        ("pages", (q, k, v, pages._replace(values=pages.values[1:]), tokens)),
+        ("pages", (q, k, v, pages._replace(keys=pages.keys[:, :, :8]), tokens)),
+        ("pages", (q, k, v, pages._replace(keys=pages.keys.bfloat16()), tokens)),
+        ("offsets", (q, k, v, pages._replace(tables=pages.tables[1:]), tokens)),
+        ("chunks and positions", (q, k, v, pages, tokens._replace(positions=tokens.positions[1:]))),
     ]:
-        with pytest.raises(ValueError, match="does not fit this batch"):
-            paged_attention(q, k, v, wrong_pages, 0.2, wrong_mask)
+        with pytest.raises(ValueError, match=f"cannot take these {what}"):
+            paged_attention(*wrong, 0.2)
+    with pytest.raises(ValueError, match="cannot take these sinks"):
+        paged_attention(q, k, v, pages, tokens, 0.2, sinks=draw(3))
+
+
+def test_the_cpu_refuses_what_leads_outside_the_storage_before_it_stores(cpu_launches):
+    q, k, v, pages, tokens = batch(Heads(4, 2, 8, 8), torch.float32)
+    before = pages.keys.clone()
+    for wrong_pages, wrong_tokens in [
+        (pages._replace(tables=pages.tables[:, :9]), tokens),
+        (pages._replace(tables=pages.tables + len(pages.keys)), tokens),
+        (pages._replace(tables=pages.tables - len(pages.keys)), tokens),
+        (pages, tokens._replace(positions=tokens.positions - 1)),
+        (pages, tokens._replace(positions=tokens.positions + PAGE_TOKENS)),
+        (pages, tokens._replace(offsets=tokens.offsets * 2)),
+        (pages, tokens._replace(offsets=tokens.offsets[[0, 2, 1, 3, 4, 5, 6, 7]])),
+    ]:
+        with pytest.raises(ValueError, match="cannot take these"):
+            paged_attention(q, k, v, wrong_pages, wrong_tokens, 0.2)
+    torch.testing.assert_close(pages.keys, before, rtol=0, atol=0, equal_nan=True)

@@ -60,12 +60,6 @@ void prepare_heads(Worker& worker, const Attention& attention, const Context& co
   if (attention.norms_after_rotary) apply_norms();
 }
 
-Reach reach_of(const Attention& attention, const Context& context, const Call& call, int64_t row) {
-  const int64_t* slots = call.slots.row<int64_t>(row);
-  const int64_t begin = first_visible(attention, context, call.seen);
-  return {slots ? first_token(slots, begin, call.seen) : begin, call.seen, context.dropped, slots};
-}
-
 }  // namespace
 
 Rows run_body(Worker& worker, const Attention& attention, Pass& pass, Input input) {
@@ -76,19 +70,19 @@ Rows run_body(Worker& worker, const Attention& attention, Pass& pass, Input inpu
   const Rows projected = multiply(worker, attention.inputs.data(), attention.inputs.size(), input);
 
   Reach* reaches = worker.own<Reach>(rows);
-  for (int64_t row = 0; row < rows; ++row) reaches[row] = reach_of(attention, context, call, row);
+  for (int64_t row = 0; row < rows; ++row)
+    reaches[row] = {first_visible(attention, context, call.seen), call.seen, context.dropped, nullptr};
 
   // Every row's token is stored before any row attends, since rows may be consecutive tokens of one prompt.
   const int64_t width = attention.places.size() * head_dim, pitch = round_up(width, kFloatsInLine);
   const Rows heads{worker.shared(rows * pitch), rows, width, pitch};
   for (auto [row, end] = worker.part_of(rows); row < end; ++row) {
     prepare_heads(worker, attention, context, call, row, projected[row], heads[row]);
-    const int64_t place = reaches[row].place(call.seen - 1);
     const float* source = heads[row] + query_width;
     for (const View* cache : {&context.keys, &context.values}) {
       for (int64_t head = 0; head < kv_heads; ++head, source += head_dim)
         with_type(*cache, [&, row = row](auto type) {
-          convert(source, head_dim, cache->at<decltype(type)>(row, head, place));
+          convert(source, head_dim, reaches[row].at<decltype(type)>(*cache, row, head, call.seen - 1));
         });
     }
   }
@@ -96,7 +90,7 @@ Rows run_body(Worker& worker, const Attention& attention, Pass& pass, Input inpu
 
   const CachedAttention cached{context.keys,    context.values,  call.mask,         attention.sinks, call.first_masked,
                                attention.heads, attention.scale, attention.softcap, reaches};
-  const Rows results = attend_chunks(worker, cached, heads);
+  const ChunkResults results = attend_chunks(worker, cached, heads);
   const Rows attended = worker.own_rows(rows, query_width);
   for (int64_t row = 0; row < rows; ++row) {
     merge_row(cached, results, row, attended[row]);

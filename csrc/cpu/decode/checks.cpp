@@ -82,11 +82,11 @@ void check_body(const Mixture& mixture, int64_t hidden_size) {
   expect(router.top_k <= experts && is_absent_or_vector(router.selection_bias, experts), "this router");
 }
 
-void check_context(const Attention& attention, const Context& context, const Call& call, int64_t last_slot) {
-  const int64_t rows = call.x.rows, capacity = call.slots ? last_slot + 1 : call.seen - context.dropped;
+void check_context(const Attention& attention, const Context& context, const Call& call) {
+  const int64_t rows = call.x.rows, capacity = call.seen - context.dropped;
   expect(0 <= context.dropped && context.dropped < call.seen && context.window >= 0, "this position in the cache");
   for (const View* cache : {&context.keys, &context.values}) {
-    const bool has_shape = cache->size[0] == (call.slots ? 1 : rows) && cache->size[1] == attention.kv_heads &&
+    const bool has_shape = cache->size[0] == rows && cache->size[1] == attention.kv_heads &&
                            cache->size[2] >= capacity && cache->cols == attention.head_dim;
     expect(is_floating_rows(*cache) && cache->dtype == call.x.dtype && has_shape, "this cache");
   }
@@ -111,19 +111,6 @@ void check_context(const Attention& attention, const Context& context, const Cal
   }
 }
 
-// Returns the largest.
-int64_t check_slots(const Call& call) {
-  expect(call.slots.dtype == Dtype::kInt64 && is_matrix(call.slots, call.x.rows, call.seen), "these slots");
-  int64_t last_slot = 0;
-  for (int64_t row = 0; row < call.slots.rows; ++row) {
-    const int64_t *begin = call.slots.row<int64_t>(row), *end = begin + call.seen;
-    const int64_t* first = std::find_if(begin, end, [](int64_t slot) { return slot != 0; });
-    expect(first != end && *std::min_element(first, end) > 0, "padding that is not on the left");
-    last_slot = std::max(last_slot, *std::max_element(first, end));
-  }
-  return last_slot;
-}
-
 }  // namespace
 
 void check_model(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size) {
@@ -146,14 +133,14 @@ void check_call(const std::vector<Block>& blocks, const Head* head, int64_t hidd
   };
   expect(is_floating(call.x) && is_matrix(call.x, rows, hidden_size) && call.seen > 0, "these hidden states");
   expect(is_absent_or_indices(call.adapters), "these adapters");
-  const int64_t last_slot = call.slots ? check_slots(call) : 0;
+  expect(!call.slots, "these slots");
   auto context = contexts.begin();
   for (const Block& block : blocks) {
     for (const Branch& branch : block) {
       const Attention* attention = std::get_if<Attention>(&branch.body);
       if (!attention) continue;
       expect(context != contexts.end(), "a cache with fewer layers");
-      check_context(*attention, *context++, call, last_slot);
+      check_context(*attention, *context++, call);
     }
   }
   expect(context == contexts.end(), "a cache with more layers");
