@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "decode/dot.h"
 #include "matvec.h"
 #include "products.h"
 
@@ -32,37 +33,59 @@ struct Result {
   }
 };
 
-// For a few rows, as in decoding. Each thread streams one stretch of the memory of `b`.
+constexpr int64_t kStoredRowsInChunk = 16;
+
+// For a few rows and a `b` that is stored by rows, on the decoding step's kernels. The threads divide its lines.
 template <class T>
-void multiply_vectors(Operand<T> a, Operand<T> b, Result<T> result) {
+void multiply_by_lines(Operand<T> a, Operand<T> b, Result<T> result) {
   static thread_local Scratch scratch[2];
-  const int64_t rows = a.lines, stored_rows = b.is_transposed ? b.depth : b.lines;
-  const int64_t pitch = padded(round_up(b.lines, 16));
+  const int64_t rows = a.lines, x_pitch = round_up(a.depth, kPerWord<T> * kLanes), pitch = padded(b.lines);
+  Packed<T>* x = scratch[0].get<Packed<T>>(rows * x_pitch);
+  for (int64_t row = 0; row < rows; ++row) convert(a.data + row * a.pitch, a.depth, x + row * x_pitch);
+
+  const View weight{const_cast<T*>(b.data), result.out.dtype, {}, {}, b.lines, b.depth, b.pitch};
+  const decode::Rows sums{scratch[1].get(rows * pitch), rows, b.lines, pitch};
+  const int64_t chunks = ceil_div(b.lines, kStoredRowsInChunk);
+  const int runs = threads_for(chunks, b.lines * b.depth);
+  in_parallel(runs, [=](int run) {
+    const int64_t begin = chunks * run / runs * kStoredRowsInChunk;
+    const int64_t end = std::min(chunks * (run + 1) / runs * kStoredRowsInChunk, b.lines);
+    decode::multiply_by_rows<T>(weight, x, x_pitch, begin, end, sums);
+    for (int64_t row = 0; row < rows; ++row) result.put(row, begin, sums[row] + begin, end - begin);
+  });
+}
+
+// The same for a transposed `b`. The threads divide the depth, and each has sums of its own.
+template <class T>
+void multiply_by_depth(Operand<T> a, Operand<T> b, Result<T> result) {
+  static thread_local Scratch scratch[2];
+  const int64_t rows = a.lines, pitch = padded(round_up(b.lines, 16));
   float* x = scratch[0].get(rows * a.depth);
   for (int64_t row = 0; row < rows; ++row) convert(a.data + row * a.pitch, a.depth, x + row * a.depth);
 
-  // When `b` is transposed the threads divide the depth, and each has sums of its own.
-  constexpr int64_t kChunk = 16;
-  const int64_t chunks = ceil_div(stored_rows, kChunk);
-  const int runs = threads_for(chunks, b.lines * b.depth), copies = b.is_transposed ? runs : 1;
-  float* sums = scratch[1].get(copies * rows * pitch);
-  std::fill_n(sums, copies * rows * pitch, 0.f);
+  const int64_t chunks = ceil_div(b.depth, kStoredRowsInChunk);
+  const int runs = threads_for(chunks, b.lines * b.depth);
+  float* sums = scratch[1].get(runs * rows * pitch);
+  std::fill_n(sums, runs * rows * pitch, 0.f);
   in_parallel(runs, [=](int run) {
-    const int64_t begin = chunks * run / runs * kChunk, count = chunks * (run + 1) / runs * kChunk - begin;
-    if (b.is_transposed) {
-      add_matvec(b.part(0, b.lines, begin, count), x + begin, sums + run * rows * pitch, rows, a.depth, pitch);
-    } else {
-      add_matvec(b.part(begin, count, 0, b.depth), x, sums + begin, rows, a.depth, pitch);
-    }
+    const int64_t begin = chunks * run / runs * kStoredRowsInChunk;
+    const int64_t count = chunks * (run + 1) / runs * kStoredRowsInChunk - begin;
+    add_matvec(b.part(0, b.lines, begin, count), x + begin, sums + run * rows * pitch, rows, a.depth, pitch);
   });
   for (int64_t row = 0; row < rows; ++row) {
     float* total = sums + row * pitch;
-    for (int copy = 1; copy < copies; ++copy) {
-      const float* part = total + copy * rows * pitch;
+    for (int run = 1; run < runs; ++run) {
+      const float* part = total + run * rows * pitch;
       for_vectors(b.lines, [=](int64_t i, int n) OSLO_INLINE { add_to(total, i, n, load(part + i, n)); });
     }
     result.put(row, 0, total, b.lines);
   }
+}
+
+// For a few rows, as in decoding. Each thread streams one stretch of the memory of `b`.
+template <class T>
+void multiply_vectors(Operand<T> a, Operand<T> b, Result<T> result) {
+  b.is_transposed ? multiply_by_depth(a, b, result) : multiply_by_lines(a, b, result);
 }
 
 constexpr int64_t kBlockWords = 384, kStripRows = 96, kBlockRows = 11 * kStripRows;

@@ -78,7 +78,8 @@ void int8_matmul(View x, const std::vector<const Int8Matrix*>& matrices, View bi
   const std::vector<Piece> pieces = pieces_of(x, matrices, bias, ends, out);
   const int64_t groups = ceil_div(x.cols, kGroup);
   Worker::run(threads_for(pieces.size(), x.rows * x.cols * out.cols) > 1, [&](Worker& worker) {
-    auto* quantized = reinterpret_cast<Int16Group*>(worker.shared(x.rows * groups * sizeof(Int16Group) / sizeof(float)));
+    float* memory = worker.shared(x.rows * groups * sizeof(Int16Group) / sizeof(float));
+    auto* quantized = reinterpret_cast<Int16Group*>(memory);
     with_type(x, [&](auto type) {
       for (auto [row, end] = worker.part_of(x.rows); row < end; ++row)
         quantize_input(x.row<decltype(type)>(row), x.cols, quantized + row * groups);

@@ -80,7 +80,8 @@ View transposed_lines(Worker& worker, const View& weight, int64_t first, int64_t
   const int64_t pitch = padded(words_in<T>(weight.cols));
   Word* lines = worker.own<Word>(round_up(count, kLanes) * pitch);
   pack<false>(operand<T>(weight).part(first, count, 0, weight.cols), lines, pitch, 0);
-  return {lines, kPerWord<T> == 2 ? Dtype::kBFloat16 : Dtype::kFloat32, {}, {}, count, weight.cols, pitch * kPerWord<T>};
+  const Dtype dtype = kPerWord<T> == 2 ? Dtype::kBFloat16 : Dtype::kFloat32;
+  return {lines, dtype, {}, {}, count, weight.cols, pitch * kPerWord<T>};
 }
 
 void multiply_weight(Worker& worker, const Linear& layer, Product& product, int64_t begin, int64_t end, Rows out) {
@@ -92,7 +93,8 @@ void multiply_weight(Worker& worker, const Linear& layer, Product& product, int6
   const auto multiply_part = [&](const View& weight, int64_t first, int64_t last, Rows part) {
     if constexpr (kPerWord<BFloat16> == 2) {
       const auto* pairs = reinterpret_cast<const BFloat16*>(converted);
-      if (form == kAsBFloat16) return multiply_by_rows<BFloat16>(weight, pairs, 2 * pitch_in(form, x), first, last, part);
+      if (form == kAsBFloat16)
+        return multiply_by_rows<BFloat16>(weight, pairs, 2 * pitch_in(form, x), first, last, part);
     }
     multiply_floats(weight, x, first, last, part);
   };
