@@ -21,6 +21,8 @@ from tests.support.serving import call, running
 
 pytestmark = pytest.mark.filterwarnings("ignore:Fused modules are using PyTorch")
 
+PROMPT = list(range(3, 43))  # too long to join a decoding call
+
 
 def rounded(weight):
     """(..., in_features): each 32 are integers up to 127, times a scale that is rounded up to bf16."""
@@ -137,26 +139,41 @@ def test_a_call_that_cannot_use_them_says_so():
         fused("llama", weights="int8").generate(**prompts(), max_new_tokens=2, cache_implementation="static")
 
 
+def log_probs(model):
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    return torch.cat(model.generate(torch.tensor([PROMPT]), **options).logits).log_softmax(-1).amax(-1)
+
+
+def served_log_probs(server, name):
+    asked = {"model": name, "prompt": PROMPT, "max_tokens": 4, "logprobs": 1, "temperature": 0}
+    return torch.tensor(call(server.url, "completions", asked)[1]["choices"][0]["logprobs"]["token_logprobs"])
+
+
 @pytest.mark.slow
 def test_the_server_holds_only_them(tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    tokenizer.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(tmp_path)
     plain("llama").save_pretrained(tmp_path)
-    prompt = list(range(3, 43))  # too long to join a decoding call
-
-    def log_probs(model):
-        options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-        found = model.generate(torch.tensor([prompt]), **options).logits
-        return torch.cat(found).log_softmax(-1).amax(-1)
-
     with running(DeployConfig(model=tmp_path, weights="int8", port=0)) as server:
-        asked = {"model": str(tmp_path), "prompt": prompt, "max_tokens": 4, "logprobs": 1, "temperature": 0}
-        found = torch.tensor(call(server.url, "completions", asked)[1]["choices"][0]["logprobs"]["token_logprobs"])
-    assert (
-        relative_error(found, log_probs(all_rounded("llama"))) < 3e-4 < relative_error(found, log_probs(plain("llama")))
-    )
+        found = served_log_probs(server, str(tmp_path))
+    assert relative_error(found, log_probs(all_rounded("llama"))) < 3e-4
+    assert relative_error(found, log_probs(plain("llama"))) > 3e-4
     with pytest.raises(ValueError, match="is for the fused decoding step"):
         Server(DeployConfig(model=tmp_path, weights="int8", fuse=False, port=0)).load()
+
+
+@pytest.mark.slow
+def test_the_server_keeps_experts_and_adapters_on_tensor_ranks(tmp_path):
+    sizes = {"head_dim": 32, "num_key_value_heads": 2, "moe_intermediate_size": 64}  # so that no cut divides a group
+    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(tmp_path / "base")
+    plain("qwen3_moe", **sizes).save_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(r=3, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(all_rounded("qwen3_moe", **sizes), lora).eval()
+    tuned.save_pretrained(tmp_path / "tuned")
+
+    options = {"name": "base", "adapters": {"tuned": tmp_path / "tuned"}, "tensor_parallel_size": 2}
+    with running(DeployConfig(model=tmp_path / "base", weights="int8", port=0, **options)) as server:
+        assert relative_error(served_log_probs(server, "tuned"), log_probs(tuned)) < 3e-4
+        assert relative_error(served_log_probs(server, "base"), log_probs(all_rounded("qwen3_moe", **sizes))) < 3e-4
 
 
 def test_refusals():
