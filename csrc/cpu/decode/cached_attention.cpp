@@ -85,7 +85,7 @@ OSLO_FUNCTION void score_keys(const T* const* keys, int64_t width, const Packed<
       for (; i + kStep <= width; i += kStep) add(i, kStep);
       if (i < width) add(i, (width - i) % kStep);
 #pragma GCC unroll 4
-      for (int head = 0; head < kCount; ++head) store_sums(sums[head], scores[head] + token, 1);
+      for (int head = 0; head < kCount; ++head) store_sums(sums[head], scores[head] + token);
     }
   }
   if constexpr (kCount > 1) score_keys<kCount - 1, T>(keys, width, queries, pitch, scores);
