@@ -44,7 +44,11 @@ class GrowingRows:
         self.max_length = min(one.max_length for one in criteria if isinstance(one, MaxLengthCriteria))
         has_plain_criteria = all(type(one) in (MaxLengthCriteria, EosTokenCriteria) for one in criteria)
         self.needs_logits = bool(config.do_sample or processors) or not has_plain_criteria
+        # Tensor ranks compare their tokens through the criteria, if they choose them from logits.
+        compares_ranks = self.needs_logits and type(criteria) is not StoppingCriteriaList
+        self._asks_criteria = compares_ranks or not has_plain_criteria
         self._model = model
+        self._splits: dict[int, VocabularySplit] = {}  # by the width of the logits
         self._processors = processors
         self._criteria = criteria
         self._samples = bool(config.do_sample)
@@ -67,7 +71,10 @@ class GrowingRows:
 
     def choose(self, logits: Tensor) -> Tensor:
         """logits: (rows, positions, all tokens or this rank's) -> the tokens for the last position, (rows)."""
-        scores, split = logits[:, -1], vocabulary_of(self._model, logits)
+        width = logits.shape[-1]
+        if width not in self._splits:
+            self._splits[width] = vocabulary_of(self._model, logits)
+        scores, split = logits[:, -1], self._splits[width]
         others, warping, penalty, ignored = divide_processors(self._processors, self._samples)
         if others:
             scores = others(self.sequences(), split.join(scores).to(torch.float32, copy=True))  # type: ignore[arg-type]
@@ -92,7 +99,7 @@ class GrowingRows:
         chosen = tokens.tolist()
         self._newest.append(chosen)
         self.length += 1
-        if self.needs_logits:
+        if self._asks_criteria:
             self._ended.update(self._criteria(self.sequences(), None).nonzero().flatten().tolist())
         elif not self._end_tokens.isdisjoint(chosen):
             self._ended.update(row for row, token in enumerate(chosen) if token in self._end_tokens)
@@ -104,7 +111,7 @@ class GrowingRows:
         if self._newest:
             self._sequences = torch.cat([self._sequences, torch.tensor(self._newest, device="cpu").T], dim=1)
             self._newest = []
-            if not self.needs_logits:
+            if not self._asks_criteria:
                 for criterion in self._criteria:
                     criterion(self._sequences, None)  # which warns of a length beyond the model's context
         return self._sequences

@@ -10,7 +10,7 @@ from oslo import call_context
 from oslo.distributed.collectives import all_gather
 from oslo.distributed.random import derive_seed, draw_seed
 from oslo.inference.grammar import Constraints, GrammarError
-from oslo.inference.model_runner import decoder_start_token
+from oslo.inference.model_runner import decoder_start_token, device_of
 from oslo.inference.request import Chunk, Output, Request
 from oslo.inference.sampling import Sampler, next_outputs
 from oslo.parallel.tensor.vocabulary import vocabulary_of
@@ -21,8 +21,9 @@ class Answers:
     """Each tensor rank of the last stage has one, and gives it the same calls. All return the same outputs."""
 
     def __init__(self, model: ParallelModel, constraints: Constraints | None) -> None:
-        """The ranks of a replica call it together. `torch.manual_seed` governs the answers of requests without a seed."""
+        """A replica's ranks call it together. `torch.manual_seed` governs the answers of requests without a seed."""
         self._model = model
+        self._device = device_of(model)
         self._constraints = constraints
         self._samplers: dict[int, Sampler] = {}
         self._seeds = random.Random(_seed_of_replica(model))
@@ -70,7 +71,7 @@ class Answers:
         context = request.prompt
         if self._model.config.is_encoder_decoder:
             context = [decoder_start_token(self._model)]
-        return Sampler(request, context, self._model.device, self._seeds.getrandbits(64), constraint)
+        return Sampler(request, context, self._device, self._seeds.getrandbits(64), constraint)
 
 
 def _seed_of_replica(model: ParallelModel) -> int:

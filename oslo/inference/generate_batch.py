@@ -65,7 +65,7 @@ def _template(model: ParallelModel, config: GenerationConfig, batching: Continuo
         raise ValueError("generate_batch has no tokenizer with which to find stop_strings. Use generate.")
     checked = copy.copy(config)
     checked.num_return_sequences = None
-    generation_settings.check(checked, model.config.get_text_config().vocab_size)
+    generation_settings.check(checked, model.config.get_text_config().vocab_size, is_served=False)
     return Request(
         id=0,
         prompt=[],

@@ -58,10 +58,12 @@ REFUSED_UNLESS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check(config: GenerationConfig, vocabulary: int) -> None:
+def check(config: GenerationConfig, vocabulary: int, is_served: bool = True) -> None:
     """Raises if the engine's answers would not be those of `generate`, or transformers would fail on a value."""
     if refused := {name: value for name, value in vars(config).items() if _is_refused(name, value)}:
         settings = ", ".join(f"{name}={value!r}" for name, value in refused.items())
+        if not is_served:
+            raise ValueError(f"The generation config has {settings}, which a batch cannot follow. Use generate.")
         unset = ", ".join(f'"{name}": null' for name in refused)
         raise ValueError(
             f"The generation config has {settings}, which the server cannot follow. "

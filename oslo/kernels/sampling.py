@@ -6,9 +6,10 @@
 The ranks exchange a few numbers for each row. csrc/cpu/sampling has the kernel, and sampling_reference.py the same in
 PyTorch's operations.
 
-One thing cannot be had without a sort. Where top-p's boundary runs through tokens with equal scores, which is common in
-bf16, transformers keeps those that `torch.sort` puts last, and on a CPU that order is arbitrary. So if a row with a
-generator draws one of these, transformers' warpers decide that row. Any other row keeps the last ones by number.
+Where top-p's boundary runs through tokens with equal scores, which is common in bf16, transformers keeps those that
+`torch.sort` puts last. On a CPU that order depends on the whole row. So if a row with a generator draws one of these,
+tensor ranks join that row, and the kernel works the order out. If torch sorts in another way, or its rounding decides,
+transformers' warpers take that row. Any other row keeps the last ones by number.
 """
 
 import functools
@@ -26,7 +27,7 @@ from oslo.kernels.arguments import as_rows
 from oslo.kernels.sampling_reference import adjusted, sample_reference
 from oslo.kernels.sampling_row import Draw, SamplingRow, Warping
 
-_TOO_CLOSE = -3  # the kernel's answer for a row that only a sort can decide
+_TOO_CLOSE = -3  # the kernel's answer for a row whose token depends on what the kernel does not know
 _generator_lock = threading.Lock()  # two threads that read one generator's state would get the same noise
 
 
@@ -53,14 +54,22 @@ def sample(logits: Tensor, rows: Sequence[SamplingRow], split: VocabularySplit) 
     if not is_native:
         return sample_reference(logits, rows, split)
 
-    noise = _reserve_noise(rows, split.size)
-    draws = _run_kernel(logits, rows, noise, split)
-    if close := [index for index, (token, _) in enumerate(draws) if token == _TOO_CLOSE]:
-        assert noise is not None
-        scores, bare_rows = _warped_by_transformers(split.join(logits[close]), [rows[index] for index in close])
-        settled = _run_kernel(scores, bare_rows, noise[close], VocabularySplit.whole(split.size))
-        for index, draw in zip(close, settled, strict=True):
-            draws[index] = draw
+    return _sample_natively(logits, rows, _reserve_noise(rows, split.size), split)
+
+
+def _sample_natively(
+    logits: Tensor, rows: Sequence[SamplingRow], noise: Tensor | None, split: VocabularySplit
+) -> list[Draw]:
+    draws = _run_kernel(logits, rows, noise, split, knows_tie_order=noise is not None and _knows_tie_order())
+    close = [index for index, (token, _) in enumerate(draws) if token == _TOO_CLOSE]
+    if noise is None or not close:
+        return draws
+    logits, rows = split.join(logits[close]), [rows[index] for index in close]
+    if split.axis is None:
+        logits, rows = _warped_by_transformers(logits, rows)
+    settled = _sample_natively(logits, rows, noise[close], VocabularySplit.whole(split.size))
+    for index, draw in zip(close, settled, strict=True):
+        draws[index] = draw
     return draws
 
 
@@ -70,19 +79,18 @@ def _has_kernel(logits: Tensor, rows: Sequence[SamplingRow], split: VocabularySp
     if split.axis is not None and shared_memory.channel_of(split.axis) is None:
         native.warn_of_fallback(f"the sampling kernel needs tensor ranks that share memory in {shared_memory.FOLDER}")
         return False
-    if any(row.noise_source for row in rows) and not _follows_torch():
+    if any(row.noise_source for row in rows) and not _knows_noise():
         native.warn_of_fallback("this build of torch draws its noise in another way than the sampling kernel")
         return False
     return True
 
 
 def _run_kernel(
-    logits: Tensor, rows: Sequence[SamplingRow], noise: Tensor | None, split: VocabularySplit
+    logits: Tensor, rows: Sequence[SamplingRow], noise: Tensor | None, split: VocabularySplit, knows_tie_order: bool
 ) -> list[Draw]:
     channel = None if split.axis is None else shared_memory.channel_of(split.axis)
-    address = 0 if channel is None else channel.address()
-    kernels = native.required_library("cpu")
-    draws = kernels.sample(as_rows(logits), rows, noise, split.own.start, split.size, split.rank, address)
+    place = split.own.start, split.size, split.rank, 0 if channel is None else channel.address()
+    draws = native.required_library("cpu").sample(as_rows(logits), rows, noise, *place, knows_tie_order)
     native.launched.add("sample")
     return draws
 
@@ -104,17 +112,27 @@ def _reserve_noise(rows: Sequence[SamplingRow], vocabulary: int) -> Tensor | Non
 
 
 @functools.cache
-def _follows_torch() -> bool:
-    """Whether the kernel gives `torch.multinomial`'s tokens, and leaves a generator in the same state."""
-    ours, torchs = (torch.Generator("cpu").manual_seed(1) for _ in range(2))
-    logits = torch.zeros(16, 701, dtype=torch.float32, device="cpu")
-    expected = torch.multinomial(logits.softmax(-1), 1, generator=torchs)[:, 0].tolist()
-    rows, split = [SamplingRow(Warping(), generator=ours)] * len(logits), VocabularySplit.whole(logits.shape[1])
+def _knows_noise() -> bool:
+    return _agrees_with_transformers(Warping())
+
+
+@functools.cache
+def _knows_tie_order() -> bool:
+    return _agrees_with_transformers(Warping(top_p=0.3))
+
+
+def _agrees_with_transformers(warping: Warping) -> bool:
+    """Whether the kernel by itself gives the same tokens, and leaves a generator in the same state."""
+    ours, theirs = (torch.Generator("cpu").manual_seed(1) for _ in range(2))
+    logits = (torch.arange(16 * 701, device="cpu") ** 2 % 7).float().view(16, -1) / 64  # with many ties
+    rows, split = [SamplingRow(warping, generator=ours)] * len(logits), VocabularySplit.whole(logits.shape[1])
+    scores, _ = _warped_by_transformers(logits, rows)
+    expected = torch.multinomial(scores.softmax(-1), 1, generator=theirs)[:, 0].tolist()
     try:
-        draws = _run_kernel(logits, rows, _reserve_noise(rows, split.size), split)
+        draws = _run_kernel(logits, rows, _reserve_noise(rows, split.size), split, knows_tie_order=True)
     except (ValueError, RuntimeError):  # a state of another form
         return False
-    return [token for token, _ in draws] == expected and torch.equal(ours.get_state(), torchs.get_state())
+    return [token for token, _ in draws] == expected and torch.equal(ours.get_state(), theirs.get_state())
 
 
 def _warped_by_transformers(logits: Tensor, rows: Sequence[SamplingRow]) -> tuple[Tensor, list[SamplingRow]]:

@@ -216,13 +216,26 @@ def test_the_kernel_leaves_nothing_to_torch(cpu_launches):
     assert not {"sort", "exponential_"} & set(operations_of(sample, seeded([ROWS[2]] * 8)))
 
 
+@pytest.mark.parametrize("knows_order", [True, False])
+def test_ties_at_the_boundary_of_top_p_go_as_in_transformers(cpu_launches, knows_order):
+    logits = logits_for(60, 0.4, torch.float32).mul(2).round()
+    rows = [SamplingRow(Warping(0.7 * step, top_k=top_k, top_p=0.61)) for step in range(1, 21) for top_k in (0, 3, 900)]
+    with with_stable_sort():
+        assert not sampling._knows_tie_order.__wrapped__()
+    knows_order &= sampling._knows_tie_order()  # which depends on the build of torch
+    with mock.patch.object(sampling, "_knows_tie_order", return_value=knows_order), Operations() as operations:
+        found = sample(logits, seeded(rows), WHOLE)
+    assert_same_draws(found, by_multinomial(logits, seeded(rows)))
+    assert ("sort" in operations.names) != knows_order
+
+
 def test_a_torch_with_other_noise_is_noticed(cpu_launches):
     def other_multinomial(probabilities, count, generator):
         return torch.rand(probabilities.shape, generator=generator).argmax(-1, keepdim=True)
 
     with mock.patch.object(torch, "multinomial", other_multinomial):
-        assert not sampling._follows_torch.__wrapped__()
-    with mock.patch.object(sampling, "_follows_torch", return_value=False), pytest.warns(match="another way"):
+        assert not sampling._knows_noise.__wrapped__()
+    with mock.patch.object(sampling, "_knows_noise", return_value=False), pytest.warns(match="another way"):
         check_seeded(torch.float32, ROWS[:3])
 
 

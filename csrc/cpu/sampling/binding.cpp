@@ -55,7 +55,7 @@ bool has_states(const View& view, int64_t count) {
 
 // `channel` is the address of a `Channel`, which may be another build's, or zero.
 py::list sample_rows(View logits, const py::sequence& rows, View starts, int64_t first_token, int64_t vocabulary,
-                     int rank, uintptr_t channel) {
+                     int rank, uintptr_t channel, bool knows_tie_order) {
   require(logits.rows == int64_t(rows.size()) && first_token + logits.cols <= vocabulary, "logits for each row");
   std::vector<py::buffer_info> held;
   std::vector<Settings> settings;
@@ -64,6 +64,7 @@ py::list sample_rows(View logits, const py::sequence& rows, View starts, int64_t
     if (own.temperature > 0 && !row.attr("generator").is_none()) {
       require(has_states(starts, logits.rows), "the state of each row's generator");
       own.generator_state = starts.row<uint8_t>(settings.size());
+      own.knows_tie_order = knows_tie_order;
     }
     settings.push_back(std::move(own));
   }

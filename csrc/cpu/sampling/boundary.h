@@ -58,7 +58,8 @@ class BoundarySearch {
   };
   using Measures = std::array<double, kBins>;  // of the candidates in each bin and the higher ones
 
-  // Among the scores from `floor` up. They are padded with -inf to whole vectors.
+  // Among the scores from `floor` up. They are padded with -inf to whole vectors. If most of them are candidates, the
+  // first round may go without `narrow`, and divide a range that starts at the floor or above.
   void start(const float* scores, int64_t size, float floor) {
     candidates_ = scores;
     size_ = size;

@@ -1,5 +1,6 @@
 #include "row.h"
 
+#include "tie_order.h"
 #include "twister.h"
 
 namespace oslo::sampling {
@@ -23,35 +24,40 @@ void Row::start(const View& logits, int64_t index, const Settings& settings, con
 }
 
 Row::Top Row::read() {
-  const int64_t size = logits_->cols;
-  float* scores = scores_;
-  with_type(*logits_, [&](auto type) {
-    const auto* logits = logits_->row<decltype(type)>(index_);
-    for_vectors(size, [=](int64_t i, int n) OSLO_INLINE { store(scores + i, kLanes, fetch(logits + i, n)); });
-  });
-  std::fill(scores + size, scores + padded_size_, -kInfinity);
-  adjust();
-
-  float top = -kInfinity;
-  int64_t top_span = 0;
-  uint32_t nans = 0;
-  for (int64_t start = 0; start < padded_size_; start += kSpan) {
-    Vec tops = splat(-kInfinity), other_tops = tops;
-    for (int64_t i = start; i < start + kSpan; i += 2 * kLanes) {
-      const Vec v = load(scores + i, kLanes), other = load(scores + i + kLanes, kLanes);
-      tops = larger(v, tops);
-      other_tops = larger(other, other_tops);
-      nans |= lanes_where(v != v) | lanes_where(other != other);
-    }
-    if (const float raised = largest(larger(tops, other_tops)); raised > top) {
-      top = raised;
-      top_span = start;
-    }
-  }
-  return {top, !nans && top < kInfinity, split_.start + (std::find(scores + top_span, scores + size, top) - scores)};
+  Top top;
+  std::fill(scores_ + logits_->cols, scores_ + padded_size_, -kInfinity);
+  with_type(*logits_, [&](auto type) { top = scan(logits_->row<decltype(type)>(index_)); });
+  return adjust() ? scan(scores_) : top;
 }
 
-void Row::adjust() {
+// Takes the source for the scores, and notes their extent and the top of each span.
+template <class T>
+Row::Top Row::scan(const T* source) {
+  const int64_t size = logits_->cols;
+  float* scores = scores_;
+  Vec lows = splat(kInfinity);
+  Bits nans{};
+  span_tops_.clear();
+  for (int64_t start = 0; start < size; start += kSpan) {
+    Vec tops = splat(-kInfinity);
+    for_vectors(std::min(kSpan, size - start), [&](int64_t i, int n) OSLO_INLINE {
+      const Vec v = fetch(source + start + i, n);
+      store(scores + start + i, n, v);
+      tops = larger(first(n, v, -kInfinity), tops);
+      lows = first(n, v, kInfinity) < lows ? v : lows;
+      nans |= (Bits)(v != v);
+    });
+    span_tops_.push_back(largest(tops));
+  }
+  const auto best_span = std::max_element(span_tops_.begin(), span_tops_.end());
+  const float top = size ? *best_span : -kInfinity;
+  const float* best = std::find(scores + (best_span - span_tops_.begin()) * kSpan, scores + size, top);
+  extent_ = {-largest(-lows), top};
+  return {top, !lanes_where(nans) && top < kInfinity, split_.start + (best - scores)};
+}
+
+// Returns whether the settings ask for anything.
+bool Row::adjust() {
   const Settings& settings = *settings_;
   const int64_t start = split_.start, size = logits_->cols;
   float* scores = scores_;
@@ -79,6 +85,7 @@ void Row::adjust() {
     });
   if (const uint8_t* allowed = settings.allowed)
     for (int64_t i = 0; i < size; ++i) scores[i] = allowed[start + i] ? scores[i] : -kInfinity;
+  return !settings.biases.empty() || settings.token_count > 0 || settings.allowed;
 }
 
 void Row::hear(const std::vector<Top>& tops) {
@@ -95,6 +102,7 @@ void Row::hear(const std::vector<Top>& tops) {
   const double temperature = is_greedy ? 1 : std::clamp(settings_->temperature, 1e-30, 1e30);
   weight_ = {top.score, float(1 / temperature)};
   cut_ = std::max<double>(top.score + kLeastLogWeight * temperature, kLowest);
+  top_k_cut_ = -kInfinity;
   room_ = kInfinity;
   doubt_ = 0;
   enter(is_greedy ? Stage::kDraw : Stage::kTopK);
@@ -107,7 +115,7 @@ void Row::enter(Stage stage) {
   if (stage == Stage::kTopP && settings.top_p >= 1) stage = Stage::kDraw;
   stage_ = stage;
   if (is_searching()) {
-    search_.start(scores_, padded_size_, cut_);
+    search_.start(scores_, padded_size_, stage == Stage::kTopK ? floor_of_top_k() : cut_);
     limit_ = stage == Stage::kTopK ? settings.top_k : 0;
   } else if (stage == Stage::kDraw && settings.temperature > 0 && settings.min_p > 0) {
     const float least = weight_.top + std::log(std::min(settings.min_p, 1.)) / weight_.inverse_temperature;
@@ -116,6 +124,20 @@ void Row::enter(Stage stage) {
       room_ = kInfinity;
     }
   }
+}
+
+// If k spans reach a score, so do k tokens.
+float Row::floor_of_top_k() const {
+  if (settings_->top_k > int64_t(span_tops_.size())) return kLowest;
+  std::vector<float> tops = span_tops_;
+  const auto kth = tops.end() - settings_->top_k;
+  std::nth_element(tops.begin(), kth, tops.end());
+  return std::max(*kth, kLowest);
+}
+
+BoundarySearch::Range Row::narrow() {
+  const bool has_all_tokens = limit_ == 0 && top_k_cut_ == -kInfinity;
+  return has_all_tokens ? BoundarySearch::Range{std::max(extent_.low, cut_), extent_.high} : search_.narrow();
 }
 
 void Row::hear(const std::vector<BoundarySearch::Range>& ranges) {
@@ -136,15 +158,18 @@ void Row::hear(const std::vector<BoundarySearch::Measures>& parts) {
   if (limit_ == 0) {
     // A row that follows torch keeps all that torch might, and gives up if the token that wins is in doubt.
     doubt_ = settings_->generator_state ? kRounding * measures[0] : 0;
-    limit_ = std::max(settings_->top_p, kLeastTopP) * measures[0] + doubt_;
+    limit_ = std::min(std::max(settings_->top_p, kLeastTopP) * measures[0] + doubt_, measures[0]);
   }
   search_.choose_bin(measures, limit_);
   if (search_.is_found()) end_search();
 }
 
 void Row::end_search() {
-  cut_ = search_.boundary();
-  if (stage_ == Stage::kTopK) return enter(Stage::kTopP);
+  cut_ = std::max(search_.boundary(), cut_);
+  if (stage_ == Stage::kTopK) {
+    top_k_cut_ = search_.boundary();
+    return enter(Stage::kTopP);
+  }
   room_ = limit_ - search_.above();
   enter(Stage::kDraw);
 }
@@ -152,32 +177,37 @@ void Row::end_search() {
 Row::Kept Row::weigh() {
   const Weight weight = weight_;
   const float cut = cut_;
+  const bool needs_mass = !settings_->generator_state || settings_->wants_logprob;
   Kept kept{};
-  spans_.clear();
-  for (const float* span = scores_; span < scores_ + padded_size_; span += kSpan) {
-    Vec masses{}, ties{}, tops = splat(-kInfinity);
-    for (int64_t i = 0; i < kSpan; i += kLanes) tops = larger(load(span + i, kLanes), tops);
-    for (int64_t i = 0, size = lanes_where(tops >= cut) ? kSpan : 0; i < size; i += kLanes) {
-      const Vec v = load(span + i, kLanes);
-      masses = v > cut ? masses + weight(v) : masses;
-      ties = v == cut ? ties + 1 : ties;
+  spans_.assign(span_tops_.size(), Kept{});
+  for (size_t span = 0; span < spans_.size(); ++span) {
+    if (span_tops_[span] < cut) continue;
+    const float *begin = scores_ + span * kSpan, *end = begin + kSpan;
+    Vec masses{};
+    int64_t ties = 0;
+    for (const float* at = begin; at < end; at += kLanes) {
+      const Vec v = load(at, kLanes);
+      ties += __builtin_popcount(lanes_where(v == cut));
+      if (needs_mass) masses += v > cut ? weight(v) : Vec{};
     }
-    spans_.push_back({sum(masses), int64_t(sum(ties))});
-    kept.mass += spans_.back().mass;
-    kept.ties += spans_.back().ties;
+    spans_[span] = {sum(masses), ties};
+    kept.mass += spans_[span].mass;
+    kept.ties += ties;
   }
   return kept;
 }
 
 // Of equal tokens at the cut, top-p keeps as many as it has room for. They are the last ones, as after a stable sort.
 void Row::hear(const std::vector<Kept>& parts) {
-  int64_t ties = 0;
-  for (const Kept& part : parts) ties += part.ties;
-  const double each = weight_(cut_);
-  const bool is_top_alone = ties == 1 && cut_ == weight_.top;
-  is_cut_in_doubt_ = !is_top_alone && room_ - (ties - 1) * each <= 2 * doubt_;
-  const double fewest = cut_ == weight_.top ? 1 : 0, kept = std::ceil((room_ - doubt_) / each);
-  int64_t dropped = ties - int64_t(std::fmax(std::fmin(kept, ties), fewest));
+  ties_ = 0;
+  for (const Kept& part : parts) ties_ += part.ties;
+  const double each = weight_(cut_), fewest_kept = cut_ == weight_.top ? 1 : 0;
+  const auto dropped_with = [&](double room) {
+    return ties_ - int64_t(std::fmax(std::fmin(std::ceil(room / each), ties_), fewest_kept));
+  };
+  fewest_dropped_ = dropped_with(room_);
+  most_dropped_ = dropped_with(room_ - 2 * doubt_);
+  int64_t dropped = dropped_with(room_ - doubt_);
 
   std::vector<double> masses;
   total_ = 0;
@@ -195,8 +225,26 @@ void Row::hear(const std::vector<Kept>& parts) {
 
 Row::Bid Row::bid() {
   if (settings_->temperature == 0) return {0, weight_.top, draw_.token};
-  if (settings_->generator_state) return race();
-  return target_ < 0 ? Bid{} : find_target();
+  if (!settings_->generator_state) return target_ < 0 ? Bid{} : find_target();
+  const Bid best = race();
+  const bool is_in_doubt = best.score == cut_ && most_dropped_ > 0;
+  return is_in_doubt && settings_->knows_tie_order && !split_.channel ? settle_ties(best) : best;
+}
+
+// Drops the very ties that transformers does, which sorts the scores after the temperature and top-k.
+Row::Bid Row::settle_ties(Bid best) {
+  const float temperature = settings_->temperature;
+  std::vector<ScoredToken> all(logits_->cols);
+  for (int32_t token = 0; token < logits_->cols; ++token)
+    all[token] = {scores_[token] < top_k_cut_ ? -kInfinity : scores_[token] / temperature, token};
+  if (!std::isfinite(weight_.top / temperature)) return best;
+  const std::vector<int32_t> ties = ties_in_order(std::move(all), cut_ / temperature);
+  if (int64_t(ties.size()) != ties_) return best;
+
+  for (int64_t i = 0; i < fewest_dropped_; ++i) scores_[ties[i]] = -kInfinity;
+  best = race();
+  if (!std::count(ties.begin(), ties.begin() + most_dropped_, best.token)) most_dropped_ = 0;
+  return best;
 }
 
 // The largest of probability / exponential noise is a sample, and is how `torch.multinomial` takes one.
@@ -207,15 +255,18 @@ Row::Bid Row::race() const {
   int64_t passed = 0;  // tokens whose noise the twister has gone by
   Bid best;
   for (size_t span = 0; span < spans_.size(); ++span) {
-    if (spans_[span].mass == 0 && spans_[span].ties == 0) continue;
+    if (span_tops_[span] < cut) continue;
+    const float most_weight = 1.001f * weight(span_tops_[span]);  // with room for rounding
     const int64_t first_token = split_.start + span * kSpan;
     alignas(64) uint32_t words[2 * kSpan];
     twister.skip(2 * (first_token - passed));
     twister.take(words, 2 * kSpan);
     passed = first_token + kSpan;
     for (int64_t i = 0; i < kSpan; i += kLanes) {
+      const Vec needed = best.value * least_noise_of(words + 2 * i);  // a weight, to have any hope
+      if (!lanes_where(needed <= most_weight)) continue;
       const Vec v = load(scores_ + span * kSpan + i, kLanes), weights = weight(v);
-      uint32_t hopeful = lanes_where(v >= cut) & lanes_where(weights >= best.value * least_noise_of(words + 2 * i));
+      uint32_t hopeful = lanes_where(v >= cut) & lanes_where(weights >= needed);
       for (; hopeful; hopeful &= hopeful - 1) {
         const int lane = __builtin_ctz(hopeful);
         const float value = weights[lane] / noise_of(words + 2 * (i + lane));
@@ -259,7 +310,7 @@ void Row::hear(const std::vector<Bid>& bids) {
   Bid best = bids[0];
   for (const Bid& other : bids)
     if (other.value > best.value) best = other;
-  const bool is_close = settings_->generator_state && is_cut_in_doubt_ && best.score == cut_;
+  const bool is_close = settings_->generator_state && most_dropped_ > 0 && best.score == cut_;
   const double log_weight = (double(best.score) - weight_.top) * weight_.inverse_temperature;
   draw_ = {is_close ? kTooClose : best.token, log_weight - std::log(total_)};
   stage_ = Stage::kDone;

@@ -37,7 +37,7 @@ class Row {
   void hear(const std::vector<Top>& tops);
 
   // These two take turns for as long as the row is searching.
-  BoundarySearch::Range narrow() { return search_.narrow(); }
+  BoundarySearch::Range narrow();
   void hear(const std::vector<BoundarySearch::Range>& ranges);
   BoundarySearch::Measures measure();
   void hear(const std::vector<BoundarySearch::Measures>& parts);
@@ -51,10 +51,14 @@ class Row {
  private:
   static constexpr int64_t kSpan = 512;
 
-  void adjust();
+  template <class T>
+  Top scan(const T* source);
+  bool adjust();
+  float floor_of_top_k() const;
   void enter(Stage stage);
   void end_search();
   Bid race() const;
+  Bid settle_ties(Bid best);
   Bid find_target() const;
 
   const View* logits_;
@@ -67,10 +71,13 @@ class Row {
   Scratch scratch_;
   float* scores_;  // padded with -inf to whole spans
   int64_t padded_size_;
+  std::vector<float> span_tops_;
+  BoundarySearch::Range extent_;  // of this rank's scores
   Weight weight_;
 
   BoundarySearch search_;
   double limit_;  // of the search. Zero until top-p's first round has the total
+  float top_k_cut_;
   float cut_;     // the lowest score that is kept
   double room_;   // the mass that top-p leaves for the tokens at the cut
   double doubt_;  // how far torch's rounding may move that
@@ -79,7 +86,8 @@ class Row {
   double total_;          // the kept mass of all ranks
   double target_;         // of a uniform draw, within this rank's mass. Negative if it falls on another rank
   int64_t dropped_ties_;  // the first so many of this rank's
-  bool is_cut_in_doubt_;
+  // Of the ties of all ranks: how many there are, and the fewest and the most that torch may drop.
+  int64_t ties_, fewest_dropped_, most_dropped_;
 };
 
 }  // namespace oslo::sampling

@@ -22,6 +22,7 @@ struct Settings {
   const uint8_t* generator_state;  // torch's, at the start of this row's noise. If null, `uniform` decides
   double uniform;
   bool wants_logprob;
+  bool knows_tie_order;  // torch sorts as tie_order.h has it
 };
 
 struct Draw {
