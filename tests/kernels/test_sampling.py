@@ -83,8 +83,12 @@ def seeded(rows, seed=0):
     return [replace(row, generator=one, wants_logprob=True) for row, one in zip(rows, generators, strict=True)]
 
 
+def tokens_of(draws):
+    return [token for token, _ in draws]
+
+
 def assert_same_draws(found, expected):
-    assert [token for token, _ in found] == [token for token, _ in expected]
+    assert tokens_of(found) == tokens_of(expected)
     assert [logprob for _, logprob in found] == pytest.approx([logprob for _, logprob in expected], abs=2e-3)
 
 
@@ -120,6 +124,18 @@ def test_a_generator_gives_the_tokens_of_multinomial_and_ends_in_its_state(cpu_l
     assert cpu_launches["sample"] and cpu_launches["reserve_noise"]
 
 
+def without_logprobs(rows):
+    return [replace(row, wants_logprob=False) for row in rows]
+
+
+def test_so_it_does_for_rows_that_want_no_logprob(cpu_launches, dtype):
+    rows = ROWS + [SamplingRow(Warping(0.9, top_p=top_p)) for top_p in (0.5, 0.9, 0.9999999)] * 15
+    for seed, spread in enumerate(SPREADS):
+        logits = logits_for(len(rows), spread, dtype, seed)
+        found = sample(logits, without_logprobs(seeded(rows, seed)), WHOLE)
+        assert tokens_of(found) == tokens_of(by_multinomial(logits, seeded(rows, seed)))
+
+
 def test_so_it_does_without_kernels_and_with_rarer_warpers():
     rare = [SamplingRow(Warping(0.9, typical_p=0.5)), SamplingRow(Warping(top_k=40, top_h=0.4, eta_cutoff=0.1))]
     check_seeded(torch.bfloat16, ROWS + rare)
@@ -140,7 +156,7 @@ def test_a_boundary_that_rounding_decides_goes_as_in_transformers(cpu_launches):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05], [0.25] * 4]).log().repeat(60, 1)
     rows = [SamplingRow(Warping(top_p=top_p)) for top_p in (0.5, 0.8, 0.95, 0.75, 0.25)] * 24
     found, expected = sample(logits, seeded(rows), VocabularySplit.whole(4)), by_multinomial(logits, seeded(rows))
-    assert [token for token, _ in found] == [token for token, _ in expected]
+    assert tokens_of(found) == tokens_of(expected)
 
 
 def check_uniform_draws(draw, dtype, count):
@@ -175,7 +191,7 @@ def test_a_row_without_a_distribution_fails_alone(draw):
     logits[0, 2308], logits[1, 600], logits[2] = math.nan, math.inf, -math.inf
     for row in ROWS[:3] + seeded(ROWS[:1]):
         *failed, (last, _) = draw(logits, [row] * 4, WHOLE)
-        assert [token for token, _ in failed] == [NOT_FINITE, NOT_FINITE, NONE_LEFT] and last >= 0
+        assert tokens_of(failed) == [NOT_FINITE, NOT_FINITE, NONE_LEFT] and last >= 0
 
 
 @pytest.mark.parametrize("draw", [sample, sample_reference])
@@ -183,9 +199,9 @@ def test_extreme_scores_and_temperatures(draw):
     logits = torch.tensor([[3e38, -3e38, 2e38, -math.inf], [1e-44, 0.0, -0.0, -1e-44], [-1e9, -1e9, 5.0, -1e9]])
     for temperature in (1e-300, 1e-30):
         rows = [SamplingRow(Warping(temperature, top_k=1, top_p=0.5), uniform=0.9)] * 3
-        assert [token for token, _ in draw(logits, rows, VocabularySplit.whole(4))] == [0, 0, 2]
+        assert tokens_of(draw(logits, rows, VocabularySplit.whole(4))) == [0, 0, 2]
     rows = [SamplingRow(Warping(1e300, top_p=0.99), uniform=0.9)] * 2
-    assert [token for token, _ in draw(logits[1:], rows, VocabularySplit.whole(4))] == [3, 3]
+    assert tokens_of(draw(logits[1:], rows, VocabularySplit.whole(4))) == [3, 3]
 
 
 class Operations(TorchDispatchMode):
@@ -257,6 +273,8 @@ def on_parts():
         for spread in SPREADS:
             logits = logits_for(len(rows), spread, torch.bfloat16)
             assert_same_draws(sample(logits[:, own], seeded(rows), split), by_multinomial(logits, seeded(rows)))
+            found = sample(logits[:, own], without_logprobs(seeded(rows)), split)
+            assert tokens_of(found) == tokens_of(sample(logits, seeded(rows), WHOLE))
             expected = sample(logits, rows, WHOLE)
             with mock.patch.object(VocabularySplit, "join", side_effect=AssertionError):
                 assert_same_draws(sample(logits[:, own], rows, split), expected)

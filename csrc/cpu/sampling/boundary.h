@@ -26,19 +26,27 @@ OSLO_FUNCTION uint32_t lanes_where(Comparison holds) {
 #endif
 }
 
-// Writes those lanes one after another, and perhaps a whole vector. Returns their end.
-OSLO_FUNCTION float* append(float* target, Vec v, uint32_t lanes) {
-#ifdef __AVX512F__
-  store(target, kLanes, _mm512_maskz_compress_ps(lanes, v));
-  return target + __builtin_popcount(lanes);
-#else
-  if (lanes == (1 << kLanes) - 1) {
-    store(target, kLanes, v);
-    return target + kLanes;
-  }
-  for (; lanes; lanes &= lanes - 1) *target++ = v[__builtin_ctz(lanes)];
-  return target;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// For each set of lanes, their numbers in a byte each.
+constexpr auto kLaneLists = [] {
+  std::array<uint64_t, 256> lists{};
+  for (int lanes = 0; lanes < 256; ++lanes)
+    for (int lane = kLanes - 1; lane >= 0; --lane)
+      if (lanes >> lane & 1) lists[lanes] = lists[lanes] << 8 | lane;
+  return lists;
+}();
 #endif
+
+// Writes those lanes one after another, within the room of a whole vector. Returns their end.
+OSLO_FUNCTION float* append(float* target, Vec v, uint32_t lanes) {
+#if defined(__AVX512F__)
+  store(target, kLanes, _mm512_maskz_compress_ps(lanes, v));
+#elif defined(__AVX2__)
+  store(target, kLanes, _mm256_permutevar8x32_ps(v, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kLaneLists[lanes]))));
+#else
+  for (int lane = 0, place = 0; lane < kLanes; place += lanes >> lane & 1, ++lane) target[place] = v[lane];
+#endif
+  return target + __builtin_popcount(lanes);
 }
 
 // A token's probability over that of the likeliest.

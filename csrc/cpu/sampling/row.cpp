@@ -18,7 +18,6 @@ void Row::start(const View& logits, int64_t index, const Settings& settings, con
   index_ = index;
   settings_ = &settings;
   split_ = split;
-  stage_ = Stage::kTopK;
   padded_size_ = round_up(logits.cols, kSpan);
   scores_ = scratch_.get(padded_size_);
 }
@@ -105,13 +104,17 @@ void Row::hear(const std::vector<Top>& tops) {
   top_k_cut_ = -kInfinity;
   room_ = kInfinity;
   doubt_ = 0;
-  enter(is_greedy ? Stage::kDraw : Stage::kTopK);
+  enter(is_greedy ? Stage::kDraw : Stage::kTrial);
 }
 
 // Or the next stage that the settings ask for.
 void Row::enter(Stage stage) {
   const Settings& settings = *settings_;
-  if (stage == Stage::kTopK && (settings.top_k <= 0 || settings.top_k >= split_.vocabulary)) stage = Stage::kTopP;
+  const bool has_top_k = settings.top_k > 0 && settings.top_k < split_.vocabulary;
+  const bool keeps_most = settings.top_p >= 0.5 && settings.top_p < 1 && !has_top_k && settings.min_p <= 0;
+  const bool is_trial_enough = settings.generator_state && !settings.wants_logprob;
+  if (stage == Stage::kTrial && !(keeps_most && is_trial_enough)) stage = Stage::kTopK;
+  if (stage == Stage::kTopK && !has_top_k) stage = Stage::kTopP;
   if (stage == Stage::kTopP && settings.top_p >= 1) stage = Stage::kDraw;
   stage_ = stage;
   if (is_searching()) {
@@ -124,6 +127,32 @@ void Row::enter(Stage stage) {
       room_ = kInfinity;
     }
   }
+}
+
+Row::Standing Row::rank_winner() {
+  const Weight weight = weight_;
+  const float winner = winner_.score;
+  Standing standing{};
+  for (const float* span = scores_; span < scores_ + padded_size_; span += kSpan) {
+    Vec total{}, not_below{};
+    for (int64_t i = 0; i < kSpan; i += kLanes) {
+      const Vec v = load(span + i, kLanes), weights = weight(v);
+      total += weights;
+      not_below = v >= winner ? not_below + weights : not_below;
+    }
+    standing = {standing.total + sum(total), standing.not_below + sum(not_below)};
+  }
+  return standing;
+}
+
+void Row::hear(const std::vector<Standing>& parts) {
+  double total = 0, ahead = -weight_(winner_.score);  // with all its ties
+  for (const Standing& part : parts) {
+    total += part.total;
+    ahead += part.not_below;
+  }
+  draw_.token = winner_.token;
+  enter(ahead < (settings_->top_p - kRounding) * total ? Stage::kDone : Stage::kTopP);
 }
 
 // If k spans reach a score, so do k tokens.
@@ -227,6 +256,7 @@ Row::Bid Row::bid() {
   if (settings_->temperature == 0) return {0, weight_.top, draw_.token};
   if (!settings_->generator_state) return target_ < 0 ? Bid{} : find_target();
   const Bid best = race();
+  if (stage_ == Stage::kTrial) return best;
   const bool is_in_doubt = best.score == cut_ && most_dropped_ > 0;
   return is_in_doubt && settings_->knows_tie_order && !split_.channel ? settle_ties(best) : best;
 }
@@ -254,16 +284,24 @@ Row::Bid Row::race() const {
   Twister twister(settings_->generator_state);
   int64_t passed = 0;  // tokens whose noise the twister has gone by
   Bid best;
-  for (size_t span = 0; span < spans_.size(); ++span) {
+  for (size_t span = 0; span < span_tops_.size(); ++span) {
     if (span_tops_[span] < cut) continue;
     const float most_weight = 1.001f * weight(span_tops_[span]);  // with room for rounding
     const int64_t first_token = split_.start + span * kSpan;
     alignas(64) uint32_t words[2 * kSpan];
+    alignas(64) float least_noise[kSpan];
     twister.skip(2 * (first_token - passed));
     twister.take(words, 2 * kSpan);
     passed = first_token + kSpan;
+    Vec least = splat(1);
     for (int64_t i = 0; i < kSpan; i += kLanes) {
-      const Vec needed = best.value * least_noise_of(words + 2 * i);  // a weight, to have any hope
+      const Vec noise = least_noise_of(words + 2 * i);
+      store(least_noise + i, kLanes, noise);
+      least = noise < least ? noise : least;
+    }
+    if (!lanes_where(best.value * least <= most_weight)) continue;
+    for (int64_t i = 0; i < kSpan; i += kLanes) {
+      const Vec needed = best.value * load(least_noise + i, kLanes);  // a weight, to have any hope
       if (!lanes_where(needed <= most_weight)) continue;
       const Vec v = load(scores_ + span * kSpan + i, kLanes), weights = weight(v);
       uint32_t hopeful = lanes_where(v >= cut) & lanes_where(weights >= needed);
@@ -307,12 +345,13 @@ Row::Bid Row::find_target() const {
 }
 
 void Row::hear(const std::vector<Bid>& bids) {
-  Bid best = bids[0];
+  winner_ = bids[0];
   for (const Bid& other : bids)
-    if (other.value > best.value) best = other;
-  const bool is_close = settings_->generator_state && most_dropped_ > 0 && best.score == cut_;
-  const double log_weight = (double(best.score) - weight_.top) * weight_.inverse_temperature;
-  draw_ = {is_close ? kTooClose : best.token, log_weight - std::log(total_)};
+    if (other.value > winner_.value) winner_ = other;
+  if (stage_ == Stage::kTrial) return;
+  const bool is_close = settings_->generator_state && most_dropped_ > 0 && winner_.score == cut_;
+  const double log_weight = (double(winner_.score) - weight_.top) * weight_.inverse_temperature;
+  draw_ = {is_close ? kTooClose : winner_.token, settings_->wants_logprob ? log_weight - std::log(total_) : 0};
   stage_ = Stage::kDone;
 }
 

@@ -11,7 +11,7 @@ namespace oslo::sampling {
 
 class Row {
  public:
-  enum class Stage { kTopK, kTopP, kDraw, kDone };
+  enum class Stage { kTrial, kTopK, kTopP, kDraw, kDone };
 
   struct Top {
     float score;
@@ -26,15 +26,25 @@ class Row {
     float value = -1, score = 0;  // the highest value wins
     int64_t token = kNotFinite;
   };
+  struct Standing {
+    double total, not_below;  // the mass of all tokens, and of those that score at least as the trial's winner does
+  };
 
   void start(const View& logits, int64_t index, const Settings& settings, const Split& split);
   Stage stage() const { return stage_; }
-  bool is_searching() const { return stage_ < Stage::kDraw; }
+  bool is_searching() const { return stage_ == Stage::kTopK || stage_ == Stage::kTopP; }
   Draw draw() const { return draw_; }
 
   // Reads the logits, with their biases and penalties.
   Top read();
   void hear(const std::vector<Top>& tops);
+
+  // A token that wins the race among all also wins it among those that top-p keeps, and mostly it is one of them.
+  // That is quicker to find out than the boundary.
+  Bid bid();
+  void hear(const std::vector<Bid>& bids);
+  Standing rank_winner();
+  void hear(const std::vector<Standing>& parts);
 
   // These two take turns for as long as the row is searching.
   BoundarySearch::Range narrow();
@@ -42,11 +52,9 @@ class Row {
   BoundarySearch::Measures measure();
   void hear(const std::vector<BoundarySearch::Measures>& parts);
 
+  // After this comes the last round of bids.
   Kept weigh();
   void hear(const std::vector<Kept>& parts);
-
-  Bid bid();
-  void hear(const std::vector<Bid>& bids);
 
  private:
   static constexpr int64_t kSpan = 512;
@@ -67,6 +75,7 @@ class Row {
   Split split_;
   Stage stage_;
   Draw draw_;
+  Bid winner_;
 
   Scratch scratch_;
   float* scores_;  // padded with -inf to whole spans

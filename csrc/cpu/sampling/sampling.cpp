@@ -45,9 +45,12 @@ struct Wave {
   }
 
   void run() const {
+    const auto is_trying = [](const Row& row) { return row.stage() == Row::Stage::kTrial; };
     const auto is_searching = [](const Row& row) { return row.is_searching(); };
     const auto is_drawing = [](const Row& row) { return row.stage() == Row::Stage::kDraw; };
     round(&Row::read, [](const Row&) { return true; });
+    round(&Row::bid, is_trying);
+    round(&Row::rank_winner, is_trying);
     while (round(&Row::narrow, is_searching)) round(&Row::measure, is_searching);
     round(&Row::weigh, is_drawing);
     round(&Row::bid, is_drawing);
