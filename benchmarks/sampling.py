@@ -19,11 +19,11 @@ GREEDY = "greedy"
 
 
 def through_generate(model: Any, prompts: torch.Tensor, config: transformers.GenerationConfig) -> None:
-    model.generate(prompts, generation_config=config, attention_mask=torch.ones_like(prompts), eos_token_id=None)
+    model.generate(prompts, generation_config=config, attention_mask=torch.ones_like(prompts))
 
 
 def through_generate_batch(model: Any, prompts: torch.Tensor, config: transformers.GenerationConfig) -> None:
-    results = model.generate_batch(prompts.tolist(), config)
+    results = model.generate_batch(prompts.tolist(), config, progress_bar=False)
     assert all(len(result.generated_tokens) == config.max_new_tokens for result in results.values())
 
 
@@ -70,7 +70,7 @@ def main() -> None:
     device = torch.device(options.device)
     with workload.source(options) as name:
         model = workload.load(oslo, name, options, device).eval().fuse()
-    model.generation_config.eos_token_id = None
+    model.generation_config.eos_token_id = model.config.eos_token_id = None
     figures = {}
     for method in options.methods:
         for rows in options.rows:

@@ -45,6 +45,11 @@ def test_decoding_makes_as_many_tokens_on_all_sides(small_gpt2, tmp_path):
     assert [row["tokens"] for row in rows.values()] == [5] * len(sides)
 
 
+def test_sampling_is_set_against_greedy_decoding_by_both_methods(small_gpt2, tmp_path):
+    rows = rows_from("sampling.py", tmp_path, "--model", small_gpt2, "--rows", "3", "--new-tokens", "5")
+    assert len(rows) == 4 and rows["generate_batch, 3 rows, greedy"]["speed"] == 1
+
+
 def test_int8_weights_change_the_perplexity_a_little(tmp_path):
     exact, int8 = rows_from("perplexity.py", tmp_path, "--batch-size", "2", "--length", "16").values()
     assert exact["KL divergence"] == 0 < int8["KL divergence"] < 0.05
