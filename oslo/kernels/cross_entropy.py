@@ -125,11 +125,7 @@ def head_cross_entropy(
 
 @selfcheck.cases_for("cross_entropy")
 def _self_check_cases(draw: selfcheck.Inputs, vocab_size: int) -> Iterator[selfcheck.Case]:
-    def halves(rows: int) -> Tensor:
-        """Multiples of 1/2. Their products are exact in every dtype, TF32 included, so both get the same logits."""
-        return draw.activation(rows, 4).detach().mul(2).round().div(2).requires_grad_()
-
-    hidden, weight = halves(9), halves(vocab_size)
+    hidden, weight = draw.halves(9, 4), draw.halves(vocab_size, 4)
     for soft_cap in (None, 5.0):
         options = {"bias": None, "targets": draw.integers(vocab_size, 9), "label_smoothing": 0.1, "soft_cap": soft_cap}
         yield selfcheck.Case(head_cross_entropy, head_cross_entropy_reference, [hidden, weight], options)

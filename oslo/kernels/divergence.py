@@ -18,10 +18,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
-from oslo.kernels import native
+from oslo.kernels import native, selfcheck
 from oslo.kernels.arguments import at_positions, autocast_dtype, checked, wide_dtype, without_autocast
 from oslo.kernels.chunked_head import (
     LOWEST_EXPONENT,
@@ -240,7 +241,7 @@ def head_divergences(
     head, inputs, positions = prepare_head(given, vocabulary, ignore_index, soft_cap, use_native)
     teacher_inputs = _teacher_inputs(teacher, inputs)
     is_teacher_native = use_native and native.supports("cross_entropy", teacher_inputs.hidden, teacher_inputs.weight)
-    is_native = head.is_native and is_teacher_native and False
+    is_native = head.is_native and is_teacher_native and native.supports("divergence", inputs.hidden, inputs.weight)
     teacher_head = ChunkedHead(head.vocabulary, teacher.soft_cap or 0.0, is_teacher_native)
     pair = _HeadPair(head, teacher_head, beta, is_native)
     with without_autocast(hidden):
@@ -248,3 +249,20 @@ def head_divergences(
             pair, inputs.takes_early_gradients(expects_equal_weights), *inputs, *teacher_inputs
         )
     return Divergences(*(at_positions(one, positions, targets.shape) for one in values))
+
+
+@selfcheck.cases_for("divergence")
+def _self_check_cases(draw: selfcheck.Inputs, vocab_size: int) -> Iterator[selfcheck.Case]:
+    hidden, weight, teacher_hidden, teacher_weight = (draw.halves(rows, 4) for rows in (9, vocab_size) * 2)
+    teacher = FrozenHead(teacher_hidden.detach(), teacher_weight.detach())
+    targets = draw.integers(vocab_size, 9)
+
+    def fused(hidden: Tensor, weight: Tensor, beta: float, soft_cap: float | None) -> Tensor:
+        return head_divergences(hidden, weight, None, targets, teacher, beta, soft_cap=soft_cap).divergence
+
+    def reference(hidden: Tensor, weight: Tensor, beta: float, soft_cap: float | None) -> Tensor:
+        teacher_logits = F.linear(teacher.hidden.double(), teacher.weight.double())
+        return divergences_of_logits(soft_capped(F.linear(hidden, weight), soft_cap), teacher_logits, beta).divergence
+
+    for beta, soft_cap in ((0.0, None), (0.3, 5.0), (1.0, None)):
+        yield selfcheck.Case(fused, reference, [hidden, weight], {"beta": beta, "soft_cap": soft_cap})

@@ -50,6 +50,10 @@ class Inputs:
         """In the dtype of the parameters and the residual stream, which stay in fp32 under autocast."""
         return self._normal(shape, self._parameter_dtype)
 
+    def halves(self, *shape: int) -> Tensor:
+        """Multiples of 1/2. Their products are exact in every dtype, TF32 included, so a head's logits are too."""
+        return self.activation(*shape).detach().mul(2).round().div(2).requires_grad_()
+
     def integers(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=self._generator, device="cpu").to(self._device)
 

@@ -29,6 +29,8 @@ KERNELS = {
     "softmax_backward": ("softmax", 2),
     "cross_entropy_stats": ("cross_entropy", 2),
     "cross_entropy_gradient": ("cross_entropy", 2),
+    "divergence_sums": ("divergence", 3),
+    "divergence_gradient": ("divergence", 3),
     "ngram_block": ("ngram", 1),
 }
 
