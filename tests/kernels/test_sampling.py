@@ -17,7 +17,7 @@ from oslo.kernels import native, sampling
 from oslo.kernels.sampling import sample
 from oslo.kernels.sampling_reference import sample_reference
 from oslo.kernels.sampling_row import NONE_LEFT, NOT_FINITE, SamplingRow, Warping
-from tests.support.kernels import Recorder
+from tests.support.kernels import DEVICE, Recorder
 
 SIZE = 2309  # several spans, and a part of a vector
 WHOLE = VocabularySplit.whole(SIZE)
@@ -150,6 +150,17 @@ def test_the_reference_gives_those_tokens_where_the_sort_is_stable():
         with with_stable_sort():
             expected = by_multinomial(logits, seeded(ROWS))
         assert_same_draws(sample_reference(logits, seeded(ROWS), WHOLE), expected)
+
+
+def test_on_the_device_under_test_a_seed_gives_the_tokens_of_multinomial():
+    def rows():
+        generators = [torch.Generator(DEVICE).manual_seed(seed) for seed in range(len(ROWS))]
+        return [replace(row, generator=one, wants_logprob=True) for row, one in zip(ROWS, generators, strict=True)]
+
+    logits = logits_for(len(ROWS), 1.0, torch.bfloat16).to(DEVICE)
+    found = sample(logits, rows(), WHOLE)
+    with torch.device(DEVICE):
+        assert_same_draws(found, by_multinomial(logits, rows()))
 
 
 def test_a_boundary_that_rounding_decides_goes_as_in_transformers(cpu_launches):
