@@ -26,6 +26,7 @@ from oslo.kernels import buffers
 SIDES = ("eager", "oslo", "oslo-int8", "oslo-parallel", "oslo-2-ranks")
 MEMORY = "memory"  # a side that only reads as many bytes as the weights have, for each token
 _INT8_BITS = 8.5
+_MEMORY_BYTES = 512 << 20
 
 
 def _ranks_of(side: str) -> int:
@@ -83,7 +84,7 @@ def prepare_batched_bench(gguf: Path, options: argparse.Namespace, device: torch
 
 def prepare_memory(size: int, options: argparse.Namespace, device: torch.device) -> harness.Run:
     """The fastest of three readers, on huge pages where there are some, and over more than any cache holds."""
-    floats = buffers.empty(torch.empty(0, device=device), (max(size, 256 << 20) // 4096, 1024)).fill_(1)
+    floats = buffers.empty(torch.empty(0, device=device), (_MEMORY_BYTES // 4096, 1024)).fill_(1)
     readers = (floats.sum, floats.view(torch.int32).max, partial(torch.mv, floats, floats[0].clone()))
     passes = max(options.new_tokens // len(readers), 1)
 
