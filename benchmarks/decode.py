@@ -55,7 +55,7 @@ def prepare(side: str, name: str, options: argparse.Namespace, device: torch.dev
 
 
 def prepare_llama_bench(gguf: Path, options: argparse.Namespace, device: torch.device) -> harness.Run:
-    command = [str(options.llama_bench), "-m", str(gguf), "-t", str(options.threads), "-o", "json", "-r", "1"]
+    command = [options.llama_bench, "-m", str(gguf), "-t", str(options.threads), "-o", "json", "-r", "1"]
     command += ["-p", "0", "-n", str(options.new_tokens), *options.llama_flags]
 
     def run() -> dict[str, float]:
@@ -70,7 +70,7 @@ def prepare_batched_bench(gguf: Path, options: argparse.Namespace, device: torch
     context = options.batch_size * (options.length + options.new_tokens)
     sizes = {"--threads": options.threads, "--ctx-size": max(context, 256)}
     sizes |= {"-npp": options.length, "-ntg": options.new_tokens, "-npl": options.batch_size}
-    program = str(options.llama_bench.with_name("llama-batched-bench"))
+    program = str(Path(options.llama_bench).with_name("llama-batched-bench"))
     command = [program, "--model", str(gguf), "--output-format", "jsonl", *options.llama_flags]
     command += [str(word) for pair in sizes.items() for word in pair]
 
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=64, help="for each row")
     parser.add_argument("--sides", nargs="+", default=["eager", "oslo"], choices=[*SIDES, MEMORY])
     parser.add_argument("--gguf", nargs="+", default=[], help="the same model for llama.cpp; these sides come first")
-    parser.add_argument("--llama-bench", type=Path, default=Path("llama-bench"), help="of llama.cpp or a fork")
+    parser.add_argument("--llama-bench", default="llama-bench", help="of llama.cpp or a fork")
     parser.add_argument("--llama-flags", type=shlex.split, default=["-fa", "1"], help="in one string")
     options = parser.parse_args()
     with workload.source(options) as name:
