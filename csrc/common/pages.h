@@ -55,7 +55,7 @@ struct FlatBatch {
 // Stores `k` and `v`, if given, and attends each token of a flat batch to its own request. Throws if the shapes differ.
 // q, k, v and out: (tokens, their heads, their width). `offsets`, `chunks` and `positions` are `FlatTokens`, and the
 // next three `Pages`. `sinks` is fp32, (heads). No entry of a table leads outside the storage: the CPU throws, and
-// CUDA, which cannot without a wait, stores nothing there and gives NaNs for the tokens that would read it.
+// CUDA, which cannot without a wait, stores nothing there and gives NaNs for the tiles that would read it.
 // `partials` is for CUDA alone: fp32, (splits, tokens, heads, the values' width + 2).
 void paged_attention(View q, View k, View v, View offsets, View chunks, View positions, View tables, View sinks,
                      View keys, View values, View out, View partials, float scale, float cap, int window);

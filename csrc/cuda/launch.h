@@ -15,6 +15,7 @@ namespace oslo {
 
 constexpr int kWarp = 32, kMaxThreads = 512;
 constexpr int kLargestBlock = 1024;  // a kernel that allows this many threads is held to 64 registers
+constexpr int kSharedBytesUnasked = 48 << 10;
 constexpr int kPack = 8;  // elements that a thread takes at a time: 16 bytes of a 16-bit type
 
 // Where this thread's next kernel runs. Python sets it before each launch.
@@ -56,6 +57,7 @@ inline bool has_aligned_strides(const View& view) {
 struct Grid {
   dim3 blocks;
   int threads;
+  int shared_bytes = 0;  // for `ptx::shared_memory`
 };
 
 inline int threads_for(int64_t items, int most) {
@@ -85,18 +87,31 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
+inline int attribute(cudaDeviceAttr name, int device) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, name, device));
+  return value;
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Arguments... arguments) {
   if (!grid.blocks.x || !grid.blocks.y) return;
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = target.stream;
 
   int before;
   check(cudaGetDevice(&before));
   if (before != target.device) check(cudaSetDevice(target.device));
-  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
+  cudaError_t status = cudaSuccess;
+  if (grid.shared_bytes > kSharedBytesUnasked) {
+    // Always the most there is: a graph may yet replay a launch that needs more than this one.
+    const int most = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, target.device);
+    status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+  }
+  if (status == cudaSuccess) status = cudaLaunchKernelEx(&config, kernel, arguments...);
   if (before != target.device) check(cudaSetDevice(before));
   check(status);
 }

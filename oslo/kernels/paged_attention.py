@@ -4,13 +4,15 @@ A flat batch is one row of tokens: a chunk from each of several requests, with n
 where the cache keeps them, so requests of very different lengths cost no more together than apart.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oslo.kernels import native
+from oslo.kernels import native, selfcheck
 from oslo.kernels.arguments import with_contiguous_rows
 from oslo.kernels.attention import attention_reference
 from oslo.kernels.attention_mask import AttentionMask
@@ -70,13 +72,27 @@ def paged_attention(
     Returns:
         (tokens, heads, value width).
     """
-    if not q.is_cpu or not native.supports("attention", q, k, v, pages.keys, pages.values, sinks):
+    splits = _splits(q, pages) if native.supports("paged_attention", q, k, v, *pages[:2], sinks) else 0
+    if not splits:
         return paged_attention_reference(q, k, v, pages, tokens, scale, softcap, sinks)
     rows = [None if x is None else with_contiguous_rows(x) for x in (q, k, v)]
-    out = q.new_empty(*q.shape[:2], pages.values.shape[-1])
+    count, heads, width = *q.shape[:2], pages.values.shape[-1]
+    out = q.new_empty(count, heads, width)
+    partials = q.new_empty(splits, count, heads, width + 2, dtype=torch.float32) if splits > 1 else None
     inputs = *rows, *tokens, pages.tables, None if sinks is None else sinks.float()
-    native.launch("paged_attention", inputs, (pages.keys, pages.values, out, None), scale, softcap, pages.window)
+    native.launch("paged_attention", inputs, (*pages[:2], out, partials), scale, softcap, pages.window)
     return out
+
+
+def _splits(q: Tensor, pages: Pages) -> int:
+    """Into how many parts a GPU cuts the keys, so that few rows can fill it. Zero if the kernel cannot run there."""
+    kernels = native.required_library(q.device.type)
+    if not kernels.is_cuda:
+        return 1
+    splits = kernels.paged_attention_splits(q, pages.tables, *pages[:2], pages.window, q.get_device())
+    if not splits:
+        native.warn_of_fallback(f"paged attention has no room on this GPU for heads of {q.shape[-1]} in {q.dtype}")
+    return splits
 
 
 def paged_attention_reference(
@@ -105,3 +121,30 @@ def paged_attention_reference(
         queries, keys, values = (x.transpose(0, 1)[None] for x in rows)
         outputs.append(attention_reference(queries, keys, values, scale, mask)[0])
     return torch.cat(outputs)
+
+
+@selfcheck.cases_for("paged_attention")
+def _self_check_cases(draw: selfcheck.Inputs, length: int) -> Iterator[selfcheck.Case]:
+    """A token after `length` others, and a prompt's chunk. The kernel has a variant for each of these widths."""
+    entries = length // PAGE_TOKENS + 1
+    for key_width, value_width, window, softcap in ((64, 64, 0, 0.0), (128, 128, 20, 2.0), (160, 144, 0, 0.0)):
+        is_latent = key_width != value_width
+        shapes = (10, 2), (10, 1), (10, 1), (2 * entries, 1, PAGE_TOKENS), (2 * entries, 1, PAGE_TOKENS)
+        widths = key_width, key_width, value_width, key_width, value_width
+        tensors = [draw.activation(*shape, width).detach() for shape, width in zip(shapes, widths, strict=True)]
+        options = {"length": length, "window": window, "softcap": softcap, "is_latent": is_latent}
+        fused, reference = (partial(_attend_two_requests, one) for one in (paged_attention, paged_attention_reference))
+        yield selfcheck.Case(fused, reference, [*tensors, draw.parameter(2).detach()], options)
+
+
+def _attend_two_requests(
+    attend: Callable[..., Tensor], *tensors: Tensor, length: int, window: int, softcap: float, is_latent: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v, keys, values, sinks = (x.clone() for x in tensors)
+    if is_latent:
+        values = keys[..., : values.shape[-1]]
+    tables = torch.arange(len(keys), device=q.device).flip(0).view(2, -1)
+    places = [0, 1, 10], [0] + [1] * 9, [length, *range(12, 21)]
+    tokens = FlatTokens(*(torch.tensor(numbers, device=q.device) for numbers in places))
+    out = attend(q, k, None if is_latent else v, Pages(keys, values, tables, window), tokens, 0.125, softcap, sinks)
+    return out, keys, values

@@ -6,6 +6,7 @@ import torch
 
 from oslo.kernels.paged_attention import PAGE_TOKENS, FlatTokens, Pages, paged_attention, paged_attention_reference
 from tests.kernels.harness import draw
+from tests.support.kernels import BACKENDS, DEVICE, Recorder, library_of
 
 MIXED = [(0, 1), (149, 1), (16, 1), (15, 1), (30, 3), (0, 21), (83, 70)]  # each chunk's start, and its count of tokens
 DECODING = [(0, 1), (290, 1), (31, 1)]
@@ -75,36 +76,36 @@ SIZES = [Heads(9, 3, 64, 64), Heads(2, 2, 7, 7), Heads(5, 1, 33, 80), Heads(6, 1
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
-def test_a_mixed_batch_matches_the_reference(cpu_launches, size, dtype):
+def test_a_mixed_batch_matches_the_reference(launches, size, dtype):
     assert_matches(*batch(size, dtype))
-    assert cpu_launches == {"paged_attention": 1}
+    assert launches["paged_attention"] == 1
 
 
 @pytest.mark.parametrize("chunks", [MIXED, DECODING], ids=["mixed", "decoding"])
 @pytest.mark.parametrize(("window", "softcap", "has_sinks"), [(1, 0.0, False), (20, 0.0, True), (140, 1.5, True)])
-def test_windows_caps_and_sinks(cpu_launches, chunks, window, softcap, has_sinks, dtype):
+def test_windows_caps_and_sinks(launches, chunks, window, softcap, has_sinks, dtype):
     sinks = draw(4, dtype=dtype, scale=3.0) if has_sinks else None
     assert_matches(*batch(Heads(4, 2, 24, 24), dtype, chunks, window), softcap, sinks)
-    assert cpu_launches == {"paged_attention": 1}
+    assert launches["paged_attention"] == 1
 
 
-def test_the_widest_latent_heads(cpu_launches, dtype):
+def test_the_widest_latent_heads(launches, dtype):
     assert_matches(*batch(Heads(20, 1, 576, 512, is_latent=True), dtype, [(130, 1), (14, 5)]))
-    assert cpu_launches == {"paged_attention": 1}
+    assert launches["paged_attention"] == 1
 
 
-def test_a_module_reads_what_another_has_stored(cpu_launches, dtype):
+def test_a_module_reads_what_another_has_stored(launches, dtype):
     q, k, v, pages, tokens = batch(Heads(2, 1, 16, 16), dtype)
     first = paged_attention(q, k, v, pages, tokens, 0.2)
     assert torch.equal(paged_attention(q, None, None, pages, tokens, 0.2), first)
-    assert cpu_launches == {"paged_attention": 2}
+    assert launches["paged_attention"] == 2
 
 
 def test_more_rows_than_the_cpu_merges_at_once(cpu_launches):
     assert_matches(*batch(Heads(128, 1, 4, 4), torch.float32, [(700 + row, 1) for row in range(7)]))
 
 
-def test_shapes_that_do_not_fit_are_refused(cpu_launches):
+def test_shapes_that_do_not_fit_are_refused(launches):
     q, k, v, pages, tokens = batch(Heads(4, 2, 8, 8), torch.float32)
     for what, wrong in [
         ("queries", (q[:, :3], k, v, pages, tokens)),
@@ -138,3 +139,41 @@ def test_the_cpu_refuses_what_leads_outside_the_storage_before_it_stores(cpu_lau
         with pytest.raises(ValueError, match="cannot take these"):
             paged_attention(q, k, v, wrong_pages, wrong_tokens, 0.2)
     torch.testing.assert_close(pages.keys, before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.fixture
+def cuda_launches():
+    with Recorder(library_of(BACKENDS[-1])) as recorder, torch.device(DEVICE):
+        yield recorder.counts
+
+
+@pytest.mark.parametrize("chunks", [MIXED, DECODING], ids=["mixed", "decoding"])
+def test_on_cuda_a_request_that_leads_outside_the_storage_gets_nans_and_spoils_no_other(cuda_launches, chunks):
+    q, k, v, pages, tokens = batch(Heads(2, 1, 16, 16), torch.bfloat16, chunks)
+    sound = paged_attention(q, k, v, pages, tokens, 0.2)
+    before, is_other = pages.keys.clone(), tokens.chunks != 1
+    for page, position in [(len(pages.keys), None), (-1, None), (NO_PAGE, None), (None, -1), (None, NO_PAGE)]:
+        tables, positions = pages.tables.clone(), tokens.positions.clone()
+        if page is None:
+            positions[1] = position
+        else:
+            tables[1, positions[1] // PAGE_TOKENS] = page
+        found = paged_attention(q, k, v, pages._replace(tables=tables), tokens._replace(positions=positions), 0.2)
+        assert found[1].isnan().all() and torch.equal(found[is_other], sound[is_other])
+        torch.testing.assert_close(pages.keys, before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_on_cuda_one_long_row_is_split_among_many_blocks(cuda_launches):
+    q, k, v, pages, tokens = batch(Heads(2, 1, 16, 16), torch.bfloat16, [(4500, 1), (3, 1)])
+    assert library_of(BACKENDS[-1]).paged_attention_splits(q, pages.tables, *pages[:2], 0, 0) > 32
+    assert_matches(q, k, v, pages, tokens)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a real GPU has the memory that it has")
+@pytest.mark.parametrize("size", [Heads(2, 1, 512, 512), Heads(4, 1, 576, 512, is_latent=True)], ids=str)
+def test_wide_heads_run_in_the_shared_memory_of_a_small_gpu_or_warn(cuda_launches, monkeypatch, size):
+    monkeypatch.setenv("OSLO_EMULATED_SHARED_KB", "99")
+    assert_matches(*batch(size, torch.bfloat16, [(70, 1), (30, 9)]))
+    with pytest.warns(UserWarning, match="no room on this GPU"):
+        assert_matches(*batch(size, torch.float32, [(70, 1)]))
+    assert cuda_launches["paged_attention"] == 1

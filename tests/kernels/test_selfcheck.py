@@ -32,6 +32,7 @@ KERNELS = {
     "divergence_sums": ("divergence", 3),
     "divergence_gradient": ("divergence", 3),
     "ngram_block": ("ngram", 1),
+    "paged_attention": ("paged_attention", 10),
 }
 
 

@@ -13,7 +13,7 @@ namespace oslo::decode {
 namespace {
 
 constexpr int64_t kChunk = 128;  // keys. It is fixed, so that a result depends on neither the threads nor the batch
-constexpr int64_t kTokensAhead = 32;
+constexpr int64_t kTokensAhead = 48;
 constexpr int kKeysAtOnce = kLanes == 16 ? 4 : 2, kHeadsAtOnce = 4;  // as many sums as there are registers for
 
 OSLO_FUNCTION Vec masked(const View& mask, int64_t offset, int n, Vec scores) {
@@ -70,7 +70,7 @@ OSLO_FUNCTION void score_keys(const T* const* keys, int64_t width, const Packed<
         Bits features[kKeysAtOnce];
 #pragma GCC unroll 4
         for (int key = 0; key < kKeysAtOnce; ++key) {
-          __builtin_prefetch(keys[token + key + kTokensAhead] + i, 0, 2);
+          __builtin_prefetch(keys[token + key + kTokensAhead] + i);
           features[key] = load_words<T, X>(keys[token + key] + i, n);
         }
 #pragma GCC unroll 4
@@ -116,7 +116,7 @@ OSLO_FUNCTION void mix_values(const T* const* values, int64_t count, const Word*
 #pragma GCC unroll 2
         for (int token = 0; token < kPerWord<T>; ++token) {
           if (i * kLanes * sizeof(T) % 64 == 0)
-            __builtin_prefetch(tokens[token + kTokensAhead] + column + i * kLanes, 0, 2);
+            __builtin_prefetch(tokens[token + kTokensAhead] + column + i * kLanes);
         }
         const Bits features = load_features(tokens, column + i * kLanes, n);
 #pragma GCC unroll 4
