@@ -9,9 +9,10 @@ import_bitsandbytes_offline()  # which TRL and peft would import
 from trl import DistillationConfig, DPOConfig, KTOConfig, RewardConfig, SFTConfig  # noqa: E402
 
 from oslo.integrations.trl.distillation import DistillationTrainer  # noqa: E402
-from oslo.integrations.trl.grpo import GRPOConfig, GRPOTrainer  # noqa: E402
+from oslo.integrations.trl.grpo import GRPOTrainer, RLOOTrainer  # noqa: E402
 from oslo.integrations.trl.mixin import TrlMixin  # noqa: E402
 from oslo.integrations.trl.offline import DPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer  # noqa: E402
+from oslo.integrations.trl.online_config import GRPOConfig, RLOOConfig  # noqa: E402
 
 __all__ = [
     "DPOConfig",
@@ -22,6 +23,8 @@ __all__ = [
     "GRPOTrainer",
     "KTOConfig",
     "KTOTrainer",
+    "RLOOConfig",
+    "RLOOTrainer",
     "RewardConfig",
     "RewardTrainer",
     "SFTConfig",
@@ -29,4 +32,5 @@ __all__ = [
     "TrlMixin",
 ]
 
-GRPOConfig.__module__ = __name__  # training_args.bin pickles the class by this path, which must never change
+# training_args.bin pickles the classes by this path, which must never change.
+GRPOConfig.__module__ = RLOOConfig.__module__ = __name__

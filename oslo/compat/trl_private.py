@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import datasets
 import trl
 from torch import Tensor, nn
+from trl.models import unwrap_model_for_generation
 from trl.trainer import utils
 
 from oslo.compat.fields import overriding
@@ -45,12 +46,21 @@ SUBSTITUTED: dict[type, dict[str, tuple[str, ...]]] = {
     trl.DistillationTrainer: {
         "__init__": ("get_peft_model", "create_model_from_path", "set_seed"),
         "_generate_and_score_completions": ("gather_object", "pad"),
+        "_generate_single_turn": ("unwrap_model_for_generation",),
         "_prepare_inputs": ("shuffle_sequence_dict",),
     },
     trl.GRPOTrainer: {
         "__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path", "set_seed"),
         "_calculate_rewards": ("gather",),
         "_generate_and_score_completions": ("gather_object", "pad", "use_adapter"),
+        "_generate_single_turn": ("unwrap_model_for_generation",),
+        "_prepare_inputs": ("shuffle_sequence_dict",),
+    },
+    trl.RLOOTrainer: {
+        "__init__": ("add_fused_lm_head", "get_peft_model", "create_model_from_path", "set_seed"),
+        "_calculate_rewards": ("gather",),
+        "_generate_and_score_completions": ("gather", "gather_object", "pad", "use_adapter"),
+        "_generate_single_turn": ("unwrap_model_for_generation",),
         "_prepare_inputs": ("shuffle_sequence_dict",),
     },
 }
@@ -210,31 +220,102 @@ class DistillationHooks(with_substitutes(trl.DistillationTrainer)):  # type: ign
         return loss(model, inputs, num_items_in_batch)
 
 
-class GrpoHooks(with_substitutes(trl.GRPOTrainer)):  # type: ignore[misc]
-    def sample_completions(self, sample: Callable[[], Any]) -> Any:
-        """`sample` runs the model's `generate` once, on this process's prompts."""
-        return sample()
+class OnlineHooks:
+    """For the trainers that generate: GRPO, RLOO and distillation."""
 
-    def collect_rollouts(self, collect: Callable[[], Any]) -> Any:
-        """`collect` generates and rewards a batch of completions. TRL then shuffles it with torch's CPU generator."""
-        return collect()
+    accelerator: Any
+    args: Any
+    model_wrapped: Any
+    _metrics: dict[str, dict[str, list[float]]]
 
     def next_rollouts(self, take: Callable[[], Any]) -> Any:
         """`take` returns the inputs of the next loss. If no rollouts are left, it collects and divides new ones."""
         return take()
 
+    def collect_rollouts(self, collect: Callable[[], Any]) -> Any:
+        """`collect` generates and rewards a batch of completions. TRL then shuffles it with torch's CPU generator."""
+        return collect()
+
+    def run_episodes(self, prompts: list[Any], run: Callable[[], Any]) -> Any:
+        """`run` completes the prompts, which have their environments' observations, in as many turns as tools need."""
+        return run()
+
+    def call_tools(self, loop: Callable[[Callable[..., Any]], Any], turn: Callable[..., Any]) -> Any:
+        """`loop` runs the turns after the first, and generates with the function that it is given."""
+        return loop(turn)
+
+    def sample_completions(self, sample: Callable[[], Any]) -> Any:
+        """`sample` generates one turn for this process's prompts."""
+        return sample()
+
+    @property
+    def training_metrics(self) -> dict[str, list[float]]:
+        """The values of each since the last log, which reports their mean."""
+        return self._metrics["train"]
+
+    def replace_environments(self, factory: Callable[[], object]) -> None:
+        """TRL keeps the tools' descriptions, which it has read from one instance of each."""
+        self._environment_pool: dict[str | None, list[object]] = {name: [] for name in self._environment_pool}
+        self.environment_factories = dict.fromkeys(self._environment_pool, factory)
+
+    def generate_as_trl(self, **inputs: Any) -> Tensor:
+        """The model's own `generate`, with its activation checkpointing off."""
+        checkpointing = self.args.gradient_checkpointing_kwargs
+        with unwrap_model_for_generation(
+            self.model_wrapped, self.accelerator, gradient_checkpointing_kwargs=checkpointing
+        ) as model:
+            return model.generate(**inputs)
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        stock: Any = super()
+        return self.next_rollouts(functools.partial(stock._prepare_inputs, generation_batch))
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        stock: Any = super()
+        return self.collect_rollouts(functools.partial(stock._generate_and_score_completions, inputs))
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        stock: Any = super()
+        return self.run_episodes(prompts, functools.partial(stock._generate, prompts))
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        stock: Any = super()
+        return self.sample_completions(functools.partial(stock._generate_single_turn, *args, **kwargs))
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        def loop(turn: Callable[..., Any]) -> Any:
+            trainer = copy.copy(self)
+            vars(trainer)["_generate_single_turn"] = turn
+            stock: Any = super(OnlineHooks, trainer)
+            return stock._tool_call_loop(*args, **kwargs)
+
+        return self.call_tools(loop, self._generate_single_turn)
+
+
+class GroupHooks:
+    """For the trainers that have reward functions: GRPO and RLOO."""
+
     def score_completions(self, score: Callable[[], Any]) -> Any:
         """`score` calls the policy or the reference model for the completions' log-probabilities."""
         return score()
 
-    def _prepare_inputs(self, generation_batch: Any) -> Any:
-        return self.next_rollouts(functools.partial(super()._prepare_inputs, generation_batch))
+    def reward_completions(self, reward: Callable[[], Tensor]) -> Tensor:
+        """`reward` calls the reward functions, and gathers their results."""
+        return reward()
+
+    @property
+    def logged_by_rewards(self) -> tuple[Any, Any]:
+        """What the reward functions have given to `log_extra` and `log_metric`."""
+        return self._pending_extra_logs, self._pending_metrics
+
+    @logged_by_rewards.setter
+    def logged_by_rewards(self, logged: tuple[Any, Any]) -> None:
+        self._pending_extra_logs, self._pending_metrics = logged
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
-        return self.score_completions(functools.partial(super()._get_per_token_logps_and_entropies, *args, **kwargs))
+        stock: Any = super()
+        return self.score_completions(functools.partial(stock._get_per_token_logps_and_entropies, *args, **kwargs))
 
-    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
-        return self.sample_completions(functools.partial(super()._generate_single_turn, *args, **kwargs))
-
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
-        return self.collect_rollouts(functools.partial(super()._generate_and_score_completions, inputs))
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
+        stock: Any = super()
+        return self.reward_completions(functools.partial(stock._calculate_rewards, *args, **kwargs))

@@ -12,6 +12,7 @@ import trl
 from oslo.compat import trl_private
 from oslo.runtime.losses.scoring_head import TokenScoresOutput
 
+ONLINE = (trl.GRPOTrainer, trl.RLOOTrainer, trl.DistillationTrainer)
 USES = [
     pytest.param(cls, method, name, id=f"{cls.__name__}.{method} calls {name}")
     for cls, methods in trl_private.SUBSTITUTED.items()
@@ -29,6 +30,7 @@ PARAMETERS = {
     "pad": ["tensors", "padding_value", "padding_side", "pad_to_multiple_of"],
     "shuffle_sequence_dict": ["seq_dict"],
     "set_seed": ["seed", "device_specific"],
+    "unwrap_model_for_generation": ["model", "accelerator"],
     "use_adapter": ["model", "adapter_name"],
 }
 
@@ -61,7 +63,15 @@ def test_no_other_method_uses_those_names(cls):
     [
         (trl.DPOTrainer.__init__, "_precompute_ref_logps"),
         (trl.DPOTrainer._precompute_ref_logps, "is_main_process"),
-        (trl.GRPOTrainer._generate, "_generate_single_turn"),
+        *((cls._generate, "_generate_single_turn") for cls in ONLINE),
+        *((cls._generate_and_score_completions, "_generate") for cls in ONLINE),
+        *((cls._generate_and_score_completions, "_calculate_rewards") for cls in ONLINE[:2]),
+        *((cls._generate_and_score_completions, "_pending_metrics") for cls in ONLINE[:2]),
+        *((cls._generate_and_score_completions, "_environment_pool") for cls in ONLINE[::2]),
+        *((cls._generate, "_tool_call_loop") for cls in ONLINE[::2]),
+        *((cls._tool_call_loop, "_generate_single_turn") for cls in ONLINE[::2]),
+        (trl.GRPOTrainer._compute_loss, "use_vllm"),
+        (trl.RLOOConfig.__post_init__, "world_size"),
         (trl.GRPOTrainer._prepare_inputs, "_generate_and_score_completions"),
         (trl.GRPOTrainer._prepare_inputs, "per_device_train_batch_size"),
         (trl.GRPOTrainer._compute_loss, "_get_per_token_logps_and_entropies"),
@@ -90,7 +100,7 @@ def test_the_fused_output_has_the_fields_of_oslos():
 def test_substitutes_pass_decorators_and_reach_one_trainer_alone():
     module = sys.modules[trl.GRPOTrainer.__module__]
     original = module.gather
-    trainer = object.__new__(trl_private.GrpoHooks)
+    trainer = object.__new__(trl_private.with_substitutes(trl.GRPOTrainer))
     vars(trainer).update(reward_funcs=[], reward_processing_classes=[], reward_func_names=[], environments=None)
     vars(trainer).update(state=None, substitutes={"gather": lambda rewards: "substituted"})
     trainer.accelerator = SimpleNamespace(device="cpu", is_main_process=False)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import trl
-from accelerate.utils import set_seed
 from torch import Tensor, nn
 
 from oslo import call_context
@@ -14,7 +13,7 @@ from oslo.compat import trl_private
 from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.mesh import Mesh
-from oslo.integrations.trl.mixin import TrlMixin
+from oslo.integrations.trl.online import OnlineMixin
 from oslo.integrations.trl.teachers import Teacher, head_tokens
 from oslo.runtime.losses.distillation import StudentHead, call_with_head
 from oslo.runtime.losses.lm_loss import can_skip_logits
@@ -22,19 +21,19 @@ from oslo.runtime.losses.tasks import IGNORED
 from oslo.runtime.state import ParallelModel
 
 
-class DistillationTrainer(TrlMixin, trl_private.DistillationHooks):
+class DistillationTrainer(OnlineMixin, trl_private.DistillationHooks):
     """`trl.DistillationTrainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
 
     args: trl.DistillationConfig
     loss_mean_over = "rows"
 
+    @property
+    def batches_per_generation(self) -> int:
+        return self.args.gradient_accumulation_steps
+
     def prepare_arguments(self, arguments: dict[str, Any], mesh: Mesh | None) -> None:
+        super().prepare_arguments(arguments, mesh)
         self.substitutes.pop("create_model_from_path", None)  # which here loads a teacher, and no reference model
-        if mesh is not None:
-            self.substitutes["set_seed"] = lambda seed, device_specific=False: set_seed(
-                seed + mesh.data.rank if device_specific else seed
-            )
-            self.substitutes["gather_object"] = lambda items: self.accelerator.gather_object(items)
 
     @cached_property
     def _teachers(self) -> dict[str | None, Teacher]:

@@ -29,7 +29,7 @@ _BY_ROW = (
     *_PADDED_ON_THE_LEFT,
     *("input_ids", "attention_mask", "completion_ids", "completion_mask", "tool_mask"),
     *("ref_chosen_logps", "ref_rejected_logps"),
-    *("advantages", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
+    *("advantages", "old_logps", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
     *("label", "KL_input_ids", "KL_attention_mask", "KL_completion_mask", "ref_logps", "ref_KL_logps"),
 )
 

@@ -85,9 +85,13 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
         self.prepare_arguments(arguments, model.mpu if model is not None else None)
         placed.hand_over(arguments, self.substitutes)
         trl_private.init_with_substitutes(super().__init__, self.substitutes)(**arguments)
+        self.finish_setup()
 
     def prepare_arguments(self, arguments: dict[str, Any], mesh: Mesh | None) -> None:
         """A trainer's own changes to its arguments and `substitutes`. `mesh` is None unless the model is parallel."""
+
+    def finish_setup(self) -> None:
+        """Runs after TRL's `__init__`."""
 
     def needs_reference(self, arguments: dict[str, Any]) -> bool:
         """Whether the trainer has to find a reference policy by itself."""

@@ -9,16 +9,15 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from oslo.compat import trl_private
 from oslo.distributed.collectives import all_gather_objects
 from oslo.integrations.trl.reference import layout_of
-from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import mesh_of
 from oslo.runtime.state import ParallelModel
 
-_GENERATE = "Completions then come from the model's own generate"
-
 # For each option that is refused whenever it is set: the reason, and the way out.
 _OPTIONS = {
-    "use_vllm": ("TRL would send vLLM this rank's slices as whole weights", f"Leave it out. {_GENERATE}"),
-    "use_transformers_continuous_batching": ("each rank would schedule by itself", f"Leave it out. {_GENERATE}"),
+    "use_vllm": (
+        "TRL would send vLLM this rank's slices as whole weights",
+        "Leave it out. Completions then come from oslo's engine, on the weights that train",
+    ),
     "cast_lm_head_to_fp32": ("TRL would replace the sharded head's code", "Leave it out, or train with bf16=False"),
     "activation_offloading": (
         "its hooks on the head would make the model build all the logits",
@@ -36,7 +35,7 @@ def check_trainer(trainer_class: type, model: ParallelModel) -> None:
         raise _refusal(
             trainer_class.__name__,
             "TRL's code for it gathers over all the processes, and would count each of a replica's ranks",
-            "Use oslo.trl.GRPOTrainer, or only replicas",
+            "Use one of oslo.trl's trainers, or only replicas",
         )
 
 
@@ -54,9 +53,6 @@ def check_arguments(arguments: Mapping[str, Any], model: ParallelModel) -> None:
             "TRL would resize the embedding for that model's tokens",
             "Give a .jinja file, and add any tokens with resize_token_embeddings while loading",
         )
-    for name in ("tools", "environment_factory"):
-        if arguments.get(name) and engine_of(model).partitions_weights:
-            raise _refusal(name, "under FSDP2 all replicas must generate equally often", "Leave fsdp=True out")
     if arguments.get("ref_model") is not None:
         _check_reference(arguments["ref_model"], model, getattr(config, "sync_ref_model", False))
 

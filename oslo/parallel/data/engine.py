@@ -87,6 +87,15 @@ class Engine:
         """Runs code that computes with the model's weights. `backward_follows` promises its backward pass at once."""
         return forward()
 
+    def with_whole_weights(self, run: Callable[[], Result]) -> Result:
+        """Runs many calls without a graph, for which all the weights are gathered once. Call it on every replica."""
+        return run()
+
+    @property
+    def gathers_in_calls(self) -> bool:
+        """Whether all the replicas must make the next call of the model together."""
+        return self.partitions_weights
+
     def backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
         (loss if scaler is None else scaler.scale(loss)).backward()
 

@@ -95,6 +95,14 @@ class FsdpEngine(Engine):
                 units.drop()
             raise
 
+    def with_whole_weights(self, run: Callable[[], Result]) -> Result:
+        self.before_call()
+        return self.with_weights(lambda: self._units.run_gathered(run))
+
+    @property
+    def gathers_in_calls(self) -> bool:
+        return not self._units.is_gathered
+
     def backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
         try:
             super().backward(loss, scaler)

@@ -75,6 +75,7 @@ class Units:
         outer: the units of the other parameters. The first is FSDP2's root, and holds all the rest.
         is_running: whether a call is inside the outer units.
         is_held: whether the weights stay gathered, as they do while a pipeline's micro-batches run.
+        is_gathered: whether the model has plain, whole weights and no hooks, as it has while it generates.
         trained: the parameters that require a gradient.
         idle: those of them for which this rank has sent only zeros since their gradients were cleared.
     """
@@ -85,6 +86,7 @@ class Units:
         self.of_blocks: list[Any] = []
         self.is_running = False
         self.is_held = False
+        self.is_gathered = False
         self.trained: list[nn.Parameter] = []
         self.idle: set[Tensor] = set()
         self._model = model
@@ -116,6 +118,23 @@ class Units:
             return _inside(self.outer, function)()
         finally:
             self.is_running = False
+
+    def run_gathered(self, function: Callable[[], Any]) -> Any:
+        """Inside `run`, calls a function that builds no graph while the blocks' parameters are gathered too."""
+        units_of_blocks = [block.fsdp_units for block in self._blocks]
+        try:
+            for unit in self.of_blocks:
+                unit.unshard()
+            for block in self._blocks:
+                block.fsdp_units = []
+            self.is_gathered = True
+            return function()
+        finally:
+            self.is_gathered = False
+            for block, units in zip(self._blocks, units_of_blocks, strict=True):
+                block.fsdp_units = units
+            for unit in self.of_blocks:
+                unit.reshard()
 
     def refresh(self) -> None:
         """Makes the units, if there are none or the parameters have changed since. It does not communicate."""

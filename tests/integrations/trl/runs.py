@@ -119,7 +119,7 @@ def dataset(method, seeds):
             "DPO": {"prompt": prompt, "chosen": chosen, "rejected": rejected},
             "GRPO": {"prompt": prompt},
         }
-        rows.append(forms[{"KTO": "DPO", "Reward": "DPO", "Distillation": "GRPO"}.get(method, method)])
+        rows.append(forms[{"KTO": "DPO", "Reward": "DPO", "Distillation": "GRPO", "RLOO": "GRPO"}.get(method, method)])
     return datasets.Dataset.from_list(rows)
 
 
@@ -127,15 +127,19 @@ def mean_id(completion_ids, **_):
     return [sum(ids) / len(ids) / len(WORDS) for ids in completion_ids]
 
 
-def scripted_completions(prompts, trainer):
+def _scripted(count, trainer):
     """Each depends on the step and on the row's place in the global batch, and not on the layout."""
-    first_row = trainer.accelerator.process_index * len(prompts)
+    first_row = trainer.accelerator.process_index * count
     completions = []
-    for row in range(first_row, first_row + len(prompts)):
+    for row in range(first_row, first_row + count):
         generator = torch.Generator().manual_seed(100 * trainer.state.global_step + row)
         completions.append([*torch.randint(5, len(WORDS), (1 + row % 4,), generator=generator).tolist(), 2])
+    return completions
+
+
+def scripted_completions(prompts, trainer):
     prompt_ids = trainer.processing_class.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
-    return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": None}
+    return {"prompt_ids": prompt_ids, "completion_ids": _scripted(len(prompts), trainer), "logprobs": None}
 
 
 def load(source, layout, fused=True, **options):
@@ -157,9 +161,11 @@ def trainer_for(script, layout, source, folder, loading=(), **arguments):
     library = trl if layout is None else oslo.trl
     rows = GLOBAL_BATCH // getattr(layout, "data", 1)
     options = {**OPTIONS, "per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
-    if script.method == "GRPO":
+    if script.method in ("GRPO", "RLOO"):
         options |= {"num_generations": 4, "beta": 0.1, "temperature": 0.8, "max_completion_length": 5}
-        arguments = {"reward_funcs": mean_id, "rollout_func": scripted_completions, **arguments}
+        arguments = {"reward_funcs": mean_id, **arguments}
+    if script.method == "GRPO":
+        arguments.setdefault("rollout_func", scripted_completions)
     config = getattr(library, f"{script.method}Config")(str(folder), **options | dict(script.options))
 
     model = load(source / script.model, layout, **dict(loading))
@@ -176,6 +182,9 @@ def trainer_for(script, layout, source, folder, loading=(), **arguments):
     with mock.patch.dict(os.environ, CI="1", TRL_EXPERIMENTAL_SILENCE="1"):  # the first turns TRL's telemetry off
         trainer = cls(model, args=config, processing_class=tokenizer(), **data | arguments)
     trainer.remove_callback(transformers.PrinterCallback)
+    if script.method == "RLOO":  # which takes no rollout_func. The model generates, and its answers give way
+        generate = trainer._generate_single_turn
+        trainer._generate_single_turn = lambda *args: _scripted(len(generate(*args)), trainer)
     return trainer
 
 

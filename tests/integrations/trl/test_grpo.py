@@ -1,6 +1,7 @@
 """GRPO with completions that the sharded model samples."""
 
 import copy
+import os
 import pickle
 import pickletools
 from pathlib import Path
@@ -48,12 +49,13 @@ def test_the_ranks_of_a_replica_sample_alike_and_the_replicas_differently(ranks,
 
 def trained_on_own_samples(layout, source, folder):
     script = Script("GRPO").with_options(max_steps=3, per_device_train_batch_size=8)
-    trainer = runs.trainer_for(script, layout, source, folder, rollout_func=None)
+    with mock.patch.dict(os.environ, OSLO_ROLLOUTS="generate"):
+        trainer = runs.trainer_for(script, layout, source, folder, rollout_func=None)
     return runs.finish(trainer, folder)
 
 
 @pytest.mark.slow
-def test_one_replica_samples_what_one_process_does(ranks, tmp_path):
+def test_with_generate_one_replica_samples_what_one_process_does(ranks, tmp_path):
     expected = trained_on_own_samples(None, runs.sources(), tmp_path / "stock")
     assert expected[0]["reward_std"] > 0
     runs.assert_close(ranks.run(4, trained_on_own_samples, Layout(2, 2), runs.sources(), tmp_path), [expected] * 4)

@@ -55,8 +55,7 @@ def refusals(source, folder):
 
     whole = runs.load(source / "llama", None)
     errors = {
-        "the model's own generate": error(GRPO.with_options(use_vllm=True)),
-        "schedule by itself": error(GRPO.with_options(use_transformers_continuous_batching=True)),
+        "oslo's engine": error(GRPO.with_options(use_vllm=True)),
         "bf16=False": error(GRPO.with_options(cast_lm_head_to_fp32=True)),
         "Use activation_checkpointing": error(SFT.with_options(activation_offloading=True)),
         "Give a .jinja file": error(SFT.with_options(chat_template_path="some/model")),
@@ -64,7 +63,6 @@ def refusals(source, folder):
         "Remove lm_head": error(Script("SFT", "config"), peft_config=runs.lora(target_modules=["lm_head"])),
         "Load it alike": error(DPO.with_options(sync_ref_model=True), ref_model=whole),
         "does not know loss_type='new'": error(SFT.with_options(loss_type="new")),
-        "Leave fsdp=True out": error(GRPO, Layout(1, 1, 2), loading={"fsdp": True}, tools=[len]),
     }
     with mock.patch.object(oslo.trl, "GRPOConfig", trl.GRPOConfig):
         errors["from oslo.trl import GRPOConfig"] = error(GRPO)

@@ -40,6 +40,20 @@ def test_replicas_under_fsdp_do(ranks, tmp_path, method, adapter, layout):
     runs.check(ranks, Script(method, adapter), layout, tmp_path, fsdp=True)
 
 
+@pytest.mark.parametrize(
+    ("adapter", "layout", "fsdp"),
+    [
+        (None, Layout(2, 1), False),
+        pytest.param("loaded", Layout(1, 2, 2), False, marks=pytest.mark.slow),
+        pytest.param("config", Layout(2, 1, 2), True, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_rloo_does(ranks, tmp_path, adapter, layout, fsdp):
+    script = Script("RLOO", adapter).with_options(max_steps=3, gradient_accumulation_steps=2)
+    runs.check(ranks, script, layout, tmp_path, fsdp=fsdp)
+
+
 @pytest.mark.parametrize(("method", "adapter"), cases([("DPO", None)], METHODS, [None, "config"]))
 def test_context_ranks_do(ranks, tmp_path, method, adapter):
     runs.check(ranks, Script(method, adapter), Layout(1, 1, context=2), tmp_path)
