@@ -221,7 +221,7 @@ class DistillationHooks(with_substitutes(trl.DistillationTrainer)):  # type: ign
 
 
 class OnlineHooks:
-    """For the trainers that generate: GRPO, RLOO and distillation."""
+    """For the trainers that generate: GRPO, RLOO and distillation. It must precede every subclass of `Trainer`."""
 
     accelerator: Any
     args: Any

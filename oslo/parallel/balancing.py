@@ -27,6 +27,7 @@ from oslo.families import anatomy_of
 from oslo.families.derivation.routing_bias import routing_bias
 from oslo.families.feed_forward import Experts
 from oslo.mixers import blocks_of
+from oslo.mixers.shared_prompts import SEGMENTS
 from oslo.transfer import upload
 
 Result = TypeVar("Result")
@@ -114,7 +115,7 @@ class PassLoads:
 
     biases: "RouterBiases"
     counts: Tensor  # (the experts of all this rank's mixtures)
-    is_token: Tensor | None  # (this rank's tokens), 0 for padding and else 1
+    is_token: Tensor | None  # (this rank's tokens), how often each counts: 0 for padding
 
 
 class CountsLoads(nn.Module):
@@ -246,7 +247,7 @@ def uncounted(model: nn.Module, is_filler: bool) -> Iterator[None]:
 
 
 def _real_tokens(batch: Batch) -> Tensor | None:
-    """(rows, length): what is no padding. None if all is."""
+    """(rows, length): what is no padding, or for how many tokens one of a shared prompt stands. None if all count."""
     tokens = next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
     mask, positions = batch.get("attention_mask"), batch.get("position_ids")
     if isinstance(mask, Mapping):  # one for each kind of layer
@@ -254,6 +255,8 @@ def _real_tokens(batch: Batch) -> Tensor | None:
     if tokens is None:
         return None
     rows, length = tokens.shape[:2]
+    if SEGMENTS in batch:
+        return mask
     if isinstance(mask, Tensor) and mask.ndim == 2:
         return mask[:, -length:] != 0
     if isinstance(mask, Tensor):  # (rows, heads, queries, keys), in which padding does not see itself

@@ -5,6 +5,7 @@ take, and waits for the device to decide on it. It uses a mask that is already 4
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, masking_utils
 
+from oslo.compat.transformers_private import attention_implementation
 from oslo.kernels.attention_mask import CausalMask, Documents
+from oslo.mixers.attention.shared_prompts import SharedPromptsMask
+from oslo.mixers.rows import Rows
+from oslo.mixers.shared_prompts import SharedPrompts
 from oslo.parallel.context.decoder import Masks
 from oslo.runtime.batch import main_input
 from oslo.runtime.losses import router_loss
@@ -95,6 +100,14 @@ def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, s
         documents = Documents.starting_at(is_start, is_padding, device)
     padding = None if documents is None or documents.is_padding is None else ~documents.is_padding
     return by_layer_type(model.config, lambda window: CausalMask.of(rows, length, window, documents, device), padding)
+
+
+def shared_prompts_of(model: PreTrainedModel, segment_starts: Tensor, device: torch.device) -> tuple[Rows, Masks]:
+    """For a batch in which each prompt stands once: its rows, and what to pass as `attention_mask`."""
+    rows = SharedPrompts(segment_starts, device)
+    is_eager = attention_implementation(model.config.get_text_config()) == "eager"
+    make = partial(SharedPromptsMask.over, rows, segment_starts.shape, is_eager, device)
+    return rows, by_layer_type(model.config, make)
 
 
 def after_padding(is_padding: Tensor) -> Tensor:

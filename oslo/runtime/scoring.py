@@ -14,6 +14,7 @@ from oslo.call_context import Batch
 from oslo.compat.patches import is_stock
 from oslo.compat.transformers_private import attention_implementation, has_custom_loss
 from oslo.mixers.rows import rows_of
+from oslo.mixers.shared_prompts import SEGMENTS
 from oslo.nested import edited
 from oslo.parallel.balancing import counting_loads
 from oslo.parallel.context.decoder import ContextParallelDecoder
@@ -23,7 +24,7 @@ from oslo.runtime.images import has_media, with_tower_in_place
 from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.lm_loss import LABELS, forward_without_logits
 from oslo.runtime.losses.tasks import CausalLm, Task, task_of
-from oslo.runtime.masks import prepared_masks
+from oslo.runtime.masks import prepared_masks, shared_prompts_of
 from oslo.runtime.split_rows import divides_rows, split_rows
 from oslo.runtime.state import ParallelModel
 
@@ -146,11 +147,12 @@ class Scorer:
         """Has the blocks compute only this context rank's part of each row, if the call divides them."""
         model = self._model
         run = counting_loads(model, run, batch)
+        if SEGMENTS in batch:
+            return self._with_shared_prompts(run, dict(batch))
         if not self.divides_rows:
             if not (model._following and model._following.is_needed) or torch.compiler.is_compiling():
                 return run(batch)
-            device = model.device if self._placement is None else self._placement.mesh.device
-            with call_context.using(rows=rows_of(model, batch, device)):
+            with call_context.using(rows=rows_of(model, batch, self._device)):
                 return run(batch)
         mesh = model._placed().mesh
         parts = TokenParts(mesh.context, main_input(batch).shape[1])
@@ -162,6 +164,15 @@ class Scorer:
             batch["attention_mask"] = split.masks  # or a multimodal model would build dense ones for its decoder
         with call_context.using(rows=split):
             return run(batch)
+
+    def _with_shared_prompts(self, run: Callable[[Batch], ModelOutput], batch: dict[str, Any]) -> ModelOutput:
+        rows, batch["attention_mask"] = shared_prompts_of(self._model, batch.pop(SEGMENTS), self._device)
+        with call_context.using(rows=rows):
+            return run(batch)
+
+    @property
+    def _device(self) -> torch.device:
+        return self._model.device if self._placement is None else self._placement.mesh.device
 
     def _inputs(self, batch: Batch, on_host: Container[str] = ()) -> Batch:
         """The batch with its attention masks prepared, and its tensors on the device, but for those in `on_host`."""

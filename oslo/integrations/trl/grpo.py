@@ -19,10 +19,11 @@ from oslo.integrations.trl.rollouts_tools import from_first_rank
 from oslo.parallel.data.engine import mesh_of
 
 
-class _GroupMixin(OnlineMixin, trl_private.GroupHooks):
+class _GroupMixin(trl_private.GroupHooks, OnlineMixin):
     config_class: ClassVar[type[GRPOConfig | RLOOConfig]]
     args: GRPOConfig | RLOOConfig
     reward_funcs: list[Any]
+    shares_prompts = True
     needs_even_batches = True  # a replica finds its own rewards among everyone's by its index
 
     @property

@@ -28,6 +28,7 @@ from oslo.integrations.placing import LayoutArguments
 from oslo.integrations.trl import reference, refusals
 from oslo.integrations.trl.global_batch import check_types, loss_of_global_batch, needs_global_batch
 from oslo.integrations.trl.placing import PlacedModels
+from oslo.integrations.trl.shared_prompts import PromptSharing
 from oslo.kernels import native
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.choice import engine_of
@@ -46,9 +47,11 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
     Attributes:
         substitutes: the functions that TRL's methods call in place of their own, by TRL's names for those. It is
             empty for a model that is neither parallel nor fused.
+        shares_prompts: whether rows of a batch may have one prompt, which is then computed once.
     """
 
     substitutes: dict[str, Callable[..., Any]]
+    shares_prompts = False
     ref_model: ParallelMixin  # TRL's, in a trainer that has `sync_ref_model`
 
     def __init__(
@@ -154,7 +157,7 @@ class TrlMixin(trl_private.TrlHooks, ParallelTrainerMixin):
             # With stages, every micro-batch would hold a gradient of the head's weight until its backward pass.
             has_stages = model.mpu is not None and model.mpu.pipeline.size > 1
             expects_equal_weights = self.weights_tokens_equally() and not has_stages
-            _add_scoring_head(ScoringHead(model, temperature, outputs, expects_equal_weights))
+            _add_scoring_head(ScoringHead(model, temperature, outputs, expects_equal_weights), self.shares_prompts)
 
     # With `sync_ref_model` the reference model changes as the run goes, so a parallel model's checkpoints hold it.
 
@@ -184,13 +187,14 @@ def _with_adapter(model: ParallelModel, peft_config: PeftConfig) -> nn.Module:
     return adapted
 
 
-def _add_scoring_head(head: ScoringHead) -> None:
+def _add_scoring_head(head: ScoringHead, shares_prompts: bool) -> None:
     """Answers TRL's `model(..., fused_lm_head=True)` with `head`, through the model's own checks and stages.
 
     It wraps the `forward` of `head.model`, as TRL does. Other calls stay as they are.
     """
     model = head.model
     own_forward = model.forward
+    sharing = PromptSharing(model) if shares_prompts else None
 
     @functools.wraps(type(model).forward)  # `generate` and the Trainer read the signature
     def forward(self: PreTrainedModel, *args: Any, fused_lm_head: bool = False, **batch: Any) -> Any:
@@ -201,7 +205,8 @@ def _add_scoring_head(head: ScoringHead) -> None:
                 raise ValueError(f"oslo's head does not take {name}. Call the model for its logits, and index those.")
         count = batch.pop("num_items_in_batch", None)
         coefficient = batch.pop("router_aux_loss_coef", None)
-        return _with_loss(self, _score(functools.partial(own_forward, *args), head, batch), count, coefficient)
+        score = partial(_score, partial(own_forward, *args), head)
+        return _with_loss(self, score(batch) if sharing is None else sharing.score(score, batch), count, coefficient)
 
     model.forward = MethodType(forward, model)
 
@@ -214,11 +219,8 @@ def _score(forward: Callable[..., Any], head: ScoringHead, batch: dict[str, Any]
     if has_stages or not router_loss.is_wanted(model, batch):
         return dict(score_tokens(forward, head, batch))
 
-    router_logits: list[Tensor] = []
-    with model.base_model.register_forward_hook(
-        lambda module, args, output: router_logits.extend(output.get("router_logits") or ())
-    ):
-        scores = score_tokens(forward, head, {**batch, router_loss.SWITCH: True})
+    score = partial(score_tokens, forward, head, {**batch, router_loss.SWITCH: False})
+    scores, router_logits = router_loss.with_router_logits(model, score)
     return {**scores, "aux_loss": router_loss.loss_of(model, router_logits, batch.get("attention_mask"))}
 
 

@@ -24,6 +24,7 @@ class SFTTrainer(TrlMixin, with_substitutes(trl.SFTTrainer)):  # type: ignore[mi
 class DPOTrainer(TrlMixin, PrecomputeHooks, with_substitutes(trl.DPOTrainer)):  # type: ignore[misc]
     """`trl.DPOTrainer` for a model at any layout. It takes the same arguments; see docs/trainers.md."""
 
+    shares_prompts = True
     loss_mean_over = "rows"
 
     def needs_reference(self, arguments: dict[str, Any]) -> bool:

@@ -30,7 +30,7 @@ from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.engine import mesh_of
 
 
-class OnlineMixin(TrlMixin, trl_private.OnlineHooks):
+class OnlineMixin(trl_private.OnlineHooks, TrlMixin):
     """Comes directly before TRL's class, as `TrlMixin` does. A model that is neither parallel nor fused runs as in TRL.
 
     Attributes:

@@ -75,7 +75,7 @@ class ContextMask(RuleMask):
 
     def attention_over_rows(
         self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: Backend
-    ) -> WholeRowAttention:
+    ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         window = min(filter(None, (mask.window, self.window)), default=0)  # the module may have one of its own
         causal = mask._replace(is_causal=True, window=window)
         return WholeRowAttention(module, causal, scale, dropout_p, backend, self.row_mask)

@@ -1,7 +1,7 @@
 """Causal attention over whole rows, with windows, documents and padding, and no tensor of (length, length).
 
 q: (batch, heads, length, head_dim); k and v: (batch, kv_heads, length, their head_dim).
-The output is (batch, length, heads, v's head_dim).
+The output is (batch, length, heads, v's head_dim). Rows of one document may have fewer queries, which are the last.
 """
 
 from dataclasses import dataclass
@@ -98,10 +98,11 @@ class WholeRowAttention:
     def _causal(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """For rows of one document each."""
         has_window = 0 < self.mask.window < q.shape[2]
-        if self.backend is fused_backend and q.is_cpu:  # the native kernel takes windows and dropout
+        has_earlier_keys = q.shape[2] < k.shape[2]  # which transformers' functions take only with a mask
+        if self.backend is fused_backend and (q.is_cpu or has_earlier_keys):  # the kernel takes windows and dropout
             return self._call(q, k, v, self.mask)
         stores_scores = not self._is_plain or (self.dropout_p > 0 and q.is_cpu)
-        if has_window or stores_scores or v.shape[-1] > k.shape[-1]:
+        if has_window or has_earlier_keys or stores_scores or v.shape[-1] > k.shape[-1]:
             return self._by_tiles(q, k, v)
         # Flash attention takes no values that are narrower than the keys, as those of latent attention are.
         head_dim = v.shape[-1]
@@ -112,7 +113,7 @@ class WholeRowAttention:
         """A few queries at a time, each with a mask of its own that the backward pass makes again."""
         outputs = []
         for index, queries in enumerate(q.split(TILE, dim=2)):
-            tile = partial(self._tile, index * TILE)
+            tile = partial(self._tile, k.shape[2] - q.shape[2] + index * TILE)
             outputs.append(checkpoint(tile, queries, k, v, use_reentrant=False))
         return torch.cat(outputs, dim=1)
 

@@ -27,6 +27,7 @@ from oslo.mixers.flat.storage import States, Storage
 from oslo.mixers.heads import Heads, deal_heads, parts_of_groups, scaled
 from oslo.mixers.recurrent.formula import Carry, Gate, GatedNorm, Recurrence, Section, Source
 from oslo.mixers.rows import DOCUMENT_KEYWORDS, PLAIN_ROWS, Rows, current_rows, refuse_change
+from oslo.mixers.shared_prompts import SharedPrompts
 
 _ACTIVATIONS: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: F.silu,
@@ -119,11 +120,11 @@ class Run:
         def mix(own: Heads, *whole_rows: Tensor) -> Tensor:
             by_place = dict(zip((*by_head, *by_group), whole_rows, strict=True))
             in_order = [by_place[place] for place in range(len(tensors))]
-            return (
-                self._mixed(own, in_order, is_token, self.cache)
-                if flat is None
-                else self._by_piece(own, in_order, flat)
-            )
+            if flat is not None:
+                return self._by_piece(own, in_order, flat)
+            if isinstance(rows, SharedPrompts):
+                return rows.recur(lambda parts, states: self._mixed(own, parts, None, states, False), *in_order)
+            return self._mixed(own, in_order, is_token, self.cache)
 
         dealt = deal_heads(self._heads, self._groups, rows.ranks)
         y = rows.mix(mix, dealt, [tensors[place] for place in by_head], [tensors[place] for place in by_group])
@@ -188,7 +189,7 @@ class Run:
         """The convolution and the recurrence, over whole rows, for some of this tensor rank's heads.
 
         Args:
-            cache: transformers' own, a `PieceCache` or None.
+            cache: transformers' own, one of oslo's with its methods, or None.
             is_step: as in `Carry`. By default that goes by the number of tokens, as in transformers.
         """
         formula = self.formula

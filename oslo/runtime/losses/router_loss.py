@@ -90,7 +90,7 @@ def _routing_totals(router_logits: Tensor, top_k: int, attention_mask: Tensor | 
     Args:
         router_logits: (batch x length, num_experts).
         top_k: how many experts each token goes to.
-        attention_mask: (batch, length), or None if there is no padding.
+        attention_mask: (batch, length), how often each token counts. None if there is no padding.
 
     Returns:
         (3, num_experts), in fp32.
@@ -129,6 +129,25 @@ def _gradient_term(batch_totals: Tensor, totals: Tensor, share: ReplicaShare | N
     term = _balancing_loss(batch_totals, totals[_PROBABILITIES])
     term = term - term.detach()
     return term if share is None else term * share.gradient_scale
+
+
+def with_router_logits(model: PreTrainedModel, run: Callable[[], Result]) -> tuple[Result, list[Tensor]]:
+    """The result of `run`, a forward pass, and the logits of this stage's routers. The head sees none of those."""
+    router_logits: list[Tensor] = []
+
+    def ask_for_logits(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        return args, {**kwargs, SWITCH: True}
+
+    def take_logits(module: nn.Module, args: tuple[Any, ...], output: ModelOutput) -> ModelOutput:
+        router_logits.extend(output.get("router_logits") or ())
+        return type(output)(**{name: value for name, value in output.items() if name != "router_logits"})
+
+    with (
+        model.base_model.register_forward_pre_hook(ask_for_logits, with_kwargs=True),
+        model.base_model.register_forward_hook(take_logits),
+    ):
+        result = run()
+    return result, router_logits
 
 
 def loss_of(model: PreTrainedModel, router_logits: Sequence[Tensor], attention_mask: Tensor | None) -> Tensor:
@@ -207,20 +226,6 @@ class RouterLoss:
         return result, _gradient_term(self._batch_totals, totals, self._share)
 
     def _routed(self, batch: Batch, run: Callable[[], Result]) -> tuple[Result, Tensor]:
-        """The result of `run`, and the totals of this stage's routers in it. The head sees none of their logits."""
-        model = self._model
-        router_logits: list[Tensor] = []
-
-        def ask_for_logits(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-            return args, {**kwargs, SWITCH: True}
-
-        def take_logits(module: nn.Module, args: tuple[Any, ...], output: ModelOutput) -> ModelOutput:
-            router_logits.extend(output.get("router_logits") or ())
-            return type(output)(**{name: value for name, value in output.items() if name != "router_logits"})
-
-        with (
-            model.base_model.register_forward_pre_hook(ask_for_logits, with_kwargs=True),
-            model.base_model.register_forward_hook(take_logits),
-        ):
-            result = run()
-        return result, _totals_of_layers(model, router_logits, batch.get("attention_mask"))
+        """The result of `run`, and the totals of this stage's routers in it."""
+        result, router_logits = with_router_logits(self._model, run)
+        return result, _totals_of_layers(self._model, router_logits, batch.get("attention_mask"))

@@ -16,7 +16,8 @@ from tests.integrations.trl.runs import Script
 from tests.support.models import Layout
 from tests.support.training import slow
 
-GREEDY = Script("GRPO").with_options(max_steps=2, top_k=1, num_generations=2)
+# Equal answers have no advantage. Without the entropy bonus, the gradient would be rounding errors alone.
+GREEDY = Script("GRPO").with_options(max_steps=2, top_k=1, num_generations=2, entropy_coef=0.1)
 TOOL_TEMPLATE = (
     "{% for message in messages %}{{ message.role }} {{ message.content }} "
     "{% for call in message.tool_calls or [] %}{{ call.function.name }} {{ call.function.arguments }} {% endfor %}"
