@@ -1,4 +1,4 @@
-"""One token through one block in a native call, for when transformers' own `forward` has to call the blocks."""
+"""New tokens through one block in a native call, for when transformers' own `forward` has to call the blocks."""
 
 from typing import Any
 
@@ -8,13 +8,19 @@ from transformers import Cache, DynamicCache
 
 from oslo.compat.transformers_private import captured_outputs
 from oslo.decoding.copies import doubt_copies
-from oslo.decoding.reader import Unsupported, attentions_of, classes_inside, rotary_of
+from oslo.decoding.flat import answers_in, is_for_step
+from oslo.decoding.reading.block import attentions_of, classes_inside, has_recurrence, rotary_of, takes_factor
+from oslo.decoding.reading.layers import Unsupported
 from oslo.decoding.settings import DecodingSettings
-from oslo.decoding.step import BlockInStep, Decoder, DecodingStep, is_decoding_mode
+from oslo.decoding.step import Decoder, DecodingStep, is_decoding_mode
+from oslo.decoding.uses import BlockInStep
+from oslo.families.assumptions import FACTOR_ARGUMENT
 from oslo.families.formula import member
 from oslo.fusion.base import Arguments, Fused, cache_in
 from oslo.fusion.block import FusedBlock
 from oslo.kernels import native
+from oslo.mixers.flat.cache import FlatCache
+from oslo.mixers.rows import DOCUMENT_KEYWORDS
 
 
 class BlockDecoder(Decoder[FusedBlock]):
@@ -29,9 +35,14 @@ class BlockDecoder(Decoder[FusedBlock]):
         self.classes = classes_inside(block)
         self._attention_paths = [attention.path for attention in attentions_of(block)]
         self._rotary = rotary_of(block)
+        self._has_recurrence = has_recurrence(block)
+        self._takes_factor = takes_factor(block)
 
     def _make_step(self, block: FusedBlock) -> DecodingStep:
-        return DecodingStep([BlockInStep(block)], self.settings)
+        step = DecodingStep([BlockInStep(block)], self.settings)
+        if any(use.shared_as is not None for use in step.key_uses):
+            raise Unsupported("blocks share their keys, and are called one by one")
+        return step
 
     def _decline(self, reason: Unsupported) -> None:
         self.settings.warn(str(reason))
@@ -40,7 +51,7 @@ class BlockDecoder(Decoder[FusedBlock]):
         """The block's hidden states, or None if the native step does not cover this call."""
         x = arguments[block.argument_names[0]]
         cache = cache_in(arguments)
-        if cache is None or x.ndim != 3 or x.shape[1] != 1 or not len(x):
+        if cache is None or x.ndim != 3 or not is_for_step(cache, x):
             return None
         if not x.is_cpu:
             if self.settings.int8 is not None:
@@ -50,18 +61,18 @@ class BlockDecoder(Decoder[FusedBlock]):
             return None
         mask = arguments.get("attention_mask") if self._attention_paths else None
         step = self.current_step(block) if self._is_plain_call(block, arguments) else None
-        is_ready = (
-            step is not None
-            and x.dtype == step.dtype
-            and self._takes_cache(step, cache, len(x))
-            and _fits(mask, step.cache.past(cache) + 1)
-        )
+        is_ready = step is not None and self._takes(step, cache, x, mask)
         if not self.settings.on_all_ranks(is_ready) or step is None:
             return None
 
-        room = step.room(cache)
+        factors = arguments[FACTOR_ARGUMENT].flatten(0, 1)[:, None] if self._takes_factor else None
+        if isinstance(cache, FlatCache):
+            room = step.flat_room(cache, lambda _: arguments["attention_mask"])
+            mask = None
+        else:
+            room = step.room(cache)
         first_masked = 0 if mask is None else room.past + 1 - mask.shape[3]  # a window's mask is as short as its cache
-        call = step.call(room, x, mask, self._tables(arguments))._replace(first_masked=first_masked)
+        call = step.call(room, x, mask, self._tables(arguments), factors)._replace(first_masked=first_masked)
         y = torch.empty_like(call.x)
         try:
             step.run(room, call, hidden=y)
@@ -71,11 +82,20 @@ class BlockDecoder(Decoder[FusedBlock]):
         room.advance(1)
         return y
 
-    def _takes_cache(self, step: DecodingStep, cache: Cache, rows: int) -> bool:
-        if step.cache.takes(cache, rows):
-            return True
+    def _takes(self, step: DecodingStep, cache: Cache, x: Tensor, mask: object) -> bool:
+        if x.dtype != step.dtype and not torch.is_autocast_enabled("cpu"):
+            return False
+        if isinstance(cache, FlatCache):
+            if step.flat.takes(cache, lambda _: mask):
+                return True
+            self.settings.warn("some rows add an adapter to the layer that expands the latents, or that has a bias")
+            return False
+        if step.takes(cache, len(x)):
+            return _fits(mask, step.cache.past(cache) + 1)
         if type(cache) is not DynamicCache:
             self.settings.warn(f"the cache is a {type(cache).__name__}")
+        elif step.cache.past(cache):
+            self.settings.warn("a layer of the cache cannot be written in place")
         return False
 
     def _is_plain_call(self, block: FusedBlock, arguments: Arguments) -> bool:
@@ -85,13 +105,19 @@ class BlockDecoder(Decoder[FusedBlock]):
         unknown = block.derived.unknown_arguments
         for path in self._attention_paths:
             unknown += getattr(member(block, path), "derived", block.derived).unknown_arguments
+        if self._has_recurrence:
+            unknown += DOCUMENT_KEYWORDS
+            if not self._attention_paths:  # a mask then marks padding
+                unknown += ("attention_mask",)
         if any(arguments.get(name) is not None for name in unknown):
             return False
-        return self._rotary is None or arguments.get("position_embeddings") is not None
+        if self._takes_factor and arguments.get(FACTOR_ARGUMENT) is None:
+            return False
+        return self._rotary is None or self._rotary.is_optional or arguments.get("position_embeddings") is not None
 
     def _tables(self, arguments: Arguments) -> list[tuple[Tensor, Tensor]]:
         """RoPE's cosines and sines, if the block takes them."""
-        if self._rotary is None:
+        if self._rotary is None or arguments.get("position_embeddings") is None:
             return []
         first, second = arguments["position_embeddings"]
         return [(second, first) if self._rotary.has_sin_first else (first, second)]
@@ -113,8 +139,8 @@ class DecodingBlock(Fused):
         arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
         if copies is not None:
             cache = cache_in(arguments)
-            if cache is not None and arguments[self.argument_names[0]].shape[1] == 1 and not torch.is_grad_enabled():
-                copies.note_token(cache)
+            if cache is not None and is_for_step(cache, arguments[self.argument_names[0]]) and is_decoding_mode():
+                copies.note_token(answers_in(cache))
             else:
                 doubt_copies()
         if is_decoding_mode():

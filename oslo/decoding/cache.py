@@ -3,20 +3,23 @@
 transformers' `DynamicCache` copies every layer for each token, so its layers are given room to be written in place. A
 roomy layer has longer buffers and no `keys` or `values`. Whoever asks for those, or sets anything, or copies the layer,
 first turns it back into the plain layer that it stands for, with contiguous tensors of exactly its tokens. So nobody
-else ever sees the buffers, and nothing can make them stale.
+else ever sees the buffers, and nothing can make them stale. Recurrent states are written in place,
+as transformers writes them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
-from oslo.decoding.layout import NativeContext
-from oslo.kernels import native
+from oslo.decoding.layout import NativeKeys, NativeStates
+from oslo.decoding.uses import BlockInStep, KeyUse, Room, StateUse, each_with_source, narrowest, native_contexts
+from oslo.mixers.flat.storage import Storage
+from oslo.mixers.latent_attention import expansion_of, keeps_latents
 
 _LEAST_SPARE = 16  # tokens
 _SPARE_SHARE = 4  # full buffers grow by a quarter
@@ -30,6 +33,7 @@ class Buffers:
     dropped: int  # the tokens that a row has seen before the first in the buffers
     seen: int  # all that a row has seen, with padding
     most_kept: int | None  # by a sliding layer
+    joint: Tensor | None  # if the keys and the values lie side by side in it
 
     def has_room(self, tokens: int) -> bool:
         return self.seen + tokens - self.dropped <= self.keys.shape[2]
@@ -76,10 +80,10 @@ def _stored_tensors(layer: Any) -> tuple[Tensor, Tensor] | None:
     return (layer.keys, layer.values) if layer.keys.shape[2] <= layer.get_seq_length() else None
 
 
-def _make_room(layer: Any, tokens: int) -> Buffers:
+def _make_room(layer: Any, tokens: int, is_joint: bool) -> Buffers:
     """The layer's buffers, with room for so many more tokens. Whoever writes some adds them to `seen`."""
     if type(layer) in _PLAIN_CLASS:
-        if layer.buffers.has_room(tokens):
+        if layer.buffers.has_room(tokens) and (layer.buffers.joint is not None) == is_joint:
             return layer.buffers
         keys, values = layer.buffers.kept()
         tokens = max(tokens, _LEAST_SPARE, keys.shape[2] // _SPARE_SHARE)
@@ -87,7 +91,10 @@ def _make_room(layer: Any, tokens: int) -> Buffers:
         keys, values = layer.keys, layer.values
     seen = layer.get_seq_length()
     most_kept = layer.sliding_window - 1 if layer.is_sliding and not layer.record_past else None
-    buffers = Buffers(_longer(keys, tokens), _longer(values, tokens), seen - keys.shape[2], seen, most_kept)
+    joint = _longer(torch.cat([keys, values], dim=-1), tokens) if is_joint else None
+    widths = [keys.shape[-1], values.shape[-1]]
+    longer = (_longer(keys, tokens), _longer(values, tokens)) if joint is None else joint.split(widths, dim=-1)
+    buffers = Buffers(longer[0], longer[1], seen - keys.shape[2], seen, most_kept, joint)
 
     _attributes_of(layer).update(keys=None, values=None, buffers=buffers)
     object.__setattr__(layer, "__class__", _ROOMY_CLASS.get(type(layer), type(layer)))
@@ -131,81 +138,84 @@ def _exact(view: Tensor) -> Tensor:
     return view if view.nbytes == view.untyped_storage().nbytes() else view.clone(memory_format=torch.contiguous_format)
 
 
-class CacheUse(NamedTuple):
-    """How one attention branch uses the cache."""
-
-    layer: int
-    kv_heads: int
-    head_dim: int
-    window: int  # of its mask, or 0
-    tables: int  # which of a call's tables for RoPE it takes
-
-
-class Room(NamedTuple):
-    """The cache's layers for a run of blocks, with room for the next tokens. It serves one call of the model.
-
-    Attributes:
-        contexts: the native form of each attention branch's `NativeContext`.
-        past: the tokens that each row has seen, with padding.
-        buffers: of a `DynamicCache`.
-        slots: of a paged cache.
-        held: all other memory that the step reads by address, which then cannot be freed.
-    """
-
-    contexts: object
-    past: int
-    buffers: Sequence[Buffers] = ()
-    slots: Tensor | None = None
-    held: Sequence[object] = ()
-
-    def advance(self, tokens: int) -> None:
-        """Makes the cache show the tokens that the step has written."""
-        for buffers in self.buffers:
-            buffers.seen = self.past + tokens
-
-
 class CacheAccess:
-    """Finds room in a call's cache for one run of blocks."""
+    """Finds room in a call's cache for one run of blocks. `dtype` is that of their weights."""
 
-    def __init__(self, uses: Sequence[CacheUse], dtype: torch.dtype) -> None:
-        self._uses = uses
+    def __init__(
+        self, members: Sequence[BlockInStep], keys: Sequence[KeyUse], states: Sequence[StateUse], dtype: torch.dtype
+    ) -> None:
+        self._given = [(member.window, member.tables) for member in members]
+        self._keys = keys
+        self._states = states
+        self._stored = [(use, use.layer) for use in keys if use.layer is not None]
+        self._layers = [*(layer for _, layer in self._stored), *(use.layer for use in states)]
         self._dtype = dtype
 
-    def takes(self, cache: Cache, rows: int) -> bool:
-        """Whether `room` can be called. It changes nothing."""
-        if not self._uses:
+    def takes(self, cache: Cache, rows: int, adapted: Collection[nn.Module]) -> bool:
+        """Whether `room` can be called. It changes nothing. `adapted` is as in `Storage`."""
+        if not self._layers:
             return True
         if type(cache) is not DynamicCache or cache.offloading:
             return False
-        if not all(0 <= use.layer < len(cache.layers) for use in self._uses):
+        if not all(0 <= layer < len(cache.layers) for layer in self._layers):
             return False
         past = self.past(cache)
-        return all(self._fits(cache.layers[use.layer], use, rows, past) for use in self._uses)
+        has_keys = all(self._holds_keys(cache.layers[layer], use, rows, past, adapted) for use, layer in self._stored)
+        return has_keys and all(_holds_states(cache.layers[use.layer], use, rows) for use in self._states)
 
     def past(self, cache: Cache) -> int:
-        """The tokens that each row has seen, with padding. Zero if no branch attends, since none then counts them."""
-        return int(cache.get_seq_length(self._uses[0].layer)) if self._uses else 0
+        """The tokens that each row has seen, with padding. Zero if there is no mixer, since none then counts them."""
+        return int(cache.get_seq_length(self._layers[0])) if self._layers else 0
 
     def room(self, cache: Cache, tokens: int, held: Sequence[object]) -> Room:
-        if not self._uses:
-            return Room(_native_form([]), past=0, held=held)
-        all_buffers, contexts = [], []
-        for use in self._uses:
-            layer: Any = cache.layers[use.layer]  # `takes` has found it to be dynamic
-            own_window = layer.sliding_window if layer.is_sliding else 0
-            window = min(filter(None, (use.window, own_window)), default=0)
-            buffers = _make_room(layer, tokens)
-            all_buffers.append(buffers)
-            contexts.append(NativeContext(buffers.keys, buffers.values, buffers.dropped, window, use.tables))
-        return Room(_native_form(contexts), all_buffers[0].seen, all_buffers, held=held)
+        past = self.past(cache)
+        layers: Any = cache.layers if self._layers else ()  # `takes` has found what they are
+        all_buffers = []
 
-    def _fits(self, layer: Any, use: CacheUse, rows: int, past: int) -> bool:
+        def stored_keys(use: KeyUse) -> NativeKeys:
+            layer = layers[use.layer]
+            buffers = _make_room(layer, tokens, use.is_latent)
+            all_buffers.append(buffers)
+            keys, values = (buffers.keys, buffers.values) if buffers.joint is None else (buffers.joint, buffers.keys)
+            expansion = expansion_of(use.module, Storage(self._dtype, keys.device)) if use.is_latent else None
+            window = layer.sliding_window if layer.is_sliding else 0
+            return NativeKeys(keys, values, buffers.dropped, window, 0, 0, expansion)
+
+        def advance(added: int) -> None:
+            for buffers in all_buffers:
+                buffers.seen = past + added
+            for layer in with_states:
+                layer.cumulative_length_linear.add_(added)
+
+        keys = []
+        for use, found in zip(self._keys, each_with_source(self._keys, stored_keys), strict=True):
+            window, tables = self._given[use.block]
+            keys.append(found._replace(window=narrowest(found.window, use.window, window), tables=tables))
+        with_states = [layers[use.layer] for use in self._states]
+        states = [NativeStates(layer.conv_states[0].mT, layer.recurrent_states[0]) for layer in with_states]
+        return Room(native_contexts(keys, states), (held, keys, states), past, advance=advance)
+
+    def _holds_keys(self, layer: Any, use: KeyUse, rows: int, past: int, adapted: Collection[nn.Module]) -> bool:
         tensors = _stored_tensors(layer)
         if tensors is None or layer.get_seq_length() != past:
             return False
-        shape = (rows, use.kv_heads, tensors[0].shape[2], use.head_dim)
-        return all(type(x) is Tensor and x.is_cpu and x.dtype == self._dtype and x.shape == shape for x in tensors)
+        widths = use.key_width, use.value_width
+        if use.is_latent:  # transformers keeps the latents as its keys, and the shared features as its values
+            widths = use.value_width, use.key_width - use.value_width
+            if not keeps_latents(use.module, Storage(self._dtype, tensors[0].device, adapted)):
+                return False
+        shapes = [(rows, use.kv_heads, tensors[0].shape[2], width) for width in widths]
+        return tensors[0].dtype == tensors[1].dtype and all(map(_is_plain, tensors, shapes))
 
 
-def _native_form(contexts: Sequence[NativeContext]) -> object:
-    return native.required_library("cpu").DecodeStep.contexts(contexts)
+def _holds_states(layer: Any, use: StateUse, rows: int) -> bool:
+    """A layer that records its past, so that tokens can be taken back, does not write in place."""
+    if type(layer) is not LinearAttentionLayer or layer.record_past or not layer.has_previous_state[0]:
+        return False
+    state: Any = layer.recurrent_states[0]
+    has_state = use.shape is None or (_is_plain(state, (rows, *use.shape)) and state.is_contiguous())
+    return has_state and _is_plain(layer.conv_states[0], (rows, use.channels, use.taps))
+
+
+def _is_plain(x: object, shape: tuple[int, ...]) -> bool:
+    return type(x) is Tensor and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and x.shape == shape

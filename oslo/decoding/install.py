@@ -9,9 +9,11 @@ from oslo.compat.mixins import add_mixin
 from oslo.decoding.block import BlockDecoder, DecodingBlock
 from oslo.decoding.copies import Int8Copy, WeightCopies
 from oslo.decoding.model import ModelDecoder
-from oslo.decoding.reader import Unsupported, beyond_the_step
+from oslo.decoding.reading.block import beyond_the_step
+from oslo.decoding.reading.layers import Unsupported
 from oslo.decoding.settings import DecodingSettings
-from oslo.decoding.step import BlockInStep, DecodingStep
+from oslo.decoding.step import DecodingStep
+from oslo.decoding.uses import BlockInStep
 from oslo.distributed.mesh import Mesh
 from oslo.families.anatomy import Anatomy
 from oslo.fusion.block import FusedBlock

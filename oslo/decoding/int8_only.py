@@ -10,7 +10,8 @@ from oslo.compat.torch_private import member_tables
 from oslo.decoding.block import DecodingBlock
 from oslo.decoding.copies import Int8Copy
 from oslo.decoding.install import free_copies
-from oslo.decoding.step import BlockInStep, DecodingStep
+from oslo.decoding.step import DecodingStep
+from oslo.decoding.uses import BlockInStep
 from oslo.fusion.layers import FusedEmbedding, FusedHead
 from oslo.kernels.int8 import Int8Weight
 

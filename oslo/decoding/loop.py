@@ -122,7 +122,7 @@ def _decode_stretch(
 ) -> Arguments:
     """Adds at least one token. Returns `generate`'s arguments for the next."""
     batch = _next_batch(model, rows.sequences(), arguments)
-    step, inputs = (decoder.is_one_token(batch) and decoder.prepare(model, batch)) or (None, None)
+    step, inputs = (decoder.is_for_step(batch) and decoder.prepare(model, batch)) or (None, None)
     if not decoder.settings.on_all_ranks(step is not None) or step is None or inputs is None:
         outputs = model(**batch, return_dict=True)
         rows.add(rows.choose(outputs.logits))
@@ -140,8 +140,9 @@ def _decode_stretch(
     done = 0
     try:
         while done < count and not rows.are_done:
-            x = step.embedded(column, None if position_embeddings is None else position_embeddings[:, done, None])
-            call = step.call(room, x, mask, tables)._replace(seen=room.past + done + 1, step=done)
+            own_position = None if position_embeddings is None else position_embeddings[:, done, None]
+            x, factors = step.embedded(column, own_position)
+            call = step.call(room, x, mask, tables, factors)._replace(seen=room.past + done + 1, step=done)
             if rows.needs_logits:
                 tokens.copy_(rows.choose(step.own_logits(room, call)))
             else:

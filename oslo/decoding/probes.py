@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from oslo.compat import source
+from oslo.decoding.watch import POSITION_OFFSETS
 from oslo.families.answer import require
 from oslo.families.assumptions import argument_names
 from oslo.families.formula import base_layer
@@ -71,25 +72,38 @@ class _Probe(nn.Module):
 class OutlineTrial:
     """Two rows of one token each, after `past` others, of which some in the second row are padding.
 
+    Args:
+        planes: of the positions, each with others than the last. 0 for plain positions.
+
     Attributes:
         uses: the calls of the layers, in order.
         output: the model's.
     """
 
-    def __init__(self, model: PreTrainedModel, blocks: Sequence[nn.Module], past: int, gives_positions: bool) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        blocks: Sequence[nn.Module],
+        past: int,
+        gives_positions: bool,
+        planes: int = 0,
+        first_token: int = 3,
+    ) -> None:
         self.blocks = blocks
         self.embedding = model.get_input_embeddings()
         self.head = model.get_output_embeddings()
         self.uses: list[Use] = []
         self.cache = _CacheOfLength(past)
-        self.tokens = torch.tensor([[3], [4]], device="cpu")
+        self.tokens = torch.tensor([[first_token], [4]], device="cpu")
         self.padding_mask = torch.ones(_ROWS, past + 1, dtype=torch.long, device="cpu")
         self.padding_mask[1, [0, -2]] = 0
         self._positions = torch.tensor([[5], [2]] if gives_positions else [[past], [past]], device="cpu")
+        if planes:
+            self._positions = self._positions + torch.arange(planes, device="cpu").view(-1, 1, 1)
         self._hidden_size = model.config.get_text_config().hidden_size
         self._generator = torch.Generator().manual_seed(0)
 
-        probed = stand_in(model, self._probe_for, _share_buffers).eval()
+        probed = stand_in(model, self._probe_for, _furnish).eval()
         arguments: dict[str, object] = {"position_ids": self._positions} if gives_positions else {}
         arguments |= {"input_ids": self.tokens, "attention_mask": self.padding_mask.clone(), "cache": self.cache}
         with torch.no_grad():
@@ -99,7 +113,20 @@ class OutlineTrial:
         return not isinstance(block, BlockStub)
 
     def are_positions(self, value: Tensor) -> bool:
-        return value.ndim == 2 and torch.equal(value.expand_as(self._positions), self._positions)
+        return value.ndim == 2 == self._positions.ndim and torch.equal(
+            value.expand_as(self._positions), self._positions
+        )
+
+    def are_last_planes(self, value: Tensor) -> bool:
+        """Whether it has the last planes of the positions, or plain ones in each plane."""
+        if value.ndim != 3:
+            return False
+        expected = self._positions[-len(value) :] if self._positions.ndim == 3 else self._positions
+        return bool((value == expected).all())
+
+    def is_lookup_of_tokens(self, use: Use) -> bool:
+        given = use.first_input()
+        return given.shape == self.tokens.shape and bool(given[1] == self.tokens[1])
 
     def answer(self, use: Use) -> Any:
         """What a probe returns. The model gets a copy, so that an in-place change shows."""
@@ -110,8 +137,7 @@ class OutlineTrial:
             require(isinstance(use.output, tuple), "a module without parameters is not RoPE")
             return use.output
 
-        width = base_layer(layer).out_features if layer is self.head else self._hidden_size
-        use.output = torch.randn(_ROWS, 1, width, generator=self._generator, dtype=torch.float64, device="cpu")
+        use.output = torch.randn(self._shape_of(use), generator=self._generator, dtype=torch.float64, device="cpu")
         if layer is self.head:
             use.output *= 30
             use.output[0, 0, :2] = torch.tensor([1e-6, 1e12], device="cpu")
@@ -120,14 +146,24 @@ class OutlineTrial:
             length = layer.tuple_length if isinstance(layer, BlockStub) else source.tuple_length(layer)
         return use.output.clone() if length is None else (use.output.clone(), *[None] * (length - 1))
 
+    def _shape_of(self, use: Use) -> tuple[int, ...]:
+        """That of the layer's output."""
+        layer, given = base_layer(use.module), use.first_input()
+        if not given.is_floating_point():
+            return _ROWS, 1, getattr(layer, "embedding_dim", self._hidden_size)
+        return *given.shape[:-1], getattr(layer, "out_features", given.shape[-1])
+
     def _probe_for(self, path: str, module: nn.Module) -> nn.Module | None:
         """None for a module that only calls others, whose own code is to run."""
         has_state = any(True for _ in module.parameters(recurse=False)) or _holds_only_buffers(module)
+        has_state |= module is not base_layer(module)  # peft's wrapper
         is_layer = module in (*self.blocks, self.embedding, self.head) or isinstance(module, Stub)
         return _Probe(module, self) if is_layer or has_state else None
 
 
-def _share_buffers(path: str, module: nn.Module, made: nn.Module) -> None:
+def _furnish(path: str, module: nn.Module, made: nn.Module) -> None:
+    if path and POSITION_OFFSETS in vars(made):
+        vars(made)[POSITION_OFFSETS] = None
     for name, buffer in module.named_buffers(recurse=False):
         made.register_buffer(name, buffer)
 

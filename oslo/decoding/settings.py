@@ -1,6 +1,6 @@
 """What all the decoders of one model share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -23,6 +23,11 @@ class RowAdapters:
     """
 
     numbers: Tensor | None = None
+
+    @property
+    def layers(self) -> Collection[nn.Module]:
+        """Those that any of them adapts."""
+        raise NotImplementedError
 
     def of_layer(self, layer: nn.Module) -> Mapping[int, LoraModules]:
         """The layer's adapters, by their numbers."""

@@ -2,8 +2,8 @@
 
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,29 +12,23 @@ from transformers import Cache
 from oslo.compat.mixins import original_classes
 from oslo.compat.torch_private import viewed
 from oslo.decoding import layout
-from oslo.decoding.cache import CacheAccess, CacheUse, Room
-from oslo.decoding.reader import DROPS_OUT, BlockReader, HeadParts, Unsupported, attentions_of, classes_inside
+from oslo.decoding.cache import CacheAccess
+from oslo.decoding.flat import FlatAccess
+from oslo.decoding.reading.block import BlockReader, HeadParts, classes_inside
+from oslo.decoding.reading.layers import DROPS_OUT, Unsupported
 from oslo.decoding.settings import DecodingSettings
+from oslo.decoding.uses import BlockInStep, Room
 from oslo.decoding.watch import Watch, may_reach_model
 from oslo.distributed import shared_memory
-from oslo.families.formula import cache_layer_of
 from oslo.fusion.base import Fused
 from oslo.kernels import native
-from oslo.mixers.attention.formula import AttentionFormula
-from oslo.mixers.attention.fused import FusedAttention
+from oslo.mixers.attention.fused import FusedSoftmax
+from oslo.mixers.flat.cache import FlatCache, FlatMask
 from oslo.nested import tensors_in
 
 _HOOKED = Unsupported("a module inside a block has a hook")
 
 Root = TypeVar("Root", bound=nn.Module)  # a block, or a model
-
-
-class BlockInStep(NamedTuple):
-    """A block, and what the model gives it."""
-
-    block: nn.Module
-    window: int = 0  # of its mask, if the step is given padding alone
-    tables: int = 0  # which of a call's tables for RoPE it takes
 
 
 class DecodingStep:
@@ -43,11 +37,15 @@ class DecodingStep:
     It holds the tensors, and while it runs their memory too. In between, `model.to(...)` is free to give that back.
 
     Attributes:
-        cache_layers: the index in the KV cache of each attention branch, in order.
+        dtype: of the blocks' weights.
+        key_uses: of the attention branches, in order.
+        state_uses: of the recurrences.
 
     Raises:
         Unsupported: if it cannot compute the blocks.
     """
+
+    is_whole_pass = False  # it has all the blocks that this rank runs in a call of the model
 
     def __init__(
         self, members: Sequence[BlockInStep], settings: DecodingSettings, head: HeadParts | None = None
@@ -60,18 +58,18 @@ class DecodingStep:
             _require_same_classes(member.block)
         blocks = [reader.block(member.block) for member in members]
         self.head = None if head is None else reader.head(head)
-        self._weights = reader.weights
+        self._weights = reader.layers.weights
         owners = [tensor if (whole := viewed(tensor)) is None else whole for tensor in tensors_in([blocks, self.head])]
         self._tensors = list(dict.fromkeys(owners))
         self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in self._tensors]
 
-        weight = _last_layer(blocks[0][0].body).weight
-        self.dtype = weight.dtype
-        uses = [_cache_use(member, attention) for member in members for attention in attentions_of(member.block)]
-        self.cache_layers = [use.layer for use in uses]
-        self.cache = CacheAccess(uses, self.dtype)
+        assert reader.layers.dtype is not None
+        self.dtype = reader.layers.dtype
+        self.key_uses, self.state_uses = reader.key_uses, reader.state_uses
+        self.cache = CacheAccess(members, self.key_uses, self.state_uses, self.dtype)
+        self.flat = FlatAccess(members, self.key_uses, self.state_uses, self.is_whole_pass)
         try:
-            self._native = self._library.DecodeStep(blocks, self.head, len(weight))
+            self._native = self._library.DecodeStep(blocks, self.head, _input_width(blocks[0].branches[0].body))
         except (TypeError, ValueError) as error:  # a dtype, a shape or a stride
             raise Unsupported.of(error) from None
 
@@ -83,19 +81,46 @@ class DecodingStep:
         """Whether it has the adapters and the kind of weights that a call is to read now."""
         return self.row_adapters is self._settings.row_adapters and self._weights.copies is self._settings.copies
 
+    def takes(self, cache: Cache, rows: int) -> bool:
+        """Whether `room` can be called, for a cache of so many sequences. It changes nothing."""
+        return self.cache.takes(cache, rows, () if self.row_adapters is None else self.row_adapters.layers)
+
     def room(self, cache: Cache, tokens: int = 1) -> Room:
-        """Room in the cache for so many tokens. The weights' memory lasts for as long as it does."""
+        """Room in the cache for so many tokens of each sequence. The weights' memory lasts for as long as it does."""
+        return self.cache.room(cache, tokens, self._memory())
+
+    def flat_room(self, cache: FlatCache, mask_of: Callable[[int], FlatMask]) -> Room:
+        """The same for a flat batch. `mask_of` is given a block's place among the step's."""
+        return self.flat.room(cache, mask_of, self._memory())
+
+    def _memory(self) -> Sequence[object]:
         storages = list(map(operator.call, self._storages))
         if None in storages:
             raise RuntimeError("A weight was replaced while the model was decoding.")
-        return self.cache.room(cache, tokens, storages)
+        return storages
 
     def call(
-        self, room: Room, x: Tensor, mask: Tensor | None, tables: Sequence[tuple[Tensor, Tensor]]
+        self,
+        room: Room,
+        x: Tensor,
+        mask: Tensor | None,
+        tables: Sequence[tuple[Tensor, Tensor]],
+        factors: Tensor | None = None,
     ) -> layout.NativeCall:
-        """The arguments for the first token that the room has not seen."""
-        adapters = None if self.row_adapters is None else self.row_adapters.numbers
-        return layout.NativeCall(x.contiguous(), mask, 0, room.slots, adapters, room.past + 1, tables, 0)
+        """The arguments for a flat batch, or for the first token that the room has not seen."""
+        return layout.NativeCall(
+            x=x.contiguous(),
+            tables=tables,
+            adapters=None if self.row_adapters is None else self.row_adapters.numbers,
+            factors=factors,
+            wanted=None,
+            is_autocast=torch.is_autocast_enabled("cpu"),
+            flat=room.flat,
+            mask=mask,
+            first_masked=0,
+            seen=room.past + 1,
+            step=0,
+        )
 
     def run(
         self,
@@ -105,11 +130,11 @@ class DecodingStep:
         logits: Tensor | None = None,
         tokens: Tensor | None = None,
     ) -> None:
-        """Writes the new keys and values into the room, and the outputs that are given.
+        """Writes the new keys, values and states into the room, and the outputs that are given.
 
         Args:
-            hidden: (rows, 1, hidden_size), after the last block.
-            logits: (rows, 1, this rank's tokens).
+            hidden: shaped as `call.x`, after the last block.
+            logits: (..., this rank's tokens).
             tokens: (rows), those of the largest logits over all ranks.
 
         Raises:
@@ -184,8 +209,10 @@ class Decoder(Generic[Root]):
 
 
 def is_decoding_mode() -> bool:
-    """Whether nothing records or changes the operations of this thread."""
-    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+    """Whether nothing records the operations of this thread, or changes them but to multiply in bf16."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
 def _require_idle(root: nn.Module) -> None:
@@ -195,7 +222,7 @@ def _require_idle(root: nn.Module) -> None:
             raise Unsupported(DROPS_OUT)
         if module is not root and "forward" in vars(module):
             raise Unsupported(f"the forward of one {type(module).__name__} is patched")
-        if isinstance(module, FusedAttention) and module.implementation() not in ("sdpa", "eager"):
+        if isinstance(module, FusedSoftmax) and module.implementation() not in ("sdpa", "eager"):
             raise Unsupported(f"attention is left to {module.implementation()}")
         if isinstance(module, Fused) and "assumptions" in vars(module):
             name = module.assumptions.cls.__name__
@@ -213,15 +240,7 @@ def _require_same_classes(block: nn.Module) -> None:
         raise Unsupported(f"a module in a {type(block).__name__} was replaced after fuse()")
 
 
-def _cache_use(member: BlockInStep, attention: AttentionFormula) -> CacheUse:
-    layer = cache_layer_of(member.block, attention)
-    if layer is None:
-        raise Unsupported(f"{type(member.block).__name__} takes no cache")
-    return CacheUse(layer, attention.kv_heads, attention.head_dim, member.window, member.tables)
-
-
-def _last_layer(body: layout.NativeBody) -> layout.NativeLinear:
-    """A layer whose outputs are hidden states."""
+def _input_width(body: layout.NativeBody) -> int:
     if isinstance(body, layout.NativeMixture):
-        body = body.experts[0]
-    return body.out if isinstance(body, layout.NativeAttention) else body.down
+        return body.router.scores.weight.shape[1]
+    return (body.columns if isinstance(body, layout.NativeMlp) else body.inputs)[0].weight.shape[1]

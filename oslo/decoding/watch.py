@@ -29,7 +29,11 @@ from oslo.mixers.attention.hooks import PerHeadArguments
 from oslo.parallel.tensor.exposure import SliceGuard
 from oslo.parallel.tensor.region import Region
 
-_MODULE_STATE = frozenset(vars(nn.Module()))  # torch's own tables and flags
+# The attribute in which a model notes how its images shift the positions. `generate` sets it anew, and only a call
+# without `position_ids` reads it, which the step then does not take.
+POSITION_OFFSETS = "rope_deltas"
+
+_UNWATCHED = frozenset([*vars(nn.Module()), POSITION_OFFSETS])  # with torch's own tables and flags
 _CONFIGS = (PreTrainedConfig, ConfigView)
 _ROOT_SETTINGS = (int, float, str, tuple, list, dict, type(None), Tensor, *_CONFIGS)
 _OWN_HOOKS = (Region, PerHeadArguments, SliceGuard)  # the step does their work, or makes it needless
@@ -48,12 +52,15 @@ class Watch:
         self._classes = list(map(type, [root, *self._modules]))
         self._hook_tables = self._hook_tables_now()
         self._harmless_hooks: set[int] = set()
-        self._root_settings = _settings_of(root)
+        self._with_offsets = [vars(module) for module in self._modules if POSITION_OFFSETS in vars(module)]
+        self._settings = self._settings_now(root)
 
         self._found: dict[int, Any] = {id(module): module for module in self._modules}
-        self._found |= {id(vars(module)): vars(module) for module in self._modules}
+        self._found |= {
+            id(vars(module)): vars(module) for module in self._modules if POSITION_OFFSETS not in vars(module)
+        }
         for module in (root, *self._modules):
-            self._add([value for name, value in vars(module).items() if name not in _MODULE_STATE])
+            self._add([value for name, value in vars(module).items() if name not in _UNWATCHED])
             self._add(member_tables(module))
         self._containers = [value for value in self._found.values() if isinstance(value, dict | list)]
         self._items = list(map(_items_of, self._containers))
@@ -86,11 +93,11 @@ class Watch:
 
     def has_same_objects(self, root: nn.Module) -> bool:
         """Whether no module, parameter or setting has been added, removed or replaced."""
-        settings = _settings_of(root)
+        settings = self._settings_now(root)
         return (
             native.required_library("cpu").hold_same_items(self._containers, self._items)
-            and len(settings) == len(self._root_settings)
-            and all(map(is_, settings, self._root_settings))
+            and len(settings) == len(self._settings)
+            and all(map(is_, settings, self._settings))
             and list(map(type, [root, *self._modules])) == self._classes
             and self._sets == self._set_copies
         )
@@ -117,6 +124,11 @@ class Watch:
     @functools.cached_property
     def _storage_ids(self) -> set[int]:
         return {id(tensor.untyped_storage()) for tensor in self._tensors}
+
+    def _settings_now(self, root: nn.Module) -> list[object]:
+        """The names and values of the attributes whose dicts are not compared whole."""
+        items = [item for attributes in self._with_offsets for item in attributes.items()]
+        return [*_settings_of(root), *(part for item in items if item[0] != POSITION_OFFSETS for part in item)]
 
     def _hook_tables_now(self) -> list[dict[int, Any]]:
         return [*forward_hook_tables(), *chain(*map(forward_hook_tables, self._modules))]

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
@@ -79,11 +79,20 @@ class MlpFormula(Formula):
 
 
 @dataclass(frozen=True)
+class ExpertGroups:
+    """A router chooses within the `chosen` best of so many groups, which rank by the sum of their `best` experts."""
+
+    count: int = 1
+    chosen: int = 1
+    best: int = 1
+
+
+@dataclass(frozen=True)
 class RouterFormula:
     """How a token chooses its experts:
 
     scores = softmax or sigmoid of (x @ weight.T + bias)
-    chosen = the top_k of scores + selection_bias
+    chosen = the top_k of scores + selection_bias, within the best groups
     routing weights = scale * scores[chosen], where those scores are first divided by their sum if it normalizes
     """
 
@@ -94,6 +103,19 @@ class RouterFormula:
     scale: float = 1.0
     bias: str | None = None  # a parameter, (all experts)
     selection_bias: str | None = None  # a parameter or a buffer, with a number for each expert
+    groups: ExpertGroups = ExpertGroups()
+    eps: float = 1e-20  # which is added to that sum
+
+
+@dataclass(frozen=True)
+class NormedRouter:
+    """A module of its own: `router(norm(x) * gains * factor)`, with a scale for each expert's weight."""
+
+    router: RouterFormula
+    norm: str  # which has no weight
+    gains: str
+    factor: float
+    expert_scales: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,10 +127,12 @@ class MixtureFormula(Formula):
     """
 
     experts: str  # transformers' stack. Once it is a `FusedExperts`, its `formula` is an `ExpertsFormula`
-    # None if the module computes anything else, as with groups of experts. The fields below then say nothing.
+    hidden_size: int
+    # None if the module computes anything else. The fields below then say nothing.
     router: RouterFormula | None = None
     shared: MlpFormula | None = None
     shared_gate: str | None = None  # a linear layer with one output
+    latent: tuple[str, str] | None = None  # the linear layers before and after the experts, which are then narrower
 
 
 @dataclass(frozen=True)
@@ -125,6 +149,30 @@ class ExpertsFormula:
     activation: str | Activation | None  # None if the stack gates by a method of its own, which is then called
     up_bias: str | None = None  # (experts, the rows of `up`)
     down_bias: str | None = None  # (experts, hidden_size)
+
+
+class OwnGate(NamedTuple):
+    """`gate * sigmoid(sharpness * gate) * (up + offset)`, with the gate at most `limit`, and `up` within it."""
+
+    is_interleaved: bool  # the gate's features and up's alternate
+    limit: float
+    offset: float
+    sharpness: float
+
+
+@dataclass(frozen=True)
+class DecayFormula:
+    """The logarithm of a recurrence's decay: `-exp(log_rate) * softplus(a + bias)`, with a rate for each head.
+
+    Attributes:
+        layers: of a module that computes the decay itself: the one or two that give `a`.
+        lowest: unless it is 0, the logarithm is instead `lowest * sigmoid(exp(log_rate) * (a + bias))`.
+    """
+
+    log_rate: str
+    bias: str
+    layers: tuple[str, ...] = ()
+    lowest: float = 0.0
 
 
 class Streams(Enum):

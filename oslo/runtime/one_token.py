@@ -20,9 +20,9 @@ from oslo.runtime.state import ParallelModel, Placement
 
 
 def run_call(model: ParallelModel, forward: Callable[..., Any], batch: dict[str, Any]) -> Any:
-    """`Call(...).run()`. One token goes past `Call` if that would have nothing to compare or to relay."""
+    """`Call(...).run()`. New tokens go past `Call` if that would have nothing to compare or to relay."""
     decoder = _decoder_of(model)
-    if decoder is None or "loss_fn" in batch or not decoder.is_one_token(batch):
+    if decoder is None or "loss_fn" in batch or not decoder.is_for_step(batch):
         return Call(model, forward, batch).run()
     if _needs_no_exchange(model):
         output = decoder.try_forward(model, batch)

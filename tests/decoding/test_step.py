@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import oslo
-from oslo.decoding import reader
+from oslo.decoding.reading import block as reader
 from tests.decoding.support import BLOCKS, SWITCHES, fused, logits, native_calls, plain, relative_error
 from tests.fusion import families
 from tests.fusion.test_fuse import Adapted, doubled

@@ -17,6 +17,7 @@ class Fields {
   py::object next() { return tuple_[index_++]; }
   View view() { return next().cast<View>(); }
   int64_t integer() { return next().cast<int64_t>(); }
+  std::vector<int64_t> integers() { return next().cast<std::vector<int64_t>>(); }
   float number() { return next().cast<float>(); }
   bool flag() { return next().cast<bool>(); }
 
@@ -46,53 +47,89 @@ class Fields {
 LowRank low_rank(Fields f) { return {f.view(), f.view(), f.number(), int(f.integer())}; }
 Linear linear(Fields f) { return {f.view(), f.view(), f.next().cast<const Int8Matrix*>(), f.many(low_rank)}; }
 Norm norm(Fields f) { return {f.view(), f.view(), f.number(), f.flag(), f.flag()}; }
-Rotary rotary(Fields f) { return {f.integer(), f.integer(), f.flag(), f.flag()}; }
-Mlp mlp(Fields f) { return {f.many(linear), f.one(linear), int(f.integer()), f.flag(), f.maybe(norm)}; }
+Rotary rotary(Fields f) { return {f.integer(), f.integer(), f.flag(), f.flag(), f.flag()}; }
 Head head(Fields f) { return {f.maybe(norm), f.one(linear), f.number(), f.number(), f.integer(), f.flag()}; }
-Context context(Fields f) { return {f.view(), f.view(), f.integer(), f.integer(), f.integer()}; }
-Tables tables(Fields f) { return {f.view(), f.view()}; }
-
-Call call(Fields f) {
-  return {f.view(), f.view(), f.integer(), f.view(), f.view(), f.integer(), f.many(tables), f.integer()};
-}
 
 Attention attention(Fields f) {
-  return {
-      f.many(linear), f.one(linear), f.integer(), f.integer(),     f.integer(),   f.next().cast<std::vector<int64_t>>(),
-      f.number(),     f.number(),    f.number(),  f.maybe(norm),   f.maybe(norm), f.maybe(norm),
-      f.flag(),       f.flag(),      f.flag(),    f.maybe(rotary), f.view(),      f.integer()};
+  return {f.many(linear), f.one(linear), f.integer(), f.integer(), f.integer(),     f.integers(),
+          f.integers(),   f.number(),    f.number(),  f.number(),  f.maybe(norm),   f.maybe(norm),
+          f.maybe(norm),  f.maybe(norm), f.flag(),    f.flag(),    f.maybe(rotary), f.view()};
 }
+
+LatentAttention latent_attention(Fields f) {
+  return {f.many(linear), f.maybe(norm), f.maybe(linear), f.one(norm), f.one(linear),   f.integer(), f.integer(),
+          f.integer(),    f.integer(),   f.integer(),     f.number(),  f.maybe(rotary), f.flag()};
+}
+
+Columns columns_of_layers(Fields f) { return {f.integer(), f.integer(), f.integer()}; }
+SharedGroup shared_group(Fields f) { return {f.integer(), f.integer(), f.integer()}; }
+
+Recurrence recurrence(Fields f) {
+  return {Recurrence::Rule(f.integer()), f.number(), f.many(linear), f.many(linear), f.view(),
+          f.many(columns_of_layers), f.integers(), f.view(), f.view(), f.integer(), f.integer(), f.integer(),
+          f.integer(), f.maybe(shared_group), f.view(), f.view(), f.view(), f.number(), f.number(), f.number(),
+          f.number(), Recurrence::Gate(f.integer()), f.maybe(norm), f.integer(), f.flag(), f.integer(), f.integer(),
+          f.one(linear)};
+}
+
+Gating gating(Fields f) { return {f.flag(), f.number(), f.number(), f.number()}; }
+Mlp mlp(Fields f) { return {f.many(linear), f.one(linear), int(f.integer()), f.maybe(gating), f.maybe(norm), f.flag()}; }
 
 Router router(Fields f) {
-  return {f.one(linear), f.view(), int(f.integer()), f.flag(), f.flag(), f.number(), f.integer()};
+  return {f.one(linear), f.number(), f.view(),         f.view(),         int(f.integer()), f.flag(),   f.flag(),
+          f.number(),    f.number(), int(f.integer()), int(f.integer()), int(f.integer()), f.integer()};
 }
 
-Mixture mixture(Fields f) { return {f.one(router), f.many(mlp), f.maybe(mlp), f.maybe(linear)}; }
+Mixture mixture(Fields f) {
+  return {f.one(router), f.many(mlp), f.maybe(mlp), f.maybe(linear), f.maybe(linear), f.maybe(linear)};
+}
 
 BranchBody read_body(py::handle tuple) {
   const std::string kind = py::str(py::type::of(tuple).attr("__name__"));
   if (kind == "NativeAttention") return attention(Fields(tuple));
+  if (kind == "NativeLatentAttention") return latent_attention(Fields(tuple));
+  if (kind == "NativeRecurrence") return recurrence(Fields(tuple));
   if (kind == "NativeMlp") return mlp(Fields(tuple));
   if (kind == "NativeMixture") return mixture(Fields(tuple));
   throw std::invalid_argument("The decoding step cannot take a " + kind + ".");
 }
 
+ExpertsBeside beside(Fields f) { return {f.one(mixture), f.one(norm), f.one(norm), f.one(norm), f.one(norm), f.flag()}; }
+
 Branch branch(Fields f) {
-  return {read_body(f.next()), f.maybe(norm), f.maybe(norm), f.maybe(norm), f.number(), f.flag(), f.flag()};
+  return {read_body(f.next()), f.maybe(norm), f.maybe(norm), f.maybe(norm),
+          f.number(),          f.flag(),      f.flag(),      f.maybe(beside)};
 }
 
-// The contexts of a step's attention branches, read once for as many tokens as they serve.
-struct Contexts {
-  std::vector<Context> items;
-};
+Block block(Fields f) { return {f.many(branch), f.view()}; }
+
+KeyContext keys(Fields f) { return {f.view(), f.view(), f.integer(), f.integer(), f.integer(), f.integer(), f.view()}; }
+StateContext states(Fields f) { return {f.view(), f.view()}; }
+Contexts contexts(Fields f) { return {f.many(keys), f.many(states)}; }
+Tables tables(Fields f) { return {f.view(), f.view()}; }
+
+FlatRows flat_rows(Fields f) {
+  return {f.view(), f.view(), f.next().cast<std::vector<View>>(), f.view(), f.view(), f.view()};
+}
+
+Call call(Fields f) {
+  return {f.view(),           f.many(tables), f.view(),    f.view(),    f.view(),   f.flag(),
+          f.maybe(flat_rows), f.view(),       f.integer(), f.integer(), f.integer()};
+}
+
+bool needs_channel(const Branch& branch) {
+  const Recurrence* body = std::get_if<Recurrence>(&branch.body);
+  const bool exchanges = body && (body->shared_group || body->norm_groups);
+  return branch.is_partial || exchanges || (branch.beside && branch.beside->is_partial);
+}
 
 // It keeps no tensor alive: Python does, for as long as it runs the step.
 class Step {
  public:
   Step(py::iterable blocks, py::object last, int64_t hidden_size) : hidden_size_(hidden_size) {
-    for (py::handle branches : blocks) {
-      Block& block = blocks_.emplace_back();
-      for (py::handle item : branches) is_partial_ |= block.emplace_back(branch(Fields(item))).is_partial;
+    for (py::handle item : blocks) {
+      const std::vector<Branch>& branches = blocks_.emplace_back(block(Fields(item))).branches;
+      is_partial_ |= std::any_of(branches.begin(), branches.end(), needs_channel);
     }
     if (!last.is_none()) head_ = head(Fields(last));
     is_partial_ |= head_ && head_->is_partial;
@@ -106,8 +143,8 @@ class Step {
     const Call given = call(Fields(arguments));
     const Outputs outputs{hidden, logits, tokens};
     py::gil_scoped_release unlocked;
-    check_call(blocks_, head_or_null(), hidden_size_, contexts.items, given, outputs);
-    run(blocks_, head_or_null(), reinterpret_cast<Channel*>(channel), contexts.items, given, outputs);
+    check_call(blocks_, head_or_null(), hidden_size_, contexts, given, outputs);
+    run(blocks_, head_or_null(), reinterpret_cast<Channel*>(channel), contexts, given, outputs);
   }
 
  private:
@@ -158,11 +195,7 @@ void bind(py::module_& m) {
   py::class_<Contexts>(step, "Contexts", py::module_local());
   step.def(py::init<py::iterable, py::object, int64_t>());
   m.def("decode", &Step::operator());
-  step.def_static("contexts", [](py::iterable items) {
-    Contexts contexts;
-    for (py::handle item : items) contexts.items.push_back(context(Fields(item)));
-    return contexts;
-  });
+  step.def_static("contexts", [](py::handle tuple) { return contexts(Fields(tuple)); });
 
   // Tensors come as their addresses here, since they may have any dtype.
   py::class_<Channel>(m, "Channel", py::module_local())

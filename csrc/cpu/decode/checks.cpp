@@ -1,28 +1,8 @@
-// The step checks its own arguments, since that would take Python longer than the step takes.
-#include <stdexcept>
-
-#include "../products.h"
-#include "step.h"
+// The checks of the weights, which are made once.
+#include "checks.h"
 
 namespace oslo::decode {
 namespace {
-
-void expect(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(std::string("The decoding step cannot take ") + what + ".");
-}
-
-bool is_floating(const View& view) { return view && (view.dtype == Dtype::kFloat32 || view.dtype == Dtype::kBFloat16); }
-bool is_floating_rows(const View& view) { return is_floating(view) && has_plain_rows(view); }
-bool broadcasts(int64_t size, int64_t to) { return size == 1 || size == to; }
-
-bool is_matrix(const View& view, int64_t rows, int64_t cols) {
-  return view && has_plain_rows(view) && view.rows == rows && view.cols == cols;
-}
-
-bool is_absent_or_vector(const View& view, int64_t size) {
-  return !view ||
-         (is_floating_rows(view) && view.rows * view.cols == size && (view.rows == 1 || view.pitch == view.cols));
-}
 
 // Returns the number of its outputs.
 int64_t check_layer(const Linear& layer, int64_t inputs) {
@@ -49,65 +29,138 @@ bool has_width(const std::optional<Norm>& norm, int64_t width) {
                    (norm->weight || !norm->bias));
 }
 
+bool has_parts(const std::optional<Norm>& norm, int64_t width, int64_t part) {
+  return part > 0 && width % part == 0 && (has_width(norm, width) || has_width(norm, part));
+}
+
 void check_body(const Attention& attention, int64_t hidden_size) {
   const int64_t heads = attention.heads, kv_heads = attention.kv_heads, head_dim = attention.head_dim;
-  const int64_t all_heads = heads + 2 * kv_heads;
   expect(heads > 0 && kv_heads > 0 && head_dim > 0 && heads % kv_heads == 0, "these numbers of heads");
-  const int64_t projected = (all_heads + (attention.has_gate ? heads : 0)) * head_dim;
-  expect(check_layers(attention.inputs, hidden_size) == projected, "layers that do not come to the heads");
   expect(check_layer(attention.out, heads * head_dim) == hidden_size, "this output layer");
-  expect(int64_t(attention.places.size()) == all_heads, "this order of heads");
-  for (int64_t place : attention.places) expect(0 <= place && place < all_heads, "this order of heads");
+  const int64_t places = attention.places.size(), gates = attention.gates.size();
+  expect((places == heads || places == heads + 2 * kv_heads) && (!gates || gates == heads), "this order of heads");
+  int64_t last_place = 0;
+  for (const auto* list : {&attention.places, &attention.gates}) {
+    for (const int64_t place : *list) {
+      expect(place >= 0, "this order of heads");
+      last_place = std::max(last_place, place);
+    }
+  }
+  expect(check_layers(attention.inputs, hidden_size) == (last_place + 1) * head_dim,
+         "layers that do not come to the heads");
 
-  for (const auto& [norm, count] : {std::pair{attention.query_norm, heads}, {attention.key_norm, kv_heads}})
-    expect(has_width(norm, count * head_dim) || (!attention.norms_all_heads && has_width(norm, head_dim)),
-           "this QK norm");
+  for (const auto& [norm, count] :
+       {std::pair{attention.query_norm, heads}, {attention.key_norm, kv_heads}, {attention.value_norm, kv_heads}})
+    expect(has_parts(norm, count * head_dim, (attention.norms_all_heads ? count : 1) * head_dim), "this QK norm");
   expect(has_width(attention.inner_norm, heads * head_dim), "this norm");
-  expect(is_absent_or_vector(attention.sinks, heads) && attention.window >= 0, "these sinks, or this window");
+  expect(is_absent_or_vector(attention.sinks, heads), "these sinks");
+}
+
+void check_body(const LatentAttention& attention, int64_t hidden_size) {
+  const int64_t heads = attention.heads, shared_dim = attention.shared_dim;
+  const bool are_positive = std::min({heads, attention.own_dim, attention.latent_dim, attention.value_dim}) > 0;
+  expect(are_positive && shared_dim >= 0 && !(attention.sorts_pairs && shared_dim % 2), "these sizes of heads");
+  int64_t queries = check_layers(attention.inputs, hidden_size) - attention.latent_dim - shared_dim;
+  if (attention.query_up) {
+    expect(attention.query_norm && has_width(attention.query_norm, queries), "this norm");
+    queries = check_layer(*attention.query_up, queries);
+  }
+  expect(queries == heads * (attention.own_dim + shared_dim), "layers that do not come to the heads");
+  expect(has_width(attention.latent_norm, attention.latent_dim), "this norm");
+  expect(check_layer(attention.out, heads * attention.value_dim) == hidden_size, "this output layer");
+}
+
+// Returns the channels of the convolution.
+int64_t check_sections(const Recurrence& recurrence) {
+  const std::vector<int64_t>& sizes = recurrence.sizes;
+  const int64_t heads = recurrence.heads, width = heads * recurrence.head_dim, group_dim = recurrence.group_dim;
+  using Sizes = std::vector<int64_t>;
+  if (recurrence.rule == Recurrence::kConvolution) {
+    expect(sizes == Sizes(3, width), "these sections");
+    return width;
+  }
+  expect(sizes.size() > 3 && group_dim > 0 && recurrence.groups > 0 && heads % recurrence.groups == 0, "these groups");
+  const int64_t grouped = sizes[1], steps = sizes[3];
+  if (const auto& shared = recurrence.shared_group) {
+    const bool has_part = shared->first_feature >= 0 && grouped >= 0 && shared->first_feature + grouped <= group_dim;
+    expect(recurrence.groups == 1 && 0 <= shared->group && shared->group < shared->groups && has_part, "these groups");
+  } else {
+    expect(grouped == recurrence.groups * group_dim, "these groups");
+  }
+  if (recurrence.rule == Recurrence::kDeltaRule) {
+    const bool has_decays = steps == heads || steps == heads * group_dim;
+    expect(has_decays && sizes == Sizes{grouped, grouped, width, steps, heads, width}, "these sections");
+  } else {
+    expect(sizes == Sizes{width, grouped, grouped, heads, width} && recurrence.skip, "these sections");
+  }
+  const bool has_rates = recurrence.log_rate && is_absent_or_vector(recurrence.log_rate, heads);
+  const bool has_bias = recurrence.bias && is_absent_or_vector(recurrence.bias, steps);
+  expect(has_rates && has_bias && is_absent_or_vector(recurrence.skip, heads), "these parameters of a recurrence");
+  return width + 2 * grouped;
+}
+
+void check_body(const Recurrence& recurrence, int64_t hidden_size) {
+  const int64_t width = recurrence.heads * recurrence.head_dim;
+  expect(recurrence.heads > 0 && recurrence.head_dim > 0, "these numbers of heads");
+  const int64_t channels = check_sections(recurrence);
+  std::vector<int64_t> widths{check_layers(recurrence.inputs, hidden_size)};
+  for (const Linear& layer : recurrence.later) {
+    widths[0] -= layer.inputs();
+    widths.push_back(check_layer(layer, layer.inputs()));
+  }
+  int64_t features = 0;
+  for (const auto& [source, first, count] : recurrence.order) {
+    expect(size_t(source) < widths.size() && first >= 0 && count >= 0 && first + count <= widths[source],
+           "layers that do not come to the sections");
+    features += count;
+  }
+  const bool uses_all = features == std::accumulate(widths.begin(), widths.end(), int64_t{});
+  expect(uses_all && features == recurrence.start_of(recurrence.sizes.size()), "layers that do not come to the sections");
+  expect(widths[0] > 0 && is_absent_or_vector(recurrence.scales, widths[0]), "these scales");
+  expect(is_floating_rows(recurrence.conv) && recurrence.conv.rows == channels, "this convolution");
+  expect(is_absent_or_vector(recurrence.conv_bias, channels), "this convolution");
+  if (recurrence.norm_groups) {
+    const bool has_group = 0 <= recurrence.norm_group && recurrence.norm_group < recurrence.norm_groups;
+    expect(has_group && recurrence.norm && recurrence.norm->weight && has_width(recurrence.norm, width), "this norm");
+  } else {
+    expect(!recurrence.norm || has_parts(recurrence.norm, width, recurrence.norm_size), "this norm");
+  }
+  expect(check_layer(recurrence.out, width) == hidden_size, "this output layer");
 }
 
 void check_body(const Mlp& mlp, int64_t hidden_size) {
   const int64_t width = mlp.down.inputs();
-  expect(check_layers(mlp.columns, hidden_size) == (mlp.is_gated ? 2 : 1) * width,
-         "an MLP whose layers differ in width");
+  expect(check_layers(mlp.columns, hidden_size) == (mlp.gating ? 2 : 1) * width, "an MLP whose layers differ in width");
   expect(check_layer(mlp.down, width) == hidden_size && has_width(mlp.inner_norm, width), "this MLP");
 }
 
 void check_body(const Mixture& mixture, int64_t hidden_size) {
   if (mixture.shared) check_body(*mixture.shared, hidden_size);
   if (mixture.shared_gate) expect(check_layer(*mixture.shared_gate, hidden_size) == 1, "this gate");
-  for (const Mlp& expert : mixture.experts) check_body(expert, hidden_size);
+  const int64_t width = mixture.to_latent ? check_layer(*mixture.to_latent, hidden_size) : hidden_size;
+  expect((mixture.from_latent ? check_layer(*mixture.from_latent, width) : width) == hidden_size, "these latents");
+  expect(!mixture.experts.empty() && !(mixture.shared && mixture.shared->takes_factor), "these experts");
+  for (const Mlp& expert : mixture.experts) {
+    expect(!expert.takes_factor, "these experts");
+    check_body(expert, width);
+  }
   const Router& router = mixture.router;
   const int64_t experts = check_layer(router.scores, hidden_size);
-  expect(router.top_k <= experts && is_absent_or_vector(router.selection_bias, experts), "this router");
+  const bool has_groups = 0 < router.top_groups && router.top_groups <= router.groups && experts % router.groups == 0 &&
+                          0 < router.best_of_group && router.best_of_group <= experts / router.groups;
+  expect(has_groups && 0 < router.top_k && router.top_k <= experts / router.groups * router.top_groups, "this router");
+  for (const View* numbers : {&router.selection_bias, &router.expert_scales})
+    expect(is_absent_or_vector(*numbers, experts), "this router");
 }
 
-void check_context(const Attention& attention, const Context& context, const Call& call) {
-  const int64_t rows = call.x.rows, capacity = call.seen - context.dropped;
-  expect(0 <= context.dropped && context.dropped < call.seen && context.window >= 0, "this position in the cache");
-  for (const View* cache : {&context.keys, &context.values}) {
-    const bool has_shape = cache->size[0] == rows && cache->size[1] == attention.kv_heads &&
-                           cache->size[2] >= capacity && cache->cols == attention.head_dim;
-    expect(is_floating_rows(*cache) && cache->dtype == call.x.dtype && has_shape, "this cache");
-  }
-  if (const View& mask = call.mask) {
-    const bool has_shape =
-        broadcasts(mask.size[0], rows) && broadcasts(mask.size[1], attention.heads) && mask.size[2] == 1;
-    const bool covers_keys =
-        call.first_masked <= first_visible(attention, context, call.seen) && call.first_masked + mask.cols >= call.seen;
-    const bool has_dtype = is_floating(mask) || mask.dtype == Dtype::kBool;
-    expect(has_dtype && has_plain_rows(mask) && has_shape && covers_keys, "this mask");
-  }
-  if (const auto& rotary = attention.rotary) {
-    expect(size_t(context.tables) < call.tables.size(), "a block without its tables for RoPE");
-    const Tables& tables = call.tables[context.tables];
-    for (const View* table : {&tables.cos, &tables.sin}) {
-      const bool has_shape = table->size[0] == 1 && broadcasts(table->size[1], rows) && 0 <= call.step &&
-                             call.step < table->size[2] && table->cols == tables.cos.cols;
-      const bool has_pairs =
-          table->cols % rotary->columns_for_pair == 0 && 2 * rotary->pairs(*table) <= attention.head_dim;
-      expect(is_floating_rows(*table) && has_shape && has_pairs, "these tables for RoPE");
-    }
+void check_branch(const Branch& branch, int64_t hidden_size) {
+  std::visit([&](const auto& body) { check_body(body, hidden_size); }, branch.body);
+  for (const auto* norm : {&branch.norm_before, &branch.norm_after, &branch.norm_of_sum})
+    expect(has_width(*norm, hidden_size), "this norm");
+  if (const auto& beside = branch.beside) {
+    check_body(beside->mixture, hidden_size);
+    for (const Norm* norm : {&beside->norm_of_body, &beside->router_norm, &beside->norm_before, &beside->norm_after})
+      expect(has_width(*norm, hidden_size), "this norm");
   }
 }
 
@@ -115,40 +168,11 @@ void check_context(const Attention& attention, const Context& context, const Cal
 
 void check_model(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size) {
   for (const Block& block : blocks) {
-    expect(!block.empty() && !block.front().is_parallel, "a block that has no first branch");
-    for (const Branch& branch : block) {
-      std::visit([&](const auto& body) { check_body(body, hidden_size); }, branch.body);
-      for (const auto* norm : {&branch.norm_before, &branch.norm_after, &branch.norm_of_sum})
-        expect(has_width(*norm, hidden_size), "this norm");
-    }
+    expect(!block.branches.empty() && !block.branches.front().is_parallel, "a block that has no first branch");
+    expect(is_absent_or_vector(block.output_scale, 1), "this scale of a block");
+    for (const Branch& branch : block.branches) check_branch(branch, hidden_size);
   }
   if (head) expect(check_layer(head->layer, hidden_size) && has_width(head->norm, hidden_size), "this head");
-}
-
-void check_call(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size,
-                const std::vector<Context>& contexts, const Call& call, const Outputs& outputs) {
-  const int64_t rows = call.x.rows;
-  const auto is_absent_or_indices = [&](const View& view) {
-    return !view || (view.dtype == Dtype::kInt64 && is_matrix(view, 1, rows));
-  };
-  expect(is_floating(call.x) && is_matrix(call.x, rows, hidden_size) && call.seen > 0, "these hidden states");
-  expect(is_absent_or_indices(call.adapters), "these adapters");
-  expect(!call.slots, "these slots");
-  auto context = contexts.begin();
-  for (const Block& block : blocks) {
-    for (const Branch& branch : block) {
-      const Attention* attention = std::get_if<Attention>(&branch.body);
-      if (!attention) continue;
-      expect(context != contexts.end(), "a cache with fewer layers");
-      check_context(*attention, *context++, call);
-    }
-  }
-  expect(context == contexts.end(), "a cache with more layers");
-
-  const View &hidden = outputs.hidden, &logits = outputs.logits;
-  expect(!hidden || (is_floating(hidden) && is_matrix(hidden, rows, hidden_size)), "this output");
-  expect(!logits || (head && is_floating(logits) && is_matrix(logits, rows, head->layer.outputs())), "this output");
-  expect(!outputs.tokens || (head && is_absent_or_indices(outputs.tokens)), "this output");
 }
 
 }  // namespace oslo::decode

@@ -1,8 +1,7 @@
-#include "step.h"
-
 #include <cmath>
 
 #include "../matvec.h"
+#include "pass.h"
 
 // After the vectors that it is written in.
 #include "../../common/formulas.h"
@@ -14,58 +13,92 @@ OSLO_FUNCTION Vec rounded_to(Dtype dtype, Vec v) {
   return dtype == Dtype::kFloat32 ? v : (Vec)(widen(to_bfloat16(v)) << 16);
 }
 
-// In the thread's own memory, which is `x` itself if there is no norm.
-Rows normalized(Worker& worker, const std::optional<Norm>& norm, Rows x) {
-  if (!norm) return x;
-  const Rows y = worker.own_rows(x.count, x.width);
-  for (int64_t row = 0; row < x.count; ++row) normalize(*norm, x[row], x.width, y[row]);
+// The input of a product, from the stream, of which each thread has only its own rows.
+Input normalized(Pass& pass, const Norm* norm, Rows stream) {
+  const Rows rows = pass.by_row(stream.count, stream.width, [&](int64_t row, float* out) {
+    if (norm) normalize(*norm, stream[row], stream.width, out);
+    else std::copy_n(stream[row], stream.width, out);
+  });
+  return {rows, pass.call.adapters.row<int64_t>(0)};
+}
+
+const Norm* if_any(const std::optional<Norm>& norm) { return norm ? &*norm : nullptr; }
+
+// This thread's rows of x, in its own memory, after the norm if there is one.
+Rows own_copy(Pass& pass, const Norm* norm, Rows x) {
+  const Rows y = pass.worker.own_rows(x.count, x.width);
+  for (auto [row, end] = pass.own_part(x.count); row < end; ++row) {
+    if (norm) normalize(*norm, x[row], x.width, y[row]);
+    else std::copy_n(x[row], x.width, y[row]);
+  }
   return y;
 }
 
-// Adds a branch's result to the residual stream.
-void join(Worker& worker, const Branch& branch, Channel* channel, Rows body, Rows stream) {
-  if (branch.is_partial) worker.alone([&] { channel->all_reduce(body.data, body.count * body.pitch); });
-  const Rows result = normalized(worker, branch.norm_after, body);
-  for (int64_t row = 0; row < stream.count; ++row) {
-    for_vectors(stream.width, [&](int64_t i, int n) OSLO_INLINE {
-      add_to(stream[row], i, n, load(result[row] + i, n) * branch.multiplier);
-    });
-    if (branch.norm_of_sum) normalize(*branch.norm_of_sum, stream[row], stream.width, stream[row]);
+void add_own_rows(const Pass& pass, Rows terms, float factor, Rows sums) {
+  for (auto [row, end] = pass.own_part(sums.count); row < end; ++row) {
+    float* sum = sums[row];
+    const float* term = terms[row];
+    for_vectors(sums.width, [&](int64_t i, int n) OSLO_INLINE { add_to(sum, i, n, load(term + i, n) * factor); });
   }
 }
 
-Rows copied(Worker& worker, Rows x) {
-  const Rows copy = worker.own_rows(x.count, x.width);
-  std::copy_n(x.data, x.count * x.pitch, copy.data);
-  return copy;
+Rows with_experts(Pass& pass, const ExpertsBeside& beside, Rows source, Rows body) {
+  const Rows sums = own_copy(pass, &beside.norm_of_body, body);
+  const Input routed_by = normalized(pass, &beside.router_norm, source);
+  const Rows routed = run_mixture(pass, beside.mixture, routed_by, normalized(pass, &beside.norm_before, source));
+  if (beside.is_partial) pass.sum_over_ranks(routed);
+  add_own_rows(pass, own_copy(pass, &beside.norm_after, routed), 1, sums);
+  return sums;
 }
 
-void run_block(Worker& worker, const Block& block, Channel* channel, Pass& pass, Rows stream) {
-  const size_t mark = worker.mark();
+void run_branch(Pass& pass, const Branch& branch, Rows source, Rows stream) {
+  const Input input = normalized(pass, if_any(branch.norm_before), source);
+  Rows result = std::visit([&](const auto& body) { return run_body(pass, body, input); }, branch.body);
+  if (branch.is_partial) pass.sum_over_ranks(result);
+  if (branch.beside) result = with_experts(pass, *branch.beside, source, result);
+  if (branch.norm_after) result = own_copy(pass, &*branch.norm_after, result);
+  add_own_rows(pass, result, branch.multiplier, stream);
+  for (auto [row, end] = pass.own_part(stream.count); branch.norm_of_sum && row < end; ++row)
+    normalize(*branch.norm_of_sum, stream[row], stream.width, stream[row]);
+  pass.end_branch();
+}
+
+void run_block(Pass& pass, const Block& block, Rows stream) {
+  const size_t mark = pass.worker.mark();
+  const std::vector<Branch>& branches = block.branches;
   Rows source = stream;
-  for (size_t i = 0; i < block.size(); ++i) {
-    const Branch& branch = block[i];
-    const bool is_read_again = i + 1 < block.size() && block[i + 1].is_parallel;
-    if (!branch.is_parallel) source = is_read_again ? copied(worker, stream) : stream;
-    const Input input{normalized(worker, branch.norm_before, source), pass.call.adapters.row<int64_t>(0)};
-    const Rows result = std::visit([&](const auto& body) { return run_body(worker, body, pass, input); }, branch.body);
-    join(worker, branch, channel, result, stream);
+  for (size_t i = 0; i < branches.size(); ++i) {
+    const bool is_read_again = i + 1 < branches.size() && branches[i + 1].is_parallel;
+    if (!branches[i].is_parallel) source = is_read_again ? own_copy(pass, nullptr, stream) : stream;
+    run_branch(pass, branches[i], source, stream);
   }
 
   // Between blocks the stream has the model's dtype, so that blocks give the same in one call as in one call each.
-  for (int64_t row = 0; row < stream.count; ++row) {
+  const float scale = block.output_scale ? load_parameter(block.output_scale, 0, 1)[0] : 1;
+  for (auto [row, end] = pass.own_part(stream.count); row < end; ++row) {
+    float* values = stream[row];
     for_vectors(stream.width, [&](int64_t i, int n) OSLO_INLINE {
-      store(stream[row] + i, n, rounded_to(pass.call.x.dtype, load(stream[row] + i, n)));
+      store(values + i, n, rounded_to(pass.call.x.dtype, load(values + i, n) * scale));
     });
   }
-  worker.release(mark);
+  pass.worker.release(mark);
+  ++pass.block;
 }
 
-void write_rows(const Worker& worker, Rows rows, const View& out) {
+void write_columns(const Worker& worker, Rows rows, const View& out) {
   const auto own = worker.part_of(rows.width, kFloatsInLine);
   with_type(out, [&](auto type) {
     for (int64_t row = 0; own.first < own.second && row < rows.count; ++row)
       convert(rows[row] + own.first, own.second - own.first, out.row<decltype(type)>(row) + own.first);
+  });
+}
+
+// Each thread writes some rows if those are divided, and otherwise some columns.
+void write_stream(const Pass& pass, Rows stream, const View& out) {
+  if (!pass.divides(stream.count)) return write_columns(pass.worker, stream, out);
+  with_type(out, [&](auto type) {
+    for (auto [row, end] = pass.own_part(stream.count); row < end; ++row)
+      convert(stream[row], stream.width, out.row<decltype(type)>(row));
   });
 }
 
@@ -97,10 +130,21 @@ Winner finish_logits(const Head& head, Dtype dtype, float* logits, int64_t count
   return {*found, int32_t(found - logits)};
 }
 
-void run_head(Worker& worker, const Head& head, Channel* channel, const Call& call, Rows stream,
-              const Outputs& outputs) {
-  const Input input{normalized(worker, head.norm, stream), call.adapters.row<int64_t>(0)};
-  const Rows logits = multiply(worker, &head.layer, 1, input);
+Input wanted_rows(Pass& pass, const Input& all) {
+  const View& wanted = pass.call.wanted;
+  if (!wanted) return all;
+  const int64_t* rows = wanted.row<int64_t>(0);
+  int64_t* adapters = all.adapters ? pass.worker.own<int64_t>(wanted.cols) : nullptr;
+  for (int64_t i = 0; adapters && i < wanted.cols; ++i) adapters[i] = all.adapters[rows[i]];
+  const auto copy = [&](int64_t i, float* out) { std::copy_n(all.rows[rows[i]], all.rows.width, out); };
+  return {pass.by_row(wanted.cols, all.rows.width, copy), adapters};
+}
+
+void run_head(Pass& pass, const Head& head, Rows stream, const Outputs& outputs) {
+  Worker& worker = pass.worker;
+  Channel* channel = pass.channel;
+  const Dtype dtype = pass.call.is_autocast ? Dtype::kBFloat16 : pass.call.x.dtype;
+  const Rows logits = multiply(worker, &head.layer, 1, wanted_rows(pass, normalized(pass, if_any(head.norm), stream)));
   const int64_t rows = logits.count;
   Winner* by_thread =
       reinterpret_cast<Winner*>(worker.shared(worker.threads() * rows * sizeof(Winner) / sizeof(float)));
@@ -108,12 +152,12 @@ void run_head(Worker& worker, const Head& head, Channel* channel, const Call& ca
   for (int64_t row = 0; row < rows; ++row) {
     Winner winner;
     if (begin < end) {
-      winner = finish_logits(head, call.x.dtype, logits[row] + begin, end - begin);
+      winner = finish_logits(head, dtype, logits[row] + begin, end - begin);
       winner.token += head.first_token + begin;
     }
     by_thread[worker.index() * rows + row] = winner;
   }
-  if (outputs.logits) write_rows(worker, logits, outputs.logits);
+  if (outputs.logits) write_columns(worker, logits, outputs.logits);
   if (!outputs.tokens) return;
 
   worker.wait();
@@ -150,18 +194,27 @@ void normalize(const Norm& norm, const float* x, int64_t width, float* y, int64_
   });
 }
 
-void run(const std::vector<Block>& blocks, const Head* head, Channel* channel, const std::vector<Context>& contexts,
+void normalize_parts(const Norm& norm, const float* x, int64_t width, int64_t part, float* y) {
+  const bool shares_weights = norm.weight.rows * norm.weight.cols == part;
+  for (int64_t start = 0; start < width; start += part)
+    normalize(norm, x + start, part, y + start, shares_weights ? 0 : start);
+}
+
+void run(const std::vector<Block>& blocks, const Head* head, Channel* channel, const Contexts& contexts,
          const Call& call, const Outputs& outputs) {
   const int64_t rows = call.x.rows, hidden_size = call.x.cols;
+  static thread_local Pass::SharedMemory memory_of_caller;
+  Pass::SharedMemory& memory = memory_of_caller;
   Worker::run(threads_for(hidden_size, rows * hidden_size * hidden_size) > 1, [&](Worker& worker) {
+    Pass pass(worker, memory, channel, contexts, call);
     const Rows stream = worker.own_rows(rows, hidden_size);
     with_type(call.x, [&](auto type) {
-      for (int64_t row = 0; row < rows; ++row) convert(call.x.row<decltype(type)>(row), hidden_size, stream[row]);
+      for (auto [row, end] = pass.own_part(rows); row < end; ++row)
+        convert(call.x.row<decltype(type)>(row), hidden_size, stream[row]);
     });
-    Pass pass{call, contexts.data()};
-    for (const Block& block : blocks) run_block(worker, block, channel, pass, stream);
-    if (outputs.hidden) write_rows(worker, stream, outputs.hidden);
-    if (outputs.logits || outputs.tokens) run_head(worker, *head, channel, call, stream, outputs);
+    for (const Block& block : blocks) run_block(pass, block, stream);
+    if (outputs.hidden) write_stream(pass, stream, outputs.hidden);
+    if (outputs.logits || outputs.tokens) run_head(pass, *head, stream, outputs);
   });
 }
 

@@ -1,72 +1,83 @@
-// One new token in each of a few rows, through some blocks and perhaps the head, in one parallel region.
+// Some new tokens, each a row, through some blocks and perhaps the head, in one parallel region.
 #pragma once
 
 #include "../channel.h"
+#include "cached_attention.h"
 #include "linear.h"
 
 namespace oslo::decode {
 
-// What one attention branch reads and writes besides its weights. It may serve for several tokens in a row.
-struct Context {
-  // (rows, kv_heads, capacity, head_dim). A paged cache has one row, whose tokens are the slots.
-  View keys, values;
-  int64_t dropped;  // the tokens that a row has seen before the first in the cache
-  int64_t window;   // the most keys that a query sees, or zero
-  int64_t tables;   // which of the call's it takes for RoPE
+// What one attention branch reads and writes besides its weights.
+struct KeyContext {
+  View keys, values;  // as in `CachedAttention`
+  int64_t dropped;    // the tokens that a row has seen before the first in a cache that is not paged
+  int64_t window;     // the most keys that a query sees, or zero
+  int64_t tables;     // which of the call's it takes for RoPE
+  int64_t pool;       // which of a flat batch's tables of pages
+  View expansion;     // of latent attention: (heads * (own_dim + value_dim), latent_dim)
+};
+
+// What one recurrence keeps. A slot is a row, except in a flat batch.
+struct StateContext {
+  View inputs;     // (slots, taps, channels), with any strides: the convolution's last, oldest first
+  View recurrent;  // (slots, heads, a head's matrix)
+};
+
+// One for each branch of that kind, in order. They may serve for many calls.
+struct Contexts {
+  std::vector<KeyContext> keys;
+  std::vector<StateContext> states;
 };
 
 struct Tables {
-  View cos, sin;  // (rows or 1, steps, width)
+  View cos, sin;  // (rows or 1, steps, width), or for a flat batch (1, rows, width)
+};
+
+// The rows of a flat batch, in which a request's tokens are neighbours. See oslo/mixers/flat.
+struct FlatRows {
+  View chunks, positions;            // (rows)
+  std::vector<View> pages;           // by pool: (chunks, any)
+  View slots, snapshots, is_answer;  // (rows), if there are recurrences
+
+  static int64_t at(const View& numbers, int64_t row) { return numbers.row<int64_t>(0)[row]; }
 };
 
 struct Call {
-  View x;     // (rows, hidden_size)
+  View x;  // (rows, hidden_size)
+  std::vector<Tables> tables;
+  View adapters;  // (rows)
+  View factors;   // (rows, blocks, width)
+  View wanted;    // the rows that the head computes, if not all
+  bool is_autocast;
+  std::optional<FlatRows> flat;
+  // The rest is for rows that are one token each of as many sequences.
   View mask;  // (rows or 1, heads or 1, 1, seen or more), bool or added to the scores, from token `first_masked` on
   int64_t first_masked;
-  View slots;     // for a paged cache, (rows, seen): each token's, after zeros for padding
-  View adapters;  // (rows)
-  int64_t seen;   // tokens in a row, with the new one and with padding
-  std::vector<Tables> tables;
-  int64_t step;  // the row of those tables
+  int64_t seen;  // tokens in a sequence, with the new one and with padding
+  int64_t step;  // the row of the tables
+
+  Reach reach(const KeyContext& context, int64_t row) const {
+    const int64_t end = flat ? flat->at(flat->positions, row) + 1 : seen;
+    const int64_t begin = std::max(context.dropped, context.window ? end - context.window : 0);
+    const int64_t* table = flat ? flat->pages[context.pool].row<int64_t>(flat->at(flat->chunks, row)) : nullptr;
+    return {begin, end, context.dropped, table};
+  }
 };
-
-// The first token that is both in the cache and in the window of the last of `seen`.
-inline int64_t first_visible(const Attention& attention, const Context& context, int64_t seen) {
-  int64_t first = context.dropped;
-  for (int64_t window : {attention.window, context.window})
-    if (window) first = std::max(first, seen - window);
-  return first;
-}
-
-// y = the norm of x, over `width` features. `offset` is the place of the first among the norm's weights.
-void normalize(const Norm& norm, const float* x, int64_t width, float* y, int64_t offset = 0);
-
-// What the branches of one call share, on one thread.
-struct Pass {
-  const Call& call;
-  const Context* next_context;  // each attention branch takes one, in order
-};
-
-// The bodies of branches. Each returns shared rows, and on tensor ranks partial sums.
-Rows run_body(Worker& worker, const Attention& attention, Pass& pass, Input input);
-Rows run_body(Worker& worker, const Mlp& mlp, Pass& pass, Input input);
-Rows run_body(Worker& worker, const Mixture& mixture, Pass& pass, Input input);
 
 // Each output may be absent.
 struct Outputs {
   View hidden;  // (rows, hidden_size), after the last block
-  View logits;  // (rows, this rank's tokens)
-  View tokens;  // (rows): the first of the largest logits, over all ranks
+  View logits;  // (wanted rows, this rank's tokens)
+  View tokens;  // (wanted rows): the first of the largest logits, over all ranks
 };
 
 // The arguments must have passed `check_call`. `channel` is needed if anything is partial.
-// There is a context for each attention branch.
-void run(const std::vector<Block>& blocks, const Head* head, Channel* channel, const std::vector<Context>& contexts,
+void run(const std::vector<Block>& blocks, const Head* head, Channel* channel, const Contexts& contexts,
          const Call& call, const Outputs& outputs);
 
 // These throw std::invalid_argument unless the step would stay inside every tensor.
 void check_model(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size);
-void check_call(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size,
-                const std::vector<Context>& contexts, const Call& call, const Outputs& outputs);
+void check_call(const std::vector<Block>& blocks, const Head* head, int64_t hidden_size, const Contexts& contexts,
+                const Call& call, const Outputs& outputs);
 
 }  // namespace oslo::decode

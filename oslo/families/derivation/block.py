@@ -115,7 +115,7 @@ def _mixture(block: nn.Module, branch: Branch, hidden_size: int) -> MixtureFormu
     stacks = [body.path.removeprefix(f"{path}.") for body, _ in inner if isinstance(body, Experts)]
     require(stacks, "its experts have no formula")
     if "input_ids" in argument_names(block.get_submodule(path)):  # it may route by them, as no `RouterFormula` does
-        return under(MixtureFormula(experts=stacks[0]), path)
+        return under(MixtureFormula(experts=stacks[0], hidden_size=hidden_size), path)
     mlps = [relative_to(under(one, body.holder), path) for body, one in inner if isinstance(one, MlpFormula)]
     return under(
         derive_mixture(block.get_submodule(path), stacks[0], {mlp.path: mlp for mlp in mlps}, hidden_size), path

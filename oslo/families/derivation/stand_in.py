@@ -36,6 +36,12 @@ def fixed_randn(name: str, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator)
 
 
+def numbers_in(module: nn.Module) -> list[float]:
+    """Those that the module and its parts keep as attributes, any of which a formula may use."""
+    values = [value for part in module.modules() for value in vars(part).values() if type(value) in (int, float)]
+    return list(map(float, dict.fromkeys(values)))
+
+
 def traced_input(module: nn.Module) -> Tensor:
     """(ROWS, LENGTH, hidden_size), for a module whose first linear layer reads the hidden states."""
     hidden_size, _ = feature_counts(next(filter(is_linear, module.children())))
