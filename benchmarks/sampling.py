@@ -1,11 +1,11 @@
-"""Sampling against greedy decoding, through `generate` and `generate_batch`. The time leaves the prompts out.
+"""Sampling against greedy decoding, through `generate` and `generate_batch`. The time is that of the median step.
 
 `generate` draws plain transformers' very tokens. `generate_batch` draws from the same distribution.
 """
 
 import argparse
 import statistics
-from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import harness
@@ -18,13 +18,16 @@ import oslo
 GREEDY = "greedy"
 
 
-def through_generate(model: Any, prompts: torch.Tensor, config: transformers.GenerationConfig) -> None:
-    model.generate(prompts, generation_config=config, attention_mask=torch.ones_like(prompts))
+def through_generate(model: Any, prompts: torch.Tensor, config: transformers.GenerationConfig) -> list[float]:
+    """Returns the time of each token, as the next does."""
+    clock = workload.Clock()
+    model.generate(prompts, generation_config=config, attention_mask=torch.ones_like(prompts), streamer=clock)
+    return clock.times[1:]
 
 
-def through_generate_batch(model: Any, prompts: torch.Tensor, config: transformers.GenerationConfig) -> None:
-    results = model.generate_batch(prompts.tolist(), config, progress_bar=False)
-    assert all(len(result.generated_tokens) == config.max_new_tokens for result in results.values())
+def through_generate_batch(model: Any, prompts: torch.Tensor, config: transformers.GenerationConfig) -> list[float]:
+    results = model.generate_batch(prompts.tolist(), config, progress_bar=False, record_timestamps=True)
+    return results[f"req_{len(prompts) - 1}"].timestamps
 
 
 METHODS = {"generate": through_generate, "generate_batch": through_generate_batch}
@@ -37,19 +40,19 @@ def measure(model: Any, method: str, options: argparse.Namespace, device: torch.
     sides = {GREEDY: {"do_sample": False}, "sampled": sampled}
 
     def seconds(new_tokens: int, settings: dict[str, Any]) -> float:
-        config = transformers.GenerationConfig(max_new_tokens=new_tokens, pad_token_id=0, **settings)
-        return harness.timed(partial(METHODS[method], model, prompts, config), device)[0]
+        config = transformers.GenerationConfig(max_new_tokens=1 + new_tokens, pad_token_id=0, **settings)
+        times = METHODS[method](model, prompts, config)
+        assert len(times) == 1 + new_tokens
+        return statistics.median(later - earlier for earlier, later in pairwise(times))
 
     for _ in range(options.warm_up):
-        seconds(3, sampled)
-    reading = min(seconds(1, sides[GREEDY]) for _ in range(2))
+        seconds(1, sampled)
     rounds = [
-        {side: seconds(1 + options.new_tokens, settings) - reading for side, settings in sides.items()}
-        for _ in range(options.rounds)
+        {side: seconds(options.new_tokens, settings) for side, settings in sides.items()} for _ in range(options.rounds)
     ]
     return {
         f"{method}, {len(prompts)} rows, {side}": {
-            "tokens/s": len(prompts) * options.new_tokens / statistics.median(times[side] for times in rounds),
+            "tokens/s": len(prompts) / statistics.median(times[side] for times in rounds),
             "speed": statistics.median(times[GREEDY] / times[side] for times in rounds),
         }
         for side in sides
