@@ -19,7 +19,6 @@ from oslo.checkpoint.source import load_tokenizer
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.layout import Layout
 from oslo.families import anatomy_of
-from oslo.kernels import native
 from oslo.modeling import build, passes
 from oslo.modeling.downloads import download
 from oslo.modeling.mixin import GeneratingMixin
@@ -76,8 +75,7 @@ def _run(job: DemoSettings) -> None:
         if is_first:
             print(text, flush=True)
 
-    say(f"\n{job.model}, tensor x pipeline = {model.mpu.tensor.size} x {model.mpu.pipeline.size}")
-    say(f"Kernels: {native.describe(model.device)}\n")
+    say(f"\n{job.model}: {model.summary()}\n")
     say("\n".join(all_gather_objects(_holdings(model), model.mpu.world)))
 
     held_out, rows = _rows_of_text(tokenizer).tensor_split([HELD_OUT_ROWS])

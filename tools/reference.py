@@ -24,7 +24,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 _MODEL_METHODS = (
     *("from_pretrained_with_parallel", "from_config_with_parallel", "fuse", "unfuse", "generate", "token_log_probs"),
     *("clip_grad_norm_", "set_micro_batch_size", "save_pretrained", "save_pretrained_with_parallel"),
-    *("gpu_modules", "gpu_parameters"),
+    *("summary", "gpu_modules", "gpu_parameters"),
 )
 # Of the other classes, the methods that users call or override. The rest serve oslo itself.
 _METHODS = {

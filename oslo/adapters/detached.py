@@ -30,7 +30,7 @@ def adapter_detached(adapted: Any) -> Iterator[nn.Module]:
     parameters = dict(adapted.named_parameters(remove_duplicate=False))
     buffers = dict(adapted.named_buffers())
     is_trained = {key: parameter.requires_grad for key, parameter in parameters.items()}
-    base = adapted.get_base_model()
+    base: Any = adapted.get_base_model()  # which the body makes parallel
     _unwrap(base)
     vars(base).pop("peft_config", None)
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 import os
+import sys
 import warnings
 from typing import TextIO
 
@@ -54,13 +55,21 @@ class _Speaker:
             self._show(message, category, filename, lineno, file, line)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        return record.levelno != logging.WARNING or self._says(record.getMessage())
+        return record.levelno != logging.WARNING or self._says(f"{record.msg} {record.args}")
+
+
+def _is_deepspeed_imported(record: logging.LogRecord) -> bool:
+    """accelerate imports it wherever it is installed, to unwrap any model. What it says then concerns no one."""
+    return hasattr(sys.modules.get("deepspeed"), "initialize")
 
 
 @functools.cache
 def _speaker() -> _Speaker:
     speaker = _Speaker()
     warnings.showwarning = speaker.show_warning
+    # Its handler comes only with its import.
+    logging.getLogger("DeepSpeed").addFilter(_is_deepspeed_imported)
+    logging.getLogger("DeepSpeed").addFilter(speaker)
     return speaker
 
 

@@ -1,6 +1,5 @@
 """One trainer's `Accelerator`, to which a "process" is a replica."""
 
-import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NoReturn, Self, cast
@@ -9,9 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import Accelerator, PartialState
-from accelerate.utils import convert_to_fp32, is_compiled_module, recursively_apply
+from accelerate.utils import convert_to_fp32, recursively_apply
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from oslo.compat.fields import overriding
@@ -92,12 +90,6 @@ class ReplicaAccelerator(Accelerator):
         self.engine = replicate(model, **self._ddp_options)
         self.engine.allow_direct_calls()  # in one process `trainer.model` is what a loss is given, so it may call that
         return self.engine.module
-
-    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
-        """accelerate's own imports DeepSpeed, which takes seconds and has warnings of its own."""
-        if "deepspeed" in sys.modules or is_compiled_module(model):
-            return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
-        return model.module if isinstance(model, DistributedDataParallel) else model
 
     def end_training(self) -> None:
         """Leaves the process group, without which the model could neither save nor generate."""

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any, ClassVar, Literal
 
@@ -92,6 +92,12 @@ class ParallelTrainerMixin(transformers.Trainer):
             self.__class__ = _parallel_class(own_class)
 
 
+def _with_layout(init: Callable[..., None]) -> inspect.Signature:
+    stock = inspect.signature(init)
+    layout = inspect.Parameter("layout", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return stock.replace(parameters=[*stock.parameters.values(), layout])
+
+
 class Trainer(ParallelTrainerMixin):
     """`transformers.Trainer` for a model at any layout. It takes the same arguments; see docs/trainers.md.
 
@@ -101,7 +107,11 @@ class Trainer(ParallelTrainerMixin):
     """
 
     def __init__(self, *args: Any, layout: LayoutArguments | None = None, **kwargs: Any) -> None:
-        given = inspect.signature(super().__init__).bind(*args, **kwargs)
+        signature = inspect.signature(super().__init__)
+        if "layout" in signature.parameters:  # a drop-in for one of TRL's is among the bases too
+            super().__init__(*args, **kwargs, layout=layout)  # type: ignore[call-arg]
+            return
+        given = signature.bind(*args, **kwargs)
         model = given.arguments.get("model")
         self._placer = Placer.for_trainer(layout, given.arguments.get("args"))
         if self._placer is not None and isinstance(model, str):
@@ -110,6 +120,8 @@ class Trainer(ParallelTrainerMixin):
         elif self._placer is not None and model is not None:
             self._placer.place(model, given.arguments.get("optimizers", (None,))[0])
         super().__init__(*given.args, **given.kwargs)
+
+    __init__.__signature__ = _with_layout(transformers.Trainer.__init__)  # type: ignore[attr-defined]
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):

@@ -1,45 +1,66 @@
-"""Weights that a checkpoint lacks, such as a reward model's head, with the values that a stock run starts from."""
+"""New weights, such as a reward model's head or an adapter, with the values that a stock run starts from.
+
+transformers and peft draw them in turn from torch's CPU generator, where oslo's loading seeds each by its name. Each
+function here leaves that generator as they would. Call it on every rank.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from oslo.checkpoint.initialize import CPU
 from oslo.checkpoint.origin import origin_of
-from oslo.compat.transformers_private import meta_twin, run_initializer
+from oslo.compat.initialization import missing_values
+from oslo.compat.transformers_private import meta_twin
 from oslo.distributed.collectives import all_gather_objects
-from oslo.distributed.shard import local_shards
+from oslo.distributed.shard import Shard, local_shards, swap_parameters
+from oslo.modeling.configs import token_tables
+from oslo.modeling.low_precision import PLAIN_STARTS
 from oslo.parallel.data.choice import engine_of
+from oslo.parallel.data.engine import mesh_of
+
+_LORA_HALVES = (".lora_A.", ".lora_B.", ".lora_embedding_A.", ".lora_embedding_B.")
 
 
-@torch.no_grad()
-def draw_as_transformers(model: PreTrainedModel, generator_state: Tensor) -> None:
-    """Draws the new weights in turn from one generator, where loading by slices has seeded each by its name.
-
-    Args:
-        model: a parallel model that has just been loaded. Call it on every rank.
-        generator_state: of torch's CPU generator, before the loading. Rank 0's counts.
-    """
-    engine, origin = engine_of(model), origin_of(model)
-    # A table that has grown has most of its rows from the checkpoint.
-    missing = {name for name in origin.new_weights if name not in origin.weights.entries}
+def draw_as_transformers(model: PreTrainedModel, generator_state: Tensor, is_resized: bool = False) -> None:
+    """For a parallel model that has just been loaded. `generator_state` is from before that."""
+    origin = origin_of(model)
     whole = meta_twin(model, dtype=model.dtype)
-    values: dict[str, Tensor] = {}
-    for name in missing.intersection(dict(whole.named_parameters())):
-        values[name] = nn.Parameter(torch.full_like(whole.get_parameter(name), torch.nan, device=CPU))
-        path, _, attribute = name.rpartition(".")
-        setattr(whole.get_submodule(path), attribute, values[name])
-    with torch.random.fork_rng(devices=[]):
-        torch.set_rng_state(all_gather_objects(generator_state, engine.mesh.world)[0])
-        _initialize(whole, whole)
-    for parameter, shard in local_shards(model).items():
-        if shard.name in values and type(engine.stored_value(parameter.detach())) is Tensor:  # and not quantized
-            shard.take(values[shard.name], engine.stored_value(parameter.detach()))
+    _start_from(generator_state, model)
+    # A table that has grown has most of its rows from the checkpoint, and stays as it is.
+    values = missing_values(whole, origin.new_weights.difference(token_tables(whole) if is_resized else ()))
+    _write(model, ((shard.name, parameter, shard) for parameter, shard in local_shards(model).items()), values)
 
 
-def _initialize(module: nn.Module, model: PreTrainedModel) -> None:
-    """Innermost first, as transformers goes. A tensor on the meta device draws nothing."""
-    for child in module.children():
-        _initialize(child, child if isinstance(child, PreTrainedModel) else model)
-    if not all(parameter.is_meta for parameter in module.parameters()):
-        run_initializer(model, module)
+def draw_as_peft(adapted: Any, config: Any, generator_state: Tensor) -> None:
+    """For LoRA that has just been added to a parallel model, from `config`. `generator_state` is from before that."""
+    import peft
+
+    if not isinstance(config, peft.LoraConfig) or config.init_lora_weights not in PLAIN_STARTS or config.use_dora:
+        return  # it starts from the model's weights
+    model = adapted.get_base_model()
+    whole = meta_twin(model, dtype=model.dtype)
+    # peft puts an adapter where its layer's weight is. These take no memory.
+    zeros = {one: nn.Parameter(torch.zeros((), dtype=one.dtype).expand(one.shape)) for one in whole.parameters()}
+    swap_parameters(whole, zeros)
+    _start_from(generator_state, model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they were given when the adapter was made
+        stock = peft.get_peft_model(whole, copy.deepcopy(config), adapted.active_adapter)
+    values = {name: value for name, value in stock.named_parameters() if any(half in name for half in _LORA_HALVES)}
+    _write(model, ((name, *held) for name, held in adapted.by_whole_name().items()), values)
+
+
+def _start_from(generator_state: Tensor, model: nn.Module) -> None:
+    torch.set_rng_state(all_gather_objects(generator_state, mesh_of(model).world)[0])
+
+
+def _write(model: nn.Module, held: Iterable[tuple[str, Tensor, Shard]], values: Mapping[str, Tensor]) -> None:
+    engine = engine_of(model)
+    for name, parameter, shard in held:
+        if name in values and parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
+            shard.take(values[name].detach(), engine.stored_value(parameter.detach()))

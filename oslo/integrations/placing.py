@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from accelerate.hooks import remove_hook_from_submodules
@@ -107,7 +107,7 @@ class Placer:
         generator_state = torch.get_rng_state()
         model = counterpart(architecture or AutoModelForCausalLM).from_pretrained_with_parallel(name, **options)
         if "seed" not in options and not is_peft_model(model) and origin_of(model).new_weights:
-            draw_as_transformers(model, generator_state)
+            draw_as_transformers(model, generator_state, bool(options.get("resize_token_embeddings")))
         self._fuse(model)
         return model
 
@@ -177,7 +177,9 @@ def _names_by_parameter(model: nn.Module) -> dict[Tensor, list[str]]:
 
 def _move_optimizer(optimizer: Optimizer, names: Mapping[Tensor, list[str]], model: nn.Module) -> None:
     """Gives it this rank's part of each parameter and of its state. `names` are those of the whole parameters."""
-    by_name = dict(model.named_parameters(remove_duplicate=False))
+    by_name: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    if is_peft_model(model):  # whose prompt encoder has moved
+        by_name = {name: tensor for name, (tensor, _) in cast(Any, model).by_whole_name().items()}
     shards, engine = local_shards(model_in(model)), engine_of(model)
 
     def part_of(value: Any, parameter: nn.Parameter) -> Any:

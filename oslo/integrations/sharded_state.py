@@ -1,7 +1,8 @@
 """A script's own `fsdp=` setting or `deepspeed=` config, in the terms of oslo's engines.
 
 accelerate would start either over all the processes, and so over ranks that hold different weights. Here ZeRO 0 to 2
-run in DeepSpeed, over the replicas. ZeRO 3 runs in FSDP2, which divides the same state and loads by slices.
+run in DeepSpeed, over the replicas. ZeRO 3, and whatever DeepSpeed cannot do at the layout, runs in FSDP2, which
+divides at least as much and loads by slices.
 """
 
 import math
@@ -55,13 +56,19 @@ def _fsdp_strategy(args: TrainingArguments) -> str:
     return str((args.fsdp_config or {}).get("reshard_after_forward", True)).lower()  # type: ignore[union-attr]
 
 
+def _runs_in_deepspeed(stage: int, layout: Layout) -> bool:
+    """ZeRO 2 reduces after each micro-batch of a pipeline, and a trainer's replicas may not have equally many."""
+    highest = 1 if layout.pipeline_parallel_size > 1 else 2
+    return stage <= highest and not layout.fsdp and layout.expert_parallel_size == 1
+
+
 def _fsdp_arguments(args: TrainingArguments, layout: Layout) -> dict[str, Any]:
     """Those of `from_pretrained_with_parallel` that the script's setting comes to. Empty unless it needs FSDP2."""
     if args.fsdp and args.deepspeed:
         raise ValueError("The arguments fsdp and deepspeed both shard the replicas' state. Leave one of them out.")
     if args.deepspeed:
         config = read_deepspeed(args).config
-        if ds_config.zero_stage(config) < 3 and not layout.fsdp and layout.expert_parallel_size == 1:
+        if _runs_in_deepspeed(ds_config.zero_stage(config), layout):
             return {}
         if "nvme" in _offload_devices(config):
             raise ValueError(
@@ -88,7 +95,10 @@ def added_to(arguments: dict[str, Any], args: TrainingArguments) -> dict[str, An
 
 def follow_setting(args: TrainingArguments, model: ParallelModel) -> None:
     """Raises if the setting needs FSDP2, and the parallel model was built without it."""
-    layout = Layout(fsdp=model._has_fsdp, expert_parallel_size=mesh_of(model).expert.size)
+    mesh = mesh_of(model)
+    layout = Layout(
+        fsdp=model._has_fsdp, pipeline_parallel_size=mesh.pipeline.size, expert_parallel_size=mesh.expert.size
+    )
     if _fsdp_arguments(args, layout) and not model._has_fsdp:
         raise ValueError(
             f"The argument {'fsdp' if args.fsdp else 'deepspeed'} needs FSDP2 here, and this parallel model was built "

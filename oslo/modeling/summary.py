@@ -78,7 +78,7 @@ def summary(engine: Engine) -> str:
         f"Layout: {_layout(placement, engine)}.",
         f"Kernels: {native.describe(device) if is_fused else 'not fused'}.",
     ]
-    fallbacks = []
+    fallbacks: list[str] = []
     for kind, count in Counter(vars(model)[_KINDS]).items():
         is_whole = is_whole_here.get(kind, model._fuses_head and kind.obstacle is None)
         fusing = "fused whole" if is_whole else "fused by layers" if is_fused else "not fused"

@@ -19,7 +19,6 @@ from oslo.workers.launch import is_launched, join
 
 # The Trainer's own `ddp_timeout`, since a script's first rank may prepare the data while the others wait.
 _TIMEOUT = timedelta(minutes=30)
-_FAILURE = "the job has failed"
 
 
 def main(program: Program, layout: dict[str, object]) -> None:
@@ -28,11 +27,11 @@ def main(program: Program, layout: dict[str, object]) -> None:
     try:
         run(program, layout)
     except SystemExit as request:
-        if request.code not in (0, None) and not is_first_to_say(_FAILURE) and not isinstance(request.code, int):
+        if request.code not in (0, None) and not _is_first_to_fail() and not isinstance(request.code, int):
             raise SystemExit(1) from None  # without the message
         raise
     except BaseException:
-        _shorten_traceback(is_first_to_say(_FAILURE))
+        _shorten_traceback(_is_first_to_fail())
         raise
 
 
@@ -71,6 +70,11 @@ def _share_seeds() -> None:
     random.seed(seeds[0])
     np.random.seed(seeds[0])
     torch.manual_seed(seeds[0])
+
+
+def _is_first_to_fail() -> bool:
+    """Once the program has ended its group, no rank can know."""
+    return not dist.is_initialized() or is_first_to_say("the job has failed")
 
 
 def _shorten_traceback(is_first: bool) -> None:

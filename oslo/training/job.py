@@ -176,7 +176,6 @@ def _train(
     warn_once_for_job()
     trainer = Trainer(config.build_model(), config, data[0], eval_dataset=data[1], tokenizer=tokenizer)
     if is_rank_0():
-        print(trainer.summary())
         unit = "rows" if config.packing else "records"
         print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} {unit}.")
     trainer.train(resume_from)

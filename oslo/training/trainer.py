@@ -157,10 +157,6 @@ class Trainer:
         if self.total_steps != steps:
             self._follow_schedule()
 
-    def summary(self) -> str:
-        """The model's summary, with the engine that this trainer has put around it."""
-        return summary(self._updater.engine)
-
     def train(self, resume_from: Folder | bool | None = None) -> TrainerState:
         """On SIGTERM or Ctrl-C, saves a checkpoint after the current step and exits with status 143 or 130.
 
@@ -181,6 +177,7 @@ class Trainer:
                     stack.callback(self.data_provider.close)
                     self.data_provider.open(self.model)
                 if self._mesh.world.rank == 0:
+                    print(summary(self._updater.engine), flush=True)
                     continues = self._output.holds_this_run
                     self._logs = logs.Logs(self.config, self.monitors, self.state, self.total_steps, continues)
                     stack.callback(self._logs.close)

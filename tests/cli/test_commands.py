@@ -13,7 +13,7 @@ def test_info_shows_the_native_kernels(capsys):
 
 def test_the_demo_trains_on_native_kernels_and_transformers_reloads_it(ranks, small_gpt2, tmp_path):
     printed = ranks.run(4, printed_by, ["demo", "--model", small_gpt2, "--steps", "5", "--output-dir", tmp_path])[0]
-    assert "tensor x pipeline = 2 x 2" in printed and "Kernels: native" in printed and "rank 3 on cpu" in printed
+    assert "pipeline x data = 2 x 2 x 1" in printed and "Kernels: native" in printed and "rank 3 on cpu" in printed
     before, after, reloaded = map(float, re.search(r"loss: (\S+) -> (\S+)\n.* is (\S+)\.", printed).groups())
     assert after < before and reloaded == pytest.approx(after, abs=2e-4)
 

@@ -14,11 +14,13 @@ import torch
 import transformers
 import trl
 
+import oslo.trl
 from oslo.families import tiny
 from oslo.running import rank
 from oslo.running.program import Program
 from tests.integrations.trl import runs as trl_runs
 from tests.support import models
+from tests.support.commands import printed_by
 
 GLOBAL_BATCH = 8
 TUNE = str(Path(__file__).with_name("tune.py"))
@@ -118,9 +120,15 @@ def as_a_process(library, cache):
 
 
 def on_rank(program, layout, cache):
-    with as_a_process(sys.modules["oslo.trl"], cache) as printed:
+    with as_a_process(oslo.trl, cache) as printed:
         rank.run(program, layout)
     return printed.getvalue()
+
+
+def command_on_rank(words, folder):
+    """`oslo run`, to which the pool is a launcher."""
+    with as_a_process(oslo.trl, folder / "cache"):
+        return printed_by(words, folder)
 
 
 _references = {}

@@ -41,3 +41,16 @@ def test_a_script_ends_with_the_stock_weights(ranks, tmp_path, script, model, wa
     assert first.count(described) == 1 and "fused whole" in first and not any("Layout:" in text for text in others)
     if script == "tune":
         assert (tmp_path / "tuned/answer.json").read_text() == (expected / "answer.json").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "model", "way"), [("sft", "qwen3_5_moe", "zero2"), ("dpo", "llama", "fsdp"), ("reward", "llama", "2x2")]
+)
+def test_an_adapter_starts_and_ends_as_the_stock_one(ranks, tmp_path, script, model, way):
+    size, replicas, layout, more, _ = WAYS[way]
+    lora = {"use_peft": True, "lora_r": 2, "lora_dropout": 0.0, "lora_target_modules": "all-linear"}
+    lora["lora_task_type"] = "SEQ_CLS" if script == "reward" else "CAUSAL_LM"
+    program = runs.program(script, model, tmp_path / "tuned", replicas, **lora, **more)
+    ranks.run(size, runs.on_rank, program, layout, tmp_path / "cache")
+    assert_close(weights_in(tmp_path / "tuned"), weights_in(runs.reference(script, model, **lora)))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import psutil
 
+from oslo.distributed.once import warn_once_for_job
 from oslo.workers.launch import join
 from oslo.workers.pool import CONTEXT, Pool
 
@@ -45,6 +46,7 @@ def in_new_process(function, *args):
 
 def _call_and_tidy(function, /, *args, **kwargs):
     """DeepSpeed's engines leak, and it collects garbage often. Frozen, what is left slows no later test."""
+    warn_once_for_job()  # before a test records warnings, or its first trainer would filter those
     try:
         return function(*args, **kwargs)
     finally:

@@ -1,18 +1,23 @@
 """`layout` in TRL's trainers: the policy, and the reference, reward and teacher models that follow it."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 import trl
 from accelerate.utils import set_seed
-from peft import PeftModel
-from torch import nn
+from peft import PeftConfig, PeftModel
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, TrainingArguments
 
+from oslo.checkpoint.origin import origin_of
 from oslo.compat import trl_private
+from oslo.distributed.once import warn_once_for_job
+from oslo.integrations.new_weights import draw_as_peft, draw_as_transformers
 from oslo.integrations.placing import LayoutArguments, Placer
 
 _CREATE = "create_model_from_path"
@@ -35,8 +40,9 @@ class PlacedModels:
         if teacher_layout is not None and not self._has_teachers:
             raise TypeError(f"{type(trainer).__name__} has no teacher_model, and so takes no teacher_layout.")
         self._teacher_placer = None if teacher_layout is None else Placer.of(teacher_layout)
+        self._adds_adapter = arguments.get("peft_config") is not None
         self._placer = Placer.for_trainer(layout, self._args)
-        self._loaded: tuple[str, nn.Module] | None = None  # the policy, if it was named
+        self._loaded: tuple[str, nn.Module, Tensor] | None = None  # a name, its model, and the generator after it
 
         if self._placer is not None:
             self._place_policy(self._placer, trainer, arguments)
@@ -44,6 +50,8 @@ class PlacedModels:
                 self._placer.for_frozen().place(arguments["ref_model"])
             if (rewards := arguments.get("reward_funcs")) is not None:
                 arguments["reward_funcs"] = list(map(self._reward, rewards if isinstance(rewards, list) else [rewards]))
+        elif getattr(arguments["model"], "mpu", None) is not None:
+            warn_once_for_job()  # before TRL's own
         teachers: Any = arguments.get("teacher_model")
         for teacher in filter(_is_plain, teachers.values() if isinstance(teachers, Mapping) else [teachers]):
             if self._teacher_placer is None:
@@ -55,10 +63,12 @@ class PlacedModels:
         """Has TRL's `__init__` ask for the models that were named, so that it treats them as its own."""
         if self._placer is None and self._teacher_placer is None:
             return
+        if self._placer is not None and self._adds_adapter:
+            substitutes["get_peft_model"] = partial(_with_stock_start, substitutes["get_peft_model"])
         waiting: list[Callable[..., nn.Module]] = []
         if self._loaded is not None:
-            arguments["model"], policy = self._loaded
-            waiting.append(lambda *_, **__: policy)
+            arguments["model"], policy, generator_state = self._loaded
+            waiting.append(partial(_as_if_loaded_now, policy, generator_state))
         elif isinstance(arguments["model"], str):
             waiting.append(trl_private.create_model_from_path)
         create_other = self._load_teacher if self._has_teachers else substitutes[_CREATE]
@@ -78,11 +88,14 @@ class PlacedModels:
         if isinstance(trainer, trl.RewardTrainer):
             options |= _SCORER
         set_seed(getattr(self._args, "seed", TrainingArguments.seed))  # as TRL does, for a new head
+        generator_state = torch.get_rng_state()
         policy = arguments["model"] = placer.load(name, **options)
+        if self._adds_adapter and not isinstance(policy, PeftModel) and not origin_of(policy).new_weights:
+            draw_as_transformers(policy, generator_state)  # which moves the generator even so, for some models
         if hasattr(trainer, "takes_substitutes") and not isinstance(
             policy, PeftModel
         ):  # any other may load it in another way
-            self._loaded = name, policy
+            self._loaded = name, policy, torch.get_rng_state()
 
     def _load_teacher(self, name: str, **options: Any) -> nn.Module:
         if self._teacher_placer is not None:
@@ -118,6 +131,18 @@ class PlacedModels:
         name = model if isinstance(model, str) else type(model).__name__
         warnings.warn(f"Every rank holds all of {name}, which cannot take the policy's layout. {reason}", stacklevel=1)
         return None
+
+
+def _as_if_loaded_now(policy: nn.Module, generator_state: Tensor, *_: object, **__: object) -> nn.Module:
+    torch.set_rng_state(generator_state)  # TRL has seeded it again
+    return policy
+
+
+def _with_stock_start(add_adapter: Callable[..., nn.Module], model: nn.Module, config: PeftConfig) -> nn.Module:
+    generator_state, as_given = torch.get_rng_state(), copy.deepcopy(config)
+    adapted = add_adapter(model, config)
+    draw_as_peft(adapted, as_given, generator_state)
+    return adapted
 
 
 def _trl_bases(trainer: object) -> list[type]:
