@@ -49,6 +49,14 @@ CASES = {  # the mode, the layout, and the micro-batches of a replica
     "2 expert ranks of 4, FSDP2": ("full", Choice(1, 1, 4, None, 2, fsdp=True, expert=2), 1),
     "2x1x2, LOMO": ("lomo", Choice(2, 1, 2, None, 2), 1),
 }
+TINY = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 16,
+}
 SMALL = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 6, "num_attention_heads": 8}
 
 
@@ -103,6 +111,12 @@ def compare(name: str, model: str, folder: str, options: argparse.Namespace) -> 
     return row
 
 
+def map_large_tensors(options: argparse.Namespace) -> None:
+    """In the processes that start from now on."""
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "65536", "TQDM_DISABLE": "1"}
+    os.environ |= {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
+
+
 def main() -> None:
     parser = workload.parser(__doc__, None, length=256)
     parser.add_argument(
@@ -112,20 +126,11 @@ def main() -> None:
     parser.add_argument("--quantization", help="of the frozen weights in the cases with LoRA, such as nf4")
     parser.set_defaults(dtype="fp32")
     options = parser.parse_args()
-    os.environ |= {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "65536", "TQDM_DISABLE": "1"}
-    os.environ |= {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
+    map_large_tensors(options)
     CONTEXT.set_forkserver_preload(["deepspeed", "peft", "oslo.training.trainer", "oslo.planning.search"])
     with tempfile.TemporaryDirectory() as folder:
-        tiny = {
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_hidden_layers": 4,
-            "num_attention_heads": 2,
-            "num_key_value_heads": 2,
-            "vocab_size": 16,
-        }
         small = SMALL | {"num_key_value_heads": 4, "vocab_size": 16000, "tie_word_embeddings": options.tied}
-        for name, sizes in {"tiny": tiny, "small": small}.items():
+        for name, sizes in {"tiny": TINY, "small": small}.items():
             transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(f"{folder}/{name}")
             mixture = transformers.MixtralConfig(**sizes | {"intermediate_size": sizes["hidden_size"]})
             transformers.MixtralForCausalLM(mixture).save_pretrained(f"{folder}/{name}-experts")

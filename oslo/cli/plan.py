@@ -3,12 +3,14 @@
 import argparse
 import gc
 import json
+import math
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, get_args
 
 from oslo.cli.arguments import add_revision, positive
 from oslo.planning.job import MODES, USABLE, Workload
+from oslo.planning.trl_scripts import SCRIPTS
 from oslo.settings import Quantization
 
 if TYPE_CHECKING:
@@ -16,6 +18,16 @@ if TYPE_CHECKING:
     from oslo.planning.search import Estimate
 
 _IMAGE_TOKENS = 1024
+_GROUP = 8
+_MODES_OF_FLAGS = {
+    "packing": ("full", "lora", "lomo"),
+    "lora": tuple(SCRIPTS),
+    "completion_len": ("grpo", "distill"),
+    "num_generations": ("grpo",),
+    "beta": ("grpo",),
+    "teacher": ("distill",),
+    "teacher_quantization": ("distill",),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,14 +37,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpus", type=positive, required=True, metavar="N", help="in all")
     add("--gpu-memory", required=True, metavar="SIZE", help="of one, such as 80GB")
     add("--host-memory", metavar="SIZE", help="of one machine, which limits offloading (default: no limit)")
-    add("--mode", choices=MODES, help="full is AdamW (default: full, or lora if quantized)")
+    add(
+        "--mode",
+        choices=MODES,
+        help="full is AdamW; dpo, grpo and distill run TRL (default: full, or lora if quantized)",
+    )
     add("--quantization", choices=get_args(Quantization), help="of the weights, for lora or inference; nf4 is QLoRA")
     add("--seq-len", type=positive, metavar="L", help="tokens in a row (default: 2048, or the model's limit)")
     add(
         "--batch-size",
         type=positive,
         metavar="B",
-        help="rows in a step, over all replicas (default: 4 a GPU; 1 with lomo); for inference, on each replica (8)",
+        help="rows in a step, or pairs with dpo, over all replicas (default: 4 a GPU; 1 with lomo; a group with grpo); "
+        "for inference, on each replica (8)",
     )
     add("--packing", action="store_true", help="each row holds several records, and no image")
     add(
@@ -42,6 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of a row, those that come from images (default: {_IMAGE_TOKENS} or half, if the model has a tower); "
         "0 is text alone",
     )
+    add("--lora", action="store_true", help="with dpo, grpo or distill: train an adapter (default: if quantized)")
+    add("--completion-len", type=positive, metavar="L", help="with grpo or distill: a row's sampled tokens (half)")
+    add("--num-generations", type=positive, metavar="N", help=f"with grpo: rows for each prompt (default: {_GROUP})")
+    add("--beta", type=float, help="with grpo: the weight of the KL term, which needs a reference model (default: 0)")
+    add("--teacher", metavar="MODEL", help="with distill: its hub name or folder")
+    add("--teacher-quantization", choices=get_args(Quantization), help="with distill: of the teacher's weights")
     add("--precision", default="bf16", choices=("bf16", "fp32"), help="default: %(default)s")
     add("--gpus-per-node", type=positive, default=8, metavar="N", help="default: %(default)s")
     add("--top", type=positive, default=8, metavar="N", help="layouts in the table (default: %(default)s)")
@@ -73,19 +96,21 @@ def _model_and_job(arguments: argparse.Namespace) -> tuple["ParallelMixin", Work
         raise ValueError(
             f"{arguments.gpus} GPUs are not whole machines of {arguments.gpus_per_node}. Set --gpus-per-node."
         )
-    if arguments.packing and arguments.mode == "inference":
-        raise ValueError("--packing is for training. Leave it out.")
+    for name, modes in _MODES_OF_FLAGS.items():
+        if getattr(arguments, name) and (arguments.mode or "full") not in modes:
+            raise ValueError(f"--{name.replace('_', '-')} is for --mode {' or '.join(modes)}. Leave it out.")
+    runs_trl = arguments.mode in SCRIPTS
     may_have_images = not arguments.packing and arguments.mode != "inference" and arguments.image_tokens != 0
     whole = search.outline(
         arguments.model,
         arguments.precision,
         arguments.quantization,
         arguments.revision,
-        with_tower=may_have_images,
-        for_lora=arguments.mode == "lora",
+        with_tower=may_have_images or runs_trl,  # TRL loads the class that the config names
+        for_lora=arguments.mode == "lora" or arguments.lora,
     )
     given["mode"] = arguments.mode or ("lora" if is_quantized(whole.config) else "full")
-    if is_quantized(whole.config) and given["mode"] not in ("lora", "inference"):
+    if is_quantized(whole.config) and given["mode"] in ("full", "lomo"):
         raise ValueError("Quantized weights cannot be trained. Use --mode lora or inference.")
     if arguments.packing:
         check_packing(whole, 0)
@@ -97,7 +122,45 @@ def _model_and_job(arguments: argparse.Namespace) -> tuple["ParallelMixin", Work
         raise ValueError("--image-tokens is for training a model that takes images, without --packing.")
     if not 0 <= given.get("image_tokens", 0) <= length:
         raise ValueError(f"--image-tokens must be from 0 to the {length} tokens of a row.")
-    return whole, Workload(arguments.model, arguments.gpus, seq_len=length, **given)
+    job = Workload(arguments.model, arguments.gpus, seq_len=length, **given)
+    return whole, _for_trl(job, whole, arguments) if runs_trl else job
+
+
+def _for_trl(job: Workload, whole: "ParallelMixin", arguments: argparse.Namespace) -> Workload:
+    from oslo.adapters.targets import default_targets
+    from oslo.quantization.config import is_quantized
+
+    if arguments.lora or is_quantized(whole.config):
+        targets = default_targets(whole, "all" if job.image_tokens else "none")["target_modules"]
+        job = replace(job, lora_targets=(targets,) if isinstance(targets, str) else tuple(targets))
+    if job.mode == "dpo":
+        return job
+    job = replace(job, completion_len=arguments.completion_len or job.seq_len // 2)
+    if not 0 < job.completion_len < job.seq_len:
+        raise ValueError(f"--completion-len must leave room for a prompt in the {job.seq_len} tokens of a row.")
+    if job.mode == "distill":
+        return replace(job, teacher=arguments.teacher, teacher_quantization=arguments.teacher_quantization)
+    job = replace(job, num_generations=arguments.num_generations or _GROUP, beta=arguments.beta or 0.0)
+    if job.num_generations < 2 or job.rows % job.num_generations:
+        raise ValueError(f"--num-generations must be at least 2, and divide the {job.rows} rows of --batch-size.")
+    if not 0 <= job.beta < math.inf:
+        raise ValueError(f"--beta must be 0 or a positive number, not {job.beta}.")
+    return job
+
+
+def _teacher(job: Workload, student: "ParallelMixin") -> "ParallelMixin | None":
+    from oslo.planning import search
+
+    if job.mode != "distill":
+        return None
+    if job.teacher is None:
+        raise ValueError("--mode distill needs --teacher.")
+    teacher = search.outline(job.teacher, job.precision, job.teacher_quantization, with_tower=True)
+    sizes = [model.config.get_text_config().vocab_size for model in (student, teacher)]
+    if sizes[0] != sizes[1]:
+        raise ValueError("The student has {} tokens and the teacher {}. TRL needs one vocabulary.".format(*sizes))
+    search.checked_length(teacher, job.seq_len)
+    return teacher
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -115,14 +178,18 @@ def _plan(arguments: argparse.Namespace) -> None:
     from oslo.quantization.config import is_quantized
 
     whole, job = _model_and_job(arguments)
-    with search.Planner.of(whole, job.mode, job.image_tokens > 0) as planner:
+    with search.Planner.of(whole, job.tuning, job.image_tokens > 0, _teacher(job, whole)) as planner:
         found = planner.plan(job, arguments.exhaustive)
         bucket = bucket_for(planner.profiler)
         needed = None if found else planner.gpus_needed(job)
         nearest = None if found else planner.nearest(job)
     layouts = [_described(job, one, found[0].seconds, bucket) for one in found]
     if arguments.json:
-        facts: dict[str, Any] = {"batch_size": job.rows, "parameters": planner.profiler.elements, "gpus_needed": needed}
+        facts: dict[str, Any] = {
+            "batch_size": job.records,
+            "parameters": planner.profiler.elements,
+            "gpus_needed": needed,
+        }
         facts["unexamined"] = planner.unexamined
         if nearest is not None:
             shortfall = {"missing": nearest.memory.total - job.room}
@@ -135,6 +202,8 @@ def _plan(arguments: argparse.Namespace) -> None:
         others = "lower --seq-len or --batch-size"
         if job.mode == "full":
             others += ", or try --mode lora or lomo"
+        elif job.tuning == "full":
+            others += ", or try --lora"
         elif job.mode != "lomo" and not is_quantized(whole.config):
             others += ", or try --quantization nf4"
         elif job.quantization not in (None, "nf4-double"):
@@ -193,9 +262,22 @@ def _options(layout: dict[str, Any]) -> str:
 
 def _print_table(job: Workload, parameters: int, layouts: list[dict[str, Any]], top: int, unexamined: int) -> None:
     work = f"{job.rows} x {job.seq_len} tokens {'on each replica' if job.mode == 'inference' else 'a step'}"
+    if job.completion_len:
+        work += f", {job.completion_len} of each row sampled"
     if job.image_tokens:
         work += f", {job.image_tokens} of each row from images"
-    kind = ", ".join(filter(None, (job.mode, job.quantization, job.precision, "packed" if job.packing else None)))
+    kind = ", ".join(
+        filter(
+            None,
+            (
+                job.mode,
+                "lora" if job.lora_targets else None,
+                job.quantization,
+                job.precision,
+                "packed" if job.packing else None,
+            ),
+        )
+    )
     print(f"{job.model}: {parameters / 1e9:.2f}B parameters, {kind}, {work}.")
     rest = f" --exhaustive examines {unexamined} more, which look slower." if unexamined else ""
     print(f"Layouts that fit in {USABLE:.0%} of {job.gpus} x {job.gpu_memory / 1e9:g} GB: {len(layouts)}.{rest}\n")

@@ -13,6 +13,10 @@ from oslo.planning.profile import Profiler
 
 MOST_RANKS_IN_A_BLOCK = 64  # along each of the tensor, context and expert axes
 _FEWEST_TOKENS = 4096  # of a row, on a context rank. With fewer, replicas do the same work with less traffic
+_TEACHER_FOLLOWS = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"),
+    *("sequence_parallel", "mlp_tile_size", "fsdp"),
+)
 
 
 def divisors(number: int, most: int) -> list[int]:
@@ -23,9 +27,14 @@ class Choices:
     def __init__(self, profiler: Profiler) -> None:
         self._profiler = profiler
         self._allows = cache(self._check)
+        self._of_teacher = None if profiler.teacher is None else Choices(profiler.teacher)
+        self._blocks = min(len(one.parts) for one in (profiler, profiler.teacher) if one is not None)
 
     def _check(self, **options: Any) -> bool:
-        """Whether the model takes these arguments of `Layout`."""
+        """Whether the model takes these arguments of `Layout`, and any teacher those that it follows."""
+        of_teacher = {name: value for name, value in options.items() if name in _TEACHER_FOLLOWS}
+        if self._of_teacher is not None and not self._of_teacher._allows(**of_teacher):
+            return False
         whole = self._profiler.whole
         try:
             layout = Layout(**options)
@@ -47,7 +56,7 @@ class Choices:
 
     def offloading_state(self, job: Workload) -> Iterator[Choice]:
         """Those in which FSDP2 keeps the state on the host. A stage would hold its whole weights regardless."""
-        if job.mode != "full" or not self._allows(fsdp=True):
+        if job.tuning != "full" or not self._allows(fsdp=True):
             return
         for placed in self._placements(job, range(job.gpus_per_node + 1)):
             if placed.pipeline == 1:
@@ -62,9 +71,9 @@ class Choices:
                 continue
             for context in self._context_sizes(job, tensor):
                 rest = job.gpus // tensor // context
-                for pipeline in divisors(rest, len(self._profiler.parts) if takes_stages else 1):
+                for pipeline in divisors(rest, self._blocks if takes_stages else 1):
                     data = rest // pipeline
-                    if job.mode == "inference" or job.rows % data == 0:
+                    if job.mode == "inference" or job.records % data == 0:
                         for expert in self._expert_sizes(job, tensor, data):
                             yield Choice(tensor, pipeline, data, context=context, expert=expert)
 
@@ -99,6 +108,8 @@ class Choices:
     def schedules(self, job: Workload, choice: Choice) -> Iterator[Choice]:
         """The two-chunk schedules keep whole gradients, as ZeRO 2 would not. Zero-bubble undoes checkpointing."""
         yield choice
+        if job.runs_trl:  # whose losses need the whole batch, and so run under GPipe whatever the schedule
+            return
         has_blocks_for_chunks = 1 < choice.pipeline <= len(self._profiler.parts) // 2
         if has_blocks_for_chunks and choice.zero != 2 and job.rows // choice.data >= choice.pipeline:
             yield replace(choice, schedule="interleaved")
@@ -116,8 +127,10 @@ def _has_no_conflict(job: Workload, choice: Choice) -> bool:
 
 def _zero_stages(job: Workload, choice: Choice) -> list[int | None]:
     """Where the weights are trained in bf16, it is DeepSpeed that keeps their fp32 copy."""
-    stages: list[int | None] = [1] if job.mode == "full" and job.precision == "bf16" else [None]
-    if choice.sharers > 1 and job.mode == "full":
+    if job.runs_trl:  # which by itself keeps fp32 weights, and runs ZeRO 3 in FSDP2
+        return [None, 1, 2] if choice.sharers > 1 and job.tuning == "full" else [None]
+    stages: list[int | None] = [1] if job.tuning == "full" and job.precision == "bf16" else [None]
+    if choice.sharers > 1 and job.tuning == "full":
         stages = list(dict.fromkeys([*stages, 1, 2]))
     takes_zero_3 = choice.sharers > 1 and job.mode != "inference" and not job.image_tokens
     return [*stages, 3] if takes_zero_3 else stages

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from oslo.distributed.layout import SHORT_NAMES, Layout
+from oslo.planning.trl_scripts import SCRIPTS, script_settings, script_words
 
-MODES = ("full", "lora", "lomo", "inference")
+MODES = ("full", "lora", "lomo", "inference", *SCRIPTS)
 USABLE = 0.9  # of a GPU's memory; the rest is for its driver, NCCL and fragmentation
 BUCKET = 50_000_000  # elements that ZeRO moves at once, at most
 TILE_SIZE = 8192  # tokens. A GPU's products are no faster on more
@@ -29,11 +30,42 @@ class Workload:
     packing: bool = False
     image_tokens: int = 0  # of a row's `seq_len`, those that its images become
     host_memory: int | None = None  # bytes of a machine. None sets no limit
+    # For the modes that run TRL's trainers:
+    lora_targets: tuple[str, ...] = ()  # of the adapter that is trained. Without any, all the weights are
+    completion_len: int = 0  # of a row's `seq_len`, the tokens that are sampled
+    num_generations: int = 1  # rows for each prompt
+    beta: float = 0.0  # of GRPO's KL term
+    teacher: str | None = None
+    teacher_quantization: str | None = None
+
+    @property
+    def runs_trl(self) -> bool:
+        return self.mode in SCRIPTS
+
+    @property
+    def tuning(self) -> str:
+        """What becomes of the weights: "full", "lora", "lomo" or "inference"."""
+        if self.runs_trl:
+            return "lora" if self.lora_targets else "full"
+        return self.mode
+
+    @property
+    def has_reference(self) -> bool:
+        return self.mode == "dpo" or self.beta > 0
+
+    @property
+    def rows_per_record(self) -> int:
+        return 2 if self.mode == "dpo" else 1
+
+    @property
+    def records(self) -> int:
+        """In a step, over all replicas. For inference, on each replica."""
+        for_each_gpu = {"lomo": 1, "grpo": self.num_generations}.get(self.mode, 4)
+        return self.batch_size or (8 if self.mode == "inference" else for_each_gpu * self.gpus)
 
     @property
     def rows(self) -> int:
-        """In a step, over all replicas. For inference, on each replica."""
-        return self.batch_size or {"inference": 8, "lomo": self.gpus}.get(self.mode, 4 * self.gpus)
+        return self.rows_per_record * self.records
 
     @property
     def room(self) -> int:
@@ -97,7 +129,9 @@ class Choice:
         return 1 if job.mode == "inference" else job.rows // self.data // self.micro_batch
 
     def settings(self, job: Workload, bucket: int) -> dict[str, Any]:
-        """The fields of a `TrainConfig`, or for inference of a `DeployConfig`."""
+        """The fields of a `TrainConfig`, or for inference of a `DeployConfig`, or the arguments of TRL's script."""
+        if job.runs_trl:
+            return script_settings(job, self, bucket)
         source = {"model": job.model} | ({"model_args": {"revision": job.revision}} if job.revision else {})
         values = self._serving_settings(job) if job.mode == "inference" else self._training_settings(job, bucket)
         return source | values | ({"quantization": job.quantization} if job.quantization else {})
@@ -107,10 +141,16 @@ class Choice:
         dtype = "bfloat16" if job.precision == "bf16" else "float32"
         return {**sizes, "max_batch_size": job.rows, "max_context": job.seq_len, "dtype": dtype}
 
-    def _training_settings(self, job: Workload, bucket: int) -> dict[str, Any]:
+    def _layout_settings(self) -> dict[str, Any]:
+        """Those that `oslo train` and `oslo run` both take."""
         values: dict[str, Any] = {"tp": self.tensor, "pp": self.pipeline, "dp": self.data}
+        values |= {"pipeline_micro_batch_size": self.micro_batch} if self.pipeline > 1 else {}
+        return values | {SHORT_NAMES.get(name, name): value for name, value in self.layout.arguments().items()}
+
+    def _training_settings(self, job: Workload, bucket: int) -> dict[str, Any]:
+        values = self._layout_settings()
         if self.pipeline > 1:
-            values |= {"batch_size": job.rows // self.data, "pipeline_micro_batch_size": self.micro_batch}
+            values |= {"batch_size": job.rows // self.data}
         else:
             values |= {"batch_size": self.micro_batch, "gradient_accumulation_steps": self.micro_batches(job)}
         values |= {"max_seq_len": job.seq_len, "precision": job.precision}
@@ -118,7 +158,6 @@ class Choice:
         values |= {"peft_type": "LoRA" if job.mode == "lora" else "ALL"}  # whatever the model's preset says
         values |= {"optimizer": "lomo"} if job.mode == "lomo" else {}
         values |= {"gradient_checkpointing": True} if self.checkpointing else {}
-        values |= {SHORT_NAMES.get(name, name): value for name, value in self.layout.arguments().items()}
         if self.zero is not None:
             zero = {"stage": self.zero, "reduce_bucket_size": bucket}
             if self.zero == 3:  # so that it keeps no weight gathered for later
@@ -132,6 +171,8 @@ class Choice:
         if job.mode == "inference":
             return self._serving_command(job, settings, nodes)
         command = ["oslo", "train", "--data", "FILE", *_flags(settings)]
+        if job.runs_trl:
+            command = ["oslo", "run", *_flags(self._layout_settings()), *script_words(job, self, bucket)]
         if nodes == 1:
             return shlex.join(command)
         launcher = ["torchrun", "--nnodes", str(nodes), "--nproc-per-node", str(job.gpus_per_node)]

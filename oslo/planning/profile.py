@@ -73,11 +73,13 @@ class Profiler:
     Attributes:
         parts: for each block, the index of the one that stands for it.
         operators: the work so far: those that have been run on shapes, and as many as would take the rest's time.
+        teacher: in distillation, that model's.
     """
 
-    def __init__(self, whole: Any, mode: str, has_images: bool = False) -> None:
+    def __init__(self, whole: Any, mode: str, has_images: bool = False, teacher: Any = None) -> None:
         """`whole` is on the meta device. Use it within `as_rank(0, ...)`, of at least as many ranks as any size."""
         self.whole = whole
+        self.teacher = None if teacher is None else Profiler(teacher, "inference")
         self._mode = mode
         anatomy = anatomy_of(whole)
         if len(anatomy.stacks) != 1:
@@ -115,6 +117,11 @@ class Profiler:
         self.split = cache(self._split)
         self._sharded = cache(self._shard)
         self.fullest_rank = cache(self._fullest_rank)
+
+    @cached_property
+    def frozen(self) -> "Profiler":
+        """Of the same model as it samples, or as a reference model."""
+        return Profiler(self.whole, "inference")
 
     def mixing_flops(self, part: int, length: int) -> float:
         """What a token costs in a part's mixers, forward, on average over a causal row of that length."""

@@ -26,6 +26,7 @@ from oslo.planning.job import Choice, Workload
 from oslo.planning.profile import Profiler
 from oslo.planning.simulation import as_rank
 from oslo.planning.stage import Memory, StageCost, Traffic, bubble_of, heaviest_stage
+from oslo.planning.trl_stage import TrlFsdpStageCost, TrlStageCost
 from oslo.quantization.config import foreign_method, with_quantization
 from oslo.runtime.losses.tasks import CausalLm, task_of
 from oslo.training import vision
@@ -50,7 +51,8 @@ class Estimate:
 
 def stages_of(profiler: Profiler, job: Workload, choice: Choice, is_guess: bool = False) -> list[StageCost]:
     """A guess goes by the first stage, the last, and the one with the most weights."""
-    kind = FsdpStageCost if choice.fsdp else StageCost
+    plain, with_fsdp = (TrlStageCost, TrlFsdpStageCost) if job.runs_trl else (StageCost, FsdpStageCost)
+    kind = with_fsdp if choice.fsdp else plain
     indices: Iterable[int] = range(choice.pipeline)
     if is_guess:
         indices = sorted({0, heaviest_stage(profiler, choice), choice.pipeline - 1})
@@ -114,16 +116,21 @@ class Planner:
         unexamined: how many layouts the last plan left out for want of time. All looked slower than those that it has.
     """
 
-    def __init__(self, whole: ParallelMixin, mode: str, has_images: bool = False) -> None:
-        self.profiler = Profiler(whole, mode, has_images)
+    def __init__(
+        self, whole: ParallelMixin, mode: str, has_images: bool = False, teacher: ParallelMixin | None = None
+    ) -> None:
+        """`mode` is a job's `tuning`."""
+        self.profiler = Profiler(whole, mode, has_images, teacher)
         self.unexamined = 0
         self._choices = Choices(self.profiler)
 
     @classmethod
     @contextmanager
-    def of(cls, whole: ParallelMixin, mode: str, has_images: bool = False) -> Iterator["Planner"]:
+    def of(
+        cls, whole: ParallelMixin, mode: str, has_images: bool = False, teacher: ParallelMixin | None = None
+    ) -> Iterator["Planner"]:
         with as_rank(0, MOST_RANKS_IN_A_BLOCK), warnings.catch_warnings(action="ignore"), without_bitsandbytes():
-            yield cls(whole, mode, has_images)
+            yield cls(whole, mode, has_images, teacher)
 
     def plan(self, job: Workload, is_exhaustive: bool = False) -> list[Estimate]:
         """Fastest first. Of those within a few percent, the one with the least memory comes first.
@@ -217,5 +224,8 @@ def _micro_batches(job: Workload, choice: Choice) -> list[int]:
     if job.mode == "inference":
         return [job.rows]
     rows = job.rows // choice.data
-    most = max(1, _MOST_TOKENS * choice.context // job.seq_len)
-    return [rows] if job.mode == "lomo" else [size for size in divisors(rows, most) if size.bit_count() == 1]
+    if job.mode == "lomo":
+        return [rows]
+    least = job.rows_per_record if choice.pipeline == 1 else 1  # only stages part a pair's rows
+    most = max(least, _MOST_TOKENS * choice.context // job.seq_len)
+    return [size for size in divisors(rows, most) if size.bit_count() == 1 and size >= least]

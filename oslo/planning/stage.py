@@ -3,16 +3,13 @@
 import functools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-import torch
-
-from oslo.distributed.mesh import rank_grid
 from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT, Pass, chunk_owners, plan
+from oslo.planning.crossing import Crossing, crossing_of
 from oslo.planning.guesses import TracedCall
 from oslo.planning.job import BUCKET, Choice, Workload
 from oslo.planning.ledger import AFTER, BEFORE, BLOCK_AXES, CONTROL_BYTES, PassCost, StepTrace, ring_share
-from oslo.planning.profile import Profiler
+from oslo.planning.profile import Holding, Profiler
 
 # Only for putting layouts in order: roughly an H100 with NVLink, and InfiniBand between machines.
 _FLOPS = 5e14
@@ -69,11 +66,12 @@ class StageCost:
         self._parts = [part for chunk in self._chunks for part in chunk]
         self._is_first = BEFORE in self._parts
         self._is_last = AFTER in self._parts
-        self._holdings = profiler.holdings(choice.tensor, self._rank, choice.expert)
+        holdings = profiler.holdings(choice.tensor, self._rank, choice.expert)
+        self._holdings = {part: self._as_stored(holding) for part, holding in holdings.items()}
         self._count = choice.micro_batches(job)
 
         held = [self._holdings[part] for part in self._parts]
-        self._embedding = profiler.embedding(choice.tensor, self._rank)
+        self._embedding = self._as_stored(profiler.embedding(choice.tensor, self._rank))
         self._has_both_ends = profiler.is_tied and self._is_first and self._is_last
         self.parameter_bytes, self._trained, self._elements = (
             sum(getattr(one, name) for one in held) - self._has_both_ends * getattr(self._embedding, name)
@@ -88,6 +86,10 @@ class StageCost:
         self._whole_bytes = self.parameter_bytes  # as the stage computes with them
         self.bucket = bucket_for(profiler)
 
+    def _as_stored(self, holding: Holding) -> Holding:
+        """Takes a part's sizes in the dtype that it computes in."""
+        return holding
+
     def _trace(self, rows: int, length: int) -> StepTrace:
         choice = self._choice
         call = TracedCall(
@@ -99,12 +101,13 @@ class StageCost:
         if self._own_step is None and self._job.mode == "inference":
             self._own_step = self._trace(self._job.rows, 1)
         elif self._own_step is None:
-            self._own_step = self._with_tower(self._trace(self._choice.micro_batch, self._job.seq_len))
+            self._own_step = self._training_trace()
         return self._own_step
 
-    def _with_tower(self, trace: StepTrace) -> StepTrace:
-        """It runs before the blocks, on all of a row's images, whichever part of the row this rank has."""
+    def _training_trace(self) -> StepTrace:
+        """A tower runs before the blocks, on all of a row's images, whichever part of the row this rank has."""
         choice = self._choice
+        trace = self._trace(choice.micro_batch, self._job.seq_len)
         tokens = choice.micro_batch * self._job.image_tokens
         if not tokens or self._is_guess or not self._is_first:
             return trace
@@ -167,9 +170,16 @@ class StageCost:
 
     def _inference_peak(self) -> int:
         """The cache of every row at its longest, while one more prompt is read."""
+        return self._job.rows * self._row_cache() + self._row_peak()
+
+    def _row_cache(self) -> int:
+        cache = self._trace(1, self._job.seq_len).cache
+        return sum(cache[part] for part in self._parts if 0 <= part < len(cache))
+
+    def _row_peak(self) -> int:
+        """Of a forward pass over one row, without a graph."""
         trace = self._trace(1, self._job.seq_len)
-        cache = sum(trace.cache[part] for part in self._parts if 0 <= part < len(trace.cache))
-        return self._job.rows * cache + 2 * trace.hidden + max(trace.forward[part].peak for part in self._parts)
+        return 2 * trace.hidden + max(trace.forward[part].peak for part in self._parts)
 
     def _passes_peak(self, gradients: int) -> int:
         """Follows one micro-batch, from the moment when the most others are waiting for their backward pass."""
@@ -213,13 +223,15 @@ class StageCost:
         trace = self._step()
         return [passes[part] for passes in (trace.forward, trace.backward) for part in self._parts if part in passes]
 
-    def traffic(self) -> Traffic:
+    def _crossing(self) -> Crossing:
         job, choice = self._job, self._choice
-        runs = self._count * (2 if job.mode == "lomo" else 1)  # LOMO finds the norm in a pass of its own
-        crossing = _crossing(
+        return crossing_of(
             job.gpus, job.gpus_per_node, choice.tensor, choice.pipeline, choice.context, choice.expert, self._index
         )
 
+    def traffic(self) -> Traffic:
+        runs = self._count * (2 if self._job.mode == "lomo" else 1)  # LOMO finds the norm in a pass of its own
+        crossing = self._crossing()
         sends = self._sends(runs)
         passes = self._passes()
         tensor, context, expert = (runs * sum(one.sent.get(axis, 0) for one in passes) for axis in BLOCK_AXES)
@@ -275,6 +287,14 @@ class StageCost:
         """Between replicas, for each micro-batch. ZeRO 3 gathers each layer by itself."""
         return 16 if self._choice.zero == 3 else 0
 
+    def _product_seconds(self, tokens: float, are_whole_rows: bool) -> float:
+        """Of one forward pass."""
+        mixing = sum(self._profiler.mixing_flops(part, self._job.seq_len) for part in self._parts) * are_whole_rows
+        multiplied = sum(self._holdings[part].multiplied for part in self._parts)
+        flops = tokens * (mixing / self._choice.tensor + 2 * multiplied)
+        blocks = sum(part >= 0 for part in self._parts)
+        return flops / _FLOPS + self._whole_bytes / _MEMORY_RATE + blocks * _BLOCK_SECONDS
+
     def seconds(self) -> float:
         """While this stage is busy."""
         job = self._job
@@ -282,13 +302,11 @@ class StageCost:
         traffic = self.traffic()
         trains = job.mode != "inference"
         blocks = sum(part >= 0 for part in self._parts)
-        products: float = {"full": 3, "lora": 2, "lomo": 3, "inference": 1}[job.mode] + choice.checkpointing
+        products: float = {"full": 3, "lora": 2, "lomo": 3, "inference": 1}[job.tuning] + choice.checkpointing
         products += 0.7 * bool(choice.tile_size)  # MLPs, about that much of a block, run once more
         runs = self._count * (2 if job.mode == "lomo" else 1)
         tokens = choice.micro_batch * job.seq_len / choice.context if trains else job.rows
-        mixing = sum(self._profiler.mixing_flops(part, job.seq_len) for part in self._parts) if trains else 0
-        flops = tokens * (mixing / choice.tensor + 2 * sum(self._holdings[part].multiplied for part in self._parts))
-        one = flops / _FLOPS + self._whole_bytes / _MEMORY_RATE + blocks * _BLOCK_SECONDS
+        one = self._product_seconds(tokens, trains)
         messages = sum(one.collectives for one in self._passes()) + blocks * self._messages_per_block()
         sending = (traffic.total - traffic.between_nodes) / _RATE_WITHIN + traffic.between_nodes / _RATE_BETWEEN
         offloaded = 2 * blocks * self._step().hidden * choice.offloads_activations
@@ -308,40 +326,6 @@ def heaviest_stage(profiler: Profiler, choice: Choice) -> int:
         return sum(holdings[part].weights for chunk in _parts_by_chunk(profiler, choice, stage) for part in chunk)
 
     return max(range(choice.pipeline), key=weights)
-
-
-class _Crossing(NamedTuple):
-    """Of a stage's traffic along each axis, the share that goes to another machine."""
-
-    tensor: float
-    data: float
-    context: float
-    expert: float
-    to_stage: list[float]
-
-
-@functools.cache
-def _crossing(gpus: int, per_node: int, tensor: int, stages: int, context: int, expert: int, stage: int) -> _Crossing:
-    nodes = rank_grid(gpus, tensor, stages, context) // per_node
-    own = nodes[stage]  # (data, context, tensor)
-    return _Crossing(
-        _share_of_ring_between(own, 2),
-        _share_of_ring_between(own.flatten(0, 1), 0),
-        _share_of_pairs_between(own, 1),
-        _share_of_pairs_between(own.unflatten(0, (-1, expert)), 1),
-        (own != nodes).flatten(1).float().mean(1).tolist(),
-    )
-
-
-def _share_of_ring_between(nodes: torch.Tensor, dim: int) -> float:
-    """Of the links of the rings along `dim`, those that join two machines. `nodes` has each rank's machine."""
-    return float((nodes != nodes.roll(1, dim)).float().mean())
-
-
-def _share_of_pairs_between(nodes: torch.Tensor, dim: int) -> float:
-    """The same for all-to-alls, in which each rank sends to every other."""
-    ranks = nodes.shape[dim]
-    return float((nodes.unsqueeze(dim) != nodes.unsqueeze(dim + 1)).float().mean()) * ranks / max(ranks - 1, 1)
 
 
 def bucket_for(profiler: Profiler) -> int:
