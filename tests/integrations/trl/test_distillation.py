@@ -12,8 +12,10 @@ import peft
 import pytest
 import torch
 import transformers
+import trl
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import oslo.trl
 from oslo.kernels import chunked_head
 from tests.integrations.trl import runs
 from tests.support import models
@@ -37,13 +39,15 @@ class Case:
 
 @functools.cache
 def sources():
-    """With two more teachers: one is wider and has a soft cap, and one has a bias in its head."""
+    """With wider teachers: one has a soft cap, one a bias in its head, and one has whole blocks to quantize."""
     folder = runs.sources()
     sizes = {"vocab_size": len(runs.WORDS), "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes["intermediate_size"] = 64
     gemma = transformers.Gemma2Config(**sizes, num_key_value_heads=2, head_dim=12, final_logit_softcapping=2.0)
     models.randomized(transformers.Gemma2ForCausalLM(gemma)).save_pretrained(folder / "gemma2")
     models.randomized(transformers.PhiForCausalLM(transformers.PhiConfig(**sizes))).save_pretrained(folder / "phi")
+    llama = transformers.LlamaConfig(**sizes | {"hidden_size": 128, "intermediate_size": 128})
+    models.randomized(transformers.LlamaForCausalLM(llama)).save_pretrained(folder / "wide llama")
     return folder
 
 
@@ -158,3 +162,36 @@ def test_a_head_with_a_hook_is_called(tmp_path):
     trainer.save_model(str(tmp_path / "final"))
     assert {shape[-1] for shape in shapes} == {len(runs.WORDS)}
     runs.assert_close(runs.weights_in(tmp_path / "final"), reference(case, None)[1])
+
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "float32"}
+
+
+def evaluated_by_name(is_stock, source, folder):
+    quantization = transformers.BitsAndBytesConfig(**NF4)
+    script = JSD.with_options(teacher_model_init_kwargs={"quantization_config": quantization})
+    layouts = {} if is_stock else {"teacher_layout": TENSOR.arguments, "layout": {}}
+    library = trl if is_stock else oslo.trl
+    options = {**runs.OPTIONS, **dict(script.options), "per_device_eval_batch_size": 4 if is_stock else 2}
+    data = runs.dataset("Distillation", range(7))
+    trainer = library.DistillationTrainer(
+        str(source / "llama"),
+        str(source / "wide llama"),
+        args=library.DistillationConfig(str(folder), use_cpu=True, **options),
+        eval_dataset=data,
+        processing_class=runs.tokenizer(),
+        **layouts,
+    )
+    trainer._generate_single_turn = scripted_completions
+    teacher = trainer.teacher_models[None]
+    assert teacher.is_loaded_in_4bit and (is_stock or teacher.mpu.tensor.size == 2)
+    for layer in teacher.modules() if is_stock else ():
+        layer.support_avx512bf16_for_cpu = False  # with which bitsandbytes would round the activations to bf16
+    return trainer.evaluate()["eval_loss"]
+
+
+@pytest.mark.slow
+def test_a_teacher_by_name_is_quantized_at_a_layout_of_its_own(ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("CI", "1")  # which turns TRL's telemetry off
+    expected = evaluated_by_name(True, sources(), tmp_path)
+    runs.assert_close(ranks.run(2, evaluated_by_name, False, sources(), tmp_path), [expected] * 2)
