@@ -6,16 +6,14 @@ one length. DPO takes the same number of tokens as pairs, of which half is the p
 
 import argparse
 import os
-import queue
 import tempfile
-import threading
 from functools import partial
 from typing import Any
 
 import datasets
 import harness
-import machine
 import torch
+import trainer_steps
 import transformers
 import trl
 import workload
@@ -67,33 +65,8 @@ def trainer_for(side: str, method: str, folder: str, options: argparse.Namespace
 
 
 def prepare(side: str, method: str, folder: str, options: argparse.Namespace, device: torch.device) -> harness.Run:
-    """The trainer's loop has a thread of its own, and waits after each step until the next is wanted."""
-    threading.excepthook = lambda failure: (threading.__excepthook__(failure), os._exit(1))
-    datasets.disable_progress_bars()
-    before = machine.memory(device)
-    trainer = trainer_for(side, method, f"{folder}/{side}", options, device)
-    wanted = threading.Semaphore(0)
-    losses = queue.SimpleQueue[float]()
-
-    class Paused(transformers.TrainerCallback):
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            losses.put(logs["loss"])
-            wanted.acquire()
-
-    def loop() -> None:
-        wanted.acquire()
-        trainer.train()
-
-    def step() -> dict[str, float]:
-        machine.reset_peak(device)
-        wanted.release()
-        loss = losses.get()
-        return {"loss": loss, "peak MB": (machine.peak_memory(device) - before) / 1e6}
-
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(Paused())
-    threading.Thread(target=loop, daemon=True).start()
-    return step
+    make_trainer = partial(trainer_for, side, method, f"{folder}/{side}", options, device)
+    return trainer_steps.one_at_a_time(make_trainer, device, {"loss": "loss"})
 
 
 def main() -> None:
