@@ -33,7 +33,8 @@ def bias_dropout_add(
     """
     bias = checked("bias", bias, x.shape[-1:])
     residual = checked("residual", residual, x.shape)
-    has_nothing_to_fuse = bias is None and not p
+    widens = residual is not None and x.dtype != residual.dtype == torch.float32  # for which a CPU would copy `x`
+    has_nothing_to_fuse = bias is None and not p and not (widens and x.is_cpu)
     if has_nothing_to_fuse or not native.supports("dropout", x, bias, residual):
         return bias_dropout_add_reference(x, bias, residual, p, seed)
     if residual is not None and residual.dtype != x.dtype:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo import call_context
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers
 from oslo.kernels.arguments import apply, autocast_dtype, checked
@@ -75,7 +76,8 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> 
         return linear_reference(x, weights, bias)  # a quantized or distributed weight has a product of its own
     defer = overlap_with_all_reduce(x, weights)
     if dtype is not None:
-        if not torch.is_grad_enabled() and x.shape[:-1].numel() < _MOST_DECODING_ROWS:
+        is_decoding = not torch.is_grad_enabled() and x.shape[:-1].numel() < _MOST_DECODING_ROWS
+        if is_decoding and call_context.current.weight_casts is None:
             return linear_reference(x, weights, bias)  # autocast keeps its casts of the weights from token to token
         x = x.to(dtype)
         weights = [cast_weight(weight, dtype) for weight in weights]

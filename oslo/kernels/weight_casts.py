@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oslo import call_context
 from oslo.compat.derivatives import first_order_only
 from oslo.compat.torch_private import count_of_writes
+from oslo.kernels import buffers
 
 
 @contextmanager
@@ -26,15 +27,24 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.to(dtype)
     casts = call_context.current.weight_casts
     if casts is None:
-        return weight.to(dtype)
+        return _KnownCast.apply(weight, _cast(weight.detach(), dtype)) if _is_pooled(weight) else weight.to(dtype)
     # By memory, since a layer may be given a new view of its parameter in each call.
     storage = weight.untyped_storage()
     key = (id(storage), weight.storage_offset(), weight.shape, weight.stride(), dtype)
     writes = count_of_writes(weight)  # a hook may clip a weight before each micro-batch
     if key not in casts or casts[key][1] != writes:
-        casts[key] = storage, writes, weight.detach().to(dtype)  # the storage is held so that no other gets its id
+        casts[key] = storage, writes, _cast(weight.detach(), dtype)  # the storage is held so that no other gets its id
     _, _, copy = casts[key]
     return _KnownCast.apply(weight, copy)
+
+
+def _is_pooled(x: Tensor) -> bool:
+    return x.is_cpu and type(x) in (Tensor, nn.Parameter) and x.is_contiguous()
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Fresh memory would cost a CPU more in page faults than the cast itself does."""
+    return buffers.empty(x, dtype=dtype).copy_(x) if _is_pooled(x) else x.to(dtype)
 
 
 class _KnownCast(torch.autograd.Function):
@@ -48,4 +58,4 @@ class _KnownCast(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.to(ctx.dtype), None
+        return _cast(grad, ctx.dtype), None

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oslo.compat.derivatives import with_backward
+from oslo.kernels import buffers
 from oslo.mixers.rows import Rows
 from oslo.transfer import upload
 
@@ -49,6 +51,22 @@ class Bundle(NamedTuple):
 MixBundle = Callable[[Sequence[Tensor] | None, Sequence[Tensor], Tensor], Sequence[Tensor]]
 
 
+class _Gather(NamedTuple):
+    """Puts tokens in another order, with zeros for the padding. Its gradient is the `_Gather` that puts them back."""
+
+    sources: Tensor
+    padding: Tensor
+
+    @classmethod
+    def of(cls, sources: np.ndarray, device: torch.device) -> Self:
+        """-1 stands for padding."""
+        return cls(*(upload(torch.from_numpy(x), device) for x in (sources.clip(min=0), np.flatnonzero(sources < 0))))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gathered = buffers.empty(x, (len(self.sources), *x.shape[1:]))
+        return torch.index_select(x, 0, self.sources, out=gathered).index_fill_(0, self.padding, 0)
+
+
 class SharedPrompts(Rows):
     def __init__(self, segment_starts: Tensor, device: torch.device) -> None:
         super().__init__()
@@ -61,21 +79,20 @@ class SharedPrompts(Rows):
             tokens += [prompt_tokens.ravel(), completion_tokens.ravel()]
         self._sizes = [part.size for part in tokens]
         order = np.concatenate(tokens)
-        places = np.zeros(segment_starts.numel(), dtype=np.int64)
+        places = np.full(segment_starts.numel(), -1)
         is_token = order >= 0
         places[order[is_token]] = is_token.nonzero()[0]
-        # Padding reads the first token or place. Nothing depends on what it gives.
-        self._order, self._places = (upload(torch.from_numpy(x), device) for x in (order.clip(min=0), places))
+        self._to_bundles, self._to_rows = _Gather.of(order, device), _Gather.of(places, device)
 
     def by_bundles(self, mix: MixBundle, *tensors: Tensor) -> Tensor:
         """The tensors and the result are (batch, length, ...)."""
-        parts = [x.flatten(0, 1).index_select(0, self._order).split(self._sizes) for x in tensors]
+        parts = [with_backward(x.flatten(0, 1), self._to_bundles, self._to_rows).split(self._sizes) for x in tensors]
         outputs: list[Tensor] = []
         for index, bundle in enumerate(self._bundles):
             prompts = [of[2 * index].unflatten(0, bundle.prompts) for of in parts] if bundle.prompts[0] else None
             completions = [of[2 * index + 1].unflatten(0, bundle.completions) for of in parts]
             outputs += (y.flatten(0, 1) for y in mix(prompts, completions, bundle.parents))
-        return torch.cat(outputs).index_select(0, self._places).unflatten(0, tensors[0].shape[:2])
+        return with_backward(torch.cat(outputs), self._to_rows, self._to_bundles).unflatten(0, tensors[0].shape[:2])
 
     def recur(self, mixed: Callable[[list[Tensor], Any], Tensor], *tensors: Tensor) -> Tensor:
         """`mixed` is a recurrence over whole sequences, which takes their tensors and a cache or None."""
