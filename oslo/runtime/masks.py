@@ -120,11 +120,20 @@ def _is_plain_call(model: PreTrainedModel, batch: Batch) -> bool:
     has_other_tensors = any(isinstance(value, Tensor) and name not in _PLAIN_TENSORS for name, value in batch.items())
     if has_other_tensors or batch.get("is_causal") is not None or router_loss.is_wanted(model, batch):
         return False
+    if batch.get("position_ids") is None and _counts_from_mask(model, batch):
+        return False
     given = [name for name in _DIMENSIONS if batch.get(name) is not None]
     if ("input_ids" in given) == ("inputs_embeds" in given):
         return False
     tensors = {name: batch[name] for name in given if isinstance(batch[name], Tensor)}
     return all(name in tensors and tensors[name].ndim == _DIMENSIONS[name] and tensors[name].numel() for name in given)
+
+
+def _counts_from_mask(model: PreTrainedModel, batch: Batch) -> bool:
+    """Whether a model with images will go on from the positions of its last generation, by the padding mask."""
+    has_past = any(isinstance(value, Cache) and value.get_seq_length() for value in batch.values())
+    goes_on = has_past or batch.get("input_ids") is None
+    return goes_on and getattr(model.base_model, "rope_deltas", None) is not None
 
 
 def can_leave_unmasked(is_gap: Tensor, batch: Batch, scores_only: bool) -> bool:
