@@ -190,6 +190,11 @@ def is_capturing_hook(hook: object) -> bool:
     return getattr(hook, "__module__", None) == output_capturing.__name__
 
 
+def only_asks_for_gradients(hook: object) -> bool:
+    """Whether it is the embedding's hook of `enable_input_require_grads`, which activation checkpointing adds too."""
+    return getattr(hook, "__qualname__", "").startswith(f"{PreTrainedModel.enable_input_require_grads.__qualname__}.")
+
+
 def captured_outputs() -> set[str]:
     """What those hooks record in the running call, such as "attentions"."""
     return {name for name in output_capturing._active_collector.get() or () if not name.startswith("_")}

@@ -11,8 +11,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from oslo.compat.fields import overriding
+from oslo.decoding.install import free_copies
 from oslo.distributed.collectives import all_gather, all_gather_objects
-from oslo.distributed.random import follow_first_rank
+from oslo.distributed.random import follow_first_rank, seeded
 from oslo.families.harness import identity_of
 from oslo.inference.cache_size import CacheLimits, CacheSize, affordable, cache_bytes, fixed_rope_length, size_cache
 from oslo.inference.engine import InferenceEngine
@@ -64,7 +66,8 @@ def why_not_batched(model: ParallelModel) -> str | None:
     if _has_prompt_adapter(model):
         return "the adapter changes or reads the prompt"
     try:
-        runner = _run(model, lambda: _engine_for(model).runner)
+        with seeded(0, device_of(model)):  # an engine draws a seed
+            runner = _run(model, lambda: _engine_for(model).runner)
     except ValueError:
         return f"{type(model).__name__} generates in a way of its own"
     return f"{type(model).__name__} cannot share a batch there" if isinstance(runner, TurnRunner) else None
@@ -104,11 +107,26 @@ def _run(model: ParallelModel, run: Callable[[], Result]) -> Result:
     def with_weights() -> Result:
         engine = engine_of(model)
         engine.before_call()
-        with nullcontext() if engine.gathers_in_calls else sharing_casts({}):
+        with nullcontext() if engine.gathers_in_calls else sharing_casts({}), _lent_to_decoder(model):
             return engine.with_weights(run)
 
     with evaluating(model):
         return with_whole_weights(model, with_weights)
+
+
+@contextmanager
+def _lent_to_decoder(model: ParallelModel) -> Iterator[None]:
+    """Afterwards the native step checks the model again, and keeps no 16-bit copies and no gathered weights."""
+    if model._decoder is None:
+        yield
+        return
+    settings = model._decoder.settings
+    try:
+        with overriding(settings, is_frozen=settings.is_frozen):
+            yield
+    finally:
+        if settings.copies is settings.bfloat16 or engine_of(model).partitions_weights:
+            free_copies(model)
 
 
 def _has_prompt_adapter(model: ParallelModel) -> bool:
@@ -165,7 +183,8 @@ def _answer(
 ) -> list[list[Output]]:
     engine = _engine_for(model)
     size = _cache_size(model, engine, requests, limits)
-    scheduler = Scheduler(engine.allocate(size), size.rows)
+    capacity = engine.allocate(size)
+    scheduler = Scheduler(capacity, size.rows)
     sides = 0 if model.config.is_encoder_decoder else 1
     for request in requests:
         room = size.context - sides * len(request.prompt)
@@ -176,6 +195,7 @@ def _answer(
     mesh = model.mpu
     in_lockstep = mesh is not None and (engine_of(model).gathers_in_calls or mesh.expert.size > 1)
     answers: list[list[Output]] = [[] for _ in requests]
+    decoding_steps = 0
     while True:
         is_busy = bool(scheduler.waiting or scheduler.running)
         step = scheduler.schedule()
@@ -187,6 +207,10 @@ def _answer(
         if not is_busy:
             return answers
         outputs = engine.run(step, calls)
+        if {len(chunk.tokens) for chunk in step.chunks} == {1}:
+            decoding_steps += 1
+        if model._decoder is not None and decoding_steps > capacity.steps_in_flight:
+            model._decoder.settings.is_frozen = True  # every stage's has checked the model, which nothing here changes
         if mesh is not None and mesh.pipeline.size > 1:
             outputs = [output for own in all_gather_objects(outputs, mesh.pipeline) for output in own]
         for output in outputs:
