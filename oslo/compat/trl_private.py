@@ -304,6 +304,15 @@ class GroupHooks:
         return reward()
 
     @property
+    def buffered_rollouts(self) -> tuple[list[dict[str, Any]], int]:
+        """The batches of the last generation, and how many batches the run has taken."""
+        return self._buffered_inputs, self._step
+
+    @buffered_rollouts.setter
+    def buffered_rollouts(self, buffered: tuple[list[dict[str, Any]], int]) -> None:
+        self._buffered_inputs, self._step = buffered
+
+    @property
     def logged_by_rewards(self) -> tuple[Any, Any]:
         """What the reward functions have given to `log_extra` and `log_metric`."""
         return self._pending_extra_logs, self._pending_metrics

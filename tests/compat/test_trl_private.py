@@ -70,6 +70,7 @@ def test_no_other_method_uses_those_names(cls):
         *((cls._generate_and_score_completions, "_environment_pool") for cls in ONLINE[::2]),
         *((cls._generate, "_tool_call_loop") for cls in ONLINE[::2]),
         *((cls._tool_call_loop, "_generate_single_turn") for cls in ONLINE[::2]),
+        *((cls._prepare_inputs, name) for cls in ONLINE[:2] for name in ("_buffered_inputs", "_step")),
         (trl.GRPOTrainer._compute_loss, "use_vllm"),
         (trl.RLOOConfig.__post_init__, "world_size"),
         (trl.GRPOTrainer._prepare_inputs, "_generate_and_score_completions"),

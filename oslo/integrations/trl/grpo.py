@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, ClassVar
 
 import trl
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 
 from oslo.compat import trl_private
 from oslo.compat.fields import overriding
-from oslo.distributed.collectives import all_gather
+from oslo.distributed.collectives import all_gather, failing_together
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.random import seeded
+from oslo.integrations.trl import rollouts_file
 from oslo.integrations.trl.online import OnlineMixin
 from oslo.integrations.trl.online_config import GRPOConfig, RLOOConfig, SizedByReplicas
+from oslo.integrations.trl.rollouts_file import KeptRollouts
 from oslo.integrations.trl.rollouts_tools import from_first_rank
 from oslo.parallel.data.engine import mesh_of
 
@@ -70,6 +73,27 @@ class _GroupMixin(trl_private.GroupHooks, OnlineMixin):
             rewards = reward()
         self.logged_by_rewards = from_first_rank(self.logged_by_rewards, replica)
         return rewards
+
+    # TRL would generate again, with later weights, for the steps that a checkpoint's rollouts have still to serve.
+
+    def write_optimizer(self, folder: Path) -> None:
+        super().write_optimizer(folder)
+        batches, taken = self.buffered_rollouts
+        if taken % (self.batches_per_generation * self.args.num_iterations):
+            rollouts_file.write(KeptRollouts(batches, taken, self._holds_all_rollouts), folder, mesh_of(self.model))
+
+    def read_optimizer(self, folder: Path) -> None:
+        super().read_optimizer(folder)
+        mesh = mesh_of(self.model)
+        with failing_together(mesh.world):
+            saved = rollouts_file.read(folder, mesh.device)
+        if not saved or self.args.ignore_data_skip:
+            return
+        if len(saved) != mesh.data.size or len(saved[0].batches) != self.batches_per_generation:
+            warnings.warn(f"The rollouts in {folder} are for other batches, so new ones are drawn.", stacklevel=1)
+            return
+        batches, taken, self._holds_all_rollouts = saved[mesh.data.rank]
+        self.buffered_rollouts = batches, taken
 
     def _gather_rewards(self, rewards: Tensor) -> Tensor:
         """A replica takes its first rank's, since a reward function may not answer alike twice."""

@@ -1,8 +1,12 @@
 """A run that is stopped and resumed ends with the weights of one that is not."""
 
+from pathlib import Path
+
 import pytest
+import torch
 import transformers
 
+from oslo.integrations.trl import rollouts_file
 from tests.integrations.trl import runs
 from tests.integrations.trl.runs import Script
 from tests.support.compare import error_from
@@ -16,7 +20,7 @@ class DiesAfterSix(transformers.TrainerCallback):
 
 
 def _trainer(script, layout, source, folder, **arguments):
-    if script.method == "GRPO" and layout.data == 1:
+    if script.method == "GRPO" and (layout.data == 1 or script.options):
         arguments["rollout_func"] = None  # the model samples
     return runs.trainer_for(script, layout, source, folder, **arguments)
 
@@ -69,3 +73,17 @@ def test_replicas_resume_with_or_without_fsdp(ranks, tmp_path, name, fsdp_before
     assert errors == ["RuntimeError: killed"] * 4
     assert ranks.run(4, resumed, script, Layout(2, 1, 2), runs.sources(), tmp_path, fsdp=fsdp_after) == [10] * 4
     runs.assert_close(runs.weights_in(tmp_path / "final"), runs.reference(script, None)[1])
+
+
+@pytest.mark.slow
+def test_replicas_go_on_with_the_rollouts_that_they_had_drawn(ranks, tmp_path):
+    script, layout = Script("GRPO").with_options(steps_per_generation=3, max_steps=7), Layout(1, 1, 2)
+    ranks.run(2, uninterrupted_then_killed, script, layout, runs.sources(), tmp_path)
+    assert ranks.run(2, resumed, script, layout, runs.sources(), tmp_path) == [7, 7]
+    runs.assert_close(runs.weights_in(tmp_path / "final"), runs.weights_in(tmp_path / "whole" / "final"))
+
+
+def test_the_first_version_of_a_checkpoints_rollouts_opens():
+    first, second = rollouts_file.read(Path(__file__).parents[1] / "samples" / "rollouts-v1", torch.device("cpu"))
+    assert (len(first.batches), first.batches_taken, first.are_of_all_replicas) == (3, 5, True)
+    assert len(second.batches[2]["completion_ids"]) == runs.GLOBAL_BATCH
