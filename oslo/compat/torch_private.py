@@ -282,6 +282,11 @@ class LazyTensor(Tensor):
             alias = cls.with_shape(args[0].shape, args[0].dtype, args[0].device)
             vars(alias).update(vars(args[0]))
             return alias
+        elif torch.is_inference_mode_enabled():
+            # Operators that are made of others come here whole then, even a `to` that has nothing to do.
+            result = func.decompose(*args, **kwargs or {})
+            if result is not NotImplemented:
+                return result
 
         def value_of(lazy: LazyTensor) -> Tensor:
             lazy.was_used = True
