@@ -5,6 +5,7 @@ A step is forward, backward and fused AdamW, all in one dtype, on a batch that s
 """
 
 import argparse
+import re
 import statistics
 import warnings
 from collections.abc import Callable
@@ -36,7 +37,7 @@ SMALL = {
 }
 # Rows and tokens in a row. With 2048 tokens, eager transformers should just fit 8B and its optimizer into 80 GB.
 BATCHES = {"train": {"1b": (4, 2048), "8b": (1, 2048)}, "decode": {"1b": (8, 128), "8b": (8, 128)}}
-SIDES = ("eager", "compile", "liger", "liger+compile", "oslo", "oslo+compile")
+SIDES = ("eager", "compile", "liger", "liger+compile", "oslo", "oslo+compile", "oslo+batch")
 
 Step = Callable[[], torch.Tensor]
 
@@ -79,6 +80,14 @@ def decoding(model: Any, ids: torch.Tensor, options: argparse.Namespace) -> Step
         settings |= {"cache_implementation": "static", "compile_config": compiling}
     prompt = ids.to(options.device)
     model.eval()
+    if "batch" in options.side:  # each call captures its graphs anew, and that counts
+        config = transformers.GenerationConfig(**settings | {"eos_token_id": -1})
+
+        def batched() -> torch.Tensor:
+            answers = model.generate_batch(ids.tolist(), config)
+            return torch.tensor([one.prompt_ids + one.generated_tokens for one in answers.values()])
+
+        return batched
     return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
 
 
@@ -97,7 +106,7 @@ def measure(options: argparse.Namespace, device: torch.device) -> dict[str, Any]
     step = (training if options.task == "train" else decoding)(model, ids, options)
     with warnings.catch_warnings(record=True) as warned:
         warm_up = [harness.timed(step, device) for _ in range(options.warm_up)]
-    fallbacks = [str(one.message) for one in warned if "Fused modules" in str(one.message)]
+    fallbacks = [str(one.message) for one in warned if re.search("Fused modules|CUDA graphs", str(one.message))]
     machine.reset_peak(device)
     rounds = [harness.timed(step, device) for _ in range(options.rounds)]
     if "oslo" in options.side and not native.launched:
@@ -133,6 +142,8 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="a toy model and batch, and no code generation")
     parser.set_defaults(warm_up=3)  # CUDA graphs are recorded in the second run
     options = parser.parse_args()
+    if options.task == "train" and "batch" in options.side:
+        parser.error(f"{options.side} is `generate_batch`, so it only decodes.")
     rows, length = (2, 8) if options.small else BATCHES[options.task][options.shape]
     options.batch_size = options.batch_size or rows
     options.length = options.length or length

@@ -1,12 +1,15 @@
 """One rank's part in each step: it runs the scheduled calls and, on the last stage, chooses the tokens."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
+from torch import Tensor
 
 from oslo.inference.answers import Answers
 from oslo.inference.cache_size import CacheSize
 from oslo.inference.grammar import Constraints
+from oslo.inference.graphs import runs_calls
 from oslo.inference.lora import Adapters
 from oslo.inference.model_runner import Call, PagedRunner
 from oslo.inference.probes import RunnerChoice, choose_runner
@@ -42,6 +45,7 @@ class InferenceEngine:
         choice = choice or choose_runner(model, adapters)
         self.needs = choice.needs
         self.runner = choice.build(model, adapters)
+        self._run_call: Callable[[Call], Tensor] = self.runner.run
         self._has_head = model.mpu is None or model.mpu.is_pipeline_last_stage()
         self._stage: OverlappedStage | None = None
         if isinstance(self.runner, PagedRunner) and (stage := stage_to_overlap(model)) is not None:
@@ -52,6 +56,7 @@ class InferenceEngine:
     def allocate(self, size: CacheSize) -> Capacity:
         """Sets the size of the cache, which the first step makes."""
         places = size.places(self.needs)
+        self._run_call = runs_calls(self.runner)
         if not isinstance(self.runner, PagedRunner):
             return Capacity(places, is_paged=False, shares_prefixes=False)
         self.runner.storage.resize(places)
@@ -72,7 +77,7 @@ class InferenceEngine:
         lends_weights = self._model.mpu is not None and self._model.mpu.gradient.size > 1
         with torch.no_grad() if lends_weights else torch.inference_mode():
             with self._stage.step(scheduled) if self._stage else nullcontext(scheduled) as calls:
-                results = [(call, self.runner.run(call)) for call in calls]
+                results = [(call, self._run_call(call)) for call in calls]
             if not self._has_head:
                 return []
             outputs = self._answers.start(step.started)

@@ -1,7 +1,7 @@
 """Runs all of a step's chunks in one pass over the model: as one row of tokens, with no padding."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -58,12 +58,16 @@ class FlatRunner(PagedRunner):
         return list(calls.values())
 
     def run(self, call: Call) -> Tensor:
-        self.storage.copy(copy for chunk in call for copy in chunk.copies)
-        self.adapters.select([chunk.adapter for chunk in call for _ in chunk.tokens])
+        self.prepare(call)
         logits = self.compute(self.inputs(call), self.pieces(call))
         return logits[: sum(chunk.wanted_logits for chunk in call)]
 
-    def compute(self, inputs: FlatInputs, pieces: list[Piece]) -> Tensor:
+    def prepare(self, call: Call) -> None:
+        """What comes before `compute`."""
+        self.storage.copy(copy for chunk in call for copy in chunk.copies)
+        self.adapters.select([chunk.adapter for chunk in call for _ in chunk.tokens])
+
+    def compute(self, inputs: FlatInputs, pieces: Sequence[Piece]) -> Tensor:
         """The logits of `inputs.wanted`. On a GPU it never waits for the device."""
         cache = FlatCache(self.storage, inputs.tokens, inputs.tables, inputs.slots, pieces)
         cache.reported_length = self.reported_length

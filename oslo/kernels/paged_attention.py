@@ -86,8 +86,7 @@ def paged_attention(
 
 def _splits(q: Tensor, pages: Pages) -> int:
     """Into how many parts a GPU cuts the keys, so that few rows can fill it. Zero if the kernel cannot run there."""
-    kernels = native.required_library(q.device.type)
-    if not kernels.is_cuda:
+    if q.is_meta or not (kernels := native.required_library(q.device.type)).is_cuda:
         return 1
     splits = kernels.paged_attention_splits(q, pages.tables, *pages[:2], pages.window, q.get_device())
     if not splits:

@@ -1,17 +1,22 @@
 """The serving engine over ranks, a deployed model, and a server on loopback. All answers are greedy."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import tokenizers
 import transformers
 
 import oslo
+from oslo.inference import graphs
 from oslo.inference.request import Request
+from oslo.kernels import native
 from oslo.serving import DeployConfig
 from tests.gpu.support import MARKS, run
 from tests.inference import test_batching as batching
+from tests.inference import test_states as states
 from tests.support import models
+from tests.support.kernels import DEVICE
 from tests.support.models import Layout
 from tests.support.serving import call, running
 
@@ -40,16 +45,39 @@ def folder(tmp_path_factory):
     return folder
 
 
+def with_replays(scenario, *args):
+    """Also returns whether a CUDA graph was kept and used, beyond its check."""
+    with mock.patch.object(graphs._Graph, "replay", autospec=True, side_effect=graphs._Graph.replay) as replay:
+        result = scenario(*args)
+    return result, replay.call_count > len({id(one.args[0]) for one in replay.call_args_list})
+
+
 def batched(layout):
     arrivals = [(2 * request.id, request) for request in REQUESTS]
-    outputs, _ = batching.serve(batching.engine_for(CONFIG, layout), arrivals, blocks=16)
+    outputs, _ = batching.serve(batching.engine_for(CONFIG, layout), arrivals, pages=16)
     answers = batching.tokens_of(outputs)
     return [answers[request.id] for request in REQUESTS]
 
 
 @pytest.mark.parametrize("layout", [Layout(1, 1), Layout(2, 1), Layout(1, 2)], ids=str)
 def test_answers_in_a_batch_are_those_given_alone(ranks, expected, layout):
-    assert run(ranks, layout, batched, layout) == [expected] * layout.size
+    has_graphs = DEVICE == "cuda" and layout.pipeline == 1
+    assert run(ranks, layout, with_replays, batched, layout) == [[expected, has_graphs]] * layout.size
+
+
+def tokens_under_load(name, arrivals):
+    results, *_ = states.served(name, Layout(1, 1), True, arrivals)
+    assert "paged_attention" in native.launched
+    return [[tokens for tokens, _ in answers] for answers in results]
+
+
+@pytest.mark.parametrize("name", ["olmo_hybrid", states.GEMMA, states.GPT_OSS, states.DEEPSEEK])
+def test_each_kind_of_state_under_load(ranks, name):
+    arrivals, answers = states.load_and_answers(name)
+    ((found, has_graphs),) = run(ranks, Layout(1, 1), with_replays, tokens_under_load, name, arrivals)
+    assert found == [[tokens for tokens, _ in answers]] * 2
+    if name in ("olmo_hybrid", states.GEMMA):  # the others' experts, in fp32, wait for the device
+        assert has_graphs == (DEVICE == "cuda")
 
 
 def test_a_model_deployed_on_tensor_ranks_generates(folder):

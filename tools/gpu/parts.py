@@ -28,7 +28,7 @@ TESTS = {
 }
 SHAPES = ("8b", "1b")
 TRAINING_SIDES = ("oslo", "liger+compile", "oslo+compile", "eager", "liger", "compile")
-DECODING_SIDES = ("oslo+compile", "compile", "oslo", "eager")
+DECODING_SIDES = ("oslo+batch", "oslo+compile", "compile", "oslo", "eager")
 
 
 def parts(device: str, folder: Path) -> list[Part]:

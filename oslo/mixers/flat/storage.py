@@ -92,6 +92,9 @@ class Storage:
             self._states[module] = States(inputs, state)
         return self._states[module]
 
+    def all_states(self) -> list[Tensor]:
+        return [tensor for states in self._states.values() for tensor in states if tensor is not None]
+
     def derived(self, layer: nn.Module, compute: Callable[[], Tensor]) -> Tensor:
         """Something that follows from a layer's weights, which stay as they are for as long as the contents do."""
         if layer not in self._derived:
