@@ -1,6 +1,7 @@
 """A request to /v1/responses, and the chat request that it comes to."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal
@@ -34,9 +35,8 @@ def with_own_names() -> Iterator[None]:
         field = (error.param or "").partition(".")[0]
         if field not in _OWN_NAMES:
             raise
-        raise ApiError(
-            str(error).replace(field, _OWN_NAMES[field]), _OWN_NAMES[field], error.status, error.code
-        ) from None
+        message = re.sub(rf"^(The )?{field}\b", rf"\g<1>{_OWN_NAMES[field]}", str(error))
+        raise ApiError(message, _OWN_NAMES[field], error.status, error.code) from None
 
 
 def _unsupported(message: str, param: str) -> ApiError:

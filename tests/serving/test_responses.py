@@ -185,7 +185,7 @@ REFUSED = [
     ({"text": {"format": {"type": "json_schema"}}}, "text.format", "has a schema"),
     ({"text": {"format": {"type": "json_schema", "schema": schemas.chain(1000)}}}, "text.format", "128 levels"),
     ({"text": {"verbosity": "low"}}, "text.verbosity", "does not support"),
-    ({"reasoning": {"effort": "high"}}, "reasoning.effort", "has no reasoning.effort"),
+    ({"reasoning": {"effort": "high"}}, "reasoning.effort", "template has no reasoning"),
     ({"max_output_tokens": 4096}, "max_output_tokens", "exceed the context"),
     ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm", "does not support"),
     ({"n": 2}, "n", "does not support"),
