@@ -13,12 +13,13 @@ import uvicorn
 from oslo.inference import generation_settings
 from oslo.inference.cache_size import CacheLimits, size_cache
 from oslo.inference.remote import RemoteEngine, share_memory
+from oslo.modeling import hosted
 from oslo.serving.app import Api, api_key_of
 from oslo.serving.config import DeployConfig
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.guards import is_loopback
 from oslo.serving.served import Served
-from oslo.workers.group import Group, interpreters
+from oslo.workers.group import Group, interpreters, packed
 from oslo.workers.signals import on_sigterm
 
 
@@ -60,6 +61,7 @@ class Server:
             served.context = share_memory(self._engines, self._limits, served.context, self._sharers)
         else:
             served.pads_embeddings = self._engines[0].ignores_padding(dtype, served.context)
+        print(self._engines[0].group.run(packed(lambda: hosted.model().summary()))[0], flush=True)
         self.dispatcher.start()
         self._socket.listen(2048)
 

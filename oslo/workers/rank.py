@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 import traceback
-import warnings
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -78,6 +77,7 @@ def main() -> None:
     folder = sys.argv[5]
     threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
     os.set_inheritable(descriptor, False)
-    if rank > 0:
-        warnings.simplefilter("ignore")  # the first rank gives the same ones
+    from oslo.distributed.once import warn_once_for_job  # which loads torch
+
+    warn_once_for_job()
     serve(Connection(descriptor), rank, size, folder)

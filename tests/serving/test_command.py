@@ -27,7 +27,11 @@ def test_an_adapter_is_served_over_stages_and_sigterm_drains(chatty, tmp_path):
     command = [sys.executable, "-m", "oslo", "serve", "adapter", "--config", "serve.yaml", "--port", "0"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         try:
-            url = next(found[1] for line in process.stdout if (found := re.search(r" at (\S+)", line)))
+            printed = ""
+            while not (found := re.search(r"^Serving .* at (\S+)", printed, re.MULTILINE)):
+                printed += next(process.stdout)
+            url = found[1]
+            assert printed.count("LlamaForCausalLM") == 1  # in the model's summary
             workers = psutil.Process(process.pid).children()
             sockets = [c for one in (psutil.Process(process.pid), *workers) for c in one.net_connections()]
             listening = [c for c in sockets if not c.raddr]  # importing bitsandbytes may connect to the Hub
