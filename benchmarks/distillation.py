@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--teacher", help="hub name or folder; None is a random one")
     parser.add_argument("--new-tokens", type=int, default=48, help="the most in a completion")
     parser.add_argument("--beta", type=float, default=1.0, help="0 is the forward KL, 1 the reverse, and between JSD")
-    parser.set_defaults(warm_up=1, rounds=3)
+    parser.set_defaults(warm_up=1, rounds=2)
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if options.device == "cpu":

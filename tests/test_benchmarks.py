@@ -140,6 +140,13 @@ def test_trls_trainers_and_oslos_train_alike(small_gpt2, tmp_path):
         assert rows[f"{method}, oslo"]["loss"] == pytest.approx(rows[f"{method}, trl"]["loss"], rel=0.01)
 
 
+def test_distillation_samples_and_learns_alike_on_both_sides(small_gpt2, tmp_path):
+    sizes = "--length", "8", "--new-tokens", "4", "--batch-size", "2"
+    rows = rows_from("distillation.py", tmp_path, "--model", small_gpt2, "--teacher", small_gpt2, *sizes)
+    assert rows["oslo"]["tokens"] == rows["trl"]["tokens"] == 4
+    assert rows["oslo"]["loss"] == pytest.approx(rows["trl"]["loss"], rel=0.5)  # which dropout alone causes
+
+
 def test_the_plan_has_the_bytes_of_a_real_run_and_its_peak_within_15_percent(tmp_path):
     cases = "2x2x1, checkpointing", "2x1x2, DDP", "1x2x2, ZeRO 1", "1x1x2, ZeRO 2", "2x2x1, LoRA", "2x1x2, LOMO"
     cases += "1x1x2, FSDP2", "1x2x2, FSDP2"

@@ -16,15 +16,18 @@ _TOLERANCE = 1e-4  # a recurrence adds up in another order when it is packed. A 
 
 
 @torch.compiler.disable
-def require(model: ParallelModel) -> None:
-    """Raises unless the model keeps packed documents apart."""
+def require(model: ParallelModel, option: str | None = None) -> None:
+    """Raises unless the model keeps packed documents apart. `option` is the trainer's that asks for them, if any."""
     if model._following is None:  # it is neither parallel nor fused
         anatomy = anatomy_of(model)
         model._following = follow_rows(anatomy, blocks_of(anatomy))
     if reason := model._following.obstacle or (None if vars(model).get("_isolates_documents") else fault(model)):
+        finding = f"this {model.config.model_type} model is not known to keep packed documents apart: {reason}"
+        if option is not None:
+            raise ValueError(f"{option}=True puts several records in a row, but {finding}. Leave {option} out.")
         raise ValueError(
-            f"The position ids restart within a row, but this {model.config.model_type} model is not known to keep "
-            f"packed documents apart: {reason}. Do not pack them, or pass an attention_mask to let them see each other."
+            f"The position ids restart within a row, but {finding}. Do not pack them, or pass an attention_mask to let "
+            "them see each other."
         )
     vars(model)["_isolates_documents"] = True
 

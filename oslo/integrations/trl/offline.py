@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from oslo.compat.fields import overriding
 from oslo.compat.trl_private import PrecomputeHooks, with_substitutes
+from oslo.compat.wrapped import model_in
 from oslo.distributed.mesh import Mesh
 from oslo.integrations.trl.mixin import TrlMixin
+from oslo.runtime import isolation
 
 
 class SFTTrainer(TrlMixin, with_substitutes(trl.SFTTrainer)):  # type: ignore[misc]
@@ -17,8 +19,21 @@ class SFTTrainer(TrlMixin, with_substitutes(trl.SFTTrainer)):  # type: ignore[mi
 
     args: trl.SFTConfig
 
+    def prepare_arguments(self, arguments: dict[str, Any], mesh: Mesh | None) -> None:
+        if self.substitutes and (option := _packing_option(arguments.get("args"))):
+            isolation.require(model_in(arguments["model"]), option)
+
     def weights_tokens_equally(self) -> bool:
         return self.args.loss_type == "nll" and type(self).compute_loss is trl.SFTTrainer.compute_loss
+
+
+def _packing_option(args: Any) -> str | None:
+    """The one that puts records that must not see each other in a row. The "wrapped" strategy lets them."""
+    if getattr(args, "packing_strategy", None) != "wrapped":
+        for name in ("packing", "eval_packing"):
+            if getattr(args, name, False):
+                return name
+    return "padding_free" if getattr(args, "padding_free", False) and args.per_device_train_batch_size > 1 else None
 
 
 class DPOTrainer(TrlMixin, PrecomputeHooks, with_substitutes(trl.DPOTrainer)):  # type: ignore[misc]

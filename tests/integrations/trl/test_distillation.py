@@ -24,6 +24,7 @@ from tests.support.tiers import slow_except
 
 TENSOR, STAGES, REPLICAS = Layout(2, 1), Layout(1, 2), Layout(1, 1, 2)
 SCRIPT = runs.Script("Distillation").with_options(max_steps=4, temperature=0.8, max_completion_length=5)
+EXPERTS = Layout(1, 1, 2, expert=2)
 PLAIN = None  # a teacher of transformers' own class, whole on every rank
 
 
@@ -110,6 +111,12 @@ CASES = {
     "stages, a teacher on tensor ranks": Case(STAGES, TENSOR),
     "two teachers under FSDP2": Case(REPLICAS, REPLICAS, JSD, FSDP, FSDP, ("gemma2", "phi")),
     "two teachers, stages": Case(STAGES, PLAIN, JSD, teachers=("gemma2", "phi")),
+    "expert ranks, accumulated batches": Case(
+        EXPERTS,
+        EXPERTS,
+        dataclasses.replace(SCRIPT, model="mixtral").with_options(gradient_accumulation_steps=2),
+        teachers=("glm4_moe",),
+    ),
     "mixtures, 2x2": Case(
         Layout(2, 2), Layout(2, 2), dataclasses.replace(SCRIPT, model="mixtral"), teachers=("glm4_moe",)
     ),

@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import pytest
+import transformers
 import trl
 
 import oslo.trl
@@ -72,6 +73,15 @@ def refusals(source, folder):
 def test_every_rank_names_the_way_out(ranks, tmp_path):
     for errors in ranks.run(2, refusals, runs.sources(), tmp_path):
         assert not {way_out: error for way_out, error in errors.items() if way_out not in error}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["packing", "padding_free"])
+def test_a_model_that_cannot_pack_is_told_which_option_asks_for_it(tmp_path, option):
+    config = transformers.BloomConfig(vocab_size=len(runs.WORDS), hidden_size=8, n_layer=1, n_head=2)
+    transformers.BloomForCausalLM(config).save_pretrained(tmp_path / "bloom")
+    with pytest.raises(ValueError, match=f"{option}=True puts several records in a row"):
+        runs.trainer_for(Script("SFT", model="bloom").with_options(**{option: True}), "whole", tmp_path, tmp_path)
 
 
 def stock_errors(method, layout, source, folder):
