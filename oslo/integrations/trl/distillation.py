@@ -1,5 +1,6 @@
 """On-policy distillation. TRL samples, counts the tokens and logs; oslo's heads compare the models."""
 
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from oslo.compat import trl_private
 from oslo.compat.wrapped import model_in
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.mesh import Mesh
+from oslo.distributed.random import seeded
 from oslo.integrations.trl.online import OnlineMixin
 from oslo.integrations.trl.teachers import Teacher, head_tokens
 from oslo.runtime.losses.distillation import StudentHead, call_with_head
@@ -72,7 +74,10 @@ class DistillationTrainer(OnlineMixin, trl_private.DistillationHooks):
         has_stages = student.mpu is not None and student.mpu.pipeline.size > 1
         given = [lesson for lesson in lessons if lesson is not None]
         head = StudentHead(student, given, self.temperature, self.beta, builds_logits, not has_stages)
-        return call_with_head(model, student, head, {**batch, "output_logits": False})
+        # A parallel model draws a seed for its dropout, which must not move the generator of TRL's shuffles.
+        draws_seed = student.mpu is not None and student.training
+        with seeded(self.next_seed("dropout"), self.args.device) if draws_seed else nullcontext():
+            return call_with_head(model, student, head, {**batch, "output_logits": False})
 
     def _builds_logits(self, student: ParallelModel) -> bool:
         """Whether any head has to be called. Only the ranks that hold one can tell."""
