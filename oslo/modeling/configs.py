@@ -115,7 +115,10 @@ def read_config(
     else:
         options = {**where, **overrides, "trust_remote_code": False}
         config, unused = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options)
-    return config, stored, {name: value for name, value in unused.items() if name in overrides}
+    unused = {name: value for name, value in unused.items() if name in overrides}
+    text = config.get_text_config()  # a multimodal checkpoint keeps its language model's fields apart
+    text.update(_take(unused, tuple(name for name in unused if name in vars(text))))
+    return config, stored, unused
 
 
 def asked_config(

@@ -10,6 +10,7 @@ import oslo
 from tests.support import models
 from tests.support.compare import assert_same, check, error_from, weights
 from tests.support.models import LANGUAGE_MODELS, LAYOUTS, Layout
+from tests.support.published import checkpoint_named, tiny_model
 from tests.support.reads import counting_reads
 
 NAME = "GPT2LMHeadModel"
@@ -178,3 +179,14 @@ def test_a_parameter_that_has_values_even_on_the_meta_device_is_read_too(ranks, 
     model = models.randomized(transformers.DiffLlamaForCausalLM(transformers.DiffLlamaConfig(vocab_size=11, **sizes)))
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(ranks.run(1, loaded_state, tmp_path)[0], model.state_dict(), rtol=0, atol=0)
+
+
+def routers_setting(folder):
+    model = oslo.AutoModelForCausalLM.from_pretrained_with_parallel(folder, output_router_logits=True)
+    tokens = torch.tensor([[3, 4, 5]])
+    return model(tokens, labels=tokens).aux_loss is not None
+
+
+def test_an_override_reaches_the_language_model_of_a_multimodal_checkpoint(ranks, tmp_path):
+    tiny_model(checkpoint_named("Qwen/Qwen3.5-35B-A3B")).save_pretrained(tmp_path)
+    assert ranks.run(1, routers_setting, tmp_path) == [True]

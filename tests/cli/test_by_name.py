@@ -198,7 +198,8 @@ def test_every_recipe_starts(hub, client, chatty, tmp_path, path):
     if checkpoint := checkpoint_named(config.model):
         tokenizer = transformers.AutoTokenizer.from_pretrained(chatty)
         form = "mxfp4" if checkpoint.low_precision == "mxfp4" else None  # the others' have names of their own
-        write_published(checkpoint, tmp_path / "model", tokenizer, form=form, vocab_size=len(tokenizer))
+        sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 256}
+        write_published(checkpoint, tmp_path / "model", tokenizer, form=form, **sizes)
     else:
         write_model(tmp_path / "model", chatty)
     hub.publish(config.model, tmp_path / "model", is_gated="llama" in config.model)

@@ -75,11 +75,11 @@ def test_default_lora_leaves_out_the_layers_that_peft_refuses(ranks, tmp_path):
 def test_a_plan_has_context_ranks_and_memory_that_is_linear_in_the_length(tmp_path, family):
     kinds = ["linear_attention", "full_attention"] * 2
     transformers.AutoConfig.for_model(
-        family, num_hidden_layers=4, layer_types=kinds, vocab_size=1024, max_position_embeddings=32768
+        family, num_hidden_layers=4, layer_types=kinds, vocab_size=1024, max_position_embeddings=131072
     ).save_pretrained(tmp_path)
     activations = []
-    for length in (8192, 16384, 32768):
-        plan, error = planned(tmp_path, 2, "80GB", "--seq-len", length, "--batch-size", 1, "--top", 100)
+    for length in (32768, 65536, 131072):  # with shorter rows, the peak may be where the weights are gathered
+        plan, error = planned(tmp_path, 2, "800GB", "--seq-len", length, "--batch-size", 1, "--top", 100)
         assert error is None
         layout = next(one for one in plan["layouts"] if one["context"] == 2 and one["fsdp"])
         activations.append(layout["memory"]["activations"])
