@@ -45,6 +45,11 @@ def test_decoding_makes_as_many_tokens_on_all_sides(small_gpt2, tmp_path):
     assert [row["tokens"] for row in rows.values()] == [5] * len(sides)
 
 
+def test_families_decode_against_the_first(tmp_path):
+    rows = rows_from("decode_families.py", tmp_path, "--families", "llama", "qwen3.5", "--new-tokens", "2")
+    assert rows["llama"]["share"] == 1 and rows["llama"]["MB a token"] == pytest.approx(4 * 125.8, rel=0.01)
+
+
 def test_sampling_is_set_against_greedy_decoding_by_both_methods(small_gpt2, tmp_path):
     rows = rows_from("sampling.py", tmp_path, "--model", small_gpt2, "--rows", "3", "--new-tokens", "5")
     assert len(rows) == 4 and rows["generate_batch, 3 rows, greedy"]["speed"] == 1

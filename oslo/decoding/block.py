@@ -22,6 +22,9 @@ from oslo.kernels import native
 from oslo.mixers.flat.cache import FlatCache
 from oslo.mixers.rows import DOCUMENT_KEYWORDS
 
+# The block that stores them gives the warning. This one may also get just the last token of a prompt.
+_READS_KEYS = "it reads another block's keys"
+
 
 class BlockDecoder(Decoder[FusedBlock]):
     """A block keeps it as `native_decoder`.
@@ -40,12 +43,15 @@ class BlockDecoder(Decoder[FusedBlock]):
 
     def _make_step(self, block: FusedBlock) -> DecodingStep:
         step = DecodingStep([BlockInStep(block)], self.settings)
+        if any(use.layer is None for use in step.key_uses):
+            raise Unsupported(_READS_KEYS)
         if any(use.shared_as is not None for use in step.key_uses):
             raise Unsupported("blocks share their keys, and are called one by one")
         return step
 
     def _decline(self, reason: Unsupported) -> None:
-        self.settings.warn(str(reason))
+        if str(reason) != _READS_KEYS:
+            self.settings.warn(str(reason))
 
     def try_decode(self, block: FusedBlock, arguments: Arguments) -> Tensor | None:
         """The block's hidden states, or None if the native step does not cover this call."""

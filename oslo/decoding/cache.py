@@ -34,15 +34,16 @@ class Buffers:
     seen: int  # all that a row has seen, with padding
     most_kept: int | None  # by a sliding layer
     joint: Tensor | None  # if the keys and the values lie side by side in it
+    dtypes: tuple[torch.dtype, torch.dtype]  # the layer's own. Under autocast they may differ, and both get the wider
 
     def has_room(self, tokens: int) -> bool:
         return self.seen + tokens - self.dropped <= self.keys.shape[2]
 
     def kept(self) -> tuple[Tensor, Tensor]:
-        """Views of what the plain layer would hold."""
+        """What the plain layer would hold, as views where the dtypes allow."""
         stop = self.seen - self.dropped
         start = 0 if self.most_kept is None else max(0, stop - self.most_kept)
-        return self.keys[:, :, start:stop], self.values[:, :, start:stop]
+        return self.keys[:, :, start:stop].to(self.dtypes[0]), self.values[:, :, start:stop].to(self.dtypes[1])
 
 
 class RoomyLayer(DynamicLayer):
@@ -91,10 +92,12 @@ def _make_room(layer: Any, tokens: int, is_joint: bool) -> Buffers:
         keys, values = layer.keys, layer.values
     seen = layer.get_seq_length()
     most_kept = layer.sliding_window - 1 if layer.is_sliding and not layer.record_past else None
+    dtypes = keys.dtype, values.dtype
+    keys, values = (x.to(torch.promote_types(*dtypes)) for x in (keys, values))
     joint = _longer(torch.cat([keys, values], dim=-1), tokens) if is_joint else None
     widths = [keys.shape[-1], values.shape[-1]]
     longer = (_longer(keys, tokens), _longer(values, tokens)) if joint is None else joint.split(widths, dim=-1)
-    buffers = Buffers(longer[0], longer[1], seen - keys.shape[2], seen, most_kept, joint)
+    buffers = Buffers(longer[0], longer[1], seen - keys.shape[2], seen, most_kept, joint, dtypes)
 
     _attributes_of(layer).update(keys=None, values=None, buffers=buffers)
     object.__setattr__(layer, "__class__", _ROOMY_CLASS.get(type(layer), type(layer)))
@@ -205,7 +208,7 @@ class CacheAccess:
             if not keeps_latents(use.module, Storage(self._dtype, tensors[0].device, adapted)):
                 return False
         shapes = [(rows, use.kv_heads, tensors[0].shape[2], width) for width in widths]
-        return tensors[0].dtype == tensors[1].dtype and all(map(_is_plain, tensors, shapes))
+        return all(map(_is_plain, tensors, shapes))
 
 
 def _holds_states(layer: Any, use: StateUse, rows: int) -> bool:

@@ -20,7 +20,7 @@ from oslo.decoding.step import Decoder, DecodingStep, is_decoding_mode
 from oslo.decoding.uses import BlockInStep, KeyUse, Room, StateUse
 from oslo.decoding.watch import POSITION_OFFSETS
 from oslo.distributed.collectives import join_parts
-from oslo.families.answer import ask
+from oslo.families.answer import Answer, ask
 from oslo.families.formula import base_layer, member
 from oslo.mixers.flat.cache import FlatCache
 from oslo.parallel.pipeline.stubs import BlockStub, Stub
@@ -158,14 +158,23 @@ class ModelDecoder(Decoder[PreTrainedModel]):
     def __init__(self, stack: str, settings: DecodingSettings) -> None:
         super().__init__(settings)
         self._stack = stack
+        self._outline: Answer[ModelOutline] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_outline": None}
+
+    def _forget_findings(self) -> None:
+        self._outline = None
 
     def _make_step(self, model: PreTrainedModel) -> ModelStep:
         if any(module.training and not isinstance(module, nn.ModuleList) for module in model.modules()):
             raise Unsupported("the outline is that of evaluation mode")
-        outline = ask(find_outline, model, tuple(member(model, self._stack)))
-        if outline.finding is None:
-            raise Unsupported(f"the model has no outline: {outline.reason}")
-        return ModelStep(outline.finding, self.settings)
+        if self._outline is None:
+            with torch.autocast("cpu", enabled=False):
+                self._outline = ask(find_outline, model, tuple(member(model, self._stack)))
+        if self._outline.finding is None:
+            raise Unsupported(f"the model has no outline: {self._outline.reason}")
+        return ModelStep(self._outline.finding, self.settings)
 
     def try_forward(self, model: PreTrainedModel, batch: Batch) -> ModelOutput | None:
         """What the model's `forward` returns, or None if the native step does not cover this call."""

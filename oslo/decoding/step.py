@@ -180,7 +180,10 @@ class Decoder(Generic[Root]):
         if watch is not None and watch.has_hooks(settings) and watch.has_same_modules():
             return _HOOKED
         earlier = step  # which keeps its copies of the weights for a new step
-        if watch is None or not (watch.has_same_objects(module) and watch.has_same_tensors()):
+        is_same_module = watch is not None and watch.has_same_objects(module) and watch.has_same_constants()
+        if not is_same_module:
+            self._forget_findings()
+        if watch is None or not (is_same_module and watch.has_same_tensors()):
             step = self._step = None
             self._watch = Watch(module)
             if self._watch.has_hooks(settings):
@@ -203,6 +206,9 @@ class Decoder(Generic[Root]):
 
     def _make_step(self, module: Root) -> DecodingStep:
         raise NotImplementedError
+
+    def _forget_findings(self) -> None:
+        """Drops what is kept from one step to the next while only parameters move, as FSDP2 moves them."""
 
     def _decline(self, reason: Unsupported) -> None:
         """By default no warning is due: where a model has no step, each block tries by itself."""

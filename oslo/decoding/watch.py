@@ -73,7 +73,8 @@ class Watch:
         self._tensors = [tensor for tensor in tensors if tensor.layout is torch.strided]
         # A number may have been read from one of these. No parameter is read that way.
         self._constants = [tensor for tensor in self._tensors if type(tensor) is Tensor]
-        self._places = self._places_now()
+        self._places = _places_of(self._tensors)
+        self._state_of_constants = self._constants_now()
 
     def _add(self, values: Iterable[object]) -> None:
         """Notes the containers, configs and tensors among the values, and those inside them."""
@@ -103,8 +104,12 @@ class Watch:
         )
 
     def has_same_tensors(self) -> bool:
-        """Whether each tensor lies where it did, and none but a parameter has been written to."""
-        return self._places_now() == self._places
+        """Whether each tensor lies where it did."""
+        return _places_of(self._tensors) == self._places
+
+    def has_same_constants(self) -> bool:
+        """Whether no tensor but a parameter has been moved or written to."""
+        return self._constants_now() == self._state_of_constants
 
     def has_hooks(self, settings: DecodingSettings) -> bool:
         """Whether a hook on a module inside would miss the step."""
@@ -133,10 +138,12 @@ class Watch:
     def _hook_tables_now(self) -> list[dict[int, Any]]:
         return [*forward_hook_tables(), *chain(*map(forward_hook_tables, self._modules))]
 
-    def _places_now(self) -> list[object]:
-        tensors = self._tensors
-        places = [*map(Tensor.data_ptr, tensors), *map(_size_in_bytes, tensors), *map(Tensor.stride, tensors)]
-        return [*places, *map(count_of_writes, self._constants)]
+    def _constants_now(self) -> list[object]:
+        return [*_places_of(self._constants), *map(count_of_writes, self._constants)]
+
+
+def _places_of(tensors: list[Tensor]) -> list[object]:
+    return [*map(Tensor.data_ptr, tensors), *map(_size_in_bytes, tensors), *map(Tensor.stride, tensors)]
 
 
 def is_harmless(hook: object, settings: DecodingSettings) -> bool:

@@ -50,9 +50,10 @@ def token_loop(model: ParallelModel, stock: Callable[..., Any]) -> Callable[...,
 
 def _decoder_of(model: ParallelModel) -> ModelDecoder | None:
     """None also in a call that has a graph, or a head or an embedding of its own, or weights to gather."""
-    if not is_decoding_mode() or current.head is not None or current.embed is not None or model._has_fsdp:
+    if not is_decoding_mode() or current.head is not None or current.embed is not None:
         return None
-    return model._decoder
+    units = None if model._placement is None else model._placement.units
+    return model._decoder if units is None or units.is_gathered else None
 
 
 def _needs_no_exchange(model: ParallelModel) -> bool:

@@ -1,6 +1,7 @@
 """The step takes every kind of body: recurrences, latents, shared keys, and each form of router and gate."""
 
 import functools
+import warnings
 from unittest import mock
 
 import peft
@@ -129,6 +130,9 @@ def test_a_decay_with_a_lower_bound(ranks):
 def shared_keys_by_block():
     model = fused(GEMMA)
     forget_kernels()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*decoding runs layer by layer")
+        model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=2)
     with pytest.warns(UserWarning, match="since blocks share their keys"):
         return logits(model, steps=3, output_hidden_states=True)
 
