@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh
-from oslo.parallel.data.engine import Engine
+from oslo.parallel.data.engine import Engine, Result
 
 if TYPE_CHECKING:
     import deepspeed
 
 _CHECKPOINT_TAG = "zero"  # DeepSpeed's subfolder in a checkpoint
+_HOLDER = -1  # the id of no module
 
 
 @dataclass
@@ -73,6 +74,19 @@ class Zero3Engine(Engine):
         return any(map(is_partitioned, self.model.parameters()))
 
     flattens_weights = partitions_weights
+
+    def with_whole_weights(self, run: Callable[[], Result]) -> Result:
+        """DeepSpeed's hooks go on running, but free no parameter that a module is still said to use."""
+        partitioned: list[Any] = list(filter(is_partitioned, self.model.parameters()))
+        parameters = [one for one in partitioned if _HOLDER not in one.ds_active_sub_modules]
+        with sys.modules["deepspeed"].zero.GatheredParameters(parameters, enabled=bool(parameters)):
+            try:
+                for parameter in parameters:
+                    parameter.ds_active_sub_modules.add(_HOLDER)
+                return run()
+            finally:
+                for parameter in parameters:
+                    parameter.ds_active_sub_modules.discard(_HOLDER)
 
     def gathered_value(self, tensor: Tensor) -> Tensor:
         if not is_partitioned(tensor):
