@@ -38,7 +38,8 @@ struct FlatBatch {
     };
     for (const View* storage : {&keys, &values})
       expect(has(*storage, q.dtype, {page_count(), kv_heads(), kPageTokens, storage->cols}), "these pages");
-    expect(has_heads(q, heads(), keys) && has_heads(out, heads(), values) && heads() % kv_heads() == 0, "these queries");
+    const bool has_groups = heads() % kv_heads() == 0;
+    expect(has_groups && has_heads(q, heads(), keys) && has_heads(out, heads(), values), "these queries");
     expect((!k || has_heads(k, kv_heads(), keys)) && (!v || has_heads(v, kv_heads(), values)), "these keys and values");
     expect(has(tables, Dtype::kInt64, {1, 1, chunk_count(), tables.cols}) && window >= 0, "these tables");
     expect(has(offsets, Dtype::kInt64, {1, 1, 1, chunk_count() + 1}), "these offsets");

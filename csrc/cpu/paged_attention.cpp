@@ -118,11 +118,9 @@ Right pack_pages(const View& storage, const Reach& reach, int64_t head, bool by_
     const int64_t count = std::min(kGathered, length - first);
     for (int64_t token = 0; token < count; ++token)
       std::copy_n(reach.at<T>(storage, 0, head, reach.begin + first + token), width, gathered + token * width);
-    if (by_feature) {
-      pack<true, T>({gathered, width, count, width, true}, packed + words_in<T>(first) * kTileCols, kTileCols, panel_pitch);
-    } else {
-      pack<true, T>({gathered, count, width, width, false}, packed + first / kTileCols * panel_pitch, kTileCols, panel_pitch);
-    }
+    const Operand<T> source{gathered, by_feature ? width : count, by_feature ? count : width, width, by_feature};
+    const int64_t offset = by_feature ? words_in<T>(first) * kTileCols : first / kTileCols * panel_pitch;
+    pack<true>(source, packed + offset, kTileCols, panel_pitch);
   }
   return {packed, panel_pitch};
 }

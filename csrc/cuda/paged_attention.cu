@@ -154,10 +154,10 @@ struct Stage {
 // The softmax so far, of a lane's two rows.
 template <int kColumns>
 struct Running {
-  WarpTile<kColumns> sums;                // of weight * value
-  float tops[2] = {kLowest, kLowest};     // the largest scores, from which the weights are measured
-  float totals[2] = {};                   // of this lane's weights
-  int begins[2], ends[2];                 // the positions that the rows see
+  WarpTile<kColumns> sums;             // of weight * value
+  float tops[2] = {kLowest, kLowest};  // the largest scores, from which the weights are measured
+  float totals[2] = {};                // of this lane's weights
+  int begins[2], ends[2];              // the positions that the rows see
 
   // Turns the products with the keys from position `first` on into weights.
   template <int kKeys>
@@ -282,7 +282,8 @@ __global__ void __launch_bounds__(kPagedThreads) merge_splits(FlatBatch batch, V
   for (int column = threadIdx.x; column < width; column += blockDim.x) {
     float sum = 0;
 #pragma unroll 8
-    for (int split = 0; split < splits; ++split) sum += factors[split] * (factors[split] == 0 ? 0 : of_split(split)[column]);
+    for (int split = 0; split < splits; ++split)
+      sum += factors[split] * (factors[split] == 0 ? 0 : of_split(split)[column]);
     batch.out.at<T>(0, token, head)[column] = T(sum * share);
   }
 }
@@ -297,7 +298,8 @@ void paged_attention(View q, View k, View v, View offsets, View chunks, View pos
   const int64_t shape[] = {plan.splits, batch.tokens(), batch.heads(), values.cols + 2};
   const bool has_room = partials && partials.dtype == Dtype::kFloat32 && std::equal(shape, shape + 4, partials.size);
   FlatBatch::expect(plan.splits == 1 || has_room, "these partial sums");
-  FlatBatch::expect(q.rows < 1 << 30 && tables.cols < (1 << 30) / kPageTokens, "these sizes");  // the kernels count in int
+  constexpr int64_t kMostCounted = 1 << 30;  // the kernels count rows and positions in int
+  FlatBatch::expect(q.rows < kMostCounted && tables.cols * kPageTokens < kMostCounted, "these sizes");
 
   const unsigned tokens = unsigned(batch.tokens());
   const Grid tiles{dim3(plan.tiles, unsigned(batch.kv_heads()) * plan.splits), kPagedThreads, plan.shared_bytes};
@@ -307,7 +309,8 @@ void paged_attention(View q, View k, View v, View offsets, View chunks, View pos
     if (plan.warp_columns == 64) launch(attend_tiles<T, 64>, tiles, batch, plan, partials);
     if (plan.warp_columns == 128) launch(attend_tiles<T, 128>, tiles, batch, plan, partials);
     if (plan.warp_columns == 256) launch(attend_tiles<T, 256>, tiles, batch, plan, partials);
-    if (plan.splits > 1) launch(merge_splits<T>, {dim3(tokens, unsigned(batch.heads())), kPagedThreads}, batch, partials);
+    if (plan.splits > 1)
+      launch(merge_splits<T>, {dim3(tokens, unsigned(batch.heads())), kPagedThreads}, batch, partials);
   });
 }
 

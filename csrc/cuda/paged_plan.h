@@ -34,7 +34,8 @@ struct PagedPlan {
     group = int(q.size[2] / keys.size[1]);
     warp_columns = values.cols <= 64 ? 64 : values.cols <= 128 ? 128 : 256;
     column_warps = int(ceil_div(values.cols, warp_columns));
-    is_latent = values.data == keys.data && values.cols <= keys.cols && std::equal(keys.stride, keys.stride + 3, values.stride);
+    is_latent = values.data == keys.data && values.cols <= keys.cols &&
+                std::equal(keys.stride, keys.stride + 3, values.stride);
     is_aligned = has_aligned_strides(q) && has_aligned_strides(keys) && has_aligned_strides(values);
     tiles = splits = 0;
     if (!group || !fit_memory(keys, (tokens - chunks + 1) * group, device)) return;
@@ -73,7 +74,8 @@ struct PagedPlan {
     const int64_t to_fill = ceil_div(kBlocksInProcessor * attribute(cudaDevAttrMultiProcessorCount, device), blocks);
     fewest_keys = to_fill > 2 ? 128 : 512;
     const int64_t wanted = std::max(to_fill, ceil_div(most_keys, kLongSplit));
-    const int64_t most = std::min<int64_t>({ceil_div(most_keys, fewest_keys), kMostSplits, kMostFloats / floats_in_split});
+    const int64_t most =
+        std::min<int64_t>({ceil_div(most_keys, fewest_keys), kMostSplits, kMostFloats / floats_in_split});
     splits = int(std::max<int64_t>(1, std::min(wanted, most)));
   }
 };

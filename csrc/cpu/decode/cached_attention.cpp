@@ -29,11 +29,11 @@ struct Task {
   int64_t index;  // among all threads' tasks
 };
 
-// Where a task's keys are, then its values, and then the next task's first keys. The hardware cannot tell where the
+// Where a task's keys are, then its values, and then the next task's keys. The hardware cannot tell where the
 // next page is, so whatever reads one of these asks memory for the one that comes kTokensAhead later.
 template <class T>
 struct Addresses {
-  const T* keys[2 * kChunk + kTokensAhead];
+  const T* keys[3 * kChunk];
   const T** values;
 
   Addresses(const CachedAttention& attention, const Task& task, const Task& next) {
@@ -41,11 +41,14 @@ struct Addresses {
     values = keys + count;
     list(attention, attention.keys, task, count, keys);
     list(attention, attention.values, task, count, values);
-    list(attention, attention.keys, next, kTokensAhead, values + count);
+    list(attention, attention.keys, next, kChunk, values + count);
+    // Translating a page's address takes longer still than fetching from it, so that starts now.
+    for (int64_t token = 0; token < count + kChunk; token += kPageTokens) __builtin_prefetch(values[token], 0, 2);
   }
 
   // Past the task's end it repeats the last, so that nothing unwritten is read.
-  static void list(const CachedAttention& attention, const View& cache, const Task& task, int64_t count, const T** out) {
+  static void list(const CachedAttention& attention, const View& cache, const Task& task, int64_t count,
+                   const T** out) {
     const Reach& reach = attention.reaches[task.row];
     const int64_t last = std::min(task.last, task.first + count), pitch = cache.stride[2];
     const T** const end = out + count;
@@ -60,7 +63,8 @@ struct Addresses {
 
 // Sets some columns of `scores`, (heads, tokens), for kCount heads at a time and the rest in one go.
 template <int kCount, class T>
-OSLO_FUNCTION void score_keys(const T* const* keys, int64_t width, const Packed<T>* queries, int64_t pitch, Rows scores) {
+OSLO_FUNCTION void score_keys(const T* const* keys, int64_t width, const Packed<T>* queries, int64_t pitch,
+                              Rows scores) {
   using X = Packed<T>;
   constexpr int kStep = sizeof(Bits) / sizeof(X);
   for (; scores.count >= kCount; scores = scores.rows(kCount, scores.count - kCount), queries += kCount * pitch) {
@@ -96,7 +100,9 @@ template <class T>
 OSLO_FUNCTION Bits load_features(const T* const* tokens, int64_t column, int n) {
 #ifdef __AVX512BF16__
   if constexpr (kPerWord<T> == 2) {
-    const auto half = [=](int i) OSLO_INLINE { return _mm512_castsi256_si512(read<__m256i>(tokens[i] + column, 2 * n)); };
+    const auto half = [=](int i) OSLO_INLINE {
+      return _mm512_castsi256_si512(read<__m256i>(tokens[i] + column, 2 * n));
+    };
     return (Bits)_mm512_permutex2var_epi16(half(0), (__m512i)(lane_index() | (lane_index() + 32) << 16), half(1));
   }
 #endif
@@ -105,7 +111,8 @@ OSLO_FUNCTION Bits load_features(const T* const* tokens, int64_t column, int n) 
 
 // Sets kVectors vectors of each row of `out` to weights @ values, for kCount heads at a time and the rest in one go.
 template <int kCount, int kVectors, class T>
-OSLO_FUNCTION void mix_values(const T* const* values, int64_t count, const Word* weights, int64_t column, int n, Rows out) {
+OSLO_FUNCTION void mix_values(const T* const* values, int64_t count, const Word* weights, int64_t column, int n,
+                              Rows out) {
   constexpr int64_t kPitch = kChunk / kPerWord<T>;
   for (; out.count >= kCount; out = out.rows(kCount, out.count - kCount), weights += kCount * kPitch) {
     Vec sums[kCount][kVectors] = {};
@@ -181,8 +188,10 @@ void attend_chunk(Worker& worker, const CachedAttention& attention, const Task& 
   int64_t column = 0;
   for (; column + kTileCols <= value_width; column += kTileCols)
     mix_values<kHeadsAtOnce, kTileVectors>(addresses.values, count, words, column, kLanes, out);
-  for (; column < value_width; column += kLanes)
-    mix_values<kHeadsAtOnce, 1>(addresses.values, count, words, column, std::min<int64_t>(kLanes, value_width - column), out);
+  for (; column < value_width; column += kLanes) {
+    const int n = std::min<int64_t>(kLanes, value_width - column);
+    mix_values<kHeadsAtOnce, 1>(addresses.values, count, words, column, n, out);
+  }
   worker.release(mark);
 }
 
@@ -227,8 +236,10 @@ ChunkResults attend_chunks(Worker& worker, const CachedAttention& attention, Row
   const int64_t rows = queries.count, kv_heads = attention.keys.size[1], group = attention.heads / kv_heads;
   int64_t* first_chunks = worker.own<int64_t>(rows + 1);
   first_chunks[0] = 0;
-  for (int64_t row = 0; row < rows; ++row)
-    first_chunks[row + 1] = first_chunks[row] + ceil_div(attention.reaches[row].end - attention.reaches[row].begin, kChunk);
+  for (int64_t row = 0; row < rows; ++row) {
+    const Reach& reach = attention.reaches[row];
+    first_chunks[row + 1] = first_chunks[row] + ceil_div(reach.end - reach.begin, kChunk);
+  }
   const int64_t lines = first_chunks[rows] * attention.heads, width = attention.values.cols + 2;
   const int64_t pitch = round_up(width, kFloatsInLine);
   const Rows results{worker.shared(lines * pitch), lines, width, pitch};

@@ -16,7 +16,9 @@ void load_matrices(const void* row, uint32_t (&out)[4]) {
   const uint16_t* const* rows = emulator::exchange(static_cast<const uint16_t*>(row));
   const unsigned group = threadIdx.x % 32 >> 2, member = threadIdx.x % 4;
   for (int matrix = 0; matrix < 4; ++matrix, rows += 8) {
-    const auto at = [&](unsigned column) -> uint32_t { return kIsTransposed ? rows[column][group] : rows[group][column]; };
+    const auto at = [&](unsigned column) -> uint32_t {
+      return kIsTransposed ? rows[column][group] : rows[group][column];
+    };
     out[matrix] = at(2 * member) | at(2 * member + 1) << 16;
   }
 }
