@@ -67,7 +67,7 @@ def own_script(prepare, layout, fsdp, folder):
 @pytest.mark.parametrize(
     ("prepare", "layout", "fsdp"),
     [
-        (frozen_in_part, STAGES, False),
+        pytest.param(frozen_in_part, STAGES, False, marks=slow),
         pytest.param(frozen_in_part, TENSOR, False, marks=slow),
         pytest.param(frozen_in_part, REPLICAS, True, marks=slow),
         (with_lora, TENSOR, False),

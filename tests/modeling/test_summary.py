@@ -1,5 +1,6 @@
 """`model.summary()` says what has been made of the whole model, on any rank."""
 
+import pytest
 import transformers
 
 import oslo
@@ -29,6 +30,7 @@ def of_hybrid(**layout):
     return oslo.parallelize(model, **layout).fuse().summary()
 
 
+@pytest.mark.slow
 def test_each_stage_describes_every_block(ranks):
     first, second = ranks.run(2, of_hybrid, **Layout(1, 2).arguments)
     assert first == second

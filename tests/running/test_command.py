@@ -193,6 +193,16 @@ def test_under_a_launcher_it_starts_no_ranks(tmp_path):
     assert output.count("1 x 1 x 2, ZeRO 2") == 1 and "Kernels: not fused" in output
 
 
+@slow
+def test_one_rank_needs_no_other_process(tmp_path):
+    (tmp_path / "zero.json").write_text(json.dumps(runs.ZERO_2))
+    program = runs.program("sft", "llama", tmp_path / "tuned", deepspeed="zero.json")
+    with started([*OSLO, "-m", program.target, *program.arguments], tmp_path) as process:
+        output, errors = process.communicate(timeout=400)
+    assert process.returncode == 0 and "1 x 1 x 1, ZeRO 2" in output, errors
+    assert_close(weights_in(tmp_path / "tuned"), weights_in(runs.reference("sft", "llama")))
+
+
 FAILING = """import torch.distributed as dist
 if dist.get_rank() == 1:
     raise ValueError("of the script")

@@ -54,3 +54,11 @@ def test_an_adapter_starts_and_ends_as_the_stock_one(ranks, tmp_path, script, mo
     program = runs.program(script, model, tmp_path / "tuned", replicas, **lora, **more)
     ranks.run(size, runs.on_rank, program, layout, tmp_path / "cache")
     assert_close(weights_in(tmp_path / "tuned"), weights_in(runs.reference(script, model, **lora)))
+
+
+@pytest.mark.slow
+def test_with_expert_ranks_a_zero_config_runs_in_fsdp(ranks, tmp_path):
+    program = runs.program("sft", "qwen3_5_moe", tmp_path / "tuned", 2, deepspeed=json.dumps(runs.ZERO_2))
+    first, _ = ranks.run(2, runs.on_rank, program, {"expert_parallel_size": 2}, tmp_path / "cache")
+    assert "2 expert ranks, FSDP2" in first
+    assert_close(weights_in(tmp_path / "tuned"), weights_in(runs.reference("sft", "qwen3_5_moe")))
