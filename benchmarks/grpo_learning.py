@@ -1,7 +1,7 @@
 """A real GRPO run under oslo.trl on two ranks, and under stock TRL in one process with the same threads.
 
-The model is asked for sums. An answer is rewarded if its first number is the sum, which is checked on pairs of numbers
-that it never trains on. Each side samples its own completions. The seconds are those of the training steps alone.
+The model is told the values of three variables, and asked for one. An answer is rewarded if its first number is that
+value. The curves are of values that it never trains on, and the seconds those of the training steps alone.
 """
 
 import argparse
@@ -25,23 +25,24 @@ from matplotlib import pyplot
 import oslo.trl
 
 LAYOUTS = {"tensor": {"tensor_parallel_size": 2}, "stages": {"pipeline_parallel_size": 2}, "fsdp": {"fsdp": True}}
-_LARGEST = 15
-_HELD_OUT = 40  # of the 120 pairs
-_BATCH = 32  # completions in a step, 8 to each prompt
-_EVALUATED = 4  # answers to each held-out prompt
+_HELD_OUT = 40  # prompts
+_ANSWERS = 4  # to each prompt
+_BATCH = 6 * _ANSWERS
 
 
-def sums() -> tuple[datasets.Dataset, datasets.Dataset]:
-    """The pairs to train on, and those held out. Each stands in one order only."""
-    pairs = list(itertools.combinations_with_replacement(range(_LARGEST, 0, -1), 2))
-    random.Random(0).shuffle(pairs)
-    rows = [{"prompt": f"Q: What is {a} + {b}?\nA:", "total": a + b} for a, b in pairs]
+def questions() -> tuple[datasets.Dataset, datasets.Dataset]:
+    """Those to train on, and those held out. No two have the same values."""
+    generator = random.Random(0)
+    rows = []
+    for a, b, c in generator.sample(list(itertools.permutations(range(10), 3)), 5 * _HELD_OUT):
+        name, value = generator.choice([("a", a), ("b", b), ("c", c)])
+        rows.append({"prompt": f"a={a}, b={b}, c={c}. So {name}=", "value": value})
     return datasets.Dataset.from_list(rows[_HELD_OUT:]), datasets.Dataset.from_list(rows[:_HELD_OUT])
 
 
-def is_right(completions: list[str], total: list[int], **_: Any) -> list[float]:
+def is_right(completions: list[str], value: list[int], **_: Any) -> list[float]:
     numbers = [re.findall(r"\d+", completion)[:1] for completion in completions]
-    return [float(found == [str(wanted)]) for found, wanted in zip(numbers, total, strict=True)]
+    return [float(found == [str(wanted)]) for found, wanted in zip(numbers, value, strict=True)]
 
 
 class Curve(transformers.TrainerCallback):
@@ -69,9 +70,9 @@ def prepare(side: str, folder: str, options: argparse.Namespace, device: torch.d
     config = (trl if side == "trl" else oslo.trl).GRPOConfig(
         f"{folder}/{side}",
         per_device_train_batch_size=_BATCH // replicas,
-        per_device_eval_batch_size=_HELD_OUT * _EVALUATED // 2 // replicas,
-        num_generations_eval=_EVALUATED,
-        max_completion_length=5,
+        per_device_eval_batch_size=_HELD_OUT * _ANSWERS // 2 // replicas,
+        num_generations=_ANSWERS,
+        max_completion_length=3,
         max_steps=options.steps,
         learning_rate=options.learning_rate,
         eval_strategy="steps",
@@ -83,7 +84,7 @@ def prepare(side: str, folder: str, options: argparse.Namespace, device: torch.d
         save_strategy="no",
         disable_tqdm=True,
     )
-    train, held_out = sums()
+    train, held_out = questions()
     curve = Curve()
     make = trl.GRPOTrainer if side == "trl" else partial(oslo.trl.GRPOTrainer, layout=LAYOUTS[options.layout])
     trainer = make(options.model, is_right, config, train, held_out, callbacks=[curve])
@@ -101,7 +102,7 @@ def draw(rows: dict[str, dict[str, float]], steps: list[int], path: Path) -> Non
     for name, row in rows.items():
         seconds, rewards = ([row[f"{what} {step}"] for step in steps] for what in ("seconds", "reward"))
         panel.plot(seconds, rewards, "o-", label=name, color="#1f6fb2" if "oslo" in name else "#a6adb4")
-    panel.set(xlabel=f"seconds of training, for {steps[-1]} steps", ylabel="right on held-out sums", ylim=(0, 1))
+    panel.set(xlabel=f"seconds of training, for {steps[-1]} steps", ylabel="right on held-out prompts", ylim=(0, 1))
     panel.spines[["top", "right"]].set_visible(False)
     panel.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
@@ -112,9 +113,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder")
     parser.add_argument("--sides", nargs="+", default=["trl", "oslo"], choices=["trl", "oslo"])
     parser.add_argument("--layout", default="tensor", choices=LAYOUTS, help="of oslo's two ranks")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--evaluate-every", type=int, default=5, help="steps")
-    parser.add_argument("--learning-rate", type=float, default=2e-5)
+    parser.add_argument("--steps", type=int, default=18)
+    parser.add_argument("--evaluate-every", type=int, default=6, help="steps")
+    parser.add_argument("--learning-rate", type=float, default=4e-5)
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--picture", default="outputs/benchmarks/grpo.png", help="where to draw the curves")
     parser.set_defaults(warm_up=0, rounds=1)

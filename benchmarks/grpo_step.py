@@ -24,7 +24,8 @@ import workload
 
 import oslo.trl
 
-CASES = ("plain", "hybrid", "lora", "tensor-ranks")
+CASES = ("plain", "hybrid", "lora")
+RANKS = {"trl": 1, "oslo": 1, "oslo-tensor-ranks": 2}  # of each side
 _STEPS = 1000  # more than any run takes
 _TOPICS = ("rivers", "bridges", "bees", "glaciers", "libraries", "volcanoes", "clocks", "forests")
 
@@ -79,7 +80,7 @@ def trainer_for(side: str, case: str, model: str, folder: str, options: argparse
         arguments["peft_config"] = peft.LoraConfig(r=16, target_modules="all-linear")
     if side == "trl":
         return TimedTrainer(model, different_tokens, **arguments)
-    layout = {"tensor_parallel_size": 2} if case == "tensor-ranks" else {}
+    layout = {"tensor_parallel_size": RANKS[side]}
     return oslo.trl.GRPOTrainer(model, different_tokens, **arguments, layout=layout)
 
 
@@ -100,7 +101,7 @@ def random_hybrid(like: str, folder: str) -> str:
 def main() -> None:
     parser = workload.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", batch_size=2, length=160)
     parser.add_argument("--cases", nargs="+", default=["plain"], choices=CASES)
-    parser.add_argument("--sides", nargs="+", default=["trl", "oslo"], choices=["trl", "oslo"])
+    parser.add_argument("--sides", nargs="+", default=["trl", "oslo"], choices=RANKS)
     parser.add_argument("--answers", type=int, default=8, help="to each prompt")
     parser.add_argument("--new-tokens", type=int, default=128, help="the most in a completion")
     parser.set_defaults(warm_up=1, rounds=1)
@@ -114,9 +115,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for case in options.cases:
             model = random_hybrid(options.model, folder) if case == "hybrid" else options.model
-            ranks = {"trl": 1, "oslo": 2 if case == "tensor-ranks" else 1}
             sides = [
-                harness.Side(f"{case}, {side}", partial(prepare, side, case, model, folder, options), ranks[side])
+                harness.Side(f"{case}, {side}", partial(prepare, side, case, model, folder, options), RANKS[side])
                 for side in options.sides
             ]
             for name, row in (found := harness.compare(sides, options)).items():
