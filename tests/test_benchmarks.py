@@ -145,6 +145,20 @@ def test_trls_trainers_and_oslos_train_alike(small_gpt2, tmp_path):
         assert rows[f"{method}, oslo"]["loss"] == pytest.approx(rows[f"{method}, trl"]["loss"], rel=0.01)
 
 
+def test_a_grpo_step_times_the_rollouts_of_each_side(small_gpt2, tmp_path):
+    sizes = "--length", "24", "--new-tokens", "5", "--answers", "2"
+    sides = "--sides", "trl", "oslo-tensor-ranks"
+    rows = rows_from("grpo_step.py", tmp_path, "--model", small_gpt2, *sizes, *sides)
+    assert len(rows) == 2 and all(0 < row["rollouts"] < row["seconds"] and row["tokens"] == 5 for row in rows.values())
+
+
+def test_a_grpo_run_draws_both_curves(small_gpt2, tmp_path):
+    steps = "--steps", "2", "--evaluate-every", "1"
+    rows = rows_from("grpo_learning.py", tmp_path, "--model", small_gpt2, *steps, "--picture", tmp_path / "curves.png")
+    assert len(rows) == 2 and all(0 == row["seconds 0"] < row["seconds 1"] < row["seconds 2"] for row in rows.values())
+    assert (tmp_path / "curves.png").stat().st_size
+
+
 def test_distillation_samples_and_learns_alike_on_both_sides(small_gpt2, tmp_path):
     sizes = "--length", "8", "--new-tokens", "4", "--batch-size", "2"
     rows = rows_from("distillation.py", tmp_path, "--model", small_gpt2, "--teacher", small_gpt2, *sizes)

@@ -26,8 +26,10 @@ class WeightCopies(WatchesOperators):
         self.concatenations = Counter()
 
     def run(self, operator, args, kwargs):
-        counts = {aten._to_copy: self.casts, aten.cat: self.concatenations}.get(operator.overloadpacket)
-        for tensor in tensors_in(args) if counts is not None else ():
+        kinds = {aten._to_copy: self.casts, aten.copy_: self.casts, aten.cat: self.concatenations}
+        counts = kinds.get(operator.overloadpacket)
+        read = args[1:] if operator.overloadpacket is aten.copy_ else args
+        for tensor in tensors_in(read) if counts is not None else ():
             if name := self._names.get(tensor.untyped_storage().data_ptr()):
                 counts[name] += 1
         return operator(*args, **kwargs)
