@@ -51,7 +51,8 @@ class Bundle(NamedTuple):
 MixBundle = Callable[[Sequence[Tensor] | None, Sequence[Tensor], Tensor], Sequence[Tensor]]
 
 
-class _Gather(NamedTuple):
+@dataclass(frozen=True)
+class _Gather:
     """Puts tokens in another order, with zeros for the padding. Its gradient is the `_Gather` that puts them back."""
 
     sources: Tensor
