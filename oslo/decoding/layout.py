@@ -22,6 +22,8 @@ class NativeLinear(NamedTuple):
     bias: Tensor | None
     int8: object = None  # a native `Int8Matrix`, which is read in place of the weight
     updates: Sequence[NativeLowRank] = ()
+    first_output: int = 0
+    all_outputs: int = 0  # unless 0, the tensor ranks each compute some of so many, and gather them
 
 
 class NativeNorm(NamedTuple):
@@ -172,6 +174,7 @@ class NativeMixture(NamedTuple):
     shared_gate: NativeLinear | None = None
     to_latent: NativeLinear | None = None
     from_latent: NativeLinear | None = None
+    sums_latents: bool = False  # over the tensor ranks, before `from_latent`
 
 
 # binding.cpp tells them apart by their names.

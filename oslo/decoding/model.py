@@ -110,9 +110,10 @@ class ModelStep(DecodingStep):
     def own_logits(self, room: Room, call: layout.NativeCall) -> Tensor:
         """(rows, 1, this rank's tokens), or for a flat batch (1, the wanted rows, those)."""
         assert self.head is not None
+        layer = self.head.layer
         rows = call.x.shape[:2] if call.wanted is None else (1, len(call.wanted))
         dtype = torch.bfloat16 if call.is_autocast else call.x.dtype
-        logits = call.x.new_empty(*rows, len(self.head.layer.weight), dtype=dtype)
+        logits = call.x.new_empty(*rows, layer.all_outputs or len(layer.weight), dtype=dtype)
         self.run(room, call, logits=logits)
         return logits
 

@@ -22,7 +22,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from oslo.compat.config_view import ConfigView
 from oslo.compat.torch_private import count_of_writes, forward_hook_tables, member_tables
-from oslo.compat.transformers_private import is_capturing_hook
+from oslo.compat.transformers_private import is_capturing_hook, only_asks_for_gradients
 from oslo.decoding.settings import DecodingSettings
 from oslo.kernels import native
 from oslo.mixers.attention.hooks import PerHeadArguments
@@ -151,7 +151,7 @@ def is_harmless(hook: object, settings: DecodingSettings) -> bool:
     method = hook.func if isinstance(hook, functools.partial) else hook
     owner = getattr(method, "__self__", None)
     is_row_adapter = owner is not None and owner is settings.row_adapters
-    return is_row_adapter or isinstance(owner, _OWN_HOOKS) or is_capturing_hook(hook)
+    return is_row_adapter or isinstance(owner, _OWN_HOOKS) or is_capturing_hook(hook) or only_asks_for_gradients(hook)
 
 
 def _items_of(container: dict[Any, Any] | list[Any]) -> tuple[object, ...]:

@@ -15,6 +15,7 @@ from oslo.inference.lora import Adapters
 from tests.decoding.support import logits, native_calls, relative_error
 from tests.inference.test_batching import serve, tokens_of
 from tests.inference.test_states import DEEPSEEK, GEMMA, GPT_OSS, load_and_answers, plain
+from tests.mixers import hybrids
 from tests.support import models
 from tests.support.compare import assert_same
 from tests.support.kernels import CPU_BUILDS, Recorder, forget_kernels, library_of
@@ -108,7 +109,7 @@ def by_block(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in MAIN if name != GEMMA])
+@pytest.mark.parametrize("name", [name for name in MAIN if name not in (GEMMA, GEMMA_EXPERTS)])
 def test_a_call_for_each_block(ranks, name):
     assert_same(ranks.run(1, by_block, name), expected(name)[0], 1e-4)
 
@@ -144,6 +145,8 @@ def test_blocks_that_share_keys_say_so_when_they_are_called_one_by_one(ranks):
 
 def with_threads_and_in_16_bits(name, build):
     ours, theirs = fused(name), plain(name)
+    if name in hybrids.EVERY:
+        theirs.set_experts_implementation("eager")  # its grouped product refuses their sizes in 16 bits
     threads = torch.get_num_threads()
     with Recorder(library_of(build)), native_calls() as calls:
         try:
@@ -165,26 +168,24 @@ def test_each_build_with_many_rows_under_autocast_and_in_16_bits(ranks, build, n
     ranks.run(1, with_threads_and_in_16_bits, name, build)
 
 
-def adapted(model, get_peft_model):
-    made = get_peft_model(model, peft.LoraConfig(r=3, target_modules=r".*\.(self_attn|linear_attn)\..*proj.*")).eval()
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in made.named_parameters():
-        if "lora_" in name:
-            parameter.data.normal_(0, 0.1, generator=generator)
-    return made
-
-
-def with_lora(name):
-    with native_calls() as calls:
-        found = logits(adapted(fused(name), oslo.get_peft_model), steps=3)
-    assert calls == ["logits"] * 3
+def with_lora(name, size, folder):
+    model = oslo.load_peft_model(fused(name, Layout(size, 1)), folder).eval()
+    forget_kernels()
+    with native_calls() as calls, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*decoding runs layer by layer")
+        found = logits(model, steps=3)
+    assert calls == (["logits"] if size == 1 else ["hidden"] * model.config.num_hidden_layers) * 3  # padded rows
     return found
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "kimi_linear", DEEPSEEK])
-def test_lora(ranks, name):
-    assert_same(ranks.run(1, with_lora, name), logits(adapted(plain(name), peft.get_peft_model), steps=3), 1e-4)
+@pytest.mark.parametrize(("name", "size"), [("qwen3_5_moe_text", 1), ("kimi_linear", 1), (DEEPSEEK, 1), (DEEPSEEK, 2)])
+def test_lora(ranks, tmp_path, name, size):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, target_modules=r".*\.(self_attn|linear_attn)\..*proj.*", init_lora_weights=False)
+    theirs = peft.get_peft_model(plain(name), config).eval()
+    theirs.save_pretrained(tmp_path)
+    assert_same(ranks.run(size, with_lora, name, size, str(tmp_path)), logits(theirs, steps=3), 1e-4)
 
 
 def served(name, arrivals, most_prompt_tokens, is_by_block):

@@ -145,7 +145,7 @@ Rows run_body(Pass& pass, const Attention& attention, Input input) {
   const Call& call = pass.call;
   const KeyContext& context = *pass.next_keys++;
   const int64_t rows = input.rows.count, query_width = attention.heads * attention.head_dim;
-  const Rows projected = multiply(worker, attention.inputs.data(), attention.inputs.size(), input);
+  const Rows projected = pass.multiply(attention.inputs.data(), attention.inputs.size(), input);
 
   const Reach* reaches = reaches_of(pass, context, rows);
   const Rows heads = pass.shared_rows(rows, attention.places.size() * attention.head_dim);
@@ -164,7 +164,7 @@ Rows run_body(Pass& pass, const Attention& attention, Input input) {
     apply_gates(attention, projected[row], out);
     if (attention.inner_norm) normalize(*attention.inner_norm, out, query_width, out);
   });
-  return multiply(worker, &attention.out, 1, {attended, input.adapters});
+  return pass.multiply(&attention.out, 1, {attended, input.adapters});
 }
 
 Rows run_body(Pass& pass, const LatentAttention& attention, Input input) {
@@ -173,14 +173,14 @@ Rows run_body(Pass& pass, const LatentAttention& attention, Input input) {
   const KeyContext& context = *pass.next_keys++;
   const int64_t rows = input.rows.count, heads = attention.heads, latent_dim = attention.latent_dim;
   const int64_t key_dim = latent_dim + attention.shared_dim, query_dim = attention.own_dim + attention.shared_dim;
-  const Rows projected = multiply(worker, attention.inputs.data(), attention.inputs.size(), input);
+  const Rows projected = pass.multiply(attention.inputs.data(), attention.inputs.size(), input);
   const Rows latents = projected.columns(projected.width - key_dim, key_dim);
   Rows queries = projected.columns(0, projected.width - key_dim);
   if (attention.query_up) {
     const Rows normalized = pass.by_row(rows, queries.width, [&](int64_t row, float* out) {
       normalize(*attention.query_norm, queries[row], queries.width, out);
     });
-    queries = multiply(worker, &*attention.query_up, 1, {normalized, input.adapters});
+    queries = pass.multiply(&*attention.query_up, 1, {normalized, input.adapters});
   }
 
   const Reach* reaches = reaches_of(pass, context, rows);
@@ -211,7 +211,7 @@ Rows run_body(Pass& pass, const LatentAttention& attention, Input input) {
                     values.columns(head * value_dim, value_dim));
   }
   worker.wait();
-  return multiply(worker, &attention.out, 1, {values, input.adapters});
+  return pass.multiply(&attention.out, 1, {values, input.adapters});
 }
 
 }  // namespace oslo::decode

@@ -45,9 +45,13 @@ class Fields {
 };
 
 LowRank low_rank(Fields f) { return {f.view(), f.view(), f.number(), int(f.integer())}; }
-Linear linear(Fields f) { return {f.view(), f.view(), f.next().cast<const Int8Matrix*>(), f.many(low_rank)}; }
 Norm norm(Fields f) { return {f.view(), f.view(), f.number(), f.flag(), f.flag()}; }
 Rotary rotary(Fields f) { return {f.integer(), f.integer(), f.flag(), f.flag(), f.flag()}; }
+
+Linear linear(Fields f) {
+  return {f.view(), f.view(), f.next().cast<const Int8Matrix*>(), f.many(low_rank), f.integer(), f.integer()};
+}
+
 Head head(Fields f) { return {f.maybe(norm), f.one(linear), f.number(), f.number(), f.integer(), f.flag()}; }
 
 Attention attention(Fields f) {
@@ -81,7 +85,7 @@ Router router(Fields f) {
 }
 
 Mixture mixture(Fields f) {
-  return {f.one(router), f.many(mlp), f.maybe(mlp), f.maybe(linear), f.maybe(linear), f.maybe(linear)};
+  return {f.one(router), f.many(mlp), f.maybe(mlp), f.maybe(linear), f.maybe(linear), f.maybe(linear), f.flag()};
 }
 
 BranchBody read_body(py::handle tuple) {
@@ -119,7 +123,8 @@ Call call(Fields f) {
 
 bool needs_channel(const Branch& branch) {
   const Recurrence* body = std::get_if<Recurrence>(&branch.body);
-  const bool exchanges = body && (body->shared_group || body->norm_groups);
+  const Mixture* experts = branch.beside ? &branch.beside->mixture : std::get_if<Mixture>(&branch.body);
+  const bool exchanges = (body && (body->shared_group || body->norm_groups)) || (experts && experts->sums_latents);
   return branch.is_partial || exchanges || (branch.beside && branch.beside->is_partial);
 }
 

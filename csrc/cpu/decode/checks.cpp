@@ -15,7 +15,8 @@ int64_t check_layer(const Linear& layer, int64_t inputs) {
         is_matrix(update.a, update.a.rows, inputs) && is_matrix(update.b, weight.rows, update.a.rows);
     expect(has_shapes && is_floating(update.a) && is_floating(update.b), "this adapter");
   }
-  return weight.rows;
+  expect(layer.first_output >= 0 && layer.first_output + weight.rows <= layer.outputs(), "this part of a layer");
+  return layer.outputs();
 }
 
 int64_t check_layers(const std::vector<Linear>& layers, int64_t inputs) {

@@ -117,7 +117,7 @@ std::vector<Choice> route(Pass& pass, const Mixture& mixture, Input& routed_by, 
     return layer ? &(products[count++] = {&*layer, 1, &input}) : nullptr;
   };
   const Product *gate = add(mixture.shared_gate), *latent = add(mixture.to_latent);
-  multiply(pass.worker, products, count);
+  pass.multiply(products, count);
 
   const int64_t rows = input.rows.count;
   const Rows chosen = pass.by_row(rows, 2 * router.top_k, [&](int64_t row, float* out) {
@@ -154,7 +154,7 @@ void multiply_choices(Pass& pass, std::vector<Choice>& choices, const int64_t* a
     inputs.emplace_back(x.rows(first, last - first).columns(0, layers_of(mlp)->inputs()), adapters + first);
     products.push_back({layers_of(mlp), is_last ? 1 : mlp->columns.size(), &inputs.back()});
   }
-  multiply(pass.worker, products.data(), products.size());
+  pass.multiply(products.data(), products.size());
   auto choice = choices.begin();
   for (const Product& product : products)
     for (int64_t member = 0; member < product.out.count; ++member) choice++->output = product.out[member];
@@ -192,16 +192,18 @@ Rows run_mixture(Pass& pass, const Mixture& mixture, Input routed_by, Input inpu
   const Rows mixed = pass.shared_rows(rows, mixture.experts.front().down.outputs());
   add_outputs(worker, choices.data(), after_latents, true, mixed);
   if (!mixture.from_latent) return mixed;
-  const Rows widened = multiply(worker, &*mixture.from_latent, 1, {mixed, input.adapters});
-  add_outputs(worker, after_latents, end, false, widened);
+  if (mixture.sums_latents) pass.sum_over_ranks(mixed);
+  const Rows widened = pass.multiply(&*mixture.from_latent, 1, {mixed, input.adapters});
+  const bool is_another_ranks = mixture.sums_latents && mixture.router.first_expert > 0;  // the ranks' sum has it once
+  add_outputs(worker, after_latents, end, is_another_ranks, widened);
   return widened;
 }
 
 Rows run_body(Pass& pass, const Mlp& mlp, Input input) {
-  const Rows columns = multiply(pass.worker, mlp.columns.data(), mlp.columns.size(), input);
+  const Rows columns = pass.multiply(mlp.columns.data(), mlp.columns.size(), input);
   const Rows activated = pass.by_row(columns.count, mlp.down.inputs(),
                                      [&](int64_t row, float* out) { activate(pass, mlp, row, columns[row], out); });
-  return multiply(pass.worker, &mlp.down, 1, {activated, input.adapters});
+  return pass.multiply(&mlp.down, 1, {activated, input.adapters});
 }
 
 }  // namespace oslo::decode

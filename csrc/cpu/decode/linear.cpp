@@ -148,13 +148,13 @@ void add_update(Worker& worker, const LowRank& update, Input& input, int64_t beg
   });
 }
 
-// Calls body(layer, its product, its output) for each layer of each product.
+// Calls body(layer, its product, its output on this rank) for each layer of each product.
 template <class Body>
 void for_layers(Product* products, size_t count, Body body) {
   for (Product* product = products; product != products + count; ++product) {
     int64_t column = 0;
     for (const Linear* layer = product->layers; layer != product->layers + product->count; ++layer) {
-      body(*layer, *product, product->out.columns(column, layer->outputs()));
+      body(*layer, *product, product->out.columns(column + layer->first_output, layer->weight.rows));
       column += layer->outputs();
     }
   }
@@ -230,15 +230,15 @@ void multiply(Worker& worker, Product* products, size_t count) {
 
   int64_t units = 0;
   for_layers(products, count, [&](const Linear& layer, Product& product, Rows) {
-    units += ceil_div(layer.outputs(), unit_of(layer, *product.input));
+    units += ceil_div(layer.weight.rows, unit_of(layer, *product.input));
   });
   worker.divide(units, [&](int64_t first, int64_t last) {
     int64_t first_of_layer = 0;
     for_layers(products, count, [&](const Linear& layer, Product& product, Rows out) {
       const int64_t unit = unit_of(layer, *product.input);
       const int64_t begin = std::max<int64_t>(first - first_of_layer, 0) * unit;
-      const int64_t end = std::min((last - first_of_layer) * unit, layer.outputs());
-      first_of_layer += ceil_div(layer.outputs(), unit);
+      const int64_t end = std::min((last - first_of_layer) * unit, layer.weight.rows);
+      first_of_layer += ceil_div(layer.weight.rows, unit);
       if (begin < end) compute(layer, product, out, begin, end);
     });
   });

@@ -30,14 +30,8 @@ struct Product {
   float* converted[2] = {};  // for `multiply`'s own use: the input in bf16, and in int16
 };
 
-// All threads call it with the same products, and divide them. On return each can read all the outputs.
+// All threads call it with the same products, and divide them. On return each can read all of this rank's outputs.
 void multiply(Worker& worker, Product* products, size_t count);
-
-inline Rows multiply(Worker& worker, const Linear* layers, size_t count, Input input) {
-  Product product{layers, count, &input};
-  multiply(worker, &product, 1);
-  return product.out;
-}
 
 // Sets the columns of `out` from `begin` to `end` to those of x @ weight.T, on this thread. The weight lies by rows.
 void multiply_floats(const View& weight, Rows x, int64_t begin, int64_t end, Rows out);

@@ -21,8 +21,9 @@ struct Linear {
   View weight, bias;       // (out_features, in_features), stored by rows or by columns; and (out_features)
   const Int8Matrix* int8;  // read in place of the weight, if there is one
   std::vector<LowRank> updates;
+  int64_t first_output, all_outputs;  // unless zero, the tensor ranks each compute some of so many, and gather them
 
-  int64_t outputs() const { return weight.rows; }
+  int64_t outputs() const { return all_outputs ? all_outputs : weight.rows; }
   int64_t inputs() const { return weight.cols; }
 };
 
@@ -145,6 +146,7 @@ struct Mixture {
   std::vector<Mlp> experts;
   std::optional<Mlp> shared;
   std::optional<Linear> shared_gate, to_latent, from_latent;
+  bool sums_latents;  // over the tensor ranks, before `from_latent`
 };
 
 // Each kind has its `read_body` case in binding.cpp, its `check_body` in checks.cpp and its `run_body` in pass.h.

@@ -52,6 +52,15 @@ class Pass {
     return out;
   }
 
+  // `decode::multiply`, which also gathers the outputs of layers that the tensor ranks divide.
+  void multiply(Product* products, size_t count);
+
+  Rows multiply(const Linear* layers, size_t count, Input input) {
+    Product product{layers, count, &input};
+    multiply(&product, 1);
+    return product.out;
+  }
+
   // `rows` are shared, and all threads have finished writing them.
   void sum_over_ranks(Rows rows) {
     worker.alone([&] { channel->all_reduce(rows.data, rows.count * rows.pitch); });

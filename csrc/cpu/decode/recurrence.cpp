@@ -28,7 +28,7 @@ Rows sections_of(Pass& pass, const Recurrence& recurrence, const Input& input) {
   };
   const Rows x = recurrence.input_scale == 1 ? input.rows : scaled(input.rows, recurrence.input_scale);
   std::vector<Rows> sources{
-      multiply(pass.worker, recurrence.inputs.data(), recurrence.inputs.size(), {x, input.adapters})};
+      pass.multiply(recurrence.inputs.data(), recurrence.inputs.size(), {x, input.adapters})};
 
   if (!recurrence.later.empty()) {
     int64_t column = sources[0].width;
@@ -40,7 +40,7 @@ Rows sections_of(Pass& pass, const Recurrence& recurrence, const Input& input) {
       products.push_back({&layer, 1, &inputs.back()});
       column += layer.inputs();
     }
-    multiply(pass.worker, products.data(), products.size());
+    pass.multiply(products.data(), products.size());
     for (const Product& product : products) sources.push_back(product.out);
   }
 
@@ -304,7 +304,7 @@ Rows run_body(Pass& pass, const Recurrence& recurrence, Input input) {
   Rows y = convolve(pass, recurrence, context.inputs, sections);
   if (recurrence.rule != Recurrence::kConvolution) y = recur(pass, recurrence, context.recurrent, sections, y);
   const Rows gates = sections.columns(sections.width - y.width, y.width);
-  return multiply(pass.worker, &recurrence.out, 1, {gated_norm(pass, recurrence, y, gates), input.adapters});
+  return pass.multiply(&recurrence.out, 1, {gated_norm(pass, recurrence, y, gates), input.adapters});
 }
 
 }  // namespace oslo::decode

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <stdexcept>
 
 #include "../matvec.h"
 #include "pass.h"
@@ -102,6 +103,16 @@ void write_stream(const Pass& pass, Rows stream, const View& out) {
   });
 }
 
+// Fills in the other ranks' outputs of a layer. It is a sum, since their numbers may differ.
+void gather(Channel* channel, const Linear& layer, Rows out) {
+  if (!channel) throw std::invalid_argument("The decoding step needs a channel to the other ranks.");
+  std::vector<float> all(out.count * out.width);
+  for (int64_t row = 0; row < out.count; ++row)
+    std::copy_n(out[row] + layer.first_output, layer.weight.rows, &all[row * out.width + layer.first_output]);
+  channel->all_reduce(all.data(), all.size());
+  for (int64_t row = 0; row < out.count; ++row) std::copy_n(&all[row * out.width], out.width, out[row]);
+}
+
 // The first of a row's largest logits. As in torch.argmax, NaN is the largest.
 struct Winner {
   float logit = -kInfinity;
@@ -144,7 +155,7 @@ void run_head(Pass& pass, const Head& head, Rows stream, const Outputs& outputs)
   Worker& worker = pass.worker;
   Channel* channel = pass.channel;
   const Dtype dtype = pass.call.is_autocast ? Dtype::kBFloat16 : pass.call.x.dtype;
-  const Rows logits = multiply(worker, &head.layer, 1, wanted_rows(pass, normalized(pass, if_any(head.norm), stream)));
+  const Rows logits = pass.multiply(&head.layer, 1, wanted_rows(pass, normalized(pass, if_any(head.norm), stream)));
   const int64_t rows = logits.count;
   Winner* by_thread =
       reinterpret_cast<Winner*>(worker.shared(worker.threads() * rows * sizeof(Winner) / sizeof(float)));
@@ -178,6 +189,18 @@ void run_head(Pass& pass, const Head& head, Rows stream, const Outputs& outputs)
 }
 
 }  // namespace
+
+void Pass::multiply(Product* products, size_t count) {
+  decode::multiply(worker, products, count);
+  for (const Product* product = products; product != products + count; ++product) {
+    int64_t column = 0;
+    for (const Linear* layer = product->layers; layer != product->layers + product->count; ++layer) {
+      const Rows out = product->out.columns(column, layer->outputs());
+      if (layer->all_outputs) worker.alone([&] { gather(channel, *layer, out); });
+      column += layer->outputs();
+    }
+  }
+}
 
 void normalize(const Norm& norm, const float* x, int64_t width, float* y, int64_t offset) {
   const auto value = [&](int64_t i, int n) OSLO_INLINE { return load(x + i, n); };

@@ -61,7 +61,8 @@ def read_mixture(layers: LayerReader, block: nn.Module, formula: formulas.Mixtur
         shared=None if formula.shared is None else read_mlp(layers, block, formula.shared),
         shared_gate=None if formula.shared_gate is None else layers.linear(member(block, formula.shared_gate)),
         to_latent=None if to_latent is None else layers.linear(to_latent),
-        from_latent=None if from_latent is None else layers.linear(from_latent, is_summed=is_split),
+        from_latent=None if from_latent is None else layers.linear(from_latent),
+        sums_latents=is_split and from_latent is not None,
     )
 
 
@@ -89,8 +90,8 @@ def read_experts_beside(
 
 def _router(layers: LayerReader, block: nn.Module, router: formulas.RouterFormula, experts: str) -> layout.NativeRouter:
     weight = required_tensor(block, router.weight)
-    if layers.has_adapters(member(block, router.weight.rpartition(".")[0])):
-        raise Unsupported("a router has an adapter")
+    if not layers.is_only_its_weights(member(block, router.weight.rpartition(".")[0])):
+        raise Unsupported("a router has an adapter, or is divided")
     return layout.NativeRouter(
         scores=layout.NativeLinear(weight, tensor_at(block, router.bias)),
         logit_scale=1.0,

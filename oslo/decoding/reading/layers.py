@@ -52,8 +52,7 @@ class LayerReader:
         self.weights = StepWeights(settings.copies)
         self.dtype: torch.dtype | None = None
 
-    def linear(self, module: nn.Module, is_summed: bool = False) -> layout.NativeLinear:
-        """`is_summed`: its input is a tensor rank's part of a sum, although the layer is whole."""
+    def linear(self, module: nn.Module) -> layout.NativeLinear:
         adapters = active_lora(module)
         layer = cast(LinearLayer, module if adapters is None else base_layer(module))
         if not _is_plain_product(layer):
@@ -71,17 +70,23 @@ class LayerReader:
         ]
 
         axis = self._settings.tensor_axis
-        first_rank_adds_bias = (is_summed or isinstance(layer, RowParallel)) and axis is not None and axis.rank > 0
+        first_rank_adds_bias = isinstance(layer, RowParallel) and axis is not None and axis.rank > 0
         bias = None if first_rank_adds_bias else _optional_tensor(layer.bias)
         ((weight, int8),) = self.matrices(layer.weight, is_transposed=output_dim(layer) == 1)
-        return layout.NativeLinear(weight, bias, int8, updates)
+        if not isinstance(layer, GatheredColumnParallel):
+            return layout.NativeLinear(weight, bias, int8, updates)
+        first, total = sum(layer.features_by_rank[: layer.axis.rank]), sum(layer.features_by_rank)
+        own = [one._replace(b=one.b[first : first + len(weight)]) if len(one.b) == total else one for one in updates]
+        return layout.NativeLinear(weight, bias, int8, own, first, total)
 
     def linears(self, owner: nn.Module, paths: Sequence[str | None]) -> list[layout.NativeLinear]:
         return [self.linear(member(owner, path)) for path in paths if path is not None]
 
-    def has_adapters(self, module: nn.Module) -> bool:
+    def is_only_its_weights(self, module: nn.Module) -> bool:
+        """Whether it has no adapter, and all its outputs."""
         by_row = self._settings.row_adapters
-        return module is not base_layer(module) or (by_row is not None and bool(by_row.of_layer(module)))
+        has_adapters = module is not base_layer(module) or (by_row is not None and bool(by_row.of_layer(module)))
+        return not has_adapters and not isinstance(module, GatheredColumnParallel)
 
     def matrices(self, parameter: Tensor, is_transposed: bool) -> list[StepMatrix]:
         """A layer's weight, or each expert's of a stack."""
@@ -94,7 +99,7 @@ class LayerReader:
 
 def _is_plain_product(layer: nn.Module) -> bool:
     """Whether the layer is `x @ weight.T + bias` on this rank, but for a sum or a join of the ranks' results."""
-    is_more = isinstance(layer, OwnProduct | GatheredColumnParallel | PackedColumnParallel)
+    is_more = isinstance(layer, OwnProduct | PackedColumnParallel)
     return original_classes(type(layer))[0] in (nn.Linear, Conv1D) and not is_more
 
 
