@@ -11,6 +11,7 @@ import torch
 from oslo.inference import local
 from oslo.inference.flat_runner import FlatRunner
 from oslo.parallel.data.fsdp_units import _AllGather
+from tests.decoding.support import native_calls
 from tests.integrations.trl import runs
 from tests.integrations.trl.runs import Script
 from tests.support.models import Layout
@@ -100,6 +101,24 @@ def test_trl_corrects_for_a_sampler_that_reads_int8_weights(tmp_path):
         logs, *_ = trained(script, "whole", runs.sources(), tmp_path)
     for logged in logs:
         assert 1e-5 < logged["sampling/sampling_logp_difference/mean"] < 0.1
+
+
+def native_steps(adapter, layout, source, folder, loading=()):
+    script = Script("GRPO", adapter).with_options(max_steps=1, bf16=True, use_cpu=True)
+    trainer = runs.trainer_for(script, layout, source, folder, loading, rollout_func=None)
+    trainer.train()
+    with native_calls() as calls, counting(FlatRunner, "run") as passes:
+        trainer._generate(["w5 w6", "w7"] * 2)
+    return calls, passes.call_count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("adapter", "layout", "fsdp"), [("config", Layout(2, 1), False), (None, Layout(1, 1, 2), True)], ids=str
+)
+def test_with_trls_defaults_each_token_takes_the_native_step_of_the_whole_model(ranks, tmp_path, adapter, layout, fsdp):
+    for calls, passes in ranks.run(2, native_steps, adapter, layout, runs.sources(), tmp_path, {"fsdp": fsdp}):
+        assert passes >= 5 and calls == ["logits"] * passes
 
 
 def gathers_of_a_rollout(source, folder):
