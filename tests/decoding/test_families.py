@@ -10,6 +10,7 @@ import torch
 
 import oslo
 from oslo.decoding import flat
+from oslo.decoding.int8_only import keep_only_int8
 from oslo.inference.engine import InferenceEngine
 from oslo.inference.lora import Adapters
 from tests.decoding.support import logits, native_calls, relative_error
@@ -166,6 +167,23 @@ def with_threads_and_in_16_bits(name, build):
 @pytest.mark.parametrize("build", CPU_BUILDS)
 def test_each_build_with_many_rows_under_autocast_and_in_16_bits(ranks, build, name):
     ranks.run(1, with_threads_and_in_16_bits, name, build)
+
+
+def in_int8(name):
+    model = fused(name, weights="int8")
+    with native_calls() as calls:
+        beside_parameters = logits(model, steps=3)
+        keep_only_int8(model)
+        alone = logits(model, steps=3)
+    assert calls == ["logits"] * 6
+    return beside_parameters, alone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [QWEN, GEMMA, GPT_OSS, DEEPSEEK])
+def test_int8_weights(ranks, name):
+    for found in ranks.run(1, in_int8, name)[0]:
+        assert 1e-4 < relative_error(found, expected(name)[0]) < 0.1
 
 
 def with_lora(name, size, folder):

@@ -77,7 +77,10 @@ Recurrence recurrence(Fields f) {
 }
 
 Gating gating(Fields f) { return {f.flag(), f.number(), f.number(), f.number()}; }
-Mlp mlp(Fields f) { return {f.many(linear), f.one(linear), int(f.integer()), f.maybe(gating), f.maybe(norm), f.flag()}; }
+
+Mlp mlp(Fields f) {
+  return {f.many(linear), f.one(linear), int(f.integer()), f.maybe(gating), f.maybe(norm), f.flag()};
+}
 
 Router router(Fields f) {
   return {f.one(linear), f.number(), f.view(),         f.view(),         int(f.integer()), f.flag(),   f.flag(),
@@ -98,7 +101,9 @@ BranchBody read_body(py::handle tuple) {
   throw std::invalid_argument("The decoding step cannot take a " + kind + ".");
 }
 
-ExpertsBeside beside(Fields f) { return {f.one(mixture), f.one(norm), f.one(norm), f.one(norm), f.one(norm), f.flag()}; }
+ExpertsBeside beside(Fields f) {
+  return {f.one(mixture), f.one(norm), f.one(norm), f.one(norm), f.one(norm), f.flag()};
+}
 
 Branch branch(Fields f) {
   return {read_body(f.next()), f.maybe(norm), f.maybe(norm), f.maybe(norm),

@@ -30,7 +30,8 @@ class CallCheck {
     for (const View& pages : flat.pages)
       expect(pages && pages.dtype == Dtype::kInt64 && has_plain_rows(pages) && last_chunk < pages.rows, "these pages");
     if (contexts.states.empty()) return;
-    last_slot_ = std::max(largest_of(flat.slots, rows_, "these slots"), largest_of(flat.snapshots, rows_, "these slots"));
+    for (const View* slots : {&flat.slots, &flat.snapshots})
+      last_slot_ = std::max(last_slot_, largest_of(*slots, rows_, "these slots"));
     largest_of(flat.is_answer, rows_, "these slots");
   }
 

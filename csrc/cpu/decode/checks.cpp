@@ -116,7 +116,8 @@ void check_body(const Recurrence& recurrence, int64_t hidden_size) {
     features += count;
   }
   const bool uses_all = features == std::accumulate(widths.begin(), widths.end(), int64_t{});
-  expect(uses_all && features == recurrence.start_of(recurrence.sizes.size()), "layers that do not come to the sections");
+  expect(uses_all && features == recurrence.start_of(recurrence.sizes.size()),
+         "layers that do not come to the sections");
   expect(widths[0] > 0 && is_absent_or_vector(recurrence.scales, widths[0]), "these scales");
   expect(is_floating_rows(recurrence.conv) && recurrence.conv.rows == channels, "this convolution");
   expect(is_absent_or_vector(recurrence.conv_bias, channels), "this convolution");

@@ -12,7 +12,10 @@ inline void expect(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(std::string("The decoding step cannot take ") + what + ".");
 }
 
-inline bool is_floating(const View& view) { return view && (view.dtype == Dtype::kFloat32 || view.dtype == Dtype::kBFloat16); }
+inline bool is_floating(const View& view) {
+  return view && (view.dtype == Dtype::kFloat32 || view.dtype == Dtype::kBFloat16);
+}
+
 inline bool is_floating_rows(const View& view) { return is_floating(view) && has_plain_rows(view); }
 inline bool broadcasts(int64_t size, int64_t to) { return size == 1 || size == to; }
 

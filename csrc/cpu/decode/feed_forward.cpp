@@ -183,8 +183,9 @@ Rows run_mixture(Pass& pass, const Mixture& mixture, Input routed_by, Input inpu
   multiply_choices(pass, choices, adapters, false, [](const Choice& choice, float* out) {
     std::copy_n(choice.input, choice.mlp->columns.front().inputs(), out);
   });
-  multiply_choices(pass, choices, adapters, true,
-                   [&](const Choice& choice, float* out) { activate(pass, *choice.mlp, choice.row, choice.output, out); });
+  multiply_choices(pass, choices, adapters, true, [&](const Choice& choice, float* out) {
+    activate(pass, *choice.mlp, choice.row, choice.output, out);
+  });
 
   const int64_t rows = input.rows.count;
   const Choice* end = choices.data() + choices.size();

@@ -93,6 +93,9 @@ Rows run_body(Pass& pass, const LatentAttention& attention, Input input);
 Rows run_body(Pass& pass, const Recurrence& recurrence, Input input);
 Rows run_body(Pass& pass, const Mlp& mlp, Input input);
 Rows run_mixture(Pass& pass, const Mixture& mixture, Input routed_by, Input input);
-inline Rows run_body(Pass& pass, const Mixture& mixture, Input input) { return run_mixture(pass, mixture, input, input); }
+
+inline Rows run_body(Pass& pass, const Mixture& mixture, Input input) {
+  return run_mixture(pass, mixture, input, input);
+}
 
 }  // namespace oslo::decode

@@ -56,8 +56,9 @@ Rows sections_of(Pass& pass, const Recurrence& recurrence, const Input& input) {
       next += columns.count;
     }
     const int64_t factors = recurrence.rule == Recurrence::kConvolution ? recurrence.sizes[0] : 0;
-    for_vectors(factors,
-                [&](int64_t i, int n) OSLO_INLINE { store(out + i, n, load(out + i, n) * load(out + factors + i, n)); });
+    for_vectors(factors, [&](int64_t i, int n) OSLO_INLINE {
+      store(out + i, n, load(out + i, n) * load(out + factors + i, n));
+    });
   });
 }
 

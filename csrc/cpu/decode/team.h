@@ -1,5 +1,5 @@
-// The threads of one decoding step. All run the same code from its start to its end. Each does the small work (norms,
-// activations, residual adds) by itself, on its own copy, and they divide only the products and attention.
+// The threads of one decoding step. All run the same code from its start to its end, and divide the products and the
+// heads. pass.h says who does the small work.
 #pragma once
 
 #include <deque>
