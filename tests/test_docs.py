@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -21,6 +22,7 @@ from oslo.cli import make_parser
 from oslo.cli.arguments import given_fields
 from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
 from oslo.serving import DeployConfig
+from tests.running.runs import command_on_rank
 from tests.support.commands import printed_by
 from tests.support.ranks import in_new_process
 from tests.support.serving import call, running
@@ -59,11 +61,11 @@ def test_each_example_in_usage_runs(ranks, small_gpt2, tmp_path, example):
 
 
 @pytest.mark.slow
-def test_the_readme_example_runs_under_torchrun(small_gpt2, tmp_path):
+def test_the_readme_example_runs_as_it_says(small_gpt2, tmp_path):
     (example,) = examples("README.md")
+    assert "oslo" not in example
     (tmp_path / "train.py").write_text(on_model(example, small_gpt2))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, *example.partition("\n")[0].split()[2:]]
+    command = [sys.executable, "-m", *shlex.split(examples("README.md", "bash")[0], comments=True)]
     subprocess.run(command, cwd=tmp_path, env=os.environ | WITHOUT_TELEMETRY, check=True, timeout=300)
     before, after = (
         transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
@@ -101,7 +103,10 @@ def run_oslo(words, ranks, models, folder):
             2, execute, on_model(next(one for one in examples("USAGE.md") if "save.py" in one), models[GPT2]), folder
         )
     words += ["--model", str(models[GPT2]), "--steps", "1"] * (words[0] == "demo")
-    size = math.prod(int(words[words.index(flag) + 1]) for flag in ("--tp", "--pp") if flag in words)
+    size = math.prod(int(words[words.index(flag) + 1]) for flag in ("--tp", "--pp", "--nproc") if flag in words)
+    if words[0] == "run":
+        (folder / "train.py").write_text(on_model(examples("README.md")[0], models[GPT2]))
+        return ranks.run(size, command_on_rank, words, folder)[0]
     return ranks.run(4 if words[0] == "demo" else size, printed_by, words, folder)[0]
 
 
