@@ -149,6 +149,7 @@ def _is_in_top_p(gaps: Tensor, masses: Tensor, top_p: Tensor, split: VocabularyS
         room = room - F.pad(through, (1, 0)).gather(1, digit)
         candidates = candidates * (digits == digit)
         boundary |= digit << shift
+    assert room is not None
     later = by_rank[split.rank :].sum(0).gather(1, digit) - candidates.cumsum(1)
     return (bits < boundary) | ((bits == boundary) & (later < room))
 

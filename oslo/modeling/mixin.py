@@ -313,7 +313,8 @@ class GeneratingMixin(ParallelMixin, EditsGeneration, DraftsWithPlainLayers):
         """
         engine = importlib.import_module("oslo.inference.generate_batch")  # which is built on this package
         config = generation_config or self.generation_config
-        batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
+        batching = continuous_batching_config or config.continuous_batching_config
+        batching = batching or ContinuousBatchingConfig(disable_nccl_graph_mixing=False)  # or it sets NCCL's variable
         return engine.generate_batch(self, inputs, config, batching, record_timestamps, progress_bar, max_new_tokens)
 
     def _token_loop(self, stock: Callable[..., Any]) -> Callable[..., Any]:

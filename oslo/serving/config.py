@@ -30,7 +30,7 @@ class DeployConfig(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "auto is the checkpoint's")
     quantization: Quantization | None = setting(None, "of the weights; by default as they are stored or were trained")
     fuse: bool = setting(True, "use the fused kernels")
-    weights: Literal["int8"] | None = setting(None, "decode on a CPU with 8-bit copies of the weights")
+    weights: Literal["int8"] | None = setting(None, "on a CPU, hold the weights in 8 bits, in half the memory")
     name: str | None = setting(None, "by which requests name the model; by default as it was given")
     description: str = setting("", "shown by /v1/models")
     service_type: Literal["chat", "completions", "embedding"] | None = setting(None, "by default all that it can")

@@ -85,7 +85,9 @@ class Rollouts:
 
     def _answers(self, prompts: list[list[int]], config: GenerationConfig) -> list[list[int]]:
         has_own_precision = weights_of(self._model) is not None
-        batching = ContinuousBatchingConfig(seed=self._next_seed(), return_logprobs=has_own_precision)
+        batching = ContinuousBatchingConfig(
+            seed=self._next_seed(), return_logprobs=has_own_precision, disable_nccl_graph_mixing=False
+        )
         with self._autocast():
             results = self._model.generate_batch(prompts, config, batching).values()
         if error := next((result.error for result in results if result.error), None):
