@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import oslo
+from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
 from oslo.training import TrainConfig
 from tests.checkpoint.folders import assert_same_tensors, json_in, tensors_in, write_in_files
 from tests.support import models
@@ -230,6 +231,7 @@ def train_under_deepspeed(name, target):
     settings = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 1.0, "zero_allow_untested_optimizer": True}
     settings["zero_optimization"] = {"stage": 1, "reduce_bucket_size": 10_000}
     optimizer = torch.optim.SGD(model.gpu_parameters(), **SGD)
+    skip_inference_all_reduce()
     engine, *_ = deepspeed.initialize(model=model.gpu_modules(), optimizer=optimizer, mpu=model.mpu, config=settings)
     engine.train()
     with Recorder() as recorder:

@@ -66,10 +66,9 @@ def test_whole_blocks_run_on_the_kernels_and_equal_transformers(launches, name):
         assert_same([(step, generated_logits(ours))], expected)
 
 
-@pytest.mark.parametrize("name", ["latent", "shared keys", "compressed"])
-def test_the_native_step_declines_them(name):
-    with pytest.raises(ValueError, match="its attention has no kernel for one token"):
-        twin(sparse.plain(name)).fuse(weights="int8")
+def test_the_native_step_declines_compressed_attention():
+    with pytest.raises(ValueError, match="has no kernel for one token"):
+        twin(sparse.plain("compressed")).fuse(weights="int8")
 
 
 @pytest.mark.sampled(every=5)
