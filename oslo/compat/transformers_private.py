@@ -170,6 +170,10 @@ def grouped_product(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor)
     return moe._grouped_mm(x, matrices, offs=ends)
 
 
+def supports_sdpa(model: PreTrainedModel) -> bool:
+    return bool(model._supports_sdpa)
+
+
 def experts_implementation(stack: Any) -> str:
     """The products that the model's experts are set to, such as "grouped_mm"."""
     return stack.config._experts_implementation or "eager"

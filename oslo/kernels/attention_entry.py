@@ -16,8 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oslo.compat.torch_private import LazyTensor
-from oslo.kernels.attention import attention, attention_with_weights
+from oslo.kernels.attention import attention
 from oslo.kernels.attention_mask import AttentionMask, CausalMask
+from oslo.kernels.attention_weights import attention_with_weights
 
 AttentionResult = tuple[Tensor, Tensor | None]  # the output, and the weights if the backend has them
 Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, float], AttentionResult]
@@ -73,7 +74,9 @@ def attend(
 
 def _from_rule(rule: CausalMask, mask: AttentionMask, backend: Backend, causal_if_unmasked: bool) -> AttentionMask:
     """Replaces a mask's `CausalMask` by what the backend takes. Only the fused one takes windows and documents."""
-    if backend is fused_backend:
+    has_padding = rule.documents is not None and rule.documents.is_padding is not None
+    # Padding on the left gets zeros. Under an additive mask it gets the mean of all values, unless a sink takes it all.
+    if backend is fused_backend and not (has_padding and rule.is_floating_point() and mask.sinks is None):
         windows = [window for window in (mask.window, rule.window) if window]
         return mask._replace(tensor=None, is_causal=True, window=min(windows, default=0), documents=rule.documents)
     return mask._replace(tensor=None if rule.is_plain and causal_if_unmasked else rule.value())

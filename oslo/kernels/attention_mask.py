@@ -23,12 +23,14 @@ class Documents:
         offsets: (runs + 1), in int32. Where each run starts in the flattened rows, and where the last ends.
         longest: the length of the longest run.
         is_padding: (batch, length), the tokens that attend to nothing and get zeros. None if there are none.
+        is_start: (batch, length), on the host.
     """
 
     numbers: Tensor
     offsets: Tensor
     longest: int
     is_padding: Tensor | None
+    is_start: Tensor
 
     @classmethod
     def starting_at(cls, is_start: Tensor, is_padding: Tensor | None, device: torch.device) -> Self:
@@ -39,15 +41,25 @@ class Documents:
             offsets=upload(offsets.int(), device),
             longest=int(offsets.diff().max()),
             is_padding=None if is_padding is None else upload(is_padding, device),
+            is_start=is_start,
         )
 
     @cached_property
     def dense(self) -> Tensor:
         """(batch, 1, length, length), boolean: whether a query and a key are in the same run. Built once."""
-        is_visible = self.numbers[:, :, None] == self.numbers[:, None, :]
+        return self.between(slice(None), slice(None))
+
+    def between(self, queries: slice, keys: slice) -> Tensor:
+        """That part of `dense`."""
+        is_visible = self.numbers[:, queries, None] == self.numbers[:, None, keys]
         if self.is_padding is not None:
-            is_visible &= ~self.is_padding[:, None, :]
+            is_visible &= ~self.is_padding[:, None, keys]
         return is_visible[:, None]
+
+    def first_key(self, query: int) -> int:
+        """The earliest key that the query at this position sees in any row."""
+        positions = torch.arange(query + 1, device="cpu")
+        return int((self.is_start[:, : query + 1] * positions).amax(1).min())
 
 
 def causal_band(queries: int, keys: int, window: int, device: torch.device) -> Tensor:
@@ -57,8 +69,20 @@ def causal_band(queries: int, keys: int, window: int, device: torch.device) -> T
     return (distance >= 0) & (distance < (window or keys))
 
 
+def within_band(tensor: Tensor | None, band: Tensor) -> Tensor:
+    """A boolean or additive mask that also hides the keys outside the band."""
+    if tensor is None:
+        return band
+    return tensor & band if tensor.dtype == torch.bool else tensor.where(band, tensor + torch.finfo(tensor.dtype).min)
+
+
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask as eager attention takes it."""
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+
+
 class CausalMask(LazyTensor):
-    """To transformers, a boolean mask of shape (batch, 1, length, length), which it hands to each attention module.
+    """To transformers, a mask of shape (batch, 1, length, length), which it hands to each attention module.
 
     oslo's attention reads `window` and `documents`. The tensor is built only if other code computes with it.
     """
@@ -67,8 +91,11 @@ class CausalMask(LazyTensor):
     documents: Documents | None  # None if each row is one document
 
     @classmethod
-    def of(cls, rows: int, length: int, window: int, documents: Documents | None, device: torch.device) -> Self:
-        mask = cls.with_shape((rows, 1, length, length), torch.bool, device)
+    def of(
+        cls, rows: int, length: int, documents: Documents | None, dtype: torch.dtype, device: torch.device, window: int
+    ) -> Self:
+        """`dtype` is boolean, or for eager attention floating."""
+        mask = cls.with_shape((rows, 1, length, length), dtype, device)
         mask.window = window if window < length else 0
         mask.documents = documents
         return mask
@@ -81,7 +108,8 @@ class CausalMask(LazyTensor):
     def build(self) -> Tensor:
         length = self.shape[-1]
         band = causal_band(length, length, self.window, self.device)
-        return band.expand(self.shape) if self.documents is None else band & self.documents.dense
+        is_visible = band if self.documents is None else band & self.documents.dense
+        return (additive(is_visible, self.dtype) if self.dtype.is_floating_point else is_visible).expand(self.shape)
 
 
 class AttentionMask(NamedTuple):
@@ -107,6 +135,29 @@ class AttentionMask(NamedTuple):
     def with_dense_documents(self) -> "AttentionMask":
         """The same mask for code that knows no documents, which become its tensor."""
         return self if self.documents is None else self._replace(tensor=self.documents.dense, documents=None)
+
+    def for_tile(self, tile: range, queries: int, keys: int, device: torch.device) -> tuple[slice, "AttentionMask"]:
+        """For some of the queries: the keys that they may see, and their mask over those, which is only a tensor."""
+        own = slice(tile.start, tile.stop)
+        earlier = keys - queries  # the keys before the first query
+        first, stop = 0, keys
+        # Under an additive mask, a query that sees no key takes the mean of all values, the later ones included.
+        if self.is_causal and earlier >= 0 and (self.tensor is None or self.tensor.dtype == torch.bool):
+            stop = earlier + tile.stop
+            first = max(earlier + tile.start + 1 - (self.window or keys), 0)
+            if self.documents is not None:
+                first = max(first, self.documents.first_key(tile.start))
+        seen = slice(first, stop)
+
+        tensor = None
+        if self.documents is not None:
+            tensor = self.documents.between(own, seen)
+        elif self.tensor is not None:
+            tensor = self.tensor.expand(*self.tensor.shape[:-2], queries, keys)[..., own, seen]
+        if self.is_causal:
+            band = causal_band(len(tile), max(earlier + tile.stop - first, 0), self.window, device)
+            tensor = within_band(tensor, F.pad(band, (0, stop - first - band.shape[1])))
+        return seen, self._replace(tensor=tensor, is_causal=False, window=0, documents=None)
 
     def has_kernel(self, operation: str, *tensors: Tensor) -> bool:
         """`native.supports`, for an operation that takes these tensors and this mask."""

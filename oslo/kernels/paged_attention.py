@@ -14,8 +14,8 @@ from torch import Tensor
 
 from oslo.kernels import native, selfcheck
 from oslo.kernels.arguments import with_contiguous_rows
-from oslo.kernels.attention import attention_reference
 from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.attention_weights import attention_reference
 
 PAGE_TOKENS = 16
 

@@ -27,13 +27,12 @@ from oslo.families.derivation.stand_in import LENGTH, ROWS, fixed_randn
 from oslo.families.formula import member
 from oslo.families.layers import has_linear, in_features, out_features
 from oslo.fusion.base import Arguments, cache_in, formula_attributes
-from oslo.kernels.attention import attention_reference
 from oslo.kernels.attention_entry import AttentionResult
-from oslo.kernels.attention_mask import AttentionMask, causal_band
+from oslo.kernels.attention_mask import AttentionMask, additive, causal_band
+from oslo.kernels.attention_weights import attention_reference
 from oslo.mixers.attention.formula import Angles, Rotary
 from oslo.mixers.attention.shared import SharedHeads
 from oslo.mixers.attention.trial import tables_for
-from oslo.mixers.attention.whole_rows import additive
 from oslo.mixers.attention.written import Attended, Call, FusedWritten, WrittenFormula
 from oslo.mixers.attention.written_trial import derive_written
 from oslo.mixers.heads import scaled

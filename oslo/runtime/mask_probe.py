@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from oslo.call_context import Batch
+from oslo.compat.transformers_private import supports_sdpa
 from oslo.families import anatomy_of, tiny
 from oslo.families.answer import require
 from oslo.families.assumptions import snapshot
@@ -46,7 +47,7 @@ def takes_prepared_masks(model: PreTrainedModel) -> bool:
 
 @probe
 def _gives_same_logits(model: PreTrainedModel) -> None:
-    small = tiny.like(model, attn_implementation="sdpa")
+    small = tiny.like(model, attn_implementation="sdpa" if supports_sdpa(model) else "eager")
     route_to_entry(small)
     left = tiny.padded_tokens(small, "left")
     right = tiny.padded_tokens(small, "right")
@@ -76,9 +77,10 @@ def _compare(model: PreTrainedModel, tokens: Batch, is_compared: Tensor | Ellips
 
 
 def _compare_over_a_cache(model: PreTrainedModel, batch: Batch) -> None:
-    """Runs a prompt, and then one more token."""
+    """Runs a prompt, and then one more token, unless attention is eager and so keeps its own mask for that."""
     ours = DynamicCache(config=model.config)
     theirs = DynamicCache(config=model.config)
-    for start, stop in ((0, tiny.LENGTH - 1), (tiny.LENGTH - 1, tiny.LENGTH)):
+    prompt, token = (0, tiny.LENGTH - 1), (tiny.LENGTH - 1, tiny.LENGTH)
+    for start, stop in (prompt, token) if supports_sdpa(model) else (prompt,):
         step = {"input_ids": batch["input_ids"][:, start:stop], "attention_mask": batch["attention_mask"][:, :stop]}
         require(is_close(_prepared_logits(model, step | {"cache": ours}), model(**step, cache=theirs).logits), _DIFFERS)

@@ -20,7 +20,6 @@ from oslo.mixers.rows import Rows
 from oslo.mixers.shared_prompts import SharedPrompts
 from oslo.parallel.context.decoder import Masks
 from oslo.runtime.batch import main_input
-from oslo.runtime.losses import router_loss
 from oslo.runtime.losses.tasks import IGNORED, Batch, CausalLm
 from oslo.transfer import upload
 
@@ -70,8 +69,9 @@ def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, s
     cache = next((value for value in batch.values() if isinstance(value, Cache)), None)
     if cache is not None and type(cache) is not DynamicCache:
         return None
+    is_eager = attention_implementation(model.config.get_text_config()) == "eager"
     if cache is not None and cache.get_seq_length():
-        return _masks_over_cache(model, batch, cache, device)
+        return None if is_eager else _masks_over_cache(model, batch, cache, device)
     if length == 1:
         return None
 
@@ -99,7 +99,14 @@ def prepared_masks(model: PreTrainedModel, batch: Batch, device: torch.device, s
         is_start[:, 0] = True
         documents = Documents.starting_at(is_start, is_padding, device)
     padding = None if documents is None or documents.is_padding is None else ~documents.is_padding
-    return by_layer_type(model.config, lambda window: CausalMask.of(rows, length, window, documents, device), padding)
+    make = partial(CausalMask.of, rows, length, documents, _hidden_dtype(model) if is_eager else torch.bool, device)
+    return by_layer_type(model.config, make, padding)
+
+
+def _hidden_dtype(model: PreTrainedModel) -> torch.dtype:
+    """A stage's chunk may have no parameter."""
+    stage = getattr(getattr(model, "_placement", None), "stage", None)
+    return model.dtype if stage is None else stage.dtype
 
 
 def shared_prompts_of(model: PreTrainedModel, segment_starts: Tensor, device: torch.device) -> tuple[Rows, Masks]:
@@ -118,7 +125,7 @@ def after_padding(is_padding: Tensor) -> Tensor:
 def _is_plain_call(model: PreTrainedModel, batch: Batch) -> bool:
     """Whether the call has rows of tokens, at most a padding mask, and no other use for that mask."""
     has_other_tensors = any(isinstance(value, Tensor) and name not in _PLAIN_TENSORS for name, value in batch.items())
-    if has_other_tensors or batch.get("is_causal") is not None or router_loss.is_wanted(model, batch):
+    if has_other_tensors or batch.get("is_causal") is not None:
         return False
     if batch.get("position_ids") is None and _counts_from_mask(model, batch):
         return False
@@ -144,7 +151,7 @@ def can_leave_unmasked(is_gap: Tensor, batch: Batch, scores_only: bool) -> bool:
     if not is_gap.any():
         return True
     is_at_end = bool((is_gap[:, :-1] <= is_gap[:, 1:]).all())
-    if not (is_at_end and scores_only) or batch.get("output_hidden_states"):
+    if not (is_at_end and scores_only) or batch.get("output_hidden_states") or batch.get("output_attentions"):
         return False
     has_target = CausalLm().targets(batch).cpu() != batch.get("ignore_index", IGNORED)
     return has_target.shape == is_gap.shape and not (has_target & is_gap).any()

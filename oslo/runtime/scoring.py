@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from oslo import call_context
@@ -29,6 +29,7 @@ from oslo.runtime.split_rows import divides_rows, split_rows
 from oslo.runtime.state import ParallelModel
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]  # of whole logits and unshifted labels
+_DECODER_MASKS = "decoder_masks"  # in a batch, a function that gives them
 
 
 class Scorer:
@@ -53,7 +54,7 @@ class Scorer:
         self.mean_over: str | None = batch.pop("mean_over", None)
         wants_logits: bool | None = batch.pop("output_logits", None)
 
-        forward = with_tower_in_place(model, forward)
+        forward = partial(_with_decoder_masks, model, with_tower_in_place(model, forward))
         embed = call_context.current.embed
         self._forward = forward if embed is None else partial(_forward_embedded, forward, embed)
         if self.head is not None:
@@ -180,7 +181,9 @@ class Scorer:
         device = None if self._placement is None else self._placement.mesh.device
         if self._prepares_masks:
             masks = prepared_masks(model, batch, device or model.device, self._scores_only(batch))
-            if masks is not None:
+            if masks is not None and router_loss.is_wanted(model, batch):  # which reads the batch's own mask
+                batch = {**batch, _DECODER_MASKS: lambda: masks}
+            elif masks is not None:
                 batch = {**batch, "attention_mask": masks}
         if device is None or device.type == "cpu":
             return batch
@@ -192,8 +195,21 @@ def _prepares_masks(model: ParallelModel, task: Task) -> bool:
     if model._mask_verdict is None or torch.compiler.is_compiling() or not model._mask_verdict.holds_for(model):
         return False
     config = model.config
-    is_plain_config = attention_implementation(config) == "sdpa" and not config.output_hidden_states
+    records_more = config.output_hidden_states or config.output_attentions
+    is_plain_config = attention_implementation(config) in ("sdpa", "eager") and not records_more
     return is_plain_config and isinstance(task, CausalLm) and is_stock(model.base_model)
+
+
+def _with_decoder_masks(model: ParallelModel, forward: Callable[..., ModelOutput], /, **batch: Any) -> ModelOutput:
+    """Gives prepared masks to the module that holds the blocks, past a `forward` that needs the padding mask."""
+    if (masks := batch.pop(_DECODER_MASKS, None)) is None:
+        return forward(**batch)
+
+    def replace_mask(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        return args, {**kwargs, "attention_mask": masks()}
+
+    with model.base_model.register_forward_pre_hook(replace_mask, with_kwargs=True):
+        return forward(**batch)
 
 
 def _forward_embedded(

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import varlen
 
 import oslo
+from oslo.compat import varlen
 from tests.support import models
 from tests.support.device import generate, simulated
 from tests.support.models import Layout
@@ -32,20 +32,19 @@ class Varlen(NamedTuple):
     key_heads: int
     offsets: list
     longest: int
-    window: tuple
+    window: int
 
 
-def attention_calls(action, *args, dtype=torch.bfloat16):
+def attention_calls(action, *args, dtype=torch.bfloat16, name=LLAMA, **sizes):
     """The different calls that the action leads to, in order."""
-    calls, real_varlen = [], varlen.varlen_attn
+    calls, real_varlen = [], varlen.forward
 
-    def record_varlen(q, k, v, offsets, _, longest, __, *, window_size, **options):
-        calls.append(Varlen(k.shape[1], offsets.known_values.tolist(), longest, window_size))
-        return real_varlen(q, k, v, offsets, offsets, longest, longest, window_size=window_size, **options)
+    def record_varlen(q, k, v, sequences, scale, window):
+        calls.append(Varlen(k.shape[1], sequences.key_offsets.known_values.tolist(), sequences.most_keys, window))
+        return real_varlen(q, k, v, sequences, scale, window)
 
-    with simulated(
-        LLAMA, Layout(1, 1), dtype=dtype, hidden_size=48, num_hidden_layers=1, max_position_embeddings=256
-    ) as (model, _):
+    sizes = {"hidden_size": 48, "num_hidden_layers": 1, "max_position_embeddings": 4096} | sizes
+    with simulated(name, Layout(1, 1), dtype=dtype, **sizes) as (model, _):
         real_sdpa = F.scaled_dot_product_attention
 
         def record_sdpa(q, k, v, mask=None, p=0.0, is_causal=False, **options):
@@ -55,9 +54,7 @@ def attention_calls(action, *args, dtype=torch.bfloat16):
 
         with (
             mock.patch.object(F, "scaled_dot_product_attention", record_sdpa),
-            mock.patch(
-                "oslo.compat.varlen.varlen", varlen_attn=mock.create_autospec(real_varlen, side_effect=record_varlen)
-            ),
+            mock.patch.object(varlen, "forward", record_varlen),
         ):
             action(model, *args)
     assert torch.backends.cuda.cudnn_sdp_enabled()
@@ -79,17 +76,52 @@ def test_rows_of_a_common_length_may_use_cudnn():
     assert calls == [Sdpa(HEADS, 128, KV_HEADS, None, True, True)]
 
 
+def test_a_long_row_of_any_length_is_padded_to_one():
+    ids = torch.ones(1, 3001, dtype=torch.long)
+    calls = in_new_process(attention_calls, train, {"input_ids": ids, "labels": ids})
+    assert calls == [Sdpa(HEADS, 3072, KV_HEADS, None, True, True)]
+
+
+def packed_row(length=9, document=4):
+    ids = torch.ones(1, length, dtype=torch.long)
+    return {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length)[None] % document}
+
+
+def test_what_trls_collator_adds_to_a_packed_row_changes_nothing():
+    batch = packed_row()
+    offsets = torch.tensor([0, 4, 8, 9], dtype=torch.int32)
+    batch |= {"seq_idx": torch.arange(9)[None].int() // 4, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    batch |= {"max_length_q": 4, "max_length_k": 4}
+    assert in_new_process(attention_calls, train, batch) == [Varlen(KV_HEADS, [0, 4, 8, 9], 4, 0)]
+
+
+@pytest.mark.parametrize("name", ["Qwen3MoeForCausalLM", "GptOssForCausalLM"])
+def test_nor_do_the_routers_loss_and_sinks(name):
+    action = functools.partial(attention_calls, name=name, head_dim=8, intermediate_size=16, moe_intermediate_size=16)
+    (call,) = in_new_process(action, train, packed_row() | {"output_router_logits": True})
+    assert (call.offsets, call.longest) == ([0, 4, 8, 9], 4)
+
+
+def test_wide_heads_go_to_sdpa_in_a_form_for_which_it_stores_no_scores():
+    action = functools.partial(attention_calls, head_dim=512)
+    ids = torch.ones(1, 1024, dtype=torch.long)
+    (call,) = in_new_process(action, train, {"input_ids": ids, "labels": ids})
+    assert call == Sdpa(KV_HEADS, 1024, KV_HEADS, None, True, True)
+    tiles = in_new_process(action, train, packed_row(1024, 300))
+    assert tiles == [Sdpa(HEADS, 512, HEADS, (1, 1, 512, keys), False, keys == 512) for keys in (512, 724)]
+
+
 def test_packed_documents_and_left_padding_go_to_variable_length_attention():
     ids = models.tokens(2)["input_ids"]
     packed = {"input_ids": ids, "labels": ids, "position_ids": torch.stack([torch.arange(9) % 4, torch.arange(9)])}
-    assert in_new_process(attention_calls, train, packed) == [Varlen(KV_HEADS, [0, 4, 8, 9, 18], 9, (-1, 0))]
+    assert in_new_process(attention_calls, train, packed) == [Varlen(KV_HEADS, [0, 4, 8, 9, 18], 9, 0)]
     padded = models.labelled(LLAMA, 3, side="left")
-    assert in_new_process(attention_calls, train, padded) == [Varlen(KV_HEADS, [0, 9, 10, 18, 20, 27], 9, (-1, 0))]
+    assert in_new_process(attention_calls, train, padded) == [Varlen(KV_HEADS, [0, 9, 10, 18, 20, 27], 9, 0)]
 
 
 def test_decoding_padded_rows_reads_each_kv_head_once_and_builds_no_cudnn_plan():
     prompt, token = in_new_process(attention_calls, generate, models.tokens(2, 6, side="left"), 2)
-    assert prompt == Varlen(KV_HEADS, [0, 6, 7, 12], 6, (-1, 0))
+    assert prompt == Varlen(KV_HEADS, [0, 6, 7, 12], 6, 0)
     assert token == Sdpa(KV_HEADS, HEADS // KV_HEADS, KV_HEADS, (2, 1, 1, 7), False, False)
 
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from oslo.kernels import buffers
-from oslo.kernels.attention import attention, attention_in_torch, attention_reference
+from oslo.kernels.attention import attention
 from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.attention_weights import attention_reference
+from oslo.kernels.torch_attention import attention_in_torch
 from tests.kernels.harness import assert_matches, draw, strided
 from tests.kernels.masks import attention_mask, masks
 from tests.support.kernels import DEVICE

@@ -1,32 +1,43 @@
 """The masks that a fused model prepares on the host give what transformers' own dense ones do."""
 
-from itertools import pairwise
-from unittest import mock
+from contextlib import nullcontext
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 
-from oslo.compat import varlen
 from oslo.kernels import attention_entry
-from oslo.kernels.attention import attention_in_torch
 from oslo.kernels.attention_mask import CausalMask
+from oslo.kernels.torch_attention import attention_in_torch
 from oslo.modeling.mixin import drop_in
 from oslo.runtime.masks import prepared_masks
 from tests.support import models
 from tests.support.compare import assert_same, backward, gradients
+from tests.support.flash import flash_on_cpu
 
 LLAMA = "LlamaForCausalLM"
 CPU = torch.device("cpu")
 _SIZES = {"vocab_size": 101, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 _GROUPED = _SIZES | {"num_key_value_heads": 2, "intermediate_size": 37}
+_MIXTURE = {
+    "intermediate_size": 16,
+    "num_experts_per_tok": 2,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
+}
 CONFIGS = {
     "llama": transformers.LlamaConfig(**_GROUPED),
     "one window": transformers.MistralConfig(**_GROUPED, sliding_window=3),
     "two kinds of layer": transformers.Gemma3TextConfig(
         **_GROUPED, head_dim=8, sliding_window=3, layer_types=["sliding_attention", "full_attention"]
     ),
+    "sinks, and only eager attention": transformers.GptOssConfig(
+        **_GROUPED | _MIXTURE, head_dim=8, sliding_window=3, num_local_experts=4
+    ),
+    "a soft cap in eager attention": transformers.Gemma2Config(
+        **_GROUPED, head_dim=8, sliding_window=3, attn_logit_softcapping=1.0, attn_implementation="eager"
+    ),
+    "the routers' loss": transformers.MixtralConfig(**_GROUPED | _MIXTURE, num_local_experts=4),
     "positions from the mask": transformers.OPTConfig(**_SIZES, ffn_dim=37, word_embed_proj_dim=32, dropout=0.0),
 }
 
@@ -42,26 +53,12 @@ def batch_of(kind):
     return {**batch, "labels": ids.masked_fill(mask == 0, -100)}  # the last padding on the left has a target
 
 
-def varlen_by_loop(q, k, v, offsets, _, longest, __, *, scale, window_size, enable_gqa=False):
-    """What torch documents for `varlen_attn`, which has no kernel for CPUs."""
-    outputs = []
-    for start, stop in pairwise(offsets):
-        assert stop - start <= longest and window_size[1] == 0
-        is_visible = torch.ones(stop - start, stop - start, dtype=torch.bool).tril()
-        if window_size[0] >= 0:
-            is_visible = is_visible.triu(-window_size[0])
-        own = (x[start:stop].transpose(0, 1) for x in (q, k, v))
-        outputs.append(F.scaled_dot_product_attention(*own, is_visible, scale=scale, enable_gqa=enable_gqa))
-    return torch.cat(outputs, dim=1).transpose(0, 1)
-
-
 @pytest.fixture(params=["native", "sdpa", "varlen"])
 def attention_path(request, monkeypatch):
     if request.param != "native":
         monkeypatch.setattr(attention_entry, "attention", attention_in_torch)
-    if request.param == "varlen":
-        monkeypatch.setattr(varlen, "supports", lambda q, k: True)
-        monkeypatch.setattr(varlen, "varlen", mock.Mock(varlen_attn=varlen_by_loop))
+    with flash_on_cpu() if request.param == "varlen" else nullcontext():
+        yield
 
 
 def pair(kind):
@@ -81,6 +78,7 @@ def test_training_and_generating_give_transformers_results(attention_path, kind)
             [(backward(ours, batch), gradients(ours))], (backward(theirs, batch), gradients(theirs)), where=name
         )
     prompts = models.tokens(3, 6, side="left") | {"max_new_tokens": 5}
+    ours.config.output_router_logits = False  # with which transformers cannot generate
     assert_same([ours.eval().generate(**prompts)], theirs.eval().generate(**prompts))
 
 

@@ -15,10 +15,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from oslo.kernels import attention_interface
 from oslo.kernels.attention_entry import AttentionResult, Backend
-from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.attention_mask import AttentionMask, additive
 from oslo.mixers.attention.context import RuleMask
 from oslo.mixers.attention.fused import implementation_of
-from oslo.mixers.attention.whole_rows import additive
 from oslo.mixers.rows import current_rows
 from oslo.mixers.spans import Span, by_documents, by_tiles, spans_of
 

@@ -13,15 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from oslo.kernels.attention import takes_varlen, varlen_attention
 from oslo.kernels.attention_entry import Backend, fused_backend
-from oslo.kernels.attention_mask import AttentionMask, Documents, causal_band
+from oslo.kernels.attention_mask import AttentionMask, Documents, additive, causal_band
+from oslo.kernels.varlen_attention import takes_varlen, varlen_attention
 from oslo.mixers.spans import TILE
-
-
-def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean mask as eager attention takes it."""
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
 
 
 class Run(NamedTuple):
@@ -70,7 +65,8 @@ class WholeRowAttention:
         if row_mask.is_key is not None:
             return self._by_tiles(q, k, v)
         with_documents = self.mask._replace(documents=row_mask.documents)
-        if self._is_plain and k.shape == v.shape and takes_varlen(q, k, with_documents, self.dropout_p):
+        may_use_flash = (self._is_plain or self.backend is fused_backend) and k.shape == v.shape
+        if may_use_flash and takes_varlen(q, k, with_documents, self.dropout_p):
             return varlen_attention(q, k, v, self.scale, with_documents)
         if row_mask.runs is None:
             return self._causal(q, k, v)
@@ -97,10 +93,10 @@ class WholeRowAttention:
 
     def _causal(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """For rows of one document each."""
+        if self.backend is fused_backend:  # which takes all that a mask can say
+            return self._call(q, k, v, self.mask)
         has_window = 0 < self.mask.window < q.shape[2]
         has_earlier_keys = q.shape[2] < k.shape[2]  # which transformers' functions take only with a mask
-        if self.backend is fused_backend and (q.is_cpu or has_earlier_keys):  # the kernel takes windows and dropout
-            return self._call(q, k, v, self.mask)
         stores_scores = not self._is_plain or (self.dropout_p > 0 and q.is_cpu)
         if has_window or has_earlier_keys or stores_scores or v.shape[-1] > k.shape[-1]:
             return self._by_tiles(q, k, v)

@@ -18,12 +18,11 @@ from oslo.fusion.base import Arguments, cache_in, dropout_rate
 from oslo.fusion.projections import concatenated_outputs, last_projection
 from oslo.fusion.residual import BranchOutput
 from oslo.kernels.attention_entry import AttentionResult, Backend, attend
-from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.attention_mask import AttentionMask, additive
 from oslo.kernels.rotary import apply_rope, apply_rope_reference
 from oslo.mixers.attention.formula import Rotary, rope_tables
 from oslo.mixers.attention.fused import FusedSoftmax, is_causal_call
 from oslo.mixers.attention.selected import SelectedKeys
-from oslo.mixers.attention.whole_rows import additive
 from oslo.mixers.rows import PLAIN_ROWS, current_rows
 
 INDEXER = "indexer"

@@ -13,9 +13,9 @@ from oslo.families.assumptions import FURTHER_ARGUMENTS, Derived, argument_names
 from oslo.families.derivation.stand_in import HIDDEN_INDEX, LENGTH, ROWS, StandIn, fixed_randn, traced_input
 from oslo.families.derivation.trace import agrees
 from oslo.fusion.base import Arguments
-from oslo.kernels.attention import attention_with_weights
 from oslo.kernels.attention_entry import AttentionResult
 from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.attention_weights import attention_with_weights
 from oslo.kernels.softmax import masked_softmax_reference
 from oslo.mixers.attention.trial import CACHED, RecordingCache, far_positions
 from oslo.mixers.attention.written import EARLIER_INDICES, Call, WrittenFormula
