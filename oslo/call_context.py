@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Size, Tensor, UntypedStorage, nn
 
 if TYPE_CHECKING:
+    from oslo.kernels.permutation import Routes
     from oslo.mixers.rows import Rows
     from oslo.parallel.balancing import PassLoads
     from oslo.parallel.data.engine import Engine
@@ -121,6 +122,7 @@ class CallContext(threading.local):
     # `forward` again after the model's call has ended, on a GPU on another thread, and so sets them again.
 
     rows_in_block: "Rows | None" = None
+    sorted_rows: "tuple[Tensor, Routes] | None" = None  # that an expert rank gives its stack, one for each pair
     split_tokens_in_block: Size | None = None
     shared_seed_in_block: int = 0  # for what the tensor ranks must draw alike while their tokens are split
 

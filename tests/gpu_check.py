@@ -14,7 +14,19 @@ import pybind11
 import torch
 
 # Importing an operation declares its cases.
-from oslo.kernels import activation, cross_entropy, divergence, dropout, native, ngram, norm, rotary, selfcheck, softmax  # noqa: F401
+from oslo.kernels import (  # noqa: F401
+    activation,
+    cross_entropy,
+    divergence,
+    dropout,
+    native,
+    ngram,
+    norm,
+    permutation,
+    rotary,
+    selfcheck,
+    softmax,
+)
 
 ROOT = Path(__file__).parents[1]
 WIDTHS = (37, 328, 768, 4616, 50257)

@@ -70,6 +70,8 @@ inline void bind_kernels(py::module_& m) {
   m.def("cross_entropy_gradient", cross_entropy_gradient, WithoutGil());
   m.def("divergence_sums", divergence_sums, WithoutGil());
   m.def("divergence_gradient", divergence_gradient, WithoutGil());
+  m.def("spread_rows", spread_rows, WithoutGil());
+  m.def("combine_rows", combine_rows, WithoutGil());
   m.def("ngram_block", ngram_block, WithoutGil());
 }
 

@@ -44,6 +44,13 @@ void cross_entropy_stats(View logits, View targets, View stats, float cap);
 // `norms` is fp32, (rows, 3): the whole vocabulary's largest logit, its sum of exponentials, and the row's scale.
 void cross_entropy_gradient(View targets, View norms, View logits, float on_target, float on_all, float cap);
 
+// A token's rows among the experts'. `slots` is int64, (tokens, top_k): the row of each choice, or -1 if it has none.
+// `weights` is fp32 and shaped alike; absent, they are ones. Rows that no slot names are neither read nor written.
+// rows[slots[t][k]] = weights[t][k] * tokens[t]. Given `others`, dots[t][k] = tokens[t] . others[slots[t][k]].
+void spread_rows(View tokens, View slots, View weights, View others, View rows, View dots);
+// tokens[t] = the sum over k of weights[t][k] * rows[slots[t][k]].
+void combine_rows(View rows, View slots, View weights, View tokens);
+
 // tokens: int64 (rows, length); scores: (rows, vocabulary). Sets to -inf each token that would repeat an n-gram.
 void ngram_block(View tokens, View scores, int size);
 

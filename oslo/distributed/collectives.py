@@ -1,7 +1,7 @@
 """Collectives along an axis of the mesh, with the gradients that tensor, context and expert ranks need."""
 
 import builtins
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -162,6 +162,32 @@ def all_to_all(x: Tensor, sent: list[int], received: list[int], axis: Axis) -> T
         return result
 
     return with_backward(x, exchange, lambda grad: all_to_all(grad, received, sent, axis))
+
+
+def start_all_to_all(x: Tensor, sent: list[int], received: list[int], axis: Axis) -> Callable[[], Tensor]:
+    """Starts an `all_to_all`, and returns the function that waits for its result.
+
+    The backward pass starts where the forward one waits, and waits where that starts. So both overlap the work between.
+    """
+    under_way: list[tuple[Any, Tensor]] = []
+
+    def start(rows: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
+        result = rows.new_empty(sum(from_each), *rows.shape[1:])
+        work = dist.all_to_all_single(result, rows.contiguous(), from_each, to_each, group=axis.group, async_op=True)
+        under_way.append((work, result))
+        return result.detach()
+
+    def start_back(grad: Tensor) -> Tensor:
+        start(grad, received, sent)
+        return grad  # which only has the shape that autograd expects here
+
+    def wait(_: Tensor) -> Tensor:
+        work, result = under_way.pop()
+        work.wait()
+        return result
+
+    pending = with_backward(x, lambda rows: start(rows, sent, received), wait)
+    return lambda: with_backward(pending, wait, start_back)
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:

@@ -1,9 +1,10 @@
-"""The fused stack of experts: one permutation, grouped products with the activation between them, one scatter."""
+"""The fused stack of experts: one permutation, grouped products with the activation between them, one weighted sum."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oslo import call_context
 from oslo.compat.torch_private import child
 from oslo.compat.transformers_private import apply_own_gate, experts_implementation
 from oslo.families.formula import ExpertsFormula
@@ -12,16 +13,9 @@ from oslo.fusion.mlp import call_activation, kernel_for
 from oslo.fusion.stacked_lora import updates_of, with_whole_updates
 from oslo.kernels import native
 from oslo.kernels.activation import bias_activation
-from oslo.kernels.experts import (
-    Routes,
-    WidensWeights,
-    combine,
-    dispatch,
-    grouped_linear,
-    route,
-    widening_grouped_linear,
-)
+from oslo.kernels.experts import WidensWeights, grouped_linear, widening_grouped_linear
 from oslo.kernels.int8 import Int8Weight
+from oslo.kernels.permutation import Routes, combine, dispatch, route
 
 _REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")
 _READ_BY_KERNELS = (Tensor, nn.Parameter, Int8Weight)
@@ -41,11 +35,17 @@ class FusedExperts(ByFormula):
             if isinstance(self, WidensWeights):
                 return self.call_widened(self._unfused, *args, **kwargs)
             return self._unfused(*args, **kwargs)
+        known = call_context.current.sorted_rows
+        if known is not None and known[0] is x:  # an expert rank has sorted them, and weights the results itself
+            return self._of_sorted_rows(x, known[1]).to(x.dtype)
+        routes = route(expert_ids, len(getattr(self, self.formula.up)))
+        return combine(self._of_sorted_rows(dispatch(x, routes), routes), routing_weights, routes).to(x.dtype)
+
+    def _of_sorted_rows(self, x: Tensor, routes: Routes) -> Tensor:
+        """(rows, hidden_size) -> the same shape, each row from its expert."""
         formula = self.formula
-        routes = route(expert_ids, len(getattr(self, formula.up)))
-        intermediate = self._project(dispatch(x, routes), formula.up, formula.up_bias, routes)
-        y = self._project(self._activate(intermediate), formula.down, formula.down_bias, routes)
-        return combine(y, routing_weights, routes).to(x.dtype)
+        intermediate = self._project(x, formula.up, formula.up_bias, routes)
+        return self._project(self._activate(intermediate, routes), formula.down, formula.down_bias, routes)
 
     def _unfused(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         with with_whole_updates(self):
@@ -83,7 +83,7 @@ class FusedExperts(ByFormula):
             y = y + grouped_linear(low_rank, (scale * b).to(y.dtype).contiguous(), False, routes)
         return y
 
-    def _activate(self, x: Tensor) -> Tensor:
+    def _activate(self, x: Tensor, routes: Routes) -> Tensor:
         formula = self.formula
         if formula.activation is None:
             return apply_own_gate(self, x)
@@ -91,6 +91,8 @@ class FusedExperts(ByFormula):
             return bias_activation(x, None, formula.activation, formula.is_gated)
         activation = child(self, formula.activation)
         kind = kernel_for(activation)
-        if kind is None:
-            return call_activation(activation, x, formula.is_gated)
+        if kind is None:  # it may have parameters, whose gradients are sums over all the rows
+            return routes.without_spare_rows(
+                call_activation(activation, routes.without_spare_rows(x), formula.is_gated)
+            )
         return bias_activation(x, None, kind, formula.is_gated)

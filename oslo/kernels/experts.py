@@ -1,12 +1,11 @@
-"""The steps of a mixture's experts: one permutation, grouped products, and one weighted scatter.
+"""The products of a mixture's experts, on rows that permutation.py has sorted by expert.
 
-A pair is a token with one of its `top_k` experts. Between `dispatch` and `combine` each pair has a row, and an expert's
-rows lie together. On a CPU the host knows how many each expert has. Elsewhere it must not ask, and PyTorch's grouped
-product reads the counts on the device.
+On a CPU the host knows how many rows each expert has. Elsewhere it must not ask, and PyTorch's grouped product reads
+the counts on the device. That neither reads nor writes the spare rows.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,26 +18,11 @@ from oslo.kernels.arguments import apply, autocast_dtype, without_autocast
 from oslo.kernels.int8 import Int8Weight, int8_linear
 from oslo.kernels.linear import Products, linear_by
 from oslo.kernels.matmul import matmul, matvec, uses_kernel
+from oslo.kernels.permutation import Routes
 from oslo.kernels.postponed import weight_gradients
 from oslo.kernels.weight_casts import cast_weight
 
 _MOST_VECTORS = 4  # up to here, streaming a group's weight beats packing it
-
-
-class Routes(NamedTuple):
-    """Where each pair's row lies."""
-
-    pairs: Tensor  # (rows): each row's pair, as an index into the flattened (tokens, top_k)
-    tokens: Tensor  # (rows): each row's token
-    experts: Tensor  # (rows): each row's expert
-    ends: Tensor  # (experts), int32: where each expert's rows end
-    by_token: Tensor  # (rows): the rows, in the order of their pairs
-    token_starts: Tensor  # (tokens): where each token's rows start in `by_token`
-    is_skipped: Tensor | None  # (rows, 1), unless skipped pairs have no rows, as they have none on the host
-
-    @property
-    def is_on_host(self) -> bool:
-        return self.is_skipped is None
 
 
 class WidensWeights(nn.Module):
@@ -61,42 +45,6 @@ class WidensWeights(nn.Module):
         raise NotImplementedError
 
 
-def has_counts_on_host(x: Tensor) -> bool:
-    """Whether reading a tensor's values costs neither a wait nor a break in a graph."""
-    return x.is_cpu and not torch.compiler.is_compiling()
-
-
-def route(expert_ids: Tensor, experts: int) -> Routes:
-    """Sorts the pairs by expert. expert_ids: (tokens, top_k), where `experts` marks a pair that is to be skipped."""
-    tokens, top_k = expert_ids.shape
-    device = expert_ids.device
-    sorted_ids, pairs = expert_ids.flatten().long().sort(stable=True)
-    ends = torch.searchsorted(sorted_ids, torch.arange(experts, device=device), right=True, out_int32=True)
-    is_skipped = None
-    if has_counts_on_host(expert_ids):
-        rows = int(ends[-1])
-        sorted_ids, pairs = sorted_ids[:rows], pairs[:rows]
-    else:
-        is_skipped = (sorted_ids >= experts)[:, None]
-        sorted_ids = sorted_ids.clamp(max=experts - 1)
-    ordered_pairs, by_token = pairs.sort()
-    token_starts = torch.searchsorted(ordered_pairs, top_k * torch.arange(tokens, device=device))
-    return Routes(pairs, pairs // top_k, sorted_ids, ends, by_token, token_starts, is_skipped)
-
-
-def dispatch(x: Tensor, routes: Routes) -> Tensor:
-    """Gives each pair a copy of its token: (tokens, hidden_size) -> (rows, hidden_size)."""
-    return apply(_Dispatch, x, routes)
-
-
-def combine(y: Tensor, routing_weights: Tensor, routes: Routes) -> Tensor:
-    """Each token's weighted sum of its rows.
-
-    y: (rows, hidden_size); routing_weights: (tokens, top_k) -> (tokens, hidden_size).
-    """
-    return apply(_Combine, y, routing_weights.flatten()[routes.pairs].to(y.dtype), routes)
-
-
 def grouped_linear(
     x: Tensor, weight: Tensor, is_transposed: bool, routes: Routes, bias: Tensor | None = None
 ) -> Tensor:
@@ -117,13 +65,14 @@ def grouped_linear(
     if dtype := autocast_dtype(x):
         weight = cast_weight(weight, dtype)
     x = x.to(weight.dtype)
-    if routes.is_skipped is None:
+    if routes.is_on_host:
         return apply(_GroupedLinear, x, weight, bias, is_transposed, routes.ends.tolist())
-    # The product leaves the skipped rows unwritten, in both directions.
-    y = grouped_product(x.masked_fill(routes.is_skipped, 0), weight if is_transposed else weight.mT, routes.ends)
-    if bias is not None:
-        y = y + bias[routes.experts].to(y.dtype)
-    return y.masked_fill(routes.is_skipped, 0)
+    return _with_bias(grouped_product(x, weight if is_transposed else weight.mT, routes.ends), bias, routes)
+
+
+def _with_bias(y: Tensor, bias: Tensor | None, routes: Routes) -> Tensor:
+    """The spare rows' gradient goes to a row that is added to the bias, and dropped."""
+    return y if bias is None else y + F.embedding(routes.experts, F.pad(bias.to(y.dtype), (0, 0, 0, 1)))
 
 
 def widening_grouped_linear(
@@ -133,10 +82,7 @@ def widening_grouped_linear(
     x = x.to(autocast_dtype(x) or x.dtype)
     with without_autocast(x):
         y = linear_by(_WidenedExperts(stack, name, is_transposed, routes), x, stack.stored(name), None)
-    if bias is None:
-        return y
-    y = y + bias[routes.experts].to(y.dtype)
-    return y if routes.is_skipped is None else y.masked_fill(routes.is_skipped, 0)
+    return _with_bias(y, bias, routes)
 
 
 class _WidenedExperts(Products):
@@ -165,50 +111,6 @@ class _WidenedExperts(Products):
                 (matrix,) = self._stack.widened(self._name, stored, x.dtype, range(expert, expert + 1))
                 matmul(x[rows], matrix.t() if is_transposed else matrix, y[rows])
         return y
-
-
-def _gathered(x: Tensor, routes: Routes) -> Tensor:
-    if not routes.is_on_host:
-        return x.index_select(0, routes.tokens)
-    return torch.index_select(x, 0, routes.tokens, out=buffers.empty(x, (len(routes.tokens), x.shape[1])))
-
-
-def _summed_by_token(y: Tensor, routes: Routes, weights: Tensor | None = None) -> Tensor:
-    """In one pass, and with no atomic adds, so the result repeats exactly."""
-    if not len(y):
-        return y.new_zeros(len(routes.token_starts), y.shape[1])
-    factors = None if weights is None else weights.detach()[routes.by_token]
-    return F.embedding_bag(routes.by_token, y.detach(), routes.token_starts, mode="sum", per_sample_weights=factors)
-
-
-class _Dispatch(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, routes: Routes) -> Tensor:
-        ctx.routes = routes
-        return _gathered(x, routes)
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return _summed_by_token(dy.contiguous(), ctx.routes), None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, weights: Tensor, routes: Routes) -> Tensor:
-        ctx.save_for_backward(y, weights)
-        ctx.routes = routes
-        return _summed_by_token(y, routes, weights)
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        y, weights = ctx.saved_tensors
-        dy = _gathered(dout, ctx.routes)
-        dweights = None
-        if ctx.needs_input_grad[1]:
-            dweights = (torch.mul(dy, y, out=buffers.empty(y)) if ctx.routes.is_on_host else dy * y).sum(-1)
-        return dy.mul_(weights[:, None]), dweights, None
 
 
 class _GroupedLinear(torch.autograd.Function):

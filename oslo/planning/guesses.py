@@ -50,11 +50,12 @@ def from_one_rank(
     trace = StepTrace(dict(ends), dict(ends), hidden // tensor if call.cut.splits_tokens else hidden)
     for part, block in blocks.items():
         branches = len(block.branches)
-        chosen = sum(body.chosen for body in expert_bodies(block))
+        # A token goes once to each rank that has any of its experts.
+        copies = sum(expert * (1 - (1 - 1 / expert / tensor) ** body.chosen) for body in expert_bodies(block))
         sent = {
             "tensor": 2 * branches * hidden * ring_share(tensor),
             "context": 3 * len(block.mixers) * hidden / tensor * ring_share(context),
-            "expert": 2 * chosen * hidden / tensor * ring_share(expert),
+            "expert": 2 * copies * hidden * ring_share(expert),
         }
         messages = 2 * sum(map(bool, sent.values()))
         # Only sequence parallelism divides the branches' inputs.

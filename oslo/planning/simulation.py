@@ -156,7 +156,7 @@ class _KnownValues(WatchesOperators):
         for one in made:
             vars(one).pop("known_values", None)
         if name == "topk" and args[1] <= _MOST_CHOSEN:  # experts, chosen evenly
-            result[1].known_values = torch.arange(result[1].numel()).view(result[1].shape) % args[0].shape[-1]
+            result[1].known_values = _even_choices(result[1].shape, args[0].shape[-1])
         return result
 
     def _communicate(self, operator: Any, args: tuple[Any, ...], given: list[Tensor]) -> Any:
@@ -165,11 +165,24 @@ class _KnownValues(WatchesOperators):
                 return operator(*args)
             raise RuntimeError(f"{operator} was given a tensor on the CPU, which NCCL cannot send.")
         if operator.__name__.startswith("alltoall_base"):  # its list of sizes must fit its tensors
-            args[0].known_values = None
+            args[0].known_values = _echoed(args[1], group_among(args).rank(), *args[3:5])
             return operator(torch.empty(0), torch.empty(0), args[2], [], [], *args[5:])
         is_known = all(_known(tensor) is not None for tensor in given)
         result = operator(*_mapped(args, _known if is_known else lambda tensor: torch.empty(0)))
         return (args[0], result[1]) if isinstance(result, tuple) else result
+
+
+def _even_choices(shape: torch.Size, experts: int) -> Tensor:
+    """Each expert is chosen equally often, and a token's experts lie on the ranks at random."""
+    draws = torch.rand(-(-shape.numel() // experts), experts, generator=torch.Generator().manual_seed(0))
+    return draws.argsort().flatten()[: shape.numel()].view(shape)
+
+
+def _echoed(message: Tensor, rank: int, received: list[int], sent: list[int]) -> Tensor | None:
+    """What an all-to-all gives if every rank sends what this one does, as far as that is known."""
+    if (known := _known(message)) is None or not sent or set(received) != {sent[rank]}:
+        return None
+    return torch.cat([known.split(sent)[rank]] * len(received))
 
 
 def _as_positions(index: Tensor | None) -> list[Tensor | None]:

@@ -7,7 +7,7 @@ import torch
 
 from oslo.compat.transformers_private import is_expert_stack
 from oslo.fusion.experts import FusedExperts
-from oslo.kernels import experts
+from oslo.kernels import permutation
 from tests.fusion import families
 from tests.kernels.harness import draw, integers
 from tests.support.compare import assert_same
@@ -43,7 +43,7 @@ def test_outputs_and_gradients_match_with_idle_experts_and_skipped_pairs(launche
         weights = draw(tokens, top_k, seed=2)
         expected = results(theirs, ids.masked_fill(is_skipped, 0), weights.masked_fill(is_skipped, 0))
         expected[2] = expected[2].masked_fill(is_skipped, 0)
-        with mock.patch.object(experts, "has_counts_on_host", lambda _: is_on_host):
+        with mock.patch.object(permutation, "has_counts_on_host", lambda _: is_on_host):
             assert_same([results(ours, ids, weights)], expected)
     assert launches["activation_backward"] == (3 if model_type == "qwen3_moe" else 0)
 
@@ -52,7 +52,7 @@ def test_outputs_and_gradients_match_with_idle_experts_and_skipped_pairs(launche
 @pytest.mark.parametrize("tokens", [0, 3])
 def test_a_stack_that_gets_no_pair_gives_zeros_and_still_has_a_graph(tokens, is_on_host):
     ours, _ = stacks("qwen3_moe")
-    with mock.patch.object(experts, "has_counts_on_host", lambda _: is_on_host):
+    with mock.patch.object(permutation, "has_counts_on_host", lambda _: is_on_host):
         found = results(ours, torch.full((tokens, 2), EXPERTS), torch.ones(tokens, 2))
     assert found[0].shape == (tokens, 64) and not any(tensor.any() for tensor in found)
 

@@ -1,10 +1,14 @@
 """A model on expert ranks: what each rank holds, how replicas with different batches keep in step, and refusals."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import oslo
+from oslo.parallel import expert
 from tests.support import models
 from tests.support.compare import assert_same, backward, error_from, gradients, weights
 from tests.support.engines import Recipe, deepspeed_engine
@@ -63,6 +67,34 @@ def test_each_replica_has_its_own_loss_and_all_the_mean_gradient(ranks, layout, 
         assert_same([loss], expected_losses[replica])
     assert_same([found for *_, found in results], expected)
     assert is_idle != bool(expected.values["model.layers.0.mlp.experts.down_proj"][1][3:].any())
+
+
+def step_in_halves(*args, checkpointing):
+    """Also returns the order in which rows of tokens began to travel, and the experts computed."""
+    events, exchange, compute = [], dist.all_to_all_single, expert.AllToAllExperts._weighted_sums
+
+    def noted_exchange(result, rows, *sizes, **options):
+        events.extend(["travels"] * (rows.shape[-1] == models.config_for(QWEN3).hidden_size))
+        return exchange(result, rows, *sizes, **options)
+
+    with (
+        mock.patch.object(expert, "_FEWEST_ROWS_IN_A_HALF", 0),
+        mock.patch.object(dist, "all_to_all_single", noted_exchange),
+        mock.patch.object(
+            expert.AllToAllExperts, "_weighted_sums", lambda *a: events.append("computes") or compute(*a)
+        ),
+    ):
+        return uneven_step(*args, offload_activations=checkpointing), events
+
+
+@pytest.mark.parametrize("is_idle", [False, True], ids=["routed", "a rank gets no token"])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_one_half_of_a_large_batch_travels_while_the_other_is_computed(ranks, is_idle, fused, checkpointing):
+    results, events = zip(*ranks.run(2, step_in_halves, TWO, is_idle, fused, checkpointing=checkpointing), strict=True)
+    assert_same([found for *_, found in results], uneven_step(None, is_idle, fused)[1])
+    assert events[0] == events[1]
+    assert events[0][:6] == ["travels", "travels", "computes", "travels", "computes", "travels"]
 
 
 def scored(layout, replica=None):

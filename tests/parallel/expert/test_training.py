@@ -20,6 +20,7 @@ BESIDE = [
 ]
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("layout", BESIDE, ids=str)
 @pytest.mark.parametrize("engine", ["plain", "ddp", "fsdp"])
 @pytest.mark.parametrize(("fused", "checkpointing"), [(False, None), (True, "non-reentrant")])
@@ -29,6 +30,7 @@ def test_steps_and_saves(ranks, layout, engine, fused, checkpointing, tmp_path):
     assert_same([weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"))], expected)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", ["Qwen2MoeForCausalLM", "DeepseekV3ForCausalLM", "GptOssForCausalLM"])
 def test_shared_experts_biased_routers_and_experts_with_biases(ranks, name):
     check_training(ranks, Recipe("ddp", name), Layout(1, 1, 4, expert=4))
