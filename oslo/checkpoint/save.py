@@ -1,32 +1,30 @@
 """Saves a model from all its ranks, split or merged. No rank holds more than its share and one whole tensor."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from huggingface_hub import HfApi
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from oslo.checkpoint.folder import Names, Save
+from oslo.checkpoint.merged_writer import MergedWriter
 from oslo.checkpoint.origin import Held, Read
-from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.saved_form import SavedForm
-from oslo.checkpoint.split import Manifest, TensorEntry
-from oslo.checkpoint.tensor_file import MAX_SHARD_SIZE, outline_of, write_merged, write_tensors
+from oslo.checkpoint.split_writer import write_split
+from oslo.checkpoint.tensor_file import MAX_SHARD_SIZE, write_merged
+from oslo.compat.tags import untagged
 from oslo.compat.transformers_private import refuse_saving
-from oslo.distributed.collectives import all_gather_objects, failing_together, wait_for_transfer
+from oslo.distributed.collectives import all_gather_objects, failing_together
 from oslo.distributed.meeting import absent_ranks
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard, local_shards, stored_buffers
-
-_MOST_BYTES_AHEAD = 2**30
 
 
 class ModelSave:
@@ -68,9 +66,7 @@ class ModelSave:
                 write_more(path)
             form.write_preprocessors(path, folder)
 
-        gather = partial(all_gather_objects, axis=mesh.world)
-        held, read = form.with_untrained_restored(_primary(self.held), read, gather)
-        save_shards(held, mesh, read, folder, self._is_merged, self._options, write_files, form)
+        save_shards(self.held, mesh, read, folder, self._is_merged, self._options, write_files, form)
         with failing_together(mesh.world):
             form.tidy(folder, mesh.world.rank == 0)
 
@@ -104,9 +100,26 @@ def _distinct_tensors(model: PreTrainedModel, state_dict: dict[str, Tensor] | No
     return held
 
 
-def _primary(held: Held) -> Held:
-    """The shards that are no copies, with the records of what `read` gives for them."""
+def _as_gathered(held: Held) -> Held:
+    """The shards that are no copies, with the records of what an engine gathers for them."""
     return {name: (tensor, shard.gathered) for name, (tensor, shard) in held.items() if shard.is_primary}
+
+
+def _for_split_checkpoint(held: Held, read: Read, mesh: Mesh, save: Save) -> tuple[Held, Read]:
+    """Leaves FSDP2's rows where they are, if each replica can write its own."""
+    gathered = _as_gathered(held)
+    rows = {name: held[name] for name in gathered if isinstance(held[name][0], DTensor)}
+    if not all(all_gather_objects(not rows or save.path.is_dir(), mesh.world)):
+        if mesh.world.rank == 0:
+            message = f"Not all the ranks see {save.folder}, so the first replica gathers and writes all the weights."
+            warnings.warn(f"{message} On a shared disk, each writes its own part.", stacklevel=2)
+        return gathered, read
+
+    def read_own(tensor: Tensor) -> Tensor:
+        plain = untagged(tensor)
+        return plain.to_local() if isinstance(plain, DTensor) else read(tensor)
+
+    return gathered | rows, read_own
 
 
 def save_shards(
@@ -135,13 +148,15 @@ def save_shards(
         if len(set(forms)) > 1:
             raise ValueError("Some ranks are saving with merging and some without. Make the same call on every rank.")
 
-        shares = _Shares(_primary(held), mesh, read)
+        here = replace(begun[0], folder=folder)  # machines may mount the folder at different paths
+        held, read = (_as_gathered(held), read) if is_merged else _for_split_checkpoint(held, read, mesh, here)
+        if form is not None:
+            held, read = form.with_untrained_restored(held, read, partial(all_gather_objects, axis=mesh.world))
         if is_merged:
             assert form is not None
-            entry = shares.write_merged(begun[0], form, options.get("max_shard_size", MAX_SHARD_SIZE))
+            entry = MergedWriter(held, mesh, read).write(here, form, options.get("max_shard_size", MAX_SHARD_SIZE))
         else:
-            # Machines may mount the folder at different paths.
-            entry = shares.write_split(replace(begun[0], folder=folder), form)
+            entry = write_split(held, mesh, read, here, form)
         with failing_together(mesh.world):
             if save is not None:
                 written = save.commit(entry)
@@ -180,131 +195,3 @@ def _push(folder: Path, files: list[str], options: dict[str, Any]) -> None:
         commit_message=options.get("commit_message"),
         create_pr=options.get("create_pr"),
     )
-
-
-class _Shares:
-    """Each rank's primary shards. Every rank reads its own, and those of the first `mesh.holders` write them."""
-
-    def __init__(self, held: Held, mesh: Mesh, read: Read) -> None:
-        self._held = held
-        self._mesh = mesh
-        self._read = read
-        self._buffers: dict[str, Tensor] = {}
-        self._bytes_ahead = 0
-        self._is_writer = mesh.expert_gradient.rank == 0
-        own = {name: (shard, tensor.dtype) for name, (tensor, shard) in held.items() if mesh.is_first_holder(shard)}
-        self._own_names = set(own)
-        listings = all_gather_objects(list(own.values()), mesh.holders)
-        self._holders: dict[str, dict[int, Shard]] = {}  # by place among the holders
-        tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
-        for place, listing in enumerate(listings):
-            for shard, dtype in listing:
-                self._holders.setdefault(shard.name, {})[place] = shard
-                if tensors.setdefault(shard.name, (shard.shape, dtype))[1] != dtype:
-                    raise ValueError(f"The ranks hold {shard.name} in different dtypes. Cast it on every rank.")
-        self._outline = outline_of(tensors)
-
-    def write_split(self, save: Save, form: SavedForm | None) -> str:
-        mesh = self._mesh
-        names = [name for name in self._outline if name in self._own_names]
-        file = save.names.part(save.id, mesh.holders.rank)
-        size = None
-        with self._drained(self._own_values()) as values:
-            if self._is_writer and names:
-                if not save.path.is_dir():
-                    raise FileNotFoundError(
-                        f"{save.folder} is not the folder in which rank 0 is saving. A split checkpoint needs one "
-                        "folder that all ranks share. Without a shared disk, pass save_with_merging=True."
-                    )
-                outline = {name: self._outline[name].new_empty(self._held[name][1].local_shape) for name in names}
-                write_tensors(save.path / file, outline, values, {"name": file})
-                size = (save.path / file).stat().st_size
-        files = all_gather_objects((file, size), mesh.holders)
-        with failing_together(mesh.world):
-            if mesh.world.rank == 0:
-                tensors = {}
-                for name, like in self._outline.items():
-                    shards = {files[place][0]: shard for place, shard in self._holders[name].items()}
-                    tensors[name] = TensorEntry.of(shards, like.dtype)
-                manifest = Manifest(files={file: size for file, size in files if size}, tensors=tensors)
-                if form is not None:
-                    form.note_in(manifest)
-                    _add_carried(manifest, form.carried, save, mesh.holders.size)
-                manifest.write(save.path / save.names.manifest)
-        return save.names.manifest
-
-    def write_merged(self, save: Save, form: SavedForm, max_shard_size: int | str) -> str:
-        world = self._mesh.world
-        with failing_together(world):
-            publisher = form.publisher(self._outline) if world.rank == 0 else None
-        order = all_gather_objects(publisher.inputs if publisher else [], world)[0]
-        with self._drained(map(self._gather, order)) as values:
-            if publisher is None:
-                return ""
-            return write_merged(save, publisher.outline, publisher.convert(values), max_shard_size)
-
-    def _own_values(self) -> Iterator[Tensor]:
-        """Reads the other tensors too, since the ranks that write those may be collecting them from this one."""
-        for name in self._outline:
-            value = self._read(self._held[name][0]) if name in self._held else None
-            if value is not None and name in self._own_names:
-                yield value
-
-    def _gather(self, name: str) -> Tensor:
-        """The whole tensor, on the CPU of rank 0, until the next call. Other ranks get it on the meta device."""
-        mesh = self._mesh
-        group = mesh.holders.group
-        like = self._outline[name]
-        self._keep_in_step(like.nbytes)
-        local = self._read(self._held[name][0]) if name in self._held else None
-        if mesh.world.rank != 0:
-            if local is not None and self._is_writer and name in self._own_names:
-                sent = self._on_host(local)
-                sending: Any = dist.isend(sent, 0, group=group)
-                wait_for_transfer(sending, sent, group)
-            return like
-        whole = self._reused("whole", like)
-        for place, shard in self._holders[name].items():
-            if place or local is None:
-                local = self._reused("part", like.new_empty(shard.local_shape))
-                receiving: Any = dist.irecv(local, mesh.holders.ranks[place], group=group)
-                wait_for_transfer(receiving, local, group)
-            shard.put(local, whole)
-        return whole
-
-    def _on_host(self, part: Tensor) -> Tensor:
-        """Parts travel over gloo. NCCL would make a communicator for each pair of ranks, on GPUs that may be full."""
-        return part.contiguous() if part.is_cpu else self._reused("part", part).copy_(part)
-
-    def _keep_in_step(self, size: int) -> None:
-        """Lets no rank run far ahead of the one that writes, or its last wait could outlast the group's timeout."""
-        self._bytes_ahead += size
-        if self._bytes_ahead >= _MOST_BYTES_AHEAD:
-            self._bytes_ahead = 0
-            all_gather_objects(None, self._mesh.world)
-
-    def _reused(self, purpose: str, like: Tensor) -> Tensor:
-        """A tensor on the host. Valid until the next call. Fresh tensors of many sizes would fragment the heap."""
-        if purpose not in self._buffers or self._buffers[purpose].nbytes < like.nbytes:
-            self._buffers.pop(purpose, None)  # before the next is allocated
-            self._buffers[purpose] = torch.empty(like.nbytes, dtype=torch.uint8, device="cpu")
-        return self._buffers[purpose][: like.nbytes].view(like.dtype).view(like.shape)
-
-    @contextmanager
-    def _drained(self, values: Iterator[Tensor]) -> Iterator[Iterator[Tensor]]:
-        """Each value involves other ranks, so all are taken, even on a rank that writes none or whose disk is full."""
-        with failing_together(self._mesh.world):
-            try:
-                yield values
-            except (OSError, ValueError, FloatingPointError):
-                deque(values, maxlen=0)
-                raise
-            deque(values, maxlen=0)
-
-
-def _add_carried(manifest: Manifest, carried: Reader, save: Save, number: int) -> None:
-    """Writes the carried tensors, if there are any, as the save's part of that number."""
-    if outline := carried.outlines():
-        file = manifest.carried = save.names.part(save.id, number)
-        write_tensors(save.path / file, outline, map(carried.whole, outline), {"name": file})
-        manifest.file_sizes[file] = (save.path / file).stat().st_size

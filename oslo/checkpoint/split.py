@@ -5,12 +5,14 @@ docs/checkpoints.md has the format.
 
 import json
 import os
-from collections.abc import Callable, Container, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Generic, Self, TypeVar
 
 import torch
 from pydantic import BaseModel, Field, StrictInt
@@ -22,8 +24,31 @@ from oslo.checkpoint.versioned import read_versioned, reporting_damage
 from oslo.compat.slices import Index, StoredTensor, selected_ranges
 from oslo.distributed.shard import Partition, Shard
 
-FORMAT, VERSION = "oslo-split", 2
+FORMAT, VERSION = "oslo-split", 3
 _Size = Annotated[StrictInt, Field(ge=0)]
+_Spans = list[tuple[_Size, _Size]]  # each is [start, stop)
+Holder = TypeVar("Holder")
+
+
+@dataclass(frozen=True)
+class Holders(Generic[Holder]):
+    """Those who have the parts of one tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    shards: dict[Holder, Shard]
+
+
+def holders_by_name(listings: Mapping[Holder, list[tuple[Shard, torch.dtype]]]) -> dict[str, Holders[Holder]]:
+    """Takes what each holder has."""
+    found: dict[str, Holders[Holder]] = {}
+    for holder, listing in listings.items():
+        for shard, dtype in listing:
+            holders = found.setdefault(shard.name, Holders(shard.shape, dtype, {}))
+            if holders.dtype != dtype:
+                raise ValueError(f"The ranks hold {shard.name} in different dtypes. Cast it on every rank.")
+            holders.shards[holder] = shard
+    return found
 
 
 class TensorEntry(BaseModel):
@@ -32,20 +57,26 @@ class TensorEntry(BaseModel):
     shape: tuple[_Size, ...]
     dtype: str  # as safetensors names it
     dim: _Size  # along which it is split
-    parts: dict[str, list[tuple[_Size, _Size]] | None]  # each file's ranges, or None for the whole tensor
+    parts: dict[str, _Spans | None]  # each file's ranges, or None for the whole tensor
+    rows: dict[str, _Spans] = {}  # each file's ranges along dimension 0, if that is split as well as `dim`
 
     @classmethod
     def of(cls, shards: dict[str, Shard], dtype: torch.dtype) -> Self:
         """`shards` are by the file that holds each."""
         first = next(iter(shards.values()))
-        parts = {file: _pairs(_cut_of(shard).ranges) for file, shard in shards.items()}
-        return cls(shape=first.shape, dtype=DTYPE_CODES[dtype], dim=_cut_of(first).dim, parts=parts)
+        dim = max(first.ranges_by_dim(), default=0)
+        cuts = {
+            file: {axis: [(part.start, part.stop) for part in ranges] for axis, ranges in shard.ranges_by_dim().items()}
+            for file, shard in shards.items()
+        }
+        parts = {file: cut.get(dim) for file, cut in cuts.items()}
+        rows = {file: cut[0] for file, cut in cuts.items() if len(cut) > 1}
+        return cls(shape=first.shape, dtype=DTYPE_CODES[dtype], dim=dim, parts=parts, rows=rows)
 
-    def part_shape(self, file: str) -> tuple[int, ...]:
-        shape = list(self.shape)
-        if (spans := self.parts[file]) is not None:
-            shape[self.dim] = sum(stop - start for start, stop in spans)
-        return tuple(shape)
+    def part(self, file: str) -> Shard:
+        """The record of what that file holds."""
+        spans, rows = self.parts[file], self.rows.get(file)
+        return Shard("", self.shape, tensor=Partition(self.dim, _ranges(spans)), data=Partition(0, _ranges(rows)))
 
     def check(self, name: str, files: Container[str]) -> None:
         if self.dim >= max(len(self.shape), 1):
@@ -54,15 +85,36 @@ class TensorEntry(BaseModel):
             raise KeyError(self.dtype)
         if unlisted := [file for file in self.parts if file not in files]:
             raise ValueError(f"{name} is in {unlisted[0]}, which it does not list")
-        if list(self.parts.values()) != [None]:
-            spans = sorted(span for part in self.parts.values() for span in part or [(-1, 0)])
-            starts, stops = ([span[end] for span in spans] for end in (0, 1))
-            if not self.parts or [*starts, self.shape[self.dim]] != [0, *stops]:
-                raise ValueError(f"the parts of {name} do not cover it exactly once")
+        if (list(self.parts.values()) != [None] or self.rows) and not self._covers_once():
+            raise ValueError(f"the parts of {name} do not cover it exactly once")
+
+    def _covers_once(self) -> bool:
+        if not self.parts or None in self.parts.values():
+            return False
+        if not self.rows:
+            return _tile(self.parts.values(), self.shape[self.dim])
+        if self.dim == 0 or self.rows.keys() != self.parts.keys():
+            return False
+        rows_by_spans = defaultdict(list)
+        for file, spans in self.parts.items():
+            if spans:
+                rows_by_spans[tuple(spans)].append(self.rows[file])
+        are_rows_whole = all(_tile(rows, self.shape[0]) for rows in rows_by_spans.values())
+        return are_rows_whole and _tile(rows_by_spans, self.shape[self.dim])
+
+
+def _tile(parts: Iterable[Sequence[tuple[int, int]] | None], size: int) -> bool:
+    """Whether the parts' spans hold each index below `size` once."""
+    spans = sorted(span for part in parts for span in part or ())
+    return [*(start for start, _ in spans), size] == [0, *(stop for _, stop in spans)]
+
+
+def _ranges(spans: _Spans | None) -> tuple[range, ...] | None:
+    return None if spans is None else tuple(range(*span) for span in spans)
 
 
 class Manifest(BaseModel):
-    """The file's fields but for its format and version. Later ones than `conversions` need version 2."""
+    """The file's fields but for its format and version. Those after `conversions` need version 2, and `rows` 3."""
 
     file_sizes: dict[str, int] = Field(alias="files")
     conversions: list[str] | None = None  # the keys of those that transformers applied to the model's source
@@ -74,7 +126,9 @@ class Manifest(BaseModel):
     def write(self, path: Path) -> None:
         stored = self.model_dump(by_alias=True, exclude_defaults=True)
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in stored.pop("tensors").items())
-        version = 1 if stored.keys() <= {"files", "conversions"} else VERSION
+        version = 1 if stored.keys() <= {"files", "conversions"} else 2
+        if any(entry.rows for entry in self.tensors.values()):
+            version = 3
         head = json.dumps({"format": FORMAT, "version": version, **stored}, indent=1)
         path.write_text(f'{head[:-2]},\n "tensors": {{\n{rows}\n }}\n}}\n', encoding="utf-8")  # a line for each tensor
 
@@ -91,18 +145,6 @@ class Manifest(BaseModel):
             for name, entry in manifest.tensors.items():
                 entry.check(name, manifest.file_sizes)
         return manifest
-
-
-def _cut_of(shard: Shard) -> Partition:
-    """What the tensor ranks and the expert ranks have left of the tensor. Both cut along the same dimension."""
-    if not shard.is_expert:
-        return shard.tensor
-    ((dim, ranges),) = shard.ranges_by_dim().items()
-    return Partition(dim, tuple(ranges))
-
-
-def _pairs(ranges: tuple[range, ...] | None) -> list[tuple[int, int]] | None:
-    return None if ranges is None else [(part.start, part.stop) for part in ranges]
 
 
 class SplitReader(Reader):
@@ -151,7 +193,7 @@ class SplitReader(Reader):
         entry = self.manifest.tensors[name]
         with self._mapped(file) as tensors:
             stored = tensors.get_slice(name)
-            if (tuple(stored.get_shape()), stored.get_dtype()) != (entry.part_shape(file), entry.dtype):
+            if (tuple(stored.get_shape()), stored.get_dtype()) != (entry.part(file).local_shape, entry.dtype):
                 raise OSError(f"{name} in {self._part_files[file].path} does not match {self._manifest_path.name}.")
             yield stored
 
@@ -164,22 +206,26 @@ class _Assembled:
     open_part: Callable[[str], AbstractContextManager[StoredTensor]]  # takes a file's name
 
     def __getitem__(self, index: Index) -> Tensor:
-        dim = self.entry.dim
         wanted = selected_ranges(index, self.entry.shape)
-        block = [slice(span.start, span.stop) for span in wanted]
         out = torch.empty([len(span) for span in wanted], dtype=DTYPES_BY_CODE[self.entry.dtype], device="cpu")
-        if not out.numel():
-            return out
-        for file, spans in self.entry.parts.items():
-            if spans is None:
+        for file in self.entry.parts:
+            held = self.entry.part(file).ranges_by_dim()
+            by_dim = [_overlaps(span, held.get(dim, [range(self.entry.shape[dim])])) for dim, span in enumerate(wanted)]
+            for block in product(*by_dim):
+                in_part, in_out = (tuple(pair[side] for pair in block) for side in (0, 1))
                 with self.open_part(file) as stored:
-                    return out.copy_(stored[tuple(block) or ...])
-            offset = 0  # of the span in the part
-            for first, end in spans:
-                start, stop = max(first, wanted[dim].start), min(end, wanted[dim].stop)
-                if start < stop:
-                    block[dim] = slice(offset + start - first, offset + stop - first)
-                    with self.open_part(file) as stored:
-                        out.narrow(dim, start - wanted[dim].start, stop - start).copy_(stored[tuple(block)])
-                offset += end - first
+                    out[in_out] = stored[in_part or ...]
         return out
+
+
+def _overlaps(wanted: range, held: list[range]) -> list[tuple[slice, slice]]:
+    """For each of the held ranges, which lie end to end, where the wanted indices are in the part and in the result."""
+    found = []
+    offset = 0  # of the range in the part
+    for span in held:
+        start, stop = max(span.start, wanted.start), min(span.stop, wanted.stop)
+        if start < stop:
+            in_part = slice(offset + start - span.start, offset + stop - span.start)
+            found.append((in_part, slice(start - wanted.start, stop - wanted.start)))
+        offset += len(span)
+    return found

@@ -4,12 +4,15 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
 
+from oslo.checkpoint import checksums, pace
 from oslo.checkpoint.folder import Save
 
 DTYPES_BY_CODE = str_to_torch_dtype | {
@@ -40,16 +43,27 @@ def write_tensors(path: Path, outline: MetaTensors, values: Iterator[Tensor], me
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     try:
-        with open(path, "xb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for name, like in outline.items():
-                file.write(_bytes(name, next(values), like))
-            file.flush()
-            os.fsync(file.fileno())
+        with checksums.noting(path) as note, open(path, "xb") as file:
+            head = memoryview(len(text).to_bytes(8, "little") + text)
+            synced = 0
+            for data in chain([head], (_bytes(name, next(values), like) for name, like in outline.items())):
+                file.write(data)
+                note(data)
+                del data  # before the next tensor is made
+                if file.tell() - synced >= pace.STRIDE:  # or the last sync would take as long as the model is large
+                    synced = _sync(file)
+            _sync(file)
     except OSError as error:
         if error.errno and not error.filename:  # a failed write does not say where
             error.filename = str(path)
         raise
+
+
+def _sync(file: BinaryIO) -> int:
+    """Returns how many bytes are on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+    return file.tell()
 
 
 def _bytes(name: str, value: Tensor, like: Tensor) -> memoryview:

@@ -27,6 +27,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from oslo.adapters.model import AdaptedModel
 from oslo.adapters.outline import Outline
+from oslo.checkpoint import checksums
+from oslo.checkpoint.checksums import Checksums
 from oslo.checkpoint.folder import replace_folder
 from oslo.checkpoint.published import ConvertedReader
 from oslo.checkpoint.reader import Reader
@@ -44,7 +46,6 @@ from oslo.integrations.accelerator import ReplicaAccelerator
 from oslo.modeling.frozen_weights import follow_adapter
 from oslo.modeling.mixin import ParallelMixin
 from oslo.optim import resume
-from oslo.optim.resume import Checksums
 from oslo.parallel.data.deepspeed import DeepSpeedEngine
 from oslo.parallel.data.engine import Engine
 
@@ -118,9 +119,10 @@ class SavingTrainer(trainer_private.TrainerHooks):
                 shutil.rmtree(unfinished)
 
         self.store_flos()
-        trainer_private.save_weights(self, unfinished)
-        if not self.args.save_only_model:
-            trainer_private.save_training_state(self, unfinished)
+        with checksums.recording() as written:
+            trainer_private.save_weights(self, unfinished)
+            if not self.args.save_only_model:
+                trainer_private.save_training_state(self, unfinished)
         if best_step := self.state.best_global_step:
             best = run_folder / f"{PREFIX_CHECKPOINT_DIR}-{best_step}"
             if best == finished or best.is_dir():
@@ -128,7 +130,7 @@ class SavingTrainer(trainer_private.TrainerHooks):
         self._record_callbacks()
         self.accelerator.wait_for_everyone()  # a subclass may have written files of its own on any rank
         if not self.args.save_only_model:
-            self._add_checksums(unfinished)
+            self._add_checksums(unfinished, written)
 
         with failing_together(world):
             if world.rank == 0:
@@ -139,11 +141,11 @@ class SavingTrainer(trainer_private.TrainerHooks):
                 limit, best_folder = self.args.save_total_limit, self.state.best_model_checkpoint
                 rotate_checkpoints(str(run_folder), limit, best_folder, use_mtime=True)
 
-    def _add_checksums(self, folder: Path) -> None:
+    def _add_checksums(self, folder: Path, written: checksums.Written) -> None:
         """Records those of the weights and of the optimizer's state, once both are written."""
         mesh = self._mesh
-        found = resume.take_checksums(
-            folder, lambda: {path for pattern in _CHECKED for path in folder.glob(pattern)}, mesh
+        found = checksums.take_checksums(
+            folder, lambda: {path for pattern in _CHECKED for path in folder.glob(pattern)}, written, mesh
         )
         with failing_together(mesh.world):
             if mesh.world.rank == 0 and (folder / RECORD_FILE).is_file():  # a subclass may save its optimizer otherwise
@@ -154,7 +156,7 @@ class SavingTrainer(trainer_private.TrainerHooks):
         if (folder / RECORD_FILE).is_file():
             saved = ResumeRecord.read(folder).checksums
             chosen = {name: saved[name] for name in saved if name.startswith(f"{_STATE_FOLDER}/") == of_optimizer}
-            resume.check_share(folder, chosen, self._mesh.world)
+            checksums.check_share(folder, chosen, self._mesh.world)
 
     def _record_callbacks(self) -> None:
         """Puts the present state of the callbacks that have one in the trainer's state."""

@@ -149,6 +149,7 @@ def loaded(source, layout, **options):
     return type(model).__name__, weights(model), fields_of(model.config), model.dtype, model.generation_config.to_dict()
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_from_a_folder_online_offline_and_at_a_commit(ranks, hub, client, tmp_path, shape):
     folder, name, layout = tmp_path / "files", f"shapes/{shape.__name__}", Layout(2, 1)

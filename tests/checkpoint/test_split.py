@@ -157,7 +157,7 @@ DAMAGE = {
     "-00003.safetensors does not belong": lambda folder: shutil.copy(parts(folder)[0], parts(folder)[3]),
     "-00003.safetensors is damaged": overwritten,
     "oslo_split.json is damaged or incomplete": lambda folder: os.truncate(folder / "oslo_split.json", 500),
-    "has format version 3": edit_manifest(lambda manifest: manifest.update(version=3)),
+    "has format version 4": edit_manifest(lambda manifest: manifest.update(version=4)),
     "do not cover it exactly once": edit_manifest(lambda manifest: entry(manifest)["parts"].popitem()),
     "does not match oslo_split.json": edit_manifest(lambda manifest: entry(manifest).update(dtype="F16")),
     "safetensors file in its folder": edit_manifest(lambda manifest: manifest["files"].update({"../x.safetensors": 1})),

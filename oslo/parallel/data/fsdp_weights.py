@@ -39,10 +39,12 @@ def cut_rows(model: nn.Module, options: FsdpOptions) -> None:
     values: dict[nn.Parameter, Tensor] = {}
     for parameter, shard in local_shards(model).items():
         if shard.data.ranges is None:
-            axis = shard_axis(options.mesh_for(shard.is_expert))
+            device_mesh = options.mesh_for(shard.is_expert)
+            axis = shard_axis(device_mesh)
             most = math.ceil(len(parameter) / axis.size)
             rows = range(len(parameter))[axis.rank * most : (axis.rank + 1) * most]
-            partitions[parameter] = Partition(0, (rows,))
+            is_copy = device_mesh.ndim > 1 and device_mesh.get_group("replicate").rank() > 0
+            partitions[parameter] = Partition(0, (rows,), is_copy)
             values[parameter] = parameter.detach()[rows.start : rows.stop].clone(memory_format=torch.contiguous_format)
     record_rows(model, partitions)
     replace_parameters(model, values)

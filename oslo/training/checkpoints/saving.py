@@ -19,7 +19,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedTokenizerBase
 
-from oslo.checkpoint import optimizer_state, preprocessors
+from oslo.checkpoint import checksums, optimizer_state, preprocessors
 from oslo.checkpoint.dtypes import DTYPES
 from oslo.checkpoint.folder import sync_tree
 from oslo.checkpoint.generation import stop_at_end_token
@@ -140,9 +140,10 @@ class Checkpointer:
                 if mesh.world.rank == 0:
                     inner.mkdir(parents=True)
                     torch.save(per_rank, inner / RANKS_FILE)
-            write_optimizer()
-            write_weights(write_state)
-            stored.checksums = resume.take_checksums(folder, needed_files, mesh)
+            with checksums.recording() as written:
+                write_optimizer()
+                write_weights(write_state)
+            stored.checksums = checksums.take_checksums(folder, needed_files, written, mesh)
             with failing_together(mesh.world):
                 if mesh.world.rank == 0:
                     state_file.write(folder, stored)

@@ -12,12 +12,13 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from oslo.checkpoint.checksums import Checksums, check_share
 from oslo.checkpoint.folder import Names, current, replace_text
 from oslo.checkpoint.split import SplitReader
 from oslo.checkpoint.versioned import read_versioned
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects, failing_together
-from oslo.optim.resume import TRAINED, Checksums, check_share, reporting_damage
+from oslo.optim.resume import TRAINED, reporting_damage
 from oslo.training.state import TrainerState
 
 FORMAT = "oslo-trainer"

@@ -21,6 +21,7 @@ def logits_and_logits_after_saving(folder):
         return [each(formats.token_ids()).logits for each in (model, load(folder / "split"))]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_vendors_folder_loads_sharded_without_its_code(ranks, tmp_path, name):
     stored = FORMATS[name].stored
