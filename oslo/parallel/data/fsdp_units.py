@@ -21,7 +21,7 @@ from oslo.compat.mixins import add_mixin
 from oslo.compat.torch_private import before_fsdp_reduces
 from oslo.compat.torch_versions import reduce_unused_parameters
 from oslo.distributed.collectives import wait_for_transfer
-from oslo.distributed.shard import expert_parameters, replace_parameters
+from oslo.distributed.shard import expert_parameters, swap_parameters
 from oslo.kernels import buffers
 from oslo.parallel.data.precise import precise_parameters
 
@@ -93,6 +93,7 @@ class Units:
         self._blocks = [add_mixin(block, GatheredBlock, fsdp_units=[]) for block in blocks]
         self._parameters: list[tuple[int, torch.dtype]] = []  # as they were when the units were made
         self._trained: list[bool] = []
+        self._dtypes: dict[nn.Parameter, torch.dtype] = {}  # of the parameters, by their outlines
 
     @property
     def root(self) -> Any:
@@ -165,9 +166,10 @@ class Units:
     def _make(self, parameters: list[nn.Parameter]) -> None:
         # `fully_shard` takes whole parameters. It gets outlines, and at its first call adopts the model's own again.
         by_name = dict(self._model.named_parameters(remove_duplicate=False))
-        outlines = {one: torch.empty(one.shape, dtype=one.dtype, device="meta") for one in parameters}
-        replace_parameters(self._model, outlines)
+        outlines = {one: _outline_of(one) for one in parameters}
+        swap_parameters(self._model, outlines)
         try:
+            self._dtypes = {outline: one.dtype for one, outline in outlines.items()}
             self._shard_outlines()
         finally:
             for name, parameter in by_name.items():
@@ -180,16 +182,25 @@ class Units:
         precise = set(precise_parameters(self._model, self.options.param_dtype))
         for block in self._blocks:
             own = set(block.parameters()) - others
-            block.fsdp_units = [self._unit([block], group, precise) for group in _groups(own - experts, precise)]
-            block.fsdp_units += [self._unit([block], group, precise, True) for group in _groups(own & experts, precise)]
+            block.fsdp_units = [self._unit([block], group, precise) for group in self._groups(own - experts, precise)]
+            block.fsdp_units += [
+                self._unit([block], group, precise, True) for group in self._groups(own & experts, precise)
+            ]
             self.of_blocks += block.fsdp_units
 
-        first, *further = _groups(others, precise) or [set()]
+        first, *further = self._groups(others, precise) or [set()]
         inner = [self._unit([self._model], group, precise) for group in further]
         self.outer = [self._unit([*self.of_blocks, *inner, self._model], first, precise), *inner]
         for unit in self.all:
             reduce_unused_parameters(unit)  # one replica's rows may have no image, or no token for an expert
             before_fsdp_reduces(unit, self._note_gradient)
+
+    def _groups(self, parameters: set[nn.Parameter], precise: set[nn.Parameter]) -> list[set[nn.Parameter]]:
+        """By the dtypes in which they are stored and gathered, in the same order on every rank."""
+        groups: dict[tuple[bool, str], set[nn.Parameter]] = defaultdict(set)
+        for parameter in parameters:
+            groups[parameter in precise, str(self._dtypes[parameter])].add(parameter)
+        return [groups[kind] for kind in sorted(groups)]
 
     def _note_gradient(self, parameter: nn.Parameter, has_gradient: bool) -> None:
         if has_gradient:
@@ -210,6 +221,8 @@ class Units:
         options = self.options
         unit: Any = Unit(modules)  # `fully_shard` changes its class
         param_dtype = options.param_dtype if precise.isdisjoint(parameters) else torch.float32
+        if not all(self._dtypes[one].is_floating_point for one in parameters):
+            param_dtype = None  # torch 2.11 would cast the codes
         reduce_dtype = None if param_dtype is None else torch.float32
         offload = fsdp.CPUOffloadPolicy(pin_memory=options.device_mesh.device_type != "cpu")
         fsdp.fully_shard(
@@ -231,12 +244,10 @@ class Units:
     __reduce_ex__ = __deepcopy__
 
 
-def _groups(parameters: set[nn.Parameter], precise: set[nn.Parameter]) -> list[set[nn.Parameter]]:
-    """By the dtypes in which they are stored and gathered, in the same order on every rank."""
-    groups: dict[tuple[bool, str], set[nn.Parameter]] = defaultdict(set)
-    for parameter in parameters:
-        groups[parameter in precise, str(parameter.dtype)].add(parameter)
-    return [groups[kind] for kind in sorted(groups)]
+def _outline_of(parameter: nn.Parameter) -> nn.Parameter:
+    """In floating point, even for quantized codes, since torch 2.11 first has each parameter require a gradient."""
+    dtype = parameter.dtype if parameter.is_floating_point() else torch.float32
+    return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), parameter.requires_grad)
 
 
 def _exchange(send: Tensor, receive: Tensor, group: dist.ProcessGroup, distance: int) -> None:
