@@ -85,8 +85,7 @@ class OverlappedStage:
         if self._coming and self._coming[0]:
             self._received = self._buffer_for(self._coming[0])
             self._link.receive([self._received], PREVIOUS)
-        else:
-            self._link.flush()
+        self._link.flush()
 
     def _buffer_for(self, calls: list[Call]) -> Tensor:
         return self._stage.zeros(self._token_elements * sum(len(chunk.tokens) for call in calls for chunk in call))

@@ -59,6 +59,7 @@ class Runner:
         # Of the present pass.
         self._due: dict[Message, Transfer] = {}  # what it has yet to take and to give, in order
         self._holds_send = False
+        self._is_last = False
         self.riders: Sequence[Tensor] = ()
 
     @classmethod
@@ -73,7 +74,7 @@ class Runner:
         """Yields each pass, for the caller to compute. What it leaves undone is then settled with zeros."""
         for step in order:
             if isinstance(step, Pass):
-                self._begin([step])
+                self._begin([step], is_last=step is order[-1])
                 yield step
                 self.settle()
             else:
@@ -172,7 +173,7 @@ class Runner:
             return tensors if self._manifests else [tensors[0].view(like[0].shape)]
         tensors = self._manifests.buffers(transfer) if self._manifests else list(map(self._stage.empty, like))
         self._link.receive([*tensors, *self.riders], transfer.peer - self._rank)
-        del self._due[message]
+        self._note_done(message)
         return tensors
 
     def give(self, message: Message, tensors: list[Tensor]) -> None:
@@ -183,7 +184,13 @@ class Runner:
             if self._manifests:
                 self._manifests.announce(transfer)
             self._link.send([*tensors, *self.riders], transfer.peer - self._rank, self._holds_send)
+        self._note_done(message)
+
+    def _note_done(self, message: Message) -> None:
+        """The caller of 1F1B need not come back after the last pass, so its last message ends all the sends."""
         del self._due[message]
+        if self._is_last and not self._due:
+            self._link.flush()
 
     def give_gradients(self, message: Message, gradients: Sequence[Tensor | None]) -> None:
         """Takes one for each tensor that was attached. Zeros travel for a None."""
@@ -221,7 +228,7 @@ class Runner:
             self._link.flush()  # the next stage needs these hidden states to reach the same error
             raise self._failure.error from None
 
-    def _begin(self, passes: Sequence[Pass]) -> None:
+    def _begin(self, passes: Sequence[Pass], is_last: bool = True) -> None:
         """Between two chunks that one `forward` computes, nothing is due."""
         owners = self._stage.owners
         transfers = [transfer for step in passes for transfer in step.transfers(owners)]
@@ -229,6 +236,7 @@ class Runner:
             transfers = [transfer for transfer in transfers if transfer.peer != self._rank]
         self._due = {transfer.message: transfer for transfer in transfers}
         self._holds_send = passes[-1].holds_send
+        self._is_last = is_last
         self.riders = ()
 
     def _record(self, step: Pass, forward: Roots) -> None:

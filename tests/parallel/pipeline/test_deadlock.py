@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import oslo
 from oslo.distributed.layout import PipelineSchedule
+from oslo.parallel.pipeline import link
 from oslo.parallel.pipeline.orders import Transfer, one_forward_one_backward, plan
 from tests.support import models
 from tests.support.models import Layout
@@ -93,3 +94,33 @@ def real_calls(layout):
 def test_what_is_played_is_what_real_ranks_send(ranks, schedule):
     played = [[[operation[:2] for operation in call] for call in own] for own in calls_of(schedule, 3, 7)]
     assert ranks.run(3, real_calls, Layout(1, 3, schedule=schedule)) == played
+
+
+def sends_under_way(layout):
+    """At each pass of 1F1B, and once the caller has run its last backward pass."""
+    model = models.sharded("GPT2LMHeadModel", layout, micro_batch_size=1).train()
+    under_way, counts, start, wait = set(), [], dist.batch_isend_irecv, link.wait_for_transfer
+
+    def noted_start(operations):
+        requests = start(operations)
+        under_way.update(request for request, one in zip(requests, operations, strict=True) if one.op is dist.isend)
+        return requests
+
+    def noted_wait(request, *others):
+        under_way.discard(request)
+        wait(request, *others)
+
+    model.transformer.register_forward_pre_hook(lambda *_: counts.append(len(under_way)))
+    with (
+        mock.patch.object(dist, "batch_isend_irecv", noted_start),
+        mock.patch.object(link, "wait_for_transfer", noted_wait),
+    ):
+        outputs = model(**models.labelled("GPT2LMHeadModel", rows=3))
+        for _ in range(len(outputs)):
+            next(outputs).loss.backward()
+        return counts[-3:], len(under_way), list(outputs)
+
+
+def test_1f1b_computes_on_while_its_sends_travel_and_leaves_none_open(ranks):
+    first, last = ranks.run(2, sends_under_way, Layout(1, 2))
+    assert first == ([0, 1, 2], 0, []) and last[0][-1] > 0 and last[1:] == (0, [])

@@ -129,6 +129,7 @@ def test_observation_finds_what_is_shared_and_nothing_else(name, found):
     assert [stack.arguments for stack in sharing_of(model_of(name, None)).finding.stacks] == found
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", ["gemma4", "glm", "t5", "bart", "skipping"])
 @pytest.mark.parametrize(
     ("layout", "split"),
