@@ -81,6 +81,12 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
         return names_outside_ddp(self, self)
 
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes, even if FSDP2 keeps its weights on the host."""
+        units = None if self._placement is None else self._placement.units
+        return self._placed().mesh.device if units is not None and units.options.cpu_offload else super().device
+
     def gpu_modules(self) -> Self:
         """Returns the model itself, on any device, after preparing its parameters and this process for DeepSpeed."""
         if self._placement is not None:

@@ -36,10 +36,13 @@ def has_bad_gradient(parameters: Iterable[nn.Parameter], engine: Engine, norm: T
 def step_unless(is_bad: Tensor, optimizer: Optimizer) -> None:
     """Takes the optimizer's step, unless the flag is set.
 
-    Fused Adam reads the flag on the device, as it does for torch's GradScaler. For any other optimizer the host does.
+    Fused Adam reads the flag on the device, as it does for torch's GradScaler. In any other case the host does.
     """
     is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, sixteen_bits.AdamW)
-    if is_adam and all(group.get("fused") for group in optimizer.param_groups):
+    groups = optimizer.param_groups
+    # Adam copies the flag to each parameter's device without waiting, so on the host it would read it too early.
+    is_beside_flag = all(parameter.device == is_bad.device for group in groups for parameter in group["params"])
+    if is_adam and is_beside_flag and all(group.get("fused") for group in groups):
         vars(optimizer)["found_inf"] = is_bad
         try:
             optimizer.step()

@@ -129,12 +129,20 @@ class Recorder:
         self.begin(AFTER)
 
     def note_offloading(self, last: int) -> None:
-        """A block's offloaded input is freed when the block has returned, by which time `AFTER` has begun."""
-        forward = self.trace.forward
+        """A block's offloaded input is freed when the block has returned, by which time `AFTER` has begun.
+
+        Backward, the last block fetches its own input and the one before. The others find theirs there already.
+        """
+        forward, backward, hidden = self.trace.forward, self.trace.backward, self.trace.hidden
         if last:
-            forward[last].kept -= self.trace.hidden
-            forward[AFTER].kept += self.trace.hidden
-            forward[AFTER].peak += self.trace.hidden
+            forward[last].kept -= hidden
+            forward[AFTER].kept += hidden
+            forward[AFTER].peak += hidden
+        if last and last in backward:
+            backward[last].kept -= hidden
+            backward[0].kept += hidden
+            for part in backward.keys() - {BEFORE, AFTER, last}:
+                backward[part].peak += hidden
 
     def _enter(self, index: int, args: tuple[Any, ...]) -> None:
         if self._passes is self.trace.forward:  # and not a checkpoint's second run
