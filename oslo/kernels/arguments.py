@@ -32,10 +32,14 @@ def checked(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor 
     return as_rows(tensor)
 
 
+def _has_autocast(x: Tensor) -> bool:
+    return x.is_cpu or x.is_cuda or torch.amp.is_autocast_available(x.device.type)
+
+
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype in which autocast would multiply `x`, or None if autocast would leave it alone."""
     device = "cpu" if x.is_cpu else x.device.type  # `is_cpu` is several times as quick
-    is_cast = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    is_cast = _has_autocast(x) and torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return torch.get_autocast_dtype(device) if is_cast else None
 
 
@@ -52,7 +56,7 @@ def concatenated(tensors: Sequence[Tensor]) -> Tensor:
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     """Switches autocast off on the device of `x`."""
-    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+    return torch.autocast(x.device.type, enabled=False) if _has_autocast(x) else nullcontext()
 
 
 @torch.compiler.assume_constant_result

@@ -1,4 +1,4 @@
-"""Under autocast, gives all the micro-batches of a call one 16-bit copy of each weight."""
+"""Under autocast, gives a call's micro-batches, or the calls in one region, one 16-bit copy of each weight."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,9 @@ from oslo.compat.derivatives import first_order_only
 from oslo.compat.torch_private import count_of_writes
 from oslo.kernels import buffers
 
+with torch.inference_mode(False):
+    _MARKER = torch.zeros(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
+
 
 @contextmanager
 def sharing_casts(casts: call_context.WeightCasts) -> Iterator[None]:
@@ -19,6 +22,17 @@ def sharing_casts(casts: call_context.WeightCasts) -> Iterator[None]:
     outer = call_context.current.weight_casts
     with call_context.using(weight_casts=casts if outer is None else outer):
         yield
+
+
+def casts_of_region() -> call_context.WeightCasts:
+    """Those of the calls under the outermost `autocast`. They are dropped when it ends, as torch's own are.
+
+    torch does not say when that is. But it keeps its cast of a leaf for just as long, and the node of that holds them.
+    """
+    with torch.autocast("cpu", torch.bfloat16):
+        product: Any = _MARKER @ _MARKER
+    (cast, _), _ = product.grad_fn.next_functions
+    return cast.metadata.setdefault("casts", {})
 
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +11,11 @@ from oslo import call_context
 from oslo.compat.patches import is_stock
 from oslo.distributed.random import derive_seed, seeded
 from oslo.kernels import native
+from oslo.kernels.weight_casts import casts_of_region, sharing_casts
 from oslo.mixers.rows import check_documents
+from oslo.nested import tensors_in
 from oslo.parallel.data import detect
+from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.data.fsdp import FsdpEngine
 from oslo.parallel.pipeline.gpipe import WholeBatch
@@ -70,7 +72,7 @@ class Call:
     def _run(self) -> Any:
         placement = self._placement
         if placement is None or (placement.mesh.world.size == 1 and placement.units is None):
-            return self._finish(self._scorer.score(self._batch))
+            return self._finish(self._score())
 
         has_graph = torch.is_grad_enabled() and (bool(self._scorer.losses) or self._returns_whole_batch)
         trains_stages = placement.stage is not None and has_graph
@@ -95,8 +97,26 @@ class Call:
     def _run_blocks(self, placement: Placement, engine: Engine) -> Any:
         guard = nullcontext() if placement.guard is None else placement.guard.checked_call(is_stock(self._model))
         with guard, self._dropout_stream(0, 0):
-            score = partial(self._scorer.score, self._batch)
-            return self._finish(engine.with_weights(score, self._backward_follows))
+            return self._finish(engine.with_weights(self._score, self._backward_follows))
+
+    def _score(self) -> ModelOutput:
+        """Calls under one autocast share the 16-bit weights that their graphs keep, until a backward pass."""
+        if not self._keeps_casts():
+            return self._scorer.score(self._batch)
+        casts = casts_of_region()
+        with sharing_casts(casts):
+            output = self._scorer.score(self._batch)
+        for tensor in tensors_in(output):
+            if tensor.requires_grad:
+                tensor.register_hook(lambda _: casts.clear())
+        return output
+
+    def _keeps_casts(self) -> bool:
+        if torch.compiler.is_compiling() or self._backward_follows or not torch.is_grad_enabled():
+            return False
+        if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+            return False
+        return not (self._model.is_activation_checkpointing or engine_of(self._model).partitions_weights)
 
     def _check(self, placement: Placement, trains_stages: bool) -> None:
         """Raises on every rank of the replica, before any of them computes. Also settles the dropout's seed."""

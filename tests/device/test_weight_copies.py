@@ -50,6 +50,20 @@ def test_all_micro_batches_share_one_16_bit_copy_of_each_weight(ranks, layout, n
         assert len(casts) >= 4 and set(casts.values()) == {1}, casts
 
 
+def test_calls_under_one_autocast_share_them_too_until_it_ends_or_a_backward_pass_runs():
+    model, batch = models.drop_in("LlamaForCausalLM").fuse(), models.labelled("LlamaForCausalLM")
+    name = "model.layers.0.mlp.up_proj.weight"
+    with WeightCopies(model) as copies:
+        with torch.autocast("cpu", torch.bfloat16):
+            losses = [model(**batch).loss for _ in range(4)]
+        assert copies.casts[name] == 1 and max(copies.casts.values()) == 1
+        with torch.autocast("cpu", torch.bfloat16):
+            model(**batch).loss.backward()
+            assert copies.casts[name] == 2
+            model.get_parameter(name).data.zero_()  # as an optimizer may, with no count of the write
+            assert model(**batch).loss != losses[0]
+
+
 def test_queries_keys_and_values_are_multiplied_where_they_lie(ranks):
     assert ranks.run(1, copies_in_a_step, "LlamaForCausalLM", Layout(1, 1), False) == [({}, {})]
 
