@@ -2,7 +2,7 @@
 #
 #   oslo train examples/recipes/gemma-4-31b-qlora.yaml --data chats.jsonl
 #
-# Planned for 2 x 24 GB: 15.2 GB on the fullest.
+# Planned for 2 x 24 GB: 15.7 GB on the fullest.
 model: google/gemma-4-31B-it
 output_dir: outputs/gemma-4-31b-qlora
 peft_type: LoRA

@@ -2,7 +2,7 @@
 #
 #   oslo train examples/recipes/gpt-oss-20b-lora.yaml --data chats.jsonl
 #
-# Planned for 1 x 24 GB: 18.7 GB on the fullest.
+# Planned for 1 x 24 GB: 15.5 GB on the fullest.
 model: openai/gpt-oss-20b
 output_dir: outputs/gpt-oss-20b-lora
 peft_type: LoRA

@@ -3,7 +3,7 @@
 #   torchrun --nnodes 2 --nproc-per-node 8 --rdzv-backend c10d --rdzv-endpoint FIRST_MACHINE:29500 \
 #       -m oslo train examples/recipes/nemotron-3-nano-long-context.yaml --data documents.jsonl
 #
-# Planned for 16 x 80 GB: 53.2 GB on the fullest.
+# Planned for 16 x 80 GB: 51.9 GB on the fullest.
 model: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
 output_dir: outputs/nemotron-3-nano-long-context
 peft_type: ALL

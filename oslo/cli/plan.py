@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--mode",
         choices=MODES,
-        help="full is AdamW; dpo, grpo and distill run TRL (default: full, or lora if quantized)",
+        help="full is AdamW; sft, dpo, grpo and distill run TRL (default: full, or lora if quantized)",
     )
     add("--quantization", choices=get_args(Quantization), help="of the weights, for lora or inference; nf4 is QLoRA")
     add("--seq-len", type=positive, metavar="L", help="tokens in a row (default: 2048, or the model's limit)")
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of a row, those that come from images (default: {_IMAGE_TOKENS} or half, if the model has a tower); "
         "0 is text alone",
     )
-    add("--lora", action="store_true", help="with dpo, grpo or distill: train an adapter (default: if quantized)")
+    add("--lora", action="store_true", help="with a mode that runs TRL: train an adapter (default: if quantized)")
     add("--completion-len", type=positive, metavar="L", help="with grpo or distill: a row's sampled tokens (half)")
     add("--num-generations", type=positive, metavar="N", help=f"with grpo: rows for each prompt (default: {_GROUP})")
     add("--beta", type=float, help="with grpo: the weight of the KL term, which needs a reference model (default: 0)")
@@ -133,7 +133,7 @@ def _for_trl(job: Workload, whole: "ParallelMixin", arguments: argparse.Namespac
     if arguments.lora or is_quantized(whole.config):
         targets = default_targets(whole, "all" if job.image_tokens else "none")["target_modules"]
         job = replace(job, lora_targets=(targets,) if isinstance(targets, str) else tuple(targets))
-    if job.mode == "dpo":
+    if job.mode in ("sft", "dpo"):
         return job
     job = replace(job, completion_len=arguments.completion_len or job.seq_len // 2)
     if not 0 < job.completion_len < job.seq_len:

@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from oslo.planning.job import Choice, Workload
 
-SCRIPTS = {"dpo": "trl.scripts.dpo", "grpo": "trl.scripts.grpo", "distill": "trl.scripts.distillation"}
+SCRIPTS = {
+    "sft": "trl.scripts.sft",
+    "dpo": "trl.scripts.dpo",
+    "grpo": "trl.scripts.grpo",
+    "distill": "trl.scripts.distillation",
+}
 
 
 def script_settings(job: "Workload", choice: "Choice", bucket: int) -> dict[str, Any]:
@@ -43,7 +48,7 @@ def _of_adapter(job: "Workload") -> dict[str, Any]:
 
 
 def _of_method(job: "Workload") -> dict[str, Any]:
-    if job.mode == "dpo":
+    if job.mode in ("sft", "dpo"):
         return {"max_length": job.seq_len}
     values: dict[str, Any] = {"max_completion_length": job.completion_len}
     if job.mode == "grpo":

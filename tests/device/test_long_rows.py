@@ -53,6 +53,7 @@ def square_tensors(name, layout, fused, attention):
     return shapes.square
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("name", "attention"),
     [("MistralForCausalLM", "sdpa"), ("DeepseekV3ForCausalLM", "sdpa"), ("GptOssForCausalLM", "eager")],

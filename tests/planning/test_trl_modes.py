@@ -1,4 +1,4 @@
-"""`oslo plan --mode dpo`, `grpo` and `distill`."""
+"""`oslo plan --mode sft`, `dpo`, `grpo` and `distill`."""
 
 import importlib
 import shlex
@@ -44,9 +44,10 @@ def parsed(commands):
 
 
 @pytest.mark.sampled(every=3)
-@pytest.mark.parametrize("mode", ["dpo", "grpo", "distill"])
+@pytest.mark.parametrize("mode", ["sft", "dpo", "grpo", "distill"])
 def test_every_layout_has_a_command_that_oslo_run_and_trls_script_take(folder, mode):
     flags = {
+        "sft": [],
         "dpo": [],
         "grpo": ["--num-generations", 2, "--beta", 0.1, "--quantization", "nf4"],
         "distill": ["--teacher", folder / "it's a teacher", "--teacher-quantization", "nf4", "--lora"],
@@ -56,7 +57,7 @@ def test_every_layout_has_a_command_that_oslo_run_and_trls_script_take(folder, m
     assert error is None and len(layouts) > 3 and plan["batch_size"] == 8
     for one, found in zip(layouts, in_new_process(parsed, [one["command"] for one in layouts]), strict=True):
         settings = tuple(one[name] for name in ("tensor", "pipeline", "fsdp", "zero", "checkpointing"))
-        assert found[:3] == (8, settings, mode != "dpo")
+        assert found[:3] == (8, settings, mode in ("grpo", "distill"))
         assert mode != "distill" or found[3]["quantization_config"]["bnb_4bit_quant_type"] == "nf4"
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+import oslo
 from oslo.compat.torch_private import WatchesOperators
 from oslo.distributed.layout import Layout
 from oslo.families import verified
@@ -20,12 +21,22 @@ from tests.support import models
 aten = torch.ops.aten
 
 
+def asking_frame():
+    """The innermost one that is neither torch's nor an observer's."""
+    frames = [frame for frame in traceback.extract_stack() if "/torch/" not in frame.filename]
+    observing = max(index for index, frame in enumerate(frames) if frame.name == "__torch_dispatch__")
+    while frames[observing].name in ("run", "__torch_dispatch__", "__torch_function__"):
+        observing -= 1
+    return frames[observing]
+
+
 class Waits(WatchesOperators):
     """Notes each read of a device's values, and each blocking copy to it, with the line that asked for it."""
 
     def __init__(self):
         super().__init__()
         self.places = []
+        self.own = []  # those of the places that are in oslo
 
     def run(self, operator, args, kwargs):
         on_device = [tensor.is_meta for tensor in tensors_in((args, kwargs))]
@@ -40,9 +51,10 @@ class Waits(WatchesOperators):
             reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
             waits = bool(reads) and any(on_device)
         if waits:
-            frames = [frame for frame in traceback.extract_stack()[:-2] if "/torch/" not in frame.filename]
-            frame = next(frame for frame in reversed(frames) if Path(frame.filename).name != "simulation.py")
+            frame = asking_frame()
             self.places.append(f"{Path(frame.filename).name}: {frame.line}")
+            if Path(frame.filename).is_relative_to(Path(oslo.__file__).parent):
+                self.own.append(f"{Path(frame.filename).name}: {frame.name}")
         return operator(*args, **kwargs)
 
 
