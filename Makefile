@@ -4,11 +4,15 @@ BIN := .venv/bin
 INSTALLED := .venv/installed$(CPP_AVAILABLE)
 FOR_DEMO := .venv/installed-for-demo$(CPP_AVAILABLE)
 LINEAR_ATTENTION := .venv/linear-attention
+OLDEST_TORCH := .venv/oldest-torch
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/* csrc/*/*/* tools/*.py)
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 GPU_PYTHON_VERSION := 3.12
 GPU_MACHINE := x86_64
+GPU_CUDA_VERSION := 13.0
 DEVICE := cuda
+DEADLINE := inf
+OUTPUT := outputs/gpu-check
 # The machine's own Python, unless `make install` has run here and there is no bundle.
 CHECKED_PYTHON := $(if $(wildcard gpu-bundle),$(PYTHON),$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)))
 
@@ -24,7 +28,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
 
 # Also the full products, all published models and builds, two hosts, the benchmarks and a fresh sweep.
-test-all: lint $(LINEAR_ATTENTION)
+test-all: lint $(LINEAR_ATTENTION) $(OLDEST_TORCH)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # These also hold without the native kernels: CPP_AVAILABLE=0 make test-core.
@@ -58,16 +62,22 @@ gpu-check-kernels:
 
 # Where there is a network: the wheels that an offline GPU machine lacks.
 gpu-bundle:
-	$(PYTHON) -m tools.gpu.bundle --python-version $(GPU_PYTHON_VERSION) --machine $(GPU_MACHINE)
+	$(PYTHON) -m tools.gpu.bundle --python-version $(GPU_PYTHON_VERSION) --machine $(GPU_MACHINE) \
+		--cuda-version $(GPU_CUDA_VERSION)
 
-# Needs no network. PARTS="kernels train-8b" runs only those, and DEVICE=cpu rehearses without a GPU.
+# Needs no network. PARTS="kernels train-8b" runs only those, DEADLINE=540 ends within so many seconds,
+# OUTPUT is the report's folder, and DEVICE=cpu rehearses without a GPU.
 gpu-check:
-	$(CHECKED_PYTHON) -m tools.gpu.check --device $(DEVICE) $(PARTS)
+	$(CHECKED_PYTHON) -m tools.gpu.check --device $(DEVICE) --deadline $(DEADLINE) --output "$(OUTPUT)" $(PARTS)
 
 # For the one test that runs flash-linear-attention in Triton's interpreter.
 $(LINEAR_ATTENTION): constraints.txt | $(BIN)/python
 	rm -rf $@
 	$(BIN)/python -m pip install --constraint constraints.txt --no-deps --target $@ fla-core triton
+
+# For the tests that run again on the oldest release that oslo supports. On Linux that is a CUDA build, of 5 GB.
+$(OLDEST_TORCH): | $(BIN)/python
+	$(BIN)/python -m pip install --no-compile --target $@ 'torch==2.11.*'
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

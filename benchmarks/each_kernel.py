@@ -30,6 +30,7 @@ from oslo.kernels import (
     ngram,
     norm,
     paged_attention,
+    permutation,
     rotary,
 )
 from oslo.kernels.activation import Activation
@@ -39,6 +40,7 @@ from oslo.kernels.recurrent.delta_rule import delta_rule
 from oslo.kernels.recurrent.gated_norm import gated_norm
 from oslo.kernels.recurrent.selective_scan import selective_scan
 from oslo.kernels.softmax import masked_softmax, masked_softmax_reference
+from oslo.kernels.torch_attention import attention_in_torch
 
 
 @dataclass
@@ -106,8 +108,9 @@ def others(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:
     for p in (0.0, 0.1):
         settings = {"scale": 0.125, "mask": AttentionMask(None, True), "p": p}
         heads = [new(1, 12, length, 64) for _ in range(3)]
-        yield both(f"attention, dropout {p}", attention.attention, attention.attention_in_torch, *heads, **settings)
+        yield both(f"attention, dropout {p}", attention.attention, attention_in_torch, *heads, **settings)
     yield from paged(new, length)
+    yield sorted_by_expert(new, rows // 8, width // 2)
     if targets.is_cpu:  # the only device with these kernels
         yield decoding_step(new(1).dtype, width)
         yield from experts(new, rows, width)
@@ -133,6 +136,16 @@ def paged(new: Callable[..., Tensor], length: int) -> Iterator[Case]:
         heads = [new(rows * count, heads, 64).detach() for heads in (12, 4, 4)]
         pair = paged_attention.paged_attention, paged_attention.paged_attention_reference
         yield both(name, *pair, *heads, pages=pages, tokens=tokens, scale=0.125)
+
+
+def sorted_by_expert(new: Callable[..., Tensor], tokens: int, width: int) -> Case:
+    x, weights = new(tokens, width), new(tokens, 8)
+    routes = permutation.route(torch.randint(128, weights.shape, device=x.device), 128)
+
+    def there_and_back(use_native: bool, x: Tensor, weights: Tensor) -> Tensor:
+        return permutation.combine(permutation.dispatch(x, routes, use_native), weights, routes, use_native)
+
+    return Case("experts' permutation", partial(there_and_back, True), partial(there_and_back, False), [x, weights])
 
 
 def experts(new: Callable[..., Tensor], rows: int, width: int) -> Iterator[Case]:

@@ -16,6 +16,7 @@ import datasets
 import harness
 import hybrids
 import peft
+import random_llama
 import torch
 import trainer_steps
 import transformers
@@ -112,7 +113,7 @@ def main() -> None:
     if options.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     rows = {}
-    with tempfile.TemporaryDirectory() as folder:
+    with random_llama.saved_if_named(options), tempfile.TemporaryDirectory() as folder:
         for case in options.cases:
             model = random_hybrid(options.model, folder) if case == "hybrid" else options.model
             sides = [

@@ -152,7 +152,7 @@ def report(
     path.parent.mkdir(parents=True, exist_ok=True)
     versions = {found.name: found.version for found in metadata.distributions() if found.name in _PACKAGES}
     run = {"benchmark": Path(script).stem, "hardware": hardware, "versions": versions, "settings": settings}
-    path.write_text(json.dumps(run | {"rows": rows}, indent=1))
+    path.write_text(json.dumps(run | {"formats": formats, "rows": rows}, indent=1))
 
 
 _PACKAGES = ("torch", "transformers", "deepspeed", "liger_kernel", "oslo-parallel")

@@ -14,6 +14,7 @@ from typing import Any
 import harness
 import liger_on_cpu
 import machine
+import random_llama
 import torch
 import transformers
 import workload
@@ -22,19 +23,6 @@ import oslo
 from oslo.kernels import native
 from oslo.training.reporting.flops import nominal_rate
 
-_LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-SHAPES = {
-    "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False},
-}
-SMALL = {
-    "vocab_size": 256,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
 # Rows and tokens in a row. With 2048 tokens, eager transformers should just fit 8B and its optimizer into 80 GB.
 BATCHES = {"train": {"1b": (4, 2048), "8b": (1, 2048)}, "decode": {"1b": (8, 128), "8b": (8, 128)}}
 SIDES = ("eager", "compile", "liger", "liger+compile", "oslo", "oslo+compile", "oslo+batch")
@@ -43,7 +31,7 @@ Step = Callable[[], torch.Tensor]
 
 
 def build(options: argparse.Namespace, device: torch.device) -> Any:
-    config = transformers.LlamaConfig(**_LLAMA_3 | SHAPES[options.shape] | (SMALL if options.small else {}))
+    config = random_llama.config_of("small" if options.small else options.shape)
     torch.manual_seed(0)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=harness.DTYPES[options.dtype])
@@ -59,10 +47,16 @@ def build(options: argparse.Namespace, device: torch.device) -> Any:
 def training(model: Any, ids: torch.Tensor, options: argparse.Namespace) -> Step:
     optimizer = workload.adamw(model.train().parameters())
     call = torch.compile(model, backend=options.backend) if "compile" in options.side else model
+    inputs = {"input_ids": ids, "labels": ids}
+    if options.documents > 1:
+        positions = torch.cat([torch.arange(len(part)) for part in ids[0].tensor_split(options.documents)])
+        inputs["position_ids"] = positions.repeat(len(ids), 1)
 
     def step() -> torch.Tensor:
-        batch = ids if "oslo" in options.side else ids.to(options.device, non_blocking=True)  # oslo moves its own
-        loss = call(input_ids=batch, labels=batch, use_cache=False).loss
+        batch = inputs  # oslo moves its own
+        if "oslo" not in options.side:
+            batch = {name: value.to(options.device, non_blocking=True) for name, value in inputs.items()}
+        loss = call(**batch, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -133,10 +127,11 @@ def measure(options: argparse.Namespace, device: torch.device) -> dict[str, Any]
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("task", choices=BATCHES)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=random_llama.SHAPES)
     parser.add_argument("side", choices=SIDES)
     parser.add_argument("--batch-size", type=int, help="rows; None suits a GPU of 80 GB")
     parser.add_argument("--length", type=int, help="tokens in a row, or in a prompt; None suits a GPU of 80 GB")
+    parser.add_argument("--documents", type=int, default=1, help="packed into a row; MFU counts it as one")
     parser.add_argument("--new-tokens", type=int, default=128, help="to decode for each row")
     parser.add_argument("--backend", default="inductor", help="of torch.compile")
     parser.add_argument("--small", action="store_true", help="a toy model and batch, and no code generation")
@@ -158,7 +153,8 @@ def main() -> None:
         if "oslo" in options.side:
             raise
         row = {"note": "out of memory"}  # which is the peer's result, and no fault
-    formats = {"tokens/s": "{:.0f}", "MFU": "{:.1%}", "peak GB": "{:.2f}", "last loss": "{:.4f}", "note": "{}"}
+    formats = {"tokens/s": "{:.0f}", "MFU": "{:.1%}", "weights GB/s": "{:.0f}", "peak GB": "{:.2f}"}
+    formats |= {"first loss": "{:.4f}", "last loss": "{:.4f}", "warm-up seconds": "{:.0f}", "note": "{}"}
     harness.report(__file__, options, {options.side: row}, formats)
 
 

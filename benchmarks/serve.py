@@ -30,6 +30,7 @@ from typing import Any
 
 import harness
 import hybrids
+import random_llama
 import torch
 import transformers
 
@@ -255,7 +256,7 @@ def chat(urls: dict[str, str], options: argparse.Namespace) -> None:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--cases", nargs="+", default=["chat"], choices=["chat", "prefix", "mixed"])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="with a chat template")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a chat model, or random:8b")
     parser.add_argument("--new-tokens", type=int, default=128, help="in an answer, at most")
     parser.add_argument("--clients", type=int, default=8, help="of chat at once, besides the run with one")
     sides = [*SERVERS, LLAMA_SERVER, LLAMA_BENCH]
@@ -273,7 +274,7 @@ def main() -> None:
         parser.error("The baseline needs --baseline.")
     if options.cases != ["chat"] and not any("oslo" in SERVERS.get(side, ()) for side in options.sides):
         parser.error("prefix and mixed need a side that is oslo.")
-    with started(options) as urls:
+    with random_llama.saved_if_named(options), started(options) as urls:
         for url in [*urls.values()] * options.warm_up:
             rate(url, 1, options)
         for case in (chat, prefix, mixed):

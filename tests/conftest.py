@@ -33,6 +33,9 @@ from tests.support.tiers import mark_all_but_pairs_as_slow  # noqa: E402
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     mark_all_but_pairs_as_slow(items)
+    for item in items:
+        if "cpu_launches" in item.fixturenames:
+            item.add_marker(pytest.mark.cpu_kernels)
     gc.freeze()  # no collection need look through the imports and the tests again
 
 

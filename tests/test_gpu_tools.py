@@ -1,15 +1,17 @@
 """The machinery of `make gpu-bundle` and `make gpu-check`, on stand-ins for the parts and the wheels."""
 
 import json
+import math
 import os
 import re
 import sys
+import time
 import zipfile
 
 import pytest
 
 from tests.support.serving import have_ended, wait_until
-from tools.gpu import bundle, check, parts
+from tools.gpu import bundle, check, parts, running
 from tools.gpu.parts import Part
 
 MACHINE = {"GPUs": "a stand-in"}
@@ -20,12 +22,13 @@ def script(name, source, figures=None):
 
 
 def benchmark(folder, side, speed):
-    path, figures = folder / f"{side}.json", json.dumps({"rows": {side: {"tokens/s": speed, "MFU": 0.25}}})
+    rows, formats = {side: {"tokens/s": speed, "MFU": 0.25}}, {"tokens/s": "{:.0f}", "MFU": "{:.1%}", "note": "{}"}
+    path, figures = folder / f"{side}.json", json.dumps({"rows": rows, "formats": formats})
     return script(f"train-8b-{side}", f"open({str(path)!r}, 'w').write({figures!r})", path)
 
 
-def report_of(folder, chosen, available=None, machine=MACHINE, limit=60):
-    has_passed = check.run_parts(chosen, available or chosen, folder, machine, dict(os.environ), limit)
+def report_of(folder, chosen, available=None, machine=MACHINE, limit=60, deadline=math.inf):
+    has_passed = check.run_parts(chosen, available or chosen, folder, machine, dict(os.environ), limit, deadline)
     return has_passed, (folder / "report.md").read_text()
 
 
@@ -44,6 +47,12 @@ def test_a_part_that_hangs_is_ended_with_its_ranks(tmp_path):
     wait_until(lambda: have_ended([int(re.search(r"^rank (\d+)", report, re.MULTILINE)[1])]), 10)
 
 
+def test_a_deadline_cuts_one_part_short_and_leaves_the_rest_out(tmp_path):
+    chosen = [script("slow", "import time; time.sleep(100)"), script("late", "")]
+    has_passed, report = report_of(tmp_path, chosen, deadline=time.monotonic() + running.GRACE_SECONDS + 1)
+    assert not has_passed and "| slow | CUT SHORT |" in report and "| late | not run |" in report
+
+
 def test_separate_runs_add_up_to_one_report_that_marks_what_is_stale(tmp_path):
     available = ours, theirs = benchmark(tmp_path, "oslo", 7), benchmark(tmp_path, "eager", 5)
     has_passed, report = report_of(tmp_path, [ours], available)
@@ -53,10 +62,12 @@ def test_separate_runs_add_up_to_one_report_that_marks_what_is_stale(tmp_path):
     assert report_of(tmp_path, [theirs], available, {"GPUs": "another"})[1].count("other source") == 1
 
 
-def test_parts_are_chosen_by_name_or_prefix_and_name_files_that_exist(tmp_path):
+def test_parts_run_in_the_order_asked_and_name_files_that_exist(tmp_path):
     available = parts.parts("cuda", tmp_path)
     chosen = [part.name for part in parts.select(available, ["decode-1b-oslo", "train-8b", "kernels"])]
-    assert chosen == ["kernels", *(f"train-8b-{side}" for side in parts.TRAINING_SIDES), "decode-1b-oslo"]
+    assert chosen == ["decode-1b-oslo", *(f"train-8b-{side}" for side in parts.TRAINING_SIDES), "kernels"]
+    in_rounds = parts.select(available, list(parts.ROUNDS))
+    assert in_rounds == available[: len(in_rounds)] and len(in_rounds) == sum(map(len, parts.ROUNDS.values()))
     with pytest.raises(ValueError, match="no part 'kernel'"):
         parts.select(available, ["kernel"])
     named = {word for part in available for word in part.arguments if word.startswith(("tests/", "benchmarks/"))}
@@ -88,3 +99,15 @@ def test_a_new_bundle_replaces_the_unpacked_one_and_another_pythons_is_refused(t
     write_bundle(tmp_path, "new", "3.9")
     with pytest.raises(ValueError, match=f"make gpu-bundle GPU_PYTHON_VERSION={version}"):
         bundle.unpack(tmp_path, tmp_path / "site")
+
+
+def test_bitsandbytes_keeps_only_the_library_of_one_cuda(tmp_path):
+    path = tmp_path / "bitsandbytes.whl"
+    names = ["a.py", *(f"libbitsandbytes_{kind}.so" for kind in ("cpu", "cuda130", "cuda128", "rocm70"))]
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name in names:
+            wheel.writestr(name, "")
+    bundle.keep_one_cuda(path, "13.0")
+    assert zipfile.ZipFile(path).namelist() == names[:3]
+    with pytest.raises(ValueError, match=r"no library for CUDA 12\.8"):
+        bundle.keep_one_cuda(path, "12.8")

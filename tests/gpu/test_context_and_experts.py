@@ -1,9 +1,12 @@
 """Context ranks and expert ranks, whose all-to-alls go over NCCL, and activations that are offloaded to the host."""
 
+from unittest import mock
+
 import pytest
 
+from oslo.parallel import expert
 from tests.gpu.support import LLAMA, MARKS, TOLERANCE, cases, check_mixed_precision, check_training, run
-from tests.support import models
+from tests.support import engines, models
 from tests.support.compare import assert_same, backward, gradients
 from tests.support.engines import Recipe
 from tests.support.models import Layout
@@ -26,6 +29,16 @@ def test_training_gives_the_reference_weights(ranks, layout, recipe):
 @cases((CONTEXT, Recipe("plain", MISTRAL, autocast=True)))
 def test_training_in_bf16_stays_near_fp32(ranks, layout, recipe):
     check_mixed_precision(ranks, recipe, layout)
+
+
+def in_halves(recipe, layout):
+    with mock.patch.object(expert, "_FEWEST_ROWS_IN_A_HALF", 0):
+        return engines.train(recipe, layout)
+
+
+@cases((EXPERTS, Recipe("fsdp", QWEN3, checkpointing="non-reentrant")))
+def test_tokens_that_travel_while_others_are_computed_arrive(ranks, layout, recipe):
+    assert_same(run(ranks, layout, in_halves, recipe, layout), list(engines.reference(recipe, layout.data)), TOLERANCE)
 
 
 def offloaded_step(layout):

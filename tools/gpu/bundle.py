@@ -25,13 +25,25 @@ WHEELS = [
     *("pydantic", "pydantic_core", "annotated-types", "typing-inspection", "typing_extensions"),
     *("datasets", "dill", "multiprocess"),
     *("fastapi", "starlette", "uvicorn", "opentelemetry-api", "llguidance"),
-    *("hjson", "liger-kernel==0.8.7"),
+    *("hjson", "trl", "fla-core", "bitsandbytes", "liger-kernel==0.8.7"),
 ]
 SOURCE_ONLY = ["deepspeed"]  # which builds a wheel for any platform, and compiles its operators on first use
 NEWEST_GLIBC = 34
 
 
-def gather(folder: Path, python_version: str, machine: str) -> int:
+def keep_one_cuda(wheel: Path, cuda_version: str) -> None:
+    """bitsandbytes has a library for each release of CUDA and ROCm, and those are nearly all of its size."""
+    kept = (f"libbitsandbytes_cuda{cuda_version.replace('.', '')}.so", "libbitsandbytes_cpu.so")
+    with zipfile.ZipFile(wheel) as whole:
+        files = {name: whole.read(name) for name in whole.namelist() if not name.endswith(".so") or name.endswith(kept)}
+    if not any(name.endswith(kept[0]) for name in files):
+        raise ValueError(f"{wheel.name} has no library for CUDA {cuda_version}.")
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as smaller:
+        for name, data in files.items():
+            smaller.writestr(name, data)
+
+
+def gather(folder: Path, python_version: str, machine: str, cuda_version: str) -> int:
     """Replaces the bundle in the folder, and returns its size in bytes."""
     pip = [sys.executable, "-m", "pip", "--quiet"]
     platforms = [f"manylinux_2_{minor}" for minor in range(NEWEST_GLIBC, 16, -1)] + ["manylinux2014"]
@@ -41,6 +53,7 @@ def gather(folder: Path, python_version: str, machine: str) -> int:
         subprocess.run([*pip, "download", *pinned, "--only-binary=:all:", *target, "--dest", new, *WHEELS], check=True)
         without_operators = os.environ | {"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"}
         subprocess.run([*pip, "wheel", *pinned, "--wheel-dir", new, *SOURCE_ONLY], check=True, env=without_operators)
+        keep_one_cuda(next(Path(new).glob("bitsandbytes-*.whl")), cuda_version)
 
         wheels = sorted(Path(new).glob("*.whl"))
         size = sum(wheel.stat().st_size for wheel in wheels)
@@ -81,9 +94,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python-version", default="3.12", help="of the GPU machine")
     parser.add_argument("--machine", default="x86_64", help="what `uname -m` prints there")
+    parser.add_argument("--cuda-version", default="13.0", help="`torch.version.cuda` there")
     options = parser.parse_args()
     try:
-        size = gather(FOLDER, options.python_version, options.machine)
+        size = gather(FOLDER, options.python_version, options.machine, options.cuda_version)
     except (ValueError, subprocess.CalledProcessError) as error:
         sys.exit(str(error))
     print(f"{FOLDER} holds {size / 1e6:.1f} MB. Copy it to the GPU machine with the rest of this folder.")

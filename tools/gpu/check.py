@@ -3,10 +3,12 @@
 import argparse
 import hashlib
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from tools.gpu import bundle, report, running
@@ -38,7 +40,7 @@ def environment_for(device: str) -> dict[str, str]:
     if device == "cpu":  # where Triton's interpreter runs Liger's kernels
         return environment | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     environment.pop("TORCH_CUDA_ARCH_LIST", None)  # a container's may list a dozen
-    return {"NCCL_DEBUG": "WARN"} | environment
+    return {"NCCL_DEBUG": "WARN", "TRITON_F32_DEFAULT": "ieee"} | environment
 
 
 def describe_machine(device: str, environment: dict[str, str]) -> dict[str, str]:
@@ -62,18 +64,30 @@ def run_parts(
     machine: dict[str, str],
     environment: dict[str, str],
     limit: float = SECONDS,
+    deadline: float = math.inf,
 ) -> bool:
-    """Whether all the chosen parts pass. The report is written again after each, with those of earlier runs."""
+    """Whether all the chosen parts pass. The report is written again after each, with those of earlier runs.
+
+    Args:
+        limit: seconds for each part.
+        deadline: by `time.monotonic`, when the last part must have been ended.
+    """
     folder = output / "parts"
     folder.mkdir(parents=True, exist_ok=True)
     setting = hashlib.sha256(json.dumps(machine).encode()).hexdigest()
     have_passed = True
     for part in chosen:
         print(f"{part.name:<28}", end="", flush=True)
-        result = running.run(part, folder, environment, limit, setting)
-        result.save(folder, part.name)
-        print(f"{result.status:<10}{result.seconds:5.0f} s", flush=True)
-        have_passed &= result.status == running.PASSED
+        left = deadline - time.monotonic() - running.GRACE_SECONDS
+        if left > 0:
+            result = running.run(part, folder, environment, min(limit, left), setting)
+            if result.status == running.TIMED_OUT and left < limit:
+                result.status = running.CUT_SHORT
+            result.save(folder, part.name)
+        print(
+            f"{result.status:<10}{result.seconds:5.0f} s" if left > 0 else "not run: the deadline is near", flush=True
+        )
+        have_passed &= left > 0 and result.status == running.PASSED
 
         results = {one.name: running.Result.load(folder, one.name) for one in available}
         (output / "report.md").write_text(report.render(machine, results, setting))
@@ -82,10 +96,14 @@ def run_parts(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="by default all. The build comes first in any case")
+    parser.add_argument("parts", nargs="*", help="in the order to run them; by default all. The build comes first")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu is a small rehearsal")
     parser.add_argument("--output", type=Path, default=ROOT / "outputs/gpu-check", help="the report's folder")
+    parser.add_argument("--deadline", type=float, default=math.inf, help="seconds, after which it has ended")
     options = parser.parse_args()
+    if not options.deadline > running.GRACE_SECONDS:
+        parser.error(f"--deadline must be more than the {running.GRACE_SECONDS} seconds that ending a part may take.")
+    deadline = time.monotonic() + options.deadline
     output = options.output.absolute()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the running part is ended too
 
@@ -98,7 +116,7 @@ def main() -> None:
         sys.exit(str(error))
     if machine["unmet requirements"] != "none":
         print(f"warning: {machine['unmet requirements']}. docs/gpu.md says how to bring packages.", file=sys.stderr)
-    have_passed = run_parts(chosen, available, output, machine, environment)
+    have_passed = run_parts(chosen, available, output, machine, environment, deadline=deadline)
     print(f"The report is {output / 'report.md'}")
     sys.exit(not have_passed)
 

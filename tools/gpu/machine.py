@@ -11,7 +11,8 @@ from importlib import metadata
 from tools import cuda_compiler
 from tools.gpu.bundle import ROOT
 
-PACKAGES = ("torch", "triton", "transformers", "deepspeed", "peft", "liger-kernel", "pytest", "pybind11", "ninja")
+EXTRAS = ("serve", "trl", "linear-attention", "quantization")
+PACKAGES = ("torch", "triton", "transformers", "deepspeed", "peft", "trl", "fla-core", "bitsandbytes", "liger-kernel")
 
 
 def version_of(package: str) -> str | None:
@@ -26,7 +27,8 @@ def unmet_requirements() -> list[str]:
     from packaging.requirements import Requirement
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    own = [*project["project"]["dependencies"], *project["project"]["optional-dependencies"]["serve"]]
+    extras = project["project"]["optional-dependencies"]
+    own = [*project["project"]["dependencies"], *(text for extra in EXTRAS for text in extras[extra])]
     waiting = [("oslo", text) for text in (*own, *project["build-system"]["requires"], "pytest")]
     unmet, seen = [], {"torch"}  # whose own requirements are the machine's affair
     for owner, text in waiting:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-SECONDS = 450  # that a part may take. Stopping it takes 20 more at most
+SECONDS = 450  # that a part may take
 OBJECTS = "build/gpu-check/objects"
 
 
@@ -15,6 +15,15 @@ class Part(NamedTuple):
 
 BUILD = Part("build", ["setup.py", "build_ext", "--inplace", "--build-temp", OBJECTS])
 
+# Each is meant to take under nine minutes on one H100. The parts that are in none come after these.
+ROUNDS = {
+    "one-gpu": [
+        *("kernels", "models", "packed-8b-oslo", "packed-8b-liger+compile"),
+        *("train-8b-oslo", "train-8b-liger+compile"),
+    ],
+    "ranks": ["tensor", "pipeline", "data", "context-and-experts", "saving"],
+    "jobs": ["families", "qlora", "serving", "serve-8b", "trainers", "grpo-1b", "plan"],
+}
 TESTS = {
     "kernels": ["tests/gpu/test_kernels.py", "tests/kernels"],
     "models": ["tests/gpu/test_models.py", "tests/fusion/test_devices.py"],
@@ -23,7 +32,10 @@ TESTS = {
     "data": ["tests/gpu/test_data.py"],
     "context-and-experts": ["tests/gpu/test_context_and_experts.py"],
     "saving": ["tests/gpu/test_saving.py"],
+    "families": ["tests/gpu/test_families.py"],
+    "qlora": ["tests/gpu/test_qlora.py"],
     "serving": ["tests/gpu/test_serving.py"],
+    "trainers": ["tests/gpu/test_trainers.py"],
     "compile": ["tests/gpu/test_compile.py", "tests/fusion/test_compile.py"],
 }
 SHAPES = ("8b", "1b")
@@ -33,32 +45,43 @@ DECODING_SIDES = ("oslo+batch", "oslo+compile", "compile", "oslo", "eager")
 
 def parts(device: str, folder: Path) -> list[Part]:
     """All but the build. On the CPU they are a rehearsal, with fewer cases and small sizes."""
-    is_small = device == "cpu"
     pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
-    fewer_cases = ["-m", "gpu or not slow"] if is_small else []
-    found = [Part(name, [*pytest, *fewer_cases, *paths]) for name, paths in TESTS.items()]
+    cases = "not cpu_kernels" if device == "cuda" else "not cpu_kernels and (gpu or not slow)"
+    found = [Part(name, [*pytest, "-m", cases, *paths]) for name, paths in TESTS.items()] + _benchmarks(device, folder)
+    first = [name for names in ROUNDS.values() for name in names]
+    return sorted(found, key=lambda part: first.index(part.name) if part.name in first else len(first))
 
-    def benchmark(name: str, script: str, arguments: list[str], small: list[str]) -> Part:
+
+def _benchmarks(device: str, folder: Path) -> list[Part]:
+    found = []
+
+    def add(name: str, command: str, on_gpu: str, on_cpu: str) -> None:
+        script, *arguments = command.split()
         figures = folder / f"{name}.figures.json"
-        command = [f"benchmarks/{script}", "--device", device, "--json", str(figures), *arguments]
-        if is_small:
-            command += ["--dtype", "fp32", "--warm-up", "1", "--rounds", "1", *small]
-        return Part(name, command, figures)
+        sizes = on_gpu if device == "cuda" else f"--dtype fp32 --warm-up 1 --rounds 1 {on_cpu}"
+        options = [*arguments, "--device", device, "--json", str(figures), *sizes.split()]
+        found.append(Part(name, [f"benchmarks/{script}", *options], figures))
 
+    for side in TRAINING_SIDES[:2]:
+        add(f"packed-8b-{side}", f"llama_shapes.py train 8b {side} --documents 5", "", "--small")
+    add("serve-8b", "serve.py", "--model random:8b --clients 32 --rounds 2", "--model random:small --new-tokens 4")
+    add("grpo-1b", "grpo_step.py", "--model random:1b", "--model random:small --new-tokens 4 --answers 2")
+    add("plan", "plan_accuracy.py --cases 2x1x1", "--length 1024", "--length 16")
+    add("each-kernel", "each_kernel.py", "", "--rows 128 --width 64")
     for task, sides in (("train", TRAINING_SIDES), ("decode", DECODING_SIDES)):
         for shape in SHAPES:
             for side in sides:
-                found.append(benchmark(f"{task}-{shape}-{side}", "llama_shapes.py", [task, shape, side], ["--small"]))
-    return [*found, benchmark("each-kernel", "each_kernel.py", [], ["--rows", "128", "--width", "64"])]
+                add(f"{task}-{shape}-{side}", f"llama_shapes.py {task} {shape} {side}", "", "--small")
+    return found
 
 
 def select(available: list[Part], names: list[str]) -> list[Part]:
-    """The parts with these names, in their usual order. `train` and `train-8b` stand for all that start so."""
-
-    def is_named(part: Part, name: str) -> bool:
-        return part.name == name or part.name.startswith(f"{name}-")
-
+    """The parts with these names, in this order. A name may be a round's, or as `train-8b` the start of several."""
+    by_name = {part.name: part for part in available}
+    chosen: list[str] = []
     for name in names:
-        if not any(is_named(part, name) for part in available):
-            raise ValueError(f"There is no part {name!r}. These are: {' '.join(part.name for part in available)}.")
-    return [part for part in available if not names or any(is_named(part, name) for name in names)]
+        starting_so = [one for one in by_name if one.startswith(f"{name}-")]
+        if not (found := ROUNDS.get(name) or ([name] if name in by_name else starting_so)):
+            raise ValueError(f"There is no part {name!r}. These are: {' '.join([*ROUNDS, *by_name])}.")
+        chosen += found
+    return [by_name[name] for name in dict.fromkeys(chosen)]

@@ -7,21 +7,6 @@ from pathlib import Path
 from tools.gpu.bundle import ROOT
 from tools.gpu.running import PASSED, Result
 
-FORMATS = {
-    "tokens/s": "{:.0f}",
-    "MFU": "{:.1%}",
-    "peak GB": "{:.2f}",
-    "first loss": "{:.4f}",
-    "last loss": "{:.4f}",
-    "weights GB/s": "{:.0f}",
-    "warm-up seconds": "{:.0f}",
-    "of bandwidth": "{:.0%}",
-    "ms": "{:.3f}",
-    "GB/s": "{:.0f}",
-    "against eager": "{:.2f}x",
-    "against Liger": "{:.2f}x",
-    "note": "{}",
-}
 _MOST_CHARACTERS = 30_000  # of a failed part's output
 
 
@@ -50,14 +35,17 @@ def _outcome(name: str, result: Result | None, setting: str) -> list[str]:
 def _figures(results: Mapping[str, Result]) -> list[str]:
     """A table for each benchmark. The parts `train-8b-oslo` and `train-8b-eager` are rows of the table `train-8b`."""
     tables: dict[str, dict[str, dict[str, float]]] = {}
+    formats: dict[str, dict[str, str]] = {}
     for name, result in results.items():
         if result.figures:
-            tables.setdefault("-".join(name.split("-")[:2]), {}).update(result.figures["rows"])
+            title = "-".join(name.split("-")[:2])
+            tables.setdefault(title, {}).update(result.figures["rows"])
+            formats[title] = result.figures["formats"]
     sections = []
     for title, rows in tables.items():
-        columns = [column for column in FORMATS if any(column in row for row in rows.values())]
+        columns = {key: form for key, form in formats[title].items() if any(key in row for row in rows.values())}
         cells = [
-            [name, *(FORMATS[column].format(row[column]) if column in row else "" for column in columns)]
+            [name, *(form.format(row[key]) if key in row else "" for key, form in columns.items())]
             for name, row in rows.items()
         ]
         sections += [f"## {title}", _table(["", *columns], cells)]

@@ -17,7 +17,8 @@ from tools.gpu.parts import Part
 PASSED = "passed"
 FAILED = "FAILED"
 TIMED_OUT = "TIMED OUT"
-_GRACE_SECONDS = 20
+CUT_SHORT = "CUT SHORT"  # by the deadline
+GRACE_SECONDS = 20  # that ending a part may take
 
 
 @dataclass
@@ -53,7 +54,7 @@ def run(part: Part, folder: Path, environment: dict[str, str], limit: float, set
             status = TIMED_OUT
             process.send_signal(signal.SIGINT)  # at which pytest prints the failures so far
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
+                process.wait(GRACE_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # or a rank that hangs would keep its share of the GPU

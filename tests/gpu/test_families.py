@@ -1,0 +1,106 @@
+"""Hybrids, sinks, soft caps, wide heads and experts on packed rows, at sizes that a GPU's fast kernels take."""
+
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import oslo
+from oslo.modeling import proof
+from tests.gpu.support import MARKS, TOLERANCE, run
+from tests.mixers import hybrids
+from tests.support import models
+from tests.support.compare import Slices, gradients
+from tests.support.kernels import DEVICE
+from tests.support.models import Layout
+
+pytestmark = MARKS
+ALONE, TENSOR = Layout(1, 1), Layout(2, 1)
+_COMMON = {"vocab_size": models.VOCABULARY, "pad_token_id": 0, "hidden_size": 32, "intermediate_size": 32}
+_COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "num_hidden_layers": 2}
+_WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 0.01}
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
+CONFIGS = {
+    "qwen3_5_text": _HYBRID | _DELTA,
+    "nemotron_h": _HYBRID | {"mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 64},
+    "gpt_oss": _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 4},  # all, since rounding would choose others
+    "gemma2": _WINDOW | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma4_text": _WINDOW | {"global_head_dim": 512, "hidden_size_per_layer_input": 0},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
+}
+
+
+def plain(model_type):
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | CONFIGS[model_type])
+    model = models.randomized(transformers.AutoModelForCausalLM.from_config(config))
+    with torch.no_grad():  # or the wide heads would magnify rounding
+        model.get_input_embeddings().weight.mul_(6)
+        for name, parameter in model.named_parameters():
+            if "q_norm" in name:
+                parameter.mul_(0.05)
+    return model.train()
+
+
+def in_dtype(model, dtype):
+    for parameter in model.parameters():  # the rotary frequencies stay in fp32, as in a loaded model
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def reference(model_type, dtype):
+    """Each document alone, on the CPU."""
+    model = in_dtype(plain(model_type), dtype)
+    hybrids.reference_loss(model, hybrids.batch(is_packed=True)).backward()
+    return {name: parameter.grad.double() for name, parameter in model.named_parameters()}
+
+
+def packed_step(model_type, layout, dtype):
+    model = oslo.parallelize(in_dtype(plain(model_type), dtype), **layout.arguments).fuse()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Fused modules are using PyTorch")
+        model(**hybrids.batch(is_packed=True)).loss.backward()
+    return gradients(model)
+
+
+def distance(found: Slices, truth):
+    parts = [value - shard.take(truth[name], torch.empty(value.shape)) for name, (shard, value) in found.values.items()]
+    return torch.cat([part.flatten() for part in parts]).norm()
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+@pytest.mark.parametrize(
+    ("layout", "dtype"), [(ALONE, torch.float32), (ALONE, torch.bfloat16), (TENSOR, torch.bfloat16)], ids=str
+)
+def test_a_packed_step_has_the_gradients_of_each_document_alone(ranks, model_type, layout, dtype):
+    truth = reference(model_type, torch.float32)
+    if dtype == torch.float32:
+        allowed = TOLERANCE * torch.cat([one.flatten() for one in truth.values()]).norm()
+    else:
+        eager = reference(model_type, dtype)
+        allowed = 2 * torch.cat([(eager[name] - truth[name]).flatten() for name in truth]).norm()
+    for found in run(ranks, layout, packed_step, model_type, layout, dtype):
+        assert distance(found, truth) < allowed
+
+
+def checks_at_loading():
+    """The sweep has not seen these switches."""
+    with (
+        mock.patch.dict(os.environ, OSLO_SKIP_CHECK="0"),
+        mock.patch.object(proof.trial, "results_of", wraps=proof.trial.results_of) as trials,
+    ):
+        model = models.sharded("LlamaForCausalLM", TENSOR, fused=True, hidden_act="gelu", attention_bias=True)
+    model(**models.tokens())
+    return {call.args[1].type for call in trials.call_args_list}
+
+
+def test_a_config_that_the_sweep_has_not_seen_is_checked_on_the_device(ranks):
+    assert run(ranks, TENSOR, checks_at_loading) == [{DEVICE}] * 2
