@@ -28,6 +28,7 @@ def compare(ranks, key, layout, **overrides):
     return unfused
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("key", slow_except(["gpt_neox", "gemma3_text", "qwen3_moe", "bert", "oslo_baichuan2"], NAMED))
 def test_sharded_both_ways_and_fused_it_matches_transformers(ranks, key):
     comparison = compare(ranks, key, Layout(2, 2))

@@ -46,6 +46,7 @@ def test_compiled_dropout_draws_a_new_mask_each_time_and_the_same_one_backward(l
     assert launches == {"dropout_forward": 2, "dropout_backward": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", slow_except(["LlamaForCausalLM"], LANGUAGE_MODELS))
 def test_the_blocks_compile_without_a_break(launches, name):
     ours, theirs = models.drop_in(name).fuse().to(DEVICE), models.plain(name).to(DEVICE)

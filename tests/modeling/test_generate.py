@@ -52,6 +52,7 @@ def with_options(name, layout):
     }
 
 
+@pytest.mark.sampled(every=3)
 @layouts
 def test_streamers_stopping_criteria_and_assistants_match(ranks, layout):
     check(ranks, layout, with_options, NAME)

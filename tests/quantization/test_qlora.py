@@ -60,6 +60,7 @@ def check(ranks, folder, case, saved):
     assert_same([answers(peft.PeftModel.from_pretrained(stock(folder, case.kind), saved))], answers(reference))
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     "case",
     [

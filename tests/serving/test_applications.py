@@ -72,6 +72,7 @@ def client(server):
         yield client
 
 
+@pytest.mark.slow
 def test_the_request_of_lm_evaluation_harness_gets_the_prompts_logprobs(server, plain):
     prompts = [plain.tokens(text)[0].tolist() for text in ("Is 奥斯陆 cold? " * 20, "Oslo", "a")]
     asked = {"model": "base", "prompt": prompts, "temperature": 0, "max_tokens": 1, "logprobs": 1, "seed": 1234}

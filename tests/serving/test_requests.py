@@ -220,6 +220,7 @@ LARGE = {
 }
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     "name", slow_except(LARGE.keys() - {"tokens", "wrong tokens", "unknown keys", "biases"}, LARGE)
 )

@@ -19,6 +19,7 @@ LORA = {"adapter": peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"])}
 CONTEXT, EXPERTS = Layout(1, 1, context=2), Layout(1, 1, 2, expert=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "first", "after", "second"),
     [
@@ -39,6 +40,7 @@ def test_a_run_resumes_at_another_layout(ranks, tmp_path, before, first, after, 
     assert_same([final(tmp_path / "rest")], final(tmp_path / "whole"))
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     "flags",
     [

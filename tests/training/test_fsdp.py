@@ -14,6 +14,7 @@ from tests.training.test_resume import LORA, final, run
 FSDP = {"fsdp": True}
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("before", "first", "after", "second"),
     [
@@ -40,6 +41,7 @@ def test_deepspeeds_own_optimizer_state_is_refused_by_name(ranks, tmp_path):
     assert all("optimizer_held_by=ZeRO 2" in error for error in errors), errors
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("flags", [["--fsdp"], ["--fsdp", "--fsdp-cpu-offload", "--async-save"]], ids=" ".join)
 def test_the_command_leaves_the_model_that_it_leaves_under_ddp(ranks, tmp_path, flags):
     command = [*train_command(tmp_path), "--save-per-n-steps", 2, "--learning-rate", 1e-4]

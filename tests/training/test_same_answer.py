@@ -45,6 +45,7 @@ def twenty_steps(layout, folder, name, values):
     return outcome(trainer)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("layout", "name", "values"),
     [
@@ -130,6 +131,7 @@ def test_lomo_matches_clipped_sgd(ranks, tmp_path, layout, clipping, values):
     check(ranks, layout, tmp_path, expected, lomo, accumulated=1, max_steps=STEPS // 2, **values)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("layout", "values"), [(Layout(4, 1), {}), (Layout(2, 1, 2), {"ds_config": zero(3)})], ids=["4x1", "ZeRO 3"]
 )
@@ -201,6 +203,7 @@ PROMPT = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, e
 LORA = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("layout", "adapter", "values"),
     [

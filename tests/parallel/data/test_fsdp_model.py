@@ -123,6 +123,7 @@ def adapted(name, config, layout, folder):
     return start, results
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("name", "config", "layout"),
     [

@@ -49,6 +49,7 @@ def with_a_slow_disk(layout, folder, values):
     return callback.events
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("layout", "values"),
     [
@@ -90,6 +91,7 @@ def with_a_full_disk(layout, folder):
         return error_from(run, layout, folder, async_save=True, fsdp=True)
 
 
+@pytest.mark.slow
 def test_a_kill_or_a_full_disk_during_the_save_leaves_the_last_checkpoint_whole(ranks, tmp_path):
     layout = Layout(1, 1, 2)
     ranks.run(2, run, layout, tmp_path / "whole", fsdp=True)
