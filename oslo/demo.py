@@ -23,6 +23,7 @@ from oslo.modeling import build, passes
 from oslo.modeling.downloads import download
 from oslo.modeling.mixin import GeneratingMixin
 from oslo.parallel.data.deepspeed_setup import skip_inference_all_reduce
+from oslo.progress import announce
 from oslo.workers.launch import is_launched, run_on_ranks
 
 ROWS = 4
@@ -57,7 +58,7 @@ def main(job: DemoSettings) -> None:
     load_tokenizer(job.model, hub)
     download(job.model, hub)
     ranks = job.layout.fewest_ranks
-    print(f"Starting {ranks} {'rank' if ranks == 1 else 'ranks'}...", flush=True)
+    announce(f"Starting {ranks} ranks" if ranks > 1 else "Starting one rank")
     run_on_ranks(ranks, _run, job)
 
 

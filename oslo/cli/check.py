@@ -6,6 +6,7 @@ import os
 import sys
 
 from oslo.cli.arguments import add_layout, add_revision, positive
+from oslo.progress import announce
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    announce(f"Running a tiny copy of {arguments.model} against plain transformers")
     import torch
     import transformers
 

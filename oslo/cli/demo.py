@@ -5,6 +5,7 @@ from pathlib import Path
 
 from oslo.cli.arguments import add_layout, add_revision, positive
 from oslo.distributed.layout import Layout
+from oslo.progress import announce
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    announce(f"Fetching {arguments.model}")
     from oslo import demo
 
     sizes = (arguments.tensor_parallel_size, arguments.pipeline_parallel_size)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from oslo.cli.arguments import add_revision
+from oslo.progress import announce
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    announce(f"Merging {arguments.split_dir}")
     from transformers.utils import ADAPTER_CONFIG_NAME
 
     from oslo.checkpoint.dtypes import DTYPES

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from oslo.cli.arguments import add_revision, positive
 from oslo.planning.job import MODES, USABLE, Workload
 from oslo.planning.trl_scripts import SCRIPTS
+from oslo.progress import announce
 from oslo.settings import Quantization
 
 if TYPE_CHECKING:
@@ -173,6 +174,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
+    announce(f"Tracing {arguments.model} at the layouts that may fit")
     from oslo.planning import search
     from oslo.planning.stage import bucket_for
     from oslo.quantization.config import is_quantized

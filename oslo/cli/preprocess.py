@@ -4,6 +4,7 @@ import argparse
 import re
 
 from oslo.cli.arguments import add_revision, positive
+from oslo.progress import announce
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    announce(f"Loading the tokenizer of {arguments.tokenizer}")
     from oslo.checkpoint.source import load_tokenizer
     from oslo.data import DatasetPreprocessor
     from oslo.data.lines import RECORD_LIMIT

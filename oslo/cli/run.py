@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from oslo.cli.arguments import add_fields, given_fields, positive
+from oslo.progress import announce
 from oslo.running import processes
 from oslo.running.program import Program
 from oslo.training.config import LAYOUT_FIELDS, TrainConfig
@@ -34,6 +35,8 @@ def run(arguments: argparse.Namespace) -> Callable[[], None]:
     config = TrainConfig.from_values(flags)
     launched = int(os.environ["WORLD_SIZE"]) if "WORLD_SIZE" in os.environ else None
     size = _count_ranks(config, arguments.nproc, launched)
+    if launched is None:
+        announce(f"Starting {size} ranks" if size > 1 else "Starting one rank")
     if launched is None and size > 1:
         return partial(processes.run_ranks, [sys.executable, "-m", "oslo", *arguments.argv], size)
 

@@ -3,6 +3,7 @@
 import argparse
 
 from oslo.cli.arguments import add_fields, given_fields
+from oslo.progress import announce
 from oslo.training.config import TrainConfig
 
 
@@ -32,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.preview is not None and arguments.preview < 1:
         raise ValueError(f"--preview takes a number of records from 1, not {arguments.preview}.")
 
+    announce(f"Preparing the data for {config.model}")
     from oslo.training import job
 
     if arguments.preview:

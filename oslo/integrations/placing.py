@@ -30,6 +30,7 @@ from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.deepspeed import is_partitioned
 from oslo.parallel.data.engine import mesh_of
+from oslo.progress import announce
 
 LayoutArguments = Mapping[str, Any]  # those of `from_pretrained_with_parallel`, and `fuse`
 
@@ -99,6 +100,7 @@ class Placer:
 
     def load(self, name: str, architecture: type | None = None, **options: Any) -> Any:
         """Loads by TRL's rules: as the class that the config names, and in fp32 unless `options` have a dtype."""
+        announce(f"Loading {name}")
         options.pop("device_map", None)  # the layout takes its place
         options = {"dtype": torch.float32, **options, **self.arguments}
         if architecture is None and not has_adapter(name, options):
@@ -144,6 +146,7 @@ class Placer:
             )
         if vars(model).pop("hf_device_map", None):
             remove_hook_from_submodules(model)
+        announce(f"Giving the {type(model).__name__} its layout")
         self._fuse(parallelize(model, **self.arguments))
 
     def _fuse(self, model: Any) -> None:

@@ -34,6 +34,7 @@ from oslo.families import anatomy_of, family_of, tiny, tiny_images, verified
 from oslo.families.answer import in_one_line
 from oslo.families.harness import identity_of
 from oslo.modeling import passes, trial
+from oslo.progress import announce
 from oslo.runtime.losses.tasks import CausalLm, MaskedLm, task_of
 from oslo.runtime.state import ParallelModel
 
@@ -183,6 +184,7 @@ class _Check:
         cached = self._first_of_any_rank(_recall(subject) if subject else None)
         if cached is not None:
             return cached
+        announce(f"Checking a tiny copy of this {self.model.config.model_type} config against plain transformers")
         try:
             with tiny.undisturbed(self.device):
                 verdict = self._run()

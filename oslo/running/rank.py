@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from oslo.distributed import startup
 from oslo.distributed.once import is_first_to_say, warn_once_for_job
+from oslo.progress import announce
 from oslo.running import processes
 from oslo.running.program import Program, programs_own
 from oslo.workers.launch import is_launched, join
@@ -24,6 +25,7 @@ _TIMEOUT = timedelta(minutes=30)
 def main(program: Program, layout: dict[str, object]) -> None:
     """The whole life of a rank's process. What the program raises goes on to the interpreter."""
     _join()
+    announce(f"Running {program.target}")
     try:
         run(program, layout)
     except SystemExit as request:

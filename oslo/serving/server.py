@@ -90,7 +90,6 @@ def run(config: DeployConfig) -> None:
     transformers.logging.disable_progress_bar()
     server = Server(config)
     try:
-        print(f"Loading {config.model}...", flush=True)
         server.load()
         server.run()
     finally:

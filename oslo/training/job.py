@@ -18,6 +18,7 @@ from oslo.data.packed import DatasetForCausalLM
 from oslo.distributed.layout import Layout
 from oslo.distributed.once import warn_once_for_job
 from oslo.modeling.downloads import download
+from oslo.progress import announce
 from oslo.runtime.losses.tasks import IGNORED
 from oslo.training import building, vision
 from oslo.training.adapter_config import adapter_config
@@ -72,7 +73,7 @@ def main(config: TrainConfig, resume_from: str | bool | None) -> None:
     else:
         download(config.model, building.model_arguments(config))
         config = config.model_copy(update={"model_args": without(config.model_args, "force_download")})
-        print(f"Starting {ranks} ranks...", flush=True)
+        announce(f"Starting {ranks} ranks")
         timeout = Layout(timeout=config.model_args.get("timeout", Layout.timeout)).timeout
         run_on_ranks(ranks, _train, config, tokenizer, data, resume_from, timeout=timeout)
 
@@ -174,12 +175,14 @@ def _train(
 ) -> None:
     transformers.logging.set_verbosity_error()
     warn_once_for_job()
+    announce(f"Loading {config.model}")
     trainer = Trainer(config.build_model(), config, data[0], eval_dataset=data[1], tokenizer=tokenizer)
     if is_rank_0():
         unit = "rows" if config.packing else "records"
         print(f"{trainer.total_steps:,} steps of {trainer.global_batch_size} {unit}.")
     trainer.train(resume_from)
     with postponing_stop_requests():  # or an earlier run's config could be left beside this run's model
+        announce("Saving the result")
         trainer.save_model()
         if is_rank_0():
             stored = config.model_copy(update={"model_args": without(config.model_args, "token")})

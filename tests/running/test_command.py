@@ -224,6 +224,8 @@ def test_a_failure_shows_the_scripts_own_traceback_once(tmp_path):
         _, errors = process.communicate(timeout=400)
     assert process.returncode == 1
     assert errors.splitlines() == [
+        "Starting 2 ranks...",
+        "Running a.py...",
         "Traceback (most recent call last):",
         f'  File "{tmp_path / "a.py"}", line 3, in <module>',
         '    raise ValueError("of the script")',
