@@ -1,4 +1,4 @@
-"""Each file in examples/recipes is a valid config, and takes the memory that its heading says `oslo plan` gives."""
+"""Each recipe takes the memory that its heading says, and each family's first command finds a layout."""
 
 import re
 import shlex
@@ -10,12 +10,14 @@ from oslo.planning import search
 from oslo.planning.job import Choice, Workload
 from oslo.planning.search import estimate
 from oslo.training import PeftType, TrainConfig
+from oslo.verification.published import FAMILIES
 from tests.support.commands import printed_by
 from tests.support.published import checkpoint_named, write_real_config
 from tests.support.ranks import in_new_process
 
 ROOT = Path(__file__).parents[1]
 RECIPES = sorted(ROOT.glob("examples/recipes/*.yaml"))
+FIRST_COMMANDS = dict(re.findall(r"\| (.*) \| `oslo (.*)` \|", (ROOT / "docs/twelve-families.md").read_text()))
 
 
 def planned_gb(config, source, gpus, gb):
@@ -60,3 +62,16 @@ def test_the_small_recipe_runs_as_its_heading_says_and_lowers_the_held_out_loss(
     (log,) = tmp_path.glob("logs/eval*loss.csv")
     first, *_, last = (float(line.split(",")[1]) for line in log.read_text().splitlines()[1:])
     assert last < first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_familys_first_command_is_a_recipe_or_a_plan_that_fits(tmp_path, family):
+    command, source, *flags = FIRST_COMMANDS[family].split()
+    names = [checkpoint.name for checkpoint in FAMILIES[family]]
+    if command == "train":
+        assert TrainConfig.from_file(ROOT / source).model in names
+        return
+    assert source in names
+    write_real_config(checkpoint_named(source), tmp_path)
+    assert re.search(r"oslo (train|run) ", in_new_process(printed_by, [command, tmp_path, *flags]))

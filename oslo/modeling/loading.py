@@ -63,7 +63,7 @@ class ParallelLoadingMixin:
             split_recurrent_layers: likewise for delta nets, Mamba-2 and short convolutions.
             split_shared_attention: likewise for indexed and compressed attention, and that which shares its keys.
             router_bias_rate: after each optimizer step, moves each expert's routing bias by this much toward an even
-                load, counted over the global batch. See docs/experts.md.
+                load, counted over the global batch. See docs/layouts.md.
             resize_token_embeddings: a new vocabulary size.
             quantization_config: transformers' `BitsAndBytesConfig`. Each rank quantizes its own slices as it reads
                 them. A checkpoint that is stored quantized needs none. See docs/quantization.md.

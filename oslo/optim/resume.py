@@ -1,7 +1,7 @@
 """What both trainers save in order to resume, and how a run at any layout is matched with it.
 
 Each parameter's own state goes through `Engine.save_optimizer`. Here are the parameter groups, the scheduler, the
-trained weights and the files' checksums. docs/runs.md and docs/trainers.md say where each trainer keeps them.
+trained weights and the files' checksums. docs/training.md and docs/trainers.md say where each trainer keeps them.
 """
 
 import pickle

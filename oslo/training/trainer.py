@@ -160,7 +160,7 @@ class Trainer:
     def train(self, resume_from: Folder | bool | None = None) -> TrainerState:
         """On SIGTERM or Ctrl-C, saves a checkpoint after the current step and exits with status 143 or 130.
 
-        Checkpoints that another run has left in `output_dir` are set aside. See docs/runs.md.
+        Checkpoints that another run has left in `output_dir` are set aside. See docs/training.md.
 
         Args:
             resume_from: a checkpoint, or a folder of them. True is the latest in `output_dir`, if there is one.

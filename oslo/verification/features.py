@@ -25,7 +25,8 @@ LAYOUTS: dict[str, list[dict[str, Any]]] = {
 DIFFERS = "would differ from"
 _DIVIDE_THE_BLOCKS = ("tensor", "sequence", "pipeline")
 # The tensor pass's classes, and the way of splitting that each shows.
-_SPLIT_BY = {"ColumnParallel": "heads and features", "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
+BY_HEADS = "heads and features"
+_SPLIT_BY = {"ColumnParallel": BY_HEADS, "ExpertParallel": "experts", "GatheredColumnParallel": "layers"}
 
 
 def brief(message: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from oslo.families.verified import FEATURES, Entry
 from oslo.verification.check import WHOLE
 from oslo.verification.family_runs import ABILITIES
+from oslo.verification.features import BY_HEADS
 from oslo.verification.published import CHECKPOINTS, FAMILIES, PublishedCheckpoint
 
 _FAMILIES = """# Models
@@ -13,6 +14,7 @@ _FAMILIES = """# Models
 ## Twelve families, as they are published
 
 {table}
+[twelve-families.md](twelve-families.md) says how to start with each, and what to look out for.
 **{yes} of the {cells}** cells that apply say yes ({share:.0%}). A dash marks what does not apply.
 `make sweep` writes this page. A cell comes from runs against plain transformers {version}, of a shrunken model with
 the switches and the tower of each of the family's [checkpoints](#the-checkpoints). It says yes only if all pass.
@@ -33,8 +35,8 @@ A config with the switches of one of these skips [the check at loading](families
 {checkpoints}
 """
 _COLUMNS = (
-    *("Type", "Tensor ranks, split by", "`sequence_parallel`", "Stages", "Context ranks", "Expert ranks", "Fused"),
-    "[Isolates documents](data.md#packing)",
+    *("Type", "Tensor ranks", "`sequence_parallel`", "Stages", "Context ranks", "Expert ranks", "Fused"),
+    "[Isolates documents](data.md#packing-documents)",
 )
 _TYPES = """## Causal-LM types
 
@@ -49,7 +51,14 @@ A row holds for configs with the same switches. Any other is [checked as it load
 and cached generation from padded prompts, fused and not. With tensor ranks, stages or expert ranks, transformers also
 reloads what it saves. No tensor rank holds over 65% of the blocks' parameters, and stages hold at most 65% on average:
 they may be uneven, as a few unequal blocks are, but may not both hold the same weights.
-[families.md](families.md) has the method, says what a split by layers costs, and shows how to check your own config.
+[families.md](families.md) has the method, and shows how to check your own config.
+
+"Partly" passes the same check, but gains less:
+
+- **Tensor ranks** divide the weights one layer at a time. Each repeats what lies between the layers and keeps the whole
+  cache, and each layer costs an exchange.
+- **Fused** means that norms, linear layers and the loss run on the kernels, and perhaps attention or the MLP. The rest of
+  a block is the model's own code, and there is no [native decoding step](decoding.md).
 
 {table}
 """
@@ -79,9 +88,11 @@ def _type_row(title: str, entry: Entry) -> list[str]:
         if feature == "expert" and not entry.get("has experts", True):
             cells.append("")
         elif not reason and feature == "fused" and "fused as" in entry:
-            cells.append(f"yes: {entry['fused as']}")
+            cells.append("yes" if entry["fused as"] == WHOLE else "partly")
+        elif not reason and feature == "tensor":
+            cells.append("yes" if BY_HEADS in entry["split by"] else "partly")
         elif not reason:
-            cells.append(f"yes: {', '.join(entry['split by'])}" if feature == "tensor" else "yes")
+            cells.append("yes")
         else:
             cells.append("no: the same" if f"no: {reason}" in cells else f"no: {reason}")
     cells.append("yes" if entry.get("isolates documents") else "no")

@@ -1,6 +1,6 @@
 """What stays in a run's output folder: its best and latest checkpoints, and an earlier run's, set aside.
 
-See docs/runs.md.
+See docs/training.md.
 """
 
 import itertools

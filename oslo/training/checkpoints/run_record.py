@@ -1,4 +1,4 @@
-"""What a checkpoint knows of its run: the data, the model, the adapter and the settings. See docs/runs.md."""
+"""What a checkpoint knows of its run: the data, the model, the adapter and the settings. See docs/training.md."""
 
 import datetime
 from collections.abc import Callable, Sequence

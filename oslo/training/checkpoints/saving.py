@@ -1,7 +1,7 @@
 """What a run saves: its checkpoints, and for other tools a Hugging Face folder or a peft adapter, with its tokenizer.
 
 A checkpoint is a split checkpoint of the weights, and a state file that is replaced together with them. The state file
-names a subfolder with the optimizer's state, which is written first. See docs/runs.md.
+names a subfolder with the optimizer's state, which is written first. See docs/training.md.
 """
 
 import copy

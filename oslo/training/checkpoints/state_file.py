@@ -1,4 +1,4 @@
-"""The JSON file that makes a folder a trainer's checkpoint, and how an intact one is found. See docs/runs.md."""
+"""The JSON file that makes a folder a trainer's checkpoint, and how an intact one is found. See docs/training.md."""
 
 import datetime
 import json

@@ -31,7 +31,7 @@ class DatasetForTraining(Dataset[Any]):
 
     Args:
         dataset: records of plain text, of a prompt with its answer, of a chat in any common format, or of tokens.
-            docs/records.md lists the forms.
+            docs/data.md lists the forms.
         max_seq_len: longer records lose their end. The trainer applies its config's limit as well.
         ignore_fields: fields to train without, at any depth of a record. One that changes a record's meaning and
             cannot be honoured, such as a video, is refused unless it is listed here.

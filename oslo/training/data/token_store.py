@@ -1,4 +1,4 @@
-"""The tokens of many records: in memory, or mapped from a file of the cache. docs/records.md has the file's format."""
+"""The tokens of many records: in memory, or mapped from a file of the cache. docs/data.md has the file's format."""
 
 import hashlib
 import json
