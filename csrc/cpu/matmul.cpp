@@ -88,7 +88,7 @@ void multiply_vectors(Operand<T> a, Operand<T> b, Result<T> result) {
   b.is_transposed ? multiply_by_depth(a, b, result) : multiply_by_lines(a, b, result);
 }
 
-constexpr int64_t kBlockWords = 384, kStripRows = 96, kBlockRows = 11 * kStripRows;
+constexpr int64_t kBlockWords = 384, kStripRows = 96, kBlockRows = 11 * kStripRows, kFewRows = 3 * kStripRows;
 
 // As many panels of `b` as fill a little over half of the L2 cache, which strips of `a` pass through too.
 int64_t panels_in_cache() {
@@ -106,35 +106,50 @@ auto tile_for(int64_t width) {
   return width <= 2 * kLanes ? multiply_tile<T, 2> : multiply_tile<T, kTileVectors>;
 }
 
-// A block of `b` stays in L2 while the rows of `a` pass over it, each tile's rows from L1.
+// A block of `b` stays in L2 while strips of `a` pass over it. Each of its panels is packed when the first strip
+// reaches it. What will be packed next comes from memory while the tiles are multiplied.
 template <class T>
 void multiply_block(Operand<T> a, Operand<T> b, Result<T> result, int64_t first_row, int64_t first_col) {
   static thread_local Scratch scratch[3];
   const int64_t steps = std::max<int64_t>(ceil_div(words_in<T>(a.depth), kBlockWords), 1);
   const int64_t step = round_up(ceil_div(a.depth, steps), kLanes * kPerWord<T>);
-  const int64_t panels = ceil_div(b.lines, kTileCols);
+  const int64_t panels = ceil_div(b.lines, kTileCols), panel_pitch = step / kPerWord<T> * kTileCols;
+  const int64_t strip_rows = round_up(ceil_div(a.lines, std::max<int64_t>(a.lines / kStripRows, 1)), kTileRows);
+  const bool keeps_panels = strip_rows < a.lines;
   constexpr int64_t kTile = kTileRows * kTileCols;
   // Between steps along the depth the sums stay in fp32, tile after tile.
   float* sums = scratch[0].get(steps > 1 ? ceil_div(a.lines, kTileRows) * panels * kTile : kTile);
+  Word* packed = scratch[1].get<Word>((keeps_panels ? panels : 1) * panel_pitch);
 
   for (int64_t start = 0; start == 0 || start < a.depth; start += std::max<int64_t>(step, 1)) {
     const bool is_last = start + step >= a.depth;
-    const Right right = pack_right(b.part(0, b.lines, start, step), scratch[1]);
     float* tile = sums;
-    for (int64_t strip = 0; strip < a.lines; strip += kStripRows) {
-      const Operand<T> source = a.part(strip, kStripRows, start, step);
+    for (int64_t strip = 0; strip < a.lines; strip += strip_rows) {
+      const Operand<T> source = a.part(strip, strip_rows, start, step);
       const Left left = pack_left(source, scratch[2]);
-      for (int64_t row = 0; row < source.lines; row += kTileRows) {
-        const int64_t height = std::min<int64_t>(kTileRows, source.lines - row), out_row = first_row + strip + row;
-        for (int64_t col = 0; col < b.lines; col += kTileCols, tile += steps > 1 ? kTile : 0) {
-          const int64_t width = std::min<int64_t>(kTileCols, b.lines - col);
+      const bool is_last_strip = strip + strip_rows >= a.lines;
+      for (int64_t col = 0; col < b.lines; col += kTileCols) {
+        Word* panel = packed + (keeps_panels ? col / kTileCols * panel_pitch : 0);
+        if (strip == 0) pack<true>(b.part(col, kTileCols, start, step), panel, kTileCols, 0);
+        NextOperand next;
+        if (const int64_t later = b.lines - col - kTileCols; later > 0 && strip == 0) {
+          next = NextOperand(b.part(col + kTileCols, kTileCols, start, step));
+        } else if (later <= 0 && is_last_strip) {
+          next = NextOperand(b.part(0, kTileCols, start + step, step));
+        } else if (later <= 0) {
+          next = NextOperand(a.part(strip + strip_rows, strip_rows, start, step));
+        }
+
+        const int64_t width = std::min<int64_t>(kTileCols, b.lines - col);
+        for (int64_t row = 0; row < source.lines; row += kTileRows, tile += steps > 1 ? kTile : 0) {
+          const int64_t height = std::min<int64_t>(kTileRows, source.lines - row), out_row = first_row + strip + row;
           for (int64_t i = 0; steps > 1 && i < kTile; i += 16) __builtin_prefetch(tile + i, 1, 2);
           for (int64_t i = 0; is_last && i < height; ++i) {
             const T* target = result.out.template row<T>(out_row + i) + first_col + col;
             for (int64_t j = 0; j < width; j += 64 / sizeof(T)) __builtin_prefetch(target + j, 1, 2);
           }
-          tile_for<T>(width)({left.data + row * left.line_step, left.line_step, 1}, right.from(col, 0).data,
-                             words_in<T>(source.depth), tile, kTileCols, start > 0);
+          tile_for<T>(width)({left.data + row * left.line_step, left.line_step, 1}, panel, words_in<T>(source.depth),
+                             tile, kTileCols, start > 0, &next);
           for (int64_t i = 0; is_last && i < height; ++i)
             result.put(out_row + i, first_col + col, tile + i * kTileCols, width);
         }
@@ -151,7 +166,10 @@ void multiply_matrices(Operand<T> a, Operand<T> b, Result<T> result, bool on_one
   const int runs = on_one_thread ? 1 : threads_for(tiles * panels, elements);
   // Packing costs least when a thread's part of the result is square.
   const int64_t square = std::sqrt(double(a.lines) * b.lines / runs) / kTileCols + 1;
-  const int64_t blocks = ceil_div(panels, std::min(most_panels, square));
+  // With few rows, packing `b` is a good part of the work. So that it is done once, the threads divide only its columns.
+  const bool has_few_rows = a.lines <= kFewRows && panels >= 4 * runs;
+  const int64_t blocks = has_few_rows ? round_up(ceil_div(panels, most_panels), runs)
+                                      : ceil_div(panels, std::min(most_panels, square));
 
   // The result is cut into blocks of columns, laid end to end. Threads take ever shorter stretches of their rows, so
   // that they finish together even if one core is slower. An element's value does not depend on who computes it.
@@ -159,7 +177,7 @@ void multiply_matrices(Operand<T> a, Operand<T> b, Result<T> result, bool on_one
   in_parallel(runs, [&](int) {
     for (int64_t at = next; at < blocks * tiles;) {
       const int64_t block = at / tiles, first = at % tiles;
-      const int64_t share = runs == 1 ? tiles : (blocks * tiles - at) * 2 / (3 * runs);
+      const int64_t share = runs == 1 || has_few_rows ? tiles : (blocks * tiles - at) * 2 / (3 * runs);
       const int64_t most = std::clamp(share, kStripRows / kTileRows, kBlockRows / kTileRows);
       const int64_t count = ceil_div(tiles - first, ceil_div(tiles - first, most));
       if (!next.compare_exchange_weak(at, at + count)) continue;

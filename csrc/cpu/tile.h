@@ -153,16 +153,43 @@ OSLO_FUNCTION Vec multiply_add(Bits a, Bits b, Vec total) {
   return total + (Vec)a * (Vec)b;
 }
 
+// Asks memory for an operand that will be packed next, one cache line at a time, while a product keeps the core busy.
+class NextOperand {
+ public:
+  NextOperand() = default;
+
+  template <class T>
+  explicit NextOperand(Operand<T> source)
+      : row_(reinterpret_cast<const char*>(source.data)),
+        rows_(source.lines > 0 && source.depth > 0 ? (source.is_transposed ? source.depth : source.lines) : 0),
+        bytes_(sizeof(T) * (source.is_transposed ? source.lines : source.depth)),
+        pitch_(sizeof(T) * source.pitch) {}
+
+  OSLO_INLINE void advance() {
+    if (!rows_) return;
+    __builtin_prefetch(row_ + offset_, 0, 2);
+    offset_ += 64;
+    if (offset_ < bytes_) return;
+    offset_ = 0;
+    row_ += pitch_;
+    --rows_;
+  }
+
+ private:
+  const char* row_ = nullptr;
+  int64_t rows_ = 0, bytes_ = 0, pitch_ = 0, offset_ = 0;
+};
+
 // Sets the first `kVectors` vectors in each row of a tile of `out` to the product, or adds the product to them.
 template <class T, int kVectors = kTileVectors>
 __attribute__((noinline)) void multiply_tile(Left a, const Word* b, int64_t words, float* out, int64_t pitch,
-                                             bool adds) {
+                                             bool adds, NextOperand* next = nullptr) {
+  NextOperand ahead = next ? *next : NextOperand();  // a copy stays in registers
   Vec totals[kTileRows][kVectors];
 #pragma GCC unroll 24
   for (int i = 0; i < kTileRows * kVectors; ++i) totals[i / kVectors][i % kVectors] = Vec{};
   const Word* left = a.data;
-#pragma GCC unroll 2
-  for (const Word* end = b + words * kTileCols; b != end; b += kTileCols, left += a.word_step) {
+  const auto add_word = [&]() OSLO_INLINE {
     Bits right[kVectors];
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) right[j] = read<Bits>(b + j * kLanes, sizeof(Bits));
@@ -172,7 +199,16 @@ __attribute__((noinline)) void multiply_tile(Left a, const Word* b, int64_t word
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) totals[i][j] = multiply_add<T>(word, right[j], totals[i][j]);
     }
+    b += kTileCols;
+    left += a.word_step;
+  };
+  for (int64_t pairs = words / 2; pairs > 0; --pairs) {
+    ahead.advance();
+    add_word();
+    add_word();
   }
+  if (words % 2) add_word();
+  if (next) *next = ahead;
 #pragma GCC unroll 24
   for (int i = 0; i < kTileRows * kVectors; ++i) {
     float* target = out + i / kVectors * pitch + i % kVectors * kLanes;
