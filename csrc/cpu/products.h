@@ -30,15 +30,15 @@ void grouped_outer(View a, View b, View ends, View outs);
 // out = table[code] * its block's scale. A byte of `codes` has two, and a block is a multiple of 16 values.
 void widen_four_bits(View codes, View scales, View table, View out);
 
-// out = dropout(softmax(masked(q k' * scale))) v. The inputs are (batch, heads, length, width), and `k` and `v` may
+// out = dropout(softmax(masked(q k' * scale + bias))) v. The inputs are (batch, heads, length, width), and `k` and `v` may
 // have fewer heads than `q`. `out` and all gradients are (batch, length, heads, width). masking.h defines the mask.
 // With a `cap` other than zero, a score counts as cap * tanh(score / cap). `sinks` is fp32, (heads): for each head, one
-// more logit in the softmax.
-void attention_forward(View q, View k, View v, View mask, View sinks, View seed, View out, float scale, float cap,
-                       bool is_causal, int window, double p);
+// more logit in the softmax. `bias` has the type of `q`, and is (batch or 1, heads, queries, keys).
+void attention_forward(View q, View k, View v, View mask, View bias, View sinks, View seed, View out, float scale,
+                       float cap, bool is_causal, int window, double p);
 // `dk` and `dv` have the heads of `k`, or those of `q`: that gives more threads work, and leaves a sum to the caller.
-// `dsinks` is fp32, (batch, heads).
-void attention_backward(View dout, View q, View k, View v, View mask, View sinks, View seed, View dq, View dk, View dv,
-                        View dsinks, float scale, float cap, bool is_causal, int window, double p);
+// `dsinks` is fp32, (batch, heads). `dbias` is fp32, with the shape of `bias`, and is added to.
+void attention_backward(View dout, View q, View k, View v, View mask, View bias, View sinks, View seed, View dq, View dk,
+                        View dv, View dbias, View dsinks, float scale, float cap, bool is_causal, int window, double p);
 
 }  // namespace oslo

@@ -31,6 +31,7 @@ struct Problem {
   float scale, cap;
   Band band;
   Dropout dropout;
+  View bias{};
 
   int64_t heads() const { return q.size[1]; }
   int64_t key_head(int64_t head) const { return head / (heads() / k.size[1]); }
@@ -71,9 +72,19 @@ struct Strip {
         if (slopes) store(slopes + i, kLanes, point.slope);
       });
     }
+    float factor = cap != 0 ? 1 : scale;
+    if (problem.bias) {
+      with_type(problem.bias, [&](auto type) {
+        const auto* added = problem.bias.at<decltype(type)>(batch, head, first + row) + keys.begin;
+        for_vectors(count(), [=](int64_t i, int n) OSLO_INLINE {
+          store(line + i, kLanes, load(line + i, n) * factor + load(added + i, n));
+        });
+      });
+      factor = 1;
+    }
     Sink sink{problem.sinks ? problem.sinks.row<float>(0)[head] : 0};
     const float share =
-        visible(row).exponentiate<float>(line, cap != 0 ? 1 : scale, keys, line, nullptr, problem.sinks ? &sink : nullptr);
+        visible(row).exponentiate<float>(line, factor, keys, line, nullptr, problem.sinks ? &sink : nullptr);
     if (sink_probability) *sink_probability = sink.probability;
     return share;
   }

@@ -49,7 +49,7 @@ def _size_limits(heads: int) -> dict[str, int]:
     hidden_size = heads * _HEAD_DIM
     return {
         r"hidden_size|d_model|n_embd|emb_dim|embedding_dim|word_embed_proj_dim|lru_width|input_size": hidden_size,
-        r"attention_hidden_size|ple_embed_dim|hidden_size_global": hidden_size,
+        r"attention_hidden_size|ple_embed_dim|hidden_size_global|dim": hidden_size,
         # Where a tower and the language model meet.
         r"(out|text|vision|encoder|decoder|projection|projector|patch_embed|downsample)_hidden_(size|dim)": hidden_size,
         r"(mm_|audio_|image_token_|)embed_dim|projection_dim|output_(proj_dims|dim)|vision_output_dim": hidden_size,
@@ -68,7 +68,7 @@ def _size_limits(heads: int) -> dict[str, int]:
         r"(linear|index|indexer)_.*heads|resampler_(n_|)heads": heads,
         # Inner sizes.
         r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|n_inner|d_inner|feed_forward_size": 80,
-        r"mlp_dim|share_expert_dim": 80,
+        r"mlp_dim|share_expert_dim|hidden_dim": 80,
         r"moe_(latent|hidden)_size": hidden_size // 2,
         r".*(_rank|lowrank|d_state|state_size|embedding_size|_embed_dim|per_layer_input|router_hidden_size)": 16,
         # Experts, groups, and which blocks are of which kind.

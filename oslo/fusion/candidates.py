@@ -18,13 +18,13 @@ from oslo.families.probes import NormFormula, norm_formula
 from oslo.fusion.base import ByFormula
 from oslo.fusion.block import FusedBlock
 from oslo.fusion.experts import FusedExperts
-from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedLinear, FusedNorm
+from oslo.fusion.layers import FusedActivation, FusedAttentionFunction, FusedDropout, FusedLinear, FusedNorm
 from oslo.fusion.mlp import FusedMlp, activation_kind
 from oslo.kernels import native
 from oslo.kernels.attention_interface import is_selecting, uses_interface
 from oslo.kernels.plain_linear import PostponingLinear
 
-CANDIDATE_MIXINS = (ByFormula, FusedLinear, FusedActivation, FusedAttentionFunction, FusedNorm)
+CANDIDATE_MIXINS = (ByFormula, FusedLinear, FusedActivation, FusedDropout, FusedAttentionFunction, FusedNorm)
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ def _in_block(block: Block, adapted: Collection[nn.Module]) -> Iterator[Candidat
             continue
         elif isinstance(module, FusedLinear | PostponingLinear) or is_stock_linear(module):
             yield Candidate(module, FusedLinear)
+        elif type(module) is nn.Dropout and block.whole is None:
+            yield Candidate(module, FusedDropout)
         elif uses_interface(module) and not is_selecting(module):
             yield Candidate(module, FusedAttentionFunction)
 

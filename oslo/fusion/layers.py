@@ -14,6 +14,7 @@ from oslo.families.probes import NormFormula
 from oslo.fusion.base import Fused
 from oslo.kernels import attention_interface, native
 from oslo.kernels.activation import Activation, bias_activation
+from oslo.kernels.dropout import bias_dropout_add
 from oslo.kernels.embedding import embedding
 from oslo.kernels.linear import linear
 from oslo.kernels.norm import Norm, normalize
@@ -39,6 +40,18 @@ class FusedActivation(Fused):
 
     def forward(self, x: Tensor) -> Tensor:
         return bias_activation(x, None, self.kind) if self.follows_formula() else super().forward(x)
+
+
+class FusedDropout(Fused):
+    """Mixin for an `nn.Dropout`. It keeps no mask."""
+
+    p: float
+    inplace: bool
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.inplace or not x.ndim:
+            return super().forward(x)
+        return bias_dropout_add(x, None, None, self.p)
 
 
 class FusedAttentionFunction(Fused):

@@ -17,9 +17,16 @@ from oslo.kernels.torch_attention import attention_in_torch
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: AttentionMask, p: float = 0.0, seed: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    mask: AttentionMask,
+    p: float = 0.0,
+    seed: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """`dropout(softmax(q @ k.T * scale + mask), p) @ v`, for each head.
+    """`dropout(softmax(q @ k.T * scale + bias + mask), p) @ v`, for each head.
 
     Args:
         q: (batch, heads, queries, head_dim).
@@ -29,6 +36,7 @@ def attention(
         mask: the keys that each query sees.
         p: the dropout probability of the weights.
         seed: fixes the native kernel's dropout mask. By default it is drawn.
+        bias: broadcasts to (batch, heads, queries, keys), and gets a gradient, as T5's relative positions need.
 
     Returns:
         (batch, queries, heads, head_dim).
@@ -39,14 +47,23 @@ def attention(
     dtype = autocast_dtype(q) or q.dtype
     if not dtype == q.dtype == k.dtype == v.dtype:
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    if not (q.is_cpu and mask.has_kernel("attention", q, k, v)):
+    if bias is not None:
+        bias = bias.to(dtype)
+        mask = mask.as_additive(dtype)
+    if not (q.is_cpu and mask.has_kernel("attention", q, k, v, bias)):
+        if bias is not None:
+            mask = mask._replace(tensor=bias if mask.tensor is None else bias + mask.tensor)
         return attention_in_torch(q, k, v, scale, mask, p)
 
     q, k, v = map(with_contiguous_rows, (q, k, v))
-    mask_tensor = mask.with_dense_documents().tensor_for_kernel((batch, heads, queries, k.shape[2]))
+    scores = (batch, heads, queries, k.shape[2])
+    mask_tensor = mask.with_dense_documents().tensor_for_kernel(scores)
+    if bias is not None:
+        is_shared = bias.ndim < 4 or len(bias) == 1
+        bias = with_contiguous_rows(bias.expand(1 if is_shared else batch, *scores[1:]))
     sinks = None if mask.sinks is None else checked("sinks", mask.sinks.float(), (heads,))
     settings = (scale, mask.softcap, mask.is_causal, mask.window, p)
-    return apply(_Attention, q, k, v, mask_tensor, sinks, seed_for(p, seed), settings)
+    return apply(_Attention, q, k, v, mask_tensor, bias, sinks, seed_for(p, seed), settings)
 
 
 def _empty_token_major(like: Tensor, heads: int) -> Tensor:
@@ -63,20 +80,21 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         mask: Tensor | None,
+        bias: Tensor | None,
         sinks: Tensor | None,
         seed: Tensor | None,
         settings: tuple[float, ...],
     ) -> Tensor:
         out = _empty_token_major(q, q.shape[1])
-        native.launch("attention_forward", (q, k, v, mask, sinks, seed), (out,), *settings)
-        ctx.save_for_backward(q, k, v, mask, sinks, seed)
+        native.launch("attention_forward", (q, k, v, mask, bias, sinks, seed), (out,), *settings)
+        ctx.save_for_backward(q, k, v, mask, bias, sinks, seed)
         ctx.settings = settings
         return out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, mask, sinks, seed = ctx.saved_tensors
+        q, k, v, mask, bias, sinks, seed = ctx.saved_tensors
         batch, heads = q.shape[:2]
         kv_heads = k.shape[1]
 
@@ -91,13 +109,15 @@ class _Attention(torch.autograd.Function):
         dk = _empty_token_major(k, gradient_heads)
         dv = _empty_token_major(v, gradient_heads)
         dsinks = None if sinks is None else sinks.new_empty(batch, heads)
-        inputs = (with_contiguous_rows(dout), q, k, v, mask, sinks, seed)
-        native.launch("attention_backward", inputs, (dq, dk, dv, dsinks), *ctx.settings)
+        dbias = buffers.empty(bias, dtype=torch.float32).zero_() if ctx.needs_input_grad[4] else None
+        inputs = (with_contiguous_rows(dout), q, k, v, mask, bias, sinks, seed)
+        native.launch("attention_backward", inputs, (dq, dk, dv, dbias, dsinks), *ctx.settings)
         if gradient_heads != kv_heads:
             groups = (kv_heads, heads // kv_heads)
             dk = dk.unflatten(2, groups).sum(3)
             dv = dv.unflatten(2, groups).sum(3)
-        return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), None, add_partial_sums(dsinks), None, None
+        by_head = (gradient.transpose(1, 2) for gradient in (dq, dk, dv))
+        return *by_head, None, dbias, add_partial_sums(dsinks), None, None
 
 
 def split_qkv(qkv: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -22,6 +22,7 @@ from oslo.compat.mixins import original_classes
 from oslo.compat.patches import forward_code, is_stock
 from oslo.compat.transformers_private import SwitchedAttention
 from oslo.kernels import attention_entry, native
+from oslo.kernels.attention import attention
 from oslo.kernels.attention_entry import AttentionResult, Backend
 from oslo.kernels.attention_mask import AttentionMask
 
@@ -31,7 +32,7 @@ EAGER = "oslo_eager"  # `attend`, with the family's own eager function as its ba
 # For attention that an indexer chooses keys for. To a "flash" attention, transformers gives their indices and no mask.
 SELECTING = "oslo_flash_by_indices"
 
-_OPTIONS_WITHOUT_KERNEL = ("position_bias", "softcap", "s_aux")
+_OPTIONS_WITHOUT_KERNEL = ("softcap", "s_aux")
 
 
 def uses_interface(module: nn.Module) -> bool:
@@ -123,6 +124,8 @@ def _attention_function(
     backend: Backend = attention_entry.fused_backend
     if not (is_fused and _has_kernel(key, value, options)):
         backend = partial(_transformers_backend, **options)
+    elif (bias := options.get("position_bias")) is not None:
+        backend = partial(_biased_backend, bias)
     is_causal = options.get("is_causal")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
@@ -137,10 +140,19 @@ def _has_kernel(key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
         if options.get(name) is not None:
             native.warn_of_fallback(f"the attention kernel takes no {name}")
             return False
+    if options.get("position_bias") is not None and not key.is_cpu:
+        native.warn_of_fallback("only the CPU's attention kernel takes a position_bias")
+        return False
     if key.shape != value.shape:
         native.warn_of_fallback("the attention kernel takes no values of another width")
         return False
     return True
+
+
+def _biased_backend(
+    bias: Tensor, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, p: float
+) -> AttentionResult:
+    return attention(q, k, v, scale, mask, p, bias=bias[..., : k.shape[2]]), None  # `attend` may have dropped keys
 
 
 def _transformers_backend(

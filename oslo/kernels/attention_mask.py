@@ -136,6 +136,13 @@ class AttentionMask(NamedTuple):
         """The same mask for code that knows no documents, which become its tensor."""
         return self if self.documents is None else self._replace(tensor=self.documents.dense, documents=None)
 
+    def as_additive(self, dtype: torch.dtype) -> "AttentionMask":
+        """The same keys, by a tensor that is added to the scores. A query that sees none then takes all alike."""
+        mask = self.with_dense_documents()
+        if mask.tensor is None or mask.tensor.is_floating_point():
+            return mask
+        return mask._replace(tensor=additive(mask.tensor, dtype))
+
     def for_tile(self, tile: range, queries: int, keys: int, device: torch.device) -> tuple[slice, "AttentionMask"]:
         """For some of the queries: the keys that they may see, and their mask over those, which is only a tensor."""
         own = slice(tile.start, tile.stop)
@@ -159,17 +166,17 @@ class AttentionMask(NamedTuple):
             tensor = within_band(tensor, F.pad(band, (0, stop - first - band.shape[1])))
         return seen, self._replace(tensor=tensor, is_causal=False, window=0, documents=None)
 
-    def has_kernel(self, operation: str, *tensors: Tensor) -> bool:
+    def has_kernel(self, operation: str, x: Tensor, *others: Tensor | None) -> bool:
         """`native.supports`, for an operation that takes these tensors and this mask."""
         mask = self.tensor
         if mask is None:
-            return native.supports(operation, *tensors)
+            return native.supports(operation, x, *others)
         if mask.requires_grad:
             native.warn_of_fallback("the attention kernels give no gradient for a mask")
             return False
-        if mask.device != tensors[0].device:
-            raise RuntimeError(f"The mask is on {mask.device}, but attention is on {tensors[0].device}.")
-        return native.supports(operation, *tensors, None if mask.dtype == torch.bool else mask)
+        if mask.device != x.device:
+            raise RuntimeError(f"The mask is on {mask.device}, but attention is on {x.device}.")
+        return native.supports(operation, x, *others, None if mask.dtype == torch.bool else mask)
 
     def tensor_for_kernel(self, shape: tuple[int, ...]) -> Tensor | None:
         """`tensor` as a view of `shape`, (batch, heads, queries, keys), whose rows are contiguous."""

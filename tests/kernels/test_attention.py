@@ -5,7 +5,7 @@ import torch
 
 from oslo.kernels import buffers
 from oslo.kernels.attention import attention
-from oslo.kernels.attention_mask import AttentionMask
+from oslo.kernels.attention_mask import AttentionMask, causal_band
 from oslo.kernels.attention_weights import attention_reference
 from oslo.kernels.torch_attention import attention_in_torch
 from tests.kernels.harness import assert_matches, draw, strided
@@ -83,4 +83,26 @@ def test_a_soft_cap_and_sinks_match_the_reference(cpu_launches, softcap, has_sin
 
     sinks = [draw(size[1], dtype=dtype, scale=3)] if has_sinks else []
     assert_matches(scored(attention), scored(attention_reference), *inputs(*size, dtype), *sinks)
+    assert cpu_launches == {"attention_forward": 1, "attention_backward": 1}
+
+
+@masks
+@sizes
+@pytest.mark.parametrize("shared_over", [(), (0,), (0, 1, 2)], ids=str)
+def test_a_bias_is_added_to_the_scores_and_gets_its_gradient(cpu_launches, shared_over, size, mask, dtype):
+    batch, heads, _, queries, keys, _ = size
+    shape = [1 if dim in shared_over else length for dim, length in enumerate((batch, heads, queries, keys))]
+    seed = torch.tensor(3)
+
+    def ours(q, k, v, bias):
+        return attention(q, k, v, 0.2, attention_mask(mask, batch, queries, keys, q.dtype), 0.25, seed, bias)
+
+    def reference(q, k, v, bias):
+        added = attention_mask(mask, batch, queries, keys, q.dtype).as_additive(q.dtype)
+        if added.is_causal:  # a score outside the band is replaced, and its bias with it
+            bias = bias.where(causal_band(queries, keys, added.window, q.device), 0)
+        added = added._replace(tensor=bias if added.tensor is None else added.tensor + bias)
+        return attention_reference(q, k, v, 0.2, added, 0.25, seed)
+
+    assert_matches(ours, reference, *inputs(*size, dtype), strided(draw(*shape, dtype=dtype, seed=2)))
     assert cpu_launches == {"attention_forward": 1, "attention_backward": 1}
