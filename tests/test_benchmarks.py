@@ -1,11 +1,13 @@
 """The benchmarks run and report. Nothing here judges a time."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import transformers
 
 from oslo.kernels import native
 from tests.support import models
@@ -159,11 +161,21 @@ def test_a_grpo_run_draws_both_curves(small_gpt2, tmp_path):
     assert (tmp_path / "curves.png").stat().st_size
 
 
-def test_distillation_samples_and_learns_alike_on_both_sides(small_gpt2, tmp_path):
+def test_distillation_samples_and_learns_alike_on_both_sides(chatty, tmp_path, monkeypatch):
+    monkeypatch.setenv("OSLO_ROLLOUTS", "generate")  # for TRL's very completions
+    shutil.copytree(chatty, teacher := tmp_path / "teacher")
+    transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(chatty)).save_pretrained(teacher)
     sizes = "--length", "8", "--new-tokens", "4", "--batch-size", "2"
-    rows = rows_from("distillation.py", tmp_path, "--model", small_gpt2, "--teacher", small_gpt2, *sizes)
+    rows = rows_from("distillation.py", tmp_path, "--model", chatty, "--teacher", teacher, *sizes)
     assert rows["oslo"]["tokens"] == rows["trl"]["tokens"] == 4
-    assert rows["oslo"]["loss"] == pytest.approx(rows["trl"]["loss"], rel=0.5)  # which dropout alone causes
+    assert rows["oslo"]["loss"] == pytest.approx(rows["trl"]["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("case", ["step, LoRA", "generate_batch", "trainer, oslo's own", "command, merge"])
+def test_an_interface_is_timed_beside_its_peer(chatty, tmp_path, case):
+    rows = rows_from("interfaces.py", tmp_path, "--model", chatty, "--cases", case, "--sizes", "small")
+    ((name, row),) = rows.items()
+    assert name.startswith(case) and row["lead"] == pytest.approx(row["peer, s"] / row["oslo, s"])
 
 
 def test_the_plan_has_the_bytes_of_a_real_run_and_its_peak_within_15_percent(tmp_path):

@@ -70,7 +70,7 @@ def test_a_familys_first_command_is_a_recipe_or_a_plan_that_fits(tmp_path, famil
     command, source, *flags = FIRST_COMMANDS[family].split()
     names = [checkpoint.name for checkpoint in FAMILIES[family]]
     if command == "train":
-        assert TrainConfig.from_file(ROOT / source).model in names
+        assert checkpoint_named(TrainConfig.from_file(ROOT / source).model).name in names
         return
     assert source in names
     write_real_config(checkpoint_named(source), tmp_path)

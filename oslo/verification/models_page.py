@@ -57,7 +57,7 @@ they may be uneven, as a few unequal blocks are, but may not both hold the same 
 
 - **Tensor ranks** divide the weights one layer at a time. Each repeats what lies between the layers and keeps the whole
   cache, and each layer costs an exchange.
-- **Fused** means that norms, linear layers and the loss run on the kernels, and perhaps attention or the MLP. The rest of
+- **Fused** has norms, linear layers and the loss on the kernels, and perhaps attention or the MLP. The rest of
   a block is the model's own code, and there is no [native decoding step](decoding.md).
 
 {table}
