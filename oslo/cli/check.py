@@ -6,6 +6,7 @@ import os
 import sys
 
 from oslo.cli.arguments import add_layout, add_revision, positive
+from oslo.imports import importing_libraries
 from oslo.progress import announce
 
 
@@ -22,11 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     announce(f"Running a tiny copy of {arguments.model} against plain transformers")
-    import torch
-    import transformers
+    with importing_libraries():
+        import torch
+        import transformers
 
-    from oslo.modeling.trial import TOLERANCE
-    from oslo.verification.check import check
+        from oslo.modeling.trial import TOLERANCE
+        from oslo.verification.check import check
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from oslo.cli.arguments import add_layout, add_revision, positive
 from oslo.distributed.layout import Layout
+from oslo.imports import importing_libraries
 from oslo.progress import announce
 
 
@@ -20,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     announce(f"Fetching {arguments.model}")
-    from oslo import demo
+    with importing_libraries():
+        from oslo import demo
 
     sizes = (arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
     layout = Layout(sizes[0] or 1, sizes[1] or 1) if any(sizes) else demo.default_layout()

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from oslo.cli.arguments import add_revision
+from oslo.imports import importing_libraries
 from oslo.progress import announce
 
 
@@ -30,15 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     announce(f"Merging {arguments.split_dir}")
-    from transformers.utils import ADAPTER_CONFIG_NAME
+    with importing_libraries():
+        from transformers.utils import ADAPTER_CONFIG_NAME
 
-    from oslo.checkpoint.dtypes import DTYPES
-    from oslo.checkpoint.hub import locate, pinned
+        from oslo.checkpoint.dtypes import DTYPES
+        from oslo.checkpoint.hub import locate, pinned
 
     source, target, dtype = arguments.split_dir, arguments.out_dir, DTYPES.get(arguments.dtype)
     hub = pinned(source, {"revision": arguments.revision})
     if locate(source, ADAPTER_CONFIG_NAME, hub):
-        from oslo.adapters.merging import merge_adapter
+        with importing_libraries():
+            from oslo.adapters.merging import merge_adapter
 
         base = merge_adapter(source, hub, target, arguments.max_shard_size, dtype, arguments.dequantize)
         return print(f"Merged the adapter into {base}, and wrote the model in {target}")

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, get_args
 
 from oslo.cli.arguments import add_revision, positive
+from oslo.imports import importing_libraries
 from oslo.planning.job import MODES, USABLE, Workload
 from oslo.planning.trl_scripts import SCRIPTS
 from oslo.progress import announce
@@ -175,9 +176,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> None:
     announce(f"Tracing {arguments.model} at the layouts that may fit")
-    from oslo.planning import search
-    from oslo.planning.stage import bucket_for
-    from oslo.quantization.config import is_quantized
+    with importing_libraries():
+        from oslo.planning import search
+        from oslo.planning.stage import bucket_for
+        from oslo.quantization.config import is_quantized
 
     whole, job = _model_and_job(arguments)
     with search.Planner.of(whole, job.tuning, job.image_tokens > 0, _teacher(job, whole)) as planner:

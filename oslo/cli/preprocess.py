@@ -4,6 +4,7 @@ import argparse
 import re
 
 from oslo.cli.arguments import add_revision, positive
+from oslo.imports import importing_libraries
 from oslo.progress import announce
 
 
@@ -28,10 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     announce(f"Loading the tokenizer of {arguments.tokenizer}")
-    from oslo.checkpoint.source import load_tokenizer
-    from oslo.data import DatasetPreprocessor
-    from oslo.data.lines import RECORD_LIMIT
-    from oslo.data.records import RecordReader
+    with importing_libraries():
+        from oslo.checkpoint.source import load_tokenizer
+        from oslo.data import DatasetPreprocessor
+        from oslo.data.lines import RECORD_LIMIT
+        from oslo.data.records import RecordReader
 
     keys = list(dict.fromkeys(arguments.key or ["text"]))
     limit = arguments.max_record_size or RECORD_LIMIT

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from oslo.cli.arguments import add_fields, given_fields, positive
+from oslo.imports import importing_libraries
 from oslo.progress import announce
 from oslo.running import processes
 from oslo.running.program import Program
@@ -40,7 +41,8 @@ def run(arguments: argparse.Namespace) -> Callable[[], None]:
     if launched is None and size > 1:
         return partial(processes.run_ranks, [sys.executable, "-m", "oslo", *arguments.argv], size)
 
-    from oslo.running import rank
+    with importing_libraries():
+        from oslo.running import rank
 
     fuse = {"fuse": config.fuse} if "fuse" in flags else {}
     return partial(rank.main, program, config.layout.arguments() | fuse)

@@ -3,6 +3,7 @@
 import argparse
 
 from oslo.cli.arguments import add_fields, given_fields
+from oslo.imports import importing_libraries
 from oslo.progress import announce
 from oslo.training.config import TrainConfig
 
@@ -34,7 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--preview takes a number of records from 1, not {arguments.preview}.")
 
     announce(f"Preparing the data for {config.model}")
-    from oslo.training import job
+    with importing_libraries():
+        from oslo.training import job
 
     if arguments.preview:
         job.preview(config, arguments.preview)

@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 
 from oslo.compat.fields import overriding
+from oslo.imports import importing_libraries
 from oslo.integrations.mixin import ParallelTrainerMixin, Seq2SeqTrainer, Trainer
 from oslo.integrations.placing import LayoutArguments, Placer
 from oslo.settings import parse_mapping
@@ -19,7 +20,8 @@ from oslo.settings import parse_mapping
 @contextmanager
 def in_place(layout: LayoutArguments) -> Iterator[None]:
     """In the body, any import of a stock trainer gives its drop-in, and every drop-in has the layout."""
-    drop_ins = _drop_ins()
+    with importing_libraries():
+        drop_ins = _drop_ins()
     trainers = [drop_in for drop_in in drop_ins.values() if issubclass(drop_in, transformers.Trainer)]
     with ExitStack() as stack:
         stack.enter_context(Placer.for_every_trainer(layout))

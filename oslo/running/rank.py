@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from oslo.distributed import startup
 from oslo.distributed.once import is_first_to_say, warn_once_for_job
+from oslo.imports import importing_libraries
 from oslo.progress import announce
 from oslo.running import processes
 from oslo.running.program import Program, programs_own
@@ -47,7 +48,8 @@ def run(program: Program, layout: dict[str, object]) -> None:
         for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
             os.environ.setdefault(name, "1")
     warn_once_for_job()
-    from oslo.running import drop_ins  # the libraries read those variables as they are imported
+    with importing_libraries():
+        from oslo.running import drop_ins  # the libraries read those variables as they are imported
 
     with drop_ins.in_place(layout):
         warn_once_for_job()  # with the libraries' log handlers

@@ -3,6 +3,7 @@
 import importlib
 
 from oslo import extras
+from oslo.imports import importing_libraries
 from oslo.progress import announce
 from oslo.serving.config import DeployConfig
 
@@ -13,4 +14,6 @@ def serve(config: DeployConfig) -> None:
     """Loads the model in background workers and answers requests, until SIGTERM or Ctrl-C."""
     extras.require("serve", "The server", "fastapi", "uvicorn", "prometheus_client", "llguidance")
     announce(f"Loading {config.model}")
-    importlib.import_module("oslo.serving.server").run(config)
+    with importing_libraries():
+        server = importlib.import_module("oslo.serving.server")
+    server.run(config)

@@ -10,6 +10,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from oslo.imports import importing_libraries
+
 DONE, FAILED, BROKEN, QUESTION = range(4)  # the kinds of reply; after BROKEN, the ranks cannot go on together
 
 _parent: list[Connection] = []
@@ -61,7 +63,8 @@ def serve(connection: Connection, rank: int, size: int, folder: str) -> None:
                 if not has_joined:
                     join(rank, size, folder)
                     has_joined = True
-                function, arguments = pickle.loads(message)
+                with importing_libraries():  # those that the function needs
+                    function, arguments = pickle.loads(message)
                 reply = pickle.dumps((DONE, function(*arguments)))
             except BaseException as error:
                 reply = _failure(error)
@@ -77,7 +80,8 @@ def main() -> None:
     folder = sys.argv[5]
     threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
     os.set_inheritable(descriptor, False)
-    from oslo.distributed.once import warn_once_for_job  # which loads torch
+    with importing_libraries():
+        from oslo.distributed.once import warn_once_for_job  # which loads torch
 
     warn_once_for_job()
     serve(Connection(descriptor), rank, size, folder)

@@ -34,12 +34,7 @@ def test_t5s_relative_positions_train_through_the_attention_kernel():
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
 def test_t5_generates_on_the_attention_kernel(options):
-    options = {
-        "max_new_tokens": 4,
-        "min_new_tokens": 4,
-        "output_logits": True,
-        "return_dict_in_generate": True,
-    } | options
+    options = dict(options, max_new_tokens=4, min_new_tokens=4, output_logits=True, return_dict_in_generate=True)
     with Recorder() as kernels:
         made = t5(oslo).fuse().eval().generate(**models.tokens(), **options)
     assert_same([made.logits], t5(transformers).eval().generate(**models.tokens(), **options).logits)
