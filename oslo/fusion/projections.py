@@ -109,13 +109,15 @@ def _joint_product(layers: Sequence[LinearLayer], x: Tensor) -> Tensor:
     biases = [layer.bias for layer in layers]
     bias = biases[0]
     if len(layers) > 1 and any(own is not None for own in biases):
-        zeros = [weight.new_zeros(len(weight)) for weight in weights]
-        bias = concatenated([zero if own is None else own for zero, own in zip(zeros, biases, strict=True)])
+        pairs = zip(weights, biases, strict=True)
+        bias = concatenated([weight.new_zeros(len(weight)) if own is None else own for weight, own in pairs])
     return linear(x, weights, bias)
 
 
 def _with_updates(y: Tensor, x: Tensor, layers: Sequence[LinearParts]) -> Tensor:
     """Adds the layers' LoRA updates to their joint output `y`. The updates' first matrices share one product."""
+    if not any(parts.updates for parts in layers):
+        return y
     updates: list[LowRank] = []
     starts = []
     start = 0
@@ -123,8 +125,6 @@ def _with_updates(y: Tensor, x: Tensor, layers: Sequence[LinearParts]) -> Tensor
         updates += parts.updates
         starts += [start] * len(parts.updates)
         start += parts.out_features
-    if not updates:
-        return y
 
     # An adapter in fp32 multiplies in the model's 16 bits, as it would under autocast.
     x = x.to(y.dtype)
