@@ -176,6 +176,8 @@ def class_and_config(
         # The language model of a multimodal checkpoint.
         text.name_or_path = config.name_or_path
         text.dtype = text.dtype or config.dtype
+        if getattr(config, "tie_word_embeddings", False):  # the whole model follows this one, and so stores no head
+            text.tie_word_embeddings = True
         if stored_quantization := getattr(config, "quantization_config", None):
             text.quantization_config = stored_quantization
         config = text

@@ -15,7 +15,7 @@ from oslo.checkpoint.merge import merge_folder
 from oslo.checkpoint.origin import origin_of
 from oslo.checkpoint.published import Naming, Publisher
 from oslo.cli import main
-from oslo.families import verified
+from oslo.families import tiny, verified
 from oslo.modeling.mixin import drop_in
 from tests.checkpoint.folders import assert_same_tensors, json_in, publish, tensors_in, word_tokenizer
 from tests.support import models
@@ -271,3 +271,17 @@ def test_a_model_from_the_hub_is_saved_with_its_tokenizer(ranks, tmp_path):
     ranks.run(1, save, transformers.GPTNeoXForCausalLM, name, tmp_path)
     found, expected = map(transformers.AutoTokenizer.from_pretrained, (tmp_path, name))
     assert found("Oslo is a city") == expected("Oslo is a city") and found.eos_token == expected.eos_token
+
+
+def logits_of_text_form(folder, ids):
+    return oslo.AutoModelForCausalLM.from_pretrained_with_parallel(folder)(ids).logits.detach()
+
+
+def test_a_language_model_has_the_tied_head_that_only_the_outer_config_names(ranks, tmp_path):
+    config = tiny.tiny_config(cls := transformers.Qwen3_5ForConditionalGeneration, transformers.Qwen3_5Config())
+    config.tie_word_embeddings = True
+    assert not config.text_config.tie_word_embeddings
+    tiny.random_model(cls, config).save_pretrained(tmp_path)
+    assert "lm_head.weight" not in tensors_in(tmp_path)
+    ids = torch.arange(3, 9)[None]
+    assert_same(ranks.run(1, logits_of_text_form, tmp_path, ids), cls.from_pretrained(tmp_path)(ids).logits.detach())
