@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _IMAGE_TOKENS = 1024
 _GROUP = 8
 _MODES_OF_FLAGS = {
-    "packing": ("full", "lora", "lomo"),
+    "packing": ("full", "lora", "lomo", "sft"),
     "lora": tuple(SCRIPTS),
     "completion_len": ("grpo", "distill"),
     "num_generations": ("grpo",),

@@ -49,7 +49,7 @@ def _of_adapter(job: "Workload") -> dict[str, Any]:
 
 def _of_method(job: "Workload") -> dict[str, Any]:
     if job.mode in ("sft", "dpo"):
-        return {"max_length": job.seq_len}
+        return {"max_length": job.seq_len} | ({"packing": True} if job.packing else {})
     values: dict[str, Any] = {"max_completion_length": job.completion_len}
     if job.mode == "grpo":
         return values | {"num_generations": job.num_generations, "beta": job.beta}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import torch
 import transformers
 
 from oslo.compat.fields import overriding
@@ -18,7 +19,7 @@ from oslo.settings import parse_mapping
 
 
 @contextmanager
-def in_place(layout: LayoutArguments) -> Iterator[None]:
+def in_place(layout: LayoutArguments, device: torch.device) -> Iterator[None]:
     """In the body, any import of a stock trainer gives its drop-in, and every drop-in has the layout."""
     with importing_libraries():
         drop_ins = _drop_ins()
@@ -27,6 +28,8 @@ def in_place(layout: LayoutArguments) -> Iterator[None]:
         stack.enter_context(Placer.for_every_trainer(layout))
         stack.enter_context(_wrapping(transformers.Trainer, "__init__", _refusing_others, trainers))
         stack.enter_context(_wrapping(transformers.TrainingArguments, "__post_init__", _without_deepspeed))
+        if device.type == "cpu":
+            stack.enter_context(_wrapping(transformers.TrainingArguments, "__post_init__", _on_cpu))
         for stock, drop_in in drop_ins.items():
             for module in _modules_with(stock):
                 stack.enter_context(overriding(module, **{stock.__name__: drop_in}))
@@ -81,6 +84,12 @@ def _refusing_others(
             "docs/trainers.md says how to adapt another trainer."
         )
     init(trainer, *args, **kwargs)
+
+
+def _on_cpu(set_up: Callable[..., None], args: transformers.TrainingArguments) -> None:
+    """A script that was written for GPUs does not say `use_cpu`, without which TRL's default of bf16 is refused."""
+    args.use_cpu = True
+    set_up(args)
 
 
 def _without_deepspeed(set_up: Callable[..., None], args: transformers.TrainingArguments) -> None:

@@ -51,7 +51,7 @@ def run(program: Program, layout: dict[str, object]) -> None:
     with importing_libraries():
         from oslo.running import drop_ins  # the libraries read those variables as they are imported
 
-    with drop_ins.in_place(layout):
+    with drop_ins.in_place(layout, device):
         warn_once_for_job()  # with the libraries' log handlers
         _share_seeds()
         program.run()

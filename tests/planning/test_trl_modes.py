@@ -113,3 +113,8 @@ def test_other_models_pairs_and_rollouts_count_as_they_are_held(folder):
 def test_a_mistake_gets_a_message(folder, monkeypatch, flags, words):
     monkeypatch.chdir(folder)
     assert words in outcome(["student", "--gpus", 1, "--gpu-memory", "8GB", *flags])[1]
+
+
+def test_packing_reaches_the_sft_script(folder):
+    first = planned(folder / "student", 1, "80GB", "--mode", "sft", "--seq-len", LENGTH, "--packing")[0]["layouts"][0]
+    assert " --packing true" in first["command"]

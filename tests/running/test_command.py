@@ -149,6 +149,11 @@ def test_a_script_goes_on_with_its_own_model(ranks, tmp_path, flag):
     assert_close(weights_in(tmp_path / "merged"), weights_in(tmp_path / "stock/merged"), check_dtype=False)
 
 
+def test_a_script_for_gpus_keeps_trls_default_precision_on_cpu_ranks(ranks, tmp_path):
+    (tmp_path / "a.py").write_text("import trl; args = trl.SFTConfig('out'); print(args.bf16, args.device.type)")
+    assert ranks.run(2, runs.command_on_rank, ["run", "--tp", "2", "a.py"], tmp_path) == ["True cpu\n"] * 2
+
+
 def who_speaks(message):
     own = is_first_to_say(f"{message} of rank {dist.get_rank()}")
     return own, is_first_to_say(message), is_first_to_say(message)
