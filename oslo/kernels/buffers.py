@@ -18,6 +18,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from oslo.compat.torch_private import backward_pass_id
+
 _MIN_POOLED_BYTES = 256 << 10  # below this, malloc reuses memory itself
 _SEGMENT_BYTES = 1 << 30  # of address space; a page takes memory once it is used
 
@@ -32,16 +34,24 @@ class _Segment:
         self.gaps = [(0, size)]  # free (start, stop), in order
 
     def take(self, size: int) -> int | None:
-        """The offset of `size` free bytes, or None if there are none. First fit keeps the used pages few."""
-        for index, (start, stop) in enumerate(self.gaps):
-            if stop - start < size:
-                continue
-            if stop - start == size:
-                del self.gaps[index]
-            else:
-                self.gaps[index] = (start + size, stop)
+        """The offset of `size` bytes in the smallest gap that has them, or None if none has.
+
+        A backward pass frees activations from the last down. It takes the end of a gap, so that the gradients which it
+        keeps lie together above them, and the room below stays in one piece.
+        """
+        fitting = [(stop - start, index) for index, (start, stop) in enumerate(self.gaps) if stop - start >= size]
+        if not fitting:
+            return None
+        room, index = min(fitting)
+        start, stop = self.gaps[index]
+        if room == size:
+            del self.gaps[index]
             return start
-        return None
+        if stop < len(self.memory) and backward_pass_id() >= 0:  # the last gap's pages have never been used
+            self.gaps[index] = (start, stop - size)
+            return stop - size
+        self.gaps[index] = (start + size, stop)
+        return start
 
     def give_back(self, start: int, stop: int) -> None:
         """Frees a range, and joins it with the gaps that touch it."""

@@ -1,6 +1,8 @@
 import copy
+import mmap
 import pickle
 from itertools import pairwise
+from unittest import mock
 
 import psutil
 import torch
@@ -23,12 +25,13 @@ def test_memory_is_reused_only_once_every_view_of_it_has_gone():
     assert buffers.empty(LIKE, LARGE).data_ptr() == address
 
 
-@given(st.lists(st.integers(-6, 6), max_size=40))
-def test_live_tensors_never_overlap_and_gaps_join_up_again(steps):
+@given(st.lists(st.integers(-6, 6), max_size=40), st.sampled_from([-1, 0]))
+def test_live_tensors_never_overlap_and_gaps_join_up_again(steps, backward_pass):
     pool, live = buffers._Pool(), []
     for step in steps:
         if step > 0:
-            live.append(torch.frombuffer(pool.take(step * 5000), dtype=torch.uint8))
+            with mock.patch.object(buffers, "backward_pass_id", return_value=backward_pass):
+                live.append(torch.frombuffer(pool.take(step * 5000), dtype=torch.uint8))
         elif live:
             del live[step % len(live)]
         spans = sorted((tensor.data_ptr(), tensor.data_ptr() + len(tensor)) for tensor in live)
@@ -36,6 +39,22 @@ def test_live_tensors_never_overlap_and_gaps_join_up_again(steps):
     live.clear()
     pool.release()
     assert not pool.segments
+
+
+def test_gradients_leave_the_room_of_their_activations_in_one_piece():
+    pool, page = buffers._Pool(), mmap.PAGESIZE
+    activations = [pool.take(3 * page) for _ in range(5)]
+    gradients = [pool.take(page)]  # the head's, which comes with the loss
+
+    def backward(_):
+        while activations:
+            activations.pop()
+            gradients.append(pool.take(page))
+
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(backward)
+    x.backward()
+    assert pool.segments[0].gaps[0] == (0, 10 * page)
 
 
 def test_emptying_the_cache_frees_what_is_unused_and_keeps_the_rest():
