@@ -22,6 +22,7 @@ from oslo.kernels import (  # noqa: F401
     native,
     ngram,
     norm,
+    paged_attention,
     permutation,
     rotary,
     selfcheck,

@@ -145,7 +145,8 @@ class ChunkedHead:
         if self.is_native:
             native.launch("cross_entropy_stats", (chunk.logits, chunk.target_columns), (stats,), self.cap)
         else:
-            stats_reference(chunk.logits, chunk.target_columns, stats, self.cap)
+            for rows in row_blocks(chunk.logits):
+                stats_reference(chunk.logits[rows], chunk.target_columns[rows], stats[rows], self.cap)
         return stats
 
     def softmax(self, chunk: LogitsChunk) -> Softmax:
@@ -161,7 +162,8 @@ class ChunkedHead:
         if self.is_native:
             native.launch("cross_entropy_gradient", (chunk.target_columns, norms), (chunk.logits,), *settings)
         else:
-            gradient_reference(chunk.target_columns, norms, chunk.logits, *settings)
+            for rows in row_blocks(chunk.logits):
+                gradient_reference(chunk.target_columns[rows], norms[rows], chunk.logits[rows], *settings)
 
 
 class HeadGradients:
