@@ -43,7 +43,15 @@ def mapped(function: Callable[[Leaf], object], nested: Any, kind: type[Leaf]) ->
 
 
 def to_device(nested: Any, device: torch.device | str | int) -> Any:
-    """A copy of the dicts, lists and tuples, with their tensors on the device."""
+    """Moves a batch's tensors.
+
+    Args:
+        nested: a tensor, or dicts, lists and tuples that hold some.
+        device: where they go.
+
+    Returns:
+        A copy of the containers, with their tensors on the device.
+    """
     return mapped(lambda tensor: tensor.to(device), nested, Tensor)
 
 

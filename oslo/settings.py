@@ -11,8 +11,8 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 VERSION = 1  # of config files
-Text = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-Quantization = Literal["nf4", "nf4-double", "fp4", "int8"]  # "-double" also quantizes the scales
+PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+QuantizationName = Literal["nf4", "nf4-double", "fp4", "int8"]  # "-double" also quantizes the scales
 
 
 def setting(default: Any, description: str, **rules: Any) -> Any:
@@ -78,14 +78,26 @@ class Settings(BaseModel):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Reads a YAML or JSON file. `overrides` replace its fields."""
+        """Reads a config.
+
+        Args:
+            path: a YAML or JSON file.
+            **overrides: fields that replace the file's.
+
+        Returns:
+            The config.
+        """
         values = read_mapping(path)
         if (version := values.pop("version", VERSION)) != VERSION:
             raise ValueError(f"{path} has version {version!r}, and this oslo reads version {VERSION}. Upgrade oslo.")
         return cls.from_values(cls.renamed(values) | cls.renamed(overrides))
 
     def to_file(self, path: str | os.PathLike[str]) -> None:
-        """Writes the fields that were given: as JSON if the name ends so, and otherwise as YAML."""
+        """Writes the fields that were given.
+
+        Args:
+            path: the file, which is JSON if the name ends so, and otherwise YAML.
+        """
         values = {"version": VERSION, **self.model_dump(mode="json", exclude_unset=True)}
         is_json = Path(path).suffix.lower() == ".json"
         text = json.dumps(values, indent=2) if is_json else yaml.dump(values, Dumper=_Dumper, sort_keys=False)

@@ -24,7 +24,7 @@ _REPLACED = "_replaced-checkpoint"  # transformers' Trainer neither resumes from
 
 
 @dataclass(frozen=True)
-class Names:
+class FileNames:
     """The files of a checkpoint. Each `variant` is a checkpoint of its own."""
 
     variant: str | None = None
@@ -66,11 +66,11 @@ class Names:
         return [path for path in folder.iterdir() if pattern.fullmatch(path.name)] if folder.is_dir() else []
 
 
-def live_entry(folder: Path, names: Names) -> str | None:
+def live_entry(folder: Path, names: FileNames) -> str | None:
     return next((entry for entry in names.entries if (folder / entry).is_file()), None)
 
 
-def _took_effect(hidden: Path, names: Names) -> bool:
+def _took_effect(hidden: Path, names: FileNames) -> bool:
     try:
         entry = (hidden / _SEAL).read_text(encoding="utf-8")
     except OSError:
@@ -78,7 +78,7 @@ def _took_effect(hidden: Path, names: Names) -> bool:
     return entry == live_entry(hidden.parent, names) and not (hidden / entry).exists()
 
 
-def current(folder: Path, names: Names, config_file: str) -> Path:
+def current(folder: Path, names: FileNames, config_file: str) -> Path:
     """Where the config that belongs to the folder's weights is."""
     waiting = (hidden / config_file for hidden in names.hidden_folders(folder) if _took_effect(hidden, names))
     return next((path for path in waiting if path.is_file()), folder / config_file)
@@ -89,11 +89,11 @@ class Save:
     """Any rank may write in `path`. One rank begins the save, and commits or discards it."""
 
     folder: Path
-    names: Names
+    names: FileNames
     id: str
 
     @classmethod
-    def begin(cls, folder: Path, names: Names) -> "Save":
+    def begin(cls, folder: Path, names: FileNames) -> "Save":
         if folder.is_file():
             raise NotADirectoryError(f"Cannot save the model in {folder}, which is a file. Give a folder.")
         for hidden in names.hidden_folders(folder):
@@ -166,7 +166,7 @@ class Save:
         sync(self.folder)
 
 
-def remove_stale_weights(folder: Path, names: Names, kept: list[str]) -> None:
+def remove_stale_weights(folder: Path, names: FileNames, kept: list[str]) -> None:
     """Entries first, so that none is left to list a missing file."""
     for name in (*names.entries, *filter(names.is_weights, os.listdir(folder))):
         if name not in kept:

@@ -13,7 +13,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from oslo.checkpoint import preprocessors, vendors
 from oslo.checkpoint.dtypes import dtypes_when_loaded, with_dtype
-from oslo.checkpoint.folder import Names, Save, current, live_entry
+from oslo.checkpoint.folder import FileNames, Save, current, live_entry
 from oslo.checkpoint.generation import stop_at_end_token, write_generation_config
 from oslo.checkpoint.hub import HubOptions, locate
 from oslo.checkpoint.published import Naming, Publisher, conversions_by_key
@@ -43,7 +43,7 @@ def merge_folder(
         The names of the files written.
     """
     max_shard_size = size_in_bytes(max_shard_size)
-    names = Names(variant)
+    names = FileNames(variant)
     reader = _open(source, names)
     config_file, generation_file = (current(source, names, file) for file in (CONFIG_NAME, GENERATION_CONFIG_NAME))
     files = preprocessors.read_files(source)
@@ -75,7 +75,7 @@ def split_folder(source: str, hub: HubOptions, variant: str | None) -> Path:
     """The folder itself, or for a hub name one that has all that `merge_folder` reads."""
     if os.path.exists(source):
         return Path(source)
-    manifest = locate(source, Names(variant).manifest, hub)
+    manifest = locate(source, FileNames(variant).manifest, hub)
     if manifest is None:
         raise FileNotFoundError(f"{source} is not a folder here, nor a split checkpoint or an adapter on the hub.")
     open_split(source, Path(manifest), hub)
@@ -109,7 +109,7 @@ def _publisher(reader: SplitReader, config: PreTrainedConfig, dtype: torch.dtype
     return Publisher(tensors, _naming(cls, config, reader.manifest), config, dtypes, reader.carried)
 
 
-def _open(source: Path, names: Names) -> SplitReader:
+def _open(source: Path, names: FileNames) -> SplitReader:
     refuse_old_split_files(str(source))
     entry = live_entry(source, names)
     if not source.is_dir():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oslo.checkpoint.folder import Names
+from oslo.checkpoint.folder import FileNames
 from oslo.checkpoint.origin import Held, Read
 from oslo.checkpoint.save import save_shards
 from oslo.checkpoint.split import SplitReader
@@ -21,7 +21,7 @@ from oslo.nested import to_device
 
 _OTHERS = "others.pt"
 
-States = dict[Tensor, dict[str, Any]]  # as in `optimizer.state`
+OptimizerStates = dict[Tensor, dict[str, Any]]  # as in `optimizer.state`
 
 
 @dataclass
@@ -62,7 +62,7 @@ def read(
     shards: dict[nn.Parameter, Shard],
     folder: Path,
     like_parameter: Callable[[Tensor, Tensor], Tensor],
-) -> States:
+) -> OptimizerStates:
     """This rank's state for each parameter.
 
     Args:
@@ -70,10 +70,10 @@ def read(
     """
     others = torch.load(folder / _OTHERS, weights_only=True)
     parameters = {shards[parameter].name: parameter for parameter in _parameters_of(optimizer)}
-    states: States = {parameters[name]: state for name, state in others.items() if name in parameters}
-    if not (folder / Names().manifest).is_file():
+    states: OptimizerStates = {parameters[name]: state for name, state in others.items() if name in parameters}
+    if not (folder / FileNames().manifest).is_file():
         return states
-    reader = SplitReader(folder / Names().manifest)
+    reader = SplitReader(folder / FileNames().manifest)
     for entry, dtype in reader.dtypes.items():
         name, _, key = entry.rpartition("/")
         if name in parameters:
@@ -84,7 +84,7 @@ def read(
     return states
 
 
-def install(optimizer: Optimizer, states: States) -> None:
+def install(optimizer: Optimizer, states: OptimizerStates) -> None:
     """torch's own loading puts each value on the device that the optimizer wants, but in its parameter's dtype.
 
     So an optimizer whose state is more precise than its weights sets `keeps_state_as_it_is`.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from oslo.checkpoint.folder import Names, Save
+from oslo.checkpoint.folder import FileNames, Save
 from oslo.checkpoint.merged_writer import MergedWriter
 from oslo.checkpoint.origin import Held, Read
 from oslo.checkpoint.saved_form import SavedForm
@@ -78,7 +78,7 @@ def save_whole_model(model: PreTrainedModel, folder: Path, options: dict[str, An
     held, read = form.with_untrained_restored(held, Tensor.detach, lambda value: [value])
     outline = {name: tensor.new_empty(shard.shape, device="meta") for name, (tensor, shard) in held.items()}
     publisher = form.publisher(outline)
-    with closing(Save.begin(folder, Names(options.get("variant")))) as save:
+    with closing(Save.begin(folder, FileNames(options.get("variant")))) as save:
         form.write_configs(save.path)
         form.write_preprocessors(save.path, folder)
         values = publisher.convert(read(held[name][0]) for name in publisher.inputs)
@@ -141,7 +141,7 @@ def save_shards(
     with ExitStack() as stack:
         with failing_together(mesh.world):
             if mesh.world.rank == 0:
-                save = stack.enter_context(closing(Save.begin(folder, Names(options.get("variant")))))
+                save = stack.enter_context(closing(Save.begin(folder, FileNames(options.get("variant")))))
                 if write_files:
                     write_files(save.path)
         begun, forms = zip(*all_gather_objects((save, is_merged), mesh.world), strict=True)
@@ -186,7 +186,7 @@ def check_that_all_ranks_save(mesh: Mesh) -> None:
 def _push(folder: Path, files: list[str], options: dict[str, Any]) -> None:
     hub = HfApi(token=options.get("token"))
     repository = hub.create_repo(options.get("repo_id", folder.name), private=options.get("private"), exist_ok=True)
-    names = Names(options.get("variant"))
+    names = FileNames(options.get("variant"))
     hub.upload_folder(
         repo_id=repository.repo_id,
         folder_path=folder,

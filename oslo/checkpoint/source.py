@@ -51,7 +51,7 @@ def refuse_old_split_files(source: str) -> None:
 def options_for_config(source: str, hub: HubOptions, variant: str | None, config_file: str) -> HubOptions:
     """The hub options with which transformers finds the config that belongs to the source's weights."""
     local = Path(source, hub.get("subfolder") or "")
-    found = folder.current(local, folder.Names(variant), config_file).parent
+    found = folder.current(local, folder.FileNames(variant), config_file).parent
     return hub if found == local else {**hub, "subfolder": os.path.relpath(found, source)}
 
 
@@ -73,7 +73,7 @@ def open_weights(
         config: the checkpoint's, which may name its weight files.
     """
     hub = pinned(source, hub)
-    names = folder.Names(variant)
+    names = folder.FileNames(variant)
     named = getattr(config, "transformers_weights", None)
     safe = () if use_safetensors is False else names.entries
     pickled = (

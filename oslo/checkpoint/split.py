@@ -21,7 +21,7 @@ from torch import Tensor
 from oslo.checkpoint.reader import Reader, WeightFile
 from oslo.checkpoint.tensor_file import DTYPE_CODES, DTYPES_BY_CODE
 from oslo.checkpoint.versioned import read_versioned, reporting_damage
-from oslo.compat.slices import Index, StoredTensor, selected_ranges
+from oslo.compat.slices import SliceIndex, StoredTensor, selected_ranges
 from oslo.distributed.shard import Partition, Shard
 
 FORMAT, VERSION = "oslo-split", 3
@@ -205,7 +205,7 @@ class _Assembled:
     entry: TensorEntry
     open_part: Callable[[str], AbstractContextManager[StoredTensor]]  # takes a file's name
 
-    def __getitem__(self, index: Index) -> Tensor:
+    def __getitem__(self, index: SliceIndex) -> Tensor:
         wanted = selected_ranges(index, self.entry.shape)
         out = torch.empty([len(span) for span in wanted], dtype=DTYPES_BY_CODE[self.entry.dtype], device="cpu")
         for file in self.entry.parts:

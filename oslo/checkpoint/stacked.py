@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
 
 from oslo.checkpoint.reader import Reader
-from oslo.compat.slices import Index, StoredTensor, overlaps, selected_ranges
+from oslo.compat.slices import SliceIndex, StoredTensor, overlaps, selected_ranges
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Stacked:
     keys: Sequence[str]
     shape: tuple[int, ...]
 
-    def __getitem__(self, index: Index) -> Tensor:
+    def __getitem__(self, index: SliceIndex) -> Tensor:
         experts, rows, columns = selected_ranges(index, self.shape)
         count = len(self.keys) // self.shape[0]  # for each expert
         parts = []
@@ -68,6 +68,6 @@ class Transposed:
     stored: StoredTensor
     shape: tuple[int, ...]
 
-    def __getitem__(self, index: Index) -> Tensor:
+    def __getitem__(self, index: SliceIndex) -> Tensor:
         *leading, rows, columns = (slice(span.start, span.stop) for span in selected_ranges(index, self.shape))
         return self.stored[(*leading, columns, rows)].mT

@@ -13,7 +13,7 @@ from oslo.imports import importing_libraries
 from oslo.planning.job import MODES, USABLE, Workload
 from oslo.planning.trl_scripts import SCRIPTS
 from oslo.progress import announce
-from oslo.settings import Quantization
+from oslo.settings import QuantizationName
 
 if TYPE_CHECKING:
     from oslo.modeling.mixin import ParallelMixin
@@ -44,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=MODES,
         help="full is AdamW; sft, dpo, grpo and distill run TRL (default: full, or lora if quantized)",
     )
-    add("--quantization", choices=get_args(Quantization), help="of the weights, for lora or inference; nf4 is QLoRA")
+    add(
+        "--quantization", choices=get_args(QuantizationName), help="of the weights, for lora or inference; nf4 is QLoRA"
+    )
     add("--seq-len", type=positive, metavar="L", help="tokens in a row (default: 2048, or the model's limit)")
     add(
         "--batch-size",
@@ -66,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-generations", type=positive, metavar="N", help=f"with grpo: rows for each prompt (default: {_GROUP})")
     add("--beta", type=float, help="with grpo: the weight of the KL term, which needs a reference model (default: 0)")
     add("--teacher", metavar="MODEL", help="with distill: its hub name or folder")
-    add("--teacher-quantization", choices=get_args(Quantization), help="with distill: of the teacher's weights")
+    add("--teacher-quantization", choices=get_args(QuantizationName), help="with distill: of the teacher's weights")
     add("--precision", default="bf16", choices=("bf16", "fp32"), help="default: %(default)s")
     add("--gpus-per-node", type=positive, default=8, metavar="N", help="default: %(default)s")
     add("--top", type=positive, default=8, metavar="N", help="layouts in the table (default: %(default)s)")

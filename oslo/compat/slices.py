@@ -6,23 +6,23 @@ from typing import Protocol
 
 from torch import Tensor
 
-Index = EllipsisType | slice | tuple[slice, ...]
+SliceIndex = EllipsisType | slice | tuple[slice, ...]
 
 
 class StoredTensor(Protocol):
     """Reads the part that it is sliced to, and no more."""
 
-    def __getitem__(self, index: Index, /) -> Tensor: ...
+    def __getitem__(self, index: SliceIndex, /) -> Tensor: ...
 
 
-def slices_in(index: Index) -> tuple[slice, ...]:
+def slices_in(index: SliceIndex) -> tuple[slice, ...]:
     """The slices of the leading dimensions. The dimensions after them are taken whole."""
     if index is ...:
         return ()
     return index if isinstance(index, tuple) else (index,)
 
 
-def selected_ranges(index: Index, shape: Sequence[int]) -> list[range]:
+def selected_ranges(index: SliceIndex, shape: Sequence[int]) -> list[range]:
     """The range that the index selects along each dimension."""
     slices = list(slices_in(index))
     slices += [slice(None)] * (len(shape) - len(slices))

@@ -17,14 +17,14 @@ from oslo.nested import tensors_in
 
 _TAG = "_oslo_tag"  # the tensor's attribute
 DTENSOR_METHODS = ("to_local", "full_tensor", "redistribute")  # which a tag sees as if they were torch functions
-Function = Callable[..., Any]
+TaggedFunction = Callable[..., Any]
 
 # In its body, tagged tensors compute as plain ones.
 ignoring_tags = torch._C.DisableTorchFunctionSubclass
 
 
 class Tag:
-    def run(self, tensor: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, tensor: Tensor, function: TaggedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Takes the place of a call whose first tagged argument is `tensor`. Tags are ignored while it runs."""
         return function(*args, **kwargs)
 
@@ -36,7 +36,7 @@ class _Tagged:
     __slots__ = ()
 
     @classmethod
-    def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: TaggedFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with ignoring_tags():
             tensor = next((given for given in tensors_in((args, kwargs)) if isinstance(given, _Tagged)), None)
@@ -65,7 +65,7 @@ def _twin(tensor: Tensor) -> Tensor:
         return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _through_tag(method: Function) -> Function:
+def _through_tag(method: TaggedFunction) -> TaggedFunction:
     @functools.wraps(method)
     def with_alias(*args: Any, **kwargs: Any) -> Tensor:
         result = method(*args, **kwargs)
@@ -108,7 +108,7 @@ def untagged(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-def name_of(function: Function) -> str:
+def name_of(function: TaggedFunction) -> str:
     """Such as "matmul" for torch's function and for the method, or "T" for reading that attribute."""
     name = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name  # type: ignore[attr-defined]

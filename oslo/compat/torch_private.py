@@ -67,7 +67,8 @@ def before_fsdp_reduces(module: nn.Module, note: Callable[[nn.Parameter, bool], 
     """Has FSDP2 first call `note` with each of the module's trained parameters, and whether it has a new gradient."""
 
     def note_and_reduce(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
-        for record in group.fsdp_params if group.reduce_grads else ():
+        reduced = group.fsdp_params if group.reduce_grads else []
+        for record in reduced:
             gathered = getattr(record, "_unsharded_param", None)  # absent until the first all-gather
             if gathered is not None and gathered.requires_grad:
                 note(record.sharded_param, gathered.grad is not None or record.unsharded_accumulated_grad is not None)

@@ -38,7 +38,7 @@ else:
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 RECORDS_OUTPUTS = output_capturing.__name__  # the file of the hooks that collect what a call has asked for
-Dequantize = Callable[[PreTrainedModel, torch.dtype], None]
+Dequantizer = Callable[[PreTrainedModel, torch.dtype], None]
 
 
 def build(cls: type[Model], config: PreTrainedConfig, **kwargs: Any) -> Model:
@@ -297,7 +297,7 @@ class _OsloQuantizer(HfQuantizer):
 
     is_trainable = True
 
-    def __init__(self, config: QuantizationConfigMixin, dequantize: Dequantize) -> None:
+    def __init__(self, config: QuantizationConfigMixin, dequantize: Dequantizer) -> None:
         super().__init__(config)
         self._restore = dequantize
 
@@ -318,7 +318,7 @@ class _OsloQuantizer(HfQuantizer):
 
 
 def mark_as_quantized(
-    model: PreTrainedModel, config: QuantizationConfigMixin, dequantize: Dequantize, invites_casts: bool
+    model: PreTrainedModel, config: QuantizationConfigMixin, dequantize: Dequantizer, invites_casts: bool
 ) -> None:
     """Sets the attributes by which transformers, peft and TRL know a quantized model.
 

@@ -17,12 +17,15 @@ class Items(Protocol):
 
 
 class DatasetBlender(Dataset[Any]):
-    """Mixes datasets by weight.
-
-    As long as its datasets together. One that is weighted above its length repeats; one below shows only its start.
+    """Mixes datasets by weight, into one that is as long as all of them together.
 
     A dataset's items are evenly spaced, so every prefix keeps to the weights: within one item for up to three datasets,
-    and within `(1 + weight * datasets) / 2` for more. Without weights, each item appears once.
+    and within `(1 + weight * datasets) / 2` for more.
+
+    Args:
+        datasets: each has a length, and items by index.
+        weights: one for each dataset, in any unit. One that is weighted above its length repeats, and one below shows
+            only its start. Without weights, each item appears once.
     """
 
     def __init__(self, datasets: Sequence[Items], weights: Sequence[float] | None = None) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from oslo.data.chat_template import ChatTemplate, Span, TemplateRefusal
+from oslo.data.chat_template import CharacterSpan, ChatTemplate, TemplateRefusal
 from oslo.data.fields import refusal
 from oslo.data.messages import IS_JSON, Chat, Message
 from oslo.data.sentinels import MessagePositions, place_messages
@@ -30,7 +30,7 @@ _NO_SCHEMAS = "lose their tools' schemas, which the chat template does not write
 class Rendered(NamedTuple):
     chat: Chat
     text: str
-    spans: list[Span]
+    spans: list[CharacterSpan]
     stops: set[str]  # the markers at which it trains a model to stop
     remarks: set[str]  # for the summary, which puts a number of records before each
     unused: set[str]  # fields that the template does not read
@@ -163,7 +163,7 @@ class ChatRenderer:
         )
 
 
-def moved(spans: list[Span], place: int, added: int) -> list[Span]:
+def moved(spans: list[CharacterSpan], place: int, added: int) -> list[CharacterSpan]:
     """The spans of a text, once it has grown by so many characters at that place."""
     return [(start + added, end + added) if start >= place else (start, end) for start, end in spans]
 
@@ -173,8 +173,8 @@ def _ending_of(markers: TurnMarkers, is_call: bool) -> Ending:
 
 
 def _trained_spans(
-    chat: Chat, text: str, blocks: list[Span] | None, placed: MessagePositions, markers: TurnMarkers
-) -> list[Span]:
+    chat: Chat, text: str, blocks: list[CharacterSpan] | None, placed: MessagePositions, markers: TurnMarkers
+) -> list[CharacterSpan]:
     trains_all = sum(chat.trained) == sum(message["role"] == "assistant" for message in chat.messages)
     if blocks is not None and trains_all:
         return [(start, end) for start, end in blocks if start < end]
@@ -211,7 +211,7 @@ def _pieces(chat: Chat, placed: MessagePositions) -> list[_Piece]:
     return sorted(pieces, key=lambda piece: piece.start)
 
 
-def _turns(chat: Chat, text: str, pieces: list[_Piece], markers: TurnMarkers) -> list[tuple[int, Span]]:
+def _turns(chat: Chat, text: str, pieces: list[_Piece], markers: TurnMarkers) -> list[tuple[int, CharacterSpan]]:
     """The span of each piece of an assistant's, with its message's index."""
     limits = [len(text)]  # for each piece from the last, where the next that was seen starts
     for piece in reversed(pieces):

@@ -32,7 +32,7 @@ _DATE_MACRO = (
     "{% endmacro %}\n"
 )
 
-Span = tuple[int, int]  # of characters
+CharacterSpan = tuple[int, int]  # of characters
 Tools = Sequence[Mapping[str, Any]]
 
 # Small conversations, on which a template shows how it behaves. No template has these words in its own text.
@@ -132,7 +132,7 @@ class ChatTemplate:
         """The text of `apply_chat_template`. With `is_prompt`, it ends in the generation prompt."""
         return self._run(messages, tools, add_generation_prompt=is_prompt)[0][0]
 
-    def render_with_spans(self, messages: Sequence[Message], tools: Tools = ()) -> tuple[str, list[Span]]:
+    def render_with_spans(self, messages: Sequence[Message], tools: Tools = ()) -> tuple[str, list[CharacterSpan]]:
         """The text, and the parts of it that the template puts in `{% generation %}` blocks."""
         texts, spans = self._run(messages, tools, return_assistant_tokens_mask=True)
         return texts[0], spans[0]
@@ -144,7 +144,7 @@ class ChatTemplate:
                 return self.render(first + messages, self._probe_tools, is_prompt)
         return None
 
-    def probe_spans(self, messages: list[Message]) -> tuple[str, list[Span]]:
+    def probe_spans(self, messages: list[Message]) -> tuple[str, list[CharacterSpan]]:
         """As `render_with_spans`, with no spans if the template has no such blocks or refuses the conversation."""
         if self.reads("endgeneration"):
             with suppress(TemplateRefusal):

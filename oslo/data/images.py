@@ -16,14 +16,14 @@ from oslo.data.messages import PARTS, Chat
 _FIELDS = ("images", "image")
 _TAG = re.compile(r"<image>\n?")  # how LLaVA's and ShareGPT's records mark an image's place
 
-Source = Any  # a path, the bytes of a file, or a PIL image
+ImageSource = Any  # a path, the bytes of a file, or a PIL image
 Parts = list[dict[str, Any]]  # a message's content, as a processor's chat template takes it
 
 
 class Illustrated(NamedTuple):
     example: Example  # with the text alone
     parts: dict[int, Parts]  # for the messages that have images, by index
-    images: list[Source]  # in the order of those parts
+    images: list[ImageSource]  # in the order of those parts
 
 
 def read_illustrated(record: Any, account: FieldAccount, folder: Path) -> Illustrated:
@@ -86,7 +86,7 @@ def _contents(chat: Chat, listed: int) -> dict[int, Parts]:
     return contents
 
 
-def _source(given: Any, folder: Path) -> Source:
+def _source(given: Any, folder: Path) -> ImageSource:
     if isinstance(given, Mapping):  # OpenAI's {"url"}, or the {"bytes", "path"} of a `datasets` column
         given = next((given[key] for key in ("bytes", "url", "path") if given.get(key)), None)
     if isinstance(given, Path):
@@ -107,7 +107,7 @@ def _source(given: Any, folder: Path) -> Source:
     return folder / given
 
 
-def open_image(source: Source) -> Any:
+def open_image(source: ImageSource) -> Any:
     """A PIL image in RGB, as a viewer shows it. Raises ValueError with the cause."""
     extras.require("images", "Reading images", "PIL")
     from PIL import Image

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from oslo.data.lines import DataError, Text, too_long
+from oslo.data.lines import DataError, FileText, too_long
 
 _BLOCK = 1 << 16
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -34,7 +34,7 @@ _DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda _: N
 class _Window:
     """The part of the file that has been read and not yet parsed."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: FileText) -> None:
         self._text = text
         self._held = ""
         self._at = 0
@@ -88,7 +88,7 @@ class _Window:
             return line, value
 
 
-def json_values(text: Text) -> Iterator[tuple[int, Any]]:
+def json_values(text: FileText) -> Iterator[tuple[int, Any]]:
     window = _Window(text)
     while window.peek():
         if not window.skip("["):

@@ -35,7 +35,7 @@ def too_long(path: object, place: int | str, limit: int) -> DataError:
     )
 
 
-class Text:
+class FileText:
     """A file's characters, with every line ending as a line feed."""
 
     def __init__(self, path: Path, file: TextIO, limit: int) -> None:
@@ -66,7 +66,7 @@ class Text:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None, limit: int) -> Iterator[Text]:
+def open_text(path: Path, encoding: str | None, limit: int) -> Iterator[FileText]:
     """A byte order mark overrules `encoding`. Without either, the text is UTF-8."""
     with path.open("rb") as raw:
         stream: Any = raw
@@ -77,6 +77,6 @@ def open_text(path: Path, encoding: str | None, limit: int) -> Iterator[Text]:
         try:
             marked = next((name for mark, name in _MARKS.items() if stream.peek(4).startswith(mark)), None)
             with io.TextIOWrapper(stream, marked or encoding or "utf-8", "oslo-mark") as file:
-                yield Text(path, file, limit)
+                yield FileText(path, file, limit)
         except OSError as error:
             raise DataError(path, None, f"it is damaged or incomplete ({error}).") from error

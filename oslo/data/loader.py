@@ -16,8 +16,11 @@ class DistributedProxySampler(Sampler[Any]):
     """Every rank draws one order from `sampler`, and takes its replica's share. A finished pass starts a new epoch.
 
     Args:
+        sampler: any iterable of indices that has a length.
         num_replicas, rank: by default, the data-parallel size and rank of the last model that was built in this
             process, or else the world's.
+        shuffle: permutes what `sampler` gives, anew in each epoch.
+        seed: with the epoch, decides the order. All ranks need the same.
         drop_last: drops the indices that do not divide among the replicas. Otherwise the first ones are repeated.
     """
 
@@ -58,7 +61,11 @@ class DistributedProxySampler(Sampler[Any]):
         return (len(self.sampler) + (0 if self.drop_last else self.num_replicas - 1)) // self.num_replicas
 
     def set_epoch(self, epoch: int) -> None:
-        """A state that was loaded for this epoch still holds."""
+        """Chooses the order of the next pass.
+
+        Args:
+            epoch: counted from 0. A state that was loaded for this epoch still holds.
+        """
         if epoch != self.epoch:
             self.epoch = epoch
             self._served = 0
@@ -81,7 +88,13 @@ class DistributedProxySampler(Sampler[Any]):
         self.set_epoch(epoch + 1)
 
     def state_dict(self) -> dict[str, int]:
-        """A loader's workers draw indices ahead of their use. With them, take the state of an `InfiniteDataLoader`."""
+        """Records the place in the epoch, for `load_state_dict`.
+
+        A loader's workers draw indices ahead of their use. With them, take the state of an `InfiniteDataLoader`.
+
+        Returns:
+            The epoch, the number of indices served, the seed and the number of replicas.
+        """
         return {"epoch": self.epoch, "served": self._served, "seed": self.seed, "replicas": self.num_replicas}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -104,7 +117,11 @@ def _start_epoch(source: Any, epoch: int, seed: int) -> None:
 
 
 class InfiniteDataLoader(Iterator[Any]):
-    """Starts the loader's next epoch whenever one ends. Its state counts batches that were taken, not prefetched."""
+    """Starts the loader's next epoch whenever one ends. Its state counts batches that were taken, not prefetched.
+
+    Args:
+        loader: torch's `DataLoader`, or anything else that can be iterated again.
+    """
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -155,7 +172,13 @@ class InfiniteDataLoader(Iterator[Any]):
         return {"epoch": self.epoch, "taken": self._taken, "seed": self._seed, "settings": self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """With a `DistributedProxySampler`, it goes straight to the place. Other loaders read their way there."""
+        """Returns to a place in the data.
+
+        With a `DistributedProxySampler`, it goes straight there. Other loaders read their way there.
+
+        Args:
+            state: from `state_dict`, of a loader with the same settings.
+        """
         if state["settings"] != self._settings():
             raise ValueError(
                 f"This state is of a loader with {state['settings']}, and this one has {self._settings()}."

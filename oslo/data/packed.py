@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from oslo.data.forms import IGNORED
-from oslo.data.token_file import Prefix, TokenFile
+from oslo.data.token_file import PathPrefix, TokenFile
 
 
 class DatasetForCausalLM(Dataset[dict[str, Tensor]]):
@@ -21,6 +21,7 @@ class DatasetForCausalLM(Dataset[dict[str, Tensor]]):
 
     Args:
         data_name: the path of a `.bin` and `.idx` pair, without the suffix.
+        max_seq_length: the tokens in an item.
         binarization_impl: how to read it: "mmap", "lazy" (file reads) or "cached" (in memory).
         split_type: a label for messages.
         start_weight, end_weight: select a fraction of the documents, so that 0-0.8 and 0.8-1 share none.
@@ -31,7 +32,7 @@ class DatasetForCausalLM(Dataset[dict[str, Tensor]]):
 
     def __init__(
         self,
-        data_name: Prefix,
+        data_name: PathPrefix,
         max_seq_length: int,
         binarization_impl: str = "mmap",
         split_type: str = "train",

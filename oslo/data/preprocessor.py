@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from oslo.data.lines import RECORD_LIMIT, too_long
 from oslo.data.records import Record, RecordReader
-from oslo.data.token_file import Prefix, TokenWriter, check_reading_mode
+from oslo.data.token_file import PathPrefix, TokenWriter, check_reading_mode
 
 _CHUNK_CHARACTERS = 1 << 20  # bounds the memory of a chunk, however long its documents are
 
@@ -74,19 +74,28 @@ class DatasetPreprocessor:
             self._backend.encode_special_tokens = tokenizer.split_special_tokens
 
     @staticmethod
-    def open_jsonl(file: Prefix, json_key: str = "text") -> Iterator[str]:
-        """Each record's text, or "" for one without. The file's suffix may be left off."""
+    def open_jsonl(file: PathPrefix, json_key: str = "text") -> Iterator[str]:
+        """Reads the texts of a JSON Lines file.
+
+        Args:
+            file: its path, whose suffix may be left off.
+            json_key: of the text in a record.
+
+        Returns:
+            Each record's text, or "" for one without.
+        """
         names = (f"{os.fspath(file)}{suffix}" for suffix in ("", ".jsonl", ".json", ".jsonl.gz", ".jsonl.zst"))
         records = RecordReader([json_key], "jsonl").read([next(filter(os.path.isfile, names), file)])
         return (_text(record, json_key) or "" for record in records)
 
     def preprocess(
-        self, iterable: Iterable[Any], save_file_name: Prefix, log_interval: int = 1000, key: str = "text"
+        self, iterable: Iterable[Any], save_file_name: PathPrefix, log_interval: int = 1000, key: str = "text"
     ) -> Summary:
-        """Writes `save_file_name.bin` and `.idx`, atomically.
+        """Writes a pair of token files, atomically.
 
         Args:
             iterable: strings, an open file with a document on each line, or records such as a `datasets` dataset's.
+            save_file_name: the path of the `.bin` and `.idx` files, without the suffix.
             log_interval: the fewest documents between two updates of the progress bar; 0 shows nothing.
             key: of the text in a record.
 
@@ -105,7 +114,11 @@ class DatasetPreprocessor:
         return self.write(records, {key: save_file_name}, log_interval)[key]
 
     def write(
-        self, records: Iterable[Record], prefixes: Mapping[str, Prefix], log_interval: int, limit: int = RECORD_LIMIT
+        self,
+        records: Iterable[Record],
+        prefixes: Mapping[str, PathPrefix],
+        log_interval: int,
+        limit: int = RECORD_LIMIT,
     ) -> dict[str, Summary]:
         """A pair of files for each key."""
         summaries = {key: Summary() for key in prefixes}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from oslo.compat.fields import overriding
 from oslo.data.json_records import json_values
-from oslo.data.lines import RECORD_LIMIT, DataError, Text, open_text, too_long
+from oslo.data.lines import RECORD_LIMIT, DataError, FileText, open_text, too_long
 from oslo.data.table_records import table_rows
 
 FORMATS = {"txt": "text", "text": "text", "md": "text", "json": "json", "jsonl": "json", "ndjson": "json"}
@@ -144,7 +144,7 @@ class RecordReader:
         present = {*map(_folded, names)}
         return any(present.issuperset(map(_folded, form)) for form in self.forms or [self.keys])
 
-    def _documents(self, text: Text) -> Iterator[tuple[int, str]]:
+    def _documents(self, text: FileText) -> Iterator[tuple[int, str]]:
         if self.documents == "line":
             yield from text.lines()
             return
@@ -159,7 +159,7 @@ class RecordReader:
                     raise too_long(text.path, number + 1 - len(held), self.limit)
             yield number + 1 - len(held), "\n".join(held).strip("\n")
 
-    def _unwrapped(self, text: Text) -> Iterator[tuple[int | str, Any]]:
+    def _unwrapped(self, text: FileText) -> Iterator[tuple[int | str, Any]]:
         """A file that is one object, with the records in its one list, gives those."""
         values = json_values(text)
         first = list(itertools.islice(values, 2))

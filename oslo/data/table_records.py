@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from oslo.data.lines import DataError, Text, too_long
+from oslo.data.lines import DataError, FileText, too_long
 
 SEPARATORS = ",\t;|"
 _ONE_COLUMN = "\0"  # which no text has
@@ -16,7 +16,9 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=separator != "\t"), [])
 
 
-def _header(text: Text, lines: list[tuple[int, str]], fits: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
+def _header(
+    text: FileText, lines: list[tuple[int, str]], fits: Callable[[list[str]], bool]
+) -> tuple[int, str, list[str]]:
     """Finds the header, and returns its place among the lines, the separator and the columns' names."""
     for place, (_, line) in enumerate(lines):
         readings = [(separator, _cells(line, separator)) for separator in (_ONE_COLUMN, *SEPARATORS)]
@@ -26,7 +28,7 @@ def _header(text: Text, lines: list[tuple[int, str]], fits: Callable[[list[str]]
     raise DataError(text.path, number, f"no header has the wanted columns. The file starts with {line[:200]!r}.")
 
 
-def table_rows(text: Text, fits: Callable[[list[str]], bool]) -> Iterator[tuple[int, list[tuple[str, str]]]]:
+def table_rows(text: FileText, fits: Callable[[list[str]], bool]) -> Iterator[tuple[int, list[tuple[str, str]]]]:
     """Each row's line, and its cells with their columns' names. Every cell is text."""
     csv.field_size_limit(max(csv.field_size_limit(), text.limit + 1))
     lines = text.lines()

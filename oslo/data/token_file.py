@@ -24,7 +24,7 @@ from oslo.data.partial_files import remove_if_abandoned, writers_lock
 
 READING_MODES = ("mmap", "lazy", "cached")
 _PARTIAL = re.compile(r"(\.partial-[0-9a-f]{8})(\.lock)?$")
-Prefix = str | os.PathLike[str]
+PathPrefix = str | os.PathLike[str]
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
@@ -41,7 +41,7 @@ def check_reading_mode(mode: str) -> None:
         raise ValueError(f"binarization_impl must be one of {READING_MODES}, not {mode!r}.")
 
 
-def _paths(prefix: Prefix, ending: str = "") -> tuple[Path, Path]:
+def _paths(prefix: PathPrefix, ending: str = "") -> tuple[Path, Path]:
     stem = os.fspath(prefix)
     stem = stem[:-4] if stem.endswith((".bin", ".idx")) else stem
     return Path(f"{stem}.bin{ending}"), Path(f"{stem}.idx{ending}")
@@ -54,7 +54,7 @@ def _lock_of(partial: Path) -> Path:
 class TokenFile:
     """Reads a `.bin` and `.idx` pair. It holds the `.bin` open, so replacing the pair meanwhile changes nothing."""
 
-    def __init__(self, prefix: Prefix, mode: str = "mmap") -> None:
+    def __init__(self, prefix: PathPrefix, mode: str = "mmap") -> None:
         check_reading_mode(mode)
         (tokens, index), ready = _paths(prefix), _paths(prefix, ".ready")
         if ready[1].exists():
@@ -91,7 +91,7 @@ class TokenFile:
 class TokenWriter:
     """The pair takes effect when the `with` block ends without an error."""
 
-    def __init__(self, prefix: Prefix, vocabulary: int) -> None:
+    def __init__(self, prefix: PathPrefix, vocabulary: int) -> None:
         self._prefix = prefix
         self.dtype = np.dtype("<u2" if vocabulary < 65_500 else "<i4")
         self._partial = _paths(prefix, f".partial-{secrets.token_hex(4)}")

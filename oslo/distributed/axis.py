@@ -41,7 +41,7 @@ class Axis:
 
 def _lone_axis() -> Axis:
     device = startup.start(DEFAULT_TIMEOUT)
-    return Groups(device, DEFAULT_TIMEOUT).axis(torch.arange(dist.get_world_size(), device="cpu"), dims=())
+    return ProcessGroups(device, DEFAULT_TIMEOUT).axis(torch.arange(dist.get_world_size(), device="cpu"), dims=())
 
 
 def _with_host_backend(config: str) -> str | None:
@@ -49,7 +49,7 @@ def _with_host_backend(config: str) -> str | None:
     return None if "cpu:" in config else f"cpu:gloo,{config}"
 
 
-class Groups:
+class ProcessGroups:
     """Makes process groups. Axes with the same ranks share one, since each holds memory on a GPU.
 
     Every group also carries tensors that are on the host, over gloo. Checks, objects and checkpoints go that way, so

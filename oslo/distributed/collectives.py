@@ -17,6 +17,13 @@ from oslo.distributed import shared_memory
 from oslo.distributed.axis import Axis
 
 
+def send_and_receive(transfers: list[dist.P2POp]) -> None:
+    """Starts the transfers together, and waits for them all. torch refuses an empty list."""
+    if transfers:
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()
+
+
 def all_gather(x: Tensor, axis: Axis) -> Tensor:
     """(...) on each rank -> (ranks, ...)."""
     if axis.size == 1:
@@ -40,8 +47,7 @@ def all_gather_among(x: Tensor, axis: Axis, absent: Collection[int]) -> Tensor:
     for rank, place in zip(present, gathered, strict=True):
         if rank != axis.ranks[axis.rank]:
             transfers += [dist.P2POp(dist.isend, x, rank, axis.group), dist.P2POp(dist.irecv, place, rank, axis.group)]
-    for work in dist.batch_isend_irecv(transfers) if transfers else ():
-        work.wait()
+    send_and_receive(transfers)
     return gathered
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from oslo.distributed import startup
-from oslo.distributed.axis import Axis, Groups
+from oslo.distributed.axis import Axis, ProcessGroups
 from oslo.distributed.shard import Shard
 
 # Ranks are numbered along the last axis first, so the busiest traffic stays within a machine.
@@ -87,7 +87,7 @@ class Mesh:
         """Call it on every rank, with the result of `rank_grid`."""
         self.device = device
         self.timeout = timeout
-        self._groups = Groups(device, timeout, backend)
+        self._groups = ProcessGroups(device, timeout, backend)
 
         axes = [self._groups.axis(grid, (dim,)) for dim in range(len(AXIS_NAMES))]
         self.pipeline, self.data, self.context, self.tensor = axes

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from oslo.distributed.axis import Axis
 
-States = list[torch.Tensor]
+GeneratorStates = list[torch.Tensor]
 
 
 def draw_seed() -> int:
@@ -28,12 +28,12 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
 
 
-def states(device: torch.device) -> States:
+def states(device: torch.device) -> GeneratorStates:
     """The present states of the generators of the CPU and the device."""
     return [generator.get_state() for generator in _generators(device)]
 
 
-def branch_off(seed: int, device: torch.device) -> States:
+def branch_off(seed: int, device: torch.device) -> GeneratorStates:
     """Seeds the generators of the CPU and the device, and returns what `restore` needs to undo that."""
     before = states(device)
     for generator in _generators(device):
@@ -41,7 +41,7 @@ def branch_off(seed: int, device: torch.device) -> States:
     return before
 
 
-def restore(states: States, device: torch.device) -> None:
+def restore(states: GeneratorStates, device: torch.device) -> None:
     """Puts the generators of the CPU and the device back in the given states."""
     for generator, state in zip(_generators(device), states, strict=True):
         generator.set_state(state)

@@ -11,7 +11,7 @@ from typing import Generic, Literal, ParamSpec, TypeVar
 
 import torch
 
-Arguments = ParamSpec("Arguments")
+ProbeArguments = ParamSpec("ProbeArguments")
 Finding = TypeVar("Finding")
 
 
@@ -48,7 +48,9 @@ def must_run(otherwise: str) -> Iterator[None]:
         raise Mismatch(otherwise) from error
 
 
-def ask(trial: Callable[Arguments, Finding], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Answer[Finding]:
+def ask(
+    trial: Callable[ProbeArguments, Finding], *args: ProbeArguments.args, **kwargs: ProbeArguments.kwargs
+) -> Answer[Finding]:
     """Runs a trial, and turns the way in which it ends into an answer."""
     try:
         return Answer("yes", finding=trial(*args, **kwargs))

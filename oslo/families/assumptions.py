@@ -31,7 +31,7 @@ _KNOWN_ARGUMENTS = {
 }
 
 Finding = TypeVar("Finding")
-Place = tuple[str, str]  # the path of a module or a config, and the name of one of its attributes
+AttributePlace = tuple[str, str]  # the path of a module or a config, and the name of one of its attributes
 
 
 class _Missing(Enum):
@@ -73,10 +73,10 @@ class Assumptions:
     """
 
     cls: type
-    values: tuple[tuple[Place, Any], ...]
-    numbers: tuple[Place, ...]
+    values: tuple[tuple[AttributePlace, Any], ...]
+    numbers: tuple[AttributePlace, ...]
     children: dict[str, list[str]]
-    methods: tuple[Place, ...]
+    methods: tuple[AttributePlace, ...]
 
     @classmethod
     def of(cls, module: nn.Module, read: Iterable[str], numbers: Collection[str] = ()) -> Self:

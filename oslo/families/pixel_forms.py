@@ -18,8 +18,8 @@ from transformers import PreTrainedConfig
 from oslo.families.config_fields import IMAGE_SIZE
 
 Shape = tuple[int, int]  # a picture's height and width, in the squares of patches that become one token
-Rows = Sequence[Sequence[Shape]]  # the pictures of each row
-Form = Callable[[Rows], dict[str, Tensor]]
+PictureRows = Sequence[Sequence[Shape]]  # the pictures of each row
+PixelForm = Callable[[PictureRows], dict[str, Tensor]]
 
 _COLOURS = 3
 
@@ -59,7 +59,7 @@ def _parts(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     yield config
 
 
-def forms_for(config: PreTrainedConfig, arguments: Collection[str]) -> list[Form]:
+def forms_for(config: PreTrainedConfig, arguments: Collection[str]) -> list[PixelForm]:
     """The forms that a model may take, given the names of its `forward`'s arguments."""
     tower = _Tower.of(config)
     patch, frames, token = tower.patch, tower.frames, tower.patch * tower.merge
@@ -87,7 +87,7 @@ def forms_for(config: PreTrainedConfig, arguments: Collection[str]) -> list[Form
 
 
 def _made(
-    form: Callable[..., dict[str, Tensor]], tower: _Tower, arguments: Collection[str], rows: Rows
+    form: Callable[..., dict[str, Tensor]], tower: _Tower, arguments: Collection[str], rows: PictureRows
 ) -> dict[str, Tensor]:
     return {name: value for name, value in form(tower, rows).items() if name in arguments}
 
@@ -96,55 +96,55 @@ def _pixels(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def _sizes(rows: Rows, scale: int) -> Tensor:
+def _sizes(rows: PictureRows, scale: int) -> Tensor:
     """(pictures, 2)"""
     return torch.tensor([shape for row in rows for shape in row]) * scale
 
 
-def _count(rows: Rows) -> int:
+def _count(rows: PictureRows) -> int:
     return sum(map(len, rows))
 
 
-def _of_one_size(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _of_one_size(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     pixels = _pixels(_count(rows), _COLOURS, tower.side, tower.side)
     return {"pixel_values": pixels, "high_res_pixel_values": pixels.flip(-1)}
 
 
-def _as_patches(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _as_patches(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     return {"pixel_values": _pixels(_count(rows), 4, _COLOURS * tower.patch**2)}
 
 
-def _as_frames(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _as_frames(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     return {"pixel_values": _pixels(4 * _count(rows), tower.frames, tower.patch, tower.patch, _COLOURS)}
 
 
-def _of_any_size(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _of_any_size(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     """Padded to the largest."""
     sizes = _sizes(rows, tower.patch * tower.merge)
     return {"pixel_values": _pixels(len(sizes), _COLOURS, *sizes.amax(0).tolist()), "image_sizes": sizes}
 
 
-def _in_tiles(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _in_tiles(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     """A small copy of each picture, and its one tile."""
     count = _count(rows)
     pixels = _pixels(count, 2, _COLOURS, tower.side, tower.side)
     return {"pixel_values": pixels, "image_sizes": torch.full((count, 2), tower.side)}
 
 
-def _by_row(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _by_row(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     """Each row is padded with black pictures."""
     pictures = _of_one_size(tower, rows)["pixel_values"].split([len(row) for row in rows])
     pixels = pad_sequence(list(pictures), batch_first=True)
     return {"pixel_values": pixels, "pixel_attention_mask": (pixels[:, :, 0] != 0).long()}
 
 
-def _by_row_and_flagged(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _by_row_and_flagged(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     """The mask is of pictures, and not of pixels."""
     pixels = _by_row(tower, rows)["pixel_values"]
     return {"pixel_values": pixels, "pixel_attention_mask": pixels.flatten(2).any(2)}
 
 
-def _padded_tiles(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _padded_tiles(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     """By row, and each picture is one tile and padding."""
     pixels = _by_row(tower, rows)["pixel_values"].unsqueeze(2)
     pixels = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, tower.tiles - 1))
@@ -153,7 +153,7 @@ def _padded_tiles(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
     return {"pixel_values": pixels, "aspect_ratio_ids": pixels.flatten(2).any(2).long(), "aspect_ratio_mask": mask}
 
 
-def _on_grids(tower: _Tower, rows: Rows, patch: tuple[int, ...], merge: int) -> dict[str, Tensor]:
+def _on_grids(tower: _Tower, rows: PictureRows, patch: tuple[int, ...], merge: int) -> dict[str, Tensor]:
     """The patches of all pictures in one list."""
     grids = _sizes(rows, merge)
     return {
@@ -164,28 +164,28 @@ def _on_grids(tower: _Tower, rows: Rows, patch: tuple[int, ...], merge: int) -> 
     }
 
 
-def _with_positions(tower: _Tower, rows: Rows, features: int, merge: int) -> dict[str, Tensor]:
+def _with_positions(tower: _Tower, rows: PictureRows, features: int, merge: int) -> dict[str, Tensor]:
     """The patches of each picture, padded, and the column and row of each."""
     places = [torch.cartesian_prod(*map(torch.arange, size)).flip(1) for size in _sizes(rows, merge).tolist()]
     positions = pad_sequence(places, batch_first=True, padding_value=-1)
     return {"pixel_values": _pixels(*positions.shape[:2], features), "image_position_ids": positions}
 
 
-def _padded_patches(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _padded_patches(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     sizes = _sizes(rows, tower.merge)
     mask = torch.arange(int(sizes.prod(1).max())) < sizes.prod(1, keepdim=True)
     pixels = _pixels(*mask.shape, _COLOURS * tower.patch**2)
     return {"pixel_values": pixels, "spatial_shapes": sizes, "pixel_attention_mask": mask.long()}
 
 
-def _side_by_side(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _side_by_side(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     """The patches of all pictures in one strip. They are merged twice."""
     sizes = _sizes(rows, tower.merge**2)
     pixels = _pixels(1, _COLOURS, tower.patch, tower.patch * int(sizes.prod(1).sum()))
     return {"pixel_values": pixels, "target_sizes": sizes}
 
 
-def _pooled_crops(tower: _Tower, rows: Rows) -> dict[str, Tensor]:
+def _pooled_crops(tower: _Tower, rows: PictureRows) -> dict[str, Tensor]:
     """One crop of each picture, and which of its patches each token pools."""
     count, patches = _count(rows), (tower.side // tower.patch) ** 2
     pooling = torch.arange(patches).view(-1, 4)

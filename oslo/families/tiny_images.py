@@ -19,10 +19,10 @@ from oslo.compat.mixins import original_classes
 from oslo.families import tiny
 from oslo.families.answer import in_one_line
 from oslo.families.config_fields import TOKEN_ID
-from oslo.families.pixel_forms import Form, Rows, Shape, forms_for
+from oslo.families.pixel_forms import PictureRows, PixelForm, Shape, forms_for
 
-_VARIED: Rows = [[(1, 2)], [], [(2, 2), (2, 1)]]
-_ONE_EACH: Rows = [[(1, 2)], [(2, 2)], [(2, 1)]]
+_VARIED: PictureRows = [[(1, 2)], [], [(2, 2), (2, 1)]]
+_ONE_EACH: PictureRows = [[(1, 2)], [(2, 2)], [(2, 1)]]
 _IMAGE_TOKEN = ("image_token_id", "image_token_index", "image_patch_id")
 _START = ("vision_start_token_id", "image_start_token_id", "boi_token_id", "boi_token_index", "im_start_id")
 _END = ("vision_end_token_id", "image_end_token_id", "eoi_token_id", "eoi_token_index", "im_end_id")
@@ -91,8 +91,8 @@ class _Maker:
     """Makes the inputs for so many pictures in each row, in one form."""
 
     model: PreTrainedModel
-    form: Form
-    rows: Rows
+    form: PixelForm
+    rows: PictureRows
 
     def labelled(self) -> dict[str, Tensor]:
         batch = self.unlabelled("right")

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from oslo.inference.pools import Pool
+from oslo.inference.pools import SlotPool
 from oslo.inference.request import Capacity
 from oslo.inference.sequence import Sequence
 from oslo.kernels.paged_attention import PAGE_TOKENS
@@ -51,10 +51,10 @@ def _in_whole_pages(tokens: int) -> int:
 class BlockManager:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
-        self.pools = {name: Pool(count) for name, count in capacity.places.items()}
+        self.pools = {name: SlotPool(count) for name, count in capacity.places.items()}
         self._paged = {name: pool for name, pool in self.pools.items() if name != STATES}
         self._states = self.pools.get(STATES)
-        self._held_for_step: list[tuple[Pool, int]] = []
+        self._held_for_step: list[tuple[SlotPool, int]] = []
 
     def begin_step(self) -> None:
         """What the last step copies from, or makes a snapshot in, was not to be given out again within that step."""
@@ -171,7 +171,7 @@ class BlockManager:
                 pool.publish(sequence.tables[name][pages_for(length) - 1], sequence.digest(length))
         return {} if self._states is None or not lengths else self._snapshots(self._states, sequence, lengths)
 
-    def _snapshots(self, pool: Pool, sequence: Sequence, lengths: list[int]) -> dict[int, int]:
+    def _snapshots(self, pool: SlotPool, sequence: Sequence, lengths: list[int]) -> dict[int, int]:
         """An answer keeps one, at its last full page, for the next turn. It makes way for the next."""
         prompt = len(sequence.request.prompt)
         due = [length for length in lengths if length in sequence.snapshots_due]
@@ -199,8 +199,9 @@ class BlockManager:
                 self.pools[name].drop(page)
         if self._states is not None:
             self._states.drop(sequence.state)
-            for slot in () if keeps_contents else filter(None, map(self._states.find, sequence.snapshots)):
-                self._states.forget(slot)
+            if not keeps_contents:
+                for slot in filter(None, map(self._states.find, sequence.snapshots)):
+                    self._states.forget(slot)
         sequence.tables = {}
         sequence.snapshots = []
         sequence.cached = 0

@@ -11,7 +11,7 @@ from oslo.inference.cache_size import CacheSize
 from oslo.inference.grammar import Constraints
 from oslo.inference.graphs import runs_calls
 from oslo.inference.lora import Adapters
-from oslo.inference.model_runner import Call, PagedRunner
+from oslo.inference.model_runner import CallChunks, PagedRunner
 from oslo.inference.probes import RunnerChoice, choose_runner
 from oslo.inference.request import Capacity, Output, Step
 from oslo.inference.stages import OverlappedStage, stage_to_overlap
@@ -45,7 +45,7 @@ class InferenceEngine:
         choice = choice or choose_runner(model, adapters)
         self.needs = choice.needs
         self.runner = choice.build(model, adapters)
-        self._run_call: Callable[[Call], Tensor] = self.runner.run
+        self._run_call: Callable[[CallChunks], Tensor] = self.runner.run
         self._has_head = model.mpu is None or model.mpu.is_pipeline_last_stage()
         self._stage: OverlappedStage | None = None
         if isinstance(self.runner, PagedRunner) and (stage := stage_to_overlap(model)) is not None:
@@ -70,7 +70,7 @@ class InferenceEngine:
         """
         return self.run(step, self.runner.plan(step))
 
-    def run(self, step: Step, scheduled: list[Call]) -> list[Output]:
+    def run(self, step: Step, scheduled: list[CallChunks]) -> list[Output]:
         """`step`, given its calls."""
         self._answers.end(step.ended)
         # Weights that an engine gathers in a call are kept for training, so they may not be inference tensors.

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from oslo import call_context
 from oslo.inference.lora import Adapters
-from oslo.inference.model_runner import Call, PagedRunner
+from oslo.inference.model_runner import CallChunks, PagedRunner
 from oslo.inference.request import Step
 from oslo.kernels.paged_attention import FlatTokens
 from oslo.mixers.flat.cache import FlatCache, FlatMask, Piece, StateSlots
@@ -51,18 +51,18 @@ class FlatRunner(PagedRunner):
         self.divides_logits = False
         self.reported_length = 0
 
-    def plan(self, step: Step) -> list[Call]:
+    def plan(self, step: Step) -> list[CallChunks]:
         calls = defaultdict(list)
         for chunk in sorted(step.chunks, key=lambda chunk: (len(chunk.tokens) > 1, chunk.start < chunk.prompt_length)):
             calls[None if self.mixes_adapters else chunk.adapter].append(chunk)
         return list(calls.values())
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: CallChunks) -> Tensor:
         self.prepare(call)
         logits = self.compute(self.inputs(call), self.pieces(call))
         return logits[: sum(chunk.wanted_logits for chunk in call)]
 
-    def prepare(self, call: Call) -> None:
+    def prepare(self, call: CallChunks) -> None:
         """What comes before `compute`."""
         self.storage.copy(copy for chunk in call for copy in chunk.copies)
         self.adapters.select([chunk.adapter for chunk in call for _ in chunk.tokens])
@@ -83,7 +83,7 @@ class FlatRunner(PagedRunner):
             logits = self.call_model(**arguments)["logits"][0]
         return logits if wants_all or "logits_to_keep" in arguments else logits[inputs.wanted]
 
-    def inputs(self, call: Call, table_width: int | None = None) -> FlatInputs:
+    def inputs(self, call: CallChunks, table_width: int | None = None) -> FlatInputs:
         """`table_width` is by default that of the longest request."""
         counts = [len(chunk.tokens) for chunk in call]
         offsets = list(accumulate(counts, initial=0))
@@ -103,12 +103,12 @@ class FlatRunner(PagedRunner):
         slots = StateSlots(*parts[-3:]) if by_token else None
         return FlatInputs(buffer, parts[0], parts[1], FlatTokens(*parts[2:5]), on_device, slots)
 
-    def pieces(self, call: Call) -> list[Piece]:
+    def pieces(self, call: CallChunks) -> list[Piece]:
         """The answers' next tokens are one. Any other chunk is cut at each snapshot, and where its prompt ends."""
         return list(_pieces(call)) if STATES in self.storage.places else []
 
 
-def _tables(call: Call, pool: int, width: int | None) -> np.ndarray:
+def _tables(call: CallChunks, pool: int, width: int | None) -> np.ndarray:
     rows = [chunk.tables.get(pool, ()) for chunk in call]
     tables = np.full((len(rows), width or max(1, *map(len, rows))), SPARE)
     for table, row in zip(tables, rows, strict=True):
@@ -116,7 +116,7 @@ def _tables(call: Call, pool: int, width: int | None) -> np.ndarray:
     return tables
 
 
-def _state_slots(call: Call, offsets: list[int], chunks: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
+def _state_slots(call: CallChunks, offsets: list[int], chunks: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
     """The fields of `StateSlots`."""
     snapshots = np.full(len(positions), SPARE)
     for chunk, offset in zip(call, offsets, strict=False):
@@ -126,7 +126,7 @@ def _state_slots(call: Call, offsets: list[int], chunks: np.ndarray, positions: 
     return [slots, snapshots, positions >= prompt_lengths]
 
 
-def _pieces(call: Call) -> Iterator[Piece]:
+def _pieces(call: CallChunks) -> Iterator[Piece]:
     offset = 0
     for is_answer in (True, False):
         rows = [one for one in call if len(one.tokens) == 1 and (one.start >= one.prompt_length) == is_answer]

@@ -17,7 +17,7 @@ from oslo.distributed.collectives import all_gather_objects
 from oslo.families.answer import in_one_line
 from oslo.inference import capture
 from oslo.inference.flat_runner import FlatInputs, FlatRunner
-from oslo.inference.model_runner import IDLE, Call, ModelRunner
+from oslo.inference.model_runner import IDLE, CallChunks, ModelRunner
 from oslo.kernels.closeness import difference
 from oslo.parallel.data.choice import engine_of
 from oslo.runtime.state import ParallelModel
@@ -47,7 +47,7 @@ class _Graph(NamedTuple):
         return self.logits
 
 
-def runs_calls(runner: ModelRunner) -> Callable[[Call], Tensor]:
+def runs_calls(runner: ModelRunner) -> Callable[[CallChunks], Tensor]:
     """`runner.run`, by graphs where the device has them. It lasts until the runner's storage is resized."""
     if not capture.has_graphs(runner.device) or os.environ.get("OSLO_CUDA_GRAPHS") == "0":
         return runner.run
@@ -83,7 +83,7 @@ class DecodingGraphs:
         self._graphs: dict[_Shape, _Graph] = {}
         self._has_met_adapters = False
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: CallChunks) -> Tensor:
         """As `FlatRunner.run`, but the logits last only until the next call of answers' tokens."""
         runner = self._runner
         if self._pool is None or not self._takes(call):
@@ -99,7 +99,7 @@ class DecodingGraphs:
             return runner.compute(inputs, runner.pieces(padded))[: len(call)]
         return self._graphs[shape].replay(inputs)[: len(call)]
 
-    def _takes(self, call: Call) -> bool:
+    def _takes(self, call: CallChunks) -> bool:
         if not all(len(chunk.tokens) == 1 and chunk.start >= chunk.prompt_length and chunk.samples for chunk in call):
             return False
         has_adapters = any(chunk.adapter is not None for chunk in call)
@@ -108,7 +108,7 @@ class DecodingGraphs:
             _warn(self._runner, "a request has an adapter. Steps with no such request still use them")
         return not has_adapters
 
-    def _add_graph(self, pool: capture.GraphPool, shape: _Shape, padded: Call) -> str | None:
+    def _add_graph(self, pool: capture.GraphPool, shape: _Shape, padded: CallChunks) -> str | None:
         """Returns why it cannot. It captures on idle rows and checks on others, so a value that is baked in shows."""
         runner = self._runner
         trial = [chunk for chunk in padded[:_TRIAL_ROWS] if chunk is not _PADDING]
@@ -140,7 +140,7 @@ class DecodingGraphs:
         tolerance = 1e-4 if runner.storage.dtype == torch.float32 else 5e-2  # atomic additions come in any order
         return self._of_any_rank(None if gap <= tolerance else f"a graph differs from the eager step by {gap:.1e}")
 
-    def _outcome(self, trial: Call, step: Callable[[], Tensor]) -> list[Tensor]:
+    def _outcome(self, trial: CallChunks, step: Callable[[], Tensor]) -> list[Tensor]:
         """The chunks' logits and recurrent states after the step, which is then undone.
 
         What it has written to pages and snapshots stays, and the real step writes there again.
@@ -160,7 +160,7 @@ class DecodingGraphs:
         return fault if mesh is None else next(filter(None, all_gather_objects(fault, mesh.replica)), None)
 
 
-def _padded(call: Call, rows: int) -> Call:
+def _padded(call: CallChunks, rows: int) -> CallChunks:
     return call + [_PADDING] * (rows - len(call))
 
 
@@ -170,7 +170,7 @@ def _padded_rows(count: int) -> int:
     return power * 3 // 4 if 32 < count <= power * 3 // 4 else power
 
 
-def _table_width(call: Call) -> int:
+def _table_width(call: CallChunks) -> int:
     longest = max((len(table) for chunk in call for table in chunk.tables.values()), default=0)
     width = _NARROWEST_TABLE
     while width < longest:

@@ -17,7 +17,7 @@ from oslo.kernels.arguments import autocast_dtype
 from oslo.mixers.flat.storage import STATES, WHOLE_CONTEXT, Copy, Storage
 
 Forward = Callable[..., ModelOutput]
-Call = list[Chunk]  # what one call of the model reads
+CallChunks = list[Chunk]  # what one call of the model reads
 
 IDLE = Chunk(-1, [0], 0, {}, samples=False)  # for a call that a replica makes only because others do
 
@@ -44,10 +44,10 @@ class ModelRunner:
             if getattr(model.config.get_text_config(), name, False):
                 self.options[name] = False
 
-    def plan(self, step: Step) -> list[Call]:
+    def plan(self, step: Step) -> list[CallChunks]:
         raise NotImplementedError
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: CallChunks) -> Tensor:
         """The logits, (positions, vocabulary), with `Chunk.wanted_logits` rows for each chunk in turn."""
         raise NotImplementedError
 
@@ -56,12 +56,12 @@ class ModelRunner:
         with call_context.using(generating_model=self.model):
             return self.forward(**arguments, **self.options)
 
-    def call_rows(self, call: Call, **arguments: Any) -> ModelOutput:
+    def call_rows(self, call: CallChunks, **arguments: Any) -> ModelOutput:
         """For a call with a row for each chunk."""
         self.adapters.select([chunk.adapter for chunk in call])
         return self.call_model(**arguments)
 
-    def row_arguments(self, call: Call, rows: list[list[int]]) -> dict[str, Any]:
+    def row_arguments(self, call: CallChunks, rows: list[list[int]]) -> dict[str, Any]:
         """`rows` are tokens that end where the chunks do."""
         arguments: dict[str, Any] = {"input_ids": self._tensor(rows)}
         if "position_ids" in self.argument_names:
@@ -72,7 +72,7 @@ class ModelRunner:
         return arguments
 
     @staticmethod
-    def wanted_rows(call: Call, logits: Tensor) -> Tensor:
+    def wanted_rows(call: CallChunks, logits: Tensor) -> Tensor:
         """(rows, the last positions, vocabulary) -> what `run` returns."""
         return torch.cat([row[len(row) - chunk.wanted_logits :] for chunk, row in zip(call, logits, strict=True)])
 
@@ -123,7 +123,7 @@ class TurnRunner(ModelRunner):
         self._prompts: dict[int, list[int]] = {}
         self._turns: dict[int, _Turn] = {}
 
-    def plan(self, step: Step) -> list[Call]:
+    def plan(self, step: Step) -> list[CallChunks]:
         self._prompts |= {request.id: request.prompt for request in step.started}
         for request_id in (*step.preempted, *step.ended):
             self._turns.pop(request_id, None)
@@ -131,7 +131,7 @@ class TurnRunner(ModelRunner):
             self._prompts.pop(request_id, None)
         return [[chunk] for chunk in step.chunks]
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: CallChunks) -> Tensor:
         (chunk,) = call
         turn = _Turn() if chunk is IDLE else self._turns.setdefault(chunk.request_id, _Turn())
         turn.tokens += chunk.tokens

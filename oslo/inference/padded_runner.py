@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from oslo.inference.lora import Adapters
-from oslo.inference.model_runner import Call, PagedRunner
+from oslo.inference.model_runner import CallChunks, PagedRunner
 from oslo.inference.request import Chunk, Step
 from oslo.kernels.paged_attention import PAGE_TOKENS
 from oslo.mixers.flat.storage import SPARE, WHOLE_CONTEXT, Storage
@@ -36,14 +36,14 @@ class PaddedRunner(PagedRunner):
         self.pads_within = math.inf
         self.feigned_padding = 0
 
-    def plan(self, step: Step) -> list[Call]:
+    def plan(self, step: Step) -> list[CallChunks]:
         alike = defaultdict(list)
         for chunk in step.chunks:
             adapter = None if self.mixes_adapters else chunk.adapter
             alike[len(chunk.tokens), chunk.scores_prompt, adapter].append(chunk)
         return [call for chunks in alike.values() for call in self._by_length(chunks)]
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: CallChunks) -> Tensor:
         self.storage.copy(copy for chunk in call for copy in chunk.copies)
         length = max(chunk.stop for chunk in call)
         arguments = self.row_arguments(call, [chunk.tokens for chunk in call])
@@ -54,10 +54,10 @@ class PaddedRunner(PagedRunner):
         cache = GatheringCache(self.storage, slots, len(call[0].tokens), self.feigned_padding)
         return self.wanted_rows(call, self.call_rows(call, cache=cache, **arguments)["logits"])
 
-    def _by_length(self, chunks: list[Chunk]) -> list[Call]:
+    def _by_length(self, chunks: list[Chunk]) -> list[CallChunks]:
         """Keeps long requests apart from short ones, and what a call gathers within the size of one layer's pages."""
         most_tokens = PAGE_TOKENS * self.storage.places[WHOLE_CONTEXT]
-        calls: list[Call] = [[]]
+        calls: list[CallChunks] = [[]]
         tokens = 0  # of the last call, without padding
         for chunk in sorted(chunks, key=lambda chunk: chunk.stop):
             padded = len(calls[-1]) * chunk.stop
@@ -70,7 +70,7 @@ class PaddedRunner(PagedRunner):
         return calls
 
 
-def _slots(call: Call, length: int) -> np.ndarray:
+def _slots(call: CallChunks, length: int) -> np.ndarray:
     """(rows, length): `PAGE_TOKENS` times each token's page, plus its place in that. Padding is in the spare page."""
     slots = np.full((len(call), length), SPARE * PAGE_TOKENS, np.int64)
     for row, chunk in zip(slots, call, strict=True):

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 
-class Pool:
+class SlotPool:
     """Places numbered from 1, each with its number of holders and the digests by which others may find its contents.
 
     A place that nobody holds keeps its contents until its room is needed, the least recently held first.

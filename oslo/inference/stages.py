@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from oslo.inference.model_runner import Call
+from oslo.inference.model_runner import CallChunks
 from oslo.modeling.mixin import ParallelMixin
 from oslo.parallel.pipeline.link import NEXT, PREVIOUS, Link
 from oslo.parallel.pipeline.stage import Stage
@@ -47,13 +47,15 @@ class OverlappedStage:
         self._model = model
         self._stage = stage
         self._link = Link(stage.mesh.pipeline)
-        self._coming: deque[list[Call]] = deque([] for _ in range(stage.mesh.pipeline.rank))  # now on earlier stages
+        self._coming: deque[list[CallChunks]] = deque(
+            [] for _ in range(stage.mesh.pipeline.rank)
+        )  # now on earlier stages
         self._received = self._stage.zeros(0)  # the hidden states that this step's calls have yet to take, flat
         self._produced: list[Tensor] = []
         self._token_elements = self._measure_token(options)
 
     @contextmanager
-    def step(self, scheduled: list[Call]) -> Iterator[list[Call]]:
+    def step(self, scheduled: list[CallChunks]) -> Iterator[list[CallChunks]]:
         """Yields the calls that are due on this stage. The exchange is made even if one fails, so no stage hangs."""
         self._coming.append(scheduled)
         due = self._coming.popleft()
@@ -87,7 +89,7 @@ class OverlappedStage:
             self._link.receive([self._received], PREVIOUS)
         self._link.flush()
 
-    def _buffer_for(self, calls: list[Call]) -> Tensor:
+    def _buffer_for(self, calls: list[CallChunks]) -> Tensor:
         return self._stage.zeros(self._token_elements * sum(len(chunk.tokens) for call in calls for chunk in call))
 
     @torch.no_grad()

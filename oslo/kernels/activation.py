@@ -116,10 +116,10 @@ class _BiasActivation(torch.autograd.Function):
 
 
 @selfcheck.cases_for("activation")
-def _self_check_cases(draw: selfcheck.Inputs, intermediate_size: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, intermediate_size: int) -> Iterator[selfcheck.KernelCase]:
     for kind in Activation:
         for is_gated in (False, True):
             x = draw.activation(9, 2 * intermediate_size if is_gated else intermediate_size)
             bias = draw.parameter(intermediate_size)
             options = {"kind": kind, "is_gated": is_gated}
-            yield selfcheck.Case(bias_activation, bias_activation_reference, [x, bias], options)
+            yield selfcheck.KernelCase(bias_activation, bias_activation_reference, [x, bias], options)

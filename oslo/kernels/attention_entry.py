@@ -21,13 +21,13 @@ from oslo.kernels.attention_mask import AttentionMask, CausalMask
 from oslo.kernels.attention_weights import attention_with_weights
 
 AttentionResult = tuple[Tensor, Tensor | None]  # the output, and the weights if the backend has them
-Backend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, float], AttentionResult]
+AttentionFunction = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionMask, float, float], AttentionResult]
 
 
 class SplitRowsMask(LazyTensor):
     """A mask that only holds a rule, for a block that is not given all the keys, or chooses among them."""
 
-    def over_whole_rows(self, backend: Backend) -> Backend:
+    def over_whole_rows(self, backend: AttentionFunction) -> AttentionFunction:
         """The backend for this rank's queries, over the keys on all the ranks or in the cache."""
         raise NotImplementedError
 
@@ -40,7 +40,7 @@ def attend(
     mask: AttentionMask,
     scale: float,
     dropout_p: float,
-    backend: Backend,
+    backend: AttentionFunction,
     causal_if_unmasked: bool = False,
 ) -> AttentionResult:
     """`dropout(softmax(q @ k.T * scale + mask), dropout_p) @ v`, over the heads that this rank holds.
@@ -72,7 +72,9 @@ def attend(
     return backend(module, q, k, v, mask, scale, dropout_p)
 
 
-def _from_rule(rule: CausalMask, mask: AttentionMask, backend: Backend, causal_if_unmasked: bool) -> AttentionMask:
+def _from_rule(
+    rule: CausalMask, mask: AttentionMask, backend: AttentionFunction, causal_if_unmasked: bool
+) -> AttentionMask:
     """Replaces a mask's `CausalMask` by what the backend takes. Only the fused one takes windows and documents."""
     has_padding = rule.documents is not None and rule.documents.is_padding is not None
     # Padding on the left gets zeros. Under an additive mask it gets the mean of all values, unless a sink takes it all.

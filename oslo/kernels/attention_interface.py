@@ -23,7 +23,7 @@ from oslo.compat.patches import forward_code, is_stock
 from oslo.compat.transformers_private import SwitchedAttention
 from oslo.kernels import attention_entry, native
 from oslo.kernels.attention import attention
-from oslo.kernels.attention_entry import AttentionResult, Backend
+from oslo.kernels.attention_entry import AttentionFunction, AttentionResult
 from oslo.kernels.attention_mask import AttentionMask
 
 FUSED = "oslo"  # `attend`, with the fused kernel as its backend
@@ -121,7 +121,7 @@ def _attention_function(
     **options: Any,
 ) -> AttentionResult:
     """Takes and returns what transformers' `sdpa_attention_forward` does."""
-    backend: Backend = attention_entry.fused_backend
+    backend: AttentionFunction = attention_entry.fused_backend
     if not (is_fused and _has_kernel(key, value, options)):
         backend = partial(_transformers_backend, **options)
     elif (bias := options.get("position_bias")) is not None:

@@ -124,8 +124,8 @@ def head_cross_entropy(
 
 
 @selfcheck.cases_for("cross_entropy")
-def _self_check_cases(draw: selfcheck.Inputs, vocab_size: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, vocab_size: int) -> Iterator[selfcheck.KernelCase]:
     hidden, weight = draw.halves(9, 4), draw.halves(vocab_size, 4)
     for soft_cap in (None, 5.0):
         options = {"bias": None, "targets": draw.integers(vocab_size, 9), "label_smoothing": 0.1, "soft_cap": soft_cap}
-        yield selfcheck.Case(head_cross_entropy, head_cross_entropy_reference, [hidden, weight], options)
+        yield selfcheck.KernelCase(head_cross_entropy, head_cross_entropy_reference, [hidden, weight], options)

@@ -252,7 +252,7 @@ def head_divergences(
 
 
 @selfcheck.cases_for("divergence")
-def _self_check_cases(draw: selfcheck.Inputs, vocab_size: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, vocab_size: int) -> Iterator[selfcheck.KernelCase]:
     hidden, weight, teacher_hidden, teacher_weight = (draw.halves(rows, 4) for rows in (9, vocab_size) * 2)
     teacher = FrozenHead(teacher_hidden.detach(), teacher_weight.detach())
     targets = draw.integers(vocab_size, 9)
@@ -265,4 +265,4 @@ def _self_check_cases(draw: selfcheck.Inputs, vocab_size: int) -> Iterator[selfc
         return divergences_of_logits(soft_capped(F.linear(hidden, weight), soft_cap), teacher_logits, beta).divergence
 
     for beta, soft_cap in ((0.0, None), (0.3, 5.0), (1.0, None)):
-        yield selfcheck.Case(fused, reference, [hidden, weight], {"beta": beta, "soft_cap": soft_cap})
+        yield selfcheck.KernelCase(fused, reference, [hidden, weight], {"beta": beta, "soft_cap": soft_cap})

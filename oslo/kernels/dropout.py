@@ -125,9 +125,9 @@ class _BiasDropoutAdd(torch.autograd.Function):
 
 
 @selfcheck.cases_for("dropout")
-def _self_check_cases(draw: selfcheck.Inputs, features: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, features: int) -> Iterator[selfcheck.KernelCase]:
     x = draw.activation(9, features)
     bias = draw.parameter(features)
     residual = draw.parameter(9, features)
     options = {"p": 0.25, "seed": draw.dropout_seed}
-    yield selfcheck.Case(bias_dropout_add, bias_dropout_add_reference, [x, bias, residual], options)
+    yield selfcheck.KernelCase(bias_dropout_add, bias_dropout_add_reference, [x, bias, residual], options)

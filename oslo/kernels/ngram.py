@@ -50,7 +50,7 @@ def block_ngrams_reference(tokens: Tensor, scores: Tensor, size: int) -> Tensor:
 
 
 @selfcheck.cases_for("ngram")
-def _self_check_cases(draw: selfcheck.Inputs, length: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, length: int) -> Iterator[selfcheck.KernelCase]:
     tokens = draw.integers(5, 3, length)
     scores = draw.activation(3, 4).detach()
-    yield selfcheck.Case(block_ngrams, block_ngrams_reference, [tokens, scores], {"size": 3})
+    yield selfcheck.KernelCase(block_ngrams, block_ngrams_reference, [tokens, scores], {"size": 3})

@@ -143,7 +143,7 @@ class _Norm(torch.autograd.Function):
 
 
 @selfcheck.cases_for("norm")
-def _self_check_cases(draw: selfcheck.Inputs, features: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, features: int) -> Iterator[selfcheck.KernelCase]:
     def rms_norm(function: Callable[..., Tensor], x: Tensor, weight: Tensor) -> Tensor:
         return function(x, Norm(weight, None, 1e-5, is_centered=False))
 
@@ -152,13 +152,13 @@ def _self_check_cases(draw: selfcheck.Inputs, features: int) -> Iterator[selfche
         norm = Norm(weight, bias, 1e-5, is_centered=True)
         return function(branch, branch_bias, residual, 0.25, norm, draw.dropout_seed)
 
-    yield selfcheck.Case(
+    yield selfcheck.KernelCase(
         partial(rms_norm, normalize),
         partial(rms_norm, normalize_reference),
         [draw.parameter(9, features), draw.parameter(features)],
     )
     terms = [draw.activation(9, features), draw.parameter(features), draw.parameter(9, features)]
-    yield selfcheck.Case(
+    yield selfcheck.KernelCase(
         partial(add_and_layer_norm, add_and_normalize),
         partial(add_and_layer_norm, add_and_normalize_reference),
         [*terms, draw.parameter(features), draw.parameter(features)],

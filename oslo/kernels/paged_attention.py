@@ -123,7 +123,7 @@ def paged_attention_reference(
 
 
 @selfcheck.cases_for("paged_attention")
-def _self_check_cases(draw: selfcheck.Inputs, length: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, length: int) -> Iterator[selfcheck.KernelCase]:
     """A token after `length` others, and a prompt's chunk. The kernel has a variant for each of these widths."""
     entries = length // PAGE_TOKENS + 1
     for key_width, value_width, window, softcap in ((64, 64, 0, 0.0), (128, 128, 20, 2.0), (160, 144, 0, 0.0)):
@@ -133,7 +133,7 @@ def _self_check_cases(draw: selfcheck.Inputs, length: int) -> Iterator[selfcheck
         tensors = [draw.activation(*shape, width).detach() for shape, width in zip(shapes, widths, strict=True)]
         options = {"length": length, "window": window, "softcap": softcap, "is_latent": is_latent}
         fused, reference = (partial(_attend_two_requests, one) for one in (paged_attention, paged_attention_reference))
-        yield selfcheck.Case(fused, reference, [*tensors, draw.parameter(2).detach()], options)
+        yield selfcheck.KernelCase(fused, reference, [*tensors, draw.parameter(2).detach()], options)
 
 
 def _attend_two_requests(

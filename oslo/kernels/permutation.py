@@ -131,10 +131,10 @@ class _Combine(torch.autograd.Function):
 
 
 @selfcheck.cases_for("permutation")
-def _self_check_cases(draw: selfcheck.Inputs, hidden_size: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, hidden_size: int) -> Iterator[selfcheck.KernelCase]:
     def there_and_back(use_native: bool, x: Tensor, weights: Tensor, expert_ids: Tensor) -> Tensor:
         routes = route(expert_ids, 4)
         return combine(dispatch(x, routes, use_native) * (routes.experts[:, None] + 1), weights, routes, use_native)
 
     tensors = [draw.activation(9, hidden_size), draw.parameter(9, 3), draw.integers(5, 9, 3)]
-    yield selfcheck.Case(partial(there_and_back, True), partial(there_and_back, False), tensors)
+    yield selfcheck.KernelCase(partial(there_and_back, True), partial(there_and_back, False), tensors)

@@ -78,10 +78,10 @@ class _Rope(torch.autograd.Function):
 
 
 @selfcheck.cases_for("rotary")
-def _self_check_cases(draw: selfcheck.Inputs, head_dim: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, head_dim: int) -> Iterator[selfcheck.KernelCase]:
     pairs = head_dim // 16 * 4  # about half of the features
     for is_interleaved in (False, True):
         x = draw.activation(2, 3, 3, head_dim)
         cos, sin = draw.parameter(2, 1, 3, pairs).detach()
         options = {"heads": 2, "is_interleaved": is_interleaved}
-        yield selfcheck.Case(apply_rope, apply_rope_reference, [x, cos, sin], options)
+        yield selfcheck.KernelCase(apply_rope, apply_rope_reference, [x, cos, sin], options)

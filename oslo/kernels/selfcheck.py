@@ -23,7 +23,7 @@ Operation = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelCase:
     """`fused(*tensors, **options)` must equal `reference(*tensors, **options)`, and so must the tensors' gradients."""
 
     fused: Operation
@@ -32,7 +32,7 @@ class Case:
     options: Mapping[str, object] = field(default_factory=dict)
 
 
-class Inputs:
+class KernelInputs:
     """Draws a case's tensors from a generator of its own, so that the check leaves the user's random stream alone."""
 
     def __init__(self, device: torch.device, activation_dtype: torch.dtype, parameter_dtype: torch.dtype) -> None:
@@ -61,7 +61,9 @@ class Inputs:
         return torch.randn(shape, generator=self._generator, device="cpu").to(self._device, dtype).requires_grad_()
 
 
-CaseMaker = Callable[[Inputs, int], Iterator[Case]]  # the integer is the length of the rows that the kernel is to see
+CaseMaker = Callable[
+    [KernelInputs, int], Iterator[KernelCase]
+]  # the integer is the length of the rows that the kernel is to see
 CASES: dict[str, CaseMaker] = {}
 
 
@@ -101,7 +103,7 @@ def check_once(
     """Runs the operation's cases, and describes the first that fails."""
 
     def check() -> str | None:
-        draw = Inputs(device, activation_dtype, parameter_dtype)
+        draw = KernelInputs(device, activation_dtype, parameter_dtype)
         # A GPU has one autograd thread, and it may be the one that is waiting for this check: a two-chunk pipeline
         # schedule runs its forward passes there. So the backward passes must run here.
         with torch.autograd.set_multithreading_enabled(False):
@@ -116,7 +118,7 @@ def check_once(
         return executor.submit(check).result()
 
 
-def _run_case(case: Case, tolerance: float) -> str | None:
+def _run_case(case: KernelCase, tolerance: float) -> str | None:
     try:
         results = _outputs_and_gradients(case.fused, case.tensors, case.options)
     except torch.OutOfMemoryError:

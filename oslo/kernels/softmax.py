@@ -74,7 +74,7 @@ class _MaskedSoftmax(torch.autograd.Function):
 
 
 @selfcheck.cases_for("softmax")
-def _self_check_cases(draw: selfcheck.Inputs, keys: int) -> Iterator[selfcheck.Case]:
+def _self_check_cases(draw: selfcheck.KernelInputs, keys: int) -> Iterator[selfcheck.KernelCase]:
     def run(softmax: selfcheck.Operation, x: Tensor, mask: Tensor) -> Tensor | tuple[Tensor, ...]:
         return softmax(x, 0.5, AttentionMask(mask, is_causal=True, window=keys - 7))
 
@@ -82,4 +82,4 @@ def _self_check_cases(draw: selfcheck.Inputs, keys: int) -> Iterator[selfcheck.C
     additive = draw.parameter(2, 1, 3, keys).detach()
     for mask in (boolean, additive):
         x = draw.activation(2, 2, 3, keys)
-        yield selfcheck.Case(partial(run, masked_softmax), partial(run, masked_softmax_reference), [x, mask])
+        yield selfcheck.KernelCase(partial(run, masked_softmax), partial(run, masked_softmax_reference), [x, mask])

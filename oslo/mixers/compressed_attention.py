@@ -33,7 +33,7 @@ from oslo.kernels.attention_weights import attention_reference
 from oslo.mixers.attention.formula import Angles, Rotary
 from oslo.mixers.attention.shared import SharedHeads
 from oslo.mixers.attention.trial import tables_for
-from oslo.mixers.attention.written import Attended, Call, FusedWritten, WrittenFormula
+from oslo.mixers.attention.written import Attended, FormulaCall, FusedWritten, WrittenFormula
 from oslo.mixers.attention.written_trial import derive_written
 from oslo.mixers.heads import scaled
 from oslo.mixers.pooled.compressor import Compressed, with_last_rotated
@@ -72,10 +72,12 @@ class CompressedFormula(WrittenFormula):
         return {_COMPRESSOR: (entries, fixed_randn("seen", ROWS, LENGTH, _TRIAL_ENTRIES) > 0)}
 
     def over_rows(self, module: Any, arguments: Arguments, rows: Rows) -> tuple[Any, ...]:
-        call = Call(module, self, arguments, module.argument_names, _unfused_backend, is_eager=True, is_fused=False)
+        call = FormulaCall(
+            module, self, arguments, module.argument_names, _unfused_backend, is_eager=True, is_fused=False
+        )
         return call.unfused_results()
 
-    def attended(self, call: Call) -> Attended:
+    def attended(self, call: FormulaCall) -> Attended:
         module: Any = call.module
         cos, sin = call.arguments["position_embeddings"][module.rope_layer_type]
         latent = call.apply("q_a_norm", call.project(_QUERY_DOWN, call.x))
@@ -99,7 +101,9 @@ class CompressedFormula(WrittenFormula):
         return Attended(call.apply(_BY_GROUP, by_group).flatten(2), weights)
 
 
-def _under_given_mask(call: Call, q: Tensor, kv: Tensor, compressed: tuple[Tensor, Tensor] | None) -> AttentionResult:
+def _under_given_mask(
+    call: FormulaCall, q: Tensor, kv: Tensor, compressed: tuple[Tensor, Tensor] | None
+) -> AttentionResult:
     """q: (batch, length, heads, head_dim); kv: (batch, 1, keys, head_dim)."""
     mask = call.arguments["attention_mask"]["sliding_attention"]
     if compressed is not None:
@@ -110,7 +114,7 @@ def _under_given_mask(call: Call, q: Tensor, kv: Tensor, compressed: tuple[Tenso
     return call.attend(q.transpose(1, 2), kv, v, AttentionMask(mask, sinks=member(call.module, "sinks")))
 
 
-def _by_documents(call: Call, q: Tensor, kv: Tensor, compressed: Compressed | None, rows: Rows) -> Tensor:
+def _by_documents(call: FormulaCall, q: Tensor, kv: Tensor, compressed: Compressed | None, rows: Rows) -> Tensor:
     """A few queries at a time, with the keys in their windows and their document's entries."""
     module: Any = call.module
     window, sinks = module.config.sliding_window, module.sinks

@@ -32,7 +32,7 @@ from oslo.kernels.paged_attention import paged_attention
 from oslo.mixers.attention.formula import Angles, PositionScale, Rotary
 from oslo.mixers.attention.selected import route_by_indices
 from oslo.mixers.attention.trial import tables_for
-from oslo.mixers.attention.written import INDEXER, Attended, Call, FusedWritten, WrittenFormula, selection_of
+from oslo.mixers.attention.written import INDEXER, Attended, FormulaCall, FusedWritten, WrittenFormula, selection_of
 from oslo.mixers.attention.written_trial import derive_written
 from oslo.mixers.flat.cache import FlatMask
 from oslo.mixers.flat.storage import Storage
@@ -73,7 +73,7 @@ class LatentFormula(WrittenFormula):
         tables = tables_for(Angles.IN_HALVES, module.qk_rope_head_dim // 2)
         return {"attention_mask": mask, "position_embeddings": tables}
 
-    def attended(self, call: Call) -> Attended:
+    def attended(self, call: FormulaCall) -> Attended:
         module: Any = call.module
         own_width, shared_width = module.qk_nope_head_dim, module.qk_rope_head_dim
         q = call.project(self.first_layers[0], call.x)
@@ -121,7 +121,7 @@ class LatentFormula(WrittenFormula):
         attended = paged_attention(q, keys[:, None], None, pages, cache.tokens, value_of(module, self.scale))
         return (attended.transpose(0, 1) @ to_values.mT).transpose(0, 1).flatten(1)[None]
 
-    def _rotated(self, call: Call, x: Tensor) -> Tensor:
+    def _rotated(self, call: FormulaCall, x: Tensor) -> Tensor:
         return call.rotated(x.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.sorts_pairs else x)
 
 

@@ -26,7 +26,7 @@ from oslo.mixers.attention.formula import Angles, Rotary
 from oslo.mixers.attention.mixer import AttentionMixer
 from oslo.mixers.attention.shared import SharedAttention
 from oslo.mixers.attention.trial import tables_for
-from oslo.mixers.attention.written import INDEXER, Attended, Call, FusedWritten, WrittenFormula, selection_of
+from oslo.mixers.attention.written import INDEXER, Attended, FormulaCall, FusedWritten, WrittenFormula, selection_of
 from oslo.mixers.attention.written_trial import derive_written
 from oslo.mixers.pooled.mixer import PoolingMixer, pooling_parts
 
@@ -72,7 +72,7 @@ class NormedFormula(WrittenFormula):
             arguments[_SHARED] = {module.layer_type: earlier.unbind()}
         return arguments
 
-    def attended(self, call: Call) -> Attended:
+    def attended(self, call: FormulaCall) -> Attended:
         module: Any = call.module
         q = call.project(self.qkv[0], call.x).unflatten(-1, (-1, (1 + self.has_gate) * module.head_dim))
         q, gate = q.chunk(2, dim=-1) if self.has_gate else (q, None)
@@ -83,7 +83,7 @@ class NormedFormula(WrittenFormula):
         output, weights = call.attend(q, k, v, call.mask(call.indices(), q, k.shape[2]))
         return Attended((output if gate is None else output * gate.sigmoid()).flatten(2), weights)
 
-    def _keys_and_values(self, call: Call) -> tuple[Tensor, Tensor]:
+    def _keys_and_values(self, call: FormulaCall) -> tuple[Tensor, Tensor]:
         projected = [call.project(path, call.x).unflatten(-1, (-1, call.module.head_dim)) for path in self.qkv[1:]]
         k = call.rotated(call.apply("k_norm", projected[0]))
         v = call.apply("v_norm", projected[-1]) if self.has_value_norm else projected[-1]

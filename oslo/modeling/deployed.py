@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 def loading_call(
-    cls: "type[ParallelLoadingMixin]", method: str, source: hosted.Source, kwargs: dict[str, Any]
+    cls: "type[ParallelLoadingMixin]", method: str, source: hosted.ModelSource, kwargs: dict[str, Any]
 ) -> tuple[bytes, int]:
     """Checks the layout against the config and downloads the weights, before any worker starts.
 
@@ -170,7 +170,12 @@ class DeployedModel:
         self._shared.call(packed(hosted.save, self.generation_config, arguments, kwargs))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
-        """Writes `save_directory` as a folder that plain transformers loads."""
+        """Has the workers write a folder that plain transformers loads.
+
+        Args:
+            save_directory: the folder to write.
+            **kwargs: as for a model that is not deployed.
+        """
         self.save_pretrained_with_parallel(save_directory, True, **kwargs)
 
     def can_generate(self) -> bool:

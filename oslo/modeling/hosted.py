@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 PUT, END, SHOULD_STOP = "put", "end", "should stop"  # what the first rank asks of the caller
 
-Source = str | os.PathLike[str] | PreTrainedConfig
+ModelSource = str | os.PathLike[str] | PreTrainedConfig
 
 _held: list["GeneratingMixin"] = []
 
@@ -32,7 +32,7 @@ def model() -> "GeneratingMixin":
 
 
 def load(
-    cls: bytes, method: str, source: Source, kwargs: dict[str, Any], registered: dict[str, families.Family]
+    cls: bytes, method: str, source: ModelSource, kwargs: dict[str, Any], registered: dict[str, families.Family]
 ) -> dict[str, Any]:
     """Loads the model with `method` of the pickled class. Returns the attributes that `DeployedModel` shows."""
     transformers.logging.disable_progress_bar()

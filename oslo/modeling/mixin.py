@@ -88,14 +88,22 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         return self._placed().mesh.device if units is not None and units.options.cpu_offload else super().device
 
     def gpu_modules(self) -> Self:
-        """Returns the model itself, on any device, after preparing its parameters and this process for DeepSpeed."""
+        """Prepares the model's parameters and this process for DeepSpeed, on any device.
+
+        Returns:
+            This model.
+        """
         if self._placement is not None:
             deepspeed_setup.mark_parameters(self)
             deepspeed_setup.prepare_process(self._placement.mesh)
         return self
 
     def gpu_parameters(self) -> list[nn.Parameter]:
-        """This rank's parameters."""
+        """Lists the parameters for `deepspeed.initialize`.
+
+        Returns:
+            Those that this rank holds.
+        """
         return list(self.parameters())
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
@@ -108,11 +116,19 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         return super().named_modules(*args, **kwargs)
 
     def summary(self) -> str:
-        """A few lines: the layout, the dtype, how each kind of block is split and fused, and each fallback's cost."""
+        """Describes what oslo has made of the model.
+
+        Returns:
+            A few lines: the layout, the dtype, how each kind of block is split and fused, and each fallback's cost.
+        """
         return summary(engine_of(self))
 
     def set_micro_batch_size(self, micro_batch_size: int) -> None:
-        """Sets how many rows go through a pipeline stage at once. Call it on every rank."""
+        """Changes the pipeline's micro-batches. Call it on every rank.
+
+        Args:
+            micro_batch_size: how many rows go through a stage at once.
+        """
         check_positive("micro_batch_size", micro_batch_size)
         self._placed().micro_batch_size = micro_batch_size
 
@@ -123,6 +139,9 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         Args:
             modules: the classes of the modules to fuse; by default all that can be.
             weights: "int8" makes decoding on a CPU read 8-bit copies of the weights. Prompts and training do not.
+
+        Returns:
+            This model.
         """
         check_weights(weights)
         if isinstance(modules, type):
@@ -145,7 +164,11 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         return self
 
     def unfuse(self) -> Self:
-        """Puts transformers' own modules back."""
+        """Puts transformers' own modules back.
+
+        Returns:
+            This model.
+        """
         unfuse(self)
         remove_decoders(self)
         self._fuses_head = False
@@ -200,7 +223,14 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         return output.log_probs
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clips the gradients by the whole model's norm, and returns that norm. Call it on every rank."""
+        """Clips the gradients by the whole model's norm. Call it on every rank.
+
+        Args:
+            max_norm: the largest 2-norm that all the gradients together may have.
+
+        Returns:
+            The norm before clipping.
+        """
         engine = engine_of(self)
         norm = engine.grad_norm()
         engine.clip_gradients(max_norm, norm)
@@ -209,10 +239,14 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
     def save_pretrained_with_parallel(
         self, save_directory: str | os.PathLike[str], save_with_merging: bool = False, **kwargs: Any
     ) -> None:
-        """Writes a split checkpoint or, with merging, a plain Hugging Face folder. Call it on every rank.
+        """Writes a checkpoint that loads at any layout. Call it on every rank.
 
-        Either loads at any layout, and replaces the folder's checkpoint atomically. A model that is not parallel has
-        nothing to split, and saves the plain form. With merging, `dtype` casts the weights as they are written.
+        A model that is not parallel has nothing to split, and saves a plain Hugging Face folder.
+
+        Args:
+            save_directory: the folder, whose checkpoint is replaced atomically.
+            save_with_merging: write a plain Hugging Face folder, in place of each rank's part.
+            **kwargs: those of `save_pretrained`. With merging, `dtype` casts the weights as they are written.
         """
         if self._placement is None:
             super().save_pretrained(save_directory, **kwargs)
@@ -224,7 +258,12 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         ModelSave(self, mesh, save_with_merging, kwargs).write(mesh, read, Path(save_directory))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """Writes a plain Hugging Face folder with the whole model. If it is sharded, call this on every rank."""
+        """Writes a plain Hugging Face folder with the whole model. If it is sharded, call this on every rank.
+
+        Args:
+            save_directory: the folder to write.
+            *args, **kwargs: transformers' own, such as `max_shard_size`.
+        """
         options = by_name(self._overridden("save_pretrained"), (save_directory, *args), kwargs)
         is_partitioned = options.get("state_dict") is None and engine_of(self).partitions_weights
         if self._is_sharded or self._has_fsdp or (self._placement is not None and is_partitioned):
@@ -250,9 +289,14 @@ class GeneratingMixin(ParallelMixin, EditsGeneration, DraftsWithPlainLayers):
     def generate(
         self, inputs: Tensor | None = None, *args: Any, fused_no_repeat_ngram_blocking: bool = False, **kwargs: Any
     ) -> Any:
-        """As in transformers. Every rank of a replica gets the same result.
+        """Runs transformers' `generate`. Every rank of a replica gets the same result.
 
-        With `fused_no_repeat_ngram_blocking`, `no_repeat_ngram_size` runs in the native kernel.
+        Args:
+            inputs, *args, **kwargs: transformers' own.
+            fused_no_repeat_ngram_blocking: runs `no_repeat_ngram_size` in the native kernel.
+
+        Returns:
+            What transformers' does.
         """
         if fused_no_repeat_ngram_blocking:
             kwargs = by_name(self._overridden("generate"), (inputs, *args), kwargs)

@@ -52,8 +52,10 @@ class Lomo(Optimizer):
     weights are rounded stochastically, so that they get SGD's update in expectation.
 
     Args:
-        clip_grad_norm: clips by the whole model's norm. A first pass finds it, so the closure runs twice, with the
-            same dropout. If it is None, a `Trainer` sets it to its `max_grad_norm`.
+        model: whose trained parameters are updated.
+        lr, weight_decay: as in `torch.optim.SGD`.
+        clip_grad_norm: clips by the whole model's norm. A first pass finds it, so the closure runs twice, with the same
+            dropout. If it is None, a `Trainer` sets it to its `max_grad_norm`.
         clip_grad_value: clamps each element, before any clipping by norm.
     """
 
@@ -205,6 +207,7 @@ class AdaLomo(Lomo):
     """The update of `transformers.Adafactor(relative_step=False)`. It keeps a number for each row and column.
 
     Args:
+        model, lr, clip_grad_norm, clip_grad_value, weight_decay: as for `Lomo`.
         eps: added to squared gradients; and the least size of a weight, to which the rate is relative.
         clip_threshold: the most that an update's root mean square may be.
         decay_rate: the old statistics count `1 - step ** decay_rate`.

@@ -47,7 +47,9 @@ class Muon(ByGroup, WideMoments):
     Args:
         model: a transformers model, parallel or not, or an adapter or DDP around one.
         lr: for both, unless `adamw_lr` is given.
+        weight_decay: decoupled, as in AdamW.
         momentum: Muon's.
+        nesterov: whether Muon's momentum is Nesterov's.
         ns_steps: Newton-Schulz iterations, in bf16.
         adjust_lr_fn: scales Muon's update by the matrix's shape. "match_rms_adamw" makes AdamW's rates suit it, and
             "original" is torch's default.

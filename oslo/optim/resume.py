@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from oslo.checkpoint.folder import Names
+from oslo.checkpoint.folder import FileNames
 from oslo.checkpoint.origin import Held, Read
 from oslo.checkpoint.reader import Reader
 from oslo.checkpoint.save import save_shards
@@ -26,7 +26,7 @@ from oslo.parallel.balancing import buffer_shard, moving_biases
 from oslo.parallel.data.engine import Engine, mesh_of
 
 # An adapter's file does not hold all that was trained: P-tuning's has the prompt, and not the encoder that makes it.
-TRAINED = Names("trained")
+TRAINED = FileNames("trained")
 
 
 class GroupState(TypedDict):

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.collectives import all_gather_objects, send_and_receive
 from oslo.distributed.mesh import Mesh
 from oslo.distributed.shard import Shard
 
@@ -129,6 +129,4 @@ class WholeMatrices:
         group = self._mesh.world.group
         operations = [dist.P2POp(dist.irecv, tensor, rank, group) for tensor, rank in receives if tensor.numel()]
         operations += [dist.P2POp(dist.isend, tensor, rank, group) for tensor, rank in sends]
-        if operations:
-            for work in dist.batch_isend_irecv(operations):
-                work.wait()
+        send_and_receive(operations)

@@ -173,7 +173,7 @@ class RouterBiases:
         loads = self._new_pass(whole_rows)
         with call_context.using(expert_loads=loads):
             result = run(batch)
-        counts = loads.counts * (not self._is_filler)
+        counts = torch.zeros_like(loads.counts) if self._is_filler else loads.counts.clone()
         self._loads = counts if self._loads is None else self._loads + counts
         return result
 

@@ -195,7 +195,8 @@ class Profiler:
         found = {part: _block_holding(blocks[part], shares) for part in {*self.parts}}
         for part, end in zip((BEFORE, AFTER), ends_of(anatomy_of(model)), strict=True):
             parameters = [*{layer.get_parameter(name) for layer, names in end.items() for name in names}]
-            for stack in map(model.get_submodule, self._tower_paths if part == BEFORE else ()):
+            tower_paths = self._tower_paths if part == BEFORE else ()
+            for stack in map(model.get_submodule, tower_paths):
                 parameters += [*stack[0].parameters()] * (len(stack) - TRACED_BLOCKS)
             found[part] = _holding(parameters, dict.fromkeys(parameters, 0.0) if part == BEFORE else {})
         return found

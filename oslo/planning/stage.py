@@ -188,10 +188,13 @@ class StageCost:
         zero = self._choice.zero or 0
         keeps = gradients > 0 and zero < 2
         grows = keeps and self._count == 1 and (choice.sharers == 1 or zero == 1)  # otherwise they are there already
-        travelling = self._between_stages() * (len(self._chunks) - self._is_first)
+        receiving_chunks = len(self._chunks) - 1 if self._is_first else len(self._chunks)
+        travelling = self._between_stages() * receiving_chunks
         level = (0 if grows else gradients) + travelling + self._kept_for_others()
-        level += self._width * self.bucket * (zero > 1 and gradients > 0)
-        level += (self._width * self.bucket + self._largest) * (zero == 3)  # gathered weights
+        if zero > 1 and gradients > 0:
+            level += self._width * self.bucket
+        if zero == 3:
+            level += self._width * self.bucket + self._largest  # gathered weights
         peak = 0
         for part in self._parts:
             peak = max(peak, level + trace.forward[part].peak)
@@ -273,7 +276,8 @@ class StageCost:
             averaged = share * (self._trained - experts) + ring_share(replicas // self._choice.expert) * experts
             return 2 * averaged * (runs if is_lomo else 1)
         padded = self._width * (self._elements + -self._elements % (2 * replicas))
-        again = (runs - 1) * (self._trained - (self._choice.pipeline > 1) * self._tied_gradient()) * (zero == 2)
+        held_back = self._tied_gradient() if self._choice.pipeline > 1 else 0
+        again = (runs - 1) * (self._trained - held_back) if zero == 2 else 0
         return share * (2 * (self._trained + again) + padded)
 
     def _tied_traffic(self) -> float:
@@ -303,7 +307,8 @@ class StageCost:
         trains = job.mode != "inference"
         blocks = sum(part >= 0 for part in self._parts)
         products: float = {"full": 3, "lora": 2, "lomo": 3, "inference": 1}[job.tuning] + choice.checkpointing
-        products += 0.7 * bool(choice.tile_size)  # MLPs, about that much of a block, run once more
+        if choice.tile_size:
+            products += 0.7  # MLPs, about that much of a block, run once more
         runs = self._count * (2 if job.mode == "lomo" else 1)
         tokens = choice.micro_batch * job.seq_len / choice.context if trains else job.rows
         one = self._product_seconds(tokens, trains)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oslo.checkpoint.reader import Reader
-from oslo.compat.slices import Index, overlaps, selected_ranges
+from oslo.compat.slices import SliceIndex, overlaps, selected_ranges
 from oslo.quantization.compressed import unpack_zero_points
 from oslo.quantization.formats import QuantizedPart
 from oslo.quantization.scaled import ScaledFormat, as_bytes
@@ -102,7 +102,7 @@ class PublishedTensor:
         parts = [self.matrices[place].read(span, columns) for place, span in overlaps(heights, rows)]
         return parts[0] if len(parts) == 1 else QuantizedPart(*map(torch.cat, zip(*parts, strict=True)))
 
-    def __getitem__(self, index: Index) -> Tensor:
+    def __getitem__(self, index: SliceIndex) -> Tensor:
         """The values, in fp32."""
         *leading, rows, columns = selected_ranges(index, self.shape)
         stored = self.format.covering(columns)

@@ -19,7 +19,7 @@ from oslo.checkpoint.published import ConvertedReader
 from oslo.checkpoint.reader import Reader, is_ordinary
 from oslo.checkpoint.stacked import Transposed
 from oslo.compat.linear import output_dim
-from oslo.compat.slices import Index, StoredTensor, selected_ranges
+from oslo.compat.slices import SliceIndex, StoredTensor, selected_ranges
 from oslo.quantization.companions import Companions, require
 from oslo.quantization.formats import INT8, NESTED_BLOCK_SIZE, Format, Nested, QuantizedPart, cut_codes, dequantize
 from oslo.quantization.matrices import PublishedTensor
@@ -66,7 +66,7 @@ class StoredMatrix:
     def _blocks(self, rows: range, columns: range) -> Tensor:
         return self.format.blocks_of(torch.arange(rows.start, rows.stop), columns)
 
-    def __getitem__(self, index: Index) -> Tensor:
+    def __getitem__(self, index: SliceIndex) -> Tensor:
         if self._is_transposed:
             columns, rows = selected_ranges(index, self.format.shape[::-1])
             return self._values(rows, columns).t()

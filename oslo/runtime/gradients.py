@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from oslo.compat import call_stack
-from oslo.compat.tags import Function, Tag, add_tag, name_of, new_tensors, remove_tag, tag_of
+from oslo.compat.tags import Tag, TaggedFunction, add_tag, name_of, new_tensors, remove_tag, tag_of
 from oslo.compat.torch_private import OVERFLOW_CHECK
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_among
@@ -147,7 +147,7 @@ class _GradientTag(Tag):
     owner: weakref.ref[Gradients]
     shard: Shard | None
 
-    def run(self, tensor: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, tensor: Tensor, function: TaggedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         gradients = self.owner()
         if gradients is None:
             return function(*args, **kwargs)

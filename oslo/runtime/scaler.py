@@ -14,7 +14,11 @@ from oslo.parallel.balancing import biases_of
 class GradScaler(SharesOverflow):
     """`torch.amp.GradScaler`, in which an overflow on any rank makes every rank skip the step.
 
-    Takes the model or its DDP wrapper, and then torch's own options. Every rank makes the same calls on it.
+    Every rank makes the same calls on it.
+
+    Args:
+        model: a model from oslo, or its DDP wrapper.
+        *options, **named_options: torch's own, but for the device.
     """
 
     def __init__(self, model: nn.Module, *options: Any, **named_options: Any) -> None:

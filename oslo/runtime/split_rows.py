@@ -9,7 +9,7 @@ from oslo.call_context import Batch
 from oslo.compat.transformers_private import attention_implementation
 from oslo.kernels.attention_mask import Documents
 from oslo.mixers.attention.context import ContextMask
-from oslo.mixers.attention.whole_rows import RowMask, Run
+from oslo.mixers.attention.whole_rows import RowMask, TokenRun
 from oslo.mixers.rows import document_starts, documents_in, makes_cache
 from oslo.parallel.context.decoder import SplitRows
 from oslo.parallel.context.ulysses import TokenParts
@@ -119,8 +119,8 @@ def _row_mask(
     return RowMask(is_eager, list(map(_runs, is_start, is_padding)), documents)
 
 
-def _runs(is_start: Tensor, is_padding: Tensor) -> list[Run]:
+def _runs(is_start: Tensor, is_padding: Tensor) -> list[TokenRun]:
     """The documents and the padding in one row. Both arguments are (length,)."""
     starts = is_start.nonzero()[:, 0]
     lengths = starts.diff(append=torch.tensor([len(is_start)], device="cpu"))
-    return list(map(Run, lengths.tolist(), is_padding[starts].tolist()))
+    return list(map(TokenRun, lengths.tolist(), is_padding[starts].tolist()))

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from oslo.compat import call_stack
-from oslo.compat.tags import DTENSOR_METHODS, Function, Tag, add_tag, name_of, tag_of, untagged
+from oslo.compat.tags import DTENSOR_METHODS, Tag, TaggedFunction, add_tag, name_of, tag_of, untagged
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.deepspeed import is_deepspeed, is_partitioned
 from oslo.parallel.tensor.exposure import refuse_product
@@ -27,7 +27,7 @@ _SENDERS = ("multiprocessing.", "torch.distributed.", "oslo.")  # which pickle a
 class _OneRanksPart(Tag):
     mesh: Mesh
 
-    def run(self, tensor: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, tensor: Tensor, function: TaggedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(function)
         if name in _READS_BYTES and _caller_of("__torch_function__").startswith("safetensors."):
             _refuse()

@@ -11,7 +11,11 @@ __all__ = ["DeployConfig", "serve"]
 
 
 def serve(config: DeployConfig) -> None:
-    """Loads the model in background workers and answers requests, until SIGTERM or Ctrl-C."""
+    """Loads the model in background workers and answers requests, until SIGTERM or Ctrl-C.
+
+    Args:
+        config: the model, its layout and the server's settings.
+    """
     extras.require("serve", "The server", "fastapi", "uvicorn", "prometheus_client", "llguidance")
     announce(f"Loading {config.model}")
     with importing_libraries():

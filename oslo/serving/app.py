@@ -19,7 +19,7 @@ from oslo.serving.answer import Delta
 from oslo.serving.config import DeployConfig
 from oslo.serving.dispatcher import Dispatcher
 from oslo.serving.errors import ApiError
-from oslo.serving.exchange import HttpExchange, Metrics, Piece
+from oslo.serving.exchange import AnswerPiece, HttpExchange, Metrics
 from oslo.serving.lanes import Lanes
 from oslo.serving.responses_protocol import ResponsesRequest, with_own_names
 from oslo.serving.served import Served
@@ -99,7 +99,7 @@ class Api:
             return _json(self._card(self._served.variant(protocol.ModelRequest(model=name)).name))
         return _json({"object": "list", "data": [self._card(name) for name in self._served.names]})
 
-    def _card(self, name: str) -> replies.Body:
+    def _card(self, name: str) -> replies.JsonBody:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "oslo"}
         return card | {"description": self._config.description, "max_context": self._served.context}
 
@@ -176,7 +176,7 @@ async def _generate(asked: protocol.SamplingRequest, generation: inputs.Generati
 
 
 async def _events(
-    reply: replies.Reply, exchange: HttpExchange, first: Piece, rest: AsyncIterator[Piece]
+    reply: replies.Reply, exchange: HttpExchange, first: AnswerPiece, rest: AsyncIterator[AnswerPiece]
 ) -> AsyncIterator[str]:
     def chunks(index: int, deltas: list[Delta]) -> str:
         return "".join(reply.chunk(index, delta) for delta in deltas)

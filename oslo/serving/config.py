@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validator
 
-from oslo.settings import Quantization, Settings, Text, setting
+from oslo.settings import PathText, QuantizationName, Settings, setting
 
 
 def _listed(value: Any) -> Any:
@@ -21,14 +21,20 @@ class DeployConfig(Settings):
 
     aliases: ClassVar = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}
 
-    model: Text = setting("", "hub name, or a folder: a Hugging Face one, a split checkpoint or a LoRA adapter")
+    model: PathText = setting("", "hub name, or a folder: a Hugging Face one, a split checkpoint or a LoRA adapter")
     model_args: dict[str, Any] = setting({}, "for from_pretrained: revision, config overrides")
-    adapters: dict[str, Text] = setting({}, "LoRA adapters beside the model, as name: folder; requests pick by name")
-    tokenizer: Text | None = setting(None, "by default the model's")
-    chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
+    adapters: dict[str, PathText] = setting(
+        {}, "LoRA adapters beside the model, as name: folder; requests pick by name"
+    )
+    tokenizer: PathText | None = setting(None, "by default the model's")
+    chat_template: PathText | None = setting(
+        None, "a file, or a model whose template to take; by default the tokenizer's"
+    )
     generation_config: dict[str, Any] = setting({}, "fields that replace those of the model's own; null unsets one")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "auto is the checkpoint's")
-    quantization: Quantization | None = setting(None, "of the weights; by default as they are stored or were trained")
+    quantization: QuantizationName | None = setting(
+        None, "of the weights; by default as they are stored or were trained"
+    )
     fuse: bool = setting(True, "use the fused kernels")
     weights: Literal["int8"] | None = setting(None, "on a CPU, hold the weights in 8 bits, in half the memory")
     name: str | None = setting(None, "by which requests name the model; by default as it was given")

@@ -20,7 +20,7 @@ from oslo.serving.answer import AnswerWriter, Delta
 from oslo.serving.errors import ApiError
 from oslo.workers.group import WorkerError
 
-Result = list[Delta] | np.ndarray | ApiError
+JobResult = list[Delta] | np.ndarray | ApiError
 
 _RETRY_SECONDS = 5
 _WATCH_SECONDS = 0.2  # how often an idle replica looks at whether its workers still run
@@ -34,7 +34,7 @@ _log = logging.getLogger("oslo.serving")
 class Ticket:
     """A piece of an HTTP request's work, from the queue to its end."""
 
-    deliver: Callable[[Result], None]  # may be called on any thread
+    deliver: Callable[[JobResult], None]  # may be called on any thread
     group: int  # the same for all tickets of that request
     is_cancelled: bool = field(default=False, init=False)  # by its client, or by a stop in its text
 

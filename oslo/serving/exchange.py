@@ -13,13 +13,13 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from oslo.inference.embedding import Embedding
 from oslo.serving.answer import Delta
-from oslo.serving.dispatcher import Dispatcher, EmbeddingTicket, GenerationTicket, Replica, Result, Ticket
+from oslo.serving.dispatcher import Dispatcher, EmbeddingTicket, GenerationTicket, JobResult, Replica, Ticket
 from oslo.serving.errors import ApiError
 from oslo.serving.guards import GONE
 from oslo.serving.inputs import Generation
 from oslo.serving.replies import Usage
 
-Piece = tuple[int, list[Delta]]  # an answer's index, and its latest deltas
+AnswerPiece = tuple[int, list[Delta]]  # an answer's index, and its latest deltas
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _ids = itertools.count()
@@ -61,7 +61,7 @@ class HttpExchange:
         self._metrics = metrics
         self._group = next(_ids)
         self._tickets: list[Ticket] = []
-        self._results: asyncio.Queue[tuple[int, Result]] = asyncio.Queue()
+        self._results: asyncio.Queue[tuple[int, JobResult]] = asyncio.Queue()
         self._started = time.monotonic()
         self._loop = asyncio.get_running_loop()
         self._watcher: asyncio.Task[None] | None = None
@@ -79,7 +79,7 @@ class HttpExchange:
             sum(answer.reasoning_tokens for answer in answers),
         )
 
-    async def generate(self, generation: Generation) -> AsyncIterator[Piece]:
+    async def generate(self, generation: Generation) -> AsyncIterator[AnswerPiece]:
         """Queues the answers, and yields their pieces as they come."""
         for index, (request, answer) in enumerate(generation.choices):
             request = dataclasses.replace(request, id=next(_ids), group=self._group)
@@ -131,17 +131,17 @@ class HttpExchange:
         self._dispatcher.submit(self._tickets)
         self._watcher = asyncio.create_task(self._watch())
 
-    def _deliverer(self) -> Callable[[Result], None]:
+    def _deliverer(self) -> Callable[[JobResult], None]:
         """For the next ticket."""
         index = len(self._tickets)
 
-        def deliver(result: Result) -> None:
+        def deliver(result: JobResult) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._results.put_nowait, (index, result))
 
         return deliver
 
-    async def _next_result(self) -> tuple[int, Result]:
+    async def _next_result(self) -> tuple[int, JobResult]:
         index, result = await self._results.get()
         if isinstance(result, ApiError):
             raise result

@@ -37,8 +37,8 @@ MOST_LOGPROBS = 20
 _UNION_LABELS = ("str", "constrained-str", "NamedToolChoice")  # which pydantic puts in the place of a fault
 
 T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]  # or each wrong item would cost an error of its own
-Texts = str | Items[str] | Items[int] | Items[Items[int]]
+ItemList = Annotated[list[T], Field(fail_fast=True)]  # or each wrong item would cost an error of its own
+Texts = str | ItemList[str] | ItemList[int] | ItemList[ItemList[int]]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Name = Annotated[str, Field(max_length=256)]  # a template may repeat one
 
@@ -157,7 +157,7 @@ class SamplingRequest(ModelRequest):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     ignore_eos: bool = False
-    stop_token_ids: Items[int] = []
+    stop_token_ids: ItemList[int] = []
     return_token_ids: bool = False
 
     @field_validator("stop", mode="before")
@@ -236,12 +236,12 @@ class ChatMessage(Strict):
     ignored = frozenset(["parsed", "annotations"])
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[TextPart] | None = None
+    content: str | ItemList[TextPart] | None = None
     refusal: str | None = None
     name: Name | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Items[PastToolCall] | None = None
+    tool_calls: ItemList[PastToolCall] | None = None
     tool_call_id: Name | None = None
     function_call: Function | None = None
 
@@ -285,11 +285,11 @@ class ResponseFormat(Strict):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Items[ChatMessage] = Field(min_length=1)
+    messages: ItemList[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    tools: Items[dict[str, Any]] = []
+    tools: ItemList[dict[str, Any]] = []
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None

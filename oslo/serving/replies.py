@@ -22,7 +22,7 @@ from oslo.serving.message_parser import ToolCall
 from oslo.serving.protocol import GenerationRequest
 from oslo.serving.text import decode
 
-Body = dict[str, Any]
+JsonBody = dict[str, Any]
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in a byte-level vocabulary
 
@@ -97,7 +97,7 @@ class LogprobWriter:
         return text.encode()
 
 
-def event(body: Body) -> str:
+def event(body: JsonBody) -> str:
     return f"data: {json.dumps(body, separators=(',', ':'))}\n\n"
 
 
@@ -115,7 +115,7 @@ class Reply(Protocol):
 
     def collect(self, index: int, delta: Delta) -> None: ...
 
-    def whole(self, usage: Usage) -> Body: ...
+    def whole(self, usage: Usage) -> JsonBody: ...
 
     def chunk(self, index: int, delta: Delta) -> str: ...
 
@@ -142,7 +142,7 @@ class _ChoicesReply:
     def collect(self, index: int, delta: Delta) -> None:
         self._answers[index].extend(delta)
 
-    def whole(self, usage: Usage) -> Body:
+    def whole(self, usage: Usage) -> JsonBody:
         head = self._head | self._first_fields()
         choices = [self._choice(index, self._answers[index], is_whole=True) for index in sorted(self._answers)]
         return head | {"object": self.whole_object, "choices": choices, "usage": _usage_body(usage)}
@@ -158,22 +158,22 @@ class _ChoicesReply:
     def failure(self, error: ApiError) -> str:
         return event(error.body)
 
-    def _choice(self, index: int, delta: Delta, is_whole: bool) -> Body:
+    def _choice(self, index: int, delta: Delta, is_whole: bool) -> JsonBody:
         fields = self._fields(index, delta, is_whole)
         if self._asked.return_token_ids:
             fields["token_ids"] = delta.tokens
         self._begun.add(index)
         return {"index": index, **fields, "finish_reason": delta.finish_reason}
 
-    def _first_fields(self) -> Body:
+    def _first_fields(self) -> JsonBody:
         """Those of a whole body, or of a stream's first chunk."""
         return {}
 
-    def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
+    def _fields(self, index: int, delta: Delta, is_whole: bool) -> JsonBody:
         raise NotImplementedError
 
 
-def _usage_body(usage: Usage) -> Body:
+def _usage_body(usage: Usage) -> JsonBody:
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.completion,
@@ -193,11 +193,11 @@ class ChatReply(_ChoicesReply):
         self._prompt = prompt
         self._calls_sent: Counter[int] = Counter()  # by choice
 
-    def _first_fields(self) -> Body:
+    def _first_fields(self) -> JsonBody:
         return {"prompt_token_ids": self._prompt} if self._asked.return_token_ids else {}
 
-    def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
-        message: Body = {} if index in self._begun else {"role": "assistant"}
+    def _fields(self, index: int, delta: Delta, is_whole: bool) -> JsonBody:
+        message: JsonBody = {} if index in self._begun else {"role": "assistant"}
         message["content"] = None if delta.tool_calls and not delta.text else delta.text
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
@@ -211,7 +211,7 @@ class ChatReply(_ChoicesReply):
         return {"message" if is_whole else "delta": message, "logprobs": logprobs}
 
 
-def _call_body(call: ToolCall) -> Body:
+def _call_body(call: ToolCall) -> JsonBody:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
@@ -232,9 +232,9 @@ class CompletionReply(_ChoicesReply):
         super().__init__(model, asked, logprobs)
         self._echoes = echoes
 
-    def _fields(self, index: int, delta: Delta, is_whole: bool) -> Body:
+    def _fields(self, index: int, delta: Delta, is_whole: bool) -> JsonBody:
         echo = self._echoes[index]
-        fields: Body = {"text": delta.text if index in self._begun else echo.text + delta.text}
+        fields: JsonBody = {"text": delta.text if index in self._begun else echo.text + delta.text}
         if self._asked.return_token_ids and index not in self._begun:
             fields["prompt_token_ids"] = echo.prompt
         if self._logprobs is None:
@@ -246,7 +246,7 @@ class CompletionReply(_ChoicesReply):
         return fields | {"logprobs": logprobs}
 
 
-def embeddings(model: str, vectors: np.ndarray, encoding: str, tokens: int) -> Body:
+def embeddings(model: str, vectors: np.ndarray, encoding: str, tokens: int) -> JsonBody:
     def encoded(vector: np.ndarray) -> list[float] | str:
         return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
 

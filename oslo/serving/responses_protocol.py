@@ -10,9 +10,9 @@ from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from oslo.serving import protocol
 from oslo.serving.errors import ApiError
-from oslo.serving.protocol import ChatRequest, Items, Name, SamplingRequest, Strict
+from oslo.serving.protocol import ChatRequest, ItemList, Name, SamplingRequest, Strict
 
-Fields = dict[str, Any]
+JsonFields = dict[str, Any]
 
 _NEED_STATE = ("previous_response_id", "conversation", "prompt", "store", "background")
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
@@ -71,13 +71,13 @@ class _Item(Strict):
 class MessageItem(_Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[ContentPart]
+    content: str | ItemList[ContentPart]
 
 
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: Items[ContentPart] = Field([])
-    summary: Items[ContentPart] = Field([])
+    content: ItemList[ContentPart] = Field([])
+    summary: ItemList[ContentPart] = Field([])
 
 
 class CallItem(_Item):
@@ -91,7 +91,7 @@ class CallOutputItem(_Item):
     type: Literal["function_call_output"]
     call_id: Name | None = None
     name: Name | None = None
-    output: str | Items[ContentPart]
+    output: str | ItemList[ContentPart]
 
 
 def _item_type(given: Any) -> str:
@@ -122,7 +122,7 @@ class FunctionTool(Strict):
     type: Literal["function"]
     name: Name
     description: str | None = None
-    parameters: Fields | None = None
+    parameters: JsonFields | None = None
     strict: bool | None = None
 
     @model_validator(mode="before")
@@ -135,7 +135,7 @@ class FunctionTool(Strict):
                 )
         return given
 
-    def for_chat(self) -> Fields:
+    def for_chat(self) -> JsonFields:
         return {"type": "function", "function": self.model_dump(exclude={"type", "strict"}, exclude_none=True)}
 
 
@@ -143,16 +143,16 @@ class FunctionChoice(Strict):
     type: Literal["function"]
     name: Name
 
-    def for_chat(self) -> Fields:
+    def for_chat(self) -> JsonFields:
         return {"type": "function", "function": {"name": self.name}}
 
 
 class AllowedChoice(Strict):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[FunctionTool]
+    tools: ItemList[FunctionTool]
 
-    def for_chat(self) -> Fields:
+    def for_chat(self) -> JsonFields:
         allowed = {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}
         return {"type": "allowed_tools", "allowed_tools": allowed}
 
@@ -160,12 +160,12 @@ class AllowedChoice(Strict):
 class TextFormat(protocol.JsonSchema):
     type: Literal["text", "json_object", "json_schema"]
 
-    def for_chat(self) -> Fields:
+    def for_chat(self) -> JsonFields:
         if (self.type == "json_schema") != ("body" in self.model_fields_set):
             raise ApiError('text.format has a schema if, and only if, its type is "json_schema".', "text.format")
         return {"type": self.type} | ({"json_schema": {"schema": self.body}} if self.type == "json_schema" else {})
 
-    def as_given(self) -> Fields:
+    def as_given(self) -> JsonFields:
         if self.type != "json_schema":
             return {"type": self.type}
         return {"name": "response"} | self.model_dump(by_alias=True, exclude_none=True)
@@ -195,26 +195,26 @@ class ResponsesRequest(SamplingRequest):
     neutral: ClassVar = {"background": [False], "context_management": [[]], "store": [False]}
     most_items: ClassVar = protocol.MOST_ITEMS | {"input": protocol.MOST_ITEMS["messages"]}
 
-    input: Items[InputItem] = Field([])
+    input: ItemList[InputItem] = Field([])
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Items[FunctionTool] = Field([])
+    tools: ItemList[FunctionTool] = Field([])
     tool_choice: (
         Literal["none", "auto", "required"] | Annotated[FunctionChoice | AllowedChoice, Discriminator("type")]
     ) = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: Items[str] = Field([])  # all but the log-probabilities are parts of items that this server never makes
+    include: ItemList[str] = Field([])  # all but the log-probabilities are parts of items that this server never makes
     top_logprobs: int = Field(0, ge=0, le=protocol.MOST_LOGPROBS)
     truncation: Literal["auto", "disabled"] = "disabled"  # either way, an input that does not fit is refused
     metadata: dict[str, str] = Field({}, max_length=16)
     prompt_cache_options: CacheOptions = CacheOptions()
-    chat_template_kwargs: Fields = Field({})
+    chat_template_kwargs: JsonFields = Field({})
 
     @model_validator(mode="before")
     @classmethod
-    def _needs_no_state(cls, given: Fields) -> Fields:
+    def _needs_no_state(cls, given: JsonFields) -> JsonFields:
         for name in _NEED_STATE:
             if given.get(name):
                 raise _unsupported(f"This server stores nothing. Leave out {name}, and send all turns as input.", name)
@@ -246,7 +246,7 @@ class ResponsesRequest(SamplingRequest):
         }
         return ChatRequest.checked(chat)
 
-    def settings(self) -> Fields:
+    def settings(self) -> JsonFields:
         """The fields that a response repeats."""
         repeated = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "reasoning"}
         repeated |= {"top_logprobs", "metadata", "prompt_cache_key", "user"}
@@ -254,13 +254,13 @@ class ResponsesRequest(SamplingRequest):
         return self.model_dump(include=repeated) | fixed | {"text": {"format": self.text.format.as_given()}}
 
 
-def _messages(items: list[InputItem]) -> list[Fields]:
+def _messages(items: list[InputItem]) -> list[JsonFields]:
     """Most templates take one system message, and an assistant's reasoning, text and calls as one."""
     opening = list(
         itertools.takewhile(lambda item: isinstance(item, MessageItem) and item.role in _SYSTEM_ROLES, items)
     )
     system = "\n\n".join(_text_of(item.content) for item in opening if isinstance(item, MessageItem))
-    messages: list[Fields] = [{"role": "system", "content": system}] if opening else []
+    messages: list[JsonFields] = [{"role": "system", "content": system}] if opening else []
     names: dict[str, str] = {}  # of the functions, by call
     previous = None
     for item in items[len(opening) :]:
@@ -279,7 +279,7 @@ def _messages(items: list[InputItem]) -> list[Fields]:
     return messages
 
 
-def _add_to_turn(turn: Fields, item: MessageItem | ReasoningItem | CallItem) -> None:
+def _add_to_turn(turn: JsonFields, item: MessageItem | ReasoningItem | CallItem) -> None:
     if isinstance(item, CallItem):
         function = {"name": item.name, "arguments": item.arguments}
         turn.setdefault("tool_calls", []).append({"id": item.call_id, "type": "function", "function": function})
@@ -289,7 +289,7 @@ def _add_to_turn(turn: Fields, item: MessageItem | ReasoningItem | CallItem) -> 
         turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), text]))
 
 
-def _tool_message(item: CallOutputItem, names: dict[str, str]) -> Fields:
+def _tool_message(item: CallOutputItem, names: dict[str, str]) -> JsonFields:
     name = item.name if item.call_id is None else names.get(item.call_id)
     if name is None:
         advice = "This server stores nothing, so send the call too."

@@ -10,10 +10,10 @@ from oslo.inference.request import Request
 from oslo.serving.answer import Delta, PlacedLogprob
 from oslo.serving.errors import ApiError
 from oslo.serving.message_parser import ToolCall
-from oslo.serving.replies import Body, LogprobWriter, Usage, event
+from oslo.serving.replies import JsonBody, LogprobWriter, Usage, event
 from oslo.serving.responses_protocol import ResponsesRequest
 
-Event = tuple[str, Body]  # a type, and the fields besides that and the sequence number
+ResponseEvent = tuple[str, JsonBody]  # a type, and the fields besides that and the sequence number
 
 
 def _new_id(prefix: str) -> str:
@@ -28,41 +28,41 @@ class _TextItem:
     id: str
     index: int  # in the output
     text: str = ""
-    logprobs: list[Body] = field(default_factory=list)
+    logprobs: list[JsonBody] = field(default_factory=list)
 
-    def opened(self) -> Iterator[Event]:
+    def opened(self) -> Iterator[ResponseEvent]:
         yield "response.output_item.added", {"output_index": self.index, "item": self.body("in_progress")}
         yield "response.content_part.added", self._place() | {"part": self._part()}
 
-    def extended(self, text: str, logprobs: list[Body]) -> Event:
+    def extended(self, text: str, logprobs: list[JsonBody]) -> ResponseEvent:
         self.text += text
         self.logprobs += logprobs
         return self._text_event("delta", {"delta": text}, logprobs)
 
-    def closed(self, status: str) -> Iterator[Event]:
+    def closed(self, status: str) -> Iterator[ResponseEvent]:
         yield self._text_event("done", {"text": self.text}, self.logprobs)
         yield "response.content_part.done", self._place() | {"part": self._part()}
         yield "response.output_item.done", {"output_index": self.index, "item": self.body(status)}
 
-    def body(self, status: str) -> Body:
+    def body(self, status: str) -> JsonBody:
         own = {"type": "reasoning", "summary": []} if self.is_reasoning else {"type": "message", "role": "assistant"}
         return {"id": self.id, **own, "status": status, "content": [] if status == "in_progress" else [self._part()]}
 
-    def _part(self) -> Body:
+    def _part(self) -> JsonBody:
         if self.is_reasoning:
             return {"type": "reasoning_text", "text": self.text}
         return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": list(self.logprobs)}
 
-    def _place(self) -> Body:
+    def _place(self) -> JsonBody:
         return {"item_id": self.id, "output_index": self.index, "content_index": 0}
 
-    def _text_event(self, stage: str, fields: Body, logprobs: list[Body]) -> Event:
+    def _text_event(self, stage: str, fields: JsonBody, logprobs: list[JsonBody]) -> ResponseEvent:
         if self.is_reasoning:
             return f"response.reasoning_text.{stage}", self._place() | fields
         return f"response.output_text.{stage}", self._place() | fields | {"logprobs": list(map(_brief, logprobs))}
 
 
-def _brief(logprob: Body) -> Body:
+def _brief(logprob: JsonBody) -> JsonBody:
     """An event's log-probabilities have no bytes."""
     top = [{"token": one["token"], "logprob": one["logprob"]} for one in logprob["top_logprobs"]]
     return {"token": logprob["token"], "logprob": logprob["logprob"], "top_logprobs": top}
@@ -79,7 +79,7 @@ class ResponsesReply:
         self._numbers = itertools.count()
         self._has_begun = False
         self._status = "in_progress"
-        self._output: list[Body] = []  # the items that are done
+        self._output: list[JsonBody] = []  # the items that are done
         self._open: _TextItem | None = None
         self._unplaced: list[PlacedLogprob] = []  # of tokens whose text has yet to come
         self._tokens: list[int] = []
@@ -88,7 +88,7 @@ class ResponsesReply:
         for _ in self._take(delta):
             pass
 
-    def whole(self, usage: Usage) -> Body:
+    def whole(self, usage: Usage) -> JsonBody:
         body = self._body() | {"usage": _usage_body(usage)}
         if self._prompt is not None:
             body |= {"prompt_token_ids": self._prompt, "token_ids": self._tokens}
@@ -108,11 +108,11 @@ class ResponsesReply:
         told = cause | {"code": error.code or cause["code"], "param": error.param}
         return self._written([("error", told), ("response.failed", {"response": self._body() | {"error": cause}})])
 
-    def _written(self, events: Iterable[Event]) -> str:
+    def _written(self, events: Iterable[ResponseEvent]) -> str:
         bodies = ({"type": kind, "sequence_number": next(self._numbers), **fields} for kind, fields in events)
         return "".join(f"event: {body['type']}\n{event(body)}" for body in bodies)
 
-    def _body(self) -> Body:
+    def _body(self) -> JsonBody:
         return self._head | {
             "status": self._status,
             "completed_at": int(time.time()) if self._status == "completed" else None,
@@ -122,7 +122,7 @@ class ResponsesReply:
             "usage": None,
         }
 
-    def _take(self, delta: Delta) -> Iterator[Event]:
+    def _take(self, delta: Delta) -> Iterator[ResponseEvent]:
         if not self._has_begun:
             self._has_begun = True
             yield "response.created", {"response": self._body()}
@@ -141,7 +141,7 @@ class ResponsesReply:
                 yield from self._write("", is_reasoning=False)
             yield from self._close(self._status)
 
-    def _write(self, text: str, is_reasoning: bool) -> Iterator[Event]:
+    def _write(self, text: str, is_reasoning: bool) -> Iterator[ResponseEvent]:
         if self._open is None or self._open.is_reasoning != is_reasoning:
             yield from self._close("completed")
             self._open = _TextItem(is_reasoning, _new_id("rs" if is_reasoning else "msg"), len(self._output))
@@ -151,7 +151,7 @@ class ResponsesReply:
         if text:
             yield self._open.extended(text, logprobs)
 
-    def _call(self, call: ToolCall) -> Iterator[Event]:
+    def _call(self, call: ToolCall) -> Iterator[ResponseEvent]:
         yield from self._close("completed")
         self._unplaced = []
         item = {"id": _new_id("fc"), "type": "function_call", "call_id": call.id, "name": call.name}
@@ -163,14 +163,14 @@ class ResponsesReply:
         yield "response.function_call_arguments.done", place | {"arguments": call.arguments}
         yield "response.output_item.done", index | {"item": self._output[-1]}
 
-    def _close(self, status: str) -> Iterator[Event]:
+    def _close(self, status: str) -> Iterator[ResponseEvent]:
         if self._open is not None:
             self._output.append(self._open.body(status))
             yield from self._open.closed(status)
             self._open = None
 
 
-def _usage_body(usage: Usage) -> Body:
+def _usage_body(usage: Usage) -> JsonBody:
     return {
         "input_tokens": usage.prompt,
         "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},

@@ -84,10 +84,11 @@ class StopStrings:
         self._stand_ins = {token: chr(_FIRST_STAND_IN + place) for place, (token, _) in enumerate(named)}
         self._without_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._stops = list(stops)
-        for stop in stops if named else ():
-            for token, text in named:
-                stop = stop.replace(text, self._stand_ins[token])
-            self._stops.append(stop)
+        if named:
+            for stop in stops:
+                for token, text in named:
+                    stop = stop.replace(text, self._stand_ins[token])
+                self._stops.append(stop)
         self._held = ""
         self.has_stopped = False
 

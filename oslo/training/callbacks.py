@@ -18,12 +18,22 @@ class Callback:
     def on_train_begin(self, trainer: "Trainer") -> None: ...
 
     def on_step_end(self, trainer: "Trainer", report: StepReport) -> None:
-        """`report` has step, epoch, loss, learning_rate, grad_norm, seconds, tokens, flops, devices, peak_memory."""
+        """Is called after each optimizer step.
+
+        Args:
+            trainer: the one that is running.
+            report: has step, epoch, loss, learning_rate, grad_norm, seconds, tokens, flops, devices and peak_memory.
+        """
 
     def on_evaluate(self, trainer: "Trainer", results: dict[str, Any]) -> None: ...
 
     def on_epoch_end(self, trainer: "Trainer", epoch: int) -> None:
-        """The first is 1."""
+        """Is called after the last step of an epoch.
+
+        Args:
+            trainer: the one that is running.
+            epoch: counted from 1.
+        """
 
     def on_save(self, trainer: "Trainer", folder: Path) -> None: ...
 

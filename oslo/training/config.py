@@ -11,15 +11,17 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validat
 
 from oslo.distributed import ds_config as deepspeed
 from oslo.distributed.layout import SHORT_NAMES, Layout, PipelineSchedule, reworded
-from oslo.settings import Quantization, Settings, Text, read_mapping, setting
+from oslo.settings import PathText, QuantizationName, Settings, read_mapping, setting
 from oslo.training.presets import PeftType, preset_for
 from oslo.training.state import TrainedModel
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+FileList = Annotated[
+    list[PathText], BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)
+]
+NameList = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Schedule = Literal["linear", "cosine", "constant"]
 
 # The config's field for each of the layout's that it sets.
@@ -45,25 +47,27 @@ class TrainConfig(Settings):
         "batch_size": "train_micro_batch_size",
     }
 
-    model: Text = setting("", "hub name or folder")
+    model: PathText = setting("", "hub name or folder")
     model_args: dict[str, Any] = setting({}, "for from_pretrained: dtype, revision, config overrides")
-    tokenizer: Text | None = setting(None, "hub name or folder; by default the model's")
-    output_dir: Text = setting("outputs", "for the model, checkpoints and logs")
+    tokenizer: PathText | None = setting(None, "hub name or folder; by default the model's")
+    output_dir: PathText = setting("outputs", "for the model, checkpoints and logs")
 
-    data: Files = setting([], "text, JSON, CSV or Parquet files, a hub dataset, or token files")
-    eval_data: Files = setting([], "to evaluate on; by default, trainset_rate percent of the data")
+    data: FileList = setting([], "text, JSON, CSV or Parquet files, a hub dataset, or token files")
+    eval_data: FileList = setting([], "to evaluate on; by default, trainset_rate percent of the data")
     data_format: str | None = setting(None, "txt, json, jsonl, csv, tsv or parquet; by default each file's suffix")
     data_encoding: str | None = setting(None, "of files without a byte order mark; by default utf-8")
     trainset_rate: float = setting(20, "percent held out when no evaluation set is given", ge=0, lt=100)
     max_seq_len: int | None = setting(None, "tokens in a record; by default the model's limit, at most 4096", ge=2)
     shuffle: bool = setting(True, "the records, in each epoch")
     packing: bool = setting(False, "join whole records into rows of max_seq_len; batch sizes then count rows")
-    ignore_fields: Names = setting([], "of the records, to train without though they have a meaning")
-    chat_template: Text | None = setting(None, "a file, or a model whose template to take; by default the tokenizer's")
+    ignore_fields: NameList = setting([], "of the records, to train without though they have a meaning")
+    chat_template: PathText | None = setting(
+        None, "a file, or a model whose template to take; by default the tokenizer's"
+    )
     template_date: datetime.date | None = setting(
         None, "for a template that writes one; by default the run's first day"
     )
-    add_tokens: Names = setting([], "to add to the tokenizer and the embedding, and to train")
+    add_tokens: NameList = setting([], "to add to the tokenizer and the embedding, and to train")
     images: bool | None = setting(None, "load the model with its image tower; by default if the data has images")
     freeze_tower: bool = setting(False, "train the projector and the language model, but not the image tower")
     processor_args: dict[str, Any] = setting({}, "for the images' processor, such as size or do_image_splitting")
@@ -105,8 +109,8 @@ class TrainConfig(Settings):
 
     peft_type: PeftType = setting(PeftType.ALL, "what is trained")
     peft_config: dict[str, Any] | None = setting(None, "arguments of peft's config for that type")
-    quantization: Quantization | None = setting(None, "of the frozen weights under an adapter; nf4 is QLoRA")
-    adapter: Text | None = setting(None, "a saved adapter to train further")
+    quantization: QuantizationName | None = setting(None, "of the frozen weights under an adapter; nf4 is QLoRA")
+    adapter: PathText | None = setting(None, "a saved adapter to train further")
 
     eval_batch_size: PositiveInt | None = setting(None, "by default train_micro_batch_size")
     eval_on_start: bool = setting(True, "evaluate before the first step, as after the last")
@@ -137,6 +141,9 @@ class TrainConfig(Settings):
         Args:
             model: a hub name or a folder.
             **values: other fields, which replace the preset's.
+
+        Returns:
+            The config.
         """
         return cls.from_values({"model": model, **values})
 
@@ -146,13 +153,21 @@ class TrainConfig(Settings):
         return super().from_values(cls.renamed(preset_for(str(values.get("model", ""))).defaults) | values)
 
     def build_model(self) -> TrainedModel:
-        """The causal language model: sharded, fused and adapted as configured. Call it on every rank."""
+        """Loads the causal language model. Call it on every rank.
+
+        Returns:
+            This rank's part of it: sharded, fused and adapted as configured.
+        """
         from oslo.training.building import build_model  # and with it, torch
 
         return build_model(self)
 
     def build_tokenizer(self) -> "PreTrainedTokenizerBase":
-        """The model's tokenizer, or the one that `tokenizer` names, with `chat_template` and `add_tokens` applied."""
+        """Loads the model's tokenizer, or the one that `tokenizer` names.
+
+        Returns:
+            The tokenizer, with `chat_template` and `add_tokens` applied.
+        """
         from oslo.training.data.tokenizer_setup import build_tokenizer
 
         tokenizer = build_tokenizer(self)

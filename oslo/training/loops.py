@@ -32,7 +32,15 @@ def _to_send(tensor: Tensor, axis: Axis) -> Tensor:
 
 
 def all_reduce_sum(tensor: Tensor, mpu: Mesh | None = None) -> Tensor:
-    """The sum over the replicas if `mpu` is given, and otherwise over all ranks. It has no gradient."""
+    """Adds up a tensor over the ranks.
+
+    Args:
+        tensor: this rank's term.
+        mpu: `model.mpu`, to work over the replicas. By default, over all ranks.
+
+    Returns:
+        The sum, which has no gradient.
+    """
     if (axis := _axis(mpu)) is None:
         return tensor.detach().clone()
     total = _to_send(tensor, axis)
@@ -41,13 +49,29 @@ def all_reduce_sum(tensor: Tensor, mpu: Mesh | None = None) -> Tensor:
 
 
 def all_reduce_mean(tensor: Tensor, mpu: Mesh | None = None) -> Tensor:
-    """The mean over the replicas if `mpu` is given, and otherwise over all ranks. It has no gradient."""
+    """Averages a tensor over the ranks.
+
+    Args:
+        tensor: this rank's term.
+        mpu: `model.mpu`, to work over the replicas. By default, over all ranks.
+
+    Returns:
+        The mean, which has no gradient.
+    """
     axis = _axis(mpu)
     return all_reduce_sum(tensor, mpu) / (axis.size if axis else 1)
 
 
 def all_gather_tensors(tensors: Sequence[Tensor], mpu: Mesh | None = None) -> list[Tensor]:
-    """Each tensor, joined with its like from the other replicas or ranks. They may have different numbers of rows."""
+    """Collects the rows of each tensor from the ranks.
+
+    Args:
+        tensors: this rank's. They may differ from the other ranks' in their number of rows.
+        mpu: `model.mpu`, to work over the replicas. By default, over all ranks.
+
+    Returns:
+        For each tensor, all the ranks' rows in the ranks' order.
+    """
     tensors = [torch.atleast_1d(tensor.detach()) for tensor in tensors]
     if (axis := _axis(mpu)) is None:
         return [tensor.clone() for tensor in tensors]
@@ -71,9 +95,12 @@ class CycledDataLoader(InfiniteDataLoader):
 
 
 class AnnealingScheduler:
-    """A schedule for a temperature.
+    """A schedule for a temperature: constant through the warm-up, then a straight line, then constant again.
 
-    `start` through the warm-up, then a straight line to `end` at step `annealing_step`, and `end` from there on.
+    Args:
+        start, end: the first and the last temperature.
+        warmup_steps: the step at which it leaves `start`.
+        annealing_step: the step at which it reaches `end`.
     """
 
     def __init__(self, start: float, end: float, warmup_steps: int = 100, annealing_step: int = 2000) -> None:

@@ -14,7 +14,12 @@ from oslo.training.state import TrainedModel
 
 
 class GPTLMLoss(nn.Module):
-    """Cross entropy of each position's logits against the next label. Labels of -100 never count either."""
+    """Cross entropy of each position's logits against the next label.
+
+    Args:
+        ignore_index: a label that does not count. Labels of -100 never do.
+        label_smoothing: as in torch's `cross_entropy`.
+    """
 
     def __init__(self, ignore_index: int = IGNORED, label_smoothing: float = 0.0) -> None:
         super().__init__()

@@ -54,12 +54,18 @@ class Trainer:
     Args:
         model: from `config.build_model()`, or any model from oslo. One that is not parallel yet is sharded as the
             config says.
+        config: the run's settings. The trainer keeps a copy.
         train_dataset: has a length, and items of token ids and labels. Without `eval_dataset` or `evaluators`,
             `config.trainset_rate` percent of it is held out.
+        eval_dataset: records whose loss and perplexity each evaluation reports.
+        tokenizer: is saved with the model. By default, the dataset's.
         loss_fn: `loss_fn(logits, labels)` gets whole logits and unshifted labels, and returns a mean over the targets.
         optimizer: a torch optimizer, a function that makes one from the trained parameters, or a `Lomo`.
         lr_scheduler: a torch scheduler, or a function that makes one from the optimizer.
         monitors: by default, one of each.
+        evaluators: run at each evaluation, after that of `eval_dataset`.
+        callbacks: are called in this order.
+        data_provider: lets someone prompt the model between steps.
         collate_fn: makes a batch from a list of items, in place of padding them.
     """
 
@@ -331,7 +337,11 @@ class Trainer:
         self._is_stopping = True
 
     def eval(self) -> dict[str, Any]:
-        """The metrics of all the evaluators, by name. With several, each count ends in its evaluator's number."""
+        """Runs all the evaluators.
+
+        Returns:
+            Their metrics, by name. With several evaluators, each count ends in its evaluator's number.
+        """
         results = {}
         for number, evaluator in enumerate(self.evaluators, 1):
             for name, value in evaluator.eval().items():
@@ -340,9 +350,10 @@ class Trainer:
         return results
 
     def save_model(self, folder: Folder | None = None) -> None:
-        """A plain Hugging Face folder or a peft adapter, with the tokenizer; by default in `output_dir`.
+        """Writes a plain Hugging Face folder or a peft adapter, with the tokenizer.
 
-        A result that another run has left in the folder is set aside first.
+        Args:
+            folder: by default `output_dir`. A result that another run has left there is set aside first.
         """
         folder = Path(self.config.output_dir if folder is None else folder)
         with signals.postponing_stop_requests():
@@ -351,13 +362,20 @@ class Trainer:
             save_result(self.model, self.tokenizer, self.config, folder)
 
     def save_checkpoint(self, folder: Folder) -> None:
-        """All that a run needs to go on. A kill at any moment leaves the folder's last checkpoint whole."""
+        """Writes all that the run needs to go on.
+
+        Args:
+            folder: where it goes. A kill at any moment leaves the folder's last checkpoint whole.
+        """
         with signals.postponing_stop_requests():
             self._writer.finish()
             self._checkpointer.save(Path(folder), self.state, self.tokenizer)
 
     def load_checkpoint(self, folder: Folder) -> None:
-        """From a checkpoint, or the latest in a folder of them. `train` then continues from there.
+        """Restores a run, which `train` then continues.
+
+        Args:
+            folder: a checkpoint, or a folder of them, of which the latest is taken.
 
         Raises:
             OSError: if it is damaged.

@@ -25,21 +25,21 @@ from oslo.checkpoint.reader import Reader
 from oslo.compat.transformers_private import is_expert_stack, meta_twin, quantizes_module
 from oslo.families.own_experts import calling_of
 
-Block = tuple[int, int]
-Packed = tuple[dict[str, Tensor], Tensor]  # the tensors to store, and the values that they stand for
-Pack = Callable[[str, Tensor, Block], Packed | None]  # of a name and its weight. None if the sizes do not fit.
+BlockShape = tuple[int, int]
+Encoded = tuple[dict[str, Tensor], Tensor]  # the tensors to store, and the values that they stand for
+Pack = Callable[[str, Tensor, BlockShape], Encoded | None]  # of a name and its weight. None if the sizes do not fit.
 
 _FP8_MOST, _FP4_MOST = 448.0, 6.0
 _ROUTERS = ("gate", "router")
 
 
-def _largest(weight: Tensor, block: Block) -> Tensor:
+def _largest(weight: Tensor, block: BlockShape) -> Tensor:
     """The largest magnitude in each block of the last two dimensions. A block at the edge is smaller."""
     sizes = F.pad(weight.float().abs(), (0, -weight.shape[-1] % block[1], 0, -weight.shape[-2] % block[0]))
     return sizes.unflatten(-1, (-1, block[1])).amax(-1).unflatten(-2, (-1, block[0])).amax(-2).clamp(min=1e-8)
 
 
-def _spread(scales: Tensor, block: Block, like: Tensor) -> Tensor:
+def _spread(scales: Tensor, block: BlockShape, like: Tensor) -> Tensor:
     by_value = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
     return by_value[..., : like.shape[-2], : like.shape[-1]]
 
@@ -48,7 +48,9 @@ def _power_of_two(scales: Tensor) -> Tensor:
     return scales.log2().ceil().exp2().to(torch.float8_e8m0fnu)
 
 
-def _to_fp8(weight: Tensor, block: Block, rounded: Callable[[Tensor], Tensor] = Tensor.float) -> tuple[Tensor, ...]:
+def _to_fp8(
+    weight: Tensor, block: BlockShape, rounded: Callable[[Tensor], Tensor] = Tensor.float
+) -> tuple[Tensor, ...]:
     """Codes, scales and values."""
     scales = rounded(_largest(weight, block) / _FP8_MOST)
     spread = _spread(scales, block, weight)
@@ -74,11 +76,11 @@ def _beside(name: str, attribute: str) -> str:
     return name.removesuffix("weight") + attribute if name.endswith(".weight") else f"{name}_{attribute}"
 
 
-def _whole(weight: Tensor) -> Block:
+def _whole(weight: Tensor) -> BlockShape:
     return weight.shape[-2], weight.shape[-1]
 
 
-def _mxfp4(name: str, weight: Tensor, block: Block) -> Packed | None:
+def _mxfp4(name: str, weight: Tensor, block: BlockShape) -> Encoded | None:
     """gpt-oss has its experts as (experts, in_features, out_features), and stores them the other way round."""
     if weight.ndim != 3 or weight.shape[1] % 32:
         return None
@@ -86,12 +88,12 @@ def _mxfp4(name: str, weight: Tensor, block: Block) -> Packed | None:
     return {f"{name}_blocks": codes.unflatten(-1, (-1, 16)), f"{name}_scales": scales.view(torch.uint8)}, values.mT
 
 
-def _block_fp8(name: str, weight: Tensor, block: Block) -> Packed:
+def _block_fp8(name: str, weight: Tensor, block: BlockShape) -> Encoded:
     codes, scales, values = _to_fp8(weight, block)
     return {name: codes, f"{name}_scale_inv": scales}, values
 
 
-def _tensor_fp8(name: str, weight: Tensor, block: Block, scale: str | None = None) -> Packed:
+def _tensor_fp8(name: str, weight: Tensor, block: BlockShape, scale: str | None = None) -> Encoded:
     codes, scales, values = _to_fp8(weight, _whole(weight), Tensor.bfloat16)
     key = _beside(name, scale) if scale and weight.ndim == 2 else f"{name}_scale_inv"
     of_inputs = torch.ones(weight.shape[:-2], dtype=torch.bfloat16)
@@ -99,7 +101,7 @@ def _tensor_fp8(name: str, weight: Tensor, block: Block, scale: str | None = Non
     return {name: codes, key: scales, _beside(name, "activation_scale"): of_inputs}, values
 
 
-def _power_of_two_fp8(name: str, weight: Tensor, block: Block) -> Packed:
+def _power_of_two_fp8(name: str, weight: Tensor, block: BlockShape) -> Encoded:
     if ".experts." in name and weight.shape[-1] % 32 == 0:
         codes, scales, values = _to_mxfp4(weight)
         codes = codes.view(torch.int8)
@@ -108,22 +110,22 @@ def _power_of_two_fp8(name: str, weight: Tensor, block: Block) -> Packed:
     return {name: codes, _beside(name, "scale") if weight.ndim == 2 else f"{name}_scale_inv": scales}, values
 
 
-def _mxfp8(name: str, weight: Tensor, block: Block) -> Packed:
+def _mxfp8(name: str, weight: Tensor, block: BlockShape) -> Encoded:
     codes, scales, values = _to_fp8(weight, (1, 32), _power_of_two)
     return {name: codes, f"{name}_scale_inv": scales.view(torch.uint8)}, values
 
 
-def _row_fp8(name: str, weight: Tensor, block: Block) -> Packed:
+def _row_fp8(name: str, weight: Tensor, block: BlockShape) -> Encoded:
     codes, scales, values = _to_fp8(weight, (1, weight.shape[-1]))
     return {name: codes, f"{name}_scale": scales}, values
 
 
-def _modelopt_fp8(name: str, weight: Tensor, block: Block) -> Packed:
+def _modelopt_fp8(name: str, weight: Tensor, block: BlockShape) -> Encoded:
     codes, scales, values = _to_fp8(weight, _whole(weight))
     return {name: codes, f"{name}_scale": scales.squeeze(), _beside(name, "input_scale"): torch.ones(())}, values
 
 
-def _modelopt_nvfp4(name: str, weight: Tensor, block: Block) -> Packed | None:
+def _modelopt_nvfp4(name: str, weight: Tensor, block: BlockShape) -> Encoded | None:
     if weight.shape[-1] % 16:
         return None
     factor = _largest(weight, _whole(weight)) / (_FP4_MOST * _FP8_MOST)
@@ -133,7 +135,7 @@ def _modelopt_nvfp4(name: str, weight: Tensor, block: Block) -> Packed | None:
     return tensors | {_beside(name, "input_scale"): torch.ones(())}, values
 
 
-def _compressed(format: str, weights: dict[str, Any], name: str, weight: Tensor, block: Block) -> Packed | None:
+def _compressed(format: str, weights: dict[str, Any], name: str, weight: Tensor, block: BlockShape) -> Encoded | None:
     extras.require("compressed-tensors", "This form", "compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
@@ -161,7 +163,7 @@ def _compressed(format: str, weights: dict[str, Any], name: str, weight: Tensor,
 
 
 @dataclass(frozen=True)
-class Form:
+class LowPrecisionForm:
     """
     Attributes:
         fields: the `quantization_config`, in which "weight_block_size": True stands for the block that is asked for.
@@ -175,34 +177,44 @@ class Form:
     only_experts: bool = False
 
 
-def compressed_form(format: str, only_experts: bool = False, **weights: Any) -> Form:
+def compressed_form(format: str, only_experts: bool = False, **weights: Any) -> LowPrecisionForm:
     """One of compressed-tensors' forms. `weights` are its `QuantizationArgs`."""
     fields = {"quant_method": "compressed-tensors", "format": format, "quantization_status": "compressed"}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    return Form(partial(_compressed, format, weights), fields | {"config_groups": groups}, "ignore", only_experts)
+    return LowPrecisionForm(
+        partial(_compressed, format, weights), fields | {"config_groups": groups}, "ignore", only_experts
+    )
 
 
 _IN_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": True}
 _BY_TENSOR = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "dequantize": False}
 _NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
 FORMS = {
-    "mxfp4": Form(_mxfp4, {"quant_method": "mxfp4"}, only_experts=True),  # gpt-oss
-    "fp8": Form(_block_fp8, _IN_BLOCKS),  # DeepSeek-V3, Kimi K2, Qwen, GLM
-    "fp8-ue8m0": Form(_power_of_two_fp8, _IN_BLOCKS | {"scale_fmt": "ue8m0"}),  # DeepSeek-V4, with FP4 experts
-    "fp8-tensor": Form(_tensor_fp8, _BY_TENSOR),  # Mistral 3 and 4
-    "fp8-qscale": Form(partial(_tensor_fp8, scale="qscale_weight"), _BY_TENSOR),
-    "mxfp8": Form(_mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}),
-    "fbgemm-fp8": Form(_row_fp8, {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}),  # Llama 3.1
+    "mxfp4": LowPrecisionForm(_mxfp4, {"quant_method": "mxfp4"}, only_experts=True),  # gpt-oss
+    "fp8": LowPrecisionForm(_block_fp8, _IN_BLOCKS),  # DeepSeek-V3, Kimi K2, Qwen, GLM
+    "fp8-ue8m0": LowPrecisionForm(
+        _power_of_two_fp8, _IN_BLOCKS | {"scale_fmt": "ue8m0"}
+    ),  # DeepSeek-V4, with FP4 experts
+    "fp8-tensor": LowPrecisionForm(_tensor_fp8, _BY_TENSOR),  # Mistral 3 and 4
+    "fp8-qscale": LowPrecisionForm(partial(_tensor_fp8, scale="qscale_weight"), _BY_TENSOR),
+    "mxfp8": LowPrecisionForm(_mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}),
+    "fbgemm-fp8": LowPrecisionForm(
+        _row_fp8, {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
+    ),  # Llama 3.1
     "int4": compressed_form("pack-quantized", True, num_bits=4, type="int", strategy="group", group_size=32),  # Kimi
     "nvfp4": compressed_form("nvfp4-pack-quantized", group_size=16, **_NVFP4),  # type: ignore[arg-type]
     "compressed-fp8": compressed_form("float-quantized", num_bits=8, type="float", strategy="channel"),
-    "modelopt-fp8": Form(_modelopt_fp8, {"quant_algo": "FP8"}, "exclude_modules"),  # Nemotron 3
-    "modelopt-nvfp4": Form(_modelopt_nvfp4, {"quant_algo": "NVFP4", "group_size": 16}, "exclude_modules"),
+    "modelopt-fp8": LowPrecisionForm(_modelopt_fp8, {"quant_algo": "FP8"}, "exclude_modules"),  # Nemotron 3
+    "modelopt-nvfp4": LowPrecisionForm(_modelopt_nvfp4, {"quant_algo": "NVFP4", "group_size": 16}, "exclude_modules"),
 }
 
 
 def write_low_precision(
-    model: PreTrainedModel, folder: Path, form: str | Form, widened: Path | None = None, block: Block = (128, 128)
+    model: PreTrainedModel,
+    folder: Path,
+    form: str | LowPrecisionForm,
+    widened: Path | None = None,
+    block: BlockShape = (128, 128),
 ) -> list[str]:
     """Saves a small plain model with the matrices of its language model's blocks in a published form.
 

@@ -2,28 +2,28 @@
 
 from typing import Any
 
-Fields = dict[str, Any]
+PublishedFields = dict[str, Any]
 
 
-def _sizes(blocks: int, hidden: int, heads: int, kv_heads: int, **more: Any) -> Fields:
+def _sizes(blocks: int, hidden: int, heads: int, kv_heads: int, **more: Any) -> PublishedFields:
     sizes = {"num_hidden_layers": blocks, "hidden_size": hidden, "num_attention_heads": heads}
     return sizes | {"num_key_value_heads": kv_heads} | more
 
 
-def _rope(theta: float, rope_type: str = "default", **more: Any) -> Fields:
+def _rope(theta: float, rope_type: str = "default", **more: Any) -> PublishedFields:
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": theta, **more}}
 
 
-def _yarn(theta: float, factor: float, original: int, **more: Any) -> Fields:
+def _yarn(theta: float, factor: float, original: int, **more: Any) -> PublishedFields:
     ramp = {"beta_fast": 32.0, "beta_slow": 1.0}
     return _rope(theta, "yarn", factor=factor, original_max_position_embeddings=original, **ramp, **more)
 
 
-def _with_qwen_tower(text: Fields, **tower: Any) -> Fields:
+def _with_qwen_tower(text: PublishedFields, **tower: Any) -> PublishedFields:
     return {"text_config": text, "vision_config": {"out_hidden_size": text["hidden_size"], **tower}}
 
 
-_LONG: Fields = {"max_position_embeddings": 262144}
+_LONG: PublishedFields = {"max_position_embeddings": 262144}
 _TIED = {"tie_word_embeddings": True}
 _UNTIED = {"tie_word_embeddings": False}
 
@@ -63,7 +63,7 @@ QWEN4_EXP = _with_qwen_tower(
 )
 
 
-def _nemotron(runs: list[int], last: int, expert_size: int, **more: Any) -> Fields:
+def _nemotron(runs: list[int], last: int, expert_size: int, **more: Any) -> PublishedFields:
     """In each run, Mamba-2 and experts take turns so many times, with attention before the last experts."""
     pattern = "".join("ME" * (count - 1) + "M*E" for count in runs) + "ME" * last
     sizes = {"intermediate_size": expert_size, "moe_intermediate_size": expert_size}
@@ -84,8 +84,8 @@ NEMOTRON_SUPER = _nemotron([4, 4, 4, 5, 5, 5, 5, 4], 4, 2688, moe_latent_size=10
     "moe_shared_expert_overlap": False,
 }
 
-_GEMMA4: Fields = {"global_head_dim": 512, "final_logit_softcapping": 30.0}
-_GEMMA4_LARGE: Fields = (
+_GEMMA4: PublishedFields = {"global_head_dim": 512, "final_logit_softcapping": 30.0}
+_GEMMA4_LARGE: PublishedFields = (
     _GEMMA4 | _LONG | {"sliding_window": 1024, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
 )
 _GEMMA4_LARGE |= {"use_bidirectional_attention": "vision"}

@@ -35,7 +35,7 @@ def check_inside_a_backward_pass():
     seen = []
 
     def cases(draw, row_length):
-        yield selfcheck.Case(torch.square, lambda x: x * x, [OnDevice(torch.ones(3)).requires_grad_()], {})
+        yield selfcheck.KernelCase(torch.square, lambda x: x * x, [OnDevice(torch.ones(3)).requires_grad_()], {})
 
     def run_the_check(grad):
         seen.append(threading.get_ident())

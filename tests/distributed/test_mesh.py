@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from oslo.distributed.axis import DEFAULT_TIMEOUT, Groups
+from oslo.distributed.axis import DEFAULT_TIMEOUT, ProcessGroups
 from oslo.distributed.collectives import failing_together
 from oslo.distributed.layout import Layout
 from tests.support.compare import error_from
@@ -54,5 +54,5 @@ def test_groups_on_gpus_also_get_gloo_for_the_hosts_tensors(default, new):
         mock.patch.object(dist, "get_rank", return_value=5),
         mock.patch.object(dist, "new_group") as new_group,
     ):
-        Groups(torch.device("cuda", 0), DEFAULT_TIMEOUT).axis_if_member(torch.tensor([[0, 1]]), (1,))
+        ProcessGroups(torch.device("cuda", 0), DEFAULT_TIMEOUT).axis_if_member(torch.tensor([[0, 1]]), (1,))
     assert new_group.call_args.kwargs["backend"] == new

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from oslo.families.tiny import random_model
-from oslo.verification.low_precision import FORMS, Form, compressed_form, write_low_precision
+from oslo.verification.low_precision import FORMS, LowPrecisionForm, compressed_form, write_low_precision
 
 _COMMON = {"vocab_size": 101, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_hidden_layers": 2}
 _DENSE = {
@@ -41,7 +41,7 @@ def _mixed():
     attention, rest = (form.fields["config_groups"]["group_0"] for form in (_IN_BLOCKS, FORMS["int4"]))
     groups = {"rest": rest | {"format": "pack-quantized"}, "attention": attention | {"targets": ["re:.*self_attn.*"]}}
     fields = _IN_BLOCKS.fields | {"format": "mixed-precision", "config_groups": groups}
-    return Form(
+    return LowPrecisionForm(
         lambda name, *more: (_IN_BLOCKS if "attn" in name else FORMS["int4"]).pack(name, *more), fields, "ignore"
     )
 

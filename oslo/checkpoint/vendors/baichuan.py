@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache, LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-from oslo.checkpoint.vendors.vendor import Fields, PackedQkv, Translation, Vendor, carried, refusal
+from oslo.checkpoint.vendors.vendor import ConfigFields, PackedQkv, Translation, Vendor, carried, refusal
 from oslo.compat.transformers_private import attention_implementation
 
 _VOCABULARY = 125696  # the first generation has 64,000 tokens
@@ -160,7 +160,7 @@ class Baichuan2ForCausalLM(LlamaForCausalLM):
         self.lm_head = new_embeddings
 
 
-def _config(fields: Fields) -> Baichuan2Config:
+def _config(fields: ConfigFields) -> Baichuan2Config:
     """Both generations and both sizes have one model type, and differ only in their code."""
     for name in _SIZES:
         if fields.get(name) is None:
@@ -191,7 +191,7 @@ def _config(fields: Fields) -> Baichuan2Config:
     )
 
 
-def _weights(fields: Fields) -> Translation:
+def _weights(fields: ConfigFields) -> Translation:
     return Translation(qkv=PackedQkv("W_pack", 1, query_rows=fields["hidden_size"], key_rows=fields["hidden_size"]))
 
 

@@ -2,7 +2,7 @@
 
 from transformers import GlmConfig
 
-from oslo.checkpoint.vendors.vendor import QUANTIZED, Fields, PackedQkv, Translation, Vendor, carried, refusal
+from oslo.checkpoint.vendors.vendor import QUANTIZED, ConfigFields, PackedQkv, Translation, Vendor, carried, refusal
 
 _FIRST_GENERATION = ("position_encoding_2d", "inner_hidden_size", "max_sequence_length")
 
@@ -21,7 +21,7 @@ _FIXED = {
 }
 
 
-def _config(fields: Fields) -> GlmConfig:
+def _config(fields: ConfigFields) -> GlmConfig:
     for name in _FIRST_GENERATION:
         if name in fields:
             raise refusal(fields, name, "it is the first ChatGLM-6B, an architecture that transformers does not have")
@@ -48,7 +48,7 @@ def _config(fields: Fields) -> GlmConfig:
     return config
 
 
-def _weights(fields: Fields) -> Translation:
+def _weights(fields: ConfigFields) -> Translation:
     heads, size = fields["num_attention_heads"], fields["kv_channels"]
     if fields["multi_query_attention"]:
         qkv = PackedQkv("query_key_value", 1, query_rows=heads * size, key_rows=fields["multi_query_group_num"] * size)

@@ -2,7 +2,7 @@
 
 from transformers import LlamaConfig
 
-from oslo.checkpoint.vendors.vendor import Fields, PackedQkv, Translation, Vendor, carried, refusal
+from oslo.checkpoint.vendors.vendor import ConfigFields, PackedQkv, Translation, Vendor, carried, refusal
 
 _DEFAULTS = {
     "vocab_size": 103168,
@@ -20,7 +20,7 @@ _DEFAULTS = {
 }
 
 
-def _llama(fields: Fields, key_value_heads: int, rope: Fields) -> LlamaConfig:
+def _llama(fields: ConfigFields, key_value_heads: int, rope: ConfigFields) -> LlamaConfig:
     return LlamaConfig(
         architectures=["LlamaForCausalLM"],
         num_key_value_heads=key_value_heads,
@@ -30,7 +30,7 @@ def _llama(fields: Fields, key_value_heads: int, rope: Fields) -> LlamaConfig:
     )
 
 
-def _config_1(fields: Fields) -> LlamaConfig:
+def _config_1(fields: ConfigFields) -> LlamaConfig:
     if fields.get("rope_scaling"):
         raise refusal(fields, "rope_scaling", "InternLM describes its positions in the field rotary")
     rotary = fields["rotary"] or {}
@@ -42,7 +42,7 @@ def _config_1(fields: Fields) -> LlamaConfig:
     return _llama(fields, fields["num_attention_heads"], rope)
 
 
-def _config_2(fields: Fields) -> LlamaConfig:
+def _config_2(fields: ConfigFields) -> LlamaConfig:
     rope = {"rope_type": "default", "rope_theta": float(fields["rope_theta"])}
     if scaling := fields.get("rope_scaling"):
         kind = scaling.get("type", scaling.get("rope_type"))
@@ -52,11 +52,11 @@ def _config_2(fields: Fields) -> LlamaConfig:
     return _llama(fields, _key_value_heads(fields), rope)
 
 
-def _key_value_heads(fields: Fields) -> int:
+def _key_value_heads(fields: ConfigFields) -> int:
     return fields.get("num_key_value_heads") or fields["num_attention_heads"]
 
 
-def _weights_2(fields: Fields) -> Translation:
+def _weights_2(fields: ConfigFields) -> Translation:
     groups = _key_value_heads(fields)
     width = fields["hidden_size"]
     return Translation(

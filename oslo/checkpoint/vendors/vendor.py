@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from oslo.checkpoint.reader import Reader
-from oslo.compat.slices import Index, StoredTensor, slices_in
+from oslo.compat.slices import SliceIndex, StoredTensor, slices_in
 
 _BUFFERS = re.compile(r"\.(inv_freq|causal_mask)$")
-Fields = dict[str, Any]
+ConfigFields = dict[str, Any]
 
 _SAME_EVERYWHERE = ("dtype", "torch_dtype", "initializer_range", "use_cache")
 
@@ -100,7 +100,7 @@ class _Rows:
         self._stored = stored
         self._spans = spans
 
-    def __getitem__(self, index: Index) -> Tensor:
+    def __getitem__(self, index: SliceIndex) -> Tensor:
         rows, *others = slices_in(index) or (slice(None),)
         first, last, step = rows.indices(sum(map(len, self._spans)))
         pieces = []
@@ -118,11 +118,11 @@ class Vendor:
 
     model_type: str
     architectures: tuple[str, ...]  # other classes reuse the model type, with more layers or another head
-    defaults: Fields  # what the vendor's config class assumes for a field that is left out
-    config: Callable[[Fields], PreTrainedConfig]
-    weights: Callable[[Fields], Translation]
+    defaults: ConfigFields  # what the vendor's config class assumes for a field that is left out
+    config: Callable[[ConfigFields], PreTrainedConfig]
+    weights: Callable[[ConfigFields], Translation]
 
-    def native_config(self, stored: Fields) -> PreTrainedConfig:
+    def native_config(self, stored: ConfigFields) -> PreTrainedConfig:
         fields = self.defaults | stored
         if fields.get("quantization_config"):
             raise refusal(fields, "quantization_config", QUANTIZED)
@@ -134,10 +134,10 @@ class Vendor:
 QUANTIZED = "oslo cannot shard a quantized model. Load the unquantized checkpoint"
 
 
-def refusal(fields: Fields, name: str, reason: str) -> ValueError:
+def refusal(fields: ConfigFields, name: str, reason: str) -> ValueError:
     return ValueError(f"Cannot load this {fields['model_type']} checkpoint with {name}={fields.get(name)!r}: {reason}.")
 
 
-def carried(fields: Fields, *names: str) -> Fields:
+def carried(fields: ConfigFields, *names: str) -> ConfigFields:
     """The fields that mean the same to transformers. Any other stays behind, `auto_map` above all."""
     return {name: fields[name] for name in (*_SAME_EVERYWHERE, *names) if name in fields}

@@ -18,7 +18,7 @@ from oslo.mixers.delta_net import DeltaRule, GatedDeltaRule
 from oslo.mixers.heads import parts_of_groups
 from oslo.mixers.kda import DeltaRuleByChannel
 from oslo.mixers.mamba2 import SelectiveScan
-from oslo.mixers.recurrent.formula import Gate, Recurrence, Source
+from oslo.mixers.recurrent.formula import Gate, Recurrence, SectionSource
 from oslo.mixers.recurrent.forward import Division, RunsFormula
 from oslo.mixers.short_conv import GatedConvolution
 
@@ -81,7 +81,7 @@ def read_recurrence(
     return body, StateUse(module, layer_in_cache(block, in_block), taps, channels, shape)
 
 
-def _sources_and_decay(module: nn.Module, formula: Recurrence) -> tuple[list[Source], DecayFormula | None]:
+def _sources_and_decay(module: nn.Module, formula: Recurrence) -> tuple[list[SectionSource], DecayFormula | None]:
     """The formula's sources, with the layers of a module that computes the decay in that module's place."""
     if isinstance(formula, GatedDeltaRule | SelectiveScan):
         return list(formula.sources), DecayFormula(formula.log_rate, formula.bias)
@@ -93,13 +93,13 @@ def _sources_and_decay(module: nn.Module, formula: Recurrence) -> tuple[list[Sou
                 raise Unsupported.without_kernel(member(module, source.path))
             decay = under(found, source.path)
             *first, last = decay.layers
-            source = Source(last, source.sections, after=first[0] if first else None)
+            source = SectionSource(last, source.sections, after=first[0] if first else None)
         sources.append(source)
     return sources, decay
 
 
 def _order(
-    direct: Sequence[Source], later: Sequence[Source], sizes: Sequence[int], groups: int
+    direct: Sequence[SectionSource], later: Sequence[SectionSource], sizes: Sequence[int], groups: int
 ) -> list[layout.NativeColumns]:
     by_section = defaultdict(list)
     column = 0

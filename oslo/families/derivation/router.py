@@ -15,7 +15,7 @@ from oslo.families.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn
 from oslo.families.derivation.trace import agrees
 from oslo.families.formula import ExpertGroups, NormedRouter, RouterFormula, base_layer, joined, member
 
-Choices = Callable[[], tuple[Tensor, Tensor]]  # runs a stand-in, and gives its experts and weights: (tokens, top_k)
+Routing = Callable[[], tuple[Tensor, Tensor]]  # runs a stand-in, and gives its experts and weights: (tokens, top_k)
 
 _SCALES = (1.0, 0.1, 10.0)  # of the tokens: near ties and wide gaps between the experts' scores both occur
 _LARGER_EPS = 1e-6
@@ -41,7 +41,7 @@ def routed_tokens(hidden_size: int) -> Tensor:
     return fixed_randn("input", ROWS, LENGTH, hidden_size) * torch.tensor(_SCALES).view(ROWS, 1, 1)
 
 
-def find_router(module: nn.Module, copy: RouterStandIn, x: Tensor, choices: Choices) -> RouterFormula:
+def find_router(module: nn.Module, copy: RouterStandIn, x: Tensor, choices: Routing) -> RouterFormula:
     """The router that makes the stand-in's choices for x: (tokens, hidden_size)."""
     expert_ids, weights = choices()
     require(expert_ids.ndim == 2 and expert_ids.shape == weights.shape, "it routes in another shape")
@@ -78,7 +78,7 @@ def _within_groups(ranking: Tensor, groups: ExpertGroups) -> Tensor:
     return by_group.scatter(1, dropped[..., None].expand(-1, -1, by_group.shape[-1]), -torch.inf).flatten(1)
 
 
-def _holds_for_other_biases(router: RouterFormula, copy: RouterStandIn, x: Tensor, choices: Choices) -> bool:
+def _holds_for_other_biases(router: RouterFormula, copy: RouterStandIn, x: Tensor, choices: Routing) -> bool:
     if router.selection_bias is None or router.groups == ExpertGroups():
         return True
     bias = member(copy.module, router.selection_bias).detach()

@@ -60,7 +60,8 @@ class DistillationTrainer(OnlineMixin, trl_private.DistillationHooks):
             total = total * share.gradient_scale
             count = None if count is None else count * share.replicas.size  # TRL has divided it by them
             entropy, token_count = (self.accelerator.gather(one).sum() for one in (entropy, token_count))
-            by_teacher = by_teacher * (not share.is_filler)
+            if share.is_filler:
+                by_teacher = torch.zeros_like(by_teacher)
         loss = total / (token_count.clamp(min=1) if count is None else count)
         return trl_private.DivergenceLoss(loss, entropy, token_count, by_teacher)
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from oslo.call_context import Batch
 from oslo.compat.wrapped import model_in
 from oslo.distributed.axis import Axis
-from oslo.distributed.collectives import all_gather_objects
+from oslo.distributed.collectives import all_gather_objects, send_and_receive
 from oslo.distributed.mesh import Mesh
 from oslo.parallel.data.choice import engine_of
 from oslo.parallel.data.engine import mesh_of
@@ -160,6 +160,5 @@ def _exchanged(
         else:
             transfers += [dist.P2POp(dist.isend, one.contiguous(), rank, axis.group) for one in outgoing]
             transfers += [dist.P2POp(dist.irecv, one, rank, axis.group) for one in incoming]
-    for work in dist.batch_isend_irecv(transfers) if transfers else ():
-        work.wait()
+    send_and_receive(transfers)
     return results[0], results[1] if len(results) > 1 else None, holder.soft_cap

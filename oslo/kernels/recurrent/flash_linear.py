@@ -21,10 +21,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from oslo.kernels.arguments import without_autocast
 from oslo.kernels.recurrent.backends import as_state, in_one_dtype
 
-Operation = Callable[..., tuple[Tensor, Tensor | None]]
+FlaOperation = Callable[..., tuple[Tensor, Tensor | None]]
 
 
-class Documents(NamedTuple):
+class FlatDocuments(NamedTuple):
     """The documents of a batch whose rows are laid end to end. A row's first token always begins one."""
 
     edges: Tensor  # (documents + 1), the package's `cu_seqlens`
@@ -36,7 +36,7 @@ class Documents(NamedTuple):
 _documents = WeakIdKeyDictionary()  # by `starts`
 
 
-def _documents_of(starts: Tensor) -> Documents:
+def _documents_of(starts: Tensor) -> FlatDocuments:
     """Waits for the device once for each `starts`, which all the layers of a model's call share."""
     if starts not in _documents:
         with torch.inference_mode(False):  # the package caches nothing that it derives from an inference tensor
@@ -46,13 +46,13 @@ def _documents_of(starts: Tensor) -> Documents:
             counts = begins.sum(1)
             ends = counts.cumsum(0)
             on_device = [x.to(starts.device, non_blocking=True) for x in (edges, ends - counts, ends - 1)]
-        _documents[starts] = Documents(on_device[0], edges, *on_device[1:])
+        _documents[starts] = FlatDocuments(on_device[0], edges, *on_device[1:])
     return _documents[starts]
 
 
 @torch.compiler.disable
 def _by_document(
-    function: Operation, tokens: dict[str, Tensor], starts: Tensor | None, state: Tensor | None, returns_state: bool
+    function: FlaOperation, tokens: dict[str, Tensor], starts: Tensor | None, state: Tensor | None, returns_state: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Calls a function of the package, which takes packed documents as one row, and has a state for each of them."""
     function = partial(function, output_final_state=returns_state)

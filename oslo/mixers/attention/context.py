@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from oslo.kernels.arguments import autocast_dtype
-from oslo.kernels.attention_entry import AttentionResult, Backend, SplitRowsMask
+from oslo.kernels.attention_entry import AttentionFunction, AttentionResult, SplitRowsMask
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.mixers.attention.whole_rows import RowMask, WholeRowAttention
 from oslo.mixers.heads import Heads, deal_evenly
@@ -29,16 +29,23 @@ class RuleMask(SplitRowsMask):
         )
 
     def attention_over_rows(
-        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: Backend
+        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: AttentionFunction
     ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """What computes the queries, keys and values of whole rows. `mask` has no tensor."""
         raise NotImplementedError
 
-    def over_whole_rows(self, backend: Backend) -> Backend:
+    def over_whole_rows(self, backend: AttentionFunction) -> AttentionFunction:
         return partial(self._attend, backend)
 
     def _attend(
-        self, backend: Backend, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, *numbers: float
+        self,
+        backend: AttentionFunction,
+        module: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: AttentionMask,
+        *numbers: float,
     ) -> AttentionResult:
         """The numbers are the scale and the dropout rate."""
         scale, dropout_p = numbers
@@ -74,7 +81,7 @@ class ContextMask(RuleMask):
         return mask
 
     def attention_over_rows(
-        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: Backend
+        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: AttentionFunction
     ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         window = min(filter(None, (mask.window, self.window)), default=0)  # the module may have one of its own
         causal = mask._replace(is_causal=True, window=window)

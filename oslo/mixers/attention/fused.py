@@ -40,7 +40,7 @@ class FusedSoftmax(FusedBranch):
             native.warn_of_fallback(f"attention {obstacle}")
         return not obstacle
 
-    def backend_for(self, arguments: Arguments, for_block: bool) -> attention_entry.Backend:
+    def backend_for(self, arguments: Arguments, for_block: bool) -> attention_entry.AttentionFunction:
         """Eager attention returns its weights, and a hook may read them without asking."""
         needs_weights = self.implementation() == "eager" and (not for_block or self._is_asked_for_weights(arguments))
         return attention_entry.weights_backend if needs_weights else attention_entry.fused_backend

@@ -14,7 +14,7 @@ from transformers.masking_utils import build_selection_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from oslo.kernels import attention_interface
-from oslo.kernels.attention_entry import AttentionResult, Backend
+from oslo.kernels.attention_entry import AttentionFunction, AttentionResult
 from oslo.kernels.attention_mask import AttentionMask, additive
 from oslo.mixers.attention.context import RuleMask
 from oslo.mixers.attention.fused import implementation_of
@@ -38,7 +38,7 @@ class SelectedKeys(RuleMask):
         return mask
 
     def attention_over_rows(
-        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: Backend
+        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: AttentionFunction
     ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         spans = spans_of(current_rows(), self.chosen.shape[1])
         is_eager = self.is_eager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oslo.families.answer import Mismatch
-from oslo.kernels.attention_entry import Backend
+from oslo.kernels.attention_entry import AttentionFunction
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.mixers.attention.context import ContextMask
 from oslo.mixers.attention.whole_rows import RowMask
@@ -29,7 +29,7 @@ class SharedPromptsMask(ContextMask):
         raise Mismatch("it computes with its attention mask itself")
 
     def attention_over_rows(
-        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: Backend
+        self, module: Any, mask: AttentionMask, scale: float, dropout_p: float, backend: AttentionFunction
     ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         attend = partial(_attend, super().attention_over_rows(module, mask, scale, dropout_p, backend))
         return lambda *qkv: self.rows.by_bundles(attend, *(x.transpose(1, 2) for x in qkv))

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from oslo.kernels.attention_entry import Backend, fused_backend
+from oslo.kernels.attention_entry import AttentionFunction, fused_backend
 from oslo.kernels.attention_mask import AttentionMask, Documents, additive, causal_band
 from oslo.kernels.varlen_attention import takes_varlen, varlen_attention
 from oslo.mixers.spans import TILE
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """One document, or the padding on the left of a row."""
 
     length: int
@@ -40,7 +40,7 @@ class RowMask:
     """
 
     is_eager: bool
-    runs: list[list[Run]] | None = None
+    runs: list[list[TokenRun]] | None = None
     documents: Documents | None = None
     is_key: Tensor | None = None
     leading_padding: int = 0
@@ -55,7 +55,7 @@ class WholeRowAttention:
     mask: AttentionMask
     scale: float
     dropout_p: float
-    backend: Backend
+    backend: AttentionFunction
     row_mask: RowMask
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class WholeRowAttention:
             return False
         return self.backend is fused_backend or not self.row_mask.is_eager
 
-    def _by_runs(self, q: Tensor, k: Tensor, v: Tensor, runs: list[Run]) -> Tensor:
+    def _by_runs(self, q: Tensor, k: Tensor, v: Tensor, runs: list[TokenRun]) -> Tensor:
         """For one row."""
         lengths = [run.length for run in runs]
         outputs = []

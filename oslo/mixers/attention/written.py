@@ -17,7 +17,7 @@ from oslo.families.formula import Attribute, Dropout, MixerFormula, Number, cach
 from oslo.fusion.base import Arguments, cache_in, dropout_rate
 from oslo.fusion.projections import concatenated_outputs, last_projection
 from oslo.fusion.residual import BranchOutput
-from oslo.kernels.attention_entry import AttentionResult, Backend, attend
+from oslo.kernels.attention_entry import AttentionFunction, AttentionResult, attend
 from oslo.kernels.attention_mask import AttentionMask, additive
 from oslo.kernels.rotary import apply_rope, apply_rope_reference
 from oslo.mixers.attention.formula import Rotary, rope_tables
@@ -70,7 +70,7 @@ class WrittenFormula(MixerFormula):
         """What the module may compute, to judge by its layers and attributes."""
         raise NotImplementedError
 
-    def attended(self, call: "Call") -> Attended:
+    def attended(self, call: "FormulaCall") -> Attended:
         raise NotImplementedError
 
     def trial_arguments(self, module: Any, mask: Tensor | None) -> Arguments:
@@ -95,7 +95,7 @@ def selection_of(module: nn.Module, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 @dataclass
-class Call:
+class FormulaCall:
     """One call of a module, or of its stand-in, by a formula.
 
     Attributes:
@@ -108,7 +108,7 @@ class Call:
     formula: WrittenFormula
     arguments: Arguments
     names: tuple[str, ...]
-    backend: Backend
+    backend: AttentionFunction
     is_eager: bool
     is_fused: bool
 
@@ -185,7 +185,7 @@ class FusedWritten(FusedSoftmax):
             return super().forward(*args, **kwargs)
         formula = self.formula
         backend, is_eager = self.backend_for(arguments, for_block), self.implementation() == "eager"
-        attended = formula.attended(Call(self, formula, arguments, self.argument_names, backend, is_eager, True))
+        attended = formula.attended(FormulaCall(self, formula, arguments, self.argument_names, backend, is_eager, True))
         output = BranchOutput(*last_projection(child(self, formula.out or ""), attended.output))
         return formula.results(output if for_block and not is_output_watched(self) else output.compute(), attended)
 

@@ -18,7 +18,7 @@ from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.attention_weights import attention_with_weights
 from oslo.kernels.softmax import masked_softmax_reference
 from oslo.mixers.attention.trial import CACHED, RecordingCache, far_positions
-from oslo.mixers.attention.written import EARLIER_INDICES, Call, WrittenFormula
+from oslo.mixers.attention.written import EARLIER_INDICES, FormulaCall, WrittenFormula
 from oslo.nested import tensors_in
 
 _Run = Callable[[Arguments], tuple[Any, ...]]
@@ -88,7 +88,9 @@ class _Trial:
         return self._copy.module(**arguments)
 
     def _by_formula(self, is_eager: bool, arguments: Arguments) -> tuple[Any, ...]:
-        call = Call(self._copy.module, self._formula, arguments, self._names, self._backend, is_eager, is_fused=False)
+        call = FormulaCall(
+            self._copy.module, self._formula, arguments, self._names, self._backend, is_eager, is_fused=False
+        )
         return call.unfused_results()
 
     def _backend(

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
 from oslo.families.answer import Mismatch
-from oslo.kernels.attention_entry import AttentionResult, Backend, SplitRowsMask
+from oslo.kernels.attention_entry import AttentionFunction, AttentionResult, SplitRowsMask
 from oslo.kernels.attention_mask import AttentionMask
 from oslo.kernels.paged_attention import FlatTokens, Pages, paged_attention
 from oslo.mixers.flat.storage import States, Storage
@@ -124,7 +124,7 @@ class FlatMask(SplitRowsMask):
     def build(self) -> Tensor:
         raise Mismatch("it computes with its attention mask itself")
 
-    def over_whole_rows(self, backend: Backend) -> Backend:
+    def over_whole_rows(self, backend: AttentionFunction) -> AttentionFunction:
         return self._attend
 
     def _attend(

@@ -19,23 +19,23 @@ from oslo.families.formula import Attribute
 from oslo.fusion.base import Arguments
 from oslo.kernels.rotary import apply_rope_reference
 from oslo.mixers.pooled.formula import Pooling
-from oslo.mixers.pooled.groups import Groups
+from oslo.mixers.pooled.groups import TokenGroups
 from oslo.mixers.rows import Rows
 from oslo.mixers.spans import Span
 
 _LAYERS = {"kv_proj", "gate_proj", "position_bias", "kv_norm", "rotary_emb"}
 _RATE = Attribute("compress_rate")
-Tables = tuple[Tensor, Tensor]
+RotaryTables = tuple[Tensor, Tensor]
 
 
-def with_last_rotated(x: Tensor, tables: Tables, rotate: Callable[[Tensor, Tables], Tensor]) -> Tensor:
+def with_last_rotated(x: Tensor, tables: RotaryTables, rotate: Callable[[Tensor, RotaryTables], Tensor]) -> Tensor:
     """RoPE on as many of the last features of x, (batch, length, heads, head_dim), as the tables are wide."""
     width = tables[0].shape[-1]
     kept, turned = x.split([x.shape[-1] - width, width], dim=-1)
     return torch.cat([kept, rotate(turned, tables)], dim=-1)
 
 
-def _in_fp32(x: Tensor, tables: Tables) -> Tensor:
+def _in_fp32(x: Tensor, tables: RotaryTables) -> Tensor:
     cos, sin = (table[..., ::2] for table in tables)
     return apply_rope_reference(x.float(), cos, sin, x.shape[2], is_interleaved=True).to(x.dtype)
 
@@ -44,10 +44,10 @@ def _rotated(module: Any, x: Tensor, positions: Tensor, like: Tensor) -> Tensor:
     return with_last_rotated(x, module.rotary_emb(like, position_ids=positions, layer_type="compress"), _in_fp32)
 
 
-def _entries(module: Any, x: Tensor, rows: Rows, overlaps: bool) -> tuple[Tensor, Groups]:
+def _entries(module: Any, x: Tensor, rows: Rows, overlaps: bool) -> tuple[Tensor, TokenGroups]:
     """(batch, groups, head_dim), of whole rows."""
     states = rows.whole(torch.cat([module.kv_proj(x), module.gate_proj(x)], dim=-1))
-    groups = Groups(rows, states, module.compress_rate)
+    groups = TokenGroups(rows, states, module.compress_rate)
     places = groups.first_places()
     kv, gates = groups.members(states).chunk(2, dim=-1)
     gates = gates + module.position_bias
@@ -64,7 +64,7 @@ class Compressed(NamedTuple):
     """What a compressor gives attention where the rows are not plain."""
 
     entries: Tensor  # (batch, groups, head_dim)
-    groups: Groups
+    groups: TokenGroups
     chosen: Tensor | None  # (batch, this rank's tokens, any), by an indexer
 
     def are_seen(self, span: Span, tokens: range) -> Tensor:
@@ -89,7 +89,7 @@ class Compressor(Pooling):
         entries, groups = _entries(module, arguments["hidden_states"], rows, overlaps=module.indexer is not None)
         return Compressed(entries, groups, None if module.indexer is None else module.indexer(**arguments))
 
-    def matches(self, found: Compressed, expected: tuple[Tensor, Tensor], groups: Groups) -> bool:
+    def matches(self, found: Compressed, expected: tuple[Tensor, Tensor], groups: TokenGroups) -> bool:
         entries, are_seen = expected
         ((span,),) = groups.spans
         is_complete = groups.are_complete(span, span.tokens).any(dim=1)

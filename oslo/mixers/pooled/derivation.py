@@ -13,7 +13,7 @@ from oslo.mixers.attention.formula import Angles
 from oslo.mixers.attention.trial import tables_for
 from oslo.mixers.pooled.compressor import Compressor, EntryIndexer
 from oslo.mixers.pooled.formula import Pooling
-from oslo.mixers.pooled.groups import Groups
+from oslo.mixers.pooled.groups import TokenGroups
 from oslo.mixers.pooled.indexers import LightningIndexer, MeanIndexer
 from oslo.mixers.rows import Rows
 
@@ -52,7 +52,9 @@ def derive_pooling(module: nn.Module, hidden_size: int) -> Derived[Pooling]:
         arguments = {name: offered[name] for name in argument_names(module) if name in offered}
         rows = Rows(is_token=is_token)
         expected = copy.module(**arguments)
-        if formula.matches(formula.over_rows(copy.module, arguments, rows), expected, Groups(rows, is_token, size)):
+        if formula.matches(
+            formula.over_rows(copy.module, arguments, rows), expected, TokenGroups(rows, is_token, size)
+        ):
             return Derived.of(module, formula, (), copy.read)
     raise Mismatch("it pools or chooses its keys in another way")
 

@@ -10,7 +10,7 @@ from oslo.families.assumptions import Assumptions, Derived
 from oslo.families.formula import Attribute, member
 from oslo.fusion.base import Arguments, ByFormula
 from oslo.kernels.closeness import is_close
-from oslo.mixers.pooled.groups import Groups
+from oslo.mixers.pooled.groups import TokenGroups
 from oslo.mixers.rows import PLAIN_ROWS, Rows, current_rows, refuse_change
 
 
@@ -38,7 +38,7 @@ class Pooling:
         """The module's result for this rank's tokens."""
         raise NotImplementedError
 
-    def matches(self, found: Any, expected: Any, groups: Groups) -> bool:
+    def matches(self, found: Any, expected: Any, groups: TokenGroups) -> bool:
         """Whether that says what the result of the module's own `forward` says. For indices, their order is free."""
         ours, theirs = (indices.sort(dim=-1).values for indices in (found, expected))
         return is_close(ours, theirs, 0)

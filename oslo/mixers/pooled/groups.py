@@ -11,7 +11,7 @@ from oslo.mixers.rows import Rows
 from oslo.mixers.spans import Span, by_documents, by_tiles, places_in_documents, spans_of
 
 
-class Groups:
+class TokenGroups:
     """Those of whole rows. A document's last group may be incomplete, and no query sees that one.
 
     Attributes:

@@ -17,7 +17,7 @@ from oslo.fusion.base import Arguments
 from oslo.kernels.rotary import apply_rope_reference
 from oslo.mixers.attention.formula import Angles, Rotary, rope_tables
 from oslo.mixers.pooled.formula import Pooling
-from oslo.mixers.pooled.groups import Groups
+from oslo.mixers.pooled.groups import TokenGroups
 from oslo.mixers.rows import Rows
 
 
@@ -54,7 +54,7 @@ class LightningIndexer(Pooling):
             k = _rotated(k[:, :, None], self.rotary, arguments["position_embeddings"])[:, :, 0]
         is_pooled = self.group_size is not None
         states = rows.whole(torch.cat([k, F.linear(x, module.index_kpool_compress_gate)], dim=-1) if is_pooled else k)
-        groups = Groups(rows, states, self.size_in(module))
+        groups = TokenGroups(rows, states, self.size_in(module))
         keys = groups.members(states)
         if is_pooled:
             keys, gates = keys.chunk(2, dim=-1)
@@ -84,7 +84,7 @@ class MeanIndexer(Pooling):
         q = _rotated(module.q_layernorm(heads[:, :, :-1]), rotary, arguments["position_embeddings"])
         cos, sin = (table.expand(len(q), -1, -1) for table in arguments["position_embeddings"])
         states = rows.whole(torch.cat([heads[:, :, -1], cos, sin], dim=-1))
-        groups = Groups(rows, states, self.size_in(module))
+        groups = TokenGroups(rows, states, self.size_in(module))
         keys, cos, sin = groups.members(states).split([head_dim, cos.shape[-1], sin.shape[-1]], dim=-1)
         keys = module.k_layernorm(keys.float().mean(dim=2).to(heads.dtype))
         keys = _rotated(keys[:, :, None], rotary, (cos[:, :, 0], sin[:, :, 0]))[:, :, 0]

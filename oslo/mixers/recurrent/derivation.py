@@ -20,8 +20,8 @@ from oslo.families.assumptions import CACHE_ARGUMENTS, Derived, argument_names
 from oslo.families.derivation.stand_in import LENGTH, ROWS, Probe, StandIn, cache_layer, traced_input
 from oslo.families.derivation.trace import NamedNumber, Node, Trace, agrees
 from oslo.families.formula import Attribute, member
-from oslo.mixers.recurrent.formula import Gate, GatedNorm, Observed, Recurrence, Source
-from oslo.mixers.recurrent.forward import Run
+from oslo.mixers.recurrent.formula import Gate, GatedNorm, Observed, Recurrence, SectionSource
+from oslo.mixers.recurrent.forward import RecurrentCall
 from oslo.mixers.rows import Rows
 
 _CHUNK_SIZE = "chunk_size"  # changes no result, and at its real value takes most of a derivation's time
@@ -67,7 +67,7 @@ class _Trial(StandIn):
         """By the formula, or without one by the module's own `forward`."""
         if formula is None:
             return self.module(x, attention_mask=mask, **{self._cache_name: cache}, **self._options)
-        return Run(self.module, formula, cache, Rows()).output(x, mask)
+        return RecurrentCall(self.module, formula, cache, Rows()).output(x, mask)
 
     def prompted(self, formula: Recurrence | None) -> tuple[Tensor, Any]:
         """The output for a prompt, and the cache that it leaves. One row will do, and real states are large."""
@@ -124,7 +124,9 @@ def _all_agree(found: list[Tensor], expected: list[Tensor]) -> bool:
     return len(found) == len(expected) and all(map(agrees, found, expected))
 
 
-def _observed(trial: _Trial, trace: Trace, last: Node, states: list[Tensor]) -> tuple[Observed, dict[Source, int]]:
+def _observed(
+    trial: _Trial, trace: Trace, last: Node, states: list[Tensor]
+) -> tuple[Observed, dict[SectionSource, int]]:
     """Also returns the modules that give the sections, in the order of their calls, with the width of each."""
     module = trial.module
     layers = [node for node in trace.with_op("linear") if node is not last]
@@ -135,12 +137,12 @@ def _observed(trial: _Trial, trace: Trace, last: Node, states: list[Tensor]) -> 
     layers = [node for node in layers if "." not in node.path]
     first = {node.inputs[0]: node for node in layers if node.inputs[0] in layers}
     sources = {
-        Source(node.path, after=node.inputs[0].path if node.inputs[0] in first else None): node.shape[-1]
+        SectionSource(node.path, after=node.inputs[0].path if node.inputs[0] in first else None): node.shape[-1]
         for node in layers
         if node not in first
     }
     if opaque is not None:
-        sources[Source(opaque[0], is_opaque=True)] = torch.Size(opaque[1]).numel()
+        sources[SectionSource(opaque[0], is_opaque=True)] = torch.Size(opaque[1]).numel()
 
     clamps = [node.numbers for node in trace.with_op("clamp")]
     require([len(bounds) for bounds in clamps] in ([], [2]), "it has clamps of its own")
@@ -162,7 +164,7 @@ def _factors(trial: _Trial, trace: Trace) -> dict[str, Any]:
     }
 
 
-def _placements(formula: Recurrence, sources: dict[Source, int]) -> Iterator[tuple[Source, ...]]:
+def _placements(formula: Recurrence, sources: dict[SectionSource, int]) -> Iterator[tuple[SectionSource, ...]]:
     """Each way of dealing the sections to the sources that fills their widths."""
     sizes = [formula.count(section) * section.width for section in formula.sections]
     for order, is_grouped in itertools.product(itertools.permutations(range(len(sizes))), (False, True)):
@@ -188,7 +190,7 @@ def _runs(order: Sequence[int], sizes: list[int], widths: list[int]) -> list[tup
 
 def _fills_window_alike(trial: _Trial, formula: Recurrence, window: Tensor) -> bool:
     """Whether the formula convolves what the module does, judged by a prompt's last token. This is the cheap test."""
-    *sections, _ = Run(trial.module, formula, None, Rows()).sections(trial.x[:1, _PROMPT - 1 : _PROMPT])
+    *sections, _ = RecurrentCall(trial.module, formula, None, Rows()).sections(trial.x[:1, _PROMPT - 1 : _PROMPT])
     convolved = formula.to_mix(sections)[: formula.convolved]
     return agrees(torch.cat([part.flatten(1) for part in convolved], dim=1), window[..., -1])
 

@@ -18,7 +18,7 @@ class Section(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class SectionSource:
     """A module whose output holds some of the sections, one after the other.
 
     Attributes:
@@ -114,7 +114,7 @@ class Recurrence(MixerFormula):
     heads: int
     groups: int
     cache_layer: int | Attribute | None = None
-    sources: tuple[Source, ...] = ()
+    sources: tuple[SectionSource, ...] = ()
     conv: str = ""
     gate: Gate = Gate.SILU
     norm: GatedNorm | None = None

@@ -25,7 +25,7 @@ from oslo.kernels.recurrent.gated_norm import gated_norm
 from oslo.mixers.flat.cache import FlatCache, PieceCache
 from oslo.mixers.flat.storage import States, Storage
 from oslo.mixers.heads import Heads, deal_heads, parts_of_groups, scaled
-from oslo.mixers.recurrent.formula import Carry, Gate, GatedNorm, Recurrence, Section, Source
+from oslo.mixers.recurrent.formula import Carry, Gate, GatedNorm, Recurrence, Section, SectionSource
 from oslo.mixers.rows import DOCUMENT_KEYWORDS, PLAIN_ROWS, Rows, current_rows, refuse_change
 from oslo.mixers.shared_prompts import SharedPrompts
 
@@ -83,7 +83,7 @@ class Division:
 
 
 @dataclass
-class Run:
+class RecurrentCall:
     """One call of a module, or of its stand-in, by a formula.
 
     Attributes:
@@ -167,7 +167,7 @@ class Run:
         section = self.formula.sections[place]
         return len(self.division.features(section)) if self.division else self._count(place) * section.width
 
-    def _own_scales(self, source: Source, scales: Tensor) -> Tensor:
+    def _own_scales(self, source: SectionSource, scales: Tensor) -> Tensor:
         if self.division is None:
             return scales
         ranges = self.division.outputs(self.formula, source.sections, source.is_grouped)
@@ -323,7 +323,7 @@ def _spans_ranks(formula: Recurrence, norm: GatedNorm, division: Division) -> bo
 
 
 class NormByFormula(nn.Module):
-    """Mixin for a gated norm. A `Run` calls it with the function to compute, so that its hooks still see the call."""
+    """Mixin for a gated norm. It is called with the function to compute, so that its hooks still see the call."""
 
     def forward(self, *args: Any, by_formula: Any = None, **kwargs: Any) -> Tensor:
         return super().forward(*args, **kwargs) if by_formula is None else by_formula(self, *args)
@@ -356,7 +356,7 @@ class RunsFormula(nn.Module):
                 refuse_change(self.assumptions.cls, change)
             native.warn_of_fallback(f"a {name} has had its {change} changed since fuse()")
             return super().forward(*args, **kwargs)
-        run = Run(self, self.formula, cache_in(arguments), rows, self.division, is_fused)
+        run = RecurrentCall(self, self.formula, cache_in(arguments), rows, self.division, is_fused)
         return run.output(arguments[self.argument_names[0]], arguments.get("attention_mask"))
 
     def _is_own_code_unfit(self, arguments: dict[str, Any]) -> bool:

@@ -129,7 +129,9 @@ class WholeBatch:
 
     def _gradients(self, chunk: int, micro_batch: int) -> list[Tensor | None]:
         gradients = [self._router_gradient()]
-        for name in self._names if self._is_last(chunk) else ():
+        if not self._is_last(chunk):
+            return gradients
+        for name in self._names:
             gradient = self._output_gradients.get(name)
             if gradient is not None and gradient.ndim:
                 gradient = gradient.split(list(self._work.rows))[micro_batch]

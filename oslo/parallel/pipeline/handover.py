@@ -13,9 +13,9 @@ from torch import Tensor
 from oslo.call_context import StageCall
 from oslo.compat.torch_private import whole_storage
 from oslo.parallel.pipeline.manifests import HIDDEN
-from oslo.parallel.pipeline.sharing import Source, StackSharing
+from oslo.parallel.pipeline.sharing import ArgumentSource, StackSharing
 
-_FOR_ALL_BLOCKS = (Source.CONSTANT, Source.SLICE)
+_FOR_ALL_BLOCKS = (ArgumentSource.CONSTANT, ArgumentSource.SLICE)
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Handover:
         """Leaves in `call.shared` what the next chunk needs, given the arguments of its first block's stub."""
         outgoing = {}
         for name, source in self.sharing.arguments.items():
-            if name not in arguments or (source is Source.ENCODER and call.span.start > 0):  # or it is an input
+            if name not in arguments or (source is ArgumentSource.ENCODER and call.span.start > 0):  # or it is an input
                 continue
             if name in call.shared:
                 outgoing[name] = call.shared[name]
-            elif source is Source.SLICE and arguments[name] is not None:
+            elif source is ArgumentSource.SLICE and arguments[name] is not None:
                 outgoing[name] = whole_storage(arguments[name])
             else:
                 outgoing[name] = arguments[name]
@@ -57,9 +57,9 @@ class Handover:
             if name not in call.shared or name not in arguments:
                 continue
             received = call.shared[name] if source in _FOR_ALL_BLOCKS else call.shared.pop(name)
-            if source is Source.SLICE and received is not None:
+            if source is ArgumentSource.SLICE and received is not None:
                 arguments[name] = _same_view(name, arguments[name], received)
-            elif source in (Source.COLLECTION, Source.ENCODER) and received is not None:
+            elif source in (ArgumentSource.COLLECTION, ArgumentSource.ENCODER) and received is not None:
                 _fill(name, arguments[name], received)  # the model keeps it for the later blocks, or for its output
             else:
                 arguments[name] = received

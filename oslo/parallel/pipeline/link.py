@@ -11,7 +11,7 @@ from torch import Tensor
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import wait_for_transfer
 from oslo.parallel.pipeline.manifests import Manifests
-from oslo.parallel.pipeline.orders import Message, Transfer
+from oslo.parallel.pipeline.orders import StageMessage, Transfer
 from oslo.parallel.pipeline.stage import Stage
 
 PREVIOUS = -1
@@ -104,16 +104,16 @@ class Mailbox:
         self._stage = stage
         self._axis = stage.mesh.pipeline
         self._contents = contents
-        self._messages: dict[Message, _InTransit] = {}
+        self._messages: dict[StageMessage, _InTransit] = {}
         self._sends = _OpenSends(self._axis)
         # A receive that needs a manifest would block. So it starts as late as it can while the transfers keep their
         # order, and the passes before that run meanwhile.
         self._receives: deque[Transfer] = deque()
 
-    def put(self, message: Message, tensors: list[Tensor]) -> None:
+    def put(self, message: StageMessage, tensors: list[Tensor]) -> None:
         self._messages[message] = _InTransit(tensors, [])
 
-    def take(self, message: Message) -> list[Tensor]:
+    def take(self, message: StageMessage) -> list[Tensor]:
         """Waits until it has arrived. Hidden states that have travelled alone are flat."""
         while message not in self._messages:
             self._start_receive()

@@ -16,7 +16,7 @@ from torch import Tensor
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import wait_for_transfer
 from oslo.nested import leaves, mapped
-from oslo.parallel.pipeline.orders import Message, Transfer
+from oslo.parallel.pipeline.orders import StageMessage, Transfer
 
 Cargo = dict[str, Any]  # by the name of a block's argument
 HIDDEN = ""  # the key of the hidden states, which come first
@@ -39,10 +39,10 @@ class Manifests:
     def __init__(self, axis: Axis, device: torch.device) -> None:
         self._axis = axis
         self._device = device
-        self._known: dict[Message, Cargo] = {}  # with a `Slot` for each tensor
+        self._known: dict[StageMessage, Cargo] = {}  # with a `Slot` for each tensor
         self._sends: list[tuple[dist.Work, Tensor]] = []
 
-    def note(self, message: Message, cargo: Cargo) -> None:
+    def note(self, message: StageMessage, cargo: Cargo) -> None:
         """Writes the manifest of a forward message."""
         slots = mapped(lambda x: Slot(x.shape, x.dtype, x.requires_grad), cargo, Tensor)
         self._known[message] = slots | {HIDDEN: replace(slots[HIDDEN], has_gradient=True)}
@@ -65,20 +65,20 @@ class Manifests:
             self._known[transfer.message] = pickle.loads(body.numpy().tobytes())
         return [torch.empty(slot.shape, dtype=slot.dtype, device=self._device) for slot in self.slots(transfer.message)]
 
-    def slots(self, message: Message) -> Iterator[Slot]:
+    def slots(self, message: StageMessage) -> Iterator[Slot]:
         """Of the tensors in a message whose forward manifest is known."""
         if message.is_forward:
             return leaves(self._known[message], Slot)
-        forward = Message(True, message.chunk + 1, message.micro_batch)
+        forward = StageMessage(True, message.chunk + 1, message.micro_batch)
         return (slot for slot in self.slots(forward) if slot.has_gradient)
 
-    def zeros(self, message: Message) -> list[Tensor]:
+    def zeros(self, message: StageMessage) -> list[Tensor]:
         """What a stage sends when it has nothing for the message."""
         if message.is_forward:
             self._known[message] = {}
         return [torch.zeros(slot.shape, dtype=slot.dtype, device=self._device) for slot in self.slots(message)]
 
-    def unpacked(self, message: Message, tensors: list[Tensor]) -> Cargo:
+    def unpacked(self, message: StageMessage, tensors: list[Tensor]) -> Cargo:
         remaining = iter(tensors)
         return mapped(lambda _: next(remaining), self._known[message], Slot)
 

@@ -21,7 +21,7 @@ from oslo.compat.derivatives import first_order_only
 from oslo.compat.torch_private import substituted
 from oslo.nested import edited
 from oslo.parallel.data.engine import Engine
-from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, Message, Pass, one_forward_one_backward
+from oslo.parallel.pipeline.orders import BACKWARD, FORWARD, Pass, StageMessage, one_forward_one_backward
 from oslo.parallel.pipeline.runner import Runner
 from oslo.parallel.pipeline.single_backward import OnBackward
 from oslo.parallel.pipeline.stage import Stage
@@ -260,7 +260,7 @@ class _Schedule:
         self._is_done = self._stage.is_first
         return gradients
 
-    def _pass_back(self, message: Message, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    def _pass_back(self, message: StageMessage, gradients: Sequence[Tensor | None]) -> list[Tensor]:
         """Sends from inside the backward pass, which may go on to wait for the first stage's tied gradient."""
         self._is_done = True
         self._runner.give_gradients(message, gradients)

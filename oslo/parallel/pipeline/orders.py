@@ -29,7 +29,7 @@ def chunk_owners(schedule: str, ranks: int) -> list[int]:
     return {"1f1b": once, "interleaved": once + once, "zero_bubble": once + once[::-1]}[schedule]
 
 
-class Message(NamedTuple):
+class StageMessage(NamedTuple):
     """The hidden states that a chunk takes forward, or their gradient backward."""
 
     is_forward: bool
@@ -42,7 +42,7 @@ class Transfer(NamedTuple):
 
     is_send: bool
     peer: int
-    message: Message
+    message: StageMessage
 
 
 class Pass(NamedTuple):
@@ -56,12 +56,12 @@ class Pass(NamedTuple):
     holds_send: bool = False
 
     @property
-    def needs(self) -> Message:
-        return Message(self.kind == FORWARD, self.chunk, self.micro_batch)
+    def needs(self) -> StageMessage:
+        return StageMessage(self.kind == FORWARD, self.chunk, self.micro_batch)
 
     @property
-    def gives(self) -> Message:
-        return Message(self.kind == FORWARD, self.chunk + (1 if self.kind == FORWARD else -1), self.micro_batch)
+    def gives(self) -> StageMessage:
+        return StageMessage(self.kind == FORWARD, self.chunk + (1 if self.kind == FORWARD else -1), self.micro_batch)
 
     def transfers(self, owners: Sequence[int]) -> list[Transfer]:
         """Its receive and its send, but for one beyond the model's ends. `owners` has the rank of each chunk."""
@@ -137,10 +137,10 @@ def plan(schedule: str, ranks: int, micro_batches: int) -> list[Order]:
     """
     owners = chunk_owners(schedule, ranks)
     waiting = [deque(passes) for passes in _passes(schedule, ranks, micro_batches)]
-    ready: dict[Message, int] = {}  # when each message exists. The pipeline's two ends wait for no other chunk.
+    ready: dict[StageMessage, int] = {}  # when each message exists. The pipeline's two ends wait for no other chunk.
     for micro_batch in range(micro_batches):
-        ready[Message(is_forward=True, chunk=0, micro_batch=micro_batch)] = 0
-        ready[Message(is_forward=False, chunk=len(owners) - 1, micro_batch=micro_batch)] = 0
+        ready[StageMessage(is_forward=True, chunk=0, micro_batch=micro_batch)] = 0
+        ready[StageMessage(is_forward=False, chunk=len(owners) - 1, micro_batch=micro_batch)] = 0
     clocks = [0] * ranks
     # Each rank's steps, under (time, sender). A pass has the sender -1, so it precedes the transfers of its time.
     timed: list[list[tuple[tuple[int, int], Pass | Transfer]]] = [[] for _ in range(ranks)]

@@ -14,7 +14,7 @@ from oslo.nested import tensors_in
 from oslo.parallel.pipeline.failure import EarlierStageFailed, Failure, RowShapes
 from oslo.parallel.pipeline.link import Link, Mailbox
 from oslo.parallel.pipeline.manifests import HIDDEN, Cargo, Manifests
-from oslo.parallel.pipeline.orders import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Message, Order, Pass, Transfer
+from oslo.parallel.pipeline.orders import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Order, Pass, StageMessage, Transfer
 from oslo.parallel.pipeline.stage import Stage
 
 Result = TypeVar("Result")
@@ -57,7 +57,7 @@ class Runner:
         self._postponed: dict[tuple[int, int], list[Callable[[], None]]] = {}
 
         # Of the present pass.
-        self._due: dict[Message, Transfer] = {}  # what it has yet to take and to give, in order
+        self._due: dict[StageMessage, Transfer] = {}  # what it has yet to take and to give, in order
         self._holds_send = False
         self._is_last = False
         self.riders: Sequence[Tensor] = ()
@@ -141,7 +141,7 @@ class Runner:
         sent: list[Tensor] = []
 
         def enter(placeholder: Tensor, block: int) -> Tensor:
-            message = Message(True, stage.chunk_of(block + 1), micro_batch)
+            message = StageMessage(True, stage.chunk_of(block + 1), micro_batch)
             tensors = self.take(message, [placeholder])
             if self._manifests is None:
                 return attach(tensors)[0]
@@ -149,7 +149,7 @@ class Runner:
             return call.shared[HIDDEN]
 
         def leave(hidden: Tensor, block: int) -> None:
-            message = Message(True, stage.chunk_of(block), micro_batch)
+            message = StageMessage(True, stage.chunk_of(block), micro_batch)
             if self._manifests is None:
                 hidden = hidden.to(stage.dtype)
             else:
@@ -164,7 +164,7 @@ class Runner:
         self._elements[micro_batch] = call.elements
         return result, sent
 
-    def take(self, message: Message, like: Sequence[Tensor]) -> list[Tensor]:
+    def take(self, message: StageMessage, like: Sequence[Tensor]) -> list[Tensor]:
         """Waits for a message that the present pass needs. Unless it has a manifest, it has the shapes of `like`."""
         transfer = self._due[message]
         if self._mailbox is not None:
@@ -176,7 +176,7 @@ class Runner:
         self._note_done(message)
         return tensors
 
-    def give(self, message: Message, tensors: list[Tensor]) -> None:
+    def give(self, message: StageMessage, tensors: list[Tensor]) -> None:
         transfer = self._due[message]
         if self._mailbox is not None:
             self._mailbox.put(message, tensors)
@@ -186,13 +186,13 @@ class Runner:
             self._link.send([*tensors, *self.riders], transfer.peer - self._rank, self._holds_send)
         self._note_done(message)
 
-    def _note_done(self, message: Message) -> None:
+    def _note_done(self, message: StageMessage) -> None:
         """The caller of 1F1B need not come back after the last pass, so its last message ends all the sends."""
         del self._due[message]
         if self._is_last and not self._due:
             self._link.flush()
 
-    def give_gradients(self, message: Message, gradients: Sequence[Tensor | None]) -> None:
+    def give_gradients(self, message: StageMessage, gradients: Sequence[Tensor | None]) -> None:
         """Takes one for each tensor that was attached. Zeros travel for a None."""
         present = [gradient for gradient in gradients if gradient is not None]
         if len(present) < len(gradients):
@@ -207,7 +207,7 @@ class Runner:
             else:
                 self.take(message, () if self._manifests else self._zeros(message))
 
-    def _zeros(self, message: Message) -> list[Tensor]:
+    def _zeros(self, message: StageMessage) -> list[Tensor]:
         if self._manifests:
             return self._manifests.zeros(message)
         index = message.micro_batch
@@ -271,7 +271,7 @@ class Runner:
             self.give_gradients(step.gives, [tensor.grad for tensor in graph.received])
 
 
-def _attached(manifests: Manifests, message: Message, tensors: list[Tensor], attach: Attach) -> Cargo:
+def _attached(manifests: Manifests, message: StageMessage, tensors: list[Tensor], attach: Attach) -> Cargo:
     """What a forward message holds, by argument."""
     if not tensors:
         raise EarlierStageFailed

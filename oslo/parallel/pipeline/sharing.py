@@ -23,7 +23,7 @@ from oslo.families.harness import probe
 from oslo.nested import tensors_in
 
 
-class Source(Enum):
+class ArgumentSource(Enum):
     """Where an argument of a block comes from."""
 
     CONSTANT = auto()  # the layers before the blocks make it, and every block gets the same: a learned position bias
@@ -46,7 +46,7 @@ class StackSharing:
         streams: how many entries that dimension has for each token that the cache keeps.
     """
 
-    arguments: Mapping[str, Source] = field(default_factory=dict)
+    arguments: Mapping[str, ArgumentSource] = field(default_factory=dict)
     echoes: Mapping[int, str] = field(default_factory=dict)
     edits_hidden: bool = False
     skips_blocks: bool = False
@@ -180,7 +180,7 @@ def _of_stack(
     passes: list[list[_BlockCall]], number: int, depth: int, causes: Mapping[str, int | None]
 ) -> StackSharing:
     echoes = _echoes(list(_calls(passes)))
-    sources: dict[str, Source] = {}
+    sources: dict[str, ArgumentSource] = {}
     edits_hidden = False
     for calls in passes:
         returned = [tensor for call in calls for tensor in tensors_in(call.results[1:])]
@@ -190,13 +190,13 @@ def _of_stack(
             for name in names:
                 # By identity, since indices may happen to stay the same under other weights.
                 if any(tensor is one for tensor in tensors_in(call.arguments[name]) for one in returned):
-                    sources[name] = Source.RESULT
+                    sources[name] = ArgumentSource.RESULT
 
     for name, cause in causes.items():
         if cause == number:
-            sources.setdefault(name, Source.COLLECTION)
+            sources.setdefault(name, ArgumentSource.COLLECTION)
         elif cause is not None:
-            sources.setdefault(name, Source.ENCODER)
+            sources.setdefault(name, ArgumentSource.ENCODER)
         elif name not in sources:
             sources[name] = _source_before_blocks(name, passes)
     arguments = {name: source for name, source in sources.items() if name not in echoes.values()}
@@ -235,15 +235,15 @@ def _echoes(calls: list[_BlockCall]) -> dict[int, str]:
     }
 
 
-def _source_before_blocks(name: str, passes: list[list[_BlockCall]]) -> Source:
+def _source_before_blocks(name: str, passes: list[list[_BlockCall]]) -> ArgumentSource:
     given = [[call for call in calls if name in call.arguments] for calls in passes]
     if all(_are_equal(call.values[name], calls[0].values[name]) for calls in given for call in calls):
-        return Source.CONSTANT
+        return ArgumentSource.CONSTANT
     if all(_are_views_of_one([call.arguments[name] for call in calls]) for calls in given):
-        return Source.SLICE
+        return ArgumentSource.SLICE
     grows = any(len({tensor.shape for call in calls for tensor in call.values[name]}) > 1 for calls in given)
     require(grows, f"the layers before its blocks make a separate {name} for each of them")
-    return Source.COLLECTION  # though a tiny model may add nothing of its blocks' to it
+    return ArgumentSource.COLLECTION  # though a tiny model may add nothing of its blocks' to it
 
 
 def _are_views_of_one(values: list[Any]) -> bool:

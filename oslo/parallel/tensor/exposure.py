@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 from oslo.compat import call_stack
-from oslo.compat.tags import Function, Tag, add_tag, name_of, new_tensors, remove_tag
+from oslo.compat.tags import Tag, TaggedFunction, add_tag, name_of, new_tensors, remove_tag
 from oslo.distributed.axis import Axis
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.shard import records
@@ -44,7 +44,7 @@ class _SliceTag(Tag):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def run(self, tensor: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, tensor: Tensor, function: TaggedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _is_called_by_library():
             return function(*args, **kwargs)
         refuse_product(self._name, tensor, function, args)
@@ -60,7 +60,7 @@ def _is_called_by_library(function: str = "__torch_function__") -> bool:
     return call_stack.calling_module(function, skipped=("torch.",)).startswith(_LIBRARIES)
 
 
-def refuse_product(name: str, tensor: Tensor, function: Function, args: tuple[Any, ...]) -> None:
+def refuse_product(name: str, tensor: Tensor, function: TaggedFunction, args: tuple[Any, ...]) -> None:
     """For a tag's `run`, on a slice of the weight that has that name."""
     if _takes_it_for_whole(name_of(function).strip("_"), tensor, args) and not _is_called_by_library():
         raise RuntimeError(

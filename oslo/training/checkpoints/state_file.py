@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from oslo.checkpoint.checksums import Checksums, check_share
-from oslo.checkpoint.folder import Names, current, replace_text
+from oslo.checkpoint.folder import FileNames, current, replace_text
 from oslo.checkpoint.split import SplitReader
 from oslo.checkpoint.versioned import read_versioned
 from oslo.distributed.axis import Axis
@@ -26,7 +26,7 @@ VERSION = 1  # Readers skip keys that they do not know, except in "state". So a 
 STATE_FILE = "oslo_trainer.json"
 RANKS_FILE = "ranks.pt"
 _FINISHED_FILE = "run_finished"
-_WHOLE = Names()
+_WHOLE = FileNames()
 
 
 @dataclass

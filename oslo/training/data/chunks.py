@@ -27,7 +27,7 @@ from oslo.data.records import Record, rows_of
 from oslo.training.data.token_store import ROW, TOKEN, RecordFindings, TokenStore, digest_of
 from oslo.training.data.tokenizing import BadExample, ExampleTokenizer, Tokenized
 
-Read = TypeVar("Read")
+Reading = TypeVar("Reading")
 
 CHUNK_BYTES = 2**18
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Chat, Completion, Tokens)}
@@ -56,8 +56,8 @@ class RecordPlace(NamedTuple):
 
 
 def read_records(
-    records: Iterable[Any], account: FieldAccount, report: RecordFindings, read: Callable[[Any, Any], Read]
-) -> Iterator[tuple[RecordPlace, int, Read]]:
+    records: Iterable[Any], account: FieldAccount, report: RecordFindings, read: Callable[[Any, Any], Reading]
+) -> Iterator[tuple[RecordPlace, int, Reading]]:
     """Adds the records' sources and unused fields to the report. A bad record raises, with its place.
 
     Args:

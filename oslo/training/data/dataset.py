@@ -32,9 +32,10 @@ class DatasetForTraining(Dataset[Any]):
     Args:
         dataset: records of plain text, of a prompt with its answer, of a chat in any common format, or of tokens.
             docs/data.md lists the forms.
+        tokenizer: the model's. Records of tokens need none.
         max_seq_len: longer records lose their end. The trainer applies its config's limit as well.
-        ignore_fields: fields to train without, at any depth of a record. One that changes a record's meaning and
-            cannot be honoured, such as a video, is refused unless it is listed here.
+        ignore_fields: fields to train without, at any depth of a record. One that changes a record's meaning and cannot
+            be honoured, such as a video, is refused unless it is listed here.
         template_date: what a chat template takes for today's date. By default it is today, and the trainer changes it
             to that of a run which it resumes.
 
@@ -157,7 +158,11 @@ class DatasetForTraining(Dataset[Any]):
         return np.flatnonzero((self._column("largest") >= tokens) | (self._column("label") >= classes)).tolist()
 
     def summary(self) -> str:
-        """The counts, then a line for the fields that were not used and one for each thing that a template did."""
+        """Describes what became of the records.
+
+        Returns:
+            The counts, then a line for the fields that were not used and one for each thing that a template did.
+        """
         lines = [
             f"{len(self):,} records of {self.lengths.sum():,} tokens; {self.truncated:,} were truncated, and "
             f"{self.dropped:,} more were left out for having nothing to predict within the limit."

@@ -17,7 +17,7 @@ from transformers import ProcessorMixin
 
 from oslo import extras
 from oslo.data.fields import FieldAccount
-from oslo.data.images import Illustrated, Source, has_images, open_image, read_illustrated
+from oslo.data.images import Illustrated, ImageSource, has_images, open_image, read_illustrated
 from oslo.data.lines import DataError
 from oslo.data.messages import Chat
 from oslo.data.records import Record, rows_of
@@ -31,7 +31,7 @@ _RECORDS_AT_ONCE = 256
 
 
 class _Image(NamedTuple):
-    source: Source
+    source: ImageSource
     tokens: range  # in its record, with the markers around it
     digest: bytes
 
@@ -54,6 +54,7 @@ class DatasetWithImages(DatasetForTraining):
         dataset: records as for `DatasetForTraining`, whose chats may have images. docs/images.md has the forms.
         processor: the model's, from `AutoProcessor`.
         max_seq_len: longer records lose their end, and the whole of any image that it would cut.
+        ignore_fields, template_date: as for `DatasetForTraining`.
     """
 
     def __init__(

@@ -67,9 +67,13 @@ class ParallelDataLoader:
     the next epoch, in a new order.
 
     Args:
+        dataset: has a length, and items by index.
         batch_size: for one replica.
-        mpu: by default, that of the last model that was built in this process; without one, each rank is a replica.
+        shuffle, seed: whether the order is random, and what decides it together with the epoch.
+        drop_last: leaves out the last records if they do not fill a batch on every replica.
+        pad_token_id: fills the ends of shorter rows.
         collate_fn: replaces the padding.
+        mpu: by default, that of the last model that was built in this process; without one, each rank is a replica.
     """
 
     dataset: Items

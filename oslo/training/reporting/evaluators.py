@@ -41,7 +41,11 @@ class BaseMetric:
         """Called before each evaluation."""
 
     def update(self, result: dict[str, Any]) -> None:
-        """Gets what the evaluator made of one batch."""
+        """Adds one batch to the metric.
+
+        Args:
+            result: what the evaluator's `eval_fn` made of it.
+        """
         raise NotImplementedError
 
     def get_metric(self) -> Any:
@@ -113,6 +117,9 @@ class Evaluator:
     `truncated_records` and `dropped_records`.
 
     Args:
+        model: from oslo, with or without an adapter.
+        config: the run's `TrainConfig`.
+        dataset: the records to score.
         metrics: by the names that their results get. By default, the class's own.
         tokenizer: by default, the dataset's.
         collate_fn: makes a batch from a list of items, in place of padding them.
@@ -145,7 +152,14 @@ class Evaluator:
         return {}
 
     def eval_fn(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Gets a batch that is padded on the right. Returns plain values, or tensors on the CPU."""
+        """Runs the model on one batch.
+
+        Args:
+            batch: padded on the right.
+
+        Returns:
+            What the metrics get: plain values, or tensors on the CPU.
+        """
         raise NotImplementedError
 
     def _prompts_and_answers(self, batch: dict[str, Any]) -> tuple[list[list[int]], list[list[int]]]:
@@ -199,7 +213,12 @@ class EvaluatorForPerplexity(Evaluator):
 
 
 class EvaluatorForGeneration(Evaluator):
-    """Continues each record's prompt. Gives its metrics lists of text: `prompt`, `pred` and `target`."""
+    """Continues each record's prompt. Gives its metrics lists of text: `prompt`, `pred` and `target`.
+
+    Args:
+        *args, **kwargs: `Evaluator`'s.
+        generation_config: transformers', or a mapping of `generate`'s arguments.
+    """
 
     _prompts = True
 
@@ -238,10 +257,12 @@ class EvaluatorForGeneration(Evaluator):
 
 
 class EvaluatorForClassification(Evaluator):
-    """Gives its metrics the lists `pred` and `target`.
+    """Gives its metrics the lists `pred` and `target`. For a model with a classification head, those are class numbers.
 
-    For a model with a classification head, those are class numbers. A language model takes `choices`, and predicts the
-    one that is likeliest after each record's prompt. The record's output is the target.
+    Args:
+        *args, **kwargs: `Evaluator`'s.
+        choices: for a language model, which predicts the one that is likeliest after each record's prompt. The record's
+            output is the target.
     """
 
     _prompts = True

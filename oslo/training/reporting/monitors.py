@@ -11,7 +11,11 @@ from oslo.training.state import StepReport
 
 
 class BaseMonitor:
-    """Turns a step or an evaluation into figures by name, for the logs. Subclass it with either method."""
+    """Turns a step or an evaluation into figures by name, for the logs. Subclass it with either method.
+
+    Args:
+        config: the run's, for a monitor that needs it.
+    """
 
     def __init__(self, config: TrainConfig | None = None) -> None:
         self.config = config

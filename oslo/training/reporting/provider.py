@@ -44,6 +44,7 @@ class BaseProvider:
     Call `ask` from any thread of rank 0. A subclass offers it to people, between `start` and `stop`.
 
     Args:
+        tokenizer: the model's.
         generation_config: arguments of `generate`; by default, 32 greedy tokens.
         chat: whether a prompt is a user's turn in the chat template; by default, if the tokenizer has one.
     """
@@ -66,7 +67,14 @@ class BaseProvider:
     def stop(self) -> None: ...
 
     def ask(self, prompt: str) -> Iterator[tuple[str, int | None]]:
-        """Yields the answer as it grows. With the last, it gives the number of steps that the model had taken."""
+        """Waits for the end of a step, and has the model answer.
+
+        Args:
+            prompt: the text to continue or, in a chat, to answer.
+
+        Returns:
+            Pairs of the answer so far and None. The last has the number of steps that the model had taken.
+        """
         with self._lock:  # a tokenizer must not be used by two threads at once either
             if not self._is_open:
                 raise ValueError("The model is not training now.")
@@ -140,7 +148,10 @@ class GradioProvider(BaseProvider):
     and sends no analytics, unless you say otherwise.
 
     Args:
+        tokenizer: the model's.
         port: by default the first free one from 7860. Once the training has begun, `url` has the address.
+        host: the address to listen on.
+        share: asks Gradio for a public link.
         auth: a name and a password that the page asks for.
         **options: `generation_config` and `chat`, as for `BaseProvider`.
     """

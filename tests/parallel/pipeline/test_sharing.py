@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oslo
 from oslo.compat.transformers_private import build_on_meta
-from oslo.parallel.pipeline.sharing import Source, sharing_of
+from oslo.parallel.pipeline.sharing import ArgumentSource, sharing_of
 from oslo.verification.check import class_for
 from oslo.verification.defaults import default_config
 from tests.support import models
@@ -119,9 +119,9 @@ def train_evaluate_and_generate(name, layout, split=None, fused=False, checkpoin
 @pytest.mark.parametrize(
     ("name", "found"),
     [
-        ("gemma4", [{"per_layer_input": Source.SLICE, "shared_kv_states": Source.COLLECTION}]),
-        ("glm", [{"prev_topk_indices": Source.RESULT}]),
-        ("bart", [{}, {"encoder_hidden_states": Source.ENCODER}]),
+        ("gemma4", [{"per_layer_input": ArgumentSource.SLICE, "shared_kv_states": ArgumentSource.COLLECTION}]),
+        ("glm", [{"prev_topk_indices": ArgumentSource.RESULT}]),
+        ("bart", [{}, {"encoder_hidden_states": ArgumentSource.ENCODER}]),
         ("crossing", [{}]),
     ],
 )
