@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, field_validat
 
 from oslo.distributed import ds_config as deepspeed
 from oslo.distributed.layout import SHORT_NAMES, Layout, PipelineSchedule, reworded
+from oslo.imports import importing_libraries
 from oslo.settings import PathText, QuantizationName, Settings, read_mapping, setting
 from oslo.training.presets import PeftType, preset_for
 from oslo.training.state import TrainedModel
@@ -261,7 +262,8 @@ class TrainConfig(Settings):
         layout = self.layout
         if self.dp_size:
             return layout.replica_size * self.dp_size
-        import torch
+        with importing_libraries():
+            import torch
 
         return layout.fewest_ranks * max(1, torch.cuda.device_count() // layout.fewest_ranks)
 
