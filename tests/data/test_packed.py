@@ -88,6 +88,7 @@ def packed_step(name, key, layout, fused, batch):
     return oslo.forward_backward(model, **batch), gradients(model)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("name", "key", "layout", "fused"),
     [

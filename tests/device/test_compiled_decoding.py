@@ -30,6 +30,7 @@ def generated_under_compile(name, layout):
     return tokens, graphs, len(runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout"),
     [

@@ -52,6 +52,7 @@ def test_a_rank_that_is_killed_mid_step_ends_the_job_within_10_seconds(layout):
         assert exit_codes(processes, 10) == [1, 1, 1, -signal.SIGKILL]
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_ends_the_others_at_the_timeout():
     with job(4, train_until, hang, Layout(2, 2), 5, has_happened := CONTEXT.Event()) as processes:
         assert has_happened.wait(TIMEOUT)

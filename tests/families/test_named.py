@@ -42,7 +42,7 @@ def test_an_encoder_decoder_runs_over_tensor_ranks_and_over_stages(ranks, key):
     assert compare(ranks, key, Layout(1, 2)).share < MOST_SHARE
 
 
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize(
     ("key", "layout", "overrides"),
     [

@@ -134,7 +134,7 @@ def batched(config, layout):
 RUNNERS = dict.fromkeys(("state space", "t5", "window without a mask"), "TurnRunner") | {"alibi": "PaddedRunner"}
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [

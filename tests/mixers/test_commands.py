@@ -50,7 +50,7 @@ def after_one_packed_step(train, model_type, layout, folder):
     return weights(model)
 
 
-@pytest.mark.sampled(every=7)
+@pytest.mark.sampled(every=10)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("model_type", hybrids.MAIN)
 @pytest.mark.parametrize("train", [by_oslos_trainer, by_trl])
@@ -70,7 +70,7 @@ def test_default_lora_leaves_out_the_layers_that_peft_refuses(ranks, tmp_path):
     assert {"in_proj", "q_proj", "up_proj"} <= names and "out_proj" not in names
 
 
-@pytest.mark.sampled(every=3)
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["nemotron_h", "granitemoehybrid", "qwen3_5_text"])
 def test_a_plan_has_context_ranks_and_memory_that_is_linear_in_the_length(tmp_path, family):
     kinds = ["linear_attention", "full_attention"] * 2

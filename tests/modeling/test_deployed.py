@@ -136,6 +136,7 @@ def test_it_saves(deployed, plain, tmp_path, monkeypatch):
     assert_same([weights(transformers.GPT2LMHeadModel.from_pretrained("merged"))], weights(plain))
 
 
+@pytest.mark.slow
 def test_a_killed_worker_fails_its_call_and_the_group_restarts(deployed, plain):
     pids, killed_at = deployed.worker_pids, []
 

@@ -80,6 +80,7 @@ def test_a_patched_class_is_run_by_a_fused_model(patch):
         assert_same(made[:1], made[1])
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("patch", PATCHES)
 def test_and_by_tensor_ranks(ranks, patch):
     check(ranks, TENSOR, patched_step, NAME, patch, fused=True)

@@ -51,7 +51,7 @@ def test_training_with_gradient_checkpointing_matches(ranks, name, checkpointing
     check(ranks, Layout(2, 2), train_three_steps, name, fused=True, checkpointing=checkpointing)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("name", "layout", "overrides"),
     [

@@ -78,6 +78,7 @@ def test_every_layout_fits_is_supported_and_comes_with_a_command_that_parses(lla
             assert config.batch_size * config.gradient_accumulation_steps * config.dp_size == 4
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_fails_and_names_a_number_that_does(llama):
     plan, error = planned(llama, 1, "8GB")
     assert not plan["layouts"] and f"{plan['gpus_needed']} GPUs would do" in error

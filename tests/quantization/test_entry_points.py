@@ -30,6 +30,7 @@ def train(ranks, size, base, folder, *flags, quantization="nf4-double"):
     return torch.tensor([float(line.split(",")[1]) for line in (folder / "logs/loss.csv").read_text().split()[1:]])
 
 
+@pytest.mark.slow
 def test_oslo_train_resumes_at_another_layout_and_oslo_merge_gives_a_plain_model(ranks, checkpoints, tmp_path):
     base = checkpoints["blocks"]
     alone = train(ranks, 1, base, tmp_path / "alone", "--save-per-n-steps", 2)

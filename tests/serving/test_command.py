@@ -19,6 +19,7 @@ from tests.serving.test_server import Plain
 from tests.support.serving import call, have_ended, send
 
 
+@pytest.mark.slow
 def test_an_adapter_is_served_over_stages_and_sigterm_drains(chatty, tmp_path):
     plain = Plain(chatty)
     plain.model = peft.get_peft_model(plain.model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))

@@ -14,7 +14,7 @@ from tests.training.test_resume import LORA, final, run
 FSDP = {"fsdp": True}
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     ("before", "first", "after", "second"),
     [

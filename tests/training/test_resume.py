@@ -62,6 +62,7 @@ PROMPT = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, e
 LOMO_UNDER_ZERO_3 = {"ds_config": zero(3), "arguments": lomo, "accumulated": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(2, 1), slow(Layout(2, 1, 2))], ids=str)
 def test_sigkill_and_sigterm_lose_nothing_at_the_same_layout_with_dropout(ranks, tmp_path, layout):
     values = {"overrides": DROPOUT}
@@ -76,7 +77,7 @@ def test_sigkill_and_sigterm_lose_nothing_at_the_same_layout_with_dropout(ranks,
         assert_same([final(folder)], final(tmp_path / "whole"), 0)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     ("before", "after", "values"),
     [

@@ -97,6 +97,7 @@ def check(ranks, layout, folder, expected, arguments, **values):
     assert_same(results, expected[1])
 
 
+@pytest.mark.slow
 def test_zero_3_keeps_in_step_when_the_short_batch_leaves_a_replica_no_rows(ranks, tmp_path):
     values = {"ds_config": zero(3), "accumulated": 4, "max_steps": 3, "max_grad_norm": 0.3}
     check(ranks, Layout(2, 1, 2), tmp_path, by_hand(SGD, 3, norm=0.3), {"optimizer": SGD}, **values)

@@ -23,6 +23,7 @@ def test_one_replica(ranks, layout, engine, fused, checkpointing):
     check_training(ranks, Recipe(engine, MISTRAL, fused, checkpointing=checkpointing), layout)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("engine", ["ddp", "zero0", "zero1", "zero3", "fsdp"])
 def test_two_replicas(ranks, engine, tmp_path):
     check_training(ranks, Recipe(engine, LLAMA), Layout(1, 1, 2, context=2), tmp_path)

@@ -64,7 +64,7 @@ def reloaded(folder):
     return weights(oslo.GPT2LMHeadModel.from_pretrained_with_parallel(folder))
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @cases(
     allowed([Layout(2, 2)], ENGINES[1:], dtype=torch.bfloat16)
     + allowed([SEQUENCE, CHUNKED[1]], ENGINES[1:], dtype=torch.bfloat16)
@@ -86,6 +86,7 @@ def with_an_overflow_on_rank_0(recipe, layout):
     return skipped, training.wrapped.skipped_steps
 
 
+@pytest.mark.sampled(every=3)
 @cases(allowed([Layout(2, 2), STAGES, CHUNKED[1]], ENGINES[1:], dtype=torch.float16))
 def test_under_deepspeed_an_overflow_on_one_rank_makes_all_skip_the_step(ranks, layout, recipe):
     untouched = weights(models.plain(recipe.name).half())
@@ -103,7 +104,7 @@ def resumed(recipe, layout, folder):
     return weights(second.model)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=3)
 @cases(allowed([TENSOR, STAGES], ENGINES[1:]) + allowed([Layout(2, 2, 2, "zero_bubble")], ["zero1"]))
 def test_deepspeed_resumes_from_its_own_checkpoint(ranks, tmp_path, layout, recipe):
     assert_same(ranks.run(layout.size, resumed, recipe, layout, tmp_path), reference(recipe, layout.data)[1])

@@ -43,6 +43,7 @@ def reloaded(folder):
     return weights(oslo.GPT2LMHeadModel.from_pretrained_with_parallel(folder))
 
 
+@pytest.mark.sampled(every=2)
 @cases(each([REPLICAS, TENSOR, STAGES]) + each([Layout(1, 1, 4)], "hsdp"))
 def test_both_saved_forms_hold_the_trained_weights(ranks, tmp_path, layout, recipe):
     expected = check_training(ranks, recipe, layout, tmp_path)

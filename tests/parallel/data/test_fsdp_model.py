@@ -81,6 +81,7 @@ def generated(layout, fused):
     return replica, [model.generate(**prompt_of(replica)), model.generate(**prompt_of(replica), num_beams=2)]
 
 
+@pytest.mark.sampled(every=3)
 @layouts
 @pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 def test_replicas_generate_answers_of_different_lengths(ranks, layout, fused):

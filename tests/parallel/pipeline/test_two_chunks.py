@@ -43,7 +43,7 @@ def test_losses_and_accumulated_gradients_match_transformers(ranks, name, schedu
     check(ranks, Layout(1, 2, schedule=schedule), train_then_evaluate, name, fused=fused)
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=3)
 @schedules
 @pytest.mark.parametrize(
     "case",

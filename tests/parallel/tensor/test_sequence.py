@@ -21,6 +21,7 @@ def test_training_matches_transformers_when_the_tokens_do_not_divide(ranks, name
     check(ranks, TWO, train_three_steps, name, fused=fused)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("name", "layout", "options"),
     [

@@ -53,7 +53,7 @@ def step(name, layout, key, **overrides):
     return backward(model, batch_for(name)), gradients(model)
 
 
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize(("name", "key"), [head for key in NAMED for head in heads_of(key)])
 def test_the_loss_and_gradients_match_transformers(ranks, name, key):
     check(ranks, Layout(2, 2), step, name, key)

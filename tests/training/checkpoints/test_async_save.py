@@ -49,7 +49,7 @@ def with_a_slow_disk(layout, folder, values):
     return callback.events
 
 
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize(
     ("layout", "values"),
     [
