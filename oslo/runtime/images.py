@@ -25,6 +25,7 @@ from oslo.families.vision import (
     media_parameters,
 )
 from oslo.nested import edited, to_device
+from oslo.parallel.data.deepspeed import is_partitioned
 from oslo.parallel.data.idle import no_gradient
 from oslo.runtime.batch import MEDIA, main_input, media_beside_text
 from oslo.runtime.state import ParallelModel, Placement
@@ -163,13 +164,14 @@ def _forward(model: ParallelModel, forward: Callable[..., ModelOutput], /, **inp
 def _awaited_parameters(model: ParallelModel, placement: Placement) -> list[nn.Parameter]:
     """The towers' and projectors' trained parameters, if other replicas will wait for this one's gradients of them.
 
-    A replica's rows may have no image, and some towers never use their last block.
+    A replica's rows may have no image, and some towers never use their last block. Under ZeRO 3 all replicas run the
+    same modules, and DeepSpeed fills in the other modules' gradients.
     """
     engine = model._calling_engine
     finds_unused = engine is not None and engine.finds_unused_parameters
     if placement.mesh.gradient.size == 1 or finds_unused or not torch.is_grad_enabled():
         return []
-    return [parameter for parameter in media_parameters(model) if parameter.requires_grad]
+    return [one for one in media_parameters(model) if one.requires_grad and not is_partitioned(one)]
 
 
 def _anchored(

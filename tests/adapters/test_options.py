@@ -140,7 +140,7 @@ def config_of(kind):
 @slow
 @pytest.mark.parametrize("kind", METHODS)
 def test_a_listed_method_does(ranks, tmp_path, kind):
-    check(ranks, tmp_path, config_of(kind), REPLICAS, fsdp=METHODS[kind].scope is not Support.REPLICAS_WITHOUT_FSDP)
+    check(ranks, tmp_path, config_of(kind), REPLICAS, fsdp=METHODS[kind].support is not Support.REPLICAS_WITHOUT_FSDP)
 
 
 REFUSED_OPTIONS = {

@@ -230,18 +230,27 @@ def _keeping_masters(engine: Any, parameters: Iterable[nn.Parameter]) -> Iterato
     """A step in the body leaves these parameters' master weights, and the optimizer's state for them, as they are."""
     runs = _runs(engine, parameters).values()
     kept: list[tuple[Tensor, Tensor]] = []
+    without_state: list[_Run] = []  # whose first moments would take in the weight decay
+
+    def state_of(optimizer: Any, run: _Run) -> list[Tensor]:
+        state = optimizer.state.get(run.holder, {}).values()
+        return [run.of(value) for value in state if isinstance(value, Tensor) and value.shape == run.holder.shape]
 
     def save(optimizer: Any, *_: Any) -> None:
-        stepped = {holder for group in optimizer.param_groups for holder in group["params"]}  # one group at a time
-        for run in (run for run in runs if run.holder in stepped):
-            state = optimizer.state.get(run.holder, {}).values()
-            tensors = [value for value in state if isinstance(value, Tensor) and value.shape == run.holder.shape]
-            kept.extend((run.of(tensor), run.of(tensor).clone()) for tensor in (run.holder, *tensors))
+        groups = {holder: group for group in optimizer.param_groups for holder in group["params"]}  # one at a time
+        for run in (run for run in runs if run.holder in groups):
+            state = state_of(optimizer, run)
+            kept.extend((tensor, tensor.clone()) for tensor in (run.of(run.holder), *state))
+            if not state and groups[run.holder].get("weight_decay"):
+                without_state.append(run)
 
-    def restore(*_: Any) -> None:
+    def restore(optimizer: Any, *_: Any) -> None:
         while kept:
             place, value = kept.pop()
             place.copy_(value)
+        while without_state:
+            for tensor in state_of(optimizer, without_state.pop()):
+                tensor.zero_()
 
     with engine.basic_optimizer.register_step_pre_hook(save), engine.basic_optimizer.register_step_post_hook(restore):
         yield

@@ -45,6 +45,10 @@ def some_images(step, replica):
     return images.labelled(images.batch("llava", (int(step == 2 * replica),), seed=2 * step + replica))
 
 
+def images_on_all_or_none(step, replica):
+    return images.labelled(images.batch("llava", (step % 2,), seed=2 * step + replica))
+
+
 def reference(make_model, make_batch, replicas):
     model = make_model().train()
     optimizer = decaying(model.parameters())
@@ -113,6 +117,12 @@ def test_a_weight_that_is_never_used(ranks, layout, engine, checkpointing):
 def test_a_tower_that_some_steps_and_replicas_use(ranks, layout, engine):
     results = ranks.run(layout.size, trained, with_a_tower, some_images, layout, engine)
     assert_same(results, reference(with_a_tower, some_images, layout.data))
+
+
+@pytest.mark.parametrize("engine", ["zero3", slow("zero2")])
+def test_a_tower_that_is_idle_in_the_first_step(ranks, engine):
+    results = ranks.run(2, trained, with_a_tower, images_on_all_or_none, REPLICAS, engine)
+    assert_same(results, reference(with_a_tower, images_on_all_or_none, 2))
 
 
 @pytest.mark.parametrize("fields", [{}, slow({"fsdp": True}), slow({"ds_config": zero(2)})], ids=str)
