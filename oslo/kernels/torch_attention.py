@@ -29,6 +29,7 @@ from oslo.kernels.varlen_attention import takes_varlen, varlen_attention
 
 _MOST_QUERIES, _FEWEST_QUERIES = 512, 16  # in a tile
 _MOST_SCORES = 1 << 26  # in a tile that stores them
+_TILES_ON_SHAPES = 3  # that run on the meta device, as for a plan: the last ones, which see the most keys
 # cuDNN builds a plan for each new shape, which takes tens of milliseconds. Lengths that are multiples of this are few.
 _CUDNN_LENGTH_MULTIPLE = 128
 _LONG_ROW = 2048  # tokens, from which cuDNN gains more than padding to such a length costs
@@ -94,10 +95,12 @@ def _by_tiles(attend: _Attend, q: Tensor, k: Tensor, v: Tensor, mask: AttentionM
         return attend(tile, k[:, :, keys], v[:, :, keys], own_mask)
 
     k, v = k.to(wide_dtype(k)), v.to(wide_dtype(v))  # in which the tiles' gradients add up
-    tiles = enumerate(q.split(size, dim=2))
-    return torch.cat(
-        [checkpoint(attend_tile, index * size, tile, k, v, use_reentrant=False) for index, tile in tiles], 1
-    )
+    tiles = list(enumerate(q.split(size, dim=2)))
+    skipped = tiles[:-_TILES_ON_SHAPES] if q.is_meta else []
+    outputs = [tile.new_empty(len(tile), size, tile.shape[1], v.shape[3]) for _, tile in skipped]
+    for index, tile in tiles[len(skipped) :]:
+        outputs.append(checkpoint(attend_tile, index * size, tile, k, v, use_reentrant=False))
+    return torch.cat(outputs, dim=1)
 
 
 def _sdpa_mask(mask: AttentionMask, q: Tensor, keys: int) -> tuple[Tensor | None, bool]:

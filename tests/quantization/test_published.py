@@ -18,7 +18,7 @@ import oslo
 from oslo.checkpoint import load as loading
 from oslo.checkpoint.reader import WeightFile
 from oslo.distributed.shard import record_whole
-from oslo.kernels import experts as expert_kernels
+from oslo.kernels import permutation
 from oslo.modeling import build, low_precision
 from oslo.parallel.data.choice import replicate
 from oslo.planning.ledger import Ledger
@@ -186,7 +186,7 @@ def in_16_bits(folder, dequantize, as_on_a_device):
     model = load(folder, Layout(2, 1), None, dequantize=dequantize).fuse()
     model = oslo.get_peft_model(model, Case("gpt_oss", "mxfp4", Layout(2, 1), "experts").adapter).train()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(expert_kernels, "has_counts_on_host", lambda _: not as_on_a_device)
+        patch.setattr(permutation, "has_counts_on_host", lambda _: not as_on_a_device)
         with torch.autocast("cpu", torch.bfloat16):
             loss = model(**batch()).loss
         loss.backward()

@@ -214,10 +214,10 @@ if dist.get_rank() == 1:
 dist.barrier()
 """
 STOPPING = """import atexit, os, signal, sys, time
-signal.signal(signal.SIGUSR1, lambda *_: print("USR1", flush=True))
+signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"USR1\\n"))
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
-atexit.register(print, "ended")
-print("ready", flush=True)
+atexit.register(os.write, 1, b"ended\\n")
+os.write(1, b"ready\\n")
 time.sleep(300)
 """
 
