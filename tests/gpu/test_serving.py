@@ -67,7 +67,7 @@ def test_answers_in_a_batch_are_those_given_alone(ranks, expected, layout):
 
 def tokens_under_load(name, arrivals):
     results, *_ = states.served(name, Layout(1, 1), True, arrivals)
-    assert "paged_attention" in native.launched
+    assert ("paged_attention" if DEVICE == "cuda" else "decode") in native.launched  # a CPU's step reads pages itself
     return [[tokens for tokens, _ in answers] for answers in results]
 
 

@@ -27,8 +27,8 @@ def stock_form(script):
 
 
 def execute(script, words, folder):
-    without_telemetry = mock.patch.dict(os.environ, CI="1")
-    with contextlib.chdir(folder), mock.patch.object(sys, "argv", ["example", *words]), without_telemetry:
+    variables = mock.patch.dict(os.environ, CI="1", OSLO_ROLLOUTS="generate")  # no telemetry, and TRL's own samples
+    with contextlib.chdir(folder), mock.patch.object(sys, "argv", ["example", *words]), variables:
         exec(script, {"__name__": "__main__"})
 
 

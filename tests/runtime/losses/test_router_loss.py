@@ -13,6 +13,7 @@ from tests.support.models import Layout
 def loss_and_gradients(name, layout):
     cls = getattr(transformers, name)
     model = tiny.random_model(cls, tiny.tiny_config(cls, cls.config_class())).train()
+    model.get_input_embeddings().weight.data.mul_(6)  # or the norm of a nearly zero head magnifies rounding
     ids = torch.randint(3, 20, (3, 6), generator=torch.Generator().manual_seed(0))
     batch = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids), "output_router_logits": True}
     if layout is not None:
