@@ -193,7 +193,8 @@ def _answer(
         scheduler.add(replace(request, max_tokens=min(request.max_tokens, room)))
 
     mesh = model.mpu
-    in_lockstep = mesh is not None and (engine_of(model).gathers_in_calls or mesh.expert.size > 1)
+    weights_move = engine_of(model).gathers_in_calls  # each call gathers them into other memory
+    in_lockstep = mesh is not None and (weights_move or mesh.expert.size > 1)
     answers: list[list[Output]] = [[] for _ in requests]
     decoding_steps = 0
     while True:
@@ -209,7 +210,7 @@ def _answer(
         outputs = engine.run(step, calls)
         if {len(chunk.tokens) for chunk in step.chunks} == {1}:
             decoding_steps += 1
-        if model._decoder is not None and decoding_steps > capacity.steps_in_flight:
+        if model._decoder is not None and not weights_move and decoding_steps > capacity.steps_in_flight:
             model._decoder.settings.is_frozen = True  # every stage's has checked the model, which nothing here changes
         if mesh is not None and mesh.pipeline.size > 1:
             outputs = [output for own in all_gather_objects(outputs, mesh.pipeline) for output in own]

@@ -20,7 +20,7 @@ class DiesAfterSix(transformers.TrainerCallback):
 
 
 def _trainer(script, layout, source, folder, **arguments):
-    if script.method == "GRPO" and (layout.data == 1 or script.options):
+    if script.method == "GRPO" and (layout.data == 1 or "steps_per_generation" in dict(script.options)):
         arguments["rollout_func"] = None  # the model samples
     return runs.trainer_for(script, layout, source, folder, **arguments)
 

@@ -55,7 +55,8 @@ _SETTINGS = {
     "penalty": GREEDY.with_options(repetition_penalty=1.5, generation_kwargs={"no_repeat_ngram_size": 1}),
     "other end tokens": GREEDY.with_options(generation_kwargs={"eos_token_id": list(range(5, 40))}),
     "adapter": Script("GRPO", "loaded", GREEDY.options),
-    "hybrid with a tower": Script("GRPO", None, GREEDY.options, runs.WITH_TOWER),
+    # Adam's first step would magnify the recurrence's rounding.
+    "hybrid with a tower": Script("GRPO", None, GREEDY.with_options(optim="sgd").options, runs.WITH_TOWER),
 }
 
 
@@ -187,7 +188,7 @@ def with_environments(layout, source, folder, loading=(), fits=True, rollouts="e
     [
         (Layout(2, 1), ()),
         slow(Layout(1, 2, 2), ({"fsdp": True},)),
-        slow(Layout(1, 1, 2), ({"fsdp": True}, False)),
+        (Layout(1, 1, 2), ({"fsdp": True}, False)),
         slow(Layout(1, 1, 2), ({"fsdp": True}, True, "generate")),
     ],
     ids=["tensor ranks", "stages under FSDP2", "weights that do not fit", "generate under FSDP2"],
