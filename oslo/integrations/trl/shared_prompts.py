@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oslo import call_context
 from oslo.call_context import Batch
 from oslo.compat.fields import overriding
 from oslo.compat.transformers_private import attention_implementation
@@ -76,6 +77,8 @@ class PromptSharing:
             return "the model is compiled"
         if model.mpu is not None and model.mpu.context.size > 1:
             return "context ranks divide the rows"
+        if call_context.current.embed is not None:
+            return "the adapter has virtual tokens"
         if getattr(model.get_input_embeddings(), "neftune_noise_alpha", None) is not None:
             return "NEFTune's noise goes by a row's length"
         if any(getattr(one, "alora_invocation_tokens", None) for one in getattr(model, "peft_config", {}).values()):

@@ -134,8 +134,7 @@ def with_virtual_tokens(method, layout, source, folder):
     return runs.finish(runs.trainer_for(script, layout, source, folder, peft_config=config), folder)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["SFT", "DPO"])
+@pytest.mark.parametrize("method", [pytest.param("SFT", marks=pytest.mark.slow), "DPO"])
 def test_prompt_tuning_does(ranks, tmp_path, method):
     results = ranks.run(4, with_virtual_tokens, method, Layout(2, 2), runs.sources(), tmp_path)
     runs.assert_close(results, [with_virtual_tokens(method, None, runs.sources(), tmp_path / "stock")] * 4)

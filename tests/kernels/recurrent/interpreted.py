@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 
 from oslo.kernels import selfcheck
-from oslo.kernels.recurrent import backends, flash_linear
+from oslo.kernels.recurrent import backends, flash_linear, flash_linear_cases  # noqa: F401  # declares the cases
 from oslo.kernels.recurrent.gated_norm import gated_norm, gated_norm_reference
 from tests.kernels.harness import draw, results
 from tests.kernels.recurrent import cases
