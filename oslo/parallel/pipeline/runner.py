@@ -226,6 +226,8 @@ class Runner:
             return self._failure.row_shapes()
         except Exception:
             self._link.flush()  # the next stage needs these hidden states to reach the same error
+            if isinstance(self._failure.error, EarlierStageFailed):  # which names no cause
+                raise
             raise self._failure.error from None
 
     def _begin(self, passes: Sequence[Pass], is_last: bool = True) -> None:
