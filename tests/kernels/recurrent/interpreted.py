@@ -104,7 +104,7 @@ def test_the_layers_of_a_call_find_its_documents_once(unchecked, mode):
     layers = [conv(3), delta(3), scan(3), conv(3), delta(3), scan(3)]
     with (
         mode(),
-        mock.patch.object(flash_linear, "Documents", wraps=flash_linear.FlatDocuments) as ours,
+        mock.patch.object(flash_linear, "FlatDocuments", wraps=flash_linear.FlatDocuments) as ours,
         mock.patch.object(index, "_segmented_arange", wraps=index._segmented_arange) as theirs,
     ):
         starts = torch.tensor([[False, True, False], [False, False, False]])
