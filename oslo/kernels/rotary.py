@@ -10,6 +10,8 @@ from oslo.compat.derivatives import first_order_only
 from oslo.kernels import buffers, native, selfcheck
 from oslo.kernels.arguments import apply, with_contiguous_rows
 
+RotaryTables = tuple[Tensor, Tensor]  # cosines and sines
+
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, heads: int, is_interleaved: bool) -> Tensor:
     """Rotates each pair of features: `(a, b) -> (a * cos - b * sin, b * cos + a * sin)`.

@@ -26,7 +26,7 @@ from oslo.families.vision import (
 )
 from oslo.nested import edited, to_device
 from oslo.parallel.data.deepspeed import is_partitioned
-from oslo.parallel.data.idle import no_gradient
+from oslo.parallel.data.idle import no_gradient, on_any_rank
 from oslo.runtime.batch import MEDIA, main_input, media_beside_text
 from oslo.runtime.state import ParallelModel, Placement
 
@@ -150,6 +150,7 @@ def with_tower_in_place(model: ParallelModel, forward: Callable[..., ModelOutput
 def _forward(model: ParallelModel, forward: Callable[..., ModelOutput], /, **inputs: Any) -> ModelOutput:
     placement = model._placed()
     stage = placement.stage
+    _check_under_zero_3(model, inputs)
     if stage is not None and 0 not in stage.boundary.computed:
         output = forward(**_without_pixels(inputs))
     elif parameters := _awaited_parameters(model, placement):
@@ -159,6 +160,16 @@ def _forward(model: ParallelModel, forward: Callable[..., ModelOutput], /, **inp
     if stage is None:
         return output
     return edited(output, **{name: None for name in output if name.startswith(_TOWER_OUTPUTS)})  # as on every stage
+
+
+def _check_under_zero_3(model: ParallelModel, batch: Batch) -> None:
+    """Raises on every replica if only some would train through the tower, whose weights they must gather together."""
+    if not torch.is_grad_enabled() or not any(map(is_partitioned, media_parameters(model))):
+        return
+    is_given = media_beside_text(batch) is not None
+    some_have, some_lack = on_any_rank([is_given, not is_given], model._placed().mesh.gradient)
+    if some_have and some_lack:
+        raise ValueError("Under ZeRO 3, every replica's batch must have images, or none. Use fsdp=True.")
 
 
 def _awaited_parameters(model: ParallelModel, placement: Placement) -> list[nn.Parameter]:

@@ -12,7 +12,7 @@ from oslo.families.derivation.stand_in import LENGTH, ROWS, StandIn, fixed_randn
 from oslo.families.derivation.trace import Trace
 from oslo.families.formula import member, value_of
 from oslo.kernels.attention_mask import causal_band
-from oslo.kernels.rotary import apply_rope_reference
+from oslo.kernels.rotary import RotaryTables, apply_rope_reference
 from oslo.mixers.attention.formula import (
     Angles,
     AttentionFormula,
@@ -22,13 +22,11 @@ from oslo.mixers.attention.formula import (
     without_gate,
 )
 
-Tables = tuple[Tensor, Tensor]
-
 CACHED = 2  # tokens
 _FIRST_POSITION = 10_000_000  # far enough on that a factor which grows with the position shows
 
 
-def tables_for(angles: Angles, pairs: int, length: int = LENGTH) -> Tables:
+def tables_for(angles: Angles, pairs: int, length: int = LENGTH) -> RotaryTables:
     """RoPE's two tables, (ROWS, length, width), in one of their layouts."""
     phases = fixed_randn("angles", ROWS, length, pairs)
     if angles is Angles.IN_HALVES:
@@ -73,7 +71,7 @@ class AttentionCall:
 
     copy: StandIn
     x: Tensor
-    tables: Tables | None
+    tables: RotaryTables | None
     has_cache: bool
     is_training: bool = True
     implementation: str = "eager"

@@ -17,7 +17,7 @@ from transformers.masking_utils import build_selection_mask
 from oslo.families.derivation.trace import agrees
 from oslo.families.formula import Attribute
 from oslo.fusion.base import Arguments
-from oslo.kernels.rotary import apply_rope_reference
+from oslo.kernels.rotary import RotaryTables, apply_rope_reference
 from oslo.mixers.pooled.formula import Pooling
 from oslo.mixers.pooled.groups import TokenGroups
 from oslo.mixers.rows import Rows
@@ -25,7 +25,6 @@ from oslo.mixers.spans import Span
 
 _LAYERS = {"kv_proj", "gate_proj", "position_bias", "kv_norm", "rotary_emb"}
 _RATE = Attribute("compress_rate")
-RotaryTables = tuple[Tensor, Tensor]
 
 
 def with_last_rotated(x: Tensor, tables: RotaryTables, rotate: Callable[[Tensor, RotaryTables], Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from oslo.families import tiny
 from oslo.training import TrainConfig
 from tests.images import support as images
 from tests.support import models
-from tests.support.compare import assert_same, weights
+from tests.support.compare import assert_same, error_from, weights
 from tests.support.engines import start_deepspeed
 from tests.support.models import Layout
 from tests.support.training import refusal_of, slow, train_command, zero
@@ -123,6 +123,11 @@ def test_a_tower_that_some_steps_and_replicas_use(ranks, layout, engine):
 def test_a_tower_that_is_idle_in_the_first_step(ranks, engine):
     results = ranks.run(2, trained, with_a_tower, images_on_all_or_none, REPLICAS, engine)
     assert_same(results, reference(with_a_tower, images_on_all_or_none, 2))
+
+
+def test_under_zero_3_images_on_only_some_replicas_are_refused_on_all(ranks):
+    errors = ranks.run(2, error_from, trained, with_a_tower, some_images, REPLICAS, "zero3")
+    assert all("must have images, or none" in error for error in errors), errors
 
 
 @pytest.mark.parametrize("fields", [{}, slow({"fsdp": True}), slow({"ds_config": zero(2)})], ids=str)
