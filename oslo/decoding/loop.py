@@ -53,7 +53,7 @@ def generate_tokens(
     """Takes the arguments of transformers' loop, and returns what it does."""
     rows = None
     if input_ids.is_cpu:
-        is_plain = _has_plain_settings(generation_config, logits_processor, stopping_criteria) and not synced_gpus
+        is_plain = has_plain_settings(generation_config, logits_processor, stopping_criteria) and not synced_gpus
         callbacks = [streamer, *logits_processor, *stopping_criteria]
         if is_plain and arguments.get("use_cache") and _may_skip_calls(model, decoder, callbacks):
             rows = GrowingRows(model, input_ids, logits_processor, stopping_criteria, generation_config, streamer)
@@ -93,7 +93,7 @@ def _one_answer(cache: object) -> Iterator[None]:
         give_back_room(cache)
 
 
-def _has_plain_settings(
+def has_plain_settings(
     config: GenerationConfig, processors: LogitsProcessorList, criteria: StoppingCriteriaList
 ) -> bool:
     """A user's own processor rules the loop out, since it may change the model between two tokens."""
@@ -110,11 +110,15 @@ def _may_skip_calls(model: PreTrainedModel, decoder: ModelDecoder, callbacks: li
     hooks = [hook for table in forward_hook_tables(model) for hook in table.values()]
     if "forward" in vars(model) or not all(is_harmless(hook, decoder.settings) for hook in hooks):
         return False
+    return has_stock_steps(model) and decoder.has_step(model) and not decoder.may_be_changed_by(callbacks)
+
+
+def has_stock_steps(model: PreTrainedModel) -> bool:
+    """Whether what `generate` does between two calls of the model is transformers' code, or peft's."""
     prepare = model.prepare_inputs_for_generation
     if is_foreign(getattr(prepare, "__func__", prepare), "peft"):
         return False
-    is_stock_loop = transformers_private.has_stock_token_loop(original_classes(type(model))[0])
-    return is_stock_loop and decoder.has_step(model) and not decoder.may_be_changed_by(callbacks)
+    return transformers_private.has_stock_token_loop(original_classes(type(model))[0])
 
 
 def _decode_stretch(

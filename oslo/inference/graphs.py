@@ -15,11 +15,11 @@ from torch import Tensor
 
 from oslo.distributed.collectives import all_gather_objects
 from oslo.families.answer import in_one_line
-from oslo.inference import capture
 from oslo.inference.flat_runner import FlatInputs, FlatRunner
 from oslo.inference.model_runner import IDLE, CallChunks, ModelRunner
 from oslo.kernels.closeness import difference
 from oslo.parallel.data.choice import engine_of
+from oslo.runtime import capture
 from oslo.runtime.state import ParallelModel
 from oslo.transfer import upload
 
@@ -51,13 +51,13 @@ def runs_calls(runner: ModelRunner) -> Callable[[CallChunks], Tensor]:
     """`runner.run`, by graphs where the device has them. It lasts until the runner's storage is resized."""
     if not capture.has_graphs(runner.device) or os.environ.get("OSLO_CUDA_GRAPHS") == "0":
         return runner.run
-    if reason := _why_never(runner):
+    if reason := why_never(runner):
         _warn(runner, reason)
         return runner.run
     return DecodingGraphs(cast(FlatRunner, runner)).run
 
 
-def _why_never(runner: ModelRunner) -> str | None:
+def why_never(runner: ModelRunner) -> str | None:
     model = cast(ParallelModel, runner.model)
     if not isinstance(runner, FlatRunner):
         return "it takes no flat batches"

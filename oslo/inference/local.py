@@ -63,7 +63,7 @@ def answer_all(
 
 def why_not_batched(model: ParallelModel) -> str | None:
     """Why `answer_all` would refuse the model, or run one request at a time. Call it on every rank."""
-    if _has_prompt_adapter(model):
+    if has_prompt_adapter(model):
         return "the adapter changes or reads the prompt"
     try:
         with seeded(0, device_of(model)):  # an engine draws a seed
@@ -129,13 +129,13 @@ def _lent_to_decoder(model: ParallelModel) -> Iterator[None]:
             free_copies(model)
 
 
-def _has_prompt_adapter(model: ParallelModel) -> bool:
+def has_prompt_adapter(model: ParallelModel) -> bool:
     configs = getattr(model, "peft_config", {}).values()
     return hasattr(model, "has_virtual_tokens") or any(getattr(one, "alora_invocation_tokens", None) for one in configs)
 
 
 def _check(model: ParallelModel, requests: Sequence[Request]) -> None:
-    if _has_prompt_adapter(model):
+    if has_prompt_adapter(model):
         raise ValueError("Continuous batching cannot follow an adapter that changes or reads the prompt. Use generate.")
     if model.config.is_encoder_decoder and shares_with_other_replicas(model):
         raise ValueError("An encoder-decoder whose replicas share weights or experts cannot batch so. Use generate.")
@@ -165,9 +165,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _engine_for(model: ParallelModel) -> InferenceEngine:
+def runner_choice(model: ParallelModel, adapters: Adapters) -> RunnerChoice:
     """The probes run again only once the model has changed in more than its weights' values."""
-    adapters = Adapters(model, {})
 
     def state() -> Hashable:
         return identity_of(model), tuple(map(type, model.modules())), model.dtype, compute_dtype(model), model.device
@@ -175,7 +174,12 @@ def _engine_for(model: ParallelModel) -> InferenceEngine:
     if model not in _choices or _choices[model][0] != state():
         choice = choose_runner(model, adapters)
         _choices[model] = state(), choice
-    return InferenceEngine(model, adapters, choice=_choices[model][1])
+    return _choices[model][1]
+
+
+def _engine_for(model: ParallelModel) -> InferenceEngine:
+    adapters = Adapters(model, {})
+    return InferenceEngine(model, adapters, choice=runner_choice(model, adapters))
 
 
 def _answer(

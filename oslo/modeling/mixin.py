@@ -42,7 +42,7 @@ from oslo.parallel.data.ddp import names_outside_ddp
 from oslo.parallel.data.deepspeed import PassThrough
 from oslo.parallel.data.engine import Engine
 from oslo.parallel.tensor import exposure
-from oslo.runtime import images, optimizer_steps
+from oslo.runtime import capture, images, optimizer_steps
 from oslo.runtime.agreement import StopTogether, agree
 from oslo.runtime.batch import by_name, check_indices, to_device
 from oslo.runtime.losses.scoring_head import ScoringHead, score_tokens
@@ -368,7 +368,11 @@ class GeneratingMixin(ParallelMixin, EditsGeneration, DraftsWithPlainLayers):
         return engine.generate_batch(self, inputs, config, batching, record_timestamps, progress_bar, max_new_tokens)
 
     def _token_loop(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        return token_loop(self, stock)
+        loop = token_loop(self, stock)
+        if loop is stock or not capture.has_graphs(self.device):
+            return loop
+        graphed = importlib.import_module("oslo.inference.graphed_loop")  # which is built on this package
+        return partial(graphed.generate_tokens, self, loop)
 
     def _edit_stopping_criteria(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         if not self._is_sharded:

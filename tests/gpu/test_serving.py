@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import tokenizers
+import torch
 import transformers
 
 import oslo
@@ -14,6 +15,7 @@ from oslo.kernels import native
 from oslo.serving import DeployConfig
 from tests.gpu.support import MARKS, run
 from tests.inference import test_batching as batching
+from tests.inference import test_graphed_loop as graphed
 from tests.inference import test_states as states
 from tests.support import models
 from tests.support.kernels import DEVICE
@@ -78,6 +80,28 @@ def test_each_kind_of_state_under_load(ranks, name):
     assert found == [[tokens for tokens, _ in answers]] * 2
     if name in ("olmo_hybrid", states.GEMMA):  # the others' experts, in fp32, wait for the device
         assert has_graphs == (DEVICE == "cuda")
+
+
+def generated(name, layout, options):
+    model = oslo.parallelize(graphed.plain(name), **layout.arguments).fuse() if layout else graphed.plain(name)
+    prompts = {name: value.to(DEVICE) for name, value in graphed.PROMPTS.items()}
+    torch.manual_seed(0)
+    return (model if layout else model.to(DEVICE)).generate(**prompts, **graphed.LONG, **options).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "options"),
+    [
+        ("llama", Layout(1, 1), {"do_sample": True, "top_p": 0.9}),
+        ("llama", Layout(2, 1), {}),
+        ("olmo_hybrid", Layout(1, 1), {}),
+        (states.GEMMA, Layout(1, 1), {}),
+    ],
+    ids=str,
+)
+def test_generate_replays_graphs_and_gives_the_tokens_of_transformers(ranks, name, layout, options):
+    expected = [generated(name, None, options), DEVICE == "cuda"]
+    assert run(ranks, layout, with_replays, generated, name, layout, options) == [expected] * layout.size
 
 
 def test_a_model_deployed_on_tensor_ranks_generates(folder):

@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 
 import oslo
-from oslo.inference import capture, graphs
+from oslo.inference import graphs
 from oslo.inference.engine import InferenceEngine
 from oslo.inference.lora import Adapters
 from oslo.inference.request import Request
 from oslo.mixers.flat.cache import PieceCache
+from oslo.runtime import capture
 from oslo.transfer import upload
 from tests.inference import test_batching as batching
 from tests.inference import test_states as states

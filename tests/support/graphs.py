@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from oslo.compat.torch_private import WatchesOperators
 from oslo.distributed import shared_memory
-from oslo.inference import capture
 from oslo.kernels import native, selfcheck
 from oslo.nested import tensors_in
+from oslo.runtime import capture
 from tests.support.kernels import Recorder, library_of
 
 _READS = ("item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__")

@@ -12,8 +12,8 @@ from oslo.distributed.once import warn_once_for_job
 from oslo.workers.launch import join
 from oslo.workers.pool import CONTEXT, Pool
 
-# Importing DeepSpeed may start CUDA, which a forked rank then could not use.
-CONTEXT.set_forkserver_preload([] if os.environ.get("OSLO_TEST_DEVICE") == "cuda" else ["tests.support.preload"])
+if os.environ.get("OSLO_TEST_DEVICE") != "cuda":  # DeepSpeed's import may start CUDA, which a fork then could not use
+    CONTEXT.set_forkserver_preload(["tests.support.preload"])
 TIMEOUT = 240
 
 

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 from tools.gpu import bundle, report, running
@@ -65,32 +66,27 @@ def run_parts(
     environment: dict[str, str],
     limit: float = SECONDS,
     deadline: float = math.inf,
+    jobs: int = 1,
 ) -> bool:
     """Whether all the chosen parts pass. The report is written again after each, with those of earlier runs.
 
     Args:
-        limit: seconds for each part.
-        deadline: by `time.monotonic`, when the last part must have been ended.
+        limit, deadline, jobs: as in `running.Conditions`.
     """
     folder = output / "parts"
     folder.mkdir(parents=True, exist_ok=True)
     setting = hashlib.sha256(json.dumps(machine).encode()).hexdigest()
     have_passed = True
-    for part in chosen:
-        print(f"{part.name:<28}", end="", flush=True)
-        left = deadline - time.monotonic() - running.GRACE_SECONDS
-        if left > 0:
-            result = running.run(part, folder, environment, min(limit, left), setting)
-            if result.status == running.TIMED_OUT and left < limit:
-                result.status = running.CUT_SHORT
-            result.save(folder, part.name)
-        print(
-            f"{result.status:<10}{result.seconds:5.0f} s" if left > 0 else "not run: the deadline is near", flush=True
-        )
-        have_passed &= left > 0 and result.status == running.PASSED
+    with closing(running.run(chosen, running.Conditions(folder, environment, setting, jobs, limit, deadline))) as ended:
+        for part, result in ended:
+            if result:
+                result.save(folder, part.name)
+            outcome = f"{result.status:<10}{result.seconds:5.0f} s" if result else "not run: the deadline is near"
+            print(f"{part.name:<28}{outcome}", flush=True)
+            have_passed &= result is not None and result.status == running.PASSED
 
-        results = {one.name: running.Result.load(folder, one.name) for one in available}
-        (output / "report.md").write_text(report.render(machine, results, setting))
+            results = {one.name: running.Result.load(folder, one.name) for one in available}
+            (output / "report.md").write_text(report.render(machine, results, setting))
     return have_passed
 
 
@@ -116,7 +112,9 @@ def main() -> None:
         sys.exit(str(error))
     if machine["unmet requirements"] != "none":
         print(f"warning: {machine['unmet requirements']}. docs/gpu.md says how to bring packages.", file=sys.stderr)
-    have_passed = run_parts(chosen, available, output, machine, environment, deadline=deadline)
+    jobs = max(1, (os.cpu_count() or 1) - 1)
+    print(f"Running {len(chosen)} parts. Each is named as it ends.", flush=True)
+    have_passed = run_parts(chosen, available, output, machine, environment, deadline=deadline, jobs=jobs)
     print(f"The report is {output / 'report.md'}")
     sys.exit(not have_passed)
 

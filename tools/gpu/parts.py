@@ -11,6 +11,7 @@ class Part(NamedTuple):
     name: str
     arguments: list[str]
     figures: Path | None = None  # the JSON file that a benchmark writes
+    runs_alone: bool = True  # tests mostly wait for the host, so several share the GPU
 
 
 BUILD = Part("build", ["setup.py", "build_ext", "--inplace", "--build-temp", OBJECTS])
@@ -47,7 +48,8 @@ def parts(device: str, folder: Path) -> list[Part]:
     """All but the build. On the CPU they are a rehearsal, with fewer cases and small sizes."""
     pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     cases = "not cpu_kernels" if device == "cuda" else "not cpu_kernels and (gpu or not slow)"
-    found = [Part(name, [*pytest, "-m", cases, *paths]) for name, paths in TESTS.items()] + _benchmarks(device, folder)
+    found = [Part(name, [*pytest, "-m", cases, *paths], runs_alone=False) for name, paths in TESTS.items()]
+    found += _benchmarks(device, folder)
     first = [name for names in ROUNDS.values() for name in names]
     return sorted(found, key=lambda part: first.index(part.name) if part.name in first else len(first))
 
