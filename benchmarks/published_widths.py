@@ -3,7 +3,8 @@
 The weights are random, and both sides read the same ones. A model that one GPU does not hold keeps only some blocks, so
 its head weighs more than in the real one. A step is forward and backward. `packed` has five documents in a row, which
 oslo keeps apart, and is set against the same plain step. `gradients` is the distance between the sides' gradients over
-their length, which in 16 bits is rounding. Plain transformers uses flash-linear-attention too, if that is installed.
+their length, which in 16 bits is rounding. Plain transformers uses flash-linear-attention too, if that is installed and
+has a backward pass on this GPU.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import transformers
 import workload
 
 import oslo
+from oslo.compat.transformers_private import without_optional_kernels
 from oslo.families.kept_blocks import KeptBlocks
 from oslo.families.shrink import shrink
 from oslo.verification.published import CHECKPOINTS
@@ -75,6 +77,11 @@ def step(model: Any, **batch: torch.Tensor) -> torch.Tensor:
     return torch.cat([gradient[:: len(gradient) // _SAMPLED | 1].float() for gradient in gradients])
 
 
+def step_in_torch(model: Any, **batch: torch.Tensor) -> torch.Tensor:
+    with without_optional_kernels():
+        return step(model, **batch)
+
+
 def timed_rounds(runs: Runs, options: argparse.Namespace) -> dict[str, float]:
     """Each one's median seconds. They take turns."""
     device = torch.device(options.device)
@@ -91,6 +98,12 @@ def training(plain: Any, ours: Any, options: argparse.Namespace) -> dict[str, fl
         "oslo": partial(step, ours.train(), input_ids=ids),
         "packed": partial(step, ours, input_ids=ids, position_ids=positions.to(device)),
     }
+    try:
+        runs["plain"]()
+    except RuntimeError as error:
+        print(f"Plain transformers trains on its own PyTorch code, since with other packages' kernels: {error}")
+        plain.zero_grad()
+        runs["plain"] = partial(step_in_torch, plain, input_ids=ids)
     gradients, peaks = {}, {}
     for name, run in [*runs.items()] * options.warm_up:
         machine.reset_peak(device)

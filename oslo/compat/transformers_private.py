@@ -4,6 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import torch
@@ -19,7 +20,7 @@ from transformers import (
     StoppingCriteriaList,
 )
 from transformers.core_model_loading import WeightTransform
-from transformers.integrations import moe
+from transformers.integrations import hub_kernels, moe
 from transformers.modeling_utils import _add_variant, _get_resolved_checkpoint_files, _get_tied_weight_keys
 from transformers.models.auto import auto_factory
 from transformers.quantizers.base import HfQuantizer
@@ -29,6 +30,7 @@ from transformers.utils.hub import DownloadKwargs
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from oslo.compat.config_view import ConfigView
+from oslo.compat.fields import overriding
 from oslo.compat.mixins import original_classes
 
 if TYPE_CHECKING:
@@ -229,6 +231,11 @@ def has_stock_token_loop(cls: type) -> bool:
     """Whether the class leaves the steps of `generate` that lie between two calls of the model as they are."""
     names = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_has_unfinished_sequences")
     return all(getattr(cls, name) is getattr(GenerationMixin, name) for name in names)
+
+
+def without_optional_kernels() -> AbstractContextManager[None]:
+    """In the body, models run their own PyTorch code, as they do for export, and not fla's or mamba_ssm's."""
+    return overriding(hub_kernels, is_torchdynamo_exporting=lambda: True)
 
 
 class SwitchedAttention(ConfigView):

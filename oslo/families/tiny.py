@@ -4,7 +4,7 @@ import inspect
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo import call_context
 from oslo.compat.mixins import original_classes
-from oslo.compat.transformers_private import auto_model_class, build, build_on_meta
+from oslo.compat.transformers_private import auto_model_class, build, build_on_meta, without_optional_kernels
 from oslo.distributed.random import seeded
 from oslo.distributed.shard import stored_buffers
 from oslo.families import verified
@@ -148,6 +148,7 @@ def undisturbed(device: torch.device = CPU) -> Iterator[None]:
     """Runs a check in plain fp32 whatever the caller's modes, in silence, and leaves every random stream as it was."""
     with (
         _plain_global_settings(),
+        nullcontext() if device == CPU else without_optional_kernels(),  # Triton multiplies fp32 in TF32
         seeded(0, device),
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -155,9 +155,7 @@ def _is_unwatched(model: ParallelModel, callbacks: list[object]) -> bool:
         return False
     if any("forward" in vars(module) for module in model.modules()) or local.has_prompt_adapter(model):
         return False
-    return has_stock_steps(model) and not may_reach_model(
-        callbacks, lambda value: isinstance(value, nn.Parameter)
-    )
+    return has_stock_steps(model) and not may_reach_model(callbacks, lambda value: isinstance(value, nn.Parameter))
 
 
 def _prompts_of(input_ids: Tensor, arguments: dict[str, Any]) -> list[list[int]] | None:

@@ -67,6 +67,7 @@ def packed_step(model_type, layout, dtype):
     model = oslo.parallelize(in_dtype(plain(model_type), dtype), **layout.arguments).fuse()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Fused modules are using PyTorch")
+        warnings.filterwarnings("ignore", ".* multiplies fp32 in TF32")
         model(**hybrids.batch(is_packed=True)).loss.backward()
     return gradients(model)
 
@@ -91,16 +92,23 @@ def test_a_packed_step_has_the_gradients_of_each_document_alone(ranks, model_typ
         assert distance(found, truth) < allowed
 
 
-def checks_at_loading():
+def checks_at_loading(model_type, layout, changes):
     """The sweep has not seen these switches."""
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | CONFIGS.get(model_type, {}) | changes)
     with (
         mock.patch.dict(os.environ, OSLO_SKIP_CHECK="0"),
         mock.patch.object(proof.trial, "results_of", wraps=proof.trial.results_of) as trials,
     ):
-        model = models.sharded("LlamaForCausalLM", TENSOR, fused=True, hidden_act="gelu", attention_bias=True)
+        model = oslo.AutoModelForCausalLM.from_config_with_parallel(config, **layout.arguments).fuse()
     model(**models.tokens())
     return {call.args[1].type for call in trials.call_args_list}
 
 
-def test_a_config_that_the_sweep_has_not_seen_is_checked_on_the_device(ranks):
-    assert run(ranks, TENSOR, checks_at_loading) == [{DEVICE}] * 2
+@pytest.mark.parametrize(
+    ("model_type", "layout", "changes"),
+    [("llama", TENSOR, {"hidden_act": "gelu"}), ("qwen3_5_text", ALONE, {})],
+    ids=["llama", "hybrid"],
+)
+def test_a_config_that_the_sweep_has_not_seen_is_checked_on_the_device(ranks, model_type, layout, changes):
+    changes = changes | {"attention_bias": True}
+    assert run(ranks, layout, checks_at_loading, model_type, layout, changes) == [{DEVICE}] * layout.size

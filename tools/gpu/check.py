@@ -41,7 +41,7 @@ def environment_for(device: str) -> dict[str, str]:
     if device == "cpu":  # where Triton's interpreter runs Liger's kernels
         return environment | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     environment.pop("TORCH_CUDA_ARCH_LIST", None)  # a container's may list a dozen
-    return {"NCCL_DEBUG": "WARN", "TRITON_F32_DEFAULT": "ieee"} | environment
+    return {"NCCL_DEBUG": "WARN"} | environment
 
 
 def describe_machine(device: str, environment: dict[str, str]) -> dict[str, str]:

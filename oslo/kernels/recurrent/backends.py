@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from enum import Enum, auto
 from math import ceil
 
@@ -68,6 +69,9 @@ def _why_not_fla(operation: str, device: torch.device, dtypes: tuple[torch.dtype
             "on a GPU, recurrent layers need flash-linear-attention. "
             "Install oslo's linear-attention extra: pip install '.[linear-attention]'"
         )
+    is_fp32 = all(dtype == torch.float32 for dtype in dtypes)
+    if is_fp32 and os.environ.get("TRITON_F32_DEFAULT") != "ieee":
+        return "flash-linear-attention multiplies fp32 in TF32. Use 16 bits, or set TRITON_F32_DEFAULT=ieee"
     try:
         importlib.import_module("oslo.kernels.recurrent.flash_linear_cases")
         fault = selfcheck.find_fault(operation, device, dtypes)

@@ -13,8 +13,10 @@ from fla.modules.causal_conv1d import causal_conv1d
 from fla.modules.norm.fused_norm_gate import rms_norm_gated
 from fla.modules.norm.layernorm_gated import rmsnorm_fn
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fla.ops.gla import chunk_gla
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
 from fla.ops.simple_gla import chunk_simple_gla, fused_recurrent_simple_gla
+from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_4_0, TRITON_ABOVE_3_7_1
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -22,6 +24,9 @@ from oslo.kernels.arguments import without_autocast
 from oslo.kernels.recurrent.backends import as_state, in_one_dtype
 
 FlaOperation = Callable[..., tuple[Tensor, Tensor | None]]
+
+# These releases of Triton, which include torch 2.11's, miscompile one backward kernel for an H100. The package raises.
+_LACKS_GRADIENT_OF_HEADS_DECAY = IS_NVIDIA_HOPPER and TRITON_ABOVE_3_4_0 and not TRITON_ABOVE_3_7_1
 
 
 class FlatDocuments(NamedTuple):
@@ -77,6 +82,13 @@ def _is_decoding(x: Tensor, starts: Tensor | None) -> bool:
     return x.shape[1] == 1 and starts is None and not torch.is_grad_enabled()
 
 
+def _as_trainable(log_decay: Tensor, key_width: int) -> Tensor:
+    """A decay for each head, (batch, length, heads). Where that has no gradient, the same for each of its channels."""
+    if log_decay.ndim == 3 and _LACKS_GRADIENT_OF_HEADS_DECAY and torch.is_grad_enabled():
+        return log_decay[..., None].expand(-1, -1, -1, key_width)
+    return log_decay
+
+
 def delta_rule(
     query: Tensor,
     key: Tensor,
@@ -89,12 +101,13 @@ def delta_rule(
     returns_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule or, with a decay for each channel, KDA."""
+    log_decay = _as_trainable(log_decay.float(), key.shape[-1])
     if log_decay.ndim == 3:
         function = fused_recurrent_gated_delta_rule if _is_decoding(value, starts) else chunk_gated_delta_rule
     else:
         function = fused_recurrent_kda if _is_decoding(value, starts) else chunk_kda
     query, key, value = in_one_dtype(query, key, value)
-    tokens = {"q": query, "k": key, "v": value, "g": log_decay.float(), "beta": beta}
+    tokens = {"q": query, "k": key, "v": value, "g": log_decay, "beta": beta}
     return _by_document(partial(function, use_qk_l2norm_in_kernel=True), tokens, starts, as_state(state), returns_state)
 
 
@@ -111,10 +124,13 @@ def selective_scan(
     returns_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The scan is the package's linear attention with a decay for each head, which needs B and C for each head too."""
+    log_decay = _as_trainable(dt.float() * A, B.shape[-1])
     function = fused_recurrent_simple_gla if _is_decoding(x, starts) else chunk_simple_gla
+    if log_decay.ndim == 4:
+        function = chunk_gla
     x, B, C = in_one_dtype(x, B, C)
     keys, queries = (vectors.repeat_interleave(x.shape[2] // B.shape[2], dim=2) for vectors in (B, C))
-    tokens = {"q": queries, "k": keys, "v": (dt[..., None] * x).to(x.dtype), "g": dt.float() * A}
+    tokens = {"q": queries, "k": keys, "v": (dt[..., None] * x).to(x.dtype), "g": log_decay}
     function = partial(function, scale=1.0, state_v_first=True)
     output, state = _by_document(function, tokens, starts, as_state(state), returns_state)
     return output if D is None else torch.addcmul(output, D[:, None].to(x.dtype), x), state

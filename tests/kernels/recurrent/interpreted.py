@@ -50,6 +50,7 @@ def mend_interpreter(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     forget_kernels()
     backends._why_not_fla.cache_clear()
     if DEVICE == "cpu":
@@ -81,6 +82,25 @@ def test_outputs_states_and_gradients(unchecked, make, length, is_packed):
     starts, inputs = starts_of(length) if is_packed else None, [*case.arguments, case.state]
     ours = results(case.with_state(case.operation, starts=starts), inputs)
     assert_close(ours, results(case.with_state(case.reference, starts=starts), inputs, torch.float64), 1e-5)
+
+
+@pytest.mark.parametrize(("make", "refused"), [(delta, "chunk_gated_delta_rule"), (scan, "chunk_simple_gla")])
+def test_gradients_where_triton_miscompiles_the_usual_kernel(unchecked, monkeypatch, make, refused):
+    monkeypatch.setattr(flash_linear, "_LACKS_GRADIENT_OF_HEADS_DECAY", True)
+    monkeypatch.setattr(flash_linear, refused, None)
+    case = make(6, batch=2)
+    starts, inputs = starts_of(6), [*case.arguments, case.state]
+    ours = results(case.with_state(case.operation, starts=starts), inputs)
+    assert_close(ours, results(case.with_state(case.reference, starts=starts), inputs, torch.float64), 1e-5)
+
+
+def test_fp32_is_not_rounded_to_tf32(monkeypatch):
+    monkeypatch.delenv("TRITON_F32_DEFAULT")
+    monkeypatch.setattr(flash_linear, "chunk_gated_delta_rule", None)
+    case = delta(5)
+    with pytest.warns(UserWarning, match="multiplies fp32 in TF32"):
+        ours, _ = case.operation(*case.arguments)
+    torch.testing.assert_close(ours, case.reference(*case.arguments)[0])
 
 
 @every_operation
