@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -66,7 +66,9 @@ class GraphPool:
         # NCCL's watchdog and a loader's threads go on calling CUDA meanwhile.
         capturing = torch.cuda.graph(graph, self._handle, self._stream, capture_error_mode="thread_local")
         # torch.cuda.graph does not go back to the caller's stream if the capture fails.
-        with torch.cuda.stream(self._stream), _without_cached_casts(), capturing:
+        with torch.cuda.stream(self._stream), _without_cached_casts(), ExitStack() as stack:
+            with torch.inference_mode(False):  # it makes tensors for the generator, which any later capture writes to
+                stack.enter_context(capturing)
             return graph, compute()
 
 
