@@ -68,7 +68,8 @@ def predicted(job: Workload, choice: Choice) -> tuple[dict[str, Any], list[float
 
 
 def trained(settings: dict[str, Any], folder: str) -> tuple[int, Trainer]:
-    config = TrainConfig(**settings, output_dir=folder, max_steps=2, trainset_rate=0, report_to=[])
+    # DDP makes its buckets anew in the second step, and they are resident only once that has filled them.
+    config = TrainConfig(**settings, output_dir=folder, max_steps=3, trainset_rate=0, report_to=[])
     model = config.build_model()
     held = sum(engine_of(model).stored_value(parameter).nbytes for parameter in model.parameters())
     rows = torch.randint(model.config.vocab_size, (64, config.max_seq_len), generator=torch.Generator().manual_seed(0))

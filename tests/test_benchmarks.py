@@ -106,6 +106,12 @@ def test_hybrids_have_the_loss_of_plain_transformers(tmp_path):
         assert row["loss"] == pytest.approx(row["eager's loss"], rel=1e-5)
 
 
+def test_families_at_published_switches_have_the_gradients_of_plain_transformers(tmp_path):
+    sizes = "--small", "--length", "16", "--new-tokens", "2"
+    rows = rows_from("published_widths.py", tmp_path, *sizes, "--models", "Qwen/Qwen3.5-0.8B", "openai/gpt-oss-20b")
+    assert len(rows) == 2 and all(0 < row["gradients"] < 1e-5 for row in rows.values())
+
+
 def test_whole_blocks_have_the_loss_of_their_peers(tmp_path):
     for row in rows_from("whole_blocks.py", tmp_path, "--length", "20", "--warm-up", "0").values():
         assert [row["loss, by layers"], row["loss, eager"]] == pytest.approx([row["loss, whole"]] * 2, rel=1e-5)

@@ -53,6 +53,19 @@ def test_a_deadline_cuts_one_part_short_and_leaves_the_rest_out(tmp_path):
     assert not has_passed and "| slow | CUT SHORT |" in report and "| late | not run |" in report
 
 
+def test_tests_run_side_by_side_and_a_benchmark_alone(tmp_path):
+    def meeting(own, other):
+        source = f"import os, time\nos.mkdir({str(tmp_path / own)!r})\n"
+        source += f"while not os.path.exists({str(tmp_path / other)!r}): time.sleep(0.01)"
+        return script(own, source)._replace(runs_alone=False)
+
+    after_both = script(
+        "alone", f"import os; assert all(os.path.exists(f'{tmp_path}/parts/{{name}}.json') for name in 'ab')"
+    )
+    chosen = [meeting("a", "b"), meeting("b", "a"), after_both]
+    assert check.run_parts(chosen, chosen, tmp_path, MACHINE, dict(os.environ), limit=20, jobs=3)
+
+
 def test_separate_runs_add_up_to_one_report_that_marks_what_is_stale(tmp_path):
     available = ours, theirs = benchmark(tmp_path, "oslo", 7), benchmark(tmp_path, "eager", 5)
     has_passed, report = report_of(tmp_path, [ours], available)

@@ -69,6 +69,7 @@ def _benchmarks(device: str, folder: Path) -> list[Part]:
     add("serve-8b", "serve.py", "--model random:8b --clients 32 --rounds 2", "--model random:small --new-tokens 4")
     add("grpo-1b", "grpo_step.py", "--model random:1b", "--model random:small --new-tokens 4 --answers 2")
     add("plan", "plan_accuracy.py --cases 2x1x1", "--length 1024", "--length 16")
+    add("published-widths", "published_widths.py", "", "--small --length 16 --new-tokens 4")
     add("each-kernel", "each_kernel.py", "", "--rows 128 --width 64")
     for task, sides in (("train", TRAINING_SIDES), ("decode", DECODING_SIDES)):
         for shape in SHAPES:
