@@ -2,9 +2,8 @@
 
 The weights are random, and both sides read the same ones. A model that one GPU does not hold keeps only some blocks, so
 its head weighs more than in the real one. A step is forward and backward. `packed` has five documents in a row, which
-oslo keeps apart, and is set against the same plain step. `gradients` is the distance between the sides' gradients over
-their length, which in 16 bits is rounding. Plain transformers uses flash-linear-attention too, if that is installed and
-has a backward pass on this GPU.
+oslo keeps apart, and is set against the same plain step. An `error` is the distance of a side's gradients from those in
+fp32, over their length. Plain transformers uses flash-linear-attention too, where that is installed and works.
 """
 
 import argparse
@@ -22,6 +21,7 @@ import workload
 
 import oslo
 from oslo.compat.transformers_private import without_optional_kernels
+from oslo.extras import is_installed
 from oslo.families.kept_blocks import KeptBlocks
 from oslo.families.shrink import shrink
 from oslo.verification.published import CHECKPOINTS
@@ -39,6 +39,7 @@ MODELS: dict[str, tuple[int, dict[str, int]]] = {
     "deepseek-ai/DeepSeek-V3": (2, {"first_k_dense_replace": 1, "n_routed_experts": 32}),
 }
 _DOCUMENTS = 5
+_COMPARED_TOKENS = 2048  # of a row, with fp32
 _PROMPT = 64  # tokens
 _SAMPLED = 1 << 16  # elements of each gradient, about
 
@@ -65,6 +66,9 @@ def both_sides(name: str, options: argparse.Namespace) -> tuple[Any, Any]:
         config = config_of(name, options)
         plain = transformers.AutoModelForCausalLM.from_config(config, dtype=harness.DTYPES[options.dtype])
     plain.generation_config.eos_token_id = None
+    for module in plain.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):  # Gemma 4 learns its scores' scale
+            module.q_norm.weight.data *= module.head_dim**-0.5
     shared = {id(weight): torch.nn.Parameter(weight.data) for weight in plain.parameters()}
     return plain, oslo.parallelize(copy.deepcopy(plain, shared)).fuse()
 
@@ -89,35 +93,39 @@ def timed_rounds(runs: Runs, options: argparse.Namespace) -> dict[str, float]:
     return {name: statistics.median(seconds[name] for seconds in rounds) for name in runs}
 
 
+def plain_step(device: torch.device) -> Callable[..., torch.Tensor]:
+    if device.type == "cuda" and is_installed("fla"):
+        from oslo.kernels.recurrent.flash_linear import LACKS_GRADIENT_OF_HEADS_DECAY
+
+        return step_in_torch if LACKS_GRADIENT_OF_HEADS_DECAY else step
+    return step
+
+
 def training(plain: Any, ours: Any, options: argparse.Namespace) -> dict[str, float]:
     device = torch.device(options.device)
     ids = workload.tokens(plain, options, device)
     positions = torch.cat([torch.arange(len(part)) for part in ids[0].tensor_split(_DOCUMENTS)]).repeat(len(ids), 1)
     runs: Runs = {
-        "plain": partial(step, plain.train(), input_ids=ids),
         "oslo": partial(step, ours.train(), input_ids=ids),
         "packed": partial(step, ours, input_ids=ids, position_ids=positions.to(device)),
+        "plain": partial(plain_step(device), plain.train(), input_ids=ids),
     }
-    try:
-        runs["plain"]()
-    except RuntimeError as error:
-        print(f"Plain transformers trains on its own PyTorch code, since with other packages' kernels: {error}")
-        plain.zero_grad()
-        runs["plain"] = partial(step_in_torch, plain, input_ids=ids)
-    gradients, peaks = {}, {}
+    peaks = {}
     for name, run in [*runs.items()] * options.warm_up:
         machine.reset_peak(device)
-        gradients[name] = run()
+        run()
         peaks[name] = machine.peak_memory(device) / 1e9
     seconds = timed_rounds(runs, options)
-    return {
-        "tokens/s": ids.numel() / seconds["oslo"],
-        "step": seconds["plain"] / seconds["oslo"],
-        "packed": seconds["plain"] / seconds["packed"],
-        "peak GB": peaks["oslo"],
-        "plain's GB": peaks["plain"],
-        "gradients": float((gradients["oslo"] - gradients["plain"]).norm() / gradients["plain"].norm()),
-    }
+    row = {"tokens/s": ids.numel() / seconds["oslo"], "peak GB": peaks["oslo"], "plain's GB": peaks["plain"]}
+    return row | {"step": seconds["plain"] / seconds["oslo"], "packed": seconds["plain"] / seconds["packed"]}
+
+
+def errors(plain: Any, ours: Any, options: argparse.Namespace) -> dict[str, float]:
+    device = torch.device(options.device)
+    ids = workload.tokens(plain, options, device)[:1, :_COMPARED_TOKENS]
+    exact = step_in_torch(copy.deepcopy(plain).float(), input_ids=ids)
+    found = {"error": step(ours, input_ids=ids), "plain's error": plain_step(device)(plain, input_ids=ids)}
+    return {name: float((gradients - exact).norm() / exact.norm()) for name, gradients in found.items()}
 
 
 def decoding(plain: Any, ours: Any, options: argparse.Namespace) -> dict[str, float]:
@@ -154,11 +162,14 @@ def main() -> None:
     for name in options.models:
         plain, ours = both_sides(name, options)
         size = {"blocks": plain.config.num_hidden_layers, "parameters": plain.num_parameters() / 1e9}
-        rows[name] = size | training(plain, ours, options) | decoding(plain, ours, options)
+        rows[name] = size
+        for measure in (training, errors, decoding):
+            rows[name] |= measure(plain, ours, options)
         del plain, ours
     formats = {"blocks": "{}", "parameters": "{:.1f}B", "tokens/s": "{:.0f}", "step": "{:.2f}x", "packed": "{:.2f}x"}
-    formats |= {"peak GB": "{:.1f}", "plain's GB": "{:.1f}", "gradients": "{:.3f}", "new tokens/s": "{:.0f}"}
-    harness.report(__file__, options, rows, formats | {"generate": "{:.2f}x", "generate_batch": "{:.2f}x"})
+    formats |= {"peak GB": "{:.1f}", "plain's GB": "{:.1f}", "error": "{:.3f}", "plain's error": "{:.3f}"}
+    formats |= {"new tokens/s": "{:.0f}", "generate": "{:.2f}x", "generate_batch": "{:.2f}x"}
+    harness.report(__file__, options, rows, formats)
 
 
 if __name__ == "__main__":

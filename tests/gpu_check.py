@@ -28,6 +28,7 @@ from oslo.kernels import (  # noqa: F401
     selfcheck,
     softmax,
 )
+from oslo.kernels.recurrent import causal_conv  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 WIDTHS = (37, 328, 768, 4616, 50257)

@@ -109,7 +109,7 @@ def test_hybrids_have_the_loss_of_plain_transformers(tmp_path):
 def test_families_at_published_switches_have_the_gradients_of_plain_transformers(tmp_path):
     sizes = "--small", "--length", "16", "--new-tokens", "2"
     rows = rows_from("published_widths.py", tmp_path, *sizes, "--models", "Qwen/Qwen3.5-0.8B", "openai/gpt-oss-20b")
-    assert len(rows) == 2 and all(0 < row["gradients"] < 1e-5 for row in rows.values())
+    assert len(rows) == 2 and all(0 < row["error"] < 1e-5 for row in rows.values())
 
 
 def test_whole_blocks_have_the_loss_of_their_peers(tmp_path):

@@ -72,6 +72,8 @@ inline void bind_kernels(py::module_& m) {
   m.def("divergence_gradient", divergence_gradient, WithoutGil());
   m.def("spread_rows", spread_rows, WithoutGil());
   m.def("combine_rows", combine_rows, WithoutGil());
+  m.def("causal_conv_forward", causal_conv_forward, WithoutGil());
+  m.def("causal_conv_backward", causal_conv_backward, WithoutGil());
   m.def("ngram_block", ngram_block, WithoutGil());
 }
 

@@ -51,6 +51,12 @@ void spread_rows(View tokens, View slots, View weights, View others, View rows, 
 // tokens[t] = the sum over k of weights[t][k] * rows[slots[t][k]].
 void combine_rows(View rows, View slots, View weights, View tokens);
 
+// `earlier` is the state as (batch, taps, channels), in the type of `x`. `filter` is fp32, (taps + 1, channels)
+// flattened: the weights and then the bias. `dfilter` has a row for each thread or block.
+void causal_conv_forward(View x, View filter, View starts, View earlier, View out, bool has_silu);
+void causal_conv_backward(View dout, View x, View filter, View starts, View earlier, View dx, View dfilter,
+                          bool has_silu);
+
 // tokens: int64 (rows, length); scores: (rows, vocabulary). Sets to -inf each token that would repeat an n-gram.
 void ngram_block(View tokens, View scores, int size);
 

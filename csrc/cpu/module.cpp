@@ -27,8 +27,6 @@ PYBIND11_MODULE(OSLO_MODULE, m) {
   m.def("delta_rule_backward", oslo::recurrent::delta_rule_backward, oslo::WithoutGil());
   m.def("selective_scan_forward", oslo::recurrent::selective_scan_forward, oslo::WithoutGil());
   m.def("selective_scan_backward", oslo::recurrent::selective_scan_backward, oslo::WithoutGil());
-  m.def("causal_conv_forward", oslo::recurrent::causal_conv_forward, oslo::WithoutGil());
-  m.def("causal_conv_backward", oslo::recurrent::causal_conv_backward, oslo::WithoutGil());
   m.def("gated_norm_forward", oslo::recurrent::gated_norm_forward, oslo::WithoutGil());
   m.def("gated_norm_backward", oslo::recurrent::gated_norm_backward, oslo::WithoutGil());
   oslo::decode::bind(m);

@@ -109,6 +109,11 @@ def is_output_watched(module: nn.Module, but_from: str | None = None) -> bool:
     )
 
 
+def current_cuda_stream(device_index: int) -> int:
+    """Its address. `torch.cuda.current_stream` takes longer than launching a kernel does."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
 def is_intercepted(module: nn.Module) -> bool:
     """Whether someone would notice if the module were not called."""
     return bool(module._forward_pre_hooks or torch_module._global_forward_pre_hooks) or is_output_watched(module)

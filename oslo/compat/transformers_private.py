@@ -233,6 +233,17 @@ def has_stock_token_loop(cls: type) -> bool:
     return all(getattr(cls, name) is getattr(GenerationMixin, name) for name in names)
 
 
+def drop_hub_kernels(model: PreTrainedModel) -> None:
+    """Undoes `from_pretrained`'s default, by which `train()` and `eval()` on a GPU download kernels for some modules.
+
+    Those replace each one's `forward`, and know nothing of slices or of fused blocks.
+    """
+    if any("_kernel_repo" in vars(module) for module in model.modules()):
+        model.reset_kernels()
+    elif model.use_kernels:
+        vars(model).update(_use_kernels=False, _kernels_mode=None)
+
+
 def without_optional_kernels() -> AbstractContextManager[None]:
     """In the body, models run their own PyTorch code, as they do for export, and not fla's or mamba_ssm's."""
     return overriding(hub_kernels, is_torchdynamo_exporting=lambda: True)

@@ -1,5 +1,6 @@
 """Where each rank stands in a layout: a torch `DeviceMesh` with named axes, and `model.mpu` as a facade over it."""
 
+import itertools
 import math
 import os
 import weakref
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from oslo.distributed import startup
 from oslo.distributed.axis import Axis, ProcessGroups
+from oslo.distributed.collectives import send_and_receive
 from oslo.distributed.shard import Shard
 
 # Ranks are numbered along the last axis first, so the busiest traffic stays within a machine.
@@ -99,6 +101,8 @@ class Mesh:
         self.model = self._groups.axis(grid, (PIPELINE, TENSOR))
         self.world = self._groups.axis(grid, (PIPELINE, DATA, CONTEXT, TENSOR))
         self._grid = grid
+        if device.type != "meta":
+            _connect_neighbours(self.pipeline, device)
         self.ends = axis_of_stages(self, [0, -1]) if self.pipeline.size > 1 else None
 
         # (pipeline, the ranks with the same experts, expert, tensor)
@@ -165,6 +169,16 @@ class Mesh:
     get_pipeline_model_parallel_group = get_pipeline_parallel_group
     get_pipeline_model_parallel_rank = get_pipeline_parallel_rank
     get_pipeline_model_parallel_world_size = get_pipeline_parallel_world_size
+
+
+def _connect_neighbours(stages: Axis, device: torch.device) -> None:
+    """NCCL connects two ranks in one direction at its first transfer, and holds back the whole batch until it has.
+
+    1F1B sends hidden states in one batch with the receive of a gradient that the next stage cannot give without them.
+    """
+    neighbours = {stages.ranks[(stages.rank + side) % stages.size] for side in (-1, 1)} - {stages.ranks[stages.rank]}
+    pairs = itertools.product(sorted(neighbours), (dist.isend, dist.irecv))
+    send_and_receive([dist.P2POp(kind, torch.zeros(1, device=device), peer, stages.group) for peer, kind in pairs])
 
 
 def _device_type(device: torch.device) -> str:

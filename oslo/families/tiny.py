@@ -4,7 +4,7 @@ import inspect
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from oslo import call_context
+from oslo.compat.fields import overriding
 from oslo.compat.mixins import original_classes
 from oslo.compat.transformers_private import auto_model_class, build, build_on_meta, without_optional_kernels
 from oslo.distributed.random import seeded
@@ -148,7 +149,7 @@ def undisturbed(device: torch.device = CPU) -> Iterator[None]:
     """Runs a check in plain fp32 whatever the caller's modes, in silence, and leaves every random stream as it was."""
     with (
         _plain_global_settings(),
-        nullcontext() if device == CPU else without_optional_kernels(),  # Triton multiplies fp32 in TF32
+        in_exact_fp32(device),
         seeded(0, device),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -162,9 +163,21 @@ def undisturbed(device: torch.device = CPU) -> Iterator[None]:
 
 
 @contextmanager
-def _plain_global_settings() -> Iterator[None]:
-    """transformers is quiet, new tensors are fp32 and on the CPU, and fp32 products use neither TF32 nor bf16."""
+def in_exact_fp32(device: torch.device) -> Iterator[None]:
+    """In the body, fp32 products use neither bf16 nor TF32. cuDNN's convolutions and Triton do by default."""
     backends: Any = torch.backends
+    with ExitStack() as undo:
+        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
+            if backend.fp32_precision in ("tf32", "bf16"):
+                undo.enter_context(overriding(backend, fp32_precision="ieee"))
+        if device != CPU:
+            undo.enter_context(without_optional_kernels())
+        yield
+
+
+@contextmanager
+def _plain_global_settings() -> Iterator[None]:
+    """transformers is quiet, and new tensors are fp32 and on the CPU."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
@@ -172,10 +185,6 @@ def _plain_global_settings() -> Iterator[None]:
         transformers.logging.set_verbosity_error()
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
-            if backend.fp32_precision in ("tf32", "bf16"):
-                undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
         if torch.get_default_device() != CPU:
             undo.enter_context(CPU)
         yield

@@ -13,7 +13,7 @@ from oslo.fusion.mlp import call_activation, kernel_for
 from oslo.fusion.stacked_lora import updates_of, with_whole_updates
 from oslo.kernels import native
 from oslo.kernels.activation import bias_activation
-from oslo.kernels.experts import WidensWeights, grouped_linear, widening_grouped_linear
+from oslo.kernels.experts import WidensWeights, grouped_linear, has_grouped_kernel, widening_grouped_linear
 from oslo.kernels.int8 import Int8Weight
 from oslo.kernels.permutation import Routes, combine, dispatch, route
 
@@ -62,8 +62,8 @@ class FusedExperts(ByFormula):
             return False
         if not self.follows_formula():
             return False
-        if not (x.is_cpu or torch.is_grad_enabled()):
-            return False  # for decoding on a GPU it has products that a CUDA graph can capture
+        if not (x.is_cpu or torch.is_grad_enabled() or has_grouped_kernel(x)):
+            return False  # for a few tokens it copies their experts' weights, which a CUDA graph can capture
         weights = [getattr(self, name) for name in (self.formula.up, self.formula.down) if not self._is_quantized(name)]
         if any(type(weight) not in _READ_BY_KERNELS or not weight.is_floating_point() for weight in weights):
             native.warn_of_fallback("the experts' weights are no plain tensors")

@@ -45,6 +45,12 @@ class WidensWeights(nn.Module):
         raise NotImplementedError
 
 
+def has_grouped_kernel(x: Tensor) -> bool:
+    """Whether a GPU multiplies all the experts' rows in one kernel. Otherwise PyTorch waits for their counts."""
+    is_bf16 = (autocast_dtype(x) or x.dtype) == torch.bfloat16
+    return is_bf16 and x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
 def grouped_linear(
     x: Tensor, weight: Tensor, is_transposed: bool, routes: Routes, bias: Tensor | None = None
 ) -> Tensor:

@@ -14,6 +14,7 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
+from oslo.compat.torch_private import current_cuda_stream
 from oslo.cpu_builds import load, usable_builds
 from oslo.kernels import selfcheck
 
@@ -190,7 +191,8 @@ def _launch_now(
     kernels = library("cpu" if is_cpu else "cuda")
     assert kernels is not None
     if not is_cpu:
-        kernels.set_target(first.device.index, torch.cuda.current_stream(first.device).cuda_stream)
+        index = first.get_device()
+        kernels.set_target(index, current_cuda_stream(index))
     getattr(kernels, kernel)(*inputs, *outputs, *settings)
     launched.add(kernel)
 

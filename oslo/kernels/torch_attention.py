@@ -3,8 +3,9 @@
     the call                                                         runs in
     16 bits, with documents, a window, sinks or earlier keys         variable-length flash attention
     plainly causal, or with the caller's own mask                    SDPA
-    documents or a window, in fp32, with dropout or with wide heads  SDPA, tile by tile
-    a soft cap, or sinks where flash attention does not run          plain operations, tile by tile
+    documents or a window, in fp32 or with dropout                   SDPA, tile by tile
+    a soft cap, or 16-bit heads too wide for flash attention         plain operations, tile by tile
+    sinks, where flash attention does not run                        likewise
 
 A tile is a few queries. Its mask and its scores are made again in the backward pass. The arguments are those of
 `attention.attention`.
@@ -28,6 +29,7 @@ from oslo.kernels.softmax import masked_softmax, masked_softmax_reference
 from oslo.kernels.varlen_attention import takes_varlen, varlen_attention
 
 _MOST_QUERIES, _FEWEST_QUERIES = 512, 16  # in a tile
+_MOST_WIDE_QUERIES = 2048  # with fewer, the host cannot keep up with the products of a few wide heads
 _MOST_SCORES = 1 << 26  # in a tile that stores them
 _TILES_ON_SHAPES = 3  # that run on the meta device, as for a plan: the last ones, which see the most keys
 # cuDNN builds a plan for each new shape, which takes tens of milliseconds. Lengths that are multiples of this are few.
@@ -41,15 +43,18 @@ def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Atte
     """Returns (batch, queries, heads, head_dim)."""
     if takes_varlen(q, k, mask, p):
         return varlen_attention(q, k, v, scale, mask)
-    batch, heads, queries, _ = q.shape
+    batch, heads, queries, head_dim = q.shape
     keys = k.shape[2]
-    if mask.softcap or mask.sinks is not None or _would_mislead_sdpa(mask, q, keys):
+    # For heads of 512, SDPA has only a kernel whose backward pass takes ten times as long as the products.
+    is_wide = queries > _FEWEST_QUERIES and varlen.has_kernel(q) and not varlen.takes_heads(head_dim)
+    if is_wide or mask.softcap or mask.sinks is not None or _would_mislead_sdpa(mask, q, keys, p):
         if mask.is_causal and mask.tensor is not None and mask.tensor.is_floating_point():
             # A query that sees no key weights those outside the band too, but their scores get no gradient.
             if not q.is_cpu:  # a CPU gets here only after another warning
                 native.warn_of_fallback("attention stores its scores, since it has a band and an additive mask")
             return _with_scores(scale, p, q, k, v, mask)
-        size = min(max(_MOST_SCORES // max(batch * heads * keys, 1), _FEWEST_QUERIES), _MOST_QUERIES)
+        fitting = _MOST_SCORES // max(batch * heads * keys, 1) // _FEWEST_QUERIES * _FEWEST_QUERIES
+        size = min(max(fitting, _FEWEST_QUERIES), _MOST_WIDE_QUERIES if is_wide else _MOST_QUERIES)
         return _by_tiles(partial(_with_scores, scale, p), q, k, v, mask, size)
     has_band = mask.is_causal and (0 < mask.window < keys or queries != keys)
     if queries > _MOST_QUERIES and (has_band or mask.documents is not None):
@@ -57,13 +62,14 @@ def attention_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Atte
     return _sdpa(q, k, v, scale, *_sdpa_mask(mask.with_dense_documents(), q, keys), p)
 
 
-def _would_mislead_sdpa(mask: AttentionMask, q: Tensor, keys: int) -> bool:
+def _would_mislead_sdpa(mask: AttentionMask, q: Tensor, keys: int, p: float) -> bool:
     """Whether gradients are wanted under an additive mask that leaves some query with no key, as left padding does.
 
     SDPA keeps each row's log-sum-exp for the backward pass. Beside the lowest number, that loses the count of keys, so
     the gradients of such a row are that many times too large.
     """
-    if not torch.is_grad_enabled() or mask.tensor is None or not mask.tensor.is_floating_point():
+    may_train = torch.is_grad_enabled() or p > 0  # a reentrant checkpoint's two passes must draw the same dropout
+    if not may_train or mask.tensor is None or not mask.tensor.is_floating_point():
         return False
     if torch.compiler.is_compiling():  # a graph cannot look at the values
         return True
@@ -74,7 +80,7 @@ def _would_mislead_sdpa(mask: AttentionMask, q: Tensor, keys: int) -> bool:
 
 def _with_scores(scale: float, p: float, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
     softmax = masked_softmax if mask.sinks is None else masked_softmax_reference  # the kernel takes no sinks
-    output, _ = attention_with_weights(q, k, v.to(q.dtype), scale, mask, p, softmax=softmax)
+    output, _ = attention_with_weights(q, k.to(q.dtype), v.to(q.dtype), scale, mask, p, softmax=softmax)
     return output
 
 

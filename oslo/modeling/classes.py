@@ -12,7 +12,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 
 from oslo.checkpoint import vendors
 from oslo.compat.mixins import with_mixin
-from oslo.compat.transformers_private import Model, auto_model_class, is_auto_model
+from oslo.compat.transformers_private import Model, auto_model_class, drop_hub_kernels, is_auto_model
 from oslo.decoding.install import weights_of
 from oslo.distributed.layout import Layout
 from oslo.fusion.fuse import fused_classes
@@ -52,6 +52,7 @@ def parallelize(model: Model, **layout: Any) -> Model:
         quantization.request(model.config, wanted, quantize_experts)
     chosen = Layout(**layout)
     adopted = _adopt(model)
+    drop_hub_kernels(adopted)
     with unfused(adopted):
         build.in_place(adopted, chosen)
     return model

@@ -23,7 +23,13 @@ from oslo.checkpoint.save import ModelSave, save_whole_model
 from oslo.compat.drafting import DraftsWithPlainLayers
 from oslo.compat.mixins import with_mixin
 from oslo.compat.peft import without_adapters
-from oslo.compat.transformers_private import EditsGeneration, auto_model_class, is_saved_by_transformers, takes_config
+from oslo.compat.transformers_private import (
+    EditsGeneration,
+    auto_model_class,
+    drop_hub_kernels,
+    is_saved_by_transformers,
+    takes_config,
+)
 from oslo.decoding.install import Weights, check_weights, install_decoder, remove_decoders
 from oslo.distributed.layout import check_positive
 from oslo.distributed.random import follow_first_rank
@@ -147,6 +153,7 @@ class ParallelMixin(ParallelLoadingMixin, ParallelModel):
         if isinstance(modules, type):
             modules = [modules]
         classes = None if modules is None else list(modules)
+        drop_hub_kernels(self)
         with without_adapters(self) as adapted:
             anatomy = anatomy_of(self)
             verified.require(self.config, ["fused"])

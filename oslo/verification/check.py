@@ -146,7 +146,9 @@ def _whole_mixers(model: PreTrainedModel) -> set[str]:
 
 def _report(model: ParallelModel, inputs: tuple[Inputs | None, Inputs | None]) -> _RankReport:
     native.launched.clear()
-    results = results_of(model, model._placed().mesh.device, *inputs)
+    device = model._placed().mesh.device
+    with tiny.in_exact_fp32(device):
+        results = results_of(model, device, *inputs)
     modules = (module for block in anatomy_of(model).local_blocks for module in block.modules())
     kinds = {cls.__name__ for module in modules for cls in type(module).__mro__}
     return _RankReport(results, _block_parameters(model), kinds, set(native.launched), _whole_mixers(model))

@@ -1,11 +1,15 @@
 """Runs a scenario on ranks that compute on the tests' device, and compares it with plain transformers on the CPU."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, replace
+from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from oslo.inference import graphs
 from oslo.kernels import native
 from tests.support import engines
 from tests.support.compare import Slices, assert_same
@@ -24,9 +28,15 @@ def on_host(value):
     return value.detach().cpu() if isinstance(value, torch.Tensor) else value
 
 
+def _untuned():
+    """Tuning Triton's kernels for a test's shapes would take minutes."""
+    return import_module("oslo.compat.triton_private").without_tuning() if DEVICE == "cuda" else nullcontext()
+
+
 def _checked(scenario, is_fused, *args):
     native.launched.clear()
-    result = scenario(*args)
+    with _untuned():
+        result = scenario(*args)
     assert ("nccl" in dist.get_backend()) == (DEVICE == "cuda")
     assert native.launched or not is_fused, native.describe(torch.device(DEVICE))
     return on_host(result)
@@ -35,6 +45,13 @@ def _checked(scenario, is_fused, *args):
 def run(ranks, layout, scenario, *args, is_fused=True):
     """Each rank's result. The ranks must have used NCCL on a GPU and, if the model is fused, native kernels."""
     return ranks.run(layout.size, _checked, scenario, is_fused, *args)
+
+
+def with_replays(scenario, *args):
+    """Also returns whether a CUDA graph was kept and used, beyond its check."""
+    with mock.patch.object(graphs._Graph, "replay", autospec=True, side_effect=graphs._Graph.replay) as replay:
+        result = scenario(*args)
+    return result, replay.call_count > len({id(one.args[0]) for one in replay.call_args_list})
 
 
 class _OnDevice(engines.Recipe):

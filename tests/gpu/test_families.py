@@ -10,7 +10,9 @@ import transformers
 
 import oslo
 from oslo.modeling import proof
-from tests.gpu.support import MARKS, TOLERANCE, run
+from oslo.verification.check import Subject, class_for
+from oslo.verification.published import CHECKPOINTS
+from tests.gpu.support import MARKS, TOLERANCE, run, with_replays
 from tests.mixers import hybrids
 from tests.support import models
 from tests.support.compare import Slices, gradients
@@ -92,6 +94,29 @@ def test_a_packed_step_has_the_gradients_of_each_document_alone(ranks, model_typ
         assert distance(found, truth) < allowed
 
 
+def decoded_logits(model_type, is_fused, dtype):
+    """Of each step of a given answer. Fused, it is long enough for graphs."""
+    model = in_dtype(plain(model_type), dtype).eval()
+    model = oslo.parallelize(model).fuse() if is_fused else model
+    logits = []
+
+    def follow(processors, ids, scores):
+        logits.append(scores.cpu())
+        return torch.zeros_like(scores).index_fill(1, torch.tensor([ids.shape[1]], device=scores.device), 1)
+
+    with mock.patch.object(transformers.LogitsProcessorList, "__call__", follow):
+        model.generate(**models.tokens(3, 20, side="left"), max_new_tokens=17, eos_token_id=None, suppress_tokens=[1])
+    return torch.stack(logits)
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_generate_in_bf16_replays_graphs_and_stays_near_fp32(ranks, model_type):
+    truth, eager = (decoded_logits(model_type, False, dtype) for dtype in (torch.float32, torch.bfloat16))
+    ((ours, has_graphs),) = run(ranks, ALONE, with_replays, decoded_logits, model_type, True, torch.bfloat16)
+    assert (ours - truth).norm() < 2 * (eager - truth).norm()
+    assert has_graphs == (DEVICE == "cuda")
+
+
 def checks_at_loading(model_type, layout, changes):
     """The sweep has not seen these switches."""
     config = transformers.AutoConfig.for_model(model_type, **_COMMON | CONFIGS.get(model_type, {}) | changes)
@@ -112,3 +137,11 @@ def checks_at_loading(model_type, layout, changes):
 def test_a_config_that_the_sweep_has_not_seen_is_checked_on_the_device(ranks, model_type, layout, changes):
     changes = changes | {"attention_bias": True}
     assert run(ranks, layout, checks_at_loading, model_type, layout, changes) == [{DEVICE}] * layout.size
+
+
+@pytest.mark.parametrize("name", ["Qwen/Qwen3.5-35B-A3B", "Qwen/Qwen3-VL-8B-Instruct", "google/gemma-4-26B-A4B"])
+def test_oslo_check_passes_with_images(ranks, name):
+    config = CHECKPOINTS[name].config()
+    with Subject.of(class_for(config, with_images=True), config) as subject:
+        comparisons = subject.compare(ranks.pool(1), (False, True))
+    assert not any(one.faults for one in comparisons), str([one.differences for one in comparisons])

@@ -1,7 +1,6 @@
 """The serving engine over ranks, a deployed model, and a server on loopback. All answers are greedy."""
 
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import tokenizers
@@ -9,11 +8,10 @@ import torch
 import transformers
 
 import oslo
-from oslo.inference import graphs
 from oslo.inference.request import Request
 from oslo.kernels import native
 from oslo.serving import DeployConfig
-from tests.gpu.support import MARKS, run
+from tests.gpu.support import MARKS, run, with_replays
 from tests.inference import test_batching as batching
 from tests.inference import test_graphed_loop as graphed
 from tests.inference import test_states as states
@@ -45,13 +43,6 @@ def folder(tmp_path_factory):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return folder
-
-
-def with_replays(scenario, *args):
-    """Also returns whether a CUDA graph was kept and used, beyond its check."""
-    with mock.patch.object(graphs._Graph, "replay", autospec=True, side_effect=graphs._Graph.replay) as replay:
-        result = scenario(*args)
-    return result, replay.call_count > len({id(one.args[0]) for one in replay.call_args_list})
 
 
 def batched(layout):

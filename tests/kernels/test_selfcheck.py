@@ -31,6 +31,8 @@ KERNELS = {
     "cross_entropy_gradient": ("cross_entropy", 2),
     "divergence_sums": ("divergence", 3),
     "divergence_gradient": ("divergence", 3),
+    "causal_conv_forward": ("causal_conv", 4),
+    "causal_conv_backward": ("causal_conv", 5),
     "ngram_block": ("ngram", 1),
     "paged_attention": ("paged_attention", 10),
 }

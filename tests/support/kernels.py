@@ -61,7 +61,13 @@ class Recorder:
         self.counts = Counter()
         self._library = library or native.library(DEVICE)
         assert self._library is not None or not ARE_BUILT, "The native kernels are not built. Run `make install`."
-        self._patch = mock.patch.object(native, "library", lambda device_type: self._library and self)
+        self._others = native.library
+        self._patch = mock.patch.object(native, "library", self._for_device)
+
+    def _for_device(self, device_type):
+        """A test on a GPU still runs oslo's probes on the CPU."""
+        is_elsewhere = device_type == "cpu" and getattr(self._library, "__name__", "").endswith("._cuda")
+        return self._others(device_type) if is_elsewhere else self._library and self
 
     def __getattr__(self, name):
         found = getattr(self._library, name)

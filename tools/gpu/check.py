@@ -31,6 +31,7 @@ def environment_for(device: str) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
         "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",  # which plain transformers would download
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "OSLO_SHARE_GPUS": "1",

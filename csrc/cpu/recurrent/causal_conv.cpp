@@ -6,8 +6,10 @@
 // After the vectors that it computes on.
 #include "../../common/formulas.h"
 
-namespace oslo::recurrent {
+namespace oslo {
 namespace {
+
+using namespace recurrent;
 
 constexpr int64_t kTokens = 256, kChannels = 512;  // of a block
 constexpr int64_t kRowsAhead = 4;                  // to prefetch
@@ -149,4 +151,4 @@ void causal_conv_backward(View dout, View x, View filter, View starts, View earl
              [&](const auto& block, int run) { block.backward(dout, dx, dfilter.row<float>(run)); });
 }
 
-}  // namespace oslo::recurrent
+}  // namespace oslo

@@ -22,12 +22,6 @@ void selective_scan_backward(View dout, View dlast_state, View x, View dt, View 
                              View starts, View state, View dx, View ddt, View dlog_decay, View db, View dc, View dskip,
                              View dstate, int parts);
 
-// `earlier` is the state as (batch, taps, channels), in the type of `x`. `filter` is fp32, (taps + 1, channels)
-// flattened: the weights and then the bias. `dfilter` has a row for each thread.
-void causal_conv_forward(View x, View filter, View starts, View earlier, View out, bool has_silu);
-void causal_conv_backward(View dout, View x, View filter, View starts, View earlier, View dx, View dfilter,
-                          bool has_silu);
-
 // The gate's activation is SiLU or else the sigmoid. `dweight` is fp32, (threads, features).
 void gated_norm_forward(View x, View gate, View weight, View out, float eps, int group_size, bool gates_first,
                         bool is_silu);

@@ -12,6 +12,7 @@ from torch import Tensor
 from oslo.extras import is_installed
 from oslo.kernels import buffers, native, selfcheck
 from oslo.kernels.arguments import cpu_threads, with_contiguous_rows
+from oslo.progress import announce
 
 _MOST_HEADS_IN_PART = 8  # whose states stay in a core's cache together
 _PARTS_PER_THREAD = 4  # enough that an odd one out costs little
@@ -30,7 +31,7 @@ def backend_for(operation: str, is_native: bool, x: Tensor, *others: Tensor | No
     if _is_on_gpu(x):
         dtypes = [tensor.dtype for tensor in (x, *others) if tensor is not None]
         return Backend.FLA if _is_fla_usable(operation, x.device, *dtypes) else Backend.TORCH
-    if x.is_cpu and _emulates_cuda():
+    if x.is_cpu and emulates_cuda():
         return Backend.TORCH
     return Backend.NATIVE if native.supports(operation, x, *others) else Backend.TORCH
 
@@ -47,8 +48,8 @@ def _is_on_gpu(x: Tensor) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _emulates_cuda() -> bool:
-    """Whether the CPU's kernels are csrc/cuda's, as in some tests. Those have none of these operations."""
+def emulates_cuda() -> bool:
+    """Whether the CPU's kernels are csrc/cuda's, as in some tests. Of these operations, those have the convolution."""
     return getattr(native.library("cpu"), "is_cuda", False)
 
 
@@ -74,12 +75,19 @@ def _why_not_fla(operation: str, device: torch.device, dtypes: tuple[torch.dtype
         return "flash-linear-attention multiplies fp32 in TF32. Use 16 bits, or set TRITON_F32_DEFAULT=ieee"
     try:
         importlib.import_module("oslo.kernels.recurrent.flash_linear_cases")
-        fault = selfcheck.find_fault(operation, device, dtypes)
+        _announce_compiling()
+        with importlib.import_module("oslo.compat.triton_private").without_tuning():
+            fault = selfcheck.find_fault(operation, device, dtypes)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton compiles on first use, and its errors have no common class
         return f"flash-linear-attention, of the linear-attention extra, cannot run {operation} ({error!r})"
     return None if fault is None else f"in flash-linear-attention, {fault}"
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    announce("Preparing flash-linear-attention's kernels. On a new machine, Triton compiles and tunes them for minutes")
 
 
 def in_one_dtype(*tensors: Tensor) -> list[Tensor]:

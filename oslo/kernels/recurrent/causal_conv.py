@@ -1,5 +1,7 @@
 """The short causal convolution of each channel over the tokens, with its activation."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -7,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.compat.derivatives import first_order_only
-from oslo.kernels import buffers, native
-from oslo.kernels.arguments import add_partial_sums, apply, new_partial_sums, with_contiguous_rows, without_autocast
-from oslo.kernels.recurrent.backends import Backend, backend_for, falls_back
+from oslo.kernels import buffers, native, selfcheck
+from oslo.kernels.arguments import add_partial_sums, apply, cpu_threads, with_contiguous_rows, without_autocast
+from oslo.kernels.recurrent.backends import emulates_cuda, falls_back
 from oslo.kernels.recurrent.checks import check_shape, check_tokens
 from oslo.kernels.recurrent.chunks import widened
 
-_MOST_TAPS = 8  # of the native kernels
+_MOST_TAPS_ON_CPU, _MOST_TAPS_ON_GPU = 8, 4  # of the native kernels
+_MOST_CUDA_BLOCKS, _TOKENS_IN_BLOCK = 256, 16  # along the tokens, in the backward pass
 
 
 def causal_conv(
@@ -50,18 +53,13 @@ def causal_conv(
         raise ValueError(f"activation must be 'silu' or None, not {activation!r}.")
     returns_state = returns_state or state is not None
 
-    backend = backend_for("causal_conv", is_native, x, weight, bias, state)
-    if backend is Backend.NATIVE and _suits_native(taps, state):
+    if is_native and x.numel() and native.supports("causal_conv", x, weight, bias) and _suits_native(x, taps, state):
         rows = [
             weight.float().t(),
             x.new_zeros(1, channels, dtype=torch.float32) if bias is None else bias.float()[None],
         ]
         earlier = None if state is None else state.mT.to(x.dtype).contiguous()
         output = apply(_Conv, with_contiguous_rows(x), torch.cat(rows).flatten(), starts, earlier, activation == "silu")
-    elif backend is Backend.FLA:
-        from oslo.kernels.recurrent import flash_linear
-
-        output = flash_linear.causal_conv(x, weight, bias, activation, starts=starts, state=state)
     else:
         output = _by_shifts(x, weight, bias, activation, starts, state)
     return output, _last_inputs(x, taps, starts, state) if returns_state else None
@@ -132,8 +130,9 @@ def _last_inputs(x: Tensor, taps: int, starts: Tensor | None, state: Tensor | No
     return window.mT.contiguous()
 
 
-def _suits_native(taps: int, state: Tensor | None) -> bool:
-    if falls_back(taps > _MOST_TAPS, f"the convolution's kernel takes at most {_MOST_TAPS} taps, not {taps}"):
+def _suits_native(x: Tensor, taps: int, state: Tensor | None) -> bool:
+    most_taps = _MOST_TAPS_ON_CPU if x.is_cpu and not emulates_cuda() else _MOST_TAPS_ON_GPU
+    if falls_back(taps > most_taps, f"the convolution's kernel takes at most {most_taps} taps, not {taps}"):
         return False
     needs_dstate = state is not None and state.requires_grad and torch.is_grad_enabled()
     return not falls_back(needs_dstate, "the convolution's kernel has no gradient for its state")
@@ -156,6 +155,19 @@ class _Conv(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, doutput: Tensor) -> tuple[Tensor | None, ...]:
         x, parameters, _, _ = inputs = ctx.saved_tensors
-        dx, sums = buffers.empty(x), new_partial_sums(parameters, ctx.needs_input_grad[1])
+        workers = cpu_threads() if x.is_cpu else min(x.shape[:2].numel() // _TOKENS_IN_BLOCK + 1, _MOST_CUDA_BLOCKS)
+        dx = buffers.empty(x)
+        sums = buffers.empty(parameters, (workers, len(parameters))) if ctx.needs_input_grad[1] else None
         native.launch("causal_conv_backward", (with_contiguous_rows(doutput), *inputs), (dx, sums), ctx.has_silu)
         return dx, add_partial_sums(sums), None, None, None
+
+
+@selfcheck.cases_for("causal_conv")
+def _self_check_cases(draw: selfcheck.KernelInputs, channels: int) -> Iterator[selfcheck.KernelCase]:
+    def call(function: Callable[..., Any], x: Tensor, weight: Tensor, bias: Tensor, state: Tensor) -> Tensor:
+        return function(x, weight, bias, "silu", starts=starts, state=state)[0]
+
+    starts = draw.integers(6, 2, 37) == 0
+    tensors = [draw.activation(2, 37, channels), draw.parameter(channels, 4), draw.parameter(channels)]
+    tensors.append(draw.activation(2, channels, 4).detach())
+    yield selfcheck.KernelCase(partial(call, causal_conv), partial(call, causal_conv_reference), tensors)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from fla.modules.causal_conv1d import causal_conv1d
 from fla.modules.norm.fused_norm_gate import rms_norm_gated
 from fla.modules.norm.layernorm_gated import rmsnorm_fn
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
@@ -26,7 +25,7 @@ from oslo.kernels.recurrent.backends import as_state, in_one_dtype
 FlaOperation = Callable[..., tuple[Tensor, Tensor | None]]
 
 # These releases of Triton, which include torch 2.11's, miscompile one backward kernel for an H100. The package raises.
-_LACKS_GRADIENT_OF_HEADS_DECAY = IS_NVIDIA_HOPPER and TRITON_ABOVE_3_4_0 and not TRITON_ABOVE_3_7_1
+LACKS_GRADIENT_OF_HEADS_DECAY = IS_NVIDIA_HOPPER and TRITON_ABOVE_3_4_0 and not TRITON_ABOVE_3_7_1
 
 
 class FlatDocuments(NamedTuple):
@@ -84,7 +83,7 @@ def _is_decoding(x: Tensor, starts: Tensor | None) -> bool:
 
 def _as_trainable(log_decay: Tensor, key_width: int) -> Tensor:
     """A decay for each head, (batch, length, heads). Where that has no gradient, the same for each of its channels."""
-    if log_decay.ndim == 3 and _LACKS_GRADIENT_OF_HEADS_DECAY and torch.is_grad_enabled():
+    if log_decay.ndim == 3 and LACKS_GRADIENT_OF_HEADS_DECAY and torch.is_grad_enabled():
         return log_decay[..., None].expand(-1, -1, -1, key_width)
     return log_decay
 
@@ -134,20 +133,6 @@ def selective_scan(
     function = partial(function, scale=1.0, state_v_first=True)
     output, state = _by_document(function, tokens, starts, as_state(state), returns_state)
     return output if D is None else torch.addcmul(output, D[:, None].to(x.dtype), x), state
-
-
-def causal_conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    *,
-    starts: Tensor | None,
-    state: Tensor | None,
-) -> Tensor:
-    """The output alone. The package keeps a state as transformers' cache does."""
-    function = partial(causal_conv1d, weight=weight, bias=bias, activation=activation)
-    return _by_document(function, {"x": x}, starts, None if state is None else state.to(x.dtype), False)[0]
 
 
 def gated_norm(

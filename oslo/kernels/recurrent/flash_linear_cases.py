@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oslo.kernels import selfcheck
-from oslo.kernels.recurrent.causal_conv import causal_conv_reference
 from oslo.kernels.recurrent.chunks import widened
 from oslo.kernels.recurrent.delta_rule import delta_rule_reference
-from oslo.kernels.recurrent.flash_linear import FlaOperation, causal_conv, delta_rule, gated_norm, selective_scan
+from oslo.kernels.recurrent.flash_linear import FlaOperation, delta_rule, gated_norm, selective_scan
 from oslo.kernels.recurrent.gated_norm import gated_norm_reference
 from oslo.kernels.recurrent.selective_scan import selective_scan_reference
 
@@ -62,19 +61,6 @@ def _scan_cases(draw: selfcheck.KernelInputs, length: int) -> Iterator[selfcheck
     tokens = [draw.activation(2, length, *shape) for shape in ((2, 32), (2,), (1, 64), (1, 64))]
     tensors = [*tokens, draw.parameter(2), draw.parameter(2, 2, 32, 64)]
     yield selfcheck.KernelCase(*_both(call, selective_scan, selective_scan_reference), tensors)
-
-
-@selfcheck.cases_for("causal_conv")
-def _conv_cases(draw: selfcheck.KernelInputs, length: int) -> Iterator[selfcheck.KernelCase]:
-    def call(function: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor, state: Tensor) -> Tensor:
-        return function(x, weight, bias, "silu", starts=starts, state=state)
-
-    def reference(*arguments: Any, **keywords: Any) -> Tensor:
-        return causal_conv_reference(*arguments, **keywords)[0]
-
-    starts = _packing(draw, length)
-    tensors = [draw.activation(2, length, 40), draw.parameter(40, 4), draw.parameter(40), draw.activation(2, 40, 4)]
-    yield selfcheck.KernelCase(*_both(call, causal_conv, reference), tensors)
 
 
 @selfcheck.cases_for("gated_norm")

@@ -66,6 +66,13 @@ def is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
+def order_gathers(engine: "deepspeed.DeepSpeedEngine") -> None:
+    """Makes ZeRO 3's later gathers wait for the work so far. Their stream would read weights that are being updated."""
+    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    if (stream := getattr(offload, "_DeepSpeedZeRoOffload__allgather_stream", None)) is not None:
+        stream.wait_stream(sys.modules["deepspeed"].get_accelerator().current_stream())
+
+
 class Zero3Engine(Engine):
     """Reads and writes weights that ZeRO 3 may have partitioned. Their marks say all that this needs."""
 
@@ -202,6 +209,7 @@ class DeepSpeedEngine(Zero3Engine):
         """ZeRO 3 keeps small parameters whole from step to step. Call this once their partitions have changed."""
         offload = getattr(self.module.optimizer, "parameter_offload", self.module.optimizer)
         offload.partition_all_parameters()
+        order_gathers(self.module)
 
 
 def _mark_gradient(parameter: Any) -> None:

@@ -23,7 +23,7 @@ from oslo.compat.torch_private import count_of_writes
 from oslo.compat.wrapped import model_in
 from oslo.parallel.balancing import biases_of, moving_biases
 from oslo.parallel.data import idle
-from oslo.parallel.data.deepspeed import is_partitioned
+from oslo.parallel.data.deepspeed import is_partitioned, order_gathers
 from oslo.parallel.data.precise import precise_parameters
 
 # Takes an optimizer, its model, and whether ZeRO flattens the parameters. It raises if they do not go together.
@@ -90,6 +90,10 @@ class FaithfulSteps(_Engine):
             idle.await_zeros(parameter)
         self._note_writes()
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        order_gathers(self)  # LOMO and `load_state_dict` write to the partitions too
+        return super().forward(*args, **kwargs)
+
     def _note_writes(self) -> None:
         self._writes = {parameter: count_of_writes(parameter) for parameter in self._writes}
 
@@ -119,6 +123,7 @@ class FaithfulSteps(_Engine):
         if values:
             _read_masters(self, values)
         _set_values(values)
+        order_gathers(self)
         self._note_writes()
         if biases is not None and self.was_step_applied():
             biases.move()

@@ -13,16 +13,17 @@ from fla.ops.utils import index
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 
+from oslo.compat.triton_private import without_tuning
 from oslo.kernels import selfcheck
 from oslo.kernels.recurrent import backends, flash_linear, flash_linear_cases  # noqa: F401  # declares the cases
 from oslo.kernels.recurrent.gated_norm import gated_norm, gated_norm_reference
 from tests.kernels.harness import draw, results
 from tests.kernels.recurrent import cases
-from tests.kernels.recurrent.cases import conv, starts_of, without_state
+from tests.kernels.recurrent.cases import starts_of, without_state
 from tests.support.kernels import DEVICE, forget_kernels
 
 delta, kda, scan = (partial(make, heads=(1, 2), dims=(32, 16)) for make in (cases.delta, cases.kda, cases.scan))
-every_operation = pytest.mark.parametrize("make", [delta, kda, scan, conv], ids=["delta", "kda", "scan", "conv"])
+every_operation = pytest.mark.parametrize("make", [delta, kda, scan], ids=["delta", "kda", "scan"])
 pytestmark = pytest.mark.filterwarnings("error:Fused modules")
 HALF = torch.float16 if DEVICE == "cpu" else torch.bfloat16  # the interpreter has no bf16
 
@@ -56,7 +57,7 @@ def as_on_a_gpu(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(backends, "_is_on_gpu", lambda x: True)
         mend_interpreter(monkeypatch)
-    with torch.device(DEVICE):
+    with torch.device(DEVICE), without_tuning():
         yield
 
 
@@ -70,7 +71,7 @@ def assert_close(ours, truth, tolerance):
         assert (result - expected).abs().max() <= tolerance * expected.abs().max(), f"result {number}"
 
 
-@pytest.mark.parametrize("operation", ["delta_rule", "kda", "selective_scan", "causal_conv", "gated_norm"])
+@pytest.mark.parametrize("operation", ["delta_rule", "kda", "selective_scan", "gated_norm"])
 def test_the_self_check_passes(operation):
     assert selfcheck.check_once(operation, torch.empty(0).device, HALF, torch.float32, (9,)) is None
 
@@ -86,7 +87,7 @@ def test_outputs_states_and_gradients(unchecked, make, length, is_packed):
 
 @pytest.mark.parametrize(("make", "refused"), [(delta, "chunk_gated_delta_rule"), (scan, "chunk_simple_gla")])
 def test_gradients_where_triton_miscompiles_the_usual_kernel(unchecked, monkeypatch, make, refused):
-    monkeypatch.setattr(flash_linear, "_LACKS_GRADIENT_OF_HEADS_DECAY", True)
+    monkeypatch.setattr(flash_linear, "LACKS_GRADIENT_OF_HEADS_DECAY", True)
     monkeypatch.setattr(flash_linear, refused, None)
     case = make(6, batch=2)
     starts, inputs = starts_of(6), [*case.arguments, case.state]
@@ -121,7 +122,7 @@ def test_one_token_keeps_its_gradient(unchecked):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_layers_of_a_call_find_its_documents_once(unchecked, mode):
-    layers = [conv(3), delta(3), scan(3), conv(3), delta(3), scan(3)]
+    layers = [delta(3), scan(3), delta(3), scan(3)]
     with (
         mode(),
         mock.patch.object(flash_linear, "FlatDocuments", wraps=flash_linear.FlatDocuments) as ours,
@@ -132,7 +133,7 @@ def test_the_layers_of_a_call_find_its_documents_once(unchecked, mode):
             run = without_state(case.operation, starts=starts)
             results(run, case.arguments) if torch.is_grad_enabled() else run(*case.arguments)
     assert ours.call_count == 1
-    assert theirs.call_count == 2  # its table of chunks, which it caches apart for the convolution and the delta rule
+    assert theirs.call_count == 1  # its table of chunks
 
 
 def test_the_gated_norm_and_the_form_that_the_package_lacks(unchecked):
@@ -146,17 +147,22 @@ def test_the_gated_norm_and_the_form_that_the_package_lacks(unchecked):
         gated_norm(*inputs, **settings, activation="sigmoid")
 
 
+def off_by_one(q, k, v, g, beta, initial_state, **keywords):
+    return v + 1 + 0 * sum(x.sum() for x in (q, k, g, beta)), initial_state
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda x, **keywords: (x + 1, None), "in flash-linear-attention, the causal_conv kernel"),
-        (lambda **keywords: {}["no such tile"], "cannot run causal_conv.*no such tile"),
+        (off_by_one, "in flash-linear-attention, the delta_rule kernel"),
+        (lambda **keywords: {}["no such tile"], "cannot run delta_rule.*no such tile"),
     ],
 )
 def test_a_faulty_kernel_steps_aside_with_a_warning(monkeypatch, fault, message):
-    monkeypatch.setattr(flash_linear, "causal_conv1d", fault)
+    monkeypatch.setattr(flash_linear, "chunk_gated_delta_rule", fault)
+    monkeypatch.setattr(flash_linear, "LACKS_GRADIENT_OF_HEADS_DECAY", False)
     selfcheck.check_once.cache_clear()
-    case = conv(5)
+    case = delta(5)
     with pytest.warns(UserWarning, match=message):
         ours, _ = case.operation(*case.arguments)
     torch.testing.assert_close(ours, case.reference(*case.arguments)[0])
