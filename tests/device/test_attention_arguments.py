@@ -102,13 +102,18 @@ def test_nor_do_the_routers_loss_and_sinks(name):
     assert (call.offsets, call.longest) == ([0, 4, 8, 9], 4)
 
 
-def test_wide_heads_go_to_sdpa_in_a_form_for_which_it_stores_no_scores():
-    action = functools.partial(attention_calls, head_dim=512)
-    ids = torch.ones(1, 1024, dtype=torch.long)
-    (call,) = in_new_process(action, train, {"input_ids": ids, "labels": ids})
-    assert call == Sdpa(KV_HEADS, 1024, KV_HEADS, None, True, True)
-    tiles = in_new_process(action, train, packed_row(1024, 300))
-    assert tiles == [Sdpa(HEADS, 512, HEADS, (1, 1, 512, keys), False, keys == 512) for keys in (512, 724)]
+def products_of_wide_heads(batch):
+    """The keys of each product of scores. No call may go to SDPA."""
+    with mock.patch.object(torch, "bmm", wraps=torch.bmm) as bmm:
+        assert not attention_calls(train, batch, head_dim=512)
+    assert {(one.args[0].dtype, one.kwargs["out_dtype"]) for one in bmm.mock_calls} == {(torch.bfloat16, torch.float32)}
+    return {one.args[1].shape[-1] for one in bmm.mock_calls}
+
+
+def test_wide_heads_are_multiplied_in_16_bits_and_summed_in_fp32_tile_by_tile():
+    ids = torch.ones(1, 4096, dtype=torch.long)
+    assert in_new_process(products_of_wide_heads, {"input_ids": ids, "labels": ids}) == {2048, 4096}
+    assert in_new_process(products_of_wide_heads, packed_row(4096, 1000)) == {2048, 2096}
 
 
 def test_packed_documents_and_left_padding_go_to_variable_length_attention():
