@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -65,10 +65,15 @@ class GraphPool:
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog and a loader's threads go on calling CUDA meanwhile.
         capturing = torch.cuda.graph(graph, self._handle, self._stream, capture_error_mode="thread_local")
-        # torch.cuda.graph does not go back to the caller's stream if the capture fails.
-        with torch.cuda.stream(self._stream), _without_cached_casts(), ExitStack() as stack:
-            with torch.inference_mode(False):  # it makes tensors for the generator, which any later capture writes to
-                stack.enter_context(capturing)
+        is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        with (
+            torch.cuda.stream(self._stream),  # torch.cuda.graph does not go back to the caller's if the capture fails
+            _without_cached_casts(),
+            torch.inference_mode(False),  # a capture makes tensors for the generator, which any later one writes to
+            capturing,
+            torch.inference_mode(is_inference),
+            torch.set_grad_enabled(has_grad),
+        ):
             return graph, compute()
 
 

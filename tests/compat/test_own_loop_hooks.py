@@ -67,7 +67,7 @@ def test_an_assertion_on_the_device_carries_its_message():
 
 def test_deepspeeds_engine_has_the_methods_that_the_mixin_extends():
     extended = {"_configure_distributed_model", "_configure_optimizer", "_do_optimizer_sanity_check"}
-    extended |= {"_warn_listed_params_not_kept", "_take_model_step", "save_checkpoint", "load_checkpoint"}
+    extended |= {"_warn_listed_params_not_kept", "_take_model_step", "save_checkpoint", "load_checkpoint", "forward"}
     methods = {name for name, value in vars(FaithfulSteps).items() if callable(value)}
     assert {name for name in methods if hasattr(deepspeed.DeepSpeedEngine, name)} == extended
     assert hasattr(deepspeed.DeepSpeedEngine, "_keeps_params_in_fp32")

@@ -13,7 +13,7 @@ from tests.kernels.harness import draw
 CPU_ONLY = {"DecodeStep", "Int8Matrix", "RowDigests", "Channel", "decode", "hold_same_items"}
 CPU_ONLY |= {"matmul", "matvec", "grouped_matmul", "grouped_outer", "widen_four_bits"}
 CPU_ONLY |= {"attention_forward", "attention_backward", "int8_rows", "int8_matmul", "reserve_noise", "sample"}
-RECURRENT = ("delta_rule", "selective_scan", "causal_conv", "gated_norm")
+RECURRENT = ("delta_rule", "selective_scan", "gated_norm")
 CPU_ONLY |= {f"{operation}_{direction}" for operation in RECURRENT for direction in ("forward", "backward")}
 
 

@@ -70,8 +70,9 @@ class Graph(WatchesOperators):
                 yield
         finally:
             self.is_capturing = False
-            for tensor, values in reversed(self._overwritten):
-                tensor.copy_(values)
+            with torch.inference_mode():
+                for tensor, values in reversed(self._overwritten):
+                    tensor.copy_(values)
 
     def replay(self):
         self.replays += 1
