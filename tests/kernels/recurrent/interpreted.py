@@ -133,7 +133,7 @@ def test_the_layers_of_a_call_find_its_documents_once(unchecked, mode):
             run = without_state(case.operation, starts=starts)
             results(run, case.arguments) if torch.is_grad_enabled() else run(*case.arguments)
     assert ours.call_count == 1
-    assert theirs.call_count == 1  # its table of chunks
+    assert theirs.call_count == 2  # its table of chunks, which it caches apart for the delta rule and the scan
 
 
 def test_the_gated_norm_and_the_form_that_the_package_lacks(unchecked):
