@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oslo.compat import varlen
 from oslo.compat.derivatives import first_order_only
 from oslo.kernels.arguments import apply, wide_dtype, without_autocast
 from oslo.kernels.attention_mask import AttentionMask
@@ -42,7 +43,7 @@ def attention_reference(
 
 def _scores(q: Tensor, k: Tensor) -> Tensor:
     """`q @ k.T`, in fp32 or wider: (batch, heads, queries, keys)."""
-    if q.is_cpu or q.itemsize > 2 or q.dtype != k.dtype or not q.numel():
+    if not varlen.has_kernel(q) or q.dtype != k.dtype or not q.numel():  # it needs what flash attention does
         dtype = wide_dtype(q)
         return _by_kv_head(q.to(dtype), k.to(dtype).mT).to(dtype)  # autocast lowers the product again
     by_kv_head = q.reshape(len(k) * k.shape[1], -1, q.shape[3])
