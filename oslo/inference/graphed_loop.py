@@ -8,7 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +21,12 @@ from oslo.decoding.loop import has_plain_settings, has_stock_steps
 from oslo.decoding.watch import is_harmless, may_reach_model
 from oslo.distributed.collectives import all_gather_objects
 from oslo.distributed.random import seeded
+from oslo.families.answer import in_one_line
 from oslo.inference import local
 from oslo.inference.block_manager import pages_for
 from oslo.inference.cache_size import cache_bytes
 from oslo.inference.flat_runner import FlatRunner
-from oslo.inference.graphs import runs_calls, why_never
+from oslo.inference.graphs import runs_calls, warn_of_no_graphs, why_never
 from oslo.inference.lora import Adapters
 from oslo.inference.model_runner import CallChunks
 from oslo.inference.request import Chunk, Step
@@ -38,30 +39,27 @@ _CACHE_SHARE = 0.5  # of what a server's cache would take, since the prompts are
 _ARGUMENTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
 
 
-def generate_tokens(
-    model: ParallelModel,
-    other_loop: Callable[..., Any],
-    input_ids: Tensor,
-    logits_processor: LogitsProcessorList,
-    stopping_criteria: StoppingCriteriaList,
-    generation_config: GenerationConfig,
-    synced_gpus: bool = False,
-    streamer: BaseStreamer | None = None,
-    **arguments: Any,
-) -> Any:
+def generate_tokens(model: ParallelModel, other_loop: Callable[..., Any], input_ids: Tensor, **call: Any) -> Any:
     """Takes the arguments of transformers' loop, and returns what it does. Tensor ranks call it together."""
-    answers = None
-    if not synced_gpus and os.environ.get("OSLO_CUDA_GRAPHS") != "0":
-        is_plain = has_plain_settings(generation_config, logits_processor, stopping_criteria)
-        is_plain = is_plain and not generation_config.return_dict_in_generate
-        is_plain = is_plain and _is_unwatched(model, [streamer, *logits_processor, *stopping_criteria])
-        prompts = _prompts_of(input_ids, arguments) if is_plain else None
-        new_tokens = min(_max_lengths(stopping_criteria), default=0) - input_ids.shape[1]
-        if _on_all_ranks(model, prompts is not None and new_tokens >= _FEWEST_TOKENS) and prompts:
-            answers = _start(model, prompts, new_tokens)
+    arguments = dict(call)  # what is left of them is the model's
+    logits_processor: LogitsProcessorList = arguments.pop("logits_processor")
+    stopping_criteria: StoppingCriteriaList = arguments.pop("stopping_criteria")
+    generation_config: GenerationConfig = arguments.pop("generation_config")
+    streamer: BaseStreamer | None = arguments.pop("streamer", None)
+    if arguments.pop("synced_gpus", False) or os.environ.get("OSLO_CUDA_GRAPHS") == "0":
+        return other_loop(input_ids, **call)
+
+    is_plain = (
+        has_plain_settings(generation_config, logits_processor, stopping_criteria)
+        and not generation_config.return_dict_in_generate
+        and _is_unwatched(model, [streamer, *logits_processor, *stopping_criteria])
+    )
+    prompts = _prompts_of(input_ids, arguments) if is_plain else None
+    new_tokens = min(_max_lengths(stopping_criteria), default=0) - input_ids.shape[1]
+    all_are_ready = _on_all_ranks(model, prompts is not None and new_tokens >= _FEWEST_TOKENS)
+    answers = _start(model, prompts, new_tokens) if all_are_ready and prompts else None
     if answers is None:
-        settings = {"generation_config": generation_config, "synced_gpus": synced_gpus, "streamer": streamer}
-        return other_loop(input_ids, logits_processor, stopping_criteria, **settings, **arguments)
+        return other_loop(input_ids, **call)
 
     has_end_tokens = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     padding = padding_token(generation_config) if has_end_tokens else None
@@ -117,25 +115,29 @@ class _Answers:
 
 
 def _start(model: ParallelModel, prompts: list[list[int]], new_tokens: int) -> _Answers | None:
-    """None if the model cannot have graphs, or if a cache for the longest answers would crowd the device."""
+    """None, with a warning, if the model cannot have graphs or a cache for the longest answers would not fit."""
     longest = max(map(len, prompts)) + new_tokens
-    if local.length_obstacle(model, longest):
+    if obstacle := local.length_obstacle(model, longest):
+        warn_of_no_graphs(model, obstacle)
         return None
     adapters = Adapters(model, {})
     try:
         with local.evaluating(model), seeded(0, model.device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* (copies its cache|cannot share a batch)")  # this call does neither
             choice = local.runner_choice(model, adapters)
-    except ValueError:  # it generates in a way of its own
+    except ValueError as error:
+        warn_of_no_graphs(model, f"the engine refuses it ({in_one_line(error)})")
         return None
     runner = choice.build(model, adapters)
-    if why_never(runner) or not isinstance(runner, FlatRunner):
-        runs_calls(runner)  # which says why
+    if obstacle := why_never(runner):
+        warn_of_no_graphs(model, obstacle)
         return None
     pages = pages_for(longest)
     row_bytes = sum(size * (1 if pool == STATES else pages) for pool, size in choice.needs.bytes_per_place.items())
-    has_room = len(prompts) * row_bytes <= _CACHE_SHARE * cache_bytes(model.device)
-    return _Answers(runner, prompts, pages) if _on_all_ranks(model, has_room) else None
+    if not _on_all_ranks(model, len(prompts) * row_bytes <= _CACHE_SHARE * cache_bytes(model.device)):
+        warn_of_no_graphs(model, "a cache for its longest answers does not fit. Lower max_new_tokens")
+        return None
+    return _Answers(cast(FlatRunner, runner), prompts, pages)
 
 
 def _max_lengths(criteria: StoppingCriteriaList) -> list[int]:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oslo.distributed.collectives import all_gather_objects
 from oslo.families.answer import in_one_line
@@ -52,7 +52,7 @@ def runs_calls(runner: ModelRunner) -> Callable[[CallChunks], Tensor]:
     if not capture.has_graphs(runner.device) or os.environ.get("OSLO_CUDA_GRAPHS") == "0":
         return runner.run
     if reason := why_never(runner):
-        _warn(runner, reason)
+        warn_of_no_graphs(runner.model, reason)
         return runner.run
     return DecodingGraphs(cast(FlatRunner, runner)).run
 
@@ -70,8 +70,8 @@ def why_never(runner: ModelRunner) -> str | None:
     return None
 
 
-def _warn(runner: ModelRunner, reason: str) -> None:
-    warnings.warn(f"{type(runner.model).__name__} decodes without CUDA graphs, since {reason}.", stacklevel=1)
+def warn_of_no_graphs(model: nn.Module, reason: str) -> None:
+    warnings.warn(f"{type(model).__name__} decodes without CUDA graphs, since {reason}.", stacklevel=1)
 
 
 class DecodingGraphs:
@@ -93,7 +93,7 @@ class DecodingGraphs:
         runner.prepare(padded)
         inputs = runner.inputs(padded, shape.table_width)
         if shape not in self._graphs and (fault := self._add_graph(self._pool, shape, padded)):
-            _warn(runner, fault)
+            warn_of_no_graphs(runner.model, fault)
             self._pool = None
             self._graphs.clear()
             return runner.compute(inputs, runner.pieces(padded))[: len(call)]
@@ -105,7 +105,7 @@ class DecodingGraphs:
         has_adapters = any(chunk.adapter is not None for chunk in call)
         if has_adapters and not self._has_met_adapters:
             self._has_met_adapters = True
-            _warn(self._runner, "a request has an adapter. Steps with no such request still use them")
+            warn_of_no_graphs(self._runner.model, "a request has an adapter. Steps with no such request still use them")
         return not has_adapters
 
     def _add_graph(self, pool: capture.GraphPool, shape: _Shape, padded: CallChunks) -> str | None:

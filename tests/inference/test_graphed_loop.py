@@ -23,14 +23,14 @@ LONG = {"max_new_tokens": 18, "pad_token_id": 0}
 ALONE = Layout(1, 1)
 
 
-def generated(name, layout, arguments, change=None):
+def generated(name, layout, arguments, change=None, warns=False):
     """The tokens, the next random number, and whether graphs were replayed. With no layout it is plain transformers."""
-    with standing_in() as made, warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*CUDA graphs")
+    with standing_in() as made, warnings.catch_warnings(record=True, action="always") as caught:
         model = oslo.parallelize(plain(name), **layout.arguments).fuse() if layout else plain(name)
         model = (change and change(model)) or model
         torch.manual_seed(0)
         output = model.generate(**PROMPTS | LONG | arguments)
+    assert any("CUDA graphs" in str(one.message) for one in caught) == warns
     return getattr(output, "sequences", output).tolist(), torch.rand(1).item(), any(one.replays > 1 for one in made)
 
 
@@ -116,7 +116,7 @@ def in_a_thread():
 
 def without_room():
     with mock.patch.object(graphed_loop, "cache_bytes", return_value=1000):
-        return generated(LLAMA, ALONE, {})
+        return generated(LLAMA, ALONE, {}, warns=True)
 
 
 @pytest.mark.parametrize("scenario", [in_a_thread, without_room])

@@ -66,10 +66,17 @@ def is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
+def _gatherer(engine: "deepspeed.DeepSpeedEngine") -> Any:
+    """What gathers and frees ZeRO 3's weights. An engine that only infers has it in its optimizer's place."""
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+
+
 def order_gathers(engine: "deepspeed.DeepSpeedEngine") -> None:
     """Makes ZeRO 3's later gathers wait for the work so far. Their stream would read weights that are being updated."""
-    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
-    if (stream := getattr(offload, "_DeepSpeedZeRoOffload__allgather_stream", None)) is not None:
+    if engine.zero_optimization_stage() < 3:
+        return
+    stream = _gatherer(engine)._DeepSpeedZeRoOffload__allgather_stream
+    if stream is not None:  # a CPU has none
         stream.wait_stream(sys.modules["deepspeed"].get_accelerator().current_stream())
 
 
@@ -207,8 +214,7 @@ class DeepSpeedEngine(Zero3Engine):
 
     def drop_gathered(self) -> None:
         """ZeRO 3 keeps small parameters whole from step to step. Call this once their partitions have changed."""
-        offload = getattr(self.module.optimizer, "parameter_offload", self.module.optimizer)
-        offload.partition_all_parameters()
+        _gatherer(self.module).partition_all_parameters()
         order_gathers(self.module)
 
 
