@@ -76,12 +76,16 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> 
         return linear_reference(x, weights, bias)  # a quantized or distributed weight has a product of its own
     defer = overlap_with_all_reduce(x, weights)
     if dtype is not None:
-        is_decoding = not torch.is_grad_enabled() and x.shape[:-1].numel() < _MOST_DECODING_ROWS
-        if is_decoding and call_context.current.weight_casts is None:
+        if _is_decoding(x) and weights[0].dtype != dtype and call_context.current.weight_casts is None:
             return linear_reference(x, weights, bias)  # autocast keeps its casts of the weights from token to token
         x = x.to(dtype)
         weights = [cast_weight(weight, dtype) for weight in weights]
     return linear_by(_FUSED_PRODUCTS, x, weights, bias, defer)
+
+
+def _is_decoding(x: Tensor) -> bool:
+    """One token in each row. Longer rows round as in training, so that a reference model agrees with its policy."""
+    return not torch.is_grad_enabled() and x.shape[:-1].numel() == len(x) < _MOST_DECODING_ROWS
 
 
 def linear_reference(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:

@@ -64,6 +64,19 @@ def test_in_bf16_gradients_are_about_as_close_to_the_truth_as_eager(launches, na
     assert (ours - truth).norm() < 2 * (eager - truth).norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@families
+def test_under_autocast_a_pass_without_a_graph_rounds_as_one_with_it(launches, name, dtype):
+    """Or DPO's first loss would not be log 2, nor GRPO's first divergence 0."""
+    model, found = pair(name)[0].to(dtype), []
+    tokens = placed(models.labelled(name))["input_ids"].repeat(4, 1)
+    for has_graph in (True, False):
+        launches.clear()
+        with torch.autocast(DEVICE, torch.bfloat16), torch.set_grad_enabled(has_graph):
+            found.append((model(tokens, use_cache=False).logits, launches["matmul"]))
+    assert torch.equal(found[0][0], found[1][0]) and found[0][1] == found[1][1]
+
+
 @families
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_follows_the_seed_and_checkpointing_draws_it_again(launches, reentrant, name):
