@@ -32,6 +32,7 @@ CASES = {  # the mode, the layout, and the micro-batches of a replica
     "1x2x1": ("full", Choice(1, 2, 1, None, 1), 4),
     "2x2x1, checkpointing": ("full", Choice(2, 2, 1, None, 2, True), 2),
     "2x1x2, DDP": ("full", Choice(2, 1, 2, None, 2), 2),
+    "1x1x2, DDP, one micro-batch": ("full", Choice(1, 1, 2, None, 2), 1),
     "1x2x2, ZeRO 1": ("full", Choice(1, 2, 2, 1, 1), 2),
     "1x1x2, ZeRO 2": ("full", Choice(1, 1, 2, 2, 1), 2),
     "1x1x2, ZeRO 3": ("full", Choice(1, 1, 2, 3, 1), 2),

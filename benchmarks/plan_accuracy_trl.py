@@ -27,6 +27,7 @@ from oslo.workers.pool import CONTEXT, Pool
 CASES = {  # the mode, the layout, and the micro-batches of a replica
     "dpo, one rank": ("dpo", Choice(1, 1, 1, None, 2), 2),
     "dpo, 1x2x1, checkpointing": ("dpo", Choice(1, 2, 1, None, 1, True), 4),
+    "dpo, 1x1x2, DDP": ("dpo", Choice(1, 1, 2, None, 2), 2),
     "dpo, 1x1x2, FSDP2": ("dpo", Choice(1, 1, 2, None, 2, fsdp=True), 1),
     "dpo, 1x1x2, ZeRO 2": ("dpo", Choice(1, 1, 2, 2, 2), 2),
     "grpo, one rank": ("grpo", Choice(1, 1, 1, None, 2, True), 2),
@@ -51,7 +52,7 @@ def train(job: Workload, choice: Choice, settings: dict[str, Any], model: str, f
     options = {name: value for name, value in settings.items() if name not in ("model_name_or_path", "dtype")}
     name = _TRAINERS[job.mode]
     config = getattr(oslo.trl, f"{name}Config")(
-        folder, **options, max_steps=2, use_cpu=not torch.cuda.is_available(), save_strategy="no"
+        folder, **options, max_steps=3, use_cpu=not torch.cuda.is_available(), save_strategy="no"
     )
     record = {"prompt": "a " * (job.seq_len - job.completion_len)}
     if job.mode == "dpo":
@@ -62,7 +63,7 @@ def train(job: Workload, choice: Choice, settings: dict[str, Any], model: str, f
     trainer = getattr(oslo.trl, f"{name}Trainer")(
         model,
         args=config,
-        train_dataset=datasets.Dataset.from_list([record] * 2 * job.rows),
+        train_dataset=datasets.Dataset.from_list([record] * 3 * job.rows),
         processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_", eos_token="."),
         layout=choice.layout.arguments() | {"micro_batch_size": choice.micro_batch},
         **others,

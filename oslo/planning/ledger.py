@@ -102,7 +102,7 @@ class Recorder:
         self._passes = self.trace.forward
         self._open: int | None = None
         self._start = PassCost()
-        self._passed_on: tuple[Any, ...] = ()  # what the last block returned beside the hidden states
+        self._passed_on: list[Any] = []  # what the last block returned beside the hidden states
         self.hooks = [blocks[i].register_forward_pre_hook(lambda _, args, i=i: self._enter(i, args)) for i in indices]
         self.hooks += [
             blocks[i].register_forward_hook(lambda _, __, output, i=i: self._leave(i, output, i == indices[-1]))
@@ -152,8 +152,7 @@ class Recorder:
 
     def _leave(self, index: int, output: Any, is_last: bool) -> None:
         if self._passes is self.trace.forward:
-            hidden = output[0] if isinstance(output, tuple) else output
-            self._passed_on = output[1:] if isinstance(output, tuple) else ()
+            hidden, *self._passed_on = output if isinstance(output, tuple | list) else [output]
             self.trace.hidden = hidden.nbytes
             if hidden.requires_grad:
                 hidden.register_hook(lambda _: self.begin(index))

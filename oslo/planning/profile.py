@@ -25,11 +25,13 @@ from oslo.distributed.axis import Axis
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh, rank_grid
 from oslo.families import anatomy_of, verified
+from oslo.families.answer import in_one_line
 from oslo.families.describe import describe
 from oslo.families.own_experts import is_any_stack
 from oslo.mixers import MIXERS
 from oslo.modeling import passes
 from oslo.nested import tensors_in
+from oslo.parallel.pipeline.sharing import sharing_of
 from oslo.parallel.pipeline.split import balanced_split, ends_of
 from oslo.planning.guesses import TracedCall, expert_bodies, from_one_rank, with_memory_of
 from oslo.planning.ledger import AFTER, BEFORE, BLOCK_AXES, Ledger, Recorder, StepTrace
@@ -84,6 +86,8 @@ class Profiler:
         anatomy = anatomy_of(whole)
         if len(anatomy.stacks) != 1:
             raise ValueError(f"oslo plans for models with one list of blocks, and this has {len(anatomy.stacks)}.")
+        if (sharing := sharing_of(whole)).kind == "no":
+            raise _unplannable(whole, f"a plan adds up its blocks one after another, but {sharing.reason}")
         ((self._path, blocks),) = anatomy.stacks.items()
         self.parts = representatives(blocks)
         self.operators = 0
@@ -245,13 +249,7 @@ class Profiler:
             recorder = Recorder(model.get_submodule(self._path), sorted({*self.parts}), groups, ledger)
             hooks = [module.register_forward_hook(lambda *_: None) for module in model.modules() if call.is_hooked]
             hooks += [one.register_post_accumulate_grad_hook(_drop) for one in model.parameters() if one.requires_grad]
-            if self._mode == "inference":
-                recorder.trace.cache = _cache_bytes(adapted(**inputs, use_cache=True, logits_to_keep=1))
-            else:
-                loss = adapted(**inputs, labels=inputs["input_ids"], use_cache=False).loss
-                recorder.turn()
-                loss.backward()
-            recorder.begin(None)
+            self._record_step(adapted, inputs, recorder)
         for hook in (*hooks, *recorder.hooks):
             hook.remove()
         if call.cut.offload_activations:
@@ -259,6 +257,20 @@ class Profiler:
         self._traced[call.kin].append(call)
         self.operators += ledger.operators
         return recorder.trace
+
+    def _record_step(self, model: Any, inputs: dict[str, Tensor], recorder: Recorder) -> None:
+        try:
+            if self._mode == "inference":
+                recorder.trace.cache = _cache_bytes(model(**inputs, use_cache=True, logits_to_keep=1))
+            else:
+                loss = model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+                recorder.turn()
+                loss.backward()
+        except Exception as error:
+            raise _unplannable(self.whole, f"its step does not run on shapes alone ({in_one_line(error)})") from error
+        recorder.begin(None)
+        if idle := {*self.parts} - recorder.trace.forward.keys():
+            raise _unplannable(self.whole, f"its block {min(idle)} does not run on text")
 
     def guess(self, call: TracedCall) -> StepTrace:
         """It takes one trace for all the calls of a length, and gets better as others are made."""
@@ -274,6 +286,10 @@ class Profiler:
         held = self.holdings(relative.cut.tensor_parallel_size, relative.rank, relative.cut.expert_parallel_size)
         gradients = {part: holding.trained for part, holding in held.items()}
         return with_memory_of(guess, call, relative, self.trace(relative), gradients)
+
+
+def _unplannable(whole: nn.Module, reason: str) -> ValueError:
+    return ValueError(f"oslo cannot plan for {type(whole).__name__}: {reason}. Choose its layout by hand.")
 
 
 def _axis(size: int, rank: int) -> Axis:

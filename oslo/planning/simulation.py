@@ -20,6 +20,7 @@ META = torch.device("meta")
 _MOST_KNOWN = 1 << 22  # elements of a tensor whose values are followed
 _MOST_CHOSEN = 64  # experts, by a token. An indexer chooses more keys, whose numbers steer nothing
 _CROSS_DEVICES = ("copy_", "index", "index_put_", "_to_copy")
+_COUNTERS = ("zeros", "zeros_like", "new_zeros")  # a router may count its choices in such floats
 aten = torch.ops.aten
 
 
@@ -149,7 +150,8 @@ class _KnownValues(WatchesOperators):
             given = operands(*args)
         result = run_on_meta(operator, args, kwargs, given)
         made = operands(result)
-        if is_known and not any(_is_not_worth_knowing(one, is_made) for one in made):
+        may_count = name in _COUNTERS
+        if is_known and not any(_is_not_worth_knowing(one, is_made and not may_count) for one in made):
             for one, values in zip(made, operands(on_cpu()), strict=True):
                 vars(one)["known_values"] = values.zero_() if "empty" in name else values
             return result

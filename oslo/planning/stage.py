@@ -184,13 +184,12 @@ class StageCost:
     def _passes_peak(self, gradients: int) -> int:
         """Follows one micro-batch, from the moment when the most others are waiting for their backward pass."""
         trace = self._step()
-        choice = self._choice
         zero = self._choice.zero or 0
         keeps = gradients > 0 and zero < 2
-        grows = keeps and self._count == 1 and (choice.sharers == 1 or zero == 1)  # otherwise they are there already
+        grows = keeps and self._count == 1 and not self._lives_in_buckets()  # otherwise they are there already
         receiving_chunks = len(self._chunks) - 1 if self._is_first else len(self._chunks)
         travelling = self._between_stages() * receiving_chunks
-        level = (0 if grows else gradients) + travelling + self._kept_for_others()
+        level = (0 if grows else gradients) + self._bucket_bytes() + travelling + self._kept_for_others()
         if zero > 1 and gradients > 0:
             level += self._width * self.bucket
         if zero == 3:
@@ -212,6 +211,21 @@ class StageCost:
                 level += self._holdings[part].trained
             peak = max(peak, level)
         return peak
+
+    def _has_ddp(self) -> bool:
+        choice = self._choice
+        return choice.sharers > 1 and choice.zero is None and not choice.fsdp and self._job.mode != "lomo"
+
+    def _lives_in_buckets(self) -> bool:
+        """Whether the gradients are views of DDP's buckets. Those that add up over micro-batches are not."""
+        return self._has_ddp() and self._count == 1 and not self._job.runs_trl
+
+    def _bucket_bytes(self) -> int:
+        """What DDP holds beside the gradients. It leaves divided experts alone."""
+        if not self._has_ddp() or self._lives_in_buckets():
+            return 0
+        divided = [one.experts for one in self._experts if one.experts and self._choice.expert > 1]
+        return self._trained - sum(one.trained for one in divided)
 
     def _update_peak(self, gradients: int) -> int:
         """ZeRO gives its optimizer a flat fp32 copy of this replica's part of the gradient."""

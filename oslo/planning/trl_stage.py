@@ -141,7 +141,7 @@ class TrlStageCost(StageCost):
     def _passes_peak(self, gradients: int) -> int:
         peaks = [super()._passes_peak(gradients) + self._copies_in_passes() + self._beside_policy()]
         if self._other is not None:
-            peaks.append(gradients + self._other.pass_bytes())
+            peaks.append(gradients + self._bucket_bytes() + self._other.pass_bytes())
         if self._job.completion_len:
             peaks.append(self._rollout_peak(gradients))
         return max(peaks)

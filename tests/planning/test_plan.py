@@ -16,6 +16,7 @@ from oslo.cli import main, make_parser
 from oslo.cli.arguments import given_fields
 from oslo.distributed.layout import Layout
 from oslo.distributed.mesh import Mesh, rank_grid
+from oslo.families.shrink import shrink
 from oslo.families.vision import image_modules
 from oslo.modeling import passes
 from oslo.planning import search
@@ -26,6 +27,7 @@ from oslo.planning.shapes import aten, operands, run_on_meta
 from oslo.planning.simulation import META, as_rank, on_shapes
 from oslo.serving import DeployConfig
 from oslo.training import TrainConfig
+from oslo.verification.defaults import default_config
 from oslo.verification.published import CHECKPOINTS, FAMILIES
 from tests.support import models
 from tests.support.compare import error_from
@@ -155,6 +157,34 @@ def test_traffic_between_machines_follows_the_order_of_the_ranks(llama):
 def test_a_mistake_gets_a_message(tmp_path, config, flags, words):
     config.save_pretrained(tmp_path)
     assert words in outcome([tmp_path, "--gpus", 1, "--gpu-memory", "8GB", *flags])[1]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "words"),
+    [
+        ("jetmoe", None),  # counts its router's choices in floats
+        ("openai-gpt", None),  # its blocks return lists
+        ("dory", "cannot plan for DoryForCausalLM: a plan adds up its blocks one after another"),
+        ("mllama", "its block 3 does not run on text"),
+        ("blt", "its step does not run on shapes alone (RuntimeError"),
+    ],
+)
+def test_an_unusual_model_gets_a_plan_or_the_reason_why_not(tmp_path, model_type, words):
+    shrink(default_config(model_type)).save_pretrained(tmp_path)
+    text, error = in_new_process(outcome, [tmp_path, "--gpus", 2, "--gpu-memory", "8GB", "--seq-len", 64])
+    assert words in error if words else (error is None and "oslo train" in text)
+
+
+def memory_of_a_replica(folder, mode, replicas, micro_batches):
+    job = Workload(folder, replicas, 0, 32, mode, replicas * micro_batches, "fp32")
+    with search.Planner.of(search.outline(folder, "fp32"), job.tuning) as planner:
+        return stages_of(planner.profiler, job, Choice(1, 1, replicas, None, 1))[0].memory()
+
+
+@pytest.mark.parametrize("mode", ["full", "sft"])
+def test_ddp_holds_its_buckets_beside_gradients_that_add_up(llama, mode):
+    alone, replica = (in_new_process(memory_of_a_replica, llama, mode, replicas, 2) for replicas in (1, 2))
+    assert replica.total == alone.total + alone.gradients
 
 
 def planned_and_rehearsed(folder, choice, stage):
