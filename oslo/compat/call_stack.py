@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 _PASS_ON_ATTRIBUTES = ("__getattr__", "get_parameter", "weight")  # the last is a property of peft's wrappers
+# Once ZeRO 3 has run, these pass on every call of `F.linear` in the process.
+_ZERO_3_LINEAR = {("deepspeed.runtime.zero.linear", name) for name in ("zero3_linear_wrap", "forward")}
 
 
 def _frames() -> Iterator[FrameType]:
@@ -36,7 +38,8 @@ def calling_module(function: str, skipped: tuple[str, ...] = ()) -> str:
     """
     frames = _frames()
     next(frame for frame in frames if frame.f_code.co_name == function)
-    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    callers = ((frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames)
+    modules = (module for module, name in callers if (module, name) not in _ZERO_3_LINEAR)
     return next((module for module in modules if not module.startswith(skipped)), "")
 
 

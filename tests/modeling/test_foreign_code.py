@@ -269,6 +269,19 @@ def test_a_product_with_a_slice_is_refused_without_a_graph_too(ranks):
     check(ranks, TENSOR, products_without_a_graph, NAME, fused=True)
 
 
+def products_after_zero_3(name, layout, fused=False):
+    """ZeRO 3 puts a function of its own in place of `F.linear`, for the rest of the process."""
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+    with mock.patch.object(F, "linear", zero3_linear_wrap):
+        return products_without_a_graph(name, layout, fused)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_so_it_is_through_deepspeeds_linear_function(ranks, fused):
+    check(ranks, TENSOR, products_after_zero_3, NAME, fused=fused)
+
+
 def calling_the_parts(name, layout):
     model = models.sharded(name, layout).train()
     logits = model.lm_head(model.model(**models.tokens(side="right")).last_hidden_state)
