@@ -84,8 +84,11 @@ def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> 
 
 
 def _is_decoding(x: Tensor) -> bool:
-    """One token in each row. Longer rows round as in training, so that a reference model agrees with its policy."""
-    return not torch.is_grad_enabled() and x.shape[:-1].numel() == len(x) < _MOST_DECODING_ROWS
+    """Any other pass rounds as training does, so that a reference model agrees with its policy."""
+    if torch.is_grad_enabled() or x.shape[:-1].numel() >= _MOST_DECODING_ROWS:
+        return False
+    has_one_token_a_row = x.ndim > 2 and x.shape[-2] == 1
+    return has_one_token_a_row or call_context.current.generating_model is not None
 
 
 def linear_reference(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:

@@ -105,8 +105,8 @@ def _known_or_ones(tensor: Tensor) -> Tensor:
     return torch.ones((), dtype=tensor.dtype).expand(tensor.shape) if known is None else known
 
 
-def _is_not_worth_knowing(tensor: Tensor, is_made: bool) -> bool:
-    return tensor.numel() > _MOST_KNOWN or (is_made and tensor.is_floating_point() and tensor.numel() > 1)
+def _is_not_worth_knowing(tensor: Tensor, is_filler: bool) -> bool:
+    return tensor.numel() > _MOST_KNOWN or (is_filler and tensor.is_floating_point() and tensor.numel() > 1)
 
 
 class _KnownValues(WatchesOperators):
@@ -150,8 +150,8 @@ class _KnownValues(WatchesOperators):
             given = operands(*args)
         result = run_on_meta(operator, args, kwargs, given)
         made = operands(result)
-        may_count = name in _COUNTERS
-        if is_known and not any(_is_not_worth_knowing(one, is_made and not may_count) for one in made):
+        is_filler = is_made and name not in _COUNTERS
+        if is_known and not any(_is_not_worth_knowing(one, is_filler) for one in made):
             for one, values in zip(made, operands(on_cpu()), strict=True):
                 vars(one)["known_values"] = values.zero_() if "empty" in name else values
             return result

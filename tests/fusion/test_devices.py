@@ -77,6 +77,17 @@ def test_under_autocast_a_pass_without_a_graph_rounds_as_one_with_it(launches, n
     assert torch.equal(found[0][0], found[1][0]) and found[0][1] == found[1][1]
 
 
+def test_so_does_a_layer_that_gets_its_tokens_in_one_dimension_as_a_shared_expert_does(launches):
+    model, found = pair("LlamaForCausalLM")[0], []
+    x = torch.randn(100, model.config.hidden_size, device=DEVICE)
+    block = model.model.layers[0]
+    for has_graph in (True, False):
+        launches.clear()
+        with torch.autocast(DEVICE, torch.bfloat16), torch.set_grad_enabled(has_graph):
+            found.append((block.mlp(block.post_attention_layernorm(x)), launches["matmul"]))
+    assert torch.equal(found[0][0], found[1][0]) and found[0][1] == found[1][1]
+
+
 @families
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_follows_the_seed_and_checkpointing_draws_it_again(launches, reentrant, name):
