@@ -72,6 +72,7 @@ class StageCall:
 
 
 class CallContext(threading.local):
+    is_in_generate: bool = False  # of any model, sharded or not
     # The model whose ranks have already compared their prompt, so that each token's call need not compare again.
     generating_model: nn.Module | None = None
     checks_after_generating: list[Callable[[], None]] | None = None  # what would cost a wait for each token

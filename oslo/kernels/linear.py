@@ -88,7 +88,8 @@ def _is_decoding(x: Tensor) -> bool:
     if torch.is_grad_enabled() or x.shape[:-1].numel() >= _MOST_DECODING_ROWS:
         return False
     has_one_token_a_row = x.ndim > 2 and x.shape[-2] == 1
-    return has_one_token_a_row or call_context.current.generating_model is not None
+    context = call_context.current
+    return has_one_token_a_row or context.is_in_generate or context.generating_model is not None
 
 
 def linear_reference(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:

@@ -310,6 +310,10 @@ class GeneratingMixin(ParallelMixin, EditsGeneration, DraftsWithPlainLayers):
             args = ()
             inputs = kwargs.pop("inputs")
             kwargs["logits_processor"] = with_fused_ngram_blocking(kwargs.get("logits_processor"))
+        with call_context.using(is_in_generate=True):
+            return self._generate_on_ranks(inputs, args, kwargs)
+
+    def _generate_on_ranks(self, inputs: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         placement = self._placement
         if placement is None:
             return super().generate(inputs, *args, **kwargs)

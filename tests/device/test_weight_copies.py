@@ -7,8 +7,10 @@ import torch
 
 import oslo
 from oslo.compat.torch_private import WatchesOperators
+from oslo.families.shrink import shrink
 from oslo.nested import tensors_in
 from oslo.training import Trainer
+from oslo.verification.defaults import default_config
 from tests.support import models
 from tests.support.models import Layout
 from tests.support.training import config_for, records
@@ -79,3 +81,12 @@ def casts_in_an_accumulated_step(folder):
 def test_the_trainer_casts_once_for_each_step_however_many_batches_it_has(ranks, tmp_path):
     (casts,) = ranks.run(1, casts_in_an_accumulated_step, tmp_path)
     assert len(casts) > 28 and set(casts.values()) == {2}, casts
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "deepseek_v3"])
+def test_generate_casts_once_also_for_layers_that_get_flattened_or_cached_tokens(model_type, num_beams):
+    model = oslo.AutoModelForCausalLM.from_config(shrink(default_config(model_type))).fuse().eval()
+    with WeightCopies(model) as copies, torch.autocast("cpu", torch.bfloat16):
+        model.generate(torch.arange(3, 11).view(2, 4), min_new_tokens=6, max_new_tokens=6, num_beams=num_beams)
+    assert len(copies.casts) > 20 and set(copies.casts.values()) == {1}, copies.casts
