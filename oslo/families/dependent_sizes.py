@@ -4,14 +4,15 @@ Each rule takes the fields of a config or of a sub-config before and after shrin
 """
 
 import math
+import re
 from typing import Any
 
-from oslo.families.config_fields import HEADS, IMAGE_SIZE, LENGTH, ConfigDict, largest
+from oslo.families.config_fields import HEADS, IMAGE_SIZE, KV_HEADS, LENGTH, ConfigDict, largest
 
 
 def dependent_sizes(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
     """`small`, with every rule applied."""
-    for rule in (_widths, _heads, _depths, _positions, _tower, _joint, _norms):
+    for rule in (_widths, _narrow, _heads, _depths, _positions, _tower, _joint, _norms):
         small = small | rule(fields, small)
     return small
 
@@ -24,6 +25,15 @@ def _widths(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
         widened = min(fields["hidden_size"], round(small["hidden_size"] / fields["qk_dim_factor"]))
         sizes["hidden_size"] = sizes["embedding_dim"] = widened
     return sizes
+
+
+def _narrow(fields: ConfigDict, small: ConfigDict) -> ConfigDict:
+    """A model that keeps its width also keeps its heads, if fewer would not be of an even size, as RoPE needs."""
+    width, old_width = (largest(one, "hidden_size|d_model|n_embd") for one in (small, fields))
+    heads = largest(small, HEADS)
+    if not heads or width != old_width or width % (2 * heads) == 0:
+        return {}
+    return {name: value for name, value in fields.items() if re.fullmatch(f"{HEADS}|{KV_HEADS}", str(name))}
 
 
 def _heads(fields: ConfigDict, small: ConfigDict) -> ConfigDict:

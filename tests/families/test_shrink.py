@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from oslo.compat.transformers_private import build_on_meta
 from oslo.families import tiny, tiny_images, verified
@@ -80,3 +81,10 @@ def test_the_images_of_a_batch_reach_only_their_own_rows(model_type):
     batch = tiny_images.labelled_batch(model)
     change = model(**batch).logits - model(**batch | {"pixel_values": -batch["pixel_values"]}).logits
     assert (change.abs().amax((1, 2)) > 1e-4).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(("width", "heads"), [(36, 6), (20, 5)])
+def test_a_narrow_model_keeps_heads_that_rope_can_rotate(width, heads):
+    config = transformers.Qwen2Config(hidden_size=width, num_attention_heads=heads, num_key_value_heads=heads)
+    model = transformers.Qwen2ForCausalLM(shrink(config))
+    assert model(torch.arange(9)[None]).logits.isfinite().all()
