@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from oslo import __version__
 from oslo.cli import check, demo, info, merge, plan, preprocess, run, serve, train
-from oslo.extras import MissingExtra
 from oslo.workers.signals import INTERRUPTED
 
 
@@ -31,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     warnings.formatwarning = _as_a_line
     try:
         users_program = arguments.run(arguments)
-    except (ValueError, OSError, FloatingPointError, MissingExtra) as error:
-        sys.exit(f"oslo: {error}")
+    except (ValueError, OSError, FloatingPointError, ImportError) as error:
+        sys.exit(f"oslo: {str(error).strip()}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     finally:

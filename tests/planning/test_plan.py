@@ -167,6 +167,7 @@ def test_a_mistake_gets_a_message(tmp_path, config, flags, words):
         ("dory", "cannot plan for DoryForCausalLM: a plan adds up its blocks one after another"),
         ("mllama", "its block 3 does not run on text"),
         ("blt", "its step does not run on shapes alone (RuntimeError"),
+        ("gemma3n", "requires the timm library"),  # which no extra brings
     ],
 )
 def test_an_unusual_model_gets_a_plan_or_the_reason_why_not(tmp_path, model_type, words):
