@@ -41,7 +41,7 @@ def test_it_carries_on_after_a_failure_and_reports_it(tmp_path):
 
 
 def test_a_part_that_hangs_is_ended_with_its_ranks(tmp_path):
-    source = "import os, time; print('rank', os.fork() or os.getpid(), flush=True); time.sleep(100)"
+    source = "import os, time\nif child := os.fork(): print('rank', child, flush=True)\ntime.sleep(100)"
     has_passed, report = report_of(tmp_path, [script("hangs", source)], limit=2)
     assert not has_passed and "| hangs | TIMED OUT |" in report
     wait_until(lambda: have_ended([int(re.search(r"^rank (\d+)", report, re.MULTILINE)[1])]), 10)
