@@ -151,7 +151,17 @@ def outline(class_for: ClassFor[Model], source: str, kwargs: dict[str, Any]) -> 
     cls, config = configs.class_and_config(class_for, asked, layout.resize_token_embeddings, options)
     if options.dequantize not in (None, True):
         quantization.keep_published(config, configs.stored_quantization(source, options, asked), options.dequantize)
-    return build_on_meta(cls, config)
+    return outline_from_config(cls, config)
+
+
+def outline_from_config(cls: type[Model], config: PreTrainedConfig) -> Model:
+    """The whole model, with no weights. A config that the class fails on, in whatever way, is a `ValueError`."""
+    try:
+        return build_on_meta(cls, config)
+    except (ValueError, ImportError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{cls.__name__} cannot be built from this config: {error!r}.") from error
 
 
 def from_config(class_for: ClassFor[ParallelModel], config: PreTrainedConfig, kwargs: dict[str, Any]) -> ParallelModel:

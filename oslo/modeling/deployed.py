@@ -21,7 +21,6 @@ from transformers.generation import BaseStreamer
 
 from oslo import families
 from oslo.checkpoint.hub import hub_options_in, pinned, without
-from oslo.compat.transformers_private import build_on_meta
 from oslo.decoding.install import Weights
 from oslo.distributed import startup
 from oslo.distributed.layout import Layout
@@ -53,7 +52,7 @@ def loading_call(
     layout = Layout.take_from(dict(kwargs))
     layout.check(serves=True)
     if isinstance(source, PreTrainedConfig):
-        check_layout(build_on_meta(cls._class_for(source), copy.deepcopy(source)), layout)
+        check_layout(build.outline_from_config(cls._class_for(source), copy.deepcopy(source)), layout)
     else:
         source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
         kwargs = kwargs | pinned(source, hub_options_in(kwargs))  # so that workers which start again find this commit

@@ -21,7 +21,6 @@ from oslo import families
 from oslo.checkpoint import vendors
 from oslo.checkpoint.hub import hub_options_in
 from oslo.compat.mixins import original_classes
-from oslo.compat.transformers_private import build_on_meta
 from oslo.distributed.layout import Layout
 from oslo.families import anatomy_of, tiny, verified
 from oslo.families.answer import in_one_line
@@ -32,6 +31,7 @@ from oslo.kernels import native
 from oslo.kernels.closeness import difference
 from oslo.mixers import blocks_of
 from oslo.modeling.adapted_source import checkpoint_behind
+from oslo.modeling.build import outline_from_config
 from oslo.modeling.configs import read_config
 from oslo.modeling.mixin import drop_in
 from oslo.modeling.passes import check_layout
@@ -265,7 +265,7 @@ def check(source: str, revision: str | None = None, **layout: Any) -> tuple[str,
     cls = class_for(config, with_images=True)
     chosen = Layout(**layout)
     with verified.checking():
-        check_layout(build_on_meta(cls, tiny.config_for(cls, config)), chosen)
+        check_layout(outline_from_config(cls, tiny.config_for(cls, config)), chosen)
     with Subject.of(cls, config, *heads_and_blocks(chosen)) as subject, Pool(chosen.fewest_ranks) as pool:
         unfused, fused = subject.compare(pool, (False, True), **layout)
         return cls.__name__, [unfused, replace(fused, coverage=subject.coverage())]

@@ -148,6 +148,7 @@ def test_traffic_between_machines_follows_the_order_of_the_ranks(llama):
     ("config", "flags", "words"),
     [
         (transformers.BertConfig(), [], "plans for causal language models"),
+        (transformers.Emu3Config(), [], "cannot be built from this config: AttributeError"),  # no vocabulary_map
         (transformers.GPT2Config(), ["--seq-len", 2000], "positions for 1024 tokens"),
         (transformers.GPT2Config(), ["--gpu-memory", "80"], "Give it a unit"),
         (transformers.GPT2Config(), ["--gpus", 12], "not whole machines of 8"),
