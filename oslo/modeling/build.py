@@ -155,7 +155,7 @@ def outline(class_for: ClassFor[Model], source: str, kwargs: dict[str, Any]) -> 
 
 
 def outline_from_config(cls: type[Model], config: PreTrainedConfig) -> Model:
-    """The whole model, with no weights. A config that the class fails on, in whatever way, is a `ValueError`."""
+    """The whole model, with no weights. Raises `ValueError` for a bad config, `ImportError` for a missing library."""
     try:
         return build_on_meta(cls, config)
     except (ValueError, ImportError):
