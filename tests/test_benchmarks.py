@@ -129,6 +129,12 @@ def test_qlora_has_the_loss_of_stock_peft_and_a_peak_while_loading(tmp_path):
     assert rows["load"]["peak MB"] > rows["load"]["share MB"] > 0
 
 
+def test_nf4_logits_are_near_bitsandbytes_and_int8_ones_nearer_the_unquantized(tmp_path):
+    rows = rows_from("quantized_logits.py", tmp_path, "--batch-size", "1", "--length", "32")
+    assert rows["nf4, oslo"]["from bitsandbytes"] < rows["nf4, oslo"]["from unquantized"] / 4
+    assert 0 < rows["int8, oslo"]["from unquantized"] < rows["int8, bitsandbytes"]["from unquantized"]
+
+
 def test_the_plan_for_qlora_has_a_real_runs_bytes_and_its_peak_within_15_percent(tmp_path):
     (row,) = rows_from("plan_accuracy.py", tmp_path, "--quantization", "nf4", "--cases", "2x2x1, LoRA").values()
     assert row["parameters, predicted"] == row["sent, predicted"] == 1
