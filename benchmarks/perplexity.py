@@ -29,6 +29,13 @@ def log_probs(model: Any, rows: Tensor) -> Iterator[Tensor]:
         yield output.logits[:, 0].float().log_softmax(-1)
 
 
+def text_parser(description: str | None, batch_size: int) -> argparse.ArgumentParser:
+    """With the options that `read_rows` takes."""
+    parser = workload.parser(description, "HuggingFaceTB/SmolLM2-135M-Instruct", batch_size, length=256)
+    parser.add_argument("--text", type=Path, help="a file to take the text from")
+    return parser
+
+
 def read_rows(options: argparse.Namespace) -> Tensor:
     """(batch_size, length), from evenly spaced places of the text."""
     text = options.text.read_text() if options.text else "\n".join(dict.fromkeys(topics.values()))
@@ -40,9 +47,7 @@ def read_rows(options: argparse.Namespace) -> Tensor:
 
 
 def main() -> None:
-    parser = workload.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", batch_size=32, length=256)
-    parser.add_argument("--text", type=Path, help="a file to take the text from")
-    options = parser.parse_args()
+    options = text_parser(__doc__, batch_size=32).parse_args()
     torch.set_num_threads(options.threads)
     rows = read_rows(options)
     sides = {options.dtype: None, "int8": "int8"}

@@ -4,14 +4,13 @@ A distance is the root mean square of the difference between two models' logits.
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import harness
 import perplexity
 import torch
+import torch.distributed as dist
 import transformers
-import workload
 from torch import Tensor
 
 import oslo
@@ -36,12 +35,13 @@ def distance(one: Any, other: Any) -> float:
 
 
 def main() -> None:
-    parser = workload.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", batch_size=4, length=256)
+    parser = perplexity.text_parser(__doc__, batch_size=4)
     parser.set_defaults(dtype="fp32")
-    parser.add_argument("--text", type=Path, help="a file to take the text from")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     rows = perplexity.read_rows(options).to(options.device)
+    backend = dist.get_default_backend_for_device(rows.device)  # which tells oslo the device
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
     exact = evaluate(transformers, None, rows, options)
     table = {"unquantized": {"loss": exact.loss.item()}}
@@ -50,6 +50,7 @@ def main() -> None:
         for side, output in {"bitsandbytes": theirs, "oslo": ours}.items():
             table[f"{form}, {side}"] = {"loss": output.loss.item(), "from unquantized": distance(output, exact)}
         table[f"{form}, oslo"]["from bitsandbytes"] = distance(ours, theirs)
+    dist.destroy_process_group()
     formats = {"loss": "{:.4f}", "from unquantized": "{:.2f}", "from bitsandbytes": "{:.2f}"}
     harness.report(__file__, options, table, formats)
 
